@@ -1,0 +1,1 @@
+"""Load generator, experiments and plots. Internal: use them through `pagemill bench`."""

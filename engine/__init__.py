@@ -1,0 +1,1 @@
+"""Token ids in, token ids out; owns the device. Internal."""

@@ -1,0 +1,29 @@
+"""What an engine is started with."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    """Fields are named as the flags are. `None` means that the engine works the value out."""
+
+    folder: str  # a local checkpoint; `hub.fetch` turns a hub name into one
+    token_count: int | None = None  # ids from here up are padding rows of the head, and are never sampled
+    device: Literal["auto", "cuda", "cpu"] = "auto"
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    kernels: Literal["auto", "triton", "cpu", "torch"] = "auto"
+    load_format: Literal["auto", "dummy"] = "auto"
+    quantization: Literal["int8", "int4"] | None = None
+    max_model_len: int | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    gpu_memory_utilization: float = 0.9
+    kv_cache_memory_bytes: int | None = None
+    enable_prefix_caching: bool = True
+    enable_chunked_prefill: bool = True
+    enforce_eager: bool = False
+    target_step_ms: float | None = None
+    deterministic: bool = False
+    speculation: Literal["auto", "off", "ngram", "mtp"] = "auto"
+    num_speculative_tokens: int = 3  # 1 to 7

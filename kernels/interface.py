@@ -1,0 +1,85 @@
+"""The one interface of the three kernel sets. `reference/` is the definition of each function's arithmetic.
+
+Activations are contiguous, and all of the dtype that `activations` names. Sums are taken in float32.
+"""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from pagemill.kernels.batch import Batch, Pool, Seats
+from pagemill.kernels.weights import Attention, DeltaNet, Matrix, Norm
+
+
+class Kernels(Protocol):
+    name: str
+
+    def activations(self, dtype: torch.dtype) -> torch.dtype:
+        """The dtype of activations and logits, for weights and a pool of `dtype`."""
+
+    def pack(self, matrix: Matrix) -> Matrix:
+        """Ready a loaded matrix for `linear` and `embed`. May reorder its tensors in place, but keeps their shapes."""
+
+    def embed(self, tokens: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
+        """int32 [tokens] -> [tokens, columns]"""
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        """[tokens, width] -> [tokens, width]"""
+
+    def linear(
+        self, x: Tensor, matrix: Matrix, *, norm: Norm | None = None, swiglu: bool = False, add_to: Tensor | None = None
+    ) -> Tensor:
+        """[tokens, columns] -> [tokens, rows], with what comes before and after a product, so that a set may fuse them.
+
+        `norm` is applied to `x` first. With `swiglu`, the result is silu(first half) * second half. With `add_to`,
+        which never comes with the other two, the result is added to that tensor in place, and it is returned.
+        """
+
+    def attention_prologue(self, qkv: Tensor, layer: Attention, batch: Batch, seats: Seats, pool: Pool) -> Tensor:
+        """Norm and rotate queries and keys, and write keys and values to the pool.
+
+        [tokens, queries (with their gates) | keys | values] -> queries [tokens, heads, head_dim]
+        """
+
+    def attention(
+        self, queries: Tensor, qkv: Tensor, layer: Attention, batch: Batch, seats: Seats, pool: Pool
+    ) -> Tensor:
+        """Causal attention over the pool, for rows of both kinds, gated from `qkv` -> [tokens, heads * head_dim]"""
+
+    def deltanet(self, mixed: Tensor, layer: DeltaNet, batch: Batch, seats: Seats, pool: Pool) -> Tensor:
+        """Convolution, gates, recurrence and gated norm for rows of both kinds, with the state updated in place.
+
+        [tokens, queries | keys | values | z | a | b] -> [tokens, value_heads * dim]
+
+        A prompt row finds an empty log and leaves one. A generation row first applies `seats.logged` entries. If its own
+        tokens fit behind those, it appends them and leaves the matrix alone. If not, it writes back the matrix as it is
+        after the row's first token, and starts the log again with the drafts. Both ways give the same bits.
+        """
+
+    def mtp_input(
+        self, embedded: Tensor, hidden: Tensor | None, norms: tuple[Norm, Norm], batch: Batch, seats: Seats, pool: Pool
+    ) -> Tensor:
+        """Each token's normed embedding, beside the normed hidden state of the token before -> [tokens, 2 * width]
+
+        A row's first token takes the hidden state from the pool, or zeros at position 0. `hidden` is [tokens, width],
+        and may be None when no row has a second token.
+        """
+
+    def begin_step(self, batch: Batch, seats: Seats) -> None:
+        """Replace each FROM_SEAT in the batch by the seat's length or token, and write every token's position."""
+
+    def sample(self, logits: Tensor, picks: Tensor, batch: Batch, seats: Seats, token_count: int) -> Tensor:
+        """[samples, vocabulary] -> int32 [samples], each below `token_count`, or INVALID. Leaves `logits` as they are.
+
+        `picks` (int32 [samples]) names the token of the batch that each row of logits follows; -1 is padding, and gives 0.
+        """
+
+    def end_step(self, sampled: Tensor, hidden: Tensor, batch: Batch, seats: Seats, pool: Pool) -> None:
+        """Accept the drafts that equal their samples, mark later samples REJECTED, and bring the seats up to date.
+
+        Also keeps each row's last accepted `hidden` state in the pool, if the layout has room for one.
+        """
+
+    def copy_blocks(self, pairs: Tensor, pool: Pool) -> None:
+        """int32 [copies, 2 (source, destination)], copied bit for bit and in any order."""

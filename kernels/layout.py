@@ -1,0 +1,92 @@
+"""Where KV and recurrent state lie in the pool's blocks. Integers only, so that a planner needs no torch.
+
+A KV block is `[kv_layers, 2 (keys, values), kv_heads, 64, head_dim]` in the pool's dtype.
+
+A sequence's state is a run of `state_blocks` blocks, scattered in the pool. Offsets into that run are in 4-byte
+words, and no piece straddles two blocks. Each value head of each DeltaNet layer owns two pieces:
+
+    matrix   float32 [key dim, value dim]
+    side     ring      pool dtype [ring, 3 (query, key, value), dim]   the convolution's inputs, at position % ring
+             log       float32 [log, 2 (key, corrected value), dim]    updates that the matrix does not hold yet
+             decays    float32 [log]
+
+Value heads that share a key head each keep their own copy of its channels, so no two programs touch the same bytes.
+With an MTP head one more piece holds the last hidden state, as float32 [hidden].
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+BLOCK_TOKENS = 64
+CONV_WIDTH = 4
+ALIGN_WORDS = 16  # pieces start on a cache line
+
+
+@dataclass(frozen=True)
+class Layout:
+    item_bytes: int  # of the pool's dtype
+    kv_layers: int  # counting the MTP head's, which comes last
+    kv_heads: int
+    head_dim: int
+    state_layers: int = 0
+    key_heads: int = 0
+    value_heads: int = 0
+    state_dim: int = 0
+    max_drafts: int = 0
+    log: int = 0  # entries; at least `max_drafts`
+    hidden: int = 0
+
+    @cached_property
+    def block_bytes(self) -> int:
+        kv = self.kv_layers * 2 * self.kv_heads * BLOCK_TOKENS * self.head_dim * self.item_bytes
+        return max(kv, 4 * self.matrix_words, 4 * self.side_words, 4 * _aligned(self.hidden))
+
+    @property
+    def block_words(self) -> int:
+        return self.block_bytes // 4
+
+    @property
+    def ring(self) -> int:
+        """The convolution's three earlier inputs must survive the drafts that are written after them."""
+        return CONV_WIDTH - 1 + self.max_drafts
+
+    @property
+    def matrix_words(self) -> int:
+        return self.state_dim**2
+
+    @property
+    def log_at(self) -> int:
+        """Words from the start of a side piece."""
+        return self.ring * 3 * self.state_dim * self.item_bytes // 4
+
+    @property
+    def decays_at(self) -> int:
+        return self.log_at + self.log * 2 * self.state_dim
+
+    @property
+    def side_words(self) -> int:
+        return _aligned(self.decays_at + self.log)
+
+    @cached_property
+    def pieces(self) -> tuple[int, ...]:
+        """The offset of each piece: `[state_layers, value_heads]` matrices, as many sides, the hidden state, the end."""
+        heads = self.state_layers * self.value_heads
+        offsets, at = [], 0
+        for words in [self.matrix_words] * heads + [self.side_words] * heads + [_aligned(self.hidden)]:
+            if at % self.block_words + words > self.block_words:
+                at += -at % self.block_words
+            offsets.append(at)
+            at += words
+        return (*offsets, at)
+
+    @property
+    def hidden_at(self) -> int:
+        return self.pieces[-2]
+
+    @property
+    def state_blocks(self) -> int:
+        return -(-self.pieces[-1] // self.block_words)
+
+
+def _aligned(words: int) -> int:
+    return words + -words % ALIGN_WORDS

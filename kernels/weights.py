@@ -1,0 +1,80 @@
+"""The parameters that kernels take."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A linear layer's weight, `[rows, columns]` as in a checkpoint, in the one inner layout.
+
+    Unquantised, `data` is that tensor. Quantised, it is uint8 `[rows, columns * bits / 8]`, an even column in the low
+    nibble, and `weight = (code - zero) * scale` over groups of consecutive columns. A group is a multiple of 32.
+    """
+
+    data: Tensor
+    bits: int = 0  # 8 or 4; 0 when not quantised
+    scales: Tensor | None = None  # float16 [rows, groups], of either sign
+    zeros: Tensor | None = None  # uint8 [rows, groups]; None stands for 2 ** (bits - 1)
+    bias: Tensor | None = None  # [rows], in the activations' dtype
+    packed: bool = False  # `Kernels.pack` has reordered the tensors, and only that kernel set can read them
+
+    @property
+    def rows(self) -> int:
+        return self.data.shape[0]
+
+    @property
+    def columns(self) -> int:
+        return self.data.shape[1] * (2 if self.bits == 4 else 1)
+
+    @property
+    def group(self) -> int:
+        return self.columns if self.scales is None else self.columns // self.scales.shape[1]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in (self.data, self.scales, self.zeros, self.bias) if part is not None)
+
+    def dense(self, rows: Tensor | slice = slice(None)) -> Tensor:
+        """Those rows of a matrix that is not packed, as float32."""
+        data = self.data[rows]
+        if self.scales is None:
+            return data.float()
+        codes = torch.stack((data & 15, data >> 4), -1) if self.bits == 4 else data
+        codes = codes.reshape(len(data), self.scales.shape[1], self.group).float()
+        zeros = 2 ** (self.bits - 1) if self.zeros is None else self.zeros[rows].float()[..., None]
+        return ((codes - zeros) * self.scales[rows].float()[..., None]).flatten(1)
+
+
+@dataclass(frozen=True)
+class Norm:
+    """An RMS norm. A family that scales by `1 + w` has had the 1 added."""
+
+    weight: Tensor  # float32 [width]
+    eps: float
+
+
+@dataclass(frozen=True)
+class Attention:
+    """One attention layer, apart from its projections."""
+
+    layer: int  # among the layers that keep KV
+    heads: int  # of queries; 0 in a pass that only writes KV
+    gated: bool  # each query head is followed by its gate, and the output is scaled by sigmoid(gate)
+    query_norm: Norm | None  # both norms are given, or neither
+    key_norm: Norm | None
+    rotary: Tensor  # float32 [positions, 2 (cos, sin), pairs]; turns dimension i with i + pairs, and leaves the rest
+    first_position: int = 0  # earlier positions are never attended to; 1 for the MTP head
+
+
+@dataclass(frozen=True)
+class DeltaNet:
+    """One Gated DeltaNet layer, apart from its projections."""
+
+    layer: int  # among the layers that keep a state
+    conv: Tensor  # float32 [4, channels], the oldest tap first
+    rate: Tensor  # float32 [value_heads]: -exp(A_log)
+    dt_bias: Tensor  # float32 [value_heads]
+    norm: Norm

@@ -1,0 +1,67 @@
+"""What the scheduler is given, and what it hands to the runner for each step."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from pagemill.scheduler.sequence import Sequence
+
+BLOCK_TOKENS = 64
+
+
+@dataclass(frozen=True)
+class SchedulerConfig:
+    blocks: int  # in the pool, counting block 0, which is never handed out
+    state_blocks: int  # for each sequence; 0 for a dense model
+    seats: int
+    max_length: int  # of a sequence, prompt and output together; one sequence of this length fits the pool
+    max_step_tokens: int  # at least `seats`; at least `max_length` when prompts are not chunked
+    max_prompt_rows: int = 32  # prompt chunks in one step
+    prefix_caching: bool = True
+    chunked_prefill: bool = True
+    target_step_seconds: float | None = None  # None derives it from the measured decode step
+    deterministic: bool = False
+    drafts: Literal["off", "ngram", "mtp"] = "off"
+    adaptive_drafts: bool = False  # pick each step's depth, zero included; otherwise always draft
+    max_depth: int = 0  # drafts in one row
+    max_step_drafts: int = 256  # drafts in one step, which bounds the memory for logits
+
+
+@dataclass(slots=True)
+class Row:
+    """One sequence's share of a step: `count` tokens from position `start`.
+
+    A prompt row computes `sequence.tokens[start : start + count]`, and from position 0 starts with an empty state.
+
+    A generation row computes one token and `count - 1` drafts. The device knows its true position, and `start`
+    assumes that every draft in flight is accepted. Its token is `sequence.tokens[start]` if `known`, and otherwise
+    the one that the step in flight leaves in the seat. A sequence's first row after it takes a seat is a prompt row.
+    """
+
+    sequence: Sequence
+    seat: int
+    start: int
+    count: int
+    samples: bool  # a prompt row samples after its last token, a generation row after each
+    known: bool = True
+    guesses: tuple[int, ...] = ()  # n-gram drafts; the MTP head's are made on the device
+
+
+@dataclass(slots=True)
+class Plan:
+    """The runner applies `seated`, `state_edits`, `kv_edits` and `copies`, computes the rows, then applies `saves`.
+
+    Steps reach the device in order, so a block or a seat may be handed on while its last step is still in flight.
+    """
+
+    generation: list[Row] = field(default_factory=list)
+    prompts: list[Row] = field(default_factory=list)
+    seated: list[Sequence] = field(default_factory=list)  # took a seat for this step, for the first time or again
+    # (seat, index in the seat's table, block). No (seat, index) occurs twice in a list.
+    state_edits: list[tuple[int, int, int]] = field(default_factory=list)
+    kv_edits: list[tuple[int, int, int]] = field(default_factory=list)
+    # (source, destination) blocks. A list is copied in parallel: a destination occurs in it once, and not as a source.
+    copies: list[tuple[int, int]] = field(default_factory=list)
+    saves: list[tuple[int, int]] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return bool(self.generation or self.prompts)
