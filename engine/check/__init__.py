@@ -1,0 +1,1 @@
+"""`pagemill check`, and the checks of the kernels at start. Internal."""

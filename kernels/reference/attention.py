@@ -1,0 +1,61 @@
+"""Paged attention, one row at a time."""
+
+import torch
+from torch import Tensor
+
+from pagemill.kernels.batch import Batch, Pool, Seats
+from pagemill.kernels.layout import BLOCK_TOKENS
+from pagemill.kernels.reference.dense import rms_norm
+from pagemill.kernels.reference.rows import real_rows
+from pagemill.kernels.weights import Attention, Norm
+
+SCORE_ITEMS = 2**24  # bounds the memory for scores, however long the context
+
+
+def prologue(qkv: Tensor, layer: Attention, batch: Batch, seats: Seats, pool: Pool) -> Tensor:
+    queries, _, keys, values = _split(qkv, layer, pool)
+    angles = layer.rotary[batch.position.long()]
+    keys = _rotated(keys, layer.key_norm, angles)
+    real = batch.row >= 0
+    position = batch.position[real].long()
+    block = seats.kv_blocks[batch.seat[batch.row[real].long()].long(), position // BLOCK_TOKENS].long()
+    pool.kv[:, layer.layer][block, :, :, position % BLOCK_TOKENS] = torch.stack((keys, values.float()), 1)[real].to(
+        pool.data.dtype
+    )
+    return _rotated(queries, layer.query_norm, angles).to(qkv.dtype).contiguous()
+
+
+def attend(queries: Tensor, qkv: Tensor, layer: Attention, batch: Batch, seats: Seats, pool: Pool) -> Tensor:
+    out = torch.zeros_like(queries, dtype=torch.float32)
+    grouped = queries.float().unflatten(1, (pool.layout.kv_heads, -1)) * pool.layout.head_dim**-0.5
+    for row in real_rows(batch):
+        seen = torch.arange(layer.first_position, row.start + row.size, device=queries.device)
+        blocks = seats.kv_blocks[row.seat, seen // BLOCK_TOKENS].long()
+        keys, values = pool.kv[:, layer.layer][blocks, :, :, seen % BLOCK_TOKENS].float().unbind(1)
+        stride = max(1, SCORE_ITEMS // (layer.heads * (row.start + row.size)))
+        for first in range(row.offset, row.offset + row.size, stride):
+            part = slice(first, min(first + stride, row.offset + row.size))
+            scores = torch.einsum("thgd,shd->thgs", grouped[part], keys)
+            future = seen > batch.position[part, None, None, None]
+            weights = scores.masked_fill(future, -torch.inf).softmax(-1)
+            out[part] = torch.einsum("thgs,shd->thgd", weights, values).flatten(1, 2)
+    if layer.gated:
+        out *= _split(qkv, layer, pool)[1].float().sigmoid()
+    return out.flatten(1).to(queries.dtype)
+
+
+def _split(qkv: Tensor, layer: Attention, pool: Pool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Queries, gates, keys and values, each [tokens, heads, head_dim]."""
+    step, kv_heads = 1 + layer.gated, pool.layout.kv_heads
+    mixed, keys, values = qkv.unflatten(1, (-1, pool.layout.head_dim)).split(
+        (step * layer.heads, kv_heads, kv_heads), 1
+    )
+    return mixed[:, ::step], mixed[:, 1::step], keys, values
+
+
+def _rotated(x: Tensor, norm: Norm | None, angles: Tensor) -> Tensor:
+    x = x.float() if norm is None else rms_norm(x, norm)
+    cos, sin = angles[:, :, None].unbind(1)
+    pairs = cos.shape[-1]
+    first, second, rest = x[..., :pairs], x[..., pairs : 2 * pairs], x[..., 2 * pairs :]
+    return torch.cat((first * cos - second * sin, second * cos + first * sin, rest), -1)

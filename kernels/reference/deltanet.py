@@ -1,0 +1,97 @@
+"""Gated DeltaNet as its recurrence, one row and one token at a time."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pagemill.kernels.batch import Batch, Pool, Seats
+from pagemill.kernels.layout import CONV_WIDTH
+from pagemill.kernels.reference.dense import rms_norm
+from pagemill.kernels.reference.rows import Row, piece, real_rows
+from pagemill.kernels.weights import DeltaNet
+
+L2_EPS = 1e-6
+
+
+class State:
+    """One sequence's state in one layer, taken out of the pool with the value heads first."""
+
+    def __init__(self, layer: int, seat: int, seats: Seats, pool: Pool) -> None:
+        layout, blocks, dim = pool.layout, seats.state_blocks[seat].tolist(), pool.layout.state_dim
+        matrices, sides = seats.pieces[:, layer].tolist()
+        self._matrices = [piece(blocks, at, layout.matrix_words, pool).view(dim, dim) for at in matrices]
+        self._sides = [piece(blocks, at, layout.side_words, pool) for at in sides]
+        self._side = side = torch.stack(self._sides)
+        self.matrix = torch.stack(self._matrices)
+        self.ring = side[:, : layout.log_at].view(pool.data.dtype).unflatten(1, (layout.ring, 3, dim))
+        self.log = side[:, layout.log_at : layout.decays_at].unflatten(1, (layout.log, 2, dim))
+        self.decays = side[:, layout.decays_at : layout.decays_at + layout.log]
+
+    def put_back(self) -> None:
+        for target, value in zip(self._matrices + self._sides, [*self.matrix, *self._side]):
+            target.copy_(value)
+
+
+def deltanet(mixed: Tensor, layer: DeltaNet, batch: Batch, seats: Seats, pool: Pool) -> Tensor:
+    heads, dim, channels = pool.layout.value_heads, pool.layout.state_dim, layer.conv.shape[1]
+    qkv, z, a, b = mixed.split((channels, heads * dim, heads, heads), 1)
+    # Rounded as the ring will hold them, so that it makes no difference where a prompt is cut.
+    inputs = _by_value_head(qkv.to(pool.data.dtype), pool)
+    taps = _by_value_head(layer.conv, pool)
+    decay = torch.exp(layer.rate * F.softplus(a.float() + layer.dt_bias))
+    beta = b.float().sigmoid()
+    out = torch.zeros_like(z, dtype=torch.float32).unflatten(1, (heads, dim))
+    for row in real_rows(batch):
+        state = State(layer.layer, row.seat, seats, pool)
+        q, k, v = _convolved(inputs[row.tokens], taps, state, row.start).unbind(2)
+        logged = int(seats.logged[row.seat]) if row.generating else 0
+        out[row.tokens] = _recur(
+            _unit(q) * dim**-0.5, _unit(k), v, decay[row.tokens], beta[row.tokens], state, row, logged
+        )
+        state.put_back()
+    return (rms_norm(out, layer.norm).flatten(1) * F.silu(z.float())).to(mixed.dtype)
+
+
+def _by_value_head(x: Tensor, pool: Pool) -> Tensor:
+    """[n, channels] -> [n, value_heads, 3 (query, key, value), dim]"""
+    keys, values = pool.layout.key_heads, pool.layout.value_heads
+    q, k, v = x.unflatten(1, (-1, pool.layout.state_dim)).split((keys, keys, values), 1)
+    return torch.stack((q.repeat_interleave(values // keys, 1), k.repeat_interleave(values // keys, 1), v), 2)
+
+
+def _convolved(inputs: Tensor, taps: Tensor, state: State, start: int) -> Tensor:
+    size, count = state.ring.shape[1], len(inputs)
+    positions = range(start - CONV_WIDTH + 1, start)
+    earlier = [state.ring[:, at % size] if at >= 0 else torch.zeros_like(inputs[0]) for at in positions]
+    window = torch.cat((torch.stack(earlier), inputs)).float()
+    for index in range(max(0, count - size), count):
+        state.ring[:, (start + index) % size] = inputs[index]
+    return F.silu(torch.stack([window[tap : tap + count] * taps[tap] for tap in range(CONV_WIDTH)]).sum(0))
+
+
+def _unit(x: Tensor) -> Tensor:
+    return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + L2_EPS)
+
+
+def _recur(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, state: State, row: Row, logged: int) -> Tensor:
+    matrix = state.matrix if row.start else torch.zeros_like(state.matrix)
+    for entry in range(logged):
+        key, correction = state.log[:, entry].unbind(1)
+        matrix = matrix * state.decays[:, entry, None, None] + key[:, :, None] * correction[:, None]
+
+    # The row's first `settled` tokens go into the matrix, and the rest into the log from `logged` on.
+    settled = row.size if not row.generating else int(logged + row.size > state.log.shape[1])
+    if settled:
+        logged = 0
+    out = torch.empty_like(v)
+    for t in range(row.size):
+        matrix = matrix * decay[t, :, None, None]
+        correction = beta[t, :, None] * (v[t] - (k[t, :, None] @ matrix)[:, 0])
+        matrix = matrix + k[t, :, :, None] * correction[:, None]
+        out[t] = (q[t, :, None] @ matrix)[:, 0]
+        if t == settled - 1:
+            state.matrix = matrix
+        elif t >= settled:
+            entry = logged + t - settled
+            state.log[:, entry, 0], state.log[:, entry, 1], state.decays[:, entry] = k[t], correction, decay[t]
+    return out

@@ -1,0 +1,29 @@
+"""Norms, matrix products and SwiGLU."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pagemill.kernels.weights import Matrix, Norm
+
+SLAB_ITEMS = 2**22  # of a matrix that has to be converted, so that no second copy of it is ever whole
+
+
+def rms_norm(x: Tensor, norm: Norm) -> Tensor:
+    """Over the last dimension, as float32."""
+    x = x.float()
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
+
+
+def product(x: Tensor, matrix: Matrix) -> Tensor:
+    if matrix.data.dtype == x.dtype:
+        return F.linear(x, matrix.data, matrix.bias)
+    rows = max(1, SLAB_ITEMS // matrix.columns)
+    slabs = (matrix.dense(slice(first, first + rows)).to(x.dtype) for first in range(0, matrix.rows, rows))
+    y = torch.cat([F.linear(x, slab) for slab in slabs], -1)
+    return y if matrix.bias is None else y + matrix.bias
+
+
+def swiglu(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.float().chunk(2, -1)
+    return (F.silu(gate) * up).to(gate_up.dtype)

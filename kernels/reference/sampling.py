@@ -1,0 +1,83 @@
+"""Sampling as the best of logit plus Gumbel noise.
+
+The noise is a function of the seed, the position and the token, so a token never depends on its batch or on drafts,
+and a draft that is sampled from nearly the same logits is nearly always the same token.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from pagemill.kernels.batch import INVALID, MAX_COUNT, Batch, Seats
+
+WORD = 0xFFFFFFFF
+NO_PENALTY = [0.0, 0.0, 1.0]
+
+
+def sample(logits: Tensor, picks: Tensor, batch: Batch, seats: Seats, token_count: int) -> Tensor:
+    tokens = [
+        _one(row[:token_count].float(), pick, batch, seats) if pick >= 0 else 0
+        for row, pick in zip(logits, picks.tolist())
+    ]
+    return torch.tensor(tokens, dtype=torch.int32, device=logits.device)
+
+
+def _one(logits: Tensor, pick: int, batch: Batch, seats: Seats) -> int:
+    row = int(batch.row[pick])
+    seat = int(batch.seat[row])
+    temperature, top_p, min_p, *penalties = seats.knobs[seat].tolist()
+    if penalties != NO_PENALTY:
+        # This token follows the drafts before it in its row, which `seen` does not count yet.
+        drafts = batch.token[int(batch.offset[row]) + 1 : pick + 1].tolist() if row < batch.generation_rows else []
+        logits = _penalised(logits, seats.seen[seat], drafts, *penalties)
+    best = float(logits.max())
+    if not math.isfinite(best):
+        return INVALID
+    if temperature == 0:
+        return int(logits.argmax())
+    kept = _kept((logits - best) / temperature, int(seats.top_k[seat]), top_p, min_p)
+    noise = gumbel(seats.seed[seat].tolist(), int(batch.position[pick]), torch.arange(len(kept), device=kept.device))
+    return int((kept + noise).argmax())
+
+
+def _penalised(
+    logits: Tensor, seen: Tensor, drafts: list[int], presence: float, frequency: float, repetition: float
+) -> Tensor:
+    seen = seen.to(torch.int32)
+    for token in drafts:
+        seen[token] += 2
+    seen = seen[: len(logits)]
+    count = (seen >> 1).clamp(max=MAX_COUNT)
+    logits = torch.where(seen > 0, torch.where(logits > 0, logits / repetition, logits * repetition), logits)
+    return logits - frequency * count - presence * (count > 0)
+
+
+def _kept(scaled: Tensor, top_k: int, top_p: float, min_p: float) -> Tensor:
+    """Each filter is a floor on the logit, so ties stay or go together. top_p shares out what top_k has left."""
+    floor = math.log(min_p) if min_p else -math.inf
+    if top_k or top_p < 1:
+        ordered = scaled.sort(descending=True).values
+        if 0 < top_k < len(ordered):
+            ordered = ordered[ordered >= ordered[top_k - 1]]
+        if top_p < 1:
+            mass = ordered.double().softmax(0)
+            ordered = ordered[: max(1, int((mass.cumsum(0) - mass < top_p).sum()))]
+        floor = max(floor, float(ordered[-1]))
+    return scaled.masked_fill(scaled < floor, -torch.inf)
+
+
+def gumbel(seed: list[int], position: int, tokens: Tensor) -> Tensor:
+    """In unsigned 32-bit arithmetic. `position` is that of the token which the logits follow."""
+    first = _mix(torch.tensor(seed[0] & WORD) ^ _mix(torch.tensor(position + 1)))
+    second = _mix(torch.tensor(seed[1] & WORD) + first & WORD)
+    bits = _mix(_mix(tokens ^ int(first)) + int(second) & WORD)
+    uniform = ((bits >> 9).float() + 0.5) * 2.0**-23  # exact in float32, and never 0 or 1
+    return -torch.log(-torch.log(uniform))
+
+
+def _mix(x: Tensor) -> Tensor:
+    """MurmurHash3's 32-bit finaliser."""
+    x = (x ^ x >> 16) * 0x85EBCA6B & WORD
+    x = (x ^ x >> 13) * 0xC2B2AE35 & WORD
+    return x ^ x >> 16
