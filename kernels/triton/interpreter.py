@@ -1,0 +1,108 @@
+"""Runs a Triton kernel on CPU tensors, with the rounding that a GPU would have.
+
+`TRITON_INTERPRET=1` would do, but it must be set before anything imports triton, it leaves a process unable to compile,
+its bfloat16 arithmetic is garbage, and its TF32 is exact. So Triton's interpreter is driven here, one launch at a time.
+"""
+
+import inspect
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache, partial
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import triton
+import triton.language as tl
+from triton.runtime import interpreter
+
+builder = interpreter.interpreter_builder
+Handle = interpreter.TensorHandle
+
+
+def interpret(
+    kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any], order: Callable = iter
+) -> None:
+    """`order` turns the list of programs into the sequence in which they run; a GPU promises none."""
+    function = _rewritten(kernel.fn)
+    named = {name: value for name, value in options.items() if name in kernel.arg_names}
+    constants = {name for name, kind in inspect.get_annotations(kernel.fn).items() if "constexpr" in str(kind)}
+    grid = (*grid, 1, 1)[:3]
+    with _interpreting(), np.errstate(all="ignore"):
+        values = inspect.getcallargs(kernel.fn, *args, **named)
+        values = {name: v if name in constants else interpreter._implicit_cvt(v) for name, v in values.items()}
+        builder.set_grid_dim(*grid)
+        for program in order(list(itertools.product(*map(range, grid)))):
+            builder.set_grid_idx(*program)
+            function(**values)
+
+
+@cache
+def _rewritten(function: Callable) -> Callable:
+    return interpreter.InterpretedFunction(function).rewrite()
+
+
+@cache
+def _patches() -> list[tuple[Any, str, Any]]:
+    """Triton finds its own patches by reflection, which takes longer than a small launch: find them once."""
+    scope = interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+    found = [(owner, name, inspect.getattr_static(owner, name)) for owner, name, _ in scope._changes]
+    scope.restore()
+    return [
+        *found,
+        (triton.JITFunction, "__call__", lambda self, *args, **named: _rewritten(self.fn)(*args, **named)),
+        (triton.JITFunction, "__get__", lambda self, tensor, _: self if tensor is None else partial(self, tensor)),
+        (tl.tensor, "__index__", lambda self: self.handle.data.item()),  # triton 3.6 has one that numpy now refuses
+        (builder, "options", replace(builder.options, sanitize_overflow=False)),
+        (builder, "get_bf16", lambda value: _narrow(np.array([value]), tl.bfloat16)),
+        (builder, "cast_impl", _cast),
+        (builder, "create_fp_to_fp", lambda source, kind, _: _cast(source, kind)),
+        (builder, "binary_op", _binary),
+        (builder, "create_dot", _dot),
+    ]
+
+
+@contextmanager
+def _interpreting() -> Iterator[None]:
+    scope = interpreter._LangPatchScope()
+    with triton.knobs.runtime.scope():
+        triton.knobs.runtime.interpret = True
+        try:
+            for patch in _patches():
+                scope.set_attr(*patch)
+            yield
+        finally:
+            scope.restore()
+
+
+def _wide(value: Any) -> np.ndarray:
+    """The interpreter holds bfloat16 as its bits."""
+    return (value.data.astype(np.uint32) << 16).view(np.float32) if value.dtype.scalar.is_bf16() else value.data
+
+
+def _narrow(data: np.ndarray, kind: Any) -> Any:
+    if not kind.is_bf16():
+        return Handle(data.astype(interpreter._get_np_dtype(kind)), kind)
+    bits = data.astype(np.float32).view(np.uint32)
+    nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+    return Handle(np.where(np.isnan(data), 0x7FC0, nearest_even).astype(np.uint16), kind)
+
+
+def _cast(source: Any, kind: Any) -> Any:
+    return _narrow(_wide(source), kind.scalar)
+
+
+def _binary(left: Any, right: Any, operation: Callable) -> Any:
+    if not left.dtype.scalar.is_bf16():
+        return type(builder).binary_op(builder, left, right, operation)
+    result = operation(_wide(left), _wide(right))
+    return _narrow(result, tl.int1 if result.dtype == bool else tl.bfloat16)
+
+
+def _dot(left: Any, right: Any, total: Any, precision: Any, _: Any) -> Any:
+    operands = [_wide(side).astype(total.data.dtype) for side in (left, right)]
+    if left.dtype.scalar.is_fp32() and precision.name == "TF32":
+        operands = [(side.view(np.uint32) & 0xFFFFE000).view(np.float32) for side in operands]
+    return Handle(np.matmul(*operands) + total.data, total.dtype.scalar)
