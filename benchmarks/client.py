@@ -1,0 +1,207 @@
+"""Send one streamed request to an OpenAI-compatible server, and note when each token came."""
+
+import json
+import time
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any, Self
+
+import aiohttp
+
+from pagemill.benchmarks.errors import BenchError
+
+Messages = list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Call:
+    """Text or token ids go to /v1/completions, and messages to /v1/chat/completions."""
+
+    prompt: str | list[int] | Messages
+    max_tokens: int
+    extra: dict[str, Any] = field(default_factory=dict)  # laid over the body; `None` takes a field out
+
+    @property
+    def is_chat(self) -> bool:
+        return bool(self.prompt) and isinstance(self.prompt[0], dict)
+
+
+@dataclass
+class Record:
+    """What happened to one request. Times are seconds on its client's clock."""
+
+    due: float  # latencies count from here, however late the request left
+    sent: float
+    ended: float = 0.0
+    chunks: list[tuple[float, int]] = field(default_factory=list)  # (time, tokens in the chunk)
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    counted: bool = False  # the server gave usage; otherwise a chunk is taken for one token
+    text: str = ""  # the answer, without thoughts
+    error: str | None = None
+
+    @property
+    def output_tokens(self) -> int:
+        return sum(count for _, count in self.chunks)
+
+    @property
+    def token_times(self) -> list[float]:
+        return [at for at, count in self.chunks for _ in range(count)]
+
+    @property
+    def first_token(self) -> float:
+        return self.chunks[0][0] - self.due
+
+    @property
+    def gaps(self) -> list[float]:
+        """The pauses that a reader sees. Tokens that arrive together have none between them."""
+        return [later[0] - earlier[0] for earlier, later in pairwise(self.chunks)]
+
+    @property
+    def per_token(self) -> float | None:
+        """The mean time for a token after the first chunk."""
+        later = sum(count for _, count in self.chunks[1:])
+        return (self.chunks[-1][0] - self.chunks[0][0]) / later if later else None
+
+    @property
+    def total(self) -> float:
+        return self.ended - self.due
+
+
+class Client:
+    """Use it in `async with`. Requests are greedy and run to `max_tokens`, unless a call's `extra` says otherwise."""
+
+    def __init__(self, url: str, *, model: str | None = None, api_key: str | None = None, timeout: float = 3600):
+        self.url = url.rstrip("/").removesuffix("/v1")
+        self.model = model
+        self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        self._timeout = timeout
+
+    async def __aenter__(self) -> Self:
+        self._session = aiohttp.ClientSession(
+            # No pool: a limit would queue requests here, and a kept connection may be closed just as it is reused.
+            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            timeout=aiohttp.ClientTimeout(total=self._timeout),
+            headers=self._headers,
+        )
+        try:
+            self.model = self.model or await self._served_model()
+        except BaseException:
+            await self._session.close()
+            raise
+        self._zero = time.perf_counter()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._session.close()
+
+    def now(self) -> float:
+        return time.perf_counter() - self._zero
+
+    async def send(
+        self, call: Call, due: float | None = None, on_chunk: Callable[[Record], object] | None = None
+    ) -> Record:
+        """A failure is recorded, not raised. `on_chunk` gets the growing record, which outlives a cancelled call."""
+        now = self.now()
+        record = Record(due=now if due is None else due, sent=now)
+        url = f"{self.url}/v1/chat/completions" if call.is_chat else f"{self.url}/v1/completions"
+        try:
+            async with self._session.post(url, json=self._body(call), allow_redirects=False) as response:
+                await _check(response)
+                await self._read(response, record, on_chunk)
+        except TimeoutError:
+            record.error = f"no end after {self._timeout:g} s"
+        except (BenchError, aiohttp.ClientError) as error:
+            record.error = str(error) or type(error).__name__
+        except (ValueError, TypeError, AttributeError) as error:
+            record.error = f"a malformed event: {error}"
+        record.ended = self.now()
+        return record
+
+    def _body(self, call: Call) -> dict[str, Any]:
+        body = {
+            "model": self.model,
+            "messages" if call.is_chat else "prompt": call.prompt,
+            "max_tokens": call.max_tokens,
+            "temperature": 0,
+            "ignore_eos": True,
+            "stream": True,
+            "stream_options": {"include_usage": True, "continuous_usage_stats": True},
+        }
+        return {name: value for name, value in (body | call.extra).items() if value is not None}
+
+    async def _read(
+        self, response: aiohttp.ClientResponse, record: Record, on_chunk: Callable[[Record], object] | None
+    ) -> None:
+        finished = running = False
+        reported = counted = 0
+        async for data in _events(response):
+            if data == b"[DONE]":
+                finished = True
+                continue
+            at, event = self.now(), json.loads(data)
+            if event.get("error"):
+                raise BenchError(_message(event))
+            choice = next(iter(event.get("choices") or []), {})
+            delta = choice.get("delta") or {}
+            record.text += choice.get("text") or delta.get("content") or ""
+            finished |= bool(choice.get("finish_reason"))
+            shown = bool(choice.get("text")) or any(value for name, value in delta.items() if name != "role")
+            usage = event.get("usage") or {}
+            if "completion_tokens" in usage:
+                record.counted, reported = True, int(usage["completion_tokens"])
+                record.prompt_tokens = int(usage.get("prompt_tokens") or 0)
+                record.cached_tokens = int((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0)
+            # Usage in the chunks gives exact counts. A total that comes only at the end is shared out below.
+            running |= record.counted and not record.chunks
+            count = reported - counted if running and usage else int(shown)
+            if count > 0:
+                counted += count
+                record.chunks.append((at, count))
+                if on_chunk:
+                    on_chunk(record)
+        if not finished:
+            raise BenchError("the stream ended early")
+        if not record.chunks:
+            raise BenchError("the reply had no tokens")
+        if reported > counted:
+            record.chunks = _share(reported, [at for at, _ in record.chunks])
+
+    async def _served_model(self) -> str:
+        try:
+            async with self._session.get(f"{self.url}/v1/models", allow_redirects=False) as response:
+                await _check(response)
+                return (await response.json(content_type=None))["data"][0]["id"]
+        except (BenchError, aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError) as error:
+            raise BenchError(f"Cannot list the models at {self.url}/v1/models: {error}") from error
+
+
+async def _events(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
+    rest = b""
+    async for piece in response.content.iter_any():
+        *lines, rest = (rest + piece).split(b"\n")
+        for line in lines:
+            if line.startswith(b"data:"):
+                yield line[5:].strip()
+
+
+async def _check(response: aiohttp.ClientResponse) -> None:
+    if response.status != 200:
+        text = await response.text(errors="replace")
+        try:
+            text = _message(json.loads(text))
+        except (ValueError, LookupError, TypeError):
+            text = " ".join(text.split())[:200]
+        raise BenchError(f"HTTP {response.status}: {text}")
+
+
+def _message(body: dict[str, Any]) -> str:
+    error = body["error"]
+    return str(error.get("message", error) if isinstance(error, dict) else error)[:200]
+
+
+def _share(tokens: int, times: list[float]) -> list[tuple[float, int]]:
+    """Spread a reply's tokens evenly over its chunks."""
+    count = len(times)
+    return [(at, tokens * (index + 1) // count - tokens * index // count) for index, at in enumerate(times)]

@@ -1,0 +1,113 @@
+"""Start a server on a free loopback port for the length of a `with` block."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+from pagemill.benchmarks.errors import BenchError
+
+STOP_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    pid: int
+    start_seconds: float  # from the launch to the first good /health
+    log: Path  # its output so far; removed when the block ends
+
+    def metrics(self) -> dict[str, float]:
+        """Each sample of /metrics by name, summed over its labels."""
+        totals: dict[str, float] = defaultdict(float)
+        for family in text_string_to_metric_families(_get(f"{self.url}/metrics")):
+            for sample in family.samples:
+                totals[sample.name] += sample.value
+        return dict(totals)
+
+    def live(self) -> dict[str, Any]:
+        """What pagemill's live page reads: `info` is the EngineInfo and `stats` the EngineStats."""
+        return json.loads(_get(f"{self.url}/live"))
+
+
+def serve(model: str, *flags: str, timeout: float = 900) -> AbstractContextManager[Server]:
+    """`pagemill serve MODEL FLAGS`."""
+    command = [sys.executable, "-m", "pagemill.server", "serve", model, *flags]
+    # The key and the file of the user's own deployment would lock the benchmark out, or change what it measures.
+    env = {name: value for name, value in os.environ.items() if name not in ("PAGEMILL_API_KEY", "PAGEMILL_CONFIG")}
+    return launch([*command, "--host", "127.0.0.1", "--port", "{port}"], env=env, timeout=timeout)
+
+
+@contextmanager
+def launch(command: Sequence[str], *, env: Mapping[str, str] | None = None, timeout: float = 900) -> Iterator[Server]:
+    """Any server that answers /health. The argument `{port}` is replaced by the port that it must listen on."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    url = f"http://127.0.0.1:{port}"
+    arguments = [str(port) if part == "{port}" else part for part in command]
+    with tempfile.NamedTemporaryFile(prefix="pagemill-bench-", suffix=".log") as log:
+        began = time.perf_counter()
+        process = subprocess.Popen(arguments, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=env)
+        try:
+            while not _healthy(url):
+                if process.poll() is not None:
+                    raise BenchError(f"The server exited with status {process.returncode}:\n{_tail(log.name)}")
+                if time.perf_counter() - began > timeout:
+                    raise BenchError(f"The server was not ready after {timeout:g} s:\n{_tail(log.name)}")
+                time.sleep(0.1)
+            yield Server(url, process.pid, time.perf_counter() - began, Path(log.name))
+        finally:
+            _stop(process)
+
+
+def _get(url: str) -> str:
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # a proxy cannot reach our loopback
+    try:
+        with opener.open(url, timeout=30) as response:
+            return response.read().decode()
+    except OSError as error:
+        raise BenchError(f"Cannot read {url}: {error}") from error
+
+
+def _healthy(url: str) -> bool:
+    try:
+        _get(f"{url}/health")
+    except BenchError:
+        return False
+    return True
+
+
+def _tail(path: str) -> str:
+    return "\n".join(Path(path).read_text(errors="replace").splitlines()[-15:])
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    """End the server and its children, since one left behind would hold memory that the next server needs."""
+    if process.poll() is not None:
+        return
+    children = psutil.Process(process.pid).children(recursive=True)
+    process.terminate()
+    try:
+        process.wait(STOP_SECONDS)
+    except subprocess.TimeoutExpired:
+        pass
+    finally:
+        process.kill()
+        process.wait()
+        for child in children:
+            with suppress(psutil.NoSuchProcess):
+                child.kill()

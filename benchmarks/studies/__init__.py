@@ -1,0 +1,1 @@
+"""One-off measurements behind docs/performance.md. Each runs as `python -m pagemill.benchmarks.studies.NAME`."""
