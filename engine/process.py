@@ -1,0 +1,110 @@
+"""The engine in a process of its own, so that HTTP never holds up the device and a crash spares the server."""
+
+import contextlib
+import ctypes
+import gc
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from typing import TYPE_CHECKING
+
+from pagemill.engine import wire
+from pagemill.engine.errors import StartupError
+
+if TYPE_CHECKING:
+    from pagemill.engine.engine import Engine
+
+PR_SET_PDEATHSIG = 1
+
+
+class EngineProcess:
+    """The server's end. The child imports torch at once, and then waits for `wire.Start`.
+
+    The channel is a socket pair: it has no name, so no other process can connect to it. On Linux the child dies with
+    the thread that made it.
+    """
+
+    def __init__(self) -> None:
+        self.channel, theirs = socket.socketpair()
+        with theirs:
+            # -P keeps the working directory, and any `kernels` folder in it, off the import path.
+            command = [sys.executable, "-P", "-m", "pagemill.engine.process", str(theirs.fileno())]
+            self.child = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[theirs.fileno()])
+
+    def kill(self) -> int:
+        """Waits until the device's memory is free again. Gives the exit status, which is the child's own if it had one."""
+        self.child.kill()
+        assert self.child.stdin
+        self.child.stdin.close()
+        return self.child.wait()
+
+
+def run(channel: socket.socket) -> None:
+    from pagemill.engine.engine import Engine
+
+    frames = wire.Frames(wire.Command)
+    while not (first := _receive(channel, frames, wait=True)):
+        pass
+    [start] = first
+    assert isinstance(start, wire.Start)
+    try:
+        engine = Engine(start.options)
+    except StartupError as error:
+        channel.sendall(wire.frame(wire.Failed(str(error))))
+        return
+    gc.freeze()  # a full collection over torch's modules would stop every stream for tens of milliseconds
+    channel.sendall(wire.frame(wire.Ready(engine.info, engine.stats())))
+    while True:
+        for command in _receive(channel, frames, wait=not engine.busy):
+            if isinstance(command, wire.Add):
+                for request in command.requests:
+                    engine.add(request)
+            elif isinstance(command, wire.Abort):
+                engine.abort(command.ids)
+            elif isinstance(command, wire.Profile):
+                channel.sendall(wire.frame(_profile(engine, command.folder)))
+        outputs = engine.step() if engine.busy else []
+        channel.sendall(wire.frame(wire.Step(outputs, engine.stats())))
+
+
+def _receive(channel: socket.socket, frames: wire.Frames, wait: bool) -> list[wire.Command]:
+    commands: list[wire.Command] = []
+    while select.select([channel], [], [], None if wait and not commands else 0)[0]:
+        if not (data := channel.recv(2**18)):
+            raise ConnectionResetError
+        commands += frames.feed(data)
+    return commands
+
+
+def _profile(engine: "Engine", folder: str | None) -> wire.Profiled:
+    try:
+        if folder is None:
+            engine.start_profile()
+            return wire.Profiled()
+        return wire.Profiled(trace=str(engine.stop_profile(folder)))
+    except (OSError, RuntimeError) as error:
+        return wire.Profiled(error=str(error))
+
+
+def _follow_the_server() -> None:
+    """End with the server, even in the middle of a step, and never before it."""
+    for number in (signal.SIGINT, signal.SIGTERM):  # Ctrl-C reaches the whole group, while streams have yet to finish
+        signal.signal(number, lambda *_: None)
+    if sys.platform == "linux":  # this works even if the process is stopped, or stuck while holding the GIL
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+
+    def wait_for_end_of_input() -> None:
+        os.read(0, 1)
+        os._exit(0)
+
+    threading.Thread(target=wait_for_end_of_input, daemon=True).start()
+
+
+if __name__ == "__main__":
+    _follow_the_server()
+    with contextlib.suppress(BrokenPipeError, ConnectionResetError):
+        run(socket.socket(fileno=int(sys.argv[1])))

@@ -1,0 +1,229 @@
+"""The server's side of the engine: admission, each call's stream of outputs, and what becomes of them in a crash."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+
+from pagemill.engine import wire
+from pagemill.engine.messages import EngineInfo, EngineStats, Output, Request
+from pagemill.engine.options import EngineOptions
+from pagemill.engine.process import EngineProcess
+from pagemill.server.errors import ApiError
+from pagemill.server.metrics import Metrics
+from pagemill.server.settings import Settings
+from pagemill.server.supervisor import Supervisor
+
+MAX_UNREAD = 2**16  # tokens and logprobs that may wait for one client, beyond what the sockets hold
+
+
+class Rerun(Exception):
+    """The engine was lost, and an unstreamed call starts again: drop what was read, and iterate once more."""
+
+
+@dataclass(slots=True)
+class _Sequence:
+    stream: "Stream"
+    queued_tokens: int  # the first choice carries its prompt, until that has been computed
+    last_token_at: float | None = None
+
+
+class Stream:
+    """The outputs of one call. Each iteration gives all that has arrived, until every sequence has ended."""
+
+    def __init__(self, link: "EngineLink", requests: list[Request], streamed: bool) -> None:
+        self.link, self.requests, self.streamed = link, requests, streamed
+        self.admitted_at = time.monotonic()
+        self.live: set[int] = set()
+        self.read = self.retried = False
+        self._unread: list[Output] = []
+        self._unread_size = 0
+        self._error: Exception | None = None
+        self._reader: asyncio.Future[None] | None = None
+
+    def __aiter__(self) -> "Stream":
+        return self
+
+    async def __anext__(self) -> list[Output]:
+        while not self._unread or isinstance(self._error, Rerun):
+            if error := self._error:
+                self._error = None
+                raise error
+            if not self.live:
+                raise StopAsyncIteration
+            self._reader = asyncio.get_running_loop().create_future()
+            try:
+                await self._reader
+            finally:
+                self._reader = None
+        outputs, self._unread, self._unread_size, self.read = self._unread, [], 0, True
+        return outputs
+
+    def finish(self, sequence_id: int) -> None:
+        """Ends one sequence early, at a stop string. No later iteration gives an output of it."""
+        self._unread = [output for output in self._unread if output.id != sequence_id]
+        self.link.abort(self.live & {sequence_id}, "stop")
+        self._wake()
+
+    def close(self) -> None:
+        """Aborts what is left. Every stream must be read to its end or closed."""
+        self._unread = []
+        self.link.abort(self.live, "abort")
+        self._wake()
+
+    def put(self, output: Output) -> None:
+        self._unread.append(output)
+        if self._reader:
+            return self._wake()
+        self._unread_size += len(output.tokens) + sum(len(each.top_tokens) for each in output.logprobs or ())
+        if self._unread_size > MAX_UNREAD:
+            self._unread = []
+            self.fail(ApiError(408, "The client read the reply too slowly, so it was cut off.", code="slow_client"))
+
+    def fail(self, error: ApiError) -> None:
+        self._error = error
+        self.link.abort(self.live, "error")
+        self._wake()
+
+    def rewind(self) -> None:
+        self._unread, self._unread_size, self.retried = [], 0, True
+        if self.read:
+            self._error = Rerun()
+            self._wake()
+
+    def _wake(self) -> None:
+        if self._reader and not self._reader.done():
+            self._reader.set_result(None)
+
+
+class EngineLink:
+    """Lives on one event loop. Nothing in it blocks, so one call never waits for another's client."""
+
+    def __init__(self, options: EngineOptions, settings: Settings) -> None:
+        self.metrics = Metrics()
+        self.engine = Supervisor(options, settings.stall_timeout, self)
+        self.draining = False
+        self._settings = settings
+        self._sequences: dict[int, _Sequence] = {}
+        self._queued_tokens = 0
+        self._next_id = 0
+
+    async def start(self, process: EngineProcess | None = None) -> None:
+        """Returns once the engine is ready, or raises StartupError. `process` may have been started ahead."""
+        await self.engine.start(process)
+
+    async def stop(self) -> None:
+        self.fail_all("The server is shutting down.", "shutting_down")
+        await self.engine.stop()
+
+    @property
+    def info(self) -> EngineInfo:
+        return self.engine.info
+
+    @property
+    def stats(self) -> EngineStats:
+        return self.metrics.stats
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._sequences)
+
+    def new_ids(self, count: int) -> int:
+        """Reserves `count` sequence ids, and gives the first."""
+        self._next_id += count
+        return self._next_id - count
+
+    def check_health(self) -> None:
+        if self.draining:
+            raise ApiError(503, "The server is shutting down.", code="shutting_down")
+        if not self.engine.ready:
+            raise ApiError(503, "The engine is starting. Try again shortly.", code="engine_starting")
+
+    def submit(self, requests: list[Request], streamed: bool = True) -> Stream:
+        """Admits all of a call's prompts or none. Only a stream that is not `streamed` can raise Rerun."""
+        self.check_health()
+        self._check_room(requests)
+        stream = Stream(self, requests, streamed)
+        try:
+            self._run(stream)
+        except (OverflowError, UnicodeEncodeError) as error:
+            raise ApiError(400, f"A value in the request cannot be represented: {error}.") from None
+        return stream
+
+    def abort(self, ids: set[int], reason: str) -> None:
+        if ids:
+            self.engine.send(wire.Abort(list(ids)))
+            now = time.monotonic()
+            for sequence_id in list(ids):
+                self._end(sequence_id, reason, now)
+
+    def fail_all(self, message: str, code: str) -> None:
+        for stream in self._streams():
+            stream.fail(ApiError(503, message, code=code))
+
+    def on_step(self, step: wire.Step) -> None:
+        metrics, now = self.metrics, time.monotonic()
+        metrics.stats = step.stats
+        for output in step.outputs:
+            if not (sequence := self._sequences.get(output.id)):
+                continue  # aborted while the step ran
+            stream = sequence.stream
+            if output.tokens or output.finish == "length":
+                metrics.generation_tokens += len(output.tokens)
+                if sequence.last_token_at is None:
+                    metrics.first_token.observe(now - stream.admitted_at)
+                    metrics.prompt_tokens += sequence.queued_tokens
+                    self._queued_tokens -= sequence.queued_tokens
+                    sequence.queued_tokens = 0
+                else:
+                    metrics.inter_token.observe(now - sequence.last_token_at)
+                sequence.last_token_at = now
+            if output.finish:
+                self._end(output.id, output.finish, now)
+            stream.put(output)
+
+    def on_lost(self) -> None:
+        """A call of which the client has seen nothing waits for the next engine, once: it may be what killed this one."""
+        self.metrics.engine_lost()
+        for stream in self._streams():
+            if stream.retried or (stream.streamed and stream.read):
+                stream.fail(ApiError(503, "The engine was lost. Send the request again.", code="engine_lost"))
+            else:
+                stream.rewind()
+                for sequence_id in stream.live:
+                    self._queued_tokens -= self._sequences[sequence_id].queued_tokens
+                self._run(stream)
+
+    def _run(self, stream: Stream) -> None:
+        self.engine.send(wire.Add(stream.requests))
+        for request in stream.requests:
+            self._queued_tokens += len(request.prompt)
+            for choice in range(request.n):
+                self._sequences[request.id + choice] = _Sequence(stream, 0 if choice else len(request.prompt))
+                stream.live.add(request.id + choice)
+
+    def _end(self, sequence_id: int, reason: str, now: float) -> None:
+        sequence = self._sequences.pop(sequence_id)
+        sequence.stream.live.remove(sequence_id)
+        self._queued_tokens -= sequence.queued_tokens
+        self.metrics.finished[reason] += 1
+        if reason in ("stop", "length"):
+            self.metrics.end_to_end.observe(now - sequence.stream.admitted_at)
+
+    def _streams(self) -> list[Stream]:
+        return list(dict.fromkeys(sequence.stream for sequence in self._sequences.values()))
+
+    def _check_room(self, requests: list[Request]) -> None:
+        if not self._sequences:
+            return  # a call that an idle server refused could never be served
+        # If some wait although seats are free, the pool is what is full, and no more will be seated for now.
+        seats = self.stats.running if self.stats.waiting and self.stats.running else self.info.max_num_seqs
+        waiting = len(self._sequences) + sum(request.n for request in requests) - seats
+        tokens = self._queued_tokens + sum(len(request.prompt) for request in requests)
+        for count, limit, unit in (
+            (waiting, self._settings.max_queued_requests, "requests"),
+            (tokens, self._settings.max_queued_tokens, "tokens"),
+        ):
+            if count > limit:
+                self.metrics.refused += 1
+                message = f"The server is busy: its queue holds at most {limit:,} {unit}. Try again shortly."
+                raise ApiError(429, message, code="queue_full")

@@ -1,0 +1,102 @@
+"""Prometheus metrics, under vLLM's names where it has them. Plain counts, turned into samples only when scraped."""
+
+import bisect
+import dataclasses
+import itertools
+from collections import Counter, deque
+from collections.abc import Iterator
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+
+from pagemill.engine.messages import EngineInfo, EngineStats
+
+BOUNDS = [round(digit * 10.0**power, 5) for power in range(-3, 3) for digit in (1, 1.5, 2, 3, 5, 7.5)]  # seconds
+
+ENGINE_COUNTERS = {
+    "preemptions": ("vllm:num_preemptions", "Sequences that lost their blocks for a while."),
+    "prefix_queries": ("vllm:prefix_cache_queries", "Prompt tokens looked up in the prefix cache."),
+    "prefix_hits": ("vllm:prefix_cache_hits", "Prompt tokens found in the prefix cache."),
+    "drafts": ("vllm:spec_decode_num_drafts", "Times that a sequence's drafts were checked."),
+    "draft_tokens": ("vllm:spec_decode_num_draft_tokens", "Tokens drafted."),
+    "accepted_tokens": ("vllm:spec_decode_num_accepted_tokens", "Drafted tokens that were accepted."),
+    "steps": ("pagemill:steps", "Steps run."),
+    "step_seconds": ("pagemill:step_seconds", "Time spent in steps."),
+    "bytes_moved": ("pagemill:moved_bytes", "Weights, state and KV that the steps had to touch (computed)."),
+    "computed_tokens": ("pagemill:computed_tokens", "Tokens put through the model, drafts aside."),
+    "recomputed_tokens": ("pagemill:recomputed_tokens", "Tokens lost to preemption and computed again."),
+}
+FINISHES = ("stop", "length", "abort", "error")
+
+
+class Latency:
+    """A histogram since the start, and the latest values for percentiles."""
+
+    def __init__(self) -> None:
+        self.counts = [0] * (len(BOUNDS) + 1)
+        self.total = 0.0
+        self.latest: deque[float] = deque(maxlen=512)
+
+    def observe(self, seconds: float) -> None:
+        self.counts[bisect.bisect_left(BOUNDS, seconds)] += 1
+        self.total += seconds
+        self.latest.append(seconds)
+
+    def percentile(self, share: float) -> float | None:
+        return sorted(self.latest)[int(share * (len(self.latest) - 1))] if self.latest else None
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.stats = EngineStats()  # of the present engine
+        self._earlier: Counter[str] = Counter()  # what lost engines had counted
+        self.prompt_tokens = self.generation_tokens = self.restarts = self.refused = 0
+        self.finished = dict.fromkeys(FINISHES, 0)
+        self.first_token, self.inter_token, self.end_to_end = Latency(), Latency(), Latency()
+
+    def engine_lost(self) -> None:
+        self._earlier.update(dataclasses.asdict(self.stats))
+        self.stats = EngineStats()
+        self.restarts += 1
+
+    def families(self, model_name: str, info: EngineInfo, prefix_caching: bool) -> Iterator[Metric]:
+        stats, labels = self.stats, ["model_name"]
+
+        def gauge(name: str, text: str, value: float, **more: object) -> Metric:
+            family = GaugeMetricFamily(name, text, labels=[*labels, *more])
+            family.add_metric([model_name, *map(str, more.values())], value)
+            return family
+
+        def counter(name: str, text: str, value: float) -> Metric:
+            family = CounterMetricFamily(name, text, labels=labels)
+            family.add_metric([model_name], value)
+            return family
+
+        def histogram(name: str, text: str, latency: Latency) -> Metric:
+            family = HistogramMetricFamily(name, text, labels=labels)
+            buckets = zip([*map(str, BOUNDS), "+Inf"], itertools.accumulate(latency.counts))
+            family.add_metric([model_name], list(buckets), latency.total)
+            return family
+
+        yield gauge("vllm:num_requests_running", "Sequences that have a seat.", stats.running)
+        yield gauge("vllm:num_requests_waiting", "Sequences that wait for a seat.", stats.waiting)
+        used = (stats.kv_blocks + stats.state_blocks) / info.pool_blocks
+        yield gauge("vllm:kv_cache_usage_perc", "The share of the pool that live sequences hold, 0 to 1.", used)
+        pool = {"block_size": info.block_tokens, "num_gpu_blocks": info.pool_blocks}
+        yield gauge("vllm:cache_config_info", "The pool.", 1, **pool, enable_prefix_caching=prefix_caching)
+        yield gauge("pagemill:kv_blocks", "Blocks that hold the KV of live sequences.", stats.kv_blocks)
+        yield gauge("pagemill:state_blocks", "Blocks that hold the state of live sequences.", stats.state_blocks)
+        yield gauge("pagemill:cached_blocks", "Blocks that only the prefix cache holds.", stats.cached_blocks)
+        yield gauge("pagemill:fallbacks", "Kernels or graphs that failed their check at start.", len(info.fallbacks))
+        yield counter("vllm:prompt_tokens", "Prompt tokens, cached ones included.", self.prompt_tokens)
+        yield counter("vllm:generation_tokens", "Tokens generated.", self.generation_tokens)
+        yield counter("pagemill:engine_restarts", "Engines that died or stalled.", self.restarts)
+        yield counter("pagemill:refused_requests", "Calls that got a 429.", self.refused)
+        for field, (name, text) in ENGINE_COUNTERS.items():
+            yield counter(name, text, self._earlier[field] + getattr(stats, field))
+        ended = CounterMetricFamily("vllm:request_success", "Sequences ended.", labels=[*labels, "finished_reason"])
+        for reason, count in self.finished.items():
+            ended.add_metric([model_name, reason], count)
+        yield ended
+        yield histogram("vllm:time_to_first_token_seconds", "From admission to the first token.", self.first_token)
+        yield histogram("vllm:inter_token_latency_seconds", "Between a sequence's outputs.", self.inter_token)
+        yield histogram("vllm:e2e_request_latency_seconds", "From admission to the last token.", self.end_to_end)

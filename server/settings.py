@@ -1,0 +1,110 @@
+"""Every setting of `pagemill serve`. A field is a flag, a key of the config file and a PAGEMILL_* variable."""
+
+import dataclasses
+import json
+import re
+from decimal import Decimal
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, field_validator
+
+from pagemill.engine.options import EngineOptions
+
+
+def _size(value: Any) -> Any:
+    """As in vLLM, 32k is 32,000 and 32K is 32,768. A unit in bytes means what it says: 4GB, 4GiB."""
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt])(i?b|i)?", value.strip(), re.I) if isinstance(value, str) else None
+    if not match:
+        return value
+    number, prefix, unit = match.groups()
+    binary = unit.lower() != "b" if unit else prefix.isupper()
+    return int(Decimal(number) * (1024 if binary else 1000) ** ("kmgt".index(prefix.lower()) + 1))
+
+
+def _words(value: Any) -> Any:
+    """A list, from a variable or a key that holds one string: JSON, or words between spaces."""
+    if not isinstance(value, str):
+        return value
+    return _json(value) if value.lstrip().startswith("[") else value.split()
+
+
+def _json(value: Any) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except ValueError as error:
+        raise ValueError(f"should be JSON ({error})") from None
+
+
+Size = Annotated[int, BeforeValidator(_size), Field(gt=0, lt=2**63)]
+Words = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_words)]
+Object = Annotated[dict[str, Any], BeforeValidator(_json)]
+
+
+def _flag(default: Any, description: str, **limits: Any) -> Any:
+    return Field(default, description=description, **limits)
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, hide_input_in_errors=True)
+
+    model: str | None = _flag(None, "a hub name or a folder (default: Qwen3.5-4B on CUDA, Qwen3.5-0.8B on a CPU)")
+    revision: str | None = _flag(None, "the hub's branch, tag or commit")
+    fallback_model: str | None = _flag(None, "served if there is no GPU, no model is named and the hub refuses")
+    served_model_name: Words = _flag([], "the names that clients use (default: the model as it was given)")
+    chat_template: str | None = _flag(None, "a Jinja file, or its text, in place of the model's")
+    default_chat_template_kwargs: Object = _flag({}, 'JSON, such as {"enable_thinking": false}')
+    override_generation_config: Object = _flag({}, 'JSON of sampling defaults, such as {"temperature": 0.5}')
+
+    device: Literal["auto", "cuda", "cpu"] = _flag("auto", "auto is CUDA where it exists")
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = _flag("auto", "of weights, activations and KV")
+    kernels: Literal["auto", "triton", "cpu", "torch"] = _flag("auto", "triton on a CPU runs in the interpreter")
+    load_format: Literal["auto", "dummy"] = _flag("auto", "dummy makes random weights from the config alone")
+    quantization: Literal["int8", "int4"] | None = _flag(None, "quantise 16-bit weights while loading")
+    max_model_len: Size | None = _flag(None, "the longest context, in tokens (default: what fits)")
+    max_num_seqs: Size | None = _flag(None, "the most sequences that run at once (default: what fits)")
+    max_num_batched_tokens: Size | None = _flag(None, "the most tokens in one step (default: by device)")
+    gpu_memory_utilization: float = _flag(0.9, "the share of the GPU's memory to use", gt=0, le=1)
+    kv_cache_memory_bytes: Size | None = _flag(None, "the size of the pool, for KV and state (default: what is free)")
+    enable_prefix_caching: bool = _flag(True, "reuse the work of earlier prompts")
+    enable_chunked_prefill: bool = _flag(True, "cut long prompts, so that live streams keep moving")
+    enforce_eager: bool = _flag(False, "use no CUDA graphs")
+    target_step_ms: float | None = _flag(None, "a step's time while streams are live (default: measured)", gt=0)
+    deterministic: bool = _flag(False, "the same bits for a request in any batch")
+    speculation: Literal["auto", "off", "ngram", "mtp"] = _flag("auto", "auto adapts; a named method always drafts")
+    num_speculative_tokens: int = _flag(3, "the most drafts in a step", ge=1, le=7)
+
+    host: str = _flag("127.0.0.1", "the address to listen on", min_length=1)
+    port: int = _flag(8000, "the port to listen on; 0 takes a free one", ge=0, le=65535)
+    api_key: Annotated[list[SecretStr], BeforeValidator(_words)] = _flag([], "clients must send one of these keys")
+    allowed_origins: Words = _flag([], "the origins whose pages may call the server (CORS); * allows all")
+    ssl_certfile: Path | None = _flag(None, "serve HTTPS with this PEM certificate chain")
+    ssl_keyfile: Path | None = _flag(None, "the certificate's private key, if it is in a file of its own")
+    max_queued_requests: int = _flag(8192, "waiting requests beyond this get a 429", ge=0)
+    max_queued_tokens: Size = _flag(2**23, "prompt tokens not yet computed beyond this get a 429")
+    max_body_bytes: Size = _flag(2**24, "a larger request body gets a 413")
+    shutdown_timeout: float = _flag(30, "seconds that open requests get to finish after SIGTERM", ge=0)
+    stall_timeout: float = _flag(30, "seconds beyond a step's expected time before the engine is replaced", gt=0)
+    profile_dir: Path | None = _flag(None, "turns on /start_profile and /stop_profile, which write traces here")
+    log_level: Literal["info", "warning", "error"] = _flag("info", "warning leaves out the line for each request")
+
+    replicas: int | None = _flag(None, "run this many engines on Ray Serve, behind one address", ge=1)
+    ray_address: str | None = _flag(None, "an existing Ray cluster for --replicas (default: start one here)")
+
+    @field_validator("dtype", mode="before")
+    @classmethod
+    def _vllm_dtype(cls, value: Any) -> Any:
+        return {"half": "float16", "float": "float32"}.get(value, value) if isinstance(value, str) else value
+
+    @field_validator("api_key")
+    @classmethod
+    def _usable_keys(cls, keys: list[SecretStr]) -> list[SecretStr]:
+        if not all(key.get_secret_value().strip() for key in keys):
+            raise ValueError("should not be empty")
+        return keys
+
+    def engine_options(self, folder: str | Path, token_count: int | None = None) -> EngineOptions:
+        shared = {field.name for field in dataclasses.fields(EngineOptions)} - {"folder", "token_count"}
+        return EngineOptions(str(folder), token_count, **{name: getattr(self, name) for name in shared})

@@ -1,0 +1,158 @@
+"""Keeps one engine process alive: starts it, watches it, and replaces it when it dies or stalls."""
+
+import asyncio
+import logging
+import signal
+import time
+from typing import Protocol
+
+from pagemill.engine import wire
+from pagemill.engine.errors import StartupError
+from pagemill.engine.messages import EngineInfo
+from pagemill.engine.options import EngineOptions
+from pagemill.engine.process import EngineProcess
+from pagemill.server.errors import ApiError
+
+log = logging.getLogger("pagemill")
+
+MAX_DEATHS = 5  # within DEATH_WINDOW; a request that kills engines kills two, since it is run again once
+DEATH_WINDOW = 600.0
+TICK = 0.5
+
+
+class Listener(Protocol):
+    @property
+    def busy(self) -> bool: ...
+    def on_step(self, step: wire.Step) -> None: ...
+    def on_lost(self) -> None: ...
+    def fail_all(self, message: str, code: str) -> None: ...
+
+
+class Supervisor:
+    info: EngineInfo
+    task: asyncio.Task[None]  # ends only by raising StartupError, once the supervisor has given up
+
+    def __init__(self, options: EngineOptions, stall_timeout: float, listener: Listener) -> None:
+        self.options, self._stall_timeout, self._listener = options, stall_timeout, listener
+        self._writer: asyncio.StreamWriter | None = None  # of an engine that is ready
+        self._held: list[bytes] = []  # commands for the engine that is starting
+        self._patience = 0.0  # seconds left for the engine to make progress
+        self._profiled: asyncio.Future[wire.Profiled] | None = None
+        self._started = asyncio.Event()
+        self.profiling = False
+
+    @property
+    def ready(self) -> bool:
+        return self._writer is not None
+
+    async def start(self, process: EngineProcess | None) -> None:
+        self.task = asyncio.create_task(self._supervise(process or EngineProcess()))
+        self.task.add_done_callback(lambda _: self._started.set())
+        await self._started.wait()
+        if self.task.done():
+            self.task.result()
+
+    async def stop(self) -> None:
+        self.task.cancel()
+        await asyncio.gather(self.task, return_exceptions=True)
+
+    def send(self, command: wire.Command) -> None:
+        if not self._writer:
+            self._held.append(wire.frame(command))
+        elif not self._writer.is_closing():
+            self._writer.write(wire.frame(command))
+
+    async def profile(self, folder: str | None) -> str | None:
+        """Starts a trace, or ends it into `folder` and gives its file."""
+        if self._profiled or self.profiling == (folder is None):
+            raise ApiError(409, "A trace is already running." if self.profiling else "No trace is running.")
+        self._profiled = asyncio.get_running_loop().create_future()
+        self.send(wire.Profile(folder))
+        self.profiling = folder is None
+        reply = await asyncio.shield(self._profiled)
+        if reply.error:
+            self.profiling = False
+            raise ApiError(500, f"The profiler failed: {reply.error}")
+        return reply.trace
+
+    async def _supervise(self, process: EngineProcess) -> None:
+        deaths: list[float] = []
+        while True:
+            cause = await self._attend(process)
+            if not self._started.is_set():
+                raise StartupError(cause)
+            now = time.monotonic()
+            deaths = [*(death for death in deaths if now - death < DEATH_WINDOW), now]
+            if len(deaths) >= MAX_DEATHS:
+                self._listener.fail_all("The engine keeps failing, so the server is stopping.", "engine_lost")
+                raise StartupError(f"Giving up after {len(deaths)} engines failed in a short time. {cause}")
+            log.error("%s Starting a new one.", cause)
+            process = EngineProcess()
+
+    async def _attend(self, process: EngineProcess) -> str:
+        """One engine, from its start to its end. Gives the cause of that."""
+        cause, progress = None, 0
+        watchdog = asyncio.create_task(self._watch(process))
+        try:
+            reader, writer = await asyncio.open_connection(sock=process.channel, limit=2**20)
+            writer.write(wire.frame(wire.Start(self.options)))
+            frames = wire.Frames(wire.Report)
+            while data := await reader.read(2**20):
+                for report in frames.feed(data):
+                    if isinstance(report, wire.Step):
+                        if report.outputs or report.stats.computed_tokens != progress or not self._listener.busy:
+                            progress = report.stats.computed_tokens
+                            self._patience = self._stall_timeout + report.stats.longest_step_seconds
+                        self._listener.on_step(report)
+                    elif isinstance(report, wire.Ready):
+                        self._welcome(report, writer)
+                    elif isinstance(report, wire.Profiled):
+                        self._answer_profile(report)
+                    else:
+                        cause = report.message
+            writer.close()
+        except ConnectionError:
+            pass  # it died with commands unread
+        finally:
+            stalled = watchdog.done()
+            watchdog.cancel()
+            process.child.kill()
+            was_ready, self._writer, self.profiling = self.ready, None, False
+            self._answer_profile(wire.Profiled(error="the engine was lost."))
+            if was_ready:
+                self._listener.on_lost()
+            status = await asyncio.to_thread(process.kill)
+        if stalled:
+            return f"The engine made no progress for {self._stall_timeout:g} s beyond a step's expected time."
+        return cause or _cause_of(status)
+
+    def _welcome(self, report: wire.Ready, writer: asyncio.StreamWriter) -> None:
+        if self._started.is_set():
+            log.warning("The new engine is ready.")
+        self.info, self._writer = report.info, writer
+        self._patience = self._stall_timeout + report.stats.longest_step_seconds
+        writer.writelines(self._held)
+        self._held = []
+        self._started.set()
+
+    def _answer_profile(self, report: wire.Profiled) -> None:
+        if self._profiled:
+            self._profiled.set_result(report)
+            self._profiled = None
+
+    async def _watch(self, process: EngineProcess) -> None:
+        """Counts ticks instead of reading a clock, so that time in which this process did not run is not a stall."""
+        while True:
+            await asyncio.sleep(TICK)
+            if self.ready and self._listener.busy and not self._profiled:
+                self._patience -= TICK
+                if self._patience < 0:
+                    return process.child.kill()
+
+
+def _cause_of(status: int) -> str:
+    if status == -signal.SIGKILL:
+        return "The engine was killed, perhaps for want of memory (see --kv-cache-memory-bytes and --quantization)."
+    if status < 0:
+        return f"The engine died of signal {-status} ({signal.strsignal(-status)})."
+    return f"The engine exited with status {status}; its own message is above."
