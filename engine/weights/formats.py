@@ -1,0 +1,176 @@
+"""The ways in which checkpoints store a linear layer, each converted to the inner layout without loss of a code."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pagemill.engine.checkpoint import gptq_layout, unsupported
+from pagemill.engine.errors import StartupError
+from pagemill.engine.weights.layout import Format, row_view, slabs
+from pagemill.engine.weights.rounding import round_into
+from pagemill.engine.weights.shards import Shards, Stored
+from pagemill.kernels.weights import Matrix
+
+AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # where each of eight consecutive rows lies in an AutoAWQ word
+
+
+@dataclass(frozen=True)
+class Source:
+    """One module's weight: the format that it will have, and how to write it into a matrix of that format."""
+
+    format: Format
+    fill: Callable[[Matrix], None]
+
+
+def find_source(
+    shards: Shards, settings: dict[str, Any], module: str, rows: int, columns: int, target: Format
+) -> Source:
+    """A module is known by its tensors, not by the config's list of exceptions. One in 16 bits gets `target`."""
+    method = settings.get("quant_method")
+    if f"{module}.qweight" in shards.tensors and method == "awq":
+        return _awq(shards, module, rows, columns)
+    if f"{module}.qweight" in shards.tensors and method == "gptq":
+        return _gptq(shards, module, rows, columns, gptq_layout(settings))
+    if f"{module}.weight_scale" in shards.tensors and method == "compressed-tensors":
+        return _compressed(shards, module, rows, columns)
+    weight = shards.tensors.get(f"{module}.weight")
+    packed = any(f"{module}.{suffix}" in shards.tensors for suffix in ("qweight", "weight_packed"))
+    if not method and (packed or (weight and not weight.dtype.is_floating_point)):
+        raise StartupError(
+            f"{module} is quantised, but config.json has no quantization_config. Use the original config.json."
+        )
+    if packed or (weight and not weight.dtype.is_floating_point):
+        shards.find(f"{module}.weight_scale")
+    return _plain(shards, shards.find(f"{module}.weight", (rows, columns)), target)
+
+
+def _plain(shards: Shards, weight: Stored, target: Format) -> Source:
+    def fill(out: Matrix) -> None:
+        if out.data.dtype == weight.dtype:
+            shards.read_into(out.data, weight)
+            return
+        for rows in slabs(out):
+            if out.bits:
+                round_into(row_view(out, rows), shards.read(weight, rows))
+            else:
+                out.data[rows] = shards.read(weight, rows)
+
+    return Source(target, fill)
+
+
+def _compressed(shards: Shards, module: str, rows: int, columns: int) -> Source:
+    """Signed codes, either in int8 or offset and packed along the columns. Zeros are packed along the rows."""
+    packed = f"{module}.weight_packed" in shards.tensors
+    if packed:
+        bits = _packed_bits(shards.find(f"{module}.weight_packed"), 1, columns)
+        weight = _words(shards, f"{module}.weight_packed", (rows, columns * bits // 32))
+    else:
+        bits, weight = 8, shards.find(f"{module}.weight", (rows, columns))
+        if weight.dtype != torch.int8:
+            raise unsupported(f"compressed-tensors weights in {weight.dtype}")
+    scales = shards.read(shards.find(f"{module}.weight_scale"))
+    if scales.numel() == 1:
+        scales = scales.reshape(1, 1).expand(rows, 1)
+    else:
+        shards.find(f"{module}.weight_scale", (rows, *scales.shape[-1:]))
+    _check_order(shards, f"{module}.weight_g_idx", columns // scales.shape[1])
+    zeros = None
+    if stored := shards.tensors.get(name := f"{module}.weight_zero_point"):
+        if stored.dtype == torch.int32:
+            words = shards.read(_words(shards, name, (-(-rows * bits // 32), scales.shape[1])))
+            zeros = _unpack(words.T, bits).T[:rows]
+        else:
+            stored = shards.find(name, shards.find(f"{module}.weight_scale").shape)
+            zeros = (shards.read(stored).int() + 2 ** (bits - 1)).expand(scales.shape)
+
+    def fill_codes(out: Matrix) -> None:
+        shards.read_into(out.data, weight)  # little-endian words are already the inner layout
+        if not packed:
+            out.data.bitwise_xor_(128)
+
+    return _quantised(bits, columns, scales, zeros, fill_codes)
+
+
+def _gptq(shards: Shards, module: str, rows: int, columns: int, layout: str) -> Source:
+    """Everything is transposed. Codes are packed along the columns, and zeros along the rows."""
+    bits = _packed_bits(shards.find(f"{module}.qweight"), 0, columns)
+    weight = _words(shards, f"{module}.qweight", (columns * bits // 32, rows))
+    scales, zero_words = _transposed_groups(shards, module, rows, bits)
+    _check_order(shards, f"{module}.g_idx", columns // scales.shape[1])
+    if layout == "gptq":  # the first version stores each zero less one
+        zero_words += 0x11111111 if bits == 4 else 0x01010101
+
+    def fill_codes(out: Matrix) -> None:
+        out.data.view(torch.int32).copy_(shards.read(weight).T)
+
+    return _quantised(bits, columns, scales, _unpack(zero_words, bits).T, fill_codes)
+
+
+def _awq(shards: Shards, module: str, rows: int, columns: int) -> Source:
+    """Everything is transposed, and both codes and zeros are packed along the rows, out of order."""
+    weight = _words(shards, f"{module}.qweight", (columns, rows // 8))
+    scales, zero_words = _transposed_groups(shards, module, rows, 4)
+
+    def by_rows(words: Tensor) -> Tensor:  # [n, rows / 8] -> [rows, n]
+        shifts = 4 * torch.tensor(AWQ_NIBBLES, dtype=torch.int32, device=words.device)
+        return ((words.T.contiguous()[:, None] >> shifts[:, None]) & 15).flatten(0, 1)
+
+    def fill_codes(out: Matrix) -> None:
+        words = shards.read(weight)
+        for slab in slabs(out):
+            part = words[:, slab.start // 8 : slab.stop // 8]
+            out.data[slab] = by_rows(part[0::2]) | by_rows(part[1::2]) << 4
+
+    return _quantised(4, columns, scales, by_rows(zero_words), fill_codes)
+
+
+def _quantised(
+    bits: int, columns: int, scales: Tensor, zeros: Tensor | None, fill_codes: Callable[[Matrix], None]
+) -> Source:
+    """`scales` and `zeros` are [rows, groups]. Zeros that all lie in the middle are dropped: kernels run faster."""
+    groups = scales.shape[1]
+    if not groups or columns % (32 * groups):
+        raise unsupported(f"groups that are not a multiple of 32 ({groups} over {columns} columns)")
+    offset = zeros is not None and bool((zeros != 2 ** (bits - 1)).any())
+
+    def fill(out: Matrix) -> None:
+        fill_codes(out)
+        for destination, values in ((out.scales, scales), (out.zeros, zeros)):
+            if destination is not None and values is not None:
+                destination.copy_(values)
+
+    return Source(Format(bits, columns // groups, offset), fill)
+
+
+def _transposed_groups(shards: Shards, module: str, rows: int, bits: int) -> tuple[Tensor, Tensor]:
+    """Scales [rows, groups], and packed zeros [groups, words]."""
+    groups = shards.find(f"{module}.scales").shape[:1]
+    scales = shards.read(shards.find(f"{module}.scales", (*groups, rows)))
+    return scales.T, shards.read(_words(shards, f"{module}.qzeros", (*groups, rows * bits // 32)))
+
+
+def _packed_bits(words: Stored, axis: int, columns: int) -> int:
+    """Checkpoints may mix widths. A shape that fits neither is left for the check of shapes to name."""
+    return 8 if words.shape[axis : axis + 1] == (columns // 4,) else 4
+
+
+def _words(shards: Shards, name: str, shape: tuple[int, ...]) -> Stored:
+    if (dtype := shards.find(name).dtype) != torch.int32:
+        raise unsupported(f"codes packed in {dtype}")
+    return shards.find(name, shape)
+
+
+def _unpack(words: Tensor, bits: int) -> Tensor:
+    """int32 [n, words] -> [n, codes], the lowest bits first."""
+    shifts = torch.arange(0, 32, bits, dtype=torch.int32, device=words.device)
+    return ((words[..., None] >> shifts) & (2**bits - 1)).flatten(1)
+
+
+def _check_order(shards: Shards, name: str, group: int) -> None:
+    if name in shards.tensors:
+        index = shards.read(shards.tensors[name])
+        if (index != torch.arange(len(index), device=index.device) // max(group, 1)).any():
+            raise unsupported("act-order (groups of scattered columns)")

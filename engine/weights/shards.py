@@ -1,0 +1,154 @@
+"""Reads tensors from safetensors files.
+
+The bytes are read into their destination and not mapped, because mapped pages would count as a second copy.
+"""
+
+import json
+import math
+import os
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
+from io import FileIO
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from pagemill.engine.checkpoint import shard_files, text_name, unsupported
+from pagemill.engine.errors import StartupError
+from pagemill.engine.weights.progress import Progress
+
+DTYPES = {
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "I16": torch.int16,
+    "I32": torch.int32,
+    "I64": torch.int64,
+    "BOOL": torch.bool,
+}
+MAX_HEADER = 100_000_000  # the format's own limit
+PIECE = 4 << 20  # one thread's read
+READERS = 8  # one thread can saturate neither an NVMe disk nor the page cache
+STAGING = 64 << 20
+
+
+@dataclass(frozen=True)
+class Stored:
+    """Where a tensor lies."""
+
+    file: FileIO
+    offset: int
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Shards:
+    """A checkpoint's text tensors, by their names without a prefix. `resources` closes what is opened here."""
+
+    def __init__(self, folder: Path, device: torch.device, resources: ExitStack) -> None:
+        self.folder, self.device = folder, device
+        self.tensors: dict[str, Stored] = {}
+        for name in shard_files(folder):
+            try:
+                self.tensors |= _read_header(resources.enter_context(FileIO(folder / name)))
+            except OSError as error:
+                raise _unreadable(folder / name, error) from None
+        self._progress = Progress(sum(stored.nbytes for stored in self.tensors.values()))
+        resources.callback(self._progress.close)
+        self._readers = resources.enter_context(ThreadPoolExecutor(READERS))
+        self._staging: Tensor | None = None
+
+    def find(self, name: str, shape: tuple[int, ...] | None = None) -> Stored:
+        if name not in self.tensors:
+            raise StartupError(f"The checkpoint in {self.folder} lacks the tensor {name}. Download the model again.")
+        stored = self.tensors[name]
+        if shape is not None and stored.shape != tuple(shape):
+            raise StartupError(
+                f"The tensor {name} in {stored.file.name} has the shape {list(stored.shape)}, but config.json implies "
+                f"{list(shape)}. Use the config.json that came with these weights."
+            )
+        return stored
+
+    def read(self, stored: Stored, rows: slice | None = None) -> Tensor:
+        """A tensor, or some of its rows, on the device and in its stored dtype."""
+        shape = stored.shape if rows is None else (rows.stop - rows.start, *stored.shape[1:])
+        out = torch.empty(shape, dtype=stored.dtype, device=self.device)
+        self.read_into(out, stored, 0 if rows is None else rows.start)
+        return out
+
+    def read_into(self, out: Tensor, stored: Stored, first_row: int = 0) -> None:
+        offset = stored.offset + first_row * math.prod(stored.shape[1:]) * stored.dtype.itemsize
+        target = out.view(-1).view(torch.uint8)
+        for start in range(0, len(target), STAGING):
+            part = target[start : start + STAGING]
+            if part.is_cpu:
+                self._fill(part, stored.file, offset + start)
+            else:
+                if self._staging is None:
+                    self._staging = torch.empty(STAGING, dtype=torch.uint8, device="cpu", pin_memory=part.is_cuda)
+                self._fill(self._staging[: len(part)], stored.file, offset + start)
+                part.copy_(self._staging[: len(part)])  # waits, so the buffer is free for the next read
+            self._progress.advance(len(part))
+
+    def _fill(self, target: Tensor, file: FileIO, offset: int) -> None:
+        buffer = target.numpy().data
+
+        def read_piece(start: int) -> None:
+            stop = min(start + PIECE, len(buffer))
+            while start < stop:
+                count = os.preadv(file.fileno(), [buffer[start:stop]], offset + start)
+                if not count:
+                    raise StartupError(f"{file.name} was cut short while it loaded. Download the model again.")
+                start += count
+
+        spread = self._readers.map if len(buffer) > PIECE else map
+        try:
+            list(spread(read_piece, range(0, len(buffer), PIECE)))
+        except OSError as error:
+            raise _unreadable(file.name, error) from None
+
+
+def _read_header(file: FileIO) -> dict[str, Stored]:
+    size = os.fstat(file.fileno()).st_size
+    opening = file.read(8)
+    if opening == b"version ":
+        raise StartupError(f"{file.name} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.")
+    length = int.from_bytes(opening, "little")
+    tensors, end = {}, 8 + length
+    try:
+        if length > MAX_HEADER:
+            raise ValueError("it has no header")
+        for name, entry in (json.loads(file.read(length)) if end <= size else {}).items():
+            if name == "__metadata__":
+                continue
+            first, last = (8 + length + int(offset) for offset in entry["data_offsets"])
+            end = max(end, last)
+            if short := text_name(name):
+                tensors[short] = Stored(file, first, _dtype(entry["dtype"]), tuple(map(int, entry["shape"])))
+                if first < 8 + length or last - first != tensors[short].nbytes:
+                    raise ValueError(f"{name!r} does not match its offsets")
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise StartupError(f"{file.name} is not a safetensors file ({error}). Download the model again.") from None
+    if end > size:
+        raise StartupError(f"{file.name} is truncated: it ends at byte {size:,} of {end:,}. Download it again.")
+    return tensors
+
+
+def _dtype(name: str) -> torch.dtype:
+    if name not in DTYPES:
+        raise unsupported(f"FP8 ({name})" if name.startswith("F8") else f"the dtype {name!r}")
+    return DTYPES[name]
+
+
+def _unreadable(path: object, error: OSError) -> StartupError:
+    remedy = "Check its permissions" if isinstance(error, PermissionError) else "Download the model again"
+    return StartupError(f"{path} cannot be read ({error.strerror}). {remedy}.")
