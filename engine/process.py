@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import threading
+import traceback
 from typing import TYPE_CHECKING
 
 from pagemill.engine import wire
@@ -36,7 +37,7 @@ class EngineProcess:
             self.child = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[theirs.fileno()])
 
     def kill(self) -> int:
-        """Waits until the device's memory is free again. Gives the exit status, which is the child's own if it had one."""
+        """Waits until the device's memory is free again, and gives the exit status."""
         self.child.kill()
         assert self.child.stdin
         self.child.stdin.close()
@@ -51,11 +52,7 @@ def run(channel: socket.socket) -> None:
         pass
     [start] = first
     assert isinstance(start, wire.Start)
-    try:
-        engine = Engine(start.options)
-    except StartupError as error:
-        channel.sendall(wire.frame(wire.Failed(str(error))))
-        return
+    engine = Engine(start.options)
     gc.freeze()  # a full collection over torch's modules would stop every stream for tens of milliseconds
     channel.sendall(wire.frame(wire.Ready(engine.info, engine.stats())))
     while True:
@@ -104,7 +101,22 @@ def _follow_the_server() -> None:
     threading.Thread(target=wait_for_end_of_input, daemon=True).start()
 
 
-if __name__ == "__main__":
+def main() -> None:
     _follow_the_server()
-    with contextlib.suppress(BrokenPipeError, ConnectionResetError):
-        run(socket.socket(fileno=int(sys.argv[1])))
+    channel = socket.socket(fileno=int(sys.argv[1]))
+    try:
+        run(channel)
+    except (BrokenPipeError, ConnectionResetError):
+        return
+    except StartupError as error:
+        cause = str(error)
+    except Exception as error:
+        traceback.print_exc()
+        cause = f"The engine failed with the {type(error).__name__} above."
+    with contextlib.suppress(OSError):
+        channel.sendall(wire.frame(wire.Failed(cause)))
+    os._exit(1)  # a broken device can hang an orderly exit
+
+
+if __name__ == "__main__":
+    main()

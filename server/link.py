@@ -182,7 +182,7 @@ class EngineLink:
             stream.put(output)
 
     def on_lost(self) -> None:
-        """A call of which the client has seen nothing waits for the next engine, once: it may be what killed this one."""
+        """A call whose client has seen nothing waits for the next engine, but only once: it may be the killer."""
         self.metrics.engine_lost()
         for stream in self._streams():
             if stream.retried or (stream.streamed and stream.read):

@@ -101,7 +101,8 @@ class Settings(BaseModel):
     @field_validator("api_key")
     @classmethod
     def _usable_keys(cls, keys: list[SecretStr]) -> list[SecretStr]:
-        if not all(key.get_secret_value().strip() for key in keys):
+        """Only called on what the operator gave, where no key at all is a mistake that would leave the server open."""
+        if not keys or not all(key.get_secret_value().strip() for key in keys):
             raise ValueError("should not be empty")
         return keys
 

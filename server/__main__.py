@@ -1,0 +1,3 @@
+from pagemill.server.cli import main
+
+raise SystemExit(main())

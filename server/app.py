@@ -1,0 +1,87 @@
+"""Puts a server together: the model's files, its text side, the link to its engine, and the routes."""
+
+import logging
+from pathlib import Path
+
+from fastapi import FastAPI
+from starlette.middleware.cors import CORSMiddleware
+
+from pagemill.engine import hub
+from pagemill.engine.messages import EngineInfo
+from pagemill.engine.preflight import nvidia_present
+from pagemill.engine.process import EngineProcess
+from pagemill.server import operations, page, routes
+from pagemill.server.errors import add_error_handlers
+from pagemill.server.link import EngineLink
+from pagemill.server.middleware import Gate
+from pagemill.server.settings import Settings
+from pagemill.server.text import load_text
+
+log = logging.getLogger("pagemill")
+
+GPU_MODEL, CPU_MODEL = "Qwen/Qwen3.5-4B", "Qwen/Qwen3.5-0.8B"
+
+
+def create_app(settings: Settings) -> FastAPI:
+    """The engine is not yet started: see `start_engine`."""
+    name, folder = find_model(settings)
+    app = FastAPI(openapi_url=None)
+    app.state.settings = settings
+    app.state.model_names = settings.served_model_name or [name]
+    app.state.text = load_text(folder, settings)
+    app.state.link = EngineLink(settings.engine_options(folder, app.state.text.token_count), settings)
+    for router in (routes.router, operations.router, page.router):
+        app.include_router(router)
+    add_error_handlers(app)
+    app.add_middleware(Gate, settings=settings)
+    if settings.allowed_origins:  # outside the gate, since a browser's preflight carries no key
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=[origin.rstrip("/") for origin in settings.allowed_origins],
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["x-request-id", "retry-after"],
+        )
+    return app
+
+
+async def start_engine(app: FastAPI, process: EngineProcess | None = None) -> None:
+    await app.state.link.start(process)
+    info = app.state.link.info
+    for line in describe(info):
+        log.info(line)
+    for warning in info.warnings:
+        log.warning("*** %s ***", warning)
+
+
+def find_model(settings: Settings, weights: bool = True) -> tuple[str, Path]:
+    """The model's name, and its folder on this machine."""
+    weights = weights and settings.load_format != "dummy"
+    if settings.model:
+        return settings.model, hub.fetch(settings.model, settings.revision, weights)
+    gpu = settings.device == "cuda" or (settings.device == "auto" and settings.kernels != "cpu" and nvidia_present())
+    name = GPU_MODEL if gpu else CPU_MODEL
+    try:
+        return name, hub.fetch(name, settings.revision, weights)
+    except hub.HubRefused as error:
+        if gpu or not settings.fallback_model:
+            raise
+        log.warning("*** Serving %s instead of %s. %s ***", settings.fallback_model, name, error)
+        return settings.fallback_model, hub.fetch(settings.fallback_model, None, weights)
+
+
+def describe(info: EngineInfo) -> list[str]:
+    length = min(1024, info.max_model_len)
+    seats = min(info.max_num_seqs, info.pool_blocks // (info.state_blocks + -(-length // info.block_tokens)))
+    return [
+        f"Device   {info.device_name}, {info.dtype}, {info.kernels} kernels, speculation {info.speculation}",
+        f"Weights  {_size(info.weight_bytes)}",
+        f"Pool     {_size(info.pool_blocks * info.block_bytes)} in {info.pool_blocks:,} blocks of {info.block_tokens}"
+        + (f" tokens; a sequence's state takes {info.state_blocks}" if info.state_blocks else " tokens"),
+        f"Seats    {seats:,} at {length:,} tokens each, {info.max_num_seqs:,} at most",
+        f"Context  {info.max_model_len:,} tokens at most",
+    ]
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"

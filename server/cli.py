@@ -1,0 +1,39 @@
+"""The `pagemill` command. Each subcommand is imported only when it is used."""
+
+import importlib
+import importlib.metadata
+import sys
+
+from pagemill.engine.errors import StartupError
+
+COMMANDS = {
+    "serve": ("pagemill.server.serve", "serve a model over OpenAI's API"),
+    "bench": ("pagemill.benchmarks.cli", "load-test a server, or run the experiments"),
+    "plan": ("pagemill.benchmarks.planner", "predict seats and speed on a device, without the weights"),
+    "check": ("pagemill.engine.check.cli", "check the GPU's kernels for rightness and speed"),
+}
+USAGE = "\n".join(
+    [
+        "usage: pagemill COMMAND [--help] ...\n",
+        *(f"  {name:<11}{summary}" for name, (_, summary) in COMMANDS.items()),
+        f"  {'--version':<11}print the version",
+    ]
+)
+
+
+def main(argv: list[str] | None = None) -> int:
+    command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if command in ("-h", "--help", "--version"):
+        print(importlib.metadata.version("pagemill") if command == "--version" else USAGE)
+        return 0
+    if command not in COMMANDS:
+        print(f"pagemill: {command!r} is not a command. Choose one of: {', '.join(COMMANDS)}.", file=sys.stderr)
+        return 2
+    try:
+        status: int = importlib.import_module(COMMANDS[command][0]).main(arguments)
+    except StartupError as error:
+        print(f"pagemill: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return status

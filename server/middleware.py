@@ -1,0 +1,119 @@
+"""What every request passes through: an id, the key, the body's limit, a watch on the client, and one log line."""
+
+import asyncio
+import hmac
+import logging
+import re
+import time
+import uuid
+from dataclasses import dataclass
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from pagemill.server.errors import ApiError
+from pagemill.server.settings import Settings
+
+log = logging.getLogger("pagemill")
+
+OPEN_PATHS = ("/health", "/metrics", "/")
+POLLED_PATHS = ("/health", "/metrics", "/live")  # logged only when they fail
+CLIENT_LEFT = 499  # nginx's number for it; only ever logged
+
+
+@dataclass(slots=True)
+class _Reply:
+    """Stands between the app and the client, to stamp the id and to see how the reply ends."""
+
+    request_id: bytes
+    client: Send
+    status: int | None = None
+    complete: bool = False
+
+    async def send(self, message: Message) -> None:
+        if self.status is None:
+            self.status = message["status"]
+            message["headers"] = [*message.get("headers", ()), (b"x-request-id", self.request_id)]
+        elif not message.get("more_body"):
+            self.complete = True
+        await self.client(message)
+
+
+class Gate:
+    """Plain ASGI: Starlette's BaseHTTPMiddleware would put a queue and a task between each event and its socket."""
+
+    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+        self._app = app
+        self._keys = [key.get_secret_value().strip().encode(errors="surrogateescape") for key in settings.api_key]
+        self._max_body = settings.max_body_bytes
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        started, headers = time.monotonic(), dict(scope["headers"])
+        offered = headers.get(b"x-request-id", b"")
+        reply = _Reply(offered if re.fullmatch(rb"[\w.:-]{1,128}", offered) else uuid.uuid4().hex.encode(), send)
+        request_id = scope.setdefault("state", {})["request_id"] = reply.request_id.decode()
+        try:
+            if scope["path"] not in OPEN_PATHS:
+                self._check_key(headers.get(b"authorization", b""))
+            if (body := await self._read_body(headers, receive)) is not None:
+                await self._run(scope, body, receive, reply)
+        except Exception as error:
+            if not isinstance(error, ApiError):
+                log.exception("Request %s failed.", request_id)
+                error = ApiError(500, f"The server failed. Its log has the cause, under the id {request_id}.")
+            if reply.status is None:
+                challenge = {"www-authenticate": "Bearer"} if error.status == 401 else {}
+                await error.response(challenge)(scope, receive, reply.send)
+            reply.status, reply.complete = error.status, True
+        finally:
+            status = reply.status if reply.complete else CLIENT_LEFT
+            if status != 200 or scope["path"] not in POLLED_PATHS:
+                # The path is escaped and the query left out, so that no client can forge a line or log a secret.
+                path = scope["path"][:200].encode("unicode_escape").decode()
+                client, seconds = (scope.get("client") or ["-"])[0], time.monotonic() - started
+                log.info("%s %s %s %s %d %.3f s", request_id, client, scope["method"], path, status, seconds)
+
+    def _check_key(self, header: bytes) -> None:
+        scheme, _, offered = header.partition(b" ")
+        matches = [hmac.compare_digest(offered.strip(), key) for key in self._keys]
+        if self._keys and not (scheme.lower() == b"bearer" and any(matches)):
+            message = "The API key is missing or wrong. Send it in the header 'Authorization: Bearer KEY'."
+            raise ApiError(401, message, code="invalid_api_key")
+
+    async def _read_body(self, headers: dict[bytes, bytes], receive: Receive) -> bytes | None:
+        """None if the client leaves meanwhile."""
+        body, declared = bytearray(), int(headers.get(b"content-length", 0))
+        while max(declared, len(body)) <= self._max_body:
+            message = await receive()
+            if message["type"] == "http.disconnect":
+                return None
+            body += message.get("body", b"")
+            if not message.get("more_body") and len(body) <= self._max_body:
+                return bytes(body)
+        raise ApiError(413, f"The request's body is over the limit of {self._max_body:,} bytes.", code="body_too_large")
+
+    async def _run(self, scope: Scope, body: bytes, receive: Receive, reply: _Reply) -> None:
+        """Cancels the handler when its client leaves, which frees its sequences whether it streams or not."""
+        pending: list[Message] = [{"type": "http.request", "body": body}]
+
+        async def replay() -> Message:
+            return pending.pop() if pending else await asyncio.Future()
+
+        async def watch() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+            if not reply.complete:
+                patience.reschedule(0)
+
+        patience = asyncio.timeout(None)
+        try:
+            async with patience:
+                watcher = asyncio.create_task(watch())
+                try:
+                    await self._app(scope, replay, reply.send)
+                finally:
+                    watcher.cancel()
+        except TimeoutError:
+            if not patience.expired():
+                raise

@@ -1,0 +1,42 @@
+"""The operator's routes: health, metrics and traces."""
+
+from types import SimpleNamespace
+
+from fastapi import APIRouter, Request, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+
+from pagemill.server.errors import ApiError
+
+router = APIRouter()
+
+
+@router.api_route("/health", methods=["GET", "HEAD"])
+async def health(request: Request) -> Response:
+    request.app.state.link.check_health()
+    return Response()
+
+
+@router.get("/metrics")
+async def metrics(request: Request) -> Response:
+    state = request.app.state
+    families = state.link.metrics.families(state.model_names[0], state.link.info, state.settings.enable_prefix_caching)
+    return Response(generate_latest(SimpleNamespace(collect=lambda: families)), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+@router.post("/start_profile")
+async def start_profile(request: Request) -> Response:
+    _profile_folder(request)
+    await request.app.state.link.engine.profile(None)
+    return Response()
+
+
+@router.post("/stop_profile")
+async def stop_profile(request: Request) -> dict[str, str]:
+    return {"trace": await request.app.state.link.engine.profile(_profile_folder(request))}
+
+
+def _profile_folder(request: Request) -> str:
+    if not (folder := request.app.state.settings.profile_dir):
+        raise ApiError(404, "Profiling is off. Start the server with --profile-dir FOLDER.")
+    request.app.state.link.check_health()
+    return str(folder)

@@ -1,0 +1,59 @@
+"""`pagemill serve`, from the flags to the last stream. Slow imports wait until the engine has begun its own."""
+
+import contextlib
+import logging
+import os
+import resource
+import signal
+import sys
+
+from pagemill.engine.errors import StartupError
+from pagemill.engine.process import EngineProcess
+from pagemill.server.flags import read_settings
+from pagemill.server.listener import listen
+from pagemill.server.settings import Settings
+
+log = logging.getLogger("pagemill")
+
+
+def main(argv: list[str]) -> int:
+    settings, notices = read_settings(argv, os.environ)
+    start_logging(settings)
+    for notice in notices:
+        log.warning(notice)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # until there are streams to wait for
+    _raise_open_file_limit()
+    if settings.replicas:
+        return _serve_on_ray(settings)
+    if settings.ray_address:
+        raise StartupError("--ray-address needs --replicas. Say how many engines to run.")
+    with listen(settings) as listener:
+        process = EngineProcess()
+        try:
+            from pagemill.server import app, hosting
+
+            hosting.run(app.create_app(settings), listener, process)
+        finally:
+            process.kill()
+    return 0
+
+
+def start_logging(settings: Settings) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    for name, level in (("pagemill", settings.log_level.upper()), ("uvicorn", "ERROR")):
+        logger = logging.getLogger(name)
+        logger.handlers, logger.propagate = [handler], False
+        logger.setLevel(level)
+
+
+def _raise_open_file_limit() -> None:
+    """Each connection is a file, and the usual soft limit is 1,024. macOS refuses an unlimited one."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in (hard, 10240):
+        with contextlib.suppress(ValueError, OSError):
+            return resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
+def _serve_on_ray(settings: Settings) -> int:
+    raise StartupError("--replicas is not available.")
