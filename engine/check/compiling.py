@@ -1,0 +1,85 @@
+"""Compiles recorded launches for a GPU that need not be present, and reads what the compiler made."""
+
+import re
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import create_function_from_signature
+
+from pagemill.kernels.triton.launch import Launch, intercepted
+from pagemill.kernels.triton.tuning import Tuning
+
+
+@dataclass(frozen=True)
+class Compiled:
+    name: str
+    constants: dict[str, Any]
+    registers: int  # for each thread
+    spilled_bytes: int  # for each thread
+    shared_bytes: int
+    fits: bool
+    ptx: str = field(repr=False)
+
+    @property
+    def tensor_cores(self) -> bool:
+        return re.search(r"\b(mma\.sync|wgmma\.mma_async|tcgen05\.mma)", self.ptx) is not None
+
+    @property
+    def tf32(self) -> bool:
+        return re.search(r"mma\S*tf32", self.ptx) is not None
+
+
+def recorded(work: Callable[[], object]) -> list[Launch]:
+    """The launches that `work` asks for. None of them runs."""
+    launches: list[Launch] = []
+    with intercepted(launches.append):
+        work()
+    return launches
+
+
+def variant(launch: Launch) -> tuple[Any, ...]:
+    """What Triton keys its compiled kernels by: two launches share a compilation if this is equal."""
+    _, specialisation, options = _binder(launch.kernel, 90)(*launch.args, **launch.options)
+    return launch.kernel.fn, tuple(specialisation), tuple(sorted(options.items()))
+
+
+def distinct(launches: Iterable[Launch]) -> list[Launch]:
+    return list({variant(launch): launch for launch in launches}.values())
+
+
+def compile_for(launch: Launch, capability: int) -> Compiled:
+    """Takes the steps of a real launch, so the signature and the alignments are those of one."""
+    kernel, target = launch.kernel, GPUTarget("cuda", capability, 32)
+    bound, specialisation, given = _binder(kernel, capability)(*launch.args, **launch.options)
+    options, signature, constants, attributes = kernel._pack_args(
+        make_backend(target), launch.options, bound, specialisation, given
+    )
+    binary = triton.compile(ASTSource(kernel, signature, constants, attributes), target, options.__dict__)
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(binary.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        usage = dict(re.findall(r"([A-Z]+):(\d+)", subprocess.check_output(command, text=True)))
+    return Compiled(
+        name=kernel.fn.__name__.lstrip("_"),
+        constants={param.name: bound[param.name] for param in kernel.params if param.is_constexpr},
+        registers=int(usage["REG"]),
+        spilled_bytes=int(usage["STACK"]) + int(usage["LOCAL"]),
+        shared_bytes=binary.metadata.shared,
+        fits=binary.metadata.shared <= Tuning(capability).shared_bytes
+        and (getattr(binary.metadata, "tmem_size", 0) or 0) <= 512,  # Blackwell's columns of tensor memory
+        ptx=binary.asm["ptx"],
+    )
+
+
+@cache
+def _binder(kernel: Any, capability: int) -> Callable[..., Any]:
+    backend = make_backend(GPUTarget("cuda", capability, 32))
+    return create_function_from_signature(kernel.signature, kernel.params, backend)

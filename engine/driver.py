@@ -1,0 +1,51 @@
+"""The machine's NVIDIA card and driver, found with the standard library alone.
+
+As a script, which runs before anything is installed, this prints the package index that has the torch build for the
+driver, or nothing if PyPI's build fits.
+"""
+
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+INDEX = "https://download.pytorch.org/whl/"
+CUDA_13_DRIVER = 580  # PyPI's builds are for CUDA 13
+CUDA_12_DRIVER = 525
+BLACKWELL = 100  # the CUDA 12.6 builds have no code for it
+
+
+@dataclass(frozen=True)
+class Card:
+    driver: int  # its major version
+    capability: int  # 86 for sm_86
+
+
+def first_card() -> Card | None:
+    command = ["nvidia-smi", "--query-gpu=driver_version,compute_cap", "--format=csv,noheader"]
+    try:
+        lines = subprocess.run(command, capture_output=True, text=True, timeout=20, check=True).stdout.splitlines()
+        driver, capability = lines[0].split(",")
+        return Card(int(driver.split(".")[0]), round(10 * float(capability)))
+    except (OSError, subprocess.SubprocessError, ValueError, IndexError):
+        return None
+
+
+def card_on_bus(devices: Path = Path("/sys/bus/pci/devices")) -> bool:
+    """True also for a card with no driver, or one that a container was not given."""
+    try:
+        return any(
+            (device / "vendor").read_text().strip() == "0x10de" and (device / "class").read_text().startswith("0x03")
+            for device in devices.iterdir()
+        )
+    except OSError:
+        return False
+
+
+def torch_index(card: Card | None) -> str | None:
+    if card is None or not CUDA_12_DRIVER <= card.driver < CUDA_13_DRIVER:
+        return None
+    return INDEX + ("cu128" if card.capability >= BLACKWELL else "cu126")
+
+
+if __name__ == "__main__":
+    print(torch_index(first_card()) or "")
