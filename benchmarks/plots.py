@@ -1,0 +1,97 @@
+"""The look that every plot shares, and the plot that compares load tests."""
+
+import io
+from collections.abc import Sequence
+from pathlib import Path
+
+from matplotlib import rc_context
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+from pagemill.benchmarks.errors import BenchError
+from pagemill.benchmarks.results import Result, write_whole
+
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")  # told apart by colour-blind readers too
+GREY = "#6b7280"
+
+
+def panels(*titles: str) -> tuple[Figure, list[Axes]]:
+    figure = Figure(figsize=(9.6, 3.4), layout="constrained")
+    axes = [figure.add_subplot(1, len(titles), index + 1) for index in range(len(titles))]
+    for panel, title in zip(axes, titles):
+        panel.set_title(title, loc="left", fontsize=11, fontweight="bold")
+        panel.spines[["top", "right"]].set_visible(False)
+        panel.grid(axis="y", color="#e5e7eb")
+        panel.set_axisbelow(True)
+    return figure, axes
+
+
+def number(value: float) -> str:
+    """Three digits or so, and never an exponent."""
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}" if abs(value) >= 0.001 else "0"
+
+
+def fit_y(panel: Axes) -> None:
+    """From zero, or logarithmic when the values lie too far apart for that."""
+    low, high = panel.dataLim.intervaly
+    if low > 0 and high > 20 * low:
+        panel.set_yscale("log")
+        _plain_log_ticks(panel.yaxis, (1,) if high > 300 * low else (1, 3))
+        panel.set_ylabel(f"{panel.get_ylabel()} (log scale)")
+    elif high > 0:
+        panel.set_ylim(0, high * 1.15)
+
+
+def _plain_log_ticks(axis: Axis, steps: Sequence[float]) -> None:
+    axis.set_major_locator(LogLocator(subs=steps))
+    axis.set_major_formatter(FuncFormatter(lambda value, _: number(value)))
+    axis.set_minor_formatter(NullFormatter())
+
+
+def render(figure: Figure, kind: str) -> bytes:
+    image = io.BytesIO()
+    with rc_context({"svg.hashsalt": "pagemill"}):
+        figure.savefig(image, format=kind, dpi=110)
+    return image.getvalue()
+
+
+def compare(results: Sequence[Result], path: Path) -> None:
+    """Latency against throughput, which puts rates and concurrencies, ours and another server's, on the same axes."""
+    kind = path.suffix.lower().lstrip(".")
+    if kind not in ("png", "svg", "pdf"):
+        raise BenchError(f"{path} must end in .png, .svg or .pdf.")
+    figure, axes = panels("Time to the first token", "Time for each later token")
+    figure.set_figheight(4 + 0.25 * len(results))
+    legend = []
+    for index, result in enumerate(results):
+        colour = COLOURS[index % len(COLOURS)]
+        every = result.experiments["load"].points if "load" in result.experiments else []
+        points = [point for point in every if point.summary.output_tokens]
+        if not points:
+            raise BenchError(f"The result {result.label!r} has no finished load test.")
+        speeds = [point.summary.output_tokens_per_second for point in points]
+        for panel, name in zip(axes, ("first_token", "per_token")):
+            spreads = [getattr(point.summary, name) for point in points]
+            panel.plot(speeds, [spread.p50 * 1000 for spread in spreads], "o-", color=colour)
+            panel.plot(speeds, [spread.p99 * 1000 for spread in spreads], "^:", color=colour, alpha=0.6)
+        for point, speed in zip(points, speeds):
+            place = (speed, point.summary.first_token.p50 * 1000)
+            axes[0].annotate(point.load, place, (5, -10), textcoords="offset points", fontsize=8, color=colour)
+        failed = sum(point.summary.failed for point in every)
+        done = sum(point.summary.requests for point in every) - failed
+        label = (
+            f"{result.label}: {sum(point.summary.prompt_tokens for point in points) / done:.0f} tokens in, "
+            f"{sum(point.summary.output_tokens for point in points) / done:.0f} out, {failed} of {done + failed} failed"
+        )
+        legend.append(Line2D([], [], color=colour, linewidth=4, label=label.replace("$", r"\$")))
+    for panel in axes:
+        panel.set(xlabel="output tokens a second", ylabel="ms", xlim=(0, panel.dataLim.x1 * 1.2))
+        fit_y(panel)
+    median = Line2D([], [], color=GREY, marker="o", label="median")
+    tail = Line2D([], [], color=GREY, marker="^", linestyle=":", label="p99")
+    axes[1].legend(handles=[median, tail], frameon=False)
+    figure.legend(handles=legend, loc="outside lower left", frameon=False)
+    write_whole(path, render(figure, kind))
