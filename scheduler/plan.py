@@ -3,9 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from pagemill.scheduler.blocks import BLOCK_TOKENS
 from pagemill.scheduler.sequence import Sequence
-
-BLOCK_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -24,6 +23,10 @@ class SchedulerConfig:
     adaptive_drafts: bool = False  # pick each step's depth, zero included; otherwise always draft
     max_depth: int = 0  # drafts in one row
     max_step_drafts: int = 256  # drafts in one step, which bounds the memory for logits
+
+    def __post_init__(self) -> None:
+        if self.deterministic and self.max_step_tokens < min(BLOCK_TOKENS, self.max_length):
+            raise ValueError(f"A deterministic step needs room for {BLOCK_TOKENS} tokens, not {self.max_step_tokens}.")
 
 
 @dataclass(slots=True)

@@ -1,7 +1,12 @@
 """One stream of tokens, from its arrival to its end."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
+
+from pagemill.scheduler.ngram import Lookup
+from pagemill.scheduler.prefix_cache import Node, block_key
+
+Finish = Literal["stop", "length", "error", "abort"]
 
 
 @dataclass(eq=False, slots=True)
@@ -21,7 +26,40 @@ class Sequence:
     prompt_length: int = 0
     seat: int = -1  # its row in the device's tables while it runs
     cached_tokens: int = 0
-    finish: Literal["stop", "length", "error", "abort"] | None = None
+    finish: Finish | None = None
+
+    # Its progress, counting the steps in flight.
+    computed: int = 0  # where its next row starts, if every draft in flight is accepted
+    prompt_end: int = 0  # where its prompt rows end
+    last: int = 0  # the position of the last token that it may sample, which is never computed
+    expected_last: int = 0  # the forecast of `last`
+    reached: int = 0  # how far it had come when it was preempted
+    lookup: Lookup | None = None
+
+    # Its memory.
+    blocks: list[int] = field(default_factory=list)  # KV
+    state: list[int] = field(default_factory=list)
+    inherited: int = 0  # leading blocks that another sequence computed
+    tip: Node | None = None  # the last of its blocks that is in the cache
+    saves: dict[int, int] = field(default_factory=dict)  # position of a state to save -> other prompts that want it
+    keys: list[bytes] = field(default_factory=list)
+
+    # Its place in line.
+    rank: tuple[int, int, int] = (0, 0, 0)  # priority, turn, arrival
+    work: int = 0  # prompt tokens that the cache could not give it, when last looked up; 0 before that
+    passed: int = 0  # steps in which others went first
+    awaits: "tuple[Sequence, int] | None" = None  # who is computing its prefix, and up to where
+    resumes_after: int = -1  # once preempted: the steps that must be committed before all its tokens are known
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
+        self.last = self.prompt_length + self.max_tokens - 1
+
+    @property
+    def preempted(self) -> bool:
+        return self.resumes_after >= 0
+
+    def block_keys(self, count: int) -> list[bytes]:
+        """The cache's keys for at least the first `count` blocks."""
+        self.keys += (block_key(self.tokens, index, self.salt) for index in range(len(self.keys), count))
+        return self.keys

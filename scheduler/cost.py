@@ -1,0 +1,95 @@
+"""What a step costs, learnt from the steps that ran."""
+
+import math
+from operator import mul
+from typing import NamedTuple
+
+from pagemill.scheduler.plan import Plan
+
+
+class Load(NamedTuple):
+    """What a step is made of. As `CostModel.prices`, the seconds that one of each takes."""
+
+    step: float = 1  # the pass over the weights
+    generation_rows: float = 0
+    drafts: float = 0
+    head_passes: float = 0  # of the MTP head
+    prompt_rows: float = 0
+    prompt_tokens: float = 0
+    context: float = 0  # tokens of KV that the rows read
+    pairs: float = 0  # of a prompt token and a token that it attends to
+
+
+def load_of(plan: Plan) -> Load:
+    generation, prompts = plan.generation, plan.prompts
+    drafting = [row for row in generation if row.count > 1]
+    return Load(
+        generation_rows=len(generation),
+        drafts=sum([row.count for row in drafting]) - len(drafting),
+        head_passes=max([row.count - 1 for row in drafting if not row.guesses], default=0),
+        prompt_rows=len(prompts),
+        prompt_tokens=sum(row.count for row in prompts),
+        context=sum([row.start for row in generation]) + sum(row.start for row in prompts),
+        pairs=sum(row.count * (row.start + row.count / 2) for row in prompts),
+    )
+
+
+FIRST_PRICES = Load(0.1, 3e-3, 3e-3, 0.015, 3e-3, 3e-3, 1e-6, 1e-7)  # in proportion, between a CPU and a GPU
+# Variances of logarithms.
+FIRST_DOUBT = Load(1.0, 1.0, 1.0, 0.5, 0.5, 2.0, 0.5, 0.5)
+NOISE = 0.01  # of one step's time
+DRIFT = 3e-4  # of one price, in a step
+COMMON_DRIFT = 4e-4  # of all prices together, as when another process takes a share of the machine
+
+
+class CostModel:
+    """A step's time is the sum of its parts' prices.
+
+    A Kalman filter follows the prices' logarithms. That keeps them positive, treats a millisecond as it does a second,
+    and remembers the price of a prompt through hours of pure decoding.
+    """
+
+    def __init__(self, prices: Load = FIRST_PRICES) -> None:
+        self.prices = prices
+        self._steps = 0
+        self._doubt = [[doubt * (i == j) for j in range(len(prices))] for i, doubt in enumerate(FIRST_DOUBT)]
+
+    def seconds(self, load: Load) -> float:
+        return sum(map(mul, self.prices, load))
+
+    def chunk_seconds(self, start: int, count: int) -> float:
+        """What a prompt row adds to a step."""
+        pairs = count * (start + count / 2)
+        return self.seconds(Load(step=0, prompt_rows=1, prompt_tokens=count, context=start, pairs=pairs))
+
+    def chunk_tokens(self, start: int, seconds: float) -> int:
+        """The longest prompt row that adds at most `seconds`."""
+        left = seconds - self.chunk_seconds(start, 0)
+        if left <= 0:
+            return 0
+        first = self.prices.prompt_tokens + self.prices.pairs * start
+        return int(2 * left / (first + math.sqrt(first**2 + 2 * self.prices.pairs * left)))
+
+    def observe(self, plan: Plan, seconds: float) -> None:
+        if not 0 < seconds < math.inf:
+            return
+        load = load_of(plan)
+        if not self._steps:
+            self.prices = Load(*(price * seconds / self.seconds(load) for price in self.prices))
+        self._steps += 1
+        predicted = self.seconds(load)
+        shares = [price * amount / predicted for price, amount in zip(self.prices, load)]
+        common = COMMON_DRIFT + 4 / self._steps**4  # the very first steps are often slow for reasons of their own
+        for i, row in enumerate(self._doubt):
+            if shares[i] and row[i] < FIRST_DOUBT[i]:
+                row[i] += DRIFT
+        gains = [sum(map(mul, row, shares)) + common for row in self._doubt]
+        error = math.log(seconds / predicted)
+        variance = sum(map(mul, gains, shares)) + NOISE
+        # An outlier counts as two deviations, and no step changes a price by more than a factor of e.
+        variance = max(variance, abs(error) * math.sqrt(variance) / 2, abs(error) * max(map(abs, gains)))
+        self.prices = Load(*(price * math.exp(gain * error / variance) for price, gain in zip(self.prices, gains)))
+        self._doubt = [
+            [doubt + common - gain * other / variance for doubt, other in zip(row, gains)]
+            for row, gain in zip(self._doubt, gains)
+        ]

@@ -1,0 +1,75 @@
+"""Guess a text's next tokens from the place where its last few occurred before."""
+
+from array import array
+from dataclasses import dataclass, field
+
+SUFFIXES = (2, 3, 5, 8, 16)  # lengths that a search tries, in turn
+LOOKBACK = 32768  # tokens
+WIDTH = array("i").itemsize
+
+
+class Odds:
+    """How often a match goes on for one more token, by the log of its length so far.
+
+    Every guess is scored against the text that follows, drafted or not, so learning this costs no step anything.
+    """
+
+    RATE = 0.03
+
+    def __init__(self) -> None:
+        self._odds = [0.0, 0.0, 0.3, 0.55, 0.75, 0.9]
+
+    def get(self, run: int) -> float:
+        return self._odds[min(run.bit_length(), 5)]
+
+    def observe(self, run: int, right: bool) -> None:
+        self._odds[min(run.bit_length(), 5)] += self.RATE * (right - self.get(run))
+
+
+@dataclass(slots=True)
+class Lookup:
+    """While `run` is not 0, the last `run` of the first `seen` tokens equal those `period` places before them."""
+
+    seen: int = 0
+    run: int = 0
+    period: int = 0
+    next_search: int = 0  # the text's length
+    packed: bytearray = field(default_factory=bytearray)  # so that searches run at the speed of C
+
+    def follow(self, tokens: list[int], odds: Odds, rows: int) -> None:
+        """Catch up with `tokens`. The more `rows` share the step's host time, the rarer the searches."""
+        length = len(tokens)
+        while self.run and self.seen < length:
+            right = tokens[self.seen] == tokens[self.seen - self.period]
+            odds.observe(self.run, right)
+            self.run = self.run + 1 if right else 0
+            self.seen += 1
+        if not self.run and length >= self.next_search:
+            self.next_search = length + 1 + rows * (512 + min(length, LOOKBACK)) // LOOKBACK
+            self._search(tokens)
+
+    def guess(self, tokens: list[int], skip: int, depth: int, odds: Odds, least: float) -> tuple[int, ...]:
+        """Up to `depth` tokens that follow the next `skip`, while the chance of all being right is at least `least`."""
+        chance, guesses = 1.0, []
+        for ahead in range(skip + depth):
+            chance *= odds.get(self.run + ahead)
+            if chance < least:
+                break
+            guesses.append(tokens[self.seen - self.period + ahead % self.period])
+        return tuple(guesses[skip:])
+
+    def _search(self, tokens: list[int]) -> None:
+        """Find the latest occurrence of the longest suffix."""
+        packed = self.packed
+        packed += array("i", tokens[len(packed) // WIDTH :])
+        self.seen = len(tokens)
+        low, high = max(0, len(packed) - LOOKBACK * WIDTH), len(packed) - WIDTH
+        for length in SUFFIXES:
+            suffix = packed[-length * WIDTH :]
+            at = packed.rfind(suffix, low, high)
+            while at > 0 and at % WIDTH:
+                at = packed.rfind(suffix, low, at + len(suffix) - 1)
+            if at < 0:
+                return
+            high = at + len(suffix)
+            self.run, self.period = length, self.seen - high // WIDTH

@@ -1,0 +1,72 @@
+"""The line of sequences that have no seat."""
+
+from bisect import bisect_left, insort
+from collections import Counter, OrderedDict
+
+from pagemill.scheduler.sequence import Sequence
+
+PATIENCE_SECONDS = 30.0
+OVERDUE_EVERY = 8  # one admission in so many goes to a sequence that has waited longer than that, whatever its priority
+
+
+def _place(sequence: Sequence) -> tuple[int, int, int]:
+    priority, turn, arrival = sequence.rank
+    return -priority, -turn, -arrival
+
+
+class Waiting:
+    """Ordered by priority. Within one, preempted sequences come first, then groups take turns."""
+
+    def __init__(self) -> None:
+        self.clock = 0.0  # seconds of steps
+        self._line: list[Sequence] = []  # the front is at the end, where removal is cheap
+        self._since: OrderedDict[Sequence, float] = OrderedDict()
+        self._arrivals = self._admissions = self._turn = 0
+        self._group_turns: dict[int, int] = {}
+        self._group_sizes: Counter[int] = Counter()
+
+    def __len__(self) -> int:
+        return len(self._line)
+
+    def __contains__(self, sequence: Sequence) -> bool:
+        return sequence in self._since
+
+    def arrive(self, choices: list[Sequence]) -> None:
+        """Give one prompt's choices their group's next turn, and put the first in line."""
+        group = choices[0].group
+        turn = self._group_turns[group] = max(self._turn, self._group_turns.get(group, 0)) + 1
+        for sequence in choices:
+            self._arrivals += 1
+            sequence.rank = (sequence.priority, turn, self._arrivals)
+        self.push(choices[0])
+
+    def push(self, sequence: Sequence) -> None:
+        if sequence.preempted:
+            sequence.rank = (sequence.rank[0], 0, sequence.rank[2])
+        insort(self._line, sequence, key=_place)
+        self._since[sequence] = self.clock
+        self._group_sizes[sequence.group] += 1
+
+    def front(self, count: int) -> list[Sequence]:
+        return self._line[: -count - 1 : -1]
+
+    def remove(self, sequence: Sequence) -> None:
+        del self._line[bisect_left(self._line, _place(sequence), key=_place)]
+        del self._since[sequence]
+        self._group_sizes[sequence.group] -= 1
+        if not self._group_sizes[sequence.group]:
+            del self._group_sizes[sequence.group]
+            self._group_turns.pop(sequence.group, None)
+
+    def admit(self, sequence: Sequence) -> None:
+        """Remove a sequence that has had its turn."""
+        self._turn = max(self._turn, min(sequence.rank[1], self._line[-1].rank[1]))
+        self.remove(sequence)
+        self._admissions += 1
+        if self._line and self._admissions % OVERDUE_EVERY == 0:
+            oldest, since = next(iter(self._since.items()))
+            best = self._line[-1].rank[0]
+            if self.clock - since > PATIENCE_SECONDS and oldest.rank[0] > best:
+                self.remove(oldest)
+                oldest.rank = (best, 0, oldest.rank[2])
+                self.push(oldest)

@@ -1,0 +1,114 @@
+"""Random traffic on random pools. The simulated device checks every read and write of every plan."""
+
+import random
+from collections import Counter
+
+import pytest
+from simulated_device import CPU_PRICES, GPU_PRICES, POISON, Device, Rig, config, text
+
+
+def random_rig(rng):
+    state_blocks, max_length = rng.choice([0, 1, 3]), rng.choice([130, 320, 500])
+    seats, deterministic, chunked = rng.choice([1, 2, 5, 12]), rng.random() < 0.3, rng.random() < 0.85
+    drafts = rng.choice(["off", "ngram", "mtp"])
+    settings = config(
+        blocks=1 + state_blocks + -(-max_length // 64) + rng.choice([0, 1, 3, 6, 12, 25, 200]),
+        state_blocks=state_blocks,
+        seats=seats,
+        max_length=max_length,
+        max_step_tokens=rng.choice([64 if deterministic else max(seats, 7), 100, 600]) if chunked else max_length,
+        max_prompt_rows=rng.choice([1, 3, 32]),
+        prefix_caching=rng.random() < 0.8,
+        chunked_prefill=chunked,
+        target_step_seconds=rng.choice([None, None, 0.03, 0.2]),
+        deterministic=deterministic,
+        drafts=drafts,
+        adaptive_drafts=rng.random() < 0.4,
+        max_depth=0 if drafts == "off" else rng.choice([1, 3, 7]),
+        max_step_drafts=rng.choice([5, 256]),
+    )
+    device = Device(settings, vocabulary=rng.choice([3, 30, 500]))
+    return Rig(settings, rng.random() < 0.5, rng.choice([CPU_PRICES, GPU_PRICES]), device)
+
+
+def add_random_request(rig, rng, earlier):
+    room = rig.scheduler.config.max_length
+    stem = rng.choice(earlier).tokens if earlier and rng.random() < 0.7 else []
+    stem = stem[: rng.choice([64, 128, 129, rng.randrange(room), room])]
+    prompt = (stem + text(rng.choice([0, 1, 10, 64, 150]), rng.random()))[: room - 1] or [5]
+    if rng.random() < 0.04:
+        prompt[rng.randrange(len(prompt))] = POISON
+    choices = rig.add(
+        prompt,
+        min(rng.choice([0, 1, 2, 20, 70, 200, 200]), room - len(prompt)),
+        n=rng.choice([1, 1, 1, 1, 2, 4]),
+        stop_tokens=frozenset(rng.choice([[], [2], [7]])),
+        priority=rng.choice([0, 0, 0, -1, 5]),
+        group=rng.randrange(4),
+        salt=rng.choice(["", "", "", "a"]),
+        hints=tuple(rng.randint(0, len(prompt)) for _ in range(rng.randrange(4))),
+        reads_cache=rng.random() < 0.9,
+        takes_drafts=rng.random() < 0.9,
+    )
+    earlier += choices if isinstance(choices, list) else [choices]
+
+
+def assert_every_reference_has_an_owner(scheduler):
+    cache, owners = scheduler._cache, Counter()
+    for sequence in scheduler._seating.running():
+        owners.update(sequence.blocks + sequence.state)
+    for fork in scheduler._forks.holding:
+        owners.update(fork.reserved + (fork.prefix.shared if fork.prefix else []))
+    live = set(owners)
+    nodes = list(cache.root.children.values())
+    for node in nodes:
+        nodes += node.children.values()
+        owners.update([node.block, *(node.state.blocks if node.state else [])])
+    assert owners == {block: count for block, count in enumerate(cache.pool.references) if count}
+    assert sorted([*owners, *cache.pool.free]) == list(range(1, scheduler.config.blocks))
+    assert cache.idle_blocks == len(owners) - len(live)
+
+
+def run_random_traffic(seed):
+    rng, sequences = random.Random(seed), []
+    rig = random_rig(rng)
+    if seed % 2:  # a forecast that is always wrong, so that the pool runs out
+        rig.scheduler._admission.lengths.expected_last = lambda sequence: 0
+
+    def disturb():
+        if rng.random() < 0.03 and (live := [sequence for sequence in sequences if not sequence.finish]):
+            rig.scheduler.abort(rng.choice(live))
+
+    for _ in range(6):
+        for _ in range(rng.choice([1, 2, 6])):
+            add_random_request(rig, rng, sequences)
+        for _ in range(rng.choice([1, 3, 40])):
+            disturb()
+            plan = rig.launch()
+            disturb()
+            rig.collect(plan)
+            assert_every_reference_has_an_owner(rig.scheduler)
+    rig.drain()
+    assert_every_reference_has_an_owner(rig.scheduler)
+
+    for sequence in sequences:
+        output, reply = rig.outputs.get(sequence, []), rig.device.reply(sequence)
+        assert output == sequence.tokens[sequence.prompt_length :]
+        if sequence.finish == "abort":
+            assert output == reply[: len(output)]
+            continue
+        assert output == reply and sequence in rig.outputs
+        failed = POISON in sequence.tokens and sequence.max_tokens
+        stopped = sequence.stop_tokens.intersection(output[-1:])
+        assert sequence.finish == ("error" if failed else "stop" if stopped else "length")
+    stats = rig.stats
+    assert (stats.running, stats.waiting, stats.kv_blocks, stats.state_blocks) == (0, 0, 0, 0)
+    assert not rig.scheduler._forks._forks and not rig.scheduler._waiting._group_turns
+    return stats
+
+
+@pytest.mark.parametrize("first_seed", range(0, 240, 60))
+def test_every_request_ends_rightly_and_no_block_leaks(first_seed):
+    runs = [run_random_traffic(seed) for seed in range(first_seed, first_seed + 60)]
+    for counter in ("preemptions", "prefix_hits", "accepted_tokens", "cached_blocks"):
+        assert any(getattr(stats, counter) for stats in runs), f"the traffic never brings about {counter}"

@@ -1,0 +1,241 @@
+"""A device that computes nothing, but knows what each block holds and refuses a plan that would read the wrong thing.
+
+A token's KV, a state and a sample are all stood for by a digest of every token up to that point.
+"""
+
+import random
+from collections import deque
+from dataclasses import dataclass
+from itertools import count
+from types import SimpleNamespace
+
+from pagemill.scheduler.cost import Load, load_of
+from pagemill.scheduler.plan import SchedulerConfig
+from pagemill.scheduler.scheduler import Scheduler
+from pagemill.scheduler.sequence import Sequence
+
+GPU_PRICES = Load(0.019, 3e-4, 1e-4, 3e-3, 3e-4, 1.4e-4, 7e-8, 3e-9)
+CPU_PRICES = Load(0.045, 4e-3, 3e-3, 0.012, 3e-3, 4.5e-3, 1e-6, 3e-7)
+POISON = 999_999  # a token after which all logits are NaN
+
+
+def config(**changes):
+    usual = {"blocks": 2000, "state_blocks": 4, "seats": 16, "max_length": 16384, "max_step_tokens": 2048}
+    return SchedulerConfig(**usual | changes)
+
+
+def text(length, seed=0):
+    return random.Random(seed).choices(range(1000, 50000), k=length)
+
+
+def advance(digest, token):
+    return None if digest is None or token == POISON else hash((digest, token))
+
+
+def digest_of(sequence, length):
+    digest = int.from_bytes(sequence.salt.encode())
+    for token in sequence.tokens[:length]:
+        digest = advance(digest, token)
+    return digest
+
+
+@dataclass
+class Seat:
+    sequence: Sequence
+    length: int = -1
+    digest: int | None = 0
+    token: int = 0
+    generating: bool = False
+
+
+class Device:
+    def __init__(self, config, vocabulary=1000, acceptance=0.7):
+        self.config, self.vocabulary, self.acceptance = config, vocabulary, acceptance
+        self.random = random.Random(0)
+        self.memory = {}  # block -> ("state", index, digest, has a log) or a tuple of (digest, by a prompt row)
+        self.kv, self.states, self.seats = {}, {}, {}
+        self.expected = {}  # sequence -> what each of its KV entries must hold
+
+    def sample(self, sequence, digest):
+        return -1 if digest is None else hash((digest, sequence.id)) % self.vocabulary
+
+    def reply(self, sequence):
+        """What the sequence must produce, however it is scheduled."""
+        digest, tokens = digest_of(sequence, sequence.prompt_length), []
+        while len(tokens) < sequence.max_tokens and not sequence.stop_tokens.intersection(tokens[-1:]):
+            tokens.append(self.sample(sequence, digest))
+            digest = advance(digest, tokens[-1])
+        return [] if digest is None else tokens
+
+    def run(self, plan):
+        config, rows = self.config, plan.generation + plan.prompts
+        assert sum(row.count for row in rows) <= config.max_step_tokens
+        assert len(plan.prompts) <= config.max_prompt_rows
+        assert sum(row.count - 1 for row in plan.generation) <= config.max_step_drafts
+        assert len({row.seat for row in rows}) == len(rows)
+        assert set(plan.seated) <= {row.sequence for row in plan.prompts}
+        for sequence in plan.seated:
+            assert 0 <= sequence.seat < config.seats
+            self.seats[sequence.seat] = Seat(sequence)
+        for table, edits in ((self.states, plan.state_edits), (self.kv, plan.kv_edits)):
+            assert len({edit[:2] for edit in edits}) == len(edits)
+            assert all(0 < block < config.blocks for _, _, block in edits)
+            table.update({(seat, index): block for seat, index, block in edits})
+        self.copy(plan.copies)
+        self.writers, reads = {}, []
+        sampled = [self.generate(row, reads) for row in plan.generation] + [self.prompt(r, reads) for r in plan.prompts]
+        assert all(self.writers.get(block, seat) == seat for seat, block in reads), "a block is shared while written"
+        self.copy(plan.saves)
+        return sampled
+
+    def copy(self, pairs):
+        destinations = {destination for _, destination in pairs}
+        assert len(destinations) == len(pairs) and not destinations & {source for source, _ in pairs}
+        assert 0 not in destinations
+        self.memory.update({destination: self.memory[source] for source, destination in pairs})
+
+    def prompt(self, row, reads):
+        sequence, seat, end = row.sequence, self.seats[row.seat], row.start + row.count
+        assert row.count > 0 and end <= len(sequence.tokens) and not seat.generating
+        if self.config.deterministic:
+            assert row.start % 64 == 0 and end <= sequence.prompt_length
+            assert end % 64 == 0 or end == sequence.prompt_length
+        if seat.length < 0:
+            assert sequence.reads_cache or row.start == 0 or len(sequence.tokens) > sequence.prompt_length
+            seat.length, seat.digest = 0, digest_of(sequence, 0)
+            self.expected[row.seat] = []
+            for token in sequence.tokens[: row.start]:
+                self.keep(row.seat, token, True)
+        assert row.start == seat.length
+        self.read(row, reads)
+        for token in sequence.tokens[row.start : end]:
+            self.write(row.seat, seat.length, self.keep(row.seat, token, True))
+        self.write_state(row.seat)
+        assert row.samples == (end == len(sequence.tokens) and sequence.max_tokens > 0)
+        seat.token = self.sample(sequence, seat.digest) if row.samples else None
+        return [seat.token] if row.samples else []
+
+    def generate(self, row, reads):
+        sequence, seat = row.sequence, self.seats[row.seat]
+        assert sequence.prompt_length <= seat.length <= row.start and row.start + row.count <= self.config.max_length
+        assert 1 <= row.count <= 1 + self.config.max_depth * (sequence.takes_drafts and row.samples)
+        assert len(row.guesses) == (row.count - 1 if self.config.drafts == "ngram" else 0)
+        assert row.samples or self.config.deterministic
+        assert not row.known or row.start == seat.length
+        self.read(row, reads)
+        seat.generating = True
+        for position in range(seat.length, seat.length + row.count):
+            self.write(row.seat, position, "a rejected draft")
+        token, tokens = sequence.tokens[row.start] if row.known else seat.token, []
+        for depth in range(row.count):
+            self.write(row.seat, seat.length, self.keep(row.seat, token, False))
+            tokens.append(token := self.sample(sequence, seat.digest))
+            right = (
+                row.guesses[depth : depth + 1] == (token,) if row.guesses else self.random.random() < self.acceptance
+            )
+            if token < 0 or not right:
+                break
+        self.write_state(row.seat)
+        seat.token = token if row.samples else None
+        return tokens if row.samples else []
+
+    def keep(self, index, token, by_prompt):
+        seat = self.seats[index]
+        seat.digest, seat.length = advance(seat.digest, token), seat.length + 1
+        self.expected[index].append(entry := (seat.digest, by_prompt and self.config.deterministic))
+        return entry
+
+    def read(self, row, reads):
+        seat, expected = self.seats[row.seat], self.expected[row.seat]
+        assert seat.sequence is row.sequence
+        for at in range(0, seat.length, 64):
+            block, wanted = self.kv[row.seat, at // 64], expected[at : at + 64]
+            assert list(self.memory[block][: len(wanted)]) == wanted, "stale KV"
+            reads.append((row.seat, block))
+        for index in range(self.config.state_blocks if seat.length else 0):
+            assert self.memory[self.states[row.seat, index]] == ("state", index, seat.digest, seat.generating)
+
+    def write(self, seat, position, entry):
+        block, at = self.kv[seat, position // 64], position % 64
+        assert self.writers.setdefault(block, seat) == seat
+        self.memory[block] = (*self.memory.get(block, ())[:at], entry)
+
+    def write_state(self, index):
+        seat = self.seats[index]
+        for piece in range(self.config.state_blocks):
+            block = self.states[index, piece]
+            assert self.writers.setdefault(block, index) == index
+            self.memory[block] = ("state", piece, seat.digest, seat.generating)
+
+
+class BlindDevice:
+    """Checks nothing and accepts no draft, for long runs."""
+
+    def __init__(self, config):
+        self.tokens = count(1000)
+
+    def run(self, plan):
+        return [[next(self.tokens)] if row.samples else [] for row in plan.generation + plan.prompts]
+
+
+class Rig:
+    """The engine's loop around a scheduler, with a clock that runs by `prices`."""
+
+    def __init__(self, config, overlap=False, prices=GPU_PRICES, device=None):
+        self.scheduler, self.device = Scheduler(config), device or Device(config)
+        self.overlap, self.prices = overlap, prices
+        self.in_flight = deque()
+        self.ids = count()
+        self.clock = 0.0
+        self.plans = []
+        self.outputs, self.times = {}, {}  # by sequence: its tokens, and when each step gave some
+
+    def add(self, prompt, max_tokens=1, n=1, **fields):
+        first = next(self.ids) * 1000
+        fields.setdefault("group", first)
+        choices = [Sequence(first + choice, list(prompt), max_tokens, **fields) for choice in range(n)]
+        for choice in choices[1:]:
+            choice.reads_cache = True
+        self.scheduler.add(choices)
+        return choices if n > 1 else choices[0]
+
+    def launch(self):
+        plan = self.scheduler.plan()
+        if plan:
+            self.plans.append(plan)
+            self.in_flight.append((plan, self.device.run(plan)))
+        else:
+            assert not (plan.seated or plan.kv_edits or plan.state_edits or plan.copies or plan.saves)
+            assert self.in_flight or not self.scheduler.busy, "deadlock"
+        return plan
+
+    def collect(self, launched):
+        if len(self.in_flight) > (self.overlap and bool(launched)):
+            plan, sampled = self.in_flight.popleft()
+            seconds = sum(price * amount for price, amount in zip(self.prices, load_of(plan)))
+            self.clock += seconds
+            for sequence, tokens in self.scheduler.commit(plan, sampled, seconds):
+                self.outputs.setdefault(sequence, []).extend(tokens)
+                self.times.setdefault(sequence, []).append(self.clock)
+
+    def step(self, steps=1):
+        for _ in range(steps):
+            self.collect(self.launch())
+
+    def drain(self):
+        for _ in range(200_000):
+            if not self.scheduler.busy and not self.in_flight:
+                return
+            self.step()
+        raise AssertionError("the scheduler never ends")
+
+    def ask(self, prompt, max_tokens=1, **fields):
+        """Run one request to its end, and return how many of its prompt's tokens were computed."""
+        sequence = self.add(prompt, max_tokens, **fields)
+        self.drain()
+        return len(prompt) - sequence.cached_tokens
+
+    @property
+    def stats(self):
+        self.scheduler.report(stats := SimpleNamespace())
+        return stats
