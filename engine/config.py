@@ -69,7 +69,8 @@ def parse_config(raw: dict[str, Any]) -> ModelConfig:
     model_type = raw.get("model_type")
     if model_type not in HYBRID_TYPES + DENSE_TYPES:
         raise StartupError(
-            f"The model type {model_type!r} is not supported. Choose a Qwen3.5 (0.8B to 9B), Qwen3, Qwen2 or Llama model."
+            f"The model type {model_type!r} is not supported. "
+            "Choose a Qwen3.5 (0.8B to 9B), Qwen3, Qwen2 or Llama model."
         )
     hybrid = model_type in HYBRID_TYPES
     text = raw.get("text_config") or raw

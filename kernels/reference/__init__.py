@@ -1,4 +1,4 @@
-"""The `torch` set: each kernel's arithmetic, written plainly. It reads the batch on the host, so no graph can hold it."""
+"""The `torch` set: each kernel written plainly. It reads the batch on the host, so no graph can hold it."""
 
 import torch
 from torch import Tensor

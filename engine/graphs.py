@@ -1,0 +1,76 @@
+"""CUDA graphs by bucket: which steps have one, and how it is captured."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from pagemill.engine.upload import Shape
+from pagemill.scheduler.plan import SchedulerConfig
+
+Work = Callable[[], Tensor]
+Capture = Callable[[Work], Work]  # gives a function that replays the work's launches, and returns the same tensor
+
+# Beyond the last size a step's launches take less time than its arithmetic, and a graph gains nothing.
+SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512, 640, 768, 896, 1024)
+MIXED_SIZES = (32, 64, 128, 192, 256, 320, 384, 448, 512, 640, 768, 896, 1024)  # among SIZES
+
+
+class Buckets:
+    """Rows are ragged and may be empty, so a bucket is only a number of tokens, with or without prompt rows."""
+
+    def __init__(self, limits: SchedulerConfig) -> None:
+        self._limits = limits
+        drafts = min(limits.seats * limits.max_depth, limits.max_step_drafts)
+        self._decode = _covering(SIZES, min(limits.seats + drafts, limits.max_step_tokens))
+        self._mixed = _covering(MIXED_SIZES, limits.max_step_tokens)
+        self.most_tokens = max(self._decode[-1], self._mixed[-1])
+
+    def shapes(self) -> list[Shape]:
+        """The largest first, so that the others find room in the memory that it leaves."""
+        shapes = [self._shape(size, False) for size in self._decode] + [self._shape(size, True) for size in self._mixed]
+        return sorted(shapes, reverse=True)
+
+    def shape_for(self, exact: Shape) -> Shape | None:
+        sizes = self._mixed if exact.prompt_rows else self._decode
+        if exact.tokens > sizes[-1]:
+            return None
+        return self._shape(sizes[bisect_left(sizes, exact.tokens)], exact.prompt_rows > 0)
+
+    def draft_rows(self, rows: int) -> int:
+        """At most the generation rows of any bucket that holds `rows` of them."""
+        return min(SIZES[bisect_left(SIZES, rows)], self._limits.seats)
+
+    def all_draft_rows(self) -> list[int]:
+        return [self.draft_rows(size) for size in reversed(_covering(SIZES, self._limits.seats))]
+
+    def _shape(self, tokens: int, mixed: bool) -> Shape:
+        return Shape(tokens, min(tokens, self._limits.seats), min(tokens, self._limits.max_prompt_rows) if mixed else 0)
+
+
+def _covering(sizes: tuple[int, ...], most: int) -> tuple[int, ...]:
+    return sizes[: bisect_left(sizes, most) + 1]
+
+
+class CudaCapture:
+    """All graphs share one memory pool, so a graph's result has to be used before another graph is replayed."""
+
+    def __init__(self) -> None:
+        self._memory = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream()
+
+    def __call__(self, work: Work) -> Work:
+        graph = torch.cuda.CUDAGraph()
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):  # restores the caller's stream even if the capture fails
+            work()  # compiling a kernel and setting cuBLAS up for this stream are not allowed in a capture
+            with torch.cuda.graph(graph, pool=self._memory, stream=self._stream, capture_error_mode="thread_local"):
+                result = work()
+        torch.cuda.current_stream().wait_stream(self._stream)
+
+        def replay() -> Tensor:
+            graph.replay()
+            return result
+
+        return replay

@@ -1,0 +1,59 @@
+"""A sequence with what only the engine needs to know about it."""
+
+import secrets
+from dataclasses import dataclass
+from typing import cast
+
+from pagemill.engine.guide import Guide
+from pagemill.engine.messages import Request
+from pagemill.scheduler.plan import Row
+from pagemill.scheduler.sequence import Sequence
+
+CHOICE_STRIDE = 0x9E3779B97F4A7C15  # odd and large, so that choice 1 of a seed is not choice 0 of the next
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class Job(Sequence):
+    request: Request
+    seed: int
+    guide: Guide | None = None
+    plain: bool = True  # its logits go straight to the sampling kernel: no guide, bias or logprobs
+    scored: int | None = None  # prompt tokens whose logprobs are on their way; None if none are wanted
+    queued: bool = False  # the scheduler has it
+
+    def advance_guide(self, tokens: list[int]) -> None:
+        assert self.guide is not None
+        for token in tokens:
+            self.guide.advance(token)
+        if not self.guide.active:
+            self.guide, self.takes_drafts = None, True
+
+
+def job_of(row: Row) -> Job:
+    return cast(Job, row.sequence)
+
+
+def make_jobs(request: Request, max_length: int) -> list[Job]:
+    """One for each choice."""
+    seed = secrets.randbits(64) if request.sampling.seed is None else request.sampling.seed
+    stop_tokens = frozenset(request.stop_tokens)
+    jobs = []
+    for choice in range(request.n):
+        scores_prompt = choice == 0 and request.prompt_logprobs is not None
+        job = Job(
+            id=request.id + choice,
+            tokens=list(request.prompt),
+            max_tokens=min(request.max_tokens, max_length - len(request.prompt)),
+            stop_tokens=stop_tokens,
+            priority=request.priority,
+            group=request.id if request.group is None else request.group,
+            salt=request.cache_salt,
+            hints=tuple(request.hints),
+            reads_cache=not scores_prompt,
+            request=request,
+            seed=(seed + choice * CHOICE_STRIDE) % 2**64,
+            plain=not request.sampling.logit_bias and request.logprobs is None,
+            scored=1 if scores_prompt else None,
+        )
+        jobs.append(job)
+    return jobs

@@ -1,0 +1,79 @@
+"""The blocks that every family is made of. Each adds its result to the residual stream in place."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pagemill.kernels.batch import Batch, Pool, Seats
+from pagemill.kernels.interface import Kernels
+from pagemill.kernels.weights import Attention, DeltaNet, Matrix, Norm
+
+
+class Step(NamedTuple):
+    """What a pass through the model runs on."""
+
+    kernels: Kernels
+    batch: Batch
+    seats: Seats
+    pool: Pool
+
+
+@dataclass(frozen=True)
+class Linear:
+    """Projections that share an input. They are one matrix, unless a checkpoint quantises only some of them."""
+
+    parts: list[Matrix]
+
+    def __call__(
+        self, kernels: Kernels, x: Tensor, norm: Norm | None = None, swiglu: bool = False, add_to: Tensor | None = None
+    ) -> Tensor:
+        if len(self.parts) == 1:
+            return kernels.linear(x, self.parts[0], norm=norm, swiglu=swiglu, add_to=add_to)
+        y = torch.cat([kernels.linear(x, part, norm=norm) for part in self.parts], -1)
+        if swiglu:
+            gate, up = y.chunk(2, -1)
+            return F.silu(gate) * up
+        return y
+
+
+@dataclass(frozen=True)
+class AttentionBlock:
+    norm: Norm
+    qkv: Linear
+    attention: Attention
+    out: Linear
+
+    def __call__(self, stream: Tensor, step: Step) -> None:
+        kernels, batch, seats, pool = step
+        qkv = self.qkv(kernels, stream, self.norm)
+        queries = kernels.attention_prologue(qkv, self.attention, batch, seats, pool)
+        self.out(kernels, kernels.attention(queries, qkv, self.attention, batch, seats, pool), add_to=stream)
+
+
+@dataclass(frozen=True)
+class DeltaNetBlock:
+    norm: Norm
+    project: Linear
+    deltanet: DeltaNet
+    out: Linear
+
+    def __call__(self, stream: Tensor, step: Step) -> None:
+        kernels, batch, seats, pool = step
+        mixed = self.project(kernels, stream, self.norm)
+        self.out(kernels, kernels.deltanet(mixed, self.deltanet, batch, seats, pool), add_to=stream)
+
+
+@dataclass(frozen=True)
+class MlpBlock:
+    norm: Norm
+    gate_up: Linear
+    down: Linear
+
+    def __call__(self, stream: Tensor, step: Step) -> None:
+        self.down(step.kernels, self.gate_up(step.kernels, stream, self.norm, swiglu=True), add_to=stream)
+
+
+Block = AttentionBlock | DeltaNetBlock | MlpBlock

@@ -1,0 +1,90 @@
+"""Turns a plan into launches. Nothing here waits for the device."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import cast
+
+import numpy as np
+from torch import Tensor
+
+from pagemill.engine.drafter import write_drafts
+from pagemill.engine.graphs import Buckets, Capture, Work
+from pagemill.engine.job import Job
+from pagemill.engine.models.decoder import Decoder
+from pagemill.engine.models.layers import Step
+from pagemill.engine.sampler import Sampler, Samples
+from pagemill.engine.tables import SeatTables
+from pagemill.engine.transfer import Stopwatch
+from pagemill.engine.upload import Shape, Upload, Uploader
+from pagemill.kernels.batch import Batch, Pool
+from pagemill.kernels.interface import Kernels
+from pagemill.scheduler.plan import Plan, SchedulerConfig
+
+
+@dataclass(frozen=True)
+class Launched:
+    """A step whose forward pass is on its way."""
+
+    plan: Plan
+    upload: Upload
+    hidden: Tensor
+    stopwatch: Stopwatch
+
+
+class Runner:
+    def __init__(self, model: Decoder, kernels: Kernels, pool: Pool, limits: SchedulerConfig, token_count: int) -> None:
+        self.model, self.kernels, self.pool, self.limits = model, kernels, pool, limits
+        self.token_count, self.device = token_count, pool.data.device
+        self.tables = SeatTables(pool.layout, limits, model.head.rows, self.device)
+        self.buckets = Buckets(limits)
+        self._uploader = Uploader(limits, self.buckets.most_tokens, self.tables.size, self.device)
+        self._sampler = Sampler(model.head, token_count)
+        self._forward_graphs: dict[Shape, Work] = {}
+        self._draft_graphs: dict[tuple[int, int], Work] = {}
+
+    def forward(self, plan: Plan) -> Launched:
+        stopwatch = Stopwatch(self.device)
+        counts = [row.count for row in plan.generation]
+        exact = Shape(sum(counts) + sum(row.count for row in plan.prompts), len(counts), len(plan.prompts))
+        bucket = self.buckets.shape_for(exact) if self._forward_graphs else None
+        seated = cast(list[Job], plan.seated)
+        upload = self._uploader.send(plan, bucket or exact, *self.tables.changes(plan, seated))
+        self.tables.apply(upload.places, upload.values, seated)
+        if plan.copies:
+            self.kernels.copy_blocks(upload.copies, self.pool)
+        self.kernels.begin_step(upload.batch, self.tables.seats)
+
+        depth = max(counts, default=1) - 1
+        if depth and self.model.mtp:
+            if bucket:
+                self._draft_graphs[self.buckets.draft_rows(len(counts)), depth]()
+            else:
+                self._draft(upload.whole, len(counts), depth)
+        hidden = self._forward_graphs[bucket]() if bucket else self.model(self._step(upload.batch))
+        return Launched(plan, upload, hidden, stopwatch)
+
+    def sample(self, launched: Launched, masks: dict[Job, np.ndarray]) -> Samples:
+        """The rest of the step. It comes before the next `forward`, which reuses its buffers."""
+        plan, upload = launched.plan, launched.upload
+        samples = self._sampler(plan, upload, launched.hidden, self._step(upload.batch), masks)
+        if plan.saves:
+            self.kernels.copy_blocks(upload.saves, self.pool)
+        launched.stopwatch.stop()
+        return samples
+
+    def capture_graphs(self, capture: Capture) -> None:
+        """Over batches that are all padding, so that nothing is written. If one capture fails, no graph is kept."""
+        forward, drafts = {}, {}
+        for shape in self.buckets.shapes():
+            upload = self._uploader.send(Plan(), shape, *self.tables.changes(Plan(), []))
+            forward[shape] = capture(partial(self.model, self._step(upload.batch)))
+        for rows in self.buckets.all_draft_rows() if self.model.mtp else []:
+            for depth in range(self.limits.max_depth, 0, -1):
+                drafts[rows, depth] = capture(partial(self._draft, upload.whole, rows, depth))
+        self._forward_graphs, self._draft_graphs = forward, drafts
+
+    def _draft(self, whole: Batch, rows: int, depth: int) -> Tensor:
+        return write_drafts(self.model, self._step(replace(whole, generation_rows=rows)), rows, depth, self.token_count)
+
+    def _step(self, batch: Batch) -> Step:
+        return Step(self.kernels, batch, self.tables.seats, self.pool)

@@ -1,0 +1,121 @@
+"""From hidden states to tokens, with the extras that some requests ask for: bias, masks and logprobs."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pagemill.engine.job import Job, job_of
+from pagemill.engine.logprobs import SLAB_ROWS, Scores, score
+from pagemill.engine.messages import Logprob
+from pagemill.engine.models.layers import Step
+from pagemill.engine.transfer import to_device, to_host
+from pagemill.engine.upload import Upload
+from pagemill.kernels.batch import REJECTED
+from pagemill.kernels.weights import Matrix
+from pagemill.scheduler.plan import Plan, Row
+
+
+@dataclass
+class Samples:
+    """A step's results. They may be read once the step has been waited for."""
+
+    spans: list[range]  # of each row among the samples
+    sampled: Tensor = field(default_factory=lambda: torch.empty(0))
+    scores: Scores | None = None
+    score_at: dict[Job, int] = field(default_factory=dict)
+    prompt_scores: list[tuple[Job, Scores]] = field(default_factory=list)
+
+    def tokens(self) -> list[list[int]]:
+        sampled = self.sampled.tolist()
+        rows = [sampled[span.start : span.stop] for span in self.spans]
+        return [row[: row.index(REJECTED)] if REJECTED in row else row for row in rows]
+
+    def logprobs(self, job: Job, count: int) -> list[Logprob] | None:
+        if self.scores is None or job not in self.score_at:
+            return None
+        return self.scores.read(slice(self.score_at[job], self.score_at[job] + count), job.request.logprobs or 0)
+
+    def prompt_logprobs(self) -> dict[Job, list[Logprob]]:
+        found: dict[Job, list[Logprob]] = {}
+        for job, scores in self.prompt_scores:
+            found.setdefault(job, []).extend(scores.read(slice(None), job.request.prompt_logprobs or 0))
+        return found
+
+
+class Sampler:
+    def __init__(self, head: Matrix, token_count: int) -> None:
+        self._head, self._token_count = head, token_count
+
+    def __call__(self, plan: Plan, upload: Upload, hidden: Tensor, step: Step, masks: dict[Job, np.ndarray]) -> Samples:
+        kernels, batch, seats, pool = step
+        rows, picks = plan.generation + plan.prompts, upload.picks
+        counts = [row.count for row in plan.generation] + [1] * len(plan.prompts)
+        samples = Samples([range(at, at + count if at >= 0 else at) for at, count in zip(upload.first_picks, counts)])
+        sampled = picks
+        if len(picks):
+            leading = not plan.prompts and len(picks) == sum(counts)  # every token is sampled after: nothing to gather
+            logits = kernels.linear(hidden[: len(picks)] if leading else hidden.index_select(0, picks), self._head)
+            special = [(job_of(row), span) for row, span in zip(rows, samples.spans) if span and not job_of(row).plain]
+            sampled = self._draw(logits, special, masks, picks, step, samples)
+        kernels.end_step(sampled, hidden, batch, seats, pool)
+        samples.sampled = to_host(sampled)
+        for row, offset in zip(plan.prompts, upload.offsets[len(plan.generation) :]):
+            samples.prompt_scores += self._score_prompt(row, hidden[offset : offset + row.count], step)
+        return samples
+
+    def _draw(
+        self,
+        logits: Tensor,
+        special: list[tuple[Job, range]],
+        masks: dict[Job, np.ndarray],
+        picks: Tensor,
+        step: Step,
+        samples: Samples,
+    ) -> Tensor:
+        wanted: list[int] = []
+        for job, span in special:
+            if job.request.logprobs is not None:
+                samples.score_at[job] = len(wanted)
+                wanted += span
+        if wanted:
+            index = to_device(np.array(wanted), logits.device)
+            raw = logits[index]
+        _add_biases(logits, special)
+        _apply_masks(logits, [(span.start, masks[job]) for job, span in special if job in masks])
+        sampled = step.kernels.sample(logits, picks, step.batch, step.seats, self._token_count)
+        if wanted:
+            top = max(job.request.logprobs or 0 for job in samples.score_at)
+            samples.scores = score(raw, sampled[index], top, self._token_count)
+        return sampled
+
+    def _score_prompt(self, row: Row, hidden: Tensor, step: Step) -> list[tuple[Job, Scores]]:
+        """The row's tokens predict the prompt's next ones. After a preemption, some have been scored already."""
+        job = job_of(row)
+        if job.scored is None:
+            return []
+        found, end = [], min(row.start + row.count + 1, job.prompt_length)
+        for first in range(max(job.scored, row.start + 1), end, SLAB_ROWS):
+            targets = to_device(np.array(job.tokens[first : min(first + SLAB_ROWS, end)]), hidden.device)
+            logits = step.kernels.linear(hidden[first - 1 - row.start :][: len(targets)], self._head)
+            found.append((job, score(logits, targets, job.request.prompt_logprobs or 0, self._token_count)))
+        job.scored = max(job.scored, end)
+        return found
+
+
+def _add_biases(logits: Tensor, special: list[tuple[Job, range]]) -> None:
+    biases = [(sample, job.request.sampling.logit_bias) for job, span in special for sample in span]
+    places = [sample * logits.shape[1] + token for sample, bias in biases for token in bias]
+    if places:
+        values = to_device(
+            np.array([value for _, bias in biases for value in bias.values()], np.float32), logits.device
+        )
+        logits.view(-1).index_add_(0, to_device(np.array(places), logits.device), values.to(logits.dtype))
+
+
+def _apply_masks(logits: Tensor, masks: list[tuple[int, np.ndarray]]) -> None:
+    for first in range(0, len(masks), SLAB_ROWS):
+        rows, words = (to_device(np.stack(part), logits.device) for part in zip(*masks[first : first + SLAB_ROWS]))
+        bits = words.view(torch.uint8)[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=logits.device) & 1
+        logits.index_copy_(0, rows, logits[rows].masked_fill_(bits.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf))

@@ -1,0 +1,47 @@
+"""Copies between host and device that never wait for the device."""
+
+import time
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def staged(values: np.ndarray, device: torch.device) -> Tensor:
+    """In pinned memory for a GPU. torch does not hand such memory out again until the copies from it are done."""
+    host = torch.from_numpy(values)
+    return host.pin_memory() if device.type == "cuda" else host
+
+
+def to_device(values: np.ndarray, device: torch.device) -> Tensor:
+    return staged(values, device).to(device, non_blocking=True)
+
+
+def to_host(tensor: Tensor) -> Tensor:
+    """Holds its values only once a later `Stopwatch.stop` has been waited for."""
+    return tensor.to("cpu", non_blocking=True) if tensor.is_cuda else tensor
+
+
+class Stopwatch:
+    """Times the work that is queued between its making and `stop`, on the device's own clock."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._events = [torch.cuda.Event(enable_timing=True) for _ in range(2 if device.type == "cuda" else 0)]
+        self._times: list[float] = []
+        self._mark(0)
+
+    def stop(self) -> None:
+        self._mark(1)
+
+    def wait(self) -> float:
+        """Blocks until that work is done, and gives its seconds."""
+        if not self._events:
+            return self._times[1] - self._times[0]
+        self._events[1].synchronize()
+        return self._events[0].elapsed_time(self._events[1]) / 1000
+
+    def _mark(self, index: int) -> None:
+        if self._events:
+            self._events[index].record()
+        else:
+            self._times.append(time.perf_counter())

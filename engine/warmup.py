@@ -1,0 +1,99 @@
+"""Steps that run before any request: they compile every kernel, find the largest step's memory, and time the rest."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from pagemill.engine.job import Job, make_jobs
+from pagemill.engine.messages import MAX_TOP_LOGPROBS, Request, Sampling
+from pagemill.engine.runner import Runner
+from pagemill.kernels.layout import BLOCK_TOKENS
+from pagemill.scheduler.plan import Plan, Row, SchedulerConfig
+
+DEMANDING = Request(
+    id=0,
+    prompt=[],
+    max_tokens=1,
+    sampling=Sampling(top_k=20, top_p=0.9, presence_penalty=1.0, logit_bias={0: 1.0}),
+    logprobs=MAX_TOP_LOGPROBS,
+    prompt_logprobs=MAX_TOP_LOGPROBS,
+)
+PLAIN = Request(id=0, prompt=[], max_tokens=1, sampling=Sampling(temperature=0))
+
+
+def made_up_plan(generation: list[int], prompts: list[int], request: Request = PLAIN, context: int = 1) -> Plan:
+    """Rows of those many tokens, each in a seat of its own. Their tables are left as they are."""
+    plan = Plan()
+    for seat, count in enumerate(generation + prompts):
+        start = context if seat < len(generation) else 0
+        (job,) = make_jobs(replace(request, prompt=[0] * (start + count)), start + count + 1)
+        job.seat = seat
+        plan.seated.append(job)
+        (plan.generation if start else plan.prompts).append(Row(job, seat, start, count, samples=True))
+    return plan
+
+
+def run(runner: Runner, plan: Plan, masks: dict[Job, np.ndarray] | None = None) -> float:
+    launched = runner.forward(plan)
+    runner.sample(launched, masks or {})
+    return launched.stopwatch.wait()
+
+
+def largest_plan(limits: SchedulerConfig, tokens: int, request: Request = DEMANDING) -> Plan:
+    """A step of up to `tokens` with as many rows, drafts and prompt tokens as the limits allow."""
+    prompt_rows = min(limits.max_prompt_rows, limits.seats, -(-tokens // limits.max_length))
+    rows = min(limits.seats - prompt_rows, tokens - prompt_rows)
+    drafts = min(limits.max_step_drafts, tokens - prompt_rows - rows)
+    depth = min(limits.max_depth, limits.max_length - 2)
+    generation = [1 + min(depth, max(drafts - row * depth, 0)) for row in range(rows)]
+    prompt = min(limits.max_length, (tokens - sum(generation)) // prompt_rows)
+    return made_up_plan(generation, [prompt] * prompt_rows, request)
+
+
+def visit_kernels(runner: Runner) -> None:
+    """Meet every kernel variant that a request can. The tables are still zero, so all of this lands in block 0."""
+    limits = runner.limits
+    most_rows = min(limits.seats + limits.max_step_drafts, limits.max_step_tokens)
+    for tokens in sorted({1, 2, *getattr(runner.kernels, "row_counts", ())}):
+        if tokens <= limits.max_step_tokens:
+            run(runner, largest_plan(limits, tokens))
+        if tokens <= most_rows:
+            rows = min(tokens, limits.seats)
+            counts = [min(1 + limits.max_depth, (tokens + row) // rows) for row in range(rows)]
+            run(runner, made_up_plan(counts, []))
+        if tokens <= limits.seats and limits.max_depth and tokens < limits.max_step_tokens:
+            run(runner, made_up_plan([2] + [1] * (tokens - 1), []))
+    runner.kernels.copy_blocks(torch.zeros((1, 2), dtype=torch.int32, device=runner.device), runner.pool)
+
+
+def step_memory(runner: Runner) -> int:
+    """Bytes of a GPU that the hungriest steps need, with and without graphs, beside what is there already."""
+    limits, device = runner.limits, runner.device
+    mask = np.full(-(-runner.model.head.rows // 32), -1, np.int32)
+
+    def peak(plan: Plan) -> int:
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_reserved(device)
+        run(runner, plan, {job: mask for job in plan.seated if isinstance(job, Job)})
+        return torch.cuda.max_memory_reserved(device) - before
+
+    in_graph = min(limits.max_step_tokens, runner.buckets.most_tokens)
+    return peak(largest_plan(limits, limits.max_step_tokens)) + peak(largest_plan(limits, in_graph, PLAIN))
+
+
+def timed_plans(runner: Runner) -> list[tuple[Plan, float]]:
+    """A few ordinary steps and their seconds, in blocks of their own, so that the cost model does not start blind."""
+    limits = runner.limits
+    each = limits.state_blocks + 1
+    few = min(limits.seats, 4 if runner.device.type == "cpu" else 64, limits.max_step_tokens)
+    short = min(BLOCK_TOKENS // 2, limits.max_length - 1, limits.max_step_tokens)
+    first = made_up_plan([], [1] * min(few, limits.max_prompt_rows))
+    for job in first.seated:
+        blocks = range(1 + job.seat * each, 1 + (job.seat + 1) * each)
+        first.kv_edits.append((job.seat, 0, blocks[0]))
+        first.state_edits += [(job.seat, index, block) for index, block in enumerate(blocks[1:])]
+    run(runner, first)
+    plans = [made_up_plan([1], []), made_up_plan([1] * len(first.prompts), []), made_up_plan([], [max(short, 1)])]
+    return [(plan, run(runner, plan)) for plan in plans]

@@ -1,0 +1,142 @@
+"""Drafts change how many steps a reply takes, and nothing else."""
+
+import pytest
+import torch
+from engines import assert_greedy, engine_for, finish, options_for, prompt_of, request_for
+
+from pagemill.engine import startup
+from pagemill.engine.job import make_jobs
+from pagemill.engine.messages import Sampling
+from pagemill.kernels.reference.deltanet import State
+from pagemill.scheduler.plan import Plan, Row
+
+PROMPT = prompt_of(58)  # the block's edge comes after six tokens
+SEEDED = Sampling(temperature=0.9, top_k=30, top_p=0.95, presence_penalty=1.5, frequency_penalty=0.3, seed=5)
+
+
+class OneSeat:
+    """Runs a sequence without the scheduler, so that a test can dictate the drafts."""
+
+    def __init__(self, kernels):
+        self.runner, _ = startup.start(
+            options_for("hybrid", kernels=kernels, speculation="ngram", kv_cache_memory_bytes=2**24)
+        )
+
+    def begin(self, sampling):
+        self.runner.pool.words.fill_(torch.nan)
+        (self.job,) = make_jobs(request_for(PROMPT, 99, sampling), 1024)
+        self.job.seat, self.logprobs = 0, []
+        states = [(0, index, 3 + index) for index in range(self.runner.limits.state_blocks)]
+        row = Row(self.job, 0, 0, len(PROMPT), samples=True)
+        self._run(Plan(prompts=[row], seated=[self.job], state_edits=states, kv_edits=[(0, 0, 2), (0, 1, 1)]))
+
+    def decode(self, guesses=()):
+        row = Row(self.job, 0, 10**6, 1 + len(guesses), samples=True, known=False, guesses=tuple(guesses))
+        return self._run(Plan(generation=[row]))
+
+    def state(self):
+        """The last layer's matrix, with its log applied."""
+        seats, pool = self.runner.tables.seats, self.runner.pool
+        state = State(pool.layout.state_layers - 1, 0, seats, pool)
+        matrix = state.matrix
+        for entry in range(int(seats.logged[0])):
+            key, correction = state.log[:, entry].unbind(1)
+            matrix = matrix * state.decays[:, entry, None, None] + key[:, :, None] * correction[:, None]
+        return matrix
+
+    def _run(self, plan):
+        samples = self.runner.sample(self.runner.forward(plan), {})
+        (tokens,) = samples.tokens()
+        self.job.tokens += tokens
+        self.logprobs += [logprob.top_values for logprob in samples.logprobs(self.job, len(tokens))]
+        return tokens
+
+
+@pytest.mark.parametrize("kernels", ["torch", "cpu", "triton"])
+def test_every_count_of_accepted_drafts_leaves_the_state_and_logits_of_plain_decoding(kernels):
+    plain, states = OneSeat("torch"), {}
+    plain.begin(SEEDED)
+    for _ in range(64):
+        plain.decode()
+        states[len(plain.job.tokens)] = plain.state()
+
+    drafted = OneSeat(kernels)
+    drafted.begin(SEEDED)
+    rounds = [(3, 2), (0, 0), (3, 3), (3, 0), (1, 1), (3, 1)]
+    if kernels != "triton":  # the interpreter is slow
+        rounds += [(0, 0)] * 5 + [(depth, right) for depth in (1, 2, 3) for right in range(depth + 1)] * 2
+    for depth, right in rounds:
+        truth = plain.job.tokens[len(drafted.job.tokens) :][: depth + 1]
+        guesses = [token + (index == right) for index, token in enumerate(truth[:depth])]
+        assert drafted.decode(guesses) == truth[: right + 1]
+        torch.testing.assert_close(drafted.state(), states[len(drafted.job.tokens)], atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(drafted.logprobs, plain.logprobs[: len(drafted.logprobs)], atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+@pytest.mark.parametrize(
+    "kind, method", [("hybrid", "mtp"), ("hybrid", "ngram"), ("llama", "ngram"), ("hybrid", "auto")]
+)
+def test_greedy_and_seeded_text_is_the_same_with_drafts(kind, method, overlaps):
+    hot = Sampling(temperature=30, seed=1)  # the noise decides, so even a random MTP head guesses right
+    cases = [(prompt_of(30) * 2, Sampling(temperature=0)), (prompt_of(61), SEEDED), (prompt_of(5), hot)]
+    cases.append(([5, 6] * 9, Sampling(temperature=1, seed=2, logit_bias={5: 30.0, 6: 30.0})))  # and so do n-grams
+    requests = [request_for(prompt, 37, sampling) for prompt, sampling in cases]
+    engine = engine_for(kind, overlaps, speculation=method)
+    replies, expected = finish(engine, requests), finish(engine_for(kind), requests)
+    assert_greedy(kind, requests[0], replies[0])
+    for reply, plain in zip(replies, expected):
+        assert reply.tokens == plain.tokens
+        assert reply.values == pytest.approx(plain.values, abs=1e-3)
+    stats = engine.stats()
+    assert method == "auto" or 0 < stats.accepted_tokens < stats.draft_tokens
+
+
+def test_a_stop_token_among_accepted_drafts_ends_the_reply_there():
+    hot, engine = Sampling(temperature=1000, seed=3), engine_for("hybrid", overlaps=True, speculation="mtp")
+    (whole,) = finish(engine, [request_for(prompt_of(9), 12, hot)])
+    assert engine.stats().accepted_tokens >= 6
+    for stop in whole.tokens[1:6]:
+        (reply,) = finish(engine, [request_for(prompt_of(9), 12, hot, stop_tokens=[stop])])
+        assert (reply.tokens, reply.finish) == (whole.tokens[: whole.tokens.index(stop) + 1], "stop")
+        assert len(reply.logprobs) == len(reply.tokens)
+
+
+def test_the_mtp_head_drafts_as_its_definition_says(monkeypatch):
+    """Against transformers' own layer, fed `fc(embedding of token t + 1, hidden state t)` from position 0."""
+    from checkpoints import oracle, tensors_of
+    from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
+
+    model, tensors = oracle("hybrid").model, {name: value.float() for name, value in tensors_of("hybrid").items()}
+    layer = qwen.Qwen3_5DecoderLayer(model.config, model.config.layer_types.index("full_attention")).eval()
+    layer.load_state_dict({name: tensors[f"mtp.layers.0.{name}"] for name in layer.state_dict()})
+
+    def norm(x, name):
+        return torch.nn.functional.rms_norm(x, x.shape[-1:], 1 + tensors[f"mtp.{name}.weight"], 1e-6)
+
+    @torch.no_grad()
+    def head(tokens, hidden):
+        embedded = norm(model.embed_tokens(torch.tensor(tokens)), "pre_fc_norm_embedding")
+        x = (torch.cat((embedded, norm(hidden, "pre_fc_norm_hidden")), -1) @ tensors["mtp.fc.weight"].T)[None]
+        angles = model.rotary_emb(x, torch.arange(len(tokens)).expand(3, 1, -1))
+        mask = torch.full((len(tokens),) * 2, -torch.inf).triu(1)[None, None]
+        return norm(layer(x, position_embeddings=angles, attention_mask=mask)[0, -1:], "norm")
+
+    engine = engine_for(
+        "hybrid", kernels="torch", speculation="mtp", num_speculative_tokens=2, max_num_batched_tokens=50
+    )
+    mtp, drafted = engine.runner.model.mtp, []
+    original = type(mtp).__call__
+    monkeypatch.setattr(type(mtp), "__call__", lambda *args: drafted.append(original(*args)) or drafted[-1])
+    prompt = prompt_of(140)
+    for cached in (0, 128):  # the second time, the hidden state before the first token comes from the cache
+        drafted.clear()
+        (reply,) = finish(engine, [request_for(prompt, 6, hints=[128])])
+        assert reply.cached_tokens == cached
+        with torch.no_grad():
+            hidden = model(torch.tensor([prompt])).last_hidden_state[0]
+        first = head(prompt[1:] + reply.tokens[:1], hidden)
+        torch.testing.assert_close(drafted[0], first, atol=1e-3, rtol=0)
+        guess = int(engine.runner.kernels.linear(drafted[0], mtp.head)[0, : engine.runner.token_count].argmax())
+        second = head([*prompt[1:], reply.tokens[0], guess], torch.cat((hidden, first)))
+        torch.testing.assert_close(drafted[1], second, atol=1e-3, rtol=0)
