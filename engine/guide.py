@@ -129,12 +129,13 @@ def _grammar_tokenizer(folder: Path, size: int) -> "LLTokenizer":
         special_token_ids = (*(number for number, token in added.items() if token.special and number < size), size)
 
         def __call__(self, text: str) -> list[int]:
-            # After a line break, so that a SentencePiece model does not take the text for a start and add a space.
+            """Spells what a grammar forces. A tokenizer may add a space or normalise, but these bytes must be exact."""
             ids = encode(text, add_special_tokens=False).ids
             if b"".join(self.tokens[token] for token in ids) == text.encode():
                 return ids
-            return encode("\n" + text, add_special_tokens=False).ids[len(encode("\n", add_special_tokens=False)) :]
+            return [single_bytes[byte] for byte in text.encode() if byte in single_bytes]
 
+    single_bytes = {spelling[0]: token for token, spelling in enumerate(Vocabulary.tokens) if len(spelling) == 1}
     return LLTokenizer(TokenizerWrapper(Vocabulary()))
 
 

@@ -1,0 +1,1 @@
+"""Conversations on their way in, and thoughts and tool calls on their way out."""

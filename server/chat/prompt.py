@@ -1,0 +1,97 @@
+"""Renders a conversation and tokenises it, once."""
+
+import secrets
+from dataclasses import dataclass
+from typing import Any
+
+from pagemill.server.chat.conversation import is_query, plain_messages
+from pagemill.server.chat.parser import Thinking
+from pagemill.server.chat.template import ChatTemplate
+from pagemill.server.errors import ApiError
+from pagemill.server.protocol.chat import Conversation
+from pagemill.server.text import Text
+from pagemill.server.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class ChatPrompt:
+    tokens: list[int]
+    hints: list[int]  # see Request.hints
+    thinking: Thinking
+
+
+def chat_prompt(text: Text, body: Conversation, limit: int, field: str, open_thought: bool = False) -> ChatPrompt:
+    """Raises TooLong far beyond `limit` tokens. `open_thought` starts a thought that the model would start."""
+    template, tokenizer = text.template, text.tokenizer
+    if template is None or not tokenizer.present:
+        raise ApiError(400, "This model has no chat template. Use /v1/completions, or pass --chat-template.", field)
+    messages = tokenizer.escape(plain_messages(body.messages, field))
+    continued = body.continue_final_message
+    variables = text.template_defaults | tokenizer.escape(body.template_variables())
+    variables["add_generation_prompt"] = body.add_generation_prompt and not continued
+    variables["tools"] = tokenizer.escape([tool.as_sent for tool in body.tools]) or None
+
+    rendered = _render(template, messages, variables, continued)
+    thinking = _thinking(template, rendered, continued)
+    if thinking == "maybe" and open_thought:
+        rendered, thinking = rendered + "<think>\n", "open"
+    tokens = tokenizer.encode(rendered, limit)
+
+    last_query = max((index for index, message in enumerate(messages) if is_query(message)), default=0)
+    replies = sum(message["role"] == "assistant" for message in messages[last_query:])
+    return ChatPrompt(
+        tokens, _hints(template, tokenizer, tokens, replies + variables["add_generation_prompt"]), thinking
+    )
+
+
+def _render(template: ChatTemplate, messages: list[dict[str, Any]], variables: dict[str, Any], continued: bool) -> str:
+    mark = secrets.token_hex(8)
+    messages = [dict(message) for message in messages]
+    if continued:
+        last = messages[-1]
+        last["reasoning_content" if not last["content"] and "reasoning_content" in last else "content"] += f"{mark} "
+    if template.needs_user and not any(map(is_query, messages)):
+        messages.insert(messages[0]["role"] == "system", {"role": "user", "content": ""})
+
+    # A late system message passes the template as a tool's result, which leaves all earlier turns as they were.
+    opening, closing = f"<tool_response>{mark[::-1]}", f"{mark[::-1]}</tool_response>"
+    late = [] if template.takes_late_system else [message for message in messages[1:] if message["role"] == "system"]
+    for message in late:
+        message.update(role="user", content=opening + message["content"].strip() + closing)
+    rendered = template.render(messages, variables)
+    if late:
+        header = template.user_header
+        rendered = rendered.replace(f"{header}\n{opening}", header.replace("user", "system") + "\n")
+        rendered = rendered.replace(opening, "").replace(closing, "")
+
+    if not continued:
+        return rendered
+    start, found, rest = rendered.partition(mark)
+    if not found:
+        raise ApiError(400, "The chat template leaves out the message to be continued.", "continue_final_message")
+    return start if rest.startswith(" ") else start.rstrip()  # as the template would have trimmed it
+
+
+def _thinking(template: ChatTemplate, rendered: str, continued: bool) -> Thinking:
+    if not template.thinks:
+        return "no"
+    if continued:
+        turn = rendered.rpartition(template.assistant_header or "\0")[2]
+        return "resumed" if turn.rfind("<think>") > turn.rfind("</think>") else "no"
+    end = rendered[-64:].rstrip()
+    if end.endswith("<think>"):
+        return "open"
+    return "maybe" if template.opens_own_thought and not end.endswith("</think>") else "no"
+
+
+def _hints(template: ChatTemplate, tokenizer: Tokenizer, tokens: list[int], replies: int) -> list[int]:
+    """Where the system prompt and tools end, and the first and last of the `replies` headers since the last query."""
+    user, assistant = (tokenizer.encode(header, 1024) for header in (template.user_header, template.assistant_header))
+    headers = [start + len(assistant) for start in _find(tokens, assistant)][-max(replies, 1) :] or [len(tokens)]
+    return sorted({*_find(tokens, user)[:1], headers[0], headers[-1]} - {0})
+
+
+def _find(tokens: list[int], header: list[int]) -> list[int]:
+    """A header starts with a special token, which no message can hold."""
+    first = header[0] if header else None
+    return [at for at, token in enumerate(tokens) if token == first and tokens[at : at + len(header)] == header]

@@ -1,0 +1,89 @@
+"""A model's Jinja chat template, run in a sandbox, and what trial conversations show about its format."""
+
+import json
+from datetime import datetime
+from typing import Any, Literal, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from pagemill.engine.errors import StartupError
+from pagemill.server.errors import ApiError
+
+CallForm = Literal["xml", "json"]
+
+
+class ChatTemplate:
+    def __init__(self, source: str, named_tokens: dict[str, str]) -> None:
+        self.source = source
+        self._named_tokens = named_tokens
+        try:
+            self._template = _sandbox().from_string(source)
+        except jinja2.TemplateSyntaxError as error:
+            raise StartupError(
+                f"The chat template is not valid Jinja (line {error.lineno}: {error.message}). "
+                "Name another with --chat-template."
+            ) from None
+        self.call_form: CallForm | None = None
+        if "<tool_call>" in source:
+            self.call_form = "xml" if "<function=" in source else "json"
+        self.thinks = "<think>" in source
+        self.opens_own_thought = self.thinks and "enable_thinking" in source  # unless the prompt has dealt with it
+
+        self.needs_user = not self._trial("system")
+        self.takes_late_system = "@2@" in self._trial("user", "assistant", "system", "user")
+        turns = self._trial("user", "assistant", "user", "assistant", "user")
+        to_assistant, to_user = _between(turns, "@0@", "@1@"), _between(turns, "@1@", "@2@")
+        self.turn_end = next(iter(to_user.split()), "")  # such as <|im_end|>
+        self.assistant_header = _header(to_assistant, to_user)  # such as <|im_start|>assistant
+        self.user_header = _header(to_user, to_assistant)
+
+    def render(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
+        try:
+            return self._template.render({"tools": None, **self._named_tokens, **variables, "messages": messages})
+        except Exception as error:  # a template is a program, and may fail in any way on what a client gave it
+            raise ApiError(400, f"The chat template refused the conversation: {error}", "messages") from None
+
+    def _trial(self, *roles: str) -> str:
+        """Empty if the template refuses."""
+        messages = [{"role": role, "content": f"@{index}@"} for index, role in enumerate(roles)]
+        try:
+            return self.render(messages, {"add_generation_prompt": True})
+        except ApiError:
+            return ""
+
+
+def _between(text: str, before: str, after: str) -> str:
+    return text.partition(before)[2].partition(after)[0]
+
+
+def _header(joint: str, other_joint: str) -> str:
+    """Two joints between turns start alike, with the end of a turn. The header starts at their last common tag."""
+    shared = next((at for at, (one, other) in enumerate(zip(joint, other_joint)) if one != other), 0)
+    return joint[max(joint.rfind("<", 0, shared), 0) :].strip()
+
+
+def _sandbox() -> jinja2.Environment:
+    """Templates are written for transformers, so these settings and helpers behave as its own do."""
+    sandbox = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
+    )
+    sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
+    sandbox.globals["raise_exception"] = _refuse
+    sandbox.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    return sandbox
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+class _Generation(Extension):
+    """`{% generation %}` marks the assistant's words for training. Here it only passes them through."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)

@@ -1,0 +1,113 @@
+"""The XML-like form writes every value as bare text. A tool's schema says which JSON type the text stands for."""
+
+import ast
+import json
+import re
+import warnings
+from typing import Any
+
+from pagemill.server.protocol.base import read_json
+
+Types = frozenset[str]
+ANY: Types = frozenset({"string", "number", "boolean", "null", "object", "array"})
+
+_TYPE_OF = {str: "string", int: "number", float: "number", bool: "boolean", dict: "object", list: "array"}
+_WORDS = {"true": True, "false": False, "null": None, "none": None}  # Qwen's template writes True, False and None
+_SPELLINGS = {"boolean": ("true", "false", "True", "False"), "null": ("null", "None")}
+_NUMBER = re.compile(r"[-+.\deE]*")
+
+
+def parameters(schema: dict[str, Any]) -> dict[str, Any]:
+    """Each parameter's schema, from whichever branch of the tool's schema names it."""
+    found: dict[str, Any] = {}
+    for branch in branches(schema, schema):
+        if isinstance(branch.get("properties"), dict):
+            found.update((name, each) for name, each in branch["properties"].items() if name not in found)
+    return found
+
+
+def parameter_types(schema: dict[str, Any]) -> dict[str, Types]:
+    return {name: types_of(parameter, schema) for name, parameter in parameters(schema).items()}
+
+
+def types_of(schema: Any, root: dict[str, Any]) -> Types:
+    types: set[str] = set()
+    for branch in branches(schema, root):
+        stated = branch.get("type")
+        names = stated if isinstance(stated, list) else [stated]
+        types.update("number" if name == "integer" else name for name in names if isinstance(name, str))
+        values = [branch["const"]] if "const" in branch else branch.get("enum")
+        types.update(map(_type_of, values) if isinstance(values, list) else ())
+        types.update(["null"] if branch.get("nullable") is True else ())
+    return ANY & types or ANY
+
+
+def _resolve(reference: Any, root: dict[str, Any]) -> Any:
+    """What a `$ref` within the schema points to. Nothing outside the schema is ever fetched."""
+    if not isinstance(reference, str) or not reference.startswith("#"):
+        return None
+    target: Any = root
+    for step in reference.split("/")[1:]:
+        if isinstance(target, list):
+            target = {str(index): item for index, item in enumerate(target)}
+        target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
+    return target
+
+
+def surely_string(start: str, types: Types | None) -> bool:
+    """Whether every value that starts like this is a string, so that it can stream."""
+    types, start = types or ANY, start.strip()
+    return "string" in types and not (
+        ("object" in types and "{".startswith(start[:1]))
+        or ("array" in types and "[".startswith(start[:1]))
+        or ("number" in types and _NUMBER.fullmatch(start))
+        or any(word.startswith(start) for kind in types & _SPELLINGS.keys() for word in _SPELLINGS[kind])
+    )
+
+
+def as_json(text: str, types: Types | None) -> str:
+    """Text that is no value of an allowed type stays a string, and the tool can say what is wrong with it."""
+    types = types or ANY
+    try:
+        if "string" in types:
+            value = _WORDS[text.lower()] if text.lower() in _WORDS else read_json(text)
+            return _dump(value if _type_of(value) in types - {"string"} else text)
+        return _dump(_lenient(text.strip()))
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return _dump(text)
+
+
+def _lenient(text: str) -> Any:
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    if re.fullmatch(r"[-+]?\d+", text):
+        return int(text)
+    try:
+        return read_json(text)
+    except ValueError:
+        with warnings.catch_warnings(action="ignore"):
+            return read_json(json.dumps(ast.literal_eval(text)))  # Python's spelling: single quotes, True, None
+
+
+def branches(
+    schema: Any, root: dict[str, Any], keys: tuple[str, ...] = ("anyOf", "oneOf", "allOf")
+) -> list[dict[str, Any]]:
+    """The schema and all that it refers to or combines, each once."""
+    found: dict[int, dict[str, Any]] = {}
+    waiting = [schema]
+    while waiting:
+        branch = waiting.pop()
+        if isinstance(branch, dict) and id(branch) not in found:
+            found[id(branch)] = branch
+            waiting.append(_resolve(branch.get("$ref"), root))
+            for key in keys:
+                waiting += reversed(branch[key]) if isinstance(branch.get(key), list) else []
+    return list(found.values())
+
+
+def _type_of(value: Any) -> str:
+    return _TYPE_OF.get(type(value), "null")
+
+
+def _dump(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

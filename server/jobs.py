@@ -1,0 +1,193 @@
+"""Turns a body into a job: the engine's requests, and the rules for reading what they produce.
+
+Everything that the engine could choke on is refused here. These functions may take long, so they run in a thread.
+"""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from pagemill.engine.messages import EngineInfo, Request, Sampling, Thought
+from pagemill.server.chat.grammar import Grammar, answer_grammar, calls_grammar, serialised
+from pagemill.server.chat.parser import Thinking, Tools
+from pagemill.server.chat.prompt import chat_prompt
+from pagemill.server.errors import ApiError
+from pagemill.server.protocol.base import MAX_PROMPT_LOGPROBS, MAX_SEQUENCES
+from pagemill.server.protocol.chat import AllowedTools, ChatBody, NamedTool
+from pagemill.server.protocol.completions import CompletionBody
+from pagemill.server.protocol.sampling import Generation, SamplingFields
+from pagemill.server.text import Text
+from pagemill.server.tokenizer import TooLong
+
+CHAT_TOKENS, COMPLETION_TOKENS = 32768, 16  # the caps when none is given
+EFFORT_BUDGETS = {"minimal": 256, "low": 2048}  # tokens of thought; higher efforts have no limit
+GREEDY_BELOW = 1e-5  # a temperature so low would overflow the logits
+BAN = -1e4  # a logit bias that no sampling overcomes
+MARKUP = ("<think>", "</think>", "<tool_call>", "</tool_call>")
+
+
+@dataclass(frozen=True)
+class Job:
+    requests: list[Request]  # all with the same `n`; their ids are given when they are submitted
+    stop: list[str] = field(default_factory=list)
+    include_stop: bool = False
+    hidden: frozenset[int] = frozenset()  # tokens that leave no text
+    chat: bool = False
+    thinking: Thinking = "no"
+    tools: Tools | None = None
+
+    @property
+    def sequences(self) -> int:
+        return len(self.requests) * self.requests[0].n
+
+    def numbered(self, first: int) -> list[Request]:
+        return [replace(each, id=first + index * each.n, group=first) for index, each in enumerate(self.requests)]
+
+
+def completion_job(body: CompletionBody, text: Text, info: EngineInfo) -> Job:
+    given = body.prompts()
+    if len(given) * body.n > MAX_SEQUENCES:
+        raise ApiError(400, f"The number of prompts times n may be {MAX_SEQUENCES} at most.", "prompt")
+    cap = text.defaults.get("max_new_tokens", COMPLETION_TOKENS) if body.max_tokens is None else body.max_tokens
+    answer = answer_grammar(body)
+    shared = _request(body, text, info, text.defaults, cap, serialised(answer) if answer else None)
+    scores = [count for count in (body.logprobs if body.echo else None, body.prompt_logprobs) if count is not None]
+    shared = replace(shared, logprobs=body.logprobs, prompt_logprobs=max(scores, default=None))
+    requests = []
+    for prompt in given:
+        if isinstance(prompt, str):
+            try:
+                prompt = text.tokenizer.encode(prompt, info.max_model_len, body.add_special_tokens)
+            except TooLong:
+                raise _too_long(info, "prompt") from None
+        requests.append(_with_prompt(shared, prompt, info, "prompt"))
+    if scores and sum(len(each.prompt) for each in requests) * body.n * (max(scores) + 1) > MAX_PROMPT_LOGPROBS:
+        message = f"The prompts' logprobs would be more than {MAX_PROMPT_LOGPROBS:,} values. Ask for fewer in one call."
+        raise ApiError(400, message, "logprobs")
+    return _job(body, text, requests)
+
+
+def chat_job(body: ChatBody, text: Text, info: EngineInfo, field: str = "messages") -> Job:
+    """`field` is what errors call the conversation."""
+    if body.top_logprobs and not body.logprobs:
+        raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
+    cap = body.max_completion_tokens or body.max_tokens or text.defaults.get("max_new_tokens", CHAT_TOKENS)
+    budget = body.thinking_token_budget
+    budget = EFFORT_BUDGETS.get(body.reasoning_effort or "") if budget is None else budget
+    budget = budget if budget is not None and 0 <= budget < min(cap, info.max_model_len) else None
+    tools, grammar = _tools_and_grammar(body, text, answer_grammar(body))
+    guided = grammar is not None or budget is not None
+    try:
+        prompt = chat_prompt(text, body, info.max_model_len, field, open_thought=guided)
+    except TooLong:
+        raise _too_long(info, field) from None
+
+    request = _request(body, text, info, text.chat_defaults[prompt.thinking != "no"], cap, grammar)
+    if body.tools and body.tool_choice == "none" and (opening := text.tokenizer.added.get("<tool_call>")):
+        request.sampling.logit_bias[opening] = BAN
+    request = replace(
+        _with_prompt(request, prompt.tokens, info, field),
+        logprobs=body.top_logprobs if body.logprobs else None,
+        thought=_thought(text, budget) if guided and prompt.thinking != "no" else None,
+        hints=prompt.hints,
+    )
+    job = _job(body, text, [request])
+    hidden = job.hidden - {text.tokenizer.added.get(tag) for tag in MARKUP}
+    return replace(job, hidden=hidden, chat=True, thinking=prompt.thinking, tools=tools)
+
+
+def _tools_and_grammar(body: ChatBody, text: Text, answer: Grammar | None) -> tuple[Tools | None, str | None]:
+    choice, offered = body.tool_choice, {tool.function.name: tool.function for tool in body.tools}
+    plain = serialised(answer) if answer else None
+    if choice == "none" or (choice == "auto" and not offered):
+        return None, plain
+    required, several, names = choice == "required", body.parallel_tool_calls, list(offered)
+    if isinstance(choice, NamedTool):
+        required, several, names = True, False, [choice.function.name]
+    elif isinstance(choice, AllowedTools):
+        required = choice.allowed_tools.mode == "required"
+        names = list(dict.fromkeys(tool.function.name for tool in choice.allowed_tools.tools))
+    if not names or not offered.keys() >= set(names):
+        raise ApiError(400, "tool_choice asks for a tool that is not in tools.", "tool_choice")
+    form = text.template and text.template.call_form
+    if not form:
+        raise ApiError(400, "This model's chat template has no form of tool call that the server reads.", "tools")
+    functions = [offered[name] for name in names]
+    tools = Tools(form, {function.name: function.parameters for function in functions}, several)
+    if choice == "auto" and answer is None and not any(function.strict for function in functions):
+        return tools, None
+    return tools, calls_grammar(form, functions, required, several, answer)
+
+
+def _thought(text: Text, budget: int | None) -> Thought:
+    end = text.tokenizer.added.get("</think>")
+    if end is None:
+        message = "This tokenizer has no </think> token, so a budget or a grammar needs thinking turned off."
+        raise ApiError(400, message, "chat_template_kwargs")
+    return Thought(end, text.tokenizer.encode("\n</think>\n\n", 64), budget)
+
+
+def _request(
+    body: Generation, text: Text, info: EngineInfo, defaults: dict[str, Any], cap: int, grammar: str | None
+) -> Request:
+    """All but the prompt."""
+    check_tokens(list(body.logit_bias), info, "logit_bias")
+    check_tokens(body.stop_token_ids, info, "stop_token_ids")
+    if body.min_tokens > cap:
+        raise ApiError(400, f"min_tokens is more than max_tokens, which is {cap}.", "min_tokens")
+    ends = [] if body.ignore_eos else [token for token in text.end_tokens if token < info.vocab_size]
+    if grammar is not None and not (ends and text.tokenizer.present):
+        raise ApiError(400, "A grammar needs a tokenizer, and an end token that is not ignored.", "ignore_eos")
+
+    given = {name: getattr(body, name) for name in SamplingFields.model_fields}
+    settings = {name: defaults.get(name) if value is None else value for name, value in given.items()}
+    sampling = Sampling(
+        **{name: value for name, value in settings.items() if value is not None},
+        seed=None if body.seed is None else body.seed % 2**64,
+        logit_bias=dict(body.logit_bias),
+    )
+    if sampling.temperature < GREEDY_BELOW or sampling.top_p < GREEDY_BELOW:
+        sampling = replace(sampling, temperature=0.0, top_p=1.0)
+    if not 0 <= sampling.top_k < info.vocab_size:
+        sampling = replace(sampling, top_k=0)
+    return Request(
+        id=0,
+        prompt=[],
+        max_tokens=cap,
+        sampling=sampling,
+        n=body.n,
+        stop_tokens=sorted({*ends, *body.stop_token_ids}),
+        min_tokens=body.min_tokens,
+        grammar=grammar,
+        priority=body.priority,
+        cache_salt=body.cache_salt,
+    )
+
+
+def _with_prompt(request: Request, prompt: list[int], info: EngineInfo, field: str) -> Request:
+    room = info.max_model_len - len(prompt)
+    if not prompt:
+        raise ApiError(400, f"{field} is empty.", field)
+    if room < min(request.max_tokens, 1):
+        raise _too_long(info, field, len(prompt))
+    check_tokens(prompt, info, field)
+    return replace(
+        request, prompt=prompt, max_tokens=min(request.max_tokens, room), min_tokens=min(request.min_tokens, room)
+    )
+
+
+def _job(body: Generation, text: Text, requests: list[Request]) -> Job:
+    stop = [each for each in ([body.stop] if isinstance(body.stop, str) else body.stop) if each]
+    hidden = text.tokenizer.special if body.skip_special_tokens else frozenset()
+    return Job(requests, stop, body.include_stop_str_in_output, hidden)
+
+
+def check_tokens(tokens: list[int], info: EngineInfo, field: str) -> None:
+    if (highest := max(tokens, default=0)) >= info.vocab_size:
+        message = f"{field} holds the token id {str(highest)[:20]}, but this model's ids end at {info.vocab_size - 1}."
+        raise ApiError(400, message, field)
+
+
+def _too_long(info: EngineInfo, field: str, length: int | None = None) -> ApiError:
+    size = f"has {length} tokens, which leaves no room for a reply" if length else "is far longer than that"
+    message = f"This model's maximum context length is {info.max_model_len} tokens, but the prompt {size}. Shorten it."
+    return ApiError(400, message, field, "context_length_exceeded")

@@ -1,0 +1,1 @@
+"""The bodies of requests, as pydantic models, and the limits on them."""

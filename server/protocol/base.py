@@ -1,0 +1,95 @@
+"""How a body is read, what all bodies share, and the limits on them."""
+
+import json
+from typing import Annotated, Any, ClassVar, TypeVar
+
+import msgspec
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictInt, ValidationError, model_validator
+
+from pagemill.server.errors import ApiError
+
+MAX_CHOICES = 128  # n
+MAX_SEQUENCES = 4096  # prompts times n
+MAX_MESSAGES = 16384
+MAX_TOOLS = 1024
+MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
+MAX_LISTED_TOKENS = 1024  # in stop_token_ids, and in logit_bias
+MAX_SCHEMA_DEPTH = 64  # of JSON objects and lists
+MAX_GRAMMAR_BYTES = 2**21
+MAX_PROMPT_LOGPROBS = 2**21  # values in one reply, alternatives included
+MAX_TOKENIZED = 2**20  # tokens in /tokenize and /detokenize
+
+
+class Body(BaseModel):
+    """`null` means absent, and an unknown field is ignored."""
+
+    model_config = ConfigDict(allow_inf_nan=False, populate_by_name=True)
+    # Fields that other servers know and that cannot be honoured here, each with the values that ask for nothing.
+    UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        data = {key: value for key, value in data.items() if value is not None}
+        for field in data.keys() & cls.UNSUPPORTED.keys():
+            if data[field] not in cls.UNSUPPORTED[field]:
+                raise ApiError(400, f"{field} is not supported by this server. Leave it out.", field, "unsupported")
+        return data
+
+
+class ModelBody(Body):
+    model: str = Field("", description="May be left out.")
+
+
+def _shallow(schema: Any) -> Any:
+    level = [schema]
+    for _ in range(MAX_SCHEMA_DEPTH + 1):
+        nests = [each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list)]
+        if not nests:
+            return schema
+        level = [item for nest in nests for item in nest]
+    raise ValueError(f"is nested more than {MAX_SCHEMA_DEPTH} levels deep")
+
+
+JsonObject = Annotated[dict[str, Any], AfterValidator(_shallow)]
+TokenId = Annotated[StrictInt, Field(ge=0, lt=2**31)]
+TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
+B = TypeVar("B", bound=Body)
+
+
+def read_json(source: bytes | str) -> Any:
+    """Also takes a byte-order mark, UTF-16, and half a surrogate pair, which a cut emoji leaves in JavaScript."""
+    try:
+        try:
+            return msgspec.json.decode(source)
+        except (msgspec.DecodeError, UnicodeError):
+            text = json.dumps(json.loads(source), ensure_ascii=False, allow_nan=False)
+            return json.loads(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+
+
+def parse(kind: type[B], data: Any) -> B:
+    if not isinstance(data, dict):
+        raise ApiError(400, "The body must be a JSON object.")
+    try:
+        return kind.model_validate(data)
+    except ValidationError as error:
+        # Each branch of a union reports a problem. The one that got furthest into the data is the one that was meant.
+        problems = [(_path(data, problem), problem) for problem in error.errors(include_url=False)[:32]]
+        path, problem = max(problems, key=lambda each: (len(each[0]), not each[1]["type"].endswith("_type")))
+        place = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:64]}" for step in path).lstrip(".")
+        message = problem["msg"].removeprefix("Value error, ")
+        raise ApiError(400, f"{place}: {message}" if place else message, place or None) from None
+
+
+def _path(data: Any, problem: Any) -> list[str | int]:
+    """pydantic's location, without the names that it gives to the branches of unions."""
+    path = []
+    for step in problem["loc"]:
+        if (isinstance(data, dict) and step in data) or (isinstance(data, list) and isinstance(step, int)):
+            data = data[step]
+            path.append(step)
+    return [*path, problem["loc"][-1]] if problem["type"] == "missing" else path

@@ -1,0 +1,39 @@
+"""The bodies of /v1/completions, /tokenize and /detokenize."""
+
+from typing import Annotated, ClassVar
+
+from pydantic import Field
+
+from pagemill.engine.messages import MAX_TOP_LOGPROBS
+from pagemill.server.protocol.base import MAX_MESSAGES, MAX_SEQUENCES, MAX_TOKENIZED, ModelBody, TokenIds
+from pagemill.server.protocol.chat import Conversation, Message
+from pagemill.server.protocol.sampling import Generation
+
+
+class CompletionBody(Generation):
+    UNSUPPORTED: ClassVar = Generation.UNSUPPORTED | {"suffix": ("",), "prompt_embeds": ()}
+
+    prompt: str | TokenIds | Annotated[list[str | TokenIds], Field(max_length=MAX_SEQUENCES, fail_fast=True)]
+    max_tokens: int | None = Field(None, ge=0, description="0 only scores the prompt.")
+    echo: bool = False
+    logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+    prompt_logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+    add_special_tokens: bool = True
+
+    def prompts(self) -> list[str | list[int]]:
+        prompt = self.prompt
+        single = isinstance(prompt, str) or not prompt or isinstance(prompt[0], int)
+        return [prompt] if single else prompt  # type: ignore[list-item, return-value]
+
+
+class TokenizeBody(ModelBody, Conversation):
+    """Either a prompt or messages."""
+
+    prompt: str | None = None
+    messages: list[Message] = Field([], max_length=MAX_MESSAGES, fail_fast=True)
+    add_special_tokens: bool = Field(True, description="For a prompt. A chat template writes its own.")
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(ModelBody):
+    tokens: TokenIds = Field(max_length=MAX_TOKENIZED)

@@ -1,0 +1,195 @@
+"""The body of /v1/responses, and its translation into a chat."""
+
+import logging
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import ConfigDict, Field
+
+from pagemill.server.errors import ApiError
+from pagemill.server.protocol.base import MAX_MESSAGES, MAX_TOOLS, Body, JsonObject, parse
+from pagemill.server.protocol.chat import ChatBody, Effort, Parts, ToolName
+from pagemill.server.protocol.sampling import Generation
+
+log = logging.getLogger("pagemill")
+
+CUSTOM_PARAMETERS = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+
+
+class Item(Body):
+    """A message, a thought, a call or a call's output. Items of hosted tools are passed over."""
+
+    type: str = "message"
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    content: str | Parts = ""
+    summary: Parts = []
+    call_id: str = ""
+    name: str = ""
+    namespace: str | None = None
+    arguments: str | JsonObject = ""
+    input: str = ""
+    output: Annotated[str | Parts | JsonObject, Field(union_mode="left_to_right")] = ""
+
+
+class FlatTool(Body):
+    """Only `function` and `custom` tools reach the model."""
+
+    model_config = ConfigDict(extra="allow")
+
+    type: str
+    name: ToolName | None = None
+    description: str | None = None
+    parameters: JsonObject | None = None
+    strict: bool | None = None
+    format: JsonObject | None = None
+
+
+class ToolOrNamespace(FlatTool):
+    tools: list[FlatTool] | None = Field(None, max_length=MAX_TOOLS)
+
+
+class ToolChoice(Body):
+    type: Literal["function", "custom", "allowed_tools"]
+    name: str | None = None
+    mode: Literal["auto", "required"] | None = None
+    tools: list[FlatTool] | None = Field(None, max_length=MAX_TOOLS)
+
+
+class Reasoning(Body):
+    effort: Effort | None = None
+
+
+class Format(Body):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    name: str | None = None
+    json_schema: JsonObject | None = Field(None, alias="schema")
+    strict: bool | None = None
+
+
+class TextOptions(Body):
+    format: Format = Format()
+
+
+@dataclass(frozen=True)
+class Offered:
+    """A tool as the client knows it."""
+
+    name: str
+    namespace: str | None
+    tool: FlatTool
+
+
+class ResponsesBody(Generation):
+    UNSUPPORTED: ClassVar = Generation.UNSUPPORTED | {
+        **dict.fromkeys(("store", "background", "return_token_ids"), (False,)),
+        **dict.fromkeys(("previous_response_id", "conversation", "prompt", "moderation"), ()),
+        "context_management": ([],),
+        "top_logprobs": (0,),
+        "n": (1,),
+    }
+
+    input: str | Annotated[list[Item], Field(max_length=MAX_MESSAGES, fail_fast=True)]
+    instructions: str | None = None
+    max_output_tokens: int | None = Field(None, ge=1)
+    tools: list[ToolOrNamespace] = Field([], max_length=MAX_TOOLS)
+    tool_choice: Literal["none", "auto", "required"] | ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    reasoning: Reasoning = Reasoning()
+    text: TextOptions = TextOptions()
+    include: list[str] = Field([], max_length=64)
+    metadata: JsonObject = {}
+    chat_template_kwargs: JsonObject = {}
+    thinking_token_budget: int | None = Field(None, ge=-1)
+
+    def offered(self) -> dict[str, Offered]:
+        """By the name that the model is shown."""
+        offered = {}
+        for entry in self.tools:
+            namespace = entry.name if entry.type == "namespace" else None
+            for tool in (entry.tools or []) if namespace else [entry]:
+                if tool.type in ("function", "custom"):
+                    if not tool.name:
+                        raise ApiError(400, f"tools: a {tool.type} tool needs a name.", "tools")
+                    offered[_full_name(tool.name, namespace)] = Offered(tool.name, namespace, tool)
+        return offered
+
+    def as_chat(self) -> ChatBody:
+        if "message.output_text.logprobs" in self.include:
+            raise ApiError(400, "include: logprobs are given by /v1/chat/completions only.", "include", "unsupported")
+        if hosted := sorted({tool.type[:40] for tool in self.tools} - {"function", "custom", "namespace"}):
+            log.info("Hosted tools are not run here, and were skipped: %a", hosted[:8])
+        fields = {name: getattr(self, name) for name in Generation.model_fields.keys() & self.model_fields_set}
+        if (wanted := self.text.format).type != "text":
+            schema = None if wanted.json_schema is None else {"schema": wanted.json_schema}
+            fields["response_format"] = {"type": wanted.type, "json_schema": schema}
+        return parse(
+            ChatBody,
+            fields
+            | {
+                "messages": self._messages(),
+                "tools": [_function(name, offered.tool) for name, offered in self.offered().items()],
+                "tool_choice": self._tool_choice(),
+                "parallel_tool_calls": self.parallel_tool_calls,
+                "max_tokens": self.max_output_tokens,
+                "reasoning_effort": self.reasoning.effort,
+                "chat_template_kwargs": self.chat_template_kwargs,
+                "thinking_token_budget": self.thinking_token_budget,
+            },
+        )
+
+    def _tool_choice(self) -> Any:
+        choice = self.tool_choice
+        if isinstance(choice, str):
+            return choice
+        if choice.type != "allowed_tools":
+            return {"function": {"name": choice.name or ""}}
+        allowed = [{"function": {"name": tool.name}} for tool in choice.tools or [] if tool.name]
+        return {"type": "allowed_tools", "allowed_tools": {"mode": choice.mode, "tools": allowed}}
+
+    def _messages(self) -> list[dict[str, Any]]:
+        """One reply of the model comes back as several items: a thought, a text and calls. They become one message."""
+        messages: list[dict[str, Any]] = [{"role": "system", "content": self.instructions}] if self.instructions else []
+
+        def turn(*later_keys: str) -> dict[str, Any]:
+            if not messages or messages[-1]["role"] != "assistant" or any(key in messages[-1] for key in later_keys):
+                messages.append({"role": "assistant"})
+            return messages[-1]
+
+        items = [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+        for index, item in enumerate(items):
+            if item.type == "message" and item.role == "assistant":
+                turn("content")["content"] = item.content
+            elif item.type == "message" and item.role:
+                messages.append({"role": item.role, "content": item.content})
+            elif item.type == "reasoning":
+                parts = item.content or item.summary
+                thought = parts if isinstance(parts, str) else "\n".join(part.text or "" for part in parts)
+                turn("reasoning", "content", "tool_calls")["reasoning"] = thought
+            elif item.type in ("function_call", "custom_tool_call"):
+                arguments = item.arguments if item.type == "function_call" else {"input": item.input}
+                function = {"name": _full_name(item.name, item.namespace), "arguments": arguments}
+                turn().setdefault("tool_calls", []).append({"id": item.call_id, "function": function})
+            elif item.type in ("function_call_output", "custom_tool_call_output"):
+                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": item.output})
+            elif item.type == "message":
+                raise ApiError(400, f"input[{index}].role: a message needs a role.", f"input[{index}].role")
+            elif not item.type.endswith(("_call", "_output")) and not item.type.startswith("mcp_"):
+                message = f"input[{index}]: an item of type {item.type[:40]!r} cannot be read. Nothing is stored here."
+                raise ApiError(400, message, f"input[{index}].type")
+        if not messages:
+            raise ApiError(400, "input is empty.", "input")
+        return messages
+
+
+def _full_name(name: str, namespace: str | None) -> str:
+    return f"{namespace}.{name}" if namespace else name
+
+
+def _function(name: str, tool: FlatTool) -> dict[str, Any]:
+    description, parameters = tool.description, tool.parameters
+    if tool.type == "custom":
+        parameters = CUSTOM_PARAMETERS
+        if grammar := (tool.format or {}).get("definition"):
+            description = f"{description or ''}\n\nThe input follows this grammar:\n{grammar}".lstrip()
+    function = {"name": name, "description": description, "parameters": parameters, "strict": tool.strict or None}
+    return {"type": "function", "function": function}

@@ -1,0 +1,111 @@
+"""The fields that every generating route takes."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from pagemill.server.protocol.base import (
+    MAX_CHOICES,
+    MAX_LISTED_TOKENS,
+    MAX_STOP_LENGTH,
+    MAX_STOPS,
+    Body,
+    JsonObject,
+    ModelBody,
+    TokenId,
+    read_json,
+)
+
+
+class SamplingFields(Body):
+    temperature: float | None = Field(None, ge=0, le=100)
+    top_p: float | None = Field(None, ge=0, le=1)
+    top_k: int | None = Field(None, ge=-1, description="0 and -1 turn it off.")
+    min_p: float | None = Field(None, ge=0, le=1)
+    presence_penalty: float | None = Field(None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+
+
+class SamplingDefaults(SamplingFields):
+    """What the operator and `generation_config.json` may set."""
+
+    max_new_tokens: int | None = Field(None, ge=1)
+
+
+class NamedSchema(Body):
+    json_schema: JsonObject = Field({"type": "object"}, alias="schema")
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    @model_validator(mode="after")
+    def _has_schema(self) -> Self:
+        if self.type == "json_schema" and self.json_schema is None:
+            raise ValueError("the type json_schema needs the field json_schema")
+        return self
+
+
+class StructuredOutputs(Body):
+    """Exactly one of these."""
+
+    UNSUPPORTED: ClassVar = {"structural_tag": (), "whitespace_pattern": (), "disable_additional_properties": (False,)}
+
+    json_schema: JsonObject | None = Field(None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: list[str] | None = Field(None, min_length=1, fail_fast=True)
+    grammar: str | None = Field(None, description="Lark or GBNF.")
+
+    @field_validator("json_schema", mode="before")
+    @classmethod
+    def _from_text(cls, schema: Any) -> Any:
+        return read_json(schema) if isinstance(schema, str) else schema
+
+    @model_validator(mode="after")
+    def _only_one(self) -> Self:
+        given = (self.json_schema, self.json_object or None, self.regex, self.choice, self.grammar)
+        if sum(each is not None for each in given) != 1:
+            raise ValueError("give exactly one of json, json_object, regex, choice and grammar")
+        return self
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class Generation(ModelBody, SamplingFields):
+    UNSUPPORTED: ClassVar = {
+        "best_of": (1,),
+        "use_beam_search": (False,),
+        "truncate_prompt_tokens": (),
+        "allowed_token_ids": (),
+        "bad_words": ([],),
+        "logits_processors": ([],),
+        **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
+    }
+
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    seed: int | None = None
+    logit_bias: dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]] = Field(
+        {}, max_length=MAX_LISTED_TOKENS
+    )
+    min_tokens: int = Field(0, ge=0)
+    stop: (
+        Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
+        | Annotated[list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]], Field(max_length=MAX_STOPS)]
+    ) = []
+    stop_token_ids: list[TokenId] = Field([], max_length=MAX_LISTED_TOKENS)
+    include_stop_str_in_output: bool = False
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    return_token_ids: bool = False
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    cache_salt: str = Field("", max_length=1024, description="Only requests with the same salt share cached prefixes.")
+    priority: int = Field(0, ge=-(2**63), lt=2**63, description="Lower runs first.")

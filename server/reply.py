@@ -1,0 +1,163 @@
+"""Reads the engine's outputs for one job as text, thoughts and tool calls. Serves streamed and whole replies."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from pagemill.engine.messages import Logprob, Output, Request
+from pagemill.server.chat.parser import ReplyParser
+from pagemill.server.chat.scanner import Piece, joined
+from pagemill.server.errors import ApiError
+from pagemill.server.jobs import Job
+from pagemill.server.stops import StopStrings
+from pagemill.server.tokenizer import Detokenizer, Tokenizer
+
+
+@dataclass(slots=True)
+class Delta:
+    """What was added to one choice. A whole choice is the sum of its deltas."""
+
+    index: int
+    first: bool = True
+    pieces: list[Piece] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)
+    finish: str | None = None  # "stop", "length" or "tool_calls"
+
+    def extend(self, later: "Delta") -> None:
+        self.pieces += later.pieces
+        self.tokens += later.tokens
+        self.logprobs += later.logprobs
+        self.finish = later.finish
+
+    def text(self, kind: str = "content") -> str:
+        return "".join([text for each, text in self.pieces if each == kind])
+
+    def calls(self) -> list[tuple[str, str]]:
+        """Of a whole choice: each tool's name and its arguments."""
+        calls: list[tuple[str, str]] = []
+        for kind, text in joined(self.pieces):
+            if kind == "call":
+                calls.append((text, ""))
+            elif kind == "arguments":
+                calls[-1] = (calls[-1][0], text)
+        return calls
+
+
+class Reply:
+    def __init__(self, job: Job, tokenizer: Tokenizer, first_id: int, end_early: Callable[[int], None]) -> None:
+        """`end_early` gets the id of a sequence that the engine would go on with, such as one at a stop string."""
+        self.job = job
+        self.n = job.requests[0].n
+        self.prompt_logprobs: list[list[Logprob]] = [[] for _ in job.requests]  # from each prompt's second token on
+        self._first_id = first_id
+        self._end_early = end_early
+        self._prompt_tokens = sum(len(request.prompt) for request in job.requests)
+        self._cached = [0] * len(job.requests)
+        self._tokens = self._thought_tokens = 0
+        self._early: list[Output] = []  # of choices whose prompt has not been scored to its end
+        self._choices = [
+            _Choice(index, job, job.requests[index // self.n], tokenizer) for index in range(job.sequences)
+        ]
+
+    def take(self, output: Output) -> list[Delta]:
+        """Raises ApiError if the sequence failed."""
+        index = output.id - self._first_id
+        choice = self._choices[index]
+        if choice.finished:
+            return []
+        if output.finish == "error":
+            message = output.error or "The engine failed on this request."
+            raise ApiError(400 if "grammar" in message else 500, message)
+        prompt = index // self.n
+        if output.cached_tokens and index % self.n == 0:
+            self._cached[prompt] = output.cached_tokens
+        if choice.request.prompt_logprobs is None:
+            return self._read(choice, output)
+        self.prompt_logprobs[prompt] += output.prompt_logprobs or ()
+        waiting, self._early, deltas = [*self._early, output], [], []
+        for each in waiting:
+            choice = self._choices[each.id - self._first_id]
+            if len(self.prompt_logprobs[choice.index // self.n]) >= len(choice.request.prompt) - 1:
+                deltas += self._read(choice, each)
+            elif each.tokens or each.finish:
+                self._early.append(each)
+        return deltas
+
+    def usage(self) -> dict[str, Any]:
+        return {
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": self._tokens,
+            "total_tokens": self._prompt_tokens + self._tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(self._cached)},
+            "completion_tokens_details": {"reasoning_tokens": self._thought_tokens},
+        }
+
+    def _read(self, choice: "_Choice", output: Output) -> list[Delta]:
+        if choice.finished or not (output.tokens or output.finish):
+            return []
+        before = choice.thought_tokens
+        delta = choice.read(output)
+        self._tokens += len(delta.tokens)
+        self._thought_tokens += choice.thought_tokens - before
+        if delta.finish and not output.finish:
+            self._end_early(output.id)
+        return [delta]
+
+
+class _Choice:
+    """Reads a token at a time, so that the result is the same however many tokens a step brings."""
+
+    def __init__(self, index: int, job: Job, request: Request, tokenizer: Tokenizer) -> None:
+        self.index, self.request = index, request
+        self.finished = False
+        self.thought_tokens = 0
+        self._count = 0
+        self._show_stop = job.include_stop
+        self._detokenizer = Detokenizer(tokenizer, job.hidden, at_start=job.chat)
+        self._parser = ReplyParser(job.thinking, job.tools)
+        self._stops = StopStrings(job.stop, job.include_stop) if job.stop else None
+
+    def read(self, output: Output) -> Delta:
+        parser, stops, before = self._parser, self._stops, self._count
+        pieces: list[Piece] = []
+        finish: str | None = output.finish
+        stop_at = before + len(output.tokens) if finish == "stop" and not self._show_stop else None
+        for token in output.tokens:
+            self._count += 1
+            if self._count != stop_at:
+                self.thought_tokens += parser.thinking
+                new = parser.feed(self._detokenizer.push(token))
+                pieces += self._until_stop(new, stops) if stops else new
+                if parser.done or (stops and stops.found):
+                    finish = "stop"
+                    break
+        if finish:
+            self.finished = True
+            finish = self._finish(finish, pieces)
+        taken = self._count - before
+        logprobs = output.logprobs[:taken] if output.logprobs else []
+        return Delta(self.index, not before, pieces, output.tokens[:taken], logprobs, finish)
+
+    def _finish(self, finish: str, pieces: list[Piece]) -> str:
+        parser, stops = self._parser, self._stops
+        if not (stops and stops.found):
+            rest = parser.feed(self._detokenizer.flush()) + parser.finish(complete=finish == "stop")
+            pieces += self._until_stop(rest, stops) if stops else rest
+        if stops and (held := stops.flush()):
+            pieces.append(("content", held))
+        return "tool_calls" if finish == "stop" and parser.calls else finish
+
+    def _until_stop(self, pieces: list[Piece], stops: StopStrings) -> list[Piece]:
+        """Stop strings apply to the answer's text alone."""
+        if self._count <= self.request.min_tokens:
+            return pieces
+        passed: list[Piece] = []
+        for kind, text in pieces:
+            if said := stops.push(text) if kind == "content" else stops.flush():
+                passed.append(("content", said))
+            if stops.found:
+                break
+            if kind != "content":
+                passed.append((kind, text))
+        return passed

@@ -1,0 +1,9 @@
+"""The API's routes. Their handlers read `text`, `link`, `settings` and `model_names` from the app's state."""
+
+from fastapi import APIRouter
+
+from pagemill.server.routes import chat, completions, models, responses, tokens
+
+router = APIRouter()
+for module in (chat, completions, responses, models, tokens):
+    router.include_router(module.router)

@@ -1,0 +1,80 @@
+"""/v1/chat/completions."""
+
+import secrets
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+
+from pagemill.server.chat.scanner import joined
+from pagemill.server.jobs import chat_job
+from pagemill.server.protocol.chat import ChatBody
+from pagemill.server.reply import Delta, Reply
+from pagemill.server.routes.bodies import described, prepare
+from pagemill.server.routes.choices import ChoicesWriter
+from pagemill.server.routes.logprobs import chat_logprobs
+from pagemill.server.routes.serving import respond
+from pagemill.server.tokenizer import Tokenizer
+
+router = APIRouter()
+
+
+@router.post("/v1/chat/completions", openapi_extra=described(ChatBody))
+async def chat_completions(http: Request) -> Response:
+    body, job = await prepare(http, ChatBody, chat_job)
+    return await respond(http, job, body.stream, lambda reply: ChatWriter(body, reply, http.app.state.text.tokenizer))
+
+
+class ChatWriter(ChoicesWriter):
+    def __init__(self, body: ChatBody, reply: Reply, tokenizer: Tokenizer) -> None:
+        super().__init__(body, reply, "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion")
+        self._body, self._tokenizer = body, tokenizer
+        self._calls = [0] * body.n  # begun so far, in each choice
+
+    def choice(self, delta: Delta) -> dict[str, Any]:
+        body = self._body
+        choice = {
+            "index": delta.index,
+            "delta" if body.stream else "message": self._delta(delta) if body.stream else message(delta),
+            "logprobs": chat_logprobs(self._tokenizer, delta.tokens, delta.logprobs) if body.logprobs else None,
+            "finish_reason": delta.finish,
+        }
+        if body.return_token_ids:
+            choice["token_ids"] = delta.tokens
+        return choice
+
+    def about_prompt(self) -> dict[str, Any]:
+        return {"prompt_token_ids": self.reply.job.requests[0].prompt} if self._body.return_token_ids else {}
+
+    def _delta(self, delta: Delta) -> dict[str, Any]:
+        worded: dict[str, Any] = {"role": "assistant", "content": ""} if delta.first else {}
+        for kind, text in delta.pieces if len(delta.pieces) < 2 else joined(delta.pieces):
+            if kind == "content":
+                worded["content"] = worded.get("content", "") + text
+            elif kind == "reasoning":
+                worded["reasoning_content"] = worded["reasoning"] = text
+            elif kind == "call":
+                worded.setdefault("tool_calls", []).append({"index": self._calls[delta.index], **_call(text, "")})
+                self._calls[delta.index] += 1
+            else:
+                calls = worded.setdefault("tool_calls", [{"index": self._calls[delta.index] - 1, "function": {}}])
+                calls[-1]["function"]["arguments"] = text
+        return worded
+
+
+def message(choice: Delta) -> dict[str, Any]:
+    calls, reasoning = choice.calls(), choice.text("reasoning") or None
+    worded = {
+        "role": "assistant",
+        "content": choice.text() or (None if calls else ""),
+        "reasoning_content": reasoning,
+        "reasoning": reasoning,
+    }
+    return worded | {"tool_calls": [_call(*call) for call in calls]} if calls else worded
+
+
+def _call(name: str, arguments: str) -> dict[str, Any]:
+    return {
+        "id": f"call_{secrets.token_hex(12)}",
+        "type": "function",
+        "function": {"name": name, "arguments": arguments},
+    }

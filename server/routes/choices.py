@@ -1,0 +1,43 @@
+"""What chat and completions word alike: a list of choices in an envelope, with usage."""
+
+import secrets
+import time
+from abc import abstractmethod
+from typing import Any
+
+from pagemill.server.protocol.sampling import Generation
+from pagemill.server.reply import Delta, Reply
+from pagemill.server.routes.serving import Writer, encode
+
+
+class ChoicesWriter(Writer):
+    def __init__(self, body: Generation, reply: Reply, prefix: str, kind: str) -> None:
+        self.reply = reply
+        self._options = body.stream_options
+        self._envelope = {
+            "id": f"{prefix}-{secrets.token_hex(16)}",
+            "object": kind,
+            "created": int(time.time()),
+            "model": body.model,
+        }
+        self._head = b'data: %b,"choices":[' % encode(self._envelope)[:-1]  # the same in every event, so encoded once
+
+    @abstractmethod
+    def choice(self, delta: Delta) -> dict[str, Any]: ...
+
+    def about_prompt(self) -> dict[str, Any]:
+        """Further fields of the whole reply, and of each choice's first event."""
+        return {}
+
+    def whole(self, choices: list[Delta]) -> Any:
+        worded = [self.choice(choice) for choice in choices]
+        return self._envelope | {"choices": worded, "usage": self.reply.usage()} | self.about_prompt()
+
+    def events(self, delta: Delta) -> bytes:
+        extra = self.about_prompt() if delta.first else {}
+        if self._options.continuous_usage_stats:
+            extra["usage"] = self.reply.usage()
+        return b"%b%b]%b\n\n" % (self._head, encode(self.choice(delta)), b"," + encode(extra)[1:] if extra else b"}")
+
+    def closing(self) -> bytes:
+        return b'%b],"usage":%b}\n\n' % (self._head, encode(self.reply.usage())) if self._options.include_usage else b""

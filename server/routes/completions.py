@@ -1,0 +1,58 @@
+"""/v1/completions."""
+
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+
+from pagemill.server.jobs import completion_job
+from pagemill.server.protocol.completions import CompletionBody
+from pagemill.server.reply import Delta, Reply
+from pagemill.server.routes.bodies import described, prepare
+from pagemill.server.routes.choices import ChoicesWriter
+from pagemill.server.routes.logprobs import CompletionLogprobs, prompt_logprobs
+from pagemill.server.routes.serving import respond
+from pagemill.server.tokenizer import Tokenizer
+
+router = APIRouter()
+
+
+@router.post("/v1/completions", openapi_extra=described(CompletionBody))
+async def completions(http: Request) -> Response:
+    body, job = await prepare(http, CompletionBody, completion_job)
+    tokenizer = http.app.state.text.tokenizer
+    return await respond(http, job, body.stream, lambda reply: CompletionWriter(body, reply, tokenizer))
+
+
+class CompletionWriter(ChoicesWriter):
+    def __init__(self, body: CompletionBody, reply: Reply, tokenizer: Tokenizer) -> None:
+        super().__init__(body, reply, "cmpl", "text_completion")
+        self._body, self._tokenizer = body, tokenizer
+        self._logprobs: dict[int, CompletionLogprobs] = {}
+
+    def choice(self, delta: Delta) -> dict[str, Any]:
+        body = self._body
+        choice = {"index": delta.index, "text": delta.text(), "logprobs": None, "finish_reason": delta.finish}
+        if body.return_token_ids:
+            choice["token_ids"] = delta.tokens
+        if delta.first:
+            self._start(delta, choice)
+        elif body.logprobs is not None:
+            choice["logprobs"] = self._logprobs[delta.index].next(delta.tokens, delta.logprobs, 0)
+        return choice
+
+    def _start(self, delta: Delta, choice: dict[str, Any]) -> None:
+        """Adds all that concerns the prompt."""
+        body, tokenizer, job = self._body, self._tokenizer, self.reply.job
+        index = delta.index // body.n
+        prompt, scores = job.requests[index].prompt, self.reply.prompt_logprobs[index]
+        if body.echo:
+            given = body.prompts()[index]
+            choice["text"] = (given if isinstance(given, str) else tokenizer.decode(prompt)) + choice["text"]
+        if body.return_token_ids:
+            choice["prompt_token_ids"] = prompt
+        if body.prompt_logprobs is not None:
+            choice["prompt_logprobs"] = prompt_logprobs(tokenizer, prompt, scores, body.prompt_logprobs)
+        if body.logprobs is not None:
+            logprobs = self._logprobs[delta.index] = CompletionLogprobs(tokenizer, job.hidden, body.logprobs)
+            echoed, echoed_scores = (prompt, [None, *scores]) if body.echo else ([], [])
+            choice["logprobs"] = logprobs.next(echoed + delta.tokens, [*echoed_scores, *delta.logprobs], len(echoed))

@@ -1,0 +1,68 @@
+"""Logprobs in their three wordings: chat's, completions', and vLLM's `prompt_logprobs`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pagemill.engine.messages import Logprob
+from pagemill.server.tokenizer import Detokenizer, Tokenizer
+
+FLOOR = -9999.0  # JSON has no infinity; OpenAI writes this
+
+
+def chat_logprobs(tokenizer: Tokenizer, tokens: list[int], logprobs: list[Logprob]) -> dict[str, Any]:
+    def entry(token: int, value: float) -> dict[str, Any]:
+        return {"token": tokenizer.label(token), "logprob": max(value, FLOOR), "bytes": list(tokenizer.bytes_of(token))}
+
+    content = [
+        entry(token, logprob.value) | {"top_logprobs": list(map(entry, logprob.top_tokens, logprob.top_values))}
+        for token, logprob in zip(tokens, logprobs)
+    ]
+    return {"content": content, "refusal": None}
+
+
+class CompletionLogprobs:
+    """Of one choice. Keeps count of where each token starts in the text."""
+
+    def __init__(self, tokenizer: Tokenizer, hidden: frozenset[int], alternatives: int) -> None:
+        self._label = tokenizer.label
+        self._detokenizer = Detokenizer(tokenizer)
+        self._hidden = hidden
+        self._alternatives = alternatives
+        self._offset = 0
+
+    def next(self, tokens: list[int], logprobs: Sequence[Logprob | None], echoed: int) -> dict[str, Any]:
+        """The first `echoed` tokens are the prompt's, whose special tokens are always shown."""
+        offsets = []
+        for index, token in enumerate(tokens):
+            offsets.append(self._offset)
+            if index < echoed or token not in self._hidden:
+                self._offset += len(self._detokenizer.push(token))
+        return {
+            "tokens": list(map(self._label, tokens)),
+            "token_logprobs": [logprob and max(logprob.value, FLOOR) for logprob in logprobs],
+            "top_logprobs": [logprob and self._top(token, logprob) for token, logprob in zip(tokens, logprobs)],
+            "text_offset": offsets,
+        }
+
+    def _top(self, token: int, logprob: Logprob) -> dict[str, float]:
+        top: dict[str, float] = {}
+        for each, value in _best_and_own(token, logprob, self._alternatives):
+            top.setdefault(self._label(each), max(value, FLOOR))
+        return top
+
+
+def prompt_logprobs(tokenizer: Tokenizer, prompt: list[int], logprobs: list[Logprob], alternatives: int) -> list[Any]:
+    def position(token: int, logprob: Logprob) -> dict[int, Any]:
+        entries: dict[int, Any] = {}
+        for rank, (each, value) in enumerate(_best_and_own(token, logprob, alternatives), 1):
+            known = rank if rank <= alternatives else None
+            entries.setdefault(
+                each, {"logprob": max(value, FLOOR), "rank": known, "decoded_token": tokenizer.label(each)}
+            )
+        return entries
+
+    return [None, *map(position, prompt[1:], logprobs)]
+
+
+def _best_and_own(token: int, logprob: Logprob, alternatives: int) -> list[tuple[int, float]]:
+    return [*zip(logprob.top_tokens[:alternatives], logprob.top_values), (token, logprob.value)]

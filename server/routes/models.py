@@ -1,0 +1,35 @@
+"""/v1/models."""
+
+import time
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from starlette.datastructures import State
+
+from pagemill.server.routes.bodies import served_name
+from pagemill.server.routes.serving import json_response
+
+router = APIRouter()
+_STARTED = int(time.time())
+
+
+@router.get("/v1/models")
+async def list_models(http: Request) -> Response:
+    state = http.app.state
+    return json_response({"object": "list", "data": [_card(name, state) for name in state.model_names]})
+
+
+@router.get("/v1/models/{model:path}")
+async def retrieve_model(http: Request, model: str) -> Response:
+    return json_response(_card(served_name(model, http.app.state), http.app.state))
+
+
+def _card(name: str, state: State) -> dict[str, Any]:
+    return {
+        "id": name,
+        "object": "model",
+        "created": _STARTED,
+        "owned_by": "pagemill",
+        "root": state.settings.model or state.model_names[0],  # load testers fetch the tokenizer from here
+        "max_model_len": state.link.info.max_model_len,
+    }

@@ -1,0 +1,137 @@
+"""Runs a job on the engine, and sends its reply whole or as server-sent events."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+from fastapi import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from pagemill.server.errors import ApiError
+from pagemill.server.jobs import Job
+from pagemill.server.link import EngineLink, Rerun, Stream
+from pagemill.server.reply import Delta, Reply
+from pagemill.server.tokenizer import Tokenizer
+
+KEEP_ALIVE_SECONDS = 15.0
+LARGE_REPLY_TOKENS = 512  # with logprobs, a reply of more tokens is written out in a thread
+_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
+
+encode = msgspec.json.Encoder().encode
+
+
+class Writer(ABC):
+    """One route's wording of a reply."""
+
+    @abstractmethod
+    def whole(self, choices: list[Delta]) -> Any: ...
+
+    @abstractmethod
+    def events(self, delta: Delta) -> bytes: ...
+
+    def opening(self) -> bytes:
+        return b""
+
+    @abstractmethod
+    def closing(self) -> bytes: ...
+
+    def failure(self, error: ApiError) -> bytes:
+        return event(error.body())
+
+
+def event(data: Any) -> bytes:
+    return b"data: %b\n\n" % encode(data)
+
+
+def json_response(data: Any) -> Response:
+    return Response(encode(data), media_type="application/json")
+
+
+async def respond(http: Request, job: Job, streamed: bool, writer_of: Callable[[Reply], Writer]) -> Response:
+    link, tokenizer = http.app.state.link, http.app.state.text.tokenizer
+    if streamed:
+        return _EventStream(link, job, tokenizer, writer_of)
+    reply, choices = await complete(link, job, tokenizer)
+    writer = writer_of(reply)
+    if _scores(job) and reply.usage()["total_tokens"] > LARGE_REPLY_TOKENS:
+        return await asyncio.to_thread(lambda: json_response(writer.whole(choices)))
+    return json_response(writer.whole(choices))
+
+
+async def complete(link: EngineLink, job: Job, tokenizer: Tokenizer) -> tuple[Reply, list[Delta]]:
+    """Every choice, whole."""
+    first = link.new_ids(job.sequences)
+    stream = link.submit(job.numbered(first), streamed=False)
+    try:
+        while True:
+            reply = Reply(job, tokenizer, first, stream.finish)
+            choices = [Delta(index) for index in range(job.sequences)]
+            try:
+                async for outputs in stream:
+                    for output in outputs:
+                        for delta in reply.take(output):
+                            choices[delta.index].extend(delta)
+            except Rerun:
+                continue
+            return reply, choices
+    finally:
+        stream.close()
+
+
+def _scores(job: Job) -> bool:
+    return job.requests[0].logprobs is not None or job.requests[0].prompt_logprobs is not None
+
+
+class _EventStream(Response):
+    """Plain ASGI, with one write for all that a step brought. The middleware cancels it when the client leaves."""
+
+    def __init__(self, link: EngineLink, job: Job, tokenizer: Tokenizer, writer_of: Callable[[Reply], Writer]) -> None:
+        self._link, self._job, self._tokenizer, self._writer_of = link, job, tokenizer, writer_of
+        self.background = None
+        self.init_headers(_HEADERS)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # Submitted only here, next to the `finally` that frees it. A refusal still precedes the first byte.
+        first = self._link.new_ids(self._job.sequences)
+        stream = self._link.submit(self._job.numbered(first))
+        try:
+            reply = Reply(self._job, self._tokenizer, first, stream.finish)
+            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            keeper = asyncio.create_task(_keep_alive(send))
+            try:
+                last = await self._relay(stream, reply, send)
+            finally:
+                keeper.cancel()
+        finally:
+            stream.close()
+        await send({"type": "http.response.body", "body": last + b"data: [DONE]\n\n"})
+
+    async def _relay(self, stream: Stream, reply: Reply, send: Send) -> bytes:
+        """Gives the last events."""
+        writer = self._writer_of(reply)
+        echoes_scores = self._job.requests[0].prompt_logprobs is not None
+        if opening := writer.opening():
+            await send({"type": "http.response.body", "body": opening, "more_body": True})
+        events: list[bytes] = []
+        try:
+            async for outputs in stream:
+                for output in outputs:
+                    for delta in reply.take(output):
+                        large = echoes_scores and delta.first
+                        events.append(await asyncio.to_thread(writer.events, delta) if large else writer.events(delta))
+                if body := b"".join(events):
+                    await send({"type": "http.response.body", "body": body, "more_body": True})
+                events.clear()
+        except ApiError as error:
+            return b"".join(events) + writer.failure(error)
+        return writer.closing()
+
+
+async def _keep_alive(send: Send) -> None:
+    """Proxies close a connection that stays silent, as one does while its request waits."""
+    while True:
+        await asyncio.sleep(KEEP_ALIVE_SECONDS)
+        await send({"type": "http.response.body", "body": b": keep-alive\n\n", "more_body": True})

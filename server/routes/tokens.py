@@ -1,0 +1,55 @@
+"""/tokenize, /detokenize and /tokenizer_info, as vLLM has them."""
+
+from fastapi import APIRouter, Request, Response
+
+from pagemill.engine.messages import EngineInfo
+from pagemill.server.chat.prompt import chat_prompt
+from pagemill.server.errors import ApiError
+from pagemill.server.jobs import check_tokens
+from pagemill.server.protocol.base import MAX_TOKENIZED
+from pagemill.server.protocol.completions import DetokenizeBody, TokenizeBody
+from pagemill.server.routes.bodies import described, prepare
+from pagemill.server.routes.serving import json_response
+from pagemill.server.text import NAMED_TOKENS, Text
+from pagemill.server.tokenizer import TooLong
+
+router = APIRouter()
+
+
+@router.post("/tokenize", openapi_extra=described(TokenizeBody))
+async def tokenize(http: Request) -> Response:
+    return (await prepare(http, TokenizeBody, _tokenize))[1]
+
+
+@router.post("/detokenize", openapi_extra=described(DetokenizeBody))
+async def detokenize(http: Request) -> Response:
+    return (await prepare(http, DetokenizeBody, _detokenize))[1]
+
+
+@router.get("/tokenizer_info")
+async def tokenizer_info(http: Request) -> Response:
+    text = http.app.state.text
+    named = {name: text.named_tokens.get(name) for name in NAMED_TOKENS}
+    return json_response(named | {"chat_template": text.template and text.template.source})
+
+
+def _tokenize(body: TokenizeBody, text: Text, info: EngineInfo) -> Response:
+    """A text longer than the context is fine here: clients count tokens in order to cut it."""
+    if (body.prompt is None) == (not body.messages):
+        raise ApiError(400, "Give either prompt or messages.", "prompt")
+    try:
+        if body.prompt is None:
+            tokens = chat_prompt(text, body, MAX_TOKENIZED, "messages").tokens
+        else:
+            tokens = text.tokenizer.encode(body.prompt, MAX_TOKENIZED, body.add_special_tokens)
+    except TooLong:
+        raise ApiError(400, f"The text has more than {MAX_TOKENIZED:,} tokens. Send it in parts.", "prompt") from None
+    labels = list(map(text.tokenizer.label, tokens)) if body.return_token_strs else None
+    return json_response(
+        {"count": len(tokens), "max_model_len": info.max_model_len, "tokens": tokens, "token_strs": labels}
+    )
+
+
+def _detokenize(body: DetokenizeBody, text: Text, info: EngineInfo) -> Response:
+    check_tokens(body.tokens, info, "tokens")
+    return json_response({"prompt": text.tokenizer.decode(body.tokens)})

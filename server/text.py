@@ -1,0 +1,128 @@
+"""What the server knows about a model's text: its tokenizer, chat template, end tokens and sampling defaults."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from pydantic import ValidationError
+
+from pagemill.engine.errors import StartupError
+from pagemill.engine.vocabulary import read_tokenizer
+from pagemill.server.chat.template import ChatTemplate
+from pagemill.server.protocol.sampling import SamplingDefaults
+from pagemill.server.settings import Settings
+from pagemill.server.tokenizer import Tokenizer
+
+NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
+
+# What Qwen recommends for Qwen3.5, whose checkpoints state no defaults; by whether the reply starts with a thought.
+QWEN3_5_CHAT = {
+    True: {"temperature": 1.0, "top_p": 0.95, "top_k": 20},
+    False: {"temperature": 0.7, "top_p": 0.8, "top_k": 20},
+}
+
+
+@dataclass(frozen=True)
+class Text:
+    tokenizer: Tokenizer
+    template: ChatTemplate | None
+    token_count: int | None  # ids from here up are never sampled; None without a tokenizer
+    end_tokens: list[int]
+    named_tokens: dict[str, str]  # such as `eos_token`
+    defaults: dict[str, Any]  # the fields of SamplingDefaults that the operator or the checkpoint gives
+    chat_defaults: dict[bool, dict[str, Any]]  # the same for chat, by whether the model thinks
+    template_defaults: dict[str, Any]
+
+
+def load_text(folder: Path, settings: Settings) -> Text:
+    config, generation = _read_json(folder / "config.json"), _read_json(folder / "generation_config.json")
+    tokenizer_config = _read_json(folder / "special_tokens_map.json") | _read_json(folder / "tokenizer_config.json")
+    named = {
+        name: token["content"] if isinstance(token, dict) else token
+        for name in NAMED_TOKENS
+        if (token := tokenizer_config.get(name))
+    }
+    backend = read_tokenizer(folder)
+    if backend is None and settings.load_format != "dummy":
+        raise StartupError(f"{folder} has no tokenizer.json. Copy the tokenizer's files there from the base model.")
+    token_count = _add_listed_tokens(backend, tokenizer_config, named.get("eos_token")) if backend else None
+    tokenizer = Tokenizer(backend)
+    source = _template_source(folder, settings.chat_template, tokenizer_config)
+    template = ChatTemplate(source, named) if source else None
+
+    # Checkpoints often name only the end of a document, so the token that ends a turn is taken from the template too.
+    ends = [tokenizer.added.get(named.get("eos_token", ""))]
+    if template:
+        ends += [number for text, number in tokenizer.added.items() if template.turn_end.startswith(text)]
+    for stated in (config, config.get("text_config") or {}, generation):
+        ids = stated.get("eos_token_id")
+        ends += ids if isinstance(ids, list) else [ids]
+
+    defaults = _sampling_defaults(generation, settings.override_generation_config)
+    recommended = QWEN3_5_CHAT if str(config.get("model_type")).startswith("qwen3_5") else {True: {}, False: {}}
+    if not isinstance(settings.default_chat_template_kwargs.get("enable_thinking", True), bool):
+        raise StartupError("In --default-chat-template-kwargs, enable_thinking must be true or false, without quotes.")
+    return Text(
+        tokenizer=tokenizer,
+        template=template,
+        token_count=token_count,
+        end_tokens=sorted({token for token in ends if isinstance(token, int) and token >= 0}),
+        named_tokens=named,
+        defaults=defaults,
+        chat_defaults={thinking: fields | defaults for thinking, fields in recommended.items()},
+        template_defaults=settings.default_chat_template_kwargs,
+    )
+
+
+def _add_listed_tokens(backend: tokenizers.Tokenizer, config: dict[str, Any], eos: str | None) -> int:
+    """Adds the tokens that only tokenizer_config.json lists, and gives the number of ids that may be sampled.
+
+    Special tokens among them belong to other modalities, and a text model has no reason to write one.
+    """
+    count = max([backend.get_vocab_size(False), *(number + 1 for number in backend.get_added_tokens_decoder())])
+    for number, token in sorted(config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0])):
+        if int(number) >= count:
+            special = bool(token.get("special"))
+            backend.add_tokens([tokenizers.AddedToken(token["content"], special=special, normalized=False)])
+            if not special or token["content"] == eos:
+                count = int(number) + 1
+    return count
+
+
+def _template_source(folder: Path, given: str | None, tokenizer_config: dict[str, Any]) -> str | None:
+    if given and ("{{" in given or "{%" in given):
+        return given
+    path = Path(given).expanduser() if given else folder / "chat_template.jinja"
+    if given or path.exists():
+        try:
+            data = path.read_bytes()
+            return data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise StartupError(f"The chat template cannot be read ({error}). Name a Jinja file in UTF-8.") from None
+    source = tokenizer_config.get("chat_template") or _read_json(folder / "chat_template.json").get("chat_template")
+    if isinstance(source, list):
+        return next((entry["template"] for entry in source if entry["name"] == "default"), None)
+    return source
+
+
+def _sampling_defaults(generation: dict[str, Any], override: dict[str, Any]) -> dict[str, Any]:
+    if unknown := override.keys() - SamplingDefaults.model_fields.keys():
+        known = ", ".join(SamplingDefaults.model_fields)
+        raise StartupError(f"--override-generation-config has no key {min(unknown)!r}. Choose from: {known}.")
+    try:
+        return SamplingDefaults.model_validate(generation | override).model_dump(exclude_none=True)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise StartupError(
+            f"The default for {problem['loc'][0]} is wrong ({problem['msg']}). "
+            "Set it with --override-generation-config."
+        ) from None
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes())) if path.exists() else {}
+    except (OSError, ValueError, TypeError) as error:
+        raise StartupError(f"{path} cannot be read ({error}). Download the model again.") from None

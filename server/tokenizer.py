@@ -1,0 +1,116 @@
+"""Text to token ids, and token ids back to text."""
+
+import codecs
+import functools
+import re
+import secrets
+from collections.abc import Iterable
+from typing import Any
+
+import tokenizers
+from tokenizers import AddedToken, normalizers
+
+from pagemill.engine.vocabulary import byte_reader
+from pagemill.server.errors import ApiError
+
+MAX_CHARACTERS_A_TOKEN = 32  # on average over a whole prompt; prose has about 4
+_SLICE = 2**17  # characters
+
+
+class TooLong(Exception):
+    """A text has more tokens than its limit. It was not tokenised to its end."""
+
+
+class Tokenizer:
+    """Safe to use from several threads, and releases the GIL while it encodes."""
+
+    def __init__(self, backend: tokenizers.Tokenizer | None) -> None:
+        """Without a backend, every token reads as empty and no text can be encoded."""
+        self.present = backend is not None
+        self._backend = backend = backend or tokenizers.Tokenizer(tokenizers.models.BPE())
+        added = backend.get_added_tokens_decoder()
+        self.added = {token.content: number for number, token in added.items()}
+        self.special = frozenset(number for number, token in added.items() if token.special)
+        self.bytes_of = functools.cache(byte_reader(backend))
+        # A SentencePiece model starts a text with a space that is not part of it.
+        self.pads_start = backend.decoder is not None and backend.decoder.decode(["▁a"]) == "a"
+
+        # Special tokens are found before normalising. So a mark that the normaliser removes hides one from that search,
+        # and leaves its text to be tokenised like any other.
+        self._mark = f"x{secrets.token_hex(8)}"
+        unmark = normalizers.Replace(self._mark, "")
+        backend.normalizer = normalizers.Sequence([unmark, backend.normalizer]) if backend.normalizer else unmark
+        specials = [added[number] for number in self.special]
+        backend.add_special_tokens(
+            [
+                AddedToken(token.content, lstrip=token.lstrip, rstrip=token.rstrip, special=True, normalized=False)
+                for token in specials
+                if token.normalized
+            ]
+        )
+        # All but the last character is enough to match, since a template may supply that one, as in `<function=NAME>`.
+        stems = [re.escape(token.content[: max(2, len(token.content) - 1)]) for token in specials]
+        self._special_text = re.compile("|".join(stems) or "(?!)")
+
+    def encode(self, text: str, limit: int, add_special_tokens: bool = False) -> list[int]:
+        """Work is bounded by `limit`: a text far beyond it raises TooLong. One slightly beyond it may be returned."""
+        if not self.present:
+            raise ApiError(400, "This model has no tokenizer. Send token ids to /v1/completions.", "prompt")
+        if len(text) > limit * MAX_CHARACTERS_A_TOKEN:
+            raise TooLong
+        if len(text) > max(_SLICE, 6 * limit):
+            count = 0
+            for start in range(0, len(text), _SLICE):
+                count += len(self._encode(text[start : start + _SLICE], False)) - 16  # a cut may add a few tokens
+                if count > limit:
+                    raise TooLong
+        return self._encode(text, add_special_tokens)
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def escape(self, value: Any) -> Any:
+        """A copy of a JSON value in which no string will encode as a special token."""
+        if isinstance(value, str):
+            return self._special_text.sub(lambda match: match[0][0] + self._mark + match[0][1:], value)
+        if isinstance(value, list):
+            return [self.escape(item) for item in value]
+        if isinstance(value, dict):
+            return {self.escape(key): self.escape(item) for key, item in value.items()}
+        return value
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        text = b"".join(map(self.bytes_of, tokens)).decode(errors="replace")
+        return text.removeprefix(" ") if self.pads_start else text
+
+    def label(self, token: int) -> str:
+        """One token's name in logprobs. Parts of a character are told apart as OpenAI does it."""
+        spelling = self.bytes_of(token)
+        try:
+            return spelling.decode() or f"token_id:{token}"
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
+
+
+class Detokenizer:
+    """One sequence's text, a token at a time. The bytes of an unfinished character wait for the rest."""
+
+    def __init__(self, tokenizer: Tokenizer, hidden: frozenset[int] = frozenset(), at_start: bool = False) -> None:
+        self._bytes_of = tokenizer.bytes_of
+        self._hidden = hidden
+        self._padded = at_start and tokenizer.pads_start
+        self._pending = b""
+
+    def push(self, token: int) -> str:
+        if token in self._hidden:
+            return ""
+        data = self._pending + self._bytes_of(token)
+        if self._padded:
+            data, self._padded = data.removeprefix(b" "), False
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        self._pending = data[used:]
+        return text
+
+    def flush(self) -> str:
+        text, self._pending = self._pending.decode(errors="replace"), b""
+        return text
