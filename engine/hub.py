@@ -43,7 +43,7 @@ def fetch(model: str, revision: str | None = None, weights: bool = True) -> Path
     folder = _snapshot(model, revision, ["config.json"])
     check_quantization(read_config(folder).quantization)
     commit = folder.name  # a branch may move between two downloads
-    _snapshot(model, commit, TEXT_FILES, one_of=VOCABULARIES)
+    _snapshot(model, commit, TEXT_FILES, one_of=["tokenizer.json", "tokenizer_config.json"])
     if not (folder / "tokenizer.json").exists():
         _snapshot(model, commit, [*VOCABULARIES, "merges.txt"], one_of=VOCABULARIES)
     if weights:
@@ -60,15 +60,26 @@ def _snapshot(model: str, revision: str | None, files: Sequence[str], one_of: Se
     """
     from huggingface_hub import snapshot_download
 
-    patterns = [glob.escape(file) for file in files]
+    def download(offline: bool) -> tuple[Path, list[str]]:
+        patterns = [glob.escape(file) for file in files]
+        folder = Path(snapshot_download(model, revision=revision, allow_patterns=patterns, local_files_only=offline))
+        missing = [file for file in one_of or files if not (folder / file).exists()]
+        return folder, [] if len(missing) < len(one_of) else missing
+
     with suppress(OSError, ValueError):
-        folder = Path(snapshot_download(model, revision=revision, allow_patterns=patterns, local_files_only=True))
-        if (any if one_of else all)((folder / file).exists() for file in one_of or files):
+        folder, missing = download(offline=True)
+        if not missing:
             return folder
     try:
-        return Path(snapshot_download(model, revision=revision, allow_patterns=patterns))
+        folder, missing = download(offline=False)
     except Exception as error:  # the HTTP and Xet clients share no base class
         raise _explain(error, model, revision) from None
+    if missing:
+        raise StartupError(
+            f"{model} has no {missing[0]} in the cache, and the hub gave none. "
+            "Check the network, and that this is a transformers model with safetensors weights."
+        )
+    return folder
 
 
 def _explain(error: BaseException, model: str, revision: str | None) -> StartupError:

@@ -1,15 +1,20 @@
 """Allocates matrices in the inner layout, and cuts them into slabs."""
 
+import ctypes
+import mmap
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from pagemill.kernels.weights import Matrix
 
 # Weights in a slab. A CPU's temporaries should stay in its cache; a GPU should not wait for launches.
 CPU_SLAB = 1 << 18
 GPU_SLAB = 1 << 23
+HUGE_PAGE = 2 << 20
 
 
 @dataclass(frozen=True)
@@ -22,13 +27,13 @@ class Format:
 
     def allocate(self, rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> Matrix:
         if not self.bits:
-            return Matrix(torch.empty(rows, columns, dtype=dtype, device=device))
+            return Matrix(_empty((rows, columns), dtype, device))
         groups = (rows, columns // self.group)
         return Matrix(
-            torch.empty(rows, columns * self.bits // 8, dtype=torch.uint8, device=device),
+            _empty((rows, columns * self.bits // 8), torch.uint8, device),
             self.bits,
-            torch.empty(groups, dtype=torch.float16, device=device),
-            torch.empty(groups, dtype=torch.uint8, device=device) if self.zeros else None,
+            _empty(groups, torch.float16, device),
+            _empty(groups, torch.uint8, device) if self.zeros else None,
         )
 
 
@@ -41,3 +46,13 @@ def slabs(matrix: Matrix) -> Iterator[slice]:
     """Runs of rows that are small enough to convert at once. They start at multiples of 8, as packed rows do."""
     step = max((CPU_SLAB if matrix.data.is_cpu else GPU_SLAB) // matrix.columns // 8, 1) * 8
     return (slice(start, min(start + step, matrix.rows)) for start in range(0, matrix.rows, step))
+
+
+def _empty(shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """On a CPU, in huge pages where Linux grants them: faults on small pages cost more than reading the file."""
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    if sys.platform == "linux" and type(tensor) is Tensor and tensor.is_cpu and tensor.nbytes > HUGE_PAGE:
+        skip = -tensor.data_ptr() % mmap.PAGESIZE
+        start, length = ctypes.c_void_p(tensor.data_ptr() + skip), ctypes.c_size_t(tensor.nbytes - skip)
+        ctypes.CDLL(None).madvise(start, length, mmap.MADV_HUGEPAGE)
+    return tensor

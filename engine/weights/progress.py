@@ -1,7 +1,7 @@
 """A progress bar that needs no library."""
 
 import sys
-import time
+from time import monotonic
 
 WIDTH = 30
 
@@ -13,17 +13,17 @@ class Progress:
         self._total, self._done = max(total, 1), 0
         self._terminal = sys.stderr.isatty()
         self._interval = 0.1 if self._terminal else 10.0
-        self._last = time.monotonic()
+        self._last = monotonic()
         self._drawn = False
 
     def advance(self, count: int) -> None:
         self._done += count
-        if time.monotonic() - self._last >= self._interval:
+        if monotonic() - self._last >= self._interval:
             share = min(self._done / self._total, 1.0)
             bar = "#" * round(share * WIDTH)
             line = f"Loading weights [{bar:<{WIDTH}}] {share:4.0%} of {self._total / 1e9:.2f} GB"
             print(line, end="\r" if self._terminal else "\n", file=sys.stderr, flush=True)
-            self._last, self._drawn = time.monotonic(), True
+            self._last, self._drawn = monotonic(), True
 
     def close(self) -> None:
         if self._terminal and self._drawn:

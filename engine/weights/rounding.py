@@ -9,8 +9,10 @@ from pagemill.engine.weights.layout import Format, row_view, slabs
 from pagemill.kernels.weights import Matrix
 
 GROUP = 32
-# Where a group's largest weight may land, in steps beyond the lowest code. Q4_0 always takes 0, and Q8_0 takes -1.
-REACHES = {4: (0.0, -1.0, -0.5, 0.5), 8: (0.0, -1.0, -2.0, -3.0)}
+FLOAT16_MAX = 65504
+# The trials: how many steps short of the lowest code a group's largest weight lands. Q4_0 takes 0, and Q8_0 takes 1.
+# None clips that weight. Clipping lowers the squared error but raised the KL: large weights meet large activations.
+MARGINS = {4: (0.0, 0.4, 0.8), 8: (0.0, 1.0, 2.0)}
 
 
 def rounded_format(bits: int, columns: int) -> Format:
@@ -33,31 +35,36 @@ def round_into(out: Matrix, weights: Tensor) -> None:
     assert out.scales is not None
     half = 2 ** (out.bits - 1)
     groups = weights.reshape(-1, GROUP).float()
-    scales = _search(groups.T.contiguous(), half, REACHES[out.bits]).clamp_(-65504, 65504).half()
-    inverse = scales.float().reciprocal_().nan_to_num_(0, 0, 0)
-    codes = (groups * inverse[:, None]).round_().clamp_(-half, half - 1).add_(half)
+    scales = _search(groups, half, MARGINS[out.bits]).clamp_(-FLOAT16_MAX, FLOAT16_MAX).half()
+    codes = (groups * _inverse(scales.float())[:, None]).round_().clamp_(-half, half - 1).add_(half)
+    codes = codes.to(torch.int32).to(torch.uint8).view(out.rows, -1)  # the direct cast is not vectorised
     if out.bits == 4:
-        codes = torch.add(codes[:, 0::2], codes[:, 1::2], alpha=16)
-    out.data.copy_(codes.view(out.data.shape))
+        pairs = codes.view(torch.int16)
+        codes = pairs | pairs >> 4  # the copy keeps the low byte
+    out.data.copy_(codes)
     out.scales.copy_(scales.view(out.scales.shape))
 
 
-def _search(x: Tensor, half: int, reaches: tuple[float, ...]) -> Tensor:
-    """[GROUP, groups] -> scales [groups]. Groups lie across the tensor, so that every sum is vectorised.
+def _search(groups: Tensor, half: int, margins: tuple[float, ...]) -> Tensor:
+    """[groups, GROUP] -> scales [groups]
 
     The largest weight goes to the negative side, which has one code more. Each trial's codes get their least-squares
     scale, and the trial that leaves the least error wins.
     """
-    high, low = x.amax(0), x.amin(0)
+    high, low = groups.amax(1), groups.amin(1)
     peak = torch.where(high > -low, -high, -low)
-    unit = x * peak.reciprocal().nan_to_num_(0, 0, 0)
-    errors, fits = [], []
-    for reach in reaches:
-        stretched = unit * (half + reach)
-        codes = stretched.round().clamp_(-half, half - 1)
-        residue = stretched.sub_(codes)
-        along = (residue * codes).sum(0)
-        shift = along / codes.square_().sum(0).clamp_(min=1)
-        errors.append((residue.square_().sum(0) - along * shift) / (half + reach) ** 2)
-        fits.append((1 + shift) / (half + reach))
-    return peak * torch.stack(fits).gather(0, torch.stack(errors).min(0, keepdim=True).indices)[0]
+    unit = groups * _inverse(peak)[:, None]
+    best_fit, best_score = torch.zeros_like(peak), torch.zeros_like(peak)
+    for margin in margins:
+        codes = (unit * (half - margin)).round_().clamp_(max=half - 1)
+        along = (unit * codes).sum(1)
+        fit = along / codes.square_().sum(1).clamp_(min=1)
+        score = along * fit  # the error is the group's sum of squares less this
+        best_fit = torch.where(score > best_score, fit, best_fit)
+        best_score = torch.maximum(score, best_score)
+    return peak * best_fit
+
+
+def _inverse(values: Tensor) -> Tensor:
+    """Zero where there is none, so that a group of zeros stays zero."""
+    return values.reciprocal().nan_to_num_(0, 0, 0)
