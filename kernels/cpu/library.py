@@ -1,0 +1,59 @@
+"""The native library, with the types of its functions."""
+
+import ctypes
+import os
+from ctypes import c_float, c_int64, c_void_p
+from functools import cache
+
+from pagemill.kernels.cpu.build import Unavailable, library_file, runnable_paths
+from pagemill.kernels.cpu.cores import thread_count
+
+PATH_VARIABLE = "PAGEMILL_CPU_PATH"
+ARGUMENTS = {"p": c_void_p, "i": c_int64, "f": c_float}
+SIGNATURES = {
+    "start_threads": "i",
+    "panel_rows": "",
+    "read_memory": "pi",
+    "pack": "p",
+    "embed": "ppip",
+    "norm": "piipfp",
+    "linear": "ppipfip",
+}
+
+
+class Library(ctypes.CDLL):
+    path: str
+    threads: int
+
+
+def load(path: str | None = None) -> Library:
+    """The named path, or else the best that both the processor and the compiler support."""
+    runnable = runnable_paths()
+    if path := path or os.environ.get(PATH_VARIABLE):
+        if path not in runnable:
+            raise Unavailable(
+                f"This processor has no {path!r} path. Set {PATH_VARIABLE} to one of: {', '.join(runnable)}."
+            )
+        return _load(path)
+    for path in runnable[:-1]:
+        try:
+            return _load(path)
+        except Unavailable:
+            continue
+    return _load(runnable[-1])
+
+
+@cache
+def _load(path: str) -> Library:
+    with library_file(path) as file:
+        try:
+            library = Library(str(file))
+        except OSError as error:
+            raise Unavailable(
+                f"The CPU kernels cannot be loaded ({error}). Delete that file, or set XDG_CACHE_HOME to another folder."
+            ) from None
+    for name, signature in SIGNATURES.items():
+        function = getattr(library, name)
+        function.argtypes, function.restype = [ARGUMENTS[letter] for letter in signature], c_int64
+    library.path, library.threads = path, library.start_threads(thread_count())
+    return library

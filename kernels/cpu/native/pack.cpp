@@ -1,0 +1,52 @@
+// Putting a matrix into panels, and reading single rows back out.
+#include "matrix.h"
+#include "threads.h"
+
+namespace {
+
+template <class Unit> void transpose_panels(void* data, int64_t panels, int64_t units) {
+    parallel(panels, true, [&](int64_t index) {
+        static thread_local Scratch scratch;
+        Unit *panel = static_cast<Unit*>(data) + index * LANES * units, *rows = scratch.get<Unit>(LANES * units);
+        memcpy(rows, panel, LANES * units * sizeof(Unit));
+        for (int64_t unit = 0; unit < units; unit++)
+            UNROLL for (int lane = 0; lane < LANES; lane++) panel[unit * LANES + lane] = rows[lane * units + unit];
+    });
+}
+
+int unit_bytes(const Matrix& matrix) { return matrix.format == FLOAT16 ? 2 : 4; }
+
+float weight_at(const Matrix& matrix, int64_t row, int64_t column) {
+    int64_t panel = row / LANES, lane = row % LANES, unit = unit_bytes(matrix), byte = column * matrix.bits() / 8;
+    const char* vector = matrix.data + panel * matrix.panel_bytes() + (byte & -unit) * LANES;
+    const char* item = vector + lane * unit + (byte & (unit - 1));
+    if (matrix.format == FLOAT32) return read<float>(item);
+    if (matrix.format == FLOAT16) return load((const Float16*)vector)[lane];
+    if (matrix.format == BFLOAT16) return ((Floats)(Words{read<uint16_t>(item)} << 16))[0];
+    int code = matrix.format == INT8 ? (uint8_t)*item : *item >> column % 2 * 4 & 15;
+    int64_t at = (panel * matrix.scale_count + column * matrix.scale_count / matrix.columns) * LANES;
+    int zero = matrix.zeros ? matrix.zeros[at + lane] : 1 << (matrix.bits() - 1);
+    return (code - zero) * load(matrix.scales + at)[lane];
+}
+
+}  // namespace
+
+EXPORT int64_t panel_rows() { return LANES; }
+
+EXPORT void pack(const Matrix& matrix) {
+    int64_t panels = matrix.panels(), units = matrix.panel_bytes() / LANES / unit_bytes(matrix);
+    (unit_bytes(matrix) == 2 ? transpose_panels<uint16_t> : transpose_panels<uint32_t>)((void*)matrix.data, panels, units);
+    if (matrix.scales) transpose_panels<uint16_t>((void*)matrix.scales, panels, matrix.scale_count);
+    if (matrix.zeros) transpose_panels<uint8_t>((void*)matrix.zeros, panels, matrix.scale_count);
+}
+
+// Returns whether every token names a row.
+EXPORT int64_t embed(const Matrix& matrix, const int32_t* tokens, int64_t count, float* out) {
+    for (int64_t i = 0; i < count; i++)
+        if (tokens[i] < 0 || tokens[i] >= matrix.rows) return false;
+    parallel(count, true, [&](int64_t i) {
+        for (int64_t column = 0; column < matrix.columns; column++)
+            out[i * matrix.columns + column] = weight_at(matrix, tokens[i], column);
+    });
+    return true;
+}

@@ -1,0 +1,55 @@
+// Tiles of float32, float16 and bfloat16 weights.
+#pragma once
+
+#include "tile.h"
+
+template <class Weight> struct FloatProduct {
+#if defined(PATH_AVX512)
+    static constexpr int TOKENS = 8, FEW = 4;
+    static constexpr bool PAIRED = std::is_same_v<Weight, BFloat16>;  // two products a lane, of rounded activations
+#else
+    static constexpr int TOKENS = 6, FEW = 2;
+    static constexpr bool PAIRED = false;
+#endif
+    static constexpr int STEP = std::is_same_v<Weight, BFloat16> ? 2 : 1;  // columns in a vector of weights
+    using Input = std::conditional_t<PAIRED, BFloat16, float>[GROUP];
+
+    static void prepare(Input& input, const float* x, const Matrix&) {
+        for (int i = 0; i < GROUP; i += LANES) store(input + i, load(x + i));
+    }
+
+    static INLINE Floats weights(const Weight* from, int column) {
+        if constexpr (STEP == 1) return load(from);
+        Words pairs = read<Words>(from);
+        return (Floats)(PAIRED ? pairs : column ? pairs & 0xFFFF0000 : pairs << 16);
+    }
+
+    static INLINE Floats add_product(Floats total, Floats weights, const void* x) {
+#if defined(PATH_AVX512)
+        if (PAIRED) return _mm512_dpbf16_ps(total, (__m512bh)weights, (__m512bh)splat_word(x));
+#endif
+        return fma(weights, splat(read<float>(x)), total);
+    }
+
+    template <int M, int V> static void multiply(const Tile& tile) {
+        Floats totals[M][V] = {};
+        const Weight* panels[V];
+        UNROLL for (int v = 0; v < V; v++)
+            panels[v] = (const Weight*)(tile.matrix.data + tile.panel[v] * tile.matrix.panel_bytes());
+        const Input* x = static_cast<const Input*>(tile.inputs);
+        int64_t ahead = tile.ahead, at = 0;
+        for (int64_t groups = tile.matrix.groups; groups--; x += TOKENS) {
+            _Pragma("GCC unroll 1") for (int i = 0; i < GROUP; i += STEP, at += STEP * LANES, ahead += tile.pace) {
+                UNROLL for (int v = 0; v < V; v++) prefetch((const char*)panels[v] + ahead);
+                UNROLL for (int column = 0; column < (PAIRED ? 1 : STEP); column++) {
+                    Floats w[V];
+                    UNROLL for (int v = 0; v < V; v++) w[v] = weights(panels[v] + at, column);
+                    UNROLL for (int m = 0; m < M; m++)
+                        UNROLL for (int v = 0; v < V; v++) totals[m][v] = add_product(totals[m][v], w[v], &x[m][i + column]);
+                }
+            }
+        }
+        UNROLL for (int m = 0; m < M; m++)
+            UNROLL for (int v = 0; v < V; v++) tile.out[m * V + v] = totals[m][v];
+    }
+};

@@ -1,0 +1,98 @@
+// Tiles of int8 and int4 weights. Activations become int8 with a scale for each group, whose sum is then exact.
+#pragma once
+
+#include "dot.h"
+#include "tile.h"
+
+template <int BITS> struct IntegerProduct {
+#if defined(PATH_AVX512)
+    static constexpr int TOKENS = 8, FEW = 4;
+#else
+    static constexpr int TOKENS = 4, FEW = 1;
+#endif
+    using Dot = ByteDot<BITS>;
+    static constexpr int PARTS = 8 / BITS;  // codes in a byte
+
+    struct Input {
+        int8_t values[GROUP];  // for int4, in the order of a word's nibbles: the four low ones, then the four high
+        float scale;
+        int32_t start;  // takes the zero out of a sum; if the matrix has its own zeros, it is yet to be multiplied by them
+    };
+
+    static void prepare(Input& input, const float* x, const Matrix& matrix) {
+        Floats top{}, poison{}, total{};
+        for (int i = 0; i < GROUP; i += LANES) {
+            top = greater(top, magnitude(load(x + i)));
+            poison += load(x + i) * 0;  // integers cannot carry a NaN on, so the scale does
+        }
+        float most = largest(top), inverse = most > 1e-30f ? 127 / most : 0;
+        for (int i = 0; i < GROUP; i += LANES) {
+            Floats rounded = load(x + i) * inverse + ROUNDER;
+            total += rounded - ROUNDER;
+            store_low_bytes(input.values + i, rounded);
+        }
+        if (BITS == 4)
+            for (int i = 0; i < GROUP; i += 8) write(input.values + i, evens_first(read<uint64_t>(input.values + i)));
+        input.scale = most / 127 + sum(poison);
+        input.start = input.scale == input.scale ? -(int)sum(total) * (matrix.zeros ? 1 : (1 << (BITS - 1)) - Dot::BIAS) : 0;
+    }
+
+    static INLINE void store_low_bytes(int8_t* to, Floats x) {
+        typedef int8_t Bytes __attribute__((vector_size(LANES)));
+        write(to, __builtin_convertvector(__builtin_convertvector((Words)x, Shorts), Bytes));
+    }
+
+    static INLINE uint64_t evens_first(uint64_t bytes) {
+        uint64_t swap = (bytes ^ bytes >> 8) & 0x0000FF000000FF00;
+        bytes ^= swap | swap << 8;
+        swap = (bytes ^ bytes >> 16) & 0x00000000FFFF0000;
+        return bytes ^ (swap | swap << 16);
+    }
+
+    template <int M, int V> static void multiply(const Tile& tile) {
+        const Matrix& matrix = tile.matrix;
+        Floats totals[M][V] = {};
+        const char* panels[V];
+        int64_t first_scale[V];
+        UNROLL for (int v = 0; v < V; v++) {
+            panels[v] = matrix.data + tile.panel[v] * matrix.panel_bytes();
+            first_scale[v] = tile.panel[v] * matrix.scale_count * LANES;
+        }
+        const Input* x = static_cast<const Input*>(tile.inputs);
+        const int64_t span = matrix.groups / matrix.scale_count, next_scales = MAX_PANELS * matrix.scale_count * LANES;
+        int64_t ahead = tile.ahead, at = 0, scale = 0, left = span;
+        for (int64_t groups = matrix.groups; groups--; x += TOKENS) {
+            auto start = [&](int m, int v) {
+                Ints start = (Ints)splat_word(&x[m].start);
+                return matrix.zeros ? start * ((Ints)widen(matrix.zeros + first_scale[v] + scale) - Dot::BIAS) : start;
+            };
+            Ints dots[M][V];
+            UNROLL for (int m = 0; m < M; m++)
+                UNROLL for (int v = 0; v < V; v++) dots[m][v] = Dot::begin(start(m, v));
+            _Pragma("GCC unroll 1") for (int i = 0; i < GROUP; i += 4 * PARTS, at += sizeof(Words), ahead += tile.pace) {
+                UNROLL for (int v = 0; v < V; v++) prefetch(panels[v] + ahead);
+                UNROLL for (int part = 0; part < PARTS; part++) {
+                    Words w[V];
+                    UNROLL for (int v = 0; v < V; v++) {
+                        Words bytes = read<Words>(panels[v] + at);
+                        w[v] = Dot::codes(BITS == 8 ? bytes : bytes >> 4 * part & 0x0F0F0F0F);
+                    }
+                    UNROLL for (int m = 0; m < M; m++) {
+                        Words values = splat_word(x[m].values + i + 4 * part);
+                        UNROLL for (int v = 0; v < V; v++) dots[m][v] = Dot::add(dots[m][v], w[v], values);
+                    }
+                }
+            }
+            UNROLL for (int v = 0; v < V; v++) {
+                const Float16* scales = matrix.scales + first_scale[v] + scale;
+                prefetch(scales + next_scales);
+                Floats w = load(scales);
+                UNROLL for (int m = 0; m < M; m++)
+                    totals[m][v] = fma(to_floats(Dot::end(dots[m][v], start(m, v))), w * x[m].scale, totals[m][v]);
+            }
+            if (--left == 0) left = span, scale += LANES;
+        }
+        UNROLL for (int m = 0; m < M; m++)
+            UNROLL for (int v = 0; v < V; v++) tile.out[m * V + v] = totals[m][v];
+    }
+};

@@ -1,0 +1,182 @@
+// The vector layer: all that differs between processors, apart from the inner products of a matrix.
+// The compiler never fuses or reorders arithmetic here, so a formula gives the same bits wherever it is written.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#if defined(PATH_AVX512) || defined(PATH_AVX2)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+#if defined(PATH_AVX512)
+constexpr int LANES = 16;
+#elif defined(PATH_AVX2)
+constexpr int LANES = 8;
+#else
+constexpr int LANES = 4;
+#endif
+constexpr int CACHE_LINE = 64;
+
+typedef float Floats __attribute__((vector_size(4 * LANES)));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
+typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
+typedef uint16_t Shorts __attribute__((vector_size(2 * LANES)));
+
+enum class BFloat16 : uint16_t {};
+enum class Float16 : uint16_t {};
+enum Format : int64_t { FLOAT32, BFLOAT16, FLOAT16, INT8, INT4 };
+
+// Calls `body` with a value of the type that `format` names.
+template <class Body> INLINE void with_float_type(Format format, Body body) {
+    format == FLOAT32 ? body(float{}) : format == BFLOAT16 ? body(BFloat16{}) : body(Float16{});
+}
+
+template <class T> INLINE T lesser(T a, T b) { return a < b ? a : b; }
+template <class T> INLINE T greater(T a, T b) { return a > b ? a : b; }
+INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+template <class T> INLINE T read(const void* from) {
+    T value;
+    memcpy(&value, from, sizeof value);
+    return value;
+}
+template <class T> INLINE void write(void* to, T value) { memcpy(to, &value, sizeof value); }
+INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+
+INLINE Floats splat(float x) { return x - Floats{}; }
+INLINE Words splat_word(const void* from) { return read<uint32_t>(from) + Words{}; }
+INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7FFFFFFF); }
+INLINE Ints lane_numbers() {
+    Ints numbers{};
+    UNROLL for (int lane = 0; lane < LANES; lane++) numbers[lane] = lane;
+    return numbers;
+}
+
+#if defined(PATH_AVX512)
+INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE Words widen(const uint8_t* from) { return (Words)_mm512_cvtepu8_epi32(read<__m128i>(from)); }
+INLINE Words widen(Shorts x) { return (Words)_mm512_cvtepu16_epi32((__m256i)x); }
+INLINE Floats load(const Float16* from) { return _mm512_cvtph_ps(read<__m256i>(from)); }
+INLINE void store(Float16* to, Floats x) { write(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+#elif defined(PATH_AVX2)
+INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE Words widen(const uint8_t* from) { return (Words)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)from)); }
+INLINE Words widen(Shorts x) { return (Words)_mm256_cvtepu16_epi32((__m128i)x); }
+INLINE Floats load(const Float16* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }
+INLINE void store(Float16* to, Floats x) { write(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+#else
+#if defined(__aarch64__)
+INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+#else
+INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
+#endif
+INLINE Words widen(const uint8_t* from) { return Words{from[0], from[1], from[2], from[3]}; }
+INLINE Words widen(Shorts x) { return __builtin_convertvector(x, Words); }
+INLINE Floats load(const Float16* from) {
+    Words half = widen(read<Shorts>(from)), size = half & 0x7FFF;
+    Words normal = (size << 13) + (112 << 23), subnormal = (Words)(to_floats((Ints)size) * 0x1p-24f);
+    return (Floats)((size < 0x400 ? subnormal : size < 0x7C00 ? normal : normal | 0x7F800000) | (half ^ size) << 16);
+}
+INLINE void store(Float16* to, Floats x) {
+    Words size = (Words)magnitude(x), sign = ((Words)x ^ size) >> 16;
+    Words normal = (size - (112 << 23) + 0xFFF + (size >> 13 & 1)) >> 13;
+    Words subnormal = (Words)(magnitude(x) + 0.5f) & 0xFFFF;  // beside 0.5, the last bit is worth 2**-24
+    Words huge = size > 0x7F800000 ? Words{} + 0x7E00 : Words{} + 0x7C00;
+    Words half = size < (113 << 23) ? subnormal : size < (143 << 23) ? normal : huge;
+    write(to, __builtin_convertvector(half | sign, Shorts));
+}
+#endif
+
+INLINE Floats load(const float* from) { return read<Floats>(from); }
+INLINE void store(float* to, Floats x) { write(to, x); }
+INLINE Floats load(const BFloat16* from) { return (Floats)(widen(read<Shorts>(from)) << 16); }
+INLINE void store(BFloat16* to, Floats x) {
+    Words bits = (Words)x, nearest = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+    write(to, __builtin_convertvector(x == x ? nearest : Words{} + 0x7FC0, Shorts));
+}
+
+// For the end of a row: only the first `count` items are touched, and the other lanes read as 0.
+INLINE Floats load(const float* from, int64_t count) {
+    if (count >= LANES) return load(from);
+    Floats x{};
+    if (count > 0) memcpy(&x, from, count * sizeof(float));
+    return x;
+}
+INLINE void store(float* to, Floats x, int64_t count) {
+    if (count >= LANES) return store(to, x);
+    if (count > 0) memcpy(to, &x, count * sizeof(float));
+}
+
+// Lane i takes lane `Pick(i)` of a and b laid end to end.
+template <class Pick> INLINE Floats shuffle(Floats a, Floats b, Pick pick) {
+#if defined(__clang__)
+    Floats out{};
+    UNROLL for (int lane = 0; lane < LANES; lane++) out[lane] = pick(lane) < LANES ? a[pick(lane)] : b[pick(lane) - LANES];
+    return out;
+#else
+    Ints from{};
+    UNROLL for (int lane = 0; lane < LANES; lane++) from[lane] = pick(lane);
+    return __builtin_shuffle(a, b, from);
+#endif
+}
+
+template <int STEP = LANES / 2, class Join> INLINE float reduce(Floats x, Join join) {
+    x = join(x, shuffle(x, x, [](int lane) { return lane ^ STEP; }));
+    if constexpr (STEP > 1) return reduce<STEP / 2>(x, join);
+    return x[0];
+}
+INLINE float sum(Floats x) {
+    return reduce(x, [](Floats a, Floats b) { return a + b; });
+}
+INLINE float largest(Floats x) { return reduce(x, greater<Floats>); }
+
+// Lane i is the sum of the lanes of parts[i], added in the same order for every i. Overwrites `parts`.
+template <int COUNT = LANES> INLINE Floats sums(Floats* parts) {
+    UNROLL for (int i = 0; i < COUNT / 2; i++) {
+        Floats a = parts[2 * i], b = parts[2 * i + 1];
+        parts[i] = shuffle(a, b, [](int lane) { return 2 * lane; }) + shuffle(a, b, [](int lane) { return 2 * lane + 1; });
+    }
+    if constexpr (COUNT > 2) return sums<COUNT / 2>(parts);
+    return parts[0];
+}
+
+// Adding this rounds a small float to a whole number, and leaves that number in the low bits.
+constexpr float ROUNDER = 0x1.8p23f;
+
+// Good to 2e-7. Exactly 1 at 0, and exactly 0 below -87; NaN stays NaN.
+INLINE Floats exp(Floats x) {
+    Floats capped = lesser(splat(88), x), rounded = fma(capped, splat(1.44269504f), splat(ROUNDER));
+    Floats twos = rounded - ROUNDER;
+    Floats rest = fma(twos, splat(2.12194440e-4f), fma(twos, splat(-0.693359375f), capped));
+    Floats series = splat(1.f / 720);
+    const float terms[] = {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1, 1};
+    UNROLL for (int i = 0; i < 6; i++) series = fma(series, rest, splat(terms[i]));
+    return x < -87 ? Floats{} : series * (Floats)(((Words)rounded + 127) << 23);
+}
+INLINE Floats sigmoid(Floats x) { return 1 / (1 + exp(-x)); }
+INLINE Floats silu(Floats x) { return x / (1 + exp(-x)); }
+
+inline float sum_of_squares(const float* x, int64_t count) {
+    Floats total{};
+    for (int64_t i = 0; i < count; i += LANES) {
+        Floats part = load(x + i, count - i);
+        total = fma(part, part, total);
+    }
+    return sum(total);
+}
+
+inline void rms_norm(float* out, const float* x, const float* weight, float eps, int64_t count) {
+    float scale = 1 / sqrtf(sum_of_squares(x, count) / count + eps);
+    for (int64_t i = 0; i < count; i += LANES)
+        store(out + i, load(x + i, count - i) * scale * load(weight + i, count - i), count - i);
+}

@@ -1,0 +1,22 @@
+// The unit of work in a matrix product: a few tokens times a few panels, with every sum held in a register.
+//
+// Each format of weights is a struct with
+//     Input                      one token's activations for GROUP columns, in the form that the products need
+//     TOKENS, FEW                the most tokens in a tile of 2 panels, and in one of 4
+//     prepare(input, x, matrix)  makes an Input
+//     multiply<M, V>(tile)       for M tokens and V panels
+#pragma once
+
+#include "matrix.h"
+
+constexpr int MAX_PANELS = 4;
+
+struct Tile {
+    const Matrix& matrix;
+    int64_t panel[MAX_PANELS];
+    const void* inputs;  // Input [groups, TOKENS]
+    // Weights that are needed soon are fetched meanwhile: from `ahead` bytes past each panel's start,
+    // and `pace` bytes further for each vector that is read.
+    int64_t ahead, pace;
+    Floats* out;  // [M, V]
+};

@@ -1,0 +1,130 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from pagemill.kernels.reference import ReferenceKernels
+from pagemill.kernels.weights import Matrix, Norm
+
+REFERENCE = ReferenceKernels()
+FLOATS = [torch.float32, torch.bfloat16, torch.float16]
+QUANTISED = [(bits, group, zeros) for bits in (8, 4) for group, zeros in ((32, False), (64, True), (192, False))]
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def make_matrix(kind, rows, columns=192, bias=False):
+    offsets = torch.randn(rows) if bias else None
+    if kind in FLOATS:
+        return Matrix((torch.randn(rows, columns) / columns**0.5).to(kind), bias=offsets)
+    bits, group, zeros = kind
+    return Matrix(
+        torch.randint(256, (rows, columns * bits // 8), dtype=torch.uint8),
+        bits,
+        (torch.randn(rows, columns // group) / 2**bits / columns**0.5).half(),
+        torch.randint(2**bits, (rows, columns // group), dtype=torch.uint8) if zeros else None,
+        offsets,
+    )
+
+
+def packed_copy(kernels, matrix):
+    parts = {name: part.clone() for name, part in vars(matrix).items() if isinstance(part, torch.Tensor)}
+    return kernels.pack(replace(matrix, **parts))
+
+
+def rounded(x, kernels, matrix):
+    """The activations as the product sees them."""
+    if matrix.bits:
+        groups = x.unflatten(1, (-1, 32))
+        most = groups.abs().amax(-1, keepdim=True)
+        return ((groups * (torch.tensor(127.0) / most)).round() * (most / 127)).flatten(1)
+    return x.bfloat16().float() if (kernels.path, matrix.data.dtype) == ("avx512", torch.bfloat16) else x
+
+
+@pytest.mark.parametrize("kind", FLOATS + QUANTISED, ids=str)
+@pytest.mark.parametrize("rows", [1, 70, 96, 256])
+def test_products_match_the_reference(kernels, kind, rows):
+    matrix = make_matrix(kind, rows, bias=rows < 256)
+    packed, norm = packed_copy(kernels, matrix), Norm(torch.rand(192) + 0.5, 1e-6)
+    for tokens in (1, 3, 13):
+        x, residual = torch.randn(tokens, 192), torch.randn(tokens, rows)
+        expected = REFERENCE.linear(rounded(x, kernels, matrix), matrix)
+        torch.testing.assert_close(kernels.linear(x, packed), expected)
+        total = residual.clone()
+        assert kernels.linear(x, packed, add_to=total) is total
+        torch.testing.assert_close(total, residual + expected)
+        if rows % 2 == 0:
+            expected = REFERENCE.linear(rounded(kernels.norm(x, norm), kernels, matrix), matrix, swiglu=True)
+            torch.testing.assert_close(kernels.linear(x, packed, norm=norm, swiglu=True), expected)
+
+
+@pytest.mark.parametrize("kind", FLOATS, ids=str)
+@pytest.mark.parametrize("columns", [1, 31, 50])
+def test_any_count_of_columns_works(kernels, kind, columns):
+    matrix, x = make_matrix(kind, 21, columns), torch.randn(5, columns)
+    packed = packed_copy(kernels, matrix)
+    assert packed.data.shape == matrix.data.shape
+    torch.testing.assert_close(kernels.linear(x, packed), REFERENCE.linear(rounded(x, kernels, matrix), matrix))
+    assert torch.equal(kernels.embed(torch.arange(21, dtype=torch.int32), packed, torch.float32), matrix.dense())
+
+
+@pytest.mark.parametrize("kind", FLOATS + QUANTISED, ids=str)
+def test_a_tokens_bits_do_not_depend_on_its_batch(kernels, kind):
+    packed, x = kernels.pack(make_matrix(kind, 160)), torch.randn(530, 192)
+    norm = Norm(torch.rand(192), 1e-6)
+    x[7, 40] = torch.nan
+    whole = kernels.linear(x, packed, norm=norm, swiglu=True)
+    assert whole.isnan().any(1).nonzero().tolist() == [[7]]
+    for count in (*range(1, 19), 257):
+        assert torch.equal(kernels.linear(x[-count:], packed, norm=norm, swiglu=True), whole[-count:])
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("code", [0, 255])
+def test_integer_sums_do_not_overflow(kernels, bits, code):
+    matrix = Matrix(torch.full((16, 8 * bits), code, dtype=torch.uint8), bits, torch.ones(16, 2).half())
+    x = torch.tensor([[127.0], [-127.0], [0.0]]).repeat(1, 64)
+    assert torch.equal(kernels.linear(x, packed_copy(kernels, matrix)), REFERENCE.linear(x, matrix))
+
+
+@pytest.mark.parametrize("kind", FLOATS + QUANTISED, ids=str)
+@pytest.mark.parametrize("fault", [torch.nan, torch.inf])
+def test_a_fault_in_the_activations_reaches_the_result(kernels, kind, fault):
+    x = torch.randn(1, 192)
+    x[0, 77] = fault
+    assert not kernels.linear(x, kernels.pack(make_matrix(kind, 32))).isfinite().any()
+
+
+@pytest.mark.parametrize("kind", FLOATS + QUANTISED, ids=str)
+def test_packing_is_in_place_and_embed_reads_it(kernels, kind):
+    matrix, tokens = make_matrix(kind, 48), torch.tensor([47, 0, 17, 17], dtype=torch.int32)
+    expected = matrix.dense(tokens.long())
+    packed = kernels.pack(matrix)
+    assert packed.data.data_ptr() == matrix.data.data_ptr()
+    assert kernels.pack(packed) is packed
+    assert torch.equal(kernels.embed(tokens, packed, torch.float32), expected)
+
+
+def test_every_float16_is_read_exactly(kernels):
+    values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.float16).view(64, -1)
+    read = kernels.embed(torch.arange(64, dtype=torch.int32), kernels.pack(Matrix(values.clone())), torch.float32)
+    torch.testing.assert_close(read, values.float(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("width", [5, 128, 1000])
+def test_norm_matches_the_reference(kernels, width):
+    x, norm = torch.randn(40, width) * 30, Norm(torch.randn(width), 1e-5)
+    torch.testing.assert_close(kernels.norm(x, norm), REFERENCE.norm(x, norm))
+
+
+def test_arguments_that_would_read_out_of_bounds_are_refused(kernels):
+    packed = kernels.pack(make_matrix(torch.float32, 32))
+    with pytest.raises(IndexError, match="32 rows"):
+        kernels.embed(torch.tensor([32], dtype=torch.int32), packed, torch.float32)
+    with pytest.raises(ValueError, match="192 columns"):
+        kernels.linear(torch.zeros(2, 64), packed)
+    with pytest.raises(ValueError, match="contiguous"):
+        kernels.linear(torch.zeros(2, 192).bfloat16(), packed)
