@@ -10,7 +10,7 @@ from pagemill.kernels.batch import Batch, Pool, Seats
 from pagemill.kernels.layout import BLOCK_TOKENS, CONV_WIDTH, Layout
 from pagemill.kernels.reference.deltanet import State
 from pagemill.kernels.reference.rows import saved_hidden
-from pagemill.kernels.weights import Attention, DeltaNet, Norm
+from pagemill.kernels.weights import Attention, DeltaNet, Matrix, Norm
 
 T = TypeVar("T")
 
@@ -88,6 +88,20 @@ def make_case(
 
 def make_norm(width: int, seed: int = 0) -> Norm:
     return Norm(1 + 0.3 * noise(width, seed=seed), 1e-6)
+
+
+def make_matrix(
+    rows: int, columns: int, dtype: torch.dtype, bits: int = 0, group: int = 32, zeros: bool = False, bias: bool = False
+) -> Matrix:
+    """Its products with standard noise are of about unit size."""
+    biases = noise(rows, seed=6, dtype=dtype) if bias else None
+    if not bits:
+        return Matrix((noise(rows, columns, seed=7) * columns**-0.5).to(dtype), bias=biases)
+    generator, groups = torch.Generator().manual_seed(8), (rows, columns // group)
+    data = torch.randint(256, (rows, columns * bits // 8), generator=generator, dtype=torch.uint8)
+    scales = (noise(*groups, seed=9) * columns**-0.5 * 2 ** (1.5 - bits)).half()
+    offsets = torch.randint(2**bits, groups, generator=generator, dtype=torch.uint8) if zeros else None
+    return Matrix(data, bits, scales, offsets, biases)
 
 
 def make_attention(

@@ -1,0 +1,63 @@
+"""The `triton` set: the path on a GPU. On CPU tensors it runs in Triton's interpreter, which is for finding faults."""
+
+import torch
+from torch import Tensor
+
+from pagemill.kernels.batch import Batch, Pool, Seats
+from pagemill.kernels.triton import attention, deltanet, linear, prologue, rowwise, sampling, step
+from pagemill.kernels.triton.tuning import PRODUCT_STEPS, Tuning, for_device
+from pagemill.kernels.weights import Attention, DeltaNet, Matrix, Norm
+
+
+class TritonKernels:
+    name = "triton"
+
+    def __init__(self, device: torch.device, deterministic: bool = False, tuning: Tuning | None = None) -> None:
+        self.tuning = tuning or for_device(device, deterministic)
+        # `linear` has a variant for each of these numbers of tokens, and no others. Nothing else depends on a count.
+        self.row_counts = tuple(sorted({1, self.tuning.matvec_tokens + 1, *(most + 1 for most in PRODUCT_STEPS)}))
+
+    def activations(self, dtype: torch.dtype) -> torch.dtype:
+        return dtype
+
+    def pack(self, matrix: Matrix) -> Matrix:
+        return matrix
+
+    def embed(self, tokens: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
+        return rowwise.embed(tokens, matrix, dtype)
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return rowwise.norm(x, norm)
+
+    def linear(
+        self, x: Tensor, matrix: Matrix, *, norm: Norm | None = None, swiglu: bool = False, add_to: Tensor | None = None
+    ) -> Tensor:
+        return linear.linear(x, matrix, norm, swiglu, add_to, self.tuning)
+
+    def attention_prologue(self, qkv: Tensor, layer: Attention, batch: Batch, seats: Seats, pool: Pool) -> Tensor:
+        return prologue.attention_prologue(qkv, layer, batch, seats, pool, self.tuning)
+
+    def attention(
+        self, queries: Tensor, qkv: Tensor, layer: Attention, batch: Batch, seats: Seats, pool: Pool
+    ) -> Tensor:
+        return attention.attention(queries, qkv, layer, batch, seats, pool, self.tuning)
+
+    def deltanet(self, mixed: Tensor, layer: DeltaNet, batch: Batch, seats: Seats, pool: Pool) -> Tensor:
+        return deltanet.deltanet(mixed, layer, batch, seats, pool, self.tuning)
+
+    def mtp_input(
+        self, embedded: Tensor, hidden: Tensor | None, norms: tuple[Norm, Norm], batch: Batch, seats: Seats, pool: Pool
+    ) -> Tensor:
+        return step.mtp_input(embedded, hidden, norms, batch, seats, pool)
+
+    def begin_step(self, batch: Batch, seats: Seats) -> None:
+        step.begin_step(batch, seats)
+
+    def sample(self, logits: Tensor, picks: Tensor, batch: Batch, seats: Seats, token_count: int) -> Tensor:
+        return sampling.sample(logits, picks, batch, seats, token_count)
+
+    def end_step(self, sampled: Tensor, hidden: Tensor, batch: Batch, seats: Seats, pool: Pool) -> None:
+        step.end_step(sampled, hidden, batch, seats, pool)
+
+    def copy_blocks(self, pairs: Tensor, pool: Pool) -> None:
+        step.copy_blocks(pairs, pool)

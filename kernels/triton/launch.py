@@ -12,6 +12,8 @@ import triton.language as tl
 
 from pagemill.kernels.triton.interpreter import interpret
 
+IEEE = tl.constexpr("ieee")  # triton 3.6 cannot take a plain string as a default
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -63,6 +65,6 @@ def power_of_two(least: int) -> int:
 
 
 @triton.jit
-def dot(a, b, acc=None, precision: tl.constexpr = "ieee"):
+def dot(a, b, acc=None, precision: tl.constexpr = IEEE):
     """`a @ b + acc` in float32. `precision` matters for float32 inputs alone, where Triton's own default is TF32."""
     return tl.dot(a, b, acc, input_precision=precision)

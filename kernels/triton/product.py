@@ -1,0 +1,109 @@
+"""The tensor-core product, for quantised weights and for sums whose order must not depend on the batch.
+
+The weights are the left operand. That is the one which tensor cores take from registers, where it is dequantised, and
+it lets a tile hold as few as 8 tokens. With few tokens, narrow tiles keep every multiprocessor reading, and a program's
+warps share out the columns, so that no second launch has to add up partial sums.
+"""
+
+import math
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from pagemill.kernels.triton.launch import cdiv, dot, launch
+from pagemill.kernels.triton.tuning import ProductTile
+from pagemill.kernels.weights import Matrix
+
+BAND = tl.constexpr(8)  # tiles of tokens that pass over the weights together, so that both operands stay in L2
+
+
+def product(x: Tensor, matrix: Matrix, swiglu: bool, add_to: Tensor | None, tile: ProductTile) -> Tensor:
+    tokens, columns = x.shape
+    out = x.new_empty((tokens, matrix.rows // (1 + swiglu))) if add_to is None else add_to
+    launch(
+        _product, (cdiv(tokens, tile.tokens) * cdiv(matrix.rows, tile.rows),),
+        x, matrix.data, matrix.scales, matrix.zeros, matrix.bias, out, tokens, out.shape[1],
+        COLUMNS=columns, BITS=matrix.bits, GROUP=matrix.group, PIECE=math.gcd(matrix.group, tile.depth),
+        SWIGLU=swiglu, ADD=add_to is not None, TOKENS=tile.tokens, ROWS=tile.rows, DEPTH=tile.depth, SPLIT=tile.split,
+        num_warps=tile.warps, num_stages=tile.stages,
+    )  # fmt: skip
+    return out
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _product(
+    x, data, scales, zeros, bias, out, tokens, width,
+    COLUMNS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, PIECE: tl.constexpr,
+    SWIGLU: tl.constexpr, ADD: tl.constexpr,
+    TOKENS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, SPLIT: tl.constexpr,
+):  # fmt: skip
+    OUTPUTS: tl.constexpr = ROWS // 2 if SWIGLU else ROWS  # with SwiGLU, a tile holds gate rows and then their up rows
+    EVEN: tl.constexpr = COLUMNS % (SPLIT * DEPTH) == 0
+    in_band = BAND * tl.cdiv(width, OUTPUTS)
+    band, within = tl.program_id(0) // in_band, tl.program_id(0) % in_band
+    height = tl.minimum(tl.cdiv(tokens, TOKENS) - band * BAND, BAND)
+    token = ((band * BAND + within % height) * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)[None, :]
+    first = within // height * OUTPUTS
+    lane = tl.arange(0, ROWS)
+    row = (tl.minimum(first + lane % OUTPUTS, width - 1) + lane // OUTPUTS * width).to(tl.int64)[:, None]
+
+    if SPLIT > 1:
+        part = tl.arange(0, SPLIT)[:, None, None]
+        total = tl.zeros((SPLIT, ROWS, TOKENS), tl.float32)
+    else:
+        part = 0
+        total = tl.zeros((ROWS, TOKENS), tl.float32)
+    for step in range(0, (COLUMNS + DEPTH - 1) // DEPTH, SPLIT):
+        column = (step + part) * DEPTH + tl.arange(0, DEPTH)[:, None]
+        inputs = tl.load(x + token * COLUMNS + column, (token < tokens) & ((column < COLUMNS) | EVEN), 0.0)
+        if BITS == 0:
+            weights = _slab(data, row, step + part, DEPTH, 1, COLUMNS, EVEN)
+        else:
+            weights = _dequantised(data, scales, zeros, row, step + part, COLUMNS, BITS, GROUP, PIECE, DEPTH, EVEN)
+        total = dot(weights.to(inputs.dtype), inputs, total)
+    if SPLIT > 1:
+        total = tl.sum(total, 0)
+
+    if bias is not None:
+        total += tl.load(bias + row).to(tl.float32)
+    if SWIGLU:
+        gate, up = tl.split(tl.permute(tl.reshape(total, (2, OUTPUTS, TOKENS)), (1, 2, 0)))
+        total = gate * tl.sigmoid(gate) * up
+    output = first + tl.arange(0, OUTPUTS)[:, None]
+    target, inside = out + token * width + output, (token < tokens) & (output < width)
+    if ADD:
+        total += tl.load(target, inside).to(tl.float32)
+    tl.store(target, total, inside)
+
+
+@triton.jit
+def _slab(table, row, index, SIZE: tl.constexpr, REPEAT: tl.constexpr, LENGTH: tl.constexpr, EVEN: tl.constexpr):
+    """The `index`-th run of SIZE items in each row of `table`, as if each of its LENGTH items stood REPEAT times."""
+    at = index * SIZE + tl.arange(0, SIZE)[None, :]
+    if REPEAT > 1:
+        at //= REPEAT
+    return tl.load(table + row * LENGTH + at, (at < LENGTH) | EVEN, 0.0)
+
+
+@triton.jit
+def _dequantised(
+    data, scales, zeros, row, index,
+    COLUMNS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, PIECE: tl.constexpr, DEPTH: tl.constexpr,
+    EVEN: tl.constexpr,
+):  # fmt: skip
+    """float32 [..., rows, DEPTH], exactly. A piece is a run of columns that share a scale."""
+    packed = _slab(data, row, index, DEPTH * BITS // 8, 1, COLUMNS * BITS // 8, EVEN)
+    scale = _slab(scales, row, index, DEPTH // PIECE, GROUP // PIECE, COLUMNS // GROUP, EVEN).to(tl.float32)
+    codes = tl.reshape(packed, scale.shape + [PIECE * BITS // 8]).to(tl.int32)  # noqa: RUF005
+    if zeros is None:
+        zero = 2.0 ** (BITS - 1)
+    else:
+        zero = _slab(zeros, row, index, DEPTH // PIECE, GROUP // PIECE, COLUMNS // GROUP, EVEN)
+        zero = tl.expand_dims(zero.to(tl.float32), -1)
+    # Converting an integer is slow on a GPU. Read as a float, its bits are the integer times 2**-149 for nothing.
+    scale, zero = tl.expand_dims(scale * 2.0**23, -1), zero * 2.0**-23
+    weights = ((codes & (1 << BITS) - 1).to(tl.float32, bitcast=True) * 2.0**126 - zero) * scale
+    if BITS == 4:
+        weights = tl.join(weights, ((codes & 240).to(tl.float32, bitcast=True) * 2.0**122 - zero) * scale)
+    return tl.reshape(weights, packed.shape[:-1] + [DEPTH])  # noqa: RUF005

@@ -1,0 +1,81 @@
+"""Kernels that take each token alone: the embedding, the norm and SwiGLU."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from pagemill.kernels.triton.launch import cdiv, launch, power_of_two
+from pagemill.kernels.weights import Matrix, Norm
+
+COLUMNS = 1024  # for each program: 16 bytes a thread
+
+
+def warps_for(width: int) -> int:
+    return min(max(power_of_two(width) // 512, 1), 16)
+
+
+def embed(tokens: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
+    out = tokens.new_empty((len(tokens), matrix.columns), dtype=dtype)
+    launch(
+        _embed, (len(tokens), cdiv(matrix.columns, COLUMNS)), tokens, matrix.data, matrix.scales, matrix.zeros, out,
+        WIDTH=matrix.columns, BITS=matrix.bits, GROUP=matrix.group, BLOCK=COLUMNS,
+    )  # fmt: skip
+    return out
+
+
+@triton.jit(do_not_specialize_on_alignment=["tokens"])
+def _embed(
+    tokens, data, scales, zeros, out, WIDTH: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr
+):
+    index = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = column < WIDTH
+    at = tl.load(tokens + index).to(tl.int64) * WIDTH + column
+    if BITS == 0:
+        value = tl.load(data + at, inside).to(tl.float32)
+    else:
+        code = tl.load(data + at * BITS // 8, inside).to(tl.int32) >> (column * BITS % 8) & (1 << BITS) - 1
+        code -= 1 << BITS - 1 if zeros is None else tl.load(zeros + at // GROUP, inside).to(tl.int32)
+        value = code.to(tl.float32) * tl.load(scales + at // GROUP, inside).to(tl.float32)
+    tl.store(out + index * WIDTH + column, value, inside)
+
+
+def norm(x: Tensor, norm: Norm) -> Tensor:
+    tokens, width = x.shape
+    out = torch.empty_like(x)
+    launch(
+        _norm, (tokens,), x, norm.weight, out, norm.eps,
+        WIDTH=width, BLOCK=power_of_two(width), num_warps=warps_for(width),
+    )  # fmt: skip
+    return out
+
+
+@triton.jit
+def _norm(x, weight, out, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    column = tl.arange(0, BLOCK)
+    at = tl.program_id(0).to(tl.int64) * WIDTH + column
+    value = tl.load(x + at, column < WIDTH, 0.0).to(tl.float32)
+    tl.store(out + at, normed(value, weight, eps, column, WIDTH), column < WIDTH)
+
+
+@triton.jit
+def normed(x, weight, eps, column, WIDTH: tl.constexpr):
+    scale = tl.load(weight + column, column < WIDTH, 0.0)  # asked for before the sum, so that the two waits overlap
+    return x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * scale
+
+
+def swiglu(gate_up: Tensor) -> Tensor:
+    tokens, width = len(gate_up), gate_up.shape[1] // 2
+    out = gate_up.new_empty((tokens, width))
+    launch(_swiglu, (tokens, cdiv(width, COLUMNS)), gate_up, out, WIDTH=width, BLOCK=COLUMNS)
+    return out
+
+
+@triton.jit
+def _swiglu(gate_up, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    first = tl.program_id(0).to(tl.int64) * WIDTH
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    gate = tl.load(gate_up + 2 * first + column, column < WIDTH).to(tl.float32)
+    up = tl.load(gate_up + 2 * first + WIDTH + column, column < WIDTH).to(tl.float32)
+    tl.store(out + first + column, gate * tl.sigmoid(gate) * up, column < WIDTH)

@@ -1,0 +1,167 @@
+"""What carries a sequence from one step to the next, without the host."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from pagemill.kernels import batch as contract
+from pagemill.kernels.batch import Batch, Pool, Seats
+from pagemill.kernels.triton.launch import cdiv, launch, power_of_two
+from pagemill.kernels.triton.rowwise import normed, warps_for
+from pagemill.kernels.weights import Norm
+
+FROM_SEAT = tl.constexpr(contract.FROM_SEAT)
+REJECTED = tl.constexpr(contract.REJECTED)
+MAX_COUNT = tl.constexpr(contract.MAX_COUNT)
+BEGIN_ITEMS = 256
+COPY_WORDS = 4096
+
+
+def begin_step(batch: Batch, seats: Seats) -> None:
+    launch(
+        _begin, (cdiv(max(batch.tokens, batch.rows), BEGIN_ITEMS),),
+        batch.token, batch.position, batch.row, batch.seat, batch.offset, batch.start, seats.length, seats.token,
+        batch.tokens, batch.rows, BLOCK=BEGIN_ITEMS,
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["token_count", "row_count"])
+def _begin(
+    tokens, positions, rows, seats, offsets, starts, lengths, last_tokens, token_count, row_count, BLOCK: tl.constexpr
+):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.load(rows + at, at < token_count, -1)
+    real = row >= 0
+    seat = tl.load(seats + row, real, 0)
+    start = tl.load(starts + row, real, 0)  # another program may have replaced it already, by the same value
+    start = tl.where(start == FROM_SEAT, tl.load(lengths + seat), start)
+    tl.store(positions + at, tl.where(real, start + at - tl.load(offsets + row, real, 0), 0), at < token_count)
+    tl.store(tokens + at, tl.load(last_tokens + seat), tl.load(tokens + at, real, 0) == FROM_SEAT)
+
+    unknown = tl.load(starts + at, at < row_count, 0) == FROM_SEAT
+    tl.store(starts + at, tl.load(lengths + tl.load(seats + at, unknown, 0)), unknown)
+
+
+def end_step(sampled: Tensor, hidden: Tensor, batch: Batch, seats: Seats, pool: Pool) -> None:
+    layout = pool.layout
+    # One warp: the kernel overwrites values that it has read, and a second warp might read them late.
+    launch(
+        _end, (batch.rows,),
+        sampled, hidden, batch.token, batch.seat, batch.offset, batch.count, batch.start, batch.pick,
+        seats.length, seats.token, seats.logged, seats.knobs, seats.seen, seats.seen.stride(0),
+        seats.state_blocks, pool.words, batch.generation_rows,
+        LOG=layout.log, SAMPLES=power_of_two(2 + layout.max_drafts), WIDTH=layout.hidden, **_hidden_place(pool),
+        num_warps=1,
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["generation_rows"], do_not_specialize_on_alignment=["sampled"])
+def _end(
+    sampled, hidden, tokens, seats, offsets, counts, starts, picks,
+    lengths, last_tokens, logs, knobs, seen, seen_stride, state_blocks, words, generation_rows,
+    LOG: tl.constexpr, SAMPLES: tl.constexpr, WIDTH: tl.constexpr,
+    STATE_BLOCKS: tl.constexpr, BLOCK_WORDS: tl.constexpr, HIDDEN_AT: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0)
+    count = tl.load(counts + row)
+    if count == 0:
+        return
+    seat, offset, pick = tl.load(seats + row).to(tl.int64), tl.load(offsets + row), tl.load(picks + row)
+    generating = row < generation_rows
+    at = tl.arange(0, SAMPLES)
+    taken = tl.where(pick < 0, 0, tl.where(generating, count, 1))
+    samples = tl.load(sampled + pick + at, at < taken, -1)
+    drafted = at + 1 < taken
+    right = drafted & (samples == tl.load(tokens + offset + 1 + at, drafted, 0))
+    accepted = tl.min(tl.where(right, SAMPLES, at))
+    kept = tl.where(generating, 1 + accepted, count)
+    tl.store(sampled + pick + at, REJECTED, (at > accepted) & (at < taken))
+
+    logged = tl.load(logs + seat)
+    logged = tl.where(logged + count <= LOG, logged + kept, kept - 1)
+    tl.store(logs + seat, tl.where(generating, logged, 0))
+    tl.store(lengths + seat, tl.load(starts + row) + kept)
+    # The next step is on its way, and must not look up INVALID.
+    tl.store(last_tokens + seat, tl.max(tl.where(at == accepted, samples, 0)), taken > 0)
+
+    penalties = knobs + seat * 6 + 3
+    if (tl.load(penalties) != 0) | (tl.load(penalties + 1) != 0) | (tl.load(penalties + 2) != 1):
+        new = (at <= accepted) & (samples >= 0)
+        # A token that occurs twice is stored twice, with the same value.
+        times = tl.sum(((samples[:, None] == samples[None, :]) & new[None, :]).to(tl.int32), 1)
+        marks = tl.load(seen + seat * seen_stride + samples, new, 0).to(tl.int32)
+        marks = 2 * tl.minimum((marks >> 1) + times, MAX_COUNT) + (marks & 1)
+        tl.store(seen + seat * seen_stride + samples, marks.to(tl.int16), new)
+
+    if WIDTH > 0:
+        saved = _saved_hidden(words, state_blocks, seat, STATE_BLOCKS, BLOCK_WORDS, HIDDEN_AT)
+        for first in tl.static_range(0, WIDTH, 1024):
+            column = first + tl.arange(0, 1024)
+            last = tl.load(hidden + (offset + kept - 1).to(tl.int64) * WIDTH + column, column < WIDTH)
+            tl.store(saved + column, last.to(tl.float32), column < WIDTH)
+
+
+def mtp_input(
+    embedded: Tensor, hidden: Tensor | None, norms: tuple[Norm, Norm], batch: Batch, seats: Seats, pool: Pool
+) -> Tensor:
+    tokens, width = embedded.shape
+    out = embedded.new_empty((tokens, 2 * width))
+    launch(
+        _mtp_input, (tokens,),
+        embedded, embedded if hidden is None else hidden, out, norms[0].weight, norms[1].weight,
+        batch.row, batch.seat, batch.offset, batch.start, seats.state_blocks, pool.words, norms[0].eps, norms[1].eps,
+        WIDTH=width, BLOCK=power_of_two(width), **_hidden_place(pool), num_warps=warps_for(width),
+    )  # fmt: skip
+    return out
+
+
+@triton.jit
+def _mtp_input(
+    embedded, hidden, out, embedded_weight, hidden_weight, rows, seats, offsets, starts, state_blocks, words,
+    embedded_eps, hidden_eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    STATE_BLOCKS: tl.constexpr, BLOCK_WORDS: tl.constexpr, HIDDEN_AT: tl.constexpr,
+):  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    column = tl.arange(0, BLOCK)
+    inside = column < WIDTH
+    x = tl.load(embedded + token * WIDTH + column, inside, 0.0).to(tl.float32)
+    tl.store(out + token * 2 * WIDTH + column, normed(x, embedded_weight, embedded_eps, column, WIDTH), inside)
+
+    before = tl.zeros((BLOCK,), tl.float32)
+    row = tl.load(rows + token)
+    if row >= 0:
+        if token > tl.load(offsets + row):
+            before = tl.load(hidden + (token - 1) * WIDTH + column, inside, 0.0).to(tl.float32)
+        elif tl.load(starts + row) > 0:
+            saved = _saved_hidden(words, state_blocks, tl.load(seats + row), STATE_BLOCKS, BLOCK_WORDS, HIDDEN_AT)
+            before = tl.load(saved + column, inside, 0.0)
+    tl.store(out + (token * 2 + 1) * WIDTH + column, normed(before, hidden_weight, hidden_eps, column, WIDTH), inside)
+
+
+def _hidden_place(pool: Pool) -> dict[str, int]:
+    layout = pool.layout
+    return {"STATE_BLOCKS": layout.state_blocks, "BLOCK_WORDS": layout.block_words, "HIDDEN_AT": layout.hidden_at}
+
+
+@triton.jit
+def _saved_hidden(
+    words, state_blocks, seat, STATE_BLOCKS: tl.constexpr, BLOCK_WORDS: tl.constexpr, HIDDEN_AT: tl.constexpr
+):
+    block = tl.load(state_blocks + seat * STATE_BLOCKS + HIDDEN_AT // BLOCK_WORDS)
+    return words + block.to(tl.int64) * BLOCK_WORDS + HIDDEN_AT % BLOCK_WORDS
+
+
+def copy_blocks(pairs: Tensor, pool: Pool) -> None:
+    size = pool.layout.block_words
+    grid = (len(pairs), cdiv(size, COPY_WORDS))
+    launch(_copy, grid, pool.data.view(torch.int32), pairs, BLOCK_WORDS=size, BLOCK=COPY_WORDS, num_warps=8)
+
+
+@triton.jit(do_not_specialize_on_alignment=["pairs"])
+def _copy(words, pairs, BLOCK_WORDS: tl.constexpr, BLOCK: tl.constexpr):
+    source = tl.load(pairs + 2 * tl.program_id(0)).to(tl.int64)
+    destination = tl.load(pairs + 2 * tl.program_id(0) + 1).to(tl.int64)
+    at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = at < BLOCK_WORDS
+    tl.store(words + destination * BLOCK_WORDS + at, tl.load(words + source * BLOCK_WORDS + at, inside), inside)

@@ -1,0 +1,76 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from pagemill.engine.check.cases import make_matrix, make_norm, noise
+from pagemill.kernels.reference import ReferenceKernels
+from pagemill.kernels.triton import TritonKernels
+from pagemill.kernels.triton.tuning import Tuning
+
+CPU, REFERENCE = torch.device("cpu"), ReferenceKernels()
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
+FORMATS = [(4, 32, False), (4, 96, True), (8, 32, False), (8, 192, True), (8, 576, False)]  # bits, group, zeros
+
+
+def assert_like_reference(tuning, tokens, matrix, dtype):
+    kernels, x = TritonKernels(CPU, tuning=tuning), noise(tokens, matrix.columns, dtype=dtype)
+    residual, norm = noise(tokens, matrix.rows, seed=1, dtype=dtype), make_norm(matrix.columns)
+    for fused in ({"norm": norm}, {"norm": norm, "swiglu": True}):
+        got, want = (each.linear(x, matrix, **fused) for each in (kernels, REFERENCE))
+        torch.testing.assert_close(got, want, atol=2 * TOLERANCE[dtype], rtol=TOLERANCE[dtype])
+    want = REFERENCE.linear(x, matrix, add_to=residual.clone())
+    assert kernels.linear(x, matrix, add_to=residual) is residual
+    torch.testing.assert_close(residual, want, atol=2 * TOLERANCE[dtype], rtol=TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize("tuning", [Tuning(), Tuning(deterministic=True), Tuning(matvec_tokens=2)])
+@pytest.mark.parametrize("bias", [False, True])
+def test_unquantised_products(tuning, dtype, bias):
+    assert_like_reference(tuning, 2, make_matrix(42, 600, dtype, bias=bias), dtype)
+
+
+@pytest.mark.parametrize("tokens", [1, 9, 65, 513])
+@pytest.mark.parametrize(("bits", "group", "zeros"), FORMATS)
+def test_each_tile_dequantises_exactly(bits, group, zeros, tokens):
+    tuning = Tuning(product=Tuning().product_tile(tokens, 2))
+    matrix = make_matrix(42, 576, torch.float32, bits, group, zeros, bias=zeros)
+    assert_like_reference(tuning, min(tokens, 65), matrix, torch.float32)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("bits", [4, 8])
+def test_quantised_products_in_16_bits(bits, dtype):
+    assert_like_reference(Tuning(), 3, make_matrix(48, 1024, dtype, bits, 128), dtype)
+
+
+def test_tiles_cover_more_tokens_than_one_band():
+    tuning = Tuning(product=replace(Tuning().product_tile(1, 2), depth=32, split=1))
+    assert_like_reference(tuning, 75, make_matrix(36, 32, torch.float32, 8, 32), torch.float32)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("bits", [0, 4])
+def test_deterministic_bits_do_not_depend_on_the_other_tokens(bits, dtype):
+    kernels, matrix = TritonKernels(CPU, deterministic=True), make_matrix(64, 256, dtype, bits, 32)
+    x, norm = noise(130, 256, dtype=dtype), make_norm(256)
+    alone = kernels.linear(x[77:78], matrix, norm=norm, swiglu=True)
+    assert torch.equal(kernels.linear(x, matrix, norm=norm, swiglu=True)[77:78], alone)
+    assert len({kernels.tuning.product_tile(tokens, dtype.itemsize) for tokens in range(1, 9000)}) == 1
+
+
+@pytest.mark.parametrize("tuning", [Tuning(), Tuning(matvec_tokens=2)])
+@pytest.mark.parametrize("bits", [0, 4])
+def test_a_padding_token_of_nan_stays_in_its_row(tuning, bits):
+    x = noise(2, 128, dtype=torch.bfloat16)
+    x[1] = torch.nan
+    y = TritonKernels(CPU, tuning=tuning).linear(x, make_matrix(32, 128, x.dtype, bits, 32), norm=make_norm(128))
+    assert y[0].isfinite().all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("bits", "group", "zeros"), [(0, 0, False), *FORMATS])
+def test_embed(bits, group, zeros, dtype):
+    matrix, tokens = make_matrix(9, 1152, dtype, bits, group, zeros), torch.tensor([8, 0, 3, 3], dtype=torch.int32)
+    assert torch.equal(TritonKernels(CPU).embed(tokens, matrix, dtype), REFERENCE.embed(tokens, matrix, dtype))

@@ -1,0 +1,76 @@
+from dataclasses import fields, replace
+
+import pytest
+import torch
+
+from pagemill.engine.check.cases import RowCase, copied, make_case, make_norm, noise
+from pagemill.kernels.batch import FROM_SEAT, INVALID, MAX_COUNT
+from pagemill.kernels.layout import Layout
+from pagemill.kernels.reference import ReferenceKernels
+from pagemill.kernels.triton import TritonKernels
+
+WIDTH = 1100
+LAYOUT = Layout(
+    4, 1, 1, 16, state_layers=1, key_heads=1, value_heads=2, state_dim=16, max_drafts=3, log=5, hidden=WIDTH
+)
+KERNELS, REFERENCE = TritonKernels(torch.device("cpu")), ReferenceKernels()
+
+
+def mixed_case(layout=LAYOUT):
+    generation = [RowCase(70, 4, 1), RowCase(0, 0), RowCase(5, 4, min(3, layout.log)), RowCase(9, 1)]
+    return make_case(layout, torch.float32, generation, [RowCase(0, 260), RowCase(64, 2)], padding=3)
+
+
+def assert_same_effect(case, call):
+    results = []
+    for kernels in (KERNELS, REFERENCE):
+        mine = copied(case)
+        extra = call(kernels, mine)
+        tensors = [getattr(part, field.name) for part in (mine.batch, mine.seats) for field in fields(part)]
+        results.append([extra, mine.pool.data.view(torch.int32), *tensors])
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_begin_step():
+    case = mixed_case()
+    case.seats.token[:] = torch.arange(len(case.seats.token)) + 7
+    case.batch.position[:] = 99
+    case.batch.start[[0, 3]] = FROM_SEAT
+    case.batch.token[case.batch.offset[[0, 3]].long()] = FROM_SEAT
+    assert_same_effect(case, lambda kernels, mine: kernels.begin_step(mine.batch, mine.seats))
+
+
+@pytest.mark.parametrize("layout", [LAYOUT, replace(LAYOUT, log=3, hidden=0)])
+@pytest.mark.parametrize("accepted", range(4))
+@pytest.mark.parametrize("last", [11, INVALID])
+def test_end_step(layout, accepted, last):
+    case = mixed_case(layout)
+    batch, seats = case.batch, case.seats
+    batch.token[1:4], batch.token[5:8] = 5, torch.tensor([6, 7, 8])
+    sampled = torch.tensor([5, 5, 5, 5, 6, 7, 8, 9, 10, last, 12], dtype=torch.int32)
+    sampled[[accepted, 4 + accepted]] = last
+    batch.pick[[3, 5]] = -1
+    seats.knobs[batch.seat[[0, 4]].long(), 3] = 1
+    seats.seen[:, 5], seats.seen[:, 11] = 2 * MAX_COUNT - 3, 1
+
+    def end(kernels, mine):
+        marked = sampled.clone()
+        kernels.end_step(marked, noise(batch.tokens, WIDTH), mine.batch, mine.seats, mine.pool)
+        return marked
+
+    assert_same_effect(case, end)
+
+
+@pytest.mark.parametrize("most", [1, 3])
+def test_mtp_input(most):
+    case = make_case(LAYOUT, torch.float32, [RowCase(70, most), RowCase(0, 0)], [RowCase(0, most), RowCase(9, 1)], 2)
+    embedded, hidden = (noise(case.batch.tokens, WIDTH, seed=seed) for seed in (1, 2))
+    arguments = (embedded, hidden if most > 1 else None, (make_norm(WIDTH), make_norm(WIDTH, 1)))
+    got, want = (each.mtp_input(*arguments, case.batch, case.seats, case.pool) for each in (KERNELS, REFERENCE))
+    torch.testing.assert_close(got[:-2], want[:-2])
+
+
+def test_copy_blocks_keeps_every_bit():
+    pairs = torch.tensor([[3, 1], [3, 2], [0, 5]], dtype=torch.int32)
+    case = mixed_case(replace(LAYOUT, head_dim=48))
+    assert_same_effect(case, lambda kernels, mine: kernels.copy_blocks(pairs, mine.pool))
