@@ -20,7 +20,7 @@ class Defaults:
     log: int  # entries in a state's log: each saves a write of the state, and costs 1.5% of its size
 
 
-CPU = Defaults(seats=64, step_tokens=1024, log=3)
+CPU = Defaults(seats=64, step_tokens=512, log=3)
 SMALL_GPU = Defaults(seats=256, step_tokens=2048, log=6)
 LARGE_GPU = Defaults(seats=256, step_tokens=8192, log=6)
 
@@ -93,6 +93,8 @@ def scheduler_config(
         )
     length = min(wanted_length(config, options), (blocks - 1 - layout.state_blocks) * BLOCK_TOKENS)
     step_tokens = options.max_num_batched_tokens or max(defaults.step_tokens, options.max_num_seqs or 0)
+    if options.deterministic:  # its chunks are whole blocks
+        step_tokens = max(step_tokens, BLOCK_TOKENS)
     seats = min(options.max_num_seqs or defaults.seats, seats_at(layout, blocks, BLOCK_TOKENS), step_tokens)
     return SchedulerConfig(
         blocks=blocks,

@@ -96,4 +96,8 @@ def timed_plans(runner: Runner) -> list[tuple[Plan, float]]:
         first.state_edits += [(job.seat, index, block) for index, block in enumerate(blocks[1:])]
     run(runner, first)
     plans = [made_up_plan([1], []), made_up_plan([1] * len(first.prompts), []), made_up_plan([], [max(short, 1)])]
+    if 0 < limits.max_depth < min(limits.max_length - 1, limits.max_step_tokens):
+        plans.append(made_up_plan([1 + limits.max_depth], []))
+        if limits.drafts == "ngram":
+            plans[-1].generation[0].guesses = (0,) * limits.max_depth
     return [(plan, run(runner, plan)) for plan in plans]

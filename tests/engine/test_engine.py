@@ -1,5 +1,7 @@
 """Cached, preempted, forked and aborted sequences, with steps committed at once and overlapped."""
 
+import gzip
+import json
 from dataclasses import replace
 
 import pytest
@@ -112,7 +114,7 @@ def test_nan_logits_fail_that_request_alone_and_leave_the_cache(overlaps):
     struck, spared = request_for(prompt_of(140), 30, hints=[128]), request_for(prompt_of(9), 40)
 
     def strike(replies):
-        if len(replies[struck.id].tokens) == 2:
+        if len(replies[struck.id].tokens) == 2 and not replies[struck.id].finish:
             seat = engine._jobs[struck.id].seat
             engine.runner.pool.words[int(engine.runner.tables.seats.kv_blocks[seat, 0])] = torch.nan
 
@@ -149,9 +151,6 @@ def test_a_reply_ends_at_the_longest_context(overlaps, chunked):
 
 
 def test_a_profile_is_written_as_a_trace(tmp_path):
-    import gzip
-    import json
-
     engine = engine_for("llama", kernels="torch")
     with pytest.raises(RuntimeError, match="start_profile"):
         engine.stop_profile(tmp_path)

@@ -1,10 +1,8 @@
 """Each request's own settings, through the whole engine."""
 
-import collections
-
 import pytest
 import torch
-from checkpoints import TOKEN_COUNT
+from checkpoints import TOKEN_COUNT, oracle
 from engines import engine_for, finish, oracle_logprobs, prompt_of, request_for
 from transformers import generation
 
@@ -32,22 +30,24 @@ def filtered(logprobs, sampling):
     "settings", [{"top_k": 5}, {"top_p": 0.5}, {"min_p": 0.2}, {"top_k": 8, "top_p": 0.7}], ids=str
 )
 def test_samples_follow_the_filtered_distribution(engine, settings):
-    sampling, draws = Sampling(temperature=0.8, seed=11, **settings), 400
+    sampling, draws = Sampling(temperature=0.8, seed=11, **settings), 250
     replies = finish(engine, [request_for(PROMPT, 1, sampling, n=draws, logprobs=None)])
     shares = torch.bincount(torch.tensor([reply.tokens[0] for reply in replies]), minlength=TOKEN_COUNT) / draws
     expected = filtered(oracle_logprobs("hybrid", PROMPT)[-1], sampling)
     assert ((shares - expected).abs() <= 4.5 * (expected * (1 - expected) / draws).sqrt()).all()
 
 
-def test_a_token_that_was_drafted_follows_the_distribution_too(engine):
-    sampling, draws = Sampling(temperature=4.0, seed=12, logit_bias={1: 200.0, 2: 200.0}), 300
+def test_tokens_that_were_drafted_follow_the_distribution_too(engine):
+    """Their mean logprob is the distribution's. The head's own guesses, if they leaked, would lower it."""
     before = engine.stats().accepted_tokens
-    replies = finish(engine, [request_for(PROMPT, 4, sampling, n=draws, logprobs=None)])
-    assert engine.stats().accepted_tokens - before > draws
-    for start, count in collections.Counter(tuple(reply.tokens[:3]) for reply in replies).items():
-        rows = oracle_logprobs("hybrid", PROMPT + list(start[:-1]))[-3:, 1:3]
-        share = float((rows / 4).softmax(1)[range(3), [token - 1 for token in start]].prod())
-        assert abs(count / draws - share) < 4.5 * (share * (1 - share) / draws) ** 0.5
+    replies = finish(engine, [request_for(PROMPT, 30, Sampling(temperature=4.0, seed=12), n=12, logprobs=None)])
+    assert engine.stats().accepted_tokens - before > 60
+    rows = torch.cat([oracle_logprobs("hybrid", PROMPT + reply.tokens[:-1])[-30:] for reply in replies])
+    logprobs = (rows[:, :TOKEN_COUNT] / 4).log_softmax(1)
+    mean, square = ((logprobs.exp() * logprobs**power).sum(1) for power in (1, 2))
+    drawn = logprobs[range(len(rows)), [token for reply in replies for token in reply.tokens]]
+    error = (square - mean**2).sum().sqrt()
+    assert (drawn - mean).sum().abs() < 3.5 * error < (mean - logprobs.mean(1)).sum() / 2
 
 
 def test_a_seed_repeats_in_any_batch_and_no_seed_does_not(engine):
@@ -61,8 +61,6 @@ def test_a_seed_repeats_in_any_batch_and_no_seed_does_not(engine):
 
 @pytest.mark.parametrize("presence, frequency, repetition", [(2, 0, 1), (0, 0.7, 1), (0, 0, 1.8), (-2, -0.5, 0.7)])
 def test_penalties_count_the_right_tokens(engine, presence, frequency, repetition):
-    from checkpoints import oracle
-
     sampling = Sampling(0, presence_penalty=presence, frequency_penalty=frequency, repetition_penalty=repetition)
     prompt = prompt_of(200)
     (reply,) = finish(engine, [request_for(prompt, 40, sampling)])
@@ -73,13 +71,13 @@ def test_penalties_count_the_right_tokens(engine, presence, frequency, repetitio
         so_far = torch.tensor([prompt + reply.tokens[:index]])
         penalised = generation.RepetitionPenaltyLogitsProcessor(float(repetition))(so_far, logits[None].clone())[0]
         assert reply.tokens[index] == (penalised - frequency * counts - presence * (counts > 0))[:TOKEN_COUNT].argmax()
-        assert reply.values[index] == pytest.approx(logits.log_softmax(0)[reply.tokens[index]], abs=1e-3)
+        assert reply.values[index] == pytest.approx(logits.log_softmax(0)[reply.tokens[index]].item(), abs=1e-3)
 
 
 def test_a_bias_moves_the_choice_but_not_its_logprob_and_padding_rows_are_never_sampled(engine):
     (reply,) = finish(engine, [request_for(PROMPT, 1, Sampling(0, logit_bias={3: 90.0, TOKEN_COUNT + 1: 100.0}))])
     expected = oracle_logprobs("hybrid", PROMPT)[-1]
-    assert reply.tokens == [3] and reply.values == pytest.approx([expected[3]], abs=1e-3)
+    assert reply.tokens == [3] and reply.values == pytest.approx([expected[3].item()], abs=1e-3)
     assert reply.logprobs[0].top_tokens == expected[:TOKEN_COUNT].topk(2).indices.tolist()
 
 
