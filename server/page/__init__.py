@@ -1,0 +1,55 @@
+"""The live page at `/`, and the figures that it polls. Only counts leave here, never a request's text."""
+
+import base64
+import dataclasses
+import hashlib
+import time
+from importlib.resources import files
+
+from fastapi import APIRouter, Request
+from fastapi.responses import HTMLResponse, JSONResponse
+
+router = APIRouter()
+
+
+def _assemble() -> tuple[str, str]:
+    """One document, so that a proxy or a key needs no rule for assets, and a policy that lets nothing else run."""
+    html, style, script = (
+        files(__name__).joinpath(f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
+    )
+    policy = (
+        f"default-src 'none'; style-src {_hash(style)}; script-src {_hash(script)}; connect-src 'self'; "
+        "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+    )
+    html = html.replace("<style></style>", f"<style>{style}</style>")
+    return html.replace("<script></script>", f'<script type="module">{script}</script>'), policy
+
+
+def _hash(text: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+
+
+HTML, POLICY = _assemble()
+
+
+@router.get("/")
+async def page() -> HTMLResponse:
+    return HTMLResponse(HTML, headers={"Content-Security-Policy": POLICY, "Cache-Control": "no-cache"})
+
+
+@router.get("/live")
+async def live(request: Request) -> JSONResponse:
+    """Counters only grow, so the page makes rates from two readings and the server keeps no history."""
+    link = request.app.state.link
+    metrics = link.metrics
+    latencies = {"first_token": metrics.first_token, "gap": metrics.inter_token, "total": metrics.end_to_end}
+    body = {
+        "time": time.monotonic(),
+        "model": request.app.state.model_names[0],
+        "info": dataclasses.asdict(link.info),
+        "stats": dataclasses.asdict(link.stats),
+        "output_tokens": metrics.generation_tokens,
+        "prompt_tokens": metrics.prompt_tokens,
+        "latency": {name: [each.percentile(0.5), each.percentile(0.99)] for name, each in latencies.items()},
+    }
+    return JSONResponse(body, headers={"Cache-Control": "no-store"})

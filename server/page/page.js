@@ -1,0 +1,218 @@
+// Whatever comes from the server or the user goes into the page as text, never as markup.
+const $ = (id) => document.getElementById(id);
+const put = (id, text) => ($(id).textContent = text);
+const element = (tag, className, textContent = "") =>
+  Object.assign(document.createElement(tag), { className, textContent });
+
+const number = (value) => value.toLocaleString("en", { maximumFractionDigits: value < 10 ? 1 : 0 });
+const percent = (share) => `${Math.round(share * 100)}%`;
+const duration = (s) => (s === null ? "–" : s < 1 ? `${number(s * 1000)} ms` : `${number(s)} s`);
+const size = (bytes) => (bytes < 2 ** 30 ? `${number(bytes / 2 ** 20)} MiB` : `${number(bytes / 2 ** 30)} GiB`);
+
+// Paths are relative, so the page also works under a proxy's prefix.
+function call(path, options = {}) {
+  const key = sessionStorage.getItem("key");
+  // A header holds bytes, so a key beyond ASCII is sent as UTF-8.
+  const headers = key ? { Authorization: `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}` } : {};
+  return fetch(path, { ...options, headers: { ...headers, "Content-Type": "application/json" } });
+}
+
+// The figures
+
+const WINDOW = 4; // readings that a rate spans, since one step on a CPU can outlast a poll
+const TRACE = 61;
+const CELLS = 12 * 50;
+let readings = [];
+const history = [];
+let timer;
+
+async function poll() {
+  let status = "no answer";
+  try {
+    const response = await call("live", { signal: AbortSignal.timeout(5000) });
+    if (response.status === 401) return lock();
+    if (response.ok) {
+      draw(await response.json());
+      status = "live";
+    }
+  } catch (error) {
+    console.warn(error);
+  }
+  put("status", status);
+  $("status").classList.toggle("live", status === "live");
+  document.body.classList.toggle("stale", status !== "live");
+  clearTimeout(timer);
+  timer = setTimeout(poll, 1000);
+}
+
+function lock() {
+  if (sessionStorage.getItem("key")) put("key-note", "The server refused that key.");
+  sessionStorage.removeItem("key");
+  put("status", "locked");
+  $("status").classList.remove("live");
+  document.querySelector("main").hidden = true;
+  $("unlock").hidden = false;
+  $("key").focus();
+}
+
+$("unlock").onsubmit = (event) => {
+  event.preventDefault();
+  sessionStorage.setItem("key", $("key").value.trim());
+  $("key").value = "";
+  poll();
+};
+
+function draw(now) {
+  const { info, stats } = now;
+  // A new engine or server counts from zero again.
+  if (readings.length && stats.steps < readings.at(-1).stats.steps) readings = [];
+  readings = [...readings.slice(-WINDOW), now];
+  const seconds = now.time - readings[0].time;
+  const rate = (read) => (seconds > 0 ? Math.max(0, read(now) - read(readings[0])) / seconds : 0);
+
+  $("unlock").hidden = true;
+  document.querySelector("main").hidden = false;
+  put("model", now.model);
+  put("device", `${info.device_name} · ${info.dtype} · ${info.kernels} kernels`);
+  put("warnings", info.warnings.join("\n"));
+  $("warnings").hidden = !info.warnings.length;
+
+  const speed = rate((reading) => reading.output_tokens);
+  put("speed", number(speed));
+  put("prompt-speed", number(rate((reading) => reading.prompt_tokens)));
+  for (const name of ["running", "waiting", "preemptions"]) put(name, number(stats[name]));
+  put("seats", number(info.max_num_seqs));
+  for (const [name, values] of Object.entries(now.latency)) {
+    values.forEach((value, index) => ($(name).cells[index + 1].textContent = duration(value)));
+  }
+
+  if (history.push({ speed, running: stats.running, all: stats.running + stats.waiting }) > TRACE) history.shift();
+  trace("speed-trace", "speed", "speed");
+  trace("running-trace", "running", "all");
+  trace("waiting-trace", "all", "all");
+  drawWall(now, rate((reading) => reading.stats.bytes_moved), rate((reading) => reading.stats.step_seconds));
+  drawPool(now);
+}
+
+function trace(id, name, scale) {
+  const top = Math.max(1, ...history.map((point) => point[scale]));
+  const left = TRACE - history.length;
+  const line = history.map((point, index) => `L${left + index},${100 - (96 * point[name]) / top}`).join("");
+  $(id).setAttribute("d", `M${left},100${line}V100Z`);
+}
+
+function drawWall({ info, stats }, moved, busy) {
+  const share = info.bandwidth ? moved / info.bandwidth : 0;
+  put("share", percent(share));
+  put("bandwidth", `${number(moved / 1e9)} GB/s computed, of ${number(info.bandwidth / 1e9)} GB/s measured at start`);
+  $("share-bar").style.width = percent(Math.min(1, share));
+  let verdict = `The engine is busy ${percent(Math.min(1, busy))} of the time.`;
+  if (share >= 0.7) verdict += " Memory is the limit: larger batches or smaller weights move fewer bytes a token.";
+  else if (busy >= 0.8) verdict += " Much of a step goes on other work than reading memory, such as arithmetic.";
+  put("verdict", busy || stats.running ? verdict : "The engine is idle.");
+}
+
+function drawPool({ info, stats }) {
+  const blocks = { kv: stats.kv_blocks, state: stats.state_blocks, cached: stats.cached_blocks };
+  blocks.free = info.pool_blocks - blocks.kv - blocks.state - blocks.cached;
+  const cells = Math.min(CELLS, info.pool_blocks);
+  if ($("pool").children.length !== cells) {
+    $("pool").replaceChildren(...Array.from({ length: cells }, () => element("i", "")));
+  }
+  let counted = 0;
+  let cell = 0;
+  for (const [use, count] of Object.entries(blocks)) {
+    counted += count;
+    // Anything in use shows, however large the pool.
+    const end = Math.min(cells, Math.max(Math.round((cells * counted) / info.pool_blocks), cell + (count > 0)));
+    while (cell < end) $("pool").children[cell++].className = use;
+    put(use, size(count * info.block_bytes));
+  }
+  put("pool-size", `${size(info.pool_blocks * info.block_bytes)} in ${number(info.pool_blocks)} blocks`);
+  put("hits", stats.prefix_queries ? `${percent(stats.prefix_hits / stats.prefix_queries)} of prompt tokens reused` : "");
+}
+
+// The chat
+
+let messages = [];
+let replying = null; // the AbortController of the reply in progress
+
+async function* events(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let rest = "";
+  for (let piece = await reader.read(); !piece.done; piece = await reader.read()) {
+    const lines = (rest + piece.value).split("\n");
+    rest = lines.pop();
+    for (const line of lines.filter((each) => each.startsWith("data:"))) {
+      if (line.slice(5).trim() === "[DONE]") return;
+      yield JSON.parse(line.slice(5));
+    }
+  }
+  throw new Error("The connection ended before the reply did.");
+}
+
+async function ask(content) {
+  const [log, chat, question] = [$("log"), messages, { role: "user", content }];
+  const [thought, answer, note] = [element("p", "thought"), element("p", "answer"), element("p", "quiet", "…")];
+  const reply = element("div", "assistant");
+  reply.append(thought, answer, note);
+  log.append(element("div", "user", content), reply);
+  log.scrollTop = log.scrollHeight;
+  const follow = (change) => {
+    const atEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
+    change();
+    if (atEnd) log.scrollTop = log.scrollHeight;
+  };
+  const began = performance.now();
+  let first, usage, ending;
+  replying = new AbortController();
+  put("send", "Stop");
+  try {
+    const body = JSON.stringify({ messages: [...chat, question], stream: true, stream_options: { include_usage: true } });
+    const response = await call("v1/chat/completions", { method: "POST", body, signal: replying.signal });
+    if (!response.ok) {
+      throw new Error((await response.json().catch(() => null))?.error?.message ?? `HTTP ${response.status}`);
+    }
+    for await (const event of events(response)) {
+      if (event.error) throw new Error(event.error.message);
+      usage = event.usage ?? usage;
+      const delta = event.choices[0]?.delta ?? {};
+      first ??= performance.now();
+      follow(() => {
+        if (delta.reasoning_content) thought.append(delta.reasoning_content);
+        if (delta.content) answer.append(delta.content);
+      });
+    }
+    const tokens = usage.completion_tokens;
+    const speed = tokens > 1 ? ` · ${number((1000 * (tokens - 1)) / (performance.now() - first))} tokens/s` : "";
+    ending = `${number(tokens)} tokens · first after ${duration((first - began) / 1000)}${speed}`;
+  } catch (error) {
+    ending = replying.signal.aborted ? "Stopped" : error.message;
+    note.classList.toggle("error", !replying.signal.aborted);
+  }
+  follow(() => (note.textContent = ending));
+  // A question that got no answer is left out, so that one which is too long does not fail every later one.
+  if (answer.textContent) chat.push(question, { role: "assistant", content: answer.textContent });
+  replying = null;
+  put("send", "Send");
+}
+
+$("ask").onsubmit = (event) => {
+  event.preventDefault();
+  if (replying) return replying.abort();
+  const content = $("message").value.trim();
+  $("message").value = "";
+  if (content) ask(content);
+};
+$("message").onkeydown = (event) => {
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  event.preventDefault();
+  if (!replying) $("ask").requestSubmit();
+};
+$("clear").onclick = () => {
+  replying?.abort();
+  messages = [];
+  $("log").replaceChildren();
+};
+
+poll();
