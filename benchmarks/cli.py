@@ -100,7 +100,7 @@ def _wall(argv: list[str], console: Console) -> int:
     add("model", metavar="MODEL", help="a hub name or a folder")
     add("--out", type=Path, required=True, metavar="DIR", help="for results.json and report.html")
     add("--quick", action="store_true", help="shorter requests and fewer of them")
-    add("--only", nargs="+", choices=EXPERIMENTS, default=list(EXPERIMENTS), metavar="NAME", help="of: %(choices)s")
+    add("--only", nargs="+", choices=EXPERIMENTS, metavar="NAME", help="run these, even again: %(choices)s")
     add("--workloads", type=Path, metavar="FILE", help="TOML that changes some of the workloads' settings")
     split = argv.index("--") if "--" in argv else len(argv)
     wall = Wall(serve_flags=argv[split + 1 :], **vars(parser.parse_args(argv[:split])))

@@ -4,9 +4,7 @@ import io
 from collections.abc import Sequence
 from pathlib import Path
 
-from matplotlib import rc_context
 from matplotlib.axes import Axes
-from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
@@ -34,27 +32,41 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}" if abs(value) >= 0.001 else "0"
 
 
-def fit_y(panel: Axes) -> None:
+def line(panel: Axes, xs: Sequence[float], ys: Sequence[float], colour: int, label: str | None = None) -> None:
+    panel.plot(xs, ys, marker="os^"[colour % 3], markersize=5, color=COLOURS[colour], label=label)
+
+
+def bars(panel: Axes, groups: Sequence[str], series: dict[str, list[float]], unit: str, axis: str = "") -> None:
+    """A bar for each series in each group, from zero, with its value on it."""
+    width = 0.76 / len(series)
+    for index, (name, values) in enumerate(series.items()):
+        places = [group + (index - (len(series) - 1) / 2) * width for group in range(len(groups))]
+        drawn = panel.bar(places, values, width * 0.94, color=COLOURS[index], label=name)
+        panel.bar_label(drawn, [number(value) for value in values], padding=2, fontsize=9)
+    panel.set_xticks(range(len(groups)), groups)
+    panel.set(ylabel=unit, xlabel=axis, ylim=(0, (panel.dataLim.y1 or 1) * (1.3 if len(series) > 1 else 1.12)))
+    if len(groups) == 1:
+        panel.set_xlim(-1, 1)
+    if len(series) > 1:
+        panel.legend(frameon=False, fontsize=9, ncols=len(series), loc="upper left")
+
+
+def fit_y(panel: Axes, headroom: float = 1.15) -> None:
     """From zero, or logarithmic when the values lie too far apart for that."""
     low, high = panel.dataLim.intervaly
     if low > 0 and high > 20 * low:
         panel.set_yscale("log")
-        _plain_log_ticks(panel.yaxis, (1,) if high > 300 * low else (1, 3))
+        panel.yaxis.set_major_locator(LogLocator(subs=(1,) if high > 300 * low else (1, 3)))
+        panel.yaxis.set_major_formatter(FuncFormatter(lambda value, _: number(value)))
+        panel.yaxis.set_minor_formatter(NullFormatter())
         panel.set_ylabel(f"{panel.get_ylabel()} (log scale)")
     elif high > 0:
-        panel.set_ylim(0, high * 1.15)
-
-
-def _plain_log_ticks(axis: Axis, steps: Sequence[float]) -> None:
-    axis.set_major_locator(LogLocator(subs=steps))
-    axis.set_major_formatter(FuncFormatter(lambda value, _: number(value)))
-    axis.set_minor_formatter(NullFormatter())
+        panel.set_ylim(0, high * headroom)
 
 
 def render(figure: Figure, kind: str) -> bytes:
     image = io.BytesIO()
-    with rc_context({"svg.hashsalt": "pagemill"}):
-        figure.savefig(image, format=kind, dpi=110)
+    figure.savefig(image, format=kind, dpi=110)
     return image.getvalue()
 
 

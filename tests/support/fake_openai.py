@@ -13,8 +13,8 @@ from aiohttp import web
 
 
 class Fake:
-    def __init__(self, key=None, tokens_a_word=1):
-        self.key, self.tokens_a_word = key, tokens_a_word
+    def __init__(self, key=None, tokens_a_word=1, pause=0):
+        self.key, self.tokens_a_word, self.pause = key, tokens_a_word, pause
         self.bodies, self.active, self.most_active = [], 0, 0
         self.url = None
 
@@ -70,7 +70,7 @@ class Fake:
             )
         sent = 0
         for size in how.get("sizes", [1] * body["max_tokens"]):
-            await asyncio.sleep(how.get("pause", 0))
+            await asyncio.sleep(how.get("pause", self.pause))
             sent += size
             choice = {"delta": {how.get("field", "content"): "x" * size}} if chat else {"text": "x" * size}
             yield {"choices": [choice]} | (counts(sent) if usage == "running" else {})
