@@ -19,6 +19,7 @@ from pagemill.engine.errors import StartupError
 if TYPE_CHECKING:
     from pagemill.engine.engine import Engine
 
+COMMAND = [sys.executable, "-P", "-m", "pagemill.engine.process"]  # -P keeps the working directory off the path
 PR_SET_PDEATHSIG = 1
 
 
@@ -32,12 +33,11 @@ class EngineProcess:
     def __init__(self) -> None:
         self.channel, theirs = socket.socketpair()
         with theirs:
-            # -P keeps the working directory, and any `kernels` folder in it, off the import path.
-            command = [sys.executable, "-P", "-m", "pagemill.engine.process", str(theirs.fileno())]
+            command = [*COMMAND, str(theirs.fileno())]
             self.child = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[theirs.fileno()])
 
-    def kill(self) -> int:
-        """Waits until the device's memory is free again, and gives the exit status."""
+    def close(self) -> int:
+        """Kills the child, waits until the device's memory is free again, and gives the exit status."""
         self.child.kill()
         assert self.child.stdin
         self.child.stdin.close()

@@ -4,16 +4,13 @@ import logging
 from pathlib import Path
 
 from fastapi import FastAPI
-from starlette.middleware.cors import CORSMiddleware
 
 from pagemill.engine import hub
 from pagemill.engine.messages import EngineInfo
 from pagemill.engine.preflight import nvidia_present
-from pagemill.engine.process import EngineProcess
 from pagemill.server import operations, page, routes
 from pagemill.server.errors import add_error_handlers
 from pagemill.server.link import EngineLink
-from pagemill.server.middleware import Gate
 from pagemill.server.settings import Settings
 from pagemill.server.text import load_text
 
@@ -23,7 +20,7 @@ GPU_MODEL, CPU_MODEL = "Qwen/Qwen3.5-4B", "Qwen/Qwen3.5-0.8B"
 
 
 def create_app(settings: Settings) -> FastAPI:
-    """The engine is not yet started: see `start_engine`."""
+    """The engine is not yet started: await `app.state.link.start()`."""
     name, folder = find_model(settings)
     app = FastAPI(openapi_url=None)
     app.state.settings = settings
@@ -33,25 +30,7 @@ def create_app(settings: Settings) -> FastAPI:
     for router in (routes.router, operations.router, page.router):
         app.include_router(router)
     add_error_handlers(app)
-    app.add_middleware(Gate, settings=settings)
-    if settings.allowed_origins:  # outside the gate, since a browser's preflight carries no key
-        app.add_middleware(
-            CORSMiddleware,
-            allow_origins=[origin.rstrip("/") for origin in settings.allowed_origins],
-            allow_methods=["*"],
-            allow_headers=["*"],
-            expose_headers=["x-request-id", "retry-after"],
-        )
     return app
-
-
-async def start_engine(app: FastAPI, process: EngineProcess | None = None) -> None:
-    await app.state.link.start(process)
-    info = app.state.link.info
-    for line in describe(info):
-        log.info(line)
-    for warning in info.warnings:
-        log.warning("*** %s ***", warning)
 
 
 def find_model(settings: Settings, weights: bool = True) -> tuple[str, Path]:
@@ -70,17 +49,17 @@ def find_model(settings: Settings, weights: bool = True) -> tuple[str, Path]:
         return settings.fallback_model, hub.fetch(settings.fallback_model, None, weights)
 
 
-def describe(info: EngineInfo) -> list[str]:
+def announce(info: EngineInfo) -> None:
     length = min(1024, info.max_model_len)
     seats = min(info.max_num_seqs, info.pool_blocks // (info.state_blocks + -(-length // info.block_tokens)))
-    return [
-        f"Device   {info.device_name}, {info.dtype}, {info.kernels} kernels, speculation {info.speculation}",
-        f"Weights  {_size(info.weight_bytes)}",
-        f"Pool     {_size(info.pool_blocks * info.block_bytes)} in {info.pool_blocks:,} blocks of {info.block_tokens}"
-        + (f" tokens; a sequence's state takes {info.state_blocks}" if info.state_blocks else " tokens"),
-        f"Seats    {seats:,} at {length:,} tokens each, {info.max_num_seqs:,} at most",
-        f"Context  {info.max_model_len:,} tokens at most",
-    ]
+    pool = f"{_size(info.pool_blocks * info.block_bytes)} in {info.pool_blocks:,} blocks of {info.block_tokens} tokens"
+    log.info(f"Device   {info.device_name}, {info.dtype}, {info.kernels} kernels, speculation {info.speculation}")
+    log.info(f"Weights  {_size(info.weight_bytes)}")
+    log.info(f"Pool     {pool}" + (f"; a sequence's state takes {info.state_blocks}" if info.state_blocks else ""))
+    log.info(f"Seats    {seats:,} at {length:,} tokens each, {info.max_num_seqs:,} at most")
+    log.info(f"Context  {info.max_model_len:,} tokens at most")
+    for warning in info.warnings:
+        log.warning("*** %s ***", warning)
 
 
 def _size(count: int) -> str:

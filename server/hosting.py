@@ -1,4 +1,4 @@
-"""Runs the app under uvicorn, from the engine's start to a graceful end."""
+"""Runs an app under uvicorn, to a graceful end."""
 
 import asyncio
 import contextlib
@@ -8,20 +8,27 @@ import math
 import signal
 import socket
 from collections.abc import Iterator
+from typing import Protocol
 
 import uvicorn
 import uvloop
-from fastapi import FastAPI
+from starlette.types import ASGIApp
 
 from pagemill.engine.process import EngineProcess
-from pagemill.server.app import start_engine
-from pagemill.server.link import EngineLink
+from pagemill.server.app import announce, create_app
 from pagemill.server.listener import BACKLOG, url_of
+from pagemill.server.middleware import guarded
 from pagemill.server.settings import Settings
 
 log = logging.getLogger("pagemill")
 
 KEEP_ALIVE = 75  # longer than the 60 s for which proxies keep an idle connection, so that they close it first
+
+
+class Backend(Protocol):
+    draining: bool
+
+    def cut_off(self) -> None: ...
 
 
 class _Server(uvicorn.Server):
@@ -30,16 +37,35 @@ class _Server(uvicorn.Server):
         yield  # uvicorn's own handling would end the process by the signal, not with status 0
 
 
-def run(app: FastAPI, listener: socket.socket, process: EngineProcess) -> None:
-    uvloop.run(_serve(app, listener, process))
+def run(settings: Settings, listener: socket.socket, process: EngineProcess) -> None:
+    """Serves from one engine."""
+    app = create_app(settings)
+    link = app.state.link
+
+    async def serve() -> None:
+        await link.start(process)
+        try:
+            announce(link.info)
+            await host(app, link, settings, listener, app.state.model_names[0], link.engine.task)
+        finally:
+            await link.stop()
+
+    uvloop.run(serve())
 
 
-async def _serve(app: FastAPI, listener: socket.socket, process: EngineProcess) -> None:
-    settings: Settings = app.state.settings
-    link: EngineLink = app.state.link
+async def host(
+    app: ASGIApp,
+    backend: Backend,
+    settings: Settings,
+    listener: socket.socket,
+    title: str,
+    failure: asyncio.Task[None] | None = None,
+) -> None:
+    """Serves until a signal comes, or until `failure` raises."""
     loop = asyncio.get_running_loop()
     config = uvicorn.Config(
-        app,
+        guarded(app, settings),
+        interface="asgi3",
         http="httptools",
         ws="none",
         lifespan="off",
@@ -56,20 +82,17 @@ async def _serve(app: FastAPI, listener: socket.socket, process: EngineProcess) 
 
     def drain() -> None:
         """A second signal does not wait."""
-        grace = 0 if link.draining else settings.shutdown_timeout
+        grace = 0 if backend.draining else settings.shutdown_timeout
         log.info("Shutting down. Open requests have %g s to finish.", grace)
-        link.draining = server.should_exit = True
-        loop.call_later(grace, link.fail_all, "The server shut down before the reply was complete.", "shutting_down")
+        backend.draining = server.should_exit = True
+        loop.call_later(grace, backend.cut_off)
 
-    await start_engine(app, process)
-    try:
-        for number in (signal.SIGINT, signal.SIGTERM):
-            loop.add_signal_handler(number, drain)
-        link.engine.task.add_done_callback(lambda _: setattr(server, "should_exit", True))
-        gc.freeze()
-        log.info("Serving %s at %s", app.state.model_names[0], url_of(settings, listener.getsockname()[1]))
-        await server.serve([listener])
-        if link.engine.task.done():
-            link.engine.task.result()
-    finally:
-        await link.stop()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        loop.add_signal_handler(number, drain)
+    if failure:
+        failure.add_done_callback(lambda _: setattr(server, "should_exit", True))
+    gc.freeze()  # or each full collection would walk every imported module, while all streams wait
+    log.info("Serving %s at %s", title, url_of(settings, listener.getsockname()[1]))
+    await server.serve([listener])
+    if failure and failure.done():
+        failure.result()

@@ -112,7 +112,7 @@ class EngineLink:
         await self.engine.start(process)
 
     async def stop(self) -> None:
-        self.fail_all("The server is shutting down.", "shutting_down")
+        self.cut_off()
         await self.engine.stop()
 
     @property
@@ -156,9 +156,9 @@ class EngineLink:
             for sequence_id in list(ids):
                 self._end(sequence_id, reason, now)
 
-    def fail_all(self, message: str, code: str) -> None:
+    def cut_off(self) -> None:
         for stream in self._streams():
-            stream.fail(ApiError(503, message, code=code))
+            stream.fail(ApiError(503, "The server shut down before the reply was complete.", code="shutting_down"))
 
     def on_step(self, step: wire.Step) -> None:
         metrics, now = self.metrics, time.monotonic()

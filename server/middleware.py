@@ -8,6 +8,7 @@ import time
 import uuid
 from dataclasses import dataclass
 
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pagemill.server.errors import ApiError
@@ -38,6 +39,18 @@ class _Reply:
         await self.client(message)
 
 
+def guarded(app: ASGIApp, settings: Settings) -> ASGIApp:
+    if not settings.allowed_origins:
+        return Gate(app, settings)
+    return CORSMiddleware(  # outside the gate, since a browser's preflight carries no key
+        Gate(app, settings),
+        allow_origins=[origin.rstrip("/") for origin in settings.allowed_origins],
+        allow_methods=["*"],
+        allow_headers=["*"],
+        expose_headers=["x-request-id", "retry-after"],
+    )
+
+
 class Gate:
     """Plain ASGI: Starlette's BaseHTTPMiddleware would put a queue and a task between each event and its socket."""
 
@@ -47,8 +60,6 @@ class Gate:
         self._max_body = settings.max_body_bytes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            return await self._app(scope, receive, send)
         started, headers = time.monotonic(), dict(scope["headers"])
         offered = headers.get(b"x-request-id", b"")
         reply = _Reply(offered if re.fullmatch(rb"[\w.:-]{1,128}", offered) else uuid.uuid4().hex.encode(), send)

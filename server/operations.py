@@ -1,11 +1,13 @@
 """The operator's routes: health, metrics and traces."""
 
+from collections.abc import Iterable
 from types import SimpleNamespace
 
-from fastapi import APIRouter, Request, Response
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from fastapi import APIRouter, FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric, generate_latest
 
 from pagemill.server.errors import ApiError
+from pagemill.server.link import EngineLink
 
 router = APIRouter()
 
@@ -18,9 +20,7 @@ async def health(request: Request) -> Response:
 
 @router.get("/metrics")
 async def metrics(request: Request) -> Response:
-    state = request.app.state
-    families = state.link.metrics.families(state.model_names[0], state.link.info, state.settings.enable_prefix_caching)
-    return Response(generate_latest(SimpleNamespace(collect=lambda: families)), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    return exposition(metric_families(request.app))
 
 
 @router.post("/start_profile")
@@ -33,6 +33,15 @@ async def start_profile(request: Request) -> Response:
 @router.post("/stop_profile")
 async def stop_profile(request: Request) -> dict[str, str]:
     return {"trace": await request.app.state.link.engine.profile(_profile_folder(request))}
+
+
+def metric_families(app: FastAPI) -> Iterable[Metric]:
+    link: EngineLink = app.state.link
+    return link.metrics.families(app.state.model_names[0], link.info, app.state.settings.enable_prefix_caching)
+
+
+def exposition(families: Iterable[Metric]) -> Response:
+    return Response(generate_latest(SimpleNamespace(collect=lambda: families)), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
 def _profile_folder(request: Request) -> str:

@@ -18,27 +18,27 @@ log = logging.getLogger("pagemill")
 
 def main(argv: list[str]) -> int:
     settings, notices = read_settings(argv, os.environ)
-    start_logging(settings)
+    _start_logging(settings)
     for notice in notices:
         log.warning(notice)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # until there are streams to wait for
     _raise_open_file_limit()
-    if settings.replicas:
-        return _serve_on_ray(settings)
-    if settings.ray_address:
+    if settings.ray_address and not settings.replicas:
         raise StartupError("--ray-address needs --replicas. Say how many engines to run.")
     with listen(settings) as listener:
-        process = EngineProcess()
-        try:
-            from pagemill.server import app, hosting
+        if settings.replicas:
+            from pagemill.server.cluster import launch
 
-            hosting.run(app.create_app(settings), listener, process)
-        finally:
-            process.kill()
+            launch.run(settings, listener)
+        else:
+            with contextlib.closing(EngineProcess()) as process:
+                from pagemill.server import hosting
+
+                hosting.run(settings, listener, process)
     return 0
 
 
-def start_logging(settings: Settings) -> None:
+def _start_logging(settings: Settings) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     for name, level in (("pagemill", settings.log_level.upper()), ("uvicorn", "ERROR")):
@@ -53,7 +53,3 @@ def _raise_open_file_limit() -> None:
     for wanted in (hard, 10240):
         with contextlib.suppress(ValueError, OSError):
             return resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
-
-
-def _serve_on_ray(settings: Settings) -> int:
-    raise StartupError("--replicas is not available.")

@@ -25,7 +25,7 @@ class Listener(Protocol):
     def busy(self) -> bool: ...
     def on_step(self, step: wire.Step) -> None: ...
     def on_lost(self) -> None: ...
-    def fail_all(self, message: str, code: str) -> None: ...
+    def cut_off(self) -> None: ...
 
 
 class Supervisor:
@@ -84,7 +84,7 @@ class Supervisor:
             now = time.monotonic()
             deaths = [*(death for death in deaths if now - death < DEATH_WINDOW), now]
             if len(deaths) >= MAX_DEATHS:
-                self._listener.fail_all("The engine keeps failing, so the server is stopping.", "engine_lost")
+                self._listener.cut_off()
                 raise StartupError(f"Giving up after {len(deaths)} engines failed in a short time. {cause}")
             log.error("%s Starting a new one.", cause)
             process = EngineProcess()
@@ -121,7 +121,7 @@ class Supervisor:
             self._answer_profile(wire.Profiled(error="the engine was lost."))
             if was_ready:
                 self._listener.on_lost()
-            status = await asyncio.to_thread(process.kill)
+            status = await asyncio.to_thread(process.close)
         if stalled:
             return f"The engine made no progress for {self._stall_timeout:g} s beyond a step's expected time."
         return cause or _cause_of(status)

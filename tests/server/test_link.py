@@ -1,0 +1,219 @@
+"""Admission, streams and faults, over a real child process whose engine only counts."""
+
+import asyncio
+import time
+
+import counting_engine
+import pytest
+from counting_engine import COUNT, DIE, DIE_ONCE_MIDWAY, HANG, HOLD, SLOW, SPIN
+
+from pagemill.engine import process
+from pagemill.engine.errors import StartupError
+from pagemill.engine.messages import Request
+from pagemill.server import link as link_module
+from pagemill.server import supervisor
+from pagemill.server.errors import ApiError
+from pagemill.server.link import EngineLink, Rerun
+from pagemill.server.settings import Settings
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.setattr(process, "COMMAND", counting_engine.COMMAND)
+    monkeypatch.setattr(supervisor, "TICK", 0.05)
+
+    def run(scenario, **flags):
+        async def main():
+            settings = Settings(**flags)
+            link = EngineLink(settings.engine_options(tmp_path), settings)
+            await link.start()
+            try:
+                await asyncio.wait_for(scenario(link), 60)
+            finally:
+                await link.stop()
+
+        asyncio.run(main())
+
+    return run
+
+
+def submit(link, mode, max_tokens=5, *, prompts=1, length=1, n=1, streamed=True):
+    return link.submit([Request(link.new_ids(n), [mode] * length, max_tokens, n=n) for _ in range(prompts)], streamed)
+
+
+async def tokens(stream):
+    return [token async for outputs in stream for output in outputs for token in output.tokens]
+
+
+async def until(condition):
+    while not condition():
+        await asyncio.sleep(0.005)
+
+
+async def code_of(stream):
+    with pytest.raises(ApiError) as caught:
+        await tokens(stream)
+    return caught.value.code
+
+
+def test_every_choice_gets_its_own_tokens_and_is_counted(run):
+    async def scenario(link):
+        seen = {}
+        async for outputs in submit(link, COUNT, 3, prompts=2, length=7, n=3):
+            for output in outputs:
+                seen.setdefault(output.id, []).extend(output.tokens)
+        assert seen == {sequence_id: [0, 1, 2] for sequence_id in range(6)}
+        metrics = link.metrics
+        assert (metrics.prompt_tokens, metrics.generation_tokens, metrics.finished["length"]) == (14, 18, 6)
+        assert [sum(each.counts) for each in (metrics.first_token, metrics.inter_token)] == [6, 12]
+
+    run(scenario)
+
+
+def test_finish_ends_one_sequence_and_close_the_rest(run):
+    async def scenario(link):
+        stream = submit(link, COUNT, 10**6, n=2)
+        await anext(stream)
+        await asyncio.sleep(0.02)
+        stream.finish(0)
+        await until(lambda: link.stats.running == 1)
+        assert {output.id for output in await anext(stream)} == {1}
+        stream.close()
+        assert await tokens(stream) == []
+        await until(lambda: link.stats.running == 0)
+
+    run(scenario)
+
+
+def test_the_queue_is_bounded_in_requests_beyond_the_seats(run):
+    async def scenario(link):
+        held = submit(link, HOLD, prompts=3)
+        with pytest.raises(ApiError) as caught:
+            submit(link, HOLD, prompts=4)
+        assert caught.value.status == 429 and caught.value.response().headers["retry-after"] == "1"
+        submit(link, HOLD, prompts=3)
+        with pytest.raises(ApiError):
+            submit(link, HOLD)
+        held.close()
+        submit(link, HOLD, prompts=3)
+
+    run(scenario, max_num_seqs=4, max_queued_requests=2)
+
+
+def test_the_queue_is_bounded_in_tokens_not_yet_computed(run):
+    async def scenario(link):
+        running = submit(link, COUNT, 10**6, length=90)
+        with pytest.raises(ApiError, match="100 tokens"):
+            submit(link, HOLD, length=11)
+        await anext(running)
+        submit(link, HOLD, length=100).close()
+        submit(link, HOLD, length=100)
+
+    run(scenario, max_queued_tokens=100)
+
+
+def test_an_idle_server_takes_a_call_beyond_both_bounds(run):
+    async def scenario(link):
+        assert len(await tokens(submit(link, COUNT, 1, prompts=20, length=50))) == 20
+
+    run(scenario, max_queued_requests=0, max_queued_tokens=10)
+
+
+def test_a_value_that_the_wire_cannot_carry_is_refused_alone(run):
+    async def scenario(link):
+        for extra in ({"priority": 2**70}, {"cache_salt": "\ud800"}):
+            with pytest.raises(ApiError) as caught:
+                link.submit([Request(link.new_ids(1), [COUNT], 1, **extra)])
+            assert caught.value.status == 400 and not link.busy
+        assert await tokens(submit(link, COUNT, 2)) == [0, 1]
+
+    run(scenario)
+
+
+def test_a_client_that_does_not_read_is_cut_off_and_slows_nobody(run, monkeypatch):
+    monkeypatch.setattr(link_module, "MAX_UNREAD", 20)
+
+    async def scenario(link):
+        deaf = submit(link, COUNT, 10**6)
+        assert await tokens(submit(link, COUNT, 60)) == list(range(60))
+        assert not link.busy and await code_of(deaf) == "slow_client"
+
+    run(scenario)
+
+
+def test_a_crash_ends_begun_streams_and_reruns_the_others(run):
+    async def scenario(link):
+        begun = submit(link, DIE_ONCE_MIDWAY, 100)
+        whole = submit(link, COUNT, 100, streamed=False)
+        waiting = submit(link, COUNT, 3)
+        await anext(whole)
+        assert await code_of(begun) == "engine_lost"
+        with pytest.raises(ApiError, match="starting"):
+            link.check_health()
+        with pytest.raises(Rerun):
+            await tokens(whole)
+        assert await tokens(whole) == list(range(100)) and await tokens(waiting) == [0, 1, 2]
+        link.check_health()
+        assert link.metrics.restarts == 1 and not link.busy
+
+    run(scenario, max_num_seqs=2)
+
+
+def test_a_request_that_kills_engines_is_run_only_twice(run):
+    async def scenario(link):
+        assert await code_of(submit(link, DIE)) == "engine_lost"
+        await until(lambda: link.engine.ready)
+        assert await tokens(submit(link, COUNT, 2)) == [0, 1] and link.metrics.restarts == 2
+
+    run(scenario)
+
+
+@pytest.mark.parametrize("mode", [HANG, SPIN])
+def test_an_engine_without_progress_is_replaced(run, caplog, mode):
+    async def scenario(link):
+        stream = submit(link, mode)
+        await until(lambda: link.metrics.restarts)
+        stream.close()
+        await until(lambda: link.engine.ready)
+        assert await tokens(submit(link, COUNT, 2)) == [0, 1] and "no progress" in caplog.text
+
+    run(scenario, stall_timeout=0.5)
+
+
+def test_loading_idling_and_a_sleeping_machine_are_not_stalls(run, tmp_path):
+    (tmp_path / "slow").touch()
+
+    async def scenario(link):
+        await asyncio.sleep(0.6)
+        stream = submit(link, HANG)
+        time.sleep(0.6)  # both processes stand still, while the clock runs on
+        await asyncio.sleep(0.06)
+        assert link.metrics.restarts == 0
+        stream.close()
+
+    run(scenario, stall_timeout=0.5)
+
+
+def test_slow_steps_that_make_progress_are_not_a_stall(run):
+    async def scenario(link):
+        assert await tokens(submit(link, SLOW, 12)) == list(range(12)) and link.metrics.restarts == 0
+
+    run(scenario, stall_timeout=1)
+
+
+def test_the_supervisor_gives_up_after_repeated_deaths(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(supervisor, "MAX_DEATHS", 3)
+
+    async def scenario(link):
+        (tmp_path / "broken").touch()
+        assert await code_of(submit(link, DIE)) == "shutting_down"
+        with pytest.raises(StartupError, match=r"Giving up after 3 .* is broken"):
+            await link.engine.task
+
+    run(scenario)
+
+
+def test_a_failed_first_start_gives_the_engines_own_words(run, tmp_path):
+    (tmp_path / "broken").touch()
+    with pytest.raises(StartupError, match=r"^The checkpoint is broken\.$"):
+        run(None)

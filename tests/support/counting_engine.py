@@ -1,0 +1,65 @@
+"""The real engine process around an engine that only counts 0, 1, 2, ..., and fails as a prompt's first token asks."""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+from pagemill.engine import process
+from pagemill.engine.errors import StartupError
+from pagemill.engine.messages import EngineInfo, EngineStats, Output
+
+COMMAND = [sys.executable, __file__]
+COUNT, HOLD, DIE, DIE_ONCE_MIDWAY, HANG, SPIN, SLOW = range(7)
+
+
+class Engine:
+    def __init__(self, options):
+        self.folder, self.seats = Path(options.folder), options.max_num_seqs or 4
+        if (self.folder / "broken").exists():
+            raise StartupError("The checkpoint is broken.")
+        if (self.folder / "slow").exists():
+            time.sleep(0.6)
+        self.info = EngineInfo(
+            "cpu", "cpu", "float32", "torch", "off", 100, 1, 10, 1, 64, 0, 10**6, self.seats, 64, 1.0
+        )
+        self.sequences = {}
+        self.computed = 0
+
+    @property
+    def busy(self):
+        return bool(self.sequences)
+
+    def add(self, request):
+        self.sequences |= {request.id + choice: [request, 0] for choice in range(request.n)}
+
+    def abort(self, ids):
+        for sequence_id in ids:
+            self.sequences.pop(sequence_id, None)
+
+    def stats(self):
+        running = min(self.seats, len(self.sequences))
+        return EngineStats(running, len(self.sequences) - running, computed_tokens=self.computed)
+
+    def step(self):
+        time.sleep(0.002)
+        outputs = []
+        for sequence_id, (request, done) in list(self.sequences.items())[: self.seats]:
+            mode = request.prompt[0]
+            if mode == DIE_ONCE_MIDWAY and done == 20 and not (self.folder / "died").exists():
+                (self.folder / "died").touch()
+                mode = DIE
+            if mode == DIE:
+                os._exit(3)
+            time.sleep({HANG: 60, SLOW: 0.1}.get(mode, 0))
+            self.computed += mode != SPIN
+            if mode not in (HOLD, SPIN):
+                self.sequences[sequence_id][1] += 1
+                outputs.append(Output(sequence_id, [done], "length" if done + 1 == request.max_tokens else None))
+        self.abort([output.id for output in outputs if output.finish])
+        return outputs
+
+
+if __name__ == "__main__":
+    sys.modules["pagemill.engine.engine"] = sys.modules[__name__]
+    process.main()
