@@ -1,0 +1,43 @@
+"""Addresses and arithmetic that DeltaNet's generation and prompt kernels share."""
+
+import triton
+import triton.language as tl
+
+from pagemill.kernels.layout import ALIGN_WORDS
+from pagemill.kernels.reference.deltanet import L2_EPS
+
+ALIGN = tl.constexpr(ALIGN_WORDS)
+UNIT_EPS = tl.constexpr(L2_EPS)
+
+
+@triton.jit
+def piece(words, table, word, BLOCK_WORDS: tl.constexpr):
+    """Where `word` of a sequence's state lies in the pool."""
+    block = tl.load(table + word // BLOCK_WORDS).to(tl.int64)
+    return words + tl.multiple_of(block * BLOCK_WORDS + word % BLOCK_WORDS, ALIGN)
+
+
+@triton.jit
+def ring_at(side, position, like, RING: tl.constexpr, DIM: tl.constexpr):
+    """The convolution's inputs at `position`, through a pointer of the same type as `like`."""
+    return side.to(like.dtype) + position % RING * (3 * DIM)
+
+
+@triton.jit
+def silu(x):
+    return x * tl.sigmoid(x)
+
+
+@triton.jit
+def unit(x):
+    return x * tl.rsqrt(tl.sum(x * x, 1) + UNIT_EPS)[:, None]
+
+
+@triton.jit
+def gates(a, b, rate, dt_bias):
+    """The logarithm of the decay, and beta."""
+    x = a.to(tl.float32) + dt_bias
+    small = tl.exp(-tl.abs(x))
+    # 1 + small would round away the digits that a large rate brings back.
+    rest = tl.where(small < 2**-6, small * (1 - small * (1 / 2 - small / 3)), tl.log(1 + small))
+    return rate * (tl.maximum(x, 0.0) + rest), tl.sigmoid(b.to(tl.float32))

@@ -1,0 +1,79 @@
+"""What comes before attention, in one launch: the norms, the rotary and the write of keys and values."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from pagemill.kernels.batch import Batch, Pool, Seats
+from pagemill.kernels.layout import BLOCK_TOKENS
+from pagemill.kernels.triton.launch import cdiv, launch, power_of_two
+from pagemill.kernels.triton.tuning import Tuning
+from pagemill.kernels.weights import Attention
+
+BLOCK = tl.constexpr(BLOCK_TOKENS)
+
+
+def attention_prologue(qkv: Tensor, layer: Attention, batch: Batch, seats: Seats, pool: Pool, tuning: Tuning) -> Tensor:
+    kv_heads, dim = pool.layout.kv_heads, pool.layout.head_dim
+    queries = qkv.new_empty(batch.tokens, layer.heads, dim)
+    group = layer.heads // kv_heads
+    lines = power_of_two(max(group, 1))
+    query_norm, query_eps = (layer.query_norm.weight, layer.query_norm.eps) if layer.query_norm else (None, 0.0)
+    key_norm, key_eps = (layer.key_norm.weight, layer.key_norm.eps) if layer.key_norm else (None, 0.0)
+    launch(
+        rotate_and_keep, (batch.tokens, kv_heads),
+        qkv, queries if group else None, query_norm, query_eps, key_norm, key_eps, layer.rotary,
+        batch.row, batch.position, batch.seat, seats.kv_blocks, seats.kv_blocks.stride(0),
+        pool.data, pool.data.stride(0), layer.layer,
+        KV_HEADS=kv_heads, GROUP=group, LINES=lines, DIM=dim, PAIRS=layer.rotary.shape[2], GATED=layer.gated,
+        num_warps=cdiv(lines * dim, 1024),
+    )  # fmt: skip
+    return queries
+
+
+@triton.jit(do_not_specialize=["table_width", "layer"])
+def rotate_and_keep(
+    qkv, queries, query_norm, query_eps, key_norm, key_eps, rotary,
+    token_rows, positions, row_seats, tables, table_width, pool, block_items, layer,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, LINES: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr,
+    GATED: tl.constexpr,
+):  # fmt: skip
+    """One token's key and value in one KV head, and the queries of that head's group."""
+    token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    row, position = tl.load(token_rows + token), tl.load(positions + token)
+    if row < 0:
+        return
+    block = tl.load(tables + tl.load(row_seats + row) * table_width + position // BLOCK)
+    angles = rotary + position.to(tl.int64) * (2 * PAIRS)
+    STEP: tl.constexpr = 2 if GATED else 1
+    d = tl.arange(0, DIM)[None, :]
+    qkv += token * (KV_HEADS * (STEP * GROUP + 2) * DIM)
+
+    key_at = qkv + (KV_HEADS * STEP * GROUP + head) * DIM
+    value = tl.load(key_at + KV_HEADS * DIM + d)
+    key = _rotated(key_at, key_norm, key_eps, angles, DIM, PAIRS)
+    if GROUP > 0:
+        line = tl.arange(0, LINES)[:, None]
+        heads = head * GROUP + tl.minimum(line, GROUP - 1)
+        query = _rotated(qkv + heads * (STEP * DIM), query_norm, query_eps, angles, DIM, PAIRS)
+        tl.store(queries + (token * (KV_HEADS * GROUP) + heads) * DIM + d, query, mask=line < GROUP)
+
+    slot = pool + block.to(tl.int64) * block_items + ((layer * 2 * KV_HEADS + head) * BLOCK + position % BLOCK) * DIM
+    tl.store(slot + d, key)
+    tl.store(slot + KV_HEADS * BLOCK * DIM + d, value)
+
+
+@triton.jit
+def _rotated(heads, norm, eps, angles, DIM: tl.constexpr, PAIRS: tl.constexpr):
+    """`heads` points at one head or at a column of them -> float32 [heads, DIM]"""
+    d = tl.arange(0, DIM)[None, :]
+    turns, across = d < 2 * PAIRS, (d + PAIRS) % (2 * PAIRS)
+    x = tl.load(heads + d).to(tl.float32)
+    partner = tl.load(heads + across, mask=turns, other=0.0).to(tl.float32)
+    cos = tl.load(angles + d % PAIRS, mask=turns, other=1.0)
+    sin = tl.load(angles + PAIRS + d % PAIRS, mask=turns, other=0.0)
+    if norm is not None:
+        scale = tl.rsqrt(tl.sum(x * x, 1) / DIM + eps)[:, None]
+        x *= scale * tl.load(norm + d)
+        partner *= scale * tl.load(norm + across, mask=turns, other=0.0)
+    return x * cos + partner * tl.where(d < PAIRS, -sin, sin)

@@ -1,0 +1,130 @@
+from dataclasses import replace
+
+import pytest
+import torch
+from mixer_cases import TOLERANCE, assert_close, in_order, stepped, with_nan_padding
+
+from pagemill.engine.check.cases import RowCase, copied, make_attention, make_case, noise
+from pagemill.kernels.layout import Layout
+from pagemill.kernels.reference import attention as reference
+from pagemill.kernels.triton.attention import attention
+from pagemill.kernels.triton.launch import intercepted
+from pagemill.kernels.triton.prologue import attention_prologue
+from pagemill.kernels.triton.tuning import Tuning, for_target
+
+F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
+PADDING = RowCase(0, 0)
+
+
+def setup(generation, prompts, dtype=BF16, dim=256, kv_heads=1, group=4, gated=True, drafts=3, **changes):
+    """Gated layers are normed and turn a quarter of a head, as Qwen3.5's; the others are Llama's."""
+    layout = Layout(dtype.itemsize, 2, kv_heads, dim, max_drafts=drafts)
+    case = make_case(layout, dtype, generation, prompts, padding=2)
+    positions = max(row.start + row.count for row in generation + prompts)
+    layer = make_attention(layout, kv_heads * group, dim // 8 if gated else dim // 2, gated, gated, positions)
+    qkv = noise(case.batch.tokens, kv_heads * ((1 + gated) * group + 2) * dim, dtype=dtype)
+    return with_nan_padding(qkv, case), replace(layer, **changes), case
+
+
+def check_attention(qkv, layer, case, tuning, order=iter):
+    state = (case.batch, case.seats, case.pool)
+    queries = reference.prologue(qkv, layer, *state)
+    case.pool.kv[case.seats.kv_blocks[:, 0].long(), ..., : layer.first_position, :] = torch.nan
+    with in_order(order):
+        found = attention(queries, qkv, layer, *state, tuning)
+    expected = reference.attend(queries, qkv, layer, *state)
+    expected[case.batch.position < layer.first_position] = 0
+    for token in (case.batch.row >= 0).nonzero()[:, 0]:
+        assert_close(found[token], expected[token], TOLERANCE[qkv.dtype])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "dim", "group", "gated"),
+    [(F32, 256, 4, True), (BF16, 256, 4, True), (F16, 128, 7, False), (F32, 64, 3, False), (F32, 256, 0, True)],
+)
+def test_prologue_matches_the_reference(dtype, dim, group, gated):
+    qkv, layer, case = setup([RowCase(63, 2), PADDING], [RowCase(0, 1), RowCase(127, 2)], dtype, dim, 2, group, gated)
+    wanted, real = copied(case), case.batch.row >= 0
+    expected = reference.prologue(qkv, layer, wanted.batch, wanted.seats, wanted.pool)
+    with in_order(reversed):
+        found = attention_prologue(qkv, layer, case.batch, case.seats, case.pool, Tuning())
+    assert found.shape == expected.shape
+    if group:
+        assert_close(found[real], expected[real], TOLERANCE[dtype])
+    assert_close(case.pool.data, wanted.pool.data, TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "dim", "kv_heads", "group", "gated", "tuning", "order"),
+    [
+        (F32, 256, 1, 4, True, Tuning(90, 4), iter),
+        (BF16, 256, 2, 4, True, Tuning(90, 3), reversed),
+        (F16, 128, 1, 7, False, Tuning(86, 2), reversed),
+        (F16, 64, 3, 3, False, Tuning(80, 2), iter),
+        (F32, 64, 1, 7, False, Tuning(90, 2, deterministic=True), reversed),
+    ],
+)
+def test_a_mixed_batch_matches_the_reference(dtype, dim, kv_heads, group, gated, tuning, order):
+    generation = [RowCase(1, 1), PADDING, RowCase(382, 4), RowCase(63, 2)]
+    prompts = [RowCase(0, 1), RowCase(0, 37), PADDING, RowCase(61, 6)]
+    check_attention(*setup(generation, prompts, dtype, dim, kv_heads, group, gated), tuning, order)
+
+
+def test_a_short_prompt_over_a_long_context_is_split():
+    check_attention(*setup([], [RowCase(0, 3), RowCase(1520, 37)], F16), Tuning(90, 4), reversed)
+
+
+def test_a_row_has_more_splits_than_the_merge_reads_at_once():
+    check_attention(*setup([RowCase(4400, 2)], [], F16, dim=64, group=2), Tuning(90, 6))
+
+
+def test_rows_are_found_past_the_first_256():
+    generation = [RowCase(300, 1), *[PADDING] * 256, RowCase(400, 2), RowCase(5, 1)]
+    qkv, layer, case = setup(generation, [], F16, dim=64, group=1, drafts=1)
+    check_attention(qkv, layer, case, Tuning(90, 2))
+
+
+def test_positions_before_the_first_are_never_read():
+    case = setup([RowCase(1, 2), RowCase(260, 1)], [RowCase(0, 1), RowCase(0, 5)], F16, first_position=1)
+    check_attention(*case, Tuning(90, 2))
+
+
+def test_scores_far_from_zero_stay_finite():
+    qkv, layer, case = setup([RowCase(300, 1)], [RowCase(30, 9)], F16, dim=128, gated=False)
+    check_attention(qkv * 60, layer, case, Tuning(90, 2))
+
+
+@pytest.mark.parametrize("start", [126, 510])  # a draft opens a second split; it comes round to the first again
+def test_deterministic_drafts_have_the_bits_of_single_tokens(start, monkeypatch):
+    monkeypatch.setattr("pagemill.kernels.triton.attention.FIXED_PROGRAMS", 4)
+    qkv, layer, case = setup([RowCase(start, 4), RowCase(200, 1)], [], F32, dim=64)
+    queries, tuning = reference.prologue(qkv, layer, case.batch, case.seats, case.pool), Tuning(90, 2, True)
+    together = attention(queries, qkv, layer, case.batch, case.seats, case.pool, tuning)
+    for index in range(4):
+        alone, token = stepped(case, [(0, start + index, 1)], generating=True), slice(index, index + 1)
+        found = attention(queries[token], qkv[token], layer, alone.batch, case.seats, case.pool, tuning)
+        assert torch.equal(found, together[token])
+
+
+def test_deterministic_prompts_have_the_same_bits_wherever_they_are_cut():
+    qkv, layer, case = setup([RowCase(9, 1)], [RowCase(0, 75), RowCase(0, 3)], F32, dim=64, group=3)
+    queries, tuning = reference.prologue(qkv, layer, case.batch, case.seats, case.pool), Tuning(90, 2, True)
+    together = attention(queries, qkv, layer, case.batch, case.seats, case.pool, tuning)
+    for start, count in [(0, 64), (64, 11)]:
+        alone, tokens = stepped(case, [(1, start, count)], generating=False), slice(1 + start, 1 + start + count)
+        found = attention(queries[tokens], qkv[tokens], layer, alone.batch, case.seats, case.pool, tuning)
+        assert torch.equal(found, together[tokens])
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_decoding_takes_two_launches_that_lengths_do_not_change(deterministic):
+    def launched(length):
+        qkv, layer, case = setup([RowCase(length, 1), RowCase(1, 1)], [])
+        queries, launches = torch.empty(case.batch.tokens, 4, 256, dtype=BF16), []
+        with intercepted(launches.append):
+            attention(queries, qkv, layer, case.batch, case.seats, case.pool, for_target(90, deterministic))
+        scratch = [[tensor.shape for tensor in each.tensors if tensor.dtype == F32] for each in launches]
+        return [(each.grid, each.options) for each in launches], scratch
+
+    assert launched(1) == launched(3000)
+    assert len(launched(1)[0]) == 2

@@ -1,0 +1,119 @@
+from dataclasses import replace
+
+import pytest
+import torch
+from mixer_cases import TOLERANCE, assert_close, in_order, stepped, with_nan_padding
+
+from pagemill.engine.check.cases import RowCase, copied, make_case, make_deltanet, noise
+from pagemill.kernels.layout import Layout
+from pagemill.kernels.reference import deltanet as reference
+from pagemill.kernels.triton.deltanet import deltanet
+from pagemill.kernels.triton.launch import intercepted
+from pagemill.kernels.triton.tuning import Tuning
+
+F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
+PADDING = RowCase(0, 0)
+TUNING = Tuning(90, 2)
+
+
+def setup(generation, prompts, dtype=F32, key_heads=1, heads=2, drafts=3, log=8):
+    layout = Layout(dtype.itemsize, 2, 1, 256, 2, key_heads, heads, 128, drafts, log)
+    case = make_case(layout, dtype, generation, prompts, padding=2)
+    mixed = noise(case.batch.tokens, 2 * (key_heads + heads) * 128 + 2 * heads, dtype=dtype)
+    layer = replace(make_deltanet(layout), rate=-torch.linspace(-5, 0, heads).exp())
+    return with_nan_padding(mixed, case), layer, case
+
+
+def run(mixed, layer, case):
+    return deltanet(mixed, layer, case.batch, case.seats, case.pool, TUNING)
+
+
+def check(mixed, layer, case, order=iter):
+    wanted, real, layout = copied(case), case.batch.row >= 0, case.pool.layout
+    expected = reference.deltanet(mixed, layer, wanted.batch, wanted.seats, wanted.pool)
+    before = case.pool.words.view(torch.int32).clone()
+    with in_order(order):
+        found = run(mixed, layer, case)
+    for head in range(layout.value_heads):
+        columns = slice(head * 128, head * 128 + 128)
+        assert_close(found[real, columns], expected[real, columns], TOLERANCE[mixed.dtype])
+
+    assert torch.equal(case.pool.words.view(torch.int32) != before, wanted.pool.words.view(torch.int32) != before)
+    for row, seat in enumerate(case.batch.seat.tolist()):
+        ours, theirs = (reference.State(layer.layer, seat, each.seats, each.pool) for each in (case, wanted))
+        tolerance = TOLERANCE[F32 if row < case.batch.generation_rows else mixed.dtype]
+        assert_close(ours.ring, theirs.ring, 0)
+        for head in range(layout.value_heads):
+            assert_close(ours.matrix[head], theirs.matrix[head], tolerance)
+        if layout.log:
+            assert_close(ours.log, theirs.log, tolerance)
+            assert_close(ours.decays, theirs.decays, tolerance)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "key_heads", "heads", "order"), [(F32, 1, 2, reversed), (BF16, 2, 4, reversed), (F16, 3, 3, iter)]
+)
+def test_a_mixed_batch_matches_the_reference(dtype, key_heads, heads, order):
+    generation = [RowCase(1, 1), PADDING, RowCase(2, 3, 1), RowCase(70, 2, 7)]
+    prompts = [RowCase(0, 1), PADDING, RowCase(2, 67), RowCase(9, 2)]
+    check(*setup(generation, prompts, dtype, key_heads, heads), order)
+
+
+def test_every_count_of_drafts_at_every_fill_of_the_log():
+    rows = [RowCase(20 + logged + count, count, logged) for logged in range(9) for count in range(1, 5)]
+    check(*setup(rows, [], heads=1))
+
+
+def test_without_a_log_the_matrix_is_always_written():
+    check(*setup([RowCase(5, 1), RowCase(1, 1)], [RowCase(4, 5)], drafts=0, log=0))
+
+
+@pytest.mark.parametrize("dtype", [F32, F16, BF16])
+def test_extreme_rates_and_gates(dtype):
+    mixed, layer, case = setup([RowCase(9, 4)], [RowCase(7, 64)], dtype, heads=3)
+    gates = 100 * noise(case.batch.tokens, 6, seed=1).sign()
+    # Tokens that forget everything, and then a long run whose small decays must still count.
+    gates[24:, :3] = -9 + noise(case.batch.tokens - 24, 3, seed=2)
+    mixed[:, -6:] = gates
+    check(mixed, replace(layer, rate=-torch.tensor([-10.0, 0.0, 5.0]).exp()), case)
+
+
+@pytest.mark.parametrize("dtype", [F32, F16, BF16])
+def test_a_run_of_one_token(dtype):
+    mixed, layer, case = setup([], [RowCase(0, 70)], dtype, heads=3)
+    mixed[:] = mixed[0].clone()
+    mixed[:, -3:] = torch.tensor([100.0, 0.3, -2.0])
+    check(mixed, replace(layer, rate=-torch.full((3,), -10.0).exp()), case)
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16])
+def test_a_prompt_has_the_same_bits_wherever_it_is_cut_between_blocks(dtype):
+    mixed, layer, case = setup([], [RowCase(0, 70), RowCase(0, 3)], dtype, heads=1)
+    cut = copied(case)
+    whole = run(mixed, layer, case)
+    parts = [run(mixed[a:b], layer, stepped(cut, [(0, a, b - a)], generating=False)) for a, b in [(0, 64), (64, 70)]]
+    assert torch.equal(torch.cat(parts), whole[:70])
+    states = [reference.State(layer.layer, int(case.batch.seat[0]), each.seats, each.pool) for each in (case, cut)]
+    assert torch.equal(states[0].matrix, states[1].matrix)
+
+
+def test_drafts_and_write_backs_leave_the_bits_of_plain_decoding():
+    """Every step checks three drafts, of which none to all are right."""
+    _, layer, case = setup([RowCase(5, 1)], [], heads=1, log=4)
+    plain = setup([RowCase(5, 1)], [], heads=1, drafts=0, log=0)[2]
+    mixed = noise(16, 4 * 128 + 2)
+    expected = torch.cat([run(mixed[t : t + 1], layer, stepped(plain, [(0, 5 + t, 1)], True)) for t in range(14)])
+    done, logged = 0, 0
+    for accepted in (1, 4, 2, 1, 3, 2, 1):
+        drafted = torch.cat((mixed[done : done + accepted], noise(4 - accepted, mixed.shape[1], seed=1 + done)))
+        case.seats.logged[:] = logged
+        found = run(drafted, layer, stepped(case, [(0, 5 + done, 4)], generating=True))
+        assert torch.equal(found[:accepted], expected[done : done + accepted])
+        done, logged = done + accepted, logged + accepted if logged + 4 <= 4 else accepted - 1
+
+
+def test_decoding_takes_one_launch():
+    launches = []
+    with intercepted(launches.append):
+        run(*setup([RowCase(5, 1), RowCase(9, 4, 8)], []))
+    assert len(launches) == 1

@@ -1,0 +1,48 @@
+"""Runs the Triton attention and DeltaNet kernels beside their references."""
+
+from dataclasses import replace
+
+import torch
+
+from pagemill.engine.check.cases import Case
+from pagemill.kernels.triton.interpreter import interpret
+from pagemill.kernels.triton.launch import intercepted
+
+# Of the largest value compared.
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+
+
+def in_order(order):
+    """Runs the programs of each launch in `order`."""
+    return intercepted(lambda launch: interpret(launch.kernel, launch.grid, launch.args, launch.options, order))
+
+
+def assert_close(found, expected, tolerance):
+    assert torch.equal(found.isnan(), expected.isnan())
+    found, expected = found.float().nan_to_num(0), expected.float().nan_to_num(0)
+    assert (found - expected).abs().max() <= tolerance * expected.abs().max()
+
+
+def with_nan_padding(activations, case):
+    return activations.masked_fill((case.batch.row < 0)[:, None], torch.nan)
+
+
+def stepped(case, rows, generating):
+    """The same seats and pool, under a batch of (row of `case`, start, count)."""
+
+    def ints(values):
+        return torch.tensor(values, dtype=torch.int32)
+
+    counts = ints([count for _, _, count in rows])
+    batch = replace(
+        case.batch,
+        generation_rows=len(rows) if generating else 0,
+        token=ints([0] * int(counts.sum())),
+        position=ints([start + index for _, start, count in rows for index in range(count)]),
+        row=torch.arange(len(rows)).repeat_interleave(counts).int(),
+        seat=case.batch.seat[[row for row, _, _ in rows]],
+        offset=(counts.cumsum(0) - counts).int(),
+        count=counts,
+        start=ints([start for _, start, _ in rows]),
+    )
+    return Case(batch, case.seats, case.pool)
