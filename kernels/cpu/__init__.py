@@ -3,13 +3,14 @@
 import torch
 from torch import Tensor
 
-from pagemill.kernels.cpu import packing
+from pagemill.kernels.batch import Batch, Pool, Seats
+from pagemill.kernels.cpu import packing, structs
 from pagemill.kernels.cpu.build import Unavailable
 from pagemill.kernels.cpu.library import load
 from pagemill.kernels.cpu.limits import read_bandwidth
-from pagemill.kernels.cpu.packing import Packed
+from pagemill.kernels.cpu.structs import address
 from pagemill.kernels.reference import ReferenceKernels, dense
-from pagemill.kernels.weights import Matrix, Norm
+from pagemill.kernels.weights import Attention, DeltaNet, Matrix, Norm
 
 __all__ = ["CpuKernels", "Unavailable", "read_bandwidth"]
 
@@ -17,13 +18,16 @@ PLAIN, SWIGLU, ADD = range(3)
 
 
 class CpuKernels(ReferenceKernels):
-    """A token's bits never depend on its batch or on the number of threads, so `deterministic` changes nothing."""
+    """A token's bits never depend on its batch or on the number of threads, so `deterministic` changes nothing.
+
+    Head sizes that are not whole vectors, which no supported model's published sizes are, go to the reference.
+    """
 
     name = "cpu"
 
     def __init__(self, deterministic: bool = False, path: str | None = None) -> None:
         self._native = load(path)
-        self._panel_rows = self._native.panel_rows()
+        self._lanes = self._native.panel_rows()
         self.path, self.threads = self._native.path, self._native.threads
 
     def activations(self, dtype: torch.dtype) -> torch.dtype:
@@ -33,44 +37,76 @@ class CpuKernels(ReferenceKernels):
         return packing.pack(matrix, self._native)
 
     def embed(self, tokens: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
-        if not isinstance(matrix, Packed):
+        if not matrix.packed:
             return super().embed(tokens, matrix, dtype)
-        struct, rows, columns = matrix.call
-        out = _empty(tokens.shape[0], columns)
-        if not self._native.embed(struct, _address(tokens, torch.int32), tokens.shape[0], out.data_ptr()):
-            raise IndexError(f"A token lies outside the embedding's {rows} rows.")
+        out = _empty(tokens.shape[0], matrix.columns)
+        if not self._native.embed(structs.of_matrix(matrix), address(tokens, torch.int32), len(out), out.data_ptr()):
+            raise IndexError(f"A token lies outside the embedding's {matrix.rows} rows.")
         return out.to(dtype)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         out = torch.empty_like(x)
-        self._native.norm(_address(x), *x.shape, _address(norm.weight), norm.eps, out.data_ptr())
+        self._native.norm(address(x), *x.shape, *structs.norm_parts(norm), out.data_ptr())
         return out
 
     def linear(
         self, x: Tensor, matrix: Matrix, *, norm: Norm | None = None, swiglu: bool = False, add_to: Tensor | None = None
     ) -> Tensor:
-        if not isinstance(matrix, Packed):
+        if not matrix.packed:
             return super().linear(x, matrix, norm=norm, swiglu=swiglu, add_to=add_to)
-        struct, rows, columns = matrix.call
-        tokens, given = x.shape
-        if given != columns or (add_to is not None and add_to.shape != (tokens, rows)):
-            raise ValueError(f"The activations do not fit a matrix of {rows} rows and {columns} columns.")
-        if swiglu and rows % (2 * self._panel_rows):
+        (tokens, columns), rows = x.shape, matrix.rows
+        if columns != matrix.columns or (add_to is not None and add_to.shape != (tokens, rows)):
+            raise ValueError(f"The activations do not fit a matrix of {rows} rows and {matrix.columns} columns.")
+        if swiglu and rows % (2 * self._lanes):
             return torch.stack([dense.swiglu(row) for row in self.linear(x, matrix, norm=norm)])
         if add_to is None:
             out, ending = (_empty(tokens, rows // 2), SWIGLU) if swiglu else (_empty(tokens, rows), PLAIN)
         else:
             out, ending = add_to, ADD
-        weight, eps = (None, 0.0) if norm is None else (norm.weight.data_ptr(), norm.eps)
-        self._native.linear(struct, _address(x), tokens, weight, eps, ending, _address(out))
+        self._native.linear(
+            structs.of_matrix(matrix), address(x), tokens, *structs.norm_parts(norm), ending, address(out)
+        )
         return out
+
+    def attention_prologue(self, qkv: Tensor, layer: Attention, batch: Batch, seats: Seats, pool: Pool) -> Tensor:
+        if pool.layout.head_dim % self._lanes:
+            return super().attention_prologue(qkv, layer, batch, seats, pool)
+        out, step = _empty(qkv.shape[0], layer.heads, pool.layout.head_dim), structs.of_step(batch, seats, pool)
+        self._native.attention_prologue(*step, structs.of_attention(layer), address(qkv), out.data_ptr())
+        return out
+
+    def attention(
+        self, queries: Tensor, qkv: Tensor, layer: Attention, batch: Batch, seats: Seats, pool: Pool
+    ) -> Tensor:
+        if pool.layout.head_dim % self._lanes:
+            return super().attention(queries, qkv, layer, batch, seats, pool)
+        out, step = _empty(qkv.shape[0], layer.heads * pool.layout.head_dim), structs.of_step(batch, seats, pool)
+        self._native.attention(*step, structs.of_attention(layer), address(queries), address(qkv), out.data_ptr())
+        return out
+
+    def deltanet(self, mixed: Tensor, layer: DeltaNet, batch: Batch, seats: Seats, pool: Pool) -> Tensor:
+        layout = pool.layout
+        if layout.state_dim % (2 * self._lanes):
+            return super().deltanet(mixed, layer, batch, seats, pool)
+        out, step = _empty(mixed.shape[0], layout.value_heads * layout.state_dim), structs.of_step(batch, seats, pool)
+        self._native.deltanet(*step, structs.of_deltanet(layer), address(mixed), out.data_ptr())
+        return out
+
+    def begin_step(self, batch: Batch, seats: Seats) -> None:
+        self._native.begin_step(structs.of_batch(batch), structs.of_seats(seats))
+
+    def sample(self, logits: Tensor, picks: Tensor, batch: Batch, seats: Seats, token_count: int) -> Tensor:
+        (samples, width), out = logits.shape, torch.empty_like(picks)
+        rows = address(logits), samples, width, min(token_count, width), address(picks, torch.int32)
+        self._native.sample(structs.of_batch(batch), structs.of_seats(seats), *rows, out.data_ptr())
+        return out
+
+    def end_step(self, sampled: Tensor, hidden: Tensor, batch: Batch, seats: Seats, pool: Pool) -> None:
+        self._native.end_step(*structs.of_step(batch, seats, pool), address(sampled, torch.int32), address(hidden))
+
+    def copy_blocks(self, pairs: Tensor, pool: Pool) -> None:
+        self._native.copy_blocks(structs.of_pool(pool), address(pairs, torch.int32), pairs.shape[0])
 
 
 def _empty(*shape: int) -> Tensor:
     return torch.empty(shape, dtype=torch.float32)
-
-
-def _address(tensor: Tensor, dtype: torch.dtype = torch.float32) -> int:
-    if tensor.dtype is not dtype or not tensor.is_contiguous():
-        raise ValueError(f"The CPU kernels need a contiguous {dtype} tensor, not {tensor.dtype} {tensor.stride()}.")
-    return tensor.data_ptr()

@@ -21,7 +21,7 @@ def _quota(root: Path) -> float:
     """The cores' worth of time that the tightest control group above this process allows, in version 1 or 2."""
     mount, least = root / "sys/fs/cgroup", math.inf
     groups = [Path(line.split(":", 2)[-1].lstrip("/")) for line in _read(root / "proc/self/cgroup").splitlines()]
-    for group in {Path(), *groups, *(parent for group in groups for parent in group.parents)}:
+    for group in {Path(), *groups, *(parent for own in groups for parent in own.parents)}:
         old = mount / "cpu" / group
         limit = (
             _read(mount / group / "cpu.max") or f"{_read(old / 'cpu.cfs_quota_us')} {_read(old / 'cpu.cfs_period_us')}"

@@ -18,6 +18,13 @@ SIGNATURES = {
     "embed": "ppip",
     "norm": "piipfp",
     "linear": "ppipfip",
+    "attention_prologue": "pppppp",
+    "attention": "ppppppp",
+    "deltanet": "pppppp",
+    "begin_step": "pp",
+    "sample": "pppiiipp",
+    "end_step": "ppppp",
+    "copy_blocks": "ppi",
 }
 
 
@@ -50,7 +57,7 @@ def _load(path: str) -> Library:
             library = Library(str(file))
         except OSError as error:
             raise Unavailable(
-                f"The CPU kernels cannot be loaded ({error}). Delete that file, or set XDG_CACHE_HOME to another folder."
+                f"The CPU kernels cannot be loaded ({error}). Delete that file, or point XDG_CACHE_HOME elsewhere."
             ) from None
     for name, signature in SIGNATURES.items():
         function = getattr(library, name)

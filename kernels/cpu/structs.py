@@ -1,21 +1,105 @@
 """The structs that the native code reads. Their fields are in the order of its headers."""
 
-import ctypes
-from ctypes import c_int64, c_void_p
+import weakref
+from collections.abc import Callable
+from ctypes import Structure, addressof, c_float, c_int64, c_void_p
+from functools import wraps
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from pagemill.kernels.batch import Batch, Pool, Seats
+from pagemill.kernels.weights import Attention, DeltaNet, Matrix, Norm
+
+T = TypeVar("T")
+GROUP = 32
 FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, 8: 3, 4: 4}
+LAYOUT = (
+    "block_words kv_heads head_dim state_layers key_heads value_heads state_dim "
+    "ring log log_at decays_at side_words hidden hidden_at state_blocks"
+)
+BATCH = "token position row seat offset count start pick"
+SEATS = "kv_blocks state_blocks pieces length token logged seed top_k"
 
 
-def address(tensor: Tensor | None) -> int | None:
-    return None if tensor is None else tensor.data_ptr()
+def address(tensor: Tensor, dtype: torch.dtype = torch.float32) -> int:
+    if tensor.dtype is not dtype or not tensor.is_contiguous():
+        raise ValueError(f"The CPU kernels need a contiguous {dtype} tensor, not {tensor.dtype} {tensor.stride()}.")
+    return tensor.data_ptr()
 
 
-def _fields(integers: str, pointers: str) -> list[tuple[str, type]]:
-    return [(name, c_int64) for name in integers.split()] + [(name, c_void_p) for name in pointers.split()]
+def _struct(integers: str, pointers: str = "", floats: str = "") -> type[Structure]:
+    kinds = ((integers, c_int64), (pointers, c_void_p), (floats, c_float))
+    return type("Struct", (Structure,), {"_fields_": [(name, kind) for names, kind in kinds for name in names.split()]})
 
 
-class MatrixStruct(ctypes.Structure):
-    _fields_ = _fields("format rows columns groups scale_count", "data scales zeros bias")
+_Matrix = _struct("format rows columns groups scale_count", "data scales zeros bias")
+_Attention = _struct("layer heads gated first_position pairs", "query_norm key_norm rotary", "query_eps key_eps")
+_DeltaNet = _struct("layer", "conv rate dt_bias norm", "eps")
+_Pool = _struct(f"format {LAYOUT}", "data")
+_Seats = _struct("most_blocks vocabulary", f"{SEATS} knobs seen")
+_Batch = _struct("generation_rows tokens rows", BATCH)
+
+
+def _kept(make: Callable[[T], Structure]) -> Callable[[T], int]:
+    """The address of a frozen object's struct, which is made once and lives as long as the object."""
+    known: dict[int, tuple[int, Structure, Any]] = {}
+
+    @wraps(make)
+    def find(value: T) -> int:
+        if (key := id(value)) not in known:
+            struct = make(value)
+            known[key] = addressof(struct), struct, weakref.ref(value, lambda _: known.pop(key))
+        return known[key][0]
+
+    return find
+
+
+@_kept
+def of_matrix(matrix: Matrix) -> Structure:
+    scale_count = 0 if matrix.scales is None else matrix.scales.shape[1]
+    parts = (
+        None if part is None else part.data_ptr() for part in (matrix.data, matrix.scales, matrix.zeros, matrix.bias)
+    )
+    kind = FORMATS[matrix.bits or matrix.data.dtype]
+    return _Matrix(kind, matrix.rows, matrix.columns, -(-matrix.columns // GROUP), scale_count, *parts)
+
+
+@_kept
+def of_attention(layer: Attention) -> Structure:
+    weights, epsilons = zip(*(norm_parts(norm) for norm in (layer.query_norm, layer.key_norm)))
+    integers = layer.layer, layer.heads, layer.gated, layer.first_position, layer.rotary.shape[2]
+    return _Attention(*integers, *weights, address(layer.rotary), *epsilons)
+
+
+@_kept
+def of_deltanet(layer: DeltaNet) -> Structure:
+    return _DeltaNet(layer.layer, *map(address, (layer.conv, layer.rate, layer.dt_bias)), *norm_parts(layer.norm))
+
+
+@_kept
+def of_pool(pool: Pool) -> Structure:
+    sizes = (getattr(pool.layout, name) for name in LAYOUT.split())
+    return _Pool(FORMATS[pool.data.dtype], *sizes, address(pool.words))
+
+
+@_kept
+def of_seats(seats: Seats) -> Structure:
+    tables = (address(getattr(seats, name), torch.int32) for name in SEATS.split())
+    others = address(seats.knobs), address(seats.seen, torch.int16)
+    return _Seats(seats.kv_blocks.shape[1], seats.seen.shape[1], *tables, *others)
+
+
+@_kept
+def of_batch(batch: Batch) -> Structure:
+    columns = (address(getattr(batch, name), torch.int32) for name in BATCH.split())
+    return _Batch(batch.generation_rows, batch.tokens, batch.rows, *columns)
+
+
+def of_step(batch: Batch, seats: Seats, pool: Pool) -> tuple[int, int, int]:
+    return of_batch(batch), of_seats(seats), of_pool(pool)
+
+
+def norm_parts(norm: Norm | None) -> tuple[int | None, float]:
+    return (None, 0.0) if norm is None else (address(norm.weight), norm.eps)

@@ -130,8 +130,12 @@ template <class Pick> INLINE Floats shuffle(Floats a, Floats b, Pick pick) {
 #endif
 }
 
+template <int STEP> INLINE Floats swap_lanes(Floats x) {
+    return shuffle(x, x, [](int lane) { return lane ^ STEP; });
+}
+
 template <int STEP = LANES / 2, class Join> INLINE float reduce(Floats x, Join join) {
-    x = join(x, shuffle(x, x, [](int lane) { return lane ^ STEP; }));
+    x = join(x, swap_lanes<STEP>(x));
     if constexpr (STEP > 1) return reduce<STEP / 2>(x, join);
     return x[0];
 }

@@ -1,0 +1,14 @@
+// An attention layer, as in kernels/weights.py. The head size is a multiple of LANES.
+#pragma once
+
+#include "step.h"
+
+struct Attention {
+    int64_t layer, heads, gated, first_position, pairs;
+    const float *query_norm, *key_norm, *rotary;
+    float query_eps, key_eps;
+
+    // In a token's row of queries (with their gates), keys and values, counted in heads.
+    int64_t query_at(int64_t head) const { return head * (1 + gated); }
+    int64_t row_heads(const Layout& layout) const { return query_at(heads) + 2 * layout.kv_heads; }
+};

@@ -1,0 +1,201 @@
+// Gated DeltaNet: convolution, gates, recurrence and gated norm, with one task for each row and value head.
+//
+// Prompts use the plain recurrence too. In float32 it takes four operations for each token and element of the state,
+// where the chunked form takes three and a triangle, and it gives the same bits wherever a sequence is cut.
+// The state's columns are independent, so it is taken a strip at a time, which stays in the first-level cache.
+#include "step.h"
+#include "threads.h"
+
+// As in kernels/weights.py. The head size is a multiple of STRIP.
+struct DeltaNet {
+    int64_t layer;
+    const float *conv, *rate, *dt_bias, *norm;
+    float eps;
+};
+
+namespace {
+
+constexpr int STRIP_VECTORS = 2, STRIP = STRIP_VECTORS * LANES;
+constexpr int CHUNK_TOKENS = 32;  // more than a generating row has
+constexpr float L2_EPS = 1e-6f;
+
+// state = state * decay + key' correction
+struct Update {
+    const float *key, *correction;
+    float decay;
+};
+
+struct Token {
+    float *query, *key, *value, *correction;
+    float decay, beta, overlap;  // overlap: query . key
+};
+
+// [dim, STRIP] of a state, in the pool or in scratch memory.
+struct Strip {
+    float* data;
+    int64_t stride;
+};
+
+// Passes over one strip, each of which may apply an update and then read what the state holds for a token.
+struct Sweeper {
+    int64_t dim, column;
+    Strip now;
+    const char* ahead;  // the next task's state, which is fetched at `pace` bytes a row
+    int64_t pace;
+    Floats for_key[STRIP_VECTORS], for_query[STRIP_VECTORS];
+
+    template <bool UPDATE, bool RECALL> void sweep(const Update* update, Strip to, const Token* token) {
+        Floats correction[STRIP_VECTORS], keyed[STRIP_VECTORS] = {}, queried[STRIP_VECTORS] = {};
+        UNROLL for (int v = 0; v < STRIP_VECTORS; v++) correction[v] = UPDATE ? load(update->correction + column + v * LANES) : Floats{};
+        // Copies, because the compiler must assume that the stores below change anything in memory.
+        const Update u = UPDATE ? *update : Update{};
+        const Token t = RECALL ? *token : Token{};
+        const int64_t rows = dim, step = pace;
+        const char* fetch = ahead;
+        Strip from = now;
+        if (UPDATE) now = to;
+        for (int64_t i = 0; i < rows; i++, from.data += from.stride, to.data += to.stride, fetch += step) {
+            UNROLL for (int v = 0; v < STRIP_VECTORS; v++) {
+                if (v * sizeof(Floats) % CACHE_LINE == 0) prefetch(fetch + v * sizeof(Floats));
+                Floats state = load(from.data + v * LANES);
+                if (UPDATE) store(to.data + v * LANES, state = fma(splat(u.key[i]), correction[v], state * u.decay));
+                if (RECALL) keyed[v] = fma(splat(t.key[i]), state, keyed[v]), queried[v] = fma(splat(t.query[i]), state, queried[v]);
+            }
+        }
+        ahead = fetch;
+        UNROLL for (int v = 0; v < STRIP_VECTORS; v++) for_key[v] = keyed[v], for_query[v] = queried[v];
+    }
+};
+
+struct Head {
+    const Step& step;
+    const DeltaNet& layer;
+    const int64_t row, head;
+    const Layout& layout = step.layout;
+    const int64_t dim = layout.state_dim, seat = step.batch.seat[row];
+    const int64_t channels = (2 * layout.key_heads + layout.value_heads) * dim;
+    const int64_t width = channels + layout.value_heads * (dim + 2);  // of a token's inputs
+    float *const matrix = piece(0), *const side = piece(1);
+
+    float* piece(int64_t kind) const {
+        return step.state(seat, step.seats.pieces[(kind * layout.state_layers + layer.layer) * layout.value_heads + head]);
+    }
+    float* log_key(int64_t entry) const { return side + layout.log_at + 2 * entry * dim; }
+    Update logged(int64_t entry) const { return {log_key(entry), log_key(entry) + dim, side[layout.decays_at + entry]}; }
+
+    // Each input goes through the ring, and so is rounded in the same way whether or not a step ends after it.
+    template <class T> void convolve(const Token& token, const float* x, int64_t position) const {
+        const int64_t key_head = head / (layout.value_heads / layout.key_heads), size = dim, taps = channels;
+        const int64_t heads[] = {key_head, layout.key_heads + key_head, 2 * layout.key_heads + head};
+        T* slots[CONV_WIDTH];
+        for (int back = 0; back < CONV_WIDTH; back++) slots[back] = (T*)side + (position + layout.ring - back) % layout.ring * 3 * dim;
+        for (int part = 0; part < 3; part++) {
+            const float *input = x + heads[part] * size, *conv = layer.conv + heads[part] * size;
+            for (int64_t i = 0, at = part * size; i < size; i += LANES, at += LANES) {
+                prefetch(input + 2 * width + i);
+                Floats total{};
+                UNROLL for (int back = CONV_WIDTH - 1; back >= 0; back--) {
+                    if (!back) store(slots[0] + at, load(input + i));
+                    if (back <= position) total = fma(load(slots[back] + at), load(conv + (CONV_WIDTH - 1 - back) * taps + i), total);
+                }
+                store(token.query + at, silu(total));
+            }
+        }
+    }
+
+    // memory: [4 (query, key, value, correction), dim]
+    Token prepare(float* memory, const float* x, int64_t position) const {
+        Token token{memory, memory + dim, memory + 2 * dim, memory + 3 * dim, 0, 0, 0};
+        with_float_type(layout.format, [&](auto item) { convolve<decltype(item)>(token, x, position); });
+        const float query_scale = 1 / sqrtf((sum_of_squares(token.query, dim) + L2_EPS) * dim);
+        const float key_scale = 1 / sqrtf(sum_of_squares(token.key, dim) + L2_EPS);
+        Floats overlap{};
+        for (int64_t i = 0; i < dim; i += LANES) {
+            Floats query = load(token.query + i) * query_scale, key = load(token.key + i) * key_scale;
+            store(token.query + i, query);
+            store(token.key + i, key);
+            overlap = fma(query, key, overlap);
+            prefetch(x + channels + head * dim + i);
+        }
+        const float* gates = x + channels + layout.value_heads * dim + head;
+        prefetch(gates + 2 * width);
+        prefetch(gates + 2 * width + layout.value_heads);
+        const float a = gates[0] + layer.dt_bias[head];
+        token.decay = expf(layer.rate[head] * (a > 20 ? a : log1pf(expf(a))));
+        token.beta = 1 / (1 + expf(-gates[layout.value_heads]));
+        token.overlap = sum(overlap);
+        return token;
+    }
+
+    // Applies `entries` of the log and then the tokens, leaving each token's output in place of its value.
+    // The state is written back as it is after `settled` tokens, unless that is 0.
+    void recur(const Token* tokens, int64_t count, int64_t entries, int64_t settled, float* scratch, const float* next) const {
+        const int64_t sweeps = greater<int64_t>(entries - 1, 0) + count + (settled == count);
+        for (int64_t column = 0; column < dim; column += STRIP) {
+            const Strip home{matrix + column, dim}, spare{scratch, STRIP};
+            Sweeper strip{dim, column, home, (const char*)(next + column * dim), ceil_div(STRIP * sizeof(float), sweeps), {}, {}};
+            Update pending{};
+            for (int64_t entry = 0; entry < entries; entry++) {
+                if (entry) strip.sweep<true, false>(&pending, spare, nullptr);
+                pending = logged(entry);
+            }
+            for (int64_t t = 0; t < count; t++) {
+                const Token& token = tokens[t];
+                if (pending.key) strip.sweep<true, true>(&pending, t && t == settled ? home : spare, &token);
+                else strip.sweep<false, true>(nullptr, spare, &token);
+                UNROLL for (int v = 0; v < STRIP_VECTORS; v++) {
+                    const int64_t at = column + v * LANES;
+                    Floats correction = (load(token.value + at) - strip.for_key[v] * token.decay) * token.beta;
+                    store(token.correction + at, correction);
+                    store(token.value + at, fma(correction, splat(token.overlap), strip.for_query[v] * token.decay));
+                }
+                pending = {token.key, token.correction, token.decay};
+            }
+            if (settled == count) strip.sweep<true, false>(&pending, home, nullptr);
+        }
+    }
+
+    void append(int64_t entry, const Token& token) const {
+        memcpy(log_key(entry), token.key, dim * sizeof(float));
+        memcpy(log_key(entry) + dim, token.correction, dim * sizeof(float));
+        side[layout.decays_at + entry] = token.decay;
+    }
+
+    void run(const float* mixed, float* out, const float* next) const {
+        static thread_local Scratch scratch;
+        float* const memory = scratch.get<float>((STRIP + 4 * CHUNK_TOKENS) * dim);
+        const Batch& batch = step.batch;
+        const bool generating = row < batch.generation_rows;
+        const int64_t entries = generating ? step.seats.logged[seat] : 0;
+        if (!batch.start[row]) memset(matrix, 0, dim * dim * sizeof(float));
+        for (int64_t done = 0; done < batch.count[row]; done += CHUNK_TOKENS) {
+            const int64_t count = lesser<int64_t>(CHUNK_TOKENS, batch.count[row] - done), first = batch.offset[row] + done;
+            Token tokens[CHUNK_TOKENS];
+            for (int64_t t = 0; t < count; t++)
+                tokens[t] = prepare(memory + (STRIP + 4 * t) * dim, mixed + (first + t) * width, batch.start[row] + done + t);
+            const int64_t settled = generating ? entries + count > layout.log : count;
+            recur(tokens, count, entries, settled, memory, next);
+            for (int64_t t = settled; t < count; t++) append(settled ? t - settled : entries + t, tokens[t]);
+            for (int64_t t = 0; t < count; t++) {
+                float* y = out + ((first + t) * layout.value_heads + head) * dim;
+                const float* z = mixed + (first + t) * width + channels + head * dim;
+                rms_norm(y, tokens[t].value, layer.norm, layer.eps, dim);
+                for (int64_t i = 0; i < dim; i += LANES) store(y + i, load(y + i) * silu(load(z + i)));
+            }
+        }
+    }
+};
+
+}  // namespace
+
+EXPORT void deltanet(const Batch& batch, const Seats& seats, const Layout& layout, const DeltaNet& layer, const float* mixed, float* out) {
+    const Step step{batch, seats, layout};
+    const int64_t heads = step.layout.value_heads, tasks = step.batch.rows * heads;
+    auto head = [&](int64_t task) { return Head{step, layer, task / heads, task % heads}; };
+    parallel(tasks, true, [&](int64_t task) {
+        if (!step.batch.count[task / heads]) return;
+        const Head next = head(lesser(task + 1, tasks - 1));
+        for (int64_t i = 0; i < step.layout.side_words; i += CACHE_LINE / sizeof(float)) prefetch(next.side + i);
+        head(task).run(mixed, out, next.matrix);
+    });
+}

@@ -1,0 +1,152 @@
+// Sampling as the best of logit plus Gumbel noise, with no sort. kernels/reference/sampling.py defines it.
+#include "step.h"
+#include "threads.h"
+
+namespace {
+
+template <class T> INLINE T mix(T x) {
+    x = (x ^ x >> 16) * 0x85EBCA6B;
+    x = (x ^ x >> 13) * 0xC2B2AE35;
+    return x ^ x >> 16;
+}
+
+INLINE bool any(Ints mask) { return largest(mask ? splat(1) : splat(0)) > 0; }
+
+// The tokens that may still be drawn. The arrays are padded to whole vectors with an infinite gap and no mass.
+struct Candidates {
+    float* gap;   // (best logit - logit) / temperature
+    float* mass;  // exp(-gap)
+    uint32_t* token;
+    int64_t count;
+
+    struct Measure {
+        float count, mass;
+    };
+    Measure within(float limit) const {
+        Floats number{}, total{};
+        for (int64_t i = 0; i < count; i += LANES) {
+            Ints inside = load(gap + i) <= limit;
+            number += inside ? splat(1) : Floats{};
+            total += inside ? load(mass + i) : Floats{};
+        }
+        return {sum(number), sum(total)};
+    }
+
+    void keep_within(float limit) {
+        int64_t kept = 0;
+        for (int64_t i = 0; i < count; i += LANES)
+            if (any(load(gap + i) <= limit))
+                for (int64_t j = i; j < i + LANES; j++) {
+                    gap[kept] = gap[j], mass[kept] = mass[j], token[kept] = token[j];
+                    kept += gap[j] <= limit;
+                }
+        for (count = kept; kept % LANES; kept++) gap[kept] = INFINITY, mass[kept] = 0;
+    }
+
+    // The least gap, up to `limit`, within which the tokens reach `target`. Gaps are not negative, so their bits are
+    // in the same order as their values, and can be bisected.
+    float limit_for(float Measure::*measure, float target, float limit) {
+        uint32_t low = 0, high = read<uint32_t>(&limit);
+        while (low < high) {
+            const uint32_t middle = (low + high) / 2;
+            const Measure found = within(read<float>(&middle));
+            if (found.*measure < target) {
+                low = middle + 1;
+                continue;
+            }
+            high = middle;
+            if (found.count < count / 8) keep_within(read<float>(&high));
+        }
+        return read<float>(&high);
+    }
+
+    int32_t draw(float limit, const uint32_t* seed, uint32_t position) const {
+        const uint32_t first = mix(seed[0] ^ mix(position + 1)), second = mix(seed[1] + first);
+        float best = -INFINITY, reach = INFINITY;
+        int32_t winner = 0;
+        for (int64_t i = 0; i < count; i += LANES) {
+            Words bits = mix(mix(read<Words>(token + i) ^ first) + second);
+            Floats uniform = (to_floats((Ints)(bits >> 9)) + 0.5f) * 0x1p-23f;
+            // The noise is at most -log(1 - uniform), so few tokens are worth their two logarithms.
+            Ints hopeful = (load(gap + i) <= limit) & (1 - uniform <= load(mass + i) * reach);
+            if (!any(hopeful)) continue;
+            for (int lane = 0; lane < LANES; lane++) {
+                float score = hopeful[lane] ? -logf(-logf(uniform[lane])) - gap[i + lane] : -INFINITY;
+                if (score > best) best = score, reach = 1.001f * expf(-score), winner = token[i + lane];
+            }
+        }
+        return winner;
+    }
+};
+
+INLINE Floats penalised(Floats logits, Ints seen, const Knobs& knobs) {
+    Floats count = to_floats(lesser(seen >> 1, Ints{} + MAX_COUNT));
+    logits = seen > 0 ? (logits > 0 ? logits / knobs.repetition : logits * knobs.repetition) : logits;
+    return logits - knobs.frequency * count - (count > 0 ? splat(knobs.presence) : Floats{});
+}
+
+void penalise(float* out, const float* logits, int64_t count, const int16_t* seen, const Knobs& knobs, const int32_t* drafts, int64_t draft_count) {
+    auto one = [&](int64_t token) {
+        int32_t times = seen[token];
+        for (int64_t i = 0; i < draft_count; i++) times += 2 * (drafts[i] == token);
+        out[token] = penalised(splat(logits[token]), Ints{} + times, knobs)[0];
+    };
+    int64_t i = 0;
+    for (; i + LANES <= count; i += LANES) store(out + i, penalised(load(logits + i), (Ints)widen(read<Shorts>(seen + i)), knobs));
+    for (; i < count; i++) one(i);
+    for (i = 0; i < draft_count; i++)
+        if (drafts[i] < count) one(drafts[i]);
+}
+
+int32_t sample_one(const float* logits, int64_t count, int64_t pick, const Batch& batch, const Seats& seats) {
+    static thread_local Scratch scratch;
+    const int64_t row = batch.row[pick], seat = batch.seat[row], room = ceil_div(count, LANES) * LANES;
+    const Knobs knobs = seats.knobs[seat];
+    float* memory = scratch.get<float>(3 * room);
+    if (knobs.penalised()) {
+        // This token follows the drafts before it in its row, which `seen` does not count yet.
+        const int64_t drafts = row < batch.generation_rows ? pick - batch.offset[row] : 0;
+        penalise(memory, logits, count, seats.seen + seat * seats.vocabulary, knobs, batch.token + pick + 1 - drafts, drafts);
+        logits = memory;
+    }
+    auto logits_at = [&](int64_t i) {
+        if (i + LANES <= count) return load(logits + i);
+        return lane_numbers() < int32_t(count - i) ? load(logits + i, count - i) : splat(-INFINITY);
+    };
+
+    Floats top = splat(-INFINITY);
+    Ints top_at{}, faulty{};
+    for (int64_t i = 0; i < count; i += LANES) {
+        Floats x = logits_at(i);
+        faulty |= x != x;
+        top_at = x > top ? Ints{} + (int32_t)i : top_at;
+        top = greater(x, top);
+    }
+    const float best = largest(top);
+    if (any(faulty) || !std::isfinite(best)) return INVALID;
+    if (knobs.temperature == 0) {
+        int32_t first = INT32_MAX;
+        for (int lane = 0; lane < LANES; lane++)
+            if (top[lane] == best) first = lesser(first, top_at[lane] + lane);
+        return first;
+    }
+
+    Candidates candidates{memory, memory + room, (uint32_t*)memory + 2 * room, count};
+    for (int64_t i = 0; i < count; i += LANES) {
+        Floats gap = magnitude((best - logits_at(i)) / knobs.temperature);
+        store(candidates.gap + i, gap);
+        store(candidates.mass + i, exp(-gap));
+        write(candidates.token + i, lane_numbers() + (int32_t)i);
+    }
+    float limit = 80;  // further down, a token has no mass worth counting and no noise can lift it to the top
+    if (seats.top_k[seat] > 0) limit = candidates.limit_for(&Candidates::Measure::count, seats.top_k[seat], limit);
+    if (knobs.top_p < 1) limit = candidates.limit_for(&Candidates::Measure::mass, knobs.top_p * candidates.within(limit).mass, limit);
+    if (knobs.min_p > 0) limit = lesser(limit, (float)-log((double)knobs.min_p));
+    return candidates.draw(limit, seats.seed + 2 * seat, batch.position[pick]);
+}
+
+}  // namespace
+
+EXPORT void sample(const Batch& batch, const Seats& seats, const float* logits, int64_t samples, int64_t stride, int64_t count, const int32_t* picks, int32_t* out) {
+    parallel(samples, true, [&](int64_t i) { out[i] = picks[i] < 0 ? 0 : sample_one(logits + i * stride, count, picks[i], batch, seats); });
+}
