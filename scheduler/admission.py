@@ -68,7 +68,6 @@ class Admission:
             if self._config.prefix_caching and not self._forks.prefix(sequence):
                 self.queried_tokens += sequence.prompt_length
                 self.hit_tokens += prefix.length
-        sequence.expected_last = self.lengths.expected_last(sequence)
         self._waiting.admit(sequence)
         self._seating.seat(sequence, prefix, plan)
         if self._forecast:

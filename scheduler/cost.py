@@ -40,6 +40,8 @@ FIRST_DOUBT = Load(1.0, 1.0, 1.0, 0.5, 0.5, 2.0, 0.5, 0.5)
 NOISE = 0.01  # of one step's time
 DRIFT = 3e-4  # of one price, in a step
 COMMON_DRIFT = 4e-4  # of all prices together, as when another process takes a share of the machine
+EARLY_STEPS = 8  # that are all learnt from in full
+CONTEXT_STEPS = 64  # later, of a run of like decode steps only one in so many is, for their growing context
 
 
 class CostModel:
@@ -51,7 +53,8 @@ class CostModel:
 
     def __init__(self, prices: Load = FIRST_PRICES) -> None:
         self.prices = prices
-        self._steps = 0
+        self._steps = self._alike = 0
+        self._previous = Load()
         self._doubt = [[doubt * (i == j) for j in range(len(prices))] for i, doubt in enumerate(FIRST_DOUBT)]
 
     def seconds(self, load: Load) -> float:
@@ -74,17 +77,30 @@ class CostModel:
         if not 0 < seconds < math.inf:
             return
         load = load_of(plan)
+        error = math.log(seconds / self.seconds(load))
+        alike = load[:-2] == self._previous[:-2] and not load.prompt_rows
+        self._previous, self._alike = load, self._alike + 1 if alike else 0
         if not self._steps:
-            self.prices = Load(*(price * seconds / self.seconds(load) for price in self.prices))
+            self._scale(error)
+            self._update(load, 0.0)
+        elif self._alike % CONTEXT_STEPS == 0 or self._steps < EARLY_STEPS:
+            self._update(load, error)
+        else:  # more of the same says nothing of one price against another: a surprise is the whole machine's
+            self._scale(max(-0.4, min(error, 0.4)) / 8)
+
+    def _scale(self, logarithm: float) -> None:
+        factor = math.exp(logarithm)
+        self.prices = Load(*[price * factor for price in self.prices])
+
+    def _update(self, load: Load, error: float) -> None:
         self._steps += 1
         predicted = self.seconds(load)
         shares = [price * amount / predicted for price, amount in zip(self.prices, load)]
         common = COMMON_DRIFT + 4 / self._steps**4  # the very first steps are often slow for reasons of their own
         for i, row in enumerate(self._doubt):
-            if shares[i] and row[i] < FIRST_DOUBT[i]:
+            if shares[i] and row[i] < FIRST_DOUBT[i] and not self._alike:
                 row[i] += DRIFT
         gains = [sum(map(mul, row, shares)) + common for row in self._doubt]
-        error = math.log(seconds / predicted)
         variance = sum(map(mul, gains, shares)) + NOISE
         # An outlier counts as two deviations, and no step changes a price by more than a factor of e.
         variance = max(variance, abs(error) * math.sqrt(variance) / 2, abs(error) * max(map(abs, gains)))

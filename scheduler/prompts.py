@@ -93,10 +93,16 @@ class Prompts:
             queued[0].passed = 0 if queued[0].seat >= 0 else queued[0].passed + 1
 
     def _front(self) -> list[Sequence]:
-        front = [sequence for sequence in self._waiting.front(WINDOW) if not self._admission.still_awaits(sequence)]
-        for sequence in front:
+        front = []
+        for sequence in self._waiting.front(WINDOW):
+            if self._admission.still_awaits(sequence):
+                continue
             if not sequence.work:
-                sequence.work = len(sequence.tokens) - self._seating.find(sequence).length
+                prefix = self._seating.find(sequence)
+                sequence.work = len(sequence.tokens) - prefix.length
+                if self._admission.stands_back(sequence, prefix):
+                    continue
+            front.append(sequence)
         return front
 
     def _budget(self, plan: Plan) -> Budget:

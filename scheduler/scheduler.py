@@ -142,6 +142,8 @@ class Scheduler:
 
     def _preempt(self, sequence: Sequence) -> None:
         self._seating.unseat(sequence)
+        if len(sequence.tokens) > sequence.prompt_length:
+            self._admission.lengths.observe(sequence)  # replies run longer than was thought
         sequence.reached = max(sequence.reached, min(sequence.computed, len(sequence.tokens)))
         sequence.resumes_after, sequence.work = self._planned_steps, 0
         self._waiting.push(sequence)

@@ -151,8 +151,10 @@ class Seating:
         if not (self._config.state_blocks and self._config.prefix_caching):
             return
         saves = dict.fromkeys(self._hinted(sequence), 0)
-        if not sequence.preempted:
-            saves[len(self._cache.match(self.reusable_keys(sequence))) * BLOCK_TOKENS] = 1
+        seen = len(self._cache.match(self.reusable_keys(sequence))) * BLOCK_TOKENS
+        # One block past a saved state is where an earlier turn ended, and too little to be worth another.
+        if not sequence.preempted and not 0 < sequence.computed == seen - BLOCK_TOKENS:
+            saves[seen] = 1
         sequence.saves = {position: uses for position, uses in saves.items() if position > sequence.computed}
         self._touch_hinted(sequence)
 

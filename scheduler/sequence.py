@@ -32,7 +32,6 @@ class Sequence:
     computed: int = 0  # where its next row starts, if every draft in flight is accepted
     prompt_end: int = 0  # where its prompt rows end
     last: int = 0  # the position of the last token that it may sample, which is never computed
-    expected_last: int = 0  # the forecast of `last`
     reached: int = 0  # how far it had come when it was preempted
     lookup: Lookup | None = None
 

@@ -1,0 +1,93 @@
+"""Drafts are taken where they pay, and cost next to nothing where they do not."""
+
+import random
+
+import pytest
+from simulated_device import CPU_PRICES, GPU_PRICES, Rig, config, text
+
+from pagemill.scheduler.ngram import Lookup, Odds
+
+
+class Reciter:
+    """Every sequence continues with `script`. The MTP head is right with the chance `acceptance`."""
+
+    def __init__(self, script, acceptance):
+        self.script, self.acceptance, self.random, self.said = script, acceptance, random.Random(0), {}
+
+    def run(self, plan):
+        return [self.say(row) for row in plan.generation] + [self.say(row, 0) for row in plan.prompts]
+
+    def say(self, row, drafts=None):
+        at, drafts, accepted = self.said.get(row.sequence, 0), row.count - 1 if drafts is None else drafts, 0
+        while accepted < drafts and (
+            row.guesses[accepted] == self.script[at + accepted]
+            if row.guesses
+            else self.random.random() < self.acceptance
+        ):
+            accepted += 1
+        tokens = self.script[at : at + 1 + accepted] * row.samples
+        self.said[row.sequence] = at + len(tokens)
+        return tokens
+
+
+def run(drafts, script, acceptance=0.0, streams=1, prices=GPU_PRICES, overlap=False, adaptive=True):
+    settings = config(drafts=drafts, adaptive_drafts=adaptive, max_depth=3, seats=streams, prefix_caching=False)
+    rig = Rig(settings, overlap, prices, Reciter(script, acceptance))
+    for _ in range(streams):
+        rig.add(text(20), len(script))
+    rig.drain()
+    assert all(output == script for output in rig.outputs.values())
+    return rig
+
+
+def speedup(drafts, script, **settings):
+    return run("off", script, **settings).clock / run(drafts, script, **settings).clock
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("prices", [CPU_PRICES, GPU_PRICES])
+class TestAdaptiveDepth:
+    def test_a_good_head_speeds_one_stream_up(self, prices, overlap):
+        assert speedup("mtp", text(400, 1), acceptance=0.9, prices=prices, overlap=overlap) > 1.6
+
+    @pytest.mark.parametrize("streams", [1, 32])
+    def test_a_useless_head_costs_under_three_percent(self, prices, overlap, streams):
+        assert speedup("mtp", text(300, 1), streams=streams, prices=prices, overlap=overlap) > 0.97
+
+    def test_ngrams_speed_a_repeated_passage_up(self, prices, overlap):
+        assert speedup("ngram", text(20) * 15, prices=prices, overlap=overlap) > 2.5
+
+    @pytest.mark.parametrize("streams", [1, 32])
+    def test_ngrams_that_mislead_cost_under_three_percent(self, prices, overlap, streams):
+        script = random.Random(1).choices(range(12), k=300)
+        assert speedup("ngram", script, streams=streams, prices=prices, overlap=overlap) > 0.97
+
+
+def test_drafting_comes_back_when_the_head_starts_to_be_right():
+    rig = run("mtp", text(3000, 1))
+    rig.device.acceptance = 0.95
+    rig.ask(text(20), 3000)
+    assert [plan.generation[0].count for plan in rig.plans[-30:-10]] == [4] * 20
+
+
+def test_a_fixed_depth_drafts_whatever_it_costs_and_counts_it():
+    stats = run("mtp", text(101, 1), adaptive=False).stats
+    assert (stats.drafts, stats.draft_tokens, stats.accepted_tokens) == (99, 97 * 3 + 2 + 1, 0)
+    assert stats.computed_tokens == 20 + 100
+
+
+def guess(tokens, skip=0):
+    lookup = Lookup()
+    lookup.follow(tokens, Odds(), rows=1)
+    return lookup.guess(tokens, skip, 3, Odds(), least=0.0) if lookup.run else ()
+
+
+def test_a_guess_follows_the_latest_of_the_longest_matches():
+    assert guess([1, 2, 3, 4, 5, 6, 9, 2, 3, 7, 1, 2, 3]) == (4, 5, 6)
+    assert guess([2, 3, 4, 0, 2, 3, 5, 6, 7, 2, 3]) == (5, 6, 7)
+    assert guess([2, 3, 5, 6, 7, 8, 2, 3], skip=1) == (6, 7, 8)
+    assert guess([1, 2, 1, 2]) == (1, 2, 1)
+
+
+def test_no_guess_is_made_from_one_token_or_from_bytes_that_straddle_tokens():
+    assert guess([7]) == guess([7, 7]) == guess([1, 2, 3, 1]) == guess([256, 512, 0, 9, 1, 2]) == ()
