@@ -40,7 +40,7 @@ def choose_device(device: str, kernels: str) -> "torch.device":
         major, minor = torch.cuda.get_device_capability(chosen)
         if (major, minor) < OLDEST_CAPABILITY:
             raise StartupError(
-                f"{torch.cuda.get_device_name(chosen)} is sm_{major}{minor}, and the Triton kernels need sm_80 or later. "
+                f"{torch.cuda.get_device_name(chosen)} is sm_{major}{minor}, and the Triton kernels need sm_80. "
                 "Use a newer card, or pass --kernels torch (slow) or --device cpu."
             )
         if lack := _triton_lacks():

@@ -95,10 +95,10 @@ def _cast(source: Any, kind: Any) -> Any:
 
 
 def _binary(left: Any, right: Any, operation: Callable) -> Any:
-    if not left.dtype.scalar.is_bf16():
+    if left.dtype.scalar.is_int1():
         return type(builder).binary_op(builder, left, right, operation)
     result = operation(_wide(left), _wide(right))
-    return _narrow(result, tl.int1 if result.dtype == bool else tl.bfloat16)
+    return _narrow(result, tl.int1 if result.dtype == bool else left.dtype.scalar)
 
 
 def _dot(left: Any, right: Any, total: Any, precision: Any, _: Any) -> Any:

@@ -50,18 +50,17 @@ def end_step(sampled: Tensor, hidden: Tensor, batch: Batch, seats: Seats, pool: 
         _end, (batch.rows,),
         sampled, hidden, batch.token, batch.seat, batch.offset, batch.count, batch.start, batch.pick,
         seats.length, seats.token, seats.logged, seats.knobs, seats.seen, seats.seen.stride(0),
-        seats.state_blocks, pool.words, batch.generation_rows,
-        LOG=layout.log, SAMPLES=power_of_two(2 + layout.max_drafts), WIDTH=layout.hidden, **_hidden_place(pool),
-        num_warps=1,
+        batch.generation_rows, *_hidden_place(seats, pool),
+        LOG=layout.log, SAMPLES=power_of_two(2 + layout.max_drafts), WIDTH=layout.hidden, num_warps=1,
     )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["generation_rows"], do_not_specialize_on_alignment=["sampled"])
+@triton.jit(do_not_specialize=["generation_rows", "table_width", "entry"], do_not_specialize_on_alignment=["sampled"])
 def _end(
     sampled, hidden, tokens, seats, offsets, counts, starts, picks,
-    lengths, last_tokens, logs, knobs, seen, seen_stride, state_blocks, words, generation_rows,
+    lengths, last_tokens, logs, knobs, seen, seen_stride, generation_rows,
+    words, tables, table_width, entry, block_words, within,
     LOG: tl.constexpr, SAMPLES: tl.constexpr, WIDTH: tl.constexpr,
-    STATE_BLOCKS: tl.constexpr, BLOCK_WORDS: tl.constexpr, HIDDEN_AT: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0)
     count = tl.load(counts + row)
@@ -95,7 +94,7 @@ def _end(
         tl.store(seen + seat * seen_stride + samples, marks.to(tl.int16), new)
 
     if WIDTH > 0:
-        saved = _saved_hidden(words, state_blocks, seat, STATE_BLOCKS, BLOCK_WORDS, HIDDEN_AT)
+        saved = words + tl.load(tables + seat * table_width + entry).to(tl.int64) * block_words + within
         for first in tl.static_range(0, WIDTH, 1024):
             column = first + tl.arange(0, 1024)
             last = tl.load(hidden + (offset + kept - 1).to(tl.int64) * WIDTH + column, column < WIDTH)
@@ -110,17 +109,16 @@ def mtp_input(
     launch(
         _mtp_input, (tokens,),
         embedded, embedded if hidden is None else hidden, out, norms[0].weight, norms[1].weight,
-        batch.row, batch.seat, batch.offset, batch.start, seats.state_blocks, pool.words, norms[0].eps, norms[1].eps,
-        WIDTH=width, BLOCK=power_of_two(width), **_hidden_place(pool), num_warps=warps_for(width),
+        batch.row, batch.seat, batch.offset, batch.start, norms[0].eps, norms[1].eps, *_hidden_place(seats, pool),
+        WIDTH=width, BLOCK=power_of_two(width), num_warps=warps_for(width),
     )  # fmt: skip
     return out
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["table_width", "entry"])
 def _mtp_input(
-    embedded, hidden, out, embedded_weight, hidden_weight, rows, seats, offsets, starts, state_blocks, words,
-    embedded_eps, hidden_eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-    STATE_BLOCKS: tl.constexpr, BLOCK_WORDS: tl.constexpr, HIDDEN_AT: tl.constexpr,
+    embedded, hidden, out, embedded_weight, hidden_weight, rows, seats, offsets, starts, embedded_eps, hidden_eps,
+    words, tables, table_width, entry, block_words, within, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     column = tl.arange(0, BLOCK)
@@ -134,22 +132,16 @@ def _mtp_input(
         if token > tl.load(offsets + row):
             before = tl.load(hidden + (token - 1) * WIDTH + column, inside, 0.0).to(tl.float32)
         elif tl.load(starts + row) > 0:
-            saved = _saved_hidden(words, state_blocks, tl.load(seats + row), STATE_BLOCKS, BLOCK_WORDS, HIDDEN_AT)
-            before = tl.load(saved + column, inside, 0.0)
+            block = tl.load(tables + tl.load(seats + row) * table_width + entry).to(tl.int64)
+            before = tl.load(words + block * block_words + within + column, inside, 0.0)
     tl.store(out + (token * 2 + 1) * WIDTH + column, normed(before, hidden_weight, hidden_eps, column, WIDTH), inside)
 
 
-def _hidden_place(pool: Pool) -> dict[str, int]:
+def _hidden_place(seats: Seats, pool: Pool) -> tuple[Tensor | int, ...]:
+    """Where a sequence's last hidden state lies: in the block at `entry` of its table, from the word `within`."""
     layout = pool.layout
-    return {"STATE_BLOCKS": layout.state_blocks, "BLOCK_WORDS": layout.block_words, "HIDDEN_AT": layout.hidden_at}
-
-
-@triton.jit
-def _saved_hidden(
-    words, state_blocks, seat, STATE_BLOCKS: tl.constexpr, BLOCK_WORDS: tl.constexpr, HIDDEN_AT: tl.constexpr
-):
-    block = tl.load(state_blocks + seat * STATE_BLOCKS + HIDDEN_AT // BLOCK_WORDS)
-    return words + block.to(tl.int64) * BLOCK_WORDS + HIDDEN_AT % BLOCK_WORDS
+    entry, within = divmod(layout.hidden_at, layout.block_words) if layout.hidden else (0, 0)
+    return pool.words, seats.state_blocks, layout.state_blocks, entry, layout.block_words, within
 
 
 def copy_blocks(pairs: Tensor, pool: Pool) -> None:
