@@ -1,0 +1,69 @@
+"""A server's time to start and its peak memory, with and without `--quantization`. Linux only.
+
+    python -m pagemill.benchmarks.studies.loading Qwen/Qwen3.5-4B
+
+A peak is the kernel's high-water mark of resident memory, mapped files included.
+"""
+
+import argparse
+import re
+import time
+from pathlib import Path
+
+import psutil
+
+from pagemill.benchmarks.launch import serve
+from pagemill.benchmarks.load import run
+from pagemill.benchmarks.workloads import token_calls
+from pagemill.engine.checkpoint import shard_files
+from pagemill.engine.hub import fetch
+
+FLAGS = {"bfloat16": [], "int8": ["--quantization", "int8"], "int4": ["--quantization", "int4"]}
+PROMPT_TOKENS = 512
+
+
+def read_seconds(folder: Path) -> float:
+    """One thread's plain read of the shards."""
+    buffer, began = bytearray(1 << 24), time.perf_counter()
+    for name in shard_files(folder):
+        with open(folder / name, "rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
+    return time.perf_counter() - began
+
+
+def peaks(pid: int) -> list[int]:
+    """Of a process and its children, in bytes, the largest first."""
+    pids = [pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))]
+    marks = (re.findall(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{each}/status").read_text()) for each in pids)
+    return sorted((int(mark[0]) * 1024 for mark in marks if mark), reverse=True)
+
+
+def measure(folder: Path, flags: list[str]) -> str:
+    with serve(str(folder), "--device", "cpu", *flags) as server:
+        weights, at_start = server.live()["info"]["weight_bytes"], peaks(server.pid)[0]
+        (record,) = run(server.url, token_calls(1, PROMPT_TOKENS, 8)).records
+        if record.error:
+            raise SystemExit(f"The request failed: {record.error}")
+        return (
+            f"{server.start_seconds:.1f} s | {weights / 1e9:.2f} GB | {at_start / 1e9:.2f} GB | "
+            f"{at_start / weights:.2f} | {sum(peaks(server.pid)) / 1e9:.2f} GB"
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", help="a folder or a name on the hub")
+    parser.add_argument("--weights", nargs="+", choices=FLAGS, default=list(FLAGS))
+    arguments = parser.parse_args()
+    folder = fetch(arguments.model)
+    read_seconds(folder)  # so that every run finds the files in the page cache, if they fit
+    print(f"A plain read of the shards takes {read_seconds(folder):.1f} s.\n")
+    print("| weights | ready after | size | engine's peak at start | against size | all processes after a request |")
+    print("|---|---|---|---|---|---|")
+    for name in arguments.weights:
+        print(f"| {name} | {measure(folder, FLAGS[name])} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,136 @@
+"""What `--quantization` costs in quality, beside llama.cpp's rounding.
+
+    python -m pagemill.benchmarks.studies.quality HuggingFaceTB/SmolLM2-135M-Instruct
+
+Both sides are scored by their mean KL divergence from transformers in float32. Ours is the engine with the `cpu`
+kernels. The peer is transformers with every matrix in Q8_0 or Q4_0 and each product's input in Q8_0, as the `gguf`
+package rounds them.
+"""
+
+import argparse
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any, Literal
+
+import gguf
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from pagemill.engine.engine import Engine
+from pagemill.engine.hub import fetch
+from pagemill.engine.messages import Request
+from pagemill.engine.options import EngineOptions
+from pagemill.kernels.weights import Matrix
+
+PASSAGE_TOKENS = 512
+PEERS: dict[Literal["int8", "int4"], str] = {"int8": "Q8_0", "int4": "Q4_0"}
+
+Scorer = Callable[[Tensor], Tensor]  # a passage -> the logits after each of its tokens but the last
+
+
+def prose() -> str:
+    """The running text of Python's language reference, which every installation has."""
+    paragraphs = (paragraph for topic in sorted(topics) for paragraph in topics[topic].split("\n\n"))
+    plain = (" ".join(text.split()) for text in paragraphs if len(text) > 300 and "\n " not in text)
+    return "\n\n".join(dict.fromkeys(plain))
+
+
+def passages(folder: Path, text: str, count: int) -> list[Tensor]:
+    """Spread evenly over the text."""
+    tokens = torch.tensor(AutoTokenizer.from_pretrained(folder)(text, verbose=False).input_ids)
+    whole = [piece for piece in tokens.split(PASSAGE_TOKENS) if len(piece) == PASSAGE_TOKENS]
+    if not whole:
+        raise SystemExit(f"The text has {len(tokens)} tokens, and a passage needs {PASSAGE_TOKENS}.")
+    return whole[:: max(len(whole) // count, 1)][:count]
+
+
+def transformers_scorer(folder: Path, rounding: str | None = None) -> tuple[Scorer, int]:
+    """With the bytes of its matrices."""
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+    matrices = [parameter for parameter in model.parameters() if parameter.ndim == 2]
+    size = sum(matrix.nbytes for matrix in matrices)
+    if rounding:
+        size = 0
+        for matrix in matrices:
+            values, stored = _gguf_round(matrix, rounding)
+            matrix.copy_(values)
+            size += stored
+        for module in model.modules():
+            if isinstance(module, torch.nn.Linear):
+                module.register_forward_pre_hook(lambda _, inputs: _gguf_round(inputs[0], "Q8_0")[0])
+    return lambda tokens: model(tokens[None]).logits[0, :-1], size
+
+
+def engine_scorer(folder: Path, quantization: Literal["int8", "int4"] | None) -> tuple[Scorer, int]:
+    """The engine reports only the best few logprobs, so the logits are caught as they leave the head."""
+    options = EngineOptions(
+        str(folder),
+        device="cpu",
+        kernels="cpu",
+        quantization=quantization,
+        speculation="off",
+        max_model_len=2 * PASSAGE_TOKENS,
+    )
+    engine, caught = Engine(options), []
+    linear = engine.runner.kernels.linear
+
+    def catching(x: Tensor, matrix: Matrix, **fused: Any) -> Tensor:
+        out = linear(x, matrix, **fused)
+        if matrix is engine.runner.model.head:
+            caught.append(out.clone())
+        return out
+
+    def score(tokens: Tensor) -> Tensor:
+        caught.clear()
+        engine.add(Request(0, tokens.tolist(), max_tokens=0, prompt_logprobs=0))
+        while engine.busy:
+            engine.step()
+        return torch.cat(caught)
+
+    engine.runner.kernels.linear = catching  # type: ignore[method-assign]
+    return score, engine.info.weight_bytes
+
+
+def divergences(reference: list[Tensor], texts: list[Tensor], score: Scorer) -> Tensor:
+    """KL(reference, scorer) at each token, in nats."""
+    pairs = ((wanted, score(tokens).float().log_softmax(-1)) for wanted, tokens in zip(reference, texts))
+    return torch.cat([(wanted.exp() * (wanted - got)).sum(-1) for wanted, got in pairs])
+
+
+def table(folder: Path, texts: list[Tensor]) -> Iterator[str]:
+    oracle, _ = transformers_scorer(folder)
+    reference = [oracle(tokens).log_softmax(-1) for tokens in texts]
+    yield "| weights | bytes | mean KL | KL against the peer | bytes against the peer |\n|---|---|---|---|---|"
+    score, size = engine_scorer(folder, None)
+    yield f"| bfloat16 | {size:,} | {divergences(reference, texts, score).mean():.5f} | | |"
+    for ours, peer in PEERS.items():
+        (peer_score, peer_size), (score, size) = transformers_scorer(folder, peer), engine_scorer(folder, ours)
+        peer_kl, kl = (divergences(reference, texts, scorer).mean() for scorer in (peer_score, score))
+        yield f"| {peer} | {peer_size:,} | {peer_kl:.5f} | | |"
+        yield f"| {ours} | {size:,} | {kl:.5f} | {kl / peer_kl:.3f} | {size / peer_size:.3f} |"
+
+
+def _gguf_round(values: Tensor, name: str) -> tuple[Tensor, int]:
+    kind = gguf.GGMLQuantizationType[name]
+    blocks = gguf.quantize(values.numpy(), kind)
+    return torch.from_numpy(gguf.dequantize(blocks, kind)), blocks.nbytes
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", help="a folder or a name on the hub")
+    parser.add_argument("--passages", type=int, default=8, help=f"of {PASSAGE_TOKENS} tokens each")
+    parser.add_argument("--text", type=Path, help="a UTF-8 file, in place of Python's language reference")
+    arguments = parser.parse_args()
+    folder = fetch(arguments.model)
+    text = arguments.text.read_text(encoding="utf-8-sig") if arguments.text else prose()
+    texts = passages(folder, text, max(arguments.passages, 1))
+    print(f"{arguments.model}: {len(texts)} passages of {PASSAGE_TOKENS} tokens")
+    for line in table(folder, texts):
+        print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main()
