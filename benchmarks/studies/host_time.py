@@ -1,0 +1,111 @@
+"""Does the host keep up with an H100? The real engine's time for a step of 256 streams, with its launches stubbed out.
+
+Only MODEL's config is read. What the driver takes for the launches outside a graph is not counted.
+"""
+
+import argparse
+import gc
+import random
+import statistics
+import time
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pagemill.engine import hub, memory, sizing, startup
+from pagemill.engine.config import read_config
+from pagemill.engine.engine import Engine
+from pagemill.engine.messages import EngineInfo, Request, Sampling
+from pagemill.engine.options import EngineOptions
+from pagemill.engine.runner import Runner
+from pagemill.kernels.triton import TritonKernels
+from pagemill.kernels.triton.launch import intercepted
+from pagemill.kernels.weights import Matrix
+
+STREAMS, PROMPT_TOKENS, OUTPUT_TOKENS = 256, 256, 128
+H100_BANDWIDTH, H100_FLOPS, H100_POOL = 3.0e12, 600e12, 60 * sizing.GIB
+
+
+class NoDevice(TritonKernels):
+    """Builds every Triton launch. cuBLAS's product is left out, and the samples are all 1."""
+
+    def linear(self, x: Tensor, matrix: Matrix, **fused: Any) -> Tensor:
+        return torch.empty((len(x), matrix.rows), dtype=x.dtype, device="meta")
+
+    def sample(self, logits: Tensor, picks: Tensor, *others: Any) -> Tensor:  # type: ignore[override]
+        return super().sample(logits, picks, *others).fill_(1)
+
+
+def make_engine(folder: str) -> Engine:
+    options = EngineOptions(folder, load_format="dummy", speculation="off", max_num_seqs=STREAMS)
+    config, meta = read_config(folder), torch.device("meta")
+    kernels = NoDevice(meta)
+    model, drafts = startup.load_model(options, config, kernels, torch.bfloat16, meta)
+    layout = sizing.choose_layout(config, options, 2, drafts, sizing.LARGE_GPU, H100_POOL)
+    limits = sizing.scheduler_config(config, options, layout, drafts, sizing.LARGE_GPU, H100_POOL)
+    limits = replace(limits, max_step_tokens=1024, target_step_seconds=1.0)  # every step fits a graph
+    runner = Runner(
+        model, kernels, memory.make_pool(layout, 1, torch.bfloat16, torch.device("cpu")), limits, config.vocab_size
+    )
+    hidden = torch.empty((limits.max_step_tokens, config.width), dtype=torch.bfloat16, device=meta)
+    runner.capture_graphs(lambda work: lambda: hidden)
+    info = EngineInfo("cpu", "", "", "", drafts, config.vocab_size, 0, 0, 0, 0, 0, limits.max_length, STREAMS, 0, 0.0)
+    engine = Engine(options, (runner, info))
+    engine.overlaps = True
+    return engine
+
+
+def measure(engine: Engine, output_tokens: list[int], steps: int) -> tuple[float, float]:
+    """Median seconds on the host, and computed for an H100. A request that ends is replaced at once."""
+    generator, live, last_id = random.Random(0), set(), 0
+    model, host, device = engine.runner.model, [], []
+    flops = model.step_bytes - model.head.nbytes  # a token costs two operations for each two-byte weight
+
+    def make(count: int) -> Request:
+        nonlocal last_id
+        last_id += 1
+        live.add(last_id)
+        prompt = generator.choices(range(1000), k=PROMPT_TOKENS)
+        return Request(last_id, prompt, count, Sampling(temperature=0.7, top_k=20, top_p=0.8))
+
+    arriving = [make(count) for count in output_tokens]
+    before = engine.stats()
+    for step in range(STREAMS + steps):
+        began = time.perf_counter()
+        for request in arriving:
+            engine.add(request)
+        outputs, after = engine.step(), engine.stats()
+        took = time.perf_counter() - began
+        if step >= STREAMS:
+            prompt_tokens = max(0, after.computed_tokens - before.computed_tokens - STREAMS)
+            host.append(took)
+            device.append(
+                (after.bytes_moved - before.bytes_moved) / H100_BANDWIDTH + prompt_tokens * flops / H100_FLOPS
+            )
+        arriving, before = [make(OUTPUT_TOKENS) for output in outputs if output.finish], after
+    engine.abort(live)
+    while engine.busy:
+        engine.step()
+    return statistics.median(host), statistics.median(device)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    folder = str(hub.fetch(parser.parse_args().model, weights=False))
+    torch.set_num_threads(1)
+    with intercepted(lambda launch: None):
+        engine = make_engine(folder)
+        gc.freeze()  # as the engine's process does
+        for name, lengths in (("decode", [1000] * STREAMS), ("mixed", [1 + i // 2 for i in range(STREAMS)])):
+            host, device = measure(engine, lengths, 200)
+            print(
+                f"{name}: host {1000 * host:.2f} ms, H100 {1000 * device:.1f} ms (computed), share {host / device:.0%}"
+            )
+        gc.unfreeze()
+
+
+if __name__ == "__main__":
+    main()
