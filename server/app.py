@@ -1,11 +1,13 @@
 """Puts a server together: the model's files, its text side, the link to its engine, and the routes."""
 
 import logging
+from importlib.metadata import version
 from pathlib import Path
 
 from fastapi import FastAPI
 
 from pagemill.engine import hub
+from pagemill.engine.config import read_config
 from pagemill.engine.messages import EngineInfo
 from pagemill.engine.preflight import nvidia_present
 from pagemill.server import operations, page, routes
@@ -22,7 +24,8 @@ GPU_MODEL, CPU_MODEL = "Qwen/Qwen3.5-4B", "Qwen/Qwen3.5-0.8B"
 def create_app(settings: Settings) -> FastAPI:
     """The engine is not yet started: await `app.state.link.start()`."""
     name, folder = find_model(settings)
-    app = FastAPI(openapi_url=None)
+    read_config(folder)  # a wrong folder is better told by this than by its missing tokenizer
+    app = FastAPI(title="pagemill", version=version("pagemill"), docs_url=None, redoc_url=None)
     app.state.settings = settings
     app.state.model_names = settings.served_model_name or [name]
     app.state.text = load_text(folder, settings)

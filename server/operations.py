@@ -9,7 +9,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric, generate_latest
 from pagemill.server.errors import ApiError
 from pagemill.server.link import EngineLink
 
-router = APIRouter()
+router = APIRouter(include_in_schema=False)
 
 
 @router.api_route("/health", methods=["GET", "HEAD"])
