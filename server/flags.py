@@ -35,7 +35,10 @@ def read_settings(argv: list[str], environ: Mapping[str, str]) -> tuple[Settings
     flags = _from_flags(argv)
     config = flags.pop("config", (environ.get(PREFIX + "CONFIG"), ""))[0]
     variables, notices = _from_variables(environ)
-    given = (_from_file(Path(config).expanduser()) if config else {}) | variables | flags
+    stored = _from_file(Path(config).expanduser()) if config else {}
+    if config and not stored:
+        notices.append(f"The config file {config} holds no settings.")
+    given = stored | variables | flags
     for name in [name for name in given if name in VLLM_ONLY]:
         value, place = given.pop(name)
         if name == "tensor_parallel_size" and str(value) != "1":
@@ -127,20 +130,22 @@ def _from_file(path: Path) -> Given:
     try:
         data = path.read_bytes()
         wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        table = tomllib.loads(re.sub(r"\r\n?", "\n", data.decode("utf-16" if wide else "utf-8-sig")))
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+        table = tomllib.loads(re.sub(r"\r\n?", "\n", text))
     except OSError as error:
         raise StartupError(f"The config file {path} cannot be read: {error.strerror}. Check --config.") from None
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise StartupError(f"{path} is not UTF-8 (at line {line}). Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
-        raise StartupError(f'{path} is not TOML: {error}. Write lines such as dtype = "float16".') from None
+        advice = "Replace its no-break spaces." if "\xa0" in text else 'Write lines such as dtype = "float16".'
+        raise StartupError(f"{path} is not TOML: {error}. {advice}") from None
     given: Given = {}
     for key, value in table.items():
         name = key.replace("-", "_")
         if name not in KNOWN:
-            advice = "Put the settings above any [table]." if isinstance(value, dict) else None
-            raise StartupError(f"{key!r} in {path} is not a setting. {_advice(name, KNOWN, advice)}")
+            nested = "Put the settings above any [table]." if isinstance(value, dict) else None
+            raise StartupError(f"{key!r} in {path} is not a setting. {_advice(name, KNOWN, nested)}")
         if name in given:
             raise StartupError(f"{name} is set twice in {path}. Remove one.")
         given[name] = (value, f"{key} in {path}")

@@ -1,0 +1,175 @@
+"""The server as a process, with a real engine. Every signal goes to a process that the test started."""
+
+import gzip
+import json
+import shutil
+import signal
+import socket
+import ssl
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+from checkpoints import checkpoint
+from prometheus_client.parser import text_string_to_metric_families
+from servers import COMMAND, eventually, serve
+
+from pagemill.engine import hub
+from pagemill.server import app
+from pagemill.server.cli import main
+from pagemill.server.settings import Settings
+
+COMPLETIONS = "/v1/completions"
+ENDLESS = {"prompt": [5, 6], "max_tokens": 30000, "ignore_eos": True}
+SHORT = {"prompt": [5, 6, 7], "max_tokens": 4, "ignore_eos": True, "temperature": 0, "return_token_ids": True}
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    flags = ["--profile-dir", tmp_path_factory.mktemp("traces") / "new", "--served-model-name", 'a "name"', "alias"]
+    with serve(checkpoint("hybrid"), *flags, env={"PAGEMILL_API_KEY": "sesame"}) as server:
+        server.http.headers["authorization"] = "Bearer sesame"
+        yield server
+
+
+def failure(*arguments):
+    result = subprocess.run([*COMMAND, "serve", *map(str, arguments)], capture_output=True, text=True, timeout=120)
+    assert result.returncode == 1 and "Traceback" not in result.stderr, result.stderr
+    return result.stderr.splitlines()[-1]
+
+
+def test_the_start_is_announced_and_the_key_is_not(server):
+    server.ok(COMPLETIONS, prompt="a private prompt", max_tokens=1)
+    assert eventually(lambda: f"POST {COMPLETIONS} 200" in server.log.read_text())
+    log = server.log.read_text()
+    assert all(word in log for word in ("Weights", "Pool", "Seats", "Context"))
+    assert "sesame" not in log and "private" not in log
+
+
+def test_the_key_guards_all_but_health_metrics_and_the_page(server):
+    paths = ["/health", "/metrics", "/", "/live", "/v1/models", "/start_profile"]
+    replies = [server.http.get(path, headers={"authorization": ""}) for path in paths]
+    assert [reply.status_code for reply in replies] == [200, 200, 200, 401, 401, 401]
+
+
+def test_metrics_count_what_was_served(server):
+    names = ["prompt_tokens_total", "generation_tokens_total", "time_to_first_token_seconds_count"]
+    before = [server.metric(f"vllm:{name}") for name in names]
+    server.ok(COMPLETIONS, **SHORT, n=2)
+    assert [server.metric(f"vllm:{name}") - old for name, old in zip(names, before)] == [3, 8, 2]
+    families = list(text_string_to_metric_families(server.http.get("/metrics").text))
+    assert {sample.labels["model_name"] for family in families for sample in family.samples} == {'a "name"'}
+    page = (Path(__file__).parents[2] / "docs/operations.md").read_text()
+    assert [family.name for family in families if family.name not in page] == []
+
+
+def test_a_client_that_leaves_frees_its_blocks_whether_it_streams_or_not(server):
+    stream = server.events(COMPLETIONS, **ENDLESS)
+    next(stream)
+    assert server.metric("vllm:kv_cache_usage_perc") > 0
+    stream.close()
+    with pytest.raises(httpx.ReadTimeout):
+        server.http.post(COMPLETIONS, json=ENDLESS, timeout=0.3)
+    assert eventually(lambda: server.log.read_text().count(" 499 ") == 2)
+    assert eventually(lambda: server.idle() and server.metric("vllm:kv_cache_usage_perc") == 0)
+
+
+def test_a_trace_is_written(server):
+    assert server.post("/stop_profile").status_code == 409
+    assert [server.post("/start_profile").status_code for _ in range(2)] == [200, 409]
+    server.ok(COMPLETIONS, **SHORT)
+    assert json.loads(gzip.decompress(Path(server.ok("/stop_profile")["trace"]).read_bytes()))["traceEvents"]
+
+
+def test_a_killed_engine_ends_its_streams_and_is_replaced(server):
+    answer = server.ok(COMPLETIONS, **SHORT)["choices"][0]["token_ids"]
+    steps = server.metric("pagemill:steps_total")
+    stream = server.events(COMPLETIONS, **ENDLESS)
+    next(stream)
+    server.engine().kill()
+    assert list(stream)[-1]["error"]["code"] == "engine_lost" and not server.healthy()
+    assert eventually(server.healthy, 120)
+    assert server.ok(COMPLETIONS, **SHORT)["choices"][0]["token_ids"] == answer
+    assert server.metric("pagemill:engine_restarts_total") == 1 and server.metric("pagemill:steps_total") > steps
+
+
+def test_sigterm_lets_streams_finish_and_a_second_signal_does_not():
+    with serve(checkpoint("llama"), "--shutdown-timeout", 100) as server:
+        short = server.events(COMPLETIONS, **ENDLESS | {"max_tokens": 200})
+        endless = server.events(COMPLETIONS, **ENDLESS)
+        next(endless), next(short)
+        engine = server.engine()
+        for process in (engine, server.process):  # as a service manager does it
+            process.send_signal(signal.SIGTERM)
+        assert list(short)[-1]["choices"][0]["finish_reason"] == "length"
+        server.process.send_signal(signal.SIGINT)
+        assert list(endless)[-1]["error"]["code"] == "shutting_down"
+        assert server.process.wait(30) == 0 and not engine.is_running()
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
+def test_tls_and_an_engine_that_does_not_outlive_its_server(tmp_path):
+    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
+    request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run(["openssl", *request.split(), "-out", cert, "-keyout", key], check=True, capture_output=True)
+    with serve(checkpoint("llama"), "--ssl-certfile", cert, "--ssl-keyfile", key) as server:
+        reply = httpx.post(
+            server.url + "/start_profile", verify=ssl.create_default_context(cafile=cert), trust_env=False
+        )
+        assert server.url.startswith("https://") and "--profile-dir" in reply.json()["error"]["message"]
+        engine = server.engine()
+        server.process.kill()
+        assert eventually(lambda: not engine.is_running() or engine.status() == psutil.STATUS_ZOMBIE)
+
+
+def test_a_busy_port_is_one_line():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "is in use" in failure(checkpoint("llama"), "--port", taken.getsockname()[1])
+
+
+def test_a_wrong_folder_is_one_line(tmp_path):
+    assert "config.json" in failure(tmp_path, "--port", 0)
+
+
+def test_the_engines_own_refusal_is_one_line():
+    assert "--kv-cache-memory-bytes" in failure(checkpoint("hybrid"), "--port", 0, "--kv-cache-memory-bytes", 1000)
+
+
+def test_the_server_process_imports_no_torch():
+    code = (
+        "import sys; from pagemill.server import hosting, serve;"
+        f"hosting.create_app(serve.Settings(model={str(checkpoint('hybrid'))!r})); sys.exit('torch' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_an_unknown_command_lists_the_known(capsys):
+    assert main(["sevre"]) == 2 and "serve, bench, plan, check" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "gpu", "served"),
+    [
+        ({"fallback_model": "small"}, False, "small"),
+        ({"fallback_model": "small", "device": "cpu"}, True, "small"),
+        ({"fallback_model": "small"}, True, "refused Qwen/Qwen3.5-4B"),
+        ({"fallback_model": "small", "model": "Qwen/named"}, False, "refused Qwen/named"),
+        ({}, False, "refused Qwen/Qwen3.5-0.8B"),
+    ],
+)
+def test_the_fallback_is_only_for_the_default_model_on_a_cpu(monkeypatch, flags, gpu, served):
+    def fetch(model, revision, weights):
+        if model.startswith("Qwen/"):
+            raise hub.HubRefused(f"refused {model}")
+        return Path(model)
+
+    monkeypatch.setattr(hub, "fetch", fetch)
+    monkeypatch.setattr(app, "nvidia_present", lambda: gpu)
+    try:
+        outcome = app.find_model(Settings(**flags))[0]
+    except hub.HubRefused as error:
+        outcome = str(error)
+    assert outcome == served
