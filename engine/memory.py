@@ -7,13 +7,11 @@ import torch
 
 from pagemill.engine.errors import StartupError
 from pagemill.engine.options import EngineOptions
-from pagemill.engine.sizing import GIB
+from pagemill.engine.sizing import GIB, host_pool_bytes
 from pagemill.engine.transfer import Stopwatch
 from pagemill.kernels.batch import Pool
 from pagemill.kernels.layout import Layout
 
-CPU_POOL_BYTES = 4 * GIB
-CPU_POOL_SHARE = 0.6  # of the free memory; the rest is for activations, the HTTP process and the page cache
 # A control group's limit, its usage, and the line of memory.stat that can be reclaimed; for version 2 and version 1.
 CGROUP_FILES = (
     ("", "memory.max", "memory.current", "inactive_file"),
@@ -66,7 +64,7 @@ def pool_bytes(device: torch.device, options: EngineOptions, reserve: int) -> in
             )
         return options.kv_cache_memory_bytes
     if device.type != "cuda":
-        return min(CPU_POOL_BYTES, int(CPU_POOL_SHARE * free))
+        return host_pool_bytes(free)
     share = int(options.gpu_memory_utilization * torch.cuda.mem_get_info(device)[1])
     return min(free, share - torch.cuda.memory_reserved(device)) - reserve
 

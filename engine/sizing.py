@@ -11,6 +11,10 @@ from pagemill.scheduler.plan import SchedulerConfig
 GIB = 2**30
 TYPICAL_TOKENS = 384  # the length at which seats are counted, where one figure is needed
 UNCHUNKED_TOKENS = 16384  # the default longest context when a prompt has to fit one step
+# Beside the measured peak of a step: the graphs themselves, cuBLAS's second workspace, and the allocator's slack.
+GPU_MARGIN = GIB // 2
+CPU_POOL_BYTES = 4 * GIB
+CPU_POOL_SHARE = 0.6  # of the free memory; the rest is for activations, the HTTP process and the page cache
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,27 @@ LARGE_GPU = Defaults(seats=256, step_tokens=8192, log=6)
 
 def defaults_for(gpu_bytes: int | None) -> Defaults:
     return CPU if gpu_bytes is None else LARGE_GPU if gpu_bytes >= 40 * GIB else SMALL_GPU
+
+
+def host_pool_bytes(free: int) -> int:
+    return min(CPU_POOL_BYTES, int(CPU_POOL_SHARE * free))
+
+
+def layer_parameters(config: ModelConfig) -> int:
+    """The weights in the matrices that every token goes through, the head aside."""
+    deltanet = (2 * config.key_heads + 3 * config.value_heads) * config.state_dim + 2 * config.value_heads
+    recurrent = (deltanet + 3 * config.mlp_width) * config.width
+    return config.attention_layers * _attention_parameters(config) + config.recurrent_layers * recurrent
+
+
+def mtp_parameters(config: ModelConfig) -> int:
+    return _attention_parameters(config) + 2 * config.width**2 if config.hybrid else 0
+
+
+def _attention_parameters(config: ModelConfig) -> int:
+    """Of one attention layer, with its MLP."""
+    attention = ((2 + config.hybrid) * config.heads + 2 * config.kv_heads) * config.head_dim
+    return (attention + 3 * config.mlp_width) * config.width
 
 
 def draft_source(options: EngineOptions, has_mtp: bool) -> str:

@@ -21,9 +21,6 @@ from pagemill.kernels.interface import Kernels
 from pagemill.kernels.layout import BLOCK_TOKENS
 from pagemill.kernels.reference import ReferenceKernels
 
-# Beside the measured peak of a step: the graphs themselves, cuBLAS's second workspace, and the allocator's slack.
-GPU_MARGIN = GIB // 2
-
 
 @dataclass
 class Notices:
@@ -64,7 +61,7 @@ def _start(options: EngineOptions, config: ModelConfig, device: torch.device) ->
             kernels = _verified(kernels, model, layout, config, dtype, device, notices)
         rehearsal = Runner(model, kernels, memory.make_pool(layout, 1, dtype, device), limits, token_count)
         warmup.visit_kernels(rehearsal)
-        room = memory.pool_bytes(device, options, warmup.step_memory(rehearsal) + GPU_MARGIN)
+        room = memory.pool_bytes(device, options, warmup.step_memory(rehearsal) + sizing.GPU_MARGIN)
         del rehearsal
         limits = sizing.scheduler_config(config, options, layout, drafts, defaults, room)
     runner = Runner(model, kernels, memory.make_pool(layout, limits.blocks, dtype, device), limits, token_count)

@@ -1,0 +1,57 @@
+"""How a device's memory would be split, by the engine's own rules."""
+
+from dataclasses import dataclass
+
+from pagemill.benchmarks.planner.hardware import Hardware, Model, weight_bytes
+from pagemill.benchmarks.planner.simulation import Simulation
+from pagemill.engine import sizing
+from pagemill.engine.config import ModelConfig
+from pagemill.engine.errors import StartupError
+from pagemill.engine.options import EngineOptions
+from pagemill.engine.sizing import GIB
+from pagemill.kernels.layout import Layout
+from pagemill.scheduler.plan import SchedulerConfig
+
+
+@dataclass(frozen=True)
+class Capacity:
+    hardware: Hardware
+    model: Model
+    weights: int  # bytes
+    scratch: int  # bytes, estimated; a server measures them at start
+    layout: Layout
+    limits: SchedulerConfig
+
+    def simulation(self, prompt_tokens: int, output_tokens: int) -> Simulation:
+        if prompt_tokens + output_tokens > self.limits.max_length:
+            raise StartupError(
+                f"The longest context that fits is {self.limits.max_length:,} tokens, and the prompt and output "
+                f"come to {prompt_tokens + output_tokens:,}. Shorten them."
+            )
+        return Simulation(
+            self.limits, lambda load: self.model.work(load).seconds(self.hardware), prompt_tokens, output_tokens
+        )
+
+
+def capacity_of(config: ModelConfig, options: EngineOptions, hardware: Hardware) -> Capacity:
+    """For 16-bit activations. A hybrid model is taken to have the MTP head that it is published with."""
+    drafts = sizing.draft_source(options, has_mtp=config.hybrid)
+    defaults = sizing.defaults_for(hardware.memory if hardware.is_gpu else None)
+    weights, _ = weight_bytes(config, options.quantization, with_mtp=drafts == "mtp")
+    if hardware.is_gpu:
+        seats = options.max_num_seqs or defaults.seats
+        activations = defaults.step_tokens * (3 * config.mlp_width + 8 * config.width) * 2
+        logits_and_counts = (4 * (seats + SchedulerConfig.max_step_drafts) + 2 * seats) * config.vocab_size
+        scratch = sizing.GPU_MARGIN + activations + logits_and_counts
+        pool = int(options.gpu_memory_utilization * hardware.memory) - weights - scratch
+    else:
+        scratch, pool = 0, sizing.host_pool_bytes(hardware.memory - weights)
+    if pool <= 0:
+        raise StartupError(
+            f"The weights take {weights / GIB:.1f} GiB, which leaves no pool in {hardware.memory / GIB:.1f} GiB. "
+            "Try --quantization int4 or a larger device."
+        )
+    pool = options.kv_cache_memory_bytes or pool
+    layout = sizing.choose_layout(config, options, 2, drafts, defaults, pool)
+    limits = sizing.scheduler_config(config, options, layout, drafts, defaults, pool)
+    return Capacity(hardware, Model(config, layout, options.quantization), weights, scratch, layout, limits)

@@ -1,0 +1,133 @@
+"""The command line of `pagemill plan`, and what it prints."""
+
+import argparse
+from collections.abc import Callable, Iterator
+
+from pagemill.benchmarks.planner import hardware
+from pagemill.benchmarks.planner.capacity import Capacity, capacity_of
+from pagemill.benchmarks.planner.simulation import KNEE_SLOWDOWN, Outcome
+from pagemill.engine import hub, sizing
+from pagemill.engine.checkpoint import check_quantization
+from pagemill.engine.config import read_config
+from pagemill.engine.options import EngineOptions
+from pagemill.scheduler.cost import Load
+
+WAVES = 4  # times that a simulated run fills the seats
+MOST_TOKENS = 500_000  # of output in a simulated run, so that a plan takes seconds
+
+
+def main(argv: list[str]) -> int:
+    flags = _parser().parse_args(argv)
+    folder = hub.fetch(flags.model, weights=False)
+    config = read_config(folder)
+    check_quantization(config.quantization)
+    options = EngineOptions(
+        str(folder),
+        quantization=flags.quantization,
+        speculation=flags.speculation,
+        max_num_seqs=flags.max_num_seqs,
+        gpu_memory_utilization=flags.gpu_memory_utilization,
+    )
+    if flags.gpu:
+        device = hardware.named_gpu(flags.gpu)
+        basis = f"assumed: {hardware.BANDWIDTH_SHARE:.0%} and {hardware.MATRIX_SHARE:.0%} of the maker's peaks"
+    else:
+        from pagemill.benchmarks.planner.probe import measure  # imports torch
+
+        device, basis = measure(options), "measured just now, on a made-up model"
+    lines = list(_describe(capacity_of(config, options, device), flags.prompt_tokens, flags.output_tokens))
+    print(f"Predictions for {flags.model} on {device.name}. The model has not been run.")
+    print(f"Rates: {device.bandwidth / 1e9:,.0f} GB/s and {_number(device.flops / 1e12)} TFLOP/s ({basis}).")
+    print(*lines, sep="\n")
+    return 0
+
+
+def _describe(capacity: Capacity, prompt: int, output: int) -> Iterator[str]:
+    layout, limits, simulation = capacity.layout, capacity.limits, capacity.simulation(prompt, output)
+    pool, length = limits.blocks * layout.block_bytes, prompt + output
+    yield f"\nPredicted memory, of {_gib(capacity.hardware.memory)}{'' if capacity.hardware.is_gpu else ' free'}"
+    yield _line("weights", _gib(capacity.weights) + (", with the MTP head" if limits.drafts == "mtp" else ""))
+    if capacity.scratch:
+        yield _line("steps and graphs", _gib(capacity.scratch))
+    yield _line("pool", f"{_gib(pool)}: {limits.blocks:,} blocks of {layout.block_bytes / 2**20:.2f} MiB")
+    yield _line("left alone", _gib(capacity.hardware.memory - capacity.weights - capacity.scratch - pool))
+
+    seats = sizing.seats_at(layout, limits.blocks, length)
+    yield "\nPredicted seats"
+    yield _line("a sequence", f"{layout.state_blocks} blocks of state, and one of KV for each 64 tokens")
+    capped = f"; --max-num-seqs allows {limits.seats:,}" if limits.seats < seats else ""
+    yield _line(f"of {length:,} tokens", f"{seats:,}{capped}")
+    yield _line("longest context", f"{limits.max_length:,} tokens")
+
+    requests = max(8, min(max(WAVES * min(seats, limits.seats), 200), MOST_TOKENS // output))
+    alone, flood = simulation.run(1), simulation.run(requests)
+    rate, at_knee = simulation.knee(requests, alone, flood)
+    floor = capacity.model.work(Load()).seconds(capacity.hardware)
+    served = flood.requests_per_second
+    yield f"\nPredicted speed, for {prompt:,} tokens in and {output:,} out, with no gain from drafts or shared prefixes"
+    yield _line("floor for a token", f"{_time(floor)}, to read the weights once: {_number(1 / floor)} tokens/s")
+    yield _line("one request", _latencies(alone, output))
+    yield _line("knee", f"{_number(rate)} requests/s, past which a request takes over {KNEE_SLOWDOWN} times as long")
+    yield _line("at the knee", _latencies(at_knee, output))
+    yield _line(
+        "flood",
+        f"{_number(served)} requests/s, {_number(served * output)} tokens/s, in batches of {flood.largest_batch:,}",
+    )
+
+
+def _latencies(outcome: Outcome, output: int) -> str:
+    later = f", then {_time((outcome.total - outcome.first_token) / (output - 1))} a token" if output > 1 else ""
+    return f"first token in {_time(outcome.first_token)}{later}"
+
+
+def _line(name: str, value: str) -> str:
+    return f"  {name:<20}{value}"
+
+
+def _gib(size: int) -> str:
+    return f"{size / sizing.GIB:.2f} GiB"
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _time(seconds: float) -> str:
+    return f"{_number(seconds)} s" if seconds >= 1 else f"{_number(seconds * 1000)} ms"
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="pagemill plan",
+        description="Predict a model's memory, seats and speed. Needs its config.json, and no weights.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a hub name or a folder")
+    add("--gpu", type=str.lower, choices=hardware.GPUS, metavar="NAME", help="%(choices)s (default: this machine)")
+    add("--prompt-tokens", type=_count(2**20), default=256, metavar="N", help="default: %(default)s")
+    add("--output-tokens", type=_count(2**14), default=128, metavar="N", help="default: %(default)s")
+    add = parser.add_argument_group("as for pagemill serve").add_argument
+    add("--quantization", choices=("int8", "int4"))
+    add("--speculation", choices=("auto", "off", "ngram", "mtp"), default=EngineOptions.speculation)
+    add("--max-num-seqs", type=_count(2**12), metavar="N")
+    add("--gpu-memory-utilization", type=_share, default=EngineOptions.gpu_memory_utilization, metavar="SHARE")
+    return parser
+
+
+def _count(most: int) -> Callable[[str], int]:
+    def count(text: str) -> int:
+        if text.isdecimal() and 1 <= int(text) <= most:
+            return int(text)
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {most:,}")
+
+    return count
+
+
+def _share(text: str) -> float:
+    try:
+        if 0 < float(text) <= 1:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a share above 0 and up to 1")

@@ -1,0 +1,103 @@
+"""Measure this machine's rates, by timing the engine on a small made-up model that is the same for every plan."""
+
+import json
+import math
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+
+import torch
+
+from pagemill.benchmarks.planner.hardware import Hardware, Model, Work
+from pagemill.engine import memory
+from pagemill.engine.config import parse_config
+from pagemill.engine.engine import Engine
+from pagemill.engine.messages import Request, Sampling
+from pagemill.engine.options import EngineOptions
+from pagemill.engine.preflight import choose_device
+from pagemill.scheduler.cost import Load
+
+SHAPE = {
+    "model_type": "qwen3_5_text",
+    "vocab_size": 16384,
+    "hidden_size": 1536,
+    "intermediate_size": 5120,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 16,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+    "max_position_embeddings": 4096,
+    "tie_word_embeddings": True,
+}
+ROWS, CONTEXT = 32, 16  # of the batch that is timed
+
+
+def measure(options: EngineOptions) -> Hardware:
+    """With the quantisation that `options` names."""
+    device = choose_device("auto", "auto")
+    on_gpu = device.type == "cuda"
+    size = torch.cuda.mem_get_info(device)[1] if on_gpu else memory.free_bytes(device)
+    # Enough weights that no cache holds them, and enough tokens that arithmetic is the limit.
+    shape, prompt = SHAPE | {"num_hidden_layers": 32 if on_gpu else 8}, 2048 if on_gpu else 256
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(shape))
+        engine = Engine(
+            EngineOptions(
+                folder,
+                load_format="dummy",
+                quantization=options.quantization,
+                speculation="off",
+                enable_prefix_caching=False,
+                max_num_seqs=ROWS,
+            )
+        )
+    model = Model(parse_config(shape), engine.runner.pool.layout, options.quantization)
+    steps = [
+        (model.work(Load(generation_rows=1, context=CONTEXT)), median(_step_times(engine, 1, CONTEXT, 16)[2:])),
+        (
+            model.work(Load(prompt_rows=1, prompt_tokens=prompt, pairs=prompt**2 / 2)),
+            median(sum(_step_times(engine, 1, prompt, 1)) for _ in range(3)),
+        ),
+        (
+            model.work(Load(generation_rows=ROWS, context=ROWS * CONTEXT)),
+            median(_step_times(engine, ROWS, CONTEXT, 16)[2:]),
+        ),
+    ]
+    rate = engine.info.bandwidth
+    return fit(Hardware(engine.info.device_name, on_gpu, size, rate, rate, math.inf), *steps)
+
+
+def fit(
+    hardware: Hardware, alone: tuple[Work, float], prompt: tuple[Work, float], batch: tuple[Work, float]
+) -> Hardware:
+    """Each timed step depends mostly on one rate, so solving for the rates in turn settles quickly."""
+
+    def own_part(step: tuple[Work, float], overlapping: float) -> float:
+        work, seconds = step
+        matrix = max(seconds - work.pool_bytes / hardware.pool_bandwidth, seconds / 2)
+        return math.sqrt(max(matrix**2 - overlapping**2, matrix**2 / 10))
+
+    for _ in range(8):
+        reading = own_part(alone, alone[0].flops / hardware.flops)
+        hardware = replace(hardware, bandwidth=alone[0].weight_bytes / reading)
+        hardware = replace(hardware, flops=prompt[0].flops / own_part(prompt, reading))
+        rest = max(batch[1] - batch[0].matrix_seconds(hardware), batch[0].pool_bytes / hardware.bandwidth / 2)
+        hardware = replace(hardware, pool_bandwidth=batch[0].pool_bytes / rest)
+    return hardware
+
+
+def _step_times(engine: Engine, requests: int, prompt: int, tokens: int) -> list[float]:
+    for index in range(requests):
+        engine.add(Request(index, list(range(index, index + prompt)), tokens, Sampling(temperature=0)))
+    times = []
+    while engine.busy:
+        began = time.perf_counter()
+        engine.step()
+        times.append(time.perf_counter() - began)
+    return times

@@ -1,0 +1,65 @@
+"""Run the real scheduler on a clock that each step moves on by its predicted time."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from statistics import median
+
+from pagemill.benchmarks.load import arrivals
+from pagemill.scheduler.cost import Load, load_of
+from pagemill.scheduler.plan import SchedulerConfig
+from pagemill.scheduler.scheduler import Scheduler
+from pagemill.scheduler.sequence import Sequence
+
+KNEE_SLOWDOWN = 3  # at the knee, the median request takes so many times as long as it does alone
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The times are medians, in seconds."""
+
+    requests_per_second: float
+    first_token: float
+    total: float
+    largest_batch: int
+
+
+@dataclass(frozen=True)
+class Simulation:
+    limits: SchedulerConfig
+    step_seconds: Callable[[Load], float]
+    prompt_tokens: int
+    output_tokens: int
+
+    def run(self, requests: int, rate: float | None = None) -> Outcome:
+        """Distinct prompts, with no drafts, at a Poisson `rate` or else all at once."""
+        scheduler = Scheduler(replace(self.limits, prefix_caching=False, drafts="off"))
+        due = arrivals(requests, rate, seed=0)
+        unsent, clock, batch = deque(range(requests)), 0.0, 0
+        first_tokens, totals = [], []
+        while unsent or scheduler.busy:
+            if not scheduler.busy:
+                clock = max(clock, due[unsent[0]])
+            while unsent and due[unsent[0]] <= clock:
+                scheduler.add([Sequence(unsent.popleft(), [0] * self.prompt_tokens, self.output_tokens)])
+            plan = scheduler.plan()
+            rows, seconds = plan.generation + plan.prompts, self.step_seconds(load_of(plan))
+            clock, batch = clock + seconds, max(batch, len(rows))
+            for sequence, _ in scheduler.commit(plan, [[0] * row.samples for row in rows], seconds):
+                if len(sequence.tokens) == self.prompt_tokens + 1:
+                    first_tokens.append(clock - due[sequence.id])
+                if sequence.finish:
+                    totals.append(clock - due[sequence.id])
+        return Outcome(requests / clock, median(first_tokens), median(totals), batch)
+
+    def knee(self, requests: int, alone: Outcome, flood: Outcome) -> tuple[float, Outcome]:
+        """The highest rate below the flood's that stays within `KNEE_SLOWDOWN`, and how requests fare there."""
+        low, high, outcome = 0.0, flood.requests_per_second, alone
+        for _ in range(6):
+            rate = (low + high) / 2
+            tried = self.run(requests, rate)
+            if tried.total <= KNEE_SLOWDOWN * alone.total:
+                low, outcome = rate, tried
+            else:
+                high = rate
+        return low, outcome

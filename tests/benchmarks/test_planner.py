@@ -1,0 +1,96 @@
+import json
+import math
+import re
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+from checkpoints import CONFIG_4B
+
+from pagemill.benchmarks.planner import main, probe
+from pagemill.benchmarks.planner.capacity import capacity_of
+from pagemill.benchmarks.planner.hardware import Hardware, named_gpu, weight_bytes
+from pagemill.engine.config import parse_config
+from pagemill.engine.errors import StartupError
+from pagemill.engine.options import EngineOptions
+from pagemill.scheduler.cost import CostModel, Load
+
+CONFIG = parse_config(CONFIG_4B)
+PLAIN = EngineOptions("", speculation="off")
+SHORT = ["--max-num-seqs", "8", "--output-tokens", "8"]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG_4B))
+    return str(tmp_path)
+
+
+def test_the_4b_has_its_known_sizes_and_floor():
+    capacity = capacity_of(CONFIG, PLAIN, named_gpu("a10g"))
+    assert capacity.weights == pytest.approx(8.41e9, rel=0.005)
+    assert capacity.layout.block_bytes == 2 * 2**20
+    assert 1 / capacity.model.work(Load()).seconds(capacity.hardware) == pytest.approx(57, abs=0.5)
+    assert capacity.model.work(Load(prompt_tokens=1)).flops == pytest.approx(7.1e9, rel=0.02)
+    pool = capacity.limits.blocks * capacity.layout.block_bytes
+    assert capacity.weights + capacity.scratch + pool == pytest.approx(0.9 * capacity.hardware.memory, rel=0.001)
+
+
+def test_a_quantised_checkpoint_keeps_its_head_in_16_bits():
+    stored = replace(CONFIG, quantization={"quant_method": "gptq", "bits": 4})
+    head = CONFIG.vocab_size * CONFIG.width
+    assert weight_bytes(stored, None)[0] - weight_bytes(CONFIG, "int4")[0] == pytest.approx(head * (2 - 0.5625))
+
+
+def test_a_flood_matches_the_arithmetic_and_the_knee_lies_below_it():
+    simulation = capacity_of(CONFIG, replace(PLAIN, max_num_seqs=16), named_gpu("a10g")).simulation(100, 20)
+    simulation = replace(simulation, step_seconds=CostModel(Load(0.02, 0.001, prompt_tokens=1e-4)).seconds)
+    alone, flood = simulation.run(1), simulation.run(160)
+    assert (alone.first_token, alone.total) == pytest.approx((0.03, 0.03 + 19 * 0.021))
+    assert flood.requests_per_second == pytest.approx(1 / (20 * 0.02 / 16 + 19 * 0.001 + 0.01), rel=0.03)
+    rate, outcome = simulation.knee(160, alone, flood)
+    assert 0.7 * flood.requests_per_second < rate < flood.requests_per_second and outcome.total <= 3 * alone.total
+
+
+def test_a_named_gpu_needs_neither_weights_nor_torch(folder):
+    code = "import sys; sys.modules['torch'] = None; from pagemill.server.cli import main; sys.exit(main())"
+    command = [sys.executable, "-c", code, "plan", folder, "--gpu", "A10G", *SHORT]
+    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert output.startswith("Predictions") and "with the MTP head" in output
+    assert re.search(r"floor for a token +17\.5 ms", output) and re.search(r"knee +[\d.]+ requests/s", output)
+
+
+def test_without_a_gpu_it_measures_this_machine(folder, monkeypatch, capsys):
+    small = {key: 1 for key in probe.SHAPE if key.endswith("heads")} | {"hidden_size": 64, "intermediate_size": 64}
+    monkeypatch.setattr(probe, "SHAPE", probe.SHAPE | small)
+    monkeypatch.setattr(probe, "ROWS", 2)
+    monkeypatch.setattr(probe.memory, "free_bytes", lambda device: 32 * 2**30)
+    assert main([folder, *SHORT]) == 0
+    output = capsys.readouterr().out
+    assert "measured just now" in output and re.search(r"pool +4\.00 GiB", output)
+
+
+def test_the_probe_recovers_the_rates_that_made_its_times():
+    truth = Hardware("made up", False, 0, 40e9, 15e9, 300e9)
+    model = capacity_of(CONFIG, PLAIN, named_gpu("h100")).model
+    loads = [Load(generation_rows=1), Load(prompt_rows=1, prompt_tokens=256), Load(generation_rows=32)]
+    steps = [(work, work.seconds(truth)) for work in map(model.work, loads)]
+    found = probe.fit(replace(truth, bandwidth=90e9, pool_bandwidth=90e9, flops=math.inf), *steps)
+    assert (found.bandwidth, found.pool_bandwidth, found.flops) == pytest.approx((40e9, 15e9, 300e9), rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [(["--gpu-memory-utilization", "0.3"], "leaves no pool"), (["--prompt-tokens", "300000"], "longest context")],
+)
+def test_what_cannot_fit_is_one_message(folder, flags, message):
+    with pytest.raises(StartupError, match=message):
+        main([folder, "--gpu", "l4", *flags])
+
+
+@pytest.mark.parametrize("flags", [["--gpu", "a11"], ["--output-tokens", "0"], ["--gpu-memory-utilization", "nan"]])
+def test_a_bad_flag_is_named(folder, flags, capsys):
+    with pytest.raises(SystemExit):
+        main([folder, *flags])
+    assert f"argument {flags[0]}" in capsys.readouterr().err
