@@ -7,6 +7,8 @@ A peak is the kernel's high-water mark of resident memory, mapped files included
 
 import argparse
 import re
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -39,7 +41,13 @@ def peaks(pid: int) -> list[int]:
     return sorted((int(mark[0]) * 1024 for mark in marks if mark), reverse=True)
 
 
-def measure(folder: Path, flags: list[str]) -> str:
+def runtime_bytes() -> int:
+    """What Python, torch and the engine's code take before any model is loaded."""
+    script = "import psutil, pagemill.engine.engine; print(psutil.Process().memory_info().rss)"
+    return int(subprocess.check_output([sys.executable, "-c", script]))
+
+
+def measure(folder: Path, flags: list[str], runtime: int) -> str:
     with serve(str(folder), "--device", "cpu", *flags) as server:
         weights, at_start = server.live()["info"]["weight_bytes"], peaks(server.pid)[0]
         (record,) = run(server.url, token_calls(1, PROMPT_TOKENS, 8)).records
@@ -47,7 +55,7 @@ def measure(folder: Path, flags: list[str]) -> str:
             raise SystemExit(f"The request failed: {record.error}")
         return (
             f"{server.start_seconds:.1f} s | {weights / 1e9:.2f} GB | {at_start / 1e9:.2f} GB | "
-            f"{at_start / weights:.2f} | {sum(peaks(server.pid)) / 1e9:.2f} GB"
+            f"{(at_start - runtime) / weights:.2f} | {sum(peaks(server.pid)) / 1e9:.2f} GB"
         )
 
 
@@ -57,12 +65,12 @@ def main() -> None:
     parser.add_argument("--weights", nargs="+", choices=FLAGS, default=list(FLAGS))
     arguments = parser.parse_args()
     folder = fetch(arguments.model)
-    read_seconds(folder)  # so that every run finds the files in the page cache, if they fit
-    print(f"A plain read of the shards takes {read_seconds(folder):.1f} s.\n")
-    print("| weights | ready after | size | engine's peak at start | against size | all processes after a request |")
+    runtime = runtime_bytes()
+    print(f"A plain read of the shards takes {read_seconds(folder):.1f} s. The runtime takes {runtime / 1e9:.2f} GB.\n")
+    print("| weights | ready after | size | engine's peak | less runtime, against size | all processes, after use |")
     print("|---|---|---|---|---|---|")
     for name in arguments.weights:
-        print(f"| {name} | {measure(folder, FLAGS[name])} |", flush=True)
+        print(f"| {name} | {measure(folder, FLAGS[name], runtime)} |", flush=True)
 
 
 if __name__ == "__main__":

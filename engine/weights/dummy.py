@@ -5,7 +5,6 @@ import zlib
 import torch
 from torch import Tensor
 
-from pagemill.engine.config import ModelConfig
 from pagemill.kernels.weights import Matrix
 
 PERIOD = 262_147  # a prime above any vocabulary: tiling this many values is quick, and repeats no row
@@ -28,16 +27,6 @@ def fill_dummy(name: str, out: Matrix) -> None:
     whole = len(flat) - len(flat) % len(pattern)
     flat[:whole].view(-1, len(pattern)).copy_(pattern)
     flat[whole:].copy_(pattern[: len(flat) - whole])
-
-
-def parameter_count(config: ModelConfig) -> int:
-    """The weights in a model's matrices, those of an MTP head included."""
-    attention = ((2 + config.hybrid) * config.heads + 2 * config.kv_heads) * config.head_dim
-    deltanet = (2 * config.key_heads + 3 * config.value_heads) * config.state_dim + 2 * config.value_heads
-    mlp = 3 * config.mlp_width
-    layers = config.attention_layers * (attention + mlp) + config.recurrent_layers * (deltanet + mlp)
-    mtp = config.hybrid * (attention + mlp + 2 * config.width)
-    return (layers + mtp + (2 - config.tied_head) * config.vocab_size) * config.width
 
 
 def _noise(name: str, count: int) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pagemill.engine.checkpoint import gptq_layout, unsupported
 from pagemill.engine.errors import StartupError
-from pagemill.engine.weights.layout import Format, row_view, slabs
+from pagemill.engine.weights.layout import Format, each_slab, row_view
 from pagemill.engine.weights.rounding import round_into
 from pagemill.engine.weights.shards import Shards, Stored
 from pagemill.kernels.weights import Matrix
@@ -51,12 +51,10 @@ def _plain(shards: Shards, weight: Stored, target: Format) -> Source:
     def fill(out: Matrix) -> None:
         if out.data.dtype == weight.dtype:
             shards.read_into(out.data, weight)
-            return
-        for rows in slabs(out):
-            if out.bits:
-                round_into(row_view(out, rows), shards.read(weight, rows))
-            else:
-                out.data[rows] = shards.read(weight, rows)
+        elif out.bits:
+            each_slab(out, lambda rows: round_into(row_view(out, rows), shards.read(weight, rows)))
+        else:
+            each_slab(out, lambda rows: out.data[rows].copy_(shards.read(weight, rows)))
 
     return Source(target, fill)
 
@@ -104,7 +102,8 @@ def _gptq(shards: Shards, module: str, rows: int, columns: int, layout: str) -> 
         zero_words += 0x11111111 if bits == 4 else 0x01010101
 
     def fill_codes(out: Matrix) -> None:
-        out.data.view(torch.int32).copy_(shards.read(weight).T)
+        words = shards.read(weight).T
+        each_slab(out, lambda slab: out.data[slab].view(torch.int32).copy_(words[slab]))
 
     return _quantised(bits, columns, scales, _unpack(zero_words, bits).T, fill_codes)
 
@@ -120,9 +119,12 @@ def _awq(shards: Shards, module: str, rows: int, columns: int) -> Source:
 
     def fill_codes(out: Matrix) -> None:
         words = shards.read(weight)
-        for slab in slabs(out):
+
+        def fill_slab(slab: slice) -> None:
             part = words[:, slab.start // 8 : slab.stop // 8]
             out.data[slab] = by_rows(part[0::2]) | by_rows(part[1::2]) << 4
+
+        each_slab(out, fill_slab)
 
     return _quantised(4, columns, scales, by_rows(zero_words), fill_codes)
 

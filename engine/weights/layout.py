@@ -3,7 +3,8 @@
 import ctypes
 import mmap
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import torch
@@ -14,6 +15,7 @@ from pagemill.kernels.weights import Matrix
 # Weights in a slab. A CPU's temporaries should stay in its cache; a GPU should not wait for launches.
 CPU_SLAB = 1 << 18
 GPU_SLAB = 1 << 23
+MAX_THREADS = 8  # beyond this they wait for the interpreter's lock
 HUGE_PAGE = 2 << 20
 
 
@@ -42,16 +44,35 @@ def row_view(matrix: Matrix, rows: slice) -> Matrix:
     return Matrix(matrix.data[rows], matrix.bits, scales, zeros)
 
 
-def slabs(matrix: Matrix) -> Iterator[slice]:
-    """Runs of rows that are small enough to convert at once. They start at multiples of 8, as packed rows do."""
+def each_slab(matrix: Matrix, work: Callable[[slice], object]) -> None:
+    """Call `work` with runs of rows that are small enough to convert at once. Each starts at a multiple of 8.
+
+    On a CPU each thread takes whole slabs. torch's own threads would meet after every small operation, which is many
+    times slower as soon as another program wants a core.
+    """
     step = max((CPU_SLAB if matrix.data.is_cpu else GPU_SLAB) // matrix.columns // 8, 1) * 8
-    return (slice(start, min(start + step, matrix.rows)) for start in range(0, matrix.rows, step))
+    slabs = [slice(start, min(start + step, matrix.rows)) for start in range(0, matrix.rows, step)]
+    if not _in_host_memory(matrix.data):
+        for slab in slabs:
+            work(slab)
+        return
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with ThreadPoolExecutor(min(threads, MAX_THREADS)) as pool:
+            list(pool.map(torch.inference_mode()(work), slabs))
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _in_host_memory(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and tensor.is_cpu  # a subclass may have no memory behind it
 
 
 def _empty(shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> Tensor:
     """On a CPU, in huge pages where Linux grants them: faults on small pages cost more than reading the file."""
     tensor = torch.empty(shape, dtype=dtype, device=device)
-    if sys.platform == "linux" and type(tensor) is Tensor and tensor.is_cpu and tensor.nbytes > HUGE_PAGE:
+    if sys.platform == "linux" and _in_host_memory(tensor) and tensor.nbytes > HUGE_PAGE:
         skip = -tensor.data_ptr() % mmap.PAGESIZE
         start, length = ctypes.c_void_p(tensor.data_ptr() + skip), ctypes.c_size_t(tensor.nbytes - skip)
         ctypes.CDLL(None).madvise(start, length, mmap.MADV_HUGEPAGE)

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from pagemill.engine.checkpoint import check_quantization
 from pagemill.engine.config import ModelConfig
-from pagemill.engine.weights.dummy import dummy_vector, fill_dummy, parameter_count
+from pagemill.engine.sizing import layer_parameters, mtp_parameters
+from pagemill.engine.weights.dummy import dummy_vector, fill_dummy
 from pagemill.engine.weights.formats import Source, find_source
 from pagemill.engine.weights.layout import row_view
 from pagemill.engine.weights.rounding import GROUP, rounded_format
@@ -38,7 +39,9 @@ class Weights:
         """About what the whole model will take on the device, known before any of it is read."""
         each = self._bits / 8 + 2 / GROUP if self._bits else self._dtype.itemsize
         if self._shards is None:
-            return int(parameter_count(self._config) * each)
+            config = self._config
+            embeddings = (2 - config.tied_head) * config.vocab_size * config.width
+            return int((layer_parameters(config) + mtp_parameters(config) + embeddings) * each)
         return sum(
             int(math.prod(stored.shape) * each)
             if name.endswith(".weight") and len(stored.shape) == 2 and stored.dtype.is_floating_point

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from pagemill.engine.weights.layout import Format, row_view, slabs
+from pagemill.engine.weights.layout import Format, each_slab, row_view
 from pagemill.kernels.weights import Matrix
 
 GROUP = 32
@@ -25,8 +25,7 @@ def quantize(matrix: Matrix, bits: int) -> Matrix:
     if not target.bits:
         return matrix
     out = target.allocate(matrix.rows, matrix.columns, matrix.data.dtype, matrix.data.device)
-    for rows in slabs(out):
-        round_into(row_view(out, rows), matrix.dense(rows))
+    each_slab(out, lambda rows: round_into(row_view(out, rows), matrix.dense(rows)))
     return replace(out, bias=matrix.bias)
 
 
@@ -34,10 +33,12 @@ def round_into(out: Matrix, weights: Tensor) -> None:
     """Fill a slab from `weights`, [rows, columns] of any float dtype."""
     assert out.scales is not None
     half = 2 ** (out.bits - 1)
-    groups = weights.reshape(-1, GROUP).float()
-    scales = _search(groups, half, MARGINS[out.bits]).clamp_(-FLOAT16_MAX, FLOAT16_MAX).half()
-    codes = (groups * _inverse(scales.float())[:, None]).round_().clamp_(-half, half - 1).add_(half)
-    codes = codes.to(torch.int32).to(torch.uint8).view(out.rows, -1)  # the direct cast is not vectorised
+    # One allocation: the C library would hand several back to the system after each slab, and fault them in again.
+    groups, codes, spare = weights.new_empty((3, weights.numel() // GROUP, GROUP), dtype=torch.float32)
+    groups.copy_(weights.reshape(-1, GROUP))
+    scales = _search(groups, half, MARGINS[out.bits], codes, spare).clamp_(-FLOAT16_MAX, FLOAT16_MAX).half()
+    _encode(groups, scales.float(), half, codes).add_(half)
+    codes = spare.view(torch.int32).copy_(codes).to(torch.uint8).view(out.rows, -1)  # a direct cast is not vectorised
     if out.bits == 4:
         pairs = codes.view(torch.int16)
         codes = pairs | pairs >> 4  # the copy keeps the low byte
@@ -45,26 +46,25 @@ def round_into(out: Matrix, weights: Tensor) -> None:
     out.scales.copy_(scales.view(out.scales.shape))
 
 
-def _search(groups: Tensor, half: int, margins: tuple[float, ...]) -> Tensor:
-    """[groups, GROUP] -> scales [groups]
+def _search(groups: Tensor, half: int, margins: tuple[float, ...], codes: Tensor, spare: Tensor) -> Tensor:
+    """[groups, GROUP] -> scales [groups]. `codes` and `spare` are scratch.
 
     The largest weight goes to the negative side, which has one code more. Each trial's codes get their least-squares
     scale, and the trial that leaves the least error wins.
     """
     high, low = groups.amax(1), groups.amin(1)
     peak = torch.where(high > -low, -high, -low)
-    unit = groups * _inverse(peak)[:, None]
-    best_fit, best_score = torch.zeros_like(peak), torch.zeros_like(peak)
+    best_fit, best_score = peak * 0, torch.zeros_like(peak)  # a weight that is not finite leaves NaN in its scale
     for margin in margins:
-        codes = (unit * (half - margin)).round_().clamp_(max=half - 1)
-        along = (unit * codes).sum(1)
-        fit = along / codes.square_().sum(1).clamp_(min=1)
+        _encode(groups, peak / (half - margin), half, codes)
+        along = torch.mul(groups, codes, out=spare).sum(1)
+        fit = along / codes.square_().sum(1)
         score = along * fit  # the error is the group's sum of squares less this
         best_fit = torch.where(score > best_score, fit, best_fit)
         best_score = torch.maximum(score, best_score)
-    return peak * best_fit
+    return best_fit
 
 
-def _inverse(values: Tensor) -> Tensor:
-    """Zero where there is none, so that a group of zeros stays zero."""
-    return values.reciprocal().nan_to_num_(0, 0, 0)
+def _encode(groups: Tensor, scales: Tensor, half: int, out: Tensor) -> Tensor:
+    inverse = scales.reciprocal().nan_to_num_(0, 0, 0)  # a group of zeros stays zero
+    return torch.mul(groups, inverse[:, None], out=out).round_().clamp_(-half, half - 1)

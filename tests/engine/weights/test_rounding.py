@@ -42,3 +42,16 @@ def test_the_source_and_its_bias_are_kept(weights):
     source = Matrix(weights.clone(), bias=torch.ones(300))
     assert quantize(source, 8).bias is source.bias
     assert torch.equal(source.data, weights)
+
+
+def test_threads_change_no_code_and_are_given_back(weights):
+    before, results = torch.get_num_threads(), []
+    try:
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            with torch.inference_mode():
+                results.append(quantize(Matrix(weights), 4).dense())
+            assert torch.get_num_threads() == threads
+    finally:
+        torch.set_num_threads(before)
+    assert torch.equal(*results)
