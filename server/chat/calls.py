@@ -40,9 +40,7 @@ class XmlCall:
     @classmethod
     def open(cls, match: regex.Match[str], schemas: dict[str, dict[str, Any]]) -> Self | None:
         name = match["name"].strip(" \"'")
-        # Models do forget the outer tag. In the middle of a line, though, the inner one alone is talk.
-        bare_in_line = "<tool_call>" not in match[0] and match[0].startswith(" ")
-        return cls(name, schemas[name]) if name in schemas and not bare_in_line else None
+        return cls(name, schemas[name]) if name in schemas else None
 
     def read(self, scanner: Scanner) -> str:
         written: list[str] = []
@@ -55,7 +53,7 @@ class XmlCall:
             self.closed = _skip(scanner, "</tool_call>")
             return False
         scanner.text = scanner.text.lstrip()
-        match = self._NEXT.match(scanner.text, partial=True)
+        match = self._NEXT.match(scanner.text, partial=True, concurrent=False)
         if match and match.partial:
             return False
         scanner.text = scanner.text[match.end() if match else 0 :]

@@ -50,7 +50,7 @@ class ReplyParser:
         scanner = self._scanner
         scanner.text += text
         if self._undecided:
-            match = _OWN_THOUGHT.match(scanner.text, partial=True)
+            match = _OWN_THOUGHT.match(scanner.text, partial=True, concurrent=False)
             if match and match.partial:
                 return []
             self._undecided = False
@@ -188,4 +188,6 @@ class _Answer:
 
     def _quoted(self, markup: str) -> bool:
         said = "".join(self._said)
+        if said and "<tool_call>" not in markup and "\n<" not in markup:
+            return True  # models do forget the outer tag, but in the middle of a line the inner one alone is talk
         return (said.endswith("`") and markup.startswith("<")) or len(_FENCE.findall(said)) % 2 == 1

@@ -19,7 +19,7 @@ class Scanner:
     def until(self, markup: regex.Pattern[str]) -> tuple[str, regex.Match[str] | None]:
         """Takes the text that is surely before any markup, and the markup too if all of it has arrived."""
         text = self.text
-        match = markup.search(text, partial=True)
+        match = markup.search(text, partial=True, concurrent=False)  # giving up the GIL for each token is slow
         start = match.start() if match else len(text)
         if match is None or match.partial:
             self.text = text[start:]

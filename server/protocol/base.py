@@ -88,8 +88,9 @@ def parse(kind: type[B], data: Any) -> B:
 def _path(data: Any, problem: Any) -> list[str | int]:
     """pydantic's location, without the names that it gives to the branches of unions."""
     path = []
-    for step in problem["loc"]:
+    missing = problem["type"] == "missing"
+    for step in problem["loc"][: -1 if missing else None]:
         if (isinstance(data, dict) and step in data) or (isinstance(data, list) and isinstance(step, int)):
             data = data[step]
             path.append(step)
-    return [*path, problem["loc"][-1]] if problem["type"] == "missing" else path
+    return [*path, problem["loc"][-1]] if missing else path

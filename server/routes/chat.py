@@ -29,6 +29,15 @@ class ChatWriter(ChoicesWriter):
         super().__init__(body, reply, "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion")
         self._body, self._tokenizer = body, tokenizer
         self._calls = [0] * body.n  # begun so far, in each choice
+        self._started = 0
+
+    def events(self, delta: Delta) -> bytes:
+        """The openai package fails unless choices first appear in the order of their indexes."""
+        if not delta.first:
+            return super().events(delta)
+        earlier = [Delta(index) for index in range(self._started, delta.index)]
+        delta.first, self._started = delta.index >= self._started, max(self._started, delta.index + 1)
+        return b"".join(map(super().events, [*earlier, delta]))
 
     def choice(self, delta: Delta) -> dict[str, Any]:
         body = self._body

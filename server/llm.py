@@ -1,0 +1,108 @@
+"""Generation without HTTP."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from pagemill.engine import hub
+from pagemill.engine.engine import Engine
+from pagemill.engine.messages import EngineInfo
+from pagemill.engine.options import EngineOptions
+from pagemill.server.errors import ApiError
+from pagemill.server.jobs import Job, chat_job, completion_job
+from pagemill.server.protocol.base import parse
+from pagemill.server.protocol.chat import ChatBody
+from pagemill.server.protocol.completions import CompletionBody
+from pagemill.server.protocol.sampling import Generation
+from pagemill.server.reply import Delta, Reply
+from pagemill.server.routes.chat import message
+from pagemill.server.settings import Settings
+from pagemill.server.text import Text, load_text
+
+B = TypeVar("B", bound=Generation)
+
+_OPTIONS = {field.name for field in dataclasses.fields(EngineOptions)} & Settings.model_fields.keys() | {
+    "revision",
+    "chat_template",
+    "default_chat_template_kwargs",
+    "override_generation_config",
+}
+# Fields that only shape an HTTP reply.
+_HTTP_FIELDS = {"model", "stream", "stream_options", "echo", "prompt_logprobs", "top_logprobs", "return_token_ids"}
+
+
+@dataclass(frozen=True)
+class Result:
+    text: str  # the answer, without the thought and the tool calls
+    message: dict[str, Any]  # the whole reply as an assistant's message, to be appended to a conversation
+    finish_reason: str
+    token_ids: list[int]
+    logprobs: list[float]  # of each of those tokens, if asked for
+
+
+class LLM:
+    """A model in this process. Options are `pagemill serve`'s flags, and fields are the routes'. Not thread-safe."""
+
+    def __init__(self, model: str, **options: Any) -> None:
+        _refuse_unknown(options.keys() - _OPTIONS)
+        settings = Settings(**options)
+        folder = hub.fetch(str(model), settings.revision, settings.load_format != "dummy")
+        self._text = load_text(folder, settings)
+        self._engine = Engine(settings.engine_options(folder, self._text.token_count))
+        self._next_id = 0
+
+    def generate(self, prompts: Sequence[str | list[int]], **fields: Any) -> list[Result]:
+        """Continues each text, or list of token ids. Gives `n` results for each, in order."""
+        if isinstance(prompts, str):
+            raise TypeError("prompts is a list. Put a single prompt in one.")
+        return self._run(CompletionBody, completion_job, [{"prompt": [prompt]} for prompt in prompts], fields)
+
+    def chat(self, conversations: Sequence[list[dict[str, Any]]], **fields: Any) -> list[Result]:
+        """Answers each list of messages. Gives `n` results for each, in order."""
+        if any(isinstance(messages, dict | str) for messages in conversations):
+            raise TypeError("conversations is a list of lists of messages. Put a single conversation in a list.")
+        return self._run(ChatBody, chat_job, [{"messages": messages} for messages in conversations], fields)
+
+    def _run(
+        self,
+        kind: type[B],
+        job_of: Callable[[B, Text, EngineInfo], Job],
+        inputs: list[dict[str, Any]],
+        fields: dict[str, Any],
+    ) -> list[Result]:
+        _refuse_unknown(fields.keys() - (kind.model_fields.keys() - _HTTP_FIELDS - {"prompt", "messages"}))
+        try:
+            choices = self._complete(
+                [job_of(parse(kind, fields | each), self._text, self._engine.info) for each in inputs]
+            )
+        except ApiError as error:
+            raise (ValueError if error.status < 500 else RuntimeError)(error.message) from None
+        return [
+            Result(each.text(), message(each), str(each.finish), each.tokens, [score.value for score in each.logprobs])
+            for each in choices
+        ]
+
+    def _complete(self, jobs: list[Job]) -> list[Delta]:
+        engine = self._engine
+        sequences: dict[int, tuple[Reply, Delta]] = {}
+        try:
+            for job in jobs:
+                first, self._next_id = self._next_id, self._next_id + job.sequences
+                reply = Reply(job, self._text.tokenizer, first, lambda sequence_id: engine.abort([sequence_id]))
+                sequences.update((first + index, (reply, Delta(index))) for index in range(job.sequences))
+                engine.add(job.numbered(first)[0])
+            while engine.busy:
+                for output in engine.step():
+                    if output.id in sequences:  # not one that an interrupted call left
+                        reply, choice = sequences[output.id]
+                        for delta in reply.take(output):
+                            choice.extend(delta)
+        finally:
+            engine.abort(sequences)
+        return [choice for _, choice in sequences.values()]
+
+
+def _refuse_unknown(names: set[str]) -> None:
+    if names:
+        raise TypeError(f"Unexpected keyword argument {min(names)!r}.")

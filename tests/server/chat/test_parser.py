@@ -1,0 +1,212 @@
+import json
+from itertools import pairwise
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scripted import HELLO, text_of, xml_call
+
+from pagemill.server.chat.parser import ReplyParser, Tools
+from pagemill.server.chat.scanner import joined
+from pagemill.server.reply import Delta
+
+STRING, NULL = {"type": "string"}, {"type": "null"}
+PROPERTIES = {
+    "path": STRING,
+    "body": STRING,
+    "count": {"type": "integer"},
+    "ratio": {"type": ["number", "null"]},
+    "force": {"type": "boolean"},
+    "note": {"anyOf": [STRING, NULL]},
+    "level": {"$ref": "#/$defs/Level"},
+    "meta": {"anyOf": [{"$ref": "#/$defs/Meta"}, NULL]},
+    "items": {"type": "array"},
+    "loop": {"$ref": "#/properties/loop"},
+}
+DEFINITIONS = {"Level": {"enum": ["1", "2"]}, "Meta": {"type": "object"}}
+SCHEMAS = {"put": {"properties": PROPERTIES, "$defs": DEFINITIONS}, "ping": {}}
+PING, PUT = xml_call("ping"), xml_call("put", path="a")
+quick = settings(derandomize=True, deadline=None, database=None, max_examples=200)
+
+
+def pieces_of(parts, thinking="no", form="xml", complete=True, parallel=True):
+    parser = ReplyParser(thinking, form and Tools(form, SCHEMAS, parallel))
+    return joined([piece for part in parts for piece in parser.feed(part)] + parser.finish(complete))
+
+
+def split(text, *arguments, **options):
+    """The thought, the answer and the calls, which must not depend on how the text arrives."""
+    whole = Delta(0, pieces=pieces_of([text], *arguments, **options))
+    assert whole.pieces == pieces_of(text, *arguments, **options)
+    return whole.text("reasoning"), whole.text(), [(name, json.loads(values)) for name, values in whole.calls()]
+
+
+@pytest.mark.parametrize(
+    ("thinking", "text", "thought", "answer"),
+    [
+        ("open", "\nOne.\n\nTwo.\n</think>\n\n  Three.\n", "One.\n\nTwo.", "  Three.\n"),
+        ("open", "Never closed", "Never closed", ""),
+        ("open", "</think>a </think> b", "", "a </think> b"),
+        ("resumed", "\nmore</think>\n\nYes", "\nmore", "Yes"),
+        ("maybe", "<think>\nOne.\n</think>\n\nTwo.", "One.", "Two."),
+        ("maybe", "\n<thin air", "", "\n<thin air"),
+        ("no", "\n<think>a</think>", "", "\n<think>a</think>"),
+    ],
+)
+@pytest.mark.parametrize("form", [None, "xml"])
+def test_a_thought_is_split_from_the_answer(thinking, text, thought, answer, form):
+    assert split(text, thinking, form) == (thought, answer, [])
+
+
+@pytest.mark.parametrize(
+    ("key", "written", "value"),
+    [
+        ("body", "\t a\n", "\t a\n"),
+        ("body", "", ""),
+        ("body", "007", "007"),
+        ("body", '"quoted"', '"quoted"'),
+        ("body", "a\n</parameter>\nb </function> <tool_call>", "a\n</parameter>\nb </function> <tool_call>"),
+        ("body", "a\n<parameter=other>\nb", "a\n<parameter=other>\nb"),
+        ("count", " 42 ", 42),
+        ("count", "many", "many"),
+        ("ratio", "1e-3", 0.001),
+        ("ratio", "NaN", "NaN"),
+        ("ratio", "1e999", "1e999"),
+        ("force", "True", True),
+        ("note", "None", None),
+        ("note", "None of it", "None of it"),
+        ("note", "12", "12"),
+        ("level", "1", "1"),
+        ("meta", "{'a': [True, None]}", {"a": [True, None]}),
+        ("items", "[1, 2", "[1, 2"),
+        ("loop", "[1]", [1]),
+        ("undeclared", "5", 5),
+    ],
+)
+def test_a_value_takes_its_type_from_the_schema(key, written, value):
+    [(_, arguments)] = split(xml_call("put", **{key: written}))[2]
+    assert json.dumps(arguments) == json.dumps({key: value})
+
+
+@pytest.mark.parametrize("missing", ["</parameter>\n", "</function>\n", "\n</tool_call>", "<tool_call>\n"])
+def test_a_missing_tag_loses_no_call(missing):
+    text = (xml_call("put", path="a", count=2) + "\n" + PUT).replace(missing, "")
+    assert split(text) == ("", "", [("put", {"path": "a", "count": 2}), ("put", {"path": "a"})])
+
+
+def test_a_reply_that_ends_inside_a_value_is_closed_only_if_the_model_ended_it():
+    text = "<tool_call>\n<function=put>\n<parameter=path>\na"
+    assert split(text)[2] == [("put", {"path": "a"})]
+    assert pieces_of([text], complete=False) == [("call", "put"), ("arguments", '{"path": "a')]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Write <tool_call> and then </tool_call>.",
+        "A call starts with <tool_call>",
+        "The tag <function=ping> names the tool.",
+        "So: `<tool_call><function=ping></function></tool_call>`",
+        f"So:\n```xml\n{PING}\n```\n",
+        xml_call("example_function_name", a=1),
+    ],
+)
+def test_markup_that_is_talked_about_stays_text(text):
+    assert split(text) == ("", text, [])
+    assert split(text + "\n\n" + PING) == ("", text.rstrip(), [("ping", {})])
+
+
+def test_calls_in_a_thought_count_only_at_its_very_end():
+    assert split(f"Go.\n\n{PUT}\n{PING}\n", "open") == ("Go.", "", [("put", {"path": "a"}), ("ping", {})])
+    assert split(f"Not {PUT} but\n{PING}", "open") == (f"Not {PUT} but", "", [("ping", {})])
+    assert split(f"Say {PING}\n</think>\n\nNo.", "open") == (f"Say {PING}", "No.", [])
+    assert split(f"Say {PING}", "open", complete=False) == (f"Say {PING}", "", [])
+
+
+def test_text_around_calls_is_kept():
+    assert split(f"One.\n\n{PING}\nTwo.") == ("", "One.\n\nTwo.", [("ping", {})])
+
+
+def test_only_the_first_call_counts_unless_they_may_be_parallel():
+    assert split(f"{PING}\n{PUT}", parallel=False) == ("", "", [("ping", {})])
+
+
+@pytest.mark.parametrize(
+    ("form", "start", "arguments"),
+    [
+        ("xml", "<tool_call>\n<function=put>\n<parameter=note>\nsome te", '{"note": "some te'),
+        ("json", '<tool_call>\n{"name": "put", "arguments": {"note": "some te', '{"note": "some te'),
+    ],
+)
+def test_arguments_stream_as_they_are_written(form, start, arguments):
+    assert joined(ReplyParser("no", Tools(form, SCHEMAS)).feed(start)) == [("call", "put"), ("arguments", arguments)]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        '{"name": "put", "arguments": {"path": "}\\"\\n"}}\n</tool_call>',
+        '{"name": "put", "arguments": {"path": "}\\"\n"}}',
+        '{"name": "put", "arguments": {"path": "}\\"\\n"\n</tool_call>',
+        '{"arguments": {"path": "}\\"\\n"}, "name": "put"}\n</tool_call>',
+        json.dumps({"name": "put", "arguments": json.dumps({"path": '}"\n'})}),
+    ],
+)
+def test_the_json_form_as_models_write_it(call):
+    assert split(f"Now.\n<tool_call>\n{call}", form="json") == ("", "Now.", [("put", {"path": '}"\n'})])
+
+
+TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "</function>", "</parameter>", "<function=put>"]
+TAGS += ["<parameter=path>", "<parameter=count>", "<parameter=note>", "<tool_call>\n<function=put>\n<parameter=body>\n"]
+TAGS += ['<tool_call>\n{"name": "put", "arguments": {', '<tool_call>{"name": "ping"}', PING, PUT]
+BITS = ["\n", "\n", "\n\n", " ", "\n" * 70, "a", "1", "None", "<", ">", "`", "```", '"', "\\", "{", "}", "[", "]", "é"]
+soup = st.lists(st.sampled_from(TAGS + BITS), max_size=24).map("".join)
+
+
+@quick
+@given(
+    soup,
+    st.lists(st.integers(0, 300)),
+    st.sampled_from(["no", "open", "resumed", "maybe"]),
+    st.sampled_from(["xml", "json"]),
+    st.booleans(),
+    st.booleans(),
+)
+def test_how_a_reply_is_cut_never_matters(text, cuts, thinking, form, complete, parallel):
+    options = (thinking, form, complete, parallel)
+    edges = [0, *sorted(cuts), None]
+    whole = pieces_of([text], *options)
+    assert pieces_of([text[start:end] for start, end in pairwise(edges)], *options) == whole
+    assert pieces_of(text, *options) == whole
+    "".join(piece for _, piece in whole).encode()
+    if complete and form == "xml":
+        assert all(isinstance(json.loads(values), dict) for _, values in Delta(0, pieces=whole).calls())
+
+
+# Any text, with tags in it, short of a run of them that spells the end of a value exactly.
+strings = st.text() | st.lists(st.sampled_from([tag + "." for tag in TAGS[:7]] + BITS)).map("".join)
+numbers = st.integers() | st.floats(allow_nan=False, allow_infinity=False)
+values = st.recursive(st.none() | st.booleans() | numbers | strings, lambda inner: st.lists(inner, max_size=3))
+arguments = st.fixed_dictionaries(
+    {},
+    optional={
+        "path": strings,
+        "body": strings,
+        "count": st.integers(),
+        "ratio": st.none() | numbers,
+        "force": st.booleans(),
+        "note": st.none() | strings.filter(lambda text: text.strip() not in ("None", "null")),
+        "meta": st.none() | st.dictionaries(st.text(max_size=3), values, max_size=3),
+        "items": st.lists(values, max_size=3),
+    },
+)
+
+
+@settings(quick, max_examples=60)
+@given(st.lists(arguments, min_size=1, max_size=2), st.sampled_from(["hybrid", "qwen2"]))
+def test_arguments_that_the_template_renders_parse_back(calls, kind):
+    template = text_of(kind).template
+    listed = [{"function": {"name": "put", "arguments": each}} for each in calls]
+    rendered = template.render([*HELLO, {"role": "assistant", "content": "", "tool_calls": listed}], {})
+    reply = rendered[rendered.index("<tool_call>") :].removesuffix("<|im_end|>\n")
+    assert json.dumps(split(reply, form=template.call_form)) == json.dumps(["", "", [["put", each] for each in calls]])
