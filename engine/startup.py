@@ -1,6 +1,7 @@
 """From options to a runner that is ready: device, kernels, weights, checks, pool and graphs, in that order."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -18,8 +19,9 @@ from pagemill.engine.runner import Runner
 from pagemill.engine.sizing import GIB
 from pagemill.engine.weights import open_weights
 from pagemill.kernels.interface import Kernels
-from pagemill.kernels.layout import BLOCK_TOKENS
+from pagemill.kernels.layout import BLOCK_TOKENS, Layout
 from pagemill.kernels.reference import ReferenceKernels
+from pagemill.scheduler.plan import SchedulerConfig
 
 
 @dataclass
@@ -48,8 +50,8 @@ def _start(options: EngineOptions, config: ModelConfig, device: torch.device) ->
     notices, on_gpu = Notices(), device.type == "cuda"
     dtype = choose_dtype(options, device)
     kernels = choose_kernels(options, device, notices)
+    bandwidth = _bandwidth(kernels, device)  # before the weights, so that its buffer does not add to their peak
     model, drafts = load_model(options, config, kernels, dtype, device)
-    bandwidth = _bandwidth(kernels, device)
 
     defaults = sizing.defaults_for(torch.cuda.mem_get_info(device)[1] if on_gpu else None)
     room = memory.pool_bytes(device, options, reserve=0)
@@ -58,7 +60,7 @@ def _start(options: EngineOptions, config: ModelConfig, device: torch.device) ->
     token_count = min(options.token_count or config.vocab_size, config.vocab_size)
     if on_gpu:  # rehearse over a pool of one block, and give the real pool what the largest step leaves
         if kernels.name == "triton":
-            kernels = _verified(kernels, model, layout, config, dtype, device, notices)
+            kernels = verify_kernels(kernels, model, layout, limits, device, notices)
         rehearsal = Runner(model, kernels, memory.make_pool(layout, 1, dtype, device), limits, token_count)
         warmup.visit_kernels(rehearsal)
         room = memory.pool_bytes(device, options, warmup.step_memory(rehearsal) + sizing.GPU_MARGIN)
@@ -151,8 +153,18 @@ def capture_graphs(runner: Runner, notices: Notices) -> None:
         notices.fall_back("graphs", f"CUDA graphs failed, so steps are slower: {str(error).splitlines()[0]}.")
 
 
-def _verified(kernels, model, layout, config, dtype, device, notices):
-    return kernels
+def verify_kernels(
+    kernels: Any, model: Decoder, layout: Layout, limits: SchedulerConfig, device: torch.device, notices: Notices
+) -> Kernels:
+    from pagemill.engine.check.selftest import verified
+
+    mended, failures = verified(kernels, model, layout, limits, device)
+    lost = " Its results may now depend on the batch." if limits.deterministic else ""
+    for name, fault in failures.items():
+        notices.fall_back(
+            name, f"The Triton kernel {name} FAILED: {fault}. Plain torch replaces it, slowly and without graphs.{lost}"
+        )
+    return mended
 
 
 def _bandwidth(kernels: Kernels, device: torch.device) -> float:

@@ -32,10 +32,12 @@ class Case:
 
 
 def copied(value: T, device: torch.device | str | None = None) -> T:
-    """A deep copy of a tensor, or of a dataclass of tensors, on `device`."""
+    """A deep copy of a tensor, or of a tuple or a dataclass of them, on `device`."""
     item: Any = value
     if isinstance(item, Tensor):
         item = item.to(device or item.device, copy=True)
+    elif isinstance(item, tuple):
+        item = tuple(copied(part, device) for part in item)
     elif hasattr(item, "__dataclass_fields__"):
         item = replace(item, **{field.name: copied(getattr(item, field.name), device) for field in fields(item)})
     return item

@@ -1,12 +1,16 @@
 """Compiles recorded launches for a GPU that need not be present, and reads what the compiler made."""
 
+import gc
+import os
 import re
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import triton
 from triton.backends.compiler import GPUTarget
@@ -15,6 +19,9 @@ from triton.runtime.jit import create_function_from_signature
 
 from pagemill.kernels.triton.launch import Launch, intercepted
 from pagemill.kernels.triton.tuning import Tuning
+
+T = TypeVar("T")
+THREADS = min(os.cpu_count() or 1, 8)  # the compiler and ptxas run outside Python's lock
 
 
 @dataclass(frozen=True)
@@ -54,22 +61,46 @@ def distinct(launches: Iterable[Launch]) -> list[Launch]:
     return list({variant(launch): launch for launch in launches}.values())
 
 
-def compile_for(launch: Launch, capability: int) -> Compiled:
-    """Takes the steps of a real launch, so the signature and the alignments are those of one."""
+def compile_ahead(launches: Iterable[Launch], capability: int) -> None:
+    """Fill Triton's cache on disk with several cores. A kernel that does not compile is left to fail at its launch."""
+
+    def attempt(launch: Launch) -> None:
+        with suppress(Exception):
+            binary_for(launch, capability)
+
+    side_by_side(attempt, distinct(launches))
+
+
+def side_by_side(function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
+    gc.disable()  # in early Python 3.11, a collection inside `ast.parse` lets another thread spoil that parse
+    try:
+        with ThreadPoolExecutor(THREADS) as threads:
+            return list(threads.map(function, items))
+    finally:
+        gc.enable()
+
+
+def binary_for(launch: Launch, capability: int) -> Any:
+    """Takes the steps of a real launch, and so makes the same entry in the cache."""
     kernel, target = launch.kernel, GPUTarget("cuda", capability, 32)
-    bound, specialisation, given = _binder(kernel, capability)(*launch.args, **launch.options)
+    named = {"debug": triton.knobs.runtime.debug, **launch.options}
+    bound, specialisation, given = _binder(kernel, capability)(*launch.args, **named)
     options, signature, constants, attributes = kernel._pack_args(
-        make_backend(target), launch.options, bound, specialisation, given
+        make_backend(target), named, bound, specialisation, given
     )
-    binary = triton.compile(ASTSource(kernel, signature, constants, attributes), target, options.__dict__)
+    return triton.compile(ASTSource(kernel, signature, constants, attributes), target, options.__dict__)
+
+
+def compile_for(launch: Launch, capability: int) -> Compiled:
+    binary = binary_for(launch, capability)
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(binary.asm["cubin"])
         file.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
         usage = dict(re.findall(r"([A-Z]+):(\d+)", subprocess.check_output(command, text=True)))
     return Compiled(
-        name=kernel.fn.__name__.lstrip("_"),
-        constants={param.name: bound[param.name] for param in kernel.params if param.is_constexpr},
+        name=launch.kernel.fn.__name__.lstrip("_"),
+        constants={name: value for name, value in launch.options.items() if name.isupper()},
         registers=int(usage["REG"]),
         spilled_bytes=int(usage["STACK"]) + int(usage["LOCAL"]),
         shared_bytes=binary.metadata.shared,

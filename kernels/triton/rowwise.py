@@ -68,14 +68,14 @@ def normed(x, weight, eps, column, WIDTH: tl.constexpr):
 def swiglu(gate_up: Tensor) -> Tensor:
     tokens, width = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty((tokens, width))
-    launch(_swiglu, (tokens, cdiv(width, COLUMNS)), gate_up, out, WIDTH=width, BLOCK=COLUMNS)
+    launch(_swiglu, (tokens, cdiv(width, COLUMNS)), gate_up, out, width, BLOCK=COLUMNS)
     return out
 
 
 @triton.jit
-def _swiglu(gate_up, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    first = tl.program_id(0).to(tl.int64) * WIDTH
+def _swiglu(gate_up, out, width, BLOCK: tl.constexpr):
+    first = tl.program_id(0).to(tl.int64) * width
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    gate = tl.load(gate_up + 2 * first + column, column < WIDTH).to(tl.float32)
-    up = tl.load(gate_up + 2 * first + WIDTH + column, column < WIDTH).to(tl.float32)
-    tl.store(out + first + column, gate * tl.sigmoid(gate) * up, column < WIDTH)
+    gate = tl.load(gate_up + 2 * first + column, column < width).to(tl.float32)
+    up = tl.load(gate_up + 2 * first + width + column, column < width).to(tl.float32)
+    tl.store(out + first + column, gate * tl.sigmoid(gate) * up, column < width)

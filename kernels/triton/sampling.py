@@ -38,9 +38,9 @@ def sample(logits: Tensor, picks: Tensor, batch: Batch, seats: Seats, token_coun
         *(seats.seed, seats.top_k, seats.knobs, seats.seen, seats.seen.stride(0), batch.generation_rows, token_count),
     )
     # Both kernels must round a penalised logit alike, so neither may fuse a product into a sum.
-    options = {"WIDTH": width, "CHUNKS": room, "num_warps": 8, "num_stages": 1, "enable_fp_fusion": False}
-    launch(_scan, (samples, chunks), *shared, **options)
-    launch(_choose, (samples,), *shared, listed, out, **options)
+    options = {"WIDTH": width, "CHUNKS": room, "num_stages": 1, "enable_fp_fusion": False}
+    launch(_scan, (samples, chunks), *shared, **options, num_warps=8)
+    launch(_choose, (samples,), *shared, listed, out, **options, num_warps=16)
     return out
 
 

@@ -1,0 +1,122 @@
+"""`pagemill check`: is the GPU path right on this card, and how near its limits? Needs only the engine's packages."""
+
+import argparse
+import json
+import platform
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pagemill.engine import driver
+from pagemill.engine.check.findings import Finding
+from pagemill.engine.check.shapes import MINIATURE, QWEN_4B, write_config
+from pagemill.engine.config import read_config
+from pagemill.engine.errors import StartupError
+from pagemill.engine.options import EngineOptions
+from pagemill.engine.preflight import choose_device
+
+FORMAT_VERSION = 1
+TARGETS = ("sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120")
+Findings = Iterator[tuple[str, str, Finding]]  # with the check's name and its title
+
+
+def main(argv: list[str]) -> int:
+    """0 if nothing failed, 1 if something did, and 2 if the checks could not start."""
+    parser = argparse.ArgumentParser(prog="pagemill check", description=__doc__, allow_abbrev=False)
+    parser.add_argument("--model", metavar="FOLDER", help="a checkpoint; by default dummy weights of the 4B's shape")
+    parser.add_argument("--golden", metavar="FILE", help="compare the model with these stored logprobs, and no more")
+    parser.add_argument("--quantization", choices=("int8", "int4"), help="for a card that the model does not fit")
+    parser.add_argument("--target", choices=TARGETS, help="only compile every kernel for this GPU; needs none")
+    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="cpu interprets a miniature model")
+    parser.add_argument("--output", metavar="FILE", type=Path, default=Path("pagemill-check.json"), help="%(default)s")
+    flags = parser.parse_args(argv)
+    if flags.golden and (flags.target or not flags.model):
+        parser.error("--golden needs --model, and does not go with --target")
+    try:
+        with tempfile.TemporaryDirectory() as scratch:
+            return _report(_findings(flags, _options(flags, scratch)), flags)
+    except StartupError as error:
+        print(f"pagemill check: {error}", file=sys.stderr)
+        return 2
+
+
+def _options(flags: argparse.Namespace, scratch: str) -> EngineOptions:
+    rehearsal = flags.device == "cpu" and not flags.target
+    folder = flags.model or write_config(scratch, MINIATURE if rehearsal else QWEN_4B)
+    read_config(folder)
+    options = EngineOptions(folder, device=flags.device, kernels="triton", quantization=flags.quantization)
+    if rehearsal:
+        options = replace(options, max_num_seqs=2, max_num_batched_tokens=32, kv_cache_memory_bytes=2**25)
+    return options if flags.model else replace(options, load_format="dummy")
+
+
+def _findings(flags: argparse.Namespace, options: EngineOptions) -> Findings:
+    """Refuses what cannot work before anything has run."""
+    try:
+        from pagemill.engine.check import rightness, speed, targets, tiles
+        from pagemill.engine.check.bench import Bench
+        from pagemill.engine.check.golden import Golden
+        from pagemill.engine.check.worker import run_apart
+    except ImportError as error:
+        raise StartupError(f"{error}. Install torch, triton, safetensors and numpy; triton needs Linux.") from None
+    if flags.target:
+        compiled = targets.compile_all(options, int(flags.target.removeprefix("sm_")))
+        return (("target", f"Every variant, compiled for {flags.target}", finding) for finding in compiled)
+    if flags.golden and Golden.read(flags.golden).greatest_token >= read_config(options.folder).vocab_size:
+        raise StartupError(f"{flags.golden} has tokens that this model lacks. Name the model that it was made from.")
+    try:
+        choose_device(flags.device, "triton")
+    except StartupError as error:
+        raise StartupError(f"{error} With --target sm_86, the kernels are compiled without a GPU.") from None
+
+    right = [rightness.kernels, rightness.model, rightness.drafts, rightness.long_context]
+    fast = [speed.limits, speed.steps, tiles.products, tiles.mixers, tiles.small_kernels]
+    # The flood starts an engine of its own, which sizes its pool from the whole card.
+    batches: list[list[Any]] = [[rightness.golden]] if flags.golden else [right + fast, [speed.flood]]
+    found = (pair for checks in batches for pair in run_apart(Bench(options, flags.golden), checks))
+    return ((check.__name__, check.__doc__ or "", finding) for check, finding in found)
+
+
+def _report(findings: Findings, flags: argparse.Namespace) -> int:
+    began, machine, last_title = time.monotonic(), _machine(flags), None
+    records: list[dict[str, Any]] = []
+
+    def save(complete: bool) -> None:
+        report = {"version": FORMAT_VERSION, "complete": complete, "machine": machine, "findings": records}
+        try:
+            flags.output.write_text(json.dumps(report, indent=1) + "\n")
+        except OSError as error:
+            raise StartupError(f"{flags.output} cannot be written ({error.strerror}). Name another --output.") from None
+
+    save(complete=False)
+    print(", ".join(f"{name} {value}" for name, value in machine.items()))
+    for check, title, finding in findings:
+        if title != last_title:
+            print(f"\n{(last_title := title)}")
+        print(finding.line(), flush=True)
+        records.append(finding.record(check))
+        save(complete=False)
+    save(complete=True)
+    failed, skipped = (sum(record["status"] == status for record in records) for status in ("FAILED", "skipped"))
+    seconds = time.monotonic() - began
+    print(f"\n{failed} failed and {skipped} skipped of {len(records)}, in {seconds:.0f} s. Saved as {flags.output}.")
+    return int(failed > 0)
+
+
+def _machine(flags: argparse.Namespace) -> dict[str, str]:
+    import torch
+    import triton
+
+    machine = {"python": platform.python_version(), "torch": str(torch.__version__), "triton": triton.__version__}
+    machine["model"] = " ".join(filter(None, [Path(flags.model).name if flags.model else "dummy", flags.quantization]))
+    if flags.target or flags.device == "cpu":
+        return machine | {"device": flags.target or "interpreter"}
+    card, found = torch.cuda.get_device_properties(0), driver.first_card()
+    return machine | {
+        "device": f"{card.name} (sm_{card.major}{card.minor}, {card.total_memory / 2**30:.0f} GiB)",
+        "driver": str(found.driver) if found else "unknown",
+    }

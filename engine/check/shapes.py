@@ -1,0 +1,47 @@
+"""The models that are checked when none is named. Dummy weights need only a `config.json`."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+QWEN_4B: dict[str, Any] = {
+    "model_type": "qwen3_5_text",
+    "tie_word_embeddings": True,
+    "vocab_size": 248320,
+    "hidden_size": 2560,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 32,
+    "full_attention_interval": 4,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+    "max_position_embeddings": 262144,
+    "rope_theta": 1e7,
+}
+
+# Small enough for Triton's interpreter.
+MINIATURE = QWEN_4B | {
+    "vocab_size": 128,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "full_attention_interval": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 64,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 1,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "max_position_embeddings": 1024,
+}
+
+
+def write_config(folder: str | Path, shape: dict[str, Any]) -> str:
+    (Path(folder) / "config.json").write_text(json.dumps(shape))
+    return str(folder)

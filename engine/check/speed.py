@@ -1,0 +1,76 @@
+"""Times whole steps, and the engine under a flood, against floors from the device's measured limits."""
+
+import time
+from collections.abc import Iterator
+
+from pagemill.engine import sizing
+from pagemill.engine.check.bench import Bench
+from pagemill.engine.check.findings import Finding, no_room
+from pagemill.engine.check.rig import Script
+from pagemill.engine.engine import Engine
+from pagemill.engine.messages import Request, Sampling
+from pagemill.engine.runner import Runner
+from pagemill.scheduler.plan import Plan
+
+
+def limits(bench: Bench) -> Iterator[Finding]:
+    """The device's limits, which give every floor below"""
+    yield Finding("copying memory", "timed", {"GB_per_s": bench.bytes_per_second / 1e9})
+    yield Finding("a square product", "timed", {"TFLOP_per_s": bench.flops_per_second / 1e12})
+
+
+def steps(bench: Bench) -> Iterator[Finding]:
+    """Whole steps, with sampling: decoding, checking drafts, and prefill"""
+    rig, sizes = bench.rig, bench.sizes
+    state_bytes, token_bytes = sizing.sequence_bytes(rig.layout)
+    layer_weights = sum(matrix.rows * matrix.columns for matrix in rig.layer_matrices)
+    work = [(f"decode, {count} sequences", [sizes.context] * count, 1) for count in sizes.sequences]
+    work.append((f"decode, 8 sequences and one of {sizes.long_context}", [sizes.long_context, *[sizes.context] * 8], 1))
+    if rig.model.mtp:
+        work.append((f"one sequence, {rig.limits.max_depth} drafts", [sizes.context], 1 + rig.limits.max_depth))
+    for subject, contexts, count in work:
+        if not rig.holds([context + 1 for context in contexts]):
+            yield no_room(subject)
+            continue
+        script = Script(rig.graphed, fill=0)
+        rows = [(script.seat(rig.random_tokens(context + 1), computed=context), count) for context in contexts]
+        seconds = _step_seconds(bench, rig.graphed, script.plan(rows), script.plan(rows))
+        moved = rig.model.step_bytes + len(rows) * state_bytes + sum(contexts) * token_bytes
+        yield bench.timed(subject, seconds, moved, tokens_per_s=len(rows) * count / seconds)
+
+    tokens = min(sizes.prefill, rig.limits.max_step_tokens, rig.limits.max_length - 8)
+    script = Script(rig.graphed)
+    rows = [(script.seat(rig.random_tokens(tokens)), tokens)]
+    seconds = _step_seconds(bench, rig.graphed, script.plan([], rows), script.plan([], rows))
+    flops = 2 * tokens * layer_weights
+    yield bench.timed(f"prefill, {tokens} tokens", seconds, rig.model.step_bytes, flops, tokens_per_s=tokens / seconds)
+
+
+def _step_seconds(bench: Bench, runner: Runner, seating: Plan, plan: Plan) -> float:
+    runner.sample(runner.forward(seating), {})
+    return bench.seconds(lambda: runner.sample(runner.forward(plan), {}))
+
+
+def flood(bench: Bench) -> Iterator[Finding]:
+    """The engine as the server starts it, under a flood"""
+    requests, tokens_in, tokens_out = bench.sizes.flood
+    began = time.perf_counter()
+    engine = Engine(bench.options)
+    info, figures = engine.info, {"seconds": time.perf_counter() - began}
+    yield Finding("start, imports aside", "FAILED" if info.fallbacks else "ok", figures, " ".join(info.warnings))
+
+    began, made, errors = time.perf_counter(), 0, set()
+    for index in range(requests):
+        prompt = [(index + 7919 * position) % info.vocab_size for position in range(tokens_in)]
+        engine.add(Request(index, prompt, tokens_out, Sampling(top_k=20, top_p=0.95, seed=index)))
+    while engine.busy:
+        for output in engine.step():
+            made += len(output.tokens)
+            errors |= {output.error} if output.error else set()
+    seconds, stats = time.perf_counter() - began, engine.stats()
+    yield Finding(
+        f"{requests} requests, {tokens_in} in and {tokens_out} out",
+        "ok" if made == requests * tokens_out else "FAILED",
+        {"tokens_per_s": made / seconds, "device_busy": stats.step_seconds / seconds, "drafts": stats.draft_tokens},
+        " ".join(errors),
+    )

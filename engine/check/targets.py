@@ -1,0 +1,54 @@
+"""`--target`: compile every variant that a model would launch, for a GPU that need not be present."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from pagemill.engine import warmup
+from pagemill.engine.check.compiling import compile_for, distinct, recorded, side_by_side, variant
+from pagemill.engine.check.findings import Finding
+from pagemill.engine.check.rig import Rig
+from pagemill.engine.check.selftest import cause
+from pagemill.engine.options import EngineOptions
+from pagemill.kernels.triton.launch import Launch
+from pagemill.kernels.triton.tuning import for_target
+
+META = torch.device("meta")
+SETUPS: dict[str, dict[str, Any]] = {
+    "default": {},
+    "no speculation": {"speculation": "off"},
+    "float16": {"dtype": "float16"},
+    "int8": {"quantization": "int8"},
+    "int4": {"quantization": "int4"},
+    "deterministic": {"deterministic": True},
+}
+
+
+def launches_for(options: EngineOptions, capability: int) -> list[Launch]:
+    """One launch of each variant that the engine's warm-up meets."""
+    rig = Rig(replace(options, load_format="dummy"), META, for_target(capability, options.deterministic))
+    return distinct(recorded(partial(warmup.visit_kernels, rig.eager)))
+
+
+def compile_all(options: EngineOptions, capability: int) -> Iterator[Finding]:
+    seen: set[Any] = set()
+    for setup, changes in SETUPS.items():
+        new = [
+            launch for launch in launches_for(replace(options, **changes), capability) if variant(launch) not in seen
+        ]
+        seen.update(map(variant, new))
+        yield from side_by_side(partial(compiled, setup, capability=capability), new)
+
+
+def compiled(setup: str, launch: Launch, capability: int) -> Finding:
+    try:
+        kernel = compile_for(launch, capability)
+    except Exception as error:  # each stage of the compiler has its own
+        return Finding(f"{setup}: {launch.kernel.fn.__name__}", "FAILED", note=cause(error))
+    figures = {"registers": kernel.registers, "spilled": kernel.spilled_bytes, "shared": kernel.shared_bytes}
+    constants = " ".join(f"{name.lower()}={value:g}" for name, value in kernel.constants.items())
+    note = constants if kernel.fits else f"too much shared memory: {constants}"
+    return Finding(f"{setup}: {kernel.name}", "ok" if kernel.fits else "FAILED", dict(figures), note)

@@ -1,0 +1,62 @@
+"""Runs checks in a process of their own.
+
+A bad address in a kernel spoils a process's GPU for good, and a kernel may hang. Either way a new process goes on with
+the next check, so that one run shows every fault.
+"""
+
+import multiprocessing
+import traceback
+from collections.abc import Iterator
+from multiprocessing.connection import Connection
+
+import torch
+
+from pagemill.engine.check.bench import Bench, Check
+from pagemill.engine.check.findings import Finding
+from pagemill.engine.check.selftest import cause
+
+PATIENCE = 300.0  # seconds without a finding
+
+
+def run_apart(bench: Bench, checks: list[Check], patience: float = PATIENCE) -> Iterator[tuple[Check, Finding]]:
+    context, left = multiprocessing.get_context("spawn"), list(checks)
+    while left:
+        ours, theirs = context.Pipe(duplex=False)
+        process = context.Process(target=_work, args=(bench, list(left), theirs), daemon=True)
+        process.start()
+        theirs.close()
+        try:
+            while left:
+                if not ours.poll(patience):
+                    yield left.pop(0), Finding("the check itself", "FAILED", note=f"silent for {patience:.0f} seconds")
+                    break
+                message = ours.recv()
+                if isinstance(message, Finding):
+                    yield left[0], message
+                else:
+                    left.pop(0)
+                    if not message:
+                        break
+        except EOFError:
+            process.join(10)
+            yield left.pop(0), Finding("the check itself", "FAILED", note=f"its process ended ({process.exitcode})")
+        finally:
+            process.kill()
+            process.join()
+
+
+def _work(bench: Bench, checks: list[Check], parent: Connection) -> None:
+    """Sends each check's findings, and then whether this process is fit for the next."""
+    for check in checks:
+        try:
+            for finding in check(bench):
+                parent.send(finding)
+            if bench.device.type == "cuda":
+                torch.cuda.synchronize()
+                torch.cuda.empty_cache()
+        except Exception as error:
+            traceback.print_exc()
+            parent.send(Finding("the check itself", "FAILED", note=cause(error)))
+            parent.send(False)
+            return
+        parent.send(True)

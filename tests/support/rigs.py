@@ -1,0 +1,53 @@
+"""The real model and runner for the proofs: at the 4B's shape on meta tensors, or narrow enough to interpret."""
+
+import tempfile
+from functools import cache
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from pagemill.engine.check.rig import Rig
+from pagemill.engine.check.shapes import MINIATURE, QWEN_4B, write_config
+from pagemill.engine.check.trials import model_trials
+from pagemill.engine.options import EngineOptions
+
+META, CPU = torch.device("meta"), torch.device("cpu")
+SHAPES = {
+    "4B": QWEN_4B,
+    "4B heads": MINIATURE | {name: value for name, value in QWEN_4B.items() if name.endswith("head_dim")},
+    "miniature": MINIATURE,
+}
+
+
+@cache
+def rig_of(shape="4B", device=META, layers=None, **options):
+    config = SHAPES[shape] | ({"num_hidden_layers": layers} if layers else {})
+    if device == CPU:
+        options = {"max_num_seqs": 4, "max_num_batched_tokens": 64, "kv_cache_memory_bytes": 2**25} | options
+    with tempfile.TemporaryDirectory() as folder:
+        return Rig(EngineOptions(write_config(folder, config), load_format="dummy", **options), device)
+
+
+def trials_of(rig):
+    return list(model_trials(rig.model, rig.layout, rig.limits, rig.kernels.row_counts, rig.dtype))
+
+
+class Operations(TorchDispatchMode):
+    """Lists the torch operations that would start a kernel or a copy on the device."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []  # (operation, tensors in, tensors out, named arguments)
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **(kwargs or {}))
+        given, made = (
+            [leaf for leaf in tree_leaves(tree) if torch.is_tensor(leaf)] for tree in ((args, kwargs), result)
+        )
+        name = operation.__name__.partition(".")[0]
+        free = (operation.is_view and name != "lift_fresh") or "empty" in name or name == "_unsafe_view"
+        if not free and any(tensor.is_meta for tensor in given + made):
+            names = (argument.name for argument in operation._schema.arguments)
+            self.seen.append((name, given, made, dict(zip(names, args)) | (kwargs or {})))
+        return result
