@@ -1,7 +1,6 @@
 """A plan as one array of integers, sent in one copy to a buffer whose addresses the graphs know."""
 
 from dataclasses import dataclass
-from functools import lru_cache
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -48,7 +47,6 @@ class Uploader:
         copies = 4 * limits.seats * (limits.state_blocks + 1)
         size = 4 * tokens + len(ROW_FIELDS) * self._rows + 3 * most_changes + 2 * copies + 32
         self._buffer = torch.zeros(size, dtype=torch.int32, device=device)
-        self._views = lru_cache(maxsize=256)(self._make_views)
 
     def send(self, plan: Plan, shape: Shape, places: np.ndarray, values: np.ndarray) -> Upload:
         capacity = _aligned(max(self._fixed_tokens, shape.tokens) + 1)
@@ -68,7 +66,7 @@ class Uploader:
         copies, saves = (blocks.view(len(blocks) // 2, 2) for blocks in sent[3:])
         return Upload(batch, whole, sent[0], sent[1].view(torch.int64), sent[2], copies, saves, offsets, first_picks)
 
-    def _make_views(self, shape: Shape, capacity: int) -> tuple[Batch, Batch]:
+    def _views(self, shape: Shape, capacity: int) -> tuple[Batch, Batch]:
         sizes = [capacity] * len(TOKEN_FIELDS) + [self._rows] * len(ROW_FIELDS)
         whole = dict(zip(TOKEN_FIELDS + ROW_FIELDS, self._buffer[: sum(sizes)].split(sizes)))
         rows = shape.generation_rows + shape.prompt_rows

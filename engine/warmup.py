@@ -100,4 +100,6 @@ def timed_plans(runner: Runner) -> list[tuple[Plan, float]]:
         plans.append(made_up_plan([1 + limits.max_depth], []))
         if limits.drafts == "ngram":
             plans[-1].generation[0].guesses = (0,) * limits.max_depth
+    if runner.device.type == "cuda":  # a short prompt hides behind the weights there, and steps are cheap
+        plans = [*plans, made_up_plan([], [min(512, limits.max_length - 1, limits.max_step_tokens)])] * 3
     return [(plan, run(runner, plan)) for plan in plans]

@@ -72,7 +72,6 @@ def test_the_replay_shows_a_buffer_that_has_moved():
     engine.runner.capture_graphs(frozen)
     uploader = engine.runner._uploader
     uploader._buffer = uploader._buffer.clone()
-    uploader._views.cache_clear()
     request = request_for(prompt_of(3), 2)
     assert finish(engine, [request])[0].values != pytest.approx(
         finish(engine_for("llama"), [request])[0].values, abs=0.01
