@@ -109,9 +109,9 @@ class Engine:
         (launched, samples), self._in_flight = self._in_flight, None
         seconds = launched.stopwatch.wait()
         self._count(launched.plan, seconds)
-        for job, logprobs in samples.prompt_logprobs().items():
+        for job, scored in samples.prompt_logprobs().items():
             if not job.finish:
-                self._emit(Output(job.id, [], prompt_logprobs=logprobs))
+                self._emit(Output(job.id, [], prompt_logprobs=scored))
         for job, tokens in cast(
             list[tuple[Job, list[int]]], self.scheduler.commit(launched.plan, samples.tokens(), seconds)
         ):

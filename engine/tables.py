@@ -64,7 +64,7 @@ class SeatTables:
                 values.append(block.astype(np.int32))
         for job in seated:
             sampling = job.request.sampling
-            settings = {
+            settings: dict[str, np.ndarray] = {
                 "seed": np.array([job.seed], np.uint64),
                 "top_k": np.array([sampling.top_k if 0 < sampling.top_k < self.seats.seen.shape[1] else 0], np.int32),
                 "knobs": _knobs(sampling),

@@ -34,7 +34,7 @@ class NoDevice(TritonKernels):
     def linear(self, x: Tensor, matrix: Matrix, **fused: Any) -> Tensor:
         return torch.empty((len(x), matrix.rows), dtype=x.dtype, device="meta")
 
-    def sample(self, logits: Tensor, picks: Tensor, *others: Any) -> Tensor:  # type: ignore[override]
+    def sample(self, logits: Tensor, picks: Tensor, *others: Any) -> Tensor:
         return super().sample(logits, picks, *others).fill_(1)
 
 
