@@ -113,7 +113,7 @@ def attend_splits(
     query_at = (token * (KV_HEADS * GROUP) + query_head)[:, None] * DIM + d
     query = tl.load(queries + query_at, mask=real[:, None], other=0.0)
     end = start + tl.minimum(count, tl.cdiv((tile + 1) * LINES, GROUP))
-    last = tl.minimum(start + line // GROUP, end - 1)
+    last, seen_by_all = tl.minimum(start + line // GROUP, end - 1), start + tile * LINES // GROUP
 
     pool += (layer * 2 * KV_HEADS + head) * (BLOCK * DIM)
     top, total = tl.full([TILE], LOWEST, tl.float32), tl.zeros([TILE], tl.float32)
@@ -127,10 +127,12 @@ def attend_splits(
         written = ((position >= first_position) & (position < end))[:, None]
         key = tl.load(key_at, mask=written, other=0.0)
         value = tl.load(key_at + KV_HEADS * BLOCK * DIM, mask=written, other=0.0)
-        seen = (position[None, :] >= first_position) & (position[None, :] <= last[:, None])
-        scores = tl.where(seen, dot(query, tl.trans(key)), float("-inf"))
+        scores = dot(query, tl.trans(key))
+        if (first < first_position) | (first + KEYS > seen_by_all):
+            seen = (position[None, :] >= first_position) & (position[None, :] <= last[:, None])
+            scores = tl.where(seen, scores, float("-inf"))
         higher = tl.maximum(top, tl.max(scores, 1) * SCALE)
-        shares, kept = tl.exp2(scores * SCALE - higher[:, None]), tl.exp2(top - higher)
+        shares, kept = tl.exp2(tl.fma(scores, SCALE, -higher[:, None])), tl.exp2(top - higher)
         found = dot(shares.to(value.dtype), value, found * kept[:, None])
         top, total = higher, total * kept + tl.sum(shares, 1)
 

@@ -15,11 +15,13 @@ from pagemill.kernels.weights import DeltaNet
 def deltanet(mixed: Tensor, layer: DeltaNet, batch: Batch, seats: Seats, pool: Pool, tuning: Tuning) -> Tensor:
     layout = pool.layout
     out = mixed.new_empty(batch.tokens, layout.value_heads * layout.state_dim)
+    # Four waves of two programs on each multiprocessor: a program for each of a graph's padding rows would cost more.
+    at_once = min(batch.generation_rows, max(1, 8 * tuning.sms // layout.value_heads))
     launch(
-        deltanet_generate, (batch.generation_rows * layout.value_heads,),
+        deltanet_generate, (layout.value_heads, at_once),
         mixed, out, layer.conv, layer.rate, layer.dt_bias, layer.norm.weight, layer.norm.eps,
-        batch.offset, batch.count, batch.start, batch.seat, seats.logged,
-        pool.words, seats.state_blocks, seats.state_blocks.stride(0), seats.pieces, seats.pieces.stride(0), layer.layer,
+        batch.offset, batch.count, batch.start, batch.seat, batch.generation_rows, seats.logged, pool.words,
+        seats.state_blocks, seats.state_blocks.stride(0), seats.pieces, layer.layer, layout.state_layers + layer.layer,
         KEY_HEADS=layout.key_heads, HEADS=layout.value_heads, DIM=layout.state_dim, BLOCK_WORDS=layout.block_words,
         RING=layout.ring, LOG=layout.log, LOG_AT=layout.log_at, DECAYS_AT=layout.decays_at,
         num_warps=tuning.recurrence_warps,
@@ -29,79 +31,81 @@ def deltanet(mixed: Tensor, layer: DeltaNet, batch: Batch, seats: Seats, pool: P
     return out
 
 
-@triton.jit(do_not_specialize=["table_width", "sides", "layer"])
+@triton.jit(do_not_specialize=["rows", "table_width", "layer", "side_layer"])
 def deltanet_generate(
-    mixed, out, conv, rates, dt_biases, norm, eps, offsets, counts, starts, row_seats, seats_logged,
-    words, tables, table_width, pieces, sides, layer,
+    mixed, out, conv, rates, dt_biases, norm, eps, offsets, counts, starts, row_seats, rows, seats_logged,
+    words, tables, table_width, pieces, layer, side_layer,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_WORDS: tl.constexpr,
     RING: tl.constexpr, LOG: tl.constexpr, LOG_AT: tl.constexpr, DECAYS_AT: tl.constexpr,
 ):  # fmt: skip
-    """One value head of one row. Its matrix fills the registers, so few programs share a multiprocessor and none can
-    hide another's waits: everything is asked for before anything is used."""
+    """One value head of some rows. A matrix fills the registers, so there are few programs to hide each other's waits:
+    all that a row needs is asked for before any of it is used."""
     CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * DIM
     GATES_AT: tl.constexpr = CHANNELS + HEADS * DIM
     WIDTH: tl.constexpr = GATES_AT + 2 * HEADS
-    row, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
-    count, start, seat = tl.load(counts + row), tl.load(starts + row), tl.load(row_seats + row)
-    offset = tl.load(offsets + row).to(tl.int64)
-    pieces += layer * HEADS + head
-    matrix_word, side_word = tl.load(pieces), tl.load(pieces + sides)
-    if count == 0:
-        return
-    logged = tl.load(seats_logged + seat)
-    table, d = tables + seat * table_width, tl.arange(0, DIM)
-    matrix_at = piece(words, table, matrix_word, BLOCK_WORDS) + (d[:, None] * DIM + d[None, :])
-    side = piece(words, table, side_word, BLOCK_WORDS)
-    matrix = tl.load(matrix_at, eviction_policy="evict_first")
-
+    head, d = tl.program_id(0), tl.arange(0, DIM)
+    matrix_word, side_word = tl.load(pieces + layer * HEADS + head), tl.load(pieces + side_layer * HEADS + head)
+    rate, dt_bias = tl.load(rates + head), tl.load(dt_biases + head)
     # The query, key, value and z go side by side in one tile; z skips the convolution.
     part = tl.arange(0, 4)[:, None]
     convolved, inside = part < 3, part * DIM + d[None, :]
     key_head = head // (HEADS // KEY_HEADS)
     column = tl.where(part < 2, part * KEY_HEADS + key_head, 2 * KEY_HEADS + (part - 2) * HEADS + head) * DIM + d
-    earlier = tl.where(convolved, start, 0)
-    oldest = tl.load(ring_at(side, start - 3, mixed, RING, DIM) + inside, mask=earlier >= 3, other=0.0)
-    older = tl.load(ring_at(side, start - 2, mixed, RING, DIM) + inside, mask=earlier >= 2, other=0.0)
-    old = tl.load(ring_at(side, start - 1, mixed, RING, DIM) + inside, mask=earlier >= 1, other=0.0)
     taps = [tl.load(conv + tap * CHANNELS + column, mask=convolved, other=0.0) for tap in (0, 1, 2, 3)]
-    rate, dt_bias, scales = tl.load(rates + head), tl.load(dt_biases + head), tl.load(norm + d)
-    mixed += offset * WIDTH
-    x, a, b = tl.load(mixed + column), tl.load(mixed + GATES_AT + head), tl.load(mixed + GATES_AT + HEADS + head)
+    scales = tl.load(norm + d)
 
-    # With a stage for each entry, the whole log is on its way before the first is applied.
-    for entry in tl.range(logged, num_stages=LOG + 1):
-        entry_at = side + LOG_AT + entry * (2 * DIM) + d
-        faded = matrix * tl.load(side + DECAYS_AT + entry)
-        matrix = _written(faded, tl.load(entry_at), tl.load(entry_at + DIM))
-    tl.debug_barrier()  # every warp has read the ring and the log before any overwrites them
+    for row in tl.range(tl.program_id(1), rows, tl.num_programs(1), num_stages=1):
+        count, start, seat = tl.load(counts + row), tl.load(starts + row), tl.load(row_seats + row)
+        offset = tl.load(offsets + row).to(tl.int64)
+        if count > 0:
+            logged, table = tl.load(seats_logged + seat), tables + seat * table_width
+            matrix_at = piece(words, table, matrix_word, BLOCK_WORDS) + (d[:, None] * DIM + d[None, :])
+            side = piece(words, table, side_word, BLOCK_WORDS)
+            matrix = tl.load(matrix_at)
+            earlier = tl.where(convolved, start, 0)
+            oldest = tl.load(ring_at(side, start - 3, mixed, RING, DIM) + inside, mask=earlier >= 3, other=0.0)
+            older = tl.load(ring_at(side, start - 2, mixed, RING, DIM) + inside, mask=earlier >= 2, other=0.0)
+            old = tl.load(ring_at(side, start - 1, mixed, RING, DIM) + inside, mask=earlier >= 1, other=0.0)
+            x, a, b = _inputs(mixed + offset * WIDTH, column, GATES_AT + head, HEADS)
 
-    settled = logged + count > LOG
-    first_entry = tl.where(settled, -1, logged)
-    for t in tl.range(count, num_stages=1):
-        tl.store(ring_at(side, start + t, mixed, RING, DIM) + inside, x, mask=convolved)
-        summed = oldest * taps[0] + older * taps[1] + old * taps[2] + x * taps[3]
-        parts = silu(tl.where(convolved, summed, x.to(tl.float32)))
-        query, key, value, z = _apart(tl.where(part < 2, unit(parts), parts), DIM)
-        fading, beta = gates(a, b, rate, dt_bias)
-        decay = tl.exp(fading)
+            # With a stage for each entry, the whole log is on its way before the first is applied.
+            for index in tl.range(logged, num_stages=LOG + 1):
+                entry_at = side + LOG_AT + index * (2 * DIM) + d
+                faded = matrix * tl.load(side + DECAYS_AT + index)
+                matrix = _written(faded, tl.load(entry_at), tl.load(entry_at + DIM))
+            tl.debug_barrier()  # every warp has read the ring and the log before any overwrites them
 
-        following, more = mixed + (t + 1) * WIDTH, t + 1 < count
-        oldest, older, old, x = older, old, x, tl.load(following + column, mask=more)
-        a, b = tl.load(following + GATES_AT + head, mask=more), tl.load(following + GATES_AT + HEADS + head, mask=more)
+            first_entry = tl.where(logged + count > LOG, -1, logged)  # -1 stands for the matrix itself
+            for t in tl.range(count, num_stages=1):
+                tl.store(ring_at(side, start + t, mixed, RING, DIM) + inside, x, mask=convolved)
+                summed = oldest * taps[0] + older * taps[1] + old * taps[2] + x * taps[3]
+                parts = silu(tl.where(convolved, summed, x.to(tl.float32)))
+                parts = tl.where(part < 2, unit(parts), parts)
+                _, key, value, z = _apart(parts, DIM)
+                fading, beta = gates(a, b, rate, dt_bias)
+                oldest, older, old = older, old, x
+                following = offset + tl.minimum(t + 1, count - 1)
+                x, a, b = _inputs(mixed + following * WIDTH, column, GATES_AT + head, HEADS)
 
-        faded = matrix * decay
-        correction = beta * (value - tl.sum(faded * key[:, None], 0))
-        matrix = _written(faded, key, correction)
-        entry = first_entry + t
-        if entry < 0:
-            tl.store(matrix_at, matrix, eviction_policy="evict_first")
-        else:
-            tl.store(side + LOG_AT + entry * (2 * DIM) + d, key)
-            tl.store(side + LOG_AT + entry * (2 * DIM) + DIM + d, correction)
-            tl.store(side + DECAYS_AT + entry, decay)
-        read = tl.sum(matrix * query[:, None], 0) * DIM**-0.5
-        normed = read * tl.rsqrt(tl.sum(read * read) / DIM + eps) * scales
-        tl.store(out + ((offset + t) * HEADS + head) * DIM + d, normed * z)
+                decay, entry = tl.exp(fading), first_entry + t
+                faded = matrix * decay
+                correction = beta * (value - tl.sum(faded * key[:, None], 0))
+                matrix = _written(faded, key, correction)
+                if entry < 0:
+                    tl.store(matrix_at, matrix)
+                else:
+                    tl.store(side + LOG_AT + entry * (2 * DIM) + d, key)
+                    tl.store(side + LOG_AT + entry * (2 * DIM) + DIM + d, correction)
+                    tl.store(side + DECAYS_AT + entry, decay)
+                query = _apart(parts * DIM**-0.5, DIM)[0]  # only now: the registers would not hold it beside the key
+                read = tl.sum(matrix * query[:, None], 0)
+                normed = read * tl.rsqrt(tl.sum(read * read) / DIM + eps) * scales
+                tl.store(out + ((offset + t) * HEADS + head) * DIM + d, normed * z)
+
+
+@triton.jit
+def _inputs(token, column, gate, HEADS: tl.constexpr):
+    return tl.load(token + column), tl.load(token + gate), tl.load(token + gate + HEADS)
 
 
 @triton.jit

@@ -1,5 +1,7 @@
 """Addresses and arithmetic that DeltaNet's generation and prompt kernels share."""
 
+import math
+
 import triton
 import triton.language as tl
 
@@ -7,6 +9,7 @@ from pagemill.kernels.layout import ALIGN_WORDS
 from pagemill.kernels.reference.deltanet import L2_EPS
 
 ALIGN = tl.constexpr(ALIGN_WORDS)
+LOG2_E = tl.constexpr(math.log2(math.e))
 UNIT_EPS = tl.constexpr(L2_EPS)
 
 
@@ -25,7 +28,9 @@ def ring_at(side, position, like, RING: tl.constexpr, DIM: tl.constexpr):
 
 @triton.jit
 def silu(x):
-    return x * tl.sigmoid(x)
+    """In half the instructions of `tl.sigmoid`, whose exponential and division take care over denormal numbers."""
+    root = tl.rsqrt(1 + tl.exp2(x * -LOG2_E))
+    return x * root * root
 
 
 @triton.jit

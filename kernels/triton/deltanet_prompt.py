@@ -4,12 +4,12 @@ For a chunk that starts from the matrix S, let g be the running sum of log decay
 j <= i. The corrected values u solve (I + beta F * k k' below the diagonal) u = beta (v - exp(g) k S). With T the
 inverse of that triangle:
 
-    u      = T beta v - T beta exp(g) k S            = values + erasers S
-    output = exp(g) q S + (F * q k') u               = queries S + scores u
-    next S = exp(g[-1]) S + (F[-1] k)' u             = decay S + keys' u
+    u      = T beta v - T beta exp(g) k S    = values + erasers S
+    output = exp(g) q S + (F * q k') u       = exp(g) q S + scores u
+    next S = exp(g[-1]) S + k' F[-1] u
 
-The terms on the right do not depend on S. `prepare_chunks` finds them for all chunks at once, `scan_chunks` carries S
-along each row, and `gate_outputs` applies the norm, which needs the columns that the scan keeps in separate programs.
+Values, erasers and scores do not depend on S, so `convolve_chunks` and `solve_chunks` find them for all chunks at once.
+`scan_chunks` carries S along each row. `gate_outputs` applies the norm, across columns that the scan keeps apart.
 """
 
 import torch
@@ -24,36 +24,39 @@ from pagemill.kernels.triton.tuning import Tuning
 from pagemill.kernels.weights import DeltaNet
 
 ROWS = tl.constexpr(32)  # looked at together by a program that seeks its chunk
-# What `prepare_chunks` leaves for each token and head, in units of the head's size. The scores are a chunk long.
-QUERIES, KEYS, ERASERS, VALUES, SCORES = (tl.constexpr(index) for index in range(5))
+STEP = tl.constexpr(8)  # tokens convolved together
+# The vectors that each chunk has for each value head: beta, g in two parts, exp(g) and F[-1].
+BETA, WHOLES, FRACTIONS, SINCE_START, UNTIL_END, VECTORS = (tl.constexpr(index) for index in range(6))
 
 
 def deltanet_prompt(
     out: Tensor, mixed: Tensor, layer: DeltaNet, batch: Batch, seats: Seats, pool: Pool, tuning: Tuning
 ) -> None:
     layout = pool.layout
-    heads, dim = layout.value_heads, layout.state_dim
+    heads, dim, sources = layout.value_heads, layout.state_dim, 2 * layout.key_heads + layout.value_heads
     # A chunk divides a block, so a prompt that is cut between blocks has the same chunks, and the same bits.
-    chunk = 128 // mixed.element_size()
-    columns = min(dim, chunk)
-    terms = mixed.new_empty(batch.tokens, heads, SCORES.value * dim + chunk)
-    decays = mixed.new_empty(batch.tokens, heads, dtype=torch.float32)  # of a whole chunk, at its first token
-    shared = (
-        mixed, terms, decays, batch.offset, batch.count, batch.start, batch.seat, batch.generation_rows, batch.rows,
-        pool.words, seats.state_blocks, seats.state_blocks.stride(0), seats.pieces, seats.pieces.stride(0), layer.layer,
-    )  # fmt: skip
+    chunk = 16 if layout.item_bytes == 4 else 64
+    chunks, columns = batch.tokens // chunk + batch.prompt_rows, min(dim, 64)
+    qkv = mixed.new_empty(batch.tokens, sources, dim)
+    terms = mixed.new_empty(batch.tokens, heads, dim + chunk)  # erasers | scores
+    vectors = mixed.new_empty(chunks, heads, VECTORS.value, chunk, dtype=torch.float32)
+    rows = (batch.offset, batch.count, batch.generation_rows, batch.rows)
+    state = (batch.start, batch.seat, pool.words, seats.state_blocks, seats.state_blocks.stride(0), seats.pieces)
     shape = {"KEY_HEADS": layout.key_heads, "HEADS": heads, "DIM": dim}
-    more = {"BLOCK_WORDS": layout.block_words, "RING": layout.ring, "CHUNK": chunk}
     launch(
-        prepare_chunks, (heads, batch.tokens // chunk + batch.prompt_rows),
-        *shared, layer.conv, layer.rate, layer.dt_bias, **shape, **more, LEVELS=chunk.bit_length() - 1, num_stages=1,
+        convolve_chunks, (sources, chunks),
+        mixed, qkv, vectors, layer.conv, layer.rate, layer.dt_bias, *rows, *state, layout.state_layers + layer.layer,
+        **shape, CHUNK=chunk, BLOCK_WORDS=layout.block_words, RING=layout.ring, LAST=power_of_two(layout.ring),
     )  # fmt: skip
+    levels = chunk.bit_length() - 1
+    launch(solve_chunks, (heads, chunks), qkv, terms, vectors, *rows, **shape, CHUNK=chunk, LEVELS=levels)
     # These programs are large, and a graph's rows are mostly padding: start no more than will fill the device twice.
     at_once = min(batch.prompt_rows, cdiv(2 * tuning.sms, heads * dim // columns))
     launch(
         scan_chunks, (dim // columns, heads, at_once),
-        *shared, out, **shape, **more, COLUMNS=columns, LAST=power_of_two(layout.ring),
-        num_stages=tuning.scan_stages(mixed.element_size()),
+        out, qkv, terms, vectors, *rows, *state, layer.layer,
+        **shape, CHUNK=chunk, BLOCK_WORDS=layout.block_words, COLUMNS=columns, STAGES=tuning.scan_stages(),
+        num_warps=8 if layout.item_bytes == 4 else 4,
     )  # fmt: skip
     launch(
         gate_outputs, (batch.tokens,),
@@ -62,98 +65,136 @@ def deltanet_prompt(
     )  # fmt: skip
 
 
-VARYING = ["first_row", "rows", "table_width", "sides", "layer"]
-
-
-@triton.jit(do_not_specialize=VARYING)
-def prepare_chunks(
-    mixed, terms, decays, offsets, counts, starts, row_seats, first_row, rows,
-    words, tables, table_width, pieces, sides, layer, conv, rates, dt_biases,
-    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_WORDS: tl.constexpr, RING: tl.constexpr,
-    CHUNK: tl.constexpr, LEVELS: tl.constexpr,
+@triton.jit(do_not_specialize=["first_row", "rows", "table_width", "side_layer"])
+def convolve_chunks(
+    mixed, qkv, vectors, conv, rates, dt_biases, offsets, counts, first_row, rows,
+    starts, row_seats, words, tables, table_width, pieces, side_layer,
+    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, CHUNK: tl.constexpr,
+    BLOCK_WORDS: tl.constexpr, RING: tl.constexpr, LAST: tl.constexpr,
 ):  # fmt: skip
-    """One value head of one chunk. Past the row's end, keys and log decays are zero."""
-    GATES_AT: tl.constexpr = 2 * (KEY_HEADS + HEADS) * DIM
-    WIDTH: tl.constexpr = GATES_AT + 2 * HEADS
-    kind: tl.constexpr = mixed.dtype.element_ty
-    head = tl.program_id(0)
-    row, first = _find_chunk(tl.program_id(1), counts, first_row, rows, CHUNK)
-    if row >= rows:
+    """One head of queries, keys or values in one chunk. A head of values also takes care of its gates."""
+    CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * DIM
+    WIDTH: tl.constexpr = CHANNELS + HEADS * DIM + 2 * HEADS
+    source = tl.program_id(0)
+    row, first = _find_chunk(offsets, counts, first_row, rows, CHUNK)
+    if row < 0:
         return
     count, start, offset = tl.load(counts + row), tl.load(starts + row), tl.load(offsets + row).to(tl.int64)
-    table = tables + tl.load(row_seats + row) * table_width
-    side = piece(words, table, tl.load(pieces + sides + layer * HEADS + head), BLOCK_WORDS)
+    part = tl.minimum(source // KEY_HEADS, 2)
+    sharing = tl.where(part < 2, HEADS // KEY_HEADS, 1)  # value heads, each with a copy of these channels in its ring
+    head = (source - part * KEY_HEADS) * sharing
+    table, pieces = tables + tl.load(row_seats + row) * table_width, pieces + side_layer * HEADS + head
+    side = piece(words, table, tl.load(pieces), BLOCK_WORDS)
+
+    d = tl.arange(0, DIM)[None, :]
+    inputs = mixed + offset * WIDTH + source * DIM
+    # Read in the shape of the inputs, or the compiler would deal those out to its threads as it does one line.
+    taps_at = tl.broadcast_to(conv + source * DIM + d, [STEP, DIM])
+    taps = [tl.load(taps_at + tap * CHANNELS) for tap in (0, 1, 2, 3)]
+    for some in tl.range(first, tl.minimum(first + CHUNK, count), STEP, num_stages=1):
+        t = some + tl.arange(0, STEP)[:, None]
+        summed = tl.zeros([STEP, DIM], tl.float32)
+        for tap in tl.static_range(4):
+            back = t + (tap - 3)
+            in_ring = ring_at(side, start + back, mixed, RING, DIM) + part * DIM
+            at = tl.where(back >= 0, inputs + back.to(tl.int64) * WIDTH, in_ring)
+            if WIDTH % 8 == 0:
+                at = tl.multiple_of(at, [16, 16])  # bytes; the compiler loses track of them in the choice
+            x = tl.load(at + d, mask=(t < count) & (start + back >= 0), other=0.0)
+            summed = tl.fma(x.to(tl.float32), taps[tap], summed)
+        convolved = silu(summed)
+        convolved = tl.where(part < 2, unit(convolved), convolved)
+        tl.store(qkv + (offset + t) * CHANNELS + source * DIM + d, convolved, mask=t < count)
+
+    if first == 0:  # no other chunk reads the ring, so this one may put the row's last inputs there
+        tl.debug_barrier()
+        last = count - 1 - tl.arange(0, LAST)[:, None]
+        kept = (last >= 0) & (last >= count - RING)
+        latest = tl.load(inputs + last.to(tl.int64) * WIDTH + d, mask=kept)
+        for copy in range(sharing):
+            owner = piece(words, table, tl.load(pieces + copy), BLOCK_WORDS)
+            tl.store(ring_at(owner, start + last, mixed, RING, DIM) + part * DIM + d, latest, mask=kept)
+
+    if part == 2:
+        token = first + tl.arange(0, CHUNK)
+        gates_at, real = mixed + (offset + token) * WIDTH + (WIDTH - 2 * HEADS + head), token < count
+        a, b = tl.load(gates_at, mask=real, other=0.0), tl.load(gates_at + HEADS, mask=real, other=0.0)
+        fading, beta = gates(a, b, tl.load(rates + head), tl.load(dt_biases + head))
+        vectors += (tl.program_id(1) * HEADS + head) * (VECTORS * CHUNK)
+        _store_vectors(vectors, tl.where(real, fading, 0.0), beta, CHUNK)
+
+
+@triton.jit(do_not_specialize=["first_row", "rows"])
+def solve_chunks(
+    qkv, terms, vectors, offsets, counts, first_row, rows,
+    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, CHUNK: tl.constexpr, LEVELS: tl.constexpr,
+):  # fmt: skip
+    """One value head of one chunk. Its values are replaced in place."""
+    head = tl.program_id(0)
+    row, first = _find_chunk(offsets, counts, first_row, rows, CHUNK)
+    if row < 0:
+        return
     i, d = tl.arange(0, CHUNK), tl.arange(0, DIM)[None, :]
-    t = first + i
-    real, inputs = t < count, mixed + offset * WIDTH
-    terms += ((offset + t) * HEADS + head)[:, None] * (SCORES * DIM + CHUNK)
+    token, real = tl.load(offsets + row).to(tl.int64) + first + i[:, None], first + i[:, None] < tl.load(counts + row)
+    query_at, key_at, value_at = _sources(qkv, token, head, KEY_HEADS, HEADS, DIM)
+    terms += (token * HEADS + head) * (DIM + CHUNK)
+    vectors += (tl.program_id(1) * HEADS + head) * (VECTORS * CHUNK) + i
+    query, key = tl.load(query_at + d, mask=real, other=0.0), tl.load(key_at + d, mask=real, other=0.0)
+    beta = tl.load(vectors + BETA * CHUNK)
+    wholes, fractions = tl.load(vectors + WHOLES * CHUNK), tl.load(vectors + FRACTIONS * CHUNK)
+    gaps = (wholes[:, None] - wholes[None, :]) + (fractions[:, None] - fractions[None, :])
+    between = tl.exp(tl.where(i[:, None] >= i[None, :], gaps, float("-inf")))
 
-    gates_at = inputs + t.to(tl.int64) * WIDTH + GATES_AT + head
-    a, b = tl.load(gates_at, mask=real, other=0.0), tl.load(gates_at + HEADS, mask=real, other=0.0)
-    fading, beta = gates(a, b, tl.load(rates + head), tl.load(dt_biases + head))
-    since_start, until_end, between, decay = _fades(tl.where(real, fading, 0.0), CHUNK)
-    tl.store(decays + (offset + first) * HEADS + head, decay)
-
-    key_head = head // (HEADS // KEY_HEADS)
-    key = _convolved(inputs, side, conv, 1, KEY_HEADS + key_head, t, start, count, KEY_HEADS, HEADS, DIM, RING)
-    key = unit(key).to(kind)
-    tl.store(terms + KEYS * DIM + d, key * until_end[:, None], mask=real[:, None])
-    query = unit(_convolved(inputs, side, conv, 0, key_head, t, start, count, KEY_HEADS, HEADS, DIM, RING)).to(kind)
-    tl.store(terms + QUERIES * DIM + d, query * since_start[:, None], mask=real[:, None])
-    tl.store(terms + SCORES * DIM + i[None, :], dot(query, tl.trans(key)) * between, mask=real[:, None])
-
+    tl.store(terms + DIM + i[None, :], dot(query, tl.trans(key)) * between, mask=real)
     below = tl.where(i[:, None] > i[None, :], dot(key, tl.trans(key)) * between * beta[:, None], 0.0)
-    solver = _inverse(below, tl.float32 if kind == tl.float32 else tl.float16, CHUNK, LEVELS) * beta[None, :]
-    tl.store(terms + ERASERS * DIM + d, _fine_dot(solver * -since_start[None, :], key), mask=real[:, None])
-    value = _convolved(inputs, side, conv, 2, 2 * KEY_HEADS + head, t, start, count, KEY_HEADS, HEADS, DIM, RING)
-    tl.store(terms + VALUES * DIM + d, _fine_dot(solver, value.to(kind)), mask=real[:, None])
+    value = tl.load(value_at + d, mask=real, other=0.0)
+    solver = _inverse(below, tl.float32 if key.dtype == tl.float32 else tl.float16, CHUNK, LEVELS) * beta[None, :]
+    tl.store(value_at + d, _fine_dot(solver, value), mask=real)
+    tl.store(terms + d, _fine_dot(solver * -tl.load(vectors + SINCE_START * CHUNK)[None, :], key), mask=real)
 
 
-@triton.jit(do_not_specialize=VARYING)
+@triton.jit(do_not_specialize=["first_row", "rows", "table_width", "layer"])
 def scan_chunks(
-    mixed, terms, decays, offsets, counts, starts, row_seats, first_row, rows,
-    words, tables, table_width, pieces, sides, layer, out,
-    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_WORDS: tl.constexpr, RING: tl.constexpr,
-    CHUNK: tl.constexpr, COLUMNS: tl.constexpr, LAST: tl.constexpr,
+    out, qkv, terms, vectors, offsets, counts, first_row, rows,
+    starts, row_seats, words, tables, table_width, pieces, layer,
+    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, CHUNK: tl.constexpr,
+    BLOCK_WORDS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """Some columns of one value head's matrix. They are held transposed: each product then takes its left side from
     the registers that the last one filled, and its right side from memory that was fetched ahead."""
-    WIDTH: tl.constexpr = 2 * (KEY_HEADS + HEADS) * DIM + 2 * HEADS
-    kind: tl.constexpr = mixed.dtype.element_ty
+    kind: tl.constexpr = qkv.dtype.element_ty
     column, head = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS), tl.program_id(1)
     i, d = tl.arange(0, CHUNK), tl.arange(0, DIM)[None, :]
-    pieces += layer * HEADS + head
+    identity = (column[:, None] == column[None, :]).to(kind)  # only what goes into a product is fetched ahead
     for row in tl.range(first_row + tl.program_id(2), rows, tl.num_programs(2), num_stages=1):
         count = tl.load(counts + row)
         if count > 0:
-            start, offset = tl.load(starts + row), tl.load(offsets + row).to(tl.int64)
-            table = tables + tl.load(row_seats + row) * table_width
-            matrix_at = piece(words, table, tl.load(pieces), BLOCK_WORDS) + (d * DIM + column[:, None])
-            matrix = tl.load(matrix_at, mask=start > 0, other=0.0)
-            for first in range(0, count, CHUNK):
-                line, real = ((offset + first + i) * HEADS + head)[:, None], (first + i < count)[:, None]
-                at = terms + line * (SCORES * DIM + CHUNK)
-                erasers = tl.load(at + ERASERS * DIM + d, mask=real, other=0.0)
-                values = tl.load(at + VALUES * DIM + column[None, :], mask=real, other=0.0)
-                queries = tl.load(at + QUERIES * DIM + d, mask=real, other=0.0)
-                scores = tl.load(at + SCORES * DIM + i[None, :], mask=real, other=0.0)
-                keys = tl.load(at + KEYS * DIM + d, mask=real, other=0.0)
-                decay = tl.load(decays + (offset + first) * HEADS + head)
-                rounded = matrix.to(kind)
-                corrected = dot(rounded, tl.trans(erasers), tl.trans(values).to(tl.float32)).to(kind)
-                read = dot(corrected, tl.trans(scores), dot(rounded, tl.trans(queries)))
-                matrix = dot(corrected, keys, matrix * decay)
-                tl.store(out + line * DIM + column[None, :], tl.trans((read * DIM**-0.5).to(kind)), mask=real)
-            tl.store(matrix_at, matrix)
+            offset, table = tl.load(offsets + row), tables + tl.load(row_seats + row) * table_width
+            matrix_at = piece(words, table, tl.load(pieces + layer * HEADS + head), BLOCK_WORDS)
+            matrix_at += d * DIM + column[:, None]
+            matrix = tl.load(matrix_at, mask=tl.load(starts + row) > 0, other=0.0)
+            for first in tl.range(0, count, CHUNK, num_stages=STAGES):
+                token, real = (offset + first).to(tl.int64), first + i[:, None] < count
+                query_at, key_at, value_at = _sources(qkv, token, head, KEY_HEADS, HEADS, DIM)
+                terms_at = terms + (token * HEADS + head) * (DIM + CHUNK) + i[:, None] * (HEADS * (DIM + CHUNK))
+                down = i[:, None] * ((2 * KEY_HEADS + HEADS) * DIM)
+                erasers = tl.load(terms_at + d, mask=real, other=0.0)
+                scores = tl.load(terms_at + DIM + i[None, :], mask=real, other=0.0)
+                query = tl.load(query_at + (down + d), mask=real, other=0.0)
+                key = tl.load(key_at + (down + d), mask=real, other=0.0)
+                value = tl.load(value_at + (down + column[None, :]), mask=real, other=0.0)
+                at = vectors + (_chunk_index(offset + first, row - first_row, CHUNK) * HEADS + head) * (VECTORS * CHUNK)
+                since_start, until_end = tl.load(at + SINCE_START * CHUNK + i), tl.load(at + UNTIL_END * CHUNK + i)
+                decay = tl.load(at + SINCE_START * CHUNK + CHUNK - 1)
 
-            # The ring takes the row's last inputs only now, because `prepare_chunks` had to read the ones before.
-            side = piece(words, table, tl.load(pieces + sides), BLOCK_WORDS)
-            t = count - 1 - tl.arange(0, LAST)[:, None]
-            kept = (t >= 0) & (t >= count - RING)
-            for part in tl.static_range(3):
-                source = part * KEY_HEADS + (head if part == 2 else head // (HEADS // KEY_HEADS))
-                x = tl.load(mixed + (offset + t) * WIDTH + source * DIM + column[None, :], mask=kept)
-                tl.store(ring_at(side, start + t, mixed, RING, DIM) + part * DIM + column[None, :], x, mask=kept)
+                rounded = matrix.to(kind)
+                corrected = dot(rounded, tl.trans(erasers), dot(identity, tl.trans(value)))
+                read = dot(rounded, tl.trans(query)) * since_start[None, :]
+                read = dot(corrected.to(kind), tl.trans(scores), read) * DIM**-0.5
+                matrix = dot((corrected * until_end[None, :]).to(kind), key, matrix * decay)
+                out_at = out + (token * HEADS + head) * DIM + (i[:, None] * (HEADS * DIM) + column[None, :])
+                tl.store(out_at, tl.trans(read.to(kind)), mask=real)
+            tl.store(matrix_at, matrix)
 
 
 @triton.jit(do_not_specialize=["first_row"])
@@ -176,59 +217,46 @@ def gate_outputs(
 
 
 @triton.jit
-def _find_chunk(index, counts, first_row, rows, CHUNK: tl.constexpr):
-    """The row of the step's chunk `index` (`rows` or more if there is none), and the chunk's first token there."""
-    row, skipped, counted = first_row, 0, 0
-    for first in range(first_row, rows, ROWS):
-        some = first + tl.arange(0, ROWS)
-        chunks = tl.cdiv(tl.load(counts + some, mask=some < rows, other=0), CHUNK)
-        earlier = counted + tl.cumsum(chunks, 0) <= index
-        row += tl.sum(earlier.to(tl.int32))
-        skipped += tl.sum(tl.where(earlier, chunks, 0))
-        counted += tl.sum(chunks)
-    return row, (index - skipped) * CHUNK
+def _chunk_index(token, prompt_row, CHUNK: tl.constexpr):
+    """Of the chunk that starts at that token of the batch. Rows are packed in order, so no two chunks have the same."""
+    return token // CHUNK + prompt_row
 
 
 @triton.jit
-def _convolved(
-    inputs, side, conv, PART: tl.constexpr, source, t, start, count,
-    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, RING: tl.constexpr,
-):  # fmt: skip
-    """Head `source` of the projection, convolved at the row's tokens `t` -> float32 [tokens, DIM]"""
-    CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * DIM
-    WIDTH: tl.constexpr = CHANNELS + HEADS * DIM + 2 * HEADS
-    d = tl.arange(0, DIM)[None, :]
-    summed = tl.zeros([t.shape[0], DIM], tl.float32)
-    for tap in tl.static_range(4):
-        back = t[:, None] + (tap - 3)
-        in_step = inputs + back.to(tl.int64) * WIDTH + source * DIM
-        at = tl.where(back >= 0, in_step, ring_at(side, start + back, inputs, RING, DIM) + PART * DIM)
-        if WIDTH % 8 == 0:
-            at = tl.multiple_of(at, [16, 16])  # bytes; the compiler loses track of them in the choice
-        x = tl.load(at + d, mask=(t[:, None] < count) & (start + back >= 0), other=0.0)
-        summed += x * tl.load(conv + tap * CHANNELS + source * DIM + d)
-    return silu(summed)
+def _find_chunk(offsets, counts, first_row, rows, CHUNK: tl.constexpr):
+    """The row of the chunk whose index is this program's (-1 if there is none), and the chunk's first token there."""
+    row = -1
+    for some in range(first_row, rows, ROWS):
+        each = some + tl.arange(0, ROWS)
+        count = tl.load(counts + each, mask=each < rows, other=0)
+        first = tl.program_id(1) - _chunk_index(tl.load(offsets + each, mask=each < rows), each - first_row, CHUNK)
+        row = tl.maximum(row, tl.max(tl.where((first >= 0) & (first * CHUNK < count), each, -1)))
+    offset = tl.load(offsets + tl.maximum(row, 0))
+    return row, (tl.program_id(1) - _chunk_index(offset, row - first_row, CHUNK)) * CHUNK
 
 
 @triton.jit
-def _fades(fading, CHUNK: tl.constexpr):
-    """From log decays: exp(g), F[-1], F and exp(g[-1]). Only differences that are at most 0 are exponentiated.
+def _sources(qkv, token, head, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr):
+    """Where a value head's query, key and value start."""
+    qkv += token * ((2 * KEY_HEADS + HEADS) * DIM)
+    query_at = qkv + head // (HEADS // KEY_HEADS) * DIM
+    return query_at, query_at + KEY_HEADS * DIM, qkv + (2 * KEY_HEADS + head) * DIM
 
-    After one token that forgets everything, a plain running sum is too large to hold the small terms that follow. So
-    whole parts, whose sums are exact, are kept apart from fractions.
-    """
+
+@triton.jit
+def _store_vectors(vectors, fading, beta, CHUNK: tl.constexpr):
+    """After one token that forgets everything, a plain running sum would be too large to hold the small log decays that
+    follow. So whole parts, whose sums are exact, are kept apart from fractions."""
+    i = tl.arange(0, CHUNK)
     fading = tl.maximum(fading, -128.0)
     whole = tl.ceil(fading)
     wholes, fractions = tl.cumsum(whole, 0), tl.cumsum(fading - whole, 0)
-    i = tl.arange(0, CHUNK)
-    all_wholes, all_fractions = tl.sum(whole), tl.sum(tl.where(i == CHUNK - 1, fractions, 0.0))
-    gaps = (wholes[:, None] - wholes[None, :]) + (fractions[:, None] - fractions[None, :])
-    return (
-        tl.exp(wholes + fractions),
-        tl.exp((all_wholes - wholes) + (all_fractions - fractions)),
-        tl.exp(tl.where(i[:, None] >= i[None, :], gaps, float("-inf"))),
-        tl.exp(all_wholes + all_fractions),
-    )
+    to_come = (tl.sum(whole) - wholes) + (tl.sum(tl.where(i == CHUNK - 1, fractions, 0.0)) - fractions)
+    tl.store(vectors + BETA * CHUNK + i, beta)
+    tl.store(vectors + WHOLES * CHUNK + i, wholes)
+    tl.store(vectors + FRACTIONS * CHUNK + i, fractions)
+    tl.store(vectors + SINCE_START * CHUNK + i, tl.exp(wholes + fractions))
+    tl.store(vectors + UNTIL_END * CHUNK + i, tl.exp(to_come))
 
 
 @triton.jit

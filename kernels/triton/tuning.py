@@ -76,12 +76,12 @@ class Tuning:
         if item_bytes == 4:  # not on the tensor cores
             return AttentionTile(16, 16, 4, 1, 2)
         if generating:
-            return AttentionTile(32, keys, 4, 5, 6) if self.shared_bytes > 2**17 else AttentionTile(32, keys, 4, 3, 4)
-        return AttentionTile(128, 64, 8, 3, 2) if self.shared_bytes > 200_000 else AttentionTile(64, keys, 4, 3, 2)
+            return AttentionTile(32, keys, 4, 5 if self.shared_bytes > 2**17 else 3, 4)
+        return AttentionTile(128, 64, 8, 3, 1) if self.shared_bytes > 200_000 else AttentionTile(64, keys, 4, 3, 2)
 
-    def scan_stages(self, item_bytes: int) -> int:
+    def scan_stages(self) -> int:
         """A stage of DeltaNet's scan holds 64 KiB."""
-        return 1 if item_bytes == 4 else 3 if self.shared_bytes > 2**17 else 2
+        return 3 if self.shared_bytes > 2**17 else 2
 
 
 def for_target(capability: int, deterministic: bool = False) -> Tuning:

@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 
 from pagemill.engine.check.cases import Case
+from pagemill.kernels.batch import Pool
 from pagemill.kernels.triton.interpreter import interpret
 from pagemill.kernels.triton.launch import intercepted
 
@@ -25,6 +26,22 @@ def assert_close(found, expected, tolerance):
 
 def with_nan_padding(activations, case):
     return activations.masked_fill((case.batch.row < 0)[:, None], torch.nan)
+
+
+def moved_far(case, folder):
+    """The same case with its blocks past word 2**31 of the pool, in a file that is otherwise a hole."""
+    layout, data = case.pool.layout, case.pool.data
+    skipped = 2**31 // layout.block_words + 1
+    with open(folder / "pool", "wb") as file:
+        file.truncate((skipped + len(data)) * layout.block_bytes)
+    far = torch.from_file(file.name, True, (skipped + len(data)) * data.shape[1], dtype=data.dtype)
+    far = far.view(-1, data.shape[1])
+    far[skipped:] = data
+    (folder / "pool").unlink()
+    seats = replace(
+        case.seats, kv_blocks=case.seats.kv_blocks + skipped, state_blocks=case.seats.state_blocks + skipped
+    )
+    return Case(case.batch, seats, Pool(layout, far))
 
 
 def stepped(case, rows, generating):

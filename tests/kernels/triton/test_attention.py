@@ -2,7 +2,8 @@ from dataclasses import replace
 
 import pytest
 import torch
-from mixer_cases import TOLERANCE, assert_close, in_order, stepped, with_nan_padding
+import triton.language as tl
+from mixer_cases import TOLERANCE, assert_close, in_order, moved_far, stepped, with_nan_padding
 
 from pagemill.engine.check.cases import RowCase, copied, make_attention, make_case, noise
 from pagemill.kernels.layout import Layout
@@ -71,15 +72,16 @@ def test_a_mixed_batch_matches_the_reference(dtype, dim, kv_heads, group, gated,
 
 
 def test_a_short_prompt_over_a_long_context_is_split():
-    check_attention(*setup([], [RowCase(0, 3), RowCase(1520, 37)], F16), Tuning(90, 4), reversed)
+    check_attention(*setup([], [RowCase(0, 3), RowCase(1520, 37)], F16), Tuning(90, 8), reversed)
 
 
 def test_a_row_has_more_splits_than_the_merge_reads_at_once():
     check_attention(*setup([RowCase(4400, 2)], [], F16, dim=64, group=2), Tuning(90, 6))
 
 
-def test_rows_are_found_past_the_first_256():
-    generation = [RowCase(300, 1), *[PADDING] * 256, RowCase(400, 2), RowCase(5, 1)]
+def test_rows_are_found_past_the_first_that_are_looked_at(monkeypatch):
+    monkeypatch.setattr("pagemill.kernels.triton.attention.ROWS", tl.constexpr(2))
+    generation = [RowCase(300, 1), PADDING, PADDING, RowCase(400, 2), RowCase(5, 1)]
     qkv, layer, case = setup(generation, [], F16, dim=64, group=1, drafts=1)
     check_attention(qkv, layer, case, Tuning(90, 2))
 
@@ -92,6 +94,15 @@ def test_positions_before_the_first_are_never_read():
 def test_scores_far_from_zero_stay_finite():
     qkv, layer, case = setup([RowCase(300, 1)], [RowCase(30, 9)], F16, dim=128, gated=False)
     check_attention(qkv * 60, layer, case, Tuning(90, 2))
+
+
+def test_blocks_past_the_reach_of_32_bits(tmp_path):
+    qkv, layer, near = setup([RowCase(70, 1)], [RowCase(3, 2)])
+    results = []
+    for case in (moved_far(near, tmp_path), near):
+        state = (case.batch, case.seats, case.pool, Tuning(90, 2))
+        results.append(attention(attention_prologue(qkv, layer, *state), qkv, layer, *state)[:3])
+    assert torch.equal(*results)
 
 
 @pytest.mark.parametrize("start", [126, 510])  # a draft opens a second split; it comes round to the first again

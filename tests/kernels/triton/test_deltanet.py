@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from mixer_cases import TOLERANCE, assert_close, in_order, stepped, with_nan_padding
+from mixer_cases import TOLERANCE, assert_close, in_order, moved_far, stepped, with_nan_padding
 
 from pagemill.engine.check.cases import RowCase, copied, make_case, make_deltanet, noise
 from pagemill.kernels.layout import Layout
@@ -64,6 +64,10 @@ def test_every_count_of_drafts_at_every_fill_of_the_log():
     check(*setup(rows, [], heads=1))
 
 
+def test_more_prompt_rows_than_are_looked_at_together():
+    check(*setup([], [RowCase(0, 2), *[PADDING] * 31, RowCase(5, 3)], F16, heads=1))
+
+
 def test_without_a_log_the_matrix_is_always_written():
     check(*setup([RowCase(5, 1), RowCase(1, 1)], [RowCase(4, 5)], drafts=0, log=0))
 
@@ -84,6 +88,13 @@ def test_a_run_of_one_token(dtype):
     mixed[:] = mixed[0].clone()
     mixed[:, -3:] = torch.tensor([100.0, 0.3, -2.0])
     check(mixed, replace(layer, rate=-torch.full((3,), -10.0).exp()), case)
+
+
+@pytest.mark.parametrize("scale", [0.02, 3000])
+def test_float16_holds_small_and_large_inputs(scale):
+    mixed, layer, case = setup([RowCase(1, 1)], [RowCase(0, 70)], F16)
+    mixed[:, : 4 * 128] *= scale
+    check(mixed, layer, case)
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16])
@@ -110,6 +121,13 @@ def test_drafts_and_write_backs_leave_the_bits_of_plain_decoding():
         found = run(drafted, layer, stepped(case, [(0, 5 + done, 4)], generating=True))
         assert torch.equal(found[:accepted], expected[done : done + accepted])
         done, logged = done + accepted, logged + accepted if logged + 4 <= 4 else accepted - 1
+
+
+def test_blocks_past_the_reach_of_32_bits(tmp_path):
+    mixed, layer, near = setup([RowCase(9, 2, 7)], [RowCase(3, 2)], BF16, heads=1)
+    far = moved_far(near, tmp_path)
+    assert torch.equal(run(mixed, layer, far)[:4], run(mixed, layer, near)[:4])
+    assert_close(far.pool.words[-len(near.pool.words) :], near.pool.words, 0)
 
 
 def test_decoding_takes_one_launch():
