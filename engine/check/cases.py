@@ -156,6 +156,8 @@ def _write_past(row: RowCase, seat: int, seats: Seats, pool: Pool) -> None:
         state.matrix = 0.1 * noise(*state.matrix.shape, seed=seed)
         for position in range(max(0, row.start - CONV_WIDTH + 1), row.start):
             state.ring[:, position % layout.ring] = noise(*state.ring[:, 0].shape, seed=seed + position, dtype=dtype)
+        ratio = layout.value_heads // layout.key_heads  # heads that share a key head hold equal copies of its channels
+        state.ring[:, :, :2] = state.ring[::ratio, :, :2].repeat_interleave(ratio, 0)
         state.log[:, : row.logged] = 0.1 * noise(layout.value_heads, row.logged, 2, layout.state_dim, seed=seed + 1)
         state.decays[:, : row.logged] = (2 + noise(layout.value_heads, row.logged, seed=seed + 2)).sigmoid()
         state.put_back()
