@@ -15,6 +15,7 @@ from pagemill.kernels.weights import Attention, DeltaNet, Matrix, Norm
 __all__ = ["CpuKernels", "Unavailable", "read_bandwidth"]
 
 PLAIN, SWIGLU, ADD = range(3)
+STRIP = 32  # columns of a state that the recurrence takes at a time, at most
 
 
 class CpuKernels(ReferenceKernels):
@@ -86,7 +87,7 @@ class CpuKernels(ReferenceKernels):
 
     def deltanet(self, mixed: Tensor, layer: DeltaNet, batch: Batch, seats: Seats, pool: Pool) -> Tensor:
         layout = pool.layout
-        if layout.state_dim % (2 * self._lanes):
+        if layout.state_dim % STRIP:
             return super().deltanet(mixed, layer, batch, seats, pool)
         out, step = _empty(mixed.shape[0], layout.value_heads * layout.state_dim), structs.of_step(batch, seats, pool)
         self._native.deltanet(*step, structs.of_deltanet(layer), address(mixed), out.data_ptr())

@@ -6,7 +6,7 @@
 #include "step.h"
 #include "threads.h"
 
-// As in kernels/weights.py. The head size is a multiple of STRIP.
+// As in kernels/weights.py. The head size is a multiple of 32.
 struct DeltaNet {
     int64_t layer;
     const float *conv, *rate, *dt_bias, *norm;
@@ -15,7 +15,7 @@ struct DeltaNet {
 
 namespace {
 
-constexpr int STRIP_VECTORS = 2, STRIP = STRIP_VECTORS * LANES;
+constexpr int STRIP_VECTORS = LANES == 16 ? 2 : 4, STRIP = STRIP_VECTORS * LANES;
 constexpr int CHUNK_TOKENS = 32;  // more than a generating row has
 constexpr float L2_EPS = 1e-6f;
 
@@ -55,11 +55,13 @@ struct Sweeper {
         Strip from = now;
         if (UPDATE) now = to;
         for (int64_t i = 0; i < rows; i++, from.data += from.stride, to.data += to.stride, fetch += step) {
+            const Floats old_key = splat(UPDATE ? u.key[i] : 0);
+            const Floats key = splat(RECALL ? t.key[i] : 0), query = splat(RECALL ? t.query[i] : 0);
             UNROLL for (int v = 0; v < STRIP_VECTORS; v++) {
                 if (v * sizeof(Floats) % CACHE_LINE == 0) prefetch(fetch + v * sizeof(Floats));
                 Floats state = load(from.data + v * LANES);
-                if (UPDATE) store(to.data + v * LANES, state = fma(splat(u.key[i]), correction[v], state * u.decay));
-                if (RECALL) keyed[v] = fma(splat(t.key[i]), state, keyed[v]), queried[v] = fma(splat(t.query[i]), state, queried[v]);
+                if (UPDATE) store(to.data + v * LANES, state = fma(old_key, correction[v], state * u.decay));
+                if (RECALL) keyed[v] = fma(key, state, keyed[v]), queried[v] = fma(query, state, queried[v]);
             }
         }
         ahead = fetch;

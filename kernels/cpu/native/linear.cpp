@@ -6,6 +6,7 @@
 namespace {
 
 constexpr int64_t SLAB_TOKENS = 256;  // are multiplied at a time, so that their activations stay in the cache
+constexpr int64_t FETCH_AHEAD = 4096;  // bytes, when the weights are read only once
 constexpr int64_t SHARED_ITEMS = 16384;
 
 enum Ending : int64_t { PLAIN, SWIGLU, ADD };
@@ -47,16 +48,15 @@ template <class P, int V, int M> INLINE void multiply(const Tile& tile, int64_t 
     P::template multiply<M, V>(tile);
 }
 
-// Writes a tile's results. With SwiGLU its panels come in pairs, one from each half of the matrix.
-void finish(const Product& product, const Tile& tile, int panels, int64_t first_token, int64_t tokens) {
+// Writes the results of a tile's first `owned` panels; any others only fill it up. With SwiGLU they come in pairs, one from each half of the matrix.
+void finish(const Product& product, const Tile& tile, int panels, int64_t owned, int64_t first_token, int64_t tokens) {
     const Matrix& matrix = product.matrix;
     const int64_t width = product.width();
     for (int v = 0; matrix.bias && v < panels; v++) {
         Floats bias = load(matrix.bias + tile.panel[v] * LANES, matrix.rows - tile.panel[v] * LANES);
         for (int64_t m = 0; m < tokens; m++) tile.out[m * panels + v] += bias;
     }
-    for (int v = 0; v < panels; v += product.ending == SWIGLU ? 2 : 1) {
-        if (v && tile.panel[v] == tile.panel[v - 1]) break;
+    for (int v = 0; v < owned; v += product.ending == SWIGLU ? 2 : 1) {
         int64_t row = tile.panel[v] * LANES;
         for (int64_t m = 0; m < tokens; m++) {
             float* out = product.out + (first_token + m) * width + row;
@@ -79,20 +79,27 @@ template <class P> void run_slab(const Product& product) {
     });
 
     const int panels = tokens <= P::FEW ? MAX_PANELS : 2, halves = product.ending == SWIGLU ? 2 : 1;
-    const int64_t run = panels / halves, half = matrix.panels() / halves, bytes = matrix.panel_bytes();
-    parallel(ceil_div(half, run), matrix.rows * matrix.columns >= SHARED_ITEMS, [&](int64_t task) {
+    const int64_t half = matrix.panels() / halves, tasks = ceil_div(half, panels / halves), bytes = matrix.panel_bytes();
+    const int64_t pace = ceil_div(matrix.format == FLOAT16 ? sizeof(Shorts) : sizeof(Words), passes);
+    parallel(tasks, matrix.rows * matrix.columns >= SHARED_ITEMS, [&](int64_t task) {
         Floats out[P::TOKENS * MAX_PANELS];
-        Tile tile{matrix, {}, nullptr, 0, 0, out};
-        // Past the end of the matrix, the last panel is repeated.
-        for (int v = 0; v < panels; v++) tile.panel[v] = lesser(task * run + v / halves, half - 1) + v % halves * half;
+        Tile tile{matrix, {}, nullptr, 0, pace, out};
+        // A tile's panels lie far apart, and the next task's follow them, so memory is read as a few long streams.
+        int64_t owned = 0;
+        for (int v = 0; v < panels; v++) {
+            const int64_t index = task + v / halves * tasks;
+            tile.panel[v] = lesser(index, half - 1) + v % halves * half;
+            owned += index < half;
+        }
         for (int64_t pass = 0; pass < passes; pass++) {
             // Each pass fetches its part of the next task's weights, so that memory and arithmetic overlap.
             tile.inputs = inputs + pass * pass_inputs;
-            tile.ahead = run * bytes + bytes * pass / passes;
-            tile.pace = ceil_div(matrix.format == FLOAT16 ? sizeof(Shorts) : sizeof(Words), passes);
+            tile.ahead = passes == 1 ? FETCH_AHEAD : bytes + bytes * pass / passes;
             int64_t first = pass * P::TOKENS, count = lesser<int64_t>(P::TOKENS, tokens - first);
+            for (int64_t m = first; m < first + count; m++)
+                for (int v = 0; v < panels; v += halves) prefetch(product.out + m * product.width() + tile.panel[v] * LANES);
             panels == MAX_PANELS ? multiply<P, MAX_PANELS, P::FEW>(tile, count) : multiply<P, 2, P::TOKENS>(tile, count);
-            finish(product, tile, panels, first, count);
+            finish(product, tile, panels, owned, first, count);
         }
     });
 }

@@ -33,17 +33,13 @@ template <class Weight> struct FloatProduct {
 
     template <int M, int V> static void multiply(const Tile& tile) {
         Floats totals[M][V] = {};
-        const Weight* panels[V];
-        UNROLL for (int v = 0; v < V; v++)
-            panels[v] = (const Weight*)(tile.matrix.data + tile.panel[v] * tile.matrix.panel_bytes());
+        Reader<V> panels(tile);
         const Input* x = static_cast<const Input*>(tile.inputs);
-        int64_t ahead = tile.ahead, at = 0;
         for (int64_t groups = tile.matrix.groups; groups--; x += TOKENS) {
-            _Pragma("GCC unroll 1") for (int i = 0; i < GROUP; i += STEP, at += STEP * LANES, ahead += tile.pace) {
-                UNROLL for (int v = 0; v < V; v++) prefetch((const char*)panels[v] + ahead);
+            ROLLED for (int i = 0; i < GROUP; i += STEP, panels.advance(STEP * LANES * sizeof(Weight))) {
                 UNROLL for (int column = 0; column < (PAIRED ? 1 : STEP); column++) {
                     Floats w[V];
-                    UNROLL for (int v = 0; v < V; v++) w[v] = weights(panels[v] + at, column);
+                    UNROLL for (int v = 0; v < V; v++) w[v] = weights((const Weight*)panels[v], column);
                     UNROLL for (int m = 0; m < M; m++)
                         UNROLL for (int v = 0; v < V; v++) totals[m][v] = add_product(totals[m][v], w[v], &x[m][i + column]);
                 }

@@ -52,15 +52,12 @@ template <int BITS> struct IntegerProduct {
     template <int M, int V> static void multiply(const Tile& tile) {
         const Matrix& matrix = tile.matrix;
         Floats totals[M][V] = {};
-        const char* panels[V];
+        Reader<V> panels(tile);
         int64_t first_scale[V];
-        UNROLL for (int v = 0; v < V; v++) {
-            panels[v] = matrix.data + tile.panel[v] * matrix.panel_bytes();
-            first_scale[v] = tile.panel[v] * matrix.scale_count * LANES;
-        }
+        UNROLL for (int v = 0; v < V; v++) first_scale[v] = tile.panel[v] * matrix.scale_count * LANES;
         const Input* x = static_cast<const Input*>(tile.inputs);
-        const int64_t span = matrix.groups / matrix.scale_count, next_scales = MAX_PANELS * matrix.scale_count * LANES;
-        int64_t ahead = tile.ahead, at = 0, scale = 0, left = span;
+        const int64_t span = matrix.groups / matrix.scale_count, next_scales = matrix.scale_count * LANES;
+        int64_t scale = 0, left = span;
         for (int64_t groups = matrix.groups; groups--; x += TOKENS) {
             auto start = [&](int m, int v) {
                 Ints start = (Ints)splat_word(&x[m].start);
@@ -69,12 +66,11 @@ template <int BITS> struct IntegerProduct {
             Ints dots[M][V];
             UNROLL for (int m = 0; m < M; m++)
                 UNROLL for (int v = 0; v < V; v++) dots[m][v] = Dot::begin(start(m, v));
-            _Pragma("GCC unroll 1") for (int i = 0; i < GROUP; i += 4 * PARTS, at += sizeof(Words), ahead += tile.pace) {
-                UNROLL for (int v = 0; v < V; v++) prefetch(panels[v] + ahead);
+            ROLLED for (int i = 0; i < GROUP; i += 4 * PARTS, panels.advance(sizeof(Words))) {
                 UNROLL for (int part = 0; part < PARTS; part++) {
                     Words w[V];
                     UNROLL for (int v = 0; v < V; v++) {
-                        Words bytes = read<Words>(panels[v] + at);
+                        Words bytes = read<Words>(panels[v]);
                         w[v] = Dot::codes(BITS == 8 ? bytes : bytes >> 4 * part & 0x0F0F0F0F);
                     }
                     UNROLL for (int m = 0; m < M; m++) {

@@ -20,3 +20,18 @@ struct Tile {
     int64_t ahead, pace;
     Floats* out;  // [M, V]
 };
+
+// Walks along a tile's panels, a vector at a time.
+template <int V> struct Reader {
+    const char* panels[V];
+    int64_t at = 0, ahead, pace;
+
+    INLINE explicit Reader(const Tile& tile) : ahead(tile.ahead), pace(tile.pace) {
+        UNROLL for (int v = 0; v < V; v++) panels[v] = tile.matrix.data + tile.panel[v] * tile.matrix.panel_bytes();
+    }
+    INLINE const char* operator[](int v) const { return panels[v] + at; }
+    INLINE void advance(int64_t bytes) {
+        UNROLL for (int v = 0; v < V; v++) prefetch(panels[v] + ahead);
+        at += bytes, ahead += pace;
+    }
+};
