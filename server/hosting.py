@@ -23,6 +23,7 @@ from pagemill.server.settings import Settings
 log = logging.getLogger("pagemill")
 
 KEEP_ALIVE = 75  # longer than the 60 s for which proxies keep an idle connection, so that they close it first
+LAST_WORDS = 2  # seconds for a client to read the error that ends its stream
 
 
 class Backend(Protocol):
@@ -35,6 +36,10 @@ class _Server(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # uvicorn's own handling would end the process by the signal, not with status 0
+
+    def hang_up(self) -> None:
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
 
 
 def run(settings: Settings, listener: socket.socket, process: EngineProcess) -> None:
@@ -74,23 +79,24 @@ async def host(
         server_header=False,
         backlog=BACKLOG,
         timeout_keep_alive=KEEP_ALIVE,
-        timeout_graceful_shutdown=math.ceil(settings.shutdown_timeout) + 2,
+        timeout_graceful_shutdown=math.ceil(settings.shutdown_timeout) + 2 * LAST_WORDS,
         ssl_certfile=settings.ssl_certfile,
         ssl_keyfile=settings.ssl_keyfile,
     )
     server = _Server(config)
 
     def drain() -> None:
-        """A second signal does not wait."""
-        grace = 0 if backend.draining else settings.shutdown_timeout
+        """Neither a second signal nor a failure waits."""
+        grace = 0 if backend.draining or (failure and failure.done()) else settings.shutdown_timeout
         log.info("Shutting down. Open requests have %g s to finish.", grace)
         backend.draining = server.should_exit = True
         loop.call_later(grace, backend.cut_off)
+        loop.call_later(grace + LAST_WORDS, server.hang_up)
 
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, drain)
     if failure:
-        failure.add_done_callback(lambda _: setattr(server, "should_exit", True))
+        failure.add_done_callback(lambda task: task.cancelled() or drain())
     gc.freeze()  # or each full collection would walk every imported module, while all streams wait
     log.info("Serving %s at %s", title, url_of(settings, listener.getsockname()[1]))
     await server.serve([listener])

@@ -1,5 +1,6 @@
 """The server as a process, with a real engine. Every signal goes to a process that the test started."""
 
+import contextlib
 import gzip
 import json
 import shutil
@@ -8,6 +9,7 @@ import socket
 import ssl
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import httpx
@@ -101,6 +103,9 @@ def test_sigterm_lets_streams_finish_and_a_second_signal_does_not():
         short = server.events(COMPLETIONS, **ENDLESS | {"max_tokens": 200})
         endless = server.events(COMPLETIONS, **ENDLESS)
         next(endless), next(short)
+        silent = socket.create_connection(("127.0.0.1", server.http.base_url.port))
+        silent.sendall(b"POST /v1/completions HTTP/1.1\r\nhost: localhost\r\ncontent-length: 9\r\n\r\n{")
+        assert server.healthy()
         engine = server.engine()
         for process in (engine, server.process):  # as a service manager does it
             process.send_signal(signal.SIGTERM)
@@ -108,6 +113,20 @@ def test_sigterm_lets_streams_finish_and_a_second_signal_does_not():
         server.process.send_signal(signal.SIGINT)
         assert list(endless)[-1]["error"]["code"] == "shutting_down"
         assert server.process.wait(30) == 0 and not engine.is_running()
+        assert "Traceback" not in server.log.read_text()
+        silent.close()
+
+
+def test_repeated_deaths_end_the_server_with_one_line():
+    with serve(checkpoint("llama")) as server:
+        deadline = time.monotonic() + 60
+        while server.process.poll() is None and time.monotonic() < deadline:
+            with contextlib.suppress(psutil.NoSuchProcess, ValueError):
+                server.engine().kill()
+            time.sleep(0.05)
+        log = server.log.read_text()
+        assert server.process.returncode == 1 and "Traceback" not in log
+        assert log.count("Starting a new one") == 4 and log.splitlines()[-1].startswith("pagemill: Giving up after 5")
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
