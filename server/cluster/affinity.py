@@ -1,0 +1,35 @@
+"""Which requests belong together. Ray hashes the key onto a replica, so a conversation finds its prefix again."""
+
+import hashlib
+import itertools
+import json
+import uuid
+from typing import Any
+
+import msgspec
+
+PROMPT_HEAD = 1024  # characters or tokens
+
+
+class _Opening(msgspec.Struct):
+    """Only these are parsed, and the replica is left to judge the rest."""
+
+    messages: list[dict[str, Any]] | None = None
+    input: str | list[dict[str, Any]] | None = None
+    prompt: str | list[Any] | None = None
+    instructions: Any = None
+    cache_salt: Any = None
+
+
+def conversation_key(body: bytes) -> str:
+    """What stays the same as a conversation grows: all up to its first user message, or the head of its prompt."""
+    try:
+        request = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf") or b"{}", type=_Opening)
+    except (ValueError, RecursionError):
+        return uuid.uuid4().hex
+    turns = [{"role": "user", "content": request.input}] if isinstance(request.input, str) else request.input
+    turns = request.messages or turns or []
+    lead = sum(1 for _ in itertools.takewhile(lambda turn: turn.get("role") != "user", turns))
+    opening = [turn.get("content") for turn in turns[: lead + 1]]
+    key = [request.cache_salt, request.instructions, opening, (request.prompt or "")[:PROMPT_HEAD]]
+    return hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,97 @@
+"""The one address of a cluster: passes each request to a replica through Ray's router, and its reply back."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+from prometheus_client.core import Metric
+from ray.exceptions import RayError
+from ray.serve.exceptions import BackPressureError, RayServeException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from pagemill.server.cluster.affinity import conversation_key
+from pagemill.server.errors import ApiError
+from pagemill.server.operations import exposition
+
+log = logging.getLogger("pagemill")
+
+FORWARDED = ("type", "asgi", "http_version", "method", "scheme", "path", "raw_path", "query_string", "state")
+POLL_TIMEOUT = 3
+SLOW_CLIENT_SECONDS = 60  # Ray buffers a reply without limit, so a client that stops reading is dropped
+
+
+class Front:
+    def __init__(self, handle: Any) -> None:
+        self._handle = handle  # a DeploymentHandle of Replica
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self.draining = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self.draining:
+            raise ApiError(503, "The server is shutting down.", code="shutting_down")
+        if scope["path"] == "/health":
+            if not await self.ask_all("info"):
+                raise ApiError(503, "No replica is ready. Try again shortly.", code="engine_starting")
+            await Response()(scope, receive, send)
+        elif scope["path"] == "/metrics":
+            await exposition(merged(await self.ask_all("metrics")))(scope, receive, send)
+        else:
+            await self._forward(Request(scope, receive), send)
+
+    async def ask_all(self, method: str) -> list[Any]:
+        """The answers of the replicas that are alive."""
+        with contextlib.suppress(RayError, RayServeException, TimeoutError):
+            async with asyncio.timeout(POLL_TIMEOUT + 1):
+                call = self._handle.broadcast(method)
+                answers = await call.results_async(timeout_s=POLL_TIMEOUT, return_exceptions=True)
+                return [answer for answer in answers if not isinstance(answer, BaseException)]
+        return []
+
+    def cut_off(self) -> None:
+        self._tasks.add(asyncio.create_task(self.ask_all("cut_off")))
+
+    async def _forward(self, request: Request, send: Send) -> None:
+        body = await request.body()
+        key = request.headers.get("x-session-id") or conversation_key(body)
+        scope = {name: request.scope[name] for name in FORWARDED}
+        scope["headers"] = [pair for pair in request.scope["headers"] if pair[0] != b"authorization"]
+        streaming: bool | None = None  # known once the reply has begun
+        for last_try in (False, True):
+            reply = self._handle.options(stream=True, session_id=key).answer.remote(scope, body)
+            try:
+                async for batch in reply:
+                    async with asyncio.timeout(SLOW_CLIENT_SECONDS):
+                        for message in batch:
+                            if streaming is None:
+                                streaming = b"event-stream" in dict(message["headers"]).get(b"content-type", b"")
+                            await send(message)
+                return
+            except BackPressureError:
+                raise ApiError(429, "Every replica is busy. Try again shortly.", code="queue_full") from None
+            except TimeoutError:
+                raise ApiError(408, "The client stopped reading.", code="slow_client") from None
+            except (RayError, RayServeException) as cause:
+                log.error("Request %s lost its replica (%s).", scope["state"]["request_id"], type(cause).__name__)
+                error = ApiError(503, "The replica was lost. Send the request again.", code="engine_lost")
+                if streaming:
+                    ending = b"data: %s\n\ndata: [DONE]\n\n" % msgspec.json.encode(error.body())
+                    return await send({"type": "http.response.body", "body": ending})
+                if last_try or streaming is not None:
+                    raise error from None
+            finally:
+                reply.cancel()
+
+
+def merged(replicas: Iterable[tuple[str, list[Metric]]]) -> list[Metric]:
+    """Each family once, with every replica's samples under a label of its own."""
+    families: dict[str, Metric] = {}
+    for replica, own in replicas:
+        for family in own:
+            whole = families.setdefault(family.name, Metric(family.name, family.documentation, family.type))
+            whole.samples += [each._replace(labels=each.labels | {"replica": replica}) for each in family.samples]
+    return list(families.values())

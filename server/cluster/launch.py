@@ -1,0 +1,147 @@
+"""Starts or joins a Ray cluster, deploys the replicas on it, and serves until told to stop."""
+
+import contextlib
+import importlib.util
+import logging
+import math
+import os
+import re
+import secrets
+import signal
+import socket
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import uvloop
+
+from pagemill.engine import sizing
+from pagemill.engine.errors import StartupError
+from pagemill.server import hosting
+from pagemill.server.app import announce, find_model
+from pagemill.server.cluster.replica import Replica
+from pagemill.server.settings import Settings
+
+log = logging.getLogger("pagemill")
+
+ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
+
+
+def run(settings: Settings, listener: socket.socket) -> None:
+    if not importlib.util.find_spec("ray"):
+        raise StartupError("--replicas needs Ray. Install the extra pagemill[ray], or: pip install 'ray[serve]>=2.61'")
+    with _cluster(settings.ray_address):
+        from ray import serve
+
+        from pagemill.server.cluster.front import Front
+
+        logging.getLogger("ray.serve").setLevel("WARNING")
+        name = f"pagemill-{secrets.token_hex(4)}"
+        try:
+            handle, model = _deploy(settings, name)
+            announce(handle.info.remote().result())
+            front = Front(handle)
+            uvloop.run(hosting.host(front, front, settings, listener, f"{settings.replicas} replicas of {model}"))
+        finally:
+            if settings.ray_address:
+                serve.delete(name)  # the cluster and its other applications stay
+
+
+@contextlib.contextmanager
+def _cluster(address: str | None) -> Iterator[None]:
+    on_sigterm = signal.getsignal(signal.SIGTERM)
+    with tempfile.TemporaryDirectory() as home:
+        if address:
+            _join(address)
+        else:
+            _start_private_cluster(Path(home))
+        signal.signal(signal.SIGTERM, on_sigterm)  # Ray puts in its own
+        import ray
+
+        try:
+            yield
+        finally:
+            ray.shutdown()
+
+
+def _join(address: str) -> None:
+    import ray
+
+    try:
+        ray.init(address, logging_level="ERROR")
+    except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise StartupError(f"Ray at {address} cannot be joined ({reason}). Check --ray-address.") from None
+
+
+def _start_private_cluster(home: Path) -> None:
+    """On loopback, behind a token that only these processes know. Ray reads these settings when it is imported."""
+    os.environ |= {
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps a node on loopback
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+    }
+    import ray
+
+    real_home = str(Path.home())
+    os.environ["HOME"] = str(quiet_home(home))
+    try:
+        ray.init("local", include_dashboard=False, logging_level="ERROR", runtime_env={"env_vars": {"HOME": real_home}})
+    finally:
+        os.environ["HOME"] = real_home
+
+
+def quiet_home(folder: Path) -> Path:
+    """Without this file in its home, a Ray head asks the clouds' metadata services where it is, statistics or not."""
+    (folder / "ray_bootstrap_config.yaml").write_text("{}")
+    return folder
+
+
+def _deploy(settings: Settings, name: str) -> tuple[Any, str]:
+    import ray
+    from ray import serve
+
+    assert settings.replicas
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    gpus = int(sum(node.get("GPU", 0) for node in nodes))
+    on_gpu = settings.device == "cuda" or (settings.device == "auto" and settings.kernels != "cpu" and gpus > 0)
+    if on_gpu and gpus < settings.replicas and not settings.ray_address:  # a cluster of the operator's may yet grow
+        raise StartupError(f"{settings.replicas} replicas need a GPU each, and there are {gpus}. Lower --replicas.")
+    own = _replica_settings(settings.model_copy(update={"device": "cuda"}) if on_gpu else settings)
+    deployment = serve.deployment(
+        Replica,
+        num_replicas=settings.replicas,
+        ray_actor_options={"num_gpus": 1} if on_gpu else {"num_cpus": _cores_each(nodes, settings.replicas)},
+        # A replica whose seats are all taken is overloaded, and the next on the ring takes its conversations.
+        max_ongoing_requests=settings.max_num_seqs or (sizing.SMALL_GPU if on_gpu else sizing.CPU).seats,
+        max_queued_requests=max(1, settings.max_queued_requests),
+        request_router_config={"request_router_class": ROUTER},
+        health_check_period_s=1,
+        max_constructor_retry_count=2,
+        logging_config={"log_level": "WARNING", "enable_access_log": False},
+    )
+    try:
+        serve.start(proxy_location="Disabled", logging_config={"log_level": "CRITICAL"})
+        return serve.run(deployment.bind(own), name=name, route_prefix=None), own.served_model_name[0]
+    except RuntimeError as error:
+        if cause := re.search(r"StartupError: (.*)", str(error)):
+            raise StartupError(cause[1]) from None
+        raise
+
+
+def _replica_settings(settings: Settings) -> Settings:
+    """Every replica, now or later, loads the same commit. The keys stay with the front."""
+    name, folder = find_model(settings, weights=False)
+    where = {"model": str(folder)} if Path(name).expanduser().is_dir() else {"model": name, "revision": folder.name}
+    return settings.model_copy(
+        update={**where, "served_model_name": settings.served_model_name or [name], "api_key": []}
+    )
+
+
+def _cores_each(nodes: list[dict[str, float]], replicas: int) -> float:
+    """Ray gives a replica as many threads as it has cores."""
+    cores = [node["CPU"] for node in nodes if node.get("CPU")] or [1]
+    share = min(cores) / math.ceil(replicas / len(cores))
+    return math.floor(share) or math.floor(share * 100) / 100

@@ -1,0 +1,73 @@
+"""One replica: a whole server with its own engine, reached through Ray instead of a socket."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+from prometheus_client.core import Metric
+from starlette.types import Message, Scope
+
+from pagemill.engine.messages import EngineInfo
+from pagemill.engine.process import EngineProcess
+from pagemill.server.app import create_app
+from pagemill.server.link import EngineLink
+from pagemill.server.operations import metric_families
+from pagemill.server.settings import Settings
+
+MAX_BATCH = 256
+
+
+class Replica:
+    async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]  # Ray awaits it
+        process = EngineProcess()
+        try:
+            self._app = create_app(settings)
+            self._link: EngineLink = self._app.state.link
+            await self._link.start(process)
+        except BaseException:
+            process.close()
+            raise
+
+    async def answer(self, scope: Scope, body: bytes) -> AsyncIterator[list[Message]]:
+        """The reply's ASGI messages. Whatever has gathered travels together, since each trip through Ray is dear."""
+        while not self._link.engine.ready:  # Ray still routes here while a new engine loads
+            await self.check_health()
+            await asyncio.sleep(0.1)
+        pending: list[Message] = [{"type": "http.request", "body": body}]
+        messages: asyncio.Queue[Message] = asyncio.Queue(MAX_BATCH)
+
+        async def receive() -> Message:
+            return pending.pop() if pending else await asyncio.Future()
+
+        async def handle() -> None:
+            try:
+                await self._app(scope, receive, messages.put)
+            finally:
+                if not handler.cancelling():
+                    await messages.put({})
+
+        handler = asyncio.create_task(handle())
+        try:
+            while True:
+                batch = [await messages.get(), *(messages.get_nowait() for _ in range(messages.qsize()))]
+                yield [message for message in batch if message]
+                if not batch[-1]:
+                    await handler
+                    return
+        finally:
+            handler.cancel()
+
+    async def info(self) -> EngineInfo:
+        return self._link.info
+
+    async def metrics(self) -> tuple[str, list[Metric]]:
+        from ray import serve
+
+        return serve.get_replica_context().replica_id.unique_id, list(metric_families(self._app))
+
+    async def cut_off(self) -> None:
+        self._link.cut_off()
+
+    async def check_health(self) -> None:
+        """Raises once the replica has given up on starting engines. Ray then starts it afresh, perhaps elsewhere."""
+        if self._link.engine.task.done():
+            self._link.engine.task.result()

@@ -1,0 +1,35 @@
+import json
+
+import pytest
+
+from pagemill.server.cluster.affinity import conversation_key
+
+
+def key(**body):
+    return conversation_key(json.dumps(body).encode())
+
+
+def turns(*texts):
+    roles = ["system", "user", "assistant", "user"]
+    return [{"role": role, "content": text} for role, text in zip(roles, texts)]
+
+
+@pytest.mark.parametrize("field", ["messages", "input"])
+def test_a_conversation_keeps_its_key_and_others_with_its_system_prompt_do_not(field):
+    first = key(**{field: turns("rules", "hello")})
+    assert first == key(**{field: turns("rules", "hello", "hi", "more")}, temperature=0)
+    assert first != key(**{field: turns("rules", "goodbye")})
+
+
+def test_a_plain_input_is_a_first_user_message():
+    assert key(input="hello") == key(input=turns("rules", "hello", "hi", "more")[1:])
+
+
+@pytest.mark.parametrize("prompt", ["x" * 2000, [7] * 2000])
+def test_a_growing_prompt_keeps_its_key(prompt):
+    assert key(prompt=prompt) == key(prompt=prompt + prompt) != key(prompt=prompt[:5])
+
+
+@pytest.mark.parametrize("body", [b"{", b"[]", b'{"messages": 5}', b"\xff", b'{"prompt": "\\ud800"}', b'{"a":' * 10**5])
+def test_a_bad_body_goes_to_any_replica_to_be_refused_there(body):
+    assert conversation_key(body) != conversation_key(body)
