@@ -40,12 +40,14 @@ class CpuKernels(ReferenceKernels):
     def embed(self, tokens: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
         if not matrix.packed:
             return super().embed(tokens, matrix, dtype)
-        out = _empty(tokens.shape[0], matrix.columns)
+        out = torch.empty(len(tokens), matrix.columns, dtype=torch.float32)
         if not self._native.embed(structs.of_matrix(matrix), address(tokens, torch.int32), len(out), out.data_ptr()):
             raise IndexError(f"A token lies outside the embedding's {matrix.rows} rows.")
         return out.to(dtype)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        if norm.weight.shape != x.shape[1:]:
+            raise ValueError(f"The activations do not fit a norm of width {len(norm.weight)}.")
         out = torch.empty_like(x)
         self._native.norm(address(x), *x.shape, *structs.norm_parts(norm), out.data_ptr())
         return out
@@ -61,7 +63,7 @@ class CpuKernels(ReferenceKernels):
         if swiglu and rows % (2 * self._lanes):
             return torch.stack([dense.swiglu(row) for row in self.linear(x, matrix, norm=norm)])
         if add_to is None:
-            out, ending = (_empty(tokens, rows // 2), SWIGLU) if swiglu else (_empty(tokens, rows), PLAIN)
+            out, ending = (x.new_empty(tokens, rows // 2), SWIGLU) if swiglu else (x.new_empty(tokens, rows), PLAIN)
         else:
             out, ending = add_to, ADD
         self._native.linear(
@@ -72,7 +74,8 @@ class CpuKernels(ReferenceKernels):
     def attention_prologue(self, qkv: Tensor, layer: Attention, batch: Batch, seats: Seats, pool: Pool) -> Tensor:
         if pool.layout.head_dim % self._lanes:
             return super().attention_prologue(qkv, layer, batch, seats, pool)
-        out, step = _empty(qkv.shape[0], layer.heads, pool.layout.head_dim), structs.of_step(batch, seats, pool)
+        step = structs.of_step(batch, seats, pool)
+        out = qkv.new_empty(qkv.shape[0], layer.heads, pool.layout.head_dim)
         self._native.attention_prologue(*step, structs.of_attention(layer), address(qkv), out.data_ptr())
         return out
 
@@ -81,7 +84,8 @@ class CpuKernels(ReferenceKernels):
     ) -> Tensor:
         if pool.layout.head_dim % self._lanes:
             return super().attention(queries, qkv, layer, batch, seats, pool)
-        out, step = _empty(qkv.shape[0], layer.heads * pool.layout.head_dim), structs.of_step(batch, seats, pool)
+        step = structs.of_step(batch, seats, pool)
+        out = qkv.new_empty(qkv.shape[0], layer.heads * pool.layout.head_dim)
         self._native.attention(*step, structs.of_attention(layer), address(queries), address(qkv), out.data_ptr())
         return out
 
@@ -89,7 +93,8 @@ class CpuKernels(ReferenceKernels):
         layout = pool.layout
         if layout.state_dim % STRIP:
             return super().deltanet(mixed, layer, batch, seats, pool)
-        out, step = _empty(mixed.shape[0], layout.value_heads * layout.state_dim), structs.of_step(batch, seats, pool)
+        step = structs.of_step(batch, seats, pool)
+        out = mixed.new_empty(mixed.shape[0], layout.value_heads * layout.state_dim)
         self._native.deltanet(*step, structs.of_deltanet(layer), address(mixed), out.data_ptr())
         return out
 
@@ -107,7 +112,3 @@ class CpuKernels(ReferenceKernels):
 
     def copy_blocks(self, pairs: Tensor, pool: Pool) -> None:
         self._native.copy_blocks(structs.of_pool(pool), address(pairs, torch.int32), pairs.shape[0])
-
-
-def _empty(*shape: int) -> Tensor:
-    return torch.empty(shape, dtype=torch.float32)

@@ -44,7 +44,7 @@ def runnable_paths() -> list[str]:
 def library_file(path: str) -> Iterator[Path]:
     """The compiled library: from the cache, or else built, and kept if the cache can be written."""
     digest = hashlib.sha256(repr((flags(path), platform.machine(), platform.libc_ver())).encode())
-    for source in sorted(SOURCES.iterdir()):
+    for source in sorted([*SOURCES.glob("*.h"), *SOURCES.glob("*.cpp")]):
         digest.update(source.read_bytes())
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "pagemill").absolute()
     cached = cache / f"cpu-{path}-{digest.hexdigest()[:16]}.so"
@@ -54,7 +54,9 @@ def library_file(path: str) -> Iterator[Path]:
     with _work_folder(cache) as folder:
         built = Path(folder, cached.name)
         compile_library(_compiler(), path, built)
-        # A rename is atomic, so a server that starts at the same moment never loads half a file.
+        # Synced and then renamed, so that neither a power cut nor a start at the same moment meets half a file.
+        with built.open("rb") as file:
+            os.fsync(file)
         yield built.replace(cached) if built.parent.parent == cache else built
 
 

@@ -1,0 +1,82 @@
+import ctypes
+import platform
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from pagemill.kernels.cpu import CpuKernels, Unavailable, build, library
+
+CROSS_COMPILER = "aarch64-linux-gnu-g++"
+
+
+@pytest.fixture
+def source(tmp_path, monkeypatch):
+    """One small file in place of the kernels, and an empty cache."""
+    monkeypatch.setattr(build, "SOURCES", tmp_path)
+    monkeypatch.setattr(library, "_load", library._load.__wrapped__)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "a cache"))
+    monkeypatch.delenv(library.PATH_VARIABLE, raising=False)
+    file = tmp_path / "answer.cpp"
+    file.write_text('extern "C" __attribute__((visibility("default"))) int answer() { return 1; }\n')
+    return file
+
+
+def answer(_=None):
+    with build.library_file("portable") as file:
+        return ctypes.CDLL(str(file)).answer()
+
+
+def test_starts_at_the_same_moment_leave_one_file_that_needs_no_compiler(source, monkeypatch):
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(answer, range(4))) == [1] * 4
+    assert len(list((source.parent / "a cache" / "pagemill").iterdir())) == 1
+    monkeypatch.setenv("PATH", "")
+    assert answer() == 1
+
+
+def test_a_changed_source_is_compiled_again(source):
+    assert answer() == 1
+    source.write_text(source.read_text().replace("1", "2"))
+    assert answer() == 2
+
+
+def test_a_cache_that_cannot_be_written_is_done_without(source, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(source))
+    assert answer() == 1
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "message"),
+    [
+        ("PATH", "", r"No C\+\+ compiler.*apt install"),
+        ("CXX", "no-such-compiler", "no-such-compiler cannot be run.*apt install"),
+        ("CXX", "false", "false cannot compile.*apt install"),
+        (library.PATH_VARIABLE, "altivec", "no 'altivec' path.*portable"),
+    ],
+)
+def test_what_stops_a_build_is_named_with_its_remedy(source, monkeypatch, variable, value, message):
+    monkeypatch.delenv("CXX", raising=False)
+    monkeypatch.setenv(variable, value)
+    with pytest.raises(Unavailable, match=message):
+        CpuKernels()
+
+
+def test_a_damaged_library_is_named(source):
+    with build.library_file("portable") as file:
+        file.write_bytes(b"")
+    with pytest.raises(Unavailable, match=f"{file.name}.*Delete"):
+        CpuKernels(path="portable")
+
+
+def test_a_compiler_too_old_for_the_best_path_builds_a_later_one(source, monkeypatch):
+    monkeypatch.setattr(library, "SIGNATURES", {})
+    export = 'extern "C" __attribute__((visibility("default"))) int start_threads() { return 1; }'
+    source.write_text(f"#ifndef PATH_PORTABLE\n#error too old\n#endif\n{export}\n")
+    assert library.load().path == "portable"
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64" or not shutil.which(CROSS_COMPILER), reason=f"no {CROSS_COMPILER}")
+def test_the_portable_path_compiles_for_arm(tmp_path):
+    build.compile_library([CROSS_COMPILER, "-Wall", "-Werror"], "portable", tmp_path / "arm.so")
+    assert (tmp_path / "arm.so").read_bytes()[18] == 183  # the ELF header's number for AArch64
