@@ -119,12 +119,12 @@ def _grammar_tokenizer(folder: Path, size: int) -> "LLTokenizer":
     if tokenizer is None:
         raise ValueError("A grammar needs a tokenizer, and this model has none.")
     tokenizer.encode_special_tokens = True
-    encode = tokenizer.encode
+    encode, bytes_of = tokenizer.encode, byte_reader(tokenizer)
     added = tokenizer.get_added_tokens_decoder()
 
     class Vocabulary:
         # Each request has its own stop tokens, so llguidance gets an end token that lies beyond the mask.
-        tokens = (*map(byte_reader(tokenizer), range(size)), b"<end>")
+        tokens = (*map(bytes_of, range(size)), b"<end>")
         eos_token_id, bos_token_id = size, None
         special_token_ids = (*(number for number, token in added.items() if token.special and number < size), size)
 

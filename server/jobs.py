@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pagemill.engine.messages import EngineInfo, Request, Sampling, Thought
-from pagemill.server.chat.grammar import Grammar, answer_grammar, calls_grammar, serialised
+from pagemill.server.chat.grammar import answer_grammar, calls_grammar, serialised
 from pagemill.server.chat.parser import Thinking, Tools
 from pagemill.server.chat.prompt import chat_prompt
 from pagemill.server.errors import ApiError
@@ -74,13 +74,16 @@ def chat_job(body: ChatBody, text: Text, info: EngineInfo, field: str = "message
     budget = body.thinking_token_budget
     budget = EFFORT_BUDGETS.get(body.reasoning_effort or "") if budget is None else budget
     budget = budget if budget is not None and 0 <= budget < min(cap, info.max_model_len) else None
-    tools, grammar = _tools_and_grammar(body, text, answer_grammar(body))
-    guided = grammar is not None or budget is not None
+    tools, answer = _callable_tools(body, text), answer_grammar(body)
+    strict = any(tool.function.strict for tool in body.tools)
+    enforced = tools if body.tool_choice != "auto" or answer or strict else None
+    guided = bool(enforced or answer) or budget is not None
     try:
         prompt = chat_prompt(text, body, info.max_model_len, field, open_thought=guided)
     except TooLong:
         raise _too_long(info, field) from None
 
+    grammar = calls_grammar(body, enforced, answer) if enforced else serialised(answer) if answer else None
     request = _request(body, text, info, text.chat_defaults[prompt.thinking != "no"], cap, grammar)
     if body.tools and body.tool_choice == "none" and (opening := text.tokenizer.added.get("<tool_call>")):
         request.sampling.logit_bias[opening] = BAN
@@ -95,27 +98,23 @@ def chat_job(body: ChatBody, text: Text, info: EngineInfo, field: str = "message
     return replace(job, hidden=hidden, chat=True, thinking=prompt.thinking, tools=tools)
 
 
-def _tools_and_grammar(body: ChatBody, text: Text, answer: Grammar | None) -> tuple[Tools | None, str | None]:
-    choice, offered = body.tool_choice, {tool.function.name: tool.function for tool in body.tools}
-    plain = serialised(answer) if answer else None
-    if choice == "none" or (choice == "auto" and not offered):
-        return None, plain
-    required, several, names = choice == "required", body.parallel_tool_calls, list(offered)
+def _callable_tools(body: ChatBody, text: Text) -> Tools | None:
+    choice = body.tool_choice
+    schemas = {tool.function.name: tool.function.parameters for tool in body.tools}
+    if choice == "none" or (choice == "auto" and not schemas):
+        return None
+    names = list(schemas)
     if isinstance(choice, NamedTool):
-        required, several, names = True, False, [choice.function.name]
+        names = [choice.function.name]
     elif isinstance(choice, AllowedTools):
-        required = choice.allowed_tools.mode == "required"
-        names = list(dict.fromkeys(tool.function.name for tool in choice.allowed_tools.tools))
-    if not names or not offered.keys() >= set(names):
+        names = [tool.function.name for tool in choice.allowed_tools.tools]
+    if not names or not schemas.keys() >= set(names):
         raise ApiError(400, "tool_choice asks for a tool that is not in tools.", "tool_choice")
     form = text.template and text.template.call_form
     if not form:
         raise ApiError(400, "This model's chat template has no form of tool call that the server reads.", "tools")
-    functions = [offered[name] for name in names]
-    tools = Tools(form, {function.name: function.parameters for function in functions}, several)
-    if choice == "auto" and answer is None and not any(function.strict for function in functions):
-        return tools, None
-    return tools, calls_grammar(form, functions, required, several, answer)
+    parallel = body.parallel_tool_calls and not isinstance(choice, NamedTool)
+    return Tools(form, {name: schemas[name] for name in names}, parallel)
 
 
 def _thought(text: Text, budget: int | None) -> Thought:

@@ -9,7 +9,7 @@ from typing import Any, Self
 import regex
 
 from pagemill.server.chat.scanner import END, GAP, Scanner
-from pagemill.server.chat.values import as_json, parameter_types, surely_string
+from pagemill.server.chat.values import ANY, as_json, parameters, surely_string, types_of
 from pagemill.server.protocol.base import read_json
 
 _NAME = rf"[^<>\n{END}]{{1,256}}"
@@ -31,9 +31,10 @@ class XmlCall:
     def __init__(self, name: str, schema: dict[str, Any]) -> None:
         self.name = name
         self.closed = False
-        self._types = parameter_types(schema)
+        self._schema, self._parameters = schema, parameters(schema)
         self._seen: set[str] = set()
         self._key: str | None = None  # whose value is being read
+        self._types = ANY  # that it may have
         self._value: str | None = ""  # held until its type is known; None while it streams as a string
         self._ending = False
 
@@ -59,6 +60,7 @@ class XmlCall:
         scanner.text = scanner.text[match.end() if match else 0 :]
         if match and match["key"]:
             self._key, self._value = match["key"].strip(), ""
+            self._types = types_of(self._parameters.get(self._key), self._schema)
             written.append(f"{', ' if self._seen else '{'}{_quote(self._key)}: ")
             self._seen.add(self._key)
         else:
@@ -70,18 +72,17 @@ class XmlCall:
     def _read_value(self, scanner: Scanner, written: list[str]) -> bool:
         text, match = scanner.until(self._VALUE_END)
         ended = match is not None
-        if match and match["key"] and (match["key"] in self._seen or match["key"] not in self._types):
+        if match and match["key"] and (match["key"] in self._seen or match["key"] not in self._parameters):
             text, ended = text + match[0], False  # not a parameter that the call still lacks
         if self._value is None:
             written.append(_quote(text)[1:-1])
         else:
             self._value += text
-            types = self._types.get(self._key or "")
-            if surely_string(self._value, types):
+            if surely_string(self._value, self._types):
                 written.append(_quote(self._value)[:-1])
                 self._value = None
             elif ended:
-                written.append(as_json(self._value, types))
+                written.append(as_json(self._value, self._types))
         if ended:
             written.append('"' if self._value is None else "")
             self._key = None

@@ -5,11 +5,11 @@ from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, grammar_from, regex_to_lark
 
-from pagemill.server.chat.template import CallForm
-from pagemill.server.chat.values import ANY, branches, parameters, types_of
+from pagemill.server.chat.parser import Tools
+from pagemill.server.chat.values import ANY, branches, listed_values, parameters, types_of
 from pagemill.server.errors import ApiError
 from pagemill.server.protocol.base import MAX_GRAMMAR_BYTES
-from pagemill.server.protocol.chat import Function
+from pagemill.server.protocol.chat import AllowedTools, ChatBody, Function
 from pagemill.server.protocol.sampling import Generation
 
 Grammar = dict[str, Any]  # one entry of llguidance's list of grammars
@@ -46,11 +46,14 @@ def answer_grammar(body: Generation) -> Grammar | None:
     return _checked(grammar, "structured_outputs")
 
 
-def calls_grammar(form: CallForm, tools: list[Function], required: bool, several: bool, answer: Grammar | None) -> str:
-    """Calls to `tools`. Unless one is `required`, the reply may instead be the `answer`, or else any text."""
-    rules = _Rules()
-    bodies = [rules.add((_xml_call if form == "xml" else _json_call)(tool, rules)) for tool in tools]
-    calls = r'call ("\n" "<tool_call>" call)*' if several else "call"
+def calls_grammar(body: ChatBody, tools: Tools, answer: Grammar | None) -> str:
+    """Calls to `tools`. Unless one is required, the reply may instead be the `answer`, or else any text."""
+    choice = body.tool_choice
+    required = (choice.allowed_tools.mode if isinstance(choice, AllowedTools) else choice) != "auto"
+    functions = {tool.function.name: tool.function for tool in body.tools}
+    rules, call_rule = _Rules(), _xml_call if tools.form == "xml" else _json_call
+    bodies = [rules.add(call_rule(functions[name], rules)) for name in tools.schemas]
+    calls = r'call ("\n" "<tool_call>" call)*' if tools.parallel else "call"
     if required:
         start = f'"<tool_call>" {calls}'
     elif answer:
@@ -104,12 +107,11 @@ def _xml_value(schema: Any, tool: Function, rules: _Rules) -> str:
     """A value and its closing tag. Strings are bare, and all else is JSON."""
     root = tool.parameters
     types, found = types_of(schema, root), branches(schema, root)
-    listed = [each for each in found if "const" in each or isinstance(each.get("enum"), list)]
-    values = [value for each in listed for value in ([each["const"]] if "const" in each else each["enum"])]
+    values = [value for each in found for value in listed_values(each)]
     strings = [value for value in values if isinstance(value, str)]
-    unlisted = [each for each in found if each not in listed and "type" in each]
-    free = [each for each in unlisted if "string" in types_of(each, {})]
-    if "string" in types and (not strings or (free and schema not in free + listed)):
+    free = [each for each in found if "type" in each and not listed_values(each) and "string" in types_of(each, {})]
+    # A branch that takes any string widens a list of values, unless that branch or the list is the parameter itself.
+    if "string" in types and (not strings or (free and free[0] is not schema and not listed_values(schema))):
         bounds = _string_bounds(free[0]) if tool.strict and len(free) == 1 and types <= {"string", "null"} else None
         if not bounds:
             return "text"

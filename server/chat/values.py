@@ -26,8 +26,9 @@ def parameters(schema: dict[str, Any]) -> dict[str, Any]:
     return found
 
 
-def parameter_types(schema: dict[str, Any]) -> dict[str, Types]:
-    return {name: types_of(parameter, schema) for name, parameter in parameters(schema).items()}
+def listed_values(schema: dict[str, Any]) -> list[Any]:
+    values = [schema["const"]] if "const" in schema else schema.get("enum")
+    return values if isinstance(values, list) else []
 
 
 def types_of(schema: Any, root: dict[str, Any]) -> Types:
@@ -36,8 +37,7 @@ def types_of(schema: Any, root: dict[str, Any]) -> Types:
         stated = branch.get("type")
         names = stated if isinstance(stated, list) else [stated]
         types.update("number" if name == "integer" else name for name in names if isinstance(name, str))
-        values = [branch["const"]] if "const" in branch else branch.get("enum")
-        types.update(map(_type_of, values) if isinstance(values, list) else ())
+        types.update(map(_type_of, listed_values(branch)))
         types.update(["null"] if branch.get("nullable") is True else ())
     return ANY & types or ANY
 
@@ -54,9 +54,9 @@ def _resolve(reference: Any, root: dict[str, Any]) -> Any:
     return target
 
 
-def surely_string(start: str, types: Types | None) -> bool:
+def surely_string(start: str, types: Types) -> bool:
     """Whether every value that starts like this is a string, so that it can stream."""
-    types, start = types or ANY, start.strip()
+    start = start.strip()
     return "string" in types and not (
         ("object" in types and "{".startswith(start[:1]))
         or ("array" in types and "[".startswith(start[:1]))
@@ -65,9 +65,8 @@ def surely_string(start: str, types: Types | None) -> bool:
     )
 
 
-def as_json(text: str, types: Types | None) -> str:
+def as_json(text: str, types: Types) -> str:
     """Text that is no value of an allowed type stays a string, and the tool can say what is wrong with it."""
-    types = types or ANY
     try:
         if "string" in types:
             value = _WORDS[text.lower()] if text.lower() in _WORDS else read_json(text)

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictInt, Va
 
 from pagemill.server.errors import ApiError
 
+MAX_BRACKETS = 2**18  # objects and lists in a body, counted cheaply as its opening brackets
 MAX_CHOICES = 128  # n
 MAX_SEQUENCES = 4096  # prompts times n
 MAX_MESSAGES = 16384

@@ -62,7 +62,7 @@ class Reasoning(Body):
 class Format(Body):
     type: Literal["text", "json_object", "json_schema"] = "text"
     name: str | None = None
-    json_schema: JsonObject | None = Field(None, alias="schema")
+    json_schema: JsonObject | None = Field(default=None, alias="schema")
     strict: bool | None = None
 
 

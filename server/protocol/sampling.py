@@ -56,7 +56,7 @@ class StructuredOutputs(Body):
     json_schema: JsonObject | None = Field(None, alias="json")
     json_object: bool = False
     regex: str | None = None
-    choice: list[str] | None = Field(None, min_length=1, fail_fast=True)
+    choice: list[str] | None = Field(None, min_length=1, max_length=2**16, fail_fast=True)
     grammar: str | None = Field(None, description="Lark or GBNF.")
 
     @field_validator("json_schema", mode="before")
@@ -93,7 +93,7 @@ class Generation(ModelBody, SamplingFields):
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     seed: int | None = None
     logit_bias: dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]] = Field(
-        {}, max_length=MAX_LISTED_TOKENS
+        {}, max_length=MAX_LISTED_TOKENS, fail_fast=True
     )
     min_tokens: int = Field(0, ge=0)
     stop: (

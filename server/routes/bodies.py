@@ -13,7 +13,7 @@ from starlette.datastructures import State
 
 from pagemill.engine.messages import EngineInfo
 from pagemill.server.errors import ApiError
-from pagemill.server.protocol.base import ModelBody, parse, read_json
+from pagemill.server.protocol.base import MAX_BRACKETS, ModelBody, parse, read_json
 from pagemill.server.text import Text
 
 B = TypeVar("B", bound=ModelBody)
@@ -31,6 +31,8 @@ async def prepare(http: Request, kind: type[B], work: Callable[[B, Text, EngineI
     info = state.link.info
 
     def run() -> tuple[B, T]:
+        if raw.count(b"{") + raw.count(b"[") > MAX_BRACKETS:  # each would cost far more memory than its few bytes
+            raise ApiError(400, f"The body holds more than {MAX_BRACKETS:,} opening brackets. Send less in one call.")
         try:
             data = read_json(raw)
         except ValueError as error:

@@ -41,7 +41,7 @@ class ChatWriter(ChoicesWriter):
 
     def choice(self, delta: Delta) -> dict[str, Any]:
         body = self._body
-        choice = {
+        choice: dict[str, Any] = {
             "index": delta.index,
             "delta" if body.stream else "message": self._delta(delta) if body.stream else message(delta),
             "logprobs": chat_logprobs(self._tokenizer, delta.tokens, delta.logprobs) if body.logprobs else None,

@@ -31,6 +31,7 @@ BOOK["function"]["parameters"] |= {
 NOTE = tool("note", ["text"], text={"type": "string"}, tags={"type": "array", "uniqueItems": True})
 LEGS = {"type": "object", "properties": {"legs": SEATS}, "required": ["legs"], "additionalProperties": False}
 SCHEMA = {"type": "json_schema", "json_schema": {"name": "s", "schema": LEGS}}
+ONLY_NOTE = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [{"function": {"name": "note"}}]}}
 HI = xml_call("note", text="hi\n<b>")
 
 
@@ -73,6 +74,11 @@ def accepts(guide, reply):
         ({"tools": [NOTE], "tool_choice": "required", "parallel_tool_calls": False}, [HI], [f"{HI}\n{HI}"]),
         ({"tools": [BOOK, NOTE], "tool_choice": {"function": {"name": "book"}}}, [], [HI]),
         ({"tools": [BOOK, NOTE]}, ["Hi", f"So:\n\n{HI}", f"{HI}\n{HI}"], [xml_call("book", cabin="c")]),
+        (
+            {"tools": [BOOK, NOTE], "tool_choice": ONLY_NOTE},
+            ["Hi", HI],
+            [xml_call("book", cabin="a", seats=1, code="A")],
+        ),
         ({"tools": [NOTE], "response_format": SCHEMA}, [HI, '{"legs": 8}'], ["Hi"]),
         (
             {"response_format": SCHEMA, "reasoning_effort": "high"},

@@ -78,6 +78,10 @@ def test_a_body_that_is_no_json_object_gets_a_400(api, body):
     assert api.http.post(COMPLETIONS, content=body).status_code == 400
 
 
+def test_a_body_of_countless_objects_is_refused_before_it_is_parsed(api):
+    assert "opening brackets" in api.post(COMPLETIONS, prompt="a", unknown=[{}] * 2**18).text
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_json_is_read_however_it_was_saved(api, encoding):
     body = '{"prompt": "é\\ud83d", "stop": null, "unknown": 1}\r\n'.encode(encoding)
