@@ -33,31 +33,32 @@ template <class T> INLINE Floats scores(const float* const* queries, const T* ke
     Floats parts[LANES] = {};
     for (int64_t i = 0; i < dim; i += LANES) {
         Floats key[KEYS];
-        UNROLL for (int k = 0; k < KEYS; k++) key[k] = load(keys + k * dim + i);
-        UNROLL for (int k = 0; k < KEYS; k += 2) prefetch(keys + ahead + i * KEYS + k * LANES);
-        UNROLL for (int q = 0; q < QUAD; q++) {
+        FOR_UNROLLED (int k = 0; k < KEYS; k++) key[k] = load(keys + k * dim + i);
+        FOR_UNROLLED (int k = 0; k < KEYS; k += 2) prefetch(keys + ahead + i * KEYS + k * LANES);
+        FOR_UNROLLED (int q = 0; q < QUAD; q++) {
             Floats query = load(queries[q] + i);
-            UNROLL for (int k = 0; k < KEYS; k++) parts[k * QUAD + q] = fma(query, key[k], parts[k * QUAD + q]);
+            FOR_UNROLLED (int k = 0; k < KEYS; k++) parts[k * QUAD + q] = fma(query, key[k], parts[k * QUAD + q]);
         }
     }
     return sums(parts);
 }
 
 // out [QUAD, dim] = out * fade + weights [count, QUAD]' values [count, dim], for the first V vectors of each row.
-template <int V, class T>
-INLINE void add_values(float* out, Floats fade, const float* weights, const T* values, int64_t count, int64_t dim, const T* ahead) {
+template <int V, class T> INLINE void add_values(float* out, Floats fade, const float* weights, const T* values,
+                                                 int64_t count, int64_t dim, const T* ahead) {
     Floats totals[QUAD][V];
-    UNROLL for (int q = 0; q < QUAD; q++)
-        UNROLL for (int v = 0; v < V; v++) totals[q][v] = load(out + q * dim + v * LANES) * fade[q];
+    FOR_UNROLLED (int q = 0; q < QUAD; q++)
+        FOR_UNROLLED (int v = 0; v < V; v++) totals[q][v] = load(out + q * dim + v * LANES) * fade[q];
     for (int64_t key = 0; key < count; key++) {
-        UNROLL for (int v = 0; v < V; v++) {
+        FOR_UNROLLED (int v = 0; v < V; v++) {
             if (v % 2 == 0) prefetch(ahead + (key * V + v) * LANES);
             Floats value = load(values + key * dim + v * LANES);
-            UNROLL for (int q = 0; q < QUAD; q++) totals[q][v] = fma(splat(weights[key * QUAD + q]), value, totals[q][v]);
+            FOR_UNROLLED (int q = 0; q < QUAD; q++)
+                totals[q][v] = fma(splat(weights[key * QUAD + q]), value, totals[q][v]);
         }
     }
-    UNROLL for (int q = 0; q < QUAD; q++)
-        UNROLL for (int v = 0; v < V; v++) store(out + q * dim + v * LANES, totals[q][v]);
+    FOR_UNROLLED (int q = 0; q < QUAD; q++)
+        FOR_UNROLLED (int v = 0; v < V; v++) store(out + q * dim + v * LANES, totals[q][v]);
 }
 
 struct Attend {
@@ -69,11 +70,14 @@ struct Attend {
     const int64_t partial_bytes = sizeof(Partial) + QUAD * dim * sizeof(float);
 
     Partial& partial(char* partials, int64_t index) const { return *(Partial*)(partials + index * partial_bytes); }
-    int64_t token(const Span& span, int64_t query) const { return step.batch.offset[span.row] + (span.first + query) / group; }
+    int64_t token(const Span& span, int64_t query) const {
+        return step.batch.offset[span.row] + (span.first + query) / group;
+    }
     int64_t head(const Span& span, int64_t query) const { return span.kv_head * group + (span.first + query) % group; }
 
     // Takes in one block, whose first key is at `at`. Its values, and then the `next` keys, are fetched meanwhile.
-    template <class T> void add_block(Partial& result, const Span& span, int64_t quad, const T* keys, int64_t at, const T* next) const {
+    template <class T>
+    void add_block(Partial& result, const Span& span, int64_t quad, const T* keys, int64_t at, const T* next) const {
         const float* query[QUAD];
         Ints last{};
         for (int q = 0; q < QUAD; q++) {
@@ -81,7 +85,8 @@ struct Attend {
             query[q] = queries + (owner * layer.heads + head(span, index)) * dim;
             for (int k = 0; k < KEYS; k++) last[k * QUAD + q] = step.batch.position[owner] - at;
         }
-        const int32_t first = greater<int64_t>(layer.first_position - at, 0), end = lesser(last[QUAD - 1] + 1, BLOCK_TOKENS);
+        const int32_t first = greater<int64_t>(layer.first_position - at, 0);
+        const int32_t end = lesser(last[QUAD - 1] + 1, BLOCK_TOKENS);
         if (first >= end) return;
 
         Floats weights[BLOCK_TOKENS / KEYS], top = result.top;
@@ -103,8 +108,10 @@ struct Attend {
         const T* values = keys + step.values_at() + first * dim;
         int64_t i = 0;
         for (; i + VALUE_VECTORS * LANES <= dim; i += VALUE_VECTORS * LANES)
-            add_values<VALUE_VECTORS>(result.values() + i, fade, weight, values + i, end - first, dim, next + i * BLOCK_TOKENS);
-        for (; i < dim; i += LANES) add_values<1>(result.values() + i, fade, weight, values + i, end - first, dim, next);
+            add_values<VALUE_VECTORS>(result.values() + i, fade, weight, values + i, end - first, dim,
+                                      next + i * BLOCK_TOKENS);
+        for (; i < dim; i += LANES)
+            add_values<1>(result.values() + i, fade, weight, values + i, end - first, dim, next);
     }
 
     template <class T> void accumulate(const Span& span, int64_t split, char* partials) const {
@@ -115,14 +122,17 @@ struct Attend {
         auto keys = [&](int64_t at) { return step.keys<T>(step.batch.seat[span.row], layer.layer, span.kv_head, at); };
         for (int64_t at = split * SPLIT_TOKENS; at < end; at += BLOCK_TOKENS) {
             const T *here = keys(at), *next = keys(lesser(at + BLOCK_TOKENS, end - 1));
-            for (int64_t quad = 0; quad < span.quads(); quad++) add_block(partial(partials, quad), span, quad, here, at, next);
+            for (int64_t quad = 0; quad < span.quads(); quad++)
+                add_block(partial(partials, quad), span, quad, here, at, next);
         }
     }
 
     // Joins a span's splits, divides by the sum of the weights, and applies the gate.
     void finish(const Span& span, char* partials) const {
         for (int64_t query = 0; query < span.count; query++) {
-            auto part = [&](int64_t split) -> Partial& { return partial(partials, split * span.quads() + query / QUAD); };
+            auto part = [&](int64_t split) -> Partial& {
+                return partial(partials, split * span.quads() + query / QUAD);
+            };
             const int64_t q = query % QUAD, owner = token(span, query);
             float top = -INFINITY, total = 0, *y = out + (owner * layer.heads + head(span, query)) * dim;
             for (int64_t split = 0; split < span.splits; split++) top = greater(top, part(split).top[q]);
@@ -130,9 +140,11 @@ struct Attend {
             for (int64_t split = 0; split < span.splits; split++) {
                 const Floats share = exp(splat(part(split).top[q] - top));
                 for (int k = 0; k < KEYS; k++) total += share[0] * part(split).total[k * QUAD + q];
-                for (int64_t i = 0; i < dim; i += LANES) store(y + i, fma(share, load(part(split).values() + q * dim + i), load(y + i)));
+                for (int64_t i = 0; i < dim; i += LANES)
+                    store(y + i, fma(share, load(part(split).values() + q * dim + i), load(y + i)));
             }
-            const float* gate = qkv + (owner * layer.row_heads(step.layout) + layer.query_at(head(span, query)) + 1) * dim;
+            const float* gate =
+                qkv + (owner * layer.row_heads(step.layout) + layer.query_at(head(span, query)) + 1) * dim;
             const float inverse = total == 0 ? 0 : 1 / total;
             for (int64_t i = 0; i < dim; i += LANES)
                 store(y + i, load(y + i) * inverse * (layer.gated ? sigmoid(load(gate + i)) : splat(1)));
@@ -142,7 +154,8 @@ struct Attend {
 
 }  // namespace
 
-EXPORT void attention(const Batch& batch, const Seats& seats, const Layout& layout, const Attention& layer, const float* queries, const float* qkv, float* out) {
+EXPORT void attention(const Batch& batch, const Seats& seats, const Layout& layout, const Attention& layer,
+                      const float* queries, const float* qkv, float* out) {
     static thread_local Scratch split_scratch;
     struct Task {
         Span span;
@@ -154,7 +167,8 @@ EXPORT void attention(const Batch& batch, const Seats& seats, const Layout& layo
     int64_t bytes = 0;
     for (int64_t row = 0; row < batch.rows; row++) {
         const int64_t count = batch.count[row] * attend.group;
-        const int64_t splits = row < batch.generation_rows ? ceil_div(batch.start[row] + batch.count[row], SPLIT_TOKENS) : 1;
+        const int64_t splits =
+            row < batch.generation_rows ? ceil_div(batch.start[row] + batch.count[row], SPLIT_TOKENS) : 1;
         for (int64_t head = 0; head < step.layout.kv_heads; head++)
             for (int64_t first = 0; first < count; first += SPAN_QUERIES) {
                 Span span{row, head, first, lesser(SPAN_QUERIES, count - first), splits, bytes};
@@ -168,7 +182,8 @@ EXPORT void attention(const Batch& batch, const Seats& seats, const Layout& layo
         const Span& span = tasks[task].span;
         const int64_t split = tasks[task].split, size = span.quads() * attend.partial_bytes;
         char* partials = span.splits > 1 ? split_partials + span.partials_at + split * size : scratch.get<char>(size);
-        with_float_type(step.layout.format, [&](auto item) { attend.accumulate<decltype(item)>(span, split, partials); });
+        with_float_type(step.layout.format,
+                        [&](auto item) { attend.accumulate<decltype(item)>(span, split, partials); });
         if (span.splits == 1) attend.finish(span, partials);
     });
     parallel(bytes ? tasks.size() : 0, true, [&](int64_t task) {

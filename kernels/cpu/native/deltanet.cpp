@@ -42,11 +42,13 @@ struct Sweeper {
     Strip now;
     const char* ahead;  // the next task's state, which is fetched at `pace` bytes a row
     int64_t pace;
-    Floats for_key[STRIP_VECTORS], for_query[STRIP_VECTORS];
+    Floats for_key[STRIP_VECTORS],
+        for_query[STRIP_VECTORS];  // the last recall: the token's key and query times the strip
 
     template <bool UPDATE, bool RECALL> void sweep(const Update* update, Strip to, const Token* token) {
         Floats correction[STRIP_VECTORS], keyed[STRIP_VECTORS] = {}, queried[STRIP_VECTORS] = {};
-        UNROLL for (int v = 0; v < STRIP_VECTORS; v++) correction[v] = UPDATE ? load(update->correction + column + v * LANES) : Floats{};
+        FOR_UNROLLED (int v = 0; v < STRIP_VECTORS; v++)
+            correction[v] = UPDATE ? load(update->correction + column + v * LANES) : Floats{};
         // Copies, because the compiler must assume that the stores below change anything in memory.
         const Update u = UPDATE ? *update : Update{};
         const Token t = RECALL ? *token : Token{};
@@ -57,7 +59,7 @@ struct Sweeper {
         for (int64_t i = 0; i < rows; i++, from.data += from.stride, to.data += to.stride, fetch += step) {
             const Floats old_key = splat(UPDATE ? u.key[i] : 0);
             const Floats key = splat(RECALL ? t.key[i] : 0), query = splat(RECALL ? t.query[i] : 0);
-            UNROLL for (int v = 0; v < STRIP_VECTORS; v++) {
+            FOR_UNROLLED (int v = 0; v < STRIP_VECTORS; v++) {
                 if (v * sizeof(Floats) % CACHE_LINE == 0) prefetch(fetch + v * sizeof(Floats));
                 Floats state = load(from.data + v * LANES);
                 if (UPDATE) store(to.data + v * LANES, state = fma(old_key, correction[v], state * u.decay));
@@ -65,10 +67,11 @@ struct Sweeper {
             }
         }
         ahead = fetch;
-        UNROLL for (int v = 0; v < STRIP_VECTORS; v++) for_key[v] = keyed[v], for_query[v] = queried[v];
+        FOR_UNROLLED (int v = 0; v < STRIP_VECTORS; v++) for_key[v] = keyed[v], for_query[v] = queried[v];
     }
 };
 
+// One value head of one row.
 struct Head {
     const Step& step;
     const DeltaNet& layer;
@@ -80,25 +83,30 @@ struct Head {
     float *const matrix = piece(0), *const side = piece(1);
 
     float* piece(int64_t kind) const {
-        return step.state(seat, step.seats.pieces[(kind * layout.state_layers + layer.layer) * layout.value_heads + head]);
+        const int64_t index = (kind * layout.state_layers + layer.layer) * layout.value_heads + head;
+        return step.state(seat, step.seats.pieces[index]);
     }
     float* log_key(int64_t entry) const { return side + layout.log_at + 2 * entry * dim; }
-    Update logged(int64_t entry) const { return {log_key(entry), log_key(entry) + dim, side[layout.decays_at + entry]}; }
+    Update logged(int64_t entry) const {
+        return {log_key(entry), log_key(entry) + dim, side[layout.decays_at + entry]};
+    }
 
     // Each input goes through the ring, and so is rounded in the same way whether or not a step ends after it.
     template <class T> void convolve(const Token& token, const float* x, int64_t position) const {
         const int64_t key_head = head / (layout.value_heads / layout.key_heads), size = dim, taps = channels;
         const int64_t heads[] = {key_head, layout.key_heads + key_head, 2 * layout.key_heads + head};
         T* slots[CONV_WIDTH];
-        for (int back = 0; back < CONV_WIDTH; back++) slots[back] = (T*)side + (position + layout.ring - back) % layout.ring * 3 * dim;
+        for (int back = 0; back < CONV_WIDTH; back++)
+            slots[back] = (T*)side + (position + layout.ring - back) % layout.ring * 3 * dim;
         for (int part = 0; part < 3; part++) {
             const float *input = x + heads[part] * size, *conv = layer.conv + heads[part] * size;
             for (int64_t i = 0, at = part * size; i < size; i += LANES, at += LANES) {
                 prefetch(input + 2 * width + i);
                 Floats total{};
-                UNROLL for (int back = CONV_WIDTH - 1; back >= 0; back--) {
+                FOR_UNROLLED (int back = CONV_WIDTH - 1; back >= 0; back--) {
                     if (!back) store(slots[0] + at, load(input + i));
-                    if (back <= position) total = fma(load(slots[back] + at), load(conv + (CONV_WIDTH - 1 - back) * taps + i), total);
+                    if (back <= position)
+                        total = fma(load(slots[back] + at), load(conv + (CONV_WIDTH - 1 - back) * taps + i), total);
                 }
                 store(token.query + at, silu(total));
             }
@@ -131,11 +139,13 @@ struct Head {
 
     // Applies `entries` of the log and then the tokens, leaving each token's output in place of its value.
     // The state is written back as it is after `settled` tokens, unless that is 0.
-    void recur(const Token* tokens, int64_t count, int64_t entries, int64_t settled, float* scratch, const float* next) const {
+    void recur(const Token* tokens, int64_t count, int64_t entries, int64_t settled, float* scratch,
+               const float* next) const {
         const int64_t sweeps = greater<int64_t>(entries - 1, 0) + count + (settled == count);
+        const int64_t pace = ceil_div(STRIP * sizeof(float), sweeps);
         for (int64_t column = 0; column < dim; column += STRIP) {
             const Strip home{matrix + column, dim}, spare{scratch, STRIP};
-            Sweeper strip{dim, column, home, (const char*)(next + column * dim), ceil_div(STRIP * sizeof(float), sweeps), {}, {}};
+            Sweeper strip{dim, column, home, (const char*)(next + column * dim), pace, {}, {}};
             Update pending{};
             for (int64_t entry = 0; entry < entries; entry++) {
                 if (entry) strip.sweep<true, false>(&pending, spare, nullptr);
@@ -143,12 +153,15 @@ struct Head {
             }
             for (int64_t t = 0; t < count; t++) {
                 const Token& token = tokens[t];
-                if (pending.key) strip.sweep<true, true>(&pending, t && t == settled ? home : spare, &token);
-                else strip.sweep<false, true>(nullptr, spare, &token);
-                UNROLL for (int v = 0; v < STRIP_VECTORS; v++) {
+                if (pending.key)
+                    strip.sweep<true, true>(&pending, t && t == settled ? home : spare, &token);
+                else
+                    strip.sweep<false, true>(nullptr, spare, &token);
+                FOR_UNROLLED (int v = 0; v < STRIP_VECTORS; v++) {
                     const int64_t at = column + v * LANES;
                     Floats correction = (load(token.value + at) - strip.for_key[v] * token.decay) * token.beta;
                     store(token.correction + at, correction);
+                    // The query times the updated state, without a pass over that state.
                     store(token.value + at, fma(correction, splat(token.overlap), strip.for_query[v] * token.decay));
                 }
                 pending = {token.key, token.correction, token.decay};
@@ -171,10 +184,12 @@ struct Head {
         const int64_t entries = generating ? step.seats.logged[seat] : 0;
         if (!batch.start[row]) memset(matrix, 0, dim * dim * sizeof(float));
         for (int64_t done = 0; done < batch.count[row]; done += CHUNK_TOKENS) {
-            const int64_t count = lesser<int64_t>(CHUNK_TOKENS, batch.count[row] - done), first = batch.offset[row] + done;
+            const int64_t count = lesser<int64_t>(CHUNK_TOKENS, batch.count[row] - done);
+            const int64_t first = batch.offset[row] + done;
             Token tokens[CHUNK_TOKENS];
             for (int64_t t = 0; t < count; t++)
-                tokens[t] = prepare(memory + (STRIP + 4 * t) * dim, mixed + (first + t) * width, batch.start[row] + done + t);
+                tokens[t] =
+                    prepare(memory + (STRIP + 4 * t) * dim, mixed + (first + t) * width, batch.start[row] + done + t);
             const int64_t settled = generating ? entries + count > layout.log : count;
             recur(tokens, count, entries, settled, memory, next);
             for (int64_t t = settled; t < count; t++) append(settled ? t - settled : entries + t, tokens[t]);
@@ -190,7 +205,8 @@ struct Head {
 
 }  // namespace
 
-EXPORT void deltanet(const Batch& batch, const Seats& seats, const Layout& layout, const DeltaNet& layer, const float* mixed, float* out) {
+EXPORT void deltanet(const Batch& batch, const Seats& seats, const Layout& layout, const DeltaNet& layer,
+                     const float* mixed, float* out) {
     const Step step{batch, seats, layout};
     const int64_t heads = step.layout.value_heads, tasks = step.batch.rows * heads;
     auto head = [&](int64_t task) { return Head{step, layer, task / heads, task % heads}; };

@@ -5,9 +5,9 @@
 
 namespace {
 
-constexpr int64_t SLAB_TOKENS = 256;  // are multiplied at a time, so that their activations stay in the cache
-constexpr int64_t FETCH_AHEAD = 4096;  // bytes, when the weights are read only once
-constexpr int64_t SHARED_ITEMS = 16384;
+constexpr int64_t SLAB_TOKENS = 256;     // are multiplied at a time, so that their activations stay in the cache
+constexpr int64_t FETCH_AHEAD = 4096;    // bytes, when the weights are read only once
+constexpr int64_t SHARED_ITEMS = 16384;  // fewer are not worth sharing among threads
 
 enum Ending : int64_t { PLAIN, SWIGLU, ADD };
 
@@ -23,7 +23,7 @@ struct Product {
     int64_t width() const { return ending == SWIGLU ? matrix.rows / 2 : matrix.rows; }
 };
 
-// inputs: [passes, groups, TOKENS]
+// A pass is one tile's worth of tokens. inputs: [passes, groups, TOKENS]
 template <class P> void prepare_token(const Product& product, int64_t token, typename P::Input* inputs) {
     static thread_local Scratch scratch;
     const Matrix& matrix = product.matrix;
@@ -31,12 +31,15 @@ template <class P> void prepare_token(const Product& product, int64_t token, typ
     if (product.norm || matrix.columns % GROUP) {
         float* copy = scratch.get<float>(matrix.groups * GROUP);
         memset(copy + matrix.columns, 0, (matrix.groups * GROUP - matrix.columns) * sizeof(float));
-        if (product.norm) rms_norm(copy, x, product.norm, product.eps, matrix.columns);
-        else memcpy(copy, x, matrix.columns * sizeof(float));
+        if (product.norm)
+            rms_norm(copy, x, product.norm, product.eps, matrix.columns);
+        else
+            memcpy(copy, x, matrix.columns * sizeof(float));
         x = copy;
     }
     inputs += token / P::TOKENS * matrix.groups * P::TOKENS + token % P::TOKENS;
-    for (int64_t group = 0; group < matrix.groups; group++) P::prepare(inputs[group * P::TOKENS], x + group * GROUP, matrix);
+    for (int64_t group = 0; group < matrix.groups; group++)
+        P::prepare(inputs[group * P::TOKENS], x + group * GROUP, matrix);
 }
 
 // Tiles of 4 panels are compiled for each count of tokens, and those of 2 for even counts: an idle token costs less
@@ -48,7 +51,8 @@ template <class P, int V, int M> INLINE void multiply(const Tile& tile, int64_t 
     P::template multiply<M, V>(tile);
 }
 
-// Writes the results of a tile's first `owned` panels; any others only fill it up. With SwiGLU they come in pairs, one from each half of the matrix.
+// Writes the results of a tile's first `owned` panels; any others only fill it up. With SwiGLU they come in pairs, one
+// from each half of the matrix.
 void finish(const Product& product, const Tile& tile, int panels, int64_t owned, int64_t first_token, int64_t tokens) {
     const Matrix& matrix = product.matrix;
     const int64_t width = product.width();
@@ -71,7 +75,8 @@ void finish(const Product& product, const Tile& tile, int panels, int64_t owned,
 template <class P> void run_slab(const Product& product) {
     static thread_local Scratch scratch;
     const Matrix& matrix = product.matrix;
-    const int64_t tokens = product.tokens, passes = ceil_div(tokens, P::TOKENS), pass_inputs = matrix.groups * P::TOKENS;
+    const int64_t tokens = product.tokens, passes = ceil_div(tokens, P::TOKENS);
+    const int64_t pass_inputs = matrix.groups * P::TOKENS;
     auto* inputs = scratch.get<typename P::Input>(passes * pass_inputs);
     parallel(passes, tokens * matrix.columns >= SHARED_ITEMS, [&](int64_t pass) {
         for (int64_t token = pass * P::TOKENS; token < lesser(tokens, (pass + 1) * P::TOKENS); token++)
@@ -79,7 +84,8 @@ template <class P> void run_slab(const Product& product) {
     });
 
     const int panels = tokens <= P::FEW ? MAX_PANELS : 2, halves = product.ending == SWIGLU ? 2 : 1;
-    const int64_t half = matrix.panels() / halves, tasks = ceil_div(half, panels / halves), bytes = matrix.panel_bytes();
+    const int64_t half = matrix.panels() / halves, tasks = ceil_div(half, panels / halves);
+    const int64_t bytes = matrix.panel_bytes();
     const int64_t pace = ceil_div(matrix.format == FLOAT16 ? sizeof(Shorts) : sizeof(Words), passes);
     parallel(tasks, matrix.rows * matrix.columns >= SHARED_ITEMS, [&](int64_t task) {
         Floats out[P::TOKENS * MAX_PANELS];
@@ -97,8 +103,10 @@ template <class P> void run_slab(const Product& product) {
             tile.ahead = passes == 1 ? FETCH_AHEAD : bytes + bytes * pass / passes;
             int64_t first = pass * P::TOKENS, count = lesser<int64_t>(P::TOKENS, tokens - first);
             for (int64_t m = first; m < first + count; m++)
-                for (int v = 0; v < panels; v += halves) prefetch(product.out + m * product.width() + tile.panel[v] * LANES);
-            panels == MAX_PANELS ? multiply<P, MAX_PANELS, P::FEW>(tile, count) : multiply<P, 2, P::TOKENS>(tile, count);
+                for (int v = 0; v < panels; v += halves)
+                    prefetch(product.out + m * product.width() + tile.panel[v] * LANES);
+            panels == MAX_PANELS ? multiply<P, MAX_PANELS, P::FEW>(tile, count)
+                                 : multiply<P, 2, P::TOKENS>(tile, count);
             finish(product, tile, panels, owned, first, count);
         }
     });
@@ -118,7 +126,8 @@ template <class P> void run(const Product& whole) {
 }  // namespace
 
 // With SWIGLU, each half of the matrix must be whole panels.
-EXPORT void linear(const Matrix& matrix, const float* x, int64_t tokens, const float* norm, float eps, Ending ending, float* out) {
+EXPORT void linear(const Matrix& matrix, const float* x, int64_t tokens, const float* norm, float eps, Ending ending,
+                   float* out) {
     Product product{matrix, x, tokens, norm, eps, ending, out};
     if (!tokens) return;
     if (matrix.format == INT8) return run<IntegerProduct<8>>(product);
@@ -127,7 +136,6 @@ EXPORT void linear(const Matrix& matrix, const float* x, int64_t tokens, const f
 }
 
 EXPORT void norm(const float* x, int64_t tokens, int64_t width, const float* weight, float eps, float* out) {
-    parallel(tokens, tokens * width >= SHARED_ITEMS, [&](int64_t token) {
-        rms_norm(out + token * width, x + token * width, weight, eps, width);
-    });
+    parallel(tokens, tokens * width >= SHARED_ITEMS,
+             [&](int64_t token) { rms_norm(out + token * width, x + token * width, weight, eps, width); });
 }

@@ -10,7 +10,7 @@ template <class Unit> void transpose_panels(void* data, int64_t panels, int64_t 
         Unit *panel = static_cast<Unit*>(data) + index * LANES * units, *rows = scratch.get<Unit>(LANES * units);
         memcpy(rows, panel, LANES * units * sizeof(Unit));
         for (int64_t unit = 0; unit < units; unit++)
-            UNROLL for (int lane = 0; lane < LANES; lane++) panel[unit * LANES + lane] = rows[lane * units + unit];
+            FOR_UNROLLED (int lane = 0; lane < LANES; lane++) panel[unit * LANES + lane] = rows[lane * units + unit];
     });
 }
 
@@ -35,7 +35,8 @@ EXPORT int64_t panel_rows() { return LANES; }
 
 EXPORT void pack(const Matrix& matrix) {
     int64_t panels = matrix.panels(), units = matrix.panel_bytes() / LANES / unit_bytes(matrix);
-    (unit_bytes(matrix) == 2 ? transpose_panels<uint16_t> : transpose_panels<uint32_t>)((void*)matrix.data, panels, units);
+    const auto transpose = unit_bytes(matrix) == 2 ? transpose_panels<uint16_t> : transpose_panels<uint32_t>;
+    transpose((void*)matrix.data, panels, units);
     if (matrix.scales) transpose_panels<uint16_t>((void*)matrix.scales, panels, matrix.scale_count);
     if (matrix.zeros) transpose_panels<uint8_t>((void*)matrix.zeros, panels, matrix.scale_count);
 }

@@ -36,16 +36,17 @@ template <class Weight> struct FloatProduct {
         Reader<V> panels(tile);
         const Input* x = static_cast<const Input*>(tile.inputs);
         for (int64_t groups = tile.matrix.groups; groups--; x += TOKENS) {
-            ROLLED for (int i = 0; i < GROUP; i += STEP, panels.advance(STEP * LANES * sizeof(Weight))) {
-                UNROLL for (int column = 0; column < (PAIRED ? 1 : STEP); column++) {
+            FOR_ROLLED (int i = 0; i < GROUP; i += STEP, panels.advance(STEP * LANES * sizeof(Weight))) {
+                FOR_UNROLLED (int column = 0; column < (PAIRED ? 1 : STEP); column++) {
                     Floats w[V];
-                    UNROLL for (int v = 0; v < V; v++) w[v] = weights((const Weight*)panels[v], column);
-                    UNROLL for (int m = 0; m < M; m++)
-                        UNROLL for (int v = 0; v < V; v++) totals[m][v] = add_product(totals[m][v], w[v], &x[m][i + column]);
+                    FOR_UNROLLED (int v = 0; v < V; v++) w[v] = weights((const Weight*)panels[v], column);
+                    FOR_UNROLLED (int m = 0; m < M; m++)
+                        FOR_UNROLLED (int v = 0; v < V; v++)
+                            totals[m][v] = add_product(totals[m][v], w[v], &x[m][i + column]);
                 }
             }
         }
-        UNROLL for (int m = 0; m < M; m++)
-            UNROLL for (int v = 0; v < V; v++) tile.out[m * V + v] = totals[m][v];
+        FOR_UNROLLED (int m = 0; m < M; m++)
+            FOR_UNROLLED (int v = 0; v < V; v++) tile.out[m * V + v] = totals[m][v];
     }
 };

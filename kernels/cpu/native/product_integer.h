@@ -16,7 +16,7 @@ template <int BITS> struct IntegerProduct {
     struct Input {
         int8_t values[GROUP];  // for int4, in the order of a word's nibbles: the four low ones, then the four high
         float scale;
-        int32_t start;  // takes the zero out of a sum; if the matrix has its own zeros, it is yet to be multiplied by them
+        int32_t start;  // takes the zero out of a sum, once multiplied by the matrix's own zeros if it has any
     };
 
     static void prepare(Input& input, const float* x, const Matrix& matrix) {
@@ -34,7 +34,8 @@ template <int BITS> struct IntegerProduct {
         if (BITS == 4)
             for (int i = 0; i < GROUP; i += 8) write(input.values + i, evens_first(read<uint64_t>(input.values + i)));
         input.scale = most / 127 + sum(poison);
-        input.start = input.scale == input.scale ? -(int)sum(total) * (matrix.zeros ? 1 : (1 << (BITS - 1)) - Dot::BIAS) : 0;
+        const int zero = matrix.zeros ? 1 : (1 << (BITS - 1)) - Dot::BIAS;
+        input.start = std::isnan(input.scale) ? 0 : -(int)sum(total) * zero;
     }
 
     static INLINE void store_low_bytes(int8_t* to, Floats x) {
@@ -42,6 +43,7 @@ template <int BITS> struct IntegerProduct {
         write(to, __builtin_convertvector(__builtin_convertvector((Words)x, Shorts), Bytes));
     }
 
+    // Bytes 0 1 2 3 4 5 6 7 become 0 2 4 6 1 3 5 7.
     static INLINE uint64_t evens_first(uint64_t bytes) {
         uint64_t swap = (bytes ^ bytes >> 8) & 0x0000FF000000FF00;
         bytes ^= swap | swap << 8;
@@ -54,7 +56,7 @@ template <int BITS> struct IntegerProduct {
         Floats totals[M][V] = {};
         Reader<V> panels(tile);
         int64_t first_scale[V];
-        UNROLL for (int v = 0; v < V; v++) first_scale[v] = tile.panel[v] * matrix.scale_count * LANES;
+        FOR_UNROLLED (int v = 0; v < V; v++) first_scale[v] = tile.panel[v] * matrix.scale_count * LANES;
         const Input* x = static_cast<const Input*>(tile.inputs);
         const int64_t span = matrix.groups / matrix.scale_count, next_scales = matrix.scale_count * LANES;
         int64_t scale = 0, left = span;
@@ -64,31 +66,31 @@ template <int BITS> struct IntegerProduct {
                 return matrix.zeros ? start * ((Ints)widen(matrix.zeros + first_scale[v] + scale) - Dot::BIAS) : start;
             };
             Ints dots[M][V];
-            UNROLL for (int m = 0; m < M; m++)
-                UNROLL for (int v = 0; v < V; v++) dots[m][v] = Dot::begin(start(m, v));
-            ROLLED for (int i = 0; i < GROUP; i += 4 * PARTS, panels.advance(sizeof(Words))) {
-                UNROLL for (int part = 0; part < PARTS; part++) {
+            FOR_UNROLLED (int m = 0; m < M; m++)
+                FOR_UNROLLED (int v = 0; v < V; v++) dots[m][v] = Dot::begin(start(m, v));
+            FOR_ROLLED (int i = 0; i < GROUP; i += 4 * PARTS, panels.advance(sizeof(Words))) {
+                FOR_UNROLLED (int part = 0; part < PARTS; part++) {
                     Words w[V];
-                    UNROLL for (int v = 0; v < V; v++) {
+                    FOR_UNROLLED (int v = 0; v < V; v++) {
                         Words bytes = read<Words>(panels[v]);
                         w[v] = Dot::codes(BITS == 8 ? bytes : bytes >> 4 * part & 0x0F0F0F0F);
                     }
-                    UNROLL for (int m = 0; m < M; m++) {
+                    FOR_UNROLLED (int m = 0; m < M; m++) {
                         Words values = splat_word(x[m].values + i + 4 * part);
-                        UNROLL for (int v = 0; v < V; v++) dots[m][v] = Dot::add(dots[m][v], w[v], values);
+                        FOR_UNROLLED (int v = 0; v < V; v++) dots[m][v] = Dot::add(dots[m][v], w[v], values);
                     }
                 }
             }
-            UNROLL for (int v = 0; v < V; v++) {
+            FOR_UNROLLED (int v = 0; v < V; v++) {
                 const Float16* scales = matrix.scales + first_scale[v] + scale;
                 prefetch(scales + next_scales);
                 Floats w = load(scales);
-                UNROLL for (int m = 0; m < M; m++)
+                FOR_UNROLLED (int m = 0; m < M; m++)
                     totals[m][v] = fma(to_floats(Dot::end(dots[m][v], start(m, v))), w * x[m].scale, totals[m][v]);
             }
             if (--left == 0) left = span, scale += LANES;
         }
-        UNROLL for (int m = 0; m < M; m++)
-            UNROLL for (int v = 0; v < V; v++) tile.out[m * V + v] = totals[m][v];
+        FOR_UNROLLED (int m = 0; m < M; m++)
+            FOR_UNROLLED (int v = 0; v < V; v++) tile.out[m * V + v] = totals[m][v];
     }
 };

@@ -5,9 +5,12 @@
 namespace {
 
 // angles: [2 (cos, sin), pairs]
-void norm_and_rotate(float* out, const float* x, int64_t dim, const float* norm, float eps, const float* angles, int64_t pairs) {
-    if (norm) rms_norm(out, x, norm, eps, dim);
-    else memcpy(out, x, dim * sizeof(float));
+void norm_and_rotate(float* out, const float* x, int64_t dim, const float* norm, float eps, const float* angles,
+                     int64_t pairs) {
+    if (norm)
+        rms_norm(out, x, norm, eps, dim);
+    else
+        memcpy(out, x, dim * sizeof(float));
     for (int64_t i = 0; i < pairs; i += LANES) {
         Floats cos = load(angles + i, pairs - i), sin = load(angles + pairs + i, pairs - i);
         Floats first = load(out + i, pairs - i), second = load(out + pairs + i, pairs - i);
@@ -18,24 +21,28 @@ void norm_and_rotate(float* out, const float* x, int64_t dim, const float* norm,
 
 }  // namespace
 
-EXPORT void attention_prologue(const Batch& batch, const Seats& seats, const Layout& layout, const Attention& layer, const float* qkv, float* queries) {
+EXPORT void attention_prologue(const Batch& batch, const Seats& seats, const Layout& layout, const Attention& layer,
+                               const float* qkv, float* queries) {
     const Step step{batch, seats, layout};
     const int64_t dim = layout.head_dim, kv_heads = layout.kv_heads;
     parallel(batch.tokens, true, [&](int64_t token) {
         static thread_local Scratch scratch;
         if (batch.row[token] < 0) return;
         const int64_t position = batch.position[token], seat = batch.seat[batch.row[token]];
-        const float *x = qkv + token * layer.row_heads(layout) * dim, *angles = layer.rotary + position * 2 * layer.pairs;
+        const float* x = qkv + token * layer.row_heads(layout) * dim;
+        const float* angles = layer.rotary + position * 2 * layer.pairs;
         for (int64_t head = 0; head < layer.heads; head++) {
             float* query = queries + (token * layer.heads + head) * dim;
-            norm_and_rotate(query, x + layer.query_at(head) * dim, dim, layer.query_norm, layer.query_eps, angles, layer.pairs);
+            norm_and_rotate(query, x + layer.query_at(head) * dim, dim, layer.query_norm, layer.query_eps, angles,
+                            layer.pairs);
         }
         x += layer.query_at(layer.heads) * dim;
         float* key = scratch.get<float>(dim);
         for (int64_t head = 0; head < kv_heads; head++, x += dim) {
             norm_and_rotate(key, x, dim, layer.key_norm, layer.key_eps, angles, layer.pairs);
             with_float_type(layout.format, [&](auto item) {
-                auto* slot = step.keys<decltype(item)>(seat, layer.layer, head, position) + position % BLOCK_TOKENS * dim;
+                auto* slot =
+                    step.keys<decltype(item)>(seat, layer.layer, head, position) + position % BLOCK_TOKENS * dim;
                 for (int64_t i = 0; i < dim; i += LANES) {
                     store(slot + i, load(key + i));
                     store(slot + step.values_at() + i, load(x + kv_heads * dim + i));

@@ -85,14 +85,16 @@ INLINE Floats penalised(Floats logits, Ints seen, const Knobs& knobs) {
     return logits - knobs.frequency * count - (count > 0 ? splat(knobs.presence) : Floats{});
 }
 
-void penalise(float* out, const float* logits, int64_t count, const int16_t* seen, const Knobs& knobs, const int32_t* drafts, int64_t draft_count) {
+void penalise(float* out, const float* logits, int64_t count, const int16_t* seen, const Knobs& knobs,
+              const int32_t* drafts, int64_t draft_count) {
     auto one = [&](int64_t token) {
         int32_t times = seen[token];
         for (int64_t i = 0; i < draft_count; i++) times += 2 * (drafts[i] == token);
         out[token] = penalised(splat(logits[token]), Ints{} + times, knobs)[0];
     };
     int64_t i = 0;
-    for (; i + LANES <= count; i += LANES) store(out + i, penalised(load(logits + i), (Ints)widen(read<Shorts>(seen + i)), knobs));
+    for (; i + LANES <= count; i += LANES)
+        store(out + i, penalised(load(logits + i), (Ints)widen(read<Shorts>(seen + i)), knobs));
     for (; i < count; i++) one(i);
     for (i = 0; i < draft_count; i++)
         if (drafts[i] < count) one(drafts[i]);
@@ -106,7 +108,8 @@ int32_t sample_one(const float* logits, int64_t count, int64_t pick, const Batch
     if (knobs.penalised()) {
         // This token follows the drafts before it in its row, which `seen` does not count yet.
         const int64_t drafts = row < batch.generation_rows ? pick - batch.offset[row] : 0;
-        penalise(memory, logits, count, seats.seen + seat * seats.vocabulary, knobs, batch.token + pick + 1 - drafts, drafts);
+        penalise(memory, logits, count, seats.seen + seat * seats.vocabulary, knobs, batch.token + pick + 1 - drafts,
+                 drafts);
         logits = memory;
     }
     auto logits_at = [&](int64_t i) {
@@ -140,13 +143,17 @@ int32_t sample_one(const float* logits, int64_t count, int64_t pick, const Batch
     }
     float limit = 80;  // further down, a token has no mass worth counting and no noise can lift it to the top
     if (seats.top_k[seat] > 0) limit = candidates.limit_for(&Candidates::Measure::count, seats.top_k[seat], limit);
-    if (knobs.top_p < 1) limit = candidates.limit_for(&Candidates::Measure::mass, knobs.top_p * candidates.within(limit).mass, limit);
+    if (knobs.top_p < 1)
+        limit = candidates.limit_for(&Candidates::Measure::mass, knobs.top_p * candidates.within(limit).mass, limit);
     if (knobs.min_p > 0) limit = lesser(limit, (float)-log((double)knobs.min_p));
     return candidates.draw(limit, seats.seed + 2 * seat, batch.position[pick]);
 }
 
 }  // namespace
 
-EXPORT void sample(const Batch& batch, const Seats& seats, const float* logits, int64_t samples, int64_t stride, int64_t count, const int32_t* picks, int32_t* out) {
-    parallel(samples, true, [&](int64_t i) { out[i] = picks[i] < 0 ? 0 : sample_one(logits + i * stride, count, picks[i], batch, seats); });
+EXPORT void sample(const Batch& batch, const Seats& seats, const float* logits, int64_t samples, int64_t stride,
+                   int64_t count, const int32_t* picks, int32_t* out) {
+    parallel(samples, true, [&](int64_t i) {
+        out[i] = picks[i] < 0 ? 0 : sample_one(logits + i * stride, count, picks[i], batch, seats);
+    });
 }

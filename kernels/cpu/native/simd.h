@@ -15,8 +15,8 @@
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 #define INLINE inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 16")
-#define ROLLED _Pragma("GCC unroll 1")
+#define FOR_UNROLLED _Pragma("GCC unroll 16") for
+#define FOR_ROLLED _Pragma("GCC unroll 1") for
 
 #if defined(PATH_AVX512)
 constexpr int LANES = 16;
@@ -59,7 +59,7 @@ INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7FFFFFFF); }
 INLINE Ints lane_numbers() {
     Ints numbers{};
-    UNROLL for (int lane = 0; lane < LANES; lane++) numbers[lane] = lane;
+    FOR_UNROLLED (int lane = 0; lane < LANES; lane++) numbers[lane] = lane;
     return numbers;
 }
 
@@ -122,11 +122,12 @@ INLINE void store(float* to, Floats x, int64_t count) {
 template <class Pick> INLINE Floats shuffle(Floats a, Floats b, Pick pick) {
 #if defined(__clang__)
     Floats out{};
-    UNROLL for (int lane = 0; lane < LANES; lane++) out[lane] = pick(lane) < LANES ? a[pick(lane)] : b[pick(lane) - LANES];
+    FOR_UNROLLED (int lane = 0; lane < LANES; lane++)
+        out[lane] = pick(lane) < LANES ? a[pick(lane)] : b[pick(lane) - LANES];
     return out;
 #else
     Ints from{};
-    UNROLL for (int lane = 0; lane < LANES; lane++) from[lane] = pick(lane);
+    FOR_UNROLLED (int lane = 0; lane < LANES; lane++) from[lane] = pick(lane);
     return __builtin_shuffle(a, b, from);
 #endif
 }
@@ -147,9 +148,10 @@ INLINE float largest(Floats x) { return reduce(x, greater<Floats>); }
 
 // Lane i is the sum of the lanes of parts[i], added in the same order for every i. Overwrites `parts`.
 template <int COUNT = LANES> INLINE Floats sums(Floats* parts) {
-    UNROLL for (int i = 0; i < COUNT / 2; i++) {
+    FOR_UNROLLED (int i = 0; i < COUNT / 2; i++) {
         Floats a = parts[2 * i], b = parts[2 * i + 1];
-        parts[i] = shuffle(a, b, [](int lane) { return 2 * lane; }) + shuffle(a, b, [](int lane) { return 2 * lane + 1; });
+        parts[i] =
+            shuffle(a, b, [](int lane) { return 2 * lane; }) + shuffle(a, b, [](int lane) { return 2 * lane + 1; });
     }
     if constexpr (COUNT > 2) return sums<COUNT / 2>(parts);
     return parts[0];
@@ -165,7 +167,7 @@ INLINE Floats exp(Floats x) {
     Floats rest = fma(twos, splat(2.12194440e-4f), fma(twos, splat(-0.693359375f), capped));
     Floats series = splat(1.f / 720);
     const float terms[] = {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1, 1};
-    UNROLL for (int i = 0; i < 6; i++) series = fma(series, rest, splat(terms[i]));
+    FOR_UNROLLED (int i = 0; i < 6; i++) series = fma(series, rest, splat(terms[i]));
     return x < -87 ? Floats{} : series * (Floats)(((Words)rounded + 127) << 23);
 }
 INLINE Floats sigmoid(Floats x) { return 1 / (1 + exp(-x)); }

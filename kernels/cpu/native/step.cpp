@@ -1,5 +1,6 @@
 // What carries a sequence from one step to the next.
 #include "step.h"
+
 #include "threads.h"
 
 EXPORT void begin_step(const Batch& batch, const Seats& seats) {
@@ -12,10 +13,12 @@ EXPORT void begin_step(const Batch& batch, const Seats& seats) {
     }
 }
 
-EXPORT void end_step(const Batch& batch, const Seats& seats, const Layout& layout, int32_t* sampled, const float* hidden) {
+EXPORT void end_step(const Batch& batch, const Seats& seats, const Layout& layout, int32_t* sampled,
+                     const float* hidden) {
     const Step step{batch, seats, layout};
     for (int64_t row = 0; row < batch.rows; row++) {
-        const int32_t count = batch.count[row], seat = batch.seat[row], offset = batch.offset[row], pick = batch.pick[row];
+        const int32_t count = batch.count[row], seat = batch.seat[row], offset = batch.offset[row],
+                      pick = batch.pick[row];
         if (!count) continue;
         int32_t kept = count, fresh = pick >= 0, logged = 0;
         if (row < batch.generation_rows) {
@@ -33,7 +36,8 @@ EXPORT void end_step(const Batch& batch, const Seats& seats, const Layout& layou
             if (token >= 0 && seats.knobs[seat].penalised() && seen[token] >> 1 < MAX_COUNT) seen[token] += 2;
         }
         if (layout.hidden)
-            memcpy(step.state(seat, layout.hidden_at), hidden + (offset + kept - 1) * layout.hidden, layout.hidden * sizeof(float));
+            memcpy(step.state(seat, layout.hidden_at), hidden + (offset + kept - 1) * layout.hidden,
+                   layout.hidden * sizeof(float));
     }
 }
 

@@ -40,7 +40,8 @@ struct Step {
     // The keys [BLOCK_TOKENS, head_dim] of the block that holds `position`. Its values lie `values_at()` further on.
     template <class T> T* keys(int64_t seat, int64_t layer, int64_t head, int64_t position) const {
         int64_t block = seats.kv_blocks[seat * seats.most_blocks + position / BLOCK_TOKENS];
-        return (T*)(layout.pool + block * layout.block_words) + 2 * layer * values_at() + head * BLOCK_TOKENS * layout.head_dim;
+        return (T*)(layout.pool + block * layout.block_words) + 2 * layer * values_at() +
+               head * BLOCK_TOKENS * layout.head_dim;
     }
     int64_t values_at() const { return layout.kv_heads * BLOCK_TOKENS * layout.head_dim; }
 

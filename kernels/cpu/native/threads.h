@@ -11,7 +11,8 @@ void run_tasks(int64_t count, bool shared, void (*run)(void* body, int64_t task)
 // Calls `body(task)` for each task below `count`. A thread mostly gets consecutive tasks, so it may prefetch the next.
 // Without `shared` the caller does them all: work of a microsecond or two is not worth handing out.
 template <class Body> void parallel(int64_t count, bool shared, Body body) {
-    run_tasks(count, shared, [](void* body, int64_t task) { (*static_cast<Body*>(body))(task); }, &body);
+    run_tasks(
+        count, shared, [](void* body, int64_t task) { (*static_cast<Body*>(body))(task); }, &body);
 }
 
 // Aligned memory that one thread keeps from call to call. It starts as zeros whenever it grows.

@@ -27,11 +27,11 @@ template <int V> struct Reader {
     int64_t at = 0, ahead, pace;
 
     INLINE explicit Reader(const Tile& tile) : ahead(tile.ahead), pace(tile.pace) {
-        UNROLL for (int v = 0; v < V; v++) panels[v] = tile.matrix.data + tile.panel[v] * tile.matrix.panel_bytes();
+        FOR_UNROLLED (int v = 0; v < V; v++) panels[v] = tile.matrix.data + tile.panel[v] * tile.matrix.panel_bytes();
     }
     INLINE const char* operator[](int v) const { return panels[v] + at; }
     INLINE void advance(int64_t bytes) {
-        UNROLL for (int v = 0; v < V; v++) prefetch(panels[v] + ahead);
+        FOR_UNROLLED (int v = 0; v < V; v++) prefetch(panels[v] + ahead);
         at += bytes, ahead += pace;
     }
 };
