@@ -67,8 +67,10 @@ def _start(options: EngineOptions, config: ModelConfig, device: torch.device) ->
         del rehearsal
         limits = sizing.scheduler_config(config, options, layout, drafts, defaults, room)
     runner = Runner(model, kernels, memory.make_pool(layout, limits.blocks, dtype, device), limits, token_count)
-    if on_gpu and kernels.name == "triton" and not options.enforce_eager and not notices.fallbacks:
-        capture_graphs(runner, notices)
+    if on_gpu and kernels.name == "triton" and not notices.fallbacks:
+        if not options.enforce_eager:
+            capture_graphs(runner, notices)
+        warmup.claim_step_memory(runner)  # last, because each capture empties torch's cache
     if limits.max_length < (options.max_model_len or 0):
         notices.warnings.append(
             f"The pool holds {limits.max_length} tokens of one sequence, fewer than --max-model-len."

@@ -1,6 +1,7 @@
 """The seats on the device. Their small tables are views of one array, so that one launch applies a step's changes."""
 
 import math
+from collections import Counter
 
 import numpy as np
 import torch
@@ -83,11 +84,13 @@ class SeatTables:
                 self._count_tokens(job)
 
     def _count_tokens(self, job: Job) -> None:
-        row = self.seats.seen[job.seat]
-        outputs = np.array(job.tokens[job.prompt_length :], np.int64)
-        seen = 2 * np.bincount(outputs, minlength=len(row)).clip(max=MAX_COUNT).astype(np.int16)
-        seen[job.tokens[: job.prompt_length]] |= 1
-        row.copy_(to_device(seen, row.device))
+        """Only the tokens that occur are sent: a step may seat dozens of sequences, and a whole row is 0.5 MB."""
+        marks = dict.fromkeys(job.tokens[: job.prompt_length], 1)
+        for token, count in Counter(job.tokens[job.prompt_length :]).items():
+            marks[token] = marks.get(token, 0) + 2 * min(count, MAX_COUNT)
+        row = self.seats.seen[job.seat].zero_()
+        tokens, values = np.fromiter(marks, np.int64), np.fromiter(marks.values(), np.int16)
+        row.index_copy_(0, to_device(tokens, row.device), to_device(values, row.device))
 
 
 def _knobs(sampling: Sampling) -> np.ndarray:

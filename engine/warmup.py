@@ -70,17 +70,33 @@ def visit_kernels(runner: Runner) -> None:
 def step_memory(runner: Runner) -> int:
     """Bytes of a GPU that the hungriest steps need, with and without graphs, beside what is there already."""
     limits, device = runner.limits, runner.device
-    mask = np.full(-(-runner.model.head.rows // 32), -1, np.int32)
 
     def peak(plan: Plan) -> int:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_reserved(device)
-        run(runner, plan, {job: mask for job in plan.seated if isinstance(job, Job)})
+        _run_masked(runner, plan)
         return torch.cuda.max_memory_reserved(device) - before
 
     in_graph = min(limits.max_step_tokens, runner.buckets.most_tokens)
-    return peak(largest_plan(limits, limits.max_step_tokens)) + peak(largest_plan(limits, in_graph, PLAIN))
+    longest = made_up_plan([1], [], context=limits.max_length - 1)  # torch's attention gathers the whole context
+    return sum(
+        map(peak, (largest_plan(limits, limits.max_step_tokens), largest_plan(limits, in_graph, PLAIN), longest))
+    )
+
+
+def claim_step_memory(runner: Runner) -> None:
+    """Leave the largest step's buffers in torch's cache, where every later step finds room.
+
+    From an empty cache, each step that is larger than those before would add buffers of its own until the card is full,
+    and then the driver has no room for a cuBLAS kernel that it loads late.
+    """
+    _run_masked(runner, largest_plan(runner.limits, runner.limits.max_step_tokens))
+
+
+def _run_masked(runner: Runner, plan: Plan) -> None:
+    mask = np.full(-(-runner.model.head.rows // 32), -1, np.int32)
+    run(runner, plan, {job: mask for job in plan.seated if isinstance(job, Job)})
 
 
 def timed_plans(runner: Runner) -> list[tuple[Plan, float]]:
@@ -101,5 +117,8 @@ def timed_plans(runner: Runner) -> list[tuple[Plan, float]]:
         if limits.drafts == "ngram":
             plans[-1].generation[0].guesses = (0,) * limits.max_depth
     if runner.device.type == "cuda":  # a short prompt hides behind the weights there, and steps are cheap
-        plans = [*plans, made_up_plan([], [min(512, limits.max_length - 1, limits.max_step_tokens)])] * 3
+        plans.append(made_up_plan([], [min(512, limits.max_length - 1, limits.max_step_tokens)]))
+        for plan in plans:  # a first run also uploads its graph, and may load a cuBLAS kernel
+            run(runner, plan)
+        plans *= 3
     return [(plan, run(runner, plan)) for plan in plans]

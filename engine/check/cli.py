@@ -50,7 +50,7 @@ def _options(flags: argparse.Namespace, scratch: str) -> EngineOptions:
     read_config(folder)
     options = EngineOptions(folder, device=flags.device, kernels="triton", quantization=flags.quantization)
     if rehearsal:
-        options = replace(options, max_num_seqs=2, max_num_batched_tokens=32, kv_cache_memory_bytes=2**25)
+        options = replace(options, max_num_seqs=4, max_num_batched_tokens=32, kv_cache_memory_bytes=2**25)
     return options if flags.model else replace(options, load_format="dummy")
 
 

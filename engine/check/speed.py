@@ -25,7 +25,7 @@ def steps(bench: Bench) -> Iterator[Finding]:
     state_bytes, token_bytes = sizing.sequence_bytes(rig.layout)
     layer_weights = sum(matrix.rows * matrix.columns for matrix in rig.layer_matrices)
     work = [(f"decode, {count} sequences", [sizes.context] * count, 1) for count in sizes.sequences]
-    work.append((f"decode, 8 sequences and one of {sizes.long_context}", [sizes.long_context, *[sizes.context] * 8], 1))
+    work.append((f"decode, 3 sequences and one of {sizes.long_context}", [sizes.long_context, *[sizes.context] * 3], 1))
     if rig.model.mtp:
         work.append((f"one sequence, {rig.limits.max_depth} drafts", [sizes.context], 1 + rig.limits.max_depth))
     for subject, contexts, count in work:

@@ -34,7 +34,7 @@ PRODUCT = {  # by the number of tokens
     2048: [ProductTile(128, 128, 64, 1, 4, 3)],
 }
 GENERATION_ATTENTION = [AttentionTile(32, 64, 4, 3, 2), AttentionTile(32, 16, 4, 5, 8)]
-PROMPT_ATTENTION = [AttentionTile(64, 64, 4, 3, 2), AttentionTile(128, 32, 8, 3, 2)]
+PROMPT_ATTENTION = [AttentionTile(128, 32, 8, 5, 2), AttentionTile(128, 32, 8, 7, 2), AttentionTile(64, 32, 4, 5, 2)]
 SAMPLING = {
     "greedy": Sampling(temperature=0),
     "top_k 20 and a penalty": Sampling(top_k=20, top_p=0.95, presence_penalty=1.5),

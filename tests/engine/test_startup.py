@@ -3,8 +3,9 @@
 import json
 
 import pytest
+import torch
 from checkpoints import CONFIG_4B, config_of
-from engines import engine_for, finish, options_for, request_for
+from engines import assert_greedy, engine_for, finish, options_for, prompt_of, request_for
 
 from pagemill.engine import memory, sizing, warmup
 from pagemill.engine.config import parse_config, read_config
@@ -109,3 +110,17 @@ def test_the_rehearsed_step_is_legal_and_as_large_as_any(seats, length, tokens):
     rows = plan.generation + plan.prompts
     assert len(rows) == seats and all(0 < row.count <= length - row.start for row in rows)
     assert tokens - len(plan.prompts) < sum(row.count for row in rows) <= tokens
+
+
+def test_a_gpus_rehearsal_reaches_the_longest_context_and_leaves_no_trace(monkeypatch):
+    engine, contexts = engine_for("hybrid", speculation="mtp", max_num_seqs=3, max_num_batched_tokens=32), []
+    limits, forward = engine.runner.limits, engine.runner.forward
+    for name, value in (("reset_peak_memory_stats", None), ("memory_reserved", 10), ("max_memory_reserved", 15)):
+        monkeypatch.setattr(torch.cuda, name, lambda device, value=value: value)
+    monkeypatch.setattr(
+        engine.runner, "forward", lambda plan: contexts.extend(row.start for row in plan.generation) or forward(plan)
+    )
+    assert warmup.step_memory(engine.runner) == 3 * 5 and max(contexts) == limits.max_length - 1
+    warmup.claim_step_memory(engine.runner)
+    request = request_for(prompt_of(40), 6)
+    assert_greedy("hybrid", request, finish(engine, [request])[0])

@@ -1,0 +1,99 @@
+import json
+import subprocess
+import sys
+
+import failing_checks
+import pytest
+import torch
+from checkpoints import checkpoint, oracle
+from safetensors.torch import save_file
+
+from pagemill.engine.check import rightness, targets
+from pagemill.engine.check.bench import Bench
+from pagemill.engine.check.cli import main
+from pagemill.engine.check.worker import run_apart
+from pagemill.engine.options import EngineOptions
+from pagemill.kernels.triton import TritonKernels
+
+NOT_NEEDED = ("transformers", "tokenizers", "rich", "msgspec", "pydantic", "huggingface_hub", "psutil", "llguidance")
+
+
+def bench_of(golden=None):
+    sizes = {"max_num_seqs": 2, "max_num_batched_tokens": 32, "max_model_len": 256, "kv_cache_memory_bytes": 2**26}
+    options = EngineOptions(str(checkpoint("qwen3")), device="cpu", dtype="float32", speculation="off", **sizes)
+    return Bench(options, golden and str(golden))
+
+
+def write_golden(path, shift=0.0):
+    tokens = torch.tensor([5, 9, 200, 31, 77])
+    best = oracle("qwen3")(tokens[None]).logits[:, 2:].detach().log_softmax(-1).topk(12)
+    tensors = {"prompt_lens": torch.tensor([3]), "prompt_tokens": tokens[:3].clone(), "decode_tokens": tokens[None, 3:]}
+    save_file(tensors | {"topk_ids": best.indices, "topk_logprobs": best.values + shift}, path, {"mean_tol": "0.001"})
+    return path
+
+
+def test_every_check_runs_with_only_the_engines_packages(tmp_path, monkeypatch):
+    for name in NOT_NEEDED:
+        (tmp_path / f"{name}.py").write_text(f"raise ModuleNotFoundError(name={name!r})")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    command = [sys.executable, "-m", "pagemill.engine.check", "--device", "cpu"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    report = json.loads((tmp_path / "pagemill-check.json").read_text())
+    assert (report["version"], report["complete"]) == (1, True)
+    assert {finding["status"] for finding in report["findings"]} == {"ok", "timed"}
+    assert {finding["check"] for finding in report["findings"]} == {
+        *("kernels", "model", "drafts", "long_context"),
+        *("limits", "steps", "products", "mixers", "small_kernels", "flood"),
+    }
+
+
+def test_the_checks_go_on_after_an_error_and_a_crash():
+    checks = [failing_checks.raises, failing_checks.dies, failing_checks.passes]
+    assert [(check.__name__, found.status, found.note) for check, found in run_apart(bench_of(), checks)] == [
+        ("raises", "ok", ""),
+        ("raises", "FAILED", "RuntimeError: an illegal memory access was encountered"),
+        ("dies", "ok", ""),
+        ("dies", "FAILED", "its process ended (9)"),
+        ("passes", "ok", ""),
+    ]
+
+
+def test_a_check_that_hangs_is_ended():
+    ((_, finding),) = run_apart(bench_of(), [failing_checks.hangs], patience=0.1)
+    assert finding.status == "FAILED" and "silent" in finding.note
+
+
+def test_a_wrong_kernel_fails_the_whole_model(monkeypatch):
+    right = TritonKernels.attention
+    monkeypatch.setattr(TritonKernels, "attention", lambda *args: 1.01 * right(*args))
+    assert next(rightness.model(bench_of())).status == "FAILED"
+
+
+@pytest.mark.parametrize(("shift", "statuses"), [(0, ["ok", "ok"]), (0.1, ["FAILED", "ok"]), (0.3, ["FAILED"] * 2)])
+def test_stored_logprobs(tmp_path, shift, statuses):
+    bench = bench_of(write_golden(tmp_path / "golden.safetensors", shift))
+    assert [finding.status for finding in rightness.golden(bench)] == statuses
+
+
+def test_a_target_needs_no_gpu(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(targets, "SETUPS", {"default": {}})
+    assert main(["--target", "sm_86", "--output", str(tmp_path / "out.json")]) == 0
+    findings = json.loads((tmp_path / "out.json").read_text())["findings"]
+    assert all(set(finding["figures"]) == {"registers", "spilled", "shared"} for finding in findings)
+    assert "default: attend_splits" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--model", "absent"], "has no config.json"),
+        (["--model", "MODEL", "--golden", "absent"], "absent cannot be read"),
+        (["--model", "MODEL", "--golden", __file__], "--golden takes a safetensors file"),
+        (["--device", "cpu", "--output", "absent/out.json"], "cannot be written"),
+    ],
+)
+def test_bad_input_is_one_line(flags, message, capsys):
+    assert main([str(checkpoint("qwen3")) if flag == "MODEL" else flag for flag in flags]) == 2
+    error = capsys.readouterr().err
+    assert message in error and error.count("\n") == 1
