@@ -263,19 +263,15 @@ def _store_vectors(vectors, fading, beta, CHUNK: tl.constexpr):
 def _inverse(below, kind: tl.constexpr, CHUNK: tl.constexpr, LEVELS: tl.constexpr):
     """Of I + `below`, by substitution: the inverses of two blocks on the diagonal give that of the block of both.
 
-    Every entry on the way is about 1 at most, even if all keys are equal, so float16 holds them. One step of refinement
-    then wins back the digits that it dropped.
+    Every entry on the way is about 1 at most, even if all keys are equal. So float16, with its three more bits, serves
+    a bfloat16 model too.
     """
     i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
-    identity = (i == j).to(tl.float32)
-    inverse = (identity - tl.where(i ^ j == 1, below, 0.0)).to(kind)
+    inverse = tl.where(i == j, 1.0, tl.where(i ^ j == 1, -below, 0.0)).to(kind)
     for level in range(1, LEVELS):
         corner = tl.where((i ^ j) >> level == 1, -below, 0.0).to(kind)
         inverse = dot(dot(inverse, corner).to(kind), inverse, inverse.to(tl.float32)).to(kind)
-    wide = inverse.to(tl.float32)
-    if kind != tl.float32:
-        wide = dot(inverse, (identity - wide - _fine_dot(below, inverse)).to(kind), wide)
-    return wide
+    return inverse.to(tl.float32)
 
 
 @triton.jit

@@ -82,12 +82,13 @@ def test_extreme_rates_and_gates(dtype):
     check(mixed, replace(layer, rate=-torch.tensor([-10.0, 0.0, 5.0]).exp()), case)
 
 
-@pytest.mark.parametrize("dtype", [F32, F16, BF16])
-def test_a_run_of_one_token(dtype):
-    mixed, layer, case = setup([], [RowCase(0, 70)], dtype, heads=3)
-    mixed[:] = mixed[0].clone()
-    mixed[:, -3:] = torch.tensor([100.0, 0.3, -2.0])
-    check(mixed, replace(layer, rate=-torch.full((3,), -10.0).exp()), case)
+@pytest.mark.parametrize(("dtype", "period"), [(F32, 1), (F16, 1), (BF16, 1), (F16, 3)])
+def test_a_run_of_the_same_tokens(dtype, period):
+    """One chunk only: a second would correct what the first got wrong in the matrix."""
+    mixed, layer, case = setup([], [RowCase(0, 64)], dtype, heads=5)
+    mixed = mixed[torch.arange(len(mixed)) % period]
+    mixed[:, -5:] = torch.tensor([100.0, 2.0, 0.3, -0.7, -2.0])
+    check(mixed, replace(layer, rate=-torch.full((5,), -10.0).exp()), case)
 
 
 @pytest.mark.parametrize("scale", [0.02, 3000])

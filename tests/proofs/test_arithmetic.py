@@ -1,0 +1,74 @@
+"""Wrong arithmetic, and races between programs: the start-up trials, in the interpreter."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from rigs import CPU, rig_of, trials_of
+
+from pagemill.engine.check.trials import TOLERANCE, Trial
+from pagemill.kernels.interface import Kernels
+from pagemill.kernels.triton.interpreter import interpret
+from pagemill.kernels.triton.launch import intercepted, launch
+
+KERNELS = {name for name in vars(Kernels) if not name.startswith("_")} - {"activations", "pack"}
+
+
+def shuffled(programs):
+    return random.Random(0).sample(programs, len(programs))
+
+
+def bits(trial, kernels, order):
+    with intercepted(lambda each: interpret(each.kernel, each.grid, each.args, each.options, order)):
+        return [part.nan_to_num(7) for part in trial.effects(*trial.call(kernels, CPU))]
+
+
+def depends_on_order(trial, kernels):
+    first, *others = (bits(trial, kernels, order) for order in (iter, reversed, shuffled))
+    return not all(torch.equal(*pair) for other in others for pair in zip(first, other))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+def test_right_kernels_pass_with_room_to_spare(dtype):
+    rig = rig_of("4B heads", CPU, dtype=dtype)
+    trials = trials_of(rig)
+    assert {trial.kernel for trial in trials} == KERNELS
+    for trial in trials:
+        assert trial.error(rig.kernels, CPU) < TOLERANCE[rig.dtype] / 3, (trial.kernel, trial.label)
+
+
+@pytest.fixture
+def fresh_memory_is_garbage():
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize("kernel", sorted(KERNELS))
+def test_a_kernel_that_does_half_its_work_is_caught(kernel, fresh_memory_is_garbage):
+    rig = rig_of("miniature", CPU)
+    trial = next(trial for trial in trials_of(rig) if trial.kernel == kernel)
+    with intercepted(lambda each: replace(each, grid=(each.grid[0] // 2, *each.grid[1:])).run()):
+        assert trial.error(rig.kernels, CPU) > TOLERANCE[rig.dtype]
+
+
+def test_no_result_depends_on_the_order_of_programs():
+    rig = rig_of("miniature", CPU, quantization="int4")
+    assert [trial.kernel for trial in trials_of(rig) if depends_on_order(trial, rig.kernels)] == []
+
+
+@triton.jit
+def _shift(tail):
+    tl.store(tail + tl.program_id(0), tl.load(tail + tl.program_id(0) + 1))
+
+
+def test_a_tail_shifted_in_place_is_caught():
+    class Racing:
+        def shift(self, tail):
+            launch(_shift, (3,), tail)
+            return tail
+
+    assert depends_on_order(Trial("shift", "", (torch.arange(4.0),)), Racing())

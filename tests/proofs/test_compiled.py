@@ -1,0 +1,117 @@
+"""What the compiler makes of the launches that the 4B really asks for."""
+
+import re
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from rigs import META, rig_of
+
+from pagemill.engine import warmup
+from pagemill.engine.check.cli import TARGETS
+from pagemill.engine.check.compiling import compile_for, distinct, recorded, side_by_side
+from pagemill.engine.check.targets import compiled
+from pagemill.kernels import triton as triton_kernels
+from pagemill.kernels.triton import TritonKernels
+from pagemill.kernels.triton.launch import launch
+from pagemill.kernels.triton.tuning import ProductTile, for_target
+
+CAPABILITIES = [int(target.removeprefix("sm_")) for target in TARGETS]
+# The kernels that move weights, state, KV or logits in a decode step.
+BULK = {"deltanet_generate", "attend_splits", "product", "matvec", "scan", "norm", "swiglu"}
+
+
+def kernels_for(capability, **changes):
+    return TritonKernels(META, tuning=replace(for_target(capability), **changes))
+
+
+def products(capability, tokens, quantization="int4", **changes):
+    block, kernels = rig_of(layers=4, quantization=quantization).model.blocks[1], kernels_for(capability, **changes)
+    x = torch.empty((tokens, block.norm.weight.numel()), dtype=torch.bfloat16, device=META)
+    return recorded(lambda: block.gate_up(kernels, x, block.norm, swiglu=True))[-1:]
+
+
+def decode_launches(capability, **changes):
+    runner = rig_of(layers=4).runner(kernels_for(capability, **changes))
+    return recorded(partial(warmup.run, runner, warmup.made_up_plan([4], [])))
+
+
+def compile_all(launches, capability):
+    return side_by_side(partial(compile_for, capability=capability), distinct(launches))
+
+
+@cache
+def decode_kernels(capability):
+    more = products(capability, 1) + products(capability, 1, None, matvec_tokens=1)
+    return compile_all(decode_launches(capability) + more, capability)
+
+
+def widest_load(kernel):
+    """In bytes."""
+    copies = re.findall(r"cp\.async\.c[ag]\.shared\.global\S* \[.*?\], \[.*?\], (\w+)", kernel.ptx)
+    loads = re.findall(r"ld\.global\S*?(?:\.v(\d))?\.[bfus](\d+)\s", kernel.ptx)
+    return max([int(size, 0) for size in copies] + [int(count or 1) * int(bits) // 8 for count, bits in loads])
+
+
+@pytest.mark.parametrize("capability", CAPABILITIES)
+def test_every_kernel_compiles_and_fits(capability):
+    launches = recorded(partial(warmup.visit_kernels, rig_of(layers=4).runner(kernels_for(capability))))
+    launches += products(capability, 1) + products(capability, 4096)
+    launches += products(capability, 1, None, deterministic=True) + products(capability, 1, None, matvec_tokens=1)
+    kernels = compile_all(launches, capability)
+    assert [kernel for kernel in kernels if not kernel.fits] == []
+    assert [kernel for kernel in kernels if kernel.tf32] == []
+    assert all(kernel.tensor_cores for kernel in kernels if kernel.name in ("attend_splits", "product", "scan_chunks"))
+    # Dequantising reads small integers as subnormal floats.
+    assert not any(re.search(r"(mul|fma)\S*\.ftz", kernel.ptx) for kernel in kernels if kernel.name == "product")
+
+
+def test_a_tile_too_large_for_a_card_is_caught():
+    (oversized,) = products(86, 1, None, deterministic=True, product=ProductTile(32, 32, 128, 1, 4, 9))
+    assert compiled("", oversized, 86).status == "FAILED"
+
+
+@pytest.mark.parametrize("capability", [86, 90])
+def test_decode_kernels_do_not_spill(capability):
+    assert [kernel for kernel in decode_kernels(capability) if kernel.spilled_bytes] == []
+
+
+@pytest.mark.parametrize("capability", [86, 90])
+def test_bulk_loads_are_16_bytes_wide(capability):
+    widths = {(kernel.name, widest_load(kernel)) for kernel in decode_kernels(capability) if kernel.name in BULK}
+    assert widths == {(name, 16) for name in BULK}
+
+
+@triton.jit
+def _square(x, SIZE: tl.constexpr):
+    at = x + tl.arange(0, SIZE)[:, None] * SIZE + tl.arange(0, SIZE)[None, :]
+    tile = tl.load(at)
+    tl.store(at, tl.dot(tile, tile))
+
+
+def square(x, size, **options):
+    return compile_for(recorded(lambda: launch(_square, (1,), x, size, **options))[0], 86)
+
+
+def test_spills_narrow_loads_and_tf32_are_caught():
+    x = torch.empty(2**14, device=META)
+    assert square(x.half(), 64, num_warps=1, maxnreg=32).spilled_bytes
+    assert widest_load(square(x[1:], 32)) == 4
+    assert square(x, 32).tf32
+
+
+def test_float32_loses_no_precision_on_a_gpu():
+    rig = rig_of("miniature", dtype="float32", quantization="int8")
+    launches = recorded(partial(warmup.visit_kernels, rig.runner(kernels_for(80))))
+    dotting = {each.kernel: each for each in launches if "dot(" in each.kernel.src}
+    assert len(dotting) >= 3
+    assert not any(kernel.tensor_cores for kernel in compile_all(dotting.values(), 80))
+
+
+def test_every_product_names_its_precision():
+    sources = Path(triton_kernels.__file__).parent.glob("*.py")
+    assert [path.name for path in sources if "tl.dot(" in path.read_text()] == ["launch.py"]

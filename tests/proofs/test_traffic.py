@@ -1,0 +1,142 @@
+"""The launches and the bytes of a decode step of the 4B.
+
+The step runs on meta tensors. A torch operation counts as reading its inputs and writing its outputs. A Triton launch
+counts the 32-byte sectors that it loads and that it stores, each once, as the interpreter sees them. That is measured
+for one sequence and for two, and extended in a line: an upper bound, since a larger batch splits its contexts less.
+"""
+
+from dataclasses import replace
+from functools import cache
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+from rigs import META, Operations, rig_of
+
+from pagemill.engine import warmup
+from pagemill.engine.check.cases import RowCase, make_attention, make_case, make_deltanet, make_matrix, make_norm, noise
+from pagemill.engine.check.compiling import recorded, variant
+from pagemill.kernels.triton import TritonKernels, rowwise
+from pagemill.kernels.triton.interpreter import builder
+from pagemill.kernels.triton.launch import intercepted
+
+CONTEXT, SECTOR = 320, 32
+SETUPS = {
+    "default": {},  # a log, and the MTP head's KV kept up
+    "no log": {"speculation": "off", "kv_cache_memory_bytes": 2**34, "max_num_seqs": 300},
+}
+
+
+def decode_step(runner, sequences):
+    plan = warmup.made_up_plan([1] * sequences, [], context=CONTEXT - 1)
+    plan.seated, plan.kv_edits = [], [(0, 4, 9)]
+    with Operations() as operations:
+        launches = recorded(lambda: warmup.run(runner, plan))
+    return launches, operations.seen
+
+
+def sectors_touched(launch):
+    touched = {"create_masked_load": [], "create_masked_store": []}
+
+    def watching(name, mask_at):
+        def watch(pointers, *args, **named):
+            addresses = pointers.data[np.broadcast_to(args[mask_at].data, pointers.data.shape).astype(bool)]
+            touched[name].append(np.unique(addresses // SECTOR))
+            return getattr(type(builder), name)(builder, pointers, *args, **named)
+
+        return patch.object(builder, name, watch)
+
+    with watching("create_masked_load", 0), watching("create_masked_store", 1):
+        launch.run()
+    return sum(len(np.unique(np.concatenate(parts))) for parts in touched.values() if parts)
+
+
+def kernel_bytes(rig, rows, logged, everything):
+    config, dtype, kernels = rig.config, rig.dtype, rig.kernels
+    layout = replace(rig.layout, state_layers=1)
+    case = make_case(layout, dtype, [RowCase(CONTEXT - 1, 1, logged)] * rows, [], vocab=config.vocab_size)
+    parts, norm, found = (case.batch, case.seats, case.pool), make_norm(config.width), {}
+
+    def activations(width):
+        return noise(rows, width, dtype=dtype)
+
+    with intercepted(lambda launch: found.update({variant(launch): SECTOR * sectors_touched(launch)})):
+        kernels.deltanet(activations(rig.model.blocks[0].project.parts[0].rows), make_deltanet(layout), *parts)
+        if not everything:
+            return found
+        x = kernels.embed(case.batch.offset, make_matrix(2, config.width, dtype), dtype)
+        kernels.norm(x, norm)
+        rowwise.swiglu(activations(2 * config.mlp_width))
+        for heads in (0, config.heads):
+            layer = make_attention(layout, heads, config.rotary_dim // 2, gated=True, normed=True)
+            qkv = activations(2 * (heads + config.kv_heads) * config.head_dim)
+            queries = kernels.attention_prologue(qkv, layer, *parts)
+        kernels.attention(queries, qkv, layer, *parts)
+        if layout.hidden:
+            kernels.mtp_input(x, x, (norm, norm), *parts)
+        kernels.begin_step(*parts[:2])
+        case.seats.knobs[:], case.seats.top_k[:] = torch.tensor([1, 0.95, 0, 1.5, 0, 1]), 20  # as the model's card says
+        sampled = kernels.sample(activations(config.vocab_size), case.batch.offset, *parts[:2], config.vocab_size)
+        kernels.end_step(sampled, x, *parts)
+    return found
+
+
+@cache
+def mean_kernel_bytes(setup, rows):
+    """Over a round of the log: it is half full on average, and one step of the round writes the state back."""
+    rig = rig_of(**SETUPS[setup])
+    log = rig.layout.log
+    found = kernel_bytes(rig, rows, log, everything=True)
+    for key, appending in kernel_bytes(rig, rows, log // 2, everything=False).items() if log else ():
+        found[key] = (found[key] + log * appending) / (log + 1)
+    return found
+
+
+def step_bytes(setup, sequences, runner=None):
+    launches, operations = decode_step(runner or rig_of(**SETUPS[setup]).eager, sequences)
+    one, two = mean_kernel_bytes(setup, 1), mean_kernel_bytes(setup, 2)
+    moved = sum(one[key] + (sequences - 1) * (two[key] - one[key]) for key in map(variant, launches))
+    for name, given, made, _ in operations:
+        moved += sum(tensor.nbytes for tensor in (given[1:] if name == "index_copy_" else given + made))
+    return moved
+
+
+def floor_bytes(sequences):
+    """The weights once, each state read and written, and each token's keys and values."""
+    rig = rig_of()
+    config = rig.config
+    state = config.recurrent_layers * config.value_heads * config.state_dim**2 * 4
+    token = config.attention_layers * 2 * config.kv_heads * config.head_dim * 2
+    return rig.model.step_bytes + sequences * (2 * state + CONTEXT * token)
+
+
+@pytest.mark.parametrize("sequences", [1, 256])
+def test_a_decode_step_takes_at_most_290_launches(sequences, record_property):
+    launches, operations = decode_step(rig_of().eager, sequences)
+    record_property("launches", len(launches) + len(operations))
+    assert 32 * 8 <= len(launches) + len(operations) <= 290
+
+
+@pytest.mark.parametrize("setup", SETUPS)
+@pytest.mark.parametrize("sequences", [1, 32, 256])
+def test_a_decode_step_moves_little_more_than_its_floor(setup, sequences, record_property):
+    moved = step_bytes(setup, sequences)
+    record_property("gigabytes", (moved / 1e9, floor_bytes(sequences) / 1e9))
+    assert (1 if setup == "no log" else 0.7) <= moved / floor_bytes(sequences) <= 1.10
+
+
+def test_the_log_saves_a_quarter_of_the_bytes():
+    assert rig_of(**SETUPS["no log"]).layout.log == 0
+    assert step_bytes("default", 256) <= 0.75 * step_bytes("no log", 256)
+
+
+def test_a_gathered_state_is_caught_by_both_counts():
+    class Gathering(TritonKernels):
+        def deltanet(self, mixed, layer, batch, seats, pool):
+            pool.data[: batch.rows].clone()  # a layer's state fills one block
+            return super().deltanet(mixed, layer, batch, seats, pool)
+
+    runner = rig_of(**SETUPS["no log"]).runner(Gathering(META))
+    assert sum(map(len, decode_step(runner, 32))) > 290
+    assert step_bytes("no log", 32, runner) > 1.10 * floor_bytes(32)

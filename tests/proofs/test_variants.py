@@ -1,0 +1,84 @@
+"""No request meets a compilation: whatever a step launches, the start has launched before."""
+
+import random
+from functools import partial
+
+import pytest
+import triton
+from rigs import CPU, META, rig_of, trials_of
+from triton.backends.compiler import GPUTarget
+
+from pagemill.engine import memory, warmup
+from pagemill.engine.check.compiling import binary_for, recorded, variant
+from pagemill.engine.runner import Runner
+from pagemill.kernels.triton import step
+
+
+def variants(work):
+    return {variant(launch) for launch in recorded(work)}
+
+
+def warmed_up(rig):
+    """As at start, over a pool of one block."""
+    pool = memory.make_pool(rig.layout, 1, rig.dtype, META)
+    return variants(partial(warmup.visit_kernels, Runner(rig.model, rig.kernels, pool, rig.limits, 248_077)))
+
+
+def random_plan(rng, limits):
+    def size(most):
+        return min(most, rng.choice([1, 2, 16, 17, int(most ** rng.random()), most]))
+
+    depth = rng.choice([0, limits.max_depth])
+    generation = [1 + rng.randint(0, depth) for _ in range(rng.choice([0, 1, 1]) * size(limits.seats // 2))]
+    rows = rng.choice([0, 1, size(limits.max_prompt_rows)]) or int(not generation)
+    prompts = [size((limits.max_step_tokens - sum(generation)) // rows) for _ in range(rows)]
+    request = warmup.DEMANDING if sum(prompts) < 200 and len(generation) < 20 else warmup.PLAIN
+    plan = warmup.made_up_plan(generation, prompts, request, context=size(300))
+    for row in plan.prompts:
+        row.samples = rng.random() < 0.7
+    plan.copies, plan.saves = ([(1, 2 + index) for index in range(rng.choice([0, 1, 27]))] for _ in range(2))
+    return plan
+
+
+def met(rig, runner, steps):
+    rng = random.Random(0)
+    return variants(lambda: [warmup.run(runner, random_plan(rng, rig.limits)) for _ in range(steps)])
+
+
+@pytest.mark.parametrize("options", [{}, {"quantization": "int4", "speculation": "off"}, {"deterministic": True}])
+def test_random_steps_meet_only_variants_of_the_warm_up(options):
+    rig = rig_of(layers=4, **options)
+    known = warmed_up(rig)
+    assert len(known) < 45
+    assert met(rig, rig.eager, 30) <= known
+    if not options:
+        assert variants(lambda: rig.graphed) | met(rig, rig.graphed, 15) <= known
+
+
+def test_an_integer_that_triton_specialises_is_caught(monkeypatch):
+    monkeypatch.setattr(step, "_begin", triton.jit(step._begin.fn))
+    rig = rig_of(layers=4)
+    assert met(rig, rig.eager, 30) - warmed_up(rig)
+
+
+@pytest.mark.parametrize("options", [{}, {"quantization": "int4", "speculation": "off"}])
+def test_the_trials_at_start_are_of_exactly_the_models_variants(options):
+    rig = rig_of(layers=4, **options)
+    assert variants(lambda: [trial.call(rig.kernels, CPU) for trial in trials_of(rig)]) == warmed_up(rig)
+
+
+def test_compiling_ahead_makes_the_kernel_that_a_launch_looks_for(monkeypatch):
+    class Driver:
+        def get_current_device(self):
+            return "absent"
+
+        def get_current_stream(self, device):
+            return None
+
+        def get_current_target(self):
+            return GPUTarget("cuda", 86, 32)
+
+    monkeypatch.setattr(triton.runtime.driver, "_active", Driver())
+    rig = rig_of(layers=4)
+    launch = recorded(partial(warmup.run, rig.eager, warmup.made_up_plan([1], [])))[0]
+    assert launch.kernel.warmup(*launch.args, grid=launch.grid, **launch.options).hash == binary_for(launch, 86).hash

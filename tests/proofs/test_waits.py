@@ -1,0 +1,55 @@
+"""Nothing in a step waits for the device or lies on the wrong one. Meta tensors have no values to wait for."""
+
+import numpy as np
+import pytest
+import torch
+from rigs import META, Operations, rig_of
+
+from pagemill.engine import warmup
+from pagemill.engine.check.compiling import recorded
+from pagemill.kernels.triton import TritonKernels, rowwise
+from pagemill.kernels.weights import Norm
+
+
+def faults_of_a_step(runner):
+    """Every feature at once: drafts, prompts, penalties, a bias, masks, logprobs, copies and saves."""
+    plan = warmup.made_up_plan([4, 1, 2], [70, 3], warmup.DEMANDING)
+    plan.copies, plan.saves, plan.kv_edits = [(1, 2)], [(3, 4)], [(0, 0, 5)]
+    masks = {job: np.full(runner.model.head.rows // 32, -1, np.int32) for job in plan.seated[1::2]}
+    with Operations() as operations:
+        launches = recorded(lambda: runner.sample(runner.forward(plan), masks))
+    faults = [f"{each.kernel} reads the host" for each in launches if not all(t.is_meta for t in each.tensors)]
+    for name, given, _, named in operations.seen:
+        from_host = name == "lift_fresh" or any(tensor.is_cpu and tensor.dim() for tensor in given)
+        if from_host and not named.get("non_blocking"):
+            faults.append(f"{name} waits for a copy")
+    return faults
+
+
+@pytest.mark.parametrize("options", [{}, {"quantization": "int4", "speculation": "off"}])
+@pytest.mark.parametrize("mode", ["eager", "graphed"])
+def test_a_step_never_waits(options, mode):
+    assert faults_of_a_step(getattr(rig_of(layers=4, **options), mode)) == []
+
+
+def runner_with(norm):
+    kernels = TritonKernels(META)
+    kernels.norm = norm
+    return rig_of(layers=4).runner(kernels)
+
+
+@pytest.mark.parametrize("wait", [lambda x: x * x.max().item(), lambda x: x[x[:, 0] > 0]])
+def test_reading_a_value_is_caught(wait):
+    with pytest.raises((RuntimeError, NotImplementedError), match=r"meta|data-(in)?dependent"):
+        faults_of_a_step(runner_with(lambda x, norm: wait(x)))
+
+
+@pytest.mark.parametrize(
+    "norm",
+    [
+        lambda x, norm: rowwise.norm(x, Norm(torch.ones(x.shape[1]), norm.eps)),
+        lambda x, norm: x * torch.ones(x.shape[1], dtype=x.dtype).to(x.device),
+    ],
+)
+def test_a_tensor_on_the_host_is_caught(norm):
+    assert faults_of_a_step(runner_with(norm))
