@@ -112,19 +112,17 @@ function drawWall({ info, stats }, moved, busy) {
   put("verdict", busy || stats.running ? verdict : "The engine is idle.");
 }
 
+$("pool").append(...Array.from({ length: CELLS }, () => element("i", "")));
+
 function drawPool({ info, stats }) {
   const blocks = { kv: stats.kv_blocks, state: stats.state_blocks, cached: stats.cached_blocks };
   blocks.free = info.pool_blocks - blocks.kv - blocks.state - blocks.cached;
-  const cells = Math.min(CELLS, info.pool_blocks);
-  if ($("pool").children.length !== cells) {
-    $("pool").replaceChildren(...Array.from({ length: cells }, () => element("i", "")));
-  }
   let counted = 0;
   let cell = 0;
   for (const [use, count] of Object.entries(blocks)) {
     counted += count;
     // Anything in use shows, however large the pool.
-    const end = Math.min(cells, Math.max(Math.round((cells * counted) / info.pool_blocks), cell + (count > 0)));
+    const end = Math.min(CELLS, Math.max(Math.round((CELLS * counted) / info.pool_blocks), cell + (count > 0)));
     while (cell < end) $("pool").children[cell++].className = use;
     put(use, size(count * info.block_bytes));
   }

@@ -10,10 +10,11 @@ from types import SimpleNamespace
 import httpx
 import pytest
 import uvicorn
+from checkpoints import checkpoint
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, StreamingResponse
 from playwright.sync_api import expect, sync_playwright
-from servers import eventually
+from servers import eventually, serve
 
 from pagemill.engine.messages import EngineInfo, EngineStats
 from pagemill.server import page as live_page
@@ -146,3 +147,14 @@ def test_html_in_a_chat_stays_text(page, site):
     page.get_by_role("button", name="Stop").click()
     expect(page.locator("#log")).to_contain_text("Stopped")
     assert eventually(lambda: site.hung_up)
+
+
+def test_a_real_servers_data_counts_a_request_but_holds_none_of_its_text():
+    with serve(checkpoint("hybrid"), "--api-key", "swordfish", "--kernels", "torch") as server:
+        assert (server.http.get("/").status_code, server.http.get("/live").status_code) == (200, 401)
+        server.http.headers["authorization"] = "Bearer swordfish"
+        server.ok("/v1/completions", prompt="swordfish", user="swordfish", max_tokens=3, ignore_eos=True)
+        live = server.http.get("/live")
+    assert "swordfish" not in live.text
+    assert live.json()["output_tokens"] == 3
+    assert all(p99 >= p50 > 0 for p50, p99 in live.json()["latency"].values())
