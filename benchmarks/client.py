@@ -114,7 +114,7 @@ class Client:
             record.error = f"no end after {self._timeout:g} s"
         except (BenchError, aiohttp.ClientError) as error:
             record.error = str(error) or type(error).__name__
-        except (ValueError, TypeError, AttributeError) as error:
+        except (ValueError, TypeError, AttributeError, LookupError) as error:
             record.error = f"a malformed event: {error}"
         record.ended = self.now()
         return record
@@ -143,7 +143,7 @@ class Client:
             at, event = self.now(), json.loads(data)
             if event.get("error"):
                 raise BenchError(_message(event))
-            choice = next(iter(event.get("choices") or []), {})
+            choice = (event.get("choices") or [{}])[0]
             delta = choice.get("delta") or {}
             record.text += choice.get("text") or delta.get("content") or ""
             finished |= bool(choice.get("finish_reason"))

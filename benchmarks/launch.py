@@ -33,14 +33,14 @@ class Server:
     def metrics(self) -> dict[str, float]:
         """Each sample of /metrics by name, summed over its labels."""
         totals: dict[str, float] = defaultdict(float)
-        for family in text_string_to_metric_families(_get(f"{self.url}/metrics")):
+        for family in text_string_to_metric_families(fetch_text(f"{self.url}/metrics")):
             for sample in family.samples:
                 totals[sample.name] += sample.value
         return dict(totals)
 
     def live(self) -> dict[str, Any]:
         """What pagemill's live page reads: `info` is the EngineInfo and `stats` the EngineStats."""
-        return json.loads(_get(f"{self.url}/live"))
+        return json.loads(fetch_text(f"{self.url}/live"))
 
 
 def serve(model: str, *flags: str, timeout: float = 900) -> AbstractContextManager[Server]:
@@ -74,7 +74,7 @@ def launch(command: Sequence[str], *, env: Mapping[str, str] | None = None, time
             _stop(process)
 
 
-def _get(url: str) -> str:
+def fetch_text(url: str) -> str:
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # a proxy cannot reach our loopback
     try:
         with opener.open(url, timeout=30) as response:
@@ -85,7 +85,7 @@ def _get(url: str) -> str:
 
 def _healthy(url: str) -> bool:
     try:
-        _get(f"{url}/health")
+        fetch_text(f"{url}/health")
     except BenchError:
         return False
     return True

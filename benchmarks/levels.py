@@ -95,7 +95,7 @@ async def run_load_test(test: LoadTest, console: Console) -> Result:
 async def _warm_up(client: Client, test: LoadTest, chat: bool) -> int:
     """Two requests that are not counted. Their usage says how many words make a prompt of the wanted length."""
     few, many = 16, 144
-    lengths = []
+    lengths: list[int] = []
     for count in (few, many):
         record = await client.send(replace(text_calls(1, count, 2, chat=chat)[0], extra=test.extra_body))
         if record.error and not lengths:

@@ -40,7 +40,7 @@ async def drive(
     on_end: Callable[[], object] = lambda: None,
 ) -> Run:
     """Send every call. With neither `rate` nor `concurrency`, all are due at once."""
-    _allow_connections(len(calls))
+    allow_connections(len(calls))
     records: dict[int, Record] = {}
 
     async def send(index: int, due: float | None = None) -> None:
@@ -74,7 +74,7 @@ def arrivals(count: int, rate: float | None, seed: int) -> list[float]:
     return [at * (count - 1) / (rate * times[-1]) for at in times]
 
 
-def _allow_connections(count: int) -> None:
+def allow_connections(count: int) -> None:
     """The usual limit of 256 or 1,024 open files would fail requests that the server could take."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = count + 256 if hard == resource.RLIM_INFINITY else min(count + 256, hard)

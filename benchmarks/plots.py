@@ -42,7 +42,8 @@ def bars(panel: Axes, groups: Sequence[str], series: dict[str, list[float]], uni
     for index, (name, values) in enumerate(series.items()):
         places = [group + (index - (len(series) - 1) / 2) * width for group in range(len(groups))]
         drawn = panel.bar(places, values, width * 0.94, color=COLOURS[index], label=name)
-        panel.bar_label(drawn, [number(value) for value in values], padding=2, fontsize=9)
+        backing = {"facecolor": "white", "linewidth": 0, "pad": 0}  # so that no line strikes a value through
+        panel.bar_label(drawn, [number(value) for value in values], padding=3, fontsize=9, bbox=backing)
     panel.set_xticks(range(len(groups)), groups)
     panel.set(ylabel=unit, xlabel=axis, ylim=(0, (panel.dataLim.y1 or 1) * (1.3 if len(series) > 1 else 1.12)))
     if len(groups) == 1:

@@ -12,7 +12,7 @@ from pagemill.scheduler.seating import Seating
 from pagemill.scheduler.sequence import Sequence
 from pagemill.scheduler.waiting import Waiting
 
-STRETCH = 3.6  # the default target, in decode steps. At 3 a prompt takes half as long again as it does unchunked.
+STRETCH = 3.4  # the default target, in decode steps. At 3 a prompt takes half as long again as it does unchunked.
 DEEP_QUEUE = 32  # from here on, waiting costs users more than a longer gap does, and the default target doubles
 LEAST_SHARE = 0.1  # of a decode step, which prompts get even when that step alone misses the target
 SCRAP = 16  # tokens; a shorter piece of a prompt is not worth a second row

@@ -54,12 +54,13 @@ def copying(model: str) -> None:
 
 
 def unguessable(model: str) -> None:
-    """Random prompts. A penalty keeps the greedy replies from repeating themselves."""
+    """Stories, sampled hot with fixed seeds."""
 
     def calls(count: int, tokens: int) -> list[Call]:
-        return [Call(call.prompt, tokens, {"presence_penalty": 2}) for call in token_calls(count, 16, tokens, seed=0)]
+        hot = {"temperature": 1.5, "top_k": 40}
+        return [Call("Once upon a time", tokens, hot | {"seed": seed}) for seed in range(count)]
 
-    compare(model, "auto", {"one stream": calls(1, 96), "a flood of 32": calls(32, 24)})
+    compare(model, "auto", {"one stream": calls(1, 96), "a flood of 32": calls(32, 32)})
 
 
 def mtp_round(model: str) -> None:

@@ -27,7 +27,7 @@ def load(lab: Lab, workload: Table) -> Iterator[Point]:
 
 
 def steps(lab: Lab, workload: Table) -> Iterator[Point]:
-    """With every stream generating and no prompt left, the gap between tokens is the step."""
+    """With every stream generating and no prompt left, the time for a token is the step."""
 
     async def generate(batch: int, client: Client) -> Point:
         async with lab.streams(client, batch) as streams:

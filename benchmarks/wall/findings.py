@@ -50,17 +50,17 @@ def load(points: list[Point], setup: Table) -> Finding:
         past = points[len(within)]
         place = f"between {number(rates[len(within) - 1])} and" if within else "below"
         sentence = (
-            f"The knee lies {place} {number(rates[len(within)])} requests/s, where the share of requests within "
-            f"{rule} falls to {past.summary.good / past.summary.requests:.0%}."
+            f"The knee lies {place} {number(rates[len(within)])} requests/s. At {number(rates[len(within)])}, "
+            f"{past.summary.good} of {past.summary.requests} requests stay within {rule}."
         )
     return Finding(f"{sentence} A flood is served at {number(flood)} requests/s.", figure)
 
 
 def steps(points: list[Point], setup: Table) -> Finding:
     figure, (step, speed) = panels("Time for a step", "Output of all streams")
-    batches, times = [point.concurrency or 1 for point in points], [point.summary.gap.p50 for point in points]
+    batches, times = [point.concurrency or 1 for point in points], [point.summary.per_token.p50 for point in points]
     weights = setup["engine"]["weight_bytes"] / setup["engine"]["bandwidth"]
-    line(step, batches, [time * 1000 for time in times], 0, "median step")
+    line(step, batches, [time * 1000 for time in times], 0, "measured")
     step.axhline(weights * 1000, color=GREY, linestyle="--", linewidth=1, label="reading the weights once (computed)")
     line(speed, batches, [batch / time for batch, time in zip(batches, times)], 0)
     for panel, unit in ((step, "ms"), (speed, "tokens a second")):
@@ -86,7 +86,7 @@ def long_prompt(points: list[Point], setup: Table) -> Finding:
         ]
         for point in points
     }
-    bars(gaps, ["usual, with no long prompt", "p99", "longest"], series, "ms")
+    bars(gaps, ["usual, before", "p99", "longest"], series, "ms")
     bars(wait, ["median"], {point.variant: [point.measures["prompt_seconds"] * 1000] for point in points}, "ms")
     sentence = (
         f"While {chunked.measures['prompt_tokens']:,.0f}-token prompts arrive, the longest gap in "
@@ -118,18 +118,20 @@ def seats(points: list[Point], setup: Table) -> Finding:
 
 
 def pool(points: list[Point], setup: Table) -> Finding:
-    figure, (speed, wait, lost) = panels("Output", "First token", "Preemptions")
-    names = [f"{point.measures['pool_share']:.0%}\n{_size(point.measures['pool_bytes'])}" for point in points]
-    axis = "pool, of what all requests need"
+    figure, (speed, wait) = panels("Output", "First token")
+    names = [
+        f"{each['pool_share']:.0%}, {_size(each['pool_bytes'])}\n{each['preemptions']:,.0f} preempted"
+        for each in (point.measures for point in points)
+    ]
+    axis = "pool, as a share of what all the requests need at once"
     bars(speed, names, {"": _speeds(points)}, "tokens a second", axis)
     bars(wait, names, {"": [point.summary.first_token.p99 for point in points]}, "seconds, p99", axis)
-    bars(lost, names, {"": [point.measures["preemptions"] for point in points]}, "count", axis)
     small, (starved, ample) = points[0], _speeds([points[0], points[-1]])
     sentence = (
         f"A pool of {small.measures['pool_share']:.0%} of what {small.summary.requests} requests need gives "
         f"{number(starved)} tokens/s, against {number(ample)} with {points[-1].measures['pool_share']:.0%}. "
-        f"It caused {small.measures['preemptions']:,.0f} preemptions, {small.measures['recomputed_tokens']:,.0f} "
-        f"tokens were computed again, and {small.summary.failed or 'no'} requests failed."
+        f"Requests wait up to {_time(small.summary.first_token.max)} and {small.summary.failed or 'none'} fail; "
+        f"{small.measures['recomputed_tokens']:,.0f} tokens are lost to preemption and computed again."
     )
     return Finding(sentence, figure)
 
@@ -137,7 +139,7 @@ def pool(points: list[Point], setup: Table) -> Finding:
 def quantization(points: list[Point], setup: Table) -> Finding:
     figure, (size, one, many) = panels("Weights", "One stream", "A flood")
     alone, floods = points[::2], _speeds(points[1::2])
-    names, speeds = [point.variant for point in alone], [1 / point.summary.gap.mean for point in alone]
+    names, speeds = [point.variant for point in alone], [1 / point.summary.per_token.p50 for point in alone]
     bars(size, names, {"": [point.measures["weight_bytes"] / 2**20 for point in alone]}, "MiB")
     bars(one, names, {"": speeds}, "tokens a second, after the first")
     bars(many, names, {"": floods}, "tokens a second")
@@ -158,7 +160,7 @@ def speculation(points: list[Point], setup: Table) -> Finding:
         for task in TASKS
     }
     for panel, task in zip(axes, TASKS):
-        series = {method: gains[method, task].tolist() for method in methods}
+        series = {method: gains[method, task].round(2).tolist() for method in methods}
         bars(panel, list(map(str, levels)), series, "output, as a multiple of no drafts", "requests at a time")
         panel.axhline(1, color=GREY, linestyle="--", linewidth=1, zorder=0.9)
         panel.set_ylim(0, 1.3 * max(1, *map(max, gains.values())))

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import time
 from contextlib import closing
 from dataclasses import dataclass
@@ -103,7 +104,7 @@ def _resume(wall: Wall, workloads: dict[str, Table]) -> Result:
     memory = round(psutil.virtual_memory().total / 2**30)
     setup = {
         "pagemill": _version(),
-        "host": f"{platform.system()} {platform.machine()}, {os.cpu_count()} logical cores, {memory} GiB",
+        "host": f"{_processor()}, {os.cpu_count()} logical cores, {memory} GiB",
         "serve_flags": wall.serve_flags,
         "quick": wall.quick,
         "workloads": workloads,
@@ -117,6 +118,12 @@ def _resume(wall: Wall, workloads: dict[str, Table]) -> Result:
         if earlier.experiments:
             raise BenchError(f"{wall.out} holds a run that differs in: {', '.join(differing)}. Choose another --out.")
     return Result(results.VERSION, " ".join(["pagemill", wall.model, *wall.serve_flags]), wall.model, setup=setup)
+
+
+def _processor() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.+)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    return named[1] if named else f"{platform.system()} {platform.machine()}"
 
 
 def _version() -> str:

@@ -20,7 +20,7 @@ def point(gap=0.01, first=0.0, measures=None, **fields):
 @pytest.mark.parametrize(
     ("waits", "words"),
     [
-        ([0.1, 0.2, 3], "The knee lies between 2 and 3 requests/s, where the share of requests within 1 s"),
+        ([0.1, 0.2, 3], "The knee lies between 2 and 3 requests/s. At 3, 0 of 1 requests stay within 1 s"),
         ([0.1, 3, 0.2], "The knee lies between 1 and 2 requests/s"),
         ([3, 3, 3], "The knee lies below 1 requests/s"),
         ([0.1, 0.1, 0.1], "No knee was reached: up to 3 requests/s"),

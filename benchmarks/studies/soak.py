@@ -1,0 +1,227 @@
+"""Many mixed requests against a tight pool, with clients that leave, bad input and engine kills. Exits 1 on a fault.
+
+Use a very small checkpoint: it is served in float32, and transformers judges a sample of the greedy answers.
+"""
+
+import argparse
+import asyncio
+import json
+import random
+import statistics
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import aiohttp
+import psutil
+
+from pagemill.benchmarks.launch import Server, serve
+from pagemill.benchmarks.load import allow_connections
+from pagemill.benchmarks.workloads import words
+
+COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+KILLS_AT = (0.1, 0.2, 0.3)  # early, so that the last engine lives long enough to show a leak
+WAVE, LULL = 500, 100  # requests
+SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
+BAD_BODIES = [
+    b"",
+    b'{"prompt": "cut off',
+    b"\xff\xfe\x00",
+    b"[1, 2]",
+    b'{"prompt": []}',
+    b'{"prompt": [-1]}',
+    b'{"prompt": [99999999]}',
+    b'{"prompt": "a", "max_tokens": -5}',
+    b'{"prompt": "a", "temperature": "warm"}',
+    b'{"prompt": "a", "n": 0}',
+    b'{"prompt": "a", "model": "another"}',
+    b'{"prompt": "a", "logit_bias": {"99999999": 1}}',
+    json.dumps({"prompt": [40] * 40_000}).encode(),
+]
+TOLERANCE = 0.005  # on a logprob
+
+
+@dataclass
+class Tally:
+    outcomes: Counter[str] = field(default_factory=Counter)
+    faults: list[str] = field(default_factory=list)
+    greedy: list[tuple[list[int], list[int]]] = field(default_factory=list)  # prompt and answer
+    memory: list[tuple[int, int]] = field(default_factory=list)  # of the server and of the last engine
+
+
+def made_up(number: int) -> tuple[str, str, dict[str, Any]]:
+    """A request's kind, route and body. Prompts begin alike, so that the prefix cache is in play."""
+    draw, shared = random.Random(number), random.Random(number % 7)
+    prompt = shared.choices(range(32, 256), k=draw.choice([0, 0, 50, 110]))
+    prompt += draw.choices(range(32, 256), k=draw.randint(1, 30))
+    messages = [{"role": "system", "content": words(20, shared)}, {"role": "user", "content": words(4, draw)}]
+    body = {"max_tokens": draw.choices([1, 3, 6, 12, 70], [15, 30, 30, 22, 3])[0], "stream": draw.random() < 0.5}
+    greedy = body | {"temperature": 0, "ignore_eos": True, "return_token_ids": True}
+    sampled = {"n": 2, "seed": number, "top_p": 0.9, "presence_penalty": 0.5, "logprobs": 2, "stop": ["e"]}
+    schema = {"type": "json_schema", "json_schema": {"name": "answer", "schema": SCHEMA}}
+    unforeseen = {"max_tokens": 1100, "stop_token_ids": draw.sample(range(32, 256), 12)}  # these cause preemptions
+    kinds: list[tuple[int, str, str, dict[str, Any]]] = [
+        (4, "greedy", COMPLETIONS, greedy | unforeseen | {"prompt": prompt}),
+        (36, "greedy", COMPLETIONS, greedy | {"prompt": prompt, "priority": draw.randint(0, 1)}),
+        (15, "greedy", CHAT, greedy | {"messages": messages, "stream": False}),
+        (10, "sampled", COMPLETIONS, body | sampled | {"prompt": prompt}),
+        (5, "schema", COMPLETIONS, body | {"prompt": prompt, "response_format": schema}),
+        (15, "leaves", COMPLETIONS, greedy | {"prompt": prompt, "max_tokens": 200}),
+        (15, "bad", COMPLETIONS, {}),
+    ]
+    return draw.choices([kind[1:] for kind in kinds], [kind[0] for kind in kinds])[0]
+
+
+async def outcome_of(session: aiohttp.ClientSession, number: int, tally: Tally) -> str:
+    """Raises if the reply is neither a whole answer nor a clear error."""
+    kind, route, body = made_up(number)
+    data = random.Random(number).choice(BAD_BODIES) if kind == "bad" else json.dumps(body).encode()
+    try:
+        async with asyncio.timeout(None) as leaving:
+            if kind == "leaves" and not body["stream"]:
+                leaving.reschedule(asyncio.get_running_loop().time() + random.Random(number).random())
+            async with session.post(route, data=data) as reply:
+                if kind == "leaves" and body["stream"] and reply.ok:
+                    await reply.content.readany()
+                    reply.close()
+                    return "left"
+                text = await reply.text()
+    except TimeoutError:
+        if leaving.expired():
+            return "left"
+        raise
+    if reply.ok and body.get("stream"):
+        assert text.endswith("data: [DONE]\n\n"), "no [DONE]"
+        events = [json.loads(line[6:]) for line in text.split("\n") if line.startswith("data: {")]
+    else:
+        events = [json.loads(text)]
+    if error := events[-1].get("error"):
+        expected = reply.status in (400, 404) if kind == "bad" else False
+        assert error["message"] and (expected or error["code"] in ("engine_lost", "engine_starting")), error
+        return "refused as bad" if expected else error["code"]
+    choices = [choice for event in events for choice in event["choices"]]
+    assert kind != "bad" and sum(bool(choice.get("finish_reason")) for choice in choices) == body.get("n", 1), text
+    if kind == "greedy":
+        answer = [token for choice in choices for token in choice.get("token_ids") or []]
+        assert len(answer) == body["max_tokens"] or answer[-1] in body["stop_token_ids"], text
+        tally.greedy.append((body.get("prompt") or events[0]["prompt_token_ids"], answer))
+    return "answered"
+
+
+async def soak(server: Server, count: int, users: int) -> Tally:
+    tally, process = Tally(), psutil.Process(server.pid)
+
+    async def user(numbers: Iterator[int]) -> None:
+        for number in numbers:
+            if number in [int(share * count) + users for share in KILLS_AT]:
+                process.children()[0].kill()
+            if number > 0.4 * count and number % 20 == 0:
+                tally.memory.append((process.memory_info().rss, process.children()[0].memory_info().rss))
+            try:
+                outcome = await outcome_of(session, number, tally)
+            except (AssertionError, LookupError, ValueError, TimeoutError, aiohttp.ClientError) as error:
+                outcome = "fault"
+                tally.faults.append(f"request {number}: {error!r:.300}")
+            tally.outcomes[outcome] += 1
+            while outcome.startswith("engine") and not await healthy():
+                await asyncio.sleep(0.5)
+
+    async def healthy() -> bool:
+        async with session.get("/health") as reply:
+            return reply.ok
+
+    async with aiohttp.ClientSession(server.url, connector=aiohttp.TCPConnector(limit=0)) as session:
+        for first in range(0, count, WAVE):  # a rush fills the pool with sequences, and a lull fills it with cache
+            last = first + WAVE
+            for numbers, many in ((iter(range(first, last - LULL)), users), (iter(range(last - LULL, last)), 4)):
+                await asyncio.gather(*(user(numbers) for _ in range(many)))
+    return tally
+
+
+async def crowd(server: Server, count: int) -> tuple[int, int]:
+    """How many connections the server held at once, and how many of their streams ended well."""
+    allow_connections(count)
+    body = {"prompt": [40, 41], "max_tokens": 3, "ignore_eos": True, "stream": True}
+    everyone, held = asyncio.Barrier(count), 0
+
+    async def one() -> bool:
+        nonlocal held
+        async with (
+            aiohttp.ClientSession(server.url) as session,  # a connection of its own, open to the end of the block
+            session.post(COMPLETIONS, json=body) as reply,
+        ):
+            if await everyone.wait() == 0:
+                held = sum(each.status == "ESTABLISHED" for each in psutil.Process(server.pid).net_connections())
+            await everyone.wait()
+            return '"length"' in await reply.text()
+
+    served = sum(await asyncio.gather(*(one() for _ in range(count))))
+    return held, served
+
+
+async def fills_the_pool(server: Server) -> bool:
+    """The longest context needs the whole of a tight pool, so it cannot be served if a block has leaked."""
+    prompt = random.Random(0).choices(range(32, 256), k=server.live()["info"]["max_model_len"] - 2)
+    async with (
+        aiohttp.ClientSession(server.url) as session,
+        session.post(COMPLETIONS, json={"prompt": prompt}) as reply,
+    ):
+        return reply.ok
+
+
+def worst_regret(model: str, answers: list[tuple[list[int], list[int]]], tokens: int) -> float:
+    """By how much transformers would have preferred another token to one that was served."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    oracle, worst = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval(), 0.0
+    for prompt, answer in answers:
+        with torch.no_grad():
+            rows = oracle(torch.tensor([prompt + answer[:-1]]), logits_to_keep=len(answer)).logits[0, :, :tokens]
+        worst = max(worst, (rows.max(-1).values - rows[range(len(answer)), answer]).max().item())
+    return worst
+
+
+def main() -> int:
+    from transformers import AutoTokenizer
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("--requests", type=int, default=10_000)
+    parser.add_argument("--users", type=int, default=48)
+    parser.add_argument("--pool", default="24MiB", help="less than the users want, and than the longest context")
+    parser.add_argument("--judged", type=int, default=200)
+    arguments = parser.parse_args()
+    if arguments.requests <= 0 or arguments.requests % WAVE:
+        parser.error(f"--requests must be a multiple of {WAVE}")
+    with serve(arguments.model, "--dtype", "float32", "--kv-cache-memory-bytes", arguments.pool) as server:
+        began = time.perf_counter()
+        tally = asyncio.run(soak(server, arguments.requests, arguments.users))
+        print(f"{arguments.requests:,} requests in {time.perf_counter() - began:.0f} s: {dict(tally.outcomes)}")
+        held, served = asyncio.run(crowd(server, 1000))
+        metrics = server.metrics()
+        whole = asyncio.run(fills_the_pool(server))
+    for name in ("pagemill:engine_restarts_total", "vllm:num_preemptions_total", "vllm:prefix_cache_hits_total"):
+        print(f"{name} {metrics[name]:,.0f}")
+    sample = random.Random(0).sample(tally.greedy, min(arguments.judged, len(tally.greedy)))
+    regret = worst_regret(arguments.model, sample, len(AutoTokenizer.from_pretrained(arguments.model)))
+    leaked = metrics["pagemill:kv_blocks"] + metrics["pagemill:state_blocks"]
+    checks = {
+        f"every request got an answer or a clear error ({len(tally.faults)} did not)": not tally.faults,
+        f"{len(sample)} greedy answers are transformers' (worst regret {regret:.1e})": regret < TOLERANCE,
+        f"no block is held when idle ({leaked:.0f}), and one sequence can take the whole pool": whole and not leaked,
+        f"1,000 connections at once: {held:,} held, {served:,} served": min(held, served) >= 1000,
+    }
+    for name, sizes in zip(("server", "engine"), zip(*tally.memory)):
+        fifth = max(1, len(sizes) // 5)
+        early, late = (statistics.median(part) / 2**20 for part in (sizes[:fifth], sizes[-fifth:]))
+        checks[f"the {name}'s memory is flat: {early:.1f} MiB, then {late:.1f}"] = late < 1.03 * early
+    for line in [*tally.faults[:10], *(f"{'ok  ' if passed else 'FAIL'} {text}" for text, passed in checks.items())]:
+        print(line)
+    return int(not all(checks.values()))
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
