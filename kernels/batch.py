@@ -35,7 +35,7 @@ class Pool:
 
 @dataclass(frozen=True)
 class Seats:
-    """What each running sequence keeps on the device, so that a step never waits for the one before. int32 unless noted."""
+    """What running sequences keep on the device, so that a step never waits for the one before. int32 unless noted."""
 
     kv_blocks: Tensor  # [seats, most blocks]; entries past a sequence's length are stale
     state_blocks: Tensor  # [seats, layout.state_blocks]
@@ -56,7 +56,7 @@ class Batch:
     """A ragged batch, all int32. Rows are `generation_rows` generation rows and then prompt rows.
 
     A CUDA graph replays a batch's shapes with other values, so no launch may depend on a value. Any row may be padding:
-    its `count` is 0, its other fields are 0 or stale but in range, and it writes nothing. The tokens of the real rows are
+    its `count` is 0, its other fields are 0 or stale but in range, and it writes nothing. The real rows' tokens are
     packed in row order, not always without gaps. A padding token has `row` -1, token 0 and position 0; its activations
     may be anything, NaN included, and must not reach a real token.
     """

@@ -52,7 +52,7 @@ class Kernels(Protocol):
 
         [tokens, queries | keys | values | z | a | b] -> [tokens, value_heads * dim]
 
-        A prompt row finds an empty log and leaves one. A generation row first applies `seats.logged` entries. If its own
+        A prompt row finds an empty log and leaves one. A generation row first applies `seats.logged` entries. If its
         tokens fit behind those, it appends them and leaves the matrix alone. If not, it writes back the matrix as it is
         after the row's first token, and starts the log again with the drafts. Both ways give the same bits.
         """
@@ -72,7 +72,7 @@ class Kernels(Protocol):
     def sample(self, logits: Tensor, picks: Tensor, batch: Batch, seats: Seats, token_count: int) -> Tensor:
         """[samples, vocabulary] -> int32 [samples], each below `token_count`, or INVALID. Leaves `logits` as they are.
 
-        `picks` (int32 [samples]) names the token of the batch that each row of logits follows; -1 is padding, and gives 0.
+        `picks` (int32 [samples]) names the batch's token that each row of logits follows; -1 is padding, and gives 0.
         """
 
     def end_step(self, sampled: Tensor, hidden: Tensor, batch: Batch, seats: Seats, pool: Pool) -> None:

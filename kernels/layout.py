@@ -69,7 +69,7 @@ class Layout:
 
     @cached_property
     def pieces(self) -> tuple[int, ...]:
-        """The offset of each piece: `[state_layers, value_heads]` matrices, as many sides, the hidden state, the end."""
+        """Each piece's offset: `[state_layers, value_heads]` matrices, as many sides, the hidden state, the end."""
         heads = self.state_layers * self.value_heads
         offsets, at = [], 0
         for words in [self.matrix_words] * heads + [self.side_words] * heads + [_aligned(self.hidden)]:
