@@ -1,5 +1,6 @@
 """From options to a runner that is ready: device, kernels, weights, checks, pool and graphs, in that order."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +19,7 @@ from pagemill.engine.preflight import choose_device
 from pagemill.engine.runner import Runner
 from pagemill.engine.sizing import GIB
 from pagemill.engine.weights import open_weights
+from pagemill.engine.weights.layout import one_thread
 from pagemill.kernels.interface import Kernels
 from pagemill.kernels.layout import BLOCK_TOKENS, Layout
 from pagemill.kernels.reference import ReferenceKernels
@@ -38,7 +40,9 @@ def start(options: EngineOptions) -> tuple[Runner, EngineInfo]:
     config = read_config(options.folder)
     device = choose_device(options.device, options.kernels)
     try:
-        return _start(options, config, device)
+        # The references do many small operations, and torch's threads take no notice of a container's share of cores.
+        with one_thread() if device.type == "cuda" else nullcontext():
+            return _start(options, config, device)
     except torch.OutOfMemoryError:
         raise StartupError(
             "Too little memory on the GPU. Free it, lower --max-num-batched-tokens and --max-num-seqs, "

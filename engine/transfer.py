@@ -10,7 +10,12 @@ from torch import Tensor
 def staged(values: np.ndarray, device: torch.device) -> Tensor:
     """In pinned memory for a GPU. torch does not hand such memory out again until the copies from it are done."""
     host = torch.from_numpy(values)
-    return host.pin_memory() if device.type == "cuda" else host
+    if device.type != "cuda":
+        return host
+    # `pin_memory()` would copy a few masks with a thread for each core, and those then spin beside the engine's loop.
+    pinned = torch.empty(host.shape, dtype=host.dtype, device="cpu", pin_memory=True)
+    np.copyto(pinned.numpy(), values)
+    return pinned
 
 
 def to_device(values: np.ndarray, device: torch.device) -> Tensor:

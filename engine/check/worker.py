@@ -47,6 +47,8 @@ def run_apart(bench: Bench, checks: list[Check], patience: float = PATIENCE) -> 
 
 def _work(bench: Bench, checks: list[Check], parent: Connection) -> None:
     """Sends each check's findings, and then whether this process is fit for the next."""
+    if bench.device.type == "cuda":
+        torch.set_num_threads(1)  # idle ones spin, and would slow the launches that are timed
     for check in checks:
         try:
             for finding in check(bench):

@@ -3,8 +3,9 @@
 import ctypes
 import mmap
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -56,11 +57,17 @@ def each_slab(matrix: Matrix, work: Callable[[slice], object]) -> None:
         for slab in slabs:
             work(slab)
         return
+    with one_thread() as threads, ThreadPoolExecutor(min(threads, MAX_THREADS)) as pool:
+        list(pool.map(torch.inference_mode()(work), slabs))
+
+
+@contextmanager
+def one_thread() -> Iterator[int]:
+    """For torch's operations on the host. Gives the number that it had before, and has again afterwards."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        with ThreadPoolExecutor(min(threads, MAX_THREADS)) as pool:
-            list(pool.map(torch.inference_mode()(work), slabs))
+        yield threads
     finally:
         torch.set_num_threads(threads)
 
