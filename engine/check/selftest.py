@@ -9,6 +9,7 @@ import torch
 
 from pagemill.engine.check.compiling import compile_ahead, recorded
 from pagemill.engine.check.trials import TOLERANCE, Trial, model_trials
+from pagemill.engine.errors import StartupError
 from pagemill.engine.models.decoder import Decoder
 from pagemill.kernels.interface import Kernels
 from pagemill.kernels.layout import Layout
@@ -52,14 +53,29 @@ def prepare(trials: list[Trial], kernels: TritonKernels, device: torch.device) -
 
 
 def judge(trial: Trial, kernels: Kernels, device: torch.device, dtype: torch.dtype) -> tuple[float | None, str | None]:
-    """The trial's error, and what is wrong, if anything is."""
+    """The trial's error, and what is wrong, if anything is. Raises if no later trial could be believed."""
     try:
         error = trial.error(kernels, device)
     except torch.OutOfMemoryError:
         raise
     except Exception as failure:  # Triton's compiler, its launcher and the driver each have their own
+        if _spoilt(device):
+            name = f"{trial.kernel} ({trial.label})" if trial.label else trial.kernel
+            raise StartupError(
+                f"The Triton kernel {name} made the GPU fault ({cause(failure)}). "
+                "Please report this with the output of `pagemill check`. To go on slowly, pass --kernels torch."
+            ) from None
         return None, f"it does not run ({cause(failure)})"
     return error, None if error <= TOLERANCE[dtype] else f"it differs from its reference by {error:.2g}"
+
+
+def _spoilt(device: torch.device) -> bool:
+    """After a bad address, every later call to the GPU fails, the reference's included."""
+    try:
+        torch.get_device_module(device).synchronize(device)
+    except RuntimeError:
+        return True
+    return False
 
 
 def cause(error: BaseException) -> str:

@@ -1,9 +1,11 @@
+import pytest
 import torch
 from rigs import CPU, rig_of
 
 from pagemill.engine import startup
 from pagemill.engine.check.rig import Script
 from pagemill.engine.check.selftest import verified
+from pagemill.engine.errors import StartupError
 from pagemill.kernels.triton import TritonKernels
 
 
@@ -28,3 +30,14 @@ def test_the_reference_replaces_a_kernel_that_is_wrong_or_does_not_run():
     assert "(RuntimeError: out of resource: shared memory)" in notices.warnings[1]
     found, wanted = (Script(rig.runner(each)).logprobs([[5, 6, 7]], [[8]], 8) for each in (mended, rig.kernels))
     torch.testing.assert_close(found, wanted, atol=1e-4, rtol=0)
+
+
+def test_a_kernel_that_spoils_the_device_is_named_and_no_other_is_blamed(monkeypatch):
+    def fault(*args):
+        raise RuntimeError("an illegal memory access was encountered")
+
+    rig = rig_of("miniature", CPU, dtype="float32")
+    monkeypatch.setattr(TritonKernels, "norm", fault)
+    monkeypatch.setattr(torch.cpu, "synchronize", fault)
+    with pytest.raises(StartupError, match=r"kernel norm made the GPU fault .*illegal memory access.*--kernels torch"):
+        verified(rig.kernels, rig.model, rig.layout, rig.limits, CPU)
