@@ -54,19 +54,25 @@ def _covering(sizes: tuple[int, ...], most: int) -> tuple[int, ...]:
 
 
 class CudaCapture:
-    """All graphs share one memory pool, so a graph's result has to be used before another graph is replayed."""
+    """All graphs share one memory pool, so a graph's result has to be used before another graph is replayed.
 
-    def __init__(self) -> None:
+    Graphs of one stream must also die together: freeing one frees the stream's cuBLAS workspace, which all of them use.
+    """
+
+    def __init__(self, stream: torch.cuda.Stream | None = None) -> None:
         self._memory = torch.cuda.graph_pool_handle()
-        self._stream = torch.cuda.Stream()
+        self._stream = torch.cuda.Stream() if stream is None else stream
 
     def __call__(self, work: Work) -> Work:
         graph = torch.cuda.CUDAGraph()
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):  # restores the caller's stream even if the capture fails
             work()  # compiling a kernel and setting cuBLAS up for this stream are not allowed in a capture
-            with torch.cuda.graph(graph, pool=self._memory, stream=self._stream, capture_error_mode="thread_local"):
-                result = work()
+            try:
+                with torch.cuda.graph(graph, pool=self._memory, stream=self._stream, capture_error_mode="thread_local"):
+                    result = work()
+            except RuntimeError as error:  # ending a spoilt capture fails too, and blames only "a previous error"
+                raise error.__context__ if isinstance(error.__context__, RuntimeError) else error from None
         torch.cuda.current_stream().wait_stream(self._stream)
 
         def replay() -> Tensor:

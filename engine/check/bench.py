@@ -60,6 +60,11 @@ class Bench:
         square = torch.randn((self.sizes.matrix,) * 2, dtype=self.rig.dtype, device=self.device)
         return 2 * self.sizes.matrix**3 / self.seconds(lambda: square @ square)
 
+    @cached_property
+    def _timing_stream(self) -> torch.cuda.Stream:
+        """torch hands out 32 streams in turn, so a new one for each timing would come round to the rig's."""
+        return torch.cuda.Stream()
+
     def seconds(self, work: Callable[[], object]) -> float:
         """For one of several calls in a row, host and device overlapping as they do in the server."""
         if self.device.type == "cuda":
@@ -72,7 +77,7 @@ class Bench:
 
     def device_seconds(self, work: Callable[[], torch.Tensor]) -> float:
         """In a graph, so that the host's time for a launch is left out."""
-        return self.seconds(CudaCapture()(work) if self.device.type == "cuda" else work)
+        return self.seconds(CudaCapture(self._timing_stream)(work) if self.device.type == "cuda" else work)
 
     def timed(self, subject: str, seconds: float, moved: float, flops: float = 0, **more: float) -> Finding:
         floor = max(moved / self.bytes_per_second, flops / self.flops_per_second)

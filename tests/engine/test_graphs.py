@@ -1,5 +1,8 @@
 """A graph replays its launches with their arguments frozen. So does the capture here, over the same CPU buffers."""
 
+from contextlib import contextmanager, nullcontext
+from unittest.mock import Mock
+
 import pytest
 import torch
 from engines import engine_for, finish, prompt_of, request_for
@@ -91,6 +94,19 @@ def test_a_failed_capture_is_reported_and_leaves_the_engine_eager(monkeypatch):
     startup.capture_graphs(engine.runner, notices)
     assert notices.fallbacks == ["graphs"] and "not permitted" in notices.warnings[0]
     assert finish(engine, [request_for(prompt_of(1000), 2)])[0].finish == "length"
+
+
+def test_a_spoilt_capture_names_the_call_that_spoilt_it(monkeypatch):
+    @contextmanager
+    def capturing(*args, **options):
+        try:
+            yield
+        finally:
+            raise RuntimeError("operation failed due to a previous error during capture")
+
+    monkeypatch.setattr(torch, "cuda", Mock(graph=capturing, stream=nullcontext))
+    with pytest.raises(RuntimeError, match="not permitted"):
+        graphs.CudaCapture()(Mock(side_effect=[None, RuntimeError("operation not permitted")]))
 
 
 @pytest.mark.parametrize(
