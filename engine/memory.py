@@ -77,10 +77,9 @@ def make_pool(layout: Layout, blocks: int, dtype: torch.dtype, device: torch.dev
 def copy_bandwidth(device: torch.device) -> float:
     """Bytes a second, read and written, over more memory than a cache holds."""
     source, target = torch.zeros((2, 2**28 if device.type == "cuda" else 2**25), dtype=torch.uint8, device=device)
-    seconds = []
-    for _ in range(4):
-        stopwatch = Stopwatch(device)
+    stopwatches = []
+    for _ in range(4):  # all are queued before any is waited for: an idle GPU would time the launch too
+        stopwatches.append(Stopwatch(device))
         target.copy_(source)
-        stopwatch.stop()
-        seconds.append(stopwatch.wait())
-    return 2 * source.nbytes / min(seconds)
+        stopwatches[-1].stop()
+    return 2 * source.nbytes / min(stopwatch.wait() for stopwatch in stopwatches)

@@ -65,10 +65,10 @@ def products(bench: Bench) -> Iterator[Finding]:
             if not bits:
                 candidates = [{"matvec_tokens": tokens, "matvec": tile} for tile in MATVEC if tokens <= 2]
                 candidates.append({"deterministic": True})
-            x = torch.randn((tokens, rig.config.width), dtype=rig.dtype, device=bench.device)
+            x, total = torch.randn((2, tokens, rig.config.width), dtype=rig.dtype, device=bench.device)
             subject = f"{f'int{bits}' if bits else '16 bits'}, {tokens} tokens"
             yield from _timed(
-                bench, Timing(subject, partial(_mlp, x), layers, moved, 2 * tokens * weights, (*candidates,))
+                bench, Timing(subject, partial(_mlp, x, total), layers, moved, 2 * tokens * weights, (*candidates,))
             )
 
 
@@ -76,9 +76,10 @@ def _rounded(linear: Linear, bits: int) -> Linear:
     return Linear([quantize(part, bits) if bits and not part.bits else part for part in linear.parts])
 
 
-def _mlp(x: Tensor, kernels: TritonKernels, block: MlpBlock) -> None:
+def _mlp(x: Tensor, total: Tensor, kernels: TritonKernels, block: MlpBlock) -> None:
+    """Not added to `x`: cuBLAS runs on garbage while launches are recorded, and a product of NaN is too quick."""
     inner = block.gate_up(kernels, x, block.norm, swiglu=True)
-    block.down(kernels, inner, add_to=x)
+    block.down(kernels, inner, add_to=total)
 
 
 def mixers(bench: Bench) -> Iterator[Finding]:
