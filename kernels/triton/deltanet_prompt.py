@@ -36,7 +36,7 @@ def deltanet_prompt(
     heads, dim, sources = layout.value_heads, layout.state_dim, 2 * layout.key_heads + layout.value_heads
     # A chunk divides a block, so a prompt that is cut between blocks has the same chunks, and the same bits.
     chunk = 16 if layout.item_bytes == 4 else 64
-    chunks, columns = batch.tokens // chunk + batch.prompt_rows, min(dim, 64)
+    chunks, columns = batch.tokens // chunk + batch.prompt_rows, min(dim, tuning.scan_columns())
     qkv = mixed.new_empty(batch.tokens, sources, dim)
     terms = mixed.new_empty(batch.tokens, heads, dim + chunk)  # erasers | scores
     vectors = mixed.new_empty(chunks, heads, VECTORS.value, chunk, dtype=torch.float32)
@@ -48,8 +48,11 @@ def deltanet_prompt(
         mixed, qkv, vectors, layer.conv, layer.rate, layer.dt_bias, *rows, *state, layout.state_layers + layer.layer,
         **shape, CHUNK=chunk, BLOCK_WORDS=layout.block_words, RING=layout.ring, LAST=power_of_two(layout.ring),
     )  # fmt: skip
-    levels = chunk.bit_length() - 1
-    launch(solve_chunks, (heads, chunks), qkv, terms, vectors, *rows, **shape, CHUNK=chunk, LEVELS=levels)
+    # One stage: the inverse's loop fetches nothing, and its products feed each other, as in `Tuning.scan_columns`.
+    launch(
+        solve_chunks, (heads, chunks), qkv, terms, vectors, *rows,
+        **shape, CHUNK=chunk, LEVELS=chunk.bit_length() - 1, num_stages=1,
+    )  # fmt: skip
     # These programs are large, and a graph's rows are mostly padding: start no more than will fill the device twice.
     at_once = min(batch.prompt_rows, cdiv(2 * tuning.sms, heads * dim // columns))
     launch(
@@ -229,7 +232,8 @@ def _find_chunk(offsets, counts, first_row, rows, CHUNK: tl.constexpr):
     for some in range(first_row, rows, ROWS):
         each = some + tl.arange(0, ROWS)
         count = tl.load(counts + each, mask=each < rows, other=0)
-        first = tl.program_id(1) - _chunk_index(tl.load(offsets + each, mask=each < rows), each - first_row, CHUNK)
+        offset = tl.load(offsets + each, mask=each < rows, other=0)
+        first = tl.program_id(1) - _chunk_index(offset, each - first_row, CHUNK)
         row = tl.maximum(row, tl.max(tl.where((first >= 0) & (first * CHUNK < count), each, -1)))
     offset = tl.load(offsets + tl.maximum(row, 0))
     return row, (tl.program_id(1) - _chunk_index(offset, row - first_row, CHUNK)) * CHUNK

@@ -18,7 +18,7 @@ def linear(x: Tensor, matrix: Matrix, norm: Norm | None, swiglu: bool, add_to: T
     if norm is not None:
         x = rowwise.norm(x, norm)
     if own_product:
-        return product(x, matrix, swiglu, add_to, tuning.product_tile(len(x), x.element_size()))
+        return product(x, matrix, swiglu, add_to, tuning)
     if add_to is not None:
         add_to.addmm_(x, matrix.data.T)
         return add_to if matrix.bias is None else add_to.add_(matrix.bias)

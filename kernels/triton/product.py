@@ -12,21 +12,22 @@ import triton.language as tl
 from torch import Tensor
 
 from pagemill.kernels.triton.launch import cdiv, dot, launch
-from pagemill.kernels.triton.tuning import ProductTile
+from pagemill.kernels.triton.tuning import Tuning
 from pagemill.kernels.weights import Matrix
 
 BAND = tl.constexpr(8)  # tiles of tokens that pass over the weights together, so that both operands stay in L2
 
 
-def product(x: Tensor, matrix: Matrix, swiglu: bool, add_to: Tensor | None, tile: ProductTile) -> Tensor:
+def product(x: Tensor, matrix: Matrix, swiglu: bool, add_to: Tensor | None, tuning: Tuning) -> Tensor:
     tokens, columns = x.shape
+    tile = tuning.product_tile(tokens, x.element_size())
     out = x.new_empty((tokens, matrix.rows // (1 + swiglu))) if add_to is None else add_to
     launch(
         _product, (cdiv(tokens, tile.tokens) * cdiv(matrix.rows, tile.rows),),
         x, matrix.data, matrix.scales, matrix.zeros, matrix.bias, out, tokens, out.shape[1],
         COLUMNS=columns, BITS=matrix.bits, GROUP=matrix.group, PIECE=math.gcd(matrix.group, tile.depth),
         SWIGLU=swiglu, ADD=add_to is not None, TOKENS=tile.tokens, ROWS=tile.rows, DEPTH=tile.depth, SPLIT=tile.split,
-        num_warps=tile.warps, num_stages=tile.stages,
+        WAIT=bool(matrix.bits) and tuning.waits_for_products, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return out
 
@@ -36,7 +37,7 @@ def _product(
     x, data, scales, zeros, bias, out, tokens, width,
     COLUMNS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, PIECE: tl.constexpr,
     SWIGLU: tl.constexpr, ADD: tl.constexpr,
-    TOKENS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, SPLIT: tl.constexpr,
+    TOKENS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, SPLIT: tl.constexpr, WAIT: tl.constexpr,
 ):  # fmt: skip
     OUTPUTS: tl.constexpr = ROWS // 2 if SWIGLU else ROWS  # with SwiGLU, a tile holds gate rows and then their up rows
     EVEN: tl.constexpr = COLUMNS % (SPLIT * DEPTH) == 0
@@ -62,6 +63,8 @@ def _product(
         else:
             weights = _dequantised(data, scales, zeros, row, step + part, COLUMNS, BITS, GROUP, PIECE, DEPTH, EVEN)
         total = dot(weights.to(inputs.dtype), inputs, total)
+        if WAIT:  # Triton waits for a sum that is used; the choice itself is optimised away after that
+            total = tl.where(step >= 0, total, 1.0)
     if SPLIT > 1:
         total = tl.sum(total, 0)
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 import torch
+import triton
 
 # Shared memory that one program may use, in KiB, by compute capability.
 SHARED_KIB = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 110: 227, 120: 99, 121: 99}
@@ -11,6 +12,8 @@ TARGET_SMS = {80: 108, 86: 80, 89: 58, 90: 132, 100: 148, 120: 170}
 # Up to how many tokens the matrix-vector kernel replaces cuBLAS. A card is listed once it has measured faster there.
 MATVEC_TOKENS: dict[int, int] = {}
 PRODUCT_STEPS = (8, 64, 512)  # the numbers of tokens after which the product takes its next tile
+# Before 3.9, triton's assembler for Hopper reuses the registers of a left operand that the tensor cores may still read.
+EARLY_REUSE = tuple(map(int, triton.__version__.split(".")[:2])) < (3, 9)
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,11 @@ class Tuning:
     def shared_bytes(self) -> int:
         return SHARED_KIB.get(self.capability, min(SHARED_KIB.values())) * 1024
 
+    @property
+    def waits_for_products(self) -> bool:
+        """Whether a step of the quantised product must end before the next one's weights are dequantised."""
+        return self.capability == 90 and EARLY_REUSE
+
     def product_tile(self, tokens: int, item_bytes: int) -> ProductTile:
         if self.product:
             return self.product
@@ -78,6 +86,11 @@ class Tuning:
         if generating:
             return AttentionTile(32, keys, 4, 5 if self.shared_bytes > 2**17 else 3, 4)
         return AttentionTile(128, 64, 8, 3, 1) if self.shared_bytes > 200_000 else AttentionTile(64, keys, 4, 3, 2)
+
+    def scan_columns(self) -> int:
+        """With 64, sm_100 to sm_110 multiply in tensor memory. There triton's pipelined loops race, or read a stale
+        accumulator, when that is also an operand of another product, as the scan's matrix is."""
+        return 32 if 100 <= self.capability < 120 else 64
 
     def scan_stages(self) -> int:
         """A stage of DeltaNet's scan holds 64 KiB."""

@@ -5,9 +5,11 @@ import torch
 from mixer_cases import TOLERANCE, assert_close, in_order, moved_far, stepped, with_nan_padding
 
 from pagemill.engine.check.cases import RowCase, copied, make_case, make_deltanet, noise
+from pagemill.engine.check.compiling import compile_for, recorded
 from pagemill.kernels.layout import Layout
 from pagemill.kernels.reference import deltanet as reference
 from pagemill.kernels.triton.deltanet import deltanet
+from pagemill.kernels.triton.deltanet_prompt import scan_chunks
 from pagemill.kernels.triton.launch import intercepted
 from pagemill.kernels.triton.tuning import Tuning
 
@@ -24,16 +26,16 @@ def setup(generation, prompts, dtype=F32, key_heads=1, heads=2, drafts=3, log=8)
     return with_nan_padding(mixed, case), layer, case
 
 
-def run(mixed, layer, case):
-    return deltanet(mixed, layer, case.batch, case.seats, case.pool, TUNING)
+def run(mixed, layer, case, tuning=TUNING):
+    return deltanet(mixed, layer, case.batch, case.seats, case.pool, tuning)
 
 
-def check(mixed, layer, case, order=iter):
+def check(mixed, layer, case, order=iter, tuning=TUNING):
     wanted, real, layout = copied(case), case.batch.row >= 0, case.pool.layout
     expected = reference.deltanet(mixed, layer, wanted.batch, wanted.seats, wanted.pool)
     before = case.pool.words.view(torch.int32).clone()
     with in_order(order):
-        found = run(mixed, layer, case)
+        found = run(mixed, layer, case, tuning)
     for head in range(layout.value_heads):
         columns = slice(head * 128, head * 128 + 128)
         assert_close(found[real, columns], expected[real, columns], TOLERANCE[mixed.dtype])
@@ -66,6 +68,15 @@ def test_every_count_of_drafts_at_every_fill_of_the_log():
 
 def test_more_prompt_rows_than_are_looked_at_together():
     check(*setup([], [RowCase(0, 2), *[PADDING] * 31, RowCase(5, 3)], F16, heads=1))
+
+
+def test_the_scan_keeps_out_of_tensor_memory():
+    inputs, tuning = setup([], [RowCase(3, 67)], BF16, heads=1), Tuning(100, 2)
+    (scan,) = (each for each in recorded(lambda: run(*inputs, tuning)) if each.kernel is scan_chunks)
+    compiled = compile_for(scan, 100)
+    assert compiled.tensor_cores
+    assert "tcgen05" not in compiled.ptx
+    check(*inputs, tuning=tuning)
 
 
 def test_without_a_log_the_matrix_is_always_written():

@@ -1,9 +1,11 @@
+import re
 from dataclasses import replace
 
 import pytest
 import torch
 
 from pagemill.engine.check.cases import make_matrix, make_norm, noise
+from pagemill.engine.check.compiling import compile_for, recorded
 from pagemill.kernels.reference import ReferenceKernels
 from pagemill.kernels.triton import TritonKernels
 from pagemill.kernels.triton.tuning import Tuning
@@ -43,6 +45,16 @@ def test_each_tile_dequantises_exactly(bits, group, zeros, tokens):
 @pytest.mark.parametrize("bits", [4, 8])
 def test_quantised_products_in_16_bits(bits, dtype):
     assert_like_reference(Tuning(), 3, make_matrix(48, 1024, dtype, bits, 128), dtype)
+
+
+@pytest.mark.parametrize("early_reuse", [False, True])
+def test_no_product_stays_in_flight_where_its_registers_would_be_reused(early_reuse, monkeypatch):
+    monkeypatch.setattr("pagemill.kernels.triton.tuning.EARLY_REUSE", early_reuse)
+    matrix, x = make_matrix(64, 256, torch.bfloat16, 4, 32), noise(65, 256, dtype=torch.bfloat16)
+    (launch,) = recorded(lambda: TritonKernels(CPU).linear(x, matrix))
+    in_flight = re.findall(r"wgmma\.wait_group\S* (\d+)", compile_for(launch, 90).ptx)
+    assert (set(in_flight) == {"0"}) == early_reuse
+    assert_like_reference(Tuning(), len(x), matrix, x.dtype)
 
 
 def test_tiles_cover_more_tokens_than_one_band():
