@@ -1,6 +1,7 @@
 """The one interface of the three kernel sets. `reference/` is the definition of each function's arithmetic.
 
-Activations are contiguous, and all of the dtype that `activations` names. Sums are taken in float32.
+Activations are contiguous, and all of the dtype that `activations` names. Sums are taken in float32, except that cuBLAS
+may join the parts of a split sum in 16 bits, as it does for any torch program.
 """
 
 from typing import Protocol

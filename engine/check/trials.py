@@ -35,7 +35,7 @@ from pagemill.scheduler.plan import SchedulerConfig
 
 CPU = torch.device("cpu")
 # Of a value's own size plus the typical size: about five times what right kernels show with a GPU's rounding.
-TOLERANCE = {torch.bfloat16: 0.12, torch.float16: 0.015, torch.float32: 1e-3}
+TOLERANCE = {torch.bfloat16: 0.12, torch.float16: 0.03, torch.float32: 1e-3}
 # Temperature, top_p, min_p, three penalties, and top_k: between them, every branch of the sampling kernels.
 SETTINGS = [(0, 1, 0, 0, 0, 1, 0), (1, 0.95, 0, 1.5, 0.1, 1.1, 20), (0.8, 0.5, 0.01, 0, 0, 1, 0)]
 

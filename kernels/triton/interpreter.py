@@ -105,4 +105,6 @@ def _dot(left: Any, right: Any, total: Any, precision: Any, _: Any) -> Any:
     operands = [_wide(side).astype(total.data.dtype) for side in (left, right)]
     if left.dtype.scalar.is_fp32() and precision.name == "TF32":
         operands = [(side.view(np.uint32) & 0xFFFFE000).view(np.float32) for side in operands]
-    return Handle(np.matmul(*operands) + total.data, total.dtype.scalar)
+    # Not matmul: unlike a tensor core, a BLAS may sum a row in another order when it lies elsewhere in the tile.
+    product = np.einsum("...ik,...kj->...ij", *map(np.ascontiguousarray, operands))
+    return Handle(product + total.data, total.dtype.scalar)
