@@ -6,6 +6,7 @@ warps share out the columns, so that no second launch has to add up partial sums
 """
 
 import math
+from dataclasses import replace
 
 import triton
 import triton.language as tl
@@ -16,11 +17,14 @@ from pagemill.kernels.triton.tuning import Tuning
 from pagemill.kernels.weights import Matrix
 
 BAND = tl.constexpr(8)  # tiles of tokens that pass over the weights together, so that both operands stay in L2
+INTERPRETED_ROWS = 2048  # the interpreter pays by the program: in a GPU's tiles, an output head takes it minutes
 
 
 def product(x: Tensor, matrix: Matrix, swiglu: bool, add_to: Tensor | None, tuning: Tuning) -> Tensor:
     tokens, columns = x.shape
     tile = tuning.product_tile(tokens, x.element_size())
+    if x.is_cpu and matrix.rows >= 16 * INTERPRETED_ROWS:
+        tile = replace(tile, rows=INTERPRETED_ROWS)
     out = x.new_empty((tokens, matrix.rows // (1 + swiglu))) if add_to is None else add_to
     launch(
         _product, (cdiv(tokens, tile.tokens) * cdiv(matrix.rows, tile.rows),),

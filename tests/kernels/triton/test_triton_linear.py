@@ -86,3 +86,9 @@ def test_a_padding_token_of_nan_stays_in_its_row(tuning, bits):
 def test_embed(bits, group, zeros, dtype):
     matrix, tokens = make_matrix(9, 1152, dtype, bits, group, zeros), torch.tensor([8, 0, 3, 3], dtype=torch.int32)
     assert torch.equal(TritonKernels(CPU).embed(tokens, matrix, dtype), REFERENCE.embed(tokens, matrix, dtype))
+
+
+def test_an_output_head_takes_the_interpreter_few_programs():
+    matrix, x = make_matrix(40_000, 64, torch.float32, 8, 32), noise(1, 64, dtype=torch.float32)
+    assert recorded(lambda: TritonKernels(CPU).linear(x, matrix))[0].grid == (20,)
+    torch.testing.assert_close(TritonKernels(CPU).linear(x, matrix), REFERENCE.linear(x, matrix))
