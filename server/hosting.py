@@ -96,7 +96,7 @@ async def host(
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, drain)
     if failure:
-        failure.add_done_callback(lambda task: task.cancelled() or drain())
+        failure.add_done_callback(lambda task: None if task.cancelled() else drain())
     gc.freeze()  # or each full collection would walk every imported module, while all streams wait
     log.info("Serving %s at %s", title, url_of(settings, listener.getsockname()[1]))
     await server.serve([listener])

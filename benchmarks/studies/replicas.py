@@ -8,6 +8,7 @@ import asyncio
 import os
 import random
 import re
+import secrets
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -28,6 +29,7 @@ CHATS, TURNS, STREAMS = 16, 4, 12
 @contextmanager
 def two_nodes() -> Iterator[str]:
     os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # the second: loopback
+    os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)  # or the head keeps one in its home, which nobody else shares
     from ray.cluster_utils import Cluster
 
     node = {"num_cpus": 1, "object_store_memory": 2**27}
