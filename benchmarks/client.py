@@ -173,6 +173,8 @@ class Client:
             async with self._session.get(f"{self.url}/v1/models", allow_redirects=False) as response:
                 await _check(response)
                 return (await response.json(content_type=None))["data"][0]["id"]
+        except aiohttp.ClientConnectorError as error:
+            raise BenchError(f"Cannot reach {self.url} ({error.strerror}). Is the server running there?") from error
         except (BenchError, aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError) as error:
             raise BenchError(f"Cannot list the models at {self.url}/v1/models: {error}") from error
 

@@ -26,7 +26,10 @@ ROLES = {
 }
 # The fields of a saved request that change how much work it is.
 KEPT_NUMBERS = ("temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
-KEPT_FIELDS = ("stop", "tools", "tool_choice", "response_format", "chat_template_kwargs", "reasoning_effort")
+KEPT_FIELDS = (
+    *("stop", "seed", "logit_bias", "min_tokens", "tools", "tool_choice", "response_format", "structured_outputs"),
+    *("chat_template_kwargs", "reasoning_effort", "thinking_token_budget"),
+)
 # Between records: space, commas, comments, code fences, and the marks that joining or streaming files leaves behind.
 BETWEEN = re.compile(r"(?:[\s,\ufeff\x1a\x1e]+|(?://|#|```).*)*")
 

@@ -10,7 +10,7 @@ from pagemill.engine import hub
 from pagemill.engine.config import read_config
 from pagemill.engine.messages import EngineInfo
 from pagemill.engine.preflight import nvidia_present
-from pagemill.server import operations, page, routes
+from pagemill.server import page, routes
 from pagemill.server.errors import add_error_handlers
 from pagemill.server.link import EngineLink
 from pagemill.server.settings import Settings
@@ -30,7 +30,7 @@ def create_app(settings: Settings) -> FastAPI:
     app.state.model_names = settings.served_model_name or [name]
     app.state.text = load_text(folder, settings)
     app.state.link = EngineLink(settings.engine_options(folder, app.state.text.token_count), settings)
-    for router in (routes.router, operations.router, page.router):
+    for router in (routes.router, page.router):
         app.include_router(router)
     add_error_handlers(app)
     return app

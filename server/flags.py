@@ -3,6 +3,7 @@
 import argparse
 import codecs
 import difflib
+import os
 import re
 import tomllib
 import typing
@@ -26,6 +27,11 @@ VLLM_ONLY = {  # accepted so that vLLM's command lines keep working: whether it 
     "tensor_parallel_size": (True, "an engine uses one device"),
 }
 KNOWN = [*FIELDS, *VLLM_ONLY]
+VLLM_NAMES = {  # for what is a setting here under another name
+    "--data-parallel-size": "--replicas",
+    "--speculative-config": "--speculation",
+    "--profiler-config": "--profile-dir",
+}
 
 Given = dict[str, tuple[Any, str]]  # a setting's value, and where the operator wrote it
 
@@ -39,6 +45,10 @@ def read_settings(argv: list[str], environ: Mapping[str, str]) -> tuple[Settings
     if config and not stored:
         notices.append(f"The config file {config} holds no settings.")
     given = stored | variables | flags
+    if "model" not in given:
+        _refuse_swallowed_model(flags)
+    if environ.get("VLLM_API_KEY") and "api_key" not in given:
+        notices.append(f"VLLM_API_KEY is not read, so this server asks for no key. Set {PREFIX}API_KEY.")
     for name in [name for name in given if name in VLLM_ONLY]:
         value, place = given.pop(name)
         if name == "tensor_parallel_size" and str(value) != "1":
@@ -100,13 +110,24 @@ def _from_flags(argv: list[str]) -> Given:
     for stray in strays:
         if stray.startswith("-"):
             flag = stray.partition("=")[0]
-            raise StartupError(f"{flag} is not a flag. {_advice(flag, map(flag_of, KNOWN))}")
+            advice = f"Use {VLLM_NAMES[flag]}." if flag in VLLM_NAMES else _advice(flag, map(flag_of, KNOWN))
+            raise StartupError(f"{flag} is not a flag. {advice}")
     given = {name: (value, flag_of(name)) for name, value in vars(namespace).items()}
+    if {"true", "false"} & {word.lower() for word in [*strays, getattr(namespace, "named_model", "")]}:
+        raise StartupError("A switch takes no true or false. Write --NAME or --no-NAME.")
     if strays or {"named_model", "model"} <= given.keys():
         raise StartupError("More than one model was named. Name one, and put quotes round a value that has spaces.")
     if "named_model" in given:
         given["model"] = given.pop("named_model")
     return given
+
+
+def _refuse_swallowed_model(flags: Given) -> None:
+    """A list takes every word after its flag. The model would become a key or a name, and the default be served."""
+    for words, flag in flags.values():
+        last = words[-1] if isinstance(words, list) and len(words) > 1 else ""
+        if last and (os.path.isdir(last) or re.fullmatch(r"[\w.-]+/[\w.-]+", last)):
+            raise StartupError(f"The last word after {flag} looks like a model. Name the model before the flags.")
 
 
 def _from_variables(environ: Mapping[str, str]) -> tuple[Given, list[str]]:
@@ -121,7 +142,9 @@ def _from_variables(environ: Mapping[str, str]) -> tuple[Given, list[str]]:
             # An empty variable means "not set", but an empty key must never leave the server open.
             if value or names[variable] == "api_key":
                 given[names[variable]] = (value, variable)
-        elif close := difflib.get_close_matches(variable.removeprefix(PREFIX).lower(), KNOWN, 1, 0.85):
+        elif variable != PREFIX + "CONFIG" and (
+            close := difflib.get_close_matches(variable.removeprefix(PREFIX).lower(), [*KNOWN, "config"], 1, 0.85)
+        ):
             notices.append(f"{variable} is not a setting. Did you mean {PREFIX}{close[0].upper()}?")
     return given, notices
 

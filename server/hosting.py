@@ -98,7 +98,7 @@ async def host(
     if failure:
         failure.add_done_callback(lambda task: None if task.cancelled() else drain())
     gc.freeze()  # or each full collection would walk every imported module, while all streams wait
-    log.info("Serving %s at %s", title, url_of(settings, listener.getsockname()[1]))
+    logging.getLogger("pagemill.ready").info("Serving %s at %s", title, url_of(settings, listener.getsockname()[1]))
     await server.serve([listener])
     if failure and failure.done():
         failure.result()

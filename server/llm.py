@@ -1,12 +1,13 @@
 """Generation without HTTP."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from pagemill.engine import hub
 from pagemill.engine.engine import Engine
+from pagemill.engine.errors import StartupError
 from pagemill.engine.messages import EngineInfo
 from pagemill.engine.options import EngineOptions
 from pagemill.server.errors import ApiError
@@ -15,8 +16,7 @@ from pagemill.server.protocol.base import parse
 from pagemill.server.protocol.chat import ChatBody
 from pagemill.server.protocol.completions import CompletionBody
 from pagemill.server.protocol.sampling import Generation
-from pagemill.server.reply import Delta, Reply
-from pagemill.server.routes.chat import message
+from pagemill.server.reply import Delta, Reply, message
 from pagemill.server.settings import Settings
 from pagemill.server.text import Text, load_text
 
@@ -47,21 +47,22 @@ class LLM:
     def __init__(self, model: str, **options: Any) -> None:
         _refuse_unknown(options.keys() - _OPTIONS)
         settings = Settings(**options)
-        folder = hub.fetch(str(model), settings.revision, settings.load_format != "dummy")
-        self._text = load_text(folder, settings)
-        self._engine = Engine(settings.engine_options(folder, self._text.token_count))
+        try:
+            folder = hub.fetch(str(model), settings.revision, settings.load_format != "dummy")
+            self._text = load_text(folder, settings)
+            self._engine = Engine(settings.engine_options(folder, self._text.token_count))
+        except StartupError as error:
+            raise ValueError(str(error)) from None
         self._next_id = 0
 
-    def generate(self, prompts: Sequence[str | list[int]], **fields: Any) -> list[Result]:
+    def generate(self, prompts: Iterable[str | list[int]], **fields: Any) -> list[Result]:
         """Continues each text, or list of token ids. Gives `n` results for each, in order."""
-        if isinstance(prompts, str):
-            raise TypeError("prompts is a list. Put a single prompt in one.")
+        prompts = _listed(prompts, int, "prompts is a list of texts or of token-id lists")
         return self._run(CompletionBody, completion_job, [{"prompt": [prompt]} for prompt in prompts], fields)
 
-    def chat(self, conversations: Sequence[list[dict[str, Any]]], **fields: Any) -> list[Result]:
+    def chat(self, conversations: Iterable[list[dict[str, Any]]], **fields: Any) -> list[Result]:
         """Answers each list of messages. Gives `n` results for each, in order."""
-        if any(isinstance(messages, dict | str) for messages in conversations):
-            raise TypeError("conversations is a list of lists of messages. Put a single conversation in a list.")
+        conversations = _listed(conversations, dict | str, "conversations is a list of lists of messages")
         return self._run(ChatBody, chat_job, [{"messages": messages} for messages in conversations], fields)
 
     def _run(
@@ -101,6 +102,14 @@ class LLM:
         finally:
             engine.abort(sequences)
         return [choice for _, choice in sequences.values()]
+
+
+def _listed(entries: Iterable[Any], part: Any, rule: str) -> list[Any]:
+    """`part` is what a single entry is made of: a list of those is one entry, not several."""
+    listed = list(entries)
+    if isinstance(entries, str | dict) or any(isinstance(entry, part) for entry in listed):
+        raise TypeError(f"{rule}. Put a single one in a list.")
+    return listed
 
 
 def _refuse_unknown(names: set[str]) -> None:

@@ -1,5 +1,6 @@
 """Reads the engine's outputs for one job as text, thoughts and tool calls. Serves streamed and whole replies."""
 
+import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -44,6 +45,26 @@ class Delta:
         return calls
 
 
+def message(choice: Delta) -> dict[str, Any]:
+    """A whole choice, as an assistant's message."""
+    calls, reasoning = choice.calls(), choice.text("reasoning") or None
+    worded = {
+        "role": "assistant",
+        "content": choice.text() or (None if calls else ""),
+        "reasoning_content": reasoning,
+        "reasoning": reasoning,
+    }
+    return worded | {"tool_calls": [tool_call(*call) for call in calls]} if calls else worded
+
+
+def tool_call(name: str, arguments: str) -> dict[str, Any]:
+    return {
+        "id": f"call_{secrets.token_hex(12)}",
+        "type": "function",
+        "function": {"name": name, "arguments": arguments},
+    }
+
+
 class Reply:
     def __init__(self, job: Job, tokenizer: Tokenizer, first_id: int, end_early: Callable[[int], None]) -> None:
         """`end_early` gets the id of a sequence that the engine would go on with, such as one at a stop string."""
@@ -67,8 +88,8 @@ class Reply:
         if choice.finished:
             return []
         if output.finish == "error":
-            message = output.error or "The engine failed on this request."
-            raise ApiError(400 if "grammar" in message else 500, message)
+            cause = output.error or "The engine failed on this request."
+            raise ApiError(400 if "grammar" in cause else 500, cause)
         prompt = index // self.n
         if output.cached_tokens and index % self.n == 0:
             self._cached[prompt] = output.cached_tokens

@@ -45,6 +45,7 @@ def _start_logging(settings: Settings) -> None:
         logger = logging.getLogger(name)
         logger.handlers, logger.propagate = [handler], False
         logger.setLevel(level)
+    logging.getLogger("pagemill.ready").setLevel("INFO")  # at any level, say when and where the server is up
 
 
 def _raise_open_file_limit() -> None:

@@ -7,15 +7,13 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, ValidationInfo, field_validator
 
 from pagemill.engine.options import EngineOptions
 
 
 def _size(value: Any) -> Any:
     """As in vLLM, 32k is 32,000 and 32K is 32,768. A unit in bytes means what it says: 4GB, 4GiB."""
-    if isinstance(value, bool):
-        raise ValueError("should be a number")
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt])(i?b|i)?", value.strip(), re.I) if isinstance(value, str) else None
     if not match:
         return value
@@ -62,9 +60,9 @@ class Settings(BaseModel):
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = _flag("auto", "of weights, activations and KV")
     kernels: Literal["auto", "triton", "cpu", "torch"] = _flag("auto", "triton on a CPU runs in the interpreter")
     load_format: Literal["auto", "dummy"] = _flag("auto", "dummy makes random weights from the config alone")
-    quantization: Literal["int8", "int4"] | None = _flag(None, "quantise 16-bit weights while loading")
+    quantization: Literal["int8", "int4"] | None = _flag(None, "quantise 16-bit weights while loading, or none")
     max_model_len: Size | None = _flag(None, "the longest context, in tokens (default: what fits)")
-    max_num_seqs: Size | None = _flag(None, "the most sequences that run at once (default: what fits)")
+    max_num_seqs: Size | None = _flag(None, "the most sequences that run at once (default: by device)")
     max_num_batched_tokens: Size | None = _flag(None, "the most tokens in one step (default: by device)")
     gpu_memory_utilization: float = _flag(0.9, "the share of the GPU's memory to use", gt=0, le=1)
     kv_cache_memory_bytes: Size | None = _flag(None, "the size of the pool, for KV and state (default: what is free)")
@@ -82,7 +80,9 @@ class Settings(BaseModel):
     allowed_origins: Words = _flag([], "the origins whose pages may call the server (CORS); * allows all")
     ssl_certfile: Path | None = _flag(None, "serve HTTPS with this PEM certificate chain")
     ssl_keyfile: Path | None = _flag(None, "the certificate's private key, if it is in a file of its own")
-    max_queued_requests: int = _flag(8192, "waiting requests beyond this get a 429", ge=0)
+    max_queued_requests: Annotated[int, BeforeValidator(_size)] = _flag(
+        8192, "waiting requests beyond this get a 429", ge=0
+    )
     max_queued_tokens: Size = _flag(2**23, "prompt tokens not yet computed beyond this get a 429")
     max_body_bytes: Size = _flag(2**24, "a larger request body gets a 413")
     shutdown_timeout: float = _flag(30, "seconds that open requests get to finish after SIGTERM", ge=0)
@@ -97,6 +97,20 @@ class Settings(BaseModel):
     @classmethod
     def _vllm_dtype(cls, value: Any) -> Any:
         return {"half": "float16", "float": "float32"}.get(value, value) if isinstance(value, str) else value
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _only_switches_are_true(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
+            raise ValueError("should not be true or false")
+        return value
+
+    @field_validator("quantization", mode="before")
+    @classmethod
+    def _no_quantization(cls, value: Any) -> Any:
+        if value in ("awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors"):
+            raise ValueError("should be left out for a quantised checkpoint, whose format is found from its files")
+        return None if value == "none" else value
 
     @field_validator("api_key")
     @classmethod

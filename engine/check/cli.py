@@ -19,6 +19,7 @@ from pagemill.engine.errors import StartupError
 from pagemill.engine.options import EngineOptions
 from pagemill.engine.preflight import choose_device
 
+SUMMARY = "Test the GPU path on this card, and time it against the card's limits."
 FORMAT_VERSION = 1
 TARGETS = ("sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120")
 Findings = Iterator[tuple[str, str, Finding]]  # with the check's name and its title
@@ -26,13 +27,15 @@ Findings = Iterator[tuple[str, str, Finding]]  # with the check's name and its t
 
 def main(argv: list[str]) -> int:
     """0 if nothing failed, 1 if something did, and 2 if the checks could not start."""
-    parser = argparse.ArgumentParser(prog="pagemill check", description=__doc__, allow_abbrev=False)
+    parser = argparse.ArgumentParser(prog="pagemill check", description=SUMMARY, allow_abbrev=False)
     parser.add_argument("--model", metavar="FOLDER", help="a checkpoint; by default dummy weights of the 4B's shape")
     parser.add_argument("--golden", metavar="FILE", help="compare the model with these stored logprobs, and no more")
     parser.add_argument("--quantization", choices=("int8", "int4"), help="for a card that the model does not fit")
     parser.add_argument("--target", choices=TARGETS, help="only compile every kernel for this GPU; needs none")
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="cpu interprets a miniature model")
-    parser.add_argument("--output", metavar="FILE", type=Path, default=Path("pagemill-check.json"), help="%(default)s")
+    parser.add_argument(
+        "--output", metavar="FILE", type=Path, default="pagemill-check.json", help="the report (default: %(default)s)"
+    )
     flags = parser.parse_args(argv)
     if flags.golden and (flags.target or not flags.model):
         parser.error("--golden needs --model, and does not go with --target")

@@ -176,7 +176,9 @@ def _checked(grammar: Grammar, field: str) -> Grammar:
 
 def _validate(grammar: str, field: str) -> None:
     if problem := LLMatcher.validate_grammar(_sized(grammar, field), limits=LLParserLimits(verbose_errors=False)):
-        raise ApiError(400, f"{field} cannot be enforced: {problem.strip().splitlines()[0][:300]}", field)
+        first, *rest = problem.strip().splitlines()
+        causes = [line.removeprefix("error: ")[:100] for line in rest if line.startswith("error: ")]  # of a regex
+        raise ApiError(400, " ".join([f"{field} cannot be enforced:", first[:300], *causes[:1]]), field)
 
 
 def _sized(grammar: str, field: str) -> str:

@@ -16,7 +16,7 @@ from starlette.types import Receive, Scope, Send
 
 from pagemill.server.cluster.affinity import conversation_key
 from pagemill.server.errors import ApiError
-from pagemill.server.operations import exposition
+from pagemill.server.routes.operations import exposition
 
 log = logging.getLogger("pagemill")
 

@@ -10,7 +10,7 @@ from pagemill.engine.messages import EngineInfo
 from pagemill.engine.process import EngineProcess
 from pagemill.server.app import create_app
 from pagemill.server.link import EngineLink
-from pagemill.server.operations import metric_families
+from pagemill.server.routes.operations import metric_families
 from pagemill.server.settings import Settings
 
 MAX_BATCH = 256

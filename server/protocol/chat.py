@@ -44,6 +44,14 @@ class Message(Body):
     tool_calls: list[ToolCall] = Field([], max_length=MAX_TOOLS)
     tool_call_id: str | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _asks_something(cls, data: Any) -> Any:
+        """Sees the nulls, which are dropped later. A misspelt key would else be answered as an empty question."""
+        if isinstance(data, dict) and data.get("role") == "user" and "content" not in data:
+            raise ValueError("a user's message needs the field content")
+        return data
+
 
 class Function(Body):
     name: ToolName

@@ -91,6 +91,7 @@ class ResponsesBody(Generation):
     input: str | Annotated[list[Item], Field(max_length=MAX_MESSAGES, fail_fast=True)]
     instructions: str | None = None
     max_output_tokens: int | None = Field(None, ge=1)
+    max_tokens: int | None = Field(None, ge=1, description="Another name for max_output_tokens.")
     tools: list[ToolOrNamespace] = Field([], max_length=MAX_TOOLS)
     tool_choice: Literal["none", "auto", "required"] | ToolChoice = "auto"
     parallel_tool_calls: bool = True
@@ -130,7 +131,7 @@ class ResponsesBody(Generation):
                 "tools": [_function(name, offered.tool) for name, offered in self.offered().items()],
                 "tool_choice": self._tool_choice(),
                 "parallel_tool_calls": self.parallel_tool_calls,
-                "max_tokens": self.max_output_tokens,
+                "max_tokens": self.max_output_tokens or self.max_tokens,
                 "reasoning_effort": self.reasoning.effort,
                 "chat_template_kwargs": self.chat_template_kwargs,
                 "thinking_token_budget": self.thinking_token_budget,

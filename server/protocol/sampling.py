@@ -16,6 +16,8 @@ from pagemill.server.protocol.base import (
     read_json,
 )
 
+ABOUT_A_SCHEMA = ("name", "description", "strict")
+
 
 class SamplingFields(Body):
     temperature: float | None = Field(None, ge=0, le=100)
@@ -36,13 +38,23 @@ class SamplingDefaults(SamplingFields):
 class NamedSchema(Body):
     json_schema: JsonObject = Field({"type": "object"}, alias="schema")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _is_wrapped(cls, data: Any) -> Any:
+        if isinstance(data, dict) and data.get("schema") is None and data.keys() - {"schema", *ABOUT_A_SCHEMA}:
+            raise ValueError("the schema belongs in its field `schema`")
+        return data
+
 
 class ResponseFormat(Body):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
+    misplaced: Any = Field(None, alias="schema", description="Refused: llama.cpp's place for a schema.")
 
     @model_validator(mode="after")
     def _has_schema(self) -> Self:
+        if self.misplaced is not None or (self.json_schema and self.type == "json_object"):
+            raise ValueError("a schema belongs in json_schema.schema, with the type json_schema")
         if self.type == "json_schema" and self.json_schema is None:
             raise ValueError("the type json_schema needs the field json_schema")
         return self

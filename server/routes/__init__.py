@@ -2,8 +2,8 @@
 
 from fastapi import APIRouter
 
-from pagemill.server.routes import chat, completions, models, responses, tokens
+from pagemill.server.routes import chat, completions, models, operations, responses, tokens
 
 router = APIRouter()
-for module in (chat, completions, responses, models, tokens):
+for module in (chat, completions, responses, models, tokens, operations):
     router.include_router(module.router)

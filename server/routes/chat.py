@@ -1,6 +1,5 @@
 """/v1/chat/completions."""
 
-import secrets
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -8,7 +7,7 @@ from fastapi import APIRouter, Request, Response
 from pagemill.server.chat.scanner import joined
 from pagemill.server.jobs import chat_job
 from pagemill.server.protocol.chat import ChatBody
-from pagemill.server.reply import Delta, Reply
+from pagemill.server.reply import Delta, Reply, message, tool_call
 from pagemill.server.routes.bodies import described, prepare
 from pagemill.server.routes.choices import ChoicesWriter
 from pagemill.server.routes.logprobs import chat_logprobs
@@ -62,28 +61,9 @@ class ChatWriter(ChoicesWriter):
             elif kind == "reasoning":
                 worded["reasoning_content"] = worded["reasoning"] = text
             elif kind == "call":
-                worded.setdefault("tool_calls", []).append({"index": self._calls[delta.index], **_call(text, "")})
+                worded.setdefault("tool_calls", []).append({"index": self._calls[delta.index], **tool_call(text, "")})
                 self._calls[delta.index] += 1
             else:
                 calls = worded.setdefault("tool_calls", [{"index": self._calls[delta.index] - 1, "function": {}}])
                 calls[-1]["function"]["arguments"] = text
         return worded
-
-
-def message(choice: Delta) -> dict[str, Any]:
-    calls, reasoning = choice.calls(), choice.text("reasoning") or None
-    worded = {
-        "role": "assistant",
-        "content": choice.text() or (None if calls else ""),
-        "reasoning_content": reasoning,
-        "reasoning": reasoning,
-    }
-    return worded | {"tool_calls": [_call(*call) for call in calls]} if calls else worded
-
-
-def _call(name: str, arguments: str) -> dict[str, Any]:
-    return {
-        "id": f"call_{secrets.token_hex(12)}",
-        "type": "function",
-        "function": {"name": name, "arguments": arguments},
-    }

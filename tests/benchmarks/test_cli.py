@@ -52,7 +52,7 @@ def test_a_server_that_is_not_there_is_one_message(capsys):
     with socket.socket() as bound:  # ours, and not listening
         bound.bind(("127.0.0.1", 0))
         assert main(["--url", f"127.0.0.1:{bound.getsockname()[1]}"]) == 1
-    assert "Cannot list the models at http://127.0.0.1:" in capsys.readouterr().err
+    assert "Is the server running there?" in capsys.readouterr().err
 
 
 def test_the_default_server_is_on_loopback(capsys):

@@ -78,7 +78,7 @@ def test_a_config_file_as_editors_save_it(tmp_path, encoding, newline):
         ("port =\xa05", "no-break"),
         ('port = "many"', "port in"),
         ("max-num-seqs = 1\nmax_num_seqs = 2", "twice"),
-        ("max_num_seqs = true", "number"),
+        ("max_num_seqs = true", "not be true or false"),
         ("api_key = secret", "not TOML"),
         ('api_key = ["secret", 5]', "api_key in"),
     ],
@@ -123,3 +123,32 @@ def test_an_empty_config_file_gets_a_notice(tmp_path):
 def test_every_flag_is_documented():
     page = (Path(__file__).parents[2] / "docs/settings.md").read_text().replace("--no-", "--")
     assert [name for name in Settings.model_fields if f"`{flag_of(name)}" not in page] == []
+
+
+@pytest.mark.parametrize(
+    ("argv", "words"),
+    [
+        ("--api-key secret org/name", "after --api-key looks like a model"),
+        ("--served-model-name qwen .", "after --served-model-name looks like a model"),
+        ("org/name --enforce-eager true", "A switch takes no true or false"),
+        ("--enforce-eager False", "A switch takes no true or false"),
+        ("--data-parallel-size 2", "Use --replicas"),
+        ("--quantization awq", "should be left out"),
+    ],
+)
+def test_a_slip_on_the_command_line_is_named(argv, words):
+    with pytest.raises(StartupError, match=words):
+        read(*argv.split())
+
+
+def test_a_flag_turns_a_files_quantization_off_and_true_is_no_port(tmp_path):
+    (tmp_path / "c.toml").write_text('quantization = "int4"\nport = true\n')
+    assert read("--config", tmp_path / "c.toml", "--port", 1, "--quantization", "none").quantization is None
+    with pytest.raises(StartupError, match="should not be true or false"):
+        read("--config", tmp_path / "c.toml")
+
+
+@pytest.mark.parametrize("variable", ["VLLM_API_KEY", "PAGEMILL_CONFG"])
+def test_a_variable_that_is_not_read_gets_a_notice(variable):
+    (notice,) = read_settings([], {variable: "secret"})[1]
+    assert variable in notice and "secret" not in notice

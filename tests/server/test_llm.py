@@ -55,6 +55,12 @@ def test_mistakes_raise_and_leave_it_usable(llm):
         llm.generate(["a"], top_p=2)
     with pytest.raises(TypeError, match="temprature"):
         llm.generate(["a"], temprature=0)
-    with pytest.raises(TypeError, match="list"):
-        llm.chat(HELLO)
+    for call, single in ((llm.chat, HELLO), (llm.generate, "a"), (llm.generate, [1, 2]), (llm.generate, {"a": "b"})):
+        with pytest.raises(TypeError, match="list"):
+            call(single)
+    with pytest.raises(ValueError, match="unclosed character class"):
+        llm.generate(["a"], structured_outputs={"regex": "[0-9"})
+    with pytest.raises(ValueError, match="absent"):
+        LLM("/absent/model")
+    assert len(llm.chat(iter([[{"role": "user", "content": None}]]), max_tokens=1)) == 1
     assert len(llm.generate(["a"], max_tokens=1)) == 1
