@@ -1,6 +1,7 @@
 """The events a second that the HTTP process can deliver to 256 streams, beside a bare FastAPI endpoint.
 
-The rate is per second of the process's own CPU time, so it does not depend on how fast the engine or the client is.
+The rate is per second of the process's own CPU time. Behind an engine that outruns it, one write carries all that has
+arrived for a stream: that is its capacity. Behind a slow one, each token has its own write, which wakes the client.
 """
 
 import argparse
@@ -68,14 +69,18 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     uvicorn = [sys.executable, "-m", "uvicorn", "--factory", f"{__spec__.name}:bare_app", "--no-access-log"]
+    stubbed = [sys.executable, "-m", f"{__package__}.fast_engine", "serve", arguments.model]
+    address = ["--host", "127.0.0.1", "--port", "{port}"]
     with (
-        serve(arguments.model, "--max-num-seqs", str(arguments.streams), "--speculation", "off") as ours,
-        launch([*uvicorn, "--host", "127.0.0.1", "--port", "{port}"]) as bare,
+        serve(arguments.model, "--max-num-seqs", str(arguments.streams), "--speculation", "off") as slow,
+        launch([*stubbed, *address]) as fast,
+        launch([*uvicorn, *address]) as bare,
     ):
         cases = {
             "bare FastAPI": (bare, "/v1/completions"),
-            "completions": (ours, "/v1/completions"),
-            "chat": (ours, "/v1/chat/completions"),
+            "completions, fast engine": (fast, "/v1/completions"),
+            "chat, fast engine": (fast, "/v1/chat/completions"),
+            "chat, slow engine": (slow, "/v1/chat/completions"),
         }
         rounds: dict[str, list[tuple[int, float]]] = {name: [] for name in cases}
         for _ in range(arguments.rounds):
@@ -85,7 +90,7 @@ def main() -> None:
     for name, runs in rounds.items():
         tokens = statistics.median(arguments.streams * arguments.tokens / seconds for _, seconds in runs)
         share = events[name] / events["bare FastAPI"]
-        print(f"{name:<13} {tokens:8,.0f} tokens/s {events[name]:8,.0f} events/s  {share:.2f} of bare")
+        print(f"{name:<25} {tokens:8,.0f} tokens/s {events[name]:8,.0f} events/s  {share:.2f} of bare")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The prefix cache, chunks by time and admission, each against the same server with the mechanism off."""
+"""The prefix cache, chunks by time, admission and determinism, each against the same server without it."""
 
 import argparse
 import asyncio
@@ -24,6 +24,10 @@ def succeeded(records: list[Record]) -> list[Record]:
     if errors := [record.error for record in records if record.error]:
         raise BenchError(errors[0])
     return records
+
+
+def _spread(ratios: list[float]) -> str:
+    return f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def chats(model: str) -> None:
@@ -71,16 +75,17 @@ async def _intrude(url: str) -> tuple[float, float, float]:
 
 
 def gaps(model: str) -> None:
-    """A prompt of 2,000 tokens arrives among four live streams, three times."""
-    waits = []
-    for flag in ("--enable-chunked-prefill", "--no-enable-chunked-prefill"):
-        with serve(model, *PLAIN, "--max-model-len", "4096", flag) as server:
-            runs = [asyncio.run(_intrude(server.url)) for _ in range(3)]
-        print(f"{flag}:")
-        for usual, longest, first in runs:
-            print(f"  usual gap {usual * 1000:.0f} ms, longest {longest / usual:.1f} times; first token {first:.2f} s")
-        waits.append(median(first for _, _, first in runs))
-    print(f"In chunks, the median first token comes {waits[0] / waits[1]:.2f} times as late.")
+    """A prompt of 2,000 tokens arrives among four live streams. The two servers take turns, three times."""
+    flags, delays = (*PLAIN, "--max-model-len", "4096"), []
+    with serve(model, *flags) as chunking, serve(model, *flags, "--no-enable-chunked-prefill") as whole:
+        for _ in range(3):
+            waits = []
+            for name, server in (("in chunks", chunking), ("whole", whole)):
+                usual, longest, first = asyncio.run(_intrude(server.url))
+                print(f"{name}: usual gap {usual:.3f} s, longest {longest / usual:.1f} times; first {first:.1f} s")
+                waits.append(first)
+            delays.append(waits[0] / waits[1])
+    print(f"In chunks, the first token comes {_spread(delays)} times as late.")
 
 
 def pressure(model: str) -> None:
@@ -106,8 +111,22 @@ def pressure(model: str) -> None:
     print(f"The default reaches {speeds[0] / max(speeds[1:]):.2f} of the best fixed batch.")
 
 
+def determinism(model: str) -> None:
+    """What `--deterministic` costs. The two servers take turns, three times."""
+    with serve(model) as usual, serve(model, "--deterministic") as exact:
+        for name, size in (("one stream", (1, 16, 64)), ("a flood of 16", (16, 128, 32))):
+            ratios = []
+            for _ in range(3):
+                calls = token_calls(*size)
+                runs = [load.run(server.url, calls) for server in (usual, exact)]
+                succeeded(runs[0].records + runs[1].records)
+                before, after = (summarise(run).output_tokens_per_second for run in runs)
+                ratios.append(after / before)
+            print(f"{name}: {_spread(ratios)} times the usual speed")
+
+
 def main() -> None:
-    studies = {study.__name__: study for study in (chats, gaps, pressure)}
+    studies = {study.__name__: study for study in (chats, gaps, pressure, determinism)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("study", choices=studies)
     parser.add_argument("model")

@@ -1,6 +1,6 @@
 """Many mixed requests against a tight pool, with clients that leave, bad input and engine kills. Exits 1 on a fault.
 
-Use a very small checkpoint: it is served in float32, and transformers judges a sample of the greedy answers.
+It is sized for the tests' `checkpoint("hybrid")`, in float32. transformers judges a sample of the greedy answers.
 """
 
 import argparse
@@ -191,7 +191,7 @@ def main() -> int:
     parser.add_argument("model")
     parser.add_argument("--requests", type=int, default=10_000)
     parser.add_argument("--users", type=int, default=48)
-    parser.add_argument("--pool", default="24MiB", help="less than the users want, and than the longest context")
+    parser.add_argument("--pool", default="8MiB", help="less than the users want, and than the longest context")
     parser.add_argument("--judged", type=int, default=200)
     arguments = parser.parse_args()
     if arguments.requests <= 0 or arguments.requests % WAVE:
