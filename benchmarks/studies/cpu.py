@@ -100,7 +100,7 @@ def compare(servers: list[Server], works: list[Work], rounds: int, config: Model
     for work in works:
         rates, limits = [], []
         for _ in range(rounds):
-            limits.append((read_bandwidth(), matrix_rate(config, weights)))
+            limits.append((read_bandwidth(1.0), matrix_rate(config, weights)))
             rates.append([tokens_per_second(server, work) for server in servers])
         ours, *theirs = map(median, zip(*rates))
         limit = Limits(*map(median, zip(*limits)))

@@ -20,20 +20,21 @@ from pagemill.scheduler.cost import CostModel, Load
 # vLLM 0.18 with Qwen3.5-4B on an A10G. A prompt token's price is the 831 ms gap that 5,408 of them left, less a step.
 SERIES_PRICES = Load(0.0191, generation_rows=0.00031, prompt_tokens=(0.831 - 0.021) / 5408)
 SERIES_SEATS, SERIES_POOL, SERIES_FLOOD = 146, int(9.45 * GIB), 8.5
+FLOOD = 16  # requests
 
 
 def here(models: list[str]) -> None:
+    """The machine is measured anew before each flood, since a shared one changes from minute to minute."""
     options = EngineOptions("", speculation="off")
-    hardware = measure(options)
-    print(hardware)
     for model in models:
-        capacity = capacity_of(read_config(hub.fetch(model)), options, hardware)
-        predicted = capacity.simulation(256, 128).run(32).requests_per_second * 128
         with serve(model, "--speculation", "off") as server:
-            run = load.run(server.url, token_calls(32, 256, 128))
-        succeeded(run.records)
-        measured = summarise(run).output_tokens_per_second
-        print(f"{model}: predicted {predicted:.1f} tokens/s, measured {measured:.1f}: {predicted / measured - 1:+.0%}")
+            for _ in range(3):
+                capacity = capacity_of(read_config(hub.fetch(model)), options, measure(options))
+                predicted = capacity.simulation(256, 128).run(FLOOD).requests_per_second * 128
+                run = load.run(server.url, token_calls(FLOOD, 256, 128))
+                succeeded(run.records)
+                found = summarise(run).output_tokens_per_second
+                print(f"{model}: predicted {predicted:.1f} tokens/s, got {found:.1f}: {predicted / found - 1:+.0%}")
 
 
 def series(models: list[str]) -> None:

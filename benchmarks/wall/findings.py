@@ -41,8 +41,8 @@ def load(points: list[Point], setup: Table) -> Finding:
         if 0 < len(within) < len(points):
             panel.axvspan(rates[len(within) - 1], rates[len(within)], color="#fdf0d0", zorder=0, label="knee")
         panel.set(xlabel="requests offered a second", xlim=(0, None))
-        fit_y(panel, headroom=1.5 if panel is served else 1.15)
-        panel.legend(frameon=False, fontsize=9, ncols=2 if panel is served else 1, loc="upper left")
+        fit_y(panel, headroom=1.4)
+        panel.legend(frameon=False, fontsize=9, ncols=2, loc="upper left")
     rule = f"{_time(limits.first_token)} to the first token and {_time(limits.per_token)} a token"
     if len(within) == len(points):
         sentence = f"No knee was reached: up to {number(rates[-1])} requests/s, {KNEE:.0%} or more stay within {rule}."
