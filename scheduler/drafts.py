@@ -62,14 +62,14 @@ class Drafts:
             tokens += rows * chance
             if tokens / seconds > best_speed:
                 best, best_speed = depth, tokens / seconds
-        return best + (best < deepest and self._probes(layer))
+        return best + (best < deepest and self._probes(layer, plain))
 
     def _look_up(self, rows: list[Row], room: int, plain: float, streams: int) -> list[Row]:
         config, price = self._config, self._cost.prices.drafts
         least = 0.0
         if config.adaptive_drafts:
             least = max(0.15, MARGIN * price * streams / plain)  # a right draft saves one stream's share of a step
-            if least > 0.8 and self._probes(price * len(rows)):
+            if least > 0.8 and self._probes(price * len(rows), plain):
                 least = 0.8
             if config.target_step_seconds:
                 room = min(room, int((config.target_step_seconds - plain) / price))
@@ -92,9 +92,9 @@ class Drafts:
                     grown.append(row)
         return grown
 
-    def _probes(self, seconds: float) -> bool:
+    def _probes(self, seconds: float, plain: float) -> bool:
         """Spend the time saved up for probing, if there is enough. A price that looks absurd still gets its turn."""
-        seconds = min(seconds, self._cost.prices.step * 2)
+        seconds = min(seconds, 2 * plain)
         if self._probe_seconds < seconds:
             return False
         self._probe_seconds -= seconds

@@ -63,6 +63,17 @@ class TestAdaptiveDepth:
         assert speedup("ngram", script, streams=streams, prices=prices, overlap=overlap) > 0.97
 
 
+def test_probes_keep_to_their_share_where_a_draft_costs_as_much_as_a_token():
+    prices = CPU_PRICES._replace(generation_rows=0.015, drafts=0.02)
+    rig = run("mtp", text(300, 1), streams=32, prices=prices)
+    rig.ask(text(20), 300)  # a lone stream shows how little of a full step is the pass over the weights
+    rig.plans.clear()
+    for _ in range(32):
+        rig.add(text(20), 300)
+    rig.drain()
+    assert 1 <= sum(any(row.count > 1 for row in plan.generation) for plan in rig.plans) <= 3
+
+
 def test_drafting_comes_back_when_the_head_starts_to_be_right():
     rig = run("mtp", text(3000, 1))
     rig.device.acceptance = 0.95
