@@ -45,6 +45,7 @@ TOLERANCE = 0.005  # on a logprob
 
 @dataclass
 class Tally:
+    context: int  # the longest that the pool holds
     outcomes: Counter[str] = field(default_factory=Counter)
     faults: list[str] = field(default_factory=list)
     greedy: list[tuple[list[int], list[int]]] = field(default_factory=list)  # prompt and answer
@@ -61,7 +62,9 @@ def made_up(number: int) -> tuple[str, str, dict[str, Any]]:
     greedy = body | {"temperature": 0, "ignore_eos": True, "return_token_ids": True}
     sampled = {"n": 2, "seed": number, "top_p": 0.9, "presence_penalty": 0.5, "logprobs": 2, "stop": ["e"]}
     schema = {"type": "json_schema", "json_schema": {"name": "answer", "schema": SCHEMA}}
-    unforeseen = {"max_tokens": 1100, "stop_token_ids": draw.sample(range(32, 256), 12)}  # these cause preemptions
+    unforeseen = {"max_tokens": 1100, "stop_token_ids": draw.sample(range(32, 256), 12)}
+    if number % 1000 in (600, 601, 602):  # each outgrows every forecast, so together they cause preemptions
+        return "greedy", COMPLETIONS, greedy | {"max_tokens": 1100, "prompt": prompt}
     kinds: list[tuple[int, str, str, dict[str, Any]]] = [
         (4, "greedy", COMPLETIONS, greedy | unforeseen | {"prompt": prompt}),
         (36, "greedy", COMPLETIONS, greedy | {"prompt": prompt, "priority": draw.randint(0, 1)}),
@@ -105,13 +108,15 @@ async def outcome_of(session: aiohttp.ClientSession, number: int, tally: Tally) 
     assert kind != "bad" and sum(bool(choice.get("finish_reason")) for choice in choices) == body.get("n", 1), text
     if kind == "greedy":
         answer = [token for choice in choices for token in choice.get("token_ids") or []]
-        assert len(answer) == body["max_tokens"] or answer[-1] in body["stop_token_ids"], text
-        tally.greedy.append((body.get("prompt") or events[0]["prompt_token_ids"], answer))
+        prompt = body.get("prompt") or events[0]["prompt_token_ids"]
+        room = min(body["max_tokens"], tally.context - len(prompt))
+        assert len(answer) == room or answer[-1] in body.get("stop_token_ids", ()), text
+        tally.greedy.append((prompt, answer))
     return "answered"
 
 
 async def soak(server: Server, count: int, users: int) -> Tally:
-    tally, process = Tally(), psutil.Process(server.pid)
+    tally, process = Tally(server.live()["info"]["max_model_len"]), psutil.Process(server.pid)
 
     async def user(numbers: Iterator[int]) -> None:
         for number in numbers:
@@ -191,7 +196,7 @@ def main() -> int:
     parser.add_argument("model")
     parser.add_argument("--requests", type=int, default=10_000)
     parser.add_argument("--users", type=int, default=48)
-    parser.add_argument("--pool", default="8MiB", help="less than the users want, and than the longest context")
+    parser.add_argument("--pool", default="24MiB", help="less than the users want, and than the longest context")
     parser.add_argument("--judged", type=int, default=200)
     arguments = parser.parse_args()
     if arguments.requests <= 0 or arguments.requests % WAVE:
@@ -206,6 +211,7 @@ def main() -> int:
     for name in ("pagemill:engine_restarts_total", "vllm:num_preemptions_total", "vllm:prefix_cache_hits_total"):
         print(f"{name} {metrics[name]:,.0f}")
     sample = random.Random(0).sample(tally.greedy, min(arguments.judged, len(tally.greedy)))
+    sample += sorted(tally.greedy, key=lambda each: len(each[1]))[-20:]  # the preempted ones are among the longest
     regret = worst_regret(arguments.model, sample, len(AutoTokenizer.from_pretrained(arguments.model)))
     leaked = metrics["pagemill:kv_blocks"] + metrics["pagemill:state_blocks"]
     checks = {
