@@ -12,19 +12,26 @@ from pagemill.scheduler.plan import SchedulerConfig
 Work = Callable[[], Tensor]
 Capture = Callable[[Work], Work]  # gives a function that replays the work's launches, and returns the same tensor
 
-# Beyond the last size a step's launches take less time than its arithmetic, and a graph gains nothing.
 SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512, 640, 768, 896, 1024)
-MIXED_SIZES = (32, 64, 128, 192, 256, 320, 384, 448, 512, 640, 768, 896, 1024)  # among SIZES
+MIXED_SIZES = (
+    32,
+    64,
+    128,
+    *range(192, 512, 64),
+    *range(512, 2048, 128),
+    *range(2048, 4096, 256),
+    *range(4096, 8193, 512),
+)
 
 
 class Buckets:
     """Rows are ragged and may be empty, so a bucket is only a number of tokens, with or without prompt rows."""
 
-    def __init__(self, limits: SchedulerConfig) -> None:
+    def __init__(self, limits: SchedulerConfig, graph_tokens: int = 0) -> None:
+        """Steps with prompt rows have graphs past the last of `SIZES` if `graph_tokens` asks for them."""
         self._limits = limits
-        drafts = min(limits.seats * limits.max_depth, limits.max_step_drafts)
-        self._decode = _covering(SIZES, min(limits.seats + drafts, limits.max_step_tokens))
-        self._mixed = _covering(MIXED_SIZES, limits.max_step_tokens)
+        self._decode = _covering(SIZES, min(limits.seats * (1 + limits.max_depth), limits.max_step_tokens))
+        self._mixed = _covering(MIXED_SIZES, min(max(graph_tokens, SIZES[-1]), limits.max_step_tokens))
         self.most_tokens = max(self._decode[-1], self._mixed[-1])
 
     def shapes(self) -> list[Shape]:
@@ -62,12 +69,16 @@ class CudaCapture:
     def __init__(self, stream: torch.cuda.Stream | None = None) -> None:
         self._memory = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream() if stream is None else stream
+        self._stream_is_ready = False
 
     def __call__(self, work: Work) -> Work:
+        """After the first work, each must launch only kernels that have run before."""
         graph = torch.cuda.CUDAGraph()
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):  # restores the caller's stream even if the capture fails
-            work()  # compiling a kernel and setting cuBLAS up for this stream are not allowed in a capture
+            if not self._stream_is_ready:
+                work()  # compiling a kernel and setting cuBLAS up for this stream are not allowed in a capture
+                self._stream_is_ready = True
             try:
                 with torch.cuda.graph(graph, pool=self._memory, stream=self._stream, capture_error_mode="thread_local"):
                     result = work()

@@ -16,7 +16,7 @@ from pagemill.engine.sampler import Sampler, Samples
 from pagemill.engine.tables import SeatTables
 from pagemill.engine.transfer import Stopwatch
 from pagemill.engine.upload import Shape, Upload, Uploader
-from pagemill.kernels.batch import Batch, Pool
+from pagemill.kernels.batch import Batch, Chunk, Pool
 from pagemill.kernels.interface import Kernels
 from pagemill.scheduler.plan import Plan, SchedulerConfig
 
@@ -32,11 +32,19 @@ class Launched:
 
 
 class Runner:
-    def __init__(self, model: Decoder, kernels: Kernels, pool: Pool, limits: SchedulerConfig, token_count: int) -> None:
+    def __init__(
+        self,
+        model: Decoder,
+        kernels: Kernels,
+        pool: Pool,
+        limits: SchedulerConfig,
+        token_count: int,
+        graph_tokens: int = 0,
+    ) -> None:
         self.model, self.kernels, self.pool, self.limits = model, kernels, pool, limits
         self.token_count, self.device = token_count, pool.data.device
         self.tables = SeatTables(pool.layout, limits, model.head.rows, self.device)
-        self.buckets = Buckets(limits)
+        self.buckets = Buckets(limits, graph_tokens)
         self._uploader = Uploader(limits, self.buckets.most_tokens, self.tables.size, self.device)
         self._sampler = Sampler(model.head, token_count)
         self._forward_graphs: dict[Shape, Work] = {}
@@ -46,7 +54,8 @@ class Runner:
         stopwatch = Stopwatch(self.device)
         counts = [row.count for row in plan.generation]
         exact = Shape(sum(counts) + sum(row.count for row in plan.prompts), len(counts), len(plan.prompts))
-        bucket = self.buckets.shape_for(exact) if self._forward_graphs else None
+        long = any(self.kernels.shuns_graphs(row.start, row.count) for row in plan.prompts)
+        bucket = self.buckets.shape_for(exact) if self._forward_graphs and not long else None
         seated = cast(list[Job], plan.seated)
         upload = self._uploader.send(plan, bucket or exact, *self.tables.changes(plan, seated))
         self.tables.apply(upload.places, upload.values, seated)
@@ -60,7 +69,8 @@ class Runner:
                 self._draft_graphs[self.buckets.draft_rows(len(counts)), depth]()
             else:
                 self._draft(upload.whole, len(counts), depth)
-        hidden = self._forward_graphs[bucket]() if bucket else self.model(self._step(upload.batch))
+        batch = _with_chunks(upload, plan) if long else upload.batch
+        hidden = self._forward_graphs[bucket]() if bucket else self.model(self._step(batch))
         return Launched(plan, upload, hidden, stopwatch)
 
     def sample(self, launched: Launched, masks: dict[Job, np.ndarray]) -> Samples:
@@ -74,11 +84,13 @@ class Runner:
 
     def capture_graphs(self, capture: Capture) -> None:
         """Over batches that are all padding, so that nothing is written. If one capture fails, no graph is kept."""
-        forward, drafts = {}, {}
+        forward, drafts, abridged = {}, {}, self.model.abridged()
         for shape in self.buckets.shapes():
             upload = self._uploader.send(Plan(), shape, *self.tables.changes(Plan(), []))
+            abridged(self._step(upload.batch))  # loads the kernels that cuBLAS picks for this shape
             forward[shape] = capture(partial(self.model, self._step(upload.batch)))
         for rows in self.buckets.all_draft_rows() if self.model.mtp else []:
+            self._draft(upload.whole, rows, min(self.limits.max_depth, 2))
             for depth in range(self.limits.max_depth, 0, -1):
                 drafts[rows, depth] = capture(partial(self._draft, upload.whole, rows, depth))
         self._forward_graphs, self._draft_graphs = forward, drafts
@@ -88,3 +100,8 @@ class Runner:
 
     def _step(self, batch: Batch) -> Step:
         return Step(self.kernels, batch, self.tables.seats, self.pool)
+
+
+def _with_chunks(upload: Upload, plan: Plan) -> Batch:
+    rows = zip(plan.prompts, upload.offsets[len(plan.generation) :])
+    return replace(upload.batch, chunks=tuple(Chunk(row.seat, offset, row.count, row.start) for row, offset in rows))

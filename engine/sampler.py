@@ -1,5 +1,6 @@
 """From hidden states to tokens, with the extras that some requests ask for: bias, masks and logprobs."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,6 +11,7 @@ from pagemill.engine.job import Job, job_of
 from pagemill.engine.logprobs import SLAB_ROWS, Scores, score
 from pagemill.engine.messages import Logprob
 from pagemill.engine.models.layers import Step
+from pagemill.engine.sizing import LOGIT_ROWS
 from pagemill.engine.transfer import to_device, to_host
 from pagemill.engine.upload import Upload
 from pagemill.kernels.batch import REJECTED
@@ -23,8 +25,7 @@ class Samples:
 
     spans: list[range]  # of each row among the samples
     sampled: Tensor = field(default_factory=lambda: torch.empty(0))
-    scores: Scores | None = None
-    score_at: dict[Job, int] = field(default_factory=dict)
+    scores: dict[Job, tuple[Scores, int]] = field(default_factory=dict)  # with the job's first row there
     prompt_scores: list[tuple[Job, Scores]] = field(default_factory=list)
 
     def tokens(self) -> list[list[int]]:
@@ -33,9 +34,10 @@ class Samples:
         return [row[: row.index(REJECTED)] if REJECTED in row else row for row in rows]
 
     def logprobs(self, job: Job, count: int) -> list[Logprob] | None:
-        if self.scores is None or job not in self.score_at:
+        if job not in self.scores:
             return None
-        return self.scores.read(slice(self.score_at[job], self.score_at[job] + count), job.request.logprobs or 0)
+        scores, first = self.scores[job]
+        return scores.read(slice(first, first + count), job.request.logprobs or 0)
 
     def prompt_logprobs(self) -> dict[Job, list[Logprob]]:
         found: dict[Job, list[Logprob]] = {}
@@ -53,12 +55,18 @@ class Sampler:
         rows, picks = plan.generation + plan.prompts, upload.picks
         counts = [row.count for row in plan.generation] + [1] * len(plan.prompts)
         samples = Samples([range(at, at + count if at >= 0 else at) for at, count in zip(upload.first_picks, counts)])
-        sampled = picks
-        if len(picks):
-            leading = not plan.prompts and len(picks) == sum(counts)  # every token is sampled after: nothing to gather
-            logits = kernels.linear(hidden[: len(picks)] if leading else hidden.index_select(0, picks), self._head)
-            special = [(job_of(row), span) for row, span in zip(rows, samples.spans) if span and not job_of(row).plain]
-            sampled = self._draw(logits, special, masks, picks, step, samples)
+        leading = not plan.prompts and len(picks) == sum(counts)  # every token is sampled after: nothing to gather
+        special = [(job_of(row), span) for row, span in zip(rows, samples.spans) if span and not job_of(row).plain]
+        drawn = []
+        for slab in _slabs(samples.spans, len(picks)):
+            within = [
+                (job, range(span.start - slab.start, span.stop - slab.start))
+                for job, span in special
+                if slab.start <= span.start < slab.stop
+            ]
+            picked = hidden[slab] if leading else hidden.index_select(0, picks[slab])
+            drawn.append(self._draw(kernels.linear(picked, self._head), within, masks, picks[slab], step, samples))
+        sampled = torch.cat(drawn) if len(drawn) > 1 else drawn[0] if drawn else picks
         kernels.end_step(sampled, hidden, batch, seats, pool)
         samples.sampled = to_host(sampled)
         for row, offset in zip(plan.prompts, upload.offsets[len(plan.generation) :]):
@@ -75,9 +83,10 @@ class Sampler:
         samples: Samples,
     ) -> Tensor:
         wanted: list[int] = []
+        score_at: dict[Job, int] = {}
         for job, span in special:
             if job.request.logprobs is not None:
-                samples.score_at[job] = len(wanted)
+                score_at[job] = len(wanted)
                 wanted += span
         if wanted:
             index = to_device(np.array(wanted), logits.device)
@@ -86,8 +95,9 @@ class Sampler:
         _apply_masks(logits, [(span.start, masks[job]) for job, span in special if job in masks])
         sampled = step.kernels.sample(logits, picks, step.batch, step.seats, self._token_count)
         if wanted:
-            top = max(job.request.logprobs or 0 for job in samples.score_at)
-            samples.scores = score(raw, sampled[index], top, self._token_count)
+            top = max(job.request.logprobs or 0 for job in score_at)
+            scores = score(raw, sampled[index], top, self._token_count)
+            samples.scores |= {job: (scores, first) for job, first in score_at.items()}
         return sampled
 
     def _score_prompt(self, row: Row, hidden: Tensor, step: Step) -> list[tuple[Job, Scores]]:
@@ -102,6 +112,17 @@ class Sampler:
             found.append((job, score(logits, targets, job.request.prompt_logprobs or 0, self._token_count)))
         job.scored = max(job.scored, end)
         return found
+
+
+def _slabs(spans: list[range], samples: int) -> Iterator[slice]:
+    """Runs of at most LOGIT_ROWS samples, which never part one row's."""
+    first = 0
+    for span in spans if samples > LOGIT_ROWS else ():
+        if span.stop - first > LOGIT_ROWS:
+            yield slice(first, span.start)
+            first = span.start
+    if samples:
+        yield slice(first, samples)
 
 
 def _add_biases(logits: Tensor, special: list[tuple[Job, range]]) -> None:

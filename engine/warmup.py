@@ -44,7 +44,7 @@ def largest_plan(limits: SchedulerConfig, tokens: int, request: Request = DEMAND
     """A step of up to `tokens` with as many rows, drafts and prompt tokens as the limits allow."""
     prompt_rows = min(limits.max_prompt_rows, limits.seats, -(-tokens // limits.max_length))
     rows = min(limits.seats - prompt_rows, tokens - prompt_rows)
-    drafts = min(limits.max_step_drafts, tokens - prompt_rows - rows)
+    drafts = tokens - prompt_rows - rows
     depth = min(limits.max_depth, limits.max_length - 2)
     generation = [1 + min(depth, max(drafts - row * depth, 0)) for row in range(rows)]
     prompt = min(limits.max_length, (tokens - sum(generation)) // prompt_rows)
@@ -54,7 +54,7 @@ def largest_plan(limits: SchedulerConfig, tokens: int, request: Request = DEMAND
 def visit_kernels(runner: Runner) -> None:
     """Meet every kernel variant that a request can. The tables are still zero, so all of this lands in block 0."""
     limits = runner.limits
-    most_rows = min(limits.seats + limits.max_step_drafts, limits.max_step_tokens)
+    most_rows = min(limits.seats * (1 + limits.max_depth), limits.max_step_tokens)
     for tokens in sorted({1, 2, *getattr(runner.kernels, "row_counts", ())}):
         if tokens <= limits.max_step_tokens:
             run(runner, largest_plan(limits, tokens))

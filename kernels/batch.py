@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -51,6 +52,15 @@ class Seats:
     seen: Tensor
 
 
+class Chunk(NamedTuple):
+    """A prompt row, as the host knows it."""
+
+    seat: int
+    offset: int
+    count: int
+    start: int
+
+
 @dataclass(frozen=True)
 class Batch:
     """A ragged batch, all int32. Rows are `generation_rows` generation rows and then prompt rows.
@@ -70,6 +80,7 @@ class Batch:
     count: Tensor  # [rows]; at most 1 + layout.max_drafts in a generation row
     start: Tensor  # [rows] position of the row's first token; at least 1 in a generation row
     pick: Tensor  # [rows] index of the row's first sample among the step's samples; -1 if it takes none
+    chunks: tuple[Chunk, ...] = ()  # one for each prompt row, but only in a step that `Kernels.shuns_graphs`
 
     @property
     def tokens(self) -> int:

@@ -19,6 +19,9 @@ class Kernels(Protocol):
     def activations(self, dtype: torch.dtype) -> torch.dtype:
         """The dtype of activations and logits, for weights and a pool of `dtype`."""
 
+    def shuns_graphs(self, start: int, count: int) -> bool:
+        """Whether this prompt row is faster with launches that depend on its length, which no graph can replay."""
+
     def pack(self, matrix: Matrix) -> Matrix:
         """Ready a loaded matrix for `linear` and `embed`. May reorder its tensors in place, but keeps their shapes."""
 

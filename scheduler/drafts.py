@@ -24,7 +24,6 @@ class Drafts:
     def propose(self, plan: Plan, room: int) -> list[Row]:
         """Lengthen the plan's generation rows by up to `room` drafts in all, and return the rows that grew."""
         config = self._config
-        room = min(room, config.max_step_drafts)
         if config.drafts == "off" or room <= 0:
             return []
         rows = [row for row in plan.generation if row.samples and row.sequence.takes_drafts]

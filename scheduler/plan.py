@@ -22,7 +22,6 @@ class SchedulerConfig:
     drafts: Literal["off", "ngram", "mtp"] = "off"
     adaptive_drafts: bool = False  # pick each step's depth, zero included; otherwise always draft
     max_depth: int = 0  # drafts in one row
-    max_step_drafts: int = 256  # drafts in one step, which bounds the memory for logits
 
     def __post_init__(self) -> None:
         if self.deterministic and self.max_step_tokens < min(BLOCK_TOKENS, self.max_length):

@@ -41,7 +41,7 @@ def capacity_of(config: ModelConfig, options: EngineOptions, hardware: Hardware)
     if hardware.is_gpu:
         seats = options.max_num_seqs or defaults.seats
         activations = defaults.step_tokens * (3 * config.mlp_width + 8 * config.width) * 2
-        logits_and_counts = (4 * (seats + SchedulerConfig.max_step_drafts) + 2 * seats) * config.vocab_size
+        logits_and_counts = (4 * sizing.LOGIT_ROWS + 2 * seats) * config.vocab_size
         scratch = sizing.GPU_MARGIN + activations + logits_and_counts
         pool = int(options.gpu_memory_utilization * hardware.memory) - weights - scratch
     else:

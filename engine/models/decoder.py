@@ -1,11 +1,11 @@
 """A decoder-only language model: Qwen3.5, Qwen3, Qwen2 and Llama differ only in their blocks."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from pagemill.engine.models.layers import Block, Step
+from pagemill.engine.models.layers import Block, Linear, Step
 from pagemill.engine.models.mtp import MtpHead
 from pagemill.kernels.weights import Matrix, Norm
 
@@ -31,6 +31,15 @@ class Decoder:
         if self.mtp is not None:
             self.mtp.remember(embedded, hidden, step)
         return hidden
+
+    def abridged(self) -> "Decoder":
+        """With one block of each kind. It launches the whole model's kernels in a fraction of the time."""
+
+        def kind(block: Block) -> tuple[object, ...]:
+            parts = [part for field in vars(block).values() if isinstance(field, Linear) for part in field.parts]
+            return type(block), *((part.data.shape, part.bits, part.group, part.zeros is None) for part in parts)
+
+        return replace(self, blocks=list({kind(block): block for block in self.blocks}.values()))
 
     def embed(self, step: Step) -> Tensor:
         return step.kernels.embed(step.batch.token, self.embedding, self.dtype)

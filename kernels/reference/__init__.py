@@ -14,6 +14,9 @@ class ReferenceKernels:
     def activations(self, dtype: torch.dtype) -> torch.dtype:
         return dtype
 
+    def shuns_graphs(self, start: int, count: int) -> bool:
+        return False
+
     def pack(self, matrix: Matrix) -> Matrix:
         return matrix
 

@@ -20,14 +20,17 @@ class TritonKernels:
     def activations(self, dtype: torch.dtype) -> torch.dtype:
         return dtype
 
+    def shuns_graphs(self, start: int, count: int) -> bool:
+        return False
+
     def pack(self, matrix: Matrix) -> Matrix:
         return matrix
 
     def embed(self, tokens: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
-        return rowwise.embed(tokens, matrix, dtype)
+        return rowwise.embed(tokens, matrix, dtype, self.tuning)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        return rowwise.norm(x, norm)
+        return rowwise.norm(x, norm, self.tuning)
 
     def linear(
         self, x: Tensor, matrix: Matrix, *, norm: Norm | None = None, swiglu: bool = False, add_to: Tensor | None = None
@@ -48,16 +51,16 @@ class TritonKernels:
     def mtp_input(
         self, embedded: Tensor, hidden: Tensor | None, norms: tuple[Norm, Norm], batch: Batch, seats: Seats, pool: Pool
     ) -> Tensor:
-        return step.mtp_input(embedded, hidden, norms, batch, seats, pool)
+        return step.mtp_input(embedded, hidden, norms, batch, seats, pool, self.tuning)
 
     def begin_step(self, batch: Batch, seats: Seats) -> None:
-        step.begin_step(batch, seats)
+        step.begin_step(batch, seats, self.tuning)
 
     def sample(self, logits: Tensor, picks: Tensor, batch: Batch, seats: Seats, token_count: int) -> Tensor:
-        return sampling.sample(logits, picks, batch, seats, token_count)
+        return sampling.sample(logits, picks, batch, seats, token_count, self.tuning)
 
     def end_step(self, sampled: Tensor, hidden: Tensor, batch: Batch, seats: Seats, pool: Pool) -> None:
-        step.end_step(sampled, hidden, batch, seats, pool)
+        step.end_step(sampled, hidden, batch, seats, pool, self.tuning)
 
     def copy_blocks(self, pairs: Tensor, pool: Pool) -> None:
-        step.copy_blocks(pairs, pool)
+        step.copy_blocks(pairs, pool, self.tuning)

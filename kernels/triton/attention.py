@@ -19,6 +19,7 @@ from torch import Tensor
 from pagemill.kernels.batch import Batch, Pool, Seats
 from pagemill.kernels.layout import BLOCK_TOKENS
 from pagemill.kernels.triton.launch import cdiv, dot, launch, power_of_two
+from pagemill.kernels.triton.overlap import await_inputs
 from pagemill.kernels.triton.tuning import Tuning
 from pagemill.kernels.weights import Attention
 
@@ -66,7 +67,7 @@ def _attend(
     weights = out.new_empty(slots, kv_heads, lines, dtype=torch.float32)
     plans = out.new_empty(batch.rows, 2, dtype=torch.int32)
     shared = (out, qkv if layer.gated else None, partials, weights, plans, batch.offset, batch.count, first_row)
-    shape = {"KV_HEADS": kv_heads, "GROUP": group, "DIM": dim, "LINES": lines}
+    shape = {"KV_HEADS": kv_heads, "GROUP": group, "DIM": dim, "LINES": lines, "launch_pdl": tuning.overlap}
     launch(
         attend_splits, (items * kv_heads,),
         *shared, rows, slots, batch.start, batch.seat, queries, seats.kv_blocks, seats.kv_blocks.stride(0),
@@ -90,6 +91,7 @@ def attend_splits(
     KEYS: tl.constexpr, RUN: tl.constexpr, FIXED: tl.constexpr, SCALE: tl.constexpr,
 ):  # fmt: skip
     """A tile with one split is finished here. Others leave their mean value and its log2 weight in a slot."""
+    await_inputs()
     item, head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     row, item, first_slot, work = _find(
         item, starts + first_row, counts + first_row, rows, slots, GROUP, LINES, RUN, FIXED
@@ -153,6 +155,7 @@ def merge_splits(
 ):  # fmt: skip
     """The programs of a row stride over its tokens' heads. Beside empty splits, one split's mean keeps its bits."""
     HEADS: tl.constexpr = KV_HEADS * GROUP
+    await_inputs()
     row = first_row + tl.program_id(0)
     count, offset = tl.load(counts + row), tl.load(offsets + row).to(tl.int64)
     first_slot, splits = tl.load(plans + 2 * row), tl.load(plans + 2 * row + 1)

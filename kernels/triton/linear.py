@@ -16,11 +16,11 @@ def linear(x: Tensor, matrix: Matrix, norm: Norm | None, swiglu: bool, add_to: T
     if not own_product and len(x) <= tuning.matvec_tokens:
         return matvec(x, matrix, norm, swiglu, add_to, tuning.matvec)
     if norm is not None:
-        x = rowwise.norm(x, norm)
+        x = rowwise.norm(x, norm, tuning)
     if own_product:
         return product(x, matrix, swiglu, add_to, tuning)
     if add_to is not None:
         add_to.addmm_(x, matrix.data.T)
         return add_to if matrix.bias is None else add_to.add_(matrix.bias)
     y = F.linear(x, matrix.data, matrix.bias)
-    return rowwise.swiglu(y) if swiglu else y
+    return rowwise.swiglu(y, tuning) if swiglu else y

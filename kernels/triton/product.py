@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pagemill.kernels.triton.launch import cdiv, dot, launch
+from pagemill.kernels.triton.overlap import await_inputs
 from pagemill.kernels.triton.tuning import Tuning
 from pagemill.kernels.weights import Matrix
 
@@ -32,6 +33,7 @@ def product(x: Tensor, matrix: Matrix, swiglu: bool, add_to: Tensor | None, tuni
         COLUMNS=columns, BITS=matrix.bits, GROUP=matrix.group, PIECE=math.gcd(matrix.group, tile.depth),
         SWIGLU=swiglu, ADD=add_to is not None, TOKENS=tile.tokens, ROWS=tile.rows, DEPTH=tile.depth, SPLIT=tile.split,
         WAIT=bool(matrix.bits) and tuning.waits_for_products, num_warps=tile.warps, num_stages=tile.stages,
+        launch_pdl=tuning.overlap,
     )  # fmt: skip
     return out
 
@@ -52,6 +54,7 @@ def _product(
     first = within // height * OUTPUTS
     lane = tl.arange(0, ROWS)
     row = (tl.minimum(first + lane % OUTPUTS, width - 1) + lane // OUTPUTS * width).to(tl.int64)[:, None]
+    await_inputs(HOLD_NEXT=True)
 
     if SPLIT > 1:
         part = tl.arange(0, SPLIT)[:, None, None]

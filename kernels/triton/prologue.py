@@ -7,6 +7,7 @@ from torch import Tensor
 from pagemill.kernels.batch import Batch, Pool, Seats
 from pagemill.kernels.layout import BLOCK_TOKENS
 from pagemill.kernels.triton.launch import cdiv, launch, power_of_two
+from pagemill.kernels.triton.overlap import await_inputs
 from pagemill.kernels.triton.tuning import Tuning
 from pagemill.kernels.weights import Attention
 
@@ -26,7 +27,7 @@ def attention_prologue(qkv: Tensor, layer: Attention, batch: Batch, seats: Seats
         batch.row, batch.position, batch.seat, seats.kv_blocks, seats.kv_blocks.stride(0),
         pool.data, pool.data.stride(0), layer.layer,
         KV_HEADS=kv_heads, GROUP=group, LINES=lines, DIM=dim, PAIRS=layer.rotary.shape[2], GATED=layer.gated,
-        num_warps=cdiv(lines * dim, 1024),
+        num_warps=cdiv(lines * dim, 1024), launch_pdl=tuning.overlap,
     )  # fmt: skip
     return queries
 
@@ -39,6 +40,7 @@ def rotate_and_keep(
     GATED: tl.constexpr,
 ):  # fmt: skip
     """One token's key and value in one KV head, and the queries of that head's group."""
+    await_inputs()
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     row, position = tl.load(token_rows + token), tl.load(positions + token)
     if row < 0:

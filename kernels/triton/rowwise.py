@@ -6,6 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from pagemill.kernels.triton.launch import cdiv, launch, power_of_two
+from pagemill.kernels.triton.overlap import await_inputs
+from pagemill.kernels.triton.tuning import Tuning
 from pagemill.kernels.weights import Matrix, Norm
 
 COLUMNS = 1024  # for each program: 16 bytes a thread
@@ -15,11 +17,11 @@ def warps_for(width: int) -> int:
     return min(max(power_of_two(width) // 512, 1), 16)
 
 
-def embed(tokens: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
+def embed(tokens: Tensor, matrix: Matrix, dtype: torch.dtype, tuning: Tuning) -> Tensor:
     out = tokens.new_empty((len(tokens), matrix.columns), dtype=dtype)
     launch(
         _embed, (len(tokens), cdiv(matrix.columns, COLUMNS)), tokens, matrix.data, matrix.scales, matrix.zeros, out,
-        WIDTH=matrix.columns, BITS=matrix.bits, GROUP=matrix.group, BLOCK=COLUMNS,
+        WIDTH=matrix.columns, BITS=matrix.bits, GROUP=matrix.group, BLOCK=COLUMNS, launch_pdl=tuning.overlap,
     )  # fmt: skip
     return out
 
@@ -28,6 +30,7 @@ def embed(tokens: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
 def _embed(
     tokens, data, scales, zeros, out, WIDTH: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr
 ):
+    await_inputs()
     index = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = column < WIDTH
@@ -41,18 +44,19 @@ def _embed(
     tl.store(out + index * WIDTH + column, value, inside)
 
 
-def norm(x: Tensor, norm: Norm) -> Tensor:
+def norm(x: Tensor, norm: Norm, tuning: Tuning) -> Tensor:
     tokens, width = x.shape
     out = torch.empty_like(x)
     launch(
         _norm, (tokens,), x, norm.weight, out, norm.eps,
-        WIDTH=width, BLOCK=power_of_two(width), num_warps=warps_for(width),
+        WIDTH=width, BLOCK=power_of_two(width), num_warps=warps_for(width), launch_pdl=tuning.overlap,
     )  # fmt: skip
     return out
 
 
 @triton.jit
 def _norm(x, weight, out, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    await_inputs()
     column = tl.arange(0, BLOCK)
     at = tl.program_id(0).to(tl.int64) * WIDTH + column
     value = tl.load(x + at, column < WIDTH, 0.0).to(tl.float32)
@@ -65,15 +69,16 @@ def normed(x, weight, eps, column, WIDTH: tl.constexpr):
     return x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * scale
 
 
-def swiglu(gate_up: Tensor) -> Tensor:
+def swiglu(gate_up: Tensor, tuning: Tuning) -> Tensor:
     tokens, width = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty((tokens, width))
-    launch(_swiglu, (tokens, cdiv(width, COLUMNS)), gate_up, out, width, BLOCK=COLUMNS)
+    launch(_swiglu, (tokens, cdiv(width, COLUMNS)), gate_up, out, width, BLOCK=COLUMNS, launch_pdl=tuning.overlap)
     return out
 
 
 @triton.jit
 def _swiglu(gate_up, out, width, BLOCK: tl.constexpr):
+    await_inputs()
     first = tl.program_id(0).to(tl.int64) * width
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     gate = tl.load(gate_up + 2 * first + column, column < width).to(tl.float32)

@@ -16,6 +16,8 @@ from torch import Tensor
 from pagemill.kernels import batch as contract
 from pagemill.kernels.batch import Batch, Seats
 from pagemill.kernels.triton.launch import cdiv, launch, power_of_two
+from pagemill.kernels.triton.overlap import await_inputs
+from pagemill.kernels.triton.tuning import Tuning
 
 GROUP = tl.constexpr(64)  # logits
 SPAN = tl.constexpr(64)  # groups in a chunk, and in one round of loads
@@ -25,7 +27,7 @@ INVALID = tl.constexpr(contract.INVALID)
 MAX_COUNT = tl.constexpr(contract.MAX_COUNT)
 
 
-def sample(logits: Tensor, picks: Tensor, batch: Batch, seats: Seats, token_count: int) -> Tensor:
+def sample(logits: Tensor, picks: Tensor, batch: Batch, seats: Seats, token_count: int, tuning: Tuning) -> Tensor:
     samples, width = logits.shape
     chunks = cdiv(width, SPAN.value * GROUP.value)
     room = power_of_two(chunks)
@@ -38,7 +40,7 @@ def sample(logits: Tensor, picks: Tensor, batch: Batch, seats: Seats, token_coun
         *(seats.seed, seats.top_k, seats.knobs, seats.seen, seats.seen.stride(0), batch.generation_rows, token_count),
     )
     # Both kernels must round a penalised logit alike, so neither may fuse a product into a sum.
-    options = {"WIDTH": width, "CHUNKS": room, "num_stages": 1, "enable_fp_fusion": False}
+    options = {"WIDTH": width, "CHUNKS": room, "num_stages": 1, "enable_fp_fusion": False, "launch_pdl": tuning.overlap}
     launch(_scan, (samples, chunks), *shared, **options, num_warps=8)
     launch(_choose, (samples,), *shared, listed, out, **options, num_warps=16)
     return out
@@ -50,6 +52,7 @@ def _scan(
     seeds, top_ks, knobs, seen, seen_stride, generation_rows, token_count,
     WIDTH: tl.constexpr, CHUNKS: tl.constexpr,
 ):  # fmt: skip
+    await_inputs()
     sample, chunk = tl.program_id(0).to(tl.int64), tl.program_id(1)
     pick = tl.load(picks + sample)
     if pick < 0:
@@ -86,6 +89,7 @@ def _choose(
     seeds, top_ks, knobs, seen, seen_stride, generation_rows, token_count, listed, out,
     WIDTH: tl.constexpr, CHUNKS: tl.constexpr,
 ):  # fmt: skip
+    await_inputs()
     sample = tl.program_id(0).to(tl.int64)
     pick = tl.load(picks + sample)
     if pick < 0:

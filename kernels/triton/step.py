@@ -8,7 +8,9 @@ from torch import Tensor
 from pagemill.kernels import batch as contract
 from pagemill.kernels.batch import Batch, Pool, Seats
 from pagemill.kernels.triton.launch import cdiv, launch, power_of_two
+from pagemill.kernels.triton.overlap import await_inputs
 from pagemill.kernels.triton.rowwise import normed, warps_for
+from pagemill.kernels.triton.tuning import Tuning
 from pagemill.kernels.weights import Norm
 
 FROM_SEAT = tl.constexpr(contract.FROM_SEAT)
@@ -18,11 +20,11 @@ BEGIN_ITEMS = 256
 COPY_WORDS = 4096
 
 
-def begin_step(batch: Batch, seats: Seats) -> None:
+def begin_step(batch: Batch, seats: Seats, tuning: Tuning) -> None:
     launch(
         _begin, (cdiv(max(batch.tokens, batch.rows), BEGIN_ITEMS),),
         batch.token, batch.position, batch.row, batch.seat, batch.offset, batch.start, seats.length, seats.token,
-        batch.tokens, batch.rows, BLOCK=BEGIN_ITEMS,
+        batch.tokens, batch.rows, BLOCK=BEGIN_ITEMS, launch_pdl=tuning.overlap,
     )  # fmt: skip
 
 
@@ -30,6 +32,7 @@ def begin_step(batch: Batch, seats: Seats) -> None:
 def _begin(
     tokens, positions, rows, seats, offsets, starts, lengths, last_tokens, token_count, row_count, BLOCK: tl.constexpr
 ):
+    await_inputs()
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     row = tl.load(rows + at, at < token_count, -1)
     real = row >= 0
@@ -43,7 +46,7 @@ def _begin(
     tl.store(starts + at, tl.load(lengths + tl.load(seats + at, unknown, 0)), unknown)
 
 
-def end_step(sampled: Tensor, hidden: Tensor, batch: Batch, seats: Seats, pool: Pool) -> None:
+def end_step(sampled: Tensor, hidden: Tensor, batch: Batch, seats: Seats, pool: Pool, tuning: Tuning) -> None:
     layout = pool.layout
     # One warp: the kernel overwrites values that it has read, and a second warp might read them late.
     launch(
@@ -52,6 +55,7 @@ def end_step(sampled: Tensor, hidden: Tensor, batch: Batch, seats: Seats, pool: 
         seats.length, seats.token, seats.logged, seats.knobs, seats.seen, seats.seen.stride(0),
         batch.generation_rows, *_hidden_place(seats, pool),
         LOG=layout.log, SAMPLES=power_of_two(2 + layout.max_drafts), WIDTH=layout.hidden, num_warps=1,
+        launch_pdl=tuning.overlap,
     )  # fmt: skip
 
 
@@ -62,6 +66,7 @@ def _end(
     words, tables, table_width, entry, block_words, within,
     LOG: tl.constexpr, SAMPLES: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
+    await_inputs()
     row = tl.program_id(0)
     count = tl.load(counts + row)
     if count == 0:
@@ -102,7 +107,13 @@ def _end(
 
 
 def mtp_input(
-    embedded: Tensor, hidden: Tensor | None, norms: tuple[Norm, Norm], batch: Batch, seats: Seats, pool: Pool
+    embedded: Tensor,
+    hidden: Tensor | None,
+    norms: tuple[Norm, Norm],
+    batch: Batch,
+    seats: Seats,
+    pool: Pool,
+    tuning: Tuning,
 ) -> Tensor:
     tokens, width = embedded.shape
     out = embedded.new_empty((tokens, 2 * width))
@@ -110,7 +121,7 @@ def mtp_input(
         _mtp_input, (tokens,),
         embedded, embedded if hidden is None else hidden, out, norms[0].weight, norms[1].weight,
         batch.row, batch.seat, batch.offset, batch.start, norms[0].eps, norms[1].eps, *_hidden_place(seats, pool),
-        WIDTH=width, BLOCK=power_of_two(width), num_warps=warps_for(width),
+        WIDTH=width, BLOCK=power_of_two(width), num_warps=warps_for(width), launch_pdl=tuning.overlap,
     )  # fmt: skip
     return out
 
@@ -120,6 +131,7 @@ def _mtp_input(
     embedded, hidden, out, embedded_weight, hidden_weight, rows, seats, offsets, starts, embedded_eps, hidden_eps,
     words, tables, table_width, entry, block_words, within, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
+    await_inputs()
     token = tl.program_id(0).to(tl.int64)
     column = tl.arange(0, BLOCK)
     inside = column < WIDTH
@@ -144,14 +156,18 @@ def _hidden_place(seats: Seats, pool: Pool) -> tuple[Tensor | int, ...]:
     return pool.words, seats.state_blocks, layout.state_blocks, entry, layout.block_words, within
 
 
-def copy_blocks(pairs: Tensor, pool: Pool) -> None:
+def copy_blocks(pairs: Tensor, pool: Pool, tuning: Tuning) -> None:
     size = pool.layout.block_words
     grid = (len(pairs), cdiv(size, COPY_WORDS))
-    launch(_copy, grid, pool.data.view(torch.int32), pairs, BLOCK_WORDS=size, BLOCK=COPY_WORDS, num_warps=8)
+    launch(
+        _copy, grid, pool.data.view(torch.int32), pairs,
+        BLOCK_WORDS=size, BLOCK=COPY_WORDS, num_warps=8, launch_pdl=tuning.overlap,
+    )  # fmt: skip
 
 
 @triton.jit(do_not_specialize_on_alignment=["pairs"])
 def _copy(words, pairs, BLOCK_WORDS: tl.constexpr, BLOCK: tl.constexpr):
+    await_inputs()
     source = tl.load(pairs + 2 * tl.program_id(0)).to(tl.int64)
     destination = tl.load(pairs + 2 * tl.program_id(0) + 1).to(tl.int64)
     at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)

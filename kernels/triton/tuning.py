@@ -49,7 +49,9 @@ class Tuning:
     deterministic: bool = False
     generation_attention: AttentionTile | None = None  # None: by the architecture
     prompt_attention: AttentionTile | None = None
+    overlap: bool = False  # each launch's `launch_pdl`; needs sm_90
     recurrence_warps: int = 4
+    replay_from: int | None = None  # tokens in a batch from which DeltaNet generates on the tensor cores
     product: ProductTile | None = None
     matvec: MatvecTile = field(default_factory=MatvecTile)
     matvec_tokens: int = 0

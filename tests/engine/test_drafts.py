@@ -94,6 +94,19 @@ def test_greedy_and_seeded_text_is_the_same_with_drafts(kind, method, overlaps):
     assert method == "auto" or stats.accepted_tokens > 0
 
 
+def test_logits_come_in_bounded_slabs_and_every_row_keeps_its_depth(monkeypatch):
+    hot = [Sampling(temperature=30, seed=seed, logit_bias={seed: 60.0}) for seed in range(5)]
+    requests = [request_for(prompt_of(4 + index), 9, sampling) for index, sampling in enumerate(hot)]
+    expected, engine, sizes = finish(engine_for("hybrid"), requests), engine_for("hybrid", speculation="mtp"), []
+    sampler = engine.runner._sampler
+    draw = sampler._draw
+    monkeypatch.setattr("pagemill.engine.sampler.LOGIT_ROWS", 9)
+    monkeypatch.setattr(sampler, "_draw", lambda logits, *rest: sizes.append(len(logits)) or draw(logits, *rest))
+    for reply, plain in zip(finish(engine, requests), expected):
+        assert reply.tokens == plain.tokens and reply.values == pytest.approx(plain.values, abs=1e-3)
+    assert sizes[1:4] == [8, 8, 4] and max(sizes) <= 9
+
+
 def test_a_stop_token_among_accepted_drafts_ends_the_reply_there():
     hot, engine = Sampling(temperature=1000, seed=3), engine_for("hybrid", overlaps=True, speculation="mtp")
     (whole,) = finish(engine, [request_for(prompt_of(9), 12, hot)])

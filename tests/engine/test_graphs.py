@@ -119,7 +119,7 @@ def test_every_step_of_moderate_size_has_a_graph_that_holds_it(seats, depth, ste
     for tokens in range(1, min(step_tokens, 1024) + 1):
         for prompts in {0, 1, min(tokens, seats, limits.max_prompt_rows)}:
             rows = min(tokens, seats) - prompts
-            if not prompts and tokens > rows + min(rows * depth, limits.max_step_drafts):
+            if not prompts and tokens > rows * (1 + depth):
                 continue
             shape = buckets.shape_for(Shape(tokens, rows, prompts))
             assert shape in shapes and all(room >= need for room, need in zip(shape, (tokens, rows, prompts)))

@@ -67,7 +67,7 @@ def kernel_bytes(rig, rows, logged, everything):
             return found
         x = kernels.embed(case.batch.offset, make_matrix(2, config.width, dtype), dtype)
         kernels.norm(x, norm)
-        rowwise.swiglu(activations(2 * config.mlp_width))
+        rowwise.swiglu(activations(2 * config.mlp_width), kernels.tuning)
         for heads in (0, config.heads):
             layer = make_attention(layout, heads, config.rotary_dim // 2, gated=True, normed=True)
             qkv = activations(2 * (heads + config.kv_heads) * config.head_dim)

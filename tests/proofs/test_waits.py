@@ -7,7 +7,7 @@ from rigs import META, Operations, rig_of
 
 from pagemill.engine import warmup
 from pagemill.engine.check.compiling import recorded
-from pagemill.kernels.triton import TritonKernels, rowwise
+from pagemill.kernels.triton import TritonKernels
 from pagemill.kernels.weights import Norm
 
 
@@ -47,7 +47,7 @@ def test_reading_a_value_is_caught(wait):
 @pytest.mark.parametrize(
     "norm",
     [
-        lambda x, norm: rowwise.norm(x, Norm(torch.ones(x.shape[1]), norm.eps)),
+        lambda x, norm: TritonKernels(META).norm(x, Norm(torch.ones(x.shape[1]), norm.eps)),
         lambda x, norm: x * torch.ones(x.shape[1], dtype=x.dtype).to(x.device),
     ],
 )

@@ -25,7 +25,6 @@ def random_rig(rng):
         drafts=drafts,
         adaptive_drafts=rng.random() < 0.4,
         max_depth=0 if drafts == "off" else rng.choice([1, 3, 7]),
-        max_step_drafts=rng.choice([5, 256]),
     )
     device = Device(settings, vocabulary=rng.choice([3, 30, 500]))
     return Rig(settings, rng.random() < 0.5, rng.choice([CPU_PRICES, GPU_PRICES]), device)

@@ -71,7 +71,6 @@ class Device:
         config, rows = self.config, plan.generation + plan.prompts
         assert sum(row.count for row in rows) <= config.max_step_tokens
         assert len(plan.prompts) <= config.max_prompt_rows
-        assert sum(row.count - 1 for row in plan.generation) <= config.max_step_drafts
         assert len({row.seat for row in rows}) == len(rows)
         assert set(plan.seated) <= {row.sequence for row in plan.prompts}
         for sequence in plan.seated:
