@@ -8,6 +8,7 @@ from pagemill.kernels.batch import Batch, Pool, Seats
 from pagemill.kernels.triton.deltanet_parts import gates, piece, ring_at, silu, unit
 from pagemill.kernels.triton.deltanet_prompt import deltanet_prompt
 from pagemill.kernels.triton.launch import launch
+from pagemill.kernels.triton.overlap import await_inputs
 from pagemill.kernels.triton.tuning import Tuning
 from pagemill.kernels.weights import DeltaNet
 
@@ -24,7 +25,7 @@ def deltanet(mixed: Tensor, layer: DeltaNet, batch: Batch, seats: Seats, pool: P
         seats.state_blocks, seats.state_blocks.stride(0), seats.pieces, layer.layer, layout.state_layers + layer.layer,
         KEY_HEADS=layout.key_heads, HEADS=layout.value_heads, DIM=layout.state_dim, BLOCK_WORDS=layout.block_words,
         RING=layout.ring, LOG=layout.log, LOG_AT=layout.log_at, DECAYS_AT=layout.decays_at,
-        num_warps=tuning.recurrence_warps,
+        num_warps=tuning.recurrence_warps, launch_pdl=tuning.overlap,
     )  # fmt: skip
     if batch.prompt_rows:
         deltanet_prompt(out, mixed, layer, batch, seats, pool, tuning)
@@ -44,7 +45,6 @@ def deltanet_generate(
     GATES_AT: tl.constexpr = CHANNELS + HEADS * DIM
     WIDTH: tl.constexpr = GATES_AT + 2 * HEADS
     head, d = tl.program_id(0), tl.arange(0, DIM)
-    matrix_word, side_word = tl.load(pieces + layer * HEADS + head), tl.load(pieces + side_layer * HEADS + head)
     rate, dt_bias = tl.load(rates + head), tl.load(dt_biases + head)
     # The query, key, value and z go side by side in one tile; z skips the convolution.
     part = tl.arange(0, 4)[:, None]
@@ -53,6 +53,8 @@ def deltanet_generate(
     column = tl.where(part < 2, part * KEY_HEADS + key_head, 2 * KEY_HEADS + (part - 2) * HEADS + head) * DIM + d
     taps = [tl.load(conv + tap * CHANNELS + column, mask=convolved, other=0.0) for tap in (0, 1, 2, 3)]
     scales = tl.load(norm + d)
+    await_inputs()
+    matrix_word, side_word = tl.load(pieces + layer * HEADS + head), tl.load(pieces + side_layer * HEADS + head)
 
     for row in tl.range(tl.program_id(1), rows, tl.num_programs(1), num_stages=1):
         count, start, seat = tl.load(counts + row), tl.load(starts + row), tl.load(row_seats + row)

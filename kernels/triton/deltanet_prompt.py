@@ -20,6 +20,7 @@ from torch import Tensor
 from pagemill.kernels.batch import Batch, Pool, Seats
 from pagemill.kernels.triton.deltanet_parts import gates, piece, ring_at, silu, unit
 from pagemill.kernels.triton.launch import cdiv, dot, launch, power_of_two
+from pagemill.kernels.triton.overlap import await_inputs
 from pagemill.kernels.triton.tuning import Tuning
 from pagemill.kernels.weights import DeltaNet
 
@@ -47,11 +48,12 @@ def deltanet_prompt(
         convolve_chunks, (sources, chunks),
         mixed, qkv, vectors, layer.conv, layer.rate, layer.dt_bias, *rows, *state, layout.state_layers + layer.layer,
         **shape, CHUNK=chunk, BLOCK_WORDS=layout.block_words, RING=layout.ring, LAST=power_of_two(layout.ring),
+        launch_pdl=tuning.overlap,
     )  # fmt: skip
     # One stage: the inverse's loop fetches nothing, and its products feed each other, as in `Tuning.scan_columns`.
     launch(
         solve_chunks, (heads, chunks), qkv, terms, vectors, *rows,
-        **shape, CHUNK=chunk, LEVELS=chunk.bit_length() - 1, num_stages=1,
+        **shape, CHUNK=chunk, LEVELS=chunk.bit_length() - 1, num_stages=1, launch_pdl=tuning.overlap,
     )  # fmt: skip
     # These programs are large, and a graph's rows are mostly padding: start no more than will fill the device twice.
     at_once = min(batch.prompt_rows, cdiv(2 * tuning.sms, heads * dim // columns))
@@ -59,12 +61,12 @@ def deltanet_prompt(
         scan_chunks, (dim // columns, heads, at_once),
         out, qkv, terms, vectors, *rows, *state, layer.layer,
         **shape, CHUNK=chunk, BLOCK_WORDS=layout.block_words, COLUMNS=columns, STAGES=tuning.scan_stages(),
-        num_warps=8 if layout.item_bytes == 4 else 4,
+        num_warps=8 if layout.item_bytes == 4 else 4, launch_pdl=tuning.overlap,
     )  # fmt: skip
     launch(
         gate_outputs, (batch.tokens,),
         out, mixed, layer.norm.weight, layer.norm.eps, batch.row, batch.generation_rows,
-        **shape, LINES=power_of_two(heads),
+        **shape, LINES=power_of_two(heads), launch_pdl=tuning.overlap,
     )  # fmt: skip
 
 
@@ -78,6 +80,7 @@ def convolve_chunks(
     """One head of queries, keys or values in one chunk. A head of values also takes care of its gates."""
     CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * DIM
     WIDTH: tl.constexpr = CHANNELS + HEADS * DIM + 2 * HEADS
+    await_inputs()
     source = tl.program_id(0)
     row, first = _find_chunk(offsets, counts, first_row, rows, CHUNK)
     if row < 0:
@@ -133,6 +136,7 @@ def solve_chunks(
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, CHUNK: tl.constexpr, LEVELS: tl.constexpr,
 ):  # fmt: skip
     """One value head of one chunk. Its values are replaced in place."""
+    await_inputs()
     head = tl.program_id(0)
     row, first = _find_chunk(offsets, counts, first_row, rows, CHUNK)
     if row < 0:
@@ -166,6 +170,7 @@ def scan_chunks(
     """Some columns of one value head's matrix. They are held transposed: each product then takes its left side from
     the registers that the last one filled, and its right side from memory that was fetched ahead."""
     kind: tl.constexpr = qkv.dtype.element_ty
+    await_inputs()
     column, head = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS), tl.program_id(1)
     i, d = tl.arange(0, CHUNK), tl.arange(0, DIM)[None, :]
     identity = (column[:, None] == column[None, :]).to(kind)  # only what goes into a product is fetched ahead
@@ -207,6 +212,7 @@ def gate_outputs(
 ):  # fmt: skip
     """The gated norm of one prompt token's heads, in place."""
     Z_AT: tl.constexpr = (2 * KEY_HEADS + HEADS) * DIM
+    await_inputs()
     token = tl.program_id(0).to(tl.int64)
     if tl.load(token_rows + token) < first_row:
         return
