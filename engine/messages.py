@@ -93,6 +93,7 @@ class EngineInfo:
     bandwidth: float  # bytes a second, measured at start
     fallbacks: list[str] = field(default_factory=list)  # kernels, or "graphs", that failed their check at start
     warnings: list[str] = field(default_factory=list)
+    phases: dict[str, float] = field(default_factory=dict)  # seconds for each phase of the start, in order
 
 
 @dataclass(slots=True)

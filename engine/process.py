@@ -10,7 +10,9 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 import traceback
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from pagemill.engine import wire
@@ -45,8 +47,10 @@ class EngineProcess:
 
 
 def run(channel: socket.socket) -> None:
+    began = time.perf_counter()
     from pagemill.engine.engine import Engine
 
+    imports = time.perf_counter() - began
     frames = wire.Frames(wire.Command)
     while not (first := _receive(channel, frames, wait=True)):
         pass
@@ -54,7 +58,8 @@ def run(channel: socket.socket) -> None:
     assert isinstance(start, wire.Start)
     engine = Engine(start.options)
     gc.freeze()  # a full collection over torch's modules would stop every stream for tens of milliseconds
-    channel.sendall(wire.frame(wire.Ready(engine.info, engine.stats())))
+    info = replace(engine.info, phases={"imports": imports, **engine.info.phases})
+    channel.sendall(wire.frame(wire.Ready(info, engine.stats())))
     while True:
         for command in _receive(channel, frames, wait=not engine.busy):
             if isinstance(command, wire.Add):

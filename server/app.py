@@ -61,6 +61,7 @@ def announce(info: EngineInfo) -> None:
     log.info(f"Pool     {pool}" + (f"; a sequence's state takes {info.state_blocks}" if info.state_blocks else ""))
     log.info(f"Seats    {seats:,} at {length:,} tokens each, {info.max_num_seqs:,} at most")
     log.info(f"Context  {info.max_model_len:,} tokens at most")
+    log.info("Start    " + ", ".join(f"{phase} {seconds:.1f} s" for phase, seconds in info.phases.items()))
     for warning in info.warnings:
         log.warning("*** %s ***", warning)
 

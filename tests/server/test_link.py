@@ -12,6 +12,7 @@ from pagemill.engine.errors import StartupError
 from pagemill.engine.messages import Request
 from pagemill.server import link as link_module
 from pagemill.server import supervisor
+from pagemill.server.app import announce
 from pagemill.server.errors import ApiError
 from pagemill.server.link import EngineLink, Rerun
 from pagemill.server.settings import Settings
@@ -66,6 +67,15 @@ def test_every_choice_gets_its_own_tokens_and_is_counted(run):
         metrics = link.metrics
         assert (metrics.prompt_tokens, metrics.generation_tokens, metrics.finished["length"]) == (14, 18, 6)
         assert [sum(each.counts) for each in (metrics.first_token, metrics.inter_token)] == [6, 12]
+
+    run(scenario)
+
+
+def test_the_time_of_the_imports_is_the_first_phase_of_the_start(run, caplog):
+    async def scenario(link):
+        with caplog.at_level("INFO", "pagemill"):
+            announce(link.info)
+        assert link.info.phases["imports"] > 0 and "Start    imports 0." in caplog.text
 
     run(scenario)
 
