@@ -34,15 +34,15 @@ def job_of(row: Row) -> Job:
 
 
 def make_jobs(request: Request, max_length: int) -> list[Job]:
-    """One for each choice."""
+    """One for each choice. They share one list of tokens, until the scheduler gives each its own."""
     seed = secrets.randbits(64) if request.sampling.seed is None else request.sampling.seed
-    stop_tokens = frozenset(request.stop_tokens)
+    tokens, stop_tokens = list(request.prompt), frozenset(request.stop_tokens)
     jobs = []
     for choice in range(request.n):
         scores_prompt = choice == 0 and request.prompt_logprobs is not None
         job = Job(
             id=request.id + choice,
-            tokens=list(request.prompt),
+            tokens=tokens,
             max_tokens=min(request.max_tokens, max_length - len(request.prompt)),
             stop_tokens=stop_tokens,
             priority=request.priority,

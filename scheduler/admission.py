@@ -47,9 +47,12 @@ class Admission:
                 return True
         return False
 
+    def spare(self, sequence: Sequence, prefix: Prefix) -> int:
+        """The blocks that would be left with this sequence seated."""
+        return self._cache.available - self._seating.demand(sequence, prefix)
+
     def fits(self, sequence: Sequence, prefix: Prefix) -> bool:
-        seating = self._seating
-        spare = self._cache.available - seating.demand(sequence, prefix)
+        seating, spare = self._seating, self.spare(sequence, prefix)
         if not seating:
             return spare >= 0
         spare -= self._forks.size(sequence, prefix.length)

@@ -1,6 +1,7 @@
 """Guess a text's next tokens from the place where its last few occurred before."""
 
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 SUFFIXES = (2, 3, 5, 8, 16)  # lengths that a search tries, in turn
@@ -36,7 +37,7 @@ class Lookup:
     next_search: int = 0  # the text's length
     packed: bytearray = field(default_factory=bytearray)  # so that searches run at the speed of C
 
-    def follow(self, tokens: list[int], odds: Odds, rows: int) -> None:
+    def follow(self, tokens: Sequence[int], odds: Odds, rows: int) -> None:
         """Catch up with `tokens`. The more `rows` share the step's host time, the rarer the searches."""
         length = len(tokens)
         while self.run and self.seen < length:
@@ -48,7 +49,7 @@ class Lookup:
             self.next_search = length + 1 + rows * (512 + min(length, LOOKBACK)) // LOOKBACK
             self._search(tokens)
 
-    def guess(self, tokens: list[int], skip: int, depth: int, odds: Odds, least: float) -> tuple[int, ...]:
+    def guess(self, tokens: Sequence[int], skip: int, depth: int, odds: Odds, least: float) -> tuple[int, ...]:
         """Up to `depth` tokens that follow the next `skip`, while the chance of all being right is at least `least`."""
         chance, guesses = 1.0, []
         for ahead in range(skip + depth):
@@ -58,7 +59,7 @@ class Lookup:
             guesses.append(tokens[self.seen - self.period + ahead % self.period])
         return tuple(guesses[skip:])
 
-    def _search(self, tokens: list[int]) -> None:
+    def _search(self, tokens: Sequence[int]) -> None:
         """Find the latest occurrence of the longest suffix."""
         packed = self.packed
         packed += array("i", tokens[len(packed) // WIDTH :])

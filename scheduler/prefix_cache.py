@@ -2,12 +2,13 @@
 
 from array import array
 from collections import OrderedDict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from pagemill.scheduler.blocks import BLOCK_TOKENS, Blocks
 
 
-def block_key(tokens: list[int], index: int, salt: str) -> bytes:
+def block_key(tokens: Sequence[int], index: int, salt: str) -> bytes:
     """The block's own tokens and not a hash of them, so keys cannot collide. The first key carries the salt."""
     key = array("i", tokens[index * BLOCK_TOKENS : (index + 1) * BLOCK_TOKENS]).tobytes()
     return key if index else key + salt.encode(errors="surrogatepass")

@@ -47,6 +47,7 @@ class Prompts:
         self._seating = seating
         self._admission = admission
         self.pause = 0  # steps until admission is tried again
+        self.refused = False  # somebody, when it was last tried
 
     def fill(self, plan: Plan, committed_steps: int, admits: bool) -> None:
         """Add prompt rows: by priority, then short before long, except when the oldest is due its turn."""
@@ -85,6 +86,8 @@ class Prompts:
             else:
                 refusals += REFUSALS if sequence.passed >= PATIENCE or sequence.preempted else 1
                 worst_priority = sequence.rank[0]
+        if queued:
+            self.refused = refusals > 0
         if refusals and not plan.seated:
             self.pause = RETRY_STEPS
         if seated and plan.prompts:

@@ -12,6 +12,8 @@ from pagemill.scheduler.prefix_cache import PrefixCache, block_key
 from pagemill.scheduler.prompts import Prompts
 from pagemill.scheduler.seating import Seating
 from pagemill.scheduler.sequence import Finish, Sequence
+from pagemill.scheduler.sharing import Sharing
+from pagemill.scheduler.tokens import SharedPrompt
 from pagemill.scheduler.waiting import Waiting
 
 STALL_STEPS = 16  # a sequence waits this long for another to end and free a block, to spare a preemption
@@ -46,6 +48,7 @@ class Scheduler:
         self._seating = Seating(config, self._cache, self._forks)
         self._admission = Admission(config, self._cache, self._waiting, self._forks, self._seating)
         self._prompts = Prompts(config, self.cost, self._waiting, self._forks, self._seating, self._admission)
+        self._sharing = Sharing(self._waiting, self._seating, self._admission)
         self._drafts = Drafts(config, self.cost)
         self._live = self._planned_steps = self._committed_steps = 0
         self._longest = 0  # prompt or preempted sequence, since the scheduler was last idle
@@ -64,7 +67,11 @@ class Scheduler:
         self._waiting.arrive(sequences)
         if len(sequences) > 1:
             self._forks.add(sequences)
-        self._prompts.pause = 0
+            shared = SharedPrompt(sequences[0].tokens[:])
+            for sequence in sequences:
+                sequence.shared = shared
+                sequence.shelve()
+        self._prompts.pause = self._sharing.pause = 0
 
     def abort(self, sequence: Sequence) -> None:
         if not sequence.finish:
@@ -73,6 +80,10 @@ class Scheduler:
     def plan(self) -> Plan:
         seating = self._seating
         roomy = self._grow()
+        full = len(seating.free_seats) <= 1 or self._prompts.refused or not roomy
+        if full and self._waiting and seating and (victim := self._sharing.settle()):
+            self._preempt(victim)
+            self._prompts.pause = 0
         plan = Plan(self._generation_rows())
         self._add_drafts(plan)
         self._prompts.fill(plan, self._committed_steps, admits=roomy)
@@ -137,15 +148,17 @@ class Scheduler:
                 if relief:
                     break
                 if len(seating) > 1 or not self._forks.give_up_one():
-                    self._preempt(max(seating.running(), key=lambda s: (s.priority, -s.computed)))
+                    victim = max(seating.running(), key=lambda s: (s.priority, -s.computed))
+                    if len(victim.tokens) > victim.prompt_length:
+                        self._admission.lengths.observe(victim)  # replies run longer than was thought
+                    self._preempt(victim)
         return roomy
 
     def _preempt(self, sequence: Sequence) -> None:
         self._seating.unseat(sequence)
-        if len(sequence.tokens) > sequence.prompt_length:
-            self._admission.lengths.observe(sequence)  # replies run longer than was thought
+        sequence.shelve()
         sequence.reached = max(sequence.reached, min(sequence.computed, len(sequence.tokens)))
-        sequence.resumes_after, sequence.work = self._planned_steps, 0
+        sequence.resumes_after, sequence.work, sequence.passed = self._planned_steps, 0, 0
         self._waiting.push(sequence)
         self._longest = max(self._longest, len(sequence.tokens))
         self._preemptions += 1
@@ -216,7 +229,7 @@ class Scheduler:
         self._forks.leave(sequence)
         sequence.awaits = None
         self._live -= 1
-        self._prompts.pause = 0
+        self._prompts.pause = self._sharing.pause = 0
 
     def _purge(self, sequence: Sequence) -> None:
         """Nobody knows at which token the fault began, so all that shares the sequence's first block goes."""

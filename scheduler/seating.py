@@ -1,5 +1,7 @@
 """The running sequences' seats and blocks: what they take from the cache, and what they leave in it."""
 
+from collections import Counter
+
 from pagemill.scheduler.blocks import BLOCK_TOKENS, blocks_for, on_grid
 from pagemill.scheduler.forks import Forks
 from pagemill.scheduler.plan import Plan, SchedulerConfig
@@ -16,6 +18,9 @@ class Seating:
         # Sets, in the order of joining.
         self.prompting: dict[Sequence, None] = {}
         self.generating: dict[Sequence, None] = {}
+        # How many seats each has.
+        self.by_call: Counter[int] = Counter()
+        self.by_priority: Counter[int] = Counter()
         self._kv_edits: dict[tuple[int, int], int] = {}  # for the next plan that runs
         self._sources: dict[SavedState, bool] = {}  # that this plan copies, and whether each is worth keeping
 
@@ -62,6 +67,7 @@ class Seating:
     def seat(self, sequence: Sequence, prefix: Prefix, plan: Plan) -> None:
         """Give it a seat, and blocks for all the tokens that it has."""
         cache, state_blocks = self._cache, self._config.state_blocks
+        sequence.unshelve()
         sequence.computed, sequence.prompt_end = prefix.length, self.prompt_end(sequence)
         sequence.tip, sequence.inherited = prefix.tip, len(prefix.shared)
         cache.hold(prefix.shared)
@@ -82,6 +88,7 @@ class Seating:
         plan.state_edits += [(seat, index, block) for index, block in enumerate(sequence.state)]
         self._kv_edits.update({(seat, index): block for index, block in enumerate(sequence.blocks)})
         self.prompting[sequence] = None
+        self._count(sequence, 1)
         self._forks.seated(sequence)
 
     def grow(self, sequence: Sequence) -> bool:
@@ -108,6 +115,7 @@ class Seating:
         self._forks.unseated(sequence)
         self.prompting.pop(sequence, None)
         self.generating.pop(sequence, None)
+        self._count(sequence, -1)
         self.free_seats.append(sequence.seat)
         sequence.seat, sequence.blocks, sequence.state, sequence.tip, sequence.saves = -1, [], [], None, {}
 
@@ -142,6 +150,12 @@ class Seating:
                 self._forks.take_copy(sequence, plan)
             if sequence.computed == sequence.prompt_end:
                 self.generating[sequence] = self.prompting.pop(sequence)
+
+    def _count(self, sequence: Sequence, change: int) -> None:
+        for seats, key in ((self.by_call, sequence.group), (self.by_priority, sequence.priority)):
+            seats[key] += change
+            if not seats[key]:
+                del seats[key]
 
     def _hinted(self, sequence: Sequence) -> set[int]:
         return {on_grid(min(hint, sequence.prompt_length - 1)) for hint in sequence.hints}

@@ -3,8 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from pagemill.scheduler.blocks import BLOCK_TOKENS
 from pagemill.scheduler.ngram import Lookup
 from pagemill.scheduler.prefix_cache import Node, block_key
+from pagemill.scheduler.tokens import SharedPrompt, Shelved
+
+SHELTER_TOKENS = 256  # that a sequence may generate undisturbed, after it has starved or lost its seat again and again
 
 Finish = Literal["stop", "length", "error", "abort"]
 
@@ -12,7 +16,7 @@ Finish = Literal["stop", "length", "error", "abort"]
 @dataclass(eq=False, slots=True)
 class Sequence:
     id: int
-    tokens: list[int]  # the prompt, and then each committed output token
+    tokens: list[int] | Shelved  # the prompt, and then each committed output token; a list while it has a seat
     max_tokens: int  # with 0, the sequence ends when its prompt is computed
     stop_tokens: frozenset[int] = frozenset()
     priority: int = 0
@@ -42,6 +46,7 @@ class Sequence:
     tip: Node | None = None  # the last of its blocks that is in the cache
     saves: dict[int, int] = field(default_factory=dict)  # position of a state to save -> other prompts that want it
     keys: list[bytes] = field(default_factory=list)
+    shared: SharedPrompt | None = None  # if it is one of several choices
 
     # Its place in line.
     rank: tuple[int, int, int] = (0, 0, 0)  # priority, turn, arrival
@@ -49,6 +54,8 @@ class Sequence:
     passed: int = 0  # steps in which others went first
     awaits: "tuple[Sequence, int] | None" = None  # who is computing its prefix, and up to where
     resumes_after: int = -1  # once preempted: the steps that must be committed before all its tokens are known
+    losses: int = 0  # of its seat, to another call
+    sheltered_until: int = 0  # the length below which no higher priority may take its seat
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
@@ -58,7 +65,29 @@ class Sequence:
     def preempted(self) -> bool:
         return self.resumes_after >= 0
 
+    @property
+    def sheltered(self) -> bool:
+        return len(self.tokens) < self.sheltered_until
+
+    def shelter(self) -> None:
+        """Let it generate some more before a higher priority may take its seat."""
+        self.sheltered_until = len(self.tokens) + SHELTER_TOKENS
+
+    def shelve(self) -> None:
+        """While a choice waits, it holds nothing that grows with its prompt."""
+        if self.shared:
+            self.tokens = Shelved(self.shared.tokens, self.tokens[self.prompt_length :])
+            self.keys, self.lookup = [], None
+
+    def unshelve(self) -> None:
+        if isinstance(self.tokens, Shelved):
+            self.tokens = self.tokens.prompt + self.tokens.output
+
     def block_keys(self, count: int) -> list[bytes]:
         """The cache's keys for at least the first `count` blocks."""
+        if shared := self.shared:
+            common = min(count, self.prompt_length // BLOCK_TOKENS)
+            shared.keys += (block_key(shared.tokens, index, self.salt) for index in range(len(shared.keys), common))
+            self.keys += shared.keys[len(self.keys) : common]
         self.keys += (block_key(self.tokens, index, self.salt) for index in range(len(self.keys), count))
         return self.keys

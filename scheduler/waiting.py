@@ -2,11 +2,13 @@
 
 from bisect import bisect_left, insort
 from collections import Counter, OrderedDict
+from collections.abc import Iterable, Iterator
 
 from pagemill.scheduler.sequence import Sequence
 
 PATIENCE_SECONDS = 30.0
 OVERDUE_EVERY = 8  # one admission in so many goes to a sequence that has waited longer than that, whatever its priority
+PROMOTED = -1  # a turn before all others
 
 
 def _place(sequence: Sequence) -> tuple[int, int, int]:
@@ -15,7 +17,7 @@ def _place(sequence: Sequence) -> tuple[int, int, int]:
 
 
 class Waiting:
-    """Ordered by priority. Within one, preempted sequences come first, then groups take turns."""
+    """Ordered by priority. Within one, promoted sequences come first, then preempted ones, then groups take turns."""
 
     def __init__(self) -> None:
         self.clock = 0.0  # seconds of steps
@@ -31,6 +33,13 @@ class Waiting:
     def __contains__(self, sequence: Sequence) -> bool:
         return sequence in self._since
 
+    def __iter__(self) -> Iterator[Sequence]:
+        return reversed(self._line)
+
+    @property
+    def groups(self) -> Iterable[int]:
+        return self._group_sizes
+
     def arrive(self, choices: list[Sequence]) -> None:
         """Give one prompt's choices their group's next turn, and put the first in line."""
         group = choices[0].group
@@ -42,16 +51,26 @@ class Waiting:
 
     def push(self, sequence: Sequence) -> None:
         if sequence.preempted:
-            sequence.rank = (sequence.rank[0], 0, sequence.rank[2])
+            sequence.rank = (sequence.rank[0] if sequence.sheltered else sequence.priority, 0, sequence.rank[2])
         insort(self._line, sequence, key=_place)
+        for passed in self._line[-2:-1]:
+            if passed.rank[1] == PROMOTED and passed.sheltered:  # or rising priorities would pass it for ever
+                self.promote(passed)
         self._since[sequence] = self.clock
         self._group_sizes[sequence.group] += 1
 
     def front(self, count: int) -> list[Sequence]:
         return self._line[: -count - 1 : -1]
 
+    def promote(self, sequence: Sequence) -> None:
+        """Move it ahead of all that have not been promoted."""
+        best = self._line[-1].rank[0]
+        self._leave_line(sequence)
+        sequence.rank = (best, PROMOTED, sequence.rank[2])
+        insort(self._line, sequence, key=_place)
+
     def remove(self, sequence: Sequence) -> None:
-        del self._line[bisect_left(self._line, _place(sequence), key=_place)]
+        self._leave_line(sequence)
         del self._since[sequence]
         self._group_sizes[sequence.group] -= 1
         if not self._group_sizes[sequence.group]:
@@ -65,8 +84,12 @@ class Waiting:
         self._admissions += 1
         if self._line and self._admissions % OVERDUE_EVERY == 0:
             oldest, since = next(iter(self._since.items()))
-            best = self._line[-1].rank[0]
+            best = min(sequence.rank[0], self._line[-1].rank[0])  # higher priorities may come one at a time
             if self.clock - since > PATIENCE_SECONDS and oldest.rank[0] > best:
-                self.remove(oldest)
-                oldest.rank = (best, 0, oldest.rank[2])
-                self.push(oldest)
+                self.promote(oldest)
+                oldest.shelter()
+                self._since[oldest] = self.clock
+                self._since.move_to_end(oldest)
+
+    def _leave_line(self, sequence: Sequence) -> None:
+        del self._line[bisect_left(self._line, _place(sequence), key=_place)]

@@ -192,7 +192,8 @@ class Rig:
     def add(self, prompt, max_tokens=1, n=1, **fields):
         first = next(self.ids) * 1000
         fields.setdefault("group", first)
-        choices = [Sequence(first + choice, list(prompt), max_tokens, **fields) for choice in range(n)]
+        prompt = list(prompt)
+        choices = [Sequence(first + choice, prompt, max_tokens, **fields) for choice in range(n)]
         for choice in choices[1:]:
             choice.reads_cache = True
         self.scheduler.add(choices)
