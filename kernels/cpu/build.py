@@ -15,9 +15,11 @@ SOURCES = Path(__file__).with_name("native")
 FLAGS = ["-std=c++17", "-O2", "-shared", "-fPIC", "-pthread", "-fvisibility=hidden", "-fno-exceptions"]
 FLAGS += ["-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-pipe"]
 AVX2 = ("avx2", "fma", "f16c")
+AVX512 = (*AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni")
 # Best first, each with the features that it needs as /proc/cpuinfo names them.
 PATHS = {
-    "avx512": (*AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni", "avx512_bf16"),
+    "avx512_bf16": (*AVX512, "avx512_bf16"),
+    "avx512": AVX512,
     "avx2": AVX2,
     "portable": (),
 }

@@ -6,9 +6,12 @@
 template <class Weight> struct FloatProduct {
 #if defined(PATH_AVX512)
     static constexpr int TOKENS = 8, FEW = 4;
-    static constexpr bool PAIRED = std::is_same_v<Weight, BFloat16>;  // two products a lane, of rounded activations
 #else
     static constexpr int TOKENS = 6, FEW = 2;
+#endif
+#if defined(PATH_AVX512_BF16)
+    static constexpr bool PAIRED = std::is_same_v<Weight, BFloat16>;  // two products a lane, of rounded activations
+#else
     static constexpr bool PAIRED = false;
 #endif
     static constexpr int STEP = std::is_same_v<Weight, BFloat16> ? 2 : 1;  // columns in a vector of weights
@@ -25,7 +28,7 @@ template <class Weight> struct FloatProduct {
     }
 
     static INLINE Floats add_product(Floats total, Floats weights, const void* x) {
-#if defined(PATH_AVX512)
+#if defined(PATH_AVX512_BF16)
         if (PAIRED) return _mm512_dpbf16_ps(total, (__m512bh)weights, (__m512bh)splat_word(x));
 #endif
         return fma(weights, splat(read<float>(x)), total);

@@ -7,6 +7,10 @@
 #include <cstring>
 #include <type_traits>
 
+#if defined(PATH_AVX512_BF16)  // differs only in the product of bfloat16 weights
+#define PATH_AVX512
+#endif
+
 #if defined(PATH_AVX512) || defined(PATH_AVX2)
 #include <immintrin.h>
 #elif defined(__aarch64__)

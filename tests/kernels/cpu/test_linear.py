@@ -41,7 +41,7 @@ def rounded(x, kernels, matrix):
         groups = x.unflatten(1, (-1, 32))
         most = groups.abs().amax(-1, keepdim=True)
         return ((groups * (torch.tensor(127.0) / most)).round() * (most / 127)).flatten(1)
-    return x.bfloat16().float() if (kernels.path, matrix.data.dtype) == ("avx512", torch.bfloat16) else x
+    return x.bfloat16().float() if (kernels.path, matrix.data.dtype) == ("avx512_bf16", torch.bfloat16) else x
 
 
 @pytest.mark.parametrize("kind", FLOATS + QUANTISED, ids=str)
