@@ -12,6 +12,7 @@ class EngineOptions:
     token_count: int | None = None  # ids from here up are padding rows of the head, and are never sampled
     device: Literal["auto", "cuda", "cpu"] = "auto"
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    mamba_ssm_cache_dtype: Literal["auto", "float32", "float16"] = "auto"
     kernels: Literal["auto", "triton", "cpu", "torch"] = "auto"
     load_format: Literal["auto", "dummy"] = "auto"
     quantization: Literal["int8", "int4"] | None = None

@@ -80,6 +80,7 @@ def choose_layout(
             max_drafts=depth,
             log=entries,
             hidden=config.width if drafts == "mtp" else 0,
+            state_item_bytes=2 if options.mamba_ssm_cache_dtype == "float16" else 4,
         )
 
     layout = with_log(max(depth, defaults.log))

@@ -59,6 +59,9 @@ class Kernels(Protocol):
         A prompt row finds an empty log and leaves one. A generation row first applies `seats.logged` entries. If its
         tokens fit behind those, it appends them and leaves the matrix alone. If not, it writes back the matrix as it is
         after the row's first token, and starts the log again with the drafts. Both ways give the same bits.
+
+        A float16 matrix is rounded when it is written. So that its bits do not depend on when that is, a deterministic
+        set also rounds it after every generated token, and after every chunk of a prompt, whose size divides a block.
         """
 
     def mtp_input(

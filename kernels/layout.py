@@ -5,10 +5,12 @@ A KV block is `[kv_layers, 2 (keys, values), kv_heads, 64, head_dim]` in the poo
 A sequence's state is a run of `state_blocks` blocks, scattered in the pool. Offsets into that run are in 4-byte
 words, and no piece straddles two blocks. Each value head of each DeltaNet layer owns two pieces:
 
-    matrix   float32 [key dim, value dim]
-    side     ring      pool dtype [ring, 3 (query, key, value), dim]   the convolution's inputs, at position % ring
-             log       float32 [log, 2 (key, corrected value), dim]    updates that the matrix does not hold yet
+    matrix   state dtype [key dim, value dim]
+    side     ring      pool dtype [ring, 3 (query, key, value), dim]      the convolution's inputs, at position % ring
+             log       state dtype [log, 2 (key, corrected value), dim]   updates that the matrix does not hold yet
              decays    float32 [log]
+
+The state's dtype is float32 or float16. Arithmetic is in float32 either way, and a float16 value saturates.
 
 Value heads that share a key head each keep their own copy of its channels, so no two programs touch the same bytes.
 With an MTP head one more piece holds the last hidden state, as float32 [hidden].
@@ -20,6 +22,7 @@ from functools import cached_property
 BLOCK_TOKENS = 64
 CONV_WIDTH = 4
 ALIGN_WORDS = 16  # pieces start on a cache line
+FLOAT16_MAX = 65504.0
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,7 @@ class Layout:
     max_drafts: int = 0
     log: int = 0  # entries; at least `max_drafts`
     hidden: int = 0
+    state_item_bytes: int = 4  # 2 for a float16 state
 
     @cached_property
     def block_bytes(self) -> int:
@@ -52,7 +56,7 @@ class Layout:
 
     @property
     def matrix_words(self) -> int:
-        return self.state_dim**2
+        return self.state_dim**2 * self.state_item_bytes // 4
 
     @property
     def log_at(self) -> int:
@@ -61,7 +65,7 @@ class Layout:
 
     @property
     def decays_at(self) -> int:
-        return self.log_at + self.log * 2 * self.state_dim
+        return self.log_at + self.log * 2 * self.state_dim * self.state_item_bytes // 4
 
     @property
     def side_words(self) -> int:

@@ -58,6 +58,7 @@ class Settings(BaseModel):
 
     device: Literal["auto", "cuda", "cpu"] = _flag("auto", "auto is CUDA where it exists")
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = _flag("auto", "of weights, activations and KV")
+    mamba_ssm_cache_dtype: Literal["auto", "float32", "float16"] = _flag("auto", "of DeltaNet's state; auto is float32")
     kernels: Literal["auto", "triton", "cpu", "torch"] = _flag("auto", "triton on a CPU runs in the interpreter")
     load_format: Literal["auto", "dummy"] = _flag("auto", "dummy makes random weights from the config alone")
     quantization: Literal["int8", "int4"] | None = _flag(None, "quantise 16-bit weights while loading, or none")

@@ -24,6 +24,7 @@ def main(argv: list[str]) -> int:
     options = EngineOptions(
         str(folder),
         quantization=flags.quantization,
+        mamba_ssm_cache_dtype=flags.mamba_ssm_cache_dtype,
         speculation=flags.speculation,
         max_num_seqs=flags.max_num_seqs,
         gpu_memory_utilization=flags.gpu_memory_utilization,
@@ -109,6 +110,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--output-tokens", type=_count(2**14), default=128, metavar="N", help="default: %(default)s")
     add = parser.add_argument_group("as for pagemill serve").add_argument
     add("--quantization", choices=("int8", "int4"))
+    add("--mamba-ssm-cache-dtype", choices=("auto", "float32", "float16"), default=EngineOptions.mamba_ssm_cache_dtype)
     add("--speculation", choices=("auto", "off", "ngram", "mtp"), default=EngineOptions.speculation)
     add("--max-num-seqs", type=_count(2**12), metavar="N")
     add("--gpu-memory-utilization", type=_share, default=EngineOptions.gpu_memory_utilization, metavar="SHARE")

@@ -20,6 +20,7 @@ STRIP = 32  # columns of a state that the recurrence takes at a time, at most
 
 class CpuKernels(ReferenceKernels):
     """A token's bits never depend on its batch or on the number of threads, so `deterministic` changes nothing.
+    With a float16 state, that holds for prompts that are cut between blocks.
 
     Head sizes that are not whole vectors, which no supported model's published sizes are, go to the reference.
     """

@@ -17,7 +17,7 @@ GROUP = 32
 FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, 8: 3, 4: 4}
 LAYOUT = (
     "block_words kv_heads head_dim state_layers key_heads value_heads state_dim "
-    "ring log log_at decays_at side_words hidden hidden_at state_blocks"
+    "ring log log_at decays_at side_words hidden hidden_at state_blocks state_item_bytes"
 )
 BATCH = "token position row seat offset count start pick"
 SEATS = "kv_blocks state_blocks pieces length token logged seed top_k"

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pagemill.kernels.batch import Batch, Pool, Seats
-from pagemill.kernels.layout import CONV_WIDTH
+from pagemill.kernels.layout import CONV_WIDTH, FLOAT16_MAX
 from pagemill.kernels.reference.dense import rms_norm
 from pagemill.kernels.reference.rows import Row, piece, real_rows
 from pagemill.kernels.weights import DeltaNet
@@ -19,13 +19,18 @@ class State:
     def __init__(self, layer: int, seat: int, seats: Seats, pool: Pool) -> None:
         layout, blocks, dim = pool.layout, seats.state_blocks[seat].tolist(), pool.layout.state_dim
         matrices, sides = seats.pieces[:, layer].tolist()
-        self._matrices = [piece(blocks, at, layout.matrix_words, pool).view(dim, dim) for at in matrices]
+        dtype = torch.float32 if layout.state_item_bytes == 4 else torch.float16
+        self._matrices = [piece(blocks, at, layout.matrix_words, pool).view(dtype).view(dim, dim) for at in matrices]
         self._sides = [piece(blocks, at, layout.side_words, pool) for at in sides]
         self._side = side = torch.stack(self._sides)
         self.matrix = torch.stack(self._matrices)
         self.ring = side[:, : layout.log_at].view(pool.data.dtype).unflatten(1, (layout.ring, 3, dim))
-        self.log = side[:, layout.log_at : layout.decays_at].unflatten(1, (layout.log, 2, dim))
+        self.log = side[:, layout.log_at : layout.decays_at].view(dtype).unflatten(1, (layout.log, 2, dim))
         self.decays = side[:, layout.decays_at : layout.decays_at + layout.log]
+
+    def rounded(self, x: Tensor) -> Tensor:
+        """float32 `x`, as the state would hold it."""
+        return x if self.log.dtype == torch.float32 else x.clamp(-FLOAT16_MAX, FLOAT16_MAX).half().float()
 
     def put_back(self) -> None:
         for target, value in zip(self._matrices + self._sides, [*self.matrix, *self._side]):
@@ -74,23 +79,25 @@ def _unit(x: Tensor) -> Tensor:
 
 
 def _recur(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, state: State, row: Row, logged: int) -> Tensor:
-    matrix = state.matrix if row.start else torch.zeros_like(state.matrix)
+    matrix = state.matrix.float() if row.start else torch.zeros_like(state.matrix, dtype=torch.float32)
     for entry in range(logged):
-        key, correction = state.log[:, entry].unbind(1)
+        key, correction = state.log[:, entry].float().unbind(1)
         matrix = matrix * state.decays[:, entry, None, None] + key[:, :, None] * correction[:, None]
 
     # The row's first `settled` tokens go into the matrix, and the rest into the log from `logged` on.
     settled = row.size if not row.generating else int(logged + row.size > state.log.shape[1])
     if settled:
         logged = 0
-    out = torch.empty_like(v)
+    # A generated token's update is rounded as the log would hold it, whether or not it goes there.
+    as_logged = state.rounded if row.generating else lambda x: x
+    k, out = as_logged(k), torch.empty_like(v)
     for t in range(row.size):
         matrix = matrix * decay[t, :, None, None]
-        correction = beta[t, :, None] * (v[t] - (k[t, :, None] @ matrix)[:, 0])
+        correction = as_logged(beta[t, :, None] * (v[t] - (k[t, :, None] @ matrix)[:, 0]))
         matrix = matrix + k[t, :, :, None] * correction[:, None]
         out[t] = (q[t, :, None] @ matrix)[:, 0]
         if t == settled - 1:
-            state.matrix = matrix
+            state.matrix = state.rounded(matrix)
         elif t >= settled:
             entry = logged + t - settled
             state.log[:, entry, 0], state.log[:, entry, 1], state.decays[:, entry] = k[t], correction, decay[t]

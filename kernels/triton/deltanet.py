@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pagemill.kernels.batch import Batch, Pool, Seats
-from pagemill.kernels.triton.deltanet_parts import gates, piece, ring_at, silu, unit
+from pagemill.kernels.triton.deltanet_parts import as_stored, gates, half, piece, ring_at, silu, state_items, unit
 from pagemill.kernels.triton.deltanet_prompt import deltanet_prompt
 from pagemill.kernels.triton.launch import launch
 from pagemill.kernels.triton.overlap import await_inputs
@@ -25,6 +25,7 @@ def deltanet(mixed: Tensor, layer: DeltaNet, batch: Batch, seats: Seats, pool: P
         seats.state_blocks, seats.state_blocks.stride(0), seats.pieces, layer.layer, layout.state_layers + layer.layer,
         KEY_HEADS=layout.key_heads, HEADS=layout.value_heads, DIM=layout.state_dim, BLOCK_WORDS=layout.block_words,
         RING=layout.ring, LOG=layout.log, LOG_AT=layout.log_at, DECAYS_AT=layout.decays_at,
+        STATE_BYTES=layout.state_item_bytes, ROUND_EACH=tuning.deterministic and layout.state_item_bytes == 2,
         num_warps=tuning.recurrence_warps, launch_pdl=tuning.overlap,
     )  # fmt: skip
     if batch.prompt_rows:
@@ -38,6 +39,7 @@ def deltanet_generate(
     words, tables, table_width, pieces, layer, side_layer,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_WORDS: tl.constexpr,
     RING: tl.constexpr, LOG: tl.constexpr, LOG_AT: tl.constexpr, DECAYS_AT: tl.constexpr,
+    STATE_BYTES: tl.constexpr, ROUND_EACH: tl.constexpr,
 ):  # fmt: skip
     """One value head of some rows. A matrix fills the registers, so there are few programs to hide each other's waits:
     all that a row needs is asked for before any of it is used."""
@@ -61,9 +63,11 @@ def deltanet_generate(
         offset = tl.load(offsets + row).to(tl.int64)
         if count > 0:
             logged, table = tl.load(seats_logged + seat), tables + seat * table_width
-            matrix_at = piece(words, table, matrix_word, BLOCK_WORDS) + (d[:, None] * DIM + d[None, :])
+            matrix_at = state_items(piece(words, table, matrix_word, BLOCK_WORDS), STATE_BYTES)
+            matrix_at += d[:, None] * DIM + d[None, :]
             side = piece(words, table, side_word, BLOCK_WORDS)
-            matrix = tl.load(matrix_at)
+            log = state_items(side + LOG_AT, STATE_BYTES)
+            matrix = tl.load(matrix_at).to(tl.float32)
             earlier = tl.where(convolved, start, 0)
             oldest = tl.load(ring_at(side, start - 3, mixed, RING, DIM) + inside, mask=earlier >= 3, other=0.0)
             older = tl.load(ring_at(side, start - 2, mixed, RING, DIM) + inside, mask=earlier >= 2, other=0.0)
@@ -72,9 +76,9 @@ def deltanet_generate(
 
             # With a stage for each entry, the whole log is on its way before the first is applied.
             for index in tl.range(logged, num_stages=LOG + 1):
-                entry_at = side + LOG_AT + index * (2 * DIM) + d
+                entry_at = log + index * (2 * DIM) + d
                 faded = matrix * tl.load(side + DECAYS_AT + index)
-                matrix = _written(faded, tl.load(entry_at), tl.load(entry_at + DIM))
+                matrix = _written(faded, tl.load(entry_at), tl.load(entry_at + DIM), ROUND_EACH)
             tl.debug_barrier()  # every warp has read the ring and the log before any overwrites them
 
             first_entry = tl.where(logged + count > LOG, -1, logged)  # -1 stands for the matrix itself
@@ -91,13 +95,14 @@ def deltanet_generate(
 
                 decay, entry = tl.exp(fading), first_entry + t
                 faded = matrix * decay
-                correction = beta * (value - tl.sum(faded * key[:, None], 0))
-                matrix = _written(faded, key, correction)
+                key = as_stored(key, STATE_BYTES)
+                correction = as_stored(beta * (value - tl.sum(faded * key[:, None], 0)), STATE_BYTES)
+                matrix = _written(faded, key, correction, ROUND_EACH)
                 if entry < 0:
-                    tl.store(matrix_at, matrix)
+                    tl.store(matrix_at, as_stored(matrix, STATE_BYTES))
                 else:
-                    tl.store(side + LOG_AT + entry * (2 * DIM) + d, key)
-                    tl.store(side + LOG_AT + entry * (2 * DIM) + DIM + d, correction)
+                    tl.store(log + entry * (2 * DIM) + d, key)
+                    tl.store(log + entry * (2 * DIM) + DIM + d, correction)
                     tl.store(side + DECAYS_AT + entry, decay)
                 query = _apart(parts * DIM**-0.5, DIM)[0]  # only now: the registers would not hold it beside the key
                 read = tl.sum(matrix * query[:, None], 0)
@@ -111,9 +116,12 @@ def _inputs(token, column, gate, HEADS: tl.constexpr):
 
 
 @triton.jit
-def _written(faded, key, correction):
+def _written(faded, key, correction, ROUND: tl.constexpr):
     """The fused multiply-add is spelled out, so that an update has the same bits when it comes from the log."""
-    return tl.fma(key[:, None], correction[None, :], faded)
+    matrix = tl.fma(key.to(tl.float32)[:, None], correction.to(tl.float32)[None, :], faded)
+    if ROUND:
+        matrix = half(matrix).to(tl.float32)
+    return matrix
 
 
 @triton.jit

@@ -5,10 +5,11 @@ import math
 import triton
 import triton.language as tl
 
-from pagemill.kernels.layout import ALIGN_WORDS
+from pagemill.kernels.layout import ALIGN_WORDS, FLOAT16_MAX
 from pagemill.kernels.reference.deltanet import L2_EPS
 
 ALIGN = tl.constexpr(ALIGN_WORDS)
+HALF_MAX = tl.constexpr(FLOAT16_MAX)
 LOG2_E = tl.constexpr(math.log2(math.e))
 UNIT_EPS = tl.constexpr(L2_EPS)
 
@@ -18,6 +19,30 @@ def piece(words, table, word, BLOCK_WORDS: tl.constexpr):
     """Where `word` of a sequence's state lies in the pool."""
     block = tl.load(table + word // BLOCK_WORDS).to(tl.int64)
     return words + tl.multiple_of(block * BLOCK_WORDS + word % BLOCK_WORDS, ALIGN)
+
+
+@triton.jit
+def state_items(words, STATE_BYTES: tl.constexpr):
+    """A pointer to a matrix or a log, in the state's dtype."""
+    if STATE_BYTES == 2:
+        words = words.to(tl.pointer_type(tl.float16))
+    return words
+
+
+@triton.jit
+def half(x):
+    """To float16, saturating."""
+    if x.dtype != tl.float16:
+        x = tl.clamp(x, -HALF_MAX, HALF_MAX, tl.PropagateNan.ALL).to(tl.float16)
+    return x
+
+
+@triton.jit
+def as_stored(x, STATE_BYTES: tl.constexpr):
+    """float32 `x` in the state's dtype."""
+    if STATE_BYTES == 2:
+        x = half(x)
+    return x
 
 
 @triton.jit

@@ -18,7 +18,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pagemill.kernels.batch import Batch, Pool, Seats
-from pagemill.kernels.triton.deltanet_parts import gates, piece, ring_at, silu, unit
+from pagemill.kernels.triton.deltanet_parts import as_stored, gates, half, piece, ring_at, silu, state_items, unit
 from pagemill.kernels.triton.launch import cdiv, dot, launch, power_of_two
 from pagemill.kernels.triton.overlap import await_inputs
 from pagemill.kernels.triton.tuning import Tuning
@@ -61,6 +61,7 @@ def deltanet_prompt(
         scan_chunks, (dim // columns, heads, at_once),
         out, qkv, terms, vectors, *rows, *state, layer.layer,
         **shape, CHUNK=chunk, BLOCK_WORDS=layout.block_words, COLUMNS=columns, STAGES=tuning.scan_stages(),
+        STATE_BYTES=layout.state_item_bytes, ROUND_EACH=tuning.deterministic and layout.state_item_bytes == 2,
         num_warps=8 if layout.item_bytes == 4 else 4, launch_pdl=tuning.overlap,
     )  # fmt: skip
     launch(
@@ -166,6 +167,7 @@ def scan_chunks(
     starts, row_seats, words, tables, table_width, pieces, layer,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, CHUNK: tl.constexpr,
     BLOCK_WORDS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
+    STATE_BYTES: tl.constexpr, ROUND_EACH: tl.constexpr,
 ):  # fmt: skip
     """Some columns of one value head's matrix. They are held transposed: each product then takes its left side from
     the registers that the last one filled, and its right side from memory that was fetched ahead."""
@@ -179,8 +181,8 @@ def scan_chunks(
         if count > 0:
             offset, table = tl.load(offsets + row), tables + tl.load(row_seats + row) * table_width
             matrix_at = piece(words, table, tl.load(pieces + layer * HEADS + head), BLOCK_WORDS)
-            matrix_at += d * DIM + column[:, None]
-            matrix = tl.load(matrix_at, mask=tl.load(starts + row) > 0, other=0.0)
+            matrix_at = state_items(matrix_at, STATE_BYTES) + (d * DIM + column[:, None])
+            matrix = tl.load(matrix_at, mask=tl.load(starts + row) > 0, other=0.0).to(tl.float32)
             for first in tl.range(0, count, CHUNK, num_stages=STAGES):
                 token, real = (offset + first).to(tl.int64), first + i[:, None] < count
                 query_at, key_at, value_at = _sources(qkv, token, head, KEY_HEADS, HEADS, DIM)
@@ -200,9 +202,11 @@ def scan_chunks(
                 read = dot(rounded, tl.trans(query)) * since_start[None, :]
                 read = dot(corrected.to(kind), tl.trans(scores), read) * DIM**-0.5
                 matrix = dot((corrected * until_end[None, :]).to(kind), key, matrix * decay)
+                if ROUND_EACH:  # as if the row had been cut here
+                    matrix = half(matrix).to(tl.float32)
                 out_at = out + (token * HEADS + head) * DIM + (i[:, None] * (HEADS * DIM) + column[None, :])
                 tl.store(out_at, tl.trans(read.to(kind)), mask=real)
-            tl.store(matrix_at, matrix)
+            tl.store(matrix_at, as_stored(matrix, STATE_BYTES))
 
 
 @triton.jit(do_not_specialize=["first_row"])

@@ -61,6 +61,11 @@ def test_a_named_gpu_needs_neither_weights_nor_torch(folder):
     assert re.search(r"floor for a token +17\.5 ms", output) and re.search(r"knee +[\d.]+ requests/s", output)
 
 
+def test_a_float16_state_takes_fewer_blocks(folder, capsys):
+    assert main([folder, "--gpu", "l4", "--speculation", "off", "--mamba-ssm-cache-dtype", "float16", *SHORT]) == 0
+    assert "14 blocks of state" in capsys.readouterr().out
+
+
 def test_without_a_gpu_it_measures_this_machine(folder, monkeypatch, capsys):
     small = {key: 1 for key in probe.SHAPE if key.endswith("heads")} | {"hidden_size": 64, "intermediate_size": 64}
     monkeypatch.setattr(probe, "SHAPE", probe.SHAPE | small)

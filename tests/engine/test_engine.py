@@ -67,9 +67,10 @@ def test_preempted_sequences_give_the_logprobs_of_a_fresh_run(kind, speculation,
     assert_nothing_held(engine)
 
 
-@BOTH_ORDERS
-def test_deterministic_mode_gives_the_same_bits_alone_crowded_cached_drafted_and_preempted(overlaps):
+@pytest.mark.parametrize(("overlaps", "state"), [(False, "auto"), (True, "auto"), (True, "float16")])
+def test_deterministic_mode_gives_the_same_bits_alone_crowded_cached_drafted_and_preempted(overlaps, state):
     settings = {"deterministic": True, "dtype": "bfloat16", "max_num_batched_tokens": 128}
+    settings["mamba_ssm_cache_dtype"] = state
     requests = [request_for(prompt_of(70 + seed), 150, Sampling(seed=seed), hints=[64]) for seed in range(4)]
     engine = engine_for("hybrid", **settings)
     alone = [finish(engine, [request])[0] for request in requests]

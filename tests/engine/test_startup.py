@@ -82,6 +82,12 @@ def test_seats_of_the_4b(drafts, gib, log, seats):
     assert (layout.log, sizing.seats_at(layout, int(gib * GIB) // layout.block_bytes, 384)) == (log, seats)
 
 
+def test_a_float16_state_seats_240_sequences_of_the_4b_in_a_small_pool():
+    options, pool = EngineOptions("", mamba_ssm_cache_dtype="float16"), int(9.45 * GIB)
+    layout = sizing.choose_layout(parse_config(CONFIG_4B), options, 2, "off", sizing.SMALL_GPU, pool)
+    assert sizing.seats_at(layout, pool // layout.block_bytes, 384) >= 240
+
+
 @pytest.mark.parametrize(
     "group, files, expected",
     [

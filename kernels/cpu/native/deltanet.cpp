@@ -3,6 +3,7 @@
 // Prompts use the plain recurrence too. In float32 it takes four operations for each token and element of the state,
 // where the chunked form takes three and a triangle, and it gives the same bits wherever a sequence is cut.
 // The state's columns are independent, so it is taken a strip at a time, which stays in the first-level cache.
+// A float16 state is widened there. It is rounded after each generated token, and after each chunk of a prompt.
 #include "step.h"
 #include "threads.h"
 
@@ -18,6 +19,24 @@ namespace {
 constexpr int STRIP_VECTORS = LANES == 16 ? 2 : 4, STRIP = STRIP_VECTORS * LANES;
 constexpr int CHUNK_TOKENS = 32;  // more than a generating row has
 constexpr float L2_EPS = 1e-6f;
+
+// Saturates, and keeps NaN.
+INLINE void store_state(Float16* to, Floats x) {
+    constexpr float MOST = 65504;
+    store(to, greater(splat(-MOST), lesser(splat(MOST), x)));
+}
+INLINE void store_state(float* to, Floats x) { store(to, x); }
+
+// `x` as a state of `Item` would hold it.
+template <class Item> INLINE Floats rounded(Floats x) {
+    Item items[LANES];
+    store_state(items, x);
+    return load(items);
+}
+
+template <class To, class From> INLINE void convert(To* to, const From* from, int64_t count) {
+    for (int64_t i = 0; i < count; i += LANES) store_state(to + i, load(from + i));
+}
 
 // state = state * decay + key' correction
 struct Update {
@@ -37,7 +56,8 @@ struct Strip {
 };
 
 // Passes over one strip, each of which may apply an update and then read what the state holds for a token.
-struct Sweeper {
+// An updated state is rounded to `Kept`.
+template <class Kept> struct Sweeper {
     int64_t dim, column;
     Strip now;
     const char* ahead;  // the next task's state, which is fetched at `pace` bytes a row
@@ -62,7 +82,8 @@ struct Sweeper {
             FOR_UNROLLED (int v = 0; v < STRIP_VECTORS; v++) {
                 if (v * sizeof(Floats) % CACHE_LINE == 0) prefetch(fetch + v * sizeof(Floats));
                 Floats state = load(from.data + v * LANES);
-                if (UPDATE) store(to.data + v * LANES, state = fma(old_key, correction[v], state * u.decay));
+                if (UPDATE) state = rounded<Kept>(fma(old_key, correction[v], state * u.decay));
+                if (UPDATE) store(to.data + v * LANES, state);
                 if (RECALL) keyed[v] = fma(key, state, keyed[v]), queried[v] = fma(query, state, queried[v]);
             }
         }
@@ -71,8 +92,9 @@ struct Sweeper {
     }
 };
 
-// One value head of one row.
-struct Head {
+// One value head of one row, whose matrix and log hold `Item`.
+template <class Item> struct Head {
+    static constexpr bool NARROW = !std::is_same_v<Item, float>;
     const Step& step;
     const DeltaNet& layer;
     const int64_t row, head;
@@ -80,16 +102,14 @@ struct Head {
     const int64_t dim = layout.state_dim, seat = step.batch.seat[row];
     const int64_t channels = (2 * layout.key_heads + layout.value_heads) * dim;
     const int64_t width = channels + layout.value_heads * (dim + 2);  // of a token's inputs
-    float *const matrix = piece(0), *const side = piece(1);
+    Item* const matrix = (Item*)piece(0);
+    float* const side = piece(1);
 
     float* piece(int64_t kind) const {
         const int64_t index = (kind * layout.state_layers + layer.layer) * layout.value_heads + head;
         return step.state(seat, step.seats.pieces[index]);
     }
-    float* log_key(int64_t entry) const { return side + layout.log_at + 2 * entry * dim; }
-    Update logged(int64_t entry) const {
-        return {log_key(entry), log_key(entry) + dim, side[layout.decays_at + entry]};
-    }
+    Item* log_key(int64_t entry) const { return (Item*)(side + layout.log_at) + 2 * entry * dim; }
 
     // Each input goes through the ring, and so is rounded in the same way whether or not a step ends after it.
     template <class T> void convolve(const Token& token, const float* x, int64_t position) const {
@@ -114,14 +134,14 @@ struct Head {
     }
 
     // memory: [4 (query, key, value, correction), dim]
-    Token prepare(float* memory, const float* x, int64_t position) const {
+    template <class Kept> Token prepare(float* memory, const float* x, int64_t position) const {
         Token token{memory, memory + dim, memory + 2 * dim, memory + 3 * dim, 0, 0, 0};
         with_float_type(layout.format, [&](auto item) { convolve<decltype(item)>(token, x, position); });
         const float query_scale = 1 / sqrtf((sum_of_squares(token.query, dim) + L2_EPS) * dim);
         const float key_scale = 1 / sqrtf(sum_of_squares(token.key, dim) + L2_EPS);
         Floats overlap{};
         for (int64_t i = 0; i < dim; i += LANES) {
-            Floats query = load(token.query + i) * query_scale, key = load(token.key + i) * key_scale;
+            Floats query = load(token.query + i) * query_scale, key = rounded<Kept>(load(token.key + i) * key_scale);
             store(token.query + i, query);
             store(token.key + i, key);
             overlap = fma(query, key, overlap);
@@ -137,61 +157,75 @@ struct Head {
         return token;
     }
 
-    // Applies `entries` of the log and then the tokens, leaving each token's output in place of its value.
+    // Applies `entries` of `log` and then the tokens, leaving each token's output in place of its value.
     // The state is written back as it is after `settled` tokens, unless that is 0.
-    void recur(const Token* tokens, int64_t count, int64_t entries, int64_t settled, float* scratch,
-               const float* next) const {
+    template <class Kept>
+    void recur(const Token* tokens, int64_t count, const float* log, int64_t entries, int64_t settled, float* scratch,
+               const Item* next) const {
         const int64_t sweeps = greater<int64_t>(entries - 1, 0) + count + (settled == count);
-        const int64_t pace = ceil_div(STRIP * sizeof(float), sweeps);
+        const int64_t pace = ceil_div(STRIP * sizeof(Item), sweeps);
         for (int64_t column = 0; column < dim; column += STRIP) {
-            const Strip home{matrix + column, dim}, spare{scratch, STRIP};
-            Sweeper strip{dim, column, home, (const char*)(next + column * dim), pace, {}, {}};
+            const Strip spare{scratch, STRIP}, home = NARROW ? spare : Strip{(float*)matrix + column, dim};
+            auto write_back = [&] {
+                for (int64_t i = 0; NARROW && i < dim; i++)
+                    convert(matrix + i * dim + column, scratch + i * STRIP, STRIP);
+            };
+            for (int64_t i = 0; NARROW && i < dim; i++) convert(scratch + i * STRIP, matrix + i * dim + column, STRIP);
+            Sweeper<Kept> strip{dim, column, home, (const char*)(next + column * dim), pace, {}, {}};
             Update pending{};
             for (int64_t entry = 0; entry < entries; entry++) {
-                if (entry) strip.sweep<true, false>(&pending, spare, nullptr);
-                pending = logged(entry);
+                if (entry) strip.template sweep<true, false>(&pending, spare, nullptr);
+                pending = {log + 2 * entry * dim, log + (2 * entry + 1) * dim, side[layout.decays_at + entry]};
             }
             for (int64_t t = 0; t < count; t++) {
                 const Token& token = tokens[t];
                 if (pending.key)
-                    strip.sweep<true, true>(&pending, t && t == settled ? home : spare, &token);
+                    strip.template sweep<true, true>(&pending, t && t == settled ? home : spare, &token);
                 else
-                    strip.sweep<false, true>(nullptr, spare, &token);
+                    strip.template sweep<false, true>(nullptr, spare, &token);
+                if (t && t == settled) write_back();
                 FOR_UNROLLED (int v = 0; v < STRIP_VECTORS; v++) {
                     const int64_t at = column + v * LANES;
-                    Floats correction = (load(token.value + at) - strip.for_key[v] * token.decay) * token.beta;
+                    Floats missing = load(token.value + at) - strip.for_key[v] * token.decay;
+                    Floats correction = rounded<Kept>(missing * token.beta);
                     store(token.correction + at, correction);
                     // The query times the updated state, without a pass over that state.
                     store(token.value + at, fma(correction, splat(token.overlap), strip.for_query[v] * token.decay));
                 }
                 pending = {token.key, token.correction, token.decay};
             }
-            if (settled == count) strip.sweep<true, false>(&pending, home, nullptr);
+            if (settled == count) {
+                strip.template sweep<true, false>(&pending, home, nullptr);
+                write_back();
+            }
         }
     }
 
     void append(int64_t entry, const Token& token) const {
-        memcpy(log_key(entry), token.key, dim * sizeof(float));
-        memcpy(log_key(entry) + dim, token.correction, dim * sizeof(float));
+        convert(log_key(entry), token.key, dim);
+        convert(log_key(entry) + dim, token.correction, dim);
         side[layout.decays_at + entry] = token.decay;
     }
 
-    void run(const float* mixed, float* out, const float* next) const {
+    template <class Kept> void run(const float* mixed, float* out, const Item* next) const {
         static thread_local Scratch scratch;
-        float* const memory = scratch.get<float>((STRIP + 4 * CHUNK_TOKENS) * dim);
+        float* const memory = scratch.get<float>((STRIP + 4 * CHUNK_TOKENS + 2 * layout.log) * dim);
+        float* const widened_log = memory + (STRIP + 4 * CHUNK_TOKENS) * dim;
         const Batch& batch = step.batch;
         const bool generating = row < batch.generation_rows;
         const int64_t entries = generating ? step.seats.logged[seat] : 0;
-        if (!batch.start[row]) memset(matrix, 0, dim * dim * sizeof(float));
+        if (NARROW) convert(widened_log, log_key(0), 2 * entries * dim);
+        const float* log = NARROW ? widened_log : side + layout.log_at;
+        if (!batch.start[row]) memset(matrix, 0, dim * dim * sizeof(Item));
         for (int64_t done = 0; done < batch.count[row]; done += CHUNK_TOKENS) {
             const int64_t count = lesser<int64_t>(CHUNK_TOKENS, batch.count[row] - done);
             const int64_t first = batch.offset[row] + done;
             Token tokens[CHUNK_TOKENS];
             for (int64_t t = 0; t < count; t++)
-                tokens[t] =
-                    prepare(memory + (STRIP + 4 * t) * dim, mixed + (first + t) * width, batch.start[row] + done + t);
+                tokens[t] = prepare<Kept>(memory + (STRIP + 4 * t) * dim, mixed + (first + t) * width,
+                                          batch.start[row] + done + t);
             const int64_t settled = generating ? entries + count > layout.log : count;
-            recur(tokens, count, entries, settled, memory, next);
+            recur<Kept>(tokens, count, log, entries, settled, memory, next);
             for (int64_t t = settled; t < count; t++) append(settled ? t - settled : entries + t, tokens[t]);
             for (int64_t t = 0; t < count; t++) {
                 float* y = out + ((first + t) * layout.value_heads + head) * dim;
@@ -203,17 +237,24 @@ struct Head {
     }
 };
 
+template <class Item> void run_heads(const Step& step, const DeltaNet& layer, const float* mixed, float* out) {
+    const int64_t heads = step.layout.value_heads, tasks = step.batch.rows * heads;
+    auto head = [&](int64_t task) { return Head<Item>{step, layer, task / heads, task % heads}; };
+    parallel(tasks, true, [&](int64_t task) {
+        if (!step.batch.count[task / heads]) return;
+        const Head<Item> next = head(lesser(task + 1, tasks - 1));
+        for (int64_t i = 0; i < step.layout.side_words; i += CACHE_LINE / sizeof(float)) prefetch(next.side + i);
+        if (task / heads < step.batch.generation_rows)
+            head(task).template run<Item>(mixed, out, next.matrix);
+        else
+            head(task).template run<float>(mixed, out, next.matrix);
+    });
+}
+
 }  // namespace
 
 EXPORT void deltanet(const Batch& batch, const Seats& seats, const Layout& layout, const DeltaNet& layer,
                      const float* mixed, float* out) {
     const Step step{batch, seats, layout};
-    const int64_t heads = step.layout.value_heads, tasks = step.batch.rows * heads;
-    auto head = [&](int64_t task) { return Head{step, layer, task / heads, task % heads}; };
-    parallel(tasks, true, [&](int64_t task) {
-        if (!step.batch.count[task / heads]) return;
-        const Head next = head(lesser(task + 1, tasks - 1));
-        for (int64_t i = 0; i < step.layout.side_words; i += CACHE_LINE / sizeof(float)) prefetch(next.side + i);
-        head(task).run(mixed, out, next.matrix);
-    });
+    (layout.state_item_bytes == 2 ? run_heads<Float16> : run_heads<float>)(step, layer, mixed, out);
 }

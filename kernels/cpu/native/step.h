@@ -9,7 +9,7 @@ constexpr int32_t FROM_SEAT = -1, INVALID = -1, REJECTED = -2, MAX_COUNT = (1 <<
 struct Layout {
     Format format;
     int64_t block_words, kv_heads, head_dim, state_layers, key_heads, value_heads, state_dim;
-    int64_t ring, log, log_at, decays_at, side_words, hidden, hidden_at, state_blocks;
+    int64_t ring, log, log_at, decays_at, side_words, hidden, hidden_at, state_blocks, state_item_bytes;
     float* pool;
 };
 

@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from mixer_cases import assert_close
 
 from pagemill.engine.check.cases import RowCase, copied, make_case, make_deltanet, noise
 from pagemill.kernels.layout import Layout
@@ -11,8 +12,8 @@ from pagemill.kernels.reference.deltanet import State
 REFERENCE = ReferenceKernels()
 
 
-def make_layout(dtype, drafts, log, key_heads=2, dim=128):
-    return Layout(dtype.itemsize, 2, 2, 128, 2, key_heads, 4, dim, drafts, log)
+def make_layout(dtype, drafts, log, key_heads=2, dim=128, state_bytes=4):
+    return Layout(dtype.itemsize, 2, 2, 128, 2, key_heads, 4, dim, drafts, log, state_item_bytes=state_bytes)
 
 
 def inputs(layout, tokens):
@@ -49,6 +50,31 @@ def test_outputs_and_state_match_the_reference(kernels, dtype, drafts, log, key_
         torch.testing.assert_close(*rings, rtol=0, atol=0, equal_nan=True)
 
 
+def test_a_float16_state_matches_the_reference(kernels):
+    layout = make_layout(torch.bfloat16, 3, 6, state_bytes=2)
+    generation = [RowCase(9, count, logged) for logged in (0, 2, 6) for count in (1, 4)]
+    case = make_case(layout, torch.bfloat16, generation, [RowCase(0, 70), RowCase(5, 2)])
+    mixed, expected, layer = inputs(layout, case.batch.tokens), copied(case), make_deltanet(layout)
+    out = kernels.deltanet(mixed, layer, case.batch, case.seats, case.pool)
+    assert_close(out, REFERENCE.deltanet(mixed, layer, expected.batch, expected.seats, expected.pool), 2e-3)
+    for seat in case.batch.seat.tolist():
+        ours, theirs = (State(layer.layer, seat, each.seats, each.pool) for each in (case, expected))
+        assert_close(ours.matrix, theirs.matrix, 2e-3)
+        assert_close(ours.log, theirs.log, 2e-3)
+
+
+def test_a_float16_state_saturates(kernels):
+    layout = make_layout(torch.bfloat16, 3, 6, state_bytes=2)
+    for each in (kernels, REFERENCE):
+        case = make_case(layout, torch.bfloat16, [RowCase(9, 4, 6)], [RowCase(0, 5)])
+        mixed = inputs(layout, 9)
+        mixed[:, 4 * 128 : 8 * 128] *= 1e8
+        assert each.deltanet(mixed, make_deltanet(layout), case.batch, case.seats, case.pool).isfinite().all()
+        generated, prompted = (State(1, seat, case.seats, case.pool) for seat in case.batch.seat.tolist())
+        assert generated.log.abs().max() == prompted.matrix.abs().max() == 65504
+        assert generated.matrix.isfinite().all()
+
+
 def in_steps(kernels, layout, mixed, steps):
     """Each step is (generating, tokens that are kept, wrong drafts after them)."""
     case, layer = make_case(layout, torch.bfloat16, [], [RowCase(0, 1)]), make_deltanet(layout)
@@ -81,3 +107,12 @@ def test_bits_do_not_depend_on_cuts_drafts_or_the_log(kernels, log):
     prompt = [(False, 1, 0), (False, 7, 0), (False, 33, 0)]
     assert torch.equal(in_steps(kernels, layout, mixed, prompt + drafted), whole)
     assert torch.equal(in_steps(kernels, layout, mixed, prompt + [(True, 1, 0)] * (tokens - 41)), whole)
+
+
+def test_float16_bits_do_not_depend_on_cuts_between_blocks_drafts_or_the_log(kernels):
+    plain, logging = (make_layout(torch.bfloat16, *sizes, state_bytes=2) for sizes in [(0, 0), (3, 6)])
+    drafted = [(True, kept, wrong) for kept in (1, 2, 3, 4) for wrong in range(5 - kept)]
+    generated = sum(kept for _, kept, _ in drafted)
+    mixed = inputs(plain, 70 + generated)
+    whole = in_steps(kernels, plain, mixed, [(False, 70, 0)] + [(True, 1, 0)] * generated)
+    assert torch.equal(in_steps(kernels, logging, mixed, [(False, 64, 0), (False, 6, 0), *drafted]), whole)

@@ -15,11 +15,11 @@ from pagemill.kernels.triton.tuning import Tuning
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 PADDING = RowCase(0, 0)
-TUNING = Tuning(90, 2)
+TUNING, DETERMINISTIC = Tuning(90, 2), Tuning(90, 2, deterministic=True)
 
 
-def setup(generation, prompts, dtype=F32, key_heads=1, heads=2, drafts=3, log=8):
-    layout = Layout(dtype.itemsize, 2, 1, 256, 2, key_heads, heads, 128, drafts, log)
+def setup(generation, prompts, dtype=F32, key_heads=1, heads=2, drafts=3, log=8, state=F32):
+    layout = Layout(dtype.itemsize, 2, 1, 256, 2, key_heads, heads, 128, drafts, log, state_item_bytes=state.itemsize)
     case = make_case(layout, dtype, generation, prompts, padding=2)
     mixed = noise(case.batch.tokens, 2 * (key_heads + heads) * 128 + 2 * heads, dtype=dtype)
     layer = replace(make_deltanet(layout), rate=-torch.linspace(-5, 0, heads).exp())
@@ -36,14 +36,18 @@ def check(mixed, layer, case, order=iter, tuning=TUNING):
     before = case.pool.words.view(torch.int32).clone()
     with in_order(order):
         found = run(mixed, layer, case, tuning)
+    narrow = layout.state_item_bytes == 2
+    least = TOLERANCE[F16 if narrow else F32]
     for head in range(layout.value_heads):
         columns = slice(head * 128, head * 128 + 128)
-        assert_close(found[real, columns], expected[real, columns], TOLERANCE[mixed.dtype])
+        assert_close(found[real, columns], expected[real, columns], max(least, TOLERANCE[mixed.dtype]))
 
-    assert torch.equal(case.pool.words.view(torch.int32) != before, wanted.pool.words.view(torch.int32) != before)
+    # By cache line, since a rounded value may happen to stay as it was.
+    written = [(each.pool.words.view(torch.int32) != before).view(-1, 16).any(1) for each in (case, wanted)]
+    assert torch.equal(*written)
     for row, seat in enumerate(case.batch.seat.tolist()):
         ours, theirs = (reference.State(layer.layer, seat, each.seats, each.pool) for each in (case, wanted))
-        tolerance = TOLERANCE[F32 if row < case.batch.generation_rows else mixed.dtype]
+        tolerance = max(least, TOLERANCE[F32 if row < case.batch.generation_rows else mixed.dtype])
         assert_close(ours.ring, theirs.ring, 0)
         for head in range(layout.value_heads):
             assert_close(ours.matrix[head], theirs.matrix[head], tolerance)
@@ -53,12 +57,13 @@ def check(mixed, layer, case, order=iter, tuning=TUNING):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "key_heads", "heads", "order"), [(F32, 1, 2, reversed), (BF16, 2, 4, reversed), (F16, 3, 3, iter)]
+    ("dtype", "state", "key_heads", "heads", "order"),
+    [(F32, F32, 1, 2, reversed), (BF16, F32, 2, 4, reversed), (F16, F32, 3, 3, iter), (BF16, F16, 1, 2, reversed)],
 )
-def test_a_mixed_batch_matches_the_reference(dtype, key_heads, heads, order):
+def test_a_mixed_batch_matches_the_reference(dtype, state, key_heads, heads, order):
     generation = [RowCase(1, 1), PADDING, RowCase(2, 3, 1), RowCase(70, 2, 7)]
     prompts = [RowCase(0, 1), PADDING, RowCase(2, 67), RowCase(9, 2)]
-    check(*setup(generation, prompts, dtype, key_heads, heads), order)
+    check(*setup(generation, prompts, dtype, key_heads, heads, state=state), order)
 
 
 def test_every_count_of_drafts_at_every_fill_of_the_log():
@@ -109,28 +114,43 @@ def test_float16_holds_small_and_large_inputs(scale):
     check(mixed, layer, case)
 
 
-@pytest.mark.parametrize("dtype", [F32, BF16])
-def test_a_prompt_has_the_same_bits_wherever_it_is_cut_between_blocks(dtype):
-    mixed, layer, case = setup([], [RowCase(0, 70), RowCase(0, 3)], dtype, heads=1)
+@pytest.mark.parametrize("tuning", [TUNING, DETERMINISTIC])
+def test_a_float16_state_saturates(tuning):
+    mixed, layer, case = setup([RowCase(9, 2, 7), RowCase(9, 2)], [RowCase(0, 3)], BF16, heads=1, state=F16)
+    mixed[:, 2 * 128 : 3 * 128] *= 1e8
+    assert run(mixed, layer, case, tuning)[:7].isfinite().all()
+    written, logged, prompted = (reference.State(1, seat, case.seats, case.pool) for seat in case.batch.seat.tolist())
+    assert logged.log[:, :2].abs().max() == prompted.matrix.abs().max() == 65504
+    assert written.matrix.isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "state", "tuning"), [(F32, F32, TUNING), (BF16, F32, TUNING), (BF16, F16, DETERMINISTIC)]
+)
+def test_a_prompt_has_the_same_bits_wherever_it_is_cut_between_blocks(dtype, state, tuning):
+    mixed, layer, case = setup([], [RowCase(0, 70), RowCase(0, 3)], dtype, heads=1, state=state)
     cut = copied(case)
-    whole = run(mixed, layer, case)
-    parts = [run(mixed[a:b], layer, stepped(cut, [(0, a, b - a)], generating=False)) for a, b in [(0, 64), (64, 70)]]
+    whole = run(mixed, layer, case, tuning)
+    parts = [run(mixed[a:b], layer, stepped(cut, [(0, a, b - a)], False), tuning) for a, b in [(0, 64), (64, 70)]]
     assert torch.equal(torch.cat(parts), whole[:70])
     states = [reference.State(layer.layer, int(case.batch.seat[0]), each.seats, each.pool) for each in (case, cut)]
     assert torch.equal(states[0].matrix, states[1].matrix)
 
 
-def test_drafts_and_write_backs_leave_the_bits_of_plain_decoding():
+@pytest.mark.parametrize(("state", "tuning"), [(F32, TUNING), (F16, DETERMINISTIC)])
+def test_drafts_and_write_backs_leave_the_bits_of_plain_decoding(state, tuning):
     """Every step checks three drafts, of which none to all are right."""
-    _, layer, case = setup([RowCase(5, 1)], [], heads=1, log=4)
-    plain = setup([RowCase(5, 1)], [], heads=1, drafts=0, log=0)[2]
+    _, layer, case = setup([RowCase(5, 1)], [], heads=1, log=4, state=state)
+    plain = setup([RowCase(5, 1)], [], heads=1, drafts=0, log=0, state=state)[2]
     mixed = noise(16, 4 * 128 + 2)
-    expected = torch.cat([run(mixed[t : t + 1], layer, stepped(plain, [(0, 5 + t, 1)], True)) for t in range(14)])
+    expected = torch.cat(
+        [run(mixed[t : t + 1], layer, stepped(plain, [(0, 5 + t, 1)], True), tuning) for t in range(14)]
+    )
     done, logged = 0, 0
     for accepted in (1, 4, 2, 1, 3, 2, 1):
         drafted = torch.cat((mixed[done : done + accepted], noise(4 - accepted, mixed.shape[1], seed=1 + done)))
         case.seats.logged[:] = logged
-        found = run(drafted, layer, stepped(case, [(0, 5 + done, 4)], generating=True))
+        found = run(drafted, layer, stepped(case, [(0, 5 + done, 4)], generating=True), tuning)
         assert torch.equal(found[:accepted], expected[done : done + accepted])
         done, logged = done + accepted, logged + accepted if logged + 4 <= 4 else accepted - 1
 
