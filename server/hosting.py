@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import gc
 import logging
 import math
@@ -16,8 +17,10 @@ from starlette.types import ASGIApp
 
 from pagemill.engine.process import EngineProcess
 from pagemill.server.app import announce, create_app
+from pagemill.server.connection import Budgets, Connection
 from pagemill.server.listener import BACKLOG, url_of
 from pagemill.server.middleware import guarded
+from pagemill.server.routes import BODY_PATHS
 from pagemill.server.settings import Settings
 
 log = logging.getLogger("pagemill")
@@ -69,9 +72,9 @@ async def host(
     """Serves until a signal comes, or until `failure` raises."""
     loop = asyncio.get_running_loop()
     config = uvicorn.Config(
-        guarded(app, settings),
+        guarded(app, settings, BODY_PATHS),
         interface="asgi3",
-        http="httptools",
+        http=functools.partial(Connection, Budgets(settings.max_body_bytes)),  # type: ignore[arg-type]
         ws="none",
         lifespan="off",
         log_config=None,

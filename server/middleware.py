@@ -1,11 +1,13 @@
-"""What every request passes through: an id, the key, the body's limit, a watch on the client, and one log line."""
+"""What every request passes through: an id, the key, the bodies' limits, a watch on the client, and one log line."""
 
 import asyncio
+import contextlib
 import hmac
 import logging
 import re
 import time
 import uuid
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
 from starlette.middleware.cors import CORSMiddleware
@@ -19,6 +21,9 @@ log = logging.getLogger("pagemill")
 OPEN_PATHS = ("/health", "/metrics", "/")
 POLLED_PATHS = ("/health", "/metrics", "/live")  # logged only when they fail
 CLIENT_LEFT = 499  # nginx's number for it; only ever logged
+# A call keeps its body until it ends. Small ones are bounded by the queue, and are never refused for the large.
+SMALL_BODY_BYTES = 2**17
+OPEN_BYTES, OPEN_BODIES = 2**30, 64  # for each engine, the larger of these, with bodies of the largest size
 
 
 @dataclass(slots=True)
@@ -39,11 +44,13 @@ class _Reply:
         await self.client(message)
 
 
-def guarded(app: ASGIApp, settings: Settings) -> ASGIApp:
+def guarded(app: ASGIApp, settings: Settings, body_paths: Container[str]) -> ASGIApp:
+    """Only a POST to one of `body_paths` has its body read."""
+    gate = Gate(app, settings, body_paths)
     if not settings.allowed_origins:
-        return Gate(app, settings)
+        return gate
     return CORSMiddleware(  # outside the gate, since a browser's preflight carries no key
-        Gate(app, settings),
+        gate,
         allow_origins=[origin.rstrip("/") for origin in settings.allowed_origins],
         allow_methods=["*"],
         allow_headers=["*"],
@@ -54,10 +61,12 @@ def guarded(app: ASGIApp, settings: Settings) -> ASGIApp:
 class Gate:
     """Plain ASGI: Starlette's BaseHTTPMiddleware would put a queue and a task between each event and its socket."""
 
-    def __init__(self, app: ASGIApp, settings: Settings) -> None:
-        self._app = app
+    def __init__(self, app: ASGIApp, settings: Settings, body_paths: Container[str]) -> None:
+        self._app, self._body_paths = app, body_paths
         self._keys = [key.get_secret_value().strip().encode(errors="surrogateescape") for key in settings.api_key]
         self._max_body = settings.max_body_bytes
+        self._max_open = max(OPEN_BYTES, OPEN_BODIES * self._max_body) * (settings.replicas or 1)
+        self._open = 0  # bytes in the large bodies of calls that have not ended
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started, headers = time.monotonic(), dict(scope["headers"])
@@ -67,8 +76,10 @@ class Gate:
         try:
             if scope["path"] not in OPEN_PATHS:
                 self._check_key(headers.get(b"authorization", b""))
-            if (body := await self._read_body(headers, receive)) is not None:
-                await self._run(scope, body, receive, reply)
+            takes_body = scope["method"] == "POST" and scope["path"] in self._body_paths
+            if (body := await self._read_body(headers, receive) if takes_body else b"") is not None:
+                with self._holding(len(body)):
+                    await self._run(scope, body, receive, reply)
         except Exception as error:
             if not isinstance(error, ApiError):
                 log.exception("Request %s failed.", request_id)
@@ -103,6 +114,20 @@ class Gate:
             if not message.get("more_body") and len(body) <= self._max_body:
                 return bytes(body)
         raise ApiError(413, f"The request's body is over the limit of {self._max_body:,} bytes.", code="body_too_large")
+
+    @contextlib.contextmanager
+    def _holding(self, size: int) -> Iterator[None]:
+        size = size if size > SMALL_BODY_BYTES else 0
+        if self._open + size > self._max_open:
+            message = (
+                f"The server is busy: open calls' bodies hold at most {self._max_open:,} bytes. Try again shortly."
+            )
+            raise ApiError(429, message, code="too_many_bodies")
+        self._open += size
+        try:
+            yield
+        finally:
+            self._open -= size
 
     async def _run(self, scope: Scope, body: bytes, receive: Receive, reply: _Reply) -> None:
         """Cancels the handler when its client leaves, which frees its sequences whether it streams or not."""

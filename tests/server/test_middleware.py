@@ -26,7 +26,7 @@ def call(method, path, **arguments):
 
     async def main():
         settings = Settings(api_key=["other", "sesame"], max_body_bytes=100, allowed_origins=["https://app.example/"])
-        transport = httpx.ASGITransport(guarded(app, settings))
+        transport = httpx.ASGITransport(guarded(app, settings, {"/echo"}))
         async with httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1") as client:
             return await client.request(method, path, **arguments)
 
