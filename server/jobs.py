@@ -10,8 +10,9 @@ from pagemill.engine.messages import EngineInfo, Request, Sampling, Thought
 from pagemill.server.chat.grammar import answer_grammar, calls_grammar, serialised
 from pagemill.server.chat.parser import Thinking, Tools
 from pagemill.server.chat.prompt import chat_prompt
+from pagemill.server.chat.values import parameter_types
 from pagemill.server.errors import ApiError
-from pagemill.server.protocol.base import MAX_PROMPT_LOGPROBS, MAX_SEQUENCES
+from pagemill.server.protocol.base import MAX_LISTED_IN_ALL, MAX_SEQUENCES
 from pagemill.server.protocol.chat import AllowedTools, ChatBody, NamedTool
 from pagemill.server.protocol.completions import CompletionBody
 from pagemill.server.protocol.sampling import Generation, SamplingFields
@@ -47,6 +48,9 @@ def completion_job(body: CompletionBody, text: Text, info: EngineInfo) -> Job:
     given = body.prompts()
     if len(given) * body.n > MAX_SEQUENCES:
         raise ApiError(400, f"The number of prompts times n may be {MAX_SEQUENCES} at most.", "prompt")
+    if len(given) * (len(body.logit_bias) + len(body.stop_token_ids)) > MAX_LISTED_IN_ALL:
+        message = f"The number of prompts times the ids in logit_bias and stop_token_ids may be {MAX_LISTED_IN_ALL:,}"
+        raise ApiError(400, f"{message} at most.", "prompt")
     cap = text.defaults.get("max_new_tokens", COMPLETION_TOKENS) if body.max_tokens is None else body.max_tokens
     answer = answer_grammar(body)
     shared = _request(body, text, info, text.defaults, cap, serialised(answer) if answer else None)
@@ -60,9 +64,6 @@ def completion_job(body: CompletionBody, text: Text, info: EngineInfo) -> Job:
             except TooLong:
                 raise _too_long(info, "prompt") from None
         requests.append(_with_prompt(shared, prompt, info, "prompt"))
-    if scores and sum(len(each.prompt) for each in requests) * body.n * (max(scores) + 1) > MAX_PROMPT_LOGPROBS:
-        message = f"The prompts' logprobs would be more than {MAX_PROMPT_LOGPROBS:,} values. Ask for fewer in one call."
-        raise ApiError(400, message, "logprobs")
     return _job(body, text, requests)
 
 
@@ -114,7 +115,7 @@ def _callable_tools(body: ChatBody, text: Text) -> Tools | None:
     if not form:
         raise ApiError(400, "This model's chat template has no form of tool call that the server reads.", "tools")
     parallel = body.parallel_tool_calls and not isinstance(choice, NamedTool)
-    return Tools(form, {name: schemas[name] for name in names}, parallel)
+    return Tools(form, parameter_types({name: schemas[name] for name in names}), parallel)
 
 
 def _thought(text: Text, budget: int | None) -> Thought:

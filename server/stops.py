@@ -1,11 +1,13 @@
 """Stop strings, found in text that arrives in pieces."""
 
+from bisect import bisect_left
+
 
 class StopStrings:
     """Passes text through, but holds back an end that may yet grow into a stop string."""
 
     def __init__(self, stops: list[str], include: bool = False) -> None:
-        self._stops = stops
+        self._stops = sorted(stops)
         self._include = include
         self._starts = {stop[0] for stop in stops}
         self._held = ""
@@ -32,4 +34,5 @@ class StopStrings:
         return text
 
     def _begins(self, tail: str) -> bool:
-        return any(stop.startswith(tail) for stop in self._stops)
+        at = bisect_left(self._stops, tail)
+        return at < len(self._stops) and self._stops[at].startswith(tail)

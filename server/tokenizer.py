@@ -14,7 +14,8 @@ from pagemill.engine.vocabulary import byte_reader
 from pagemill.server.errors import ApiError
 
 MAX_CHARACTERS_A_TOKEN = 32  # on average over a whole prompt; prose has about 4
-_SLICE = 2**17  # characters
+MAX_CHARACTERS = 2**23  # in any text. A word of ten million is more than the tokenizer's regex engine will match.
+_SLICE, _COUNTED_ABOVE = 2**17, 2**20  # characters
 
 
 class TooLong(Exception):
@@ -56,9 +57,9 @@ class Tokenizer:
         """Work is bounded by `limit`: a text far beyond it raises TooLong. One slightly beyond it may be returned."""
         if not self.present:
             raise ApiError(400, "This model has no tokenizer. Send token ids to /v1/completions.", "prompt")
-        if len(text) > limit * MAX_CHARACTERS_A_TOKEN:
+        if len(text) > min(limit * MAX_CHARACTERS_A_TOKEN, MAX_CHARACTERS):
             raise TooLong
-        if len(text) > max(_SLICE, 6 * limit):
+        if len(text) > max(_SLICE, min(6 * limit, _COUNTED_ABOVE)):  # a token takes hundreds of bytes while it is found
             count = 0
             for start in range(0, len(text), _SLICE):
                 count += len(self._encode(text[start : start + _SLICE], False)) - 16  # a cut may add a few tokens
@@ -67,7 +68,12 @@ class Tokenizer:
         return self._encode(text, add_special_tokens)
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        try:
+            return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        except BaseException as error:  # a panic in Rust is no Exception, and its class cannot be imported
+            if type(error).__name__ not in ("PanicException", "Exception"):
+                raise
+            raise ApiError(400, f"The model's tokenizer cannot read this text: {str(error)[:200]}", "prompt") from None
 
     def escape(self, value: Any) -> Any:
         """A copy of a JSON value in which no string will encode as a special token."""
@@ -82,6 +88,9 @@ class Tokenizer:
     def decode(self, tokens: Iterable[int]) -> str:
         text = b"".join(map(self.bytes_of, tokens)).decode(errors="replace")
         return text.removeprefix(" ") if self.pads_start else text
+
+    def decoded_bytes(self, tokens: Iterable[int]) -> int:
+        return sum(map(len, map(self.bytes_of, tokens)))
 
     def label(self, token: int) -> str:
         """One token's name in logprobs. Parts of a character are told apart as OpenAI does it."""

@@ -4,12 +4,12 @@ Each gives the call's arguments as JSON text, as early as it can, and supplies t
 """
 
 import json
-from typing import Any, Self
+from typing import Self
 
 import regex
 
 from pagemill.server.chat.scanner import END, GAP, Scanner
-from pagemill.server.chat.values import ANY, as_json, parameters, surely_string, types_of
+from pagemill.server.chat.values import ANY, Signature, as_json, surely_string
 from pagemill.server.protocol.base import read_json
 
 _NAME = rf"[^<>\n{END}]{{1,256}}"
@@ -28,10 +28,10 @@ class XmlCall:
         rf"|\n(?=(?:</function>{GAP})?</tool_call>{GAP}<tool_call>)"
     )
 
-    def __init__(self, name: str, schema: dict[str, Any]) -> None:
+    def __init__(self, name: str, parameters: Signature) -> None:
         self.name = name
         self.closed = False
-        self._schema, self._parameters = schema, parameters(schema)
+        self._parameters = parameters
         self._seen: set[str] = set()
         self._key: str | None = None  # whose value is being read
         self._types = ANY  # that it may have
@@ -39,7 +39,7 @@ class XmlCall:
         self._ending = False
 
     @classmethod
-    def open(cls, match: regex.Match[str], schemas: dict[str, dict[str, Any]]) -> Self | None:
+    def open(cls, match: regex.Match[str], schemas: dict[str, Signature]) -> Self | None:
         name = match["name"].strip(" \"'")
         return cls(name, schemas[name]) if name in schemas else None
 
@@ -60,7 +60,7 @@ class XmlCall:
         scanner.text = scanner.text[match.end() if match else 0 :]
         if match and match["key"]:
             self._key, self._value = match["key"].strip(), ""
-            self._types = types_of(self._parameters.get(self._key), self._schema)
+            self._types = self._parameters.get(self._key, ANY)
             written.append(f"{', ' if self._seen else '{'}{_quote(self._key)}: ")
             self._seen.add(self._key)
         else:
@@ -107,7 +107,7 @@ class JsonCall:
         self._trailer: list[str] = []  # what follows the arguments, once they are complete
 
     @classmethod
-    def open(cls, match: regex.Match[str], schemas: dict[str, dict[str, Any]]) -> Self | None:
+    def open(cls, match: regex.Match[str], schemas: dict[str, Signature]) -> Self | None:
         if match["name"]:
             return cls(match["name"]) if match["name"] in schemas else None
         try:

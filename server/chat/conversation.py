@@ -15,6 +15,7 @@ MEDIA = ("image", "audio", "video", "file")
 def plain_messages(messages: list[Message], field: str) -> list[dict[str, Any]]:
     """Every content becomes a string, and the system messages at the start become one. `field` is named in errors."""
     plain: list[dict[str, Any]] = []
+    merged: list[str] = []  # into the first message
     # Media that the model is about to answer is refused. Media from earlier must not end the conversation.
     latest = max((index for index, message in enumerate(messages) if message.role == "user"), default=None)
     for index, message in enumerate(messages):
@@ -22,7 +23,7 @@ def plain_messages(messages: list[Message], field: str) -> list[dict[str, Any]]:
         parts = message.content if isinstance(message.content, list) else [Part(text=message.content or "")]
         content = "".join(_text(part, index == latest, field) for part in parts if part.type not in THOUGHT_PARTS)
         if role == "system" and len(plain) == 1 and plain[0]["role"] == "system":
-            plain[0]["content"] += "\n\n" + content
+            merged.append(content)
             continue
         thoughts = "\n".join(part.thinking or part.text or "" for part in parts if part.type in THOUGHT_PARTS)
         optional = {
@@ -33,6 +34,8 @@ def plain_messages(messages: list[Message], field: str) -> list[dict[str, Any]]:
         }
         content = content or message.refusal or ""
         plain.append({"role": role, "content": content} | {key: value for key, value in optional.items() if value})
+    if merged:
+        plain[0]["content"] = "\n\n".join([plain[0]["content"], *merged])
     return plain
 
 

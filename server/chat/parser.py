@@ -1,13 +1,14 @@
 """Splits a reply into thought, answer and tool calls. How the text is cut into pieces never changes the result."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import regex
 
 from pagemill.server.chat.calls import JsonCall, XmlCall
 from pagemill.server.chat.scanner import END, Piece, Scanner
 from pagemill.server.chat.template import CallForm
+from pagemill.server.chat.values import Signature
 
 # Where a reply starts: outside any thought, at the start of one, in the middle of one, or where the model may open one.
 Thinking = Literal["no", "open", "resumed", "maybe"]
@@ -21,7 +22,7 @@ _FENCE = regex.compile(r"^ {0,3}```", regex.MULTILINE)
 @dataclass(frozen=True)
 class Tools:
     form: CallForm
-    schemas: dict[str, dict[str, Any]]  # of each tool's parameters, by its name
+    schemas: dict[str, Signature]  # by the tool's name
     parallel: bool = True
 
 

@@ -6,15 +6,45 @@ import re
 import warnings
 from typing import Any
 
+from pagemill.server.errors import ApiError
 from pagemill.server.protocol.base import read_json
 
 Types = frozenset[str]
+Signature = dict[str, Types]  # what each parameter of a tool may be
 ANY: Types = frozenset({"string", "number", "boolean", "null", "object", "array"})
+
+# Of all tools' parameters. Through references, each parameter may lead to every branch of its tool's schema.
+MAX_BRANCHES, VALUES_A_BRANCH = 2**17, 8
 
 _TYPE_OF = {str: "string", int: "number", float: "number", bool: "boolean", dict: "object", list: "array"}
 _WORDS = {"true": True, "false": False, "null": None, "none": None}  # Qwen's template writes True, False and None
 _SPELLINGS = {"boolean": ("true", "false", "True", "False"), "null": ("null", "None")}
+_COMBINERS = ("anyOf", "oneOf", "allOf")
+_INDEX = re.compile(r"0|[1-9][0-9]{0,8}")
 _NUMBER = re.compile(r"[-+.\deE]*")
+
+
+def parameter_types(schemas: dict[str, dict[str, Any]]) -> dict[str, Signature]:
+    """For each tool. Worked out ahead, since a reply is read on the event loop."""
+    signatures: dict[str, Signature] = {}
+    visits = 0
+    for tool, root in schemas.items():
+        signatures[tool] = {}
+        for name, schema in parameters(root).items():
+            found = branches(schema, root)
+            visits += sum(map(_visits, found))
+            if visits > MAX_BRANCHES * VALUES_A_BRANCH:
+                message = f"tools: the parameters lead to more than {MAX_BRANCHES:,} branches of schemas in all."
+                raise ApiError(400, message, "tools")
+            signatures[tool][name] = _types_in(found)
+    return signatures
+
+
+def _visits(branch: dict[str, Any]) -> int:
+    """In units of a listed value."""
+    lists = [branch.get(key) for key in ("enum", "type", *_COMBINERS)]
+    steps = len(branch["$ref"]) // 8 if isinstance(branch.get("$ref"), str) else 0
+    return VALUES_A_BRANCH + steps + sum(len(each) for each in lists if isinstance(each, list))
 
 
 def parameters(schema: dict[str, Any]) -> dict[str, Any]:
@@ -32,8 +62,12 @@ def listed_values(schema: dict[str, Any]) -> list[Any]:
 
 
 def types_of(schema: Any, root: dict[str, Any]) -> Types:
+    return _types_in(branches(schema, root))
+
+
+def _types_in(found: list[dict[str, Any]]) -> Types:
     types: set[str] = set()
-    for branch in branches(schema, root):
+    for branch in found:
         stated = branch.get("type")
         names = stated if isinstance(stated, list) else [stated]
         types.update("number" if name == "integer" else name for name in names if isinstance(name, str))
@@ -49,8 +83,11 @@ def _resolve(reference: Any, root: dict[str, Any]) -> Any:
     target: Any = root
     for step in reference.split("/")[1:]:
         if isinstance(target, list):
-            target = {str(index): item for index, item in enumerate(target)}
-        target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
+            target = target[int(step)] if _INDEX.fullmatch(step) and int(step) < len(target) else None
+        elif isinstance(target, dict):
+            target = target.get(step.replace("~1", "/").replace("~0", "~"))
+        else:
+            return None
     return target
 
 
@@ -88,9 +125,7 @@ def _lenient(text: str) -> Any:
             return read_json(json.dumps(ast.literal_eval(text)))  # Python's spelling: single quotes, True, None
 
 
-def branches(
-    schema: Any, root: dict[str, Any], keys: tuple[str, ...] = ("anyOf", "oneOf", "allOf")
-) -> list[dict[str, Any]]:
+def branches(schema: Any, root: dict[str, Any], keys: tuple[str, ...] = _COMBINERS) -> list[dict[str, Any]]:
     """The schema and all that it refers to or combines, each once."""
     found: dict[int, dict[str, Any]] = {}
     waiting = [schema]

@@ -8,6 +8,8 @@ from typing import Any
 
 import msgspec
 
+from pagemill.server.protocol.base import check_brackets
+
 PROMPT_HEAD = 1024  # characters or tokens
 
 
@@ -24,6 +26,7 @@ class _Opening(msgspec.Struct):
 def conversation_key(body: bytes) -> str:
     """What stays the same as a conversation grows: all up to its first user message, or the head of its prompt."""
     try:
+        check_brackets(body)
         request = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf") or b"{}", type=_Opening)
     except (ValueError, RecursionError):
         return uuid.uuid4().hex

@@ -14,9 +14,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from pagemill.server import page
 from pagemill.server.cluster.affinity import conversation_key
 from pagemill.server.errors import ApiError
 from pagemill.server.routes.operations import exposition
+from pagemill.server.threads import in_thread
 
 log = logging.getLogger("pagemill")
 
@@ -29,19 +31,28 @@ class Front:
     def __init__(self, handle: Any) -> None:
         self._handle = handle  # a DeploymentHandle of Replica
         self._tasks: set[asyncio.Task[Any]] = set()
+        self._polls: dict[str, asyncio.Task[list[Any]]] = {}  # the latest, by the replicas' method
         self.draining = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self.draining:
             raise ApiError(503, "The server is shutting down.", code="shutting_down")
         if scope["path"] == "/health":
-            if not await self.ask_all("info"):
+            if not await self._poll("info"):
                 raise ApiError(503, "No replica is ready. Try again shortly.", code="engine_starting")
             await Response()(scope, receive, send)
         elif scope["path"] == "/metrics":
-            await exposition(merged(await self.ask_all("metrics")))(scope, receive, send)
+            await exposition(merged(await self._poll("metrics")))(scope, receive, send)
+        elif scope["path"] == "/":  # it needs no key, so it must not take a place in Ray's queue
+            await (await page.page())(scope, receive, send)
         else:
             await self._forward(Request(scope, receive), send)
+
+    async def _poll(self, method: str) -> list[Any]:
+        """Anyone may ask, so all who ask at once share one round of the replicas."""
+        if method not in self._polls or self._polls[method].done():
+            self._polls[method] = asyncio.create_task(self.ask_all(method))
+        return await asyncio.shield(self._polls[method])
 
     async def ask_all(self, method: str) -> list[Any]:
         """The answers of the replicas that are alive."""
@@ -57,7 +68,7 @@ class Front:
 
     async def _forward(self, request: Request, send: Send) -> None:
         body = await request.body()
-        key = request.headers.get("x-session-id") or conversation_key(body)
+        key = request.headers.get("x-session-id") or await in_thread(len(body), lambda: conversation_key(body))
         scope = {name: request.scope[name] for name in FORWARDED}
         scope["headers"] = [pair for pair in request.scope["headers"] if pair[0] != b"authorization"]
         streaming: bool | None = None  # known once the reply has begun

@@ -15,9 +15,9 @@ MAX_MESSAGES = 16384
 MAX_TOOLS = 1024
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
 MAX_LISTED_TOKENS = 1024  # in stop_token_ids, and in logit_bias
+MAX_LISTED_IN_ALL = 2**19  # those times the number of prompts, each of which gets a copy
 MAX_SCHEMA_DEPTH = 64  # of JSON objects and lists
 MAX_GRAMMAR_BYTES = 2**21
-MAX_PROMPT_LOGPROBS = 2**21  # values in one reply, alternatives included
 MAX_TOKENIZED = 2**20  # tokens in /tokenize and /detokenize
 
 
@@ -60,8 +60,22 @@ TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
 B = TypeVar("B", bound=Body)
 
 
+class TooManyValues(ValueError):
+    pass
+
+
+def check_brackets(source: bytes | str) -> None:
+    """An object or a list costs far more memory than its few bytes."""
+    count = (
+        source.count("{") + source.count("[") if isinstance(source, str) else source.count(b"{") + source.count(b"[")
+    )
+    if count > MAX_BRACKETS:
+        raise TooManyValues(f"holds more than {MAX_BRACKETS:,} opening brackets")
+
+
 def read_json(source: bytes | str) -> Any:
     """Also takes a byte-order mark, UTF-16, and half a surrogate pair, which a cut emoji leaves in JavaScript."""
+    check_brackets(source)
     try:
         try:
             return msgspec.json.decode(source)

@@ -3,9 +3,7 @@
 FastAPI would parse a body on the loop, and only under a JSON content type, which curl does not send.
 """
 
-import asyncio
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from fastapi import Request
@@ -13,16 +11,12 @@ from starlette.datastructures import State
 
 from pagemill.engine.messages import EngineInfo
 from pagemill.server.errors import ApiError
-from pagemill.server.protocol.base import MAX_BRACKETS, ModelBody, parse, read_json
+from pagemill.server.protocol.base import ModelBody, TooManyValues, parse, read_json
 from pagemill.server.text import Text
+from pagemill.server.threads import in_thread
 
 B = TypeVar("B", bound=ModelBody)
 T = TypeVar("T")
-
-# Large bodies have threads of their own, so that no number of them makes a small one wait.
-LARGE_BODY_BYTES = 2**17
-_LARGE = ThreadPoolExecutor(2, "large-body")
-_SMALL = ThreadPoolExecutor(8, "body")
 
 
 async def prepare(http: Request, kind: type[B], work: Callable[[B, Text, EngineInfo], T]) -> tuple[B, T]:
@@ -31,10 +25,10 @@ async def prepare(http: Request, kind: type[B], work: Callable[[B, Text, EngineI
     info = state.link.info
 
     def run() -> tuple[B, T]:
-        if raw.count(b"{") + raw.count(b"[") > MAX_BRACKETS:  # each would cost far more memory than its few bytes
-            raise ApiError(400, f"The body holds more than {MAX_BRACKETS:,} opening brackets. Send less in one call.")
         try:
             data = read_json(raw)
+        except TooManyValues as error:
+            raise ApiError(400, f"The body {error}. Send less in one call.") from None
         except ValueError as error:
             raise ApiError(400, f"The body is not valid JSON: {error}.") from None
         body = parse(kind, data)
@@ -44,7 +38,7 @@ async def prepare(http: Request, kind: type[B], work: Callable[[B, Text, EngineI
         except RecursionError:
             raise ApiError(400, "A value in the body is nested too deeply.") from None
 
-    return await asyncio.get_running_loop().run_in_executor(_LARGE if len(raw) > LARGE_BODY_BYTES else _SMALL, run)
+    return await in_thread(len(raw), run)
 
 
 def served_name(name: str, state: State) -> str:

@@ -12,6 +12,7 @@ from pagemill.server.routes.bodies import described, prepare
 from pagemill.server.routes.choices import ChoicesWriter
 from pagemill.server.routes.logprobs import chat_logprobs
 from pagemill.server.routes.serving import respond
+from pagemill.server.routes.sizes import bounded
 from pagemill.server.tokenizer import Tokenizer
 
 router = APIRouter()
@@ -19,7 +20,7 @@ router = APIRouter()
 
 @router.post("/v1/chat/completions", openapi_extra=described(ChatBody))
 async def chat_completions(http: Request) -> Response:
-    body, job = await prepare(http, ChatBody, chat_job)
+    body, job = await prepare(http, ChatBody, bounded(chat_job))
     return await respond(http, job, body.stream, lambda reply: ChatWriter(body, reply, http.app.state.text.tokenizer))
 
 

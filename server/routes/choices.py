@@ -5,14 +5,18 @@ import time
 from abc import abstractmethod
 from typing import Any
 
+import msgspec
+
 from pagemill.server.protocol.sampling import Generation
 from pagemill.server.reply import Delta, Reply
 from pagemill.server.routes.serving import Writer, encode
+from pagemill.server.routes.sizes import token_bytes
 
 
 class ChoicesWriter(Writer):
     def __init__(self, body: Generation, reply: Reply, prefix: str, kind: str) -> None:
         self.reply = reply
+        self._echoes = body.return_token_ids or getattr(body, "echo", False)
         self._options = body.stream_options
         self._envelope = {
             "id": f"{prefix}-{secrets.token_hex(16)}",
@@ -29,8 +33,14 @@ class ChoicesWriter(Writer):
         """Further fields of the whole reply, and of each choice's first event."""
         return {}
 
+    def prompt_bytes(self, index: int) -> int:
+        request = self.reply.job.requests[index // self.reply.n]
+        echoed = self._echoes or request.prompt_logprobs is not None
+        return len(request.prompt) * token_bytes(request.prompt_logprobs) if echoed else 0
+
     def whole(self, choices: list[Delta]) -> Any:
-        worded = [self.choice(choice) for choice in choices]
+        # One at a time: a choice takes less memory as JSON, and no other thread runs while it is encoded.
+        worded = [msgspec.Raw(encode(self.choice(choice))) for choice in choices]
         return self._envelope | {"choices": worded, "usage": self.reply.usage()} | self.about_prompt()
 
     def events(self, delta: Delta) -> bytes:

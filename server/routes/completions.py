@@ -11,6 +11,7 @@ from pagemill.server.routes.bodies import described, prepare
 from pagemill.server.routes.choices import ChoicesWriter
 from pagemill.server.routes.logprobs import CompletionLogprobs, prompt_logprobs
 from pagemill.server.routes.serving import respond
+from pagemill.server.routes.sizes import bounded
 from pagemill.server.tokenizer import Tokenizer
 
 router = APIRouter()
@@ -18,7 +19,7 @@ router = APIRouter()
 
 @router.post("/v1/completions", openapi_extra=described(CompletionBody))
 async def completions(http: Request) -> Response:
-    body, job = await prepare(http, CompletionBody, completion_job)
+    body, job = await prepare(http, CompletionBody, bounded(completion_job))
     tokenizer = http.app.state.text.tokenizer
     return await respond(http, job, body.stream, lambda reply: CompletionWriter(body, reply, tokenizer))
 

@@ -3,6 +3,7 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -14,10 +15,12 @@ from pagemill.server.errors import ApiError
 from pagemill.server.jobs import Job
 from pagemill.server.link import EngineLink, Rerun, Stream
 from pagemill.server.reply import Delta, Reply
+from pagemill.server.routes.sizes import token_bytes
+from pagemill.server.threads import in_thread
 from pagemill.server.tokenizer import Tokenizer
 
 KEEP_ALIVE_SECONDS = 15.0
-LARGE_REPLY_TOKENS = 512  # with logprobs, a reply of more tokens is written out in a thread
+LARGE_BYTES = 2**16  # a reply or an event of about this size or more is worded in a thread
 _HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
 
 encode = msgspec.json.Encoder().encode
@@ -31,6 +34,10 @@ class Writer(ABC):
 
     @abstractmethod
     def events(self, delta: Delta) -> bytes: ...
+
+    def prompt_bytes(self, index: int) -> int:
+        """Roughly how much a choice says about its prompt."""
+        return 0
 
     def opening(self) -> bytes:
         return b""
@@ -56,8 +63,10 @@ async def respond(http: Request, job: Job, streamed: bool, writer_of: Callable[[
         return _EventStream(link, job, tokenizer, writer_of)
     reply, choices = await complete(link, job, tokenizer)
     writer = writer_of(reply)
-    if _scores(job) and reply.usage()["total_tokens"] > LARGE_REPLY_TOKENS:
-        return await asyncio.to_thread(lambda: json_response(writer.whole(choices)))
+    each_token = token_bytes(job.requests[0].logprobs)
+    size = sum(writer.prompt_bytes(choice.index) + each_token * len(choice.tokens) for choice in choices)
+    if size >= LARGE_BYTES:
+        return await in_thread(size, lambda: json_response(writer.whole(choices)))
     return json_response(writer.whole(choices))
 
 
@@ -79,10 +88,6 @@ async def complete(link: EngineLink, job: Job, tokenizer: Tokenizer) -> tuple[Re
             return reply, choices
     finally:
         stream.close()
-
-
-def _scores(job: Job) -> bool:
-    return job.requests[0].logprobs is not None or job.requests[0].prompt_logprobs is not None
 
 
 class _EventStream(Response):
@@ -112,7 +117,6 @@ class _EventStream(Response):
     async def _relay(self, stream: Stream, reply: Reply, send: Send) -> bytes:
         """Gives the last events."""
         writer = self._writer_of(reply)
-        echoes_scores = self._job.requests[0].prompt_logprobs is not None
         if opening := writer.opening():
             await send({"type": "http.response.body", "body": opening, "more_body": True})
         events: list[bytes] = []
@@ -120,8 +124,10 @@ class _EventStream(Response):
             async for outputs in stream:
                 for output in outputs:
                     for delta in reply.take(output):
-                        large = echoes_scores and delta.first
-                        events.append(await asyncio.to_thread(writer.events, delta) if large else writer.events(delta))
+                        if delta.first and (size := writer.prompt_bytes(delta.index)) >= LARGE_BYTES // reply.n:
+                            events.append(await in_thread(size, partial(writer.events, delta)))
+                        else:
+                            events.append(writer.events(delta))
                 if body := b"".join(events):
                     await send({"type": "http.response.body", "body": body, "more_body": True})
                 events.clear()

@@ -10,8 +10,9 @@ from pagemill.server.protocol.base import MAX_TOKENIZED
 from pagemill.server.protocol.completions import DetokenizeBody, TokenizeBody
 from pagemill.server.routes.bodies import described, prepare
 from pagemill.server.routes.serving import json_response
+from pagemill.server.routes.sizes import MAX_ECHOED_BYTES
 from pagemill.server.text import NAMED_TOKENS, Text
-from pagemill.server.tokenizer import TooLong
+from pagemill.server.tokenizer import MAX_CHARACTERS, TooLong
 
 router = APIRouter()
 
@@ -42,8 +43,11 @@ def _tokenize(body: TokenizeBody, text: Text, info: EngineInfo) -> Response:
             tokens = chat_prompt(text, body, MAX_TOKENIZED, "messages").tokens
         else:
             tokens = text.tokenizer.encode(body.prompt, MAX_TOKENIZED, body.add_special_tokens)
+        if len(tokens) > MAX_TOKENIZED:
+            raise TooLong
     except TooLong:
-        raise ApiError(400, f"The text has more than {MAX_TOKENIZED:,} tokens. Send it in parts.", "prompt") from None
+        message = f"The text has more than {MAX_TOKENIZED:,} tokens or {MAX_CHARACTERS:,} characters. Send it in parts."
+        raise ApiError(400, message, "messages" if body.prompt is None else "prompt") from None
     labels = list(map(text.tokenizer.label, tokens)) if body.return_token_strs else None
     return json_response(
         {"count": len(tokens), "max_model_len": info.max_model_len, "tokens": tokens, "token_strs": labels}
@@ -52,4 +56,6 @@ def _tokenize(body: TokenizeBody, text: Text, info: EngineInfo) -> Response:
 
 def _detokenize(body: DetokenizeBody, text: Text, info: EngineInfo) -> Response:
     check_tokens(body.tokens, info, "tokens")
+    if text.tokenizer.decoded_bytes(body.tokens) > MAX_ECHOED_BYTES:
+        raise ApiError(400, f"The text would have more than {MAX_ECHOED_BYTES:,} bytes. Send it in parts.", "tokens")
     return json_response({"prompt": text.tokenizer.decode(body.tokens)})

@@ -30,6 +30,10 @@ def test_a_growing_prompt_keeps_its_key(prompt):
     assert key(prompt=prompt) == key(prompt=prompt + prompt) != key(prompt=prompt[:5])
 
 
+def test_a_body_of_countless_objects_is_not_parsed():
+    assert key(messages=[{}] * 2**18) != key(messages=[{}] * 2**18)
+
+
 @pytest.mark.parametrize("body", [b"{", b"[]", b'{"messages": 5}', b"\xff", b'{"prompt": "\\ud800"}', b'{"a":' * 10**5])
 def test_a_bad_body_goes_to_any_replica_to_be_refused_there(body):
     assert conversation_key(body) != conversation_key(body)

@@ -8,6 +8,7 @@ from scripted import HELLO, text_of, xml_call
 
 from pagemill.server.chat.parser import ReplyParser, Tools
 from pagemill.server.chat.scanner import joined
+from pagemill.server.chat.values import parameter_types
 from pagemill.server.reply import Delta
 
 STRING, NULL = {"type": "string"}, {"type": "null"}
@@ -30,7 +31,7 @@ quick = settings(derandomize=True, deadline=None, database=None, max_examples=20
 
 
 def pieces_of(parts, thinking="no", form="xml", complete=True, parallel=True):
-    parser = ReplyParser(thinking, form and Tools(form, SCHEMAS, parallel))
+    parser = ReplyParser(thinking, form and Tools(form, parameter_types(SCHEMAS), parallel))
     return joined([piece for part in parts for piece in parser.feed(part)] + parser.finish(complete))
 
 
@@ -139,7 +140,10 @@ def test_only_the_first_call_counts_unless_they_may_be_parallel():
     ],
 )
 def test_arguments_stream_as_they_are_written(form, start, arguments):
-    assert joined(ReplyParser("no", Tools(form, SCHEMAS)).feed(start)) == [("call", "put"), ("arguments", arguments)]
+    assert joined(ReplyParser("no", Tools(form, parameter_types(SCHEMAS))).feed(start)) == [
+        ("call", "put"),
+        ("arguments", arguments),
+    ]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,73 @@
+"""How large a reply may become, which is settled before the engine does any work for it.
+
+What a reply says about a prompt costs the client nothing to ask for again, once for each choice. What is generated is
+held until the end, unless it is streamed.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar
+
+from pagemill.engine.messages import EngineInfo
+from pagemill.server.errors import ApiError
+from pagemill.server.jobs import Job
+from pagemill.server.protocol.completions import CompletionBody
+from pagemill.server.protocol.sampling import Generation
+from pagemill.server.text import Text
+from pagemill.server.tokenizer import Tokenizer
+
+MAX_PROMPT_LOGPROBS, MAX_REPEATED_LOGPROBS = 2**21, 2**19  # values, alternatives included; the second with n above 1
+MAX_ECHOED_BYTES = 2**26  # of prompts' text and ids
+MAX_HELD_TOKENS, MAX_HELD_LOGPROBS = 2**24, 2**22  # generated, in a reply that is not streamed
+ID_BYTES, LOGPROB_BYTES = 8, 80  # about what each takes in JSON
+
+B = TypeVar("B", bound=Generation)
+
+
+def bounded(job_of: Callable[[B, Text, EngineInfo], Job]) -> Callable[[B, Text, EngineInfo], Job]:
+    """Refuses a job whose reply could be too large. A cap on tokens that the client did not set is lowered instead."""
+    return lambda body, text, info: _checked(body, job_of(body, text, info), text.tokenizer)
+
+
+def _checked(body: Generation, job: Job, tokenizer: Tokenizer) -> Job:
+    prompt_tokens = sum(len(request.prompt) for request in job.requests)
+    # Chat gives its prompt's ids once, or in each choice's first event.
+    echoed = ID_BYTES * prompt_tokens * body.return_token_ids * (1 if job.chat and not body.stream else body.n)
+    if isinstance(body, CompletionBody):
+        _check_prompt_logprobs(body, prompt_tokens)
+        for prompt in body.prompts() if body.echo else ():
+            size = len(prompt.encode()) if isinstance(prompt, str) else tokenizer.decoded_bytes(prompt)
+            echoed += body.n * size
+    if echoed > MAX_ECHOED_BYTES:
+        message = f"The reply would repeat more than {MAX_ECHOED_BYTES:,} bytes of prompts. Ask for less in one call."
+        raise ApiError(400, message, "return_token_ids" if body.return_token_ids else "echo")
+    return job if body.stream else _fit_generated(body, job)
+
+
+def token_bytes(alternatives: int | None) -> int:
+    """Roughly what a token adds to a reply, with so many alternatives in its logprobs, or with no logprobs."""
+    return ID_BYTES if alternatives is None else LOGPROB_BYTES * (alternatives + 1)
+
+
+def _check_prompt_logprobs(body: CompletionBody, prompt_tokens: int) -> None:
+    wordings = (body.logprobs if body.echo else None, body.prompt_logprobs)
+    values = prompt_tokens * body.n * sum(count + 1 for count in wordings if count is not None)
+    limit, rule = (MAX_REPEATED_LOGPROBS, " with n above 1") if body.n > 1 else (MAX_PROMPT_LOGPROBS, "")
+    if values > limit:
+        message = f"The prompts' logprobs would be {values:,} values, over the limit of {limit:,}{rule}. Ask for fewer."
+        raise ApiError(400, message, "logprobs" if body.prompt_logprobs is None else "prompt_logprobs")
+
+
+def _fit_generated(body: Generation, job: Job) -> Job:
+    alternatives = job.requests[0].logprobs
+    limit, unit = (MAX_HELD_TOKENS, "tokens") if alternatives is None else (MAX_HELD_LOGPROBS, "logprobs")
+    most = limit // ((alternatives or 0) + 1)
+    if body.n * sum(request.max_tokens for request in job.requests) <= most:
+        return job
+    cap = most // job.sequences
+    if body.min_tokens > cap or body.model_fields_set & {"max_tokens", "max_completion_tokens"}:
+        message = (
+            f"A reply that is not streamed holds at most {limit:,} {unit}. Stream it, or lower max_tokens to {cap}."
+        )
+        raise ApiError(400, message, "max_tokens")
+    return replace(job, requests=[replace(each, max_tokens=min(each.max_tokens, cap)) for each in job.requests])
