@@ -11,6 +11,7 @@ words, and no piece straddles two blocks. Each value head of each DeltaNet layer
              decays    float32 [log]
 
 The state's dtype is float32 or float16. Arithmetic is in float32 either way, and a float16 value saturates.
+A float16 log is [log, dim, 2] instead, since a GPU fetches ahead no less than a word for each thread.
 
 Value heads that share a key head each keep their own copy of its channels, so no two programs touch the same bytes.
 With an MTP head one more piece holds the last hidden state, as float32 [hidden].

@@ -25,7 +25,9 @@ class State:
         self._side = side = torch.stack(self._sides)
         self.matrix = torch.stack(self._matrices)
         self.ring = side[:, : layout.log_at].view(pool.data.dtype).unflatten(1, (layout.ring, 3, dim))
-        self.log = side[:, layout.log_at : layout.decays_at].view(dtype).unflatten(1, (layout.log, 2, dim))
+        log = side[:, layout.log_at : layout.decays_at].view(dtype)
+        paired = dtype == torch.float16
+        self.log = log.unflatten(1, (layout.log, dim, 2)).mT if paired else log.unflatten(1, (layout.log, 2, dim))
         self.decays = side[:, layout.decays_at : layout.decays_at + layout.log]
 
     def rounded(self, x: Tensor) -> Tensor:

@@ -1,12 +1,24 @@
-"""Gated DeltaNet. Generation rows take the recurrence, here, and prompt rows the chunked form."""
+"""Gated DeltaNet. Generation rows take the recurrence or `deltanet_replay`, and prompt rows the chunked form."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from pagemill.kernels.batch import Batch, Pool, Seats
-from pagemill.kernels.triton.deltanet_parts import as_stored, gates, half, piece, ring_at, silu, state_items, unit
+from pagemill.kernels.triton.deltanet_parts import (
+    as_stored,
+    gates,
+    half,
+    load_update,
+    piece,
+    ring_at,
+    silu,
+    state_items,
+    store_update,
+    unit,
+)
 from pagemill.kernels.triton.deltanet_prompt import deltanet_prompt
+from pagemill.kernels.triton.deltanet_replay import can_replay, deltanet_replay
 from pagemill.kernels.triton.launch import launch
 from pagemill.kernels.triton.overlap import await_inputs
 from pagemill.kernels.triton.tuning import Tuning
@@ -18,15 +30,23 @@ def deltanet(mixed: Tensor, layer: DeltaNet, batch: Batch, seats: Seats, pool: P
     out = mixed.new_empty(batch.tokens, layout.value_heads * layout.state_dim)
     # Four waves of two programs on each multiprocessor: a program for each of a graph's padding rows would cost more.
     at_once = min(batch.generation_rows, max(1, 8 * tuning.sms // layout.value_heads))
+    if tuning.replay_from is not None and tuning.replay_from <= batch.tokens and can_replay(layout, tuning):
+        kernel, options = deltanet_replay, {"num_warps": 4}
+    else:
+        round_each = tuning.deterministic and layout.state_item_bytes == 2
+        kernel, options = deltanet_generate, {"num_warps": tuning.recurrence_warps, "ROUND_EACH": round_each}
     launch(
-        deltanet_generate, (layout.value_heads, at_once),
-        mixed, out, layer.conv, layer.rate, layer.dt_bias, layer.norm.weight, layer.norm.eps,
-        batch.offset, batch.count, batch.start, batch.seat, batch.generation_rows, seats.logged, pool.words,
-        seats.state_blocks, seats.state_blocks.stride(0), seats.pieces, layer.layer, layout.state_layers + layer.layer,
+        kernel, (layout.value_heads, at_once),
+        mixed,  # [tokens, queries | keys | values | z | a | b]
+        out=out,  # [tokens, value_heads * dim]
+        conv=layer.conv, rates=layer.rate, dt_biases=layer.dt_bias, norm=layer.norm.weight, eps=layer.norm.eps,
+        offsets=batch.offset, counts=batch.count, starts=batch.start, row_seats=batch.seat, rows=batch.generation_rows,
+        seats_logged=seats.logged, words=pool.words, tables=seats.state_blocks,
+        table_width=seats.state_blocks.stride(0), pieces=seats.pieces,
+        layer=layer.layer, side_layer=layout.state_layers + layer.layer,
         KEY_HEADS=layout.key_heads, HEADS=layout.value_heads, DIM=layout.state_dim, BLOCK_WORDS=layout.block_words,
         RING=layout.ring, LOG=layout.log, LOG_AT=layout.log_at, DECAYS_AT=layout.decays_at,
-        STATE_BYTES=layout.state_item_bytes, ROUND_EACH=tuning.deterministic and layout.state_item_bytes == 2,
-        num_warps=tuning.recurrence_warps, launch_pdl=tuning.overlap,
+        STATE_BYTES=layout.state_item_bytes, launch_pdl=tuning.overlap, **options,
     )  # fmt: skip
     if batch.prompt_rows:
         deltanet_prompt(out, mixed, layer, batch, seats, pool, tuning)
@@ -66,7 +86,6 @@ def deltanet_generate(
             matrix_at = state_items(piece(words, table, matrix_word, BLOCK_WORDS), STATE_BYTES)
             matrix_at += d[:, None] * DIM + d[None, :]
             side = piece(words, table, side_word, BLOCK_WORDS)
-            log = state_items(side + LOG_AT, STATE_BYTES)
             matrix = tl.load(matrix_at).to(tl.float32)
             earlier = tl.where(convolved, start, 0)
             oldest = tl.load(ring_at(side, start - 3, mixed, RING, DIM) + inside, mask=earlier >= 3, other=0.0)
@@ -76,9 +95,9 @@ def deltanet_generate(
 
             # With a stage for each entry, the whole log is on its way before the first is applied.
             for index in tl.range(logged, num_stages=LOG + 1):
-                entry_at = log + index * (2 * DIM) + d
                 faded = matrix * tl.load(side + DECAYS_AT + index)
-                matrix = _written(faded, tl.load(entry_at), tl.load(entry_at + DIM), ROUND_EACH)
+                key, correction = load_update(side + LOG_AT, index, d, None, DIM, STATE_BYTES)
+                matrix = _written(faded, key, correction, ROUND_EACH)
             tl.debug_barrier()  # every warp has read the ring and the log before any overwrites them
 
             first_entry = tl.where(logged + count > LOG, -1, logged)  # -1 stands for the matrix itself
@@ -101,8 +120,7 @@ def deltanet_generate(
                 if entry < 0:
                     tl.store(matrix_at, as_stored(matrix, STATE_BYTES))
                 else:
-                    tl.store(log + entry * (2 * DIM) + d, key)
-                    tl.store(log + entry * (2 * DIM) + DIM + d, correction)
+                    store_update(side + LOG_AT, entry, d, key, correction, None, DIM, STATE_BYTES)
                     tl.store(side + DECAYS_AT + entry, decay)
                 query = _apart(parts * DIM**-0.5, DIM)[0]  # only now: the registers would not hold it beside the key
                 read = tl.sum(matrix * query[:, None], 0)

@@ -23,7 +23,7 @@ def piece(words, table, word, BLOCK_WORDS: tl.constexpr):
 
 @triton.jit
 def state_items(words, STATE_BYTES: tl.constexpr):
-    """A pointer to a matrix or a log, in the state's dtype."""
+    """A pointer to a matrix, in the state's dtype."""
     if STATE_BYTES == 2:
         words = words.to(tl.pointer_type(tl.float16))
     return words
@@ -43,6 +43,31 @@ def as_stored(x, STATE_BYTES: tl.constexpr):
     if STATE_BYTES == 2:
         x = half(x)
     return x
+
+
+@triton.jit
+def load_update(log, entry, d, mask, DIM: tl.constexpr, STATE_BYTES: tl.constexpr):
+    """Channels `d` of a log entry's key and corrected value, in the state's dtype. Zeros where `mask` is false."""
+    other: tl.constexpr = None if mask is None else 0.0
+    if STATE_BYTES == 2:
+        pair = tl.load(log + entry * DIM + d, mask=mask, other=other).to(tl.int32, bitcast=True)
+        key = pair.to(tl.int16).to(tl.float16, bitcast=True)
+        correction = (pair >> 16).to(tl.int16).to(tl.float16, bitcast=True)
+    else:
+        at = log + entry * (2 * DIM) + d
+        key, correction = tl.load(at, mask=mask, other=other), tl.load(at + DIM, mask=mask, other=other)
+    return key, correction
+
+
+@triton.jit
+def store_update(log, entry, d, key, correction, mask, DIM: tl.constexpr, STATE_BYTES: tl.constexpr):
+    if STATE_BYTES == 2:
+        low = half(key).to(tl.uint16, bitcast=True).to(tl.uint32)
+        high = half(correction).to(tl.uint16, bitcast=True).to(tl.uint32)
+        tl.store(log + entry * DIM + d, (high << 16 | low).to(tl.float32, bitcast=True), mask=mask)
+    else:
+        tl.store(log + entry * (2 * DIM) + d, key, mask=mask)
+        tl.store(log + entry * (2 * DIM) + DIM + d, correction, mask=mask)
 
 
 @triton.jit

@@ -109,7 +109,21 @@ template <class Item> struct Head {
         const int64_t index = (kind * layout.state_layers + layer.layer) * layout.value_heads + head;
         return step.state(seat, step.seats.pieces[index]);
     }
-    Item* log_key(int64_t entry) const { return (Item*)(side + layout.log_at) + 2 * entry * dim; }
+    Item* log_entry(int64_t entry) const { return (Item*)(side + layout.log_at) + 2 * entry * dim; }
+
+    // The log as float32 [entries, 2 (key, correction), dim]. A float16 one is widened into `memory`.
+    const float* read_log(int64_t entries, float* memory) const {
+        if (!NARROW) return side + layout.log_at;
+        for (int64_t entry = 0; entry < entries; entry++) {
+            float* key = memory + 2 * entry * dim;
+            for (int64_t i = 0; i < dim; i += LANES) {
+                const Floats a = load(log_entry(entry) + 2 * i), b = load(log_entry(entry) + 2 * i + LANES);
+                store(key + i, shuffle(a, b, [](int lane) { return 2 * lane; }));
+                store(key + dim + i, shuffle(a, b, [](int lane) { return 2 * lane + 1; }));
+            }
+        }
+        return memory;
+    }
 
     // Each input goes through the ring, and so is rounded in the same way whether or not a step ends after it.
     template <class T> void convolve(const Token& token, const float* x, int64_t position) const {
@@ -202,20 +216,28 @@ template <class Item> struct Head {
     }
 
     void append(int64_t entry, const Token& token) const {
-        convert(log_key(entry), token.key, dim);
-        convert(log_key(entry) + dim, token.correction, dim);
+        Item* const to = log_entry(entry);
+        for (int64_t i = 0; i < dim; i += LANES) {
+            const Floats key = load(token.key + i), correction = load(token.correction + i);
+            if (NARROW) {
+                store(to + 2 * i, shuffle(key, correction, [](int lane) { return lane / 2 + lane % 2 * LANES; }));
+                store(to + 2 * i + LANES,
+                      shuffle(key, correction, [](int lane) { return (LANES + lane) / 2 + lane % 2 * LANES; }));
+            } else {
+                store(to + i, key);
+                store(to + dim + i, correction);
+            }
+        }
         side[layout.decays_at + entry] = token.decay;
     }
 
     template <class Kept> void run(const float* mixed, float* out, const Item* next) const {
         static thread_local Scratch scratch;
         float* const memory = scratch.get<float>((STRIP + 4 * CHUNK_TOKENS + 2 * layout.log) * dim);
-        float* const widened_log = memory + (STRIP + 4 * CHUNK_TOKENS) * dim;
         const Batch& batch = step.batch;
         const bool generating = row < batch.generation_rows;
         const int64_t entries = generating ? step.seats.logged[seat] : 0;
-        if (NARROW) convert(widened_log, log_key(0), 2 * entries * dim);
-        const float* log = NARROW ? widened_log : side + layout.log_at;
+        const float* log = read_log(entries, memory + (STRIP + 4 * CHUNK_TOKENS) * dim);
         if (!batch.start[row]) memset(matrix, 0, dim * dim * sizeof(Item));
         for (int64_t done = 0; done < batch.count[row]; done += CHUNK_TOKENS) {
             const int64_t count = lesser<int64_t>(CHUNK_TOKENS, batch.count[row] - done);

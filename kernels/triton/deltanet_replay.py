@@ -1,0 +1,179 @@
+"""Gated DeltaNet's decode step on the tensor cores, where checking drafts costs about as much as one token.
+
+The state is never brought up to date in registers. Let S be the stored matrix, and k, u and g the keys, corrected
+values and running log decays of the updates since: first the log's, then the step's. At update t, a vector p reads
+
+    p S[t] = exp(g[t]) p S + sum over j <= t of exp(g[t] - g[j]) (p . k[j]) u[j]
+
+so the step's keys and queries, as the rows of one tile, pass over the matrix once. Products' operands are float16
+whatever the state's dtype, and their sums are float32. The state is left as `deltanet_generate` would leave it, so
+steps may alternate between the two.
+
+No product has 64 rows, so none becomes a wgmma or uses tensor memory: see `EARLY_REUSE` and `Tuning.scan_columns`.
+"""
+
+import triton
+import triton.language as tl
+
+from pagemill.kernels.layout import Layout
+from pagemill.kernels.triton.deltanet_parts import (
+    as_stored,
+    gates,
+    half,
+    load_update,
+    piece,
+    ring_at,
+    silu,
+    state_items,
+    store_update,
+    unit,
+)
+from pagemill.kernels.triton.launch import dot
+from pagemill.kernels.triton.overlap import await_inputs
+from pagemill.kernels.triton.tuning import Tuning
+
+TOKENS = tl.constexpr(8)  # of a row, and entries of a log, at most
+TILE = tl.constexpr(16)  # rows of a tile, which has two halves
+SLAB = tl.constexpr(32)  # rows of the matrix that are written back together
+
+
+def can_replay(layout: Layout, tuning: Tuning) -> bool:
+    """Whether `Tuning.replay_from` has any effect. The kernel's bits depend on where the log ends."""
+    fits = 0 < layout.log <= TOKENS.value and layout.max_drafts < TOKENS.value and layout.state_dim >= SLAB.value
+    return fits and layout.item_bytes == 2 and not tuning.deterministic
+
+
+@triton.jit(do_not_specialize=["rows", "table_width", "layer", "side_layer"])
+def deltanet_replay(
+    mixed, out, conv, rates, dt_biases, norm, eps, offsets, counts, starts, row_seats, rows, seats_logged,
+    words, tables, table_width, pieces, layer, side_layer,
+    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_WORDS: tl.constexpr,
+    RING: tl.constexpr, LOG: tl.constexpr, LOG_AT: tl.constexpr, DECAYS_AT: tl.constexpr, STATE_BYTES: tl.constexpr,
+):  # fmt: skip
+    """One value head of some rows. A row is held in [TILE, DIM] tiles, whose halves are:
+
+    probes        the tokens' keys               their queries
+    values        the tokens' values             their z
+    keys          the tokens' keys               the log's keys
+    settled       the tokens' corrected values   the log's corrected values
+    """
+    CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * DIM
+    GATES_AT: tl.constexpr = CHANNELS + HEADS * DIM
+    WIDTH: tl.constexpr = GATES_AT + 2 * HEADS
+    head, i, d = tl.program_id(0), tl.arange(0, TILE), tl.arange(0, DIM)[None, :]
+    token, is_key = i % TOKENS, i < TOKENS
+    # Where each row of the two tiles starts, in a token's inputs and in a slot of the ring.
+    probe_column = (tl.where(is_key, KEY_HEADS, 0) + head // (HEADS // KEY_HEADS)) * DIM
+    value_column = (tl.where(is_key, 0, HEADS) + 2 * KEY_HEADS + head) * DIM
+    probe_slot, value_slot = is_key.to(tl.int32) * DIM, 2 * DIM
+    rate, dt_bias = tl.load(rates + head), tl.load(dt_biases + head)
+    await_inputs()
+    matrix_word, side_word = tl.load(pieces + layer * HEADS + head), tl.load(pieces + side_layer * HEADS + head)
+
+    # Addresses that were hoisted out of this loop would fill the registers.
+    for row in tl.range(tl.program_id(1), rows, tl.num_programs(1), num_stages=1, disable_licm=True):
+        count, start, seat = tl.load(counts + row), tl.load(starts + row), tl.load(row_seats + row)
+        offset = tl.load(offsets + row).to(tl.int64)
+        if count > 0:
+            logged, table = tl.load(seats_logged + seat), tables + seat * table_width
+            matrix_at = state_items(piece(words, table, matrix_word, BLOCK_WORDS), STATE_BYTES)
+            side = piece(words, table, side_word, BLOCK_WORDS)
+            inputs, real = mixed + offset * WIDTH, token < count
+
+            probe_window = _window(inputs, probe_column, side, probe_slot, start, token, real, real, WIDTH, RING, DIM)
+            value_window = _window(
+                inputs, value_column, side, value_slot, start, token, real, real & is_key, WIDTH, RING, DIM
+            )
+            gates_at = inputs + token * WIDTH + GATES_AT + head
+            a, b = tl.load(gates_at, mask=real, other=0.0), tl.load(gates_at + HEADS, mask=real, other=0.0)
+            in_log = ~is_key & (token < logged)
+            log_decays = tl.load(side + DECAYS_AT + token, mask=in_log, other=1.0)
+            log_keys, log_corrections = load_update(side + LOG_AT, token[:, None], d, in_log[:, None], DIM, STATE_BYTES)
+
+            probes = unit(silu(_convolved(probe_window, conv + probe_column[:, None] + d, CHANNELS)))
+            value_taps = conv + tl.broadcast_to((2 * KEY_HEADS + head) * DIM + d, [TILE, DIM])
+            values = _convolved(value_window, value_taps, CHANNELS)
+            values = silu(tl.where(is_key[:, None], values, value_window[3].to(tl.float32)))  # z is not convolved
+            tl.debug_barrier()  # every warp has read the ring and the log before any overwrites them
+            slots = ring_at(side, start + token, mixed, RING, DIM)
+            tl.store((slots + probe_slot)[:, None] + d, probe_window[3], mask=real[:, None])
+            tl.store((slots + value_slot)[:, None] + d, value_window[3], mask=(real & is_key)[:, None])
+
+            # Only now: with the convolution's inputs beside it, fewer programs would fit a multiprocessor.
+            matrix = tl.load(matrix_at + tl.arange(0, DIM)[:, None] * DIM + d)
+            if STATE_BYTES == 4:  # times 1, or the compiler would take it through shared memory before narrowing it
+                matrix = half(matrix * tl.minimum(count, 1))
+
+            fading, beta = gates(a, b, rate, dt_bias)
+            # The floor forgets everything too, and keeps the sums small enough for their differences to be precise.
+            steps = tl.maximum(tl.where(is_key, fading, tl.log(log_decays)), -32.0)
+            order = tl.where(is_key, token + TOKENS, token)  # of the updates in time: the log's come first
+            now = (token + TOKENS)[:, None]  # of each probe
+            at_update = tl.sum(tl.where(order[None, :] <= order[:, None], steps[None, :], 0.0), 1)
+            at_probe = tl.sum(tl.where(order[None, :] <= now, steps[None, :], 0.0), 1)
+            sees = order[None, :] < now + tl.where(is_key, 0, 1)[:, None]  # a query sees its own token, a key does not
+            between = tl.exp(tl.where(sees, at_probe[:, None] - at_update[None, :], float("-inf")))
+
+            # The first product's shape decides how the warps share them all, so the wide one comes first.
+            narrow = probes.to(tl.float16)
+            keys = tl.where(is_key[:, None], narrow, log_keys.to(tl.float16))
+            from_matrix = dot(narrow, matrix) * tl.exp(at_probe)[:, None]
+            overlaps = (dot(narrow, tl.trans(keys)) * between).to(tl.float16)
+            settled = half(log_corrections)
+            corrections, read = tl.zeros([TILE, DIM], tl.float32), dot(overlaps, settled, from_matrix)
+            for _ in tl.range(count, num_stages=1):  # each round settles one more token
+                corrections = tl.where(real, beta, 0.0)[:, None] * (values - read)
+                settled = tl.where(is_key[:, None], half(corrections), settled)
+                read = dot(overlaps, settled, from_matrix)
+
+            read *= DIM**-0.5
+            normed = read * tl.rsqrt(tl.sum(read * read, 1) / DIM + eps)[:, None] * tl.load(norm + d)
+            out_at = out + ((offset + token[:, None]) * HEADS + head) * DIM + d
+            tl.store(out_at, normed * values, mask=(real & ~is_key)[:, None])
+
+            full = logged + count > LOG
+            entry = tl.where(full, -1, logged) + token  # -1 stands for the matrix itself
+            appended = real & is_key & (entry >= 0)
+            store_update(side + LOG_AT, entry[:, None], d, probes, corrections, appended[:, None], DIM, STATE_BYTES)
+            tl.store(side + DECAYS_AT + entry, tl.exp(fading), mask=appended)
+            if full:
+                tl.debug_barrier()  # every warp has read the matrix
+                at_first = tl.sum(tl.where(i == 0, at_update, 0.0))
+                weights = tl.exp(tl.where(order <= TOKENS, at_first - at_update, float("-inf")))
+                faded_keys = (keys * weights[:, None]).to(tl.float16)
+                _write_back(matrix_at, tl.exp(at_first), faded_keys, settled, DIM, STATE_BYTES)
+
+
+@triton.jit
+def _window(
+    inputs, column, side, slot, start, token, real, convolved,
+    WIDTH: tl.constexpr, RING: tl.constexpr, DIM: tl.constexpr,
+):  # fmt: skip
+    """The convolution's four inputs for each row of a tile, oldest first. Those before the step are in the ring."""
+    window = ()  # type: tuple
+    for tap in tl.static_range(4):
+        back = token + (tap - 3)
+        at = tl.where(back >= 0, inputs + back * WIDTH + column, ring_at(side, start + back, inputs, RING, DIM) + slot)
+        if WIDTH % 8 == 0:
+            at = tl.multiple_of(at, 16)  # bytes; the compiler loses track of them in the choice
+        wanted = real if tap == 3 else convolved & (start + back >= 0)
+        window += (tl.load(at[:, None] + tl.arange(0, DIM)[None, :], mask=wanted[:, None], other=0.0),)
+    return window
+
+
+@triton.jit
+def _convolved(window, taps_at, CHANNELS: tl.constexpr):
+    summed = tl.zeros(taps_at.shape, tl.float32)
+    for tap in tl.static_range(4):
+        summed = tl.fma(window[tap].to(tl.float32), tl.load(taps_at + tap * CHANNELS), summed)
+    return summed
+
+
+@triton.jit
+def _write_back(matrix_at, decay, keys, corrections, DIM: tl.constexpr, STATE_BYTES: tl.constexpr):
+    """matrix = matrix * decay + keys' corrections. It was read a moment ago, so it comes from the L2 cache."""
+    for first in tl.range(0, DIM, SLAB, num_stages=3):
+        slab_rows = first + tl.arange(0, SLAB)[:, None]
+        at = matrix_at + slab_rows * DIM + tl.arange(0, DIM)[None, :]
+        slab_keys = tl.gather(tl.trans(keys), tl.broadcast_to(slab_rows, [SLAB, TILE]), 0)
+        tl.store(at, as_stored(dot(slab_keys, corrections, tl.load(at).to(tl.float32) * decay), STATE_BYTES))
