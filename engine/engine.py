@@ -5,15 +5,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
-import numpy as np
-
 from pagemill.engine import sizing, startup, warmup
 from pagemill.engine.arrivals import Arrivals
-from pagemill.engine.job import Job, job_of
+from pagemill.engine.errors import RequestError
+from pagemill.engine.guide import Guides
+from pagemill.engine.job import Job
+from pagemill.engine.masking import Masking
 from pagemill.engine.messages import EngineInfo, EngineStats, Output, Request
 from pagemill.engine.options import EngineOptions
 from pagemill.engine.profiler import Profiler
-from pagemill.engine.runner import Launched, Runner
+from pagemill.engine.runner import Launched, Resampled, Runner
 from pagemill.engine.sampler import Samples
 from pagemill.scheduler.plan import Plan
 from pagemill.scheduler.scheduler import Scheduler
@@ -30,7 +31,9 @@ class Engine:
         self.runner, self.info = started or startup.start(options)
         self.scheduler = Scheduler(self.runner.limits)
         self.overlaps = self.runner.device.type != "cpu"  # a CPU has done a step by the time that it is launched
-        self._arrivals = Arrivals(options.folder, self.info)
+        self.guides = Guides(options.folder, self.info.vocab_size, self.runner.token_count, self.info.max_num_seqs)
+        self._arrivals = Arrivals(self.info, self.guides)
+        self._masking = Masking(self.guides, self.scheduler.cost, self._fail)
         self._jobs: dict[int, Job] = {}
         self._in_flight: tuple[Launched, Samples] | None = None
         self._outputs: list[Output] = []
@@ -42,7 +45,11 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self.scheduler.busy or self._in_flight or self._arrivals)
+        return bool(self.scheduler.busy or self._in_flight or self._arrivals or self.guides.sending)
+
+    def index_vocabulary(self) -> None:
+        """Starts on it in another process, and returns at once. Otherwise the first grammar waits for it."""
+        self.guides.grammars()
 
     def add(self, request: Request) -> None:
         """A request that cannot be served ends with an error from a later `step`."""
@@ -55,16 +62,23 @@ class Engine:
                 if job.queued:
                     self.scheduler.abort(job)
                 job.finish = "abort"
+                job.drop_guide()
+        self.guides.flush()
 
     def step(self) -> list[Output]:
         self._admit()
+        resampled = self._sample_late_rows()
         plan = self.scheduler.plan()
         launched = self.runner.forward(plan) if plan else None
-        self._commit()  # the step before: the device has this one to go on with, and masks need its tokens
+        self._commit(resampled)  # the step before: the device has this one to go on with, and masks need its tokens
         if launched:
-            self._in_flight = launched, self.runner.sample(launched, self._masks(plan))
+            samples = self.runner.sample(launched, self._masking.gather(launched, self.overlaps))
+            self._masking.defer(samples.late)
+            self._in_flight = launched, samples
             if not self.overlaps:
                 self._commit()
+        elif not self._outputs:
+            self._wait_for_grammars()
         outputs, self._outputs = self._outputs, []
         return outputs
 
@@ -81,50 +95,48 @@ class Engine:
     def _admit(self) -> None:
         if not self._arrivals:
             return
-        if not self.scheduler.busy and not self._in_flight:
-            self._arrivals.wait(IDLE_SECONDS)
-        ready, refused = self._arrivals.take()
+        ready, outputs = self._arrivals.take()
         for jobs in ready:
             for job in jobs:
                 job.queued = True
             self.scheduler.add(cast(list[Sequence], jobs))
-        for output in refused:
+        for output in outputs:
             self._emit(output)
 
-    def _masks(self, plan: Plan) -> dict[Job, np.ndarray]:
-        masks = {}
-        for row in plan.generation + plan.prompts:
-            job = job_of(row)
-            if job.guide and row.samples and not job.finish:
-                try:
-                    if (mask := job.guide.mask()) is not None:
-                        masks[job] = mask
-                except ValueError as error:
-                    self._fail(job, str(error))
-        return masks
+    def _sample_late_rows(self) -> Resampled | None:
+        rows = self._masking.arrived() if self._masking.late else []
+        return self.runner.resample(rows) if rows else None
 
-    def _commit(self) -> None:
-        if self._in_flight is None:
-            return
-        (launched, samples), self._in_flight = self._in_flight, None
-        seconds = launched.stopwatch.wait()
-        self._count(launched.plan, seconds)
-        for job, scored in samples.prompt_logprobs().items():
-            if not job.finish:
-                self._emit(Output(job.id, [], prompt_logprobs=scored))
-        for job, tokens in cast(
-            list[tuple[Job, list[int]]], self.scheduler.commit(launched.plan, samples.tokens(), seconds)
-        ):
-            if job.finish == "error":
-                self._emit(Output(job.id, [], "error", error=BAD_LOGITS))
-                continue
-            logprobs = None if job.plain else samples.logprobs(job, len(tokens))
-            self._emit(Output(job.id, tokens, job.finish, job.cached_tokens, logprobs))  # type: ignore[arg-type]
-            if job.guide and not job.finish:
-                try:
-                    job.advance_guide(tokens)
-                except ValueError as error:
-                    self._fail(job, str(error))
+    def _wait_for_grammars(self) -> None:
+        if self._arrivals or self._masking.late or self.guides.sending:
+            self._stats.grammar_waits += 1
+            self.guides.poll(IDLE_SECONDS)
+
+    def _commit(self, resampled: Resampled | None = None) -> None:
+        if self._in_flight:
+            (launched, samples), self._in_flight = self._in_flight, None
+            seconds = launched.stopwatch.wait()
+            self._count(launched.plan, seconds)
+            for job, scored in samples.prompt_logprobs().items():
+                if not job.finish:
+                    self._emit(Output(job.id, [], prompt_logprobs=scored))
+            for sequence, tokens in self.scheduler.commit(launched.plan, samples.tokens(), seconds):
+                self._deliver(cast(Job, sequence), tokens, samples)
+        if resampled:
+            resampled.stopwatch.wait()
+            for job, tokens in zip(resampled.jobs, resampled.samples.tokens()):
+                if self.scheduler.commit_late(job, tokens):
+                    self._stats.late_masks += 1
+                    self._deliver(job, tokens, resampled.samples)
+        self.guides.flush()  # the next masks are computed beside the next forward pass
+
+    def _deliver(self, job: Job, tokens: list[int], samples: Samples) -> None:
+        if job.finish == "error":
+            return self._emit(Output(job.id, [], "error", error=BAD_LOGITS, fault="engine"))
+        logprobs = None if job.plain else samples.logprobs(job, len(tokens))
+        self._emit(Output(job.id, tokens, job.finish, job.cached_tokens, logprobs))  # type: ignore[arg-type]
+        if job.guide:
+            job.advance_guide(tokens)
 
     def _count(self, plan: Plan, seconds: float) -> None:
         rows = plan.generation + plan.prompts
@@ -135,11 +147,11 @@ class Engine:
             self.runner.model.step_bytes + len(rows) * self._state_bytes + context * self._token_bytes
         )
 
-    def _fail(self, job: Job, message: str) -> None:
+    def _fail(self, job: Job, error: RequestError) -> None:
         self.abort([job.id])
-        self._emit(Output(job.id, [], "error", error=message))
+        self._emit(Output(job.id, [], "error", error=str(error), fault=error.fault))
 
     def _emit(self, output: Output) -> None:
         self._outputs.append(output)
-        if output.finish:
-            self._jobs.pop(output.id, None)
+        if output.finish and (job := self._jobs.pop(output.id, None)):
+            job.drop_guide()

@@ -1,5 +1,15 @@
-"""The one exception that reaches an operator without a traceback."""
+"""The exceptions that reach an operator or a client without a traceback."""
+
+from pagemill.engine.messages import Fault
 
 
 class StartupError(Exception):
     """The server cannot start. The message is one line with the cause and the remedy."""
+
+
+class RequestError(Exception):
+    """Ends one request, and no other."""
+
+    def __init__(self, fault: Fault, message: str) -> None:
+        super().__init__(message)
+        self.fault = fault

@@ -1,150 +1,186 @@
-"""Which tokens a sequence may take next: `min_tokens`, the thinking budget and the grammar, as one bit mask."""
+"""Which tokens a sequence may take next: `min_tokens`, the thinking budget and the grammar, as bit masks."""
 
-from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
-from threading import Lock
-from typing import TYPE_CHECKING
+import time
+from collections.abc import Collection, Iterable, Sequence
+from functools import lru_cache
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from pagemill.engine.errors import RequestError
 from pagemill.engine.messages import Request
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
+    from pagemill.engine.grammars.client import Grammars, Matcher
+    from pagemill.engine.grammars.protocol import Mask
 
-COMPILING_THREADS = 4
+# A row's masks, one for each sample: int32[ceil(vocab_size / 32)], in which bit t % 32 of word t // 32 allows token t.
+# None allows all. The list may end early, and the row's drafts from there on are then rejected.
+RowMasks = list[np.ndarray | None]
+
+
+class _Place(NamedTuple):
+    """How far a reply has come."""
+
+    tokens: int
+    parsed: int  # of those tokens, by the grammar
+    thinking: bool
+    forced: tuple[int, ...]  # what is left of the thought's closing
 
 
 class Guide:
-    """Follows one sequence. `advance` and `mask` raise ValueError if its grammar cannot go on."""
+    """Follows one sequence. Nothing here waits: a grammar's masks are asked for, and come in `Guides.poll`."""
 
-    def __init__(self, request: Request, stops: np.ndarray, matcher: "LLMatcher | None" = None) -> None:
-        self._request = request
-        self._stops = stops  # the mask of the stop tokens alone
-        self._matcher = matcher
-        self._count = 0
-        self._thought = request.thought  # None once it has ended
-        self._forced: list[int] = []
-        self._close_spent_thought()
+    def __init__(self, request: Request, stops: np.ndarray, others: np.ndarray, matcher: "Matcher | None") -> None:
+        self._request, self._matcher = request, matcher
+        self._stops, self._others = stops, others  # the masks of the stop tokens, and of all other real tokens
+        self._place = self._closed_if_spent(_Place(0, 0, request.thought is not None, ()))
+        self._ahead: list[_Place] = []  # after each draft
 
     @property
     def active(self) -> bool:
         """False for good once no mask will follow."""
-        budgeted = self._thought is not None and self._thought.budget is not None
-        return self._matcher is not None or budgeted or bool(self._forced) or self._count < self._request.min_tokens
+        place, thought = self._place, self._request.thought
+        budgeted = place.thinking and thought is not None and thought.budget is not None
+        return self._matcher is not None or budgeted or bool(place.forced) or place.tokens < self._request.min_tokens
 
-    def advance(self, token: int) -> None:
-        self._count += 1
-        thought = self._thought
-        if self._forced:
-            del self._forced[0]
-        elif thought is None:
-            if self._matcher and token not in self._request.stop_tokens and not self._matcher.consume_token(token):
-                raise _failure(self._matcher)
-        elif token == thought.end_token:
-            self._thought = None
-            if self._matcher:
-                self._forced = thought.closing[thought.closing.index(token) + 1 :]
-        else:
-            self._close_spent_thought()
+    @property
+    def pending(self) -> bool:
+        return self._matcher is not None and self._matcher.pending
 
-    def mask(self) -> np.ndarray | None:
-        """int32[ceil(vocab_size / 32)], in which bit t % 32 of word t // 32 allows token t. None allows all."""
-        if self._forced:
-            return _mask_of(self._forced[:1], len(self._stops))
-        early = self._count < self._request.min_tokens
-        matcher = self._matcher
+    def ready(self) -> bool:
+        """Whether the next token's mask is here. Raises RequestError if it will never come."""
+        return self._matcher is None or self._matcher.mask() is not None
+
+    def advance(self, tokens: Sequence[int]) -> None:
+        places, parsed = self._walk(tokens)
+        self._place, self._ahead = places[-1] if places else self._place, []
+        if self._matcher and parsed:
+            self._matcher.consume(parsed)
+
+    def look_ahead(self, drafts: Sequence[int]) -> None:
+        """The next call of `masks` is for a row with these drafts."""
+        self._ahead, parsed = self._walk(drafts)
+        if self._matcher and parsed:
+            self._matcher.peek(parsed)
+
+    def masks(self) -> RowMasks:
+        """For the next token and after each draft, as far as they have come: perhaps none. Raises RequestError."""
+        matcher, places, self._ahead = self._matcher, [self._place, *self._ahead], []
         if matcher is None:
-            return ~self._stops if early else None
-        if self._thought is not None:  # a reply that ended here would have an empty answer
-            return ~self._stops if early or not matcher.is_accepting() else None
-        allowed = np.frombuffer(matcher.compute_bitmask(), np.int32, len(self._stops)) & ~self._stops
-        if matcher.is_error():
-            raise _failure(matcher)
-        if matcher.is_accepting() and not (early and allowed.any()):
+            return [self._mask(place, None) for place in places]
+        if (first := matcher.mask()) is None:
+            return []
+        known, masks = [first, *matcher.peeked], []
+        for place in places:
+            if (index := place.parsed - self._place.parsed) >= len(known):
+                break
+            if (mask := self._mask(place, known[index])) is not None and not mask.any():
+                break
+            masks.append(mask)
+        if not masks:
+            raise RequestError("grammar", "it allows no next token.")
+        return masks
+
+    def close(self) -> None:
+        if self._matcher:
+            self._matcher.close()
+
+    def _mask(self, place: _Place, grammar: "Mask | None") -> np.ndarray | None:
+        if place.forced:
+            return _mask_of(place.forced[:1], len(self._stops))
+        early = place.tokens < self._request.min_tokens
+        if grammar is None:
+            return self._others if early else None
+        if place.thinking:  # a reply that ended here would have an empty answer
+            return self._others if early or not grammar.accepting else None
+        allowed = np.frombuffer(grammar.bits, np.int32, len(self._stops)) & self._others
+        if grammar.accepting and not (early and allowed.any()):
             allowed |= self._stops
-        if not allowed.any():
-            raise ValueError("The grammar allows no next token.")
         return allowed
 
-    def _close_spent_thought(self) -> None:
-        thought = self._thought
-        if thought is not None and thought.budget is not None and self._count >= thought.budget:
-            self._thought, self._forced = None, list(thought.closing)
+    def _walk(self, tokens: Sequence[int]) -> tuple[list[_Place], list[int]]:
+        """The place after each token up to a stop token, and those of them that the grammar has to parse."""
+        place, thought, places, parsed = self._place, self._request.thought, [], []
+        for token in tokens:
+            if token in self._request.stop_tokens:
+                break
+            count, done, thinking, forced = place
+            if forced:
+                forced = forced[1:]
+            elif not thinking:
+                parsed.append(token)
+                done += 1
+            elif thought and token == thought.end_token:
+                thinking = False
+                forced = tuple(thought.closing[thought.closing.index(token) + 1 :]) if self._matcher else ()
+            places.append(place := self._closed_if_spent(_Place(count + 1, done, thinking, forced)))
+        return places, parsed
+
+    def _closed_if_spent(self, place: _Place) -> _Place:
+        thought = self._request.thought
+        if place.thinking and thought and thought.budget is not None and place.tokens >= thought.budget:
+            return place._replace(thinking=False, forced=tuple(thought.closing))
+        return place
 
 
 class Guides:
-    """Makes the guides of an engine's requests."""
+    """Makes the guides of an engine's requests, and carries their traffic with the grammar processes."""
 
-    def __init__(self, folder: str, vocab_size: int) -> None:
-        self._folder = Path(folder)
+    def __init__(self, folder: str, vocab_size: int, token_count: int, seats: int) -> None:
+        self._folder, self._token_count, self._seats = folder, token_count, seats
         self._words = -(-vocab_size // 32)
-        self._threads = ThreadPoolExecutor(COMPILING_THREADS, "grammar")
-        self._lock = Lock()
-        self._tokenizer: LLTokenizer | None = None
+        self._grammars: Grammars | None = None
 
-    def build(self, request: Request) -> Future[list[Guide]] | None:
-        """One guide for each choice, or None if the request needs none."""
-        if request.grammar is not None:
-            return self._threads.submit(self._compile, request, request.grammar)
-        budgeted = request.thought is not None and request.thought.budget is not None
-        if not budgeted and not (request.min_tokens and request.stop_tokens):
-            return None
-        stops = _mask_of(request.stop_tokens, self._words)
-        ready: Future[list[Guide]] = Future()
-        ready.set_result([Guide(request, stops) for _ in range(request.n)])
-        return ready
+    @property
+    def sending(self) -> bool:
+        return self._grammars is not None and self._grammars.sending
 
-    def _compile(self, request: Request, grammar: str) -> list[Guide]:
-        from llguidance import LLMatcher, LLParserLimits
+    def grammars(self) -> "Grammars":
+        """The first call starts to index the vocabulary, in another process."""
+        if self._grammars is None or self._grammars.lost:
+            from pagemill.engine.grammars.client import Grammars  # an engine without grammars needs no msgspec
 
-        with self._lock:
-            if self._tokenizer is None:
-                self._tokenizer = _grammar_tokenizer(self._folder, self._words * 32)
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
-        matcher.compute_bitmask()  # the first mask builds the lexer, so it is the slow one
-        if matcher.is_error():
-            raise _failure(matcher)
-        stops = _mask_of(request.stop_tokens, self._words)
-        return [Guide(request, stops, matcher.deep_copy()) for _ in range(request.n)]
+            self._grammars = Grammars(self._folder, self._words * 32, self._seats)
+        return self._grammars
 
+    def build(self, request: Request) -> list[Guide]:
+        """One guide for each choice, or none if the request needs none. Each must be closed."""
+        grammar, budgeted = request.grammar, request.thought is not None and request.thought.budget is not None
+        if grammar is None and not budgeted and not (request.min_tokens and request.stop_tokens):
+            return []
+        masks = _stop_masks(tuple(request.stop_tokens), self._token_count, self._words)
+        if grammar is None:
+            return [Guide(request, *masks, None) for _ in range(request.n)]
+        self.poll()  # a cached worker may have ended while the engine was idle
+        return [Guide(request, *masks, self.grammars().open(grammar)) for _ in range(request.n)]
 
-def _grammar_tokenizer(folder: Path, size: int) -> "LLTokenizer":
-    """Only tokens marked special are hidden from grammars, so `<tool_call>` is matched as the text that it spells."""
-    from llguidance import LLTokenizer, TokenizerWrapper
+    def flush(self) -> None:
+        if self._grammars:
+            self._grammars.flush()
 
-    from pagemill.engine.vocabulary import byte_reader, read_tokenizer
+    def poll(self, seconds: float = 0.0) -> None:
+        """Takes in the masks that have come, after waiting up to `seconds` for the first."""
+        if self._grammars:
+            self._grammars.poll(seconds)
 
-    tokenizer = read_tokenizer(folder)
-    if tokenizer is None:
-        raise ValueError("A grammar needs a tokenizer, and this model has none.")
-    tokenizer.encode_special_tokens = True
-    encode, bytes_of = tokenizer.encode, byte_reader(tokenizer)
-    added = tokenizer.get_added_tokens_decoder()
-
-    class Vocabulary:
-        # Each request has its own stop tokens, so llguidance gets an end token that lies beyond the mask.
-        tokens = (*map(bytes_of, range(size)), b"<end>")
-        eos_token_id, bos_token_id = size, None
-        special_token_ids = (*(number for number, token in added.items() if token.special and number < size), size)
-
-        def __call__(self, text: str) -> list[int]:
-            """Spells what a grammar forces. A tokenizer may add a space or normalise, but these bytes must be exact."""
-            ids = encode(text, add_special_tokens=False).ids
-            if b"".join(self.tokens[token] for token in ids) == text.encode():
-                return ids
-            return [single_bytes[byte] for byte in text.encode() if byte in single_bytes]
-
-    single_bytes = {spelling[0]: token for token, spelling in enumerate(Vocabulary.tokens) if len(spelling) == 1}
-    return LLTokenizer(TokenizerWrapper(Vocabulary()))
+    def wait(self, guides: Collection[Guide], seconds: float) -> None:
+        """Until they all have their masks, or for that long."""
+        deadline, left = time.monotonic() + seconds, 0.0
+        while left >= 0 and any(guide.pending for guide in guides):
+            self.poll(left)
+            left = deadline - time.monotonic()
 
 
-def _mask_of(tokens: list[int], words: int) -> np.ndarray:
+@lru_cache(16)  # the prompts of one call share theirs
+def _stop_masks(stop_tokens: tuple[int, ...], token_count: int, words: int) -> tuple[np.ndarray, np.ndarray]:
+    real = np.packbits(np.arange(words * 32) < token_count, bitorder="little").view(np.int32)
+    stops = _mask_of(stop_tokens, words)
+    return stops & real, ~stops & real
+
+
+def _mask_of(tokens: Iterable[int], words: int) -> np.ndarray:
     mask = np.zeros(words, np.uint32)
     for token in tokens:
         mask[token // 32] |= np.uint32(1 << token % 32)
     return mask.view(np.int32)
-
-
-def _failure(matcher: "LLMatcher") -> ValueError:
-    return ValueError(f"The grammar cannot be followed: {matcher.get_error().strip().splitlines()[0]}")

@@ -23,10 +23,14 @@ class Job(Sequence):
 
     def advance_guide(self, tokens: list[int]) -> None:
         assert self.guide is not None
-        for token in tokens:
-            self.guide.advance(token)
+        self.guide.advance(tokens)
         if not self.guide.active:
-            self.guide, self.takes_drafts = None, True
+            self.drop_guide()
+
+    def drop_guide(self) -> None:
+        if self.guide:
+            self.guide.close()
+            self.guide = None
 
 
 def job_of(row: Row) -> Job:

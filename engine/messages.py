@@ -5,6 +5,9 @@ from typing import Literal
 
 MAX_TOP_LOGPROBS = 20
 
+# Why a sequence failed. The message of a "grammar" fault continues the words "... cannot be enforced:".
+Fault = Literal["request", "grammar", "busy", "engine"]
+
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
@@ -60,7 +63,7 @@ class Logprob:
 
 @dataclass(slots=True)
 class Output:
-    """What one step added to one sequence."""
+    """What one step added to one sequence. An empty one says that its request's grammar has compiled."""
 
     id: int
     tokens: list[int]  # a stop token is included
@@ -70,6 +73,7 @@ class Output:
     # The next stretch of the prompt, from its second token on; complete by the first output token. First choice only.
     prompt_logprobs: list[Logprob] | None = None
     error: str | None = None
+    fault: Fault | None = None  # given with `error`
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,3 +121,5 @@ class EngineStats:
     drafts: int = 0
     draft_tokens: int = 0
     accepted_tokens: int = 0
+    late_masks: int = 0  # rows that were sampled after their step
+    grammar_waits: int = 0  # times that nothing could run until a grammar had compiled or given a mask

@@ -60,10 +60,11 @@ def run(channel: socket.socket) -> None:
     gc.freeze()  # a full collection over torch's modules would stop every stream for tens of milliseconds
     info = replace(engine.info, phases={"imports": imports, **engine.info.phases})
     channel.sendall(wire.frame(wire.Ready(info, engine.stats())))
+    engine.index_vocabulary()
     while True:
         for command in _receive(channel, frames, wait=not engine.busy):
             if isinstance(command, wire.Add):
-                for request in command.requests:
+                for request in command.whole():
                     engine.add(request)
             elif isinstance(command, wire.Abort):
                 engine.abort(command.ids)

@@ -4,17 +4,17 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import cast
 
-import numpy as np
 from torch import Tensor
 
 from pagemill.engine.drafter import write_drafts
 from pagemill.engine.graphs import Buckets, Capture, Work
-from pagemill.engine.job import Job
+from pagemill.engine.guide import RowMasks
+from pagemill.engine.job import Job, job_of
 from pagemill.engine.models.decoder import Decoder
 from pagemill.engine.models.layers import Step
 from pagemill.engine.sampler import Sampler, Samples
 from pagemill.engine.tables import SeatTables
-from pagemill.engine.transfer import Stopwatch
+from pagemill.engine.transfer import Download, Stopwatch
 from pagemill.engine.upload import Shape, Upload, Uploader
 from pagemill.kernels.batch import Batch, Chunk, Pool
 from pagemill.kernels.interface import Kernels
@@ -28,6 +28,21 @@ class Launched:
     plan: Plan
     upload: Upload
     hidden: Tensor
+    stopwatch: Stopwatch
+    drafted: Download | None = None  # the batch's tokens, if a guide needs to know the MTP head's drafts
+
+    def drafts(self, index: int) -> list[int]:
+        """Of a guided generation row. This may wait for the drafter, while the device goes on to the model."""
+        row, offset = self.plan.generation[index], self.upload.offsets[index]
+        return self.drafted.values[offset + 1 : offset + row.count] if self.drafted else list(row.guesses)
+
+
+@dataclass(frozen=True)
+class Resampled:
+    """Rows whose masks came after their step, on their way to a token each."""
+
+    jobs: list[Job]
+    samples: Samples
     stopwatch: Stopwatch
 
 
@@ -69,11 +84,13 @@ class Runner:
                 self._draft_graphs[self.buckets.draft_rows(len(counts)), depth]()
             else:
                 self._draft(upload.whole, len(counts), depth)
+        guided = depth and self.model.mtp and any(job_of(row).guide for row in plan.generation)
+        drafted = Download(upload.batch.token) if guided else None
         batch = _with_chunks(upload, plan) if long else upload.batch
         hidden = self._forward_graphs[bucket]() if bucket else self.model(self._step(batch))
-        return Launched(plan, upload, hidden, stopwatch)
+        return Launched(plan, upload, hidden, stopwatch, drafted)
 
-    def sample(self, launched: Launched, masks: dict[Job, np.ndarray]) -> Samples:
+    def sample(self, launched: Launched, masks: dict[Job, RowMasks]) -> Samples:
         """The rest of the step. It comes before the next `forward`, which reuses its buffers."""
         plan, upload = launched.plan, launched.upload
         samples = self._sampler(plan, upload, launched.hidden, self._step(upload.batch), masks)
@@ -81,6 +98,13 @@ class Runner:
             self.kernels.copy_blocks(upload.saves, self.pool)
         launched.stopwatch.stop()
         return samples
+
+    def resample(self, rows: list[tuple[Job, Tensor, RowMasks]]) -> Resampled:
+        """From the logits that `sample` kept. The jobs still have their seats, and no row since then."""
+        stopwatch = Stopwatch(self.device)
+        samples = self._sampler.resample(rows, self._step)
+        stopwatch.stop()
+        return Resampled([job for job, _, _ in rows], samples, stopwatch)
 
     def capture_graphs(self, capture: Capture) -> None:
         """Over batches that are all padding, so that nothing is written. If one capture fails, no graph is kept."""

@@ -1,12 +1,13 @@
 """From hidden states to tokens, with the extras that some requests ask for: bias, masks and logprobs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from pagemill.engine.guide import RowMasks
 from pagemill.engine.job import Job, job_of
 from pagemill.engine.logprobs import SLAB_ROWS, Scores, score
 from pagemill.engine.messages import Logprob
@@ -14,7 +15,7 @@ from pagemill.engine.models.layers import Step
 from pagemill.engine.sizing import LOGIT_ROWS
 from pagemill.engine.transfer import to_device, to_host
 from pagemill.engine.upload import Upload
-from pagemill.kernels.batch import REJECTED
+from pagemill.kernels.batch import INVALID, MAX_COUNT, REJECTED, Batch
 from pagemill.kernels.weights import Matrix
 from pagemill.scheduler.plan import Plan, Row
 
@@ -27,6 +28,7 @@ class Samples:
     sampled: Tensor = field(default_factory=lambda: torch.empty(0))
     scores: dict[Job, tuple[Scores, int]] = field(default_factory=dict)  # with the job's first row there
     prompt_scores: list[tuple[Job, Scores]] = field(default_factory=list)
+    late: dict[Job, Tensor] = field(default_factory=dict)  # on the host: the logits of each row that had no mask
 
     def tokens(self) -> list[list[int]]:
         sampled = self.sampled.tolist()
@@ -50,7 +52,7 @@ class Sampler:
     def __init__(self, head: Matrix, token_count: int) -> None:
         self._head, self._token_count = head, token_count
 
-    def __call__(self, plan: Plan, upload: Upload, hidden: Tensor, step: Step, masks: dict[Job, np.ndarray]) -> Samples:
+    def __call__(self, plan: Plan, upload: Upload, hidden: Tensor, step: Step, masks: dict[Job, RowMasks]) -> Samples:
         kernels, batch, seats, pool = step
         rows, picks = plan.generation + plan.prompts, upload.picks
         counts = [row.count for row in plan.generation] + [1] * len(plan.prompts)
@@ -67,17 +69,37 @@ class Sampler:
             picked = hidden[slab] if leading else hidden.index_select(0, picks[slab])
             drawn.append(self._draw(kernels.linear(picked, self._head), within, masks, picks[slab], step, samples))
         sampled = torch.cat(drawn) if len(drawn) > 1 else drawn[0] if drawn else picks
+        if masks:
+            _void_unmasked(plan, upload, masks, sampled, samples)
         kernels.end_step(sampled, hidden, batch, seats, pool)
         samples.sampled = to_host(sampled)
         for row, offset in zip(plan.prompts, upload.offsets[len(plan.generation) :]):
             samples.prompt_scores += self._score_prompt(row, hidden[offset : offset + row.count], step)
         return samples
 
+    def resample(self, rows: list[tuple[Job, Tensor, RowMasks]], step_of: Callable[[Batch], Step]) -> Samples:
+        """One token for each late row. Its next row carries that token, so only the penalties' counts need it here."""
+        samples, drawn = Samples([range(at, at + 1) for at in range(len(rows))]), []
+        device = self._head.data.device
+        for first in range(0, len(rows), SLAB_ROWS):
+            slab = rows[first : first + SLAB_ROWS]
+            step = step_of(_last_tokens([job for job, _, _ in slab], device))
+            logits = torch.stack([kept.to(device, non_blocking=True) for _, kept, _ in slab])
+            special = [(job, range(at, at + 1)) for at, (job, _, _) in enumerate(slab)]
+            masks = {job: each for job, _, each in slab}
+            drawn.append(self._draw(logits, special, masks, step.batch.pick, step, samples))
+            seen = step.seats.seen
+            places = step.batch.seat.long() * seen.shape[1] + drawn[-1].clamp(min=0)
+            counts = seen.view(-1)[places]
+            seen.view(-1).index_copy_(0, places, torch.where(counts >> 1 < MAX_COUNT, counts + 2, counts))
+        samples.sampled = to_host(torch.cat(drawn))
+        return samples
+
     def _draw(
         self,
         logits: Tensor,
         special: list[tuple[Job, range]],
-        masks: dict[Job, np.ndarray],
+        masks: dict[Job, RowMasks],
         picks: Tensor,
         step: Step,
         samples: Samples,
@@ -85,6 +107,8 @@ class Sampler:
         wanted: list[int] = []
         score_at: dict[Job, int] = {}
         for job, span in special:
+            if masks.get(job) == []:
+                samples.late[job] = to_host(logits[span.start].clone())
             if job.request.logprobs is not None:
                 score_at[job] = len(wanted)
                 wanted += span
@@ -92,7 +116,8 @@ class Sampler:
             index = to_device(np.array(wanted), logits.device)
             raw = logits[index]
         _add_biases(logits, special)
-        _apply_masks(logits, [(span.start, masks[job]) for job, span in special if job in masks])
+        given = [(at, mask) for job, span in special for at, mask in zip(span, masks.get(job, ())) if mask is not None]
+        _apply_masks(logits, given)
         sampled = step.kernels.sample(logits, picks, step.batch, step.seats, self._token_count)
         if wanted:
             top = max(job.request.logprobs or 0 for job in score_at)
@@ -123,6 +148,35 @@ def _slabs(spans: list[range], samples: int) -> Iterator[slice]:
             first = span.start
     if samples:
         yield slice(first, samples)
+
+
+def _void_unmasked(plan: Plan, upload: Upload, masks: dict[Job, RowMasks], sampled: Tensor, samples: Samples) -> None:
+    """A sample without its mask must not be kept. After a draft, that draft is rejected; else the row gets no token."""
+    drafts, firsts = [], []
+    for index, row in enumerate(plan.generation + plan.prompts):
+        span, known = samples.spans[index], masks.get(job_of(row))
+        if known:
+            drafts += [upload.offsets[index] + len(known)] * (len(known) < len(span))
+        elif known is not None:
+            firsts.append(span.start)
+            samples.spans[index] = range(0)
+    for tensor, places, value in ((upload.batch.token, drafts, REJECTED), (sampled, firsts, INVALID)):
+        if places:  # no sample equals REJECTED, and no draft equals INVALID
+            tensor.index_fill_(0, to_device(np.array(places), tensor.device), value)
+
+
+def _last_tokens(jobs: list[Job], device: torch.device) -> Batch:
+    """A batch that was never computed, with a row for each job's last token: all that sampling after it needs."""
+    index, positions = range(len(jobs)), [len(job.tokens) - 1 for job in jobs]
+    fields = {
+        "token": [job.tokens[-1] for job in jobs],
+        "seat": [job.seat for job in jobs],
+        "count": [1] * len(jobs),
+        **dict.fromkeys(("position", "start"), positions),
+        **dict.fromkeys(("row", "offset", "pick"), index),
+    }
+    sent = {name: to_device(np.array(each, np.int32), device) for name, each in fields.items()}
+    return Batch(len(jobs), chunks=(), **sent)
 
 
 def _add_biases(logits: Tensor, special: list[tuple[Job, range]]) -> None:

@@ -1,6 +1,7 @@
 """Copies between host and device that never wait for the device."""
 
 import time
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -50,3 +51,18 @@ class Stopwatch:
             self._events[index].record()
         else:
             self._times.append(time.perf_counter())
+
+
+class Download:
+    """A tensor as it is at this point of the device's queue."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._copied = Stopwatch(tensor.device)
+        self._host = to_host(tensor)
+        self._copied.stop()
+
+    @cached_property
+    def values(self) -> list[int]:
+        """Waits for the copy, but not for the work that was queued after it."""
+        self._copied.wait()
+        return self._host.tolist()

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from pagemill.engine.guide import RowMasks
 from pagemill.engine.job import Job, make_jobs
 from pagemill.engine.messages import MAX_TOP_LOGPROBS, Request, Sampling
 from pagemill.engine.runner import Runner
@@ -34,7 +35,7 @@ def made_up_plan(generation: list[int], prompts: list[int], request: Request = P
     return plan
 
 
-def run(runner: Runner, plan: Plan, masks: dict[Job, np.ndarray] | None = None) -> float:
+def run(runner: Runner, plan: Plan, masks: dict[Job, RowMasks] | None = None) -> float:
     launched = runner.forward(plan)
     runner.sample(launched, masks or {})
     return launched.stopwatch.wait()
@@ -96,7 +97,7 @@ def claim_step_memory(runner: Runner) -> None:
 
 def _run_masked(runner: Runner, plan: Plan) -> None:
     mask = np.full(-(-runner.model.head.rows // 32), -1, np.int32)
-    run(runner, plan, {job: mask for job in plan.seated if isinstance(job, Job)})
+    run(runner, plan, {job: [mask] * (1 + runner.limits.max_depth) for job in plan.seated if isinstance(job, Job)})
 
 
 def timed_plans(runner: Runner) -> list[tuple[Plan, float]]:

@@ -1,11 +1,12 @@
 """What passes between the server and the engine's process: msgpack frames, each after its length."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import msgspec
 
-from pagemill.engine.messages import EngineInfo, EngineStats, Output, Request
+from pagemill.engine.messages import EngineInfo, EngineStats, Output, Request, Sampling
 from pagemill.engine.options import EngineOptions
 
 HEADER_BYTES = 4
@@ -16,7 +17,21 @@ class Start(msgspec.Struct, tag=True):
 
 
 class Add(msgspec.Struct, tag=True):
+    """The prompts of one call. They share their sampling, stop tokens and grammar, which only the first carries."""
+
     requests: list[Request]
+
+    @classmethod
+    def of(cls, requests: list[Request]) -> "Add":
+        first, *rest = requests
+        return cls([first, *(replace(each, sampling=Sampling(), stop_tokens=[], grammar=None) for each in rest)])
+
+    def whole(self) -> list[Request]:
+        first = self.requests[0]
+        return [
+            replace(each, sampling=first.sampling, stop_tokens=first.stop_tokens, grammar=first.grammar)
+            for each in self.requests
+        ]
 
 
 class Abort(msgspec.Struct, tag=True):
@@ -50,7 +65,7 @@ Command = Start | Add | Abort | Profile
 Report = Ready | Failed | Step | Profiled
 
 
-def frame(message: Command | Report) -> bytes:
+def frame(message: msgspec.Struct) -> bytes:
     body = msgspec.msgpack.encode(message)
     return len(body).to_bytes(HEADER_BYTES) + body
 

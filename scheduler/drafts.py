@@ -26,7 +26,7 @@ class Drafts:
         config = self._config
         if config.drafts == "off" or room <= 0:
             return []
-        rows = [row for row in plan.generation if row.samples and row.sequence.takes_drafts]
+        rows = [row for row in plan.generation if row.samples]
         if not rows:
             return []
         plain = self._cost.seconds(load_of(plan))

@@ -87,7 +87,8 @@ class Scheduler:
         plan = Plan(self._generation_rows())
         self._add_drafts(plan)
         self._prompts.fill(plan, self._committed_steps, admits=roomy)
-        idle = self._planned_steps == self._committed_steps
+        idle = not plan and self._planned_steps == self._committed_steps
+        idle = idle and not any(sequence.awaits_mask for sequence in seating.generating)
         while not plan and idle and self._live and (not roomy or self._forks.give_up_one()):
             roomy = True
             self._prompts.fill(plan, self._committed_steps, admits=True)
@@ -123,6 +124,14 @@ class Scheduler:
         if self.config.drafts != "off":
             self._score_drafts(plan, sampled)
         return changed
+
+    def commit_late(self, sequence: Sequence, tokens: list[int]) -> bool:
+        """The token that an earlier row went without. False if it is dropped, since the sequence has lost its seat."""
+        if not sequence.awaits_mask:
+            return False
+        sequence.awaits_mask = False
+        self._commit_row(Row(sequence, sequence.seat, len(sequence.tokens) - 1, 1, samples=True), tokens)
+        return True
 
     def report(self, stats: Stats) -> None:
         config, cache, running = self.config, self._cache, len(self._seating)
@@ -167,7 +176,7 @@ class Scheduler:
         rows = []
         for sequence in self._seating.generating:
             start, known = sequence.computed, len(sequence.tokens)
-            if start < sequence.last and start < len(sequence.blocks) * BLOCK_TOKENS:
+            if start < sequence.last and start < len(sequence.blocks) * BLOCK_TOKENS and not sequence.awaits_mask:
                 samples = start + 1 >= known
                 rows.append(Row(sequence, sequence.seat, start, 1, samples, start < known))
                 sequence.computed = start + 1
@@ -190,7 +199,7 @@ class Scheduler:
     def _score_drafts(self, plan: Plan, sampled: list[list[int]]) -> None:
         for row, tokens in zip(plan.generation, sampled):
             if row.count > 1:
-                accepted = len(tokens) - 1
+                accepted = max(len(tokens) - 1, 0)
                 row.sequence.computed -= row.count - 1 - accepted
                 self._drafts.observe(row, accepted)
                 self._draft_rows += 1

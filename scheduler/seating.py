@@ -116,6 +116,7 @@ class Seating:
         self.prompting.pop(sequence, None)
         self.generating.pop(sequence, None)
         self._count(sequence, -1)
+        sequence.awaits_mask = False  # if it is seated again, its last token is computed again
         self.free_seats.append(sequence.seat)
         sequence.seat, sequence.blocks, sequence.state, sequence.tip, sequence.saves = -1, [], [], None, {}
 

@@ -24,7 +24,8 @@ class Sequence:
     salt: str = ""
     hints: tuple[int, ...] = ()
     reads_cache: bool = True  # False when every prompt token needs its logits
-    takes_drafts: bool = True  # the engine clears this while each token's mask depends on the token before
+    # The engine sets this when a row's token could not be sampled. It gets no row until `Scheduler.commit_late`.
+    awaits_mask: bool = False
 
     # Kept by the scheduler.
     prompt_length: int = 0

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pagemill.engine.messages import EngineInfo, Request, Sampling, Thought
-from pagemill.server.chat.grammar import answer_grammar, calls_grammar, serialised
+from pagemill.server.chat.grammar import answer_fields, answer_grammar, calls_grammar, serialised
 from pagemill.server.chat.parser import Thinking, Tools
 from pagemill.server.chat.prompt import chat_prompt
 from pagemill.server.chat.values import parameter_types
@@ -35,6 +35,7 @@ class Job:
     chat: bool = False
     thinking: Thinking = "no"
     tools: Tools | None = None
+    grammar_fields: tuple[str, ...] = ()  # of the body, that its grammar was made from
 
     @property
     def sequences(self) -> int:
@@ -96,7 +97,8 @@ def chat_job(body: ChatBody, text: Text, info: EngineInfo, field: str = "message
     )
     job = _job(body, text, [request])
     hidden = job.hidden - {text.tokenizer.added.get(tag) for tag in MARKUP}
-    return replace(job, hidden=hidden, chat=True, thinking=prompt.thinking, tools=tools)
+    fields = job.grammar_fields + ("tools",) * bool(enforced)
+    return replace(job, hidden=hidden, chat=True, thinking=prompt.thinking, tools=tools, grammar_fields=fields)
 
 
 def _callable_tools(body: ChatBody, text: Text) -> Tools | None:
@@ -178,7 +180,7 @@ def _with_prompt(request: Request, prompt: list[int], info: EngineInfo, field: s
 def _job(body: Generation, text: Text, requests: list[Request]) -> Job:
     stop = [each for each in ([body.stop] if isinstance(body.stop, str) else body.stop) if each]
     hidden = text.tokenizer.special if body.skip_special_tokens else frozenset()
-    return Job(requests, stop, body.include_stop_str_in_output, hidden)
+    return Job(requests, stop, body.include_stop_str_in_output, hidden, grammar_fields=answer_fields(body))
 
 
 def check_tokens(tokens: list[int], info: EngineInfo, field: str) -> None:

@@ -35,6 +35,7 @@ class Stream:
         self.admitted_at = time.monotonic()
         self.live: set[int] = set()
         self.read = self.retried = False
+        self._answered = False
         self._unread: list[Output] = []
         self._unread_size = 0
         self._error: Exception | None = None
@@ -50,13 +51,17 @@ class Stream:
                 raise error
             if not self.live:
                 raise StopAsyncIteration
-            self._reader = asyncio.get_running_loop().create_future()
-            try:
-                await self._reader
-            finally:
-                self._reader = None
+            await self._news()
         outputs, self._unread, self._unread_size, self.read = self._unread, [], 0, True
         return outputs
+
+    async def verdict(self) -> list[Output]:
+        """Waits until the call's grammar has compiled or was refused. Gives the outputs so far, which stay unread."""
+        while self.live and not self._answered:
+            await self._news()
+        if self._error:
+            raise self._error
+        return self._unread
 
     def finish(self, sequence_id: int) -> None:
         """Ends one sequence early, at a stop string. No later iteration gives an output of it."""
@@ -71,7 +76,9 @@ class Stream:
         self._wake()
 
     def put(self, output: Output) -> None:
-        self._unread.append(output)
+        self._answered = True
+        if output.tokens or output.finish or output.prompt_logprobs:
+            self._unread.append(output)
         if self._reader:
             return self._wake()
         self._unread_size += len(output.tokens) + sum(len(each.top_tokens) for each in output.logprobs or ())
@@ -89,6 +96,13 @@ class Stream:
         if self.read:
             self._error = Rerun()
             self._wake()
+
+    async def _news(self) -> None:
+        self._reader = asyncio.get_running_loop().create_future()
+        try:
+            await self._reader
+        finally:
+            self._reader = None
 
     def _wake(self) -> None:
         if self._reader and not self._reader.done():
@@ -194,7 +208,7 @@ class EngineLink:
                 self._run(stream)
 
     def _run(self, stream: Stream) -> None:
-        self.engine.send(wire.Add(stream.requests))
+        self.engine.send(wire.Add.of(stream.requests))
         for request in stream.requests:
             self._queued_tokens += len(request.prompt)
             for choice in range(request.n):

@@ -65,6 +65,16 @@ def tool_call(name: str, arguments: str) -> dict[str, Any]:
     }
 
 
+def failure(output: Output, job: Job) -> ApiError:
+    cause = output.error or "The engine failed on this request."
+    if output.fault == "grammar":
+        fields = job.grammar_fields
+        return ApiError(400, f"{' or '.join(fields)} cannot be enforced: {cause}", fields[0])
+    if output.fault == "busy":
+        return ApiError(429, f"{cause} Try again shortly.", code="queue_full")
+    return ApiError(400 if output.fault == "request" else 500, cause)
+
+
 class Reply:
     def __init__(self, job: Job, tokenizer: Tokenizer, first_id: int, end_early: Callable[[int], None]) -> None:
         """`end_early` gets the id of a sequence that the engine would go on with, such as one at a stop string."""
@@ -88,8 +98,7 @@ class Reply:
         if choice.finished:
             return []
         if output.finish == "error":
-            cause = output.error or "The engine failed on this request."
-            raise ApiError(400 if "grammar" in cause else 500, cause)
+            raise failure(output, self.job)
         prompt = index // self.n
         if output.cached_tokens and index % self.n == 0:
             self._cached[prompt] = output.cached_tokens

@@ -100,8 +100,9 @@ class Supervisor:
             while data := await reader.read(2**20):
                 for report in frames.feed(data):
                     if isinstance(report, wire.Step):
-                        if report.outputs or report.stats.computed_tokens != progress or not self._listener.busy:
-                            progress = report.stats.computed_tokens
+                        # A wait for a grammar counts as progress, since a grammar's time has limits of its own.
+                        before, progress = progress, report.stats.computed_tokens + report.stats.grammar_waits
+                        if report.outputs or progress != before or not self._listener.busy:
                             self._patience = self._stall_timeout + report.stats.longest_step_seconds
                         self._listener.on_step(report)
                     elif isinstance(report, wire.Ready):

@@ -1,9 +1,9 @@
-"""Response formats and enforced tool calls, as grammars in llguidance's form."""
+"""Response formats and enforced tool calls, as grammars in llguidance's form. The engine has them compiled."""
 
 import json
 from typing import Any
 
-from llguidance import LLMatcher, LLParserLimits, grammar_from, regex_to_lark
+from llguidance import regex_to_lark
 
 from pagemill.server.chat.parser import Tools
 from pagemill.server.chat.values import ANY, branches, listed_values, parameters, types_of
@@ -18,6 +18,13 @@ Grammar = dict[str, Any]  # one entry of llguidance's list of grammars
 _JSON_STYLE = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False, "coerce_one_of": True}
 _WORDS = {"boolean": ["true", "false", "True", "False"], "null": ["null", "None"]}
 _VALUE_END = r'"\n</parameter>\n"'
+
+
+def answer_fields(body: Generation) -> tuple[str, ...]:
+    """The field that `answer_grammar` reads, if there is one."""
+    if body.response_format and body.response_format.type != "text":
+        return ("response_format",)
+    return ("structured_outputs",) if body.structured_outputs else ()
 
 
 def answer_grammar(body: Generation) -> Grammar | None:
@@ -35,11 +42,7 @@ def answer_grammar(body: Generation) -> Grammar | None:
     elif structured.choice is not None:
         grammar = {"lark_grammar": f"start: CHOICE\nCHOICE: {_any_of(structured.choice)}"}
     elif structured.grammar is not None:
-        try:
-            lark = grammar_from("grammar", _sized(structured.grammar, "structured_outputs"))
-        except ValueError as error:
-            raise ApiError(400, f"structured_outputs: {str(error)[:300]}", "structured_outputs") from None
-        grammar = {"lark_grammar": lark}
+        grammar = {"lark_or_gbnf": structured.grammar}
     else:
         schema = {"type": "object"} if structured.json_schema is None else structured.json_schema
         grammar = {"json_schema": _styled(schema)}
@@ -63,9 +66,7 @@ def calls_grammar(body: ChatBody, tools: Tools, answer: Grammar | None) -> str:
     lines = [f"start: {start}", "TEXT: /(?s:.*)/", 'lead[lazy]: TEXT "<tool_call>"', f"text[lazy]: TEXT {_VALUE_END}"]
     lines += [rf'call: "\n" ({" | ".join(bodies)}) "\n</tool_call>"', *rules.lines]
     others = [{"name": "answer", **answer}] if answer and not required else []
-    grammar = serialised({"lark_grammar": "\n".join(lines)}, *others)
-    _validate(grammar, "tools")
-    return grammar
+    return _sized(serialised({"lark_grammar": "\n".join(lines)}, *others), "tools")
 
 
 def serialised(*grammars: Grammar) -> str:
@@ -170,15 +171,8 @@ def _literal(text: str) -> str:
 
 
 def _checked(grammar: Grammar, field: str) -> Grammar:
-    _validate(serialised(grammar), field)
+    _sized(serialised(grammar), field)
     return grammar
-
-
-def _validate(grammar: str, field: str) -> None:
-    if problem := LLMatcher.validate_grammar(_sized(grammar, field), limits=LLParserLimits(verbose_errors=False)):
-        first, *rest = problem.strip().splitlines()
-        causes = [line.removeprefix("error: ")[:100] for line in rest if line.startswith("error: ")]  # of a regex
-        raise ApiError(400, " ".join([f"{field} cannot be enforced:", first[:300], *causes[:1]]), field)
 
 
 def _sized(grammar: str, field: str) -> str:

@@ -14,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 from pagemill.server.errors import ApiError
 from pagemill.server.jobs import Job
 from pagemill.server.link import EngineLink, Rerun, Stream
-from pagemill.server.reply import Delta, Reply
+from pagemill.server.reply import Delta, Reply, failure
 from pagemill.server.routes.sizes import token_bytes
 from pagemill.server.threads import in_thread
 from pagemill.server.tokenizer import Tokenizer
@@ -104,6 +104,9 @@ class _EventStream(Response):
         stream = self._link.submit(self._job.numbered(first))
         try:
             reply = Reply(self._job, self._tokenizer, first, stream.finish)
+            for output in await stream.verdict() if self._job.grammar_fields else ():
+                if output.finish == "error":
+                    raise failure(output, self._job)
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
             keeper = asyncio.create_task(_keep_alive(send))
             try:

@@ -1,5 +1,7 @@
 """Nothing in a step waits for the device or lies on the wrong one. Meta tensors have no values to wait for."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import torch
@@ -12,12 +14,19 @@ from pagemill.kernels.weights import Norm
 
 
 def faults_of_a_step(runner):
-    """Every feature at once: drafts, prompts, penalties, a bias, masks, logprobs, copies and saves."""
+    """Every feature at once: drafts, prompts, penalties, a bias, masks (some late), logprobs, copies and saves."""
     plan = warmup.made_up_plan([4, 1, 2], [70, 3], warmup.DEMANDING)
     plan.copies, plan.saves, plan.kv_edits = [(1, 2)], [(3, 4)], [(0, 0, 5)]
-    masks = {job: np.full(runner.model.head.rows // 32, -1, np.int32) for job in plan.seated[1::2]}
+    mask = np.full(runner.model.head.rows // 32, -1, np.int32)
+    masks = dict(zip(plan.seated, ([mask, None], [mask], [], [])))
+    plan.seated[0].guide = Mock()  # so that its drafts are copied to the host
+
+    def step():
+        late = runner.sample(runner.forward(plan), masks).late
+        runner.resample([(job, logits, [mask]) for job, logits in late.items()])
+
     with Operations() as operations:
-        launches = recorded(lambda: runner.sample(runner.forward(plan), masks))
+        launches = recorded(step)
     faults = [f"{each.kernel} reads the host" for each in launches if not all(t.is_meta for t in each.tensors)]
     for name, given, _, named in operations.seen:
         from_host = name == "lift_fresh" or any(tensor.is_cpu and tensor.dim() for tensor in given)

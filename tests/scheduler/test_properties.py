@@ -47,7 +47,6 @@ def add_random_request(rig, rng, earlier):
         salt=rng.choice(["", "", "", "a"]),
         hints=tuple(rng.randint(0, len(prompt)) for _ in range(rng.randrange(4))),
         reads_cache=rng.random() < 0.9,
-        takes_drafts=rng.random() < 0.9,
     )
     earlier += choices if isinstance(choices, list) else [choices]
 

@@ -5,7 +5,7 @@ import time
 
 import counting_engine
 import pytest
-from counting_engine import COUNT, DIE, DIE_ONCE_MIDWAY, HANG, HOLD, SLOW, SPIN
+from counting_engine import COMPILE, COUNT, DIE, DIE_ONCE_MIDWAY, HANG, HOLD, SLOW, SPIN
 
 from pagemill.engine import process
 from pagemill.engine.errors import StartupError
@@ -209,6 +209,15 @@ def test_slow_steps_that_make_progress_are_not_a_stall(run):
         assert await tokens(submit(link, SLOW, 12)) == list(range(12)) and link.metrics.restarts == 0
 
     run(scenario, stall_timeout=1)
+
+
+def test_waiting_for_a_grammar_is_not_a_stall(run):
+    async def scenario(link):
+        submit(link, COMPILE)
+        await asyncio.sleep(0.9)
+        assert link.metrics.restarts == 0
+
+    run(scenario, stall_timeout=0.5)
 
 
 def test_the_supervisor_gives_up_after_repeated_deaths(run, tmp_path, monkeypatch):

@@ -17,6 +17,7 @@ import psutil
 import pytest
 from checkpoints import checkpoint
 from prometheus_client.parser import text_string_to_metric_families
+from scripted import CHAT, HELLO, tool
 from servers import COMMAND, eventually, serve
 
 from pagemill.engine import hub
@@ -55,6 +56,35 @@ def test_the_key_guards_all_but_health_metrics_and_the_page(server):
     paths = ["/health", "/metrics", "/", "/live", "/v1/models", "/start_profile"]
     replies = [server.http.get(path, headers={"authorization": ""}) for path in paths]
     assert [reply.status_code for reply in replies] == [200, 200, 200, 401, 401, 401]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    "field, value",
+    [
+        ("tools", [tool("a", strict=True, x={"type": "array", "uniqueItems": True})]),
+        ("response_format", {"type": "json_schema", "json_schema": {"schema": {"type": "thing"}}}),
+        ("response_format", {"type": "json_schema", "json_schema": {"schema": {"$ref": "#/absent"}}}),
+        ("structured_outputs", {"json": {"type": "integer", "minimum": 2, "maximum": 1}}),
+        ("structured_outputs", {"regex": "("}),
+        ("structured_outputs", {"grammar": "root ::= absent"}),
+    ],
+)
+def test_a_grammar_that_does_not_compile_gets_a_400_that_names_its_field(server, field, value, stream):
+    reply = server.post(CHAT, messages=HELLO, stream=stream, **{field: value})
+    assert (reply.status_code, reply.json()["error"]["param"]) == (400, field)
+
+
+def test_a_hang_up_stops_a_compilation(server):
+    body = {"prompt": "a", "stream": True, "structured_outputs": {"regex": "a?" * 100_000}}
+    assert len(list(server.events(COMPLETIONS, prompt="a", structured_outputs={"choice": ["b"]}))) >= 1
+    [host] = server.engine().children()
+    cached = set(host.children())
+    with socket.create_connection((server.http.base_url.host, server.http.base_url.port)) as client:
+        head = f"POST {COMPLETIONS} HTTP/1.1\r\nhost: a\r\nauthorization: Bearer sesame\r\n"
+        client.sendall(f"{head}content-length: {len(json.dumps(body))}\r\n\r\n{json.dumps(body)}".encode())
+        [worker] = eventually(lambda: set(host.children()) - cached)
+    assert eventually(lambda: not worker.is_running(), 5) and eventually(server.idle)
 
 
 def test_metrics_count_what_was_served(server):

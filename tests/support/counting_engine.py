@@ -10,7 +10,7 @@ from pagemill.engine.errors import StartupError
 from pagemill.engine.messages import EngineInfo, EngineStats, Output
 
 COMMAND = [sys.executable, __file__]
-COUNT, HOLD, DIE, DIE_ONCE_MIDWAY, HANG, SPIN, SLOW = range(7)
+COUNT, HOLD, DIE, DIE_ONCE_MIDWAY, HANG, SPIN, SLOW, COMPILE = range(8)
 
 
 class Engine:
@@ -24,11 +24,14 @@ class Engine:
             "cpu", "cpu", "float32", "torch", "off", 100, 1, 10, 1, 64, 0, 10**6, self.seats, 64, 1.0
         )
         self.sequences = {}
-        self.computed = 0
+        self.computed = self.waits = 0
 
     @property
     def busy(self):
         return bool(self.sequences)
+
+    def index_vocabulary(self):
+        pass
 
     def add(self, request):
         self.sequences |= {request.id + choice: [request, 0] for choice in range(request.n)}
@@ -39,7 +42,9 @@ class Engine:
 
     def stats(self):
         running = min(self.seats, len(self.sequences))
-        return EngineStats(running, len(self.sequences) - running, computed_tokens=self.computed)
+        return EngineStats(
+            running, len(self.sequences) - running, computed_tokens=self.computed, grammar_waits=self.waits
+        )
 
     def step(self):
         time.sleep(0.002)
@@ -52,8 +57,9 @@ class Engine:
             if mode == DIE:
                 os._exit(3)
             time.sleep({HANG: 60, SLOW: 0.1}.get(mode, 0))
-            self.computed += mode != SPIN
-            if mode not in (HOLD, SPIN):
+            self.computed += mode not in (SPIN, COMPILE)
+            self.waits += mode == COMPILE
+            if mode not in (HOLD, SPIN, COMPILE):
                 self.sequences[sequence_id][1] += 1
                 outputs.append(Output(sequence_id, [done], "length" if done + 1 == request.max_tokens else None))
         self.abort([output.id for output in outputs if output.finish])

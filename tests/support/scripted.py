@@ -58,6 +58,9 @@ class Link:
         self.requests, self.ended, self.closed = requests, [], False
         return self
 
+    async def verdict(self):
+        return []
+
     def finish(self, sequence_id):
         self.ended.append(sequence_id)
 

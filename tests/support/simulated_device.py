@@ -117,7 +117,7 @@ class Device:
     def generate(self, row, reads):
         sequence, seat = row.sequence, self.seats[row.seat]
         assert sequence.prompt_length <= seat.length <= row.start and row.start + row.count <= self.config.max_length
-        assert 1 <= row.count <= 1 + self.config.max_depth * (sequence.takes_drafts and row.samples)
+        assert 1 <= row.count <= 1 + self.config.max_depth * row.samples
         assert len(row.guesses) == (row.count - 1 if self.config.drafts == "ngram" else 0)
         assert row.samples or self.config.deterministic
         assert not row.known or row.start == seat.length

@@ -1,14 +1,15 @@
 """Bodies become grammars, and the engine's guides walk them."""
 
+import contextlib
 import json
 import random
 
-import numpy as np
 import pytest
-from checkpoints import IM_END, VOCAB_SIZE, checkpoint
+from checkpoints import IM_END, VOCAB_SIZE
+from guiding import allowed, new_guides
 from scripted import CHAT, HELLO, INFO, Api, text_of, tool, xml_call
 
-from pagemill.engine.guide import Guides
+from pagemill.engine.errors import RequestError
 from pagemill.server.jobs import chat_job
 from pagemill.server.protocol.base import parse
 from pagemill.server.protocol.chat import ChatBody
@@ -37,27 +38,25 @@ HI = xml_call("note", text="hi\n<b>")
 
 @pytest.fixture(scope="module")
 def guides():
-    return Guides(str(checkpoint("hybrid")), VOCAB_SIZE)
+    return new_guides()
 
 
 def guide_of(guides, kind="hybrid", **body):
     body = parse(ChatBody, {"messages": HELLO, "reasoning_effort": "none", **body})
-    return guides.build(chat_job(body, text_of(kind), INFO).requests[0]).result()[0]
+    [guide] = guides.build(chat_job(body, text_of(kind), INFO).requests[0])
+    guides.wait([guide], 60)
+    return guide
 
 
-def allowed(guide):
-    mask = guide.mask()
-    bits = np.ones(VOCAB_SIZE) if mask is None else np.unpackbits(mask.view(np.uint8), bitorder="little")
-    return np.flatnonzero(bits).tolist()
+def options_of(guides, guide):
+    return sorted(allowed(guides, guide) or range(VOCAB_SIZE))
 
 
-def accepts(guide, reply):
-    try:
-        for token in text_of().tokenizer.encode(reply, 999):
-            guide.advance(token)
-    except ValueError:
-        return False
-    return IM_END in allowed(guide)
+def accepts(guides, body, reply):
+    with contextlib.closing(guide_of(guides, **body)) as guide, contextlib.suppress(RequestError):
+        guide.advance(text_of().tokenizer.encode(reply, 999))
+        return IM_END in options_of(guides, guide)
+    return False
 
 
 @pytest.mark.parametrize(
@@ -88,7 +87,7 @@ def accepts(guide, reply):
     ],
 )
 def test_a_grammar_takes_what_was_asked_for_and_nothing_else(guides, body, good, bad):
-    assert [reply for reply in good + bad if accepts(guide_of(guides, **body), reply)] == good
+    assert [reply for reply in good + bad if accepts(guides, body, reply)] == good
 
 
 @pytest.mark.parametrize("kind", ["hybrid", "qwen2"])
@@ -98,8 +97,8 @@ def test_any_reply_under_a_strict_tool_parses_to_valid_arguments(guides, kind, s
     guide, chance, api = guide_of(guides, kind, **body), random.Random(seed), Api(text_of(kind))
     tokens = api.link.script = []
     while not tokens or tokens[-1] not in api.text.end_tokens:
-        tokens.append(chance.choice(allowed(guide)))
-        guide.advance(tokens[-1])
+        tokens.append(chance.choice(options_of(guides, guide)))
+        guide.advance(tokens[-1:])
     [choice] = api.ok(CHAT, messages=HELLO, **body)["choices"]
     assert choice["finish_reason"] == "tool_calls" and choice["message"]["content"] is None
     for call in choice["message"]["tool_calls"]:
@@ -111,7 +110,7 @@ def test_any_reply_under_a_strict_tool_parses_to_valid_arguments(guides, kind, s
 
 def test_forced_text_keeps_its_bytes_although_the_tokenizer_would_normalise_them(guides):
     guide, tokens = guide_of(guides, structured_outputs={"choice": ["e\u0301 the end"]}), []
-    while IM_END not in (options := allowed(guide)):
+    while IM_END not in (options := options_of(guides, guide)):
         tokens.append(options[0])
-        guide.advance(options[0])
+        guide.advance(options[:1])
     assert text_of().tokenizer.decode(tokens) == "e\u0301 the end"

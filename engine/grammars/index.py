@@ -1,0 +1,33 @@
+"""The vocabulary as llguidance walks it: a trie of the tokens' bytes."""
+
+from pathlib import Path
+
+from llguidance import LLTokenizer, TokenizerWrapper
+
+from pagemill.engine.vocabulary import byte_reader, read_tokenizer
+
+
+def index_vocabulary(folder: Path, size: int) -> LLTokenizer | None:
+    """Only tokens marked special are hidden from grammars, so `<tool_call>` is matched as the text that it spells."""
+    tokenizer = read_tokenizer(folder)
+    if tokenizer is None:
+        return None
+    tokenizer.encode_special_tokens = True
+    encode, bytes_of = tokenizer.encode, byte_reader(tokenizer)
+    added = tokenizer.get_added_tokens_decoder()
+
+    class Vocabulary:
+        # Each request has its own stop tokens, so llguidance gets an end token that lies beyond the mask.
+        tokens = (*map(bytes_of, range(size)), b"<end>")
+        eos_token_id, bos_token_id = size, None
+        special_token_ids = (*(number for number, token in added.items() if token.special and number < size), size)
+
+        def __call__(self, text: str) -> list[int]:
+            """Spells what a grammar forces. A tokenizer may add a space or normalise, but these bytes must be exact."""
+            ids = encode(text, add_special_tokens=False).ids
+            if b"".join(self.tokens[token] for token in ids) == text.encode():
+                return ids
+            return [single_bytes[byte] for byte in text.encode() if byte in single_bytes]
+
+    single_bytes = {spelling[0]: token for token, spelling in enumerate(Vocabulary.tokens) if len(spelling) == 1}
+    return LLTokenizer(TokenizerWrapper(Vocabulary()))

@@ -1,0 +1,159 @@
+"""One grammar's process: it compiles the grammar, and then follows each sequence that uses it."""
+
+import contextlib
+import json
+import os
+import socket
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from queue import SimpleQueue
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
+
+from pagemill.engine import wire
+from pagemill.engine.grammars import limits
+from pagemill.engine.grammars.protocol import (
+    Compiled,
+    Consume,
+    Consumed,
+    Failed,
+    Forget,
+    FromWorker,
+    Mask,
+    Peek,
+    Peeked,
+    ToWorker,
+)
+
+NICENESS, SLOW_NICENESS = 5, 10  # the engine comes first; the second is added for slow masks
+
+
+class Walker:
+    """One sequence's place in the grammar. It counts its own processor time, so it never pays for another's."""
+
+    def __init__(self, start: LLMatcher) -> None:
+        self._start, self._matcher = start, start.deep_copy()
+        self._tokens: list[int] = []
+        self._peeks = True
+        self._overdraft = 0.0
+        self.slow = False
+        self.queued: Future[None] | None = None  # its latest task in the slow lane
+
+    def answer(self, ask: Consume | Peek) -> FromWorker:
+        if isinstance(ask, Peek):
+            return Peeked(ask.sequence, self._peek(ask.tokens))
+        self._tokens += ask.tokens
+        mask = self._mask_after(ask.tokens)
+        if mask is None:
+            return Failed(ask.sequence, _cause(self._matcher.get_error()))
+        if self._overdraft > limits.OVERDRAFT_SECONDS:
+            limit = f"{limits.MASK_SECONDS * 1000:g} ms a token by more than {limits.OVERDRAFT_SECONDS:g} s"
+            return Failed(ask.sequence, f"it is too slow, having exceeded {limit}. It may be ambiguous.")
+        return Consumed(ask.sequence, mask)
+
+    def _peek(self, drafts: list[int]) -> list[Mask]:
+        if self.slow or not self._peeks or self._matcher.is_error():
+            return []
+        masks: list[Mask] = []
+        for token in drafts[: self._matcher.validate_tokens(drafts)]:
+            if self.slow or (mask := self._mask_after([token])) is None:
+                break
+            masks.append(mask)
+        if masks:
+            self._matcher.rollback(len(masks))
+        if self._matcher.is_error():  # some grammars cannot roll back, and a mere draft must not end the sequence
+            self._matcher, self._peeks = self._start.deep_copy(), False
+            self._matcher.consume_tokens(self._tokens)
+        return masks
+
+    def _mask_after(self, tokens: list[int]) -> Mask | None:
+        began = time.thread_time()
+        self._matcher.consume_tokens(tokens)
+        mask = _mask_of(self._matcher)
+        excess = time.thread_time() - began - limits.MASK_SECONDS
+        self.slow, self._overdraft = excess > 0, max(self._overdraft + excess, 0)
+        return mask
+
+
+def compile_grammar(vocabulary: LLTokenizer, source: str) -> tuple[LLMatcher, Mask]:
+    """Raises ValueError. Beside llguidance's own entries, a list of grammars may hold `{"lark_or_gbnf": text}`."""
+    if source.startswith("{"):
+        listed = json.loads(source)
+        for entry in listed["grammars"]:
+            if "lark_or_gbnf" in entry:
+                entry["lark_grammar"] = grammar_from("grammar", entry.pop("lark_or_gbnf"))
+        source = json.dumps(listed, ensure_ascii=False)
+    matcher = LLMatcher(vocabulary, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    if (first := _mask_of(matcher)) is None:  # the first mask builds the lexer, so it is the slow one
+        raise ValueError(matcher.get_error())
+    return matcher, first
+
+
+def run(channel: socket.socket, vocabulary: LLTokenizer, source: str) -> None:
+    """This thread only writes, so masks are computed on while the engine is not reading."""
+    os.nice(NICENESS)
+    with contextlib.suppress(OSError):  # Linux then ends this process, and not the engine, if memory runs out
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    threading.stack_size(limits.STACK_BYTES)
+    answers: SimpleQueue[FromWorker] = SimpleQueue()
+    threading.Thread(target=_or_exit, args=(partial(_serve, channel, vocabulary, source, answers.put),)).start()
+    with contextlib.suppress(ConnectionError):
+        while True:
+            ready = [answers.get(), *(answers.get() for _ in range(answers.qsize()))]
+            channel.sendall(b"".join(map(wire.frame, ready)))
+
+
+def _serve(channel: socket.socket, vocabulary: LLTokenizer, source: str, send: Callable[[FromWorker], None]) -> None:
+    try:
+        start, first = compile_grammar(vocabulary, source)
+    except ValueError as error:
+        return send(Failed(None, _cause(str(error))))
+    send(Compiled(first))
+
+    def answer(walker: Walker, ask: Consume | Peek) -> None:
+        send(walker.answer(ask))
+
+    # Other clients may use the same grammar, so a sequence whose last mask was slow gets out of their way.
+    slow_lane = ThreadPoolExecutor(1, initializer=os.nice, initargs=(SLOW_NICENESS,))
+    frames = wire.Frames(ToWorker)
+    walkers: dict[int, Walker] = {}
+    while data := channel.recv(2**16):
+        for ask in frames.feed(data):
+            if isinstance(ask, Forget):
+                if (gone := walkers.pop(ask.sequence, None)) and gone.queued:
+                    gone.queued.cancel()
+                continue
+            walker = walkers.get(ask.sequence) or walkers.setdefault(ask.sequence, Walker(start))
+            if walker.slow or (walker.queued and not walker.queued.done()):
+                walker.queued = slow_lane.submit(_or_exit, partial(answer, walker, ask))
+            else:
+                answer(walker, ask)
+    os._exit(0)
+
+
+def _or_exit(work: Callable[[], None]) -> None:
+    """A thread that died alone would leave sequences waiting."""
+    try:
+        work()
+    except ConnectionError:
+        os._exit(0)
+    except BaseException:  # a panic in Rust is not an Exception
+        traceback.print_exc()
+        os._exit(1)
+
+
+def _mask_of(matcher: LLMatcher) -> Mask | None:
+    bits, accepting = matcher.compute_bitmask(), matcher.is_accepting()
+    return None if matcher.is_error() else Mask(bits, accepting)
+
+
+def _cause(error: str) -> str:
+    """llguidance's first line, and a regex's own error. The rest repeats the grammar."""
+    first, *rest = error.strip().splitlines()
+    causes = [line.removeprefix("error: ")[:100] for line in rest if line.startswith("error: ")]
+    return " ".join([first[:300], *causes[:1]])

@@ -1,0 +1,64 @@
+"""Gathers a step's masks while its forward pass runs. The step waits only briefly, and a late row is sampled later.
+
+A forward pass cannot be taken back, since it has changed the row's recurrent state. So a late row keeps its logits and
+sits out until its mask comes. A token's noise depends only on its seed and position, so it is the same token then.
+"""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from pagemill.engine.errors import RequestError
+from pagemill.engine.guide import Guides, RowMasks
+from pagemill.engine.job import Job, job_of
+from pagemill.engine.runner import Launched
+from pagemill.scheduler.cost import CostModel, load_of
+
+# The longest wait for masks, as a share of the step's expected time. A GPU is busy with the forward pass meanwhile.
+WAIT_SHARE, OVERLAPPED_WAIT_SHARE = 0.1, 0.75
+LEAST_WAIT_SECONDS = 0.002
+
+
+class Masking:
+    def __init__(self, guides: Guides, cost: CostModel, fail: Callable[[Job, RequestError], None]) -> None:
+        self._guides, self._cost, self._fail = guides, cost, fail
+        self.late: dict[Job, Tensor] = {}  # the logits of each job that awaits its mask
+
+    def gather(self, launched: Launched, overlaps: bool) -> dict[Job, RowMasks]:
+        """Of every guided row that samples. The step before must have been committed."""
+        plan, guides = launched.plan, {}
+        for index, row in enumerate(plan.generation + plan.prompts):
+            job = job_of(row)
+            if job.guide and row.samples:
+                guides[job] = job.guide
+                if index < len(plan.generation) and row.count > 1:
+                    job.guide.look_ahead(launched.drafts(index))
+        if any(guide.pending for guide in guides.values()):
+            seconds = self._cost.seconds(load_of(plan)) * (OVERLAPPED_WAIT_SHARE if overlaps else WAIT_SHARE)
+            self._guides.wait(guides.values(), max(seconds, LEAST_WAIT_SECONDS))
+        masks = {job: self._masks(job) for job in guides}
+        return {job: each for job, each in masks.items() if not job.finish}
+
+    def defer(self, late: dict[Job, Tensor]) -> None:
+        self.late |= late
+        for job in late:
+            job.awaits_mask = True
+
+    def arrived(self) -> list[tuple[Job, Tensor, RowMasks]]:
+        """The late rows that can be sampled now. One that has lost its seat will compute its logits again."""
+        self._guides.poll()
+        found = [
+            (job, logits, masks) for job, logits in self.late.items() if job.awaits_mask and (masks := self._masks(job))
+        ]
+        for job, _, _ in found:
+            del self.late[job]
+        self.late = {job: logits for job, logits in self.late.items() if job.awaits_mask}
+        return found
+
+    def _masks(self, job: Job) -> RowMasks:
+        assert job.guide
+        try:
+            return job.guide.masks()
+        except RequestError as error:
+            self._fail(job, error)
+            return []
