@@ -14,6 +14,7 @@ from pagemill.server.protocol.base import read_json
 
 _NAME = rf"[^<>\n{END}]{{1,256}}"
 _KEY = rf"<parameter=(?P<key>{_NAME})>"
+_TELLING = 1024  # characters. A value that is not known to be a string by then is held to its end, and not read again.
 _NEXT_CALL = "<tool_call>|<function="
 
 
@@ -78,7 +79,7 @@ class XmlCall:
             written.append(_quote(text)[1:-1])
         else:
             self._value += text
-            if surely_string(self._value, self._types):
+            if surely_string(self._value[:_TELLING], self._types):
                 written.append(_quote(self._value)[:-1])
                 self._value = None
             elif ended:

@@ -17,6 +17,8 @@ _OWN_THOUGHT = regex.compile(r"\A\s{0,64}<think>")
 _THOUGHT_END = regex.compile(rf"\n{{0,64}}(?:(?P<closed></think>)|{END})")
 _THOUGHT_END_OR_CALL = regex.compile(rf"\n{{0,64}}(?:(?P<closed></think>)|{END}|(?P<call><tool_call>))")
 _FENCE = regex.compile(r"^ {0,3}```", regex.MULTILINE)
+_FENCE_WIDTH = 6
+_LONGEST_OPENING = 1024  # characters. Only a JSON call that must be read whole is held for longer.
 
 
 @dataclass(frozen=True)
@@ -142,14 +144,18 @@ class _Answer:
         self._form = XmlCall if tools and tools.form == "xml" else JsonCall
         self._scanner = Scanner()
         self._call: XmlCall | JsonCall | None = None
-        self._said: list[str] = []  # since the last call
+        self._said: list[str] = []  # since the last call, less what has been searched for fences
+        self._fences = 0  # in that
         self._spoke = False
 
     def feed(self, text: str) -> list[Piece]:
         if self._tools is None:
             return [("content", text)] if (text := text.removesuffix(END)) else []
         scanner = self._scanner
+        latest, held = scanner.text[-len("tool_call>") :] + text, len(scanner.text)
         scanner.text += text
+        if held > _LONGEST_OPENING and not self._call and "tool_call>" not in latest and END not in latest:
+            return []  # nothing else can end it, and a search for each token would be quadratic
         pieces: list[Piece] = []
         while not self.done:
             if self._call:
@@ -167,7 +173,7 @@ class _Answer:
                 self._say(match[0].removesuffix(END), pieces)
             elif not self._quoted(match[0]) and (call := self._form.open(match, self._tools.schemas)):
                 pieces.append(("call", call.name))
-                self._call, self._said, self.calls = call, [], self.calls + 1
+                self._call, self._said, self._fences, self.calls = call, [], 0, self.calls + 1
             else:
                 self._say(scanner.reject(match), pieces)
         return pieces
@@ -189,6 +195,11 @@ class _Answer:
 
     def _quoted(self, markup: str) -> bool:
         said = "".join(self._said)
+        if said:  # of its last line, only the start and the last character can still matter
+            earlier, _, line = said.rpartition("\n")
+            self._fences += len(_FENCE.findall(earlier))
+            said = "\n" + line[:_FENCE_WIDTH] + line[_FENCE_WIDTH:][-1:]
+            self._said = [said]
         if said and "<tool_call>" not in markup and "\n<" not in markup:
             return True  # models do forget the outer tag, but in the middle of a line the inner one alone is talk
-        return (said.endswith("`") and markup.startswith("<")) or len(_FENCE.findall(said)) % 2 == 1
+        return (said.endswith("`") and markup.startswith("<")) or (self._fences + len(_FENCE.findall(said))) % 2 == 1

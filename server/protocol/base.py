@@ -44,7 +44,7 @@ class ModelBody(Body):
     model: str = Field("", description="May be left out.")
 
 
-def _shallow(schema: Any) -> Any:
+def shallow(schema: Any) -> Any:
     level = [schema]
     for _ in range(MAX_SCHEMA_DEPTH + 1):
         nests = [each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list)]
@@ -54,7 +54,7 @@ def _shallow(schema: Any) -> Any:
     raise ValueError(f"is nested more than {MAX_SCHEMA_DEPTH} levels deep")
 
 
-JsonObject = Annotated[dict[str, Any], AfterValidator(_shallow)]
+JsonObject = Annotated[dict[str, Any], AfterValidator(shallow)]
 TokenId = Annotated[StrictInt, Field(ge=0, lt=2**31)]
 TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
 B = TypeVar("B", bound=Body)

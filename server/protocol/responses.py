@@ -2,12 +2,12 @@
 
 import logging
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, model_validator
 
 from pagemill.server.errors import ApiError
-from pagemill.server.protocol.base import MAX_MESSAGES, MAX_TOOLS, Body, JsonObject, parse
+from pagemill.server.protocol.base import MAX_MESSAGES, MAX_TOOLS, Body, JsonObject, parse, shallow
 from pagemill.server.protocol.chat import ChatBody, Effort, Parts, ToolName
 from pagemill.server.protocol.sampling import Generation
 
@@ -42,6 +42,11 @@ class FlatTool(Body):
     parameters: JsonObject | None = None
     strict: bool | None = None
     format: JsonObject | None = None
+
+    @model_validator(mode="after")
+    def _can_be_echoed(self) -> Self:
+        shallow(self.model_extra)
+        return self
 
 
 class ToolOrNamespace(FlatTool):

@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import json
+import os
+import random
 import socket
 from types import SimpleNamespace
 
@@ -260,3 +262,28 @@ def test_a_budget_evicts_by_bytes_times_seconds(monkeypatch):
         monkeypatch.setattr(budget, "time", SimpleNamespace(monotonic=lambda now=now: now))
         held.add(holder, size)
     assert (evicted, held.used) == (["stalled"], 710)
+
+
+def test_damaged_requests_are_answered_or_dropped_and_leave_nothing_behind(run):
+    draw = random.Random(0)
+    whole = [HEALTH, post(5), post(3, "expect: 100-continue"), CHUNKED + b"2\r\nxx\r\n0\r\na: b\r\n\r\n"]
+    whole += [post(2, "connection: upgrade", "upgrade: h2c"), post(2, "connection: close"), head(path="http://a")]
+    splinters = [b"", b"\r\n", b"\0", b"\xff", b"%", b":", b" ", b"9" * 20, b"-1", b"*"]
+
+    async def one(site):
+        data = bytearray(b"".join(draw.choices(whole, k=draw.randint(1, 3))))
+        for at in draw.choices(range(len(data)), k=draw.randint(0, 2)):
+            data[at : at + draw.randint(0, 3)] = draw.choice(splinters)
+        cut = draw.randrange(len(data))
+        client = await site.open(bytes(data[:cut]))
+        await asyncio.sleep(0.01)
+        client.send(bytes(data[cut:]))
+        assert b"HTTP/1.1 5" not in await client.rest()
+        client.close()
+
+    async def scenario(site):
+        for _ in range(1 + int(os.environ.get("FUZZ_EXAMPLES", 0)) // 100):
+            await asyncio.gather(*(one(site) for _ in range(100)))
+        assert await site.ask(post(7)) == (200, b"7")
+
+    run(scenario, ARRIVAL_SECONDS=0.3, KEEP_ALIVE=0.3)

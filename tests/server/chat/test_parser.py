@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scripted import HELLO, text_of, xml_call
 
 from pagemill.server.chat.parser import ReplyParser, Tools
-from pagemill.server.chat.scanner import joined
+from pagemill.server.chat.scanner import Scanner, joined
 from pagemill.server.chat.values import parameter_types
 from pagemill.server.reply import Delta
 
@@ -214,3 +214,21 @@ def test_arguments_that_the_template_renders_parse_back(calls, kind):
     rendered = template.render([*HELLO, {"role": "assistant", "content": "", "tool_calls": listed}], {})
     reply = rendered[rendered.index("<tool_call>") :].removesuffix("<|im_end|>\n")
     assert json.dumps(split(reply, form=template.call_form)) == json.dumps(["", "", [["put", each] for each in calls]])
+
+
+def test_a_long_call_that_must_be_read_whole_is_not_searched_for_each_token(monkeypatch):
+    searched, until = [], Scanner.until
+    monkeypatch.setattr(Scanner, "until", lambda self, markup: searched.append(len(self.text)) or until(self, markup))
+    arguments = {"body": "a>" * 1500}
+    call = json.dumps({"arguments": arguments, "name": "put"})
+    assert split(f"<tool_call>{call}</tool_call>", form="json") == ("", "", [("put", arguments)])
+    assert sum(length > 1100 for length in searched) < 5
+
+
+def test_a_long_value_that_looks_like_a_number_until_its_end_is_a_string():
+    assert split(xml_call("put", loop="1" * 2000 + "x"))[2] == [("put", {"loop": "1" * 2000 + "x"})]
+
+
+def test_fences_are_counted_across_markup_that_was_passed_over():
+    quoted = f"   ``` {PING} and {PING}\n{PING}\n```"
+    assert split(f"{quoted}\n{PUT}") == ("", quoted, [("put", {"path": "a"})])

@@ -54,6 +54,7 @@ def api():
         (CHAT, {"response_format": {"type": "json_object", "schema": {}}}, "response_format"),
         (CHAT, {"response_format": {"type": "json_object", "json_schema": {"schema": {}}}}, "response_format"),
         (CHAT, {"response_format": {"type": "json_schema", "json_schema": DEEP}}, "response_format.json_schema"),
+        (RESPONSES, {"tools": [{"type": "web_search", "echoed": DEEP}]}, "tools[0]"),
         (RESPONSES, {"max_tokens": 0}, "max_tokens"),
         (CHAT, schema(DEEP), "response_format.json_schema.schema"),
         (CHAT, schema({}) | {"ignore_eos": True}, "ignore_eos"),
