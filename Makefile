@@ -3,13 +3,17 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: serve test lint format
+.PHONY: serve test test-compiled lint format
 
 serve: $(VENV)/.installed
 	$(BIN)/pagemill serve --fallback-model HuggingFaceTB/SmolLM2-135M-Instruct $(MODEL) $(ARGS)
 
 test: $(VENV)/.dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile --ignore tests/compiled $(ARGS)
+
+# What Triton's compiler makes of the kernels, for every card. It takes some minutes, and needs no GPU.
+test-compiled: $(VENV)/.dev
+	$(BIN)/pytest -q tests/compiled $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -60,6 +60,11 @@ def _covering(sizes: tuple[int, ...], most: int) -> tuple[int, ...]:
     return sizes[: bisect_left(sizes, most) + 1]
 
 
+def capture_on(device: torch.device, stream: torch.cuda.Stream | None = None) -> Capture:
+    """Only a GPU has graphs. Elsewhere the work is done anew each time."""
+    return CudaCapture(stream) if device.type == "cuda" else lambda work: work
+
+
 class CudaCapture:
     """All graphs share one memory pool, so a graph's result has to be used before another graph is replayed.
 

@@ -14,6 +14,7 @@ UNCHUNKED_TOKENS = 16384  # the default longest context when a prompt has to fit
 # Beside the measured peak of a step: the graphs themselves, cuBLAS's second workspace, and the allocator's slack.
 GPU_MARGIN = GIB // 2
 LOGIT_ROWS = 512  # samples whose logits exist at one time: 254 MB in 16 bits, at Qwen3.5's vocabulary
+DRAFT_HEAD_BITS = 4  # of the copy of the output head that the MTP head drafts through
 CPU_POOL_BYTES = 4 * GIB
 CPU_POOL_SHARE = 0.6  # of the free memory; the rest is for activations, the HTTP process and the page cache
 

@@ -1,5 +1,6 @@
 """Steps that run before any request: they compile every kernel, find the largest step's memory, and time the rest."""
 
+import time
 from dataclasses import replace
 
 import numpy as np
@@ -65,7 +66,33 @@ def visit_kernels(runner: Runner) -> None:
             run(runner, made_up_plan(counts, []))
         if tokens <= limits.seats and limits.max_depth and tokens < limits.max_step_tokens:
             run(runner, made_up_plan([2] + [1] * (tokens - 1), []))
+    for plan in _far_plans(runner):
+        run(runner, plan)
     runner.kernels.copy_blocks(torch.zeros((1, 2), dtype=torch.int32, device=runner.device), runner.pool)
+
+
+def _far_plans(runner: Runner) -> list[Plan]:
+    """The longest chunk that the kernels keep out of graphs, if a request can have one."""
+    limits = runner.limits
+    for start in (4096, 8192):
+        for count in range(min(limits.max_step_tokens, limits.max_length - start), 0, -1):
+            if runner.kernels.shuns_graphs(start, count):
+                plan = made_up_plan([], [start + count])
+                plan.prompts[0].start, plan.prompts[0].count = start, count
+                return [plan]
+    return []
+
+
+def host_bound_tokens(runner: Runner) -> int:
+    """Up to how many tokens the host, and not the device, would set the time of a prefill step without a graph."""
+    tokens = min(runner.limits.max_step_tokens, runner.limits.max_length, 4096)
+    plan = made_up_plan([], [tokens])
+    run(runner, plan)
+    began = time.perf_counter()
+    launched = runner.forward(plan)
+    runner.sample(launched, {})
+    host = time.perf_counter() - began
+    return int(1.25 * tokens * host / launched.stopwatch.wait())  # the host also has to plan the step
 
 
 def step_memory(runner: Runner) -> int:
@@ -81,9 +108,8 @@ def step_memory(runner: Runner) -> int:
 
     in_graph = min(limits.max_step_tokens, runner.buckets.most_tokens)
     longest = made_up_plan([1], [], context=limits.max_length - 1)  # torch's attention gathers the whole context
-    return sum(
-        map(peak, (largest_plan(limits, limits.max_step_tokens), largest_plan(limits, in_graph, PLAIN), longest))
-    )
+    eager = max(map(peak, (largest_plan(limits, limits.max_step_tokens), *_far_plans(runner))))
+    return eager + peak(largest_plan(limits, in_graph, PLAIN)) + peak(longest)
 
 
 def claim_step_memory(runner: Runner) -> None:

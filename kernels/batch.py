@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +12,7 @@ FROM_SEAT = -1  # in `Batch.token` and `Batch.start`: only the device knows this
 INVALID = -1  # a sampled token whose logits held a NaN or +inf, or no finite value
 REJECTED = -2  # a sampled token that followed a wrong draft
 MAX_COUNT = 2**14 - 1  # where a token's count in `Seats.seen` stops
+RESCORED = 64  # logits of each draft that are computed again from the model's own head
 
 
 @dataclass(frozen=True)
@@ -52,13 +52,26 @@ class Seats:
     seen: Tensor
 
 
-class Chunk(NamedTuple):
+@dataclass(frozen=True)
+class Chunk:
     """A prompt row, as the host knows it."""
 
     seat: int
     offset: int
     count: int
     start: int
+
+
+@dataclass(frozen=True)
+class DraftFields:
+    """One depth of `Kernels.begin_drafts`: a batch with one token for each row, as int32 [rows]."""
+
+    token: Tensor  # the row's first, which only the first draft follows
+    position: Tensor
+    row: Tensor
+    count: Tensor
+    index: Tensor  # 0, 1, 2 and so on
+    picks: Tensor  # the token of the whole batch that the draft follows; -1 for padding
 
 
 @dataclass(frozen=True)

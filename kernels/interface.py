@@ -82,6 +82,27 @@ class Kernels(Protocol):
         `picks` (int32 [samples]) names the batch's token that each row of logits follows; -1 is padding, and gives 0.
         """
 
+    def begin_drafts(self, batch: Batch, rows: int, depth: int) -> Tensor:
+        """What the MTP head needs for each draft of the first `rows` rows -> int32 [depth, 6, rows rounded up to 4]
+
+        The six are `DraftFields`. A row that takes no draft at a depth is padding there.
+        """
+
+    def norm_pair(self, left: Tensor, right: Tensor, norms: tuple[Norm, Norm]) -> Tensor:
+        """Two [tokens, width], each normed, side by side: `mtp_input` for a draft that follows a draft."""
+
+    def rescore(self, logits: Tensor, x: Tensor, head: Matrix) -> None:
+        """Correct the likeliest of `logits`, which came from a coarser copy of `head`, in place.
+
+        Among the tokens whose ids are equal modulo RESCORED, the first with the greatest logit gets `head`'s.
+        """
+
+    def sample_draft(self, logits: Tensor, picks: Tensor, batch: Batch, seats: Seats, token_count: int) -> Tensor:
+        """As `sample`, with 0 for INVALID. Each sample also becomes the batch's token after its pick.
+
+        The batch's last token has to be a spare one, and may be overwritten with 0.
+        """
+
     def end_step(self, sampled: Tensor, hidden: Tensor, batch: Batch, seats: Seats, pool: Pool) -> None:
         """Accept the drafts that equal their samples, mark later samples REJECTED, and bring the seats up to date.
 

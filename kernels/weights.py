@@ -12,6 +12,7 @@ class Matrix:
 
     Unquantised, `data` is that tensor. Quantised, it is uint8 `[rows, columns * bits / 8]`, an even column in the low
     nibble, and `weight = (code - zero) * scale` over groups of consecutive columns. A group is a multiple of 32.
+    In FP8 a code is an E4M3 number, and there is no zero.
     """
 
     data: Tensor
@@ -20,6 +21,7 @@ class Matrix:
     zeros: Tensor | None = None  # uint8 [rows, groups]; None stands for 2 ** (bits - 1)
     bias: Tensor | None = None  # [rows], in the activations' dtype
     packed: bool = False  # `Kernels.pack` has reordered the tensors, and only that kernel set can read them
+    floating: bool = False  # the codes are FP8
 
     @property
     def rows(self) -> int:
@@ -34,6 +36,11 @@ class Matrix:
         return self.columns if self.scales is None else self.columns // self.scales.shape[1]
 
     @property
+    def middle(self) -> int:
+        """The zero of a matrix that has no `zeros`."""
+        return 0 if self.floating else 2**self.bits // 2
+
+    @property
     def nbytes(self) -> int:
         return sum(part.nbytes for part in (self.data, self.scales, self.zeros, self.bias) if part is not None)
 
@@ -43,8 +50,9 @@ class Matrix:
         if self.scales is None:
             return data.float()
         codes = torch.stack((data & 15, data >> 4), -1) if self.bits == 4 else data
+        codes = codes.view(torch.float8_e4m3fn) if self.floating else codes
         codes = codes.reshape(len(data), self.scales.shape[1], self.group).float()
-        zeros = 2 ** (self.bits - 1) if self.zeros is None else self.zeros[rows].float()[..., None]
+        zeros = self.middle if self.zeros is None else self.zeros[rows].float()[..., None]
         return ((codes - zeros) * self.scales[rows].float()[..., None]).flatten(1)
 
 

@@ -56,7 +56,8 @@ def weight_bytes(config: ModelConfig, quantization: str | None, with_mtp: bool =
     read = sizing.layer_parameters(config) * each + head * head_each
     unread = 0 if config.tied_head else head * head_each
     if with_mtp:
-        unread += sizing.mtp_parameters(config) * head_each + (0 if quantization else head * _bytes_each(8))
+        copy_each = _bytes_each(sizing.DRAFT_HEAD_BITS)
+        unread += sizing.mtp_parameters(config) * head_each + (0 if head_each == copy_each else head * copy_each)
     return int(read + unread), int(read)
 
 

@@ -7,9 +7,10 @@ from functools import cached_property
 import torch
 
 from pagemill.engine import memory
+from pagemill.engine.check.choosing import Chooser
 from pagemill.engine.check.findings import Finding
 from pagemill.engine.check.rig import Rig
-from pagemill.engine.graphs import CudaCapture
+from pagemill.engine.graphs import capture_on
 from pagemill.engine.options import EngineOptions
 from pagemill.engine.transfer import Stopwatch
 
@@ -49,7 +50,11 @@ class Bench:
 
     @cached_property
     def rig(self) -> Rig:
-        return Rig(self.options, self.device)
+        """With the kernels that a start would choose."""
+        rig = Rig(self.options, self.device)
+        if self.device.type == "cuda":
+            rig.kernels.tuning = Chooser(rig.model, rig.layout, rig.limits, rig.kernels.tuning).at_start()
+        return rig
 
     @cached_property
     def bytes_per_second(self) -> float:
@@ -61,9 +66,9 @@ class Bench:
         return 2 * self.sizes.matrix**3 / self.seconds(lambda: square @ square)
 
     @cached_property
-    def _timing_stream(self) -> torch.cuda.Stream:
+    def _timing_stream(self) -> torch.cuda.Stream | None:
         """torch hands out 32 streams in turn, so a new one for each timing would come round to the rig's."""
-        return torch.cuda.Stream()
+        return torch.cuda.Stream() if self.device.type == "cuda" else None
 
     def seconds(self, work: Callable[[], object]) -> float:
         """For one of several calls in a row, host and device overlapping as they do in the server."""
@@ -77,7 +82,7 @@ class Bench:
 
     def device_seconds(self, work: Callable[[], torch.Tensor]) -> float:
         """In a graph, so that the host's time for a launch is left out."""
-        return self.seconds(CudaCapture(self._timing_stream)(work) if self.device.type == "cuda" else work)
+        return self.seconds(capture_on(self.device, self._timing_stream)(work))
 
     def timed(self, subject: str, seconds: float, moved: float, flops: float = 0, **more: float) -> Finding:
         floor = max(moved / self.bytes_per_second, flops / self.flops_per_second)

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from pagemill.kernels.batch import Batch, Pool, Seats
+from pagemill.kernels.batch import Batch, Chunk, Pool, Seats
 from pagemill.kernels.layout import BLOCK_TOKENS, CONV_WIDTH, Layout
 from pagemill.kernels.reference.deltanet import State
 from pagemill.kernels.reference.rows import saved_hidden
@@ -30,10 +30,17 @@ class Case:
     seats: Seats
     pool: Pool
 
+    @property
+    def parts(self) -> tuple[Batch, Seats, Pool]:
+        """The last arguments of most kernels."""
+        return self.batch, self.seats, self.pool
+
 
 def copied(value: T, device: torch.device | str | None = None) -> T:
-    """A deep copy of a tensor, or of a tuple or a dataclass of them, on `device`."""
+    """A deep copy of a tensor, or of a tuple or a dataclass of them, on `device`. A matrix is only ever read."""
     item: Any = value
+    if isinstance(item, Matrix) and item.data.device == device:
+        return value
     if isinstance(item, Tensor):
         item = item.to(device or item.device, copy=True)
     elif isinstance(item, tuple):
@@ -47,6 +54,12 @@ def noise(*shape: int, seed: int = 0, dtype: torch.dtype = torch.float32) -> Ten
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
 
 
+def uneven(tokens: int, width: int, seed: int = 0, dtype: torch.dtype = torch.float32) -> Tensor:
+    """An input for a norm. No token's RMS is 1, and the third's is small enough for epsilon to matter."""
+    sizes = torch.tensor([7.0, 0.2, 0.001]).repeat(tokens)[:tokens, None]
+    return (noise(tokens, width, seed=seed) * sizes).to(dtype)
+
+
 def make_case(
     layout: Layout,
     dtype: torch.dtype,
@@ -56,20 +69,43 @@ def make_case(
     vocab: int = 640,
 ) -> Case:
     """`padding` tokens follow the real ones."""
+    batch, seats, blocks = _arrange(layout, generation, prompts, padding, vocab)
+    data = torch.full((blocks, layout.block_bytes), 0xFF, dtype=torch.uint8)  # NaN in every float type
+    pool = Pool(layout, data.view(dtype))
+    for seat, row in zip(batch.seat.tolist(), generation + prompts):
+        if row.start:
+            _write_past(row, seat, seats, pool)
+    return Case(batch, seats, pool)
+
+
+def bulk_case(
+    layout: Layout, dtype: torch.dtype, generation: list[RowCase], prompts: list[RowCase], device: torch.device
+) -> Case:
+    """For sizes that would take long on the host: the whole pool is noise, made on the device."""
+    batch, seats, blocks = _arrange(layout, generation, prompts, 0, 640)
+    data = device_noise(blocks, layout.block_bytes // dtype.itemsize, dtype=dtype, device=device)
+    return Case(copied(batch, device), copied(seats, device), Pool(layout, data))
+
+
+def device_noise(*shape: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    generator = None if device.type == "meta" else torch.Generator(device).manual_seed(0)
+    return torch.randn(shape, dtype=dtype, device=device, generator=generator)
+
+
+def _arrange(
+    layout: Layout, generation: list[RowCase], prompts: list[RowCase], padding: int, vocab: int
+) -> tuple[Batch, Seats, int]:
+    """Also gives the number of blocks."""
     rows, generator = generation + prompts, torch.Generator().manual_seed(0)
     needs = [-(-(row.start + row.count) // BLOCK_TOKENS) for row in rows]
     blocks = 2 + sum(needs) + len(rows) * layout.state_blocks
     free = iter((1 + torch.randperm(blocks - 1, generator=generator)).tolist())
-    data = torch.full((blocks, layout.block_bytes), 0xFF, dtype=torch.uint8)  # NaN in every float type
-    pool = Pool(layout, data.view(dtype))
     seats = _seats(layout, len(rows) + 1, max(needs) + 1, vocab)
     order = torch.randperm(len(rows) + 1, generator=generator).tolist()[1:]
     for seat, row, need in zip(order, rows, needs):
         seats.kv_blocks[seat, :need] = _ints([next(free) for _ in range(need)])
         seats.state_blocks[seat] = _ints([next(free) for _ in range(layout.state_blocks)])
         seats.length[seat], seats.logged[seat] = row.start, row.logged
-        if row.start:
-            _write_past(row, seat, seats, pool)
 
     counts = _ints([row.count for row in rows])
     samples = _ints([row.count for row in generation] + [min(row.count, 1) for row in prompts])
@@ -85,7 +121,8 @@ def make_case(
         start=_ints([row.start for row in rows]),
         pick=(samples.cumsum(0) - samples).int() * (counts > 0),
     )
-    return Case(batch, seats, pool)
+    chunks = [Chunk(seat, at, row.count, row.start) for seat, at, row in zip(order, batch.offset.tolist(), rows)]
+    return replace(batch, chunks=tuple(chunks[len(generation) :])), seats, blocks
 
 
 def make_norm(width: int, seed: int = 0) -> Norm:
@@ -93,7 +130,14 @@ def make_norm(width: int, seed: int = 0) -> Norm:
 
 
 def make_matrix(
-    rows: int, columns: int, dtype: torch.dtype, bits: int = 0, group: int = 32, zeros: bool = False, bias: bool = False
+    rows: int,
+    columns: int,
+    dtype: torch.dtype,
+    bits: int = 0,
+    group: int = 32,
+    zeros: bool = False,
+    bias: bool = False,
+    floating: bool = False,
 ) -> Matrix:
     """Its products with standard noise are of about unit size."""
     biases = noise(rows, seed=6, dtype=dtype) if bias else None
@@ -102,6 +146,8 @@ def make_matrix(
     generator, groups = torch.Generator().manual_seed(8), (rows, columns // group)
     data = torch.randint(256, (rows, columns * bits // 8), generator=generator, dtype=torch.uint8)
     scales = (noise(*groups, seed=9) * columns**-0.5 * 2 ** (1.5 - bits)).half()
+    if floating:  # E4M3's two NaNs become zeros
+        return Matrix(data * (data & 127 < 127), bits, scales, bias=biases, floating=True)
     offsets = torch.randint(2**bits, groups, generator=generator, dtype=torch.uint8) if zeros else None
     return Matrix(data, bits, scales, offsets, biases)
 

@@ -32,6 +32,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--golden", metavar="FILE", help="compare the model with these stored logprobs, and no more")
     parser.add_argument("--quantization", choices=("int8", "int4"), help="for a card that the model does not fit")
     parser.add_argument("--target", choices=TARGETS, help="only compile every kernel for this GPU; needs none")
+    parser.add_argument("--tune", action="store_true", help="search tiles widely, and keep the fastest for `serve`")
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="cpu interprets a miniature model")
     parser.add_argument(
         "--output", metavar="FILE", type=Path, default="pagemill-check.json", help="the report (default: %(default)s)"
@@ -39,6 +40,8 @@ def main(argv: list[str]) -> int:
     flags = parser.parse_args(argv)
     if flags.golden and (flags.target or not flags.model):
         parser.error("--golden needs --model, and does not go with --target")
+    if flags.tune and (flags.target or flags.golden):
+        parser.error("--tune goes with neither --target nor --golden")
     try:
         with tempfile.TemporaryDirectory() as scratch:
             return _report(_findings(flags, _options(flags, scratch)), flags)
@@ -80,6 +83,8 @@ def _findings(flags: argparse.Namespace, options: EngineOptions) -> Findings:
     fast = [speed.limits, speed.steps, tiles.products, tiles.mixers, tiles.small_kernels]
     # The flood starts an engine of its own, which sizes its pool from the whole card.
     batches: list[list[Any]] = [[rightness.golden]] if flags.golden else [right + fast, [speed.flood]]
+    if flags.tune:
+        batches = [[tiles.tune], [rightness.kernels, rightness.model, speed.limits, speed.steps]]
     found = (pair for checks in batches for pair in run_apart(Bench(options, flags.golden), checks))
     return ((check.__name__, check.__doc__ or "", finding) for check, finding in found)
 

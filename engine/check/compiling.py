@@ -100,7 +100,7 @@ def compile_for(launch: Launch, capability: int) -> Compiled:
         usage = dict(re.findall(r"([A-Z]+):(\d+)", subprocess.check_output(command, text=True)))
     return Compiled(
         name=launch.kernel.fn.__name__.lstrip("_"),
-        constants={name: value for name, value in launch.options.items() if name.isupper()},
+        constants={name: value for name, value in launch.options.items() if name.isupper() and type(value) is not str},
         registers=int(usage["REG"]),
         spilled_bytes=int(usage["STACK"]) + int(usage["LOCAL"]),
         shared_bytes=binary.metadata.shared,

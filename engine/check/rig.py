@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pagemill.engine import memory, sizing, startup, warmup
 from pagemill.engine.config import read_config
-from pagemill.engine.graphs import CudaCapture, Work
+from pagemill.engine.graphs import capture_on
 from pagemill.engine.job import Job, make_jobs
 from pagemill.engine.messages import Request
 from pagemill.engine.models.layers import Linear
@@ -54,7 +54,7 @@ class Rig:
     @cached_property
     def graphed(self) -> Runner:
         runner = self.runner(self.kernels)
-        runner.capture_graphs(CudaCapture() if self.device.type == "cuda" else _uncaptured)
+        runner.capture_graphs(capture_on(self.device))
         return runner
 
     @property
@@ -135,7 +135,3 @@ class Script:
 
 def _kv_blocks(length: int, drafts: int) -> int:
     return math.ceil((length + drafts) / BLOCK_TOKENS)
-
-
-def _uncaptured(work: Work) -> Work:
-    return work

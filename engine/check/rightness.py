@@ -8,63 +8,89 @@ from torch import Tensor
 
 from pagemill.engine import memory, warmup
 from pagemill.engine.check.bench import Bench
-from pagemill.engine.check.cases import copied
+from pagemill.engine.check.cases import copied, make_matrix
+from pagemill.engine.check.contests import product_candidates, with_challengers
 from pagemill.engine.check.findings import Finding, at_most, no_room
 from pagemill.engine.check.golden import Golden
+from pagemill.engine.check.products import Use, uses_of
 from pagemill.engine.check.rig import Script
-from pagemill.engine.check.selftest import judge, prepare
-from pagemill.engine.check.trials import (
-    TOLERANCE,
-    Trial,
-    embed_trial,
-    linear_trials,
-    model_trials,
-    relative_error,
-    uses_of,
-)
+from pagemill.engine.check.selftest import judge, overlap_errors, prepare
+from pagemill.engine.check.trial import LIMITS, Errors, Trial, compare, worst
+from pagemill.engine.check.trials import embed_trial, full_size_trials, linear_trials, model_trials, noise_like
+from pagemill.engine.graphs import capture_on
 from pagemill.engine.models.layers import AttentionBlock
 from pagemill.engine.runner import Runner
 from pagemill.kernels.reference import ReferenceKernels
 from pagemill.kernels.triton import TritonKernels
+from pagemill.kernels.triton.tuning import CHOICES, Tuning, for_device
 
 SLACK = 2.0  # how many times the reference's own rounding error a whole pass may show
 FIXED_ORDER = ("linear", "attention")  # the kernels that `deterministic` changes
+LEAST_AGREEMENT = 0.6  # of drafts whose earlier drafts agreed: rounding changes only a near tie
+FORMATS = {  # bits, whether with zeros (in groups of 128, as AWQ and GPTQ have them), FP8, and the activations' dtype
+    "int8": (8, False, False, torch.bfloat16),
+    "int4": (4, False, False, torch.bfloat16),
+    "int4 with zeros, float16": (4, True, False, torch.float16),
+    "FP8": (8, False, True, torch.bfloat16),
+}
 
 
 def kernels(bench: Bench) -> Iterator[Finding]:
     """Each kernel against its reference"""
-    rig, bf16, fp16 = bench.rig, torch.bfloat16, torch.float16
-    own, uses = rig.kernels, uses_of(rig.model, rig.limits)
-
-    def whole(kernels: TritonKernels, dtype: torch.dtype) -> list[Trial]:
-        return list(model_trials(rig.model, rig.layout, rig.limits, kernels.row_counts, dtype))
-
-    def quantised(bits: int, zeros: bool, dtype: torch.dtype) -> list[Trial]:
-        """With zeros, in groups of 128 as AWQ and GPTQ have them."""
-        groups = {use: 128 if zeros and use.columns % 128 == 0 else 32 for use in uses if use.columns % 32 == 0}
-        rounded = {replace(use, bits=bits, group=group, zeros=zeros): uses[use] for use, group in groups.items()}
-        return [embed_trial(next(iter(rounded)), dtype), *linear_trials(rounded, own.row_counts, dtype)]
-
-    fixed = TritonKernels(bench.device, deterministic=True)
-    fused = TritonKernels(bench.device, tuning=replace(own.tuning, matvec_tokens=2))
-    for setup, chosen, dtype, trials in (
-        ("bfloat16", own, bf16, whole(own, bf16)),
-        ("float16", own, fp16, whole(own, fp16)),
-        ("deterministic", fixed, bf16, [trial for trial in whole(fixed, bf16) if trial.kernel in FIXED_ORDER]),
-        ("matrix-vector", fused, bf16, list(linear_trials(uses, (2,), bf16))),
-        ("int8", own, bf16, quantised(8, False, bf16)),
-        ("int4", own, bf16, quantised(4, False, bf16)),
-        ("int4 with zeros, float16", own, fp16, quantised(4, True, fp16)),
+    rig, device = bench.rig, bench.device
+    shape, plain = (rig.model, rig.layout, rig.limits), for_device(device)
+    challengers = with_challengers(plain, *shape)
+    for setup, tuning, dtype in (
+        ("bfloat16", rig.kernels.tuning, torch.bfloat16),
+        ("float16", rig.kernels.tuning, torch.float16),
+        ("deterministic", replace(plain, deterministic=True), torch.bfloat16),
+        ("candidates", challengers, rig.dtype if rig.dtype.itemsize == 2 else torch.bfloat16),
     ):
-        prepare(trials, chosen, bench.device)
-        worst: dict[str, float] = {}
-        for trial in trials:
-            error, fault = judge(trial, chosen, bench.device, dtype)
-            if fault:
-                yield Finding(f"{setup}: {trial.kernel}", "FAILED", note=f"{trial.label}: {fault}".lstrip(": "))
-            else:
-                worst[trial.kernel] = max(worst.get(trial.kernel, 0), error or 0)
-        yield from (at_most(f"{setup}: {name}", error, TOLERANCE[dtype]) for name, error in worst.items())
+        trials = list(model_trials(*shape, tuning, dtype))
+        trials += full_size_trials(*shape, tuning) if dtype == rig.dtype else []
+        wanted = FIXED_ORDER if tuning.deterministic else CHOICES if setup == "candidates" else None
+        yield from _judge_all(
+            setup, [each for each in trials if not wanted or each.kernel in wanted], tuning, dtype, device
+        )
+    if challengers.overlap:
+        errors = overlap_errors(
+            TritonKernels(device, tuning=challengers), rig.model, rig.layout, device, capture_on(device)
+        )
+        yield _within("overlapped launches", errors, rig.dtype)
+
+    for setup, (bits, zeros, floating, dtype) in FORMATS.items():
+        uses = [use for use in uses_of(rig.model, rig.limits) if use.matrix.columns % 32 == 0 and use.role != "plain"]
+        uses = [_in_format(use, bits, zeros, floating) for use in uses]
+        trials = [embed_trial(noise_like(uses[0].matrix, dtype), dtype), *linear_trials(uses, dtype)]
+        yield from _judge_all(setup, trials, plain, dtype, device)
+        products = {key: tiles[0] for key, tiles, _ in product_candidates(uses, plain)}
+        yield from _judge_all(f"{setup}, candidates", trials[1:], replace(plain, products=products), dtype, device)
+
+
+def _in_format(use: Use, bits: int, zeros: bool, floating: bool) -> Use:
+    columns = use.matrix.columns
+    group = 128 if (zeros or floating) and columns % 128 == 0 else 32
+    return use._replace(matrix=make_matrix(32, columns, torch.float32, bits, group, zeros, floating=floating))
+
+
+def _judge_all(
+    setup: str, trials: list[Trial], tuning: Tuning, dtype: torch.dtype, device: torch.device
+) -> Iterator[Finding]:
+    kernels, passed = TritonKernels(device, tuning=tuning), dict[str, list[Errors]]()
+    prepare(trials, kernels, device)
+    for trial in trials:
+        errors, fault = judge(trial, kernels, device, dtype)
+        if fault or not errors:
+            yield Finding(f"{setup}: {trial.kernel}", "FAILED", note=f"{trial.label}: {fault}".lstrip(": "))
+        else:
+            passed.setdefault(trial.kernel, []).append(errors)
+    yield from (_within(f"{setup}: {name}", worst(errors), dtype) for name, errors in passed.items())
+
+
+def _within(subject: str, errors: Errors, dtype: torch.dtype) -> Finding:
+    limits = LIMITS[dtype]
+    figures = {"error": errors.largest, "limit": limits.largest, "rms": errors.rms, "rms_limit": limits.rms}
+    return Finding(subject, "ok" if errors.within(limits) else "FAILED", figures)
 
 
 def model(bench: Bench) -> Iterator[Finding]:
@@ -104,7 +130,7 @@ def _distance(found: Tensor, wanted: Tensor) -> float:
 
 def drafts(bench: Bench) -> Iterator[Finding]:
     """The MTP head's drafts, in graphs and eager, against the reference's"""
-    rig, rows = bench.rig, min(16, max(bench.sizes.sequences))
+    rig, rows = bench.rig, min(32, max(bench.sizes.sequences))
     while rows and not rig.holds([8] * rows):
         rows //= 2
     if not rig.model.mtp or not rows:
@@ -123,9 +149,9 @@ def drafts(bench: Bench) -> Iterator[Finding]:
 
     wanted = drafted(rig.runner(ReferenceKernels()))
     for name, runner in (("eager", rig.eager), ("graphs", rig.graphed)):
-        # Rounding changes a near tie and every draft after it. A fault leaves none of a depth's drafts right.
-        agreed = float((drafted(runner) == wanted).float().mean(0).min())
-        yield Finding(name, "ok" if agreed > 0 else "FAILED", {"least_agreement": agreed})
+        still_equal = (drafted(runner) == wanted).cumprod(1).sum(0).tolist()
+        agreed = min(now / max(before, 1) for before, now in zip([rows, *still_equal], still_equal))
+        yield Finding(name, "ok" if agreed >= LEAST_AGREEMENT else "FAILED", {"least_agreement": agreed})
 
 
 def long_context(bench: Bench) -> Iterator[Finding]:
@@ -148,7 +174,7 @@ def long_context(bench: Bench) -> Iterator[Finding]:
         arguments = (queries, qkv, layer, batch, runner.tables.seats, rig.pool)
         found, wanted = (copied(each.attention(*arguments), "cpu") for each in (rig.kernels, ReferenceKernels()))
         # Token by token: a long sequence's mean of values is small beside a short one's.
-        yield at_most(f"{subject}, {kind} rows", max(map(relative_error, found, wanted)), TOLERANCE[rig.dtype])
+        yield _within(f"{subject}, {kind} rows", worst(list(map(compare, found, wanted))), rig.dtype)
 
 
 def golden(bench: Bench) -> Iterator[Finding]:

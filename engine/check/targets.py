@@ -9,6 +9,7 @@ import torch
 
 from pagemill.engine import warmup
 from pagemill.engine.check.compiling import compile_for, distinct, recorded, side_by_side, variant
+from pagemill.engine.check.contests import with_challengers
 from pagemill.engine.check.findings import Finding
 from pagemill.engine.check.rig import Rig
 from pagemill.engine.check.selftest import cause
@@ -21,6 +22,7 @@ SETUPS: dict[str, dict[str, Any]] = {
     "default": {},
     "no speculation": {"speculation": "off"},
     "float16": {"dtype": "float16"},
+    "float16 state": {"mamba_ssm_cache_dtype": "float16"},
     "int8": {"quantization": "int8"},
     "int4": {"quantization": "int4"},
     "deterministic": {"deterministic": True},
@@ -28,9 +30,13 @@ SETUPS: dict[str, dict[str, Any]] = {
 
 
 def launches_for(options: EngineOptions, capability: int) -> list[Launch]:
-    """One launch of each variant that the engine's warm-up meets."""
+    """One launch of each variant that the engine's warm-up meets: with plain kernels, and with a start's candidates."""
     rig = Rig(replace(options, load_format="dummy"), META, for_target(capability, options.deterministic))
-    return distinct(recorded(partial(warmup.visit_kernels, rig.eager)))
+    launches = recorded(partial(warmup.visit_kernels, rig.eager))
+    if not options.deterministic:
+        rig.kernels.tuning = with_challengers(rig.kernels.tuning, rig.model, rig.layout, rig.limits)
+        launches += recorded(partial(warmup.visit_kernels, rig.eager))
+    return distinct(launches)
 
 
 def compile_all(options: EngineOptions, capability: int) -> Iterator[Finding]:

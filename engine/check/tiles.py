@@ -1,4 +1,4 @@
-"""Times each kernel against its floor, with the tile table's choice and a few other candidates for it.
+"""Times each kernel against its floor, as a start would choose it, and holds every contest for `--tune`.
 
 A kernel is timed over several layers in turn, as a step runs it, so that its weights or state do not stay in L2.
 """
@@ -15,26 +15,19 @@ from triton.runtime.errors import OutOfResources
 
 from pagemill.engine import sizing, warmup
 from pagemill.engine.check.bench import Bench
+from pagemill.engine.check.choosing import Chooser
 from pagemill.engine.check.compiling import compile_ahead, recorded
+from pagemill.engine.check.contests import LAYERS, product_candidates
 from pagemill.engine.check.findings import Finding
-from pagemill.engine.check.rig import Script
+from pagemill.engine.check.products import Use
+from pagemill.engine.check.rig import Rig, Script
 from pagemill.engine.check.selftest import cause
 from pagemill.engine.messages import Sampling
 from pagemill.engine.models.layers import AttentionBlock, DeltaNetBlock, Linear, MlpBlock, Step
 from pagemill.engine.weights import quantize
 from pagemill.kernels.triton import TritonKernels
-from pagemill.kernels.triton.tuning import AttentionTile, MatvecTile, ProductTile
+from pagemill.kernels.triton.tuning import for_device
 
-LAYERS = 6
-MATVEC = [MatvecTile(4, 512, 4), MatvecTile(8, 512, 4), MatvecTile(8, 1024, 8)]
-PRODUCT = {  # by the number of tokens
-    1: [ProductTile(8, 32, 128, 4, 4, 3), ProductTile(8, 16, 64, 8, 8, 4)],
-    32: [ProductTile(32, 64, 128, 1, 4, 4)],
-    256: [ProductTile(128, 128, 64, 1, 8, 3)],
-    2048: [ProductTile(128, 128, 64, 1, 4, 3)],
-}
-GENERATION_ATTENTION = [AttentionTile(32, 64, 4, 3, 2), AttentionTile(32, 16, 4, 5, 8)]
-PROMPT_ATTENTION = [AttentionTile(128, 32, 8, 5, 2), AttentionTile(128, 32, 8, 7, 2), AttentionTile(64, 32, 4, 5, 2)]
 SAMPLING = {
     "greedy": Sampling(temperature=0),
     "top_k 20 and a penalty": Sampling(top_k=20, top_p=0.95, presence_penalty=1.5),
@@ -52,6 +45,19 @@ class Timing:
     candidates: tuple[dict[str, Any], ...] = ()  # changes to the `Tuning`
 
 
+def tune(bench: Bench) -> Iterator[Finding]:
+    """Every candidate against the present choice; the winners are kept for later starts"""
+    rig = Rig(bench.options, bench.device)
+    for result in Chooser(rig.model, rig.layout, rig.limits, for_device(bench.device)).widely():
+        note = _described(result.winner) if result.winner else "the present choice stays"
+        yield Finding(result.contest.name.partition(":")[0], "timed", {"speedup": result.speedup}, note)
+
+
+def _described(change: dict[str, Any]) -> str:
+    values = {name: set(value.values()) or "plain" if name == "products" else value for name, value in change.items()}
+    return " ".join(f"{name}={value}" for name, value in values.items())
+
+
 def products(bench: Bench) -> Iterator[Finding]:
     """The MLP's two products with their norm and SwiGLU, in each weight format"""
     rig = bench.rig
@@ -60,11 +66,11 @@ def products(bench: Bench) -> Iterator[Finding]:
         layers = [replace(b, gate_up=_rounded(b.gate_up, bits), down=_rounded(b.down, bits)) for b in blocks]
         matrices = layers[0].gate_up.parts + layers[0].down.parts
         moved, weights = sum(m.nbytes for m in matrices), sum(m.rows * m.columns for m in matrices)
-        for tokens in bench.sizes.product_tokens if bits else (2, *bench.sizes.product_tokens):
-            candidates: list[dict[str, Any]] = [{"product": tile} for tile in PRODUCT.get(tokens, [])]
-            if not bits:
-                candidates = [{"matvec_tokens": tokens, "matvec": tile} for tile in MATVEC if tokens <= 2]
-                candidates.append({"deterministic": True})
+        for tokens in bench.sizes.product_tokens:
+            uses = [Use(layers[0].gate_up.parts[0], "swiglu", tokens), Use(layers[0].down.parts[0], "add", tokens)]
+            likeliest = {key: tiles[0] for key, tiles, _ in product_candidates(uses, rig.kernels.tuning)}
+            candidates: list[dict[str, Any]] = [{"products": {}}, {"products": likeliest}]
+            candidates += [{"products": {}, "deterministic": True}] * (not bits)
             x, total = torch.randn((2, tokens, rig.config.width), dtype=rig.dtype, device=bench.device)
             subject = f"{f'int{bits}' if bits else '16 bits'}, {tokens} tokens"
             yield from _timed(
@@ -103,14 +109,13 @@ def _mixer_timings(bench: Bench, step: Step, context: int) -> Iterator[Timing]:
     yield Timing(
         "attention_prologue", lambda k, layer: k.attention_prologue(qkv, layer, batch, seats, pool), layers, qkv.nbytes
     )
-    name, tiles = ("generation", GENERATION_ATTENTION) if context else ("prompt", PROMPT_ATTENTION)
     yield Timing(
         "attention",
         lambda kernels, layer: kernels.attention(queries, qkv, layer, batch, seats, pool),
         layers,
         moved=(context + batch.tokens) * sizing.sequence_bytes(layout)[1] / layout.kv_layers + 3 * queries.nbytes,
         flops=0 if context else 2 * batch.tokens * queries.numel(),
-        candidates=(*({f"{name}_attention": tile} for tile in tiles), {"deterministic": True}),
+        candidates=({"deterministic": True},),
     )
     if deltanets := [block for block in rig.model.blocks if isinstance(block, DeltaNetBlock)]:
         mixed = deltanets[0].project(rig.kernels, stream)
@@ -119,7 +124,7 @@ def _mixer_timings(bench: Bench, step: Step, context: int) -> Iterator[Timing]:
             lambda kernels, block: kernels.deltanet(mixed, block.deltanet, batch, seats, pool),
             deltanets,
             moved=batch.rows * layout.value_heads * layout.matrix_words * 4 + mixed.nbytes,
-            candidates=({"recurrence_warps": 8},) if context else (),
+            candidates=({"replay_from": None}, {"replay_from": 1}) if context else (),
         )
 
 
@@ -175,7 +180,7 @@ def _timed(bench: Bench, timing: Timing) -> Iterator[Finding]:
             launches = [recorded(partial(timing.call, kernels, timing.layers[0])) for kernels in sets]
             compile_ahead((launch for each in launches for launch in each), table.capability)
     for change, kernels in zip(changes, sets):
-        note = " ".join(f"{name}={value}" for name, value in change.items()) or "the table's choice"
+        note = _described(change) or "the start's choice"
         try:
             seconds = bench.device_seconds(partial(_each_layer, timing, kernels)) / len(timing.layers)
         except Exception as error:  # a candidate may need more shared memory than this card has

@@ -9,11 +9,10 @@ from pagemill.engine.config import ModelConfig
 from pagemill.engine.models.decoder import Decoder
 from pagemill.engine.models.layers import AttentionBlock, Block, DeltaNetBlock, Linear, MlpBlock
 from pagemill.engine.models.mtp import MtpHead
+from pagemill.engine.sizing import DRAFT_HEAD_BITS
 from pagemill.engine.weights import Weights, quantize
 from pagemill.kernels.interface import Kernels
 from pagemill.kernels.weights import Attention, DeltaNet, Matrix, Norm
-
-DRAFT_HEAD_BITS = 8
 
 
 class Builder:
@@ -30,7 +29,8 @@ class Builder:
         (head,) = self.weights.matrices(
             {"embed_tokens" if config.tied_head else "lm_head": config.vocab_size}, config.width
         )
-        draft_head = self.packed(quantize(head, DRAFT_HEAD_BITS)) if with_mtp and not head.bits else None
+        copy = quantize(head, DRAFT_HEAD_BITS) if with_mtp and head.bits != DRAFT_HEAD_BITS else head
+        draft_head = None if copy is head else self.packed(copy)
         head = self.packed(head)
         embedding = (
             head if config.tied_head else self.linear({"embed_tokens": config.vocab_size}, config.width).parts[0]

@@ -32,7 +32,8 @@ class Linear:
     ) -> Tensor:
         if len(self.parts) == 1:
             return kernels.linear(x, self.parts[0], norm=norm, swiglu=swiglu, add_to=add_to)
-        y = torch.cat([kernels.linear(x, part, norm=norm) for part in self.parts], -1)
+        x = x if norm is None else kernels.norm(x, norm)
+        y = torch.cat([kernels.linear(x, part) for part in self.parts], -1)
         if swiglu:
             gate, up = y.chunk(2, -1)
             return F.silu(gate) * up

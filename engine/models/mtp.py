@@ -6,7 +6,6 @@ Position 0 has no state before it, and is masked.
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from pagemill.engine.models.layers import AttentionBlock, Linear, MlpBlock, Step
@@ -22,7 +21,7 @@ class MtpHead:
     norm: Norm
     kv: Linear  # the rows of `attention.qkv` that make keys and values
     kv_only: Attention
-    head: Matrix  # the model's output head in fewer bits: a poor draft costs only speed
+    head: Matrix  # the model's output head in int4: a poor draft costs only speed
 
     def remember(self, embedded: Tensor, hidden: Tensor, step: Step) -> None:
         """Write the head's KV for tokens that the model has just computed, whether or not this step drafted."""
@@ -36,7 +35,7 @@ class MtpHead:
         if before is None:
             pair = kernels.mtp_input(embedded, None, self.input_norms, batch, seats, pool)
         else:
-            pair = torch.cat([kernels.norm(x, norm) for x, norm in zip((embedded, before), self.input_norms)], -1)
+            pair = kernels.norm_pair(embedded, before, self.input_norms)
         stream = self.fc(kernels, pair)
         self.attention(stream, step)
         self.mlp(stream, step)

@@ -42,7 +42,7 @@ class Format:
 
 def row_view(matrix: Matrix, rows: slice) -> Matrix:
     scales, zeros = (None if part is None else part[rows] for part in (matrix.scales, matrix.zeros))
-    return Matrix(matrix.data[rows], matrix.bits, scales, zeros)
+    return Matrix(matrix.data[rows], matrix.bits, scales, zeros, floating=matrix.floating)
 
 
 def each_slab(matrix: Matrix, work: Callable[[slice], object]) -> None:

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from pagemill.engine.checkpoint import shard_files, text_name, unsupported
 from pagemill.engine.errors import StartupError
+from pagemill.engine.transfer import Stopwatch
 from pagemill.engine.weights.progress import Progress
 
 DTYPES = {
@@ -65,7 +66,7 @@ class Shards:
         self._progress = Progress(sum(stored.nbytes for stored in self.tensors.values()))
         resources.callback(self._progress.close)
         self._readers = resources.enter_context(ThreadPoolExecutor(READERS))
-        self._staging: Tensor | None = None
+        self._staging: list[tuple[Tensor, Stopwatch]] = []
 
     def find(self, name: str, shape: tuple[int, ...] | None = None) -> Stored:
         if name not in self.tensors:
@@ -93,11 +94,21 @@ class Shards:
             if part.is_cpu:
                 self._fill(part, stored.file, offset + start)
             else:
-                if self._staging is None:
-                    self._staging = torch.empty(STAGING, dtype=torch.uint8, device="cpu", pin_memory=part.is_cuda)
-                self._fill(self._staging[: len(part)], stored.file, offset + start)
-                part.copy_(self._staging[: len(part)])  # waits, so the buffer is free for the next read
+                self._stage(part, stored.file, offset + start)
             self._progress.advance(len(part))
+
+    def _stage(self, target: Tensor, file: FileIO, offset: int) -> None:
+        """Through two buffers in turn, so that one is read from the file while the other goes to the device."""
+        if len(self._staging) < 2:
+            buffer = torch.empty(STAGING, dtype=torch.uint8, device="cpu", pin_memory=target.is_cuda)
+        else:
+            buffer, copy = self._staging.pop(0)
+            copy.wait()
+        self._fill(buffer[: len(target)], file, offset)
+        copy = Stopwatch(target.device)
+        target.copy_(buffer[: len(target)], non_blocking=True)
+        copy.stop()
+        self._staging.append((buffer, copy))
 
     def _fill(self, target: Tensor, file: FileIO, offset: int) -> None:
         buffer = target.numpy().data

@@ -4,8 +4,18 @@ import torch
 from torch import Tensor
 
 from pagemill.kernels.batch import Batch, Pool, Seats
-from pagemill.kernels.triton import attention, deltanet, linear, prologue, rowwise, sampling, step
-from pagemill.kernels.triton.tuning import PRODUCT_STEPS, Tuning, for_device
+from pagemill.kernels.triton import (
+    attention,
+    deltanet,
+    drafts,
+    far_attention,
+    linear,
+    prologue,
+    rowwise,
+    sampling,
+    step,
+)
+from pagemill.kernels.triton.tuning import LEAST_TOKENS, Tuning, for_device
 from pagemill.kernels.weights import Attention, DeltaNet, Matrix, Norm
 
 
@@ -14,14 +24,14 @@ class TritonKernels:
 
     def __init__(self, device: torch.device, deterministic: bool = False, tuning: Tuning | None = None) -> None:
         self.tuning = tuning or for_device(device, deterministic)
-        # `linear` has a variant for each of these numbers of tokens, and no others. Nothing else depends on a count.
-        self.row_counts = tuple(sorted({1, self.tuning.matvec_tokens + 1, *(most + 1 for most in PRODUCT_STEPS)}))
+        # Each variant is met at one of these numbers of tokens, or by a chunk that `shuns_graphs`.
+        self.row_counts = LEAST_TOKENS
 
     def activations(self, dtype: torch.dtype) -> torch.dtype:
         return dtype
 
     def shuns_graphs(self, start: int, count: int) -> bool:
-        return False
+        return far_attention.far_keys(start, count, self.tuning) > 0
 
     def pack(self, matrix: Matrix) -> Matrix:
         return matrix
@@ -58,6 +68,18 @@ class TritonKernels:
 
     def sample(self, logits: Tensor, picks: Tensor, batch: Batch, seats: Seats, token_count: int) -> Tensor:
         return sampling.sample(logits, picks, batch, seats, token_count, self.tuning)
+
+    def begin_drafts(self, batch: Batch, rows: int, depth: int) -> Tensor:
+        return drafts.begin_drafts(batch, rows, depth, self.tuning)
+
+    def norm_pair(self, left: Tensor, right: Tensor, norms: tuple[Norm, Norm]) -> Tensor:
+        return drafts.norm_pair(left, right, norms, self.tuning)
+
+    def rescore(self, logits: Tensor, x: Tensor, head: Matrix) -> None:
+        drafts.rescore(logits, x, head, self.tuning)
+
+    def sample_draft(self, logits: Tensor, picks: Tensor, batch: Batch, seats: Seats, token_count: int) -> Tensor:
+        return sampling.sample(logits, picks, batch, seats, token_count, self.tuning, drafting=True)
 
     def end_step(self, sampled: Tensor, hidden: Tensor, batch: Batch, seats: Seats, pool: Pool) -> None:
         step.end_step(sampled, hidden, batch, seats, pool, self.tuning)

@@ -10,6 +10,7 @@ row has grown, and a key that a line may not see leaves every bit of that line a
 """
 
 import math
+from functools import partial
 
 import torch
 import triton
@@ -18,6 +19,7 @@ from torch import Tensor
 
 from pagemill.kernels.batch import Batch, Pool, Seats
 from pagemill.kernels.layout import BLOCK_TOKENS
+from pagemill.kernels.triton.far_attention import Partial, attend_far, far_keys
 from pagemill.kernels.triton.launch import cdiv, dot, launch, power_of_two
 from pagemill.kernels.triton.overlap import await_inputs
 from pagemill.kernels.triton.tuning import Tuning
@@ -34,27 +36,35 @@ def attention(
     queries: Tensor, qkv: Tensor, layer: Attention, batch: Batch, seats: Seats, pool: Pool, tuning: Tuning
 ) -> Tensor:
     out = torch.empty_like(queries)
-    if batch.generation_rows:
-        _attend(out, queries, qkv, layer, batch, seats, pool, tuning, generating=True)
-    if batch.prompt_rows:
-        _attend(out, queries, qkv, layer, batch, seats, pool, tuning, generating=False)
+    attend = partial(_attend, out, queries, qkv, layer, batch, seats, pool, tuning)
+    attend(range(batch.generation_rows))
+    first = batch.generation_rows
+    for row, chunk in enumerate(batch.chunks, first):
+        if far_keys(chunk.start, chunk.count, tuning) and not layer.first_position:
+            attend(range(first, row))
+            attend(range(row, row + 1), attend_far(queries, chunk, layer.layer, seats, pool, tuning))
+            first = row + 1
+    attend(range(first, batch.rows))
     return out.flatten(1)
 
 
 def _attend(
     out: Tensor, queries: Tensor, qkv: Tensor, layer: Attention, batch: Batch, seats: Seats, pool: Pool, tuning: Tuning,
-    generating: bool,
+    span: range, far: Partial | None = None,
 ) -> None:  # fmt: skip
+    """For rows of one kind. `far` is what one row has found already."""
+    if not span:
+        return
+    first_row, rows, generating = span.start, len(span), span.start < batch.generation_rows
     layout = pool.layout
     kv_heads, dim, group = layout.kv_heads, layout.head_dim, layer.heads // layout.kv_heads
     tile = tuning.attention_tile(generating, dim, layout.item_bytes)
     if generating:
-        first_row, rows, run = 0, batch.generation_rows, GENERATION_RUN
-        row_lines = group * (1 + layout.max_drafts)
+        run, row_lines = GENERATION_RUN, group * (1 + layout.max_drafts)
         lines = min(row_lines, tile.lines)
         tiles = rows * cdiv(row_lines, lines)
     else:
-        first_row, rows, run, lines = batch.generation_rows, batch.prompt_rows, PROMPT_RUN, tile.lines
+        run, lines = PROMPT_RUN, tile.lines
         tiles = batch.tokens * group // lines + rows
     # Each split of a tile that has several takes a slot of scratch.
     if tuning.deterministic:
@@ -71,7 +81,7 @@ def _attend(
     launch(
         attend_splits, (items * kv_heads,),
         *shared, rows, slots, batch.start, batch.seat, queries, seats.kv_blocks, seats.kv_blocks.stride(0),
-        pool.data, pool.data.stride(0), layer.layer, layer.first_position,
+        pool.data, pool.data.stride(0), layer.layer, layer.first_position, *(far or (None, None, None)),
         **shape, TILE=max(16, power_of_two(lines)), KEYS=tile.keys, RUN=run, FIXED=fixed,
         SCALE=math.log2(math.e) * dim**-0.5, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
@@ -83,10 +93,10 @@ def _attend(
         launch(merge_splits, (rows, programs), *shared, **shape, TILE=together, SPLITS=splits, num_stages=1)
 
 
-@triton.jit(do_not_specialize=["first_row", "rows", "slots", "table_width", "layer", "first_position"])
+@triton.jit(do_not_specialize=["first_row", "rows", "slots", "table_width", "layer", "first_position", "far_count"])
 def attend_splits(
     out, qkv, partials, weights, plans, offsets, counts, first_row, rows, slots, starts, row_seats,
-    queries, tables, table_width, pool, block_items, layer, first_position,
+    queries, tables, table_width, pool, block_items, layer, first_position, far_count, far_means, far_log_sums,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, LINES: tl.constexpr, TILE: tl.constexpr,
     KEYS: tl.constexpr, RUN: tl.constexpr, FIXED: tl.constexpr, SCALE: tl.constexpr,
 ):  # fmt: skip
@@ -107,6 +117,8 @@ def attend_splits(
         tl.store(plans + 2 * row, first_slot)
         tl.store(plans + 2 * row + 1, splits)
     tile, split = tiles - 1 - item // splits, item % splits  # the last tile has most to do, so it starts first
+    if far_means is not None:
+        start, table = start - far_count, table + far_count // BLOCK
 
     within, d = tl.arange(0, TILE), tl.arange(0, DIM)[None, :]
     line = tile * LINES + within
@@ -120,6 +132,10 @@ def attend_splits(
     pool += (layer * 2 * KV_HEADS + head) * (BLOCK * DIM)
     top, total = tl.full([TILE], LOWEST, tl.float32), tl.zeros([TILE], tl.float32)
     found = tl.zeros([TILE, DIM], tl.float32)
+    if far_means is not None:  # the first split goes on from there
+        far_at, resumes = line // GROUP * (KV_HEADS * GROUP) + query_head, real & (split == 0)
+        top, total = tl.load(far_log_sums + far_at, resumes, LOWEST), resumes.to(tl.float32)
+        found = tl.load(far_means + far_at.to(tl.int64)[:, None] * DIM + d, resumes[:, None], 0.0)
     keys = end // (splits * RUN) * RUN + tl.minimum(tl.maximum(end % (splits * RUN) - split * RUN, 0), RUN)
     for step in range(tl.cdiv(keys, KEYS)):
         first = (step * KEYS // RUN * splits + split) * RUN + step * KEYS % RUN

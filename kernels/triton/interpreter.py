@@ -18,6 +18,8 @@ import triton
 import triton.language as tl
 from triton.runtime import interpreter
 
+from pagemill.kernels.triton.assembly import run_assembly
+
 builder = interpreter.interpreter_builder
 Handle = interpreter.TensorHandle
 
@@ -61,6 +63,7 @@ def _patches() -> list[tuple[Any, str, Any]]:
         (builder, "create_fp_to_fp", lambda source, kind, _: _cast(source, kind)),
         (builder, "binary_op", _binary),
         (builder, "create_dot", _dot),
+        (builder, "create_inline_asm", _assembly),
     ]
 
 
@@ -99,6 +102,12 @@ def _binary(left: Any, right: Any, operation: Callable) -> Any:
         return type(builder).binary_op(builder, left, right, operation)
     result = operation(_wide(left), _wide(right))
     return _narrow(result, tl.int1 if result.dtype == bool else left.dtype.scalar)
+
+
+def _assembly(text: str, constraints: str, values: list[Any], kinds: list[Any], pure: bool, pack: int) -> Any:
+    outputs = [interpreter._get_np_dtype(kind.scalar) for kind in kinds]
+    made = run_assembly(text, [value.data for value in values], outputs, pack)
+    return SimpleNamespace(get_result=lambda index: Handle(made[index], kinds[index].scalar))
 
 
 def _dot(left: Any, right: Any, total: Any, precision: Any, _: Any) -> Any:

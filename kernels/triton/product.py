@@ -6,7 +6,6 @@ warps share out the columns, so that no second launch has to add up partial sums
 """
 
 import math
-from dataclasses import replace
 
 import triton
 import triton.language as tl
@@ -14,46 +13,50 @@ from torch import Tensor
 
 from pagemill.kernels.triton.launch import cdiv, dot, launch
 from pagemill.kernels.triton.overlap import await_inputs
-from pagemill.kernels.triton.tuning import Tuning
+from pagemill.kernels.triton.tuning import ProductTile, Tuning
 from pagemill.kernels.weights import Matrix
 
 BAND = tl.constexpr(8)  # tiles of tokens that pass over the weights together, so that both operands stay in L2
 INTERPRETED_ROWS = 2048  # the interpreter pays by the program: in a GPU's tiles, an output head takes it minutes
 
 
-def product(x: Tensor, matrix: Matrix, swiglu: bool, add_to: Tensor | None, tuning: Tuning) -> Tensor:
+def product(
+    x: Tensor, matrix: Matrix, swiglu: bool, add_to: Tensor | None, tile: ProductTile, tuning: Tuning
+) -> Tensor:
     tokens, columns = x.shape
-    tile = tuning.product_tile(tokens, x.element_size())
-    if x.is_cpu and matrix.rows >= 16 * INTERPRETED_ROWS:
-        tile = replace(tile, rows=INTERPRETED_ROWS)
+    rows = tile_rows_on(x, matrix, tile.rows)
     out = x.new_empty((tokens, matrix.rows // (1 + swiglu))) if add_to is None else add_to
     launch(
-        _product, (cdiv(tokens, tile.tokens) * cdiv(matrix.rows, tile.rows),),
+        _product, (cdiv(tokens, tile.tokens) * cdiv(matrix.rows, rows),),
         x, matrix.data, matrix.scales, matrix.zeros, matrix.bias, out, tokens, out.shape[1],
-        COLUMNS=columns, BITS=matrix.bits, GROUP=matrix.group, PIECE=math.gcd(matrix.group, tile.depth),
-        SWIGLU=swiglu, ADD=add_to is not None, TOKENS=tile.tokens, ROWS=tile.rows, DEPTH=tile.depth, SPLIT=tile.split,
+        COLUMNS=columns, BITS=matrix.bits, FLOATING=matrix.floating, GROUP=matrix.group,
+        PIECE=math.gcd(matrix.group, tile.depth),
+        SWIGLU=swiglu, ADD=add_to is not None, TOKENS=tile.tokens, ROWS=rows, DEPTH=tile.depth, SPLIT=tile.split,
         WAIT=bool(matrix.bits) and tuning.waits_for_products, num_warps=tile.warps, num_stages=tile.stages,
         launch_pdl=tuning.overlap,
     )  # fmt: skip
     return out
 
 
+def tile_rows_on(x: Tensor, matrix: Matrix, rows: int) -> int:
+    return INTERPRETED_ROWS if x.is_cpu and matrix.rows >= 16 * INTERPRETED_ROWS else rows
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _product(
     x, data, scales, zeros, bias, out, tokens, width,
-    COLUMNS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, PIECE: tl.constexpr,
+    COLUMNS: tl.constexpr, BITS: tl.constexpr, FLOATING: tl.constexpr, GROUP: tl.constexpr, PIECE: tl.constexpr,
     SWIGLU: tl.constexpr, ADD: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, SPLIT: tl.constexpr, WAIT: tl.constexpr,
 ):  # fmt: skip
-    OUTPUTS: tl.constexpr = ROWS // 2 if SWIGLU else ROWS  # with SwiGLU, a tile holds gate rows and then their up rows
+    OUTPUTS: tl.constexpr = ROWS // 2 if SWIGLU else ROWS
     EVEN: tl.constexpr = COLUMNS % (SPLIT * DEPTH) == 0
     in_band = BAND * tl.cdiv(width, OUTPUTS)
     band, within = tl.program_id(0) // in_band, tl.program_id(0) % in_band
     height = tl.minimum(tl.cdiv(tokens, TOKENS) - band * BAND, BAND)
     token = ((band * BAND + within % height) * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)[None, :]
     first = within // height * OUTPUTS
-    lane = tl.arange(0, ROWS)
-    row = (tl.minimum(first + lane % OUTPUTS, width - 1) + lane // OUTPUTS * width).to(tl.int64)[:, None]
+    row = tile_rows(first, width, ROWS, SWIGLU)
     await_inputs(HOLD_NEXT=True)
 
     if SPLIT > 1:
@@ -68,17 +71,33 @@ def _product(
         if BITS == 0:
             weights = _slab(data, row, step + part, DEPTH, 1, COLUMNS, EVEN)
         else:
-            weights = _dequantised(data, scales, zeros, row, step + part, COLUMNS, BITS, GROUP, PIECE, DEPTH, EVEN)
+            weights = dequantised(
+                data, scales, zeros, row, step + part, COLUMNS, BITS, FLOATING, GROUP, PIECE, DEPTH, EVEN
+            )
         total = dot(weights.to(inputs.dtype), inputs, total)
         if WAIT:  # Triton waits for a sum that is used; the choice itself is optimised away after that
             total = tl.where(step >= 0, total, 1.0)
     if SPLIT > 1:
         total = tl.sum(total, 0)
+    finish(total, bias, out, row, first, token, tokens, width, SWIGLU, ADD)
 
+
+@triton.jit
+def tile_rows(first, width, ROWS: tl.constexpr, SWIGLU: tl.constexpr):
+    """The matrix's rows, int64 [ROWS, 1], for the outputs from `first`. With SwiGLU: gate rows, then their up rows."""
+    OUTPUTS: tl.constexpr = ROWS // 2 if SWIGLU else ROWS
+    lane = tl.arange(0, ROWS)
+    return (tl.minimum(first + lane % OUTPUTS, width - 1) + lane // OUTPUTS * width).to(tl.int64)[:, None]
+
+
+@triton.jit
+def finish(total, bias, out, row, first, token, tokens, width, SWIGLU: tl.constexpr, ADD: tl.constexpr):
+    """From a tile's sums, float32 [rows, tokens], to `out` [tokens, width]."""
+    OUTPUTS: tl.constexpr = total.shape[0] // 2 if SWIGLU else total.shape[0]
     if bias is not None:
         total += tl.load(bias + row).to(tl.float32)
     if SWIGLU:
-        gate, up = tl.split(tl.permute(tl.reshape(total, (2, OUTPUTS, TOKENS)), (1, 2, 0)))
+        gate, up = tl.split(tl.permute(tl.reshape(total, (2, OUTPUTS, total.shape[1])), (1, 2, 0)))
         total = gate * tl.sigmoid(gate) * up
     output = first + tl.arange(0, OUTPUTS)[:, None]
     target, inside = out + token * width + output, (token < tokens) & (output < width)
@@ -97,23 +116,32 @@ def _slab(table, row, index, SIZE: tl.constexpr, REPEAT: tl.constexpr, LENGTH: t
 
 
 @triton.jit
-def _dequantised(
+def dequantised(
     data, scales, zeros, row, index,
-    COLUMNS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, PIECE: tl.constexpr, DEPTH: tl.constexpr,
-    EVEN: tl.constexpr,
+    COLUMNS: tl.constexpr, BITS: tl.constexpr, FLOATING: tl.constexpr, GROUP: tl.constexpr, PIECE: tl.constexpr,
+    DEPTH: tl.constexpr, EVEN: tl.constexpr,
 ):  # fmt: skip
     """float32 [..., rows, DEPTH], exactly. A piece is a run of columns that share a scale."""
     packed = _slab(data, row, index, DEPTH * BITS // 8, 1, COLUMNS * BITS // 8, EVEN)
     scale = _slab(scales, row, index, DEPTH // PIECE, GROUP // PIECE, COLUMNS // GROUP, EVEN).to(tl.float32)
     codes = tl.reshape(packed, scale.shape + [PIECE * BITS // 8]).to(tl.int32)  # noqa: RUF005
-    if zeros is None:
-        zero = 2.0 ** (BITS - 1)
+    if FLOATING:
+        weights = e4m3(codes) * tl.expand_dims(scale, -1)
     else:
-        zero = _slab(zeros, row, index, DEPTH // PIECE, GROUP // PIECE, COLUMNS // GROUP, EVEN)
-        zero = tl.expand_dims(zero.to(tl.float32), -1)
-    # Converting an integer is slow on a GPU. Read as a float, its bits are the integer times 2**-149 for nothing.
-    scale, zero = tl.expand_dims(scale * 2.0**23, -1), zero * 2.0**-23
-    weights = ((codes & (1 << BITS) - 1).to(tl.float32, bitcast=True) * 2.0**126 - zero) * scale
-    if BITS == 4:
-        weights = tl.join(weights, ((codes & 240).to(tl.float32, bitcast=True) * 2.0**122 - zero) * scale)
+        if zeros is None:
+            zero = 2.0 ** (BITS - 1)
+        else:
+            zero = _slab(zeros, row, index, DEPTH // PIECE, GROUP // PIECE, COLUMNS // GROUP, EVEN)
+            zero = tl.expand_dims(zero.to(tl.float32), -1)
+        # Converting an integer is slow on a GPU. Read as a float, its bits are the integer times 2**-149 for nothing.
+        scale, zero = tl.expand_dims(scale * 2.0**23, -1), zero * 2.0**-23
+        weights = ((codes & (1 << BITS) - 1).to(tl.float32, bitcast=True) * 2.0**126 - zero) * scale
+        if BITS == 4:
+            weights = tl.join(weights, ((codes & 240).to(tl.float32, bitcast=True) * 2.0**122 - zero) * scale)
     return tl.reshape(weights, packed.shape[:-1] + [DEPTH])  # noqa: RUF005
+
+
+@triton.jit
+def e4m3(codes):
+    """int32 bytes -> float32. Triton's own type for them needs sm_89."""
+    return ((codes & 128) << 24 | (codes & 127) << 20).to(tl.float32, bitcast=True) * 2.0**120

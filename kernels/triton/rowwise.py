@@ -7,6 +7,7 @@ from torch import Tensor
 
 from pagemill.kernels.triton.launch import cdiv, launch, power_of_two
 from pagemill.kernels.triton.overlap import await_inputs
+from pagemill.kernels.triton.product import e4m3
 from pagemill.kernels.triton.tuning import Tuning
 from pagemill.kernels.weights import Matrix, Norm
 
@@ -21,27 +22,42 @@ def embed(tokens: Tensor, matrix: Matrix, dtype: torch.dtype, tuning: Tuning) ->
     out = tokens.new_empty((len(tokens), matrix.columns), dtype=dtype)
     launch(
         _embed, (len(tokens), cdiv(matrix.columns, COLUMNS)), tokens, matrix.data, matrix.scales, matrix.zeros, out,
-        WIDTH=matrix.columns, BITS=matrix.bits, GROUP=matrix.group, BLOCK=COLUMNS, launch_pdl=tuning.overlap,
+        WIDTH=matrix.columns, BITS=matrix.bits, FLOATING=matrix.floating, GROUP=matrix.group, BLOCK=COLUMNS,
+        launch_pdl=tuning.overlap,
     )  # fmt: skip
     return out
 
 
 @triton.jit(do_not_specialize_on_alignment=["tokens"])
 def _embed(
-    tokens, data, scales, zeros, out, WIDTH: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr
-):
+    tokens, data, scales, zeros, out, WIDTH: tl.constexpr, BITS: tl.constexpr, FLOATING: tl.constexpr,
+    GROUP: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
     await_inputs()
     index = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = column < WIDTH
-    at = tl.load(tokens + index).to(tl.int64) * WIDTH + column
+    row = tl.load(tokens + index)
+    value = matrix_items(data, scales, zeros, row, column, inside, WIDTH, BITS, FLOATING, GROUP)
+    tl.store(out + index * WIDTH + column, value, inside)
+
+
+@triton.jit
+def matrix_items(
+    data, scales, zeros, row, column, inside,
+    WIDTH: tl.constexpr, BITS: tl.constexpr, FLOATING: tl.constexpr, GROUP: tl.constexpr,
+):  # fmt: skip
+    """The weights at `row` and `column`, as float32."""
+    at = row.to(tl.int64) * WIDTH + column
     if BITS == 0:
         value = tl.load(data + at, inside).to(tl.float32)
+    elif FLOATING:
+        value = e4m3(tl.load(data + at, inside).to(tl.int32)) * tl.load(scales + at // GROUP, inside).to(tl.float32)
     else:
         code = tl.load(data + at * BITS // 8, inside).to(tl.int32) >> (column * BITS % 8) & (1 << BITS) - 1
         code -= 1 << BITS - 1 if zeros is None else tl.load(zeros + at // GROUP, inside).to(tl.int32)
         value = code.to(tl.float32) * tl.load(scales + at // GROUP, inside).to(tl.float32)
-    tl.store(out + index * WIDTH + column, value, inside)
+    return value
 
 
 def norm(x: Tensor, norm: Norm, tuning: Tuning) -> Tensor:

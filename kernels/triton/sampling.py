@@ -27,7 +27,9 @@ INVALID = tl.constexpr(contract.INVALID)
 MAX_COUNT = tl.constexpr(contract.MAX_COUNT)
 
 
-def sample(logits: Tensor, picks: Tensor, batch: Batch, seats: Seats, token_count: int, tuning: Tuning) -> Tensor:
+def sample(
+    logits: Tensor, picks: Tensor, batch: Batch, seats: Seats, token_count: int, tuning: Tuning, drafting: bool = False
+) -> Tensor:
     samples, width = logits.shape
     chunks = cdiv(width, SPAN.value * GROUP.value)
     room = power_of_two(chunks)
@@ -42,7 +44,7 @@ def sample(logits: Tensor, picks: Tensor, batch: Batch, seats: Seats, token_coun
     # Both kernels must round a penalised logit alike, so neither may fuse a product into a sum.
     options = {"WIDTH": width, "CHUNKS": room, "num_stages": 1, "enable_fp_fusion": False, "launch_pdl": tuning.overlap}
     launch(_scan, (samples, chunks), *shared, **options, num_warps=8)
-    launch(_choose, (samples,), *shared, listed, out, **options, num_warps=16)
+    launch(_choose, (samples,), *shared, listed, out, int(drafting), **options, num_warps=16)
     return out
 
 
@@ -83,10 +85,10 @@ def _scan(
             tl.store(summary + 3 * CHUNKS, winner.to(tl.float32))  # exact: a vocabulary is under 2**24
 
 
-@triton.jit(do_not_specialize=["generation_rows", "token_count"], do_not_specialize_on_alignment=["picks"])
+@triton.jit(do_not_specialize=["generation_rows", "token_count", "drafting"], do_not_specialize_on_alignment=["picks"])
 def _choose(
     logits, picks, peaks, summaries, tokens, positions, rows, seats, offsets,
-    seeds, top_ks, knobs, seen, seen_stride, generation_rows, token_count, listed, out,
+    seeds, top_ks, knobs, seen, seen_stride, generation_rows, token_count, listed, out, drafting,
     WIDTH: tl.constexpr, CHUNKS: tl.constexpr,
 ):  # fmt: skip
     await_inputs()
@@ -105,10 +107,11 @@ def _choose(
     chunk_peaks = tl.load(summary, real, -INF)
     best = tl.max(chunk_peaks)
     if tl.abs(best) == INF:
-        tl.store(out + sample, INVALID)
+        _keep(tl.where(drafting != 0, 0, INVALID), out + sample, tokens + pick, drafting)
         return
     if temperature == 0:
-        tl.store(out + sample, _first(chunk_peaks == best, tl.load(summary + 3 * CHUNKS, real, 0).to(tl.int32)))
+        winners = tl.load(summary + 3 * CHUNKS, real, 0).to(tl.int32)
+        _keep(_first(chunk_peaks == best, winners), out + sample, tokens + pick, drafting)
         return
 
     top_k = tl.load(top_ks + seat)
@@ -143,7 +146,14 @@ def _choose(
         if doubtful:
             token, logit = _winner(row, count, logit, least, key, WIDTH)
             doubtful = (logit < best) & (top_p < 1)
-    tl.store(out + sample, token)
+    _keep(token, out + sample, tokens + pick, drafting)
+
+
+@triton.jit
+def _keep(token, out, picked, drafting):
+    """A draft is also the batch's next token. No other program reads that, since a row drafts one token at a time."""
+    tl.store(out, token)
+    tl.store(picked + 1, token, drafting != 0)
 
 
 @triton.jit

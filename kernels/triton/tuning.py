@@ -1,6 +1,12 @@
-"""Tile sizes by architecture. Nothing is autotuned; `pagemill check` times the candidates for this table."""
+"""Which kernels and tiles a card uses. The defaults are the plain ones, and a choice replaces one by measuring faster.
 
-from dataclasses import dataclass, field
+Choices come from `MEASURED`, or from the timings of a first start (`engine/check/contests.py`).
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 import triton
@@ -9,9 +15,8 @@ import triton
 SHARED_KIB = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 110: 227, 120: 99, 121: 99}
 # The multiprocessors of each target's best-known card: A100, A10G, L4, H100, B200, RTX 5090.
 TARGET_SMS = {80: 108, 86: 80, 89: 58, 90: 132, 100: 148, 120: 170}
-# Up to how many tokens the matrix-vector kernel replaces cuBLAS. A card is listed once it has measured faster there.
-MATVEC_TOKENS: dict[int, int] = {}
-PRODUCT_STEPS = (8, 64, 512)  # the numbers of tokens after which the product takes its next tile
+PRODUCT_STEPS = (8, 16, 32, 64, 256, 512)  # the numbers of tokens after which a product may take another kernel or tile
+LEAST_TOKENS = (1, *(most + 1 for most in PRODUCT_STEPS))
 # Before 3.9, triton's assembler for Hopper reuses the registers of a left operand that the tensor cores may still read.
 EARLY_REUSE = tuple(map(int, triton.__version__.split(".")[:2])) < (3, 9)
 
@@ -27,10 +32,28 @@ class ProductTile:
 
 
 @dataclass(frozen=True)
-class MatvecTile:
-    rows: int = 8
-    depth: int = 512
-    warps: int = 4
+class NarrowTile:
+    """For `narrow.py`."""
+
+    tokens: int
+    rows: int
+    depth: int  # at least 32 for each warp
+    warps: int
+    stages: int
+
+
+@dataclass(frozen=True)
+class Widened:
+    """Stands for `widened.py`, which has no tile to choose."""
+
+
+Product = ProductTile | NarrowTile | Widened
+ProductKey = tuple[int, str, int, int]  # bits, role, columns, and the least tokens
+
+
+def product_key(bits: int, role: str, columns: int, tokens: int) -> ProductKey:
+    """`role` is "plain", "norm", "swiglu" (after a norm) or "add"."""
+    return bits, role, columns, LEAST_TOKENS[bisect_left(PRODUCT_STEPS, tokens)]
 
 
 @dataclass(frozen=True)
@@ -40,6 +63,13 @@ class AttentionTile:
     warps: int
     stages: int  # a block's number is fetched before its keys, which takes half of them
     per_sm: int  # programs for each multiprocessor that long contexts are split into
+
+
+CHOICES = {  # the fields of `Tuning` that each kernel reads
+    "linear": ("products",),
+    "attention": ("generation_attention", "prompt_attention", "far_attention"),
+    "deltanet": ("recurrence_warps", "replay_from"),
+}
 
 
 @dataclass(frozen=True)
@@ -52,9 +82,17 @@ class Tuning:
     overlap: bool = False  # each launch's `launch_pdl`; needs sm_90
     recurrence_warps: int = 4
     replay_from: int | None = None  # tokens in a batch from which DeltaNet generates on the tensor cores
-    product: ProductTile | None = None
-    matvec: MatvecTile = field(default_factory=MatvecTile)
-    matvec_tokens: int = 0
+    products: Mapping[ProductKey, Product] = field(default_factory=dict)  # the others take cuBLAS, or `product_tile`
+    far_attention: tuple[int, int] | None = None  # the queries and keys in one call of cuDNN's attention
+
+    def changed(self, change: Mapping[str, Any]) -> "Tuning":
+        """The change's products join those that are here."""
+        return replace(self, **{**change, "products": {**self.products, **change.get("products", {})}})
+
+    def without_choices(self, kernels: Iterable[str]) -> "Tuning":
+        """With those methods of `Kernels` in their plain form."""
+        names = [name for kernel in kernels for name in CHOICES.get(kernel, ())]
+        return replace(self, **{name: getattr(Tuning(), name) for name in names})
 
     @property
     def shared_bytes(self) -> int:
@@ -66,16 +104,13 @@ class Tuning:
         return self.capability == 90 and EARLY_REUSE
 
     def product_tile(self, tokens: int, item_bytes: int) -> ProductTile:
-        if self.product:
-            return self.product
         if item_bytes == 4:  # not on the tensor cores
             return ProductTile(64, 64, 32, 1, 4, 2)
         if self.deterministic:  # one tile, and so one order of summing, for every number of tokens
             return ProductTile(64, 64, 128, 1, 4, 3)
-        few, some, many = PRODUCT_STEPS
-        if tokens <= some:
-            return ProductTile(8, 16, 128, 4, 4, 4) if tokens <= few else ProductTile(32, 32, 64, 4, 4, 3)
-        if tokens <= many:
+        if tokens <= 64:
+            return ProductTile(8, 16, 128, 4, 4, 4) if tokens <= 8 else ProductTile(32, 32, 64, 4, 4, 3)
+        if tokens <= 512:
             return ProductTile(128, 64, 64, 1, 4, 3)
         return ProductTile(256 if self.capability == 90 else 128, 128, 64, 1, 8, 3)
 
@@ -99,17 +134,40 @@ class Tuning:
         return 3 if self.shared_bytes > 2**17 else 2
 
 
+@dataclass(frozen=True)
+class Measured:
+    """What a card has measured for 16-bit weights. It found no gain for the widths and counts that are left out."""
+
+    columns: tuple[int, ...]  # of the model's products
+    products: Mapping[ProductKey, Product]
+
+
+# By compute capability and multiprocessors. Each of these cards also gained from overlapped launches.
+MEASURED = {
+    (90, 132): Measured(  # an H100 SXM, with the 4B
+        (2560, 4096, 9216),
+        {
+            (0, "swiglu", 2560, 1): ProductTile(8, 16, 128, 4, 4, 4),
+            (0, "add", 4096, 1): ProductTile(8, 16, 128, 4, 4, 4),
+            (0, "add", 9216, 1): ProductTile(8, 16, 128, 4, 4, 4),
+            (0, "norm", 2560, 9): ProductTile(16, 64, 128, 1, 4, 4),
+            (0, "swiglu", 2560, 9): ProductTile(16, 32, 64, 4, 4, 4),
+            (0, "add", 4096, 9): ProductTile(16, 16, 64, 4, 4, 6),
+            (0, "add", 9216, 9): ProductTile(16, 16, 128, 4, 4, 4),
+            (0, "norm", 2560, 17): ProductTile(32, 64, 128, 1, 4, 4),
+            (0, "swiglu", 2560, 17): ProductTile(32, 64, 128, 1, 4, 4),
+        },
+    )
+}
+
+
 def for_target(capability: int, deterministic: bool = False) -> Tuning:
-    return _tuning(capability, TARGET_SMS[capability], deterministic)
+    return Tuning(capability, TARGET_SMS[capability], deterministic)
 
 
 def for_device(device: torch.device, deterministic: bool = False) -> Tuning:
     if device.type == "cuda":
         card = torch.cuda.get_device_properties(device)
-        return _tuning(card.major * 10 + card.minor, card.multi_processor_count, deterministic)
+        return Tuning(card.major * 10 + card.minor, card.multi_processor_count, deterministic)
     # The interpreter runs one program at a time, so grids that fill a card would only slow it.
     return Tuning(90, 2 if device.type == "cpu" else TARGET_SMS[90], deterministic)
-
-
-def _tuning(capability: int, sms: int, deterministic: bool) -> Tuning:
-    return Tuning(capability, sms, deterministic, matvec_tokens=MATVEC_TOKENS.get(capability, 0))

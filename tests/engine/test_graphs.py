@@ -6,11 +6,14 @@ from unittest.mock import Mock
 import pytest
 import torch
 from engines import engine_for, finish, prompt_of, request_for
+from rigs import CPU, rig_of
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from pagemill.engine import graphs, startup
+from pagemill.engine import graphs, startup, warmup
+from pagemill.engine.check.rig import Script
 from pagemill.engine.messages import Sampling
+from pagemill.engine.transfer import Stopwatch
 from pagemill.engine.upload import Shape
 from pagemill.kernels.triton.launch import intercepted
 from pagemill.scheduler.plan import SchedulerConfig
@@ -68,6 +71,22 @@ def test_replayed_steps_give_what_eager_steps_give():
         assert reply.tokens == eager.tokens and reply.values == pytest.approx(eager.values, abs=1e-3)
     stats = engine.stats()
     assert sum(replay.count for replay in replays) > stats.steps and stats.accepted_tokens > 0
+
+
+def test_graphs_hold_the_kernels_that_a_start_may_choose():
+    rig = rig_of("miniature", CPU, challengers=True, quantization="int8", max_num_seqs=1, max_num_batched_tokens=8)
+    graphed = rig.runner(rig.kernels)
+    graphed.capture_graphs(frozen)
+    found, wanted = (Script(runner).logprobs([[5, 6, 7]], [[8, 9]], 8) for runner in (graphed, rig.eager))
+    torch.testing.assert_close(found, wanted, atol=0.05, rtol=0)
+
+
+def test_graphs_reach_as_far_as_the_host_would_set_the_pace(monkeypatch):
+    runner = rig_of(layers=4).eager
+    monkeypatch.setattr(warmup, "time", Mock(perf_counter=Mock(side_effect=[0, 0.022])))
+    monkeypatch.setattr(Stopwatch, "wait", lambda self: 0.058)
+    buckets = graphs.Buckets(runner.limits, warmup.host_bound_tokens(runner))
+    assert buckets.shape_for(Shape(1900, 0, 1)).tokens == 1920 and buckets.shape_for(Shape(2100, 0, 1)) is None
 
 
 def test_the_replay_shows_a_buffer_that_has_moved():

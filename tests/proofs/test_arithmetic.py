@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from rigs import CPU, rig_of, trials_of
 
-from pagemill.engine.check.trials import TOLERANCE, Trial
+from pagemill.engine.check.trial import LIMITS, Errors, Trial
 from pagemill.kernels.interface import Kernels
 from pagemill.kernels.triton.interpreter import interpret
 from pagemill.kernels.triton.launch import intercepted, launch
@@ -31,13 +31,22 @@ def depends_on_order(trial, kernels):
     return not all(torch.equal(*pair) for other in others for pair in zip(first, other))
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
-def test_right_kernels_pass_with_room_to_spare(dtype):
-    rig = rig_of("4B heads", CPU, dtype=dtype)
-    trials = trials_of(rig)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"dtype": "bfloat16"},
+        {"dtype": "float16", "challengers": True},
+        {"dtype": "float32", "mamba_ssm_cache_dtype": "float16"},
+        {"quantization": "int8", "mamba_ssm_cache_dtype": "float16", "challengers": True},
+    ],
+    ids=str,
+)
+def test_right_kernels_pass_with_room_to_spare(options):
+    rig = rig_of("4B heads", CPU, **options)
+    trials, half = trials_of(rig), Errors(*(limit / 2 for limit in LIMITS[rig.dtype]))
     assert {trial.kernel for trial in trials} == KERNELS
     for trial in trials:
-        assert trial.error(rig.kernels, CPU) < TOLERANCE[rig.dtype] / 3, (trial.kernel, trial.label)
+        assert trial.errors(rig.kernels, CPU).within(half), (trial.kernel, trial.label)
 
 
 @pytest.fixture
@@ -49,14 +58,14 @@ def fresh_memory_is_garbage():
 
 @pytest.mark.parametrize("kernel", sorted(KERNELS))
 def test_a_kernel_that_does_half_its_work_is_caught(kernel, fresh_memory_is_garbage):
-    rig = rig_of("miniature", CPU)
+    rig = rig_of("miniature", CPU, quantization="int8")
     trial = next(trial for trial in trials_of(rig) if trial.kernel == kernel)
     with intercepted(lambda each: replace(each, grid=(each.grid[0] // 2, *each.grid[1:])).run()):
-        assert trial.error(rig.kernels, CPU) > TOLERANCE[rig.dtype]
+        assert not trial.errors(rig.kernels, CPU).within(LIMITS[rig.dtype])
 
 
 def test_no_result_depends_on_the_order_of_programs():
-    rig = rig_of("miniature", CPU, quantization="int4")
+    rig = rig_of("miniature", CPU, quantization="int8", challengers=True, max_num_batched_tokens=32)
     assert [trial.kernel for trial in trials_of(rig) if depends_on_order(trial, rig.kernels)] == []
 
 

@@ -118,6 +118,15 @@ def test_a_decode_step_takes_at_most_290_launches(sequences, record_property):
     assert 32 * 8 <= len(launches) + len(operations) <= 290
 
 
+def test_a_draft_takes_at_most_22_launches():
+    def count(tokens):
+        plan = warmup.made_up_plan([tokens], [])
+        with Operations() as operations:
+            return len(recorded(lambda: warmup.run(rig_of(layers=4).eager, plan))) + len(operations.seen)
+
+    assert 10 < count(4) - count(3) <= 22
+
+
 @pytest.mark.parametrize("setup", SETUPS)
 @pytest.mark.parametrize("sequences", [1, 32, 256])
 def test_a_decode_step_moves_little_more_than_its_floor(setup, sequences, record_property):

@@ -1,17 +1,22 @@
 """No request meets a compilation: whatever a step launches, the start has launched before."""
 
 import random
+from dataclasses import replace
 from functools import partial
 
 import pytest
 import triton
-from rigs import CPU, META, rig_of, trials_of
+from rigs import META, rig_of, shape_of, trials_of
 from triton.backends.compiler import GPUTarget
 
 from pagemill.engine import memory, warmup
 from pagemill.engine.check.compiling import binary_for, recorded, variant
+from pagemill.engine.check.trials import full_size_trials
 from pagemill.engine.runner import Runner
 from pagemill.kernels.triton import step
+
+INT4 = {"quantization": "int4", "speculation": "off"}
+SETUPS = [{}, INT4, {"challengers": True}, INT4 | {"challengers": True}]
 
 
 def variants(work):
@@ -36,6 +41,9 @@ def random_plan(rng, limits):
     plan = warmup.made_up_plan(generation, prompts, request, context=size(300))
     for row in plan.prompts:
         row.samples = rng.random() < 0.7
+        if request is warmup.PLAIN and rng.random() < 0.5:
+            row.start = rng.choice([64, 9000, 40_000])
+            row.sequence.tokens = [0] * (row.start + row.count)
     plan.copies, plan.saves = ([(1, 2 + index) for index in range(rng.choice([0, 1, 27]))] for _ in range(2))
     return plan
 
@@ -45,13 +53,13 @@ def met(rig, runner, steps):
     return variants(lambda: [warmup.run(runner, random_plan(rng, rig.limits)) for _ in range(steps)])
 
 
-@pytest.mark.parametrize("options", [{}, {"quantization": "int4", "speculation": "off"}, {"deterministic": True}])
+@pytest.mark.parametrize("options", [*SETUPS, {"deterministic": True}], ids=str)
 def test_random_steps_meet_only_variants_of_the_warm_up(options):
     rig = rig_of(layers=4, **options)
     known = warmed_up(rig)
-    assert len(known) < 45
+    assert len(known) < 60
     assert met(rig, rig.eager, 30) <= known
-    if not options:
+    if "quantization" not in options and "deterministic" not in options:
         assert variants(lambda: rig.graphed) | met(rig, rig.graphed, 15) <= known
 
 
@@ -61,10 +69,11 @@ def test_an_integer_that_triton_specialises_is_caught(monkeypatch):
     assert met(rig, rig.eager, 30) - warmed_up(rig)
 
 
-@pytest.mark.parametrize("options", [{}, {"quantization": "int4", "speculation": "off"}])
+@pytest.mark.parametrize("options", SETUPS, ids=str)
 def test_the_trials_at_start_are_of_exactly_the_models_variants(options):
     rig = rig_of(layers=4, **options)
-    assert variants(lambda: [trial.call(rig.kernels, CPU) for trial in trials_of(rig)]) == warmed_up(rig)
+    trials = [*trials_of(rig), *full_size_trials(*shape_of(rig), replace(rig.kernels.tuning, products={}))]
+    assert variants(lambda: [trial.call(rig.kernels, META) for trial in trials]) == warmed_up(rig)
 
 
 def test_compiling_ahead_makes_the_kernel_that_a_launch_looks_for(monkeypatch):

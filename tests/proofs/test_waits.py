@@ -12,10 +12,12 @@ from pagemill.engine.check.compiling import recorded
 from pagemill.kernels.triton import TritonKernels
 from pagemill.kernels.weights import Norm
 
+INT4 = {"quantization": "int4", "speculation": "off"}
 
-def faults_of_a_step(runner):
+
+def faults_of_a_step(runner, plan=None):
     """Every feature at once: drafts, prompts, penalties, a bias, masks (some late), logprobs, copies and saves."""
-    plan = warmup.made_up_plan([4, 1, 2], [70, 3], warmup.DEMANDING)
+    plan = plan or warmup.made_up_plan([4, 1, 2], [70, 3], warmup.DEMANDING)
     plan.copies, plan.saves, plan.kv_edits = [(1, 2)], [(3, 4)], [(0, 0, 5)]
     mask = np.full(runner.model.head.rows // 32, -1, np.int32)
     masks = dict(zip(plan.seated, ([mask, None], [mask], [], [])))
@@ -23,7 +25,8 @@ def faults_of_a_step(runner):
 
     def step():
         late = runner.sample(runner.forward(plan), masks).late
-        runner.resample([(job, logits, [mask]) for job, logits in late.items()])
+        if late:
+            runner.resample([(job, logits, [mask]) for job, logits in late.items()])
 
     with Operations() as operations:
         launches = recorded(step)
@@ -35,10 +38,18 @@ def faults_of_a_step(runner):
     return faults
 
 
-@pytest.mark.parametrize("options", [{}, {"quantization": "int4", "speculation": "off"}])
+@pytest.mark.parametrize("options", [{}, INT4, {"challengers": True}, INT4 | {"challengers": True}], ids=str)
 @pytest.mark.parametrize("mode", ["eager", "graphed"])
 def test_a_step_never_waits(options, mode):
     assert faults_of_a_step(getattr(rig_of(layers=4, **options), mode)) == []
+
+
+def test_a_chunk_with_a_far_context_leaves_the_graphs_and_never_waits():
+    runner = rig_of(layers=4, challengers=True).graphed
+    (plan,) = warmup._far_plans(runner)
+    plan.prompts[0].samples = False
+    assert "_gather" in {each.kernel.fn.__name__ for each in recorded(lambda: warmup.run(runner, plan))}
+    assert faults_of_a_step(runner, plan) == []
 
 
 def runner_with(norm):

@@ -7,10 +7,15 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from pagemill.engine import warmup
+from pagemill.engine.check.compiling import distinct, recorded
+from pagemill.engine.check.contests import with_challengers
 from pagemill.engine.check.rig import Rig
 from pagemill.engine.check.shapes import MINIATURE, QWEN_4B, write_config
 from pagemill.engine.check.trials import model_trials
 from pagemill.engine.options import EngineOptions
+from pagemill.kernels.triton import TritonKernels
+from pagemill.kernels.triton.tuning import for_target
 
 META, CPU = torch.device("meta"), torch.device("cpu")
 SHAPES = {
@@ -21,16 +26,31 @@ SHAPES = {
 
 
 @cache
-def rig_of(shape="4B", device=META, layers=None, **options):
+def rig_of(shape="4B", device=META, layers=None, challengers=False, **options):
+    """With `challengers`, as if every new kernel had won its contest."""
     config = SHAPES[shape] | ({"num_hidden_layers": layers} if layers else {})
     if device == CPU:
         options = {"max_num_seqs": 4, "max_num_batched_tokens": 64, "kv_cache_memory_bytes": 2**25} | options
     with tempfile.TemporaryDirectory() as folder:
-        return Rig(EngineOptions(write_config(folder, config), load_format="dummy", **options), device)
+        rig = Rig(EngineOptions(write_config(folder, config), load_format="dummy", **options), device)
+    if challengers:
+        rig.kernels.tuning = with_challengers(rig.kernels.tuning, *shape_of(rig))
+    return rig
+
+
+def shape_of(rig):
+    return rig.model, rig.layout, rig.limits
+
+
+def launches_for(capability, challengers=False, **options):
+    """Every variant of the 4B's warm-up on that card."""
+    rig, tuning = rig_of(layers=4, **options), for_target(capability)
+    tuning = with_challengers(tuning, *shape_of(rig)) if challengers else tuning
+    return distinct(recorded(lambda: warmup.visit_kernels(rig.runner(TritonKernels(META, tuning=tuning)))))
 
 
 def trials_of(rig):
-    return list(model_trials(rig.model, rig.layout, rig.limits, rig.kernels.row_counts, rig.dtype))
+    return list(model_trials(rig.model, rig.layout, rig.limits, rig.kernels.tuning, rig.dtype))
 
 
 class Operations(TorchDispatchMode):

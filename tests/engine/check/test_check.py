@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from itertools import islice
 
 import failing_checks
 import pytest
@@ -8,8 +9,9 @@ import torch
 from checkpoints import checkpoint, oracle
 from safetensors.torch import save_file
 
-from pagemill.engine.check import rightness, targets
+from pagemill.engine.check import rightness
 from pagemill.engine.check.bench import Bench
+from pagemill.engine.check.choosing import Chooser
 from pagemill.engine.check.cli import main
 from pagemill.engine.check.worker import run_apart
 from pagemill.engine.options import EngineOptions
@@ -76,12 +78,19 @@ def test_stored_logprobs(tmp_path, shift, statuses):
     assert [finding.status for finding in rightness.golden(bench)] == statuses
 
 
-def test_a_target_needs_no_gpu(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(targets, "SETUPS", {"default": {}})
-    assert main(["--target", "sm_86", "--output", str(tmp_path / "out.json")]) == 0
+def test_tuning_keeps_its_winners_and_judges_them(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(Chooser, "time", lambda self, work, graph: 1 if work.args[-1].tuning.replay_from == 33 else 2)
+    monkeypatch.setattr("pagemill.engine.check.worker.run_apart", first_check_here)
+    assert main(["--tune", "--device", "cpu", "--output", str(tmp_path / "out.json")]) == 0
     findings = json.loads((tmp_path / "out.json").read_text())["findings"]
-    assert all(set(finding["figures"]) == {"registers", "spilled", "shared"} for finding in findings)
-    assert "default: attend_splits" in capsys.readouterr().out
+    assert [found["note"] for found in findings if found["figures"].get("speedup", 0) > 1.5] == ["replay_from=33"]
+    assert findings[-1]["check"] == "kernels"
+
+
+def first_check_here(bench, checks):
+    """The search whole, and one finding of the checks after it."""
+    return ((checks[0], found) for found in islice(checks[0](bench), None if len(checks) == 1 else 1))
 
 
 @pytest.mark.parametrize(

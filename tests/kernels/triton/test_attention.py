@@ -8,6 +8,7 @@ from mixer_cases import TOLERANCE, assert_close, in_order, moved_far, stepped, w
 from pagemill.engine.check.cases import RowCase, copied, make_attention, make_case, noise
 from pagemill.kernels.layout import Layout
 from pagemill.kernels.reference import attention as reference
+from pagemill.kernels.triton import far_attention
 from pagemill.kernels.triton.attention import attention
 from pagemill.kernels.triton.launch import intercepted
 from pagemill.kernels.triton.prologue import attention_prologue
@@ -73,6 +74,17 @@ def test_a_mixed_batch_matches_the_reference(dtype, dim, kv_heads, group, gated,
 
 def test_a_short_prompt_over_a_long_context_is_split():
     check_attention(*setup([], [RowCase(0, 3), RowCase(1520, 37)], F16), Tuning(90, 8), reversed)
+
+
+@pytest.mark.parametrize(("dtype", "group", "sms"), [(F32, 4, 2), (BF16, 3, 40)])
+def test_a_far_context_is_covered_by_tiles_of_one_shape(dtype, group, sms, monkeypatch):
+    """With 40 multiprocessors, what is left of the long row is split too."""
+    shapes, right = [], far_attention._dense_attention
+    monkeypatch.setattr(far_attention, "_dense_attention", lambda q, k, v: shapes.append(q.shape) or right(q, k, v))
+    prompts = [RowCase(3, 2), RowCase(1100, 15), RowCase(600, 9), RowCase(512, 8), RowCase(0, 8)]
+    case = setup([RowCase(70, 1)], prompts, dtype, 64, 2, group)
+    check_attention(*case, Tuning(90, sms, far_attention=(8, 512)), reversed)
+    assert shapes == [(1, 2 * group, 8, 64)] * (2 * 2 + 1)
 
 
 def test_a_row_has_more_splits_than_the_merge_reads_at_once():

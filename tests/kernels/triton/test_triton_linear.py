@@ -1,3 +1,4 @@
+import itertools
 import re
 from dataclasses import replace
 
@@ -7,12 +8,21 @@ import torch
 from pagemill.engine.check.cases import make_matrix, make_norm, noise
 from pagemill.engine.check.compiling import compile_for, recorded
 from pagemill.kernels.reference import ReferenceKernels
-from pagemill.kernels.triton import TritonKernels
-from pagemill.kernels.triton.tuning import Tuning
+from pagemill.kernels.triton import TritonKernels, widened
+from pagemill.kernels.triton.tuning import LEAST_TOKENS, NarrowTile, ProductTile, Tuning, Widened
+from pagemill.kernels.weights import Matrix
 
 CPU, REFERENCE = torch.device("cpu"), ReferenceKernels()
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 FORMATS = [(4, 32, False), (4, 96, True), (8, 32, False), (8, 192, True), (8, 576, False)]  # bits, group, zeros
+
+NARROW, SPLIT = NarrowTile(8, 16, 256, 4, 3), ProductTile(8, 16, 128, 4, 4, 4)
+
+
+def choosing(product):
+    """For every product in this file."""
+    roles, widths = ("plain", "norm", "swiglu", "add"), (32, 128, 256, 576, 600, 1024)
+    return Tuning(products=dict.fromkeys(itertools.product((0, 4, 8), roles, widths, LEAST_TOKENS), product))
 
 
 def assert_like_reference(tuning, tokens, matrix, dtype):
@@ -27,7 +37,7 @@ def assert_like_reference(tuning, tokens, matrix, dtype):
 
 
 @pytest.mark.parametrize("dtype", TOLERANCE)
-@pytest.mark.parametrize("tuning", [Tuning(), Tuning(deterministic=True), Tuning(matvec_tokens=2)])
+@pytest.mark.parametrize("tuning", [Tuning(), Tuning(deterministic=True), choosing(SPLIT)])
 @pytest.mark.parametrize("bias", [False, True])
 def test_unquantised_products(tuning, dtype, bias):
     assert_like_reference(tuning, 2, make_matrix(42, 600, dtype, bias=bias), dtype)
@@ -36,7 +46,7 @@ def test_unquantised_products(tuning, dtype, bias):
 @pytest.mark.parametrize("tokens", [1, 9, 65, 513])
 @pytest.mark.parametrize(("bits", "group", "zeros"), FORMATS)
 def test_each_tile_dequantises_exactly(bits, group, zeros, tokens):
-    tuning = Tuning(product=Tuning().product_tile(tokens, 2))
+    tuning = choosing(Tuning().product_tile(tokens, 2))
     matrix = make_matrix(42, 576, torch.float32, bits, group, zeros, bias=zeros)
     assert_like_reference(tuning, min(tokens, 65), matrix, torch.float32)
 
@@ -45,6 +55,36 @@ def test_each_tile_dequantises_exactly(bits, group, zeros, tokens):
 @pytest.mark.parametrize("bits", [4, 8])
 def test_quantised_products_in_16_bits(bits, dtype):
     assert_like_reference(Tuning(), 3, make_matrix(48, 1024, dtype, bits, 128), dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("product", [NARROW, Widened()])
+@pytest.mark.parametrize(("bits", "group", "zeros"), FORMATS)
+def test_the_other_products_of_quantised_weights(bits, group, zeros, product, dtype):
+    assert_like_reference(choosing(product), 5, make_matrix(44, 576, dtype, bits, group, zeros, bias=zeros), dtype)
+
+
+@pytest.mark.parametrize("tuning", [Tuning(), choosing(NARROW), choosing(Widened())])
+def test_fp8_products(tuning):
+    assert_like_reference(tuning, 3, make_matrix(32, 256, torch.bfloat16, 8, 128, floating=True), torch.bfloat16)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(("bits", "floating"), [(8, False), (4, False), (8, True)])
+def test_the_assembly_widens_every_byte_exactly_in_every_place(bits, floating, dtype):
+    """A token that is 1 in one column reads that column's weights."""
+    data = ((torch.arange(256)[:, None] + 37 * torch.arange(4 * bits)) % 256).byte()
+    data = data * (data & 127 < 127) if floating else data
+    matrix = Matrix(data, bits, torch.ones(256, 1).half(), floating=floating)
+    kernels = TritonKernels(CPU, tuning=choosing(NarrowTile(32, 256, 128, 4, 3)))
+    assert torch.equal(kernels.linear(torch.eye(32, dtype=dtype), matrix).float().T, matrix.dense())
+
+
+def test_a_matrix_larger_than_the_scratch_is_widened_in_slabs(monkeypatch):
+    monkeypatch.setattr(widened, "SCRATCH_ITEMS", 256 * 32)
+    matrix, x = make_matrix(600, 32, torch.float32, 4, 32), noise(3, 32)
+    assert len(recorded(lambda: TritonKernels(CPU, tuning=choosing(Widened())).linear(x, matrix))) == 3
+    assert_like_reference(choosing(Widened()), 3, matrix, torch.float32)
 
 
 @pytest.mark.parametrize("early_reuse", [False, True])
@@ -58,7 +98,7 @@ def test_no_product_stays_in_flight_where_its_registers_would_be_reused(early_re
 
 
 def test_tiles_cover_more_tokens_than_one_band():
-    tuning = Tuning(product=replace(Tuning().product_tile(1, 2), depth=32, split=1))
+    tuning = choosing(replace(SPLIT, depth=32, split=1))
     assert_like_reference(tuning, 75, make_matrix(36, 32, torch.float32, 8, 32), torch.float32)
 
 
@@ -72,8 +112,9 @@ def test_deterministic_bits_do_not_depend_on_the_other_tokens(bits, dtype):
     assert len({kernels.tuning.product_tile(tokens, dtype.itemsize) for tokens in range(1, 9000)}) == 1
 
 
-@pytest.mark.parametrize("tuning", [Tuning(), Tuning(matvec_tokens=2)])
-@pytest.mark.parametrize("bits", [0, 4])
+@pytest.mark.parametrize(
+    ("tuning", "bits"), [(Tuning(), 0), (Tuning(), 4), (choosing(SPLIT), 0), (choosing(NARROW), 4)]
+)
 def test_a_padding_token_of_nan_stays_in_its_row(tuning, bits):
     x = noise(2, 128, dtype=torch.bfloat16)
     x[1] = torch.nan

@@ -1,5 +1,6 @@
 """What the compiler makes of the launches that the 4B really asks for."""
 
+import json
 import re
 from dataclasses import replace
 from functools import cache, partial
@@ -9,11 +10,13 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from rigs import META, rig_of
+from rigs import META, launches_for, rig_of, shape_of
 
 from pagemill.engine import warmup
-from pagemill.engine.check.cli import TARGETS
+from pagemill.engine.check import targets
+from pagemill.engine.check.cli import TARGETS, main
 from pagemill.engine.check.compiling import compile_for, distinct, recorded, side_by_side
+from pagemill.engine.check.contests import with_challengers
 from pagemill.engine.check.targets import compiled
 from pagemill.kernels import triton as triton_kernels
 from pagemill.kernels.triton import TritonKernels
@@ -22,7 +25,7 @@ from pagemill.kernels.triton.tuning import ProductTile, for_target
 
 CAPABILITIES = [int(target.removeprefix("sm_")) for target in TARGETS]
 # The kernels that move weights, state, KV or logits in a decode step.
-BULK = {"deltanet_generate", "attend_splits", "product", "matvec", "scan", "norm", "swiglu"}
+BULK = {"deltanet_generate", "attend_splits", "product", "scan", "norm", "swiglu"}
 
 
 def kernels_for(capability, **changes):
@@ -35,8 +38,8 @@ def products(capability, tokens, quantization="int4", **changes):
     return recorded(lambda: block.gate_up(kernels, x, block.norm, swiglu=True))[-1:]
 
 
-def decode_launches(capability, **changes):
-    runner = rig_of(layers=4).runner(kernels_for(capability, **changes))
+def decode_launches(capability, tuning=None):
+    runner = rig_of(layers=4).runner(TritonKernels(META, tuning=tuning or for_target(capability)))
     return recorded(partial(warmup.run, runner, warmup.made_up_plan([4], [])))
 
 
@@ -46,7 +49,8 @@ def compile_all(launches, capability):
 
 @cache
 def decode_kernels(capability):
-    more = products(capability, 1) + products(capability, 1, None, matvec_tokens=1)
+    chosen = with_challengers(for_target(capability), *shape_of(rig_of(layers=4)))
+    more = products(capability, 1) + decode_launches(capability, chosen)
     return compile_all(decode_launches(capability) + more, capability)
 
 
@@ -59,19 +63,30 @@ def widest_load(kernel):
 
 @pytest.mark.parametrize("capability", CAPABILITIES)
 def test_every_kernel_compiles_and_fits(capability):
-    launches = recorded(partial(warmup.visit_kernels, rig_of(layers=4).runner(kernels_for(capability))))
+    launches = launches_for(capability) + launches_for(capability, challengers=True)
     launches += products(capability, 1) + products(capability, 4096)
-    launches += products(capability, 1, None, deterministic=True) + products(capability, 1, None, matvec_tokens=1)
+    launches += products(capability, 1, None, deterministic=True)
     kernels = compile_all(launches, capability)
     assert [kernel for kernel in kernels if not kernel.fits] == []
     assert [kernel for kernel in kernels if kernel.tf32] == []
     assert all(kernel.tensor_cores for kernel in kernels if kernel.name in ("attend_splits", "product", "scan_chunks"))
+    assert any("griddepcontrol" in kernel.ptx for kernel in kernels) == (capability >= 90)
     # Dequantising reads small integers as subnormal floats.
-    assert not any(re.search(r"(mul|fma)\S*\.ftz", kernel.ptx) for kernel in kernels if kernel.name == "product")
+    assert not any(
+        re.search(r"(mul|fma)\S*\.ftz", kernel.ptx) for kernel in kernels if kernel.name in ("product", "widen")
+    )
+
+
+def test_a_target_needs_no_gpu(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(targets, "SETUPS", {"default": {}})
+    assert main(["--target", "sm_86", "--output", str(tmp_path / "out.json")]) == 0
+    findings = json.loads((tmp_path / "out.json").read_text())["findings"]
+    assert all(set(finding["figures"]) == {"registers", "spilled", "shared"} for finding in findings)
+    assert "default: attend_splits" in capsys.readouterr().out
 
 
 def test_a_tile_too_large_for_a_card_is_caught():
-    (oversized,) = products(86, 1, None, deterministic=True, product=ProductTile(32, 32, 128, 1, 4, 9))
+    (oversized,) = products(86, 1, None, products={(0, "swiglu", 2560, 1): ProductTile(32, 32, 128, 1, 4, 9)})
     assert compiled("", oversized, 86).status == "FAILED"
 
 

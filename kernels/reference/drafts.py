@@ -1,0 +1,36 @@
+"""The small steps round the MTP head. None reads a value on the host, so a CUDA graph can hold them."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pagemill.kernels.batch import RESCORED, Batch, DraftFields
+
+
+def begin(batch: Batch, rows: int, depth: int) -> Tensor:
+    count, start, offset = (F.pad(field[:rows], (0, -rows % 4)) for field in (batch.count, batch.start, batch.offset))
+    ahead = torch.arange(depth, device=count.device)[:, None]
+    live = count > ahead + 1
+    index = torch.arange(len(count), device=count.device).expand_as(live)
+    fields = DraftFields(
+        token=batch.token[offset.long()] * live,
+        position=(start + ahead) * live,
+        row=torch.where(live, index, -1),
+        count=live,
+        index=index,
+        picks=torch.where(live, offset + ahead, -1),
+    )
+    return torch.stack([field.int() for field in vars(fields).values()], 1)
+
+
+def likeliest(logits: Tensor) -> Tensor:
+    """[samples, vocabulary] -> int64 [samples, RESCORED]"""
+    width = logits.shape[1]
+    classes = F.pad(logits, (0, -width % RESCORED), value=-torch.inf).unflatten(1, (-1, RESCORED))
+    return (classes.argmax(1) * RESCORED + torch.arange(RESCORED, device=logits.device)).clamp(max=width - 1)
+
+
+def keep(sampled: Tensor, picks: Tensor, batch: Batch) -> Tensor:
+    drafts = sampled.clamp(min=0)
+    batch.token.index_copy_(0, torch.where(picks >= 0, picks + 1, batch.tokens - 1).long(), drafts)
+    return drafts

@@ -1,0 +1,107 @@
+"""A few tokens times int8, int4 or FP8 weights, with so few instructions a weight that memory is the limit.
+
+A *run* is consecutive columns that share a scale. The scale multiplies the run's sum and not each weight, so a weight
+only has to be widened (`widening.py`). The runs of a step are a batch of small products, which the warps share out.
+"""
+
+import math
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from pagemill.kernels.triton.launch import cdiv, dot, launch
+from pagemill.kernels.triton.overlap import await_inputs
+from pagemill.kernels.triton.product import finish, tile_rows, tile_rows_on
+from pagemill.kernels.triton.tuning import NarrowTile, Tuning
+from pagemill.kernels.triton.widening import ones, widening
+from pagemill.kernels.weights import Matrix
+
+LONGEST_RUN = 128
+
+
+def narrow_product(
+    x: Tensor, matrix: Matrix, swiglu: bool, add_to: Tensor | None, tile: NarrowTile, tuning: Tuning
+) -> Tensor:
+    """`x` is 16-bit [tokens, columns], and the tile holds all its tokens."""
+    tokens, columns = x.shape
+    assert tokens <= tile.tokens
+    out = x.new_empty((tokens, matrix.rows // (1 + swiglu))) if add_to is None else add_to
+    run, rows = math.gcd(matrix.group, LONGEST_RUN, tile.depth // tile.warps), tile_rows_on(x, matrix, tile.rows)
+    launch(
+        _narrow_product, (cdiv(matrix.rows, rows),), x,
+        data=matrix.data, scales=matrix.scales, zeros=matrix.zeros, bias=matrix.bias, out=out, tokens=tokens,
+        width=out.shape[1], COLUMNS=columns, BITS=matrix.bits, GROUP=matrix.group,
+        WIDEN=widening(matrix.bits, matrix.floating, x.dtype), ONES=ones(matrix.bits, x.dtype),
+        SWIGLU=swiglu, ADD=add_to is not None,
+        TOKENS=tile.tokens, ROWS=rows, RUNS=tile.depth // run, RUN=run, STAGES=tile.stages,
+        num_warps=tile.warps, launch_pdl=tuning.overlap,
+    )  # fmt: skip
+    return out
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _narrow_product(
+    x, data, scales, zeros, bias, out, tokens, width,
+    COLUMNS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, WIDEN: tl.constexpr,
+    ONES: tl.constexpr, SWIGLU: tl.constexpr, ADD: tl.constexpr,
+    TOKENS: tl.constexpr, ROWS: tl.constexpr, RUNS: tl.constexpr, RUN: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    DEPTH: tl.constexpr = RUNS * RUN
+    first = tl.program_id(0) * (ROWS // 2 if SWIGLU else ROWS)
+    row, token = tile_rows(first, width, ROWS, SWIGLU), tl.arange(0, TOKENS)[None, :]
+    run = tl.arange(0, RUNS)[:, None, None] * RUN  # each one's first column
+    data += row * (COLUMNS * BITS // 8) + (run // RUN * (RUN * BITS // 8) + tl.arange(0, RUN * BITS // 8)[None, :])
+    x += token * COLUMNS + run + tl.arange(0, RUN)[:, None]
+    total = tl.zeros((RUNS, ROWS, TOKENS), tl.float32)
+    await_inputs(HOLD_NEXT=True)
+
+    for step in tl.range((COLUMNS + DEPTH - 1) // DEPTH, num_stages=STAGES):
+        inside = (step * DEPTH + run < COLUMNS) | (COLUMNS % DEPTH == 0)
+        codes = tl.load(data + step * (DEPTH * BITS // 8), inside, 0)
+        inputs = tl.load(x + step * DEPTH, inside & (token < tokens), 0.0)
+        scale = _of_group(scales, row, step, run, inside, COLUMNS, GROUP, DEPTH, 2)
+        scale = scale.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+        sums = dot(_widened(codes, WIDEN, inputs, BITS), inputs)
+        if zeros is not None:  # taken off each weight, a zero would send the weights through shared memory
+            zero = _of_group(zeros, row, step, run, inside, COLUMNS, GROUP, DEPTH, 4) & 255
+            shift = (zero | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + 2.0 ** (BITS - 1))
+            sums -= shift * dot(_widened(codes, ONES, inputs, BITS), inputs)
+        total += sums * scale
+    finish(tl.sum(total, 0), bias, out, row, first, token, tokens, width, SWIGLU, ADD)
+
+
+@triton.jit
+def _widened(codes, ASSEMBLY: tl.constexpr, like, BITS: tl.constexpr):
+    if BITS == 4:
+        low, high = tl.inline_asm_elementwise(ASSEMBLY, "=r,=r,=r,=r,r", [codes], (like.dtype, like.dtype), True, 4)
+        weights = tl.reshape(tl.join(low, high), (codes.shape[0], codes.shape[1], 2 * codes.shape[2]))
+    else:
+        weights = tl.inline_asm_elementwise(ASSEMBLY, "=r,=r,r", [codes], like.dtype, True, 4)
+    return weights
+
+
+@triton.jit
+def _of_group(
+    table,
+    row,
+    step,
+    run,
+    inside,
+    COLUMNS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DEPTH: tl.constexpr,
+    PER_WORD: tl.constexpr,
+):
+    """Each run's entry of `table` [rows, groups], in the low bits of an int32 [runs, rows, 1].
+
+    Triton fetches nothing under four bytes ahead, so this reads the aligned word that holds the entry.
+    """
+    words = table.to(tl.pointer_type(tl.int32))
+    if DEPTH % (GROUP * PER_WORD) == 0:  # the place within the word is the same at every step
+        index = row * (COLUMNS // GROUP) + run // GROUP
+        words += step * (DEPTH // (GROUP * PER_WORD))
+    else:
+        index = row * (COLUMNS // GROUP) + (step * DEPTH + run) // GROUP
+    word = tl.load(words + (index >> PER_WORD // 2), inside, 0)
+    return word >> (index.to(tl.int32) & PER_WORD - 1) * (32 // PER_WORD)

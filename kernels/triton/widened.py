@@ -1,0 +1,49 @@
+"""Many tokens times quantised weights: the matrix is widened into scratch, a slab at a time, for cuBLAS."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from pagemill.kernels.triton import rowwise
+from pagemill.kernels.triton.launch import cdiv, launch
+from pagemill.kernels.triton.overlap import await_inputs
+from pagemill.kernels.triton.product import dequantised
+from pagemill.kernels.triton.tuning import Tuning
+from pagemill.kernels.weights import Matrix
+
+SCRATCH_ITEMS = 2**26  # holds any of the 4B's matrices but its head
+ROWS, DEPTH = 16, 256  # for each program
+
+
+def widened_product(x: Tensor, matrix: Matrix, swiglu: bool, add_to: Tensor | None, tuning: Tuning) -> Tensor:
+    out = x.new_empty((len(x), matrix.rows)) if add_to is None else add_to
+    slab = min(matrix.rows, SCRATCH_ITEMS // matrix.columns // 256 * 256)
+    scratch = x.new_empty((slab, matrix.columns))
+    for first in range(0, matrix.rows, slab):
+        rows = min(slab, matrix.rows - first)
+        launch(
+            _widen, (cdiv(rows, ROWS), cdiv(matrix.columns, DEPTH)), scratch,
+            data=matrix.data, scales=matrix.scales, zeros=matrix.zeros, first=first, rows=rows,
+            COLUMNS=matrix.columns, BITS=matrix.bits, FLOATING=matrix.floating, GROUP=matrix.group,
+            ROWS=ROWS, DEPTH=DEPTH, launch_pdl=tuning.overlap,
+        )  # fmt: skip
+        out[:, first : first + rows].addmm_(x, scratch[:rows].T, beta=add_to is not None)
+    if matrix.bias is not None:
+        out.add_(matrix.bias)
+    return rowwise.swiglu(out, tuning) if swiglu else out
+
+
+@triton.jit(do_not_specialize=["first", "rows"])
+def _widen(
+    scratch, data, scales, zeros, first, rows,
+    COLUMNS: tl.constexpr, BITS: tl.constexpr, FLOATING: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+):  # fmt: skip
+    await_inputs()
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(1) * DEPTH + tl.arange(0, DEPTH)[None, :]
+    source = (first + tl.minimum(row, rows - 1)).to(tl.int64)
+    weights = dequantised(
+        data, scales, zeros, source, tl.program_id(1), COLUMNS, BITS, FLOATING, GROUP, 32, DEPTH, COLUMNS % DEPTH == 0
+    )
+    tl.store(scratch + row * COLUMNS + column, weights, (row < rows) & (column < COLUMNS))

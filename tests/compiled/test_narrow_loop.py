@@ -1,0 +1,71 @@
+"""The few-token product, in each format and with each tile that a start may choose: memory is all that it waits for."""
+
+import re
+import subprocess
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+import triton
+from rigs import META
+
+from pagemill.engine.check.cases import copied, make_matrix
+from pagemill.engine.check.compiling import binary_for, compile_for, recorded, side_by_side
+from pagemill.engine.check.contests import product_candidates
+from pagemill.engine.check.products import Use
+from pagemill.kernels.triton.narrow import narrow_product
+from pagemill.kernels.triton.tuning import NarrowTile, for_target
+
+FORMATS = {
+    "int8": {"bits": 8},
+    "int4": {"bits": 4},
+    "AWQ": {"bits": 4, "group": 128, "zeros": True},
+    "int4 with zeros": {"bits": 4, "zeros": True},
+    "int8 by rows": {"bits": 8, "group": 2560},
+    "FP8": {"bits": 8, "group": 128, "floating": True},
+}
+
+
+def launches(form, tuning, dtype=torch.bfloat16, **changes):
+    """A tall matrix with SwiGLU and a short one, in each range of tokens."""
+    small, found = copied(make_matrix(2, 2560, dtype, **form), META), []
+    for rows, swiglu in ((18432, True), (2560, False)):
+        parts = {name: part for name, part in vars(small).items() if torch.is_tensor(part)}
+        matrix = replace(small, **{name: part.new_empty(rows, part.shape[1]) for name, part in parts.items()})
+        for _, (tile, *_), _ in product_candidates([Use(matrix, "plain", 32)], tuning):
+            assert isinstance(tile, NarrowTile)
+            x, tile = torch.empty(tile.tokens, 2560, dtype=dtype, device=META), replace(tile, **changes)
+            found += recorded(partial(narrow_product, x, matrix, swiglu, None, tile, tuning))
+    return found
+
+
+def loop_of(launch, capability, folder):
+    """The machine instructions between the target of the longest backward branch and that branch."""
+    (file := folder / f"{id(launch)}.cubin").write_bytes(binary_for(launch, capability).asm["cubin"])
+    text = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "--print-code", file], text=True)
+    loops = [text[label.end() :].rpartition(f"`({label[1]})")[0] for label in re.finditer(r"(\.L_x_\d+):", text)]
+    return re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@\S+\s+)?([A-Z0-9]+)", max(loops, key=len))
+
+
+@pytest.mark.parametrize("capability", [86, 90])
+@pytest.mark.parametrize("form", FORMATS)
+def test_the_loop_spills_nothing_and_fetches_every_load_ahead(form, capability, tmp_path):
+    def check(launch):
+        kernel, loop = compile_for(launch, capability), loop_of(launch, capability, tmp_path)
+        assert kernel.fits and kernel.tensor_cores and not kernel.spilled_bytes, kernel
+        assert "LDGSTS" in loop and "LDG" not in loop, kernel  # copies to shared memory, and no load that is waited for
+        assert "STS" not in loop, kernel  # widened weights stay in registers
+
+    side_by_side(check, launches(FORMATS[form], for_target(capability)))
+
+
+@pytest.mark.parametrize("capability", [80, 100, 120])
+def test_the_assembly_compiles_for_the_other_cards(capability):
+    for dtype in (torch.bfloat16, torch.float16):
+        first = [launches(FORMATS[form], for_target(capability), dtype)[0] for form in ("int8", "AWQ", "FP8")]
+        assert all(kernel.fits for kernel in side_by_side(partial(compile_for, capability=capability), first))
+
+
+def test_a_loop_that_waits_for_its_loads_is_caught(tmp_path):
+    assert "LDG" in loop_of(launches(FORMATS["int8"], for_target(90), stages=1)[0], 90, tmp_path)

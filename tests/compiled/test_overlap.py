@@ -1,0 +1,110 @@
+"""Overlapped launches are safe: before its wait, a kernel writes nothing and reads only weights, and no path skips it.
+
+This reads the PTX, since the compiler may move what the source has in the right order.
+"""
+
+import re
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from rigs import META, launches_for, rig_of
+
+from pagemill.engine import warmup
+from pagemill.engine.check.compiling import binary_for, distinct, recorded, side_by_side
+from pagemill.kernels import triton as triton_kernels
+from pagemill.kernels.triton.launch import launch
+from pagemill.kernels.triton.overlap import await_inputs
+
+REGISTER = r"%\w+"
+SETUPS = [{}, {"quantization": "int4", "speculation": "off"}]
+
+
+def weights_of(part):
+    if torch.is_tensor(part):
+        return {id(part)}
+    inner = part if isinstance(part, list | tuple) else getattr(part, "__dict__", {}).values()
+    return set().union(*map(weights_of, inner))
+
+
+def faults(each, weights, capability=90):
+    binary, given = binary_for(each, capability), dict(zip(each.kernel.arg_names, each.args)) | each.options
+    parameters = [name for name, kind in binary.src.signature.items() if kind != "constexpr"]
+    body = re.sub(r"//.*|\.loc.*|\$\w+:", "", binary.asm["ptx"]).split(".entry")[1].partition("{")[2]
+    before, wait, _ = re.split(r"((?:@\S+\s+)?griddepcontrol\.wait|$)", body, maxsplit=1)
+    if wait != "griddepcontrol.wait":
+        return ["no wait that every thread makes"]
+    found = ["a load that the assembler may move"] * bool(re.search(r"ld\.global\S*\.nc", body))
+    sources = {}  # for each register, the tensors that its value was worked out from
+    for statement in before.split(";"):
+        operation, *operands = re.sub(r"@\S+", "", statement.strip().strip("{}")).split(None, 1) or [""]
+        targets, rest = re.match(r"(\{.*?\}|[^,]*)(.*)", "".join(operands), re.S).groups()
+        origin = set().union(*(sources.get(register, ()) for register in re.findall(REGISTER, rest)))
+        if operation.startswith("ld.param"):
+            origin = {
+                parameters[int(index)] for index in re.findall(r"_param_(\d+)", rest) if int(index) < len(parameters)
+            }
+            origin = {name for name in origin if torch.is_tensor(given[name])}
+        elif re.match(r"bra|brx|ret|exit|call", operation):
+            found.append("a branch before the wait")
+        elif re.match(r"(st|atom|red)\b(?!.*shared)", operation):
+            found.append("a write before the wait")
+        elif re.match(r"(ld|ldu|cp)\..*global", operation):
+            found += [f"{name} is read before the wait" for name in origin if id(given[name]) not in weights]
+            found += ["a read of unknown origin"] * (not origin)
+        sources |= dict.fromkeys(re.findall(REGISTER, targets), origin)
+    return sorted(set(found))
+
+
+@pytest.mark.parametrize("options", SETUPS, ids=str)
+def test_every_kernel_waits_before_it_depends_on_another(options):
+    launches = launches_for(90, challengers=True, **options)
+    assert all(each.options["launch_pdl"] for each in launches)
+    found = side_by_side(partial(faults, weights=weights_of(rig_of(layers=4, **options).model)), launches)
+    assert {each.kernel.fn.__name__: fault for each, fault in zip(launches, found) if fault} == {}
+
+
+def test_those_are_all_the_kernels():
+    """But for one that the chosen DeltaNet kernel displaces, which is checked here."""
+    rig = rig_of(layers=4, challengers=True)
+    kernels = triton_kernels.TritonKernels(META, tuning=rig.kernels.tuning.without_choices(["deltanet"]))
+    plain = distinct(recorded(lambda: warmup.run(rig.runner(kernels), warmup.made_up_plan([4], []))))
+    assert not any(side_by_side(partial(faults, weights=weights_of(rig.model)), plain))
+    launches = plain + [each for options in SETUPS for each in launches_for(90, challengers=True, **options)]
+    sources = "".join(path.read_text() for path in Path(triton_kernels.__file__).parent.glob("*.py"))
+    assert {each.kernel.fn.__name__ for each in launches} == set(re.findall(r"\blaunch\(\s*(\w+),", sources))
+
+
+@triton.jit
+def _scale(out, x, weight, count, SLIP: tl.constexpr):
+    at = tl.arange(0, 128)
+    scale = tl.load(weight + at)
+    if SLIP == "reads":
+        scale += tl.load(x + at)
+    if SLIP == "writes":
+        tl.store(out + 128 + at, scale)
+    if SLIP == "returns":  # noqa: SIM102
+        if tl.program_id(0) >= count:
+            return
+    if SLIP != "forgets":
+        await_inputs()
+    tl.store(out + at, scale * tl.load(x + 128 + at))
+
+
+@pytest.mark.parametrize(
+    ("slip", "found"),
+    [
+        ("", []),
+        ("reads", ["x is read before the wait"]),
+        ("writes", ["a write before the wait"]),
+        ("returns", ["a branch before the wait"]),
+        ("forgets", ["no wait that every thread makes"]),
+    ],
+)
+def test_a_misplaced_wait_is_caught(slip, found):
+    out, x, weight = (torch.empty(256, device=META) for _ in range(3))
+    (each,) = recorded(lambda: launch(_scale, (1,), out, x, weight, 5, SLIP=slip, launch_pdl=True))
+    assert faults(each, {id(weight)}) == found

@@ -1,0 +1,132 @@
+"""The self-test can see: each of these wrong kernels fails it, in bfloat16, where rounding hides most."""
+
+from dataclasses import replace
+from functools import cache
+
+import pytest
+import torch
+from rigs import CPU, rig_of, trials_of
+
+from pagemill.engine.check.cases import copied
+from pagemill.engine.check.selftest import judge
+from pagemill.kernels.reference import ReferenceKernels
+from pagemill.kernels.triton.launch import intercepted
+
+RIGHT = ReferenceKernels()
+KNOBS = {"temperature": 0, "top_p": 1, "min_p": 2, "presence": 3, "frequency": 4, "repetition": 5}
+
+
+@cache
+def trials(kernel):
+    return [trial for trial in trials_of(rig_of("4B heads", CPU)) if trial.kernel == kernel]
+
+
+def faults(kernel, mutant):
+    """For each of the kernel's trials, with `mutant(the right function, *arguments)` in its place."""
+    kernels = ReferenceKernels()
+    setattr(kernels, kernel, lambda *args, **named: mutant(getattr(RIGHT, kernel), *args, **named))
+    found = [judge(trial, kernels, CPU, torch.bfloat16)[1] for trial in trials(kernel)]
+    assert not any(fault and "does not run" in fault for fault in found), found
+    return found
+
+
+def scaled(x, factor):
+    return (x.float() * factor).to(x.dtype)
+
+
+@pytest.mark.parametrize("factor", [0.97, 1.03])
+@pytest.mark.parametrize(
+    "kernel", ["embed", "norm", "linear", "attention_prologue", "attention", "deltanet", "mtp_input", "norm_pair"]
+)
+def test_a_result_that_is_3_percent_off_fails_every_trial(kernel, factor):
+    found = faults(kernel, lambda right, *args, **named: scaled(right(*args, **named), factor))
+    assert found and all(fault for fault, trial in zip(found, trials(kernel)) if "values alone" not in trial.label)
+
+
+def a_product_off_beside_its_residual(right, x, matrix, **named):
+    return right(scaled(x, 1.03) if "add_to" in named else x, matrix, **named)
+
+
+def a_norm_that_never_divides(right, x, norm):
+    return (x * norm.weight).to(x.dtype)
+
+
+def a_fused_norm_that_never_divides(right, x, matrix, norm=None, **named):
+    return right(x if norm is None else a_norm_that_never_divides(None, x, norm), matrix, **named)
+
+
+def new_values_off(right, qkv, layer, *parts):
+    width = parts[-1].layout.kv_heads * parts[-1].layout.head_dim
+    return right(torch.cat((qkv[:, :-width], scaled(qkv[:, -width:], 1.03)), 1), layer, *parts)
+
+
+def a_state_that_is_kept_off(right, mixed, layer, batch, seats, pool):
+    before, out = pool.words.clone(), right(mixed, layer, batch, seats, pool)
+    pool.words[(pool.words != before) & pool.words.isfinite()] *= 1.03
+    return out
+
+
+def drafts_not_counted(right, logits, picks, batch, *rest):
+    return right(logits, picks, replace(batch, generation_rows=0), *rest)
+
+
+def no_counts_kept(right, sampled, hidden, batch, seats, pool):
+    right(sampled, hidden, batch, replace(seats, seen=seats.seen.clone()), pool)
+
+
+MUTANTS = {
+    "norm": [a_norm_that_never_divides, lambda right, x, norm: right(x, replace(norm, eps=0))],
+    "linear": [a_product_off_beside_its_residual, a_fused_norm_that_never_divides],
+    "attention_prologue": [
+        new_values_off,
+        lambda right, qkv, layer, *parts: right(qkv, replace(layer, key_norm=None), *parts),
+    ],
+    "attention": [
+        lambda right, *args: scaled(right(*args), 1.12),
+        lambda right, queries, *rest: right(scaled(queries, 1.03), *rest),
+        lambda right, queries, qkv, layer, *parts: right(queries, qkv, replace(layer, first_position=0), *parts),
+    ],
+    "deltanet": [a_state_that_is_kept_off],
+    "rescore": [lambda right, logits, x, head: right(logits, scaled(x, 1.03), head), lambda *args: None],
+    "sample": [
+        lambda right, logits, *rest: right(scaled(logits, 1.03), *rest),
+        lambda right, logits, *rest: right(scaled(logits, 0.97), *rest),
+        lambda right, logits, picks, batch, seats, count: right(logits, picks, batch, seats, count + 1),
+        lambda right, logits, picks, batch, seats, count: right(
+            logits, picks, batch, replace(seats, top_k=seats.top_k * 0), count
+        ),
+        drafts_not_counted,
+    ],
+    "sample_draft": [lambda right, logits, picks, batch, *rest: right(logits, picks, copied(batch), *rest)],
+    "end_step": [lambda right, sampled, hidden, *parts: right(sampled, scaled(hidden, 1.03), *parts), no_counts_kept],
+}
+
+
+@pytest.mark.parametrize(("kernel", "mutant"), [(kernel, each) for kernel in MUTANTS for each in MUTANTS[kernel]])
+def test_a_mutant_fails(kernel, mutant):
+    assert any(faults(kernel, mutant))
+
+
+@pytest.mark.parametrize("off_by", [None, 0.97, 1.03])
+@pytest.mark.parametrize("knob", KNOBS)
+def test_a_sampler_that_ignores_or_bends_a_setting_fails(knob, off_by):
+    def mutant(right, logits, picks, batch, seats, count):
+        knobs, neutral = seats.knobs.clone(), float(knob in ("top_p", "repetition"))
+        values = knobs[:, KNOBS[knob]]
+        values.copy_(torch.where(values == neutral, neutral, values * off_by) if off_by else torch.tensor(neutral))
+        return right(logits, picks, batch, replace(seats, knobs=knobs), count)
+
+    assert any(faults("sample", mutant))
+
+
+@pytest.mark.parametrize("label", ["a long context", "a prompt that is split"])
+def test_attention_without_its_merge_fails(label):
+    (trial,), kernels = (each for each in trials("attention") if each.label == label), rig_of("4B heads", CPU).kernels
+
+    def without_merge(launch):
+        if launch.kernel.fn.__name__ != "merge_splits":
+            launch.args[0].zero_()
+            launch.run()
+
+    with intercepted(without_merge):
+        assert "differs" in judge(trial, kernels, CPU, torch.bfloat16)[1]
