@@ -1,10 +1,12 @@
-"""Many mixed requests against a tight pool, with clients that leave, bad input and engine kills. Exits 1 on a fault.
+"""Many mixed requests against a tight pool, with clients that leave, bad and costly input, and engine kills.
 
-It is sized for the tests' `checkpoint("hybrid")`, in float32. transformers judges a sample of the greedy answers.
+Exits 1 on a fault. It is sized for the tests' `checkpoint("hybrid")`, in float32.
+transformers judges a sample of the greedy answers.
 """
 
 import argparse
 import asyncio
+import io
 import json
 import random
 import statistics
@@ -19,11 +21,14 @@ import psutil
 
 from pagemill.benchmarks.launch import Server, serve
 from pagemill.benchmarks.load import allow_connections
+from pagemill.benchmarks.studies import costly
+from pagemill.benchmarks.studies.costly import CHAT, COMPLETIONS
 from pagemill.benchmarks.workloads import words
+from pagemill.engine.process import COMMAND
 
-COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 KILLS_AT = (0.1, 0.2, 0.3)  # early, so that the last engine lives long enough to show a leak
 WAVE, LULL = 500, 100  # requests
+COSTLY_EVERY = 25
 SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
 BAD_BODIES = [
     b"",
@@ -115,18 +120,40 @@ async def outcome_of(session: aiohttp.ClientSession, number: int, tally: Tally) 
     return "answered"
 
 
+async def costly_outcome(session: aiohttp.ClientSession, url: str, kind: int) -> str:
+    if kind >= len(costly.BODIES):
+        await costly.send_unfinished(url, kind)
+        return "costly, refused"
+    route, data = costly.body_of(kind)
+    async with session.post(route, data=io.BytesIO(data)) as reply:
+        answer = await reply.json()
+    if reply.ok:
+        assert all(choice["finish_reason"] for choice in answer["choices"]), answer
+        return "costly, answered"
+    error = answer["error"]
+    assert error["message"] and (reply.status == 400 or error["code"] in ("engine_lost", "engine_starting")), error
+    return "costly, refused" if reply.status == 400 else error["code"]
+
+
+def engine_of(server: psutil.Process) -> psutil.Process:
+    return next(child for child in server.children() if COMMAND[-1] in child.cmdline())
+
+
 async def soak(server: Server, count: int, users: int) -> Tally:
     tally, process = Tally(server.live()["info"]["max_model_len"]), psutil.Process(server.pid)
 
     async def user(numbers: Iterator[int]) -> None:
         for number in numbers:
             if number in [int(share * count) + users for share in KILLS_AT]:
-                process.children()[0].kill()
+                engine_of(process).kill()
             if number > 0.4 * count and number % 20 == 0:
-                tally.memory.append((process.memory_info().rss, process.children()[0].memory_info().rss))
+                tally.memory.append((process.memory_info().rss, engine_of(process).memory_info().rss))
             try:
-                outcome = await outcome_of(session, number, tally)
-            except (AssertionError, LookupError, ValueError, TimeoutError, aiohttp.ClientError) as error:
+                if number % COSTLY_EVERY == COSTLY_EVERY // 2:
+                    outcome = await costly_outcome(session, server.url, number // COSTLY_EVERY % costly.KINDS)
+                else:
+                    outcome = await outcome_of(session, number, tally)
+            except (AssertionError, LookupError, ValueError, OSError, aiohttp.ClientError) as error:
                 outcome = "fault"
                 tally.faults.append(f"request {number}: {error!r:.300}")
             tally.outcomes[outcome] += 1
