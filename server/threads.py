@@ -38,6 +38,7 @@ class _Lane:
                 future.set_exception(error)
             except BaseException as error:  # a panic in a Rust library, which handlers of Exception would let through
                 future.set_exception(RuntimeError(f"{type(error).__name__}: {error}"))
+        del future  # an error's traceback holds this frame, and the cycle would keep the body until a collection
 
 
 # By the most bytes that a piece of work reads or writes. Few run at once where each takes much memory.

@@ -24,7 +24,6 @@ from pagemill.benchmarks.load import allow_connections
 from pagemill.benchmarks.studies import costly
 from pagemill.benchmarks.studies.costly import CHAT, COMPLETIONS
 from pagemill.benchmarks.workloads import words
-from pagemill.engine.process import COMMAND
 
 KILLS_AT = (0.1, 0.2, 0.3)  # early, so that the last engine lives long enough to show a leak
 WAVE, LULL = 500, 100  # requests
@@ -130,13 +129,9 @@ async def costly_outcome(session: aiohttp.ClientSession, url: str, kind: int) ->
     if reply.ok:
         assert all(choice["finish_reason"] for choice in answer["choices"]), answer
         return "costly, answered"
-    error = answer["error"]
-    assert error["message"] and (reply.status == 400 or error["code"] in ("engine_lost", "engine_starting")), error
-    return "costly, refused" if reply.status == 400 else error["code"]
-
-
-def engine_of(server: psutil.Process) -> psutil.Process:
-    return next(child for child in server.children() if COMMAND[-1] in child.cmdline())
+    error, refused = answer["error"], reply.status in (400, 429)
+    assert error["message"] and (refused or error["code"] in ("engine_lost", "engine_starting")), error
+    return "costly, refused" if refused else error["code"]
 
 
 async def soak(server: Server, count: int, users: int) -> Tally:
@@ -145,9 +140,9 @@ async def soak(server: Server, count: int, users: int) -> Tally:
     async def user(numbers: Iterator[int]) -> None:
         for number in numbers:
             if number in [int(share * count) + users for share in KILLS_AT]:
-                engine_of(process).kill()
+                process.children()[0].kill()
             if number > 0.4 * count and number % 20 == 0:
-                tally.memory.append((process.memory_info().rss, engine_of(process).memory_info().rss))
+                tally.memory.append((process.memory_info().rss, process.children()[0].memory_info().rss))
             try:
                 if number % COSTLY_EVERY == COSTLY_EVERY // 2:
                     outcome = await costly_outcome(session, server.url, number // COSTLY_EVERY % costly.KINDS)

@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import gc
 import threading
 import weakref
@@ -75,3 +76,23 @@ def test_a_panic_reaches_the_caller_as_an_exception():
 
     with pytest.raises(RuntimeError, match="out of bounds"):
         asyncio.run(in_thread(1, panic))
+
+
+def test_refused_work_is_freed_without_a_collection():
+    kept = []
+
+    def refuse():
+        kept.append(weakref.ref(body := {"large"}))
+        raise ValueError(len(body))
+
+    async def main():
+        with contextlib.suppress(ValueError):
+            await in_thread(HUGE, refuse)
+        await in_thread(HUGE, list)  # the same thread, so it has let go of the first
+
+    gc.disable()
+    try:
+        asyncio.run(main())
+        assert kept[0]() is None
+    finally:
+        gc.enable()
