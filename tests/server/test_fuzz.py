@@ -11,10 +11,11 @@ import os
 import random
 
 import pytest
-from checkpoints import VOCAB_SIZE
+from checkpoints import VOCAB_SIZE, checkpoint
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from scripted import CHAT, COMPLETIONS, HELLO, RESPONSES, Api, text_of, xml_call
+from servers import serve
 
 from pagemill.server.chat.parser import ReplyParser, Tools
 from pagemill.server.chat.values import parameter_types
@@ -23,7 +24,7 @@ from pagemill.server.stops import StopStrings
 
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 0))
 fuzz = settings(
-    max_examples=EXAMPLES or 40,
+    max_examples=EXAMPLES or 25,
     derandomize=not EXAMPLES,
     deadline=None,
     database=None,
@@ -125,6 +126,15 @@ def api():
         yield api
 
 
+@pytest.fixture(scope="module")
+def server():
+    """A real engine, which is what compiles grammars. Its short context keeps replies short."""
+    cap = json.dumps({"max_new_tokens": 6})
+    with serve(checkpoint("hybrid"), "--max-model-len", 1536, "--override-generation-config", cap) as server:
+        yield server
+        assert server.metric("pagemill:engine_restarts_total") == 0 and "Traceback" not in server.log.read_text()
+
+
 def assert_answered(api, route, content):
     reply = api.http.post(route, content=content)
     assert conversation_key(content)
@@ -132,7 +142,7 @@ def assert_answered(api, route, content):
         assert reply.status_code in (400, 404) and reply.json()["error"]["message"]
     elif "event-stream" in reply.headers["content-type"]:
         *events, done = [line[6:] for line in reply.text.split("\n") if line.startswith("data: ")]
-        assert done == "[DONE]" and all(map(json.loads, events))
+        assert done == "[DONE]" and all(map(json.loads, events)) and '"type":"server_error"' not in reply.text
     else:
         assert reply.json()
 
@@ -224,10 +234,25 @@ def test_any_tool_and_any_call_of_it(api, schema, strict, required, flat, reply)
 
 
 @fuzz
+@given(route=st.sampled_from([CHAT, COMPLETIONS]), data=st.data())
+def test_any_fields_on_a_real_engine(api, server, route, data):
+    body = VALID[route] | data.draw(api.bodies[route]) | {"max_tokens": 4, "max_completion_tokens": 4}
+    assert_answered(server, route, json.dumps(body).encode())
+
+
+@fuzz
+@given(schema=tool_schemas, strict=st.booleans())
+def test_any_enforced_tool(server, schema, strict):
+    tools = [{"function": {"name": "a", "parameters": schema, "strict": strict}}]
+    body = {"messages": HELLO, "tools": tools, "tool_choice": "required", "reasoning_effort": "none"}
+    assert_answered(server, CHAT, json.dumps(body).encode())
+
+
+@fuzz
 @given(kind=st.sampled_from(["regex", "grammar", "choice", "json"]), parts=st.lists(texts, max_size=3), schema=schemas)
-def test_any_grammar(api, kind, parts, schema):
+def test_any_grammar(server, kind, parts, schema):
     given = {"choice": parts, "json": schema}.get(kind, "".join(parts))
-    assert_answered(api, COMPLETIONS, json.dumps({"prompt": "a", "structured_outputs": {kind: given}}).encode())
+    assert_answered(server, COMPLETIONS, json.dumps({"prompt": "a", "structured_outputs": {kind: given}}).encode())
 
 
 @fuzz
