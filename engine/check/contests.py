@@ -131,7 +131,7 @@ def _quantised_products(use: Use, most: int, tuning: Tuning) -> list[Product]:
         return [MANY_TOKEN_TILES[0], Widened()]
     # Tall tiles share each token's load among more rows, if that leaves programs for every multiprocessor.
     tall = use.matrix.rows >= 64 * tuning.sms and (use.matrix.zeros is None or use.matrix.group > 32)
-    depths = (512, 256, 1024) if most < 32 else (256, 512)
+    depths = (512, 256, 1024) if most == 8 else (256, 512)
     sizes = product((32, 16, 64) if tall else (16, 32), depths, (4, 3))
     return [NarrowTile(most, rows, depth, 4, stages) for rows, depth, stages in sizes]
 

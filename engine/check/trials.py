@@ -40,7 +40,7 @@ from pagemill.kernels.weights import Attention, Matrix
 from pagemill.scheduler.plan import SchedulerConfig
 
 CPU = torch.device("cpu")
-FULL_ROWS = 2**15  # of an output head: more than one slab of `widened.py`
+FULL_ROWS = 2**16  # of an output head: a race in Hopper's products was reported at this size, and not at 8,192
 MOST_SPLITS = 34  # of a long context: more than the merge reads at once
 FAR_BELOW = -128.0  # any product of a head with noise
 

@@ -18,6 +18,7 @@ from pagemill.kernels.triton.widening import ones, widening
 from pagemill.kernels.weights import Matrix
 
 LONGEST_RUN = 128
+REGISTERS = 232  # with no limit named, the assembler spills a few words to fit one more program
 
 
 def narrow_product(
@@ -35,7 +36,7 @@ def narrow_product(
         WIDEN=widening(matrix.bits, matrix.floating, x.dtype), ONES=ones(matrix.bits, x.dtype),
         SWIGLU=swiglu, ADD=add_to is not None,
         TOKENS=tile.tokens, ROWS=rows, RUNS=tile.depth // run, RUN=run, STAGES=tile.stages,
-        num_warps=tile.warps, launch_pdl=tuning.overlap,
+        num_warps=tile.warps, maxnreg=REGISTERS, launch_pdl=tuning.overlap,
     )  # fmt: skip
     return out
 

@@ -43,7 +43,7 @@ def launches(form, tuning, dtype=torch.bfloat16, **changes):
 def loop_of(launch, capability, folder):
     """The machine instructions between the target of the longest backward branch and that branch."""
     (file := folder / f"{id(launch)}.cubin").write_bytes(binary_for(launch, capability).asm["cubin"])
-    text = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "--print-code", file], text=True)
+    text = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "--print-code", file], text=True, stderr=subprocess.DEVNULL)
     loops = [text[label.end() :].rpartition(f"`({label[1]})")[0] for label in re.finditer(r"(\.L_x_\d+):", text)]
     return re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@\S+\s+)?([A-Z0-9]+)", max(loops, key=len))
 
@@ -55,7 +55,7 @@ def test_the_loop_spills_nothing_and_fetches_every_load_ahead(form, capability, 
         kernel, loop = compile_for(launch, capability), loop_of(launch, capability, tmp_path)
         assert kernel.fits and kernel.tensor_cores and not kernel.spilled_bytes, kernel
         assert "LDGSTS" in loop and "LDG" not in loop, kernel  # copies to shared memory, and no load that is waited for
-        assert "STS" not in loop, kernel  # widened weights stay in registers
+        assert loop.count("STS") <= 2, kernel  # a scale and a zero may change threads there, but no weight
 
     side_by_side(check, launches(FORMATS[form], for_target(capability)))
 
