@@ -9,6 +9,13 @@ constexpr int64_t SLAB_TOKENS = 256;     // are multiplied at a time, so that th
 constexpr int64_t FETCH_AHEAD = 4096;    // bytes, when the weights are read only once
 constexpr int64_t SHARED_ITEMS = 16384;  // fewer are not worth sharing among threads
 
+// For one token of 8-bit or wider weights, where the core only waits for memory: a Zen 4 is faster with this distance.
+#if defined(PATH_AVX512_BF16)
+constexpr int64_t FETCH_NEAR = 1024;
+#else
+constexpr int64_t FETCH_NEAR = FETCH_AHEAD;
+#endif
+
 enum Ending : int64_t { PLAIN, SWIGLU, ADD };
 
 struct Product {
@@ -87,6 +94,7 @@ template <class P> void run_slab(const Product& product) {
     const int64_t half = matrix.panels() / halves, tasks = ceil_div(half, panels / halves);
     const int64_t bytes = matrix.panel_bytes();
     const int64_t pace = ceil_div(matrix.format == FLOAT16 ? sizeof(Shorts) : sizeof(Words), passes);
+    const int64_t distance = tokens == 1 && matrix.bits() >= 8 ? FETCH_NEAR : FETCH_AHEAD;
     parallel(tasks, matrix.rows * matrix.columns >= SHARED_ITEMS, [&](int64_t task) {
         Floats out[P::TOKENS * MAX_PANELS];
         Tile tile{matrix, {}, nullptr, 0, pace, out};
@@ -100,7 +108,7 @@ template <class P> void run_slab(const Product& product) {
         for (int64_t pass = 0; pass < passes; pass++) {
             // Each pass fetches its part of the next task's weights, so that memory and arithmetic overlap.
             tile.inputs = inputs + pass * pass_inputs;
-            tile.ahead = passes == 1 ? FETCH_AHEAD : bytes + bytes * pass / passes;
+            tile.ahead = passes == 1 ? distance : bytes + bytes * pass / passes;
             int64_t first = pass * P::TOKENS, count = lesser<int64_t>(P::TOKENS, tokens - first);
             for (int64_t m = first; m < first + count; m++)
                 for (int v = 0; v < panels; v += halves)
