@@ -1,11 +1,14 @@
 """From hidden states to tokens, with the extras that some requests ask for: bias, masks and logprobs."""
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import cache
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding
 
 from pagemill.engine.guide import RowMasks
 from pagemill.engine.job import Job, job_of
@@ -15,6 +18,7 @@ from pagemill.engine.models.layers import Step
 from pagemill.engine.sizing import LOGIT_ROWS
 from pagemill.engine.transfer import to_device, to_host
 from pagemill.engine.upload import Upload
+from pagemill.engine.weights.layout import one_thread
 from pagemill.kernels.batch import INVALID, MAX_COUNT, REJECTED, Batch
 from pagemill.kernels.weights import Matrix
 from pagemill.scheduler.plan import Plan, Row
@@ -84,7 +88,8 @@ class Sampler:
         for first in range(0, len(rows), SLAB_ROWS):
             slab = rows[first : first + SLAB_ROWS]
             step = step_of(_last_tokens([job for job, _, _ in slab], device))
-            logits = torch.stack([kept.to(device, non_blocking=True) for _, kept, _ in slab])
+            with _unthreaded(device):
+                logits = torch.stack([kept.to(device, non_blocking=True) for _, kept, _ in slab])
             special = [(job, range(at, at + 1)) for at, (job, _, _) in enumerate(slab)]
             masks = {job: each for job, _, each in slab}
             drawn.append(self._draw(logits, special, masks, step.batch.pick, step, samples))
@@ -107,17 +112,17 @@ class Sampler:
         wanted: list[int] = []
         score_at: dict[Job, int] = {}
         for job, span in special:
-            if masks.get(job) == []:
-                samples.late[job] = to_host(logits[span.start].clone())
             if job.request.logprobs is not None:
                 score_at[job] = len(wanted)
                 wanted += span
         if wanted:
             index = to_device(np.array(wanted), logits.device)
             raw = logits[index]
-        _add_biases(logits, special)
-        given = [(at, mask) for job, span in special for at, mask in zip(span, masks.get(job, ())) if mask is not None]
-        _apply_masks(logits, given)
+        if guided := [(job, span, masks[job]) for job, span in special if job in masks]:
+            with _unthreaded(logits.device):
+                samples.late |= {job: to_host(logits[span.start].clone()) for job, span, own in guided if not own}
+                _apply_masks(logits, [pair for _, span, own in guided for pair in zip(span, own)])
+        _add_biases(logits, special)  # last, since a late row comes through here again
         sampled = step.kernels.sample(logits, picks, step.batch, step.seats, self._token_count)
         if wanted:
             top = max(job.request.logprobs or 0 for job in score_at)
@@ -179,6 +184,11 @@ def _last_tokens(jobs: list[Job], device: torch.device) -> Batch:
     return Batch(len(jobs), chunks=(), **sent)
 
 
+def _unthreaded(device: torch.device) -> AbstractContextManager[object]:
+    """After an operation on a row of logits, torch's threads would spin on the cores that the CPU kernels need."""
+    return one_thread() if device.type == "cpu" else nullcontext()
+
+
 def _add_biases(logits: Tensor, special: list[tuple[Job, range]]) -> None:
     biases = [(sample, job.request.sampling.logit_bias) for job, span in special for sample in span]
     places = [sample * logits.shape[1] + token for sample, bias in biases for token in bias]
@@ -189,8 +199,18 @@ def _add_biases(logits: Tensor, special: list[tuple[Job, range]]) -> None:
         logits.view(-1).index_add_(0, to_device(np.array(places), logits.device), values.to(logits.dtype))
 
 
-def _apply_masks(logits: Tensor, masks: list[tuple[int, np.ndarray]]) -> None:
-    for first in range(0, len(masks), SLAB_ROWS):
-        rows, words = (to_device(np.stack(part), logits.device) for part in zip(*masks[first : first + SLAB_ROWS]))
-        bits = words.view(torch.uint8)[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=logits.device) & 1
-        logits.index_copy_(0, rows, logits[rows].masked_fill_(bits.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf))
+def _apply_masks(logits: Tensor, pairs: list[tuple[int, np.ndarray | None]]) -> None:
+    masks = [(sample, mask) for sample, mask in pairs if mask is not None]
+    slab = 1 if logits.is_cpu else SLAB_ROWS  # one row's biases stay in a processor's cache
+    for first in range(0, len(masks), slab):
+        rows, words = (to_device(np.stack(part), logits.device) for part in zip(*masks[first : first + slab]))
+        # [rows, bytes] -> [rows, bytes * 8]. On a CPU, one lookup for each byte is several times faster than shifts.
+        bias = embedding(words.view(torch.uint8).int(), _byte_biases(logits.dtype, logits.device)).flatten(1)
+        logits.index_add_(0, rows, bias[:, : logits.shape[1]])
+
+
+@cache
+def _byte_biases(dtype: torch.dtype, device: torch.device) -> Tensor:
+    """[256, 8]: for each byte of a mask, 0 for a token that it allows and -inf for the others."""
+    allowed = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
+    return to_device(np.where(allowed, 0, -np.inf).astype(np.float32), device).to(dtype)
