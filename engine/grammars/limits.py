@@ -1,5 +1,7 @@
 """What a grammar may cost. docs/api.md lists these."""
 
+import os
+
 COMPILE_SECONDS = 10.0  # not counting the wait for its turn
 COMPILE_BYTES = 2**30
 TOTAL_BYTES = 2**32  # of all grammars together; beyond it, the largest is ended
@@ -13,6 +15,7 @@ LONG_QUEUE = 16  # long compilations that may be paused until it is their turn
 SPARE_WORKERS = 64  # beyond one for each seat; further grammars wait for a worker to end
 CACHED_WORKERS = 4  # that are kept although no request uses them
 
+MASK_THREADS = max(1, min((os.cpu_count() or 1) // 2, 4))  # of each grammar, and one more for slow masks
 MASK_SECONDS = 0.025  # of processor time; a mask of a JSON schema takes about 0.0001
 OVERDRAFT_SECONDS = 2.0  # by which a sequence's masks may exceed that, less what its quick masks make up for
 ANSWER_SECONDS = 10.0  # that a sequence waits for one mask

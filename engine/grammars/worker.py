@@ -8,10 +8,9 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
+from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
 
@@ -42,7 +41,9 @@ class Walker:
         self._peeks = True
         self._overdraft = 0.0
         self.slow = False
-        self.queued: Future[None] | None = None  # its latest task in the slow lane
+        self.lane: Lane | None = None  # changes only while every ask is answered, so that answers keep their order
+        self.asked = self.answered = 0
+        self.forgotten = False
 
     def answer(self, ask: Consume | Peek) -> FromWorker:
         if isinstance(ask, Peek):
@@ -57,7 +58,7 @@ class Walker:
         return Consumed(ask.sequence, mask)
 
     def _peek(self, drafts: list[int]) -> list[Mask]:
-        if self.slow or not self._peeks or self._matcher.is_error():
+        if self.slow or not drafts or not self._peeks or self._matcher.is_error():
             return []
         masks: list[Mask] = []
         for token in drafts[: self._matcher.validate_tokens(drafts)]:
@@ -78,6 +79,25 @@ class Walker:
         excess = time.thread_time() - began - limits.MASK_SECONDS
         self.slow, self._overdraft = excess > 0, max(self._overdraft + excess, 0)
         return mask
+
+
+class Lane:
+    """A thread that answers asks in order. llguidance computes a mask without the GIL."""
+
+    def __init__(self, send: Callable[[FromWorker], None], niceness: int = 0) -> None:
+        self.asks: SimpleQueue[tuple[Walker, Consume | Peek]] = SimpleQueue()
+        _start_thread(self._work, send, niceness)
+
+    def _work(self, send: Callable[[FromWorker], None], niceness: int) -> None:
+        os.nice(niceness)  # on Linux, of this thread alone
+        while True:
+            walker, ask = self.asks.get()
+            if isinstance(ask, Peek) and walker.asked > walker.answered + 1:  # its step went on without the answer
+                ask = Peek(ask.sequence, [])
+            if not walker.forgotten:
+                send(walker.answer(ask))
+            walker.answered += 1
+            del walker  # or an idle lane would keep its last sequence's memory
 
 
 def compile_grammar(vocabulary: LLTokenizer, source: str) -> tuple[LLMatcher, Mask]:
@@ -101,7 +121,7 @@ def run(channel: socket.socket, vocabulary: LLTokenizer, source: str) -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")
     threading.stack_size(limits.STACK_BYTES)
     answers: SimpleQueue[FromWorker] = SimpleQueue()
-    threading.Thread(target=_or_exit, args=(partial(_serve, channel, vocabulary, source, answers.put),)).start()
+    _start_thread(_serve, channel, vocabulary, source, answers.put)
     with contextlib.suppress(ConnectionError):
         while True:
             ready = [answers.get(), *(answers.get() for _ in range(answers.qsize()))]
@@ -115,36 +135,38 @@ def _serve(channel: socket.socket, vocabulary: LLTokenizer, source: str, send: C
         return send(Failed(None, _cause(str(error))))
     send(Compiled(first))
 
-    def answer(walker: Walker, ask: Consume | Peek) -> None:
-        send(walker.answer(ask))
-
+    lanes = [Lane(send) for _ in range(limits.MASK_THREADS)]
     # Other clients may use the same grammar, so a sequence whose last mask was slow gets out of their way.
-    slow_lane = ThreadPoolExecutor(1, initializer=os.nice, initargs=(SLOW_NICENESS,))
+    slow_lane = Lane(send, SLOW_NICENESS)
     frames = wire.Frames(ToWorker)
     walkers: dict[int, Walker] = {}
     while data := channel.recv(2**16):
         for ask in frames.feed(data):
             if isinstance(ask, Forget):
-                if (gone := walkers.pop(ask.sequence, None)) and gone.queued:
-                    gone.queued.cancel()
+                if ask.sequence in walkers:
+                    walkers.pop(ask.sequence).forgotten = True
                 continue
             walker = walkers.get(ask.sequence) or walkers.setdefault(ask.sequence, Walker(start))
-            if walker.slow or (walker.queued and not walker.queued.done()):
-                walker.queued = slow_lane.submit(_or_exit, partial(answer, walker, ask))
-            else:
-                answer(walker, ask)
+            if walker.lane is None or walker.asked == walker.answered:
+                walker.lane = slow_lane if walker.slow else min(lanes, key=lambda lane: lane.asks.qsize())
+            walker.asked += 1
+            walker.lane.asks.put((walker, ask))
     os._exit(0)
 
 
-def _or_exit(work: Callable[[], None]) -> None:
-    """A thread that died alone would leave sequences waiting."""
-    try:
-        work()
-    except ConnectionError:
-        os._exit(0)
-    except BaseException:  # a panic in Rust is not an Exception
-        traceback.print_exc()
-        os._exit(1)
+def _start_thread(work: Callable[..., None], *arguments: Any) -> None:
+    """If it fails, the process ends: a thread that died alone would leave sequences waiting."""
+
+    def guarded() -> None:
+        try:
+            work(*arguments)
+        except ConnectionError:
+            os._exit(0)
+        except BaseException:  # a panic in Rust is not an Exception
+            traceback.print_exc()
+            os._exit(1)
+
+    threading.Thread(target=guarded).start()
 
 
 def _mask_of(matcher: LLMatcher) -> Mask | None:
@@ -154,6 +176,8 @@ def _mask_of(matcher: LLMatcher) -> Mask | None:
 
 def _cause(error: str) -> str:
     """llguidance's first line, and a regex's own error. The rest repeats the grammar."""
+    if error.startswith("NoExtension"):
+        return "it allows no next token."
     first, *rest = error.strip().splitlines()
     causes = [line.removeprefix("error: ")[:100] for line in rest if line.startswith("error: ")]
     return " ".join([first[:300], *causes[:1]])

@@ -119,6 +119,18 @@ def test_a_sequence_that_stays_slow_ends_alone(limited):
     assert A in allowed(guides, idle)
 
 
+def test_a_sequence_with_slow_masks_gets_out_of_the_way_of_others_under_its_grammar(limited):
+    guides = limited(MASK_SECONDS=0.002, OVERDRAFT_SECONDS=600, MASK_THREADS=1)
+    slow, quick = build(guides, grammar=AMBIGUOUS, n=2)
+    allowed(guides, slow)
+    slow.advance([A] * 100)
+    allowed(guides, slow)
+    for _ in range(200):
+        slow.advance([A])
+    quick.advance([A])
+    assert A in allowed(guides, quick) and slow.pending
+
+
 def test_a_stuck_worker_ends_its_sequence_and_is_not_used_again(guides, monkeypatch):
     monkeypatch.setattr(limits, "ANSWER_SECONDS", 0.1)
     before = set(workers(guides))
