@@ -25,11 +25,11 @@ format: $(VENV)/.dev
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 
-# PyPI's torch needs NVIDIA's driver 580. For an older one, engine/driver.py names the index with a build that fits.
+# PyPI's torch needs NVIDIA's driver 580. For an older one, engine/start/driver.py names the index with a build that fits.
 $(VENV)/.installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "pagemill needs Python 3.11 or later. Name one: make PYTHON=python3.12")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	index=$$($(BIN)/python -I engine/driver.py) && \
+	index=$$($(BIN)/python -I engine/start/driver.py) && \
 		$(BIN)/pip install torch==2.13.0 $${index:+--index-url $$index} || \
 		$(BIN)/pip install 'torch>=2.11,<2.15' $${index:+--index-url $$index}
 	$(BIN)/pip install -e .

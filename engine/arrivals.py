@@ -2,48 +2,48 @@
 
 from pagemill.engine.errors import RequestError
 from pagemill.engine.guide import Guides
-from pagemill.engine.job import Job, make_jobs
-from pagemill.engine.messages import MAX_TOP_LOGPROBS, EngineInfo, Output, Request
+from pagemill.engine.ipc.messages import MAX_TOP_LOGPROBS, EngineInfo, Output, Request
+from pagemill.engine.sequence import EngineSequence, make_sequences
 
 
 class Arrivals:
     def __init__(self, info: EngineInfo, guides: Guides) -> None:
         self._info, self._guides = info, guides
-        self._held: list[list[Job]] = []
+        self._held: list[list[EngineSequence]] = []
         self._refused: list[Output] = []
 
     def __bool__(self) -> bool:
         return bool(self._held or self._refused)
 
-    def add(self, request: Request) -> list[Job]:
-        """Its jobs, which `take` gives once they can run."""
+    def add(self, request: Request) -> list[EngineSequence]:
+        """Its sequences, which `take` gives once they can run."""
         if cause := self._fault(request):
             ids = range(request.id, request.id + request.n)
             self._refused += [Output(id, [], "error", error=cause, fault="request") for id in ids]
             return []
-        jobs = make_jobs(request, self._info.max_model_len)
-        for job, guide in zip(jobs, self._guides.build(request)):
-            job.guide, job.plain = guide, False
-        self._held.append(jobs)
-        return jobs
+        sequences = make_sequences(request, self._info.max_model_len)
+        for sequence, guide in zip(sequences, self._guides.build(request)):
+            sequence.guide, sequence.plain = guide, False
+        self._held.append(sequences)
+        return sequences
 
-    def take(self) -> tuple[list[list[Job]], list[Output]]:
+    def take(self) -> tuple[list[list[EngineSequence]], list[Output]]:
         """The choices of each request that is ready, less those aborted meanwhile, and what to tell their callers."""
         held, outputs, ready = self._held, self._refused, []
         self._held, self._refused = [], []
         self._guides.poll()
-        for jobs in held:
-            if not (first := next((job for job in jobs if not job.finish), None)):
+        for sequences in held:
+            if not (first := next((sequence for sequence in sequences if not sequence.finish), None)):
                 continue
             try:
                 if first.guide and not first.guide.ready():
-                    self._held.append(jobs)
+                    self._held.append(sequences)
                     continue
             except RequestError as error:
-                failed = [job.id for job in jobs if not job.finish]
+                failed = [sequence.id for sequence in sequences if not sequence.finish]
                 outputs += [Output(id, [], "error", error=str(error), fault=error.fault) for id in failed]
                 continue
-            ready.append([job for job in jobs if not job.finish])
+            ready.append([sequence for sequence in sequences if not sequence.finish])
             if first.request.grammar is not None:
                 outputs.append(Output(first.id, []))
         return ready, outputs

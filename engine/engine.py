@@ -5,17 +5,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
-from pagemill.engine import sizing, startup, warmup
 from pagemill.engine.arrivals import Arrivals
 from pagemill.engine.errors import RequestError
 from pagemill.engine.guide import Guides
-from pagemill.engine.job import Job
+from pagemill.engine.ipc.messages import EngineInfo, EngineStats, Output, Request
 from pagemill.engine.masking import Masking
-from pagemill.engine.messages import EngineInfo, EngineStats, Output, Request
 from pagemill.engine.options import EngineOptions
 from pagemill.engine.profiler import Profiler
-from pagemill.engine.runner import Launched, Resampled, Runner
-from pagemill.engine.sampler import Samples
+from pagemill.engine.runner.runner import Launched, Resampled, Runner
+from pagemill.engine.runner.sampler import Samples
+from pagemill.engine.sequence import EngineSequence
+from pagemill.engine.start import sizing, startup, warmup
+from pagemill.scheduler.cost import load_of
 from pagemill.scheduler.plan import Plan
 from pagemill.scheduler.scheduler import Scheduler
 from pagemill.scheduler.sequence import Sequence
@@ -34,14 +35,14 @@ class Engine:
         self.guides = Guides(options.folder, self.info.vocab_size, self.runner.token_count, self.info.max_num_seqs)
         self._arrivals = Arrivals(self.info, self.guides)
         self._masking = Masking(self.guides, self.scheduler.cost, self._fail)
-        self._jobs: dict[int, Job] = {}
+        self._sequences: dict[int, EngineSequence] = {}
         self._in_flight: tuple[Launched, Samples] | None = None
         self._outputs: list[Output] = []
         self._stats = EngineStats()
         self._state_bytes, self._token_bytes = sizing.sequence_bytes(self.runner.pool.layout)
         self._profiler = Profiler()
         for plan, seconds in warmup.timed_plans(self.runner):
-            self.scheduler.cost.observe(plan, seconds)
+            self.scheduler.cost.observe(load_of(plan), seconds)
 
     @property
     def busy(self) -> bool:
@@ -53,16 +54,16 @@ class Engine:
 
     def add(self, request: Request) -> None:
         """A request that cannot be served ends with an error from a later `step`."""
-        self._jobs.update((job.id, job) for job in self._arrivals.add(request))
+        self._sequences.update((sequence.id, sequence) for sequence in self._arrivals.add(request))
 
     def abort(self, ids: Iterable[int]) -> None:
         """No output follows for these sequences. Ones that have ended are passed over."""
         for id in ids:
-            if job := self._jobs.pop(id, None):
-                if job.queued:
-                    self.scheduler.abort(job)
-                job.finish = "abort"
-                job.drop_guide()
+            if sequence := self._sequences.pop(id, None):
+                if sequence.queued:
+                    self.scheduler.abort(sequence)
+                sequence.finish = "abort"
+                sequence.drop_guide()
         self.guides.flush()
 
     def step(self) -> list[Output]:
@@ -96,10 +97,10 @@ class Engine:
         if not self._arrivals:
             return
         ready, outputs = self._arrivals.take()
-        for jobs in ready:
-            for job in jobs:
-                job.queued = True
-            self.scheduler.add(cast(list[Sequence], jobs))
+        for sequences in ready:
+            for sequence in sequences:
+                sequence.queued = True
+            self.scheduler.add(cast(list[Sequence], sequences))
         for output in outputs:
             self._emit(output)
 
@@ -117,29 +118,29 @@ class Engine:
             (launched, samples), self._in_flight = self._in_flight, None
             seconds = launched.stopwatch.wait()
             self._count(launched.plan, seconds)
-            for job, scored in samples.prompt_logprobs().items():
-                if not job.finish:
-                    self._emit(Output(job.id, [], prompt_logprobs=scored))
-            for sequence, tokens in self.scheduler.commit(launched.plan, samples.tokens(), seconds):
-                self._deliver(cast(Job, sequence), tokens, samples)
+            for sequence, scored in samples.prompt_logprobs().items():
+                if not sequence.finish:
+                    self._emit(Output(sequence.id, [], prompt_logprobs=scored))
+            for done, tokens in self.scheduler.commit(launched.plan, samples.tokens(), seconds):
+                self._deliver(cast(EngineSequence, done), tokens, samples)
         if resampled:
             resampled.stopwatch.wait()
-            for job, tokens in zip(resampled.jobs, resampled.samples.tokens()):
-                if self.scheduler.commit_late(job, tokens):
+            for sequence, tokens in zip(resampled.sequences, resampled.samples.tokens()):
+                if self.scheduler.commit_late(sequence, tokens):
                     self._stats.late_masks += 1
-                    self._deliver(job, tokens, resampled.samples)
+                    self._deliver(sequence, tokens, resampled.samples)
         self.guides.flush()  # the next masks are computed beside the next forward pass
 
-    def _deliver(self, job: Job, tokens: list[int], samples: Samples) -> None:
-        if job.finish == "error":
-            return self._emit(Output(job.id, [], "error", error=BAD_LOGITS, fault="engine"))
-        logprobs = None if job.plain else samples.logprobs(job, len(tokens))
-        self._emit(Output(job.id, tokens, job.finish, job.cached_tokens, logprobs))  # type: ignore[arg-type]
-        if job.guide:
-            job.advance_guide(tokens)
+    def _deliver(self, sequence: EngineSequence, tokens: list[int], samples: Samples) -> None:
+        if sequence.finish == "error":
+            return self._emit(Output(sequence.id, [], "error", error=BAD_LOGITS, fault="engine"))
+        logprobs = None if sequence.plain else samples.logprobs(sequence, len(tokens))
+        self._emit(Output(sequence.id, tokens, sequence.finish, sequence.cached_tokens, logprobs))  # type: ignore[arg-type]
+        if sequence.guide:
+            sequence.advance_guide(tokens)
 
     def _count(self, plan: Plan, seconds: float) -> None:
-        rows = plan.generation + plan.prompts
+        rows = plan.decode + plan.prefill
         context = sum(row.start + row.count for row in rows)
         self._stats.steps += 1
         self._stats.step_seconds += seconds
@@ -147,11 +148,11 @@ class Engine:
             self.runner.model.step_bytes + len(rows) * self._state_bytes + context * self._token_bytes
         )
 
-    def _fail(self, job: Job, error: RequestError) -> None:
-        self.abort([job.id])
-        self._emit(Output(job.id, [], "error", error=str(error), fault=error.fault))
+    def _fail(self, sequence: EngineSequence, error: RequestError) -> None:
+        self.abort([sequence.id])
+        self._emit(Output(sequence.id, [], "error", error=str(error), fault=error.fault))
 
     def _emit(self, output: Output) -> None:
         self._outputs.append(output)
-        if output.finish and (job := self._jobs.pop(output.id, None)):
-            job.drop_guide()
+        if output.finish and (sequence := self._sequences.pop(output.id, None)):
+            sequence.drop_guide()

@@ -1,6 +1,9 @@
 """The exceptions that reach an operator or a client without a traceback."""
 
-from pagemill.engine.messages import Fault
+from typing import Literal
+
+# Why a sequence failed. The message of a "grammar" fault continues the words "... cannot be enforced:".
+Fault = Literal["request", "grammar", "busy", "engine"]
 
 
 class StartupError(Exception):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from pagemill.engine.errors import RequestError
-from pagemill.engine.messages import Request
+from pagemill.engine.ipc.messages import Request
 
 if TYPE_CHECKING:
     from pagemill.engine.grammars.client import Grammars, Matcher

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from pagemill.engine.errors import RequestError
 from pagemill.engine.guide import Guides, RowMasks
-from pagemill.engine.job import Job, job_of
-from pagemill.engine.runner import Launched
+from pagemill.engine.runner.runner import Launched
+from pagemill.engine.sequence import EngineSequence, sequence_of
 from pagemill.scheduler.cost import CostModel, load_of
 
 # The longest wait for masks, as a share of the step's expected time. A GPU is busy with the forward pass meanwhile.
@@ -20,45 +20,47 @@ LEAST_WAIT_SECONDS = 0.002
 
 
 class Masking:
-    def __init__(self, guides: Guides, cost: CostModel, fail: Callable[[Job, RequestError], None]) -> None:
+    def __init__(self, guides: Guides, cost: CostModel, fail: Callable[[EngineSequence, RequestError], None]) -> None:
         self._guides, self._cost, self._fail = guides, cost, fail
-        self.late: dict[Job, Tensor] = {}  # the logits of each job that awaits its mask
+        self.late: dict[EngineSequence, Tensor] = {}  # the logits of each sequence that awaits its mask
 
-    def gather(self, launched: Launched, overlaps: bool) -> dict[Job, RowMasks]:
+    def gather(self, launched: Launched, overlaps: bool) -> dict[EngineSequence, RowMasks]:
         """Of every guided row that samples. The step before must have been committed."""
         plan, guides = launched.plan, {}
-        for index, row in enumerate(plan.generation + plan.prompts):
-            job = job_of(row)
-            if job.guide and row.samples:
-                guides[job] = job.guide
-                if index < len(plan.generation) and row.count > 1:
-                    job.guide.look_ahead(launched.drafts(index))
+        for index, row in enumerate(plan.decode + plan.prefill):
+            sequence = sequence_of(row)
+            if sequence.guide and row.samples:
+                guides[sequence] = sequence.guide
+                if index < len(plan.decode) and row.count > 1:
+                    sequence.guide.look_ahead(launched.drafts(index))
         if any(guide.pending for guide in guides.values()):
             seconds = self._cost.seconds(load_of(plan)) * (OVERLAPPED_WAIT_SHARE if overlaps else WAIT_SHARE)
             self._guides.wait(guides.values(), max(seconds, LEAST_WAIT_SECONDS))
-        masks = {job: self._masks(job) for job in guides}
-        return {job: each for job, each in masks.items() if not job.finish}
+        masks = {sequence: self._masks(sequence) for sequence in guides}
+        return {sequence: each for sequence, each in masks.items() if not sequence.finish}
 
-    def defer(self, late: dict[Job, Tensor]) -> None:
+    def defer(self, late: dict[EngineSequence, Tensor]) -> None:
         self.late |= late
-        for job in late:
-            job.awaits_mask = True
+        for sequence in late:
+            sequence.awaits_mask = True
 
-    def arrived(self) -> list[tuple[Job, Tensor, RowMasks]]:
+    def arrived(self) -> list[tuple[EngineSequence, Tensor, RowMasks]]:
         """The late rows that can be sampled now. One that has lost its seat will compute its logits again."""
         self._guides.poll()
         found = [
-            (job, logits, masks) for job, logits in self.late.items() if job.awaits_mask and (masks := self._masks(job))
+            (sequence, logits, masks)
+            for sequence, logits in self.late.items()
+            if sequence.awaits_mask and (masks := self._masks(sequence))
         ]
-        for job, _, _ in found:
-            del self.late[job]
-        self.late = {job: logits for job, logits in self.late.items() if job.awaits_mask}
+        for sequence, _, _ in found:
+            del self.late[sequence]
+        self.late = {sequence: logits for sequence, logits in self.late.items() if sequence.awaits_mask}
         return found
 
-    def _masks(self, job: Job) -> RowMasks:
-        assert job.guide
+    def _masks(self, sequence: EngineSequence) -> RowMasks:
+        assert sequence.guide
         try:
-            return job.guide.masks()
+            return sequence.guide.masks()
         except RequestError as error:
-            self._fail(job, error)
+            self._fail(sequence, error)
             return []

@@ -7,7 +7,6 @@ import os
 import select
 import signal
 import socket
-import subprocess
 import sys
 import threading
 import time
@@ -15,35 +14,13 @@ import traceback
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from pagemill.engine import wire
 from pagemill.engine.errors import StartupError
+from pagemill.engine.ipc import wire
 
 if TYPE_CHECKING:
     from pagemill.engine.engine import Engine
 
-COMMAND = [sys.executable, "-P", "-m", "pagemill.engine.process"]  # -P keeps the working directory off the path
 PR_SET_PDEATHSIG = 1
-
-
-class EngineProcess:
-    """The server's end. The child imports torch at once, and then waits for `wire.Start`.
-
-    The channel is a socket pair: it has no name, so no other process can connect to it. On Linux the child dies with
-    the thread that made it.
-    """
-
-    def __init__(self) -> None:
-        self.channel, theirs = socket.socketpair()
-        with theirs:
-            command = [*COMMAND, str(theirs.fileno())]
-            self.child = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[theirs.fileno()])
-
-    def close(self) -> int:
-        """Kills the child, waits until the device's memory is free again, and gives the exit status."""
-        self.child.kill()
-        assert self.child.stdin
-        self.child.stdin.close()
-        return self.child.wait()
 
 
 def run(channel: socket.socket) -> None:

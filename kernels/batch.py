@@ -54,7 +54,7 @@ class Seats:
 
 @dataclass(frozen=True)
 class Chunk:
-    """A prompt row, as the host knows it."""
+    """A prefill row, as the host knows it."""
 
     seat: int
     offset: int
@@ -76,7 +76,7 @@ class DraftFields:
 
 @dataclass(frozen=True)
 class Batch:
-    """A ragged batch, all int32. Rows are `generation_rows` generation rows and then prompt rows.
+    """A ragged batch, all int32. Rows are `decode_rows` decode rows and then prefill rows.
 
     A CUDA graph replays a batch's shapes with other values, so no launch may depend on a value. Any row may be padding:
     its `count` is 0, its other fields are 0 or stale but in range, and it writes nothing. The real rows' tokens are
@@ -84,16 +84,16 @@ class Batch:
     may be anything, NaN included, and must not reach a real token.
     """
 
-    generation_rows: int
+    decode_rows: int
     token: Tensor  # [tokens]
     position: Tensor  # [tokens], written by `begin_step`
     row: Tensor  # [tokens]
     seat: Tensor  # [rows]
     offset: Tensor  # [rows] index of the row's first token
-    count: Tensor  # [rows]; at most 1 + layout.max_drafts in a generation row
-    start: Tensor  # [rows] position of the row's first token; at least 1 in a generation row
+    count: Tensor  # [rows]; at most 1 + layout.max_drafts in a decode row
+    start: Tensor  # [rows] position of the row's first token; at least 1 in a decode row
     pick: Tensor  # [rows] index of the row's first sample among the step's samples; -1 if it takes none
-    chunks: tuple[Chunk, ...] = ()  # one for each prompt row, but only in a step that `Kernels.shuns_graphs`
+    chunks: tuple[Chunk, ...] = ()  # one for each prefill row, but only in a step that `Kernels.shuns_graphs`
 
     @property
     def tokens(self) -> int:
@@ -104,5 +104,5 @@ class Batch:
         return self.seat.shape[0]
 
     @property
-    def prompt_rows(self) -> int:
-        return self.rows - self.generation_rows
+    def prefill_rows(self) -> int:
+        return self.rows - self.decode_rows

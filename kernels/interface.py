@@ -20,7 +20,7 @@ class Kernels(Protocol):
         """The dtype of activations and logits, for weights and a pool of `dtype`."""
 
     def shuns_graphs(self, start: int, count: int) -> bool:
-        """Whether this prompt row is faster with launches that depend on its length, which no graph can replay."""
+        """Whether this prefill row is faster with launches that depend on its length, which no graph can replay."""
 
     def pack(self, matrix: Matrix) -> Matrix:
         """Ready a loaded matrix for `linear` and `embed`. May reorder its tensors in place, but keeps their shapes."""
@@ -56,7 +56,7 @@ class Kernels(Protocol):
 
         [tokens, queries | keys | values | z | a | b] -> [tokens, value_heads * dim]
 
-        A prompt row finds an empty log and leaves one. A generation row first applies `seats.logged` entries. If its
+        A prefill row finds an empty log and leaves one. A decode row first applies `seats.logged` entries. If its
         tokens fit behind those, it appends them and leaves the matrix alone. If not, it writes back the matrix as it is
         after the row's first token, and starts the log again with the drafts. Both ways give the same bits.
 

@@ -27,6 +27,19 @@ FLOAT16_MAX = 65504.0
 
 
 @dataclass(frozen=True)
+class Capacity:
+    """The most that the pool, the seats' tables and one step hold. The scheduler stays within it."""
+
+    blocks: int  # in the pool, counting block 0, which is never handed out
+    state_blocks: int  # for each sequence; 0 for a dense model
+    seats: int
+    max_length: int  # of a sequence, prompt and output together; one sequence of this length fits the pool
+    max_step_tokens: int  # at least `seats`; at least `max_length` when prompts are not chunked
+    max_prefill_rows: int = 32
+    max_depth: int = 0  # drafts in one row
+
+
+@dataclass(frozen=True)
 class Layout:
     item_bytes: int  # of the pool's dtype
     kv_layers: int  # counting the MTP head's, which comes last

@@ -1,6 +1,6 @@
 """Whether a waiting sequence should start now: not if it is likely to run out of blocks or to repeat work."""
 
-from pagemill.scheduler.blocks import BLOCK_TOKENS
+from pagemill.kernels.layout import BLOCK_TOKENS
 from pagemill.scheduler.forecast import HORIZON, Forecast, Lengths
 from pagemill.scheduler.forks import Forks
 from pagemill.scheduler.plan import Plan, SchedulerConfig

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-BLOCK_TOKENS = 64
+from pagemill.kernels.layout import BLOCK_TOKENS
 
 
 def blocks_for(tokens: int) -> int:

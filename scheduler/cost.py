@@ -11,25 +11,25 @@ class Load(NamedTuple):
     """What a step is made of. As `CostModel.prices`, the seconds that one of each takes."""
 
     step: float = 1  # the pass over the weights
-    generation_rows: float = 0
+    decode_rows: float = 0
     drafts: float = 0
     head_passes: float = 0  # of the MTP head
-    prompt_rows: float = 0
+    prefill_rows: float = 0
     prompt_tokens: float = 0
     context: float = 0  # tokens of KV that the rows read
     pairs: float = 0  # of a prompt token and a token that it attends to
 
 
 def load_of(plan: Plan) -> Load:
-    generation, prompts = plan.generation, plan.prompts
-    drafting = [row for row in generation if row.count > 1]
+    decode, prompts = plan.decode, plan.prefill
+    drafting = [row for row in decode if row.count > 1]
     return Load(
-        generation_rows=len(generation),
+        decode_rows=len(decode),
         drafts=sum([row.count for row in drafting]) - len(drafting),
         head_passes=max([row.count - 1 for row in drafting if not row.guesses], default=0),
-        prompt_rows=len(prompts),
+        prefill_rows=len(prompts),
         prompt_tokens=sum(row.count for row in prompts),
-        context=sum([row.start for row in generation]) + sum(row.start for row in prompts),
+        context=sum([row.start for row in decode]) + sum(row.start for row in prompts),
         pairs=sum(row.count * (row.start + row.count / 2) for row in prompts),
     )
 
@@ -61,24 +61,23 @@ class CostModel:
         return sum(map(mul, self.prices, load))
 
     def chunk_seconds(self, start: int, count: int) -> float:
-        """What a prompt row adds to a step."""
+        """What a prefill row adds to a step."""
         pairs = count * (start + count / 2)
-        return self.seconds(Load(step=0, prompt_rows=1, prompt_tokens=count, context=start, pairs=pairs))
+        return self.seconds(Load(step=0, prefill_rows=1, prompt_tokens=count, context=start, pairs=pairs))
 
     def chunk_tokens(self, start: int, seconds: float) -> int:
-        """The longest prompt row that adds at most `seconds`."""
+        """The longest prefill row that adds at most `seconds`."""
         left = seconds - self.chunk_seconds(start, 0)
         if left <= 0:
             return 0
         first = self.prices.prompt_tokens + self.prices.pairs * start
         return int(2 * left / (first + math.sqrt(first**2 + 2 * self.prices.pairs * left)))
 
-    def observe(self, plan: Plan, seconds: float) -> None:
+    def observe(self, load: Load, seconds: float) -> None:
         if not 0 < seconds < math.inf:
             return
-        load = load_of(plan)
         error = math.log(seconds / self.seconds(load))
-        alike = load[:-2] == self._previous[:-2] and not load.prompt_rows
+        alike = load[:-2] == self._previous[:-2] and not load.prefill_rows
         self._previous, self._alike = load, self._alike + 1 if alike else 0
         if not self._steps:
             self._scale(error)

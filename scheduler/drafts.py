@@ -1,4 +1,4 @@
-"""How many drafts each generation row checks."""
+"""How many drafts each decode row checks."""
 
 import math
 
@@ -22,20 +22,20 @@ class Drafts:
         self._probe_seconds = 0.0
 
     def propose(self, plan: Plan, room: int) -> list[Row]:
-        """Lengthen the plan's generation rows by up to `room` drafts in all, and return the rows that grew."""
+        """Lengthen the plan's decode rows by up to `room` drafts in all, and return the rows that grew."""
         config = self._config
         if config.drafts == "off" or room <= 0:
             return []
-        rows = [row for row in plan.generation if row.samples]
+        rows = [row for row in plan.decode if row.samples]
         if not rows:
             return []
         plain = self._cost.seconds(load_of(plan))
         self._probe_seconds = min(self._probe_seconds + PROBE_SHARE * plain, 2 * plain)
         if config.drafts == "ngram":
-            return self._look_up(rows, room, plain, len(plan.generation))
+            return self._look_up(rows, room, plain, len(plan.decode))
         depth = min(config.max_depth, room // len(rows))
         if config.adaptive_drafts:
-            depth = self._best_depth(depth, len(rows), plain, len(plan.generation))
+            depth = self._best_depth(depth, len(rows), plain, len(plan.decode))
         if not depth:
             return []
         for row in rows:

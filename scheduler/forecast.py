@@ -5,7 +5,8 @@ from collections import deque
 from collections.abc import Iterable
 from itertools import accumulate
 
-from pagemill.scheduler.blocks import BLOCK_TOKENS, blocks_for
+from pagemill.kernels.layout import BLOCK_TOKENS
+from pagemill.scheduler.blocks import blocks_for
 from pagemill.scheduler.sequence import Sequence
 
 HISTORY = 128  # replies

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from pagemill.scheduler.blocks import BLOCK_TOKENS, on_grid
+from pagemill.kernels.layout import BLOCK_TOKENS
+from pagemill.scheduler.blocks import on_grid
 from pagemill.scheduler.plan import Plan, SchedulerConfig
 from pagemill.scheduler.prefix_cache import Prefix, PrefixCache
 from pagemill.scheduler.sequence import Sequence

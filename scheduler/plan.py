@@ -3,25 +3,18 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from pagemill.scheduler.blocks import BLOCK_TOKENS
+from pagemill.kernels.layout import BLOCK_TOKENS, Capacity
 from pagemill.scheduler.sequence import Sequence
 
 
-@dataclass(frozen=True)
-class SchedulerConfig:
-    blocks: int  # in the pool, counting block 0, which is never handed out
-    state_blocks: int  # for each sequence; 0 for a dense model
-    seats: int
-    max_length: int  # of a sequence, prompt and output together; one sequence of this length fits the pool
-    max_step_tokens: int  # at least `seats`; at least `max_length` when prompts are not chunked
-    max_prompt_rows: int = 32  # prompt chunks in one step
+@dataclass(frozen=True, kw_only=True)
+class SchedulerConfig(Capacity):
     prefix_caching: bool = True
     chunked_prefill: bool = True
     target_step_seconds: float | None = None  # None derives it from the measured decode step
     deterministic: bool = False
     drafts: Literal["off", "ngram", "mtp"] = "off"
     adaptive_drafts: bool = False  # pick each step's depth, zero included; otherwise always draft
-    max_depth: int = 0  # drafts in one row
 
     def __post_init__(self) -> None:
         if self.deterministic and self.max_step_tokens < min(BLOCK_TOKENS, self.max_length):
@@ -32,18 +25,18 @@ class SchedulerConfig:
 class Row:
     """One sequence's share of a step: `count` tokens from position `start`.
 
-    A prompt row computes `sequence.tokens[start : start + count]`, and from position 0 starts with an empty state.
+    A prefill row computes `sequence.tokens[start : start + count]`, and from position 0 starts with an empty state.
 
-    A generation row computes one token and `count - 1` drafts. The device knows its true position, and `start`
+    A decode row computes one token and `count - 1` drafts. The device knows its true position, and `start`
     assumes that every draft in flight is accepted. Its token is `sequence.tokens[start]` if `known`, and otherwise
-    the one that the step in flight leaves in the seat. A sequence's first row after it takes a seat is a prompt row.
+    the one that the step in flight leaves in the seat. A sequence's first row after it takes a seat is a prefill row.
     """
 
     sequence: Sequence
     seat: int
     start: int
     count: int
-    samples: bool  # a prompt row samples after its last token, a generation row after each
+    samples: bool  # a prefill row samples after its last token, a decode row after each
     known: bool = True
     guesses: tuple[int, ...] = ()  # n-gram drafts; the MTP head's are made on the device
 
@@ -55,8 +48,8 @@ class Plan:
     Steps reach the device in order, so a block or a seat may be handed on while its last step is still in flight.
     """
 
-    generation: list[Row] = field(default_factory=list)
-    prompts: list[Row] = field(default_factory=list)
+    decode: list[Row] = field(default_factory=list)
+    prefill: list[Row] = field(default_factory=list)
     seated: list[Sequence] = field(default_factory=list)  # took a seat for this step, for the first time or again
     # (seat, index in the seat's table, block). No (seat, index) occurs twice in a list.
     state_edits: list[tuple[int, int, int]] = field(default_factory=list)
@@ -66,4 +59,4 @@ class Plan:
     saves: list[tuple[int, int]] = field(default_factory=list)
 
     def __bool__(self) -> bool:
-        return bool(self.generation or self.prompts)
+        return bool(self.decode or self.prefill)

@@ -5,7 +5,8 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from pagemill.scheduler.blocks import BLOCK_TOKENS, Blocks
+from pagemill.kernels.layout import BLOCK_TOKENS
+from pagemill.scheduler.blocks import Blocks
 
 
 def block_key(tokens: Sequence[int], index: int, salt: str) -> bytes:

@@ -1,10 +1,11 @@
-"""Which prompts share a step with the generation rows, and how much of each."""
+"""Which prompts share a step with the decode rows, and how much of each."""
 
 import math
 from dataclasses import dataclass
 
+from pagemill.kernels.layout import BLOCK_TOKENS
 from pagemill.scheduler.admission import Admission
-from pagemill.scheduler.blocks import BLOCK_TOKENS, on_grid
+from pagemill.scheduler.blocks import on_grid
 from pagemill.scheduler.cost import CostModel, load_of
 from pagemill.scheduler.forks import Forks
 from pagemill.scheduler.plan import Plan, Row, SchedulerConfig
@@ -50,7 +51,7 @@ class Prompts:
         self.refused = False  # somebody, when it was last tried
 
     def fill(self, plan: Plan, committed_steps: int, admits: bool) -> None:
-        """Add prompt rows: by priority, then short before long, except when the oldest is due its turn."""
+        """Add prefill rows: by priority, then short before long, except when the oldest is due its turn."""
         seating, admission = self._seating, self._admission
         self.pause = max(0, self.pause - 1) if plan else 0
         seated = list(seating.prompting)
@@ -63,7 +64,7 @@ class Prompts:
         admission.begin_plan()
         refusals, worst_priority = 0, math.inf
         for sequence in due + others:
-            if len(plan.prompts) == self._config.max_prompt_rows or (plan.prompts and budget.seconds <= 0):
+            if len(plan.prefill) == self._config.max_prefill_rows or (plan.prefill and budget.seconds <= 0):
                 break
             if sequence.seat >= 0:
                 if count := self._affordable(sequence, sequence.computed, budget, plan):
@@ -73,7 +74,7 @@ class Prompts:
                 continue
             if refusals >= REFUSALS or not seating.free_seats or sequence.rank[0] > worst_priority:
                 continue
-            if plan.prompts and not self._affordable(sequence, len(sequence.tokens) - sequence.work, budget, plan):
+            if plan.prefill and not self._affordable(sequence, len(sequence.tokens) - sequence.work, budget, plan):
                 budget.seconds = 0  # those after it are no shorter
                 continue
             prefix = seating.find(sequence)
@@ -90,8 +91,8 @@ class Prompts:
             self.refused = refusals > 0
         if refusals and not plan.seated:
             self.pause = RETRY_STEPS
-        if seated and plan.prompts:
-            seated[0].passed = 0 if plan.prompts[0].sequence is seated[0] else seated[0].passed + 1
+        if seated and plan.prefill:
+            seated[0].passed = 0 if plan.prefill[0].sequence is seated[0] else seated[0].passed + 1
         if plan.seated:
             queued[0].passed = 0 if queued[0].seat >= 0 else queued[0].passed + 1
 
@@ -110,28 +111,28 @@ class Prompts:
 
     def _budget(self, plan: Plan) -> Budget:
         config, load = self._config, load_of(plan)
-        tokens = config.max_step_tokens - int(load.generation_rows + load.drafts)
-        if not plan.generation or not config.chunked_prefill:
+        tokens = config.max_step_tokens - int(load.decode_rows + load.drafts)
+        if not plan.decode or not config.chunked_prefill:
             return Budget(tokens, math.inf, 0.0)
         decode = self._cost.seconds(load)
-        deep = len(self._waiting) >= max(DEEP_QUEUE, len(plan.generation))
+        deep = len(self._waiting) >= max(DEEP_QUEUE, len(plan.decode))
         target = config.target_step_seconds or decode * STRETCH * (2 if deep else 1)
         return Budget(tokens, target - decode, decode * LEAST_SHARE)
 
     def _affordable(self, sequence: Sequence, start: int, budget: Budget, plan: Plan) -> int:
-        """The tokens that a row from `start` can have, or 0. Time never denies a step its first prompt row."""
+        """The tokens that a row from `start` can have, or 0. Time never denies a step its first prefill row."""
         config, cost = self._config, self._cost
         left = self._seating.prompt_end(sequence) - start
         count = min(left, budget.tokens)
         if budget.seconds < math.inf and count > 0:
             timely = cost.chunk_tokens(start, budget.seconds)
-            if not plan.prompts:
+            if not plan.prefill:
                 least = cost.chunk_tokens(start, cost.chunk_seconds(start, 0) + budget.least_seconds)
                 timely = max(timely, least, BLOCK_TOKENS if config.deterministic else 1)
             count = min(count, timely)
         if count == left:
             return max(count, 0)
-        if not config.chunked_prefill or (plan.prompts and count < SCRAP):
+        if not config.chunked_prefill or (plan.prefill and count < SCRAP):
             return 0
         # A long chunk loses little by ending on the grid, where a preempted prompt can leave its state in the cache.
         if config.deterministic or count >= 8 * BLOCK_TOKENS:
@@ -149,7 +150,7 @@ class Prompts:
                 else:
                     del sequence.saves[position]
         samples = end == len(sequence.tokens) and sequence.max_tokens > 0
-        plan.prompts.append(Row(sequence, sequence.seat, start, end - start, samples))
+        plan.prefill.append(Row(sequence, sequence.seat, start, end - start, samples))
         sequence.computed, sequence.work = end, sequence.prompt_end - end
         budget.tokens -= end - start
         budget.seconds -= self._cost.chunk_seconds(start, end - start)

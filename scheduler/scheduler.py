@@ -2,9 +2,9 @@
 
 from typing import Protocol
 
+from pagemill.kernels.layout import BLOCK_TOKENS
 from pagemill.scheduler.admission import Admission
-from pagemill.scheduler.blocks import BLOCK_TOKENS
-from pagemill.scheduler.cost import CostModel, Load
+from pagemill.scheduler.cost import CostModel, Load, load_of
 from pagemill.scheduler.drafts import Drafts
 from pagemill.scheduler.forks import Forks
 from pagemill.scheduler.plan import Plan, Row, SchedulerConfig
@@ -84,7 +84,7 @@ class Scheduler:
         if full and self._waiting and seating and (victim := self._sharing.settle()):
             self._preempt(victim)
             self._prompts.pause = 0
-        plan = Plan(self._generation_rows())
+        plan = Plan(self._decode_rows())
         self._add_drafts(plan)
         self._prompts.fill(plan, self._committed_steps, admits=roomy)
         idle = not plan and self._planned_steps == self._committed_steps
@@ -95,8 +95,8 @@ class Scheduler:
         if plan:
             seating.finish_plan(plan, crowded=bool(self._waiting))
             self._planned_steps += 1
-            self._computed += len(plan.generation)
-            for row in plan.prompts:
+            self._computed += len(plan.decode)
+            for row in plan.prefill:
                 self._computed += row.count
                 self._recomputed += max(0, min(row.count, row.sequence.reached - row.start))
         return plan
@@ -104,14 +104,14 @@ class Scheduler:
     def commit(self, plan: Plan, sampled: list[list[int]], seconds: float) -> list[tuple[Sequence, list[int]]]:
         """Returns each sequence that got tokens or finished, with its new tokens.
 
-        `sampled` has a list for each row, generation rows first: nothing, or a token and one for each accepted draft.
+        `sampled` has a list for each row, decode rows first: nothing, or a token and one for each accepted draft.
         A negative token stands for logits that were not finite.
         """
         self._committed_steps += 1
         self._waiting.clock += seconds
-        self.cost.observe(plan, seconds)
+        self.cost.observe(load_of(plan), seconds)
         changed = []
-        for row, tokens in zip(plan.generation + plan.prompts, sampled, strict=True):
+        for row, tokens in zip(plan.decode + plan.prefill, sampled, strict=True):
             sequence = row.sequence
             if row.count == 1 and len(tokens) == 1 and not sequence.finish:
                 token = tokens[0]  # the usual case, kept short
@@ -140,7 +140,7 @@ class Scheduler:
         stats.cached_blocks = cache.idle_blocks
         stats.kv_blocks = config.blocks - 1 - cache.available - stats.state_blocks
         chunk = min(config.max_step_tokens, config.max_length)
-        decode = Load(generation_rows=running, context=(config.blocks - cache.available) * BLOCK_TOKENS)
+        decode = Load(decode_rows=running, context=(config.blocks - cache.available) * BLOCK_TOKENS)
         stats.longest_step_seconds = self.cost.seconds(decode) + self.cost.chunk_seconds(self._longest, chunk)
         stats.computed_tokens, stats.recomputed_tokens = self._computed, self._recomputed
         stats.preemptions = self._preemptions
@@ -172,7 +172,7 @@ class Scheduler:
         self._longest = max(self._longest, len(sequence.tokens))
         self._preemptions += 1
 
-    def _generation_rows(self) -> list[Row]:
+    def _decode_rows(self) -> list[Row]:
         rows = []
         for sequence in self._seating.generating:
             start, known = sequence.computed, len(sequence.tokens)
@@ -186,7 +186,7 @@ class Scheduler:
 
     def _add_drafts(self, plan: Plan) -> None:
         """Drafts leave room for a prompt chunk, and never cause a preemption."""
-        room = self.config.max_step_tokens - len(plan.generation)
+        room = self.config.max_step_tokens - len(plan.decode)
         if self._seating.prompting or (self._waiting and self._seating.free_seats):
             room -= max(BLOCK_TOKENS, room // 2)
         for row in self._drafts.propose(plan, room):
@@ -197,7 +197,7 @@ class Scheduler:
             sequence.computed = row.start + row.count
 
     def _score_drafts(self, plan: Plan, sampled: list[list[int]]) -> None:
-        for row, tokens in zip(plan.generation, sampled):
+        for row, tokens in zip(plan.decode, sampled):
             if row.count > 1:
                 accepted = max(len(tokens) - 1, 0)
                 row.sequence.computed -= row.count - 1 - accepted

@@ -2,7 +2,8 @@
 
 from collections import Counter
 
-from pagemill.scheduler.blocks import BLOCK_TOKENS, blocks_for, on_grid
+from pagemill.kernels.layout import BLOCK_TOKENS
+from pagemill.scheduler.blocks import blocks_for, on_grid
 from pagemill.scheduler.forks import Forks
 from pagemill.scheduler.plan import Plan, SchedulerConfig
 from pagemill.scheduler.prefix_cache import Prefix, PrefixCache, SavedState
@@ -105,7 +106,7 @@ class Seating:
         config, cache, tip = self._config, self._cache, sequence.tip
         if config.state_blocks:
             self._touch_hinted(sequence)
-            # Between two prompt rows, on a block's edge, its own state is as good as a saved one.
+            # Between two prefill rows, on a block's edge, its own state is as good as a saved one.
             if sequence in self.prompting and tip and 0 < tip.depth * BLOCK_TOKENS == sequence.computed:
                 cache.save(tip, sequence.state)
                 sequence.state = []
@@ -127,7 +128,7 @@ class Seating:
         return self._cache.available + pinned >= states * self._config.state_blocks
 
     def finish_plan(self, plan: Plan, crowded: bool) -> None:
-        """Add the edits and saves. Steps run in order, so the next plan can already use what the prompt rows make."""
+        """Add the edits and saves. Steps run in order, so the next plan can already use what the prefill rows make."""
         cache = self._cache
         plan.kv_edits = [(seat, index, block) for (seat, index), block in self._kv_edits.items()]
         self._kv_edits.clear()
@@ -136,11 +137,11 @@ class Seating:
         self._sources.clear()
         # All destinations are taken before any is indexed, so that one save cannot evict another.
         saves = {}
-        for row in plan.prompts:
+        for row in plan.prefill:
             uses = row.sequence.saves.pop(row.sequence.computed, None)
             if uses is not None and self.can_save(uses, crowded):
                 saves[row.sequence] = cache.allocate(self._config.state_blocks), uses
-        for row in plan.prompts:
+        for row in plan.prefill:
             sequence = row.sequence
             self._publish(sequence, sequence.computed)
             if sequence in saves:

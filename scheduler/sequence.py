@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from pagemill.scheduler.blocks import BLOCK_TOKENS
+from pagemill.kernels.layout import BLOCK_TOKENS
 from pagemill.scheduler.ngram import Lookup
 from pagemill.scheduler.prefix_cache import Node, block_key
 from pagemill.scheduler.tokens import SharedPrompt, Shelved
@@ -35,7 +35,7 @@ class Sequence:
 
     # Its progress, counting the steps in flight.
     computed: int = 0  # where its next row starts, if every draft in flight is accepted
-    prompt_end: int = 0  # where its prompt rows end
+    prompt_end: int = 0  # where its prefill rows end
     last: int = 0  # the position of the last token that it may sample, which is never computed
     reached: int = 0  # how far it had come when it was preempted
     lookup: Lookup | None = None

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from fastapi import FastAPI
 
-from pagemill.engine import hub
-from pagemill.engine.config import read_config
-from pagemill.engine.messages import EngineInfo
-from pagemill.engine.preflight import nvidia_present
+from pagemill.engine.checkpoint import hub
+from pagemill.engine.checkpoint.config import read_config
+from pagemill.engine.ipc.messages import EngineInfo
+from pagemill.engine.start.preflight import nvidia_present
 from pagemill.server import page, routes
 from pagemill.server.errors import add_error_handlers
 from pagemill.server.link import EngineLink

@@ -15,7 +15,7 @@ import uvicorn
 import uvloop
 from starlette.types import ASGIApp
 
-from pagemill.engine.process import EngineProcess
+from pagemill.engine.ipc.process import EngineProcess
 from pagemill.server.app import announce, create_app
 from pagemill.server.connection import Budgets, Connection
 from pagemill.server.listener import BACKLOG, url_of

@@ -6,7 +6,7 @@ Everything that the engine could choke on is refused here. These functions may t
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from pagemill.engine.messages import EngineInfo, Request, Sampling, Thought
+from pagemill.engine.ipc.messages import EngineInfo, Request, Sampling, Thought
 from pagemill.server.chat.grammar import answer_fields, answer_grammar, calls_grammar, serialised
 from pagemill.server.chat.parser import Thinking, Tools
 from pagemill.server.chat.prompt import chat_prompt

@@ -4,10 +4,10 @@ import asyncio
 import time
 from dataclasses import dataclass
 
-from pagemill.engine import wire
-from pagemill.engine.messages import EngineInfo, EngineStats, Output, Request
+from pagemill.engine.ipc import wire
+from pagemill.engine.ipc.messages import EngineInfo, EngineStats, Output, Request
+from pagemill.engine.ipc.process import EngineProcess
 from pagemill.engine.options import EngineOptions
-from pagemill.engine.process import EngineProcess
 from pagemill.server.errors import ApiError
 from pagemill.server.metrics import Metrics
 from pagemill.server.settings import Settings

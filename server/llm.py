@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from pagemill.engine import hub
+from pagemill.engine.checkpoint import hub
 from pagemill.engine.engine import Engine
 from pagemill.engine.errors import StartupError
-from pagemill.engine.messages import EngineInfo
+from pagemill.engine.ipc.messages import EngineInfo
 from pagemill.engine.options import EngineOptions
 from pagemill.server.errors import ApiError
 from pagemill.server.jobs import Job, chat_job, completion_job

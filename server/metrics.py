@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
-from pagemill.engine.messages import EngineInfo, EngineStats
+from pagemill.engine.ipc.messages import EngineInfo, EngineStats
 
 BOUNDS = [round(digit * 10.0**power, 5) for power in range(-3, 3) for digit in (1, 1.5, 2, 3, 5, 7.5)]  # seconds
 

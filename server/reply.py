@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from pagemill.engine.messages import Logprob, Output, Request
+from pagemill.engine.ipc.messages import Logprob, Output, Request
 from pagemill.server.chat.parser import ReplyParser
 from pagemill.server.chat.scanner import Piece, joined
 from pagemill.server.errors import ApiError

@@ -8,7 +8,7 @@ import signal
 import sys
 
 from pagemill.engine.errors import StartupError
-from pagemill.engine.process import EngineProcess
+from pagemill.engine.ipc.process import EngineProcess
 from pagemill.server.flags import read_settings
 from pagemill.server.listener import listen
 from pagemill.server.settings import Settings

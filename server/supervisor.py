@@ -6,11 +6,11 @@ import signal
 import time
 from typing import Protocol
 
-from pagemill.engine import wire
 from pagemill.engine.errors import StartupError
-from pagemill.engine.messages import EngineInfo
+from pagemill.engine.ipc import wire
+from pagemill.engine.ipc.messages import EngineInfo
+from pagemill.engine.ipc.process import EngineProcess
 from pagemill.engine.options import EngineOptions
-from pagemill.engine.process import EngineProcess
 from pagemill.server.errors import ApiError
 
 log = logging.getLogger("pagemill")

@@ -8,8 +8,8 @@ from typing import Any
 import tokenizers
 from pydantic import ValidationError
 
+from pagemill.engine.checkpoint.vocabulary import read_tokenizer
 from pagemill.engine.errors import StartupError
-from pagemill.engine.vocabulary import read_tokenizer
 from pagemill.server.chat.template import ChatTemplate
 from pagemill.server.protocol.sampling import SamplingDefaults
 from pagemill.server.settings import Settings

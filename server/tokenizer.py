@@ -10,7 +10,7 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken, normalizers
 
-from pagemill.engine.vocabulary import byte_reader
+from pagemill.engine.checkpoint.vocabulary import byte_reader
 from pagemill.server.errors import ApiError
 
 MAX_CHARACTERS_A_TOKEN = 32  # on average over a whole prompt; prose has about 4

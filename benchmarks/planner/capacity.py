@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from pagemill.benchmarks.planner.hardware import Hardware, Model, weight_bytes
 from pagemill.benchmarks.planner.simulation import Simulation
-from pagemill.engine import sizing
-from pagemill.engine.config import ModelConfig
+from pagemill.engine.checkpoint.config import ModelConfig
 from pagemill.engine.errors import StartupError
 from pagemill.engine.options import EngineOptions
-from pagemill.engine.sizing import GIB
+from pagemill.engine.start import sizing
+from pagemill.engine.start.sizing import GIB
 from pagemill.kernels.layout import Layout
 from pagemill.scheduler.plan import SchedulerConfig
 

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator
 from pagemill.benchmarks.planner import hardware
 from pagemill.benchmarks.planner.capacity import Capacity, capacity_of
 from pagemill.benchmarks.planner.simulation import KNEE_SLOWDOWN, Outcome
-from pagemill.engine import hub, sizing
-from pagemill.engine.checkpoint import check_quantization
-from pagemill.engine.config import read_config
+from pagemill.engine.checkpoint import hub
+from pagemill.engine.checkpoint.config import read_config
+from pagemill.engine.checkpoint.files import check_quantization
 from pagemill.engine.options import EngineOptions
+from pagemill.engine.start import sizing
 from pagemill.scheduler.cost import Load
 
 WAVES = 4  # times that a simulated run fills the seats

@@ -5,8 +5,8 @@ import math
 import re
 from dataclasses import dataclass
 
-from pagemill.engine import sizing
-from pagemill.engine.config import ModelConfig
+from pagemill.engine.checkpoint.config import ModelConfig
+from pagemill.engine.start import sizing
 from pagemill.kernels.layout import Layout
 from pagemill.scheduler.cost import Load
 
@@ -91,7 +91,7 @@ class Model:
         self._pair_flops = 4 * config.attention_layers * config.heads * config.head_dim
 
     def work(self, load: Load) -> Work:
-        rows = load.generation_rows + load.prompt_rows
-        flops = (load.generation_rows + load.prompt_tokens) * self._token_flops + rows * self._head_flops
+        rows = load.decode_rows + load.prefill_rows
+        flops = (load.decode_rows + load.prompt_tokens) * self._token_flops + rows * self._head_flops
         flops += load.prompt_tokens * self._state_flops + load.pairs * self._pair_flops
         return Work(self._weights, rows * self._state_bytes + load.context * self._token_bytes, flops)

@@ -11,12 +11,12 @@ from statistics import median
 import torch
 
 from pagemill.benchmarks.planner.hardware import Hardware, Model, Work
-from pagemill.engine import memory
-from pagemill.engine.config import parse_config
+from pagemill.engine.checkpoint.config import parse_config
 from pagemill.engine.engine import Engine
-from pagemill.engine.messages import Request, Sampling
+from pagemill.engine.ipc.messages import Request, Sampling
 from pagemill.engine.options import EngineOptions
-from pagemill.engine.preflight import choose_device
+from pagemill.engine.start import memory
+from pagemill.engine.start.preflight import choose_device
 from pagemill.scheduler.cost import Load
 
 SHAPE = {
@@ -59,13 +59,13 @@ def measure(options: EngineOptions) -> Hardware:
         )
     model = Model(parse_config(shape), engine.runner.pool.layout, options.quantization)
     steps = [
-        (model.work(Load(generation_rows=1, context=CONTEXT)), median(_step_times(engine, 1, CONTEXT, 16)[2:])),
+        (model.work(Load(decode_rows=1, context=CONTEXT)), median(_step_times(engine, 1, CONTEXT, 16)[2:])),
         (
-            model.work(Load(prompt_rows=1, prompt_tokens=prompt, pairs=prompt**2 / 2)),
+            model.work(Load(prefill_rows=1, prompt_tokens=prompt, pairs=prompt**2 / 2)),
             median(sum(_step_times(engine, 1, prompt, 1)) for _ in range(3)),
         ),
         (
-            model.work(Load(generation_rows=ROWS, context=ROWS * CONTEXT)),
+            model.work(Load(decode_rows=ROWS, context=ROWS * CONTEXT)),
             median(_step_times(engine, ROWS, CONTEXT, 16)[2:]),
         ),
     ]

@@ -43,7 +43,7 @@ class Simulation:
             while unsent and due[unsent[0]] <= clock:
                 scheduler.add([Sequence(unsent.popleft(), [0] * self.prompt_tokens, self.output_tokens)])
             plan = scheduler.plan()
-            rows, seconds = plan.generation + plan.prompts, self.step_seconds(load_of(plan))
+            rows, seconds = plan.decode + plan.prefill, self.step_seconds(load_of(plan))
             clock, batch = clock + seconds, max(batch, len(rows))
             for sequence, _ in scheduler.commit(plan, [[0] * row.samples for row in rows], seconds):
                 if len(sequence.tokens) == self.prompt_tokens + 1:

@@ -21,9 +21,9 @@ from pagemill.benchmarks.launch import Server, launch, serve
 from pagemill.benchmarks.load import run
 from pagemill.benchmarks.planner.hardware import weight_bytes
 from pagemill.benchmarks.workloads import token_calls
-from pagemill.engine import sizing
-from pagemill.engine.config import ModelConfig, read_config
-from pagemill.engine.hub import fetch
+from pagemill.engine.checkpoint.config import ModelConfig, read_config
+from pagemill.engine.checkpoint.hub import fetch
+from pagemill.engine.start import sizing
 from pagemill.kernels.cpu import CpuKernels, read_bandwidth
 
 QUANTIZATION = {"bfloat16": None, "int8": "int8", "int4": "int4"}

@@ -5,6 +5,7 @@ import sys
 from unittest import mock
 
 from pagemill.engine import process
+from pagemill.engine.ipc import process as spawning
 
 
 def main() -> None:
@@ -18,7 +19,7 @@ def main() -> None:
         ):
             process.main()
     else:
-        with mock.patch.object(process, "COMMAND", [sys.executable, "-m", __spec__.name]):
+        with mock.patch.object(spawning, "COMMAND", [sys.executable, "-m", __spec__.name]):
             runpy.run_module("pagemill.server", run_name="__main__")
 
 

@@ -14,8 +14,8 @@ from pagemill.benchmarks.client import Call
 from pagemill.benchmarks.errors import BenchError
 from pagemill.benchmarks.launch import Server, serve
 from pagemill.benchmarks.workloads import token_calls, words
-from pagemill.engine import hub
-from pagemill.engine.config import ModelConfig, read_config
+from pagemill.engine.checkpoint import hub
+from pagemill.engine.checkpoint.config import ModelConfig, read_config
 
 FLAGS = ("--dtype", "float32", "--no-enable-prefix-caching", "--speculation", "off", "--max-num-seqs", "8")
 

@@ -14,12 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pagemill.engine import hub, memory, sizing, startup
-from pagemill.engine.config import read_config
+from pagemill.engine.checkpoint import hub
+from pagemill.engine.checkpoint.config import read_config
 from pagemill.engine.engine import Engine
-from pagemill.engine.messages import EngineInfo, Request, Sampling
+from pagemill.engine.ipc.messages import EngineInfo, Request, Sampling
 from pagemill.engine.options import EngineOptions
-from pagemill.engine.runner import Runner
+from pagemill.engine.runner.runner import Runner
+from pagemill.engine.start import memory, sizing, startup
 from pagemill.kernels.triton import TritonKernels
 from pagemill.kernels.triton.launch import intercepted
 from pagemill.kernels.weights import Matrix

@@ -17,8 +17,8 @@ import psutil
 from pagemill.benchmarks.launch import serve
 from pagemill.benchmarks.load import run
 from pagemill.benchmarks.workloads import token_calls
-from pagemill.engine.checkpoint import shard_files
-from pagemill.engine.hub import fetch
+from pagemill.engine.checkpoint.files import shard_files
+from pagemill.engine.checkpoint.hub import fetch
 
 FLAGS = {"bfloat16": [], "int8": ["--quantization", "int8"], "int4": ["--quantization", "int4"]}
 PROMPT_TOKENS = 512

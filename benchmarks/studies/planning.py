@@ -11,14 +11,14 @@ from pagemill.benchmarks.planner.probe import measure
 from pagemill.benchmarks.studies.scheduling import succeeded
 from pagemill.benchmarks.summary import summarise
 from pagemill.benchmarks.workloads import token_calls
-from pagemill.engine import hub
-from pagemill.engine.config import read_config
+from pagemill.engine.checkpoint import hub
+from pagemill.engine.checkpoint.config import read_config
 from pagemill.engine.options import EngineOptions
-from pagemill.engine.sizing import GIB
+from pagemill.engine.start.sizing import GIB
 from pagemill.scheduler.cost import CostModel, Load
 
 # vLLM 0.18 with Qwen3.5-4B on an A10G. A prompt token's price is the 831 ms gap that 5,408 of them left, less a step.
-SERIES_PRICES = Load(0.0191, generation_rows=0.00031, prompt_tokens=(0.831 - 0.021) / 5408)
+SERIES_PRICES = Load(0.0191, decode_rows=0.00031, prompt_tokens=(0.831 - 0.021) / 5408)
 SERIES_SEATS, SERIES_POOL, SERIES_FLOOD = 146, int(9.45 * GIB), 8.5
 FLOOD = 16  # requests
 

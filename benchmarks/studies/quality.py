@@ -18,9 +18,9 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from pagemill.engine.checkpoint.hub import fetch
 from pagemill.engine.engine import Engine
-from pagemill.engine.hub import fetch
-from pagemill.engine.messages import Request
+from pagemill.engine.ipc.messages import Request
 from pagemill.engine.options import EngineOptions
 from pagemill.kernels.weights import Matrix
 

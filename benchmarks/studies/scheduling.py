@@ -14,7 +14,7 @@ from pagemill.benchmarks.errors import BenchError
 from pagemill.benchmarks.launch import serve
 from pagemill.benchmarks.summary import summarise
 from pagemill.benchmarks.workloads import token_calls, words
-from pagemill.engine import hub
+from pagemill.engine.checkpoint import hub
 
 PLAIN = ("--speculation", "off")
 STREAMS = 4

@@ -11,13 +11,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pagemill.engine import driver
 from pagemill.engine.check.findings import Finding
 from pagemill.engine.check.shapes import MINIATURE, QWEN_4B, write_config
-from pagemill.engine.config import read_config
+from pagemill.engine.checkpoint.config import read_config
 from pagemill.engine.errors import StartupError
 from pagemill.engine.options import EngineOptions
-from pagemill.engine.preflight import choose_device
+from pagemill.engine.start import driver
+from pagemill.engine.start.preflight import choose_device
 
 SUMMARY = "Test the GPU path on this card, and time it against the card's limits."
 FORMAT_VERSION = 1
@@ -64,7 +64,7 @@ def _findings(flags: argparse.Namespace, options: EngineOptions) -> Findings:
     """Refuses what cannot work before anything has run."""
     try:
         from pagemill.engine.check import rightness, speed, targets, tiles
-        from pagemill.engine.check.bench import Bench
+        from pagemill.engine.check.context import CheckContext
         from pagemill.engine.check.golden import Golden
         from pagemill.engine.check.worker import run_apart
     except ImportError as error:
@@ -85,7 +85,7 @@ def _findings(flags: argparse.Namespace, options: EngineOptions) -> Findings:
     batches: list[list[Any]] = [[rightness.golden]] if flags.golden else [right + fast, [speed.flood]]
     if flags.tune:
         batches = [[tiles.tune], [rightness.kernels, rightness.model, speed.limits, speed.steps]]
-    found = (pair for checks in batches for pair in run_apart(Bench(options, flags.golden), checks))
+    found = (pair for checks in batches for pair in run_apart(CheckContext(options, flags.golden), checks))
     return ((check.__name__, check.__doc__ or "", finding) for check, finding in found)
 
 

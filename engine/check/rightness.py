@@ -6,20 +6,20 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from pagemill.engine import memory, warmup
-from pagemill.engine.check.bench import Bench
-from pagemill.engine.check.cases import copied, make_matrix
-from pagemill.engine.check.contests import product_candidates, with_challengers
+from pagemill.engine.check.context import CheckContext
 from pagemill.engine.check.findings import Finding, at_most, no_room
 from pagemill.engine.check.golden import Golden
-from pagemill.engine.check.products import Use, uses_of
-from pagemill.engine.check.rig import Script
-from pagemill.engine.check.selftest import judge, overlap_errors, prepare
-from pagemill.engine.check.trial import LIMITS, Errors, Trial, compare, worst
-from pagemill.engine.check.trials import embed_trial, full_size_trials, linear_trials, model_trials, noise_like
-from pagemill.engine.graphs import capture_on
+from pagemill.engine.check.loaded import ManualScheduler
 from pagemill.engine.models.layers import AttentionBlock
-from pagemill.engine.runner import Runner
+from pagemill.engine.runner.graphs import capture_on
+from pagemill.engine.runner.runner import Runner
+from pagemill.engine.start import memory, warmup
+from pagemill.engine.start.contests import product_candidates, with_challengers
+from pagemill.engine.start.selftest.cases import copied, make_matrix
+from pagemill.engine.start.selftest.products import Use, uses_of
+from pagemill.engine.start.selftest.trial import LIMITS, Errors, Trial, compare, worst
+from pagemill.engine.start.selftest.trials import embed_trial, full_size_trials, linear_trials, model_trials, noise_like
+from pagemill.engine.start.selftest.verify import judge, overlap_errors, prepare
 from pagemill.kernels.reference import ReferenceKernels
 from pagemill.kernels.triton import TritonKernels
 from pagemill.kernels.triton.tuning import CHOICES, Tuning, for_device
@@ -35,31 +35,33 @@ FORMATS = {  # bits, whether with zeros (in groups of 128, as AWQ and GPTQ have 
 }
 
 
-def kernels(bench: Bench) -> Iterator[Finding]:
+def kernels(check: CheckContext) -> Iterator[Finding]:
     """Each kernel against its reference"""
-    rig, device = bench.rig, bench.device
-    shape, plain = (rig.model, rig.layout, rig.limits), for_device(device)
+    loaded, device = check.loaded, check.device
+    shape, plain = (loaded.model, loaded.layout, loaded.limits), for_device(device)
     challengers = with_challengers(plain, *shape)
     for setup, tuning, dtype in (
-        ("bfloat16", rig.kernels.tuning, torch.bfloat16),
-        ("float16", rig.kernels.tuning, torch.float16),
+        ("bfloat16", loaded.kernels.tuning, torch.bfloat16),
+        ("float16", loaded.kernels.tuning, torch.float16),
         ("deterministic", replace(plain, deterministic=True), torch.bfloat16),
-        ("candidates", challengers, rig.dtype if rig.dtype.itemsize == 2 else torch.bfloat16),
+        ("candidates", challengers, loaded.dtype if loaded.dtype.itemsize == 2 else torch.bfloat16),
     ):
         trials = list(model_trials(*shape, tuning, dtype))
-        trials += full_size_trials(*shape, tuning) if dtype == rig.dtype else []
+        trials += full_size_trials(*shape, tuning) if dtype == loaded.dtype else []
         wanted = FIXED_ORDER if tuning.deterministic else CHOICES if setup == "candidates" else None
         yield from _judge_all(
             setup, [each for each in trials if not wanted or each.kernel in wanted], tuning, dtype, device
         )
     if challengers.overlap:
         errors = overlap_errors(
-            TritonKernels(device, tuning=challengers), rig.model, rig.layout, device, capture_on(device)
+            TritonKernels(device, tuning=challengers), loaded.model, loaded.layout, device, capture_on(device)
         )
-        yield _within("overlapped launches", errors, rig.dtype)
+        yield _within("overlapped launches", errors, loaded.dtype)
 
     for setup, (bits, zeros, floating, dtype) in FORMATS.items():
-        uses = [use for use in uses_of(rig.model, rig.limits) if use.matrix.columns % 32 == 0 and use.role != "plain"]
+        uses = [
+            use for use in uses_of(loaded.model, loaded.limits) if use.matrix.columns % 32 == 0 and use.role != "plain"
+        ]
         uses = [_in_format(use, bits, zeros, floating) for use in uses]
         trials = [embed_trial(noise_like(uses[0].matrix, dtype), dtype), *linear_trials(uses, dtype)]
         yield from _judge_all(setup, trials, plain, dtype, device)
@@ -93,34 +95,34 @@ def _within(subject: str, errors: Errors, dtype: torch.dtype) -> Finding:
     return Finding(subject, "ok" if errors.within(limits) else "FAILED", figures)
 
 
-def model(bench: Bench) -> Iterator[Finding]:
+def model(check: CheckContext) -> Iterator[Finding]:
     """The whole model against float32, graphs against eager, and far blocks against near ones"""
-    rig, sizes = bench.rig, bench.sizes
-    prompts = [rig.random_tokens(length, length) for length in sizes.prompts]
-    replies = [rig.random_tokens(sizes.reply, -length) for length in sizes.prompts]
+    loaded, sizes = check.loaded, check.sizes
+    prompts = [loaded.random_tokens(length, length) for length in sizes.prompts]
+    replies = [loaded.random_tokens(sizes.reply, -length) for length in sizes.prompts]
     lengths = [length + sizes.reply for length in sizes.prompts]
-    if not rig.holds(lengths):
+    if not loaded.holds(lengths):
         yield no_room("the whole model")
         return
 
     def logprobs(runner: Runner, high: bool = False) -> Tensor:
-        return Script(runner, high=high).logprobs(prompts, replies, sizes.chunk)
+        return ManualScheduler(runner, high=high).logprobs(prompts, replies, sizes.chunk)
 
     # The reference widens the weights a slab at a time, so float32 needs no second copy of them.
-    wide = replace(rig.layout, item_bytes=4)
-    blocks = rig.blocks_for(lengths) + len(lengths) * max(wide.state_blocks - rig.layout.state_blocks, 0)
-    pool, limits = memory.make_pool(wide, blocks, torch.float32, bench.device), rig.limits
-    exact = logprobs(Runner(replace(rig.model, dtype=torch.float32), ReferenceKernels(), pool, limits, 1))
+    wide = replace(loaded.layout, item_bytes=4)
+    blocks = loaded.blocks_for(lengths) + len(lengths) * max(wide.state_blocks - loaded.layout.state_blocks, 0)
+    pool, limits = memory.make_pool(wide, blocks, torch.float32, check.device), loaded.limits
+    exact = logprobs(Runner(replace(loaded.model, dtype=torch.float32), ReferenceKernels(), pool, limits, 1))
     del pool
-    rounding = _distance(logprobs(rig.runner(ReferenceKernels())), exact)
-    eager = logprobs(rig.eager)
+    rounding = _distance(logprobs(loaded.runner(ReferenceKernels())), exact)
+    eager = logprobs(loaded.eager)
     yield at_most("logprobs against float32", _distance(eager, exact), SLACK * rounding)
-    if (len(rig.pool.data) - rig.blocks_for(lengths)) * rig.pool.data.shape[1] >= sizes.far_item:
-        yield at_most("blocks past element 2**31 of the pool", _distance(logprobs(rig.eager, high=True), eager), 0)
+    if (len(loaded.pool.data) - loaded.blocks_for(lengths)) * loaded.pool.data.shape[1] >= sizes.far_item:
+        yield at_most("blocks past element 2**31 of the pool", _distance(logprobs(loaded.eager, high=True), eager), 0)
     else:
         yield no_room("blocks past element 2**31 of the pool")
     # Padding makes cuBLAS and attention split their sums otherwise, so the bits may differ.
-    yield at_most("graphs against eager", _distance(logprobs(rig.graphed), eager), SLACK * rounding)
+    yield at_most("graphs against eager", _distance(logprobs(loaded.graphed), eager), SLACK * rounding)
 
 
 def _distance(found: Tensor, wanted: Tensor) -> float:
@@ -128,64 +130,67 @@ def _distance(found: Tensor, wanted: Tensor) -> float:
     return float((found - wanted).abs().mean(1).max())
 
 
-def drafts(bench: Bench) -> Iterator[Finding]:
+def drafts(check: CheckContext) -> Iterator[Finding]:
     """The MTP head's drafts, in graphs and eager, against the reference's"""
-    rig, rows = bench.rig, min(32, max(bench.sizes.sequences))
-    while rows and not rig.holds([8] * rows):
+    loaded, rows = check.loaded, min(32, max(check.sizes.sequences))
+    while rows and not loaded.holds([8] * rows):
         rows //= 2
-    if not rig.model.mtp or not rows:
+    if not loaded.model.mtp or not rows:
         yield Finding("drafts", "skipped", note="no MTP head, or no room")
         return
 
     def drafted(runner: Runner) -> Tensor:
-        script = Script(runner)
-        jobs = [script.seat(rig.random_tokens(8, seed)) for seed in range(rows)]
-        warmup.run(runner, script.plan([], [(job, 7) for job in jobs]))
-        for job in jobs:
-            job.computed = 7
-        launched = runner.forward(script.plan([(job, 1 + rig.limits.max_depth) for job in jobs]))
+        scheduler = ManualScheduler(runner)
+        sequences = [scheduler.seat(loaded.random_tokens(8, seed)) for seed in range(rows)]
+        warmup.run(runner, scheduler.plan([], [(sequence, 7) for sequence in sequences]))
+        for sequence in sequences:
+            sequence.computed = 7
+        launched = runner.forward(scheduler.plan([(sequence, 1 + loaded.limits.max_depth) for sequence in sequences]))
         runner.sample(launched, {})
-        return launched.upload.batch.token[: rows * (1 + rig.limits.max_depth)].view(rows, -1)[:, 1:].cpu().clone()
+        return launched.upload.batch.token[: rows * (1 + loaded.limits.max_depth)].view(rows, -1)[:, 1:].cpu().clone()
 
-    wanted = drafted(rig.runner(ReferenceKernels()))
-    for name, runner in (("eager", rig.eager), ("graphs", rig.graphed)):
+    wanted = drafted(loaded.runner(ReferenceKernels()))
+    for name, runner in (("eager", loaded.eager), ("graphs", loaded.graphed)):
         still_equal = (drafted(runner) == wanted).cumprod(1).sum(0).tolist()
         agreed = min(now / max(before, 1) for before, now in zip([rows, *still_equal], still_equal))
         yield Finding(name, "ok" if agreed >= LEAST_AGREEMENT else "FAILED", {"least_agreement": agreed})
 
 
-def long_context(bench: Bench) -> Iterator[Finding]:
+def long_context(check: CheckContext) -> Iterator[Finding]:
     """Attention for one very long sequence among short ones"""
-    rig, sizes, subject = bench.rig, bench.sizes, f"{bench.sizes.long_context} tokens"
+    loaded, sizes, subject = check.loaded, check.sizes, f"{check.sizes.long_context} tokens"
     starts = [5, sizes.long_context, sizes.context]
-    if not rig.holds([start + 4 for start in starts]):
+    if not loaded.holds([start + 4 for start in starts]):
         yield no_room(subject)
         return
-    layer = next(block.attention for block in rig.model.blocks if isinstance(block, AttentionBlock))
-    runner, script, layout = rig.eager, Script(rig.eager, fill=0), rig.layout
-    jobs = [script.seat([0] * (start + 4), computed=start) for start in starts]
-    last = max(jobs[-1].blocks)
-    for kind, rows in (("generation", ([(job, 1) for job in jobs], [])), ("prompt", ([], [(job, 4) for job in jobs]))):
-        batch = runner.forward(script.plan(*rows)).upload.batch
-        rig.pool.kv[1 : last + 1, layer.layer].normal_()
+    layer = next(block.attention for block in loaded.model.blocks if isinstance(block, AttentionBlock))
+    runner, scheduler, layout = loaded.eager, ManualScheduler(loaded.eager, fill=0), loaded.layout
+    sequences = [scheduler.seat([0] * (start + 4), computed=start) for start in starts]
+    last = max(sequences[-1].blocks)
+    for kind, rows in (
+        ("decode", ([(sequence, 1) for sequence in sequences], [])),
+        ("prompt", ([], [(sequence, 4) for sequence in sequences])),
+    ):
+        batch = runner.forward(scheduler.plan(*rows)).upload.batch
+        loaded.pool.kv[1 : last + 1, layer.layer].normal_()
         columns = ((1 + layer.gated) * layer.heads + 2 * layout.kv_heads) * layout.head_dim
-        qkv = torch.randn((batch.tokens, columns), dtype=rig.dtype, device=bench.device)
+        qkv = torch.randn((batch.tokens, columns), dtype=loaded.dtype, device=check.device)
         queries = 2 * qkv[:, : layer.heads * layout.head_dim].unflatten(1, (layer.heads, -1)).contiguous()
-        arguments = (queries, qkv, layer, batch, runner.tables.seats, rig.pool)
-        found, wanted = (copied(each.attention(*arguments), "cpu") for each in (rig.kernels, ReferenceKernels()))
+        arguments = (queries, qkv, layer, batch, runner.tables.seats, loaded.pool)
+        found, wanted = (copied(each.attention(*arguments), "cpu") for each in (loaded.kernels, ReferenceKernels()))
         # Token by token: a long sequence's mean of values is small beside a short one's.
-        yield _within(f"{subject}, {kind} rows", worst(list(map(compare, found, wanted))), rig.dtype)
+        yield _within(f"{subject}, {kind} rows", worst(list(map(compare, found, wanted))), loaded.dtype)
 
 
-def golden(bench: Bench) -> Iterator[Finding]:
+def golden(check: CheckContext) -> Iterator[Finding]:
     """Logprobs against stored ones"""
-    assert bench.golden is not None
-    rig, stored = bench.rig, Golden.read(bench.golden)
-    if not all(rig.holds([len(prompt + reply)]) for prompt, reply in zip(stored.prompts, stored.replies)):
+    assert check.golden is not None
+    loaded, stored = check.loaded, Golden.read(check.golden)
+    if not all(loaded.holds([len(prompt + reply)]) for prompt, reply in zip(stored.prompts, stored.replies)):
         yield no_room("stored logprobs")
         return
-    chunk = min(rig.limits.max_step_tokens, 2048)
-    rows = [Script(rig.eager).logprobs([p], [r], chunk) for p, r in zip(stored.prompts, stored.replies)]
+    chunk = min(loaded.limits.max_step_tokens, 2048)
+    rows = [ManualScheduler(loaded.eager).logprobs([p], [r], chunk) for p, r in zip(stored.prompts, stored.replies)]
     errors = (torch.stack(rows).gather(2, stored.tokens) - stored.logprobs).abs()
     yield at_most("mean difference", float(errors.mean()), stored.mean_limit)
     yield at_most("99th percentile", float(errors.quantile(0.99)), stored.p99_limit)

@@ -3,59 +3,61 @@
 import time
 from collections.abc import Iterator
 
-from pagemill.engine import sizing
-from pagemill.engine.check.bench import Bench
+from pagemill.engine.check.context import CheckContext
 from pagemill.engine.check.findings import Finding, no_room
-from pagemill.engine.check.rig import Script
+from pagemill.engine.check.loaded import ManualScheduler
 from pagemill.engine.engine import Engine
-from pagemill.engine.messages import Request, Sampling
-from pagemill.engine.runner import Runner
+from pagemill.engine.ipc.messages import Request, Sampling
+from pagemill.engine.runner.runner import Runner
+from pagemill.engine.start import sizing
 from pagemill.scheduler.plan import Plan
 
 
-def limits(bench: Bench) -> Iterator[Finding]:
+def limits(check: CheckContext) -> Iterator[Finding]:
     """The device's limits, which give every floor below"""
-    yield Finding("copying memory", "timed", {"GB_per_s": bench.bytes_per_second / 1e9})
-    yield Finding("a square product", "timed", {"TFLOP_per_s": bench.flops_per_second / 1e12})
+    yield Finding("copying memory", "timed", {"GB_per_s": check.bytes_per_second / 1e9})
+    yield Finding("a square product", "timed", {"TFLOP_per_s": check.flops_per_second / 1e12})
 
 
-def steps(bench: Bench) -> Iterator[Finding]:
+def steps(check: CheckContext) -> Iterator[Finding]:
     """Whole steps, with sampling: decoding, checking drafts, and prefill"""
-    rig, sizes = bench.rig, bench.sizes
-    state_bytes, token_bytes = sizing.sequence_bytes(rig.layout)
-    layer_weights = sum(matrix.rows * matrix.columns for matrix in rig.layer_matrices)
+    loaded, sizes = check.loaded, check.sizes
+    state_bytes, token_bytes = sizing.sequence_bytes(loaded.layout)
+    layer_weights = sum(matrix.rows * matrix.columns for matrix in loaded.layer_matrices)
     work = [(f"decode, {count} sequences", [sizes.context] * count, 1) for count in sizes.sequences]
     work.append((f"decode, 3 sequences and one of {sizes.long_context}", [sizes.long_context, *[sizes.context] * 3], 1))
-    if rig.model.mtp:
-        work.append((f"one sequence, {rig.limits.max_depth} drafts", [sizes.context], 1 + rig.limits.max_depth))
+    if loaded.model.mtp:
+        work.append((f"one sequence, {loaded.limits.max_depth} drafts", [sizes.context], 1 + loaded.limits.max_depth))
     for subject, contexts, count in work:
-        if not rig.holds([context + 1 for context in contexts]):
+        if not loaded.holds([context + 1 for context in contexts]):
             yield no_room(subject)
             continue
-        script = Script(rig.graphed, fill=0)
-        rows = [(script.seat(rig.random_tokens(context + 1), computed=context), count) for context in contexts]
-        seconds = _step_seconds(bench, rig.graphed, script.plan(rows), script.plan(rows))
-        moved = rig.model.step_bytes + len(rows) * state_bytes + sum(contexts) * token_bytes
-        yield bench.timed(subject, seconds, moved, tokens_per_s=len(rows) * count / seconds)
+        scheduler = ManualScheduler(loaded.graphed, fill=0)
+        rows = [(scheduler.seat(loaded.random_tokens(context + 1), computed=context), count) for context in contexts]
+        seconds = _step_seconds(check, loaded.graphed, scheduler.plan(rows), scheduler.plan(rows))
+        moved = loaded.model.step_bytes + len(rows) * state_bytes + sum(contexts) * token_bytes
+        yield check.timed(subject, seconds, moved, tokens_per_s=len(rows) * count / seconds)
 
-    tokens = min(sizes.prefill, rig.limits.max_step_tokens, rig.limits.max_length - 8)
-    script = Script(rig.graphed)
-    rows = [(script.seat(rig.random_tokens(tokens)), tokens)]
-    seconds = _step_seconds(bench, rig.graphed, script.plan([], rows), script.plan([], rows))
+    tokens = min(sizes.prefill, loaded.limits.max_step_tokens, loaded.limits.max_length - 8)
+    scheduler = ManualScheduler(loaded.graphed)
+    rows = [(scheduler.seat(loaded.random_tokens(tokens)), tokens)]
+    seconds = _step_seconds(check, loaded.graphed, scheduler.plan([], rows), scheduler.plan([], rows))
     flops = 2 * tokens * layer_weights
-    yield bench.timed(f"prefill, {tokens} tokens", seconds, rig.model.step_bytes, flops, tokens_per_s=tokens / seconds)
+    yield check.timed(
+        f"prefill, {tokens} tokens", seconds, loaded.model.step_bytes, flops, tokens_per_s=tokens / seconds
+    )
 
 
-def _step_seconds(bench: Bench, runner: Runner, seating: Plan, plan: Plan) -> float:
+def _step_seconds(check: CheckContext, runner: Runner, seating: Plan, plan: Plan) -> float:
     runner.sample(runner.forward(seating), {})
-    return bench.seconds(lambda: runner.sample(runner.forward(plan), {}))
+    return check.seconds(lambda: runner.sample(runner.forward(plan), {}))
 
 
-def flood(bench: Bench) -> Iterator[Finding]:
+def flood(check: CheckContext) -> Iterator[Finding]:
     """The engine as the server starts it, under a flood"""
-    requests, tokens_in, tokens_out = bench.sizes.flood
+    requests, tokens_in, tokens_out = check.sizes.flood
     began = time.perf_counter()
-    engine = Engine(bench.options)
+    engine = Engine(check.options)
     info, figures = engine.info, {"seconds": time.perf_counter() - began}
     yield Finding("start, imports aside", "FAILED" if info.fallbacks else "ok", figures, " ".join(info.warnings))
 

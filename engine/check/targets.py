@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from pagemill.engine import warmup
-from pagemill.engine.check.compiling import compile_for, distinct, recorded, side_by_side, variant
-from pagemill.engine.check.contests import with_challengers
 from pagemill.engine.check.findings import Finding
-from pagemill.engine.check.rig import Rig
-from pagemill.engine.check.selftest import cause
+from pagemill.engine.check.loaded import LoadedModel
 from pagemill.engine.options import EngineOptions
+from pagemill.engine.start import warmup
+from pagemill.engine.start.contests import with_challengers
+from pagemill.engine.start.selftest.compiling import compile_for, distinct, recorded, side_by_side, variant
+from pagemill.engine.start.selftest.verify import cause
 from pagemill.kernels.triton.launch import Launch
 from pagemill.kernels.triton.tuning import for_target
 
@@ -31,11 +31,11 @@ SETUPS: dict[str, dict[str, Any]] = {
 
 def launches_for(options: EngineOptions, capability: int) -> list[Launch]:
     """One launch of each variant that the engine's warm-up meets: with plain kernels, and with a start's candidates."""
-    rig = Rig(replace(options, load_format="dummy"), META, for_target(capability, options.deterministic))
-    launches = recorded(partial(warmup.visit_kernels, rig.eager))
+    loaded = LoadedModel(replace(options, load_format="dummy"), META, for_target(capability, options.deterministic))
+    launches = recorded(partial(warmup.visit_kernels, loaded.eager))
     if not options.deterministic:
-        rig.kernels.tuning = with_challengers(rig.kernels.tuning, rig.model, rig.layout, rig.limits)
-        launches += recorded(partial(warmup.visit_kernels, rig.eager))
+        loaded.kernels.tuning = with_challengers(loaded.kernels.tuning, loaded.model, loaded.layout, loaded.limits)
+        launches += recorded(partial(warmup.visit_kernels, loaded.eager))
     return distinct(launches)
 
 

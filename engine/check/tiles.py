@@ -13,17 +13,17 @@ import torch
 from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
-from pagemill.engine import sizing, warmup
-from pagemill.engine.check.bench import Bench
-from pagemill.engine.check.choosing import Chooser
-from pagemill.engine.check.compiling import compile_ahead, recorded
-from pagemill.engine.check.contests import LAYERS, product_candidates
+from pagemill.engine.check.context import CheckContext
 from pagemill.engine.check.findings import Finding
-from pagemill.engine.check.products import Use
-from pagemill.engine.check.rig import Rig, Script
-from pagemill.engine.check.selftest import cause
-from pagemill.engine.messages import Sampling
-from pagemill.engine.models.layers import AttentionBlock, DeltaNetBlock, Linear, MlpBlock, Step
+from pagemill.engine.check.loaded import LoadedModel, ManualScheduler
+from pagemill.engine.ipc.messages import Sampling
+from pagemill.engine.models.layers import AttentionBlock, DeltaNetBlock, ForwardContext, Linear, MlpBlock
+from pagemill.engine.start import sizing, warmup
+from pagemill.engine.start.choosing import Chooser
+from pagemill.engine.start.contests import LAYERS, product_candidates
+from pagemill.engine.start.selftest.compiling import compile_ahead, recorded
+from pagemill.engine.start.selftest.products import Use
+from pagemill.engine.start.selftest.verify import cause
 from pagemill.engine.weights import quantize
 from pagemill.kernels.triton import TritonKernels
 from pagemill.kernels.triton.tuning import for_device
@@ -36,7 +36,7 @@ SAMPLING = {
 
 
 @dataclass(frozen=True)
-class Timing:
+class KernelTiming:
     subject: str
     call: Callable[[TritonKernels, Any], object]  # for one of `layers`
     layers: list[Any]
@@ -45,10 +45,10 @@ class Timing:
     candidates: tuple[dict[str, Any], ...] = ()  # changes to the `Tuning`
 
 
-def tune(bench: Bench) -> Iterator[Finding]:
+def tune(check: CheckContext) -> Iterator[Finding]:
     """Every candidate against the present choice; the winners are kept for later starts"""
-    rig = Rig(bench.options, bench.device)
-    for result in Chooser(rig.model, rig.layout, rig.limits, for_device(bench.device)).widely():
+    loaded = LoadedModel(check.options, check.device)
+    for result in Chooser(loaded.model, loaded.layout, loaded.limits, for_device(check.device)).widely():
         note = _described(result.winner) if result.winner else "the present choice stays"
         yield Finding(result.contest.name.partition(":")[0], "timed", {"speedup": result.speedup}, note)
 
@@ -58,23 +58,24 @@ def _described(change: dict[str, Any]) -> str:
     return " ".join(f"{name}={value}" for name, value in values.items())
 
 
-def products(bench: Bench) -> Iterator[Finding]:
+def products(check: CheckContext) -> Iterator[Finding]:
     """The MLP's two products with their norm and SwiGLU, in each weight format"""
-    rig = bench.rig
-    blocks = [block for block in rig.model.blocks if isinstance(block, MlpBlock)][:LAYERS]
+    loaded = check.loaded
+    blocks = [block for block in loaded.model.blocks if isinstance(block, MlpBlock)][:LAYERS]
     for bits in (0, 8, 4) if not blocks[0].down.parts[0].bits else (blocks[0].down.parts[0].bits,):
         layers = [replace(b, gate_up=_rounded(b.gate_up, bits), down=_rounded(b.down, bits)) for b in blocks]
         matrices = layers[0].gate_up.parts + layers[0].down.parts
         moved, weights = sum(m.nbytes for m in matrices), sum(m.rows * m.columns for m in matrices)
-        for tokens in bench.sizes.product_tokens:
+        for tokens in check.sizes.product_tokens:
             uses = [Use(layers[0].gate_up.parts[0], "swiglu", tokens), Use(layers[0].down.parts[0], "add", tokens)]
-            likeliest = {key: tiles[0] for key, tiles, _ in product_candidates(uses, rig.kernels.tuning)}
+            likeliest = {key: tiles[0] for key, tiles, _ in product_candidates(uses, loaded.kernels.tuning)}
             candidates: list[dict[str, Any]] = [{"products": {}}, {"products": likeliest}]
             candidates += [{"products": {}, "deterministic": True}] * (not bits)
-            x, total = torch.randn((2, tokens, rig.config.width), dtype=rig.dtype, device=bench.device)
+            x, total = torch.randn((2, tokens, loaded.config.width), dtype=loaded.dtype, device=check.device)
             subject = f"{f'int{bits}' if bits else '16 bits'}, {tokens} tokens"
             yield from _timed(
-                bench, Timing(subject, partial(_mlp, x, total), layers, moved, 2 * tokens * weights, (*candidates,))
+                check,
+                KernelTiming(subject, partial(_mlp, x, total), layers, moved, 2 * tokens * weights, (*candidates,)),
             )
 
 
@@ -88,28 +89,28 @@ def _mlp(x: Tensor, total: Tensor, kernels: TritonKernels, block: MlpBlock) -> N
     block.down(kernels, inner, add_to=total)
 
 
-def mixers(bench: Bench) -> Iterator[Finding]:
+def mixers(check: CheckContext) -> Iterator[Finding]:
     """Attention and DeltaNet, for one layer"""
-    rig, sizes = bench.rig, bench.sizes
-    prefill = min(sizes.prefill, rig.limits.max_step_tokens)
+    loaded, sizes = check.loaded, check.sizes
+    prefill = min(sizes.prefill, loaded.limits.max_step_tokens)
     work = [([sizes.context] * count, 1) for count in sizes.sequences[::2]]
     for starts, count in [*work, ([sizes.long_context // 8], 1), ([0], prefill)]:
-        if rig.holds([start + count for start in starts]):
+        if loaded.holds([start + count for start in starts]):
             subject = f"{len(starts)} x {starts[0]}" if starts[0] else f"prompt of {count}"
-            for timing in _mixer_timings(bench, _step(bench, starts, count), sum(starts)):
-                yield from _timed(bench, replace(timing, subject=f"{timing.subject}, {subject}"))
+            for timing in _mixer_timings(check, _step(check, starts, count), sum(starts)):
+                yield from _timed(check, replace(timing, subject=f"{timing.subject}, {subject}"))
 
 
-def _mixer_timings(bench: Bench, step: Step, context: int) -> Iterator[Timing]:
-    rig, layout, (_, batch, seats, pool) = bench.rig, bench.rig.layout, step
-    stream = torch.randn((batch.tokens, rig.config.width), dtype=rig.dtype, device=bench.device)
-    attentions = [block for block in rig.model.blocks if isinstance(block, AttentionBlock)]
-    layers, qkv = [block.attention for block in attentions], attentions[0].qkv(rig.kernels, stream)
-    queries = rig.kernels.attention_prologue(qkv, layers[0], batch, seats, pool)
-    yield Timing(
+def _mixer_timings(check: CheckContext, step: ForwardContext, context: int) -> Iterator[KernelTiming]:
+    loaded, layout, (_, batch, seats, pool) = check.loaded, check.loaded.layout, step
+    stream = torch.randn((batch.tokens, loaded.config.width), dtype=loaded.dtype, device=check.device)
+    attentions = [block for block in loaded.model.blocks if isinstance(block, AttentionBlock)]
+    layers, qkv = [block.attention for block in attentions], attentions[0].qkv(loaded.kernels, stream)
+    queries = loaded.kernels.attention_prologue(qkv, layers[0], batch, seats, pool)
+    yield KernelTiming(
         "attention_prologue", lambda k, layer: k.attention_prologue(qkv, layer, batch, seats, pool), layers, qkv.nbytes
     )
-    yield Timing(
+    yield KernelTiming(
         "attention",
         lambda kernels, layer: kernels.attention(queries, qkv, layer, batch, seats, pool),
         layers,
@@ -117,9 +118,9 @@ def _mixer_timings(bench: Bench, step: Step, context: int) -> Iterator[Timing]:
         flops=0 if context else 2 * batch.tokens * queries.numel(),
         candidates=({"deterministic": True},),
     )
-    if deltanets := [block for block in rig.model.blocks if isinstance(block, DeltaNetBlock)]:
-        mixed = deltanets[0].project(rig.kernels, stream)
-        yield Timing(  # no `end_step` follows, so the log never fills, and a generation row only reads its state
+    if deltanets := [block for block in loaded.model.blocks if isinstance(block, DeltaNetBlock)]:
+        mixed = deltanets[0].project(loaded.kernels, stream)
+        yield KernelTiming(  # no `end_step` follows, so the log never fills, and a decode row only reads its state
             "deltanet",
             lambda kernels, block: kernels.deltanet(mixed, block.deltanet, batch, seats, pool),
             deltanets,
@@ -128,19 +129,19 @@ def _mixer_timings(bench: Bench, step: Step, context: int) -> Iterator[Timing]:
         )
 
 
-def small_kernels(bench: Bench) -> Iterator[Finding]:
+def small_kernels(check: CheckContext) -> Iterator[Finding]:
     """Sampling, and the kernels around a step"""
-    rig, sequences = bench.rig, bench.sizes.sequences
-    for count in sorted({sequences[0], max((n for n in sequences if rig.holds([2] * n)), default=1)}):
+    loaded, sequences = check.loaded, check.sizes.sequences
+    for count in sorted({sequences[0], max((n for n in sequences if loaded.holds([2] * n)), default=1)}):
         for name, sampling in SAMPLING.items():
-            step = _step(bench, [1] * count, 1, sampling)
-            timings = list(_small_timings(bench, step, name))
+            step = _step(check, [1] * count, 1, sampling)
+            timings = list(_small_timings(check, step, name))
             for timing in timings if name == "greedy" else timings[:1]:
-                yield from _timed(bench, replace(timing, subject=f"{timing.subject}, {count} rows"))
+                yield from _timed(check, replace(timing, subject=f"{timing.subject}, {count} rows"))
 
 
-def _small_timings(bench: Bench, step: Step, sampling: str) -> Iterator[Timing]:
-    model, (kernels, batch, seats, pool), again = bench.rig.model, step, [None] * min(LAYERS, bench.sizes.repeats)
+def _small_timings(check: CheckContext, step: ForwardContext, sampling: str) -> Iterator[KernelTiming]:
+    model, (kernels, batch, seats, pool), again = check.loaded.model, step, [None] * min(LAYERS, check.sizes.repeats)
     x, vocab = model.embed(step), model.head.rows
     logits = 3 * torch.randn((batch.rows, vocab), dtype=x.dtype, device=x.device)
     sampled = kernels.sample(logits, batch.offset, batch, seats, vocab)
@@ -158,39 +159,41 @@ def _small_timings(bench: Bench, step: Step, sampling: str) -> Iterator[Timing]:
             ("mtp_input", lambda k, _: k.mtp_input(x, x, mtp.input_norms, batch, seats, pool), 5 * x.nbytes),
             ("the draft head", lambda k, _: k.linear(x, mtp.head), mtp.head.nbytes + logits.nbytes),
         ]
-    return (Timing(subject, call, again, moved) for subject, call, moved in calls)
+    return (KernelTiming(subject, call, again, moved) for subject, call, moved in calls)
 
 
-def _step(bench: Bench, starts: list[int], count: int, sampling: Sampling = warmup.PLAIN.sampling) -> Step:
-    """A batch on the device, after its forward pass. Rows from position 0 are prompt rows."""
-    runner = bench.rig.eager
-    script, request = Script(runner, fill=0), replace(warmup.PLAIN, sampling=sampling)
-    rows = [(script.seat([0] * (start + count), start, request), count) for start in starts]
-    batch = runner.forward(script.plan(rows) if starts[0] else script.plan([], rows)).upload.batch
+def _step(
+    check: CheckContext, starts: list[int], count: int, sampling: Sampling = warmup.PLAIN.sampling
+) -> ForwardContext:
+    """A batch on the device, after its forward pass. Rows from position 0 are prefill rows."""
+    runner = check.loaded.eager
+    scheduler, request = ManualScheduler(runner, fill=0), replace(warmup.PLAIN, sampling=sampling)
+    rows = [(scheduler.seat([0] * (start + count), start, request), count) for start in starts]
+    batch = runner.forward(scheduler.plan(rows) if starts[0] else scheduler.plan([], rows)).upload.batch
     runner.tables.seats.logged.zero_()
-    return Step(runner.kernels, batch, runner.tables.seats, runner.pool)
+    return ForwardContext(runner.kernels, batch, runner.tables.seats, runner.pool)
 
 
-def _timed(bench: Bench, timing: Timing) -> Iterator[Finding]:
-    table = bench.rig.kernels.tuning
+def _timed(check: CheckContext, timing: KernelTiming) -> Iterator[Finding]:
+    table = check.loaded.kernels.tuning
     changes = [{}, *timing.candidates]
-    sets = [TritonKernels(bench.device, tuning=replace(table, **change)) for change in changes]
-    if bench.device.type == "cuda":
+    sets = [TritonKernels(check.device, tuning=replace(table, **change)) for change in changes]
+    if check.device.type == "cuda":
         with suppress(Exception):  # the timing below will meet it again, and report it
             launches = [recorded(partial(timing.call, kernels, timing.layers[0])) for kernels in sets]
             compile_ahead((launch for each in launches for launch in each), table.capability)
     for change, kernels in zip(changes, sets):
         note = _described(change) or "the start's choice"
         try:
-            seconds = bench.device_seconds(partial(_each_layer, timing, kernels)) / len(timing.layers)
+            seconds = check.device_seconds(partial(_each_layer, timing, kernels)) / len(timing.layers)
         except Exception as error:  # a candidate may need more shared memory than this card has
             unfit = bool(change) and isinstance(error, OutOfResources)
             yield Finding(timing.subject, "skipped" if unfit else "FAILED", note=f"{note}: {cause(error)}")
         else:
-            yield replace(bench.timed(timing.subject, seconds, timing.moved, timing.flops), note=note)
+            yield replace(check.timed(timing.subject, seconds, timing.moved, timing.flops), note=note)
 
 
-def _each_layer(timing: Timing, kernels: TritonKernels) -> Tensor:
+def _each_layer(timing: KernelTiming, kernels: TritonKernels) -> Tensor:
     for layer in timing.layers:
         timing.call(kernels, layer)
     return torch.empty(0)

@@ -11,18 +11,20 @@ from multiprocessing.connection import Connection
 
 import torch
 
-from pagemill.engine.check.bench import Bench, Check
+from pagemill.engine.check.context import Check, CheckContext
 from pagemill.engine.check.findings import Finding
-from pagemill.engine.check.selftest import cause
+from pagemill.engine.start.selftest.verify import cause
 
 PATIENCE = 300.0  # seconds without a finding
 
 
-def run_apart(bench: Bench, checks: list[Check], patience: float = PATIENCE) -> Iterator[tuple[Check, Finding]]:
-    context, left = multiprocessing.get_context("spawn"), list(checks)
+def run_apart(
+    context: CheckContext, checks: list[Check], patience: float = PATIENCE
+) -> Iterator[tuple[Check, Finding]]:
+    spawn, left = multiprocessing.get_context("spawn"), list(checks)
     while left:
-        ours, theirs = context.Pipe(duplex=False)
-        process = context.Process(target=_work, args=(bench, list(left), theirs), daemon=True)
+        ours, theirs = spawn.Pipe(duplex=False)
+        process = spawn.Process(target=_work, args=(context, list(left), theirs), daemon=True)
         process.start()
         theirs.close()
         try:
@@ -45,15 +47,15 @@ def run_apart(bench: Bench, checks: list[Check], patience: float = PATIENCE) -> 
             process.join()
 
 
-def _work(bench: Bench, checks: list[Check], parent: Connection) -> None:
+def _work(context: CheckContext, checks: list[Check], parent: Connection) -> None:
     """Sends each check's findings, and then whether this process is fit for the next."""
-    if bench.device.type == "cuda":
+    if context.device.type == "cuda":
         torch.set_num_threads(1)  # idle ones spin, and would slow the launches that are timed
     for check in checks:
         try:
-            for finding in check(bench):
+            for finding in check(context):
                 parent.send(finding)
-            if bench.device.type == "cuda":
+            if context.device.type == "cuda":
                 torch.cuda.synchronize()
                 torch.cuda.empty_cache()
         except Exception as error:

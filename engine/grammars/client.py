@@ -14,10 +14,10 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
-from pagemill.engine import wire
 from pagemill.engine.errors import RequestError
 from pagemill.engine.grammars import limits, protocol
 from pagemill.engine.grammars.protocol import Mask
+from pagemill.engine.ipc import wire
 
 COMMAND = [sys.executable, "-P", "-m", "pagemill.engine.grammars.host"]
 RESEND_SECONDS = 0.001  # until more is sent of a grammar that did not fit the socket

@@ -20,11 +20,11 @@ from pathlib import Path
 import psutil
 from llguidance import LLTokenizer
 
-from pagemill.engine import wire
 from pagemill.engine.grammars import limits, worker
 from pagemill.engine.grammars.index import index_vocabulary
 from pagemill.engine.grammars.protocol import Compile, Connect, Ended, ToHost
-from pagemill.engine.messages import Fault
+from pagemill.engine.ipc import wire
+from pagemill.engine.ipc.messages import Fault
 
 TICK = 0.1
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from llguidance import LLTokenizer, TokenizerWrapper
 
-from pagemill.engine.vocabulary import byte_reader, read_tokenizer
+from pagemill.engine.checkpoint.vocabulary import byte_reader, read_tokenizer
 
 
 def index_vocabulary(folder: Path, size: int) -> LLTokenizer | None:

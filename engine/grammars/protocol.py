@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from pagemill.engine.messages import Fault
+from pagemill.engine.ipc.messages import Fault
 
 
 class Compile(Struct, tag=True):

@@ -14,7 +14,6 @@ from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
 
-from pagemill.engine import wire
 from pagemill.engine.grammars import limits
 from pagemill.engine.grammars.protocol import (
     Compiled,
@@ -28,6 +27,7 @@ from pagemill.engine.grammars.protocol import (
     Peeked,
     ToWorker,
 )
+from pagemill.engine.ipc import wire
 
 NICENESS, SLOW_NICENESS = 5, 10  # the engine comes first; the second is added for slow masks
 

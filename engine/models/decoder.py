@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from pagemill.engine.models.layers import Block, Linear, Step
+from pagemill.engine.models.layers import Block, ForwardContext, Linear
 from pagemill.engine.models.mtp import MtpHead
 from pagemill.kernels.weights import Matrix, Norm
 
@@ -21,7 +21,7 @@ class Decoder:
     matrices: list[Matrix]  # every one above, once
     step_bytes: int  # of the weights that a step without drafts reads
 
-    def __call__(self, step: Step) -> Tensor:
+    def __call__(self, step: ForwardContext) -> Tensor:
         """The batch's hidden states after the last norm, [tokens, width]."""
         embedded = self.embed(step)
         stream = embedded if self.mtp is None else self.embed(step)
@@ -41,5 +41,5 @@ class Decoder:
 
         return replace(self, blocks=list({kind(block): block for block in self.blocks}.values()))
 
-    def embed(self, step: Step) -> Tensor:
+    def embed(self, step: ForwardContext) -> Tensor:
         return step.kernels.embed(step.batch.token, self.embedding, self.dtype)

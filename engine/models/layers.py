@@ -12,7 +12,7 @@ from pagemill.kernels.interface import Kernels
 from pagemill.kernels.weights import Attention, DeltaNet, Matrix, Norm
 
 
-class Step(NamedTuple):
+class ForwardContext(NamedTuple):
     """What a pass through the model runs on."""
 
     kernels: Kernels
@@ -47,7 +47,7 @@ class AttentionBlock:
     attention: Attention
     out: Linear
 
-    def __call__(self, stream: Tensor, step: Step) -> None:
+    def __call__(self, stream: Tensor, step: ForwardContext) -> None:
         kernels, batch, seats, pool = step
         qkv = self.qkv(kernels, stream, self.norm)
         queries = kernels.attention_prologue(qkv, self.attention, batch, seats, pool)
@@ -61,7 +61,7 @@ class DeltaNetBlock:
     deltanet: DeltaNet
     out: Linear
 
-    def __call__(self, stream: Tensor, step: Step) -> None:
+    def __call__(self, stream: Tensor, step: ForwardContext) -> None:
         kernels, batch, seats, pool = step
         mixed = self.project(kernels, stream, self.norm)
         self.out(kernels, kernels.deltanet(mixed, self.deltanet, batch, seats, pool), add_to=stream)
@@ -73,7 +73,7 @@ class MlpBlock:
     gate_up: Linear
     down: Linear
 
-    def __call__(self, stream: Tensor, step: Step) -> None:
+    def __call__(self, stream: Tensor, step: ForwardContext) -> None:
         self.down(step.kernels, self.gate_up(step.kernels, stream, self.norm, swiglu=True), add_to=stream)
 
 

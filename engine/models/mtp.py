@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from pagemill.engine.models.layers import AttentionBlock, Linear, MlpBlock, Step
+from pagemill.engine.models.layers import AttentionBlock, ForwardContext, Linear, MlpBlock
 from pagemill.kernels.weights import Attention, Matrix, Norm
 
 
@@ -23,13 +23,13 @@ class MtpHead:
     kv_only: Attention
     head: Matrix  # the model's output head in int4: a poor draft costs only speed
 
-    def remember(self, embedded: Tensor, hidden: Tensor, step: Step) -> None:
+    def remember(self, embedded: Tensor, hidden: Tensor, step: ForwardContext) -> None:
         """Write the head's KV for tokens that the model has just computed, whether or not this step drafted."""
         kernels, batch, seats, pool = step
         stream = self.fc(kernels, kernels.mtp_input(embedded, hidden, self.input_norms, batch, seats, pool))
         kernels.attention_prologue(self.kv(kernels, stream, self.attention.norm), self.kv_only, batch, seats, pool)
 
-    def __call__(self, embedded: Tensor, before: Tensor | None, step: Step) -> Tensor:
+    def __call__(self, embedded: Tensor, before: Tensor | None, step: ForwardContext) -> Tensor:
         """One token for each row. `before` is this head's last result; for a first draft, the pool has the model's."""
         kernels, batch, seats, pool = step
         if before is None:

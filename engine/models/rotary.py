@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from pagemill.engine.config import ModelConfig
+from pagemill.engine.checkpoint.config import ModelConfig
 from pagemill.engine.errors import StartupError
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pagemill.engine.checkpoint import gptq_layout, unsupported
+from pagemill.engine.checkpoint.files import gptq_layout, unsupported
 from pagemill.engine.errors import StartupError
 from pagemill.engine.weights.layout import Format, each_slab, row_view
 from pagemill.engine.weights.rounding import round_into

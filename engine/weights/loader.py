@@ -12,9 +12,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from pagemill.engine.checkpoint import check_quantization
-from pagemill.engine.config import ModelConfig
-from pagemill.engine.sizing import layer_parameters, mtp_parameters
+from pagemill.engine.checkpoint.config import ModelConfig
+from pagemill.engine.checkpoint.files import check_quantization
+from pagemill.engine.start.sizing import layer_parameters, mtp_parameters
 from pagemill.engine.weights.dummy import dummy_vector, fill_dummy
 from pagemill.engine.weights.formats import Source, find_source
 from pagemill.engine.weights.layout import row_view

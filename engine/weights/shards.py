@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from pagemill.engine.checkpoint import shard_files, text_name, unsupported
+from pagemill.engine.checkpoint.files import shard_files, text_name, unsupported
 from pagemill.engine.errors import StartupError
 from pagemill.engine.transfer import Stopwatch
 from pagemill.engine.weights.progress import Progress

@@ -39,7 +39,7 @@ _Attention = _struct("layer heads gated first_position pairs", "query_norm key_n
 _DeltaNet = _struct("layer", "conv rate dt_bias norm", "eps")
 _Pool = _struct(f"format {LAYOUT}", "data")
 _Seats = _struct("most_blocks vocabulary", f"{SEATS} knobs seen")
-_Batch = _struct("generation_rows tokens rows", BATCH)
+_Batch = _struct("decode_rows tokens rows", BATCH)
 
 
 def _kept(make: Callable[[T], Structure]) -> Callable[[T], int]:
@@ -94,7 +94,7 @@ def of_seats(seats: Seats) -> Structure:
 @_kept
 def of_batch(batch: Batch) -> Structure:
     columns = (address(getattr(batch, name), torch.int32) for name in BATCH.split())
-    return _Batch(batch.generation_rows, batch.tokens, batch.rows, *columns)
+    return _Batch(batch.decode_rows, batch.tokens, batch.rows, *columns)
 
 
 def of_step(batch: Batch, seats: Seats, pool: Pool) -> tuple[int, int, int]:

@@ -23,7 +23,7 @@ class Row(NamedTuple):
 def real_rows(batch: Batch) -> list[Row]:
     columns = (column.tolist() for column in (batch.seat, batch.offset, batch.count, batch.start, batch.pick))
     return [
-        Row(seat, offset, count, start, pick, index < batch.generation_rows)
+        Row(seat, offset, count, start, pick, index < batch.decode_rows)
         for index, (seat, offset, count, start, pick) in enumerate(zip(*columns))
         if count
     ]

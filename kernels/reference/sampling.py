@@ -29,7 +29,7 @@ def _one(logits: Tensor, pick: int, batch: Batch, seats: Seats) -> int:
     temperature, top_p, min_p, *penalties = seats.knobs[seat].tolist()
     if penalties != NO_PENALTY:
         # This token follows the drafts before it in its row, which `seen` does not count yet.
-        drafts = batch.token[int(batch.offset[row]) + 1 : pick + 1].tolist() if row < batch.generation_rows else []
+        drafts = batch.token[int(batch.offset[row]) + 1 : pick + 1].tolist() if row < batch.decode_rows else []
         logits = _penalised(logits, seats.seen[seat], drafts, *penalties)
     best = float(logits.max())
     if not math.isfinite(best):

@@ -1,7 +1,7 @@
-"""Paged attention. Generation rows and prompt rows go through the same two kernels, with tiles of different shapes.
+"""Paged attention. Decode rows and prefill rows go through the same two kernels, with tiles of different shapes.
 
 A *line* is one query head of one token. The lines that share a KV head, token after token, are cut into *tiles*, so a
-generation row with its drafts is one tile. The context is cut into *runs*, which are dealt out in turn to the row's
+decode row with its drafts is one tile. The context is cut into *runs*, which are dealt out in turn to the row's
 *splits*. A program takes one split of one tile in one KV head, and `merge_splits` joins what they found.
 
 A row has as many splits as its share of the step's work earns it, so grid and scratch are bounded whatever the lengths.
@@ -28,8 +28,8 @@ from pagemill.kernels.weights import Attention
 BLOCK = tl.constexpr(BLOCK_TOKENS)
 ROWS = tl.constexpr(256)  # looked at together by a program that seeks its work
 LOWEST = tl.constexpr(-1e30)  # the top score of no keys: finite, so that differences from it are never NaN
-GENERATION_RUN, PROMPT_RUN = 128, 512  # tokens: less would not repay the merge
-FIXED_PROGRAMS = 64  # for one long generation row in deterministic mode, where every row needs scratch for as many
+DECODE_SEGMENT, PREFILL_SEGMENT = 128, 512  # tokens: less would not repay the merge
+FIXED_PROGRAMS = 64  # for one long decode row in deterministic mode, where every row needs scratch for as many
 
 
 def attention(
@@ -37,8 +37,8 @@ def attention(
 ) -> Tensor:
     out = torch.empty_like(queries)
     attend = partial(_attend, out, queries, qkv, layer, batch, seats, pool, tuning)
-    attend(range(batch.generation_rows))
-    first = batch.generation_rows
+    attend(range(batch.decode_rows))
+    first = batch.decode_rows
     for row, chunk in enumerate(batch.chunks, first):
         if far_keys(chunk.start, chunk.count, tuning) and not layer.first_position:
             attend(range(first, row))
@@ -55,16 +55,16 @@ def _attend(
     """For rows of one kind. `far` is what one row has found already."""
     if not span:
         return
-    first_row, rows, generating = span.start, len(span), span.start < batch.generation_rows
+    first_row, rows, generating = span.start, len(span), span.start < batch.decode_rows
     layout = pool.layout
     kv_heads, dim, group = layout.kv_heads, layout.head_dim, layer.heads // layout.kv_heads
     tile = tuning.attention_tile(generating, dim, layout.item_bytes)
     if generating:
-        run, row_lines = GENERATION_RUN, group * (1 + layout.max_drafts)
+        run, row_lines = DECODE_SEGMENT, group * (1 + layout.max_drafts)
         lines = min(row_lines, tile.lines)
         tiles = rows * cdiv(row_lines, lines)
     else:
-        run, lines = PROMPT_RUN, tile.lines
+        run, lines = PREFILL_SEGMENT, tile.lines
         tiles = batch.tokens * group // lines + rows
     # Each split of a tile that has several takes a slot of scratch.
     if tuning.deterministic:
@@ -86,7 +86,7 @@ def _attend(
         SCALE=math.log2(math.e) * dim**-0.5, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     if fixed != 1:
-        # A generation row has few lines and may have many splits, and a prompt row the other way round.
+        # A decode row has few lines and may have many splits, and a prefill row the other way round.
         together, splits = (1, 32) if generating else (16, 2)
         most = cdiv(min(batch.tokens, 1 + layout.max_drafts if generating else batch.tokens) * layer.heads, together)
         programs = min(most, max(layer.heads, 16 * tuning.sms // rows))

@@ -1,4 +1,4 @@
-"""Gated DeltaNet. Generation rows take the recurrence or `deltanet_replay`, and prompt rows the chunked form."""
+"""Gated DeltaNet. Decode rows take the recurrence or `deltanet_replay`, and prefill rows the chunked form."""
 
 import triton
 import triton.language as tl
@@ -29,7 +29,7 @@ def deltanet(mixed: Tensor, layer: DeltaNet, batch: Batch, seats: Seats, pool: P
     layout = pool.layout
     out = mixed.new_empty(batch.tokens, layout.value_heads * layout.state_dim)
     # Four waves of two programs on each multiprocessor: a program for each of a graph's padding rows would cost more.
-    at_once = min(batch.generation_rows, max(1, 8 * tuning.sms // layout.value_heads))
+    at_once = min(batch.decode_rows, max(1, 8 * tuning.sms // layout.value_heads))
     if tuning.replay_from is not None and tuning.replay_from <= batch.tokens and can_replay(layout, tuning):
         kernel, options = deltanet_replay, {"num_warps": 4}
     else:
@@ -40,7 +40,7 @@ def deltanet(mixed: Tensor, layer: DeltaNet, batch: Batch, seats: Seats, pool: P
         mixed,  # [tokens, queries | keys | values | z | a | b]
         out=out,  # [tokens, value_heads * dim]
         conv=layer.conv, rates=layer.rate, dt_biases=layer.dt_bias, norm=layer.norm.weight, eps=layer.norm.eps,
-        offsets=batch.offset, counts=batch.count, starts=batch.start, row_seats=batch.seat, rows=batch.generation_rows,
+        offsets=batch.offset, counts=batch.count, starts=batch.start, row_seats=batch.seat, rows=batch.decode_rows,
         seats_logged=seats.logged, words=pool.words, tables=seats.state_blocks,
         table_width=seats.state_blocks.stride(0), pieces=seats.pieces,
         layer=layer.layer, side_layer=layout.state_layers + layer.layer,
@@ -48,7 +48,7 @@ def deltanet(mixed: Tensor, layer: DeltaNet, batch: Batch, seats: Seats, pool: P
         RING=layout.ring, LOG=layout.log, LOG_AT=layout.log_at, DECAYS_AT=layout.decays_at,
         STATE_BYTES=layout.state_item_bytes, launch_pdl=tuning.overlap, **options,
     )  # fmt: skip
-    if batch.prompt_rows:
+    if batch.prefill_rows:
         deltanet_prompt(out, mixed, layer, batch, seats, pool, tuning)
     return out
 

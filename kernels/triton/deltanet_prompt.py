@@ -1,4 +1,4 @@
-"""Gated DeltaNet for prompt rows: the chunked form, on the tensor cores.
+"""Gated DeltaNet for prefill rows: the chunked form, on the tensor cores.
 
 For a chunk that starts from the matrix S, let g be the running sum of log decays, and F[i, j] = exp(g[i] - g[j]) for
 j <= i. The corrected values u solve (I + beta F * k k' below the diagonal) u = beta (v - exp(g) k S). With T the
@@ -37,11 +37,11 @@ def deltanet_prompt(
     heads, dim, sources = layout.value_heads, layout.state_dim, 2 * layout.key_heads + layout.value_heads
     # A chunk divides a block, so a prompt that is cut between blocks has the same chunks, and the same bits.
     chunk = 16 if layout.item_bytes == 4 else 64
-    chunks, columns = batch.tokens // chunk + batch.prompt_rows, min(dim, tuning.scan_columns())
+    chunks, columns = batch.tokens // chunk + batch.prefill_rows, min(dim, tuning.scan_columns())
     qkv = mixed.new_empty(batch.tokens, sources, dim)
     terms = mixed.new_empty(batch.tokens, heads, dim + chunk)  # erasers | scores
     vectors = mixed.new_empty(chunks, heads, VECTORS.value, chunk, dtype=torch.float32)
-    rows = (batch.offset, batch.count, batch.generation_rows, batch.rows)
+    rows = (batch.offset, batch.count, batch.decode_rows, batch.rows)
     state = (batch.start, batch.seat, pool.words, seats.state_blocks, seats.state_blocks.stride(0), seats.pieces)
     shape = {"KEY_HEADS": layout.key_heads, "HEADS": heads, "DIM": dim}
     launch(
@@ -56,7 +56,7 @@ def deltanet_prompt(
         **shape, CHUNK=chunk, LEVELS=chunk.bit_length() - 1, num_stages=1, launch_pdl=tuning.overlap,
     )  # fmt: skip
     # These programs are large, and a graph's rows are mostly padding: start no more than will fill the device twice.
-    at_once = min(batch.prompt_rows, cdiv(2 * tuning.sms, heads * dim // columns))
+    at_once = min(batch.prefill_rows, cdiv(2 * tuning.sms, heads * dim // columns))
     launch(
         scan_chunks, (dim // columns, heads, at_once),
         out, qkv, terms, vectors, *rows, *state, layer.layer,
@@ -66,7 +66,7 @@ def deltanet_prompt(
     )  # fmt: skip
     launch(
         gate_outputs, (batch.tokens,),
-        out, mixed, layer.norm.weight, layer.norm.eps, batch.row, batch.generation_rows,
+        out, mixed, layer.norm.weight, layer.norm.eps, batch.row, batch.decode_rows,
         **shape, LINES=power_of_two(heads), launch_pdl=tuning.overlap,
     )  # fmt: skip
 

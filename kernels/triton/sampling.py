@@ -39,7 +39,7 @@ def sample(
     out = picks.new_empty(samples)
     shared = (
         *(logits, picks, peaks, summaries, batch.token, batch.position, batch.row, batch.seat, batch.offset),
-        *(seats.seed, seats.top_k, seats.knobs, seats.seen, seats.seen.stride(0), batch.generation_rows, token_count),
+        *(seats.seed, seats.top_k, seats.knobs, seats.seen, seats.seen.stride(0), batch.decode_rows, token_count),
     )
     # Both kernels must round a penalised logit alike, so neither may fuse a product into a sum.
     options = {"WIDTH": width, "CHUNKS": room, "num_stages": 1, "enable_fp_fusion": False, "launch_pdl": tuning.overlap}
@@ -48,10 +48,10 @@ def sample(
     return out
 
 
-@triton.jit(do_not_specialize=["generation_rows", "token_count"], do_not_specialize_on_alignment=["picks"])
+@triton.jit(do_not_specialize=["decode_rows", "token_count"], do_not_specialize_on_alignment=["picks"])
 def _scan(
     logits, picks, peaks, summaries, tokens, positions, rows, seats, offsets,
-    seeds, top_ks, knobs, seen, seen_stride, generation_rows, token_count,
+    seeds, top_ks, knobs, seen, seen_stride, decode_rows, token_count,
     WIDTH: tl.constexpr, CHUNKS: tl.constexpr,
 ):  # fmt: skip
     await_inputs()
@@ -60,7 +60,7 @@ def _scan(
     if pick < 0:
         return
     seat, source = _source(
-        logits + sample * WIDTH, pick, tokens, rows, seats, offsets, knobs, seen, seen_stride, generation_rows
+        logits + sample * WIDTH, pick, tokens, rows, seats, offsets, knobs, seen, seen_stride, decode_rows
     )
     temperature = tl.load(knobs + seat * 6)
     top_k = tl.load(top_ks + seat)
@@ -85,10 +85,10 @@ def _scan(
             tl.store(summary + 3 * CHUNKS, winner.to(tl.float32))  # exact: a vocabulary is under 2**24
 
 
-@triton.jit(do_not_specialize=["generation_rows", "token_count", "drafting"], do_not_specialize_on_alignment=["picks"])
+@triton.jit(do_not_specialize=["decode_rows", "token_count", "drafting"], do_not_specialize_on_alignment=["picks"])
 def _choose(
     logits, picks, peaks, summaries, tokens, positions, rows, seats, offsets,
-    seeds, top_ks, knobs, seen, seen_stride, generation_rows, token_count, listed, out, drafting,
+    seeds, top_ks, knobs, seen, seen_stride, decode_rows, token_count, listed, out, drafting,
     WIDTH: tl.constexpr, CHUNKS: tl.constexpr,
 ):  # fmt: skip
     await_inputs()
@@ -98,7 +98,7 @@ def _choose(
         tl.store(out + sample, 0)
         return
     seat, source = _source(
-        logits + sample * WIDTH, pick, tokens, rows, seats, offsets, knobs, seen, seen_stride, generation_rows
+        logits + sample * WIDTH, pick, tokens, rows, seats, offsets, knobs, seen, seen_stride, decode_rows
     )
     temperature = tl.load(knobs + seat * 6)
     chunks = tl.arange(0, CHUNKS)
@@ -157,12 +157,12 @@ def _keep(token, out, picked, drafting):
 
 
 @triton.jit
-def _source(logits, pick, tokens, rows, seats, offsets, knobs, seen, seen_stride, generation_rows):
+def _source(logits, pick, tokens, rows, seats, offsets, knobs, seen, seen_stride, decode_rows):
     """The seat, and all that `_read` needs. The drafts before `pick` in its row are not in `seen` yet."""
     row = tl.load(rows + pick)
     seat = tl.load(seats + row).to(tl.int64)
     offset = tl.load(offsets + row)
-    drafts = tl.where(row < generation_rows, pick - offset, 0)
+    drafts = tl.where(row < decode_rows, pick - offset, 0)
     presence, frequency = tl.load(knobs + seat * 6 + 3), tl.load(knobs + seat * 6 + 4)
     repetition = tl.load(knobs + seat * 6 + 5)
     return seat, (logits, seen + seat * seen_stride, tokens + offset + 1, drafts, presence, frequency, repetition)

@@ -53,16 +53,16 @@ def end_step(sampled: Tensor, hidden: Tensor, batch: Batch, seats: Seats, pool: 
         _end, (batch.rows,),
         sampled, hidden, batch.token, batch.seat, batch.offset, batch.count, batch.start, batch.pick,
         seats.length, seats.token, seats.logged, seats.knobs, seats.seen, seats.seen.stride(0),
-        batch.generation_rows, *_hidden_place(seats, pool),
+        batch.decode_rows, *_hidden_place(seats, pool),
         LOG=layout.log, SAMPLES=power_of_two(2 + layout.max_drafts), WIDTH=layout.hidden, num_warps=1,
         launch_pdl=tuning.overlap,
     )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["generation_rows", "table_width", "entry"], do_not_specialize_on_alignment=["sampled"])
+@triton.jit(do_not_specialize=["decode_rows", "table_width", "entry"], do_not_specialize_on_alignment=["sampled"])
 def _end(
     sampled, hidden, tokens, seats, offsets, counts, starts, picks,
-    lengths, last_tokens, logs, knobs, seen, seen_stride, generation_rows,
+    lengths, last_tokens, logs, knobs, seen, seen_stride, decode_rows,
     words, tables, table_width, entry, block_words, within,
     LOG: tl.constexpr, SAMPLES: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
@@ -72,7 +72,7 @@ def _end(
     if count == 0:
         return
     seat, offset, pick = tl.load(seats + row).to(tl.int64), tl.load(offsets + row), tl.load(picks + row)
-    generating = row < generation_rows
+    generating = row < decode_rows
     at = tl.arange(0, SAMPLES)
     taken = tl.where(pick < 0, 0, tl.where(generating, count, 1))
     samples = tl.load(sampled + pick + at, at < taken, -1)

@@ -1,6 +1,6 @@
 """Which kernels and tiles a card uses. The defaults are the plain ones, and a choice replaces one by measuring faster.
 
-Choices come from `MEASURED`, or from the timings of a first start (`engine/check/contests.py`).
+Choices come from `MEASURED`, or from the timings of a first start (`engine/start/contests.py`).
 """
 
 from bisect import bisect_left
@@ -67,7 +67,7 @@ class AttentionTile:
 
 CHOICES = {  # the fields of `Tuning` that each kernel reads
     "linear": ("products",),
-    "attention": ("generation_attention", "prompt_attention", "far_attention"),
+    "attention": ("decode_attention", "prefill_attention", "far_attention"),
     "deltanet": ("recurrence_warps", "replay_from"),
 }
 
@@ -77,8 +77,8 @@ class Tuning:
     capability: int = 90  # 86 for sm_86
     sms: int = 132
     deterministic: bool = False
-    generation_attention: AttentionTile | None = None  # None: by the architecture
-    prompt_attention: AttentionTile | None = None
+    decode_attention: AttentionTile | None = None  # None: by the architecture
+    prefill_attention: AttentionTile | None = None
     overlap: bool = False  # each launch's `launch_pdl`; needs sm_90
     recurrence_warps: int = 4
     replay_from: int | None = None  # tokens in a batch from which DeltaNet generates on the tensor cores
@@ -115,7 +115,7 @@ class Tuning:
         return ProductTile(256 if self.capability == 90 else 128, 128, 64, 1, 8, 3)
 
     def attention_tile(self, generating: bool, head_dim: int, item_bytes: int) -> AttentionTile:
-        if chosen := self.generation_attention if generating else self.prompt_attention:
+        if chosen := self.decode_attention if generating else self.prefill_attention:
             return chosen
         keys = min(64, 2**14 // (head_dim * item_bytes))  # 16 KiB, and as much again of values
         if item_bytes == 4:  # not on the tensor cores

@@ -6,8 +6,8 @@ from collections.abc import AsyncIterator
 from prometheus_client.core import Metric
 from starlette.types import Message, Scope
 
-from pagemill.engine.messages import EngineInfo
-from pagemill.engine.process import EngineProcess
+from pagemill.engine.ipc.messages import EngineInfo
+from pagemill.engine.ipc.process import EngineProcess
 from pagemill.server.app import create_app
 from pagemill.server.link import EngineLink
 from pagemill.server.routes.operations import metric_families

@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, ModelWrapValidatorHandler, PrivateAttr, field_validator, model_validator
 
-from pagemill.engine.messages import MAX_TOP_LOGPROBS
+from pagemill.engine.ipc.messages import MAX_TOP_LOGPROBS
 from pagemill.server.protocol.base import MAX_MESSAGES, MAX_TOOLS, Body, JsonObject
 from pagemill.server.protocol.sampling import Generation
 

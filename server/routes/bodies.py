@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from fastapi import Request
 from starlette.datastructures import State
 
-from pagemill.engine.messages import EngineInfo
+from pagemill.engine.ipc.messages import EngineInfo
 from pagemill.server.errors import ApiError
 from pagemill.server.protocol.base import ModelBody, TooManyValues, parse, read_json
 from pagemill.server.text import Text

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
-from pagemill.engine.messages import EngineInfo
+from pagemill.engine.ipc.messages import EngineInfo
 from pagemill.server.errors import ApiError
 from pagemill.server.jobs import Job
 from pagemill.server.protocol.completions import CompletionBody

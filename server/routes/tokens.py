@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter, Request, Response
 
-from pagemill.engine.messages import EngineInfo
+from pagemill.engine.ipc.messages import EngineInfo
 from pagemill.server.chat.prompt import chat_prompt
 from pagemill.server.errors import ApiError
 from pagemill.server.jobs import check_tokens

@@ -2,7 +2,7 @@ import pytest
 from checkpoints import CONFIG_4B, checkpoint
 
 from pagemill.benchmarks.studies import cpu
-from pagemill.engine.config import parse_config
+from pagemill.engine.checkpoint.config import parse_config
 
 LIMITS = cpu.Limits(bandwidth=42e9, arithmetic=400e9)
 

@@ -11,7 +11,7 @@ from checkpoints import CONFIG_4B
 from pagemill.benchmarks.planner import main, probe
 from pagemill.benchmarks.planner.capacity import capacity_of
 from pagemill.benchmarks.planner.hardware import Hardware, named_gpu, weight_bytes
-from pagemill.engine.config import parse_config
+from pagemill.engine.checkpoint.config import parse_config
 from pagemill.engine.errors import StartupError
 from pagemill.engine.options import EngineOptions
 from pagemill.scheduler.cost import CostModel, Load
@@ -79,7 +79,7 @@ def test_without_a_gpu_it_measures_this_machine(folder, monkeypatch, capsys):
 def test_the_probe_recovers_the_rates_that_made_its_times():
     truth = Hardware("made up", False, 0, 40e9, 15e9, 300e9)
     model = capacity_of(CONFIG, PLAIN, named_gpu("h100")).model
-    loads = [Load(generation_rows=1), Load(prompt_rows=1, prompt_tokens=256), Load(generation_rows=32)]
+    loads = [Load(decode_rows=1), Load(prefill_rows=1, prompt_tokens=256), Load(decode_rows=32)]
     steps = [(work, work.seconds(truth)) for work in map(model.work, loads)]
     found = probe.fit(replace(truth, bandwidth=90e9, pool_bandwidth=90e9, flops=math.inf), *steps)
     assert (found.bandwidth, found.pool_bandwidth, found.flops) == pytest.approx((40e9, 15e9, 300e9), rel=0.01)

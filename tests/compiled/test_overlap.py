@@ -13,8 +13,8 @@ import triton
 import triton.language as tl
 from rigs import META, launches_for, rig_of
 
-from pagemill.engine import warmup
-from pagemill.engine.check.compiling import binary_for, distinct, recorded, side_by_side
+from pagemill.engine.start import warmup
+from pagemill.engine.start.selftest.compiling import binary_for, distinct, recorded, side_by_side
 from pagemill.kernels import triton as triton_kernels
 from pagemill.kernels.triton.launch import launch
 from pagemill.kernels.triton.overlap import await_inputs

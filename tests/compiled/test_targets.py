@@ -12,12 +12,12 @@ import triton
 import triton.language as tl
 from rigs import META, launches_for, rig_of, shape_of
 
-from pagemill.engine import warmup
 from pagemill.engine.check import targets
 from pagemill.engine.check.cli import TARGETS, main
-from pagemill.engine.check.compiling import compile_for, distinct, recorded, side_by_side
-from pagemill.engine.check.contests import with_challengers
 from pagemill.engine.check.targets import compiled
+from pagemill.engine.start import warmup
+from pagemill.engine.start.contests import with_challengers
+from pagemill.engine.start.selftest.compiling import compile_for, distinct, recorded, side_by_side
 from pagemill.kernels import triton as triton_kernels
 from pagemill.kernels.triton import TritonKernels
 from pagemill.kernels.triton.launch import launch

@@ -6,9 +6,9 @@ from checkpoints import oracle, tensors_of
 from engines import assert_greedy, engine_for, finish, options_for, prompt_of, request_for
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
-from pagemill.engine import startup
-from pagemill.engine.job import make_jobs
-from pagemill.engine.messages import Sampling
+from pagemill.engine.ipc.messages import Sampling
+from pagemill.engine.sequence import make_sequences
+from pagemill.engine.start import startup
 from pagemill.kernels.reference.deltanet import State
 from pagemill.scheduler.plan import Plan, Row
 
@@ -26,15 +26,15 @@ class OneSeat:
 
     def begin(self, sampling):
         self.runner.pool.words.fill_(torch.nan)
-        (self.job,) = make_jobs(request_for(PROMPT, 99, sampling), 1024)
-        self.job.seat, self.logprobs = 0, []
+        (self.sequence,) = make_sequences(request_for(PROMPT, 99, sampling), 1024)
+        self.sequence.seat, self.logprobs = 0, []
         states = [(0, index, 3 + index) for index in range(self.runner.limits.state_blocks)]
-        row = Row(self.job, 0, 0, len(PROMPT), samples=True)
-        self._run(Plan(prompts=[row], seated=[self.job], state_edits=states, kv_edits=[(0, 0, 2), (0, 1, 1)]))
+        row = Row(self.sequence, 0, 0, len(PROMPT), samples=True)
+        self._run(Plan(prefill=[row], seated=[self.sequence], state_edits=states, kv_edits=[(0, 0, 2), (0, 1, 1)]))
 
     def decode(self, guesses=()):
-        row = Row(self.job, 0, 10**6, 1 + len(guesses), samples=True, known=False, guesses=tuple(guesses))
-        return self._run(Plan(generation=[row]))
+        row = Row(self.sequence, 0, 10**6, 1 + len(guesses), samples=True, known=False, guesses=tuple(guesses))
+        return self._run(Plan(decode=[row]))
 
     def state(self):
         """The last layer's matrix, with its log applied."""
@@ -49,8 +49,8 @@ class OneSeat:
     def _run(self, plan):
         samples = self.runner.sample(self.runner.forward(plan), {})
         (tokens,) = samples.tokens()
-        self.job.tokens += tokens
-        self.logprobs += [logprob.top_values for logprob in samples.logprobs(self.job, len(tokens))]
+        self.sequence.tokens += tokens
+        self.logprobs += [logprob.top_values for logprob in samples.logprobs(self.sequence, len(tokens))]
         return tokens
 
 
@@ -60,7 +60,7 @@ def test_every_count_of_accepted_drafts_leaves_the_state_and_logits_of_plain_dec
     plain.begin(SEEDED)
     for _ in range(64):
         plain.decode()
-        states[len(plain.job.tokens)] = plain.state()
+        states[len(plain.sequence.tokens)] = plain.state()
 
     drafted = OneSeat(kernels)
     drafted.begin(SEEDED)
@@ -68,10 +68,10 @@ def test_every_count_of_accepted_drafts_leaves_the_state_and_logits_of_plain_dec
     if kernels != "triton":  # the interpreter is slow
         rounds += [(0, 0)] * 5 + [(depth, right) for depth in (1, 2, 3) for right in range(depth + 1)] * 2
     for depth, right in rounds:
-        truth = plain.job.tokens[len(drafted.job.tokens) :][: depth + 1]
+        truth = plain.sequence.tokens[len(drafted.sequence.tokens) :][: depth + 1]
         guesses = [token + (index == right) for index, token in enumerate(truth[:depth])]
         assert drafted.decode(guesses) == truth[: right + 1]
-        torch.testing.assert_close(drafted.state(), states[len(drafted.job.tokens)], atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(drafted.state(), states[len(drafted.sequence.tokens)], atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(drafted.logprobs, plain.logprobs[: len(drafted.logprobs)], atol=2e-4, rtol=0)
 
 
@@ -100,7 +100,7 @@ def test_logits_come_in_bounded_slabs_and_every_row_keeps_its_depth(monkeypatch)
     expected, engine, sizes = finish(engine_for("hybrid"), requests), engine_for("hybrid", speculation="mtp"), []
     sampler = engine.runner._sampler
     draw = sampler._draw
-    monkeypatch.setattr("pagemill.engine.sampler.LOGIT_ROWS", 9)
+    monkeypatch.setattr("pagemill.engine.runner.sampler.LOGIT_ROWS", 9)
     monkeypatch.setattr(sampler, "_draw", lambda logits, *rest: sizes.append(len(logits)) or draw(logits, *rest))
     for reply, plain in zip(finish(engine, requests), expected):
         assert reply.tokens == plain.tokens and reply.values == pytest.approx(plain.values, abs=1e-3)

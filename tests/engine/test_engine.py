@@ -8,7 +8,7 @@ import pytest
 import torch
 from engines import assert_greedy, engine_for, finish, prompt_of, request_for
 
-from pagemill.engine.messages import Sampling
+from pagemill.engine.ipc.messages import Sampling
 
 BOTH_ORDERS = pytest.mark.parametrize("overlaps", [False, True])
 
@@ -116,7 +116,7 @@ def test_nan_logits_fail_that_request_alone_and_leave_the_cache(overlaps):
 
     def strike(replies):
         if len(replies[struck.id].tokens) == 2 and not replies[struck.id].finish:
-            seat = engine._jobs[struck.id].seat
+            seat = engine._sequences[struck.id].seat
             engine.runner.pool.words[int(engine.runner.tables.seats.kv_blocks[seat, 0])] = torch.nan
 
     failed, right = finish(engine, [struck, spared], strike)

@@ -2,9 +2,9 @@ import pytest
 from checkpoints import IM_END, TOKEN_COUNT, VOCAB_SIZE, checkpoint
 from guiding import allowed, build, masks_of, new_guides
 
+from pagemill.engine.checkpoint.vocabulary import read_tokenizer
 from pagemill.engine.errors import RequestError
-from pagemill.engine.messages import Thought
-from pagemill.engine.vocabulary import read_tokenizer
+from pagemill.engine.ipc.messages import Thought
 
 END, CLOSING = 595, [7, 595, 8]
 NO_STOP = {*range(TOKEN_COUNT)} - {IM_END}

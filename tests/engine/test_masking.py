@@ -9,9 +9,9 @@ from engines import engine_for, finish, prompt_of, request_for
 from guiding import workers
 
 from pagemill.engine import masking
+from pagemill.engine.checkpoint.vocabulary import read_tokenizer
 from pagemill.engine.guide import Guide
-from pagemill.engine.messages import Sampling, Thought
-from pagemill.engine.vocabulary import read_tokenizer
+from pagemill.engine.ipc.messages import Sampling, Thought
 
 PATTERN = "([a-z ]{9}[0-9]){99}"
 GRAMMAR = {"grammar": f"start: /{PATTERN}/", "stop_tokens": [IM_END]}
@@ -86,8 +86,10 @@ def test_a_deterministic_reply_keeps_its_bits_when_it_is_late_and_loses_its_seat
     plan = scheduler.plan
 
     def preempting():
-        for job in [job for job in scheduler._seating.generating if job.awaits_mask and chance.random() < 0.1]:
-            scheduler._preempt(job)
+        for sequence in [
+            sequence for sequence in scheduler._seating.generating if sequence.awaits_mask and chance.random() < 0.1
+        ]:
+            scheduler._preempt(sequence)
         return plan()
 
     monkeypatch.setattr(scheduler, "plan", preempting)

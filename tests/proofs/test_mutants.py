@@ -7,8 +7,8 @@ import pytest
 import torch
 from rigs import CPU, rig_of, trials_of
 
-from pagemill.engine.check.cases import copied
-from pagemill.engine.check.selftest import judge
+from pagemill.engine.start.selftest.cases import copied
+from pagemill.engine.start.selftest.verify import judge
 from pagemill.kernels.reference import ReferenceKernels
 from pagemill.kernels.triton.launch import intercepted
 
@@ -67,7 +67,7 @@ def a_state_that_is_kept_off(right, mixed, layer, batch, seats, pool):
 
 
 def drafts_not_counted(right, logits, picks, batch, *rest):
-    return right(logits, picks, replace(batch, generation_rows=0), *rest)
+    return right(logits, picks, replace(batch, decode_rows=0), *rest)
 
 
 def no_counts_kept(right, sampled, hidden, batch, seats, pool):

@@ -14,9 +14,17 @@ import pytest
 import torch
 from rigs import META, Operations, rig_of
 
-from pagemill.engine import warmup
-from pagemill.engine.check.cases import RowCase, make_attention, make_case, make_deltanet, make_matrix, make_norm, noise
-from pagemill.engine.check.compiling import recorded, variant
+from pagemill.engine.start import warmup
+from pagemill.engine.start.selftest.cases import (
+    RowCase,
+    make_attention,
+    make_case,
+    make_deltanet,
+    make_matrix,
+    make_norm,
+    noise,
+)
+from pagemill.engine.start.selftest.compiling import recorded, variant
 from pagemill.kernels.triton import TritonKernels, rowwise
 from pagemill.kernels.triton.interpreter import builder
 from pagemill.kernels.triton.launch import intercepted

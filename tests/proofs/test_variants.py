@@ -9,10 +9,10 @@ import triton
 from rigs import META, rig_of, shape_of, trials_of
 from triton.backends.compiler import GPUTarget
 
-from pagemill.engine import memory, warmup
-from pagemill.engine.check.compiling import binary_for, recorded, variant
-from pagemill.engine.check.trials import full_size_trials
-from pagemill.engine.runner import Runner
+from pagemill.engine.runner.runner import Runner
+from pagemill.engine.start import memory, warmup
+from pagemill.engine.start.selftest.compiling import binary_for, recorded, variant
+from pagemill.engine.start.selftest.trials import full_size_trials
 from pagemill.kernels.triton import step
 
 INT4 = {"quantization": "int4", "speculation": "off"}
@@ -34,12 +34,12 @@ def random_plan(rng, limits):
         return min(most, rng.choice([1, 2, 16, 17, int(most ** rng.random()), most]))
 
     depth = rng.choice([0, limits.max_depth])
-    generation = [1 + rng.randint(0, depth) for _ in range(rng.choice([0, 1, 1]) * size(limits.seats // 2))]
-    rows = rng.choice([0, 1, size(limits.max_prompt_rows)]) or int(not generation)
-    prompts = [size((limits.max_step_tokens - sum(generation)) // rows) for _ in range(rows)]
-    request = warmup.DEMANDING if sum(prompts) < 200 and len(generation) < 20 else warmup.PLAIN
-    plan = warmup.made_up_plan(generation, prompts, request, context=size(300))
-    for row in plan.prompts:
+    decode = [1 + rng.randint(0, depth) for _ in range(rng.choice([0, 1, 1]) * size(limits.seats // 2))]
+    rows = rng.choice([0, 1, size(limits.max_prefill_rows)]) or int(not decode)
+    prompts = [size((limits.max_step_tokens - sum(decode)) // rows) for _ in range(rows)]
+    request = warmup.DEMANDING if sum(prompts) < 200 and len(decode) < 20 else warmup.PLAIN
+    plan = warmup.made_up_plan(decode, prompts, request, context=size(300))
+    for row in plan.prefill:
         row.samples = rng.random() < 0.7
         if request is warmup.PLAIN and rng.random() < 0.5:
             row.start = rng.choice([64, 9000, 40_000])

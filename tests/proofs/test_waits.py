@@ -7,8 +7,8 @@ import pytest
 import torch
 from rigs import META, Operations, rig_of
 
-from pagemill.engine import warmup
-from pagemill.engine.check.compiling import recorded
+from pagemill.engine.start import warmup
+from pagemill.engine.start.selftest.compiling import recorded
 from pagemill.kernels.triton import TritonKernels
 from pagemill.kernels.weights import Norm
 
@@ -26,7 +26,7 @@ def faults_of_a_step(runner, plan=None):
     def step():
         late = runner.sample(runner.forward(plan), masks).late
         if late:
-            runner.resample([(job, logits, [mask]) for job, logits in late.items()])
+            runner.resample([(sequence, logits, [mask]) for sequence, logits in late.items()])
 
     with Operations() as operations:
         launches = recorded(step)
@@ -47,7 +47,7 @@ def test_a_step_never_waits(options, mode):
 def test_a_chunk_with_a_far_context_leaves_the_graphs_and_never_waits():
     runner = rig_of(layers=4, challengers=True).graphed
     (plan,) = warmup._far_plans(runner)
-    plan.prompts[0].samples = False
+    plan.prefill[0].samples = False
     assert "_gather" in {each.kernel.fn.__name__ for each in recorded(lambda: warmup.run(runner, plan))}
     assert faults_of_a_step(runner, plan) == []
 

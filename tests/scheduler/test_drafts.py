@@ -15,7 +15,7 @@ class Reciter:
         self.script, self.acceptance, self.random, self.said = script, acceptance, random.Random(0), {}
 
     def run(self, plan):
-        return [self.say(row) for row in plan.generation] + [self.say(row, 0) for row in plan.prompts]
+        return [self.say(row) for row in plan.decode] + [self.say(row, 0) for row in plan.prefill]
 
     def say(self, row, drafts=None):
         at, drafts, accepted = self.said.get(row.sequence, 0), row.count - 1 if drafts is None else drafts, 0
@@ -64,21 +64,21 @@ class TestAdaptiveDepth:
 
 
 def test_probes_keep_to_their_share_where_a_draft_costs_as_much_as_a_token():
-    prices = CPU_PRICES._replace(generation_rows=0.015, drafts=0.02)
+    prices = CPU_PRICES._replace(decode_rows=0.015, drafts=0.02)
     rig = run("mtp", text(300, 1), streams=32, prices=prices)
     rig.ask(text(20), 300)  # a lone stream shows how little of a full step is the pass over the weights
     rig.plans.clear()
     for _ in range(32):
         rig.add(text(20), 300)
     rig.drain()
-    assert 1 <= sum(any(row.count > 1 for row in plan.generation) for plan in rig.plans) <= 3
+    assert 1 <= sum(any(row.count > 1 for row in plan.decode) for plan in rig.plans) <= 3
 
 
 def test_drafting_comes_back_when_the_head_starts_to_be_right():
     rig = run("mtp", text(3000, 1))
     rig.device.acceptance = 0.95
     rig.ask(text(20), 3000)
-    assert [plan.generation[0].count for plan in rig.plans[-30:-10]] == [4] * 20
+    assert [plan.decode[0].count for plan in rig.plans[-30:-10]] == [4] * 20
 
 
 def test_a_fixed_depth_drafts_whatever_it_costs_and_counts_it():

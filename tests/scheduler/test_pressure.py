@@ -13,7 +13,7 @@ class StoppingDevice(BlindDevice):
     """Ends each reply, with token 0, after as many tokens as its prompt's first token says."""
 
     def run(self, plan):
-        rows = plan.generation + plan.prompts
+        rows = plan.decode + plan.prefill
         ends = [row.start + row.count >= row.sequence.prompt_length + row.sequence.tokens[0] - 1 for row in rows]
         return [[0 if end else 1] * row.samples for row, end in zip(rows, ends)]
 
@@ -28,7 +28,7 @@ def flood(lengths, max_tokens=None, prompt=256, overlap=True, **changes):
 
 
 def largest_batch(rig):
-    return max(len(plan.generation) for plan in rig.plans)
+    return max(len(plan.decode) for plan in rig.plans)
 
 
 @pytest.mark.parametrize(

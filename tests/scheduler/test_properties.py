@@ -17,7 +17,7 @@ def random_rig(rng):
         seats=seats,
         max_length=max_length,
         max_step_tokens=rng.choice([64 if deterministic else max(seats, 7), 100, 600]) if chunked else max_length,
-        max_prompt_rows=rng.choice([1, 3, 32]),
+        max_prefill_rows=rng.choice([1, 3, 32]),
         prefix_caching=rng.random() < 0.8,
         chunked_prefill=chunked,
         target_step_seconds=rng.choice([None, None, 0.03, 0.2]),

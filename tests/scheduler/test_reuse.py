@@ -83,7 +83,7 @@ def test_saved_states_take_no_seat():
         for seed in range(12):
             rig.add(text(100, seed), 20)
         rig.drain()
-        return max(len(plan.generation) for plan in rig.plans)
+        return max(len(plan.decode) for plan in rig.plans)
 
     used = Rig(settings := config(state_blocks=25, blocks=1 + 27 * 6, max_length=512))
     for seed in range(20):
@@ -95,7 +95,7 @@ def test_saved_states_take_no_seat():
 def test_a_prompt_without_hints_is_not_cut():
     rig = Rig(config())
     rig.ask(text(1000))
-    assert [(len(plan.prompts), plan.saves) for plan in rig.plans] == [(1, [])]
+    assert [(len(plan.prefill), plan.saves) for plan in rig.plans] == [(1, [])]
 
 
 def test_an_aborted_prompt_leaves_its_work_in_the_cache():
@@ -114,7 +114,7 @@ def test_the_choices_of_a_prompt_compute_it_once(deterministic, again, seats, ca
     rig = Rig(config(state_blocks=state_blocks, prefix_caching=caching, seats=seats, deterministic=deterministic), True)
     choices = rig.add(text(300), 10, n=5, reads_cache=False)
     rig.drain()
-    assert sum(row.count for plan in rig.plans for row in plan.prompts) == 300 + 4 * again
+    assert sum(row.count for plan in rig.plans for row in plan.prefill) == 300 + 4 * again
     assert [rig.outputs[choice] for choice in choices] == [rig.device.reply(choice) for choice in choices]
 
 

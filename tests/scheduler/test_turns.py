@@ -37,7 +37,7 @@ def test_a_long_prompt_neither_freezes_streams_nor_waits_long(prices, overlap):
     assert max(gaps(rig, stream, arrival)) < 4.5 * usual
     whole, _ = streaming(prices, overlap, chunked_prefill=False, max_step_tokens=16384)
     assert chunked < 1.5 * first_token_time(whole, whole.add(text(2000, "long")))
-    assert max(row.count for plan in whole.plans for row in plan.prompts) == 2000
+    assert max(row.count for plan in whole.plans for row in plan.prefill) == 2000
 
 
 def test_a_given_target_holds_with_a_deep_queue_and_a_long_context():
@@ -57,7 +57,7 @@ def test_prompts_advance_under_a_target_that_decoding_alone_misses():
 def test_with_nobody_streaming_a_step_is_as_large_as_allowed():
     rig = Rig(config(), prices=CPU_PRICES)
     rig.ask(text(5000))
-    assert [plan.prompts[0].count for plan in rig.plans] == [2048, 2048, 904]
+    assert [plan.prefill[0].count for plan in rig.plans] == [2048, 2048, 904]
 
 
 def test_a_short_prompt_passes_a_long_one():

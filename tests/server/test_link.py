@@ -7,9 +7,9 @@ import counting_engine
 import pytest
 from counting_engine import COMPILE, COUNT, DIE, DIE_ONCE_MIDWAY, HANG, HOLD, SLOW, SPIN
 
-from pagemill.engine import process
 from pagemill.engine.errors import StartupError
-from pagemill.engine.messages import Request
+from pagemill.engine.ipc import process
+from pagemill.engine.ipc.messages import Request
 from pagemill.server import link as link_module
 from pagemill.server import supervisor
 from pagemill.server.app import announce

@@ -16,7 +16,7 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from playwright.sync_api import expect, sync_playwright
 from servers import eventually, serve
 
-from pagemill.engine.messages import EngineInfo, EngineStats
+from pagemill.engine.ipc.messages import EngineInfo, EngineStats
 from pagemill.server import page as live_page
 from pagemill.server.metrics import Metrics
 from pagemill.server.middleware import Gate

@@ -20,7 +20,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from scripted import CHAT, HELLO, tool
 from servers import COMMAND, eventually, serve
 
-from pagemill.engine import hub
+from pagemill.engine.checkpoint import hub
 from pagemill.server import app
 from pagemill.server.cli import main
 from pagemill.server.settings import Settings

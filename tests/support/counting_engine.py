@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pagemill.engine import process
 from pagemill.engine.errors import StartupError
-from pagemill.engine.messages import EngineInfo, EngineStats, Output
+from pagemill.engine.ipc.messages import EngineInfo, EngineStats, Output
 
 COMMAND = [sys.executable, __file__]
 COUNT, HOLD, DIE, DIE_ONCE_MIDWAY, HANG, SPIN, SLOW, COMPILE = range(8)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from mixer_cases import TOLERANCE, assert_close, in_order, with_nan_padding
 
-from pagemill.engine.check.cases import RowCase, copied, make_case, make_deltanet, noise
+from pagemill.engine.start.selftest.cases import RowCase, copied, make_case, make_deltanet, noise
 from pagemill.kernels.layout import Layout
 from pagemill.kernels.reference import deltanet as reference
 from pagemill.kernels.triton.deltanet import deltanet
@@ -45,7 +45,7 @@ def check(mixed, layer, case, order=iter, tuning=TUNING):
     assert torch.equal(*written)
     for row, seat in enumerate(case.batch.seat.tolist()):
         ours, theirs = (reference.State(layer.layer, seat, each.seats, each.pool) for each in (case, wanted))
-        tolerance = max(least, TOLERANCE[F32 if row < case.batch.generation_rows else mixed.dtype])
+        tolerance = max(least, TOLERANCE[F32 if row < case.batch.decode_rows else mixed.dtype])
         assert_close(ours.ring, theirs.ring, 0)
         for head in range(layout.value_heads):
             assert_close(ours.matrix[head], theirs.matrix[head], tolerance)

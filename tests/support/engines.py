@@ -7,7 +7,7 @@ import torch
 from checkpoints import TOKEN_COUNT, checkpoint, oracle
 
 from pagemill.engine.engine import Engine
-from pagemill.engine.messages import Request, Sampling
+from pagemill.engine.ipc.messages import Request, Sampling
 from pagemill.engine.options import EngineOptions
 
 GREEDY = Sampling(temperature=0)

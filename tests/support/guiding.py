@@ -7,7 +7,7 @@ import psutil
 from checkpoints import IM_END, TOKEN_COUNT, VOCAB_SIZE, checkpoint
 
 from pagemill.engine.guide import Guides
-from pagemill.engine.messages import Request
+from pagemill.engine.ipc.messages import Request
 
 ENDLESS = "start: /" + "a?" * 100_000 + "/"  # compiles for minutes, and grows all the while
 AMBIGUOUS = "start: x\nx: x x | /[a-z ]/"  # each mask is slower than the last

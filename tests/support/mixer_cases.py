@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from pagemill.engine.check.cases import Case
+from pagemill.engine.start.selftest.cases import Case
 from pagemill.kernels.batch import Pool
 from pagemill.kernels.triton.interpreter import interpret
 from pagemill.kernels.triton.launch import intercepted
@@ -53,7 +53,7 @@ def stepped(case, rows, generating):
     counts = ints([count for _, _, count in rows])
     batch = replace(
         case.batch,
-        generation_rows=len(rows) if generating else 0,
+        decode_rows=len(rows) if generating else 0,
         token=ints([0] * int(counts.sum())),
         position=ints([start + index for _, start, count in rows for index in range(count)]),
         row=torch.arange(len(rows)).repeat_interleave(counts).int(),

@@ -7,13 +7,13 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from pagemill.engine import warmup
-from pagemill.engine.check.compiling import distinct, recorded
-from pagemill.engine.check.contests import with_challengers
-from pagemill.engine.check.rig import Rig
+from pagemill.engine.check.loaded import LoadedModel
 from pagemill.engine.check.shapes import MINIATURE, QWEN_4B, write_config
-from pagemill.engine.check.trials import model_trials
 from pagemill.engine.options import EngineOptions
+from pagemill.engine.start import warmup
+from pagemill.engine.start.contests import with_challengers
+from pagemill.engine.start.selftest.compiling import distinct, recorded
+from pagemill.engine.start.selftest.trials import model_trials
 from pagemill.kernels.triton import TritonKernels
 from pagemill.kernels.triton.tuning import for_target
 
@@ -32,7 +32,7 @@ def rig_of(shape="4B", device=META, layers=None, challengers=False, **options):
     if device == CPU:
         options = {"max_num_seqs": 4, "max_num_batched_tokens": 64, "kv_cache_memory_bytes": 2**25} | options
     with tempfile.TemporaryDirectory() as folder:
-        rig = Rig(EngineOptions(write_config(folder, config), load_format="dummy", **options), device)
+        rig = LoadedModel(EngineOptions(write_config(folder, config), load_format="dummy", **options), device)
     if challengers:
         rig.kernels.tuning = with_challengers(rig.kernels.tuning, *shape_of(rig))
     return rig

@@ -10,7 +10,7 @@ from checkpoints import VOCAB_SIZE, checkpoint
 from fastapi import FastAPI
 from fastapi.testclient import TestClient
 
-from pagemill.engine.messages import Logprob, Output
+from pagemill.engine.ipc.messages import Logprob, Output
 from pagemill.server.errors import add_error_handlers
 from pagemill.server.routes import router
 from pagemill.server.settings import Settings

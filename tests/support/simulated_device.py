@@ -52,7 +52,7 @@ class Device:
     def __init__(self, config, vocabulary=1000, acceptance=0.7):
         self.config, self.vocabulary, self.acceptance = config, vocabulary, acceptance
         self.random = random.Random(0)
-        self.memory = {}  # block -> ("state", index, digest, has a log) or a tuple of (digest, by a prompt row)
+        self.memory = {}  # block -> ("state", index, digest, has a log) or a tuple of (digest, by a prefill row)
         self.kv, self.states, self.seats = {}, {}, {}
         self.expected = {}  # sequence -> what each of its KV entries must hold
 
@@ -68,11 +68,11 @@ class Device:
         return [] if digest is None else tokens
 
     def run(self, plan):
-        config, rows = self.config, plan.generation + plan.prompts
+        config, rows = self.config, plan.decode + plan.prefill
         assert sum(row.count for row in rows) <= config.max_step_tokens
-        assert len(plan.prompts) <= config.max_prompt_rows
+        assert len(plan.prefill) <= config.max_prefill_rows
         assert len({row.seat for row in rows}) == len(rows)
-        assert set(plan.seated) <= {row.sequence for row in plan.prompts}
+        assert set(plan.seated) <= {row.sequence for row in plan.prefill}
         for sequence in plan.seated:
             assert 0 <= sequence.seat < config.seats
             self.seats[sequence.seat] = Seat(sequence)
@@ -82,7 +82,7 @@ class Device:
             table.update({(seat, index): block for seat, index, block in edits})
         self.copy(plan.copies)
         self.writers, reads = {}, []
-        sampled = [self.generate(row, reads) for row in plan.generation] + [self.prompt(r, reads) for r in plan.prompts]
+        sampled = [self.generate(row, reads) for row in plan.decode] + [self.prompt(r, reads) for r in plan.prefill]
         assert all(self.writers.get(block, seat) == seat for seat, block in reads), "a block is shared while written"
         self.copy(plan.saves)
         return sampled
@@ -174,7 +174,7 @@ class BlindDevice:
         self.tokens = count(1000)
 
     def run(self, plan):
-        return [[next(self.tokens)] if row.samples else [] for row in plan.generation + plan.prompts]
+        return [[next(self.tokens)] if row.samples else [] for row in plan.decode + plan.prefill]
 
 
 class Rig:

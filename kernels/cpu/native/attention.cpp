@@ -168,7 +168,7 @@ EXPORT void attention(const Batch& batch, const Seats& seats, const Layout& layo
     for (int64_t row = 0; row < batch.rows; row++) {
         const int64_t count = batch.count[row] * attend.group;
         const int64_t splits =
-            row < batch.generation_rows ? ceil_div(batch.start[row] + batch.count[row], SPLIT_TOKENS) : 1;
+            row < batch.decode_rows ? ceil_div(batch.start[row] + batch.count[row], SPLIT_TOKENS) : 1;
         for (int64_t head = 0; head < step.layout.kv_heads; head++)
             for (int64_t first = 0; first < count; first += SPAN_QUERIES) {
                 Span span{row, head, first, lesser(SPAN_QUERIES, count - first), splits, bytes};

@@ -235,7 +235,7 @@ template <class Item> struct Head {
         static thread_local Scratch scratch;
         float* const memory = scratch.get<float>((STRIP + 4 * CHUNK_TOKENS + 2 * layout.log) * dim);
         const Batch& batch = step.batch;
-        const bool generating = row < batch.generation_rows;
+        const bool generating = row < batch.decode_rows;
         const int64_t entries = generating ? step.seats.logged[seat] : 0;
         const float* log = read_log(entries, memory + (STRIP + 4 * CHUNK_TOKENS) * dim);
         if (!batch.start[row]) memset(matrix, 0, dim * dim * sizeof(Item));
@@ -266,7 +266,7 @@ template <class Item> void run_heads(const Step& step, const DeltaNet& layer, co
         if (!step.batch.count[task / heads]) return;
         const Head<Item> next = head(lesser(task + 1, tasks - 1));
         for (int64_t i = 0; i < step.layout.side_words; i += CACHE_LINE / sizeof(float)) prefetch(next.side + i);
-        if (task / heads < step.batch.generation_rows)
+        if (task / heads < step.batch.decode_rows)
             head(task).template run<Item>(mixed, out, next.matrix);
         else
             head(task).template run<float>(mixed, out, next.matrix);

@@ -107,7 +107,7 @@ int32_t sample_one(const float* logits, int64_t count, int64_t pick, const Batch
     float* memory = scratch.get<float>(3 * room);
     if (knobs.penalised()) {
         // This token follows the drafts before it in its row, which `seen` does not count yet.
-        const int64_t drafts = row < batch.generation_rows ? pick - batch.offset[row] : 0;
+        const int64_t drafts = row < batch.decode_rows ? pick - batch.offset[row] : 0;
         penalise(memory, logits, count, seats.seen + seat * seats.vocabulary, knobs, batch.token + pick + 1 - drafts,
                  drafts);
         logits = memory;

@@ -21,7 +21,7 @@ EXPORT void end_step(const Batch& batch, const Seats& seats, const Layout& layou
                       pick = batch.pick[row];
         if (!count) continue;
         int32_t kept = count, fresh = pick >= 0, logged = 0;
-        if (row < batch.generation_rows) {
+        if (row < batch.decode_rows) {
             for (kept = 1; kept < count && sampled[pick + kept - 1] == batch.token[offset + kept];) kept++;
             for (int32_t i = kept; i < count; i++) sampled[pick + i] = REJECTED;
             fresh *= kept;

@@ -28,7 +28,7 @@ struct Seats {
 };
 
 struct Batch {
-    int64_t generation_rows, tokens, rows;
+    int64_t decode_rows, tokens, rows;
     int32_t *token, *position, *row, *seat, *offset, *count, *start, *pick;
 };
 

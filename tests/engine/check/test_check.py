@@ -10,11 +10,11 @@ from checkpoints import checkpoint, oracle
 from safetensors.torch import save_file
 
 from pagemill.engine.check import rightness
-from pagemill.engine.check.bench import Bench
-from pagemill.engine.check.choosing import Chooser
 from pagemill.engine.check.cli import main
+from pagemill.engine.check.context import CheckContext
 from pagemill.engine.check.worker import run_apart
 from pagemill.engine.options import EngineOptions
+from pagemill.engine.start.choosing import Chooser
 from pagemill.kernels.triton import TritonKernels
 
 NOT_NEEDED = ("transformers", "tokenizers", "rich", "msgspec", "pydantic", "huggingface_hub", "psutil", "llguidance")
@@ -23,7 +23,7 @@ NOT_NEEDED = ("transformers", "tokenizers", "rich", "msgspec", "pydantic", "hugg
 def bench_of(golden=None):
     sizes = {"max_num_seqs": 2, "max_num_batched_tokens": 32, "max_model_len": 256, "kv_cache_memory_bytes": 2**26}
     options = EngineOptions(str(checkpoint("qwen3")), device="cpu", dtype="float32", speculation="off", **sizes)
-    return Bench(options, golden and str(golden))
+    return CheckContext(options, golden and str(golden))
 
 
 def write_golden(path, shift=0.0):

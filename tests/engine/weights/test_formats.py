@@ -4,8 +4,8 @@ from checkpoints import tensors_of
 from quantised import rewritten, write_compressed, write_packed
 from safetensors.torch import load_file, save_file
 
-from pagemill.engine.checkpoint import check_quantization, text_name
-from pagemill.engine.config import read_config
+from pagemill.engine.checkpoint.config import read_config
+from pagemill.engine.checkpoint.files import check_quantization, text_name
 from pagemill.engine.errors import StartupError
 from pagemill.engine.weights import layout, open_weights
 

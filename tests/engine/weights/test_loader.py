@@ -7,8 +7,8 @@ import torch
 from checkpoints import CONFIG_4B, KINDS, checkpoint, tensors_of
 from quantised import rewritten
 
-from pagemill.engine.checkpoint import text_name
-from pagemill.engine.config import parse_config, read_config
+from pagemill.engine.checkpoint.config import parse_config, read_config
+from pagemill.engine.checkpoint.files import text_name
 from pagemill.engine.errors import StartupError
 from pagemill.engine.weights import layout, open_weights, progress, quantize, shards
 from pagemill.kernels.weights import Matrix

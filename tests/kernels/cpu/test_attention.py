@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from pagemill.engine.check.cases import RowCase, copied, make_attention, make_case, noise
+from pagemill.engine.start.selftest.cases import RowCase, copied, make_attention, make_case, noise
 from pagemill.kernels.layout import Layout
 from pagemill.kernels.reference import ReferenceKernels
 

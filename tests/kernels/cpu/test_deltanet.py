@@ -4,7 +4,7 @@ import pytest
 import torch
 from mixer_cases import assert_close
 
-from pagemill.engine.check.cases import RowCase, copied, make_case, make_deltanet, noise
+from pagemill.engine.start.selftest.cases import RowCase, copied, make_case, make_deltanet, noise
 from pagemill.kernels.layout import Layout
 from pagemill.kernels.reference import ReferenceKernels
 from pagemill.kernels.reference.deltanet import State
@@ -83,7 +83,7 @@ def in_steps(kernels, layout, mixed, steps):
         count, zeros = kept + wrong, torch.zeros(kept + wrong, dtype=torch.int32)
         batch = replace(
             case.batch,
-            generation_rows=int(generating),
+            decode_rows=int(generating),
             token=zeros,
             position=zeros,
             row=zeros,

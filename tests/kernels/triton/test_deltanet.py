@@ -5,8 +5,8 @@ import torch
 from deltanet_cases import BF16, DETERMINISTIC, F16, F32, PADDING, TUNING, check, run, setup
 from mixer_cases import assert_close, moved_far, stepped
 
-from pagemill.engine.check.cases import RowCase, copied, noise
-from pagemill.engine.check.compiling import compile_for, recorded
+from pagemill.engine.start.selftest.cases import RowCase, copied, noise
+from pagemill.engine.start.selftest.compiling import compile_for, recorded
 from pagemill.kernels.reference import deltanet as reference
 from pagemill.kernels.triton.deltanet_prompt import scan_chunks
 from pagemill.kernels.triton.launch import intercepted
@@ -28,7 +28,7 @@ def test_every_count_of_drafts_at_every_fill_of_the_log():
     check(*setup(rows, [], heads=1))
 
 
-def test_more_prompt_rows_than_are_looked_at_together():
+def test_more_prefill_rows_than_are_looked_at_together():
     check(*setup([], [RowCase(0, 2), *[PADDING] * 31, RowCase(5, 3)], F16, heads=1))
 
 

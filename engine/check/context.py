@@ -1,0 +1,96 @@
+"""What the checks share: the model, the sizes of the work, and the device's measured limits."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from pagemill.engine.check.findings import Finding
+from pagemill.engine.check.loaded import LoadedModel
+from pagemill.engine.options import EngineOptions
+from pagemill.engine.runner.graphs import capture_on
+from pagemill.engine.start import memory
+from pagemill.engine.start.choosing import Chooser
+from pagemill.engine.transfer import Stopwatch
+
+
+@dataclass(frozen=True)
+class Sizes:
+    prompts: tuple[int, ...] = (1, 200, 64, 129, 5)  # that are compared, each with a reply
+    reply: int = 9  # longer than a log
+    chunk: int = 96
+    sequences: tuple[int, ...] = (1, 8, 32, 128, 256)
+    context: int = 320
+    long_context: int = 200_000
+    far_item: int = 2**31
+    prefill: int = 2048
+    product_tokens: tuple[int, ...] = (1, 32, 256, 2048)
+    flood: tuple[int, int, int] = (512, 256, 128)  # requests, tokens in, tokens out
+    matrix: int = 4096
+    repeats: int = 14  # whole rounds of a log
+
+
+# On a CPU every kernel runs in the interpreter, which tries out the checks themselves and measures nothing of use.
+REHEARSAL = Sizes((2, 7), 1, 5, (2,), 3, 300, 2**16, 4, (1,), (2, 4, 2), 64, 1)
+
+
+@dataclass(frozen=True)
+class CheckContext:
+    options: EngineOptions
+    golden: str | None = None
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cpu") if self.options.device == "cpu" else torch.device("cuda", 0)
+
+    @property
+    def sizes(self) -> Sizes:
+        return REHEARSAL if self.options.device == "cpu" else Sizes()
+
+    @cached_property
+    def loaded(self) -> LoadedModel:
+        """With the kernels that a start would choose."""
+        loaded = LoadedModel(self.options, self.device)
+        if self.device.type == "cuda":
+            loaded.kernels.tuning = Chooser(
+                loaded.model, loaded.layout, loaded.limits, loaded.kernels.tuning
+            ).at_start()
+        return loaded
+
+    @cached_property
+    def bytes_per_second(self) -> float:
+        return memory.copy_bandwidth(self.device)
+
+    @cached_property
+    def flops_per_second(self) -> float:
+        square = torch.randn((self.sizes.matrix,) * 2, dtype=self.loaded.dtype, device=self.device)
+        return 2 * self.sizes.matrix**3 / self.seconds(lambda: square @ square)
+
+    @cached_property
+    def _timing_stream(self) -> torch.cuda.Stream | None:
+        """torch hands out 32 streams in turn, so a new one for each timing would come round to one that has graphs."""
+        return torch.cuda.Stream() if self.device.type == "cuda" else None
+
+    def seconds(self, work: Callable[[], object]) -> float:
+        """For one of several calls in a row, host and device overlapping as they do in the server."""
+        if self.device.type == "cuda":
+            work()
+        stopwatch = Stopwatch(self.device)
+        for _ in range(self.sizes.repeats):
+            work()
+        stopwatch.stop()
+        return stopwatch.wait() / self.sizes.repeats
+
+    def device_seconds(self, work: Callable[[], torch.Tensor]) -> float:
+        """In a graph, so that the host's time for a launch is left out."""
+        return self.seconds(capture_on(self.device, self._timing_stream)(work))
+
+    def timed(self, subject: str, seconds: float, moved: float, flops: float = 0, **more: float) -> Finding:
+        floor = max(moved / self.bytes_per_second, flops / self.flops_per_second)
+        return Finding(
+            subject, "timed", {"us": 1e6 * seconds, "floor_us": 1e6 * floor, "share": floor / seconds} | more
+        )
+
+
+Check = Callable[[CheckContext], Iterator[Finding]]

@@ -1,0 +1,124 @@
+"""What goes into an engine and what comes out. Plain dataclasses, which msgspec carries between processes."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from pagemill.engine.errors import Fault
+
+MAX_TOP_LOGPROBS = 20
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0  # 0 is off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    seed: int | None = None  # 0 to 2**64 - 1
+    logit_bias: dict[int, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Thought:
+    """The reply starts inside a thought. Given only when the engine has to act on its end."""
+
+    end_token: int
+    closing: list[int]  # forced once the budget is spent; holds `end_token`
+    budget: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """One prompt. Its `n` choices are the sequences `id` to `id + n - 1`."""
+
+    id: int
+    prompt: list[int]
+    max_tokens: int  # cut down to the room that is left; 0 only scores the prompt
+    sampling: Sampling = field(default_factory=Sampling)
+    n: int = 1
+    stop_tokens: list[int] = field(default_factory=list)  # the model's end tokens too, unless they are to be ignored
+    min_tokens: int = 0
+    logprobs: int | None = None  # how many alternatives to give beside each token's own logprob
+    prompt_logprobs: int | None = None
+    grammar: str | None = None  # in llguidance's form; starts after the thought, if there is one
+    thought: Thought | None = None
+    priority: int = 0  # lower runs first
+    group: int | None = None  # the prompts of one call share a group, and groups take turns
+    cache_salt: str = ""
+    hints: list[int] = field(default_factory=list)  # prompt lengths likely to recur, where a state is worth saving
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    """Taken from the raw logits, before temperature, penalties and masks."""
+
+    value: float
+    top_tokens: list[int]
+    top_values: list[float]
+
+
+@dataclass(slots=True)
+class Output:
+    """What one step added to one sequence. An empty one says that its request's grammar has compiled."""
+
+    id: int
+    tokens: list[int]  # a stop token is included
+    finish: Literal["stop", "length", "error"] | None = None
+    cached_tokens: int = 0  # prompt tokens that were not computed for this sequence
+    logprobs: list[Logprob] | None = None
+    # The next stretch of the prompt, from its second token on; complete by the first output token. First choice only.
+    prompt_logprobs: list[Logprob] | None = None
+    error: str | None = None
+    fault: Fault | None = None  # given with `error`
+
+
+@dataclass(frozen=True, slots=True)
+class EngineInfo:
+    """What the engine settled on at start."""
+
+    device: str  # "cuda" or "cpu"
+    device_name: str
+    dtype: str
+    kernels: str
+    speculation: str  # where drafts come from: "off", "ngram" or "mtp"
+    vocab_size: int
+    weight_bytes: int
+    pool_blocks: int  # that can be handed out
+    block_bytes: int
+    block_tokens: int
+    state_blocks: int  # for each sequence; 0 for a dense model
+    max_model_len: int  # the longest context that the model, the pool and the operator allow
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    bandwidth: float  # bytes a second, measured at start
+    fallbacks: list[str] = field(default_factory=list)  # kernels, or "graphs", that failed their check at start
+    warnings: list[str] = field(default_factory=list)
+    phases: dict[str, float] = field(default_factory=dict)  # seconds for each phase of the start, in order
+
+
+@dataclass(slots=True)
+class EngineStats:
+    """The engine after a step. Gauges first; the rest count from its start."""
+
+    running: int = 0
+    waiting: int = 0
+    kv_blocks: int = 0  # held by live sequences
+    state_blocks: int = 0
+    cached_blocks: int = 0  # held by the prefix cache alone
+    longest_step_seconds: float = 0.0  # what the largest step could take now, by the cost model
+    steps: int = 0
+    step_seconds: float = 0.0
+    bytes_moved: int = 0  # computed: the weights, state and KV that the steps had to touch
+    computed_tokens: int = 0  # drafts aside
+    recomputed_tokens: int = 0  # lost to preemption and computed again
+    preemptions: int = 0
+    prefix_queries: int = 0  # in tokens
+    prefix_hits: int = 0
+    drafts: int = 0
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
+    late_masks: int = 0  # rows that were sampled after their step
+    grammar_waits: int = 0  # times that nothing could run until a grammar had compiled or given a mask

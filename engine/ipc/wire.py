@@ -1,0 +1,86 @@
+"""What passes between the server and the engine's process: msgpack frames, each after its length."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+
+from pagemill.engine.ipc.messages import EngineInfo, EngineStats, Output, Request, Sampling
+from pagemill.engine.options import EngineOptions
+
+HEADER_BYTES = 4
+
+
+class Start(msgspec.Struct, tag=True):
+    options: EngineOptions
+
+
+class Add(msgspec.Struct, tag=True):
+    """The prompts of one call. They share their sampling, stop tokens and grammar, which only the first carries."""
+
+    requests: list[Request]
+
+    @classmethod
+    def of(cls, requests: list[Request]) -> "Add":
+        first, *rest = requests
+        return cls([first, *(replace(each, sampling=Sampling(), stop_tokens=[], grammar=None) for each in rest)])
+
+    def whole(self) -> list[Request]:
+        first = self.requests[0]
+        return [
+            replace(each, sampling=first.sampling, stop_tokens=first.stop_tokens, grammar=first.grammar)
+            for each in self.requests
+        ]
+
+
+class Abort(msgspec.Struct, tag=True):
+    ids: list[int]
+
+
+class Profile(msgspec.Struct, tag=True):
+    folder: str | None  # None starts a trace; a folder ends it and receives it
+
+
+class Ready(msgspec.Struct, tag=True):
+    info: EngineInfo
+    stats: EngineStats
+
+
+class Failed(msgspec.Struct, tag=True):
+    message: str
+
+
+class Step(msgspec.Struct, tag=True):
+    outputs: list[Output]
+    stats: EngineStats
+
+
+class Profiled(msgspec.Struct, tag=True):
+    trace: str | None = None
+    error: str | None = None
+
+
+Command = Start | Add | Abort | Profile
+Report = Ready | Failed | Step | Profiled
+
+
+def frame(message: msgspec.Struct) -> bytes:
+    body = msgspec.msgpack.encode(message)
+    return len(body).to_bytes(HEADER_BYTES) + body
+
+
+class Frames:
+    """Turns bytes, however they were cut, back into messages."""
+
+    def __init__(self, kinds: Any) -> None:
+        self._decoder = msgspec.msgpack.Decoder(kinds)
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> Iterator[Any]:
+        buffer = self._buffer
+        buffer += data
+        while len(buffer) >= (end := HEADER_BYTES + int.from_bytes(buffer[:HEADER_BYTES])):
+            message = self._decoder.decode(buffer[HEADER_BYTES:end])
+            del buffer[:end]
+            yield message

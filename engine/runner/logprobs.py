@@ -1,0 +1,35 @@
+"""Logprobs of chosen tokens and of their best alternatives, in bounded memory."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from pagemill.engine.ipc.messages import Logprob
+from pagemill.engine.transfer import to_host
+
+SLAB_ROWS = 64  # of float32 logits at a time: 64 MB at Qwen3.5's vocabulary
+FLOOR = -9999.0  # JSON has no infinity and no NaN
+
+
+@dataclass(frozen=True)
+class Scores:
+    """On their way to the host."""
+
+    values: Tensor  # [rows, 1 + top]: the token's own, then the best
+    tokens: Tensor  # [rows, top]
+
+    def read(self, rows: slice, top: int) -> list[Logprob]:
+        pairs = zip(self.values[rows].tolist(), self.tokens[rows].tolist())
+        return [Logprob(values[0], tokens[:top], values[1 : 1 + top]) for values, tokens in pairs]
+
+
+def score(logits: Tensor, tokens: Tensor, top: int, token_count: int) -> Scores:
+    """`logits` is [rows, vocabulary] and `tokens` is [rows]; a negative token gets any value."""
+    values, best = [], []
+    for slab, chosen in zip(logits.split(SLAB_ROWS), tokens.long().clamp(min=0).split(SLAB_ROWS)):
+        logprobs = slab.log_softmax(-1, dtype=torch.float32)
+        found = logprobs[:, :token_count].topk(min(top, token_count))
+        values.append(torch.cat((logprobs.gather(1, chosen[:, None]), found.values), 1))
+        best.append(found.indices)
+    return Scores(to_host(torch.cat(values).nan_to_num(FLOOR, neginf=FLOOR)), to_host(torch.cat(best)))

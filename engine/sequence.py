@@ -1,0 +1,63 @@
+"""A sequence with what only the engine needs to know about it."""
+
+import secrets
+from dataclasses import dataclass
+from typing import cast
+
+from pagemill.engine.guide import Guide
+from pagemill.engine.ipc.messages import Request
+from pagemill.scheduler.plan import Row
+from pagemill.scheduler.sequence import Sequence
+
+CHOICE_STRIDE = 0x9E3779B97F4A7C15  # odd and large, so that choice 1 of a seed is not choice 0 of the next
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class EngineSequence(Sequence):
+    request: Request
+    seed: int
+    guide: Guide | None = None
+    plain: bool = True  # its logits go straight to the sampling kernel: no guide, bias or logprobs
+    scored: int | None = None  # prompt tokens whose logprobs are on their way; None if none are wanted
+    queued: bool = False  # the scheduler has it
+
+    def advance_guide(self, tokens: list[int]) -> None:
+        assert self.guide is not None
+        self.guide.advance(tokens)
+        if not self.guide.active:
+            self.drop_guide()
+
+    def drop_guide(self) -> None:
+        if self.guide:
+            self.guide.close()
+            self.guide = None
+
+
+def sequence_of(row: Row) -> EngineSequence:
+    return cast(EngineSequence, row.sequence)
+
+
+def make_sequences(request: Request, max_length: int) -> list[EngineSequence]:
+    """One for each choice. They share one list of tokens, until the scheduler gives each its own."""
+    seed = secrets.randbits(64) if request.sampling.seed is None else request.sampling.seed
+    tokens, stop_tokens = list(request.prompt), frozenset(request.stop_tokens)
+    sequences = []
+    for choice in range(request.n):
+        scores_prompt = choice == 0 and request.prompt_logprobs is not None
+        sequence = EngineSequence(
+            id=request.id + choice,
+            tokens=tokens,
+            max_tokens=min(request.max_tokens, max_length - len(request.prompt)),
+            stop_tokens=stop_tokens,
+            priority=request.priority,
+            group=request.id if request.group is None else request.group,
+            salt=request.cache_salt,
+            hints=tuple(request.hints),
+            reads_cache=not scores_prompt,
+            request=request,
+            seed=(seed + choice * CHOICE_STRIDE) % 2**64,
+            plain=not request.sampling.logit_bias and request.logprobs is None,
+            scored=1 if scores_prompt else None,
+        )
+        sequences.append(sequence)
+    return sequences

@@ -1,0 +1,187 @@
+"""Where kernels or tiles compete, and the work on which they are timed. `choosing.py` holds the contests."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import product
+from typing import Any
+
+from pagemill.engine.models.decoder import Decoder
+from pagemill.engine.models.layers import ForwardContext
+from pagemill.engine.start.selftest.cases import RowCase, bulk_case, copied, device_noise, make_deltanet, make_norm
+from pagemill.engine.start.selftest.products import Use, uses_of
+from pagemill.engine.start.selftest.trials import attention_inputs, deltanet_columns, first_attention
+from pagemill.kernels.interface import Kernels
+from pagemill.kernels.layout import Layout
+from pagemill.kernels.triton.deltanet_replay import can_replay
+from pagemill.kernels.triton.tuning import (
+    LEAST_TOKENS,
+    MEASURED,
+    PRODUCT_STEPS,
+    AttentionTile,
+    NarrowTile,
+    Product,
+    ProductKey,
+    ProductTile,
+    Tuning,
+    Widened,
+    product_key,
+)
+from pagemill.scheduler.plan import SchedulerConfig
+
+Change = dict[str, Any]  # for `Tuning.changed`
+Workload = Callable[[Kernels], object]
+
+LAYERS = 6  # whose matrices are multiplied in turn, so that none stays in L2
+CONTEXT = 320
+MOST_TOKENS = dict(zip(LEAST_TOKENS, (*PRODUCT_STEPS, 2048)))  # a product is timed at both ends of its range
+# For 16-bit weights, by the least tokens. From 64 tokens, no tile gained more than 2% on cuBLAS on an H100.
+TILES: dict[int, list[Product]] = {
+    1: [ProductTile(8, 16, 128, 4, 4, 4), ProductTile(8, 32, 128, 4, 4, 3), ProductTile(8, 16, 64, 8, 8, 4)],
+    9: [ProductTile(16, 16, 128, 4, 4, 4), ProductTile(16, 64, 128, 1, 4, 4), ProductTile(16, 32, 64, 4, 4, 4)],
+    17: [ProductTile(32, 64, 128, 1, 4, 4), ProductTile(32, 32, 64, 4, 4, 3)],
+}
+MANY_TOKEN_TILES = [ProductTile(64, 64, 128, 1, 4, 3), ProductTile(128, 128, 64, 1, 8, 3)]
+DECODE_ATTENTION = [AttentionTile(32, 64, 4, 3, 2), AttentionTile(32, 16, 4, 5, 8)]
+PREFILL_ATTENTION = [AttentionTile(128, 32, 8, 5, 2), AttentionTile(128, 32, 8, 7, 2), AttentionTile(64, 32, 4, 5, 2)]
+FAR_QUERIES, FAR_KEYS = 2048, 8192
+
+
+@dataclass(frozen=True)
+class Contest:
+    name: str  # has every size that the result depends on, since a winner is kept under it
+    candidates: list[Change]
+    at_start: int  # how many of those a first start times; `pagemill check --tune` times them all
+    workloads: Callable[[], list[Workload]]  # made when they are needed, since they hold memory
+    in_graph: bool = True
+
+
+def measured(tuning: Tuning, model: Decoder) -> Tuning:
+    """With the table's choices, if the card has one. Its tiles hold for the widths that they were measured with."""
+    table = MEASURED.get((tuning.capability, tuning.sms))
+    if table is None:
+        return tuning
+    return tuning.changed({"overlap": True, "products": table.products if _covered(tuning, model) else {}})
+
+
+def rounds_for(model: Decoder, layout: Layout, limits: SchedulerConfig, tuning: Tuning) -> list[list[Contest]]:
+    """What matters most comes first. A round's winners change what the next has to compile."""
+    state = f"state {layout.value_heads} x {layout.state_dim} in {layout.state_item_bytes} bytes, log {layout.log}"
+    heads = f"heads {first_attention(model).heads}/{layout.kv_heads} x {layout.head_dim}"
+    shape = f"{heads}, {state}, drafts {layout.max_drafts}"
+    step, decode = f"{uses_of(replace(model, mtp=None), limits)[-1]}, {shape}", partial(_decode_step, model, layout)
+    # Our own products overlap better than cuBLAS's, so overlap may win only once they are chosen.
+    first, again = (
+        [Contest(f"overlapped launches{when}: {step}", [{"overlap": True}], 1, decode)] * (tuning.capability >= 90)
+        for when in ("", " with the chosen products")
+    )
+    products = list(_product_contests(model, limits, tuning))
+    few = [contest for least, contest in products if least == 1]
+    many = [contest for least, contest in products if least > 1]
+    return [first, [*few, *_mixer_contests(model, layout, limits, tuning, shape), *many], again]
+
+
+def with_challengers(tuning: Tuning, model: Decoder, layout: Layout, limits: SchedulerConfig) -> Tuning:
+    """As if the first candidate had won each contest of a first start: for checks of what a start may choose."""
+    tuning = measured(tuning, model)
+    for contests in rounds_for(model, layout, limits, tuning):
+        for contest in contests:
+            tuning = tuning.changed(contest.candidates[0]) if contest.at_start else tuning
+    return tuning
+
+
+def _covered(tuning: Tuning, model: Decoder) -> bool:
+    table = MEASURED.get((tuning.capability, tuning.sms))
+    return table is not None and set(table.columns) <= {matrix.columns for matrix in model.matrices}
+
+
+def _decode_step(model: Decoder, layout: Layout) -> list[Workload]:
+    case = bulk_case(layout, model.dtype, [RowCase(1, 1)], [], model.head.data.device)
+    case.batch.token.zero_()
+    return [lambda kernels: model.abridged()(ForwardContext(kernels, *case.parts))]
+
+
+def product_candidates(uses: list[Use], tuning: Tuning) -> Iterator[tuple[ProductKey, list[Product], list[Use]]]:
+    """For each key that has any, with the uses that share the key."""
+    for least, most in MOST_TOKENS.items():
+        sharing: dict[ProductKey, list[Use]] = {}
+        for use in uses:
+            if least <= use.most_tokens:
+                sharing.setdefault(product_key(use.matrix.bits, use.role, use.matrix.columns, least), []).append(use)
+        for key, shared in sharing.items():
+            if tiles := _quantised_products(shared[0], most, tuning) if key[0] else TILES.get(least):
+                yield key, tiles, shared
+
+
+def _product_contests(model: Decoder, limits: SchedulerConfig, tuning: Tuning) -> Iterator[tuple[int, Contest]]:
+    """Each with its least tokens."""
+    for key, tiles, uses in product_candidates(uses_of(model, limits), tuning):
+        bits, _, _, least = key
+        at_start = 1 if bits else 0 if _covered(tuning, model) else 1 + (least == 9)
+        work = partial(_products, model, uses[:LAYERS], (least, min(MOST_TOKENS[least], uses[0].most_tokens)))
+        changes: list[Change] = [{"products": {key: tile}} for tile in tiles]
+        yield least, Contest(f"{uses[0]}, from {least} tokens", changes, at_start, work)
+
+
+def _quantised_products(use: Use, most: int, tuning: Tuning) -> list[Product]:
+    """For up to `most` tokens. The likeliest comes first."""
+    if most > 64:
+        return [Widened(), *MANY_TOKEN_TILES]
+    if most > 32:
+        return [MANY_TOKEN_TILES[0], Widened()]
+    # Tall tiles share each token's load among more rows, if that leaves programs for every multiprocessor.
+    tall = use.matrix.rows >= 64 * tuning.sms and (use.matrix.zeros is None or use.matrix.group > 32)
+    depths = (512, 256, 1024) if most == 8 else (256, 512)
+    sizes = product((32, 16, 64) if tall else (16, 32), depths, (4, 3))
+    return [NarrowTile(most, rows, depth, 4, stages) for rows, depth, stages in sizes]
+
+
+def _products(model: Decoder, uses: list[Use], counts: tuple[int, int]) -> list[Workload]:
+    device, first = model.head.data.device, uses[0]
+    norm = copied(make_norm(first.matrix.columns), device)
+
+    def workload(tokens: int) -> Workload:
+        x = device_noise(tokens, first.matrix.columns, dtype=model.dtype, device=device)
+        named = first.fused(norm, x.new_zeros(tokens, model.head.columns))
+        return lambda kernels: [kernels.linear(x, use.matrix, **named).shape for use in uses]
+
+    return [workload(tokens) for tokens in counts]
+
+
+def _mixer_contests(
+    model: Decoder, layout: Layout, limits: SchedulerConfig, tuning: Tuning, shape: str
+) -> Iterator[Contest]:
+    def attention(*batches: tuple[list[RowCase], list[RowCase]]) -> Callable[[], list[Workload]]:
+        return lambda: [partial(_call, "attention", attention_inputs(model, layout, *rows)) for rows in batches]
+
+    if layout.state_layers:
+        deltanet = partial(_deltanet_steps, model, replace(layout, state_layers=1), limits.seats)
+        if can_replay(layout, tuning):
+            changes: list[Change] = [{"replay_from": tokens} for tokens in (1, 33, 257)]
+            yield Contest(f"DeltaNet on the tensor cores: {shape}", changes, len(changes), deltanet)
+        yield Contest(f"DeltaNet's warps: {shape}", [{"recurrence_warps": 8}], 0, deltanet)
+    chunk, rows = min(limits.max_step_tokens, FAR_QUERIES), min(limits.seats, 32)
+    decode = attention(([RowCase(CONTEXT, 1)] * rows, []), ([RowCase(limits.max_length // 8, 1)], []))
+    prefill = attention(([], [RowCase(0, chunk)]), ([], [RowCase(limits.max_length // 32, chunk)]))
+    for name, tiles, work in (("decode", DECODE_ATTENTION, decode), ("prefill", PREFILL_ATTENTION, prefill)):
+        yield Contest(f"{name} attention's tile: {shape}", [{f"{name}_attention": tile} for tile in tiles], 0, work)
+    if chunk == FAR_QUERIES and limits.max_length >= FAR_KEYS + FAR_QUERIES:
+        changes = [{"far_attention": (FAR_QUERIES, keys)} for keys in (FAR_KEYS, FAR_KEYS // 2)]
+        work = attention(([], [RowCase(3 * FAR_KEYS, FAR_QUERIES)]))
+        yield Contest(f"cuDNN for a far context: {shape}", changes, 1, work, in_graph=False)
+
+
+def _deltanet_steps(model: Decoder, layout: Layout, seats: int) -> list[Workload]:
+    """With a log that is half full: one token is appended to it, and a row with drafts writes its state back."""
+    device, workloads = model.head.data.device, list[Workload]()
+    layer = copied(make_deltanet(layout), device)
+    for rows, count in product({min(rows, seats) for rows in (1, 16, 128)}, {1, 1 + layout.max_drafts}):
+        case = bulk_case(layout, model.dtype, [RowCase(3, count, layout.log // 2)] * rows, [], device)
+        mixed = device_noise(case.batch.tokens, deltanet_columns(layout), dtype=model.dtype, device=device)
+        workloads.append(partial(_call, "deltanet", (mixed, layer, *case.parts), times=LAYERS))
+    return workloads
+
+
+def _call(kernel: str, args: tuple[Any, ...], kernels: Kernels, times: int = 1) -> None:
+    for _ in range(times):
+        getattr(kernels, kernel)(*args)

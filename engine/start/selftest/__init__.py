@@ -1,0 +1,1 @@
+"""Compares each Triton kernel with its reference, on seeded inputs."""

@@ -1,0 +1,211 @@
+"""Small seeded inputs for comparing a kernel with its reference: scattered blocks in a pool that is otherwise NaN."""
+
+from dataclasses import dataclass, fields, replace
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from pagemill.kernels.batch import Batch, Chunk, Pool, Seats
+from pagemill.kernels.layout import BLOCK_TOKENS, CONV_WIDTH, Layout
+from pagemill.kernels.reference.deltanet import State
+from pagemill.kernels.reference.rows import saved_hidden
+from pagemill.kernels.weights import Attention, DeltaNet, Matrix, Norm
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class RowCase:
+    start: int
+    count: int  # 0 makes a padding row
+    logged: int = 0
+
+
+@dataclass(frozen=True)
+class Case:
+    """A batch after `begin_step`. Each row's past holds random values, and it samples greedily."""
+
+    batch: Batch
+    seats: Seats
+    pool: Pool
+
+    @property
+    def parts(self) -> tuple[Batch, Seats, Pool]:
+        """The last arguments of most kernels."""
+        return self.batch, self.seats, self.pool
+
+
+def copied(value: T, device: torch.device | str | None = None) -> T:
+    """A deep copy of a tensor, or of a tuple or a dataclass of them, on `device`. A matrix is only ever read."""
+    item: Any = value
+    if isinstance(item, Matrix) and item.data.device == device:
+        return value
+    if isinstance(item, Tensor):
+        item = item.to(device or item.device, copy=True)
+    elif isinstance(item, tuple):
+        item = tuple(copied(part, device) for part in item)
+    elif hasattr(item, "__dataclass_fields__"):
+        item = replace(item, **{field.name: copied(getattr(item, field.name), device) for field in fields(item)})
+    return item
+
+
+def noise(*shape: int, seed: int = 0, dtype: torch.dtype = torch.float32) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
+
+
+def uneven(tokens: int, width: int, seed: int = 0, dtype: torch.dtype = torch.float32) -> Tensor:
+    """An input for a norm. No token's RMS is 1, and the third's is small enough for epsilon to matter."""
+    sizes = torch.tensor([7.0, 0.2, 0.001]).repeat(tokens)[:tokens, None]
+    return (noise(tokens, width, seed=seed) * sizes).to(dtype)
+
+
+def make_case(
+    layout: Layout,
+    dtype: torch.dtype,
+    decode: list[RowCase],
+    prompts: list[RowCase],
+    padding: int = 0,
+    vocab: int = 640,
+) -> Case:
+    """`padding` tokens follow the real ones."""
+    batch, seats, blocks = _arrange(layout, decode, prompts, padding, vocab)
+    data = torch.full((blocks, layout.block_bytes), 0xFF, dtype=torch.uint8)  # NaN in every float type
+    pool = Pool(layout, data.view(dtype))
+    for seat, row in zip(batch.seat.tolist(), decode + prompts):
+        if row.start:
+            _write_past(row, seat, seats, pool)
+    return Case(batch, seats, pool)
+
+
+def bulk_case(
+    layout: Layout, dtype: torch.dtype, decode: list[RowCase], prompts: list[RowCase], device: torch.device
+) -> Case:
+    """For sizes that would take long on the host: the whole pool is noise, made on the device."""
+    batch, seats, blocks = _arrange(layout, decode, prompts, 0, 640)
+    data = device_noise(blocks, layout.block_bytes // dtype.itemsize, dtype=dtype, device=device)
+    return Case(copied(batch, device), copied(seats, device), Pool(layout, data))
+
+
+def device_noise(*shape: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    generator = None if device.type == "meta" else torch.Generator(device).manual_seed(0)
+    return torch.randn(shape, dtype=dtype, device=device, generator=generator)
+
+
+def _arrange(
+    layout: Layout, decode: list[RowCase], prompts: list[RowCase], padding: int, vocab: int
+) -> tuple[Batch, Seats, int]:
+    """Also gives the number of blocks."""
+    rows, generator = decode + prompts, torch.Generator().manual_seed(0)
+    needs = [-(-(row.start + row.count) // BLOCK_TOKENS) for row in rows]
+    blocks = 2 + sum(needs) + len(rows) * layout.state_blocks
+    free = iter((1 + torch.randperm(blocks - 1, generator=generator)).tolist())
+    seats = _seats(layout, len(rows) + 1, max(needs) + 1, vocab)
+    order = torch.randperm(len(rows) + 1, generator=generator).tolist()[1:]
+    for seat, row, need in zip(order, rows, needs):
+        seats.kv_blocks[seat, :need] = _ints([next(free) for _ in range(need)])
+        seats.state_blocks[seat] = _ints([next(free) for _ in range(layout.state_blocks)])
+        seats.length[seat], seats.logged[seat] = row.start, row.logged
+
+    counts = _ints([row.count for row in rows])
+    samples = _ints([row.count for row in decode] + [min(row.count, 1) for row in prompts])
+    real = int(counts.sum())
+    batch = Batch(
+        decode_rows=len(decode),
+        token=_ints(torch.randint(vocab // 2, (real,), generator=generator).tolist() + [0] * padding),
+        position=_ints([row.start + index for row in rows for index in range(row.count)] + [0] * padding),
+        row=_ints([index for index, row in enumerate(rows) for _ in range(row.count)] + [-1] * padding),
+        seat=_ints(order),
+        offset=(counts.cumsum(0) - counts).int() * (counts > 0),
+        count=counts,
+        start=_ints([row.start for row in rows]),
+        pick=(samples.cumsum(0) - samples).int() * (counts > 0),
+    )
+    chunks = [Chunk(seat, at, row.count, row.start) for seat, at, row in zip(order, batch.offset.tolist(), rows)]
+    return replace(batch, chunks=tuple(chunks[len(decode) :])), seats, blocks
+
+
+def make_norm(width: int, seed: int = 0) -> Norm:
+    return Norm(1 + 0.3 * noise(width, seed=seed), 1e-6)
+
+
+def make_matrix(
+    rows: int,
+    columns: int,
+    dtype: torch.dtype,
+    bits: int = 0,
+    group: int = 32,
+    zeros: bool = False,
+    bias: bool = False,
+    floating: bool = False,
+) -> Matrix:
+    """Its products with standard noise are of about unit size."""
+    biases = noise(rows, seed=6, dtype=dtype) if bias else None
+    if not bits:
+        return Matrix((noise(rows, columns, seed=7) * columns**-0.5).to(dtype), bias=biases)
+    generator, groups = torch.Generator().manual_seed(8), (rows, columns // group)
+    data = torch.randint(256, (rows, columns * bits // 8), generator=generator, dtype=torch.uint8)
+    scales = (noise(*groups, seed=9) * columns**-0.5 * 2 ** (1.5 - bits)).half()
+    if floating:  # E4M3's two NaNs become zeros
+        return Matrix(data * (data & 127 < 127), bits, scales, bias=biases, floating=True)
+    offsets = torch.randint(2**bits, groups, generator=generator, dtype=torch.uint8) if zeros else None
+    return Matrix(data, bits, scales, offsets, biases)
+
+
+def make_attention(
+    layout: Layout, heads: int, pairs: int, gated: bool, normed: bool, positions: int = 1024
+) -> Attention:
+    angles = torch.arange(positions)[:, None] * 1e4 ** -(torch.arange(pairs) / pairs)
+    query_norm, key_norm = (make_norm(layout.head_dim, seed) if normed else None for seed in (1, 2))
+    return Attention(
+        layout.kv_layers - 1, heads, gated, query_norm, key_norm, torch.stack((angles.cos(), angles.sin()), 1)
+    )
+
+
+def make_deltanet(layout: Layout) -> DeltaNet:
+    """Its heads range from forgetting almost nothing to forgetting everything in one token."""
+    channels = (2 * layout.key_heads + layout.value_heads) * layout.state_dim
+    rate = -torch.linspace(-10, 5, layout.value_heads).exp()
+    conv, dt_bias = 0.5 * noise(CONV_WIDTH, channels, seed=3), 0.3 * noise(layout.value_heads, seed=4)
+    return DeltaNet(layout.state_layers - 1, conv, rate, dt_bias, make_norm(layout.state_dim, 5))
+
+
+def _ints(values: list[int]) -> Tensor:
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def _seats(layout: Layout, count: int, kv_blocks: int, vocab: int) -> Seats:
+    def zeros(*shape: int) -> Tensor:
+        return torch.zeros((count, *shape), dtype=torch.int32)
+
+    return Seats(
+        kv_blocks=zeros(kv_blocks),
+        state_blocks=zeros(layout.state_blocks),
+        pieces=_ints(list(layout.pieces[:-2])).view(2, layout.state_layers, layout.value_heads),
+        length=zeros(),
+        token=zeros(),
+        logged=zeros(),
+        seed=torch.arange(2 * count, dtype=torch.int32).view(count, 2) * -77777,
+        top_k=zeros(),
+        knobs=torch.tensor([0.0, 1.0, 0.0, 0.0, 0.0, 1.0]).repeat(count, 1),
+        seen=zeros(vocab).short(),
+    )
+
+
+def _write_past(row: RowCase, seat: int, seats: Seats, pool: Pool) -> None:
+    layout, dtype = pool.layout, pool.data.dtype
+    for index, first in enumerate(range(0, row.start, BLOCK_TOKENS)):
+        past = pool.kv[int(seats.kv_blocks[seat, index]), :, :, :, : row.start - first]
+        past.copy_(noise(*past.shape, seed=1000 * seat + index))
+    for layer in range(layout.state_layers):
+        state, seed = State(layer, seat, seats, pool), 1000 * seat + layer
+        state.matrix = 0.1 * noise(*state.matrix.shape, seed=seed)
+        for position in range(max(0, row.start - CONV_WIDTH + 1), row.start):
+            state.ring[:, position % layout.ring] = noise(*state.ring[:, 0].shape, seed=seed + position, dtype=dtype)
+        ratio = layout.value_heads // layout.key_heads  # heads that share a key head hold equal copies of its channels
+        state.ring[:, :, :2] = state.ring[::ratio, :, :2].repeat_interleave(ratio, 0)
+        state.log[:, : row.logged] = 0.1 * noise(layout.value_heads, row.logged, 2, layout.state_dim, seed=seed + 1)
+        state.decays[:, : row.logged] = (2 + noise(layout.value_heads, row.logged, seed=seed + 2)).sigmoid()
+        state.put_back()
+    if layout.hidden:
+        saved_hidden(seat, seats, pool).copy_(noise(layout.hidden, seed=seat, dtype=dtype))

@@ -1,0 +1,52 @@
+"""The products that a model asks for: which matrix, fused with what, for how many tokens."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from pagemill.engine.models.decoder import Decoder
+from pagemill.engine.models.layers import Block, DeltaNetBlock, Linear, MlpBlock
+from pagemill.engine.runner.drafter import COPY_ROWS
+from pagemill.engine.start.sizing import LOGIT_ROWS
+from pagemill.kernels.weights import Matrix, Norm
+from pagemill.scheduler.plan import SchedulerConfig
+
+
+class Use(NamedTuple):
+    matrix: Matrix
+    role: str  # "plain", "norm", "swiglu" (after a norm) or "add"
+    most_tokens: int
+
+    def fused(self, norm: Norm, residual: Tensor) -> dict[str, Any]:
+        """The role, as arguments of `Kernels.linear`."""
+        roles: dict[str, dict[str, Any]] = {
+            "plain": {},
+            "norm": {"norm": norm},
+            "swiglu": {"norm": norm, "swiglu": True},
+            "add": {"add_to": residual},
+        }
+        return roles[self.role]
+
+    def __str__(self) -> str:
+        matrix = self.matrix
+        kind = "FP8" if matrix.floating else f"int{matrix.bits}" if matrix.bits else "unquantised"
+        kind += f" in groups of {matrix.group}" * bool(matrix.bits) + " with zeros" * (matrix.zeros is not None)
+        return f"{kind}, {matrix.rows} x {matrix.columns}{' with a bias' * (matrix.bias is not None)}, {self.role}"
+
+
+def uses_of(model: Decoder, limits: SchedulerConfig) -> list[Use]:
+    linears, mtp = [], model.mtp
+    blocks: list[Block] = [*model.blocks, mtp.attention, mtp.mlp] if mtp else model.blocks
+    for block in blocks:
+        if isinstance(block, MlpBlock):
+            linears += [(block.gate_up, "swiglu"), (block.down, "add")]
+        else:
+            linears += [(block.project if isinstance(block, DeltaNetBlock) else block.qkv, "norm"), (block.out, "add")]
+    linears += [(mtp.fc, "plain"), (mtp.kv, "norm")] if mtp else []
+    uses = [Use(model.head, "plain", min(limits.max_step_tokens, LOGIT_ROWS))]
+    uses += [Use(mtp.head, "plain", min(limits.seats, COPY_ROWS))] if mtp and mtp.head is not model.head else []
+    return uses + [use for linear, role in linears for use in _parts(linear, role, limits.max_step_tokens)]
+
+
+def _parts(linear: Linear, role: str, most_tokens: int) -> list[Use]:
+    return [Use(part, role if len(linear.parts) == 1 else "plain", most_tokens) for part in linear.parts]

@@ -1,0 +1,69 @@
+"""One call of a kernel, and how far its effects may lie from the reference's."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pagemill.engine.start.selftest.cases import copied
+from pagemill.kernels.interface import Kernels
+from pagemill.kernels.reference import ReferenceKernels
+
+
+class Errors(NamedTuple):
+    largest: float  # of one value, over its own size plus the typical size: shows a fault in a few values
+    rms: float  # over the values' RMS: shows a small fault in all of them
+
+    def within(self, limits: "Errors") -> bool:
+        return self.largest <= limits.largest and self.rms <= limits.rms
+
+
+# With a GPU's rounding, right kernels stay under half of each.
+LIMITS = {
+    torch.bfloat16: Errors(0.12, 0.012),
+    torch.float16: Errors(0.03, 0.003),
+    torch.float32: Errors(3e-3, 3e-4),
+}
+
+
+@dataclass(frozen=True)
+class Trial:
+    kernel: str  # a method of `Kernels`
+    label: str
+    args: tuple[Any, ...]  # the reference runs on their device
+    named: dict[str, Any] = field(default_factory=dict)
+    effects: Callable[..., list[Tensor]] = lambda result, *args: [result]  # each is judged by itself
+
+    def call(self, kernels: Kernels, device: torch.device) -> tuple[Any, ...]:
+        args, named = copied(self.args, device), {name: copied(value, device) for name, value in self.named.items()}
+        return getattr(kernels, self.kernel)(*args, **named), *args
+
+    def errors(self, kernels: Kernels, device: torch.device) -> Errors:
+        home = getattr(self.args[0], "token", self.args[0]).device  # a tensor, or a batch
+        found = self.effects(*copied(self.call(kernels, device), home))
+        wanted = self.effects(*self.call(ReferenceKernels(), home))
+        return worst([compare(*pair) for pair in zip(found, wanted, strict=True)])
+
+
+def compare(found: Tensor, wanted: Tensor) -> Errors:
+    """Integers must be equal. A NaN, which is what a pool holds where nothing was written, must stay one."""
+    wrong = Errors(math.inf, math.inf)
+    if not wanted.is_floating_point():
+        return Errors(0, 0) if torch.equal(found, wanted) else wrong
+    written = wanted.isfinite()
+    if not torch.equal(found.isfinite(), written):
+        return wrong
+    if not written.any():
+        return Errors(0, 0)
+    wanted = wanted[written].float()
+    errors, typical = found[written].float() - wanted, wanted.square().mean().sqrt() + 1e-30
+    return Errors(
+        float((errors.abs() / (wanted.abs() + typical)).max()), float(errors.square().mean().sqrt() / typical)
+    )
+
+
+def worst(errors: list[Errors]) -> Errors:
+    return Errors(*map(max, zip(*errors)))

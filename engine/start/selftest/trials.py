@@ -1,0 +1,221 @@
+"""Small calls of each kernel, in the very variants that a model launches, with inputs that reach every branch.
+
+The inputs are seeded noise, not the model's weights, so a trial's error is nearly the same on every machine.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pagemill.engine.models.decoder import Decoder
+from pagemill.engine.models.layers import AttentionBlock
+from pagemill.engine.start.selftest.cases import (
+    Case,
+    RowCase,
+    bulk_case,
+    copied,
+    device_noise,
+    make_attention,
+    make_case,
+    make_deltanet,
+    make_matrix,
+    make_norm,
+    noise,
+    uneven,
+)
+from pagemill.engine.start.selftest.products import Use, uses_of
+from pagemill.engine.start.selftest.sampling_trials import sampling_trials
+from pagemill.engine.start.selftest.trial import Trial
+from pagemill.kernels.batch import FROM_SEAT, MAX_COUNT
+from pagemill.kernels.layout import BLOCK_TOKENS, Layout
+from pagemill.kernels.reference import ReferenceKernels
+from pagemill.kernels.reference.deltanet import State
+from pagemill.kernels.reference.rows import real_rows, saved_hidden
+from pagemill.kernels.triton.attention import DECODE_SEGMENT, PREFILL_SEGMENT
+from pagemill.kernels.triton.tuning import LEAST_TOKENS, Tuning, product_key
+from pagemill.kernels.weights import Attention, Matrix
+from pagemill.scheduler.plan import SchedulerConfig
+
+CPU = torch.device("cpu")
+FULL_ROWS = 2**16  # of an output head: a race in Hopper's products was reported at this size, and not at 8,192
+MOST_SPLITS = 34  # of a long context: more than the merge reads at once
+FAR_BELOW = -128.0  # any product of a head with noise
+
+
+def model_trials(
+    model: Decoder, layout: Layout, limits: SchedulerConfig, tuning: Tuning, dtype: torch.dtype
+) -> Iterator[Trial]:
+    width, mtp = model.embedding.columns, model.mtp
+    yield embed_trial(noise_like(model.embedding, dtype), dtype)
+    yield Trial("norm", "", (uneven(3, width, dtype=dtype), make_norm(width)))
+    yield from linear_trials(uses_of(model, limits), dtype)
+
+    # No variant depends on the number of layers, and few are quick to make.
+    layout = replace(layout, state_layers=min(layout.state_layers, 1))
+    # The first decode row writes its state back, and the others append to their logs where those have room.
+    full = 1 + layout.max_drafts
+    decode = [RowCase(140, full, layout.log), RowCase(0, 0), RowCase(2, 1), RowCase(9, full, min(layout.log, 1))]
+    prompts, vocab = [RowCase(0, 67), RowCase(60, 5)], model.head.rows
+    decode_only = make_case(layout, dtype, decode, [], 1)
+    mixed = make_case(layout, dtype, decode, prompts, max(2, tuning.replay_from or 0), vocab)
+    yield from _attention_trials(first_attention(model), mixed, "short rows")
+    kv_only = replace(layout, kv_layers=min(layout.kv_layers, 2), state_layers=0, hidden=0)
+    long_context = min(MOST_SPLITS, 2 * tuning.sms) * DECODE_SEGMENT - 40
+    for label, rows in (
+        ("a long context", make_case(kv_only, dtype, [RowCase(long_context, full)], [])),
+        ("a prompt that is split", make_case(kv_only, dtype, [], [RowCase(PREFILL_SEGMENT + 90, 7)])),
+    ):
+        yield _attention_trials(first_attention(model), rows, label)[-1]
+    if layout.state_layers:
+        for label, case in (("decode", decode_only), ("with prompts", mixed)):
+            inputs = noise(case.batch.tokens, deltanet_columns(layout), dtype=dtype), make_deltanet(layout)
+            yield Trial("deltanet", label, (*inputs, *case.parts), effects=_outputs_and_states)
+    if mtp:
+        yield from _attention_trials(mtp.kv_only, mixed, "keys and values alone")
+        yield _attention_trials(mtp.attention.attention, decode_only, "the MTP head")[-1]
+        yield from _draft_trials(model, mixed)
+    yield from sampling_trials(vocab, dtype, drafts=mtp is not None)
+    yield from _step_trials(mixed, width)
+
+
+def full_size_trials(model: Decoder, layout: Layout, limits: SchedulerConfig, tuning: Tuning) -> Iterator[Trial]:
+    """For the kernels that were chosen by measurement: on the device, with every multiprocessor at work."""
+    device, dtype = model.head.data.device, model.dtype
+    for use in {str(use): use for use in uses_of(model, limits)}.values():
+        like = use.matrix
+        keys = [product_key(like.bits, use.role, like.columns, least) for least in LEAST_TOKENS]
+        if counts := [max(key[3], 7) for key in keys if key in tuning.products and key[3] <= use.most_tokens]:
+            matrix = copied(noise_like(like, dtype, FULL_ROWS), device)
+            norm = copied(make_norm(like.columns), device)
+        for tokens in counts:
+            x, residual = (device_noise(tokens, n, dtype=dtype, device=device) for n in (like.columns, matrix.rows))
+            yield Trial("linear", f"{use}, {tokens} tokens", (x, matrix), use.fused(norm, residual / 2))
+    if tuning.far_attention:
+        queries, slab = tuning.far_attention
+        rows = [RowCase(3, 2), RowCase(2 * slab + 70, 2 * queries - 5), RowCase(0, 4)]
+        yield Trial("attention", "a far context", attention_inputs(model, layout, [], rows), effects=_each_row)
+
+
+def attention_inputs(model: Decoder, layout: Layout, decode: list[RowCase], prompts: list[RowCase]) -> tuple[Any, ...]:
+    """On the model's device, for one layer."""
+    layer, device = first_attention(model), model.head.data.device
+    case = bulk_case(replace(layout, kv_layers=1, state_layers=0, hidden=0), model.dtype, decode, prompts, device)
+    qkv = device_noise(case.batch.tokens, _qkv_columns(layer, layout), dtype=model.dtype, device=device)
+    queries = 2 * qkv[:, : layer.heads * layout.head_dim].unflatten(1, (layer.heads, -1)).contiguous()
+    return queries, qkv, replace(layer, layer=0, rotary=layer.rotary[:1]), *case.parts
+
+
+def first_attention(model: Decoder) -> Attention:
+    return next(block.attention for block in model.blocks if isinstance(block, AttentionBlock))
+
+
+def deltanet_columns(layout: Layout) -> int:
+    return 2 * (layout.key_heads + layout.value_heads) * layout.state_dim + 2 * layout.value_heads
+
+
+def noise_like(like: Matrix, dtype: torch.dtype, most_rows: int = 32) -> Matrix:
+    """It takes the same variants, since its rows divide by 16 if the real ones do."""
+    rows, zeros, bias = min(max(like.rows // 32 * 32, 32), most_rows), like.zeros is not None, like.bias is not None
+    return make_matrix(rows + like.rows % 32, like.columns, dtype, like.bits, like.group, zeros, bias, like.floating)
+
+
+def embed_trial(matrix: Matrix, dtype: torch.dtype) -> Trial:
+    return Trial("embed", "", (torch.tensor([31, 0, 7], dtype=torch.int32), matrix, dtype))
+
+
+def linear_trials(uses: list[Use], dtype: torch.dtype) -> Iterator[Trial]:
+    for name, use in {str(use): use for use in uses}.items():
+        matrix, norm = noise_like(use.matrix, dtype), make_norm(use.matrix.columns)
+        # One token would have too few values for an RMS to settle.
+        counts = [max(least, 7) for least in LEAST_TOKENS if least <= use.most_tokens]
+        x = (uneven if use.role in ("norm", "swiglu") else noise)(max(counts), matrix.columns, dtype=dtype)
+        for tokens in counts:
+            named = use.fused(norm, noise(tokens, matrix.rows, seed=1, dtype=dtype) / 2)
+            yield Trial("linear", f"{name}, {tokens} tokens", (x[:tokens], matrix), named)
+
+
+def _attention_trials(like: Attention, case: Case, label: str) -> list[Trial]:
+    """The prologue's, and then attention's if the layer has queries."""
+    layout, positions = case.pool.layout, int(case.batch.position.max()) + 1
+    layer = make_attention(layout, like.heads, like.rotary.shape[2], like.gated, like.key_norm is not None, positions)
+    layer = replace(layer, first_position=like.first_position)
+    qkv = noise(case.batch.tokens, _qkv_columns(like, layout), dtype=case.pool.data.dtype)
+    qkv *= 2 if like.key_norm else 1
+    prologue = Trial("attention_prologue", label, (qkv, layer, *case.parts), effects=_outputs_and_kv)
+    if not like.heads:
+        return [prologue]
+    return [prologue, Trial("attention", label, prologue.call(ReferenceKernels(), CPU), effects=_each_row)]
+
+
+def _qkv_columns(layer: Attention, layout: Layout) -> int:
+    return ((1 + layer.gated) * layer.heads + 2 * layout.kv_heads) * layout.head_dim
+
+
+def _draft_trials(model: Decoder, case: Case) -> Iterator[Trial]:
+    assert model.mtp is not None
+    batch, dtype, head, depth = case.batch, case.pool.data.dtype, model.head, case.pool.layout.max_drafts
+    hidden = [uneven(batch.tokens, head.columns, seed, dtype) for seed in (0, 1)]
+    norms = make_norm(head.columns), make_norm(head.columns, 1)
+    yield Trial("mtp_input", "", (*hidden, norms, *case.parts), effects=_each_row)
+    yield Trial("begin_drafts", "", (batch, batch.decode_rows - 1, depth))
+    if depth > 1:
+        yield Trial("norm_pair", "", (*hidden, norms))
+    if model.mtp.head is not head:  # the vocabulary's size is part of the variant, so this takes the head itself
+        x, logits = (
+            device_noise(2, width, dtype=dtype, device=head.data.device) for width in (head.columns, head.rows)
+        )
+        head = head if head.bits else replace(head, data=head.data.to(dtype))
+        yield Trial("rescore", "", (FAR_BELOW * (7 + logits).clamp(min=1), x, head), effects=_rescored)
+
+
+def _step_trials(case: Case, width: int) -> Iterator[Trial]:
+    batch, seats, pool = case.batch, copied(case.seats), case.pool
+    unknown = copied(batch)
+    unknown.start[0] = unknown.token[0] = FROM_SEAT
+    unknown.position.fill_(7)
+    seats.token.fill_(11)
+    yield Trial("begin_step", "", (unknown, seats), effects=lambda _, b, __: [b.start, b.token, b.position])
+
+    # The first row's second draft is wrong, and every other draft is right. All but the last row count their tokens.
+    sampled = batch.token[1 : int(batch.pick[-1]) + 2].clone()
+    sampled[1] += 1
+    seats.knobs[batch.seat[:-1].long(), 3] = 1
+    seats.seen[:, 0::2], seats.seen[:, 1::4] = 3, 2 * MAX_COUNT
+    hidden = noise(batch.tokens, width, dtype=pool.data.dtype)
+    yield Trial("end_step", "", (sampled, hidden, batch, seats, pool), effects=_seats_after)
+    pairs = seats.kv_blocks[int(batch.seat[0]), :2].clone()[None]
+    yield Trial("copy_blocks", "", (pairs, pool), effects=lambda _, __, after: [after.data.view(torch.int32)])
+
+
+def _each_row(result: Tensor, *args: Any) -> list[Tensor]:
+    """A long row's mean of values is small beside a short one's."""
+    return [result[row.offset : row.offset + row.size] for row in real_rows(args[-3])]
+
+
+def _outputs_and_kv(result: Tensor, *args: Any) -> list[Tensor]:
+    """The new keys and values stand apart too, since a fault in them would be lost among the old."""
+    layer, batch, seats, pool = args[-4:]
+    real, kv = batch.row >= 0, pool.kv[:, layer.layer]
+    position = batch.position[real].long()
+    blocks = seats.kv_blocks[batch.seat[batch.row[real].long()].long(), position // BLOCK_TOKENS].long()
+    return [result[real], *kv[blocks, :, :, position % BLOCK_TOKENS].unbind(1), kv[seats.kv_blocks.unique()]]
+
+
+def _outputs_and_states(result: Tensor, *args: Any) -> list[Tensor]:
+    batch, seats, pool = args[-3:]
+    states = [State(0, row.seat, seats, pool) for row in real_rows(batch)]
+    parts = [part for state in states for part in (state.matrix, state.ring, state.log, state.decays)]
+    return _each_row(result, *args) + parts
+
+
+def _rescored(_: None, logits: Tensor, *args: Any) -> list[Tensor]:
+    changed = logits > FAR_BELOW
+    return [changed.int(), logits[changed]]
+
+
+def _seats_after(_: None, sampled: Tensor, __: Tensor, batch: Any, seats: Any, pool: Any) -> list[Tensor]:
+    hidden = [saved_hidden(row.seat, seats, pool) for row in real_rows(batch) if pool.layout.hidden]
+    return [sampled, seats.length, seats.token, seats.logged, seats.seen, *hidden]

@@ -1,0 +1,147 @@
+"""How a pool's bytes become blocks, seats and a longest context. No torch, so that a planner can ask too."""
+
+from dataclasses import dataclass
+
+from pagemill.engine.checkpoint.config import ModelConfig
+from pagemill.engine.errors import StartupError
+from pagemill.engine.options import EngineOptions
+from pagemill.kernels.layout import BLOCK_TOKENS, Layout
+from pagemill.scheduler.plan import SchedulerConfig
+
+GIB = 2**30
+TYPICAL_TOKENS = 384  # the length at which seats are counted, where one figure is needed
+UNCHUNKED_TOKENS = 16384  # the default longest context when a prompt has to fit one step
+# Beside the measured peak of a step: the graphs themselves, cuBLAS's second workspace, and the allocator's slack.
+GPU_MARGIN = GIB // 2
+LOGIT_ROWS = 512  # samples whose logits exist at one time: 254 MB in 16 bits, at Qwen3.5's vocabulary
+DRAFT_HEAD_BITS = 4  # of the copy of the output head that the MTP head drafts through
+CPU_POOL_BYTES = 4 * GIB
+CPU_POOL_SHARE = 0.6  # of the free memory; the rest is for activations, the HTTP process and the page cache
+
+
+@dataclass(frozen=True)
+class Defaults:
+    seats: int
+    step_tokens: int
+    log: int  # entries in a state's log: each saves a write of the state, and costs 1.5% of its size
+
+
+CPU = Defaults(seats=64, step_tokens=512, log=3)
+SMALL_GPU = Defaults(seats=256, step_tokens=2048, log=6)
+LARGE_GPU = Defaults(seats=256, step_tokens=8192, log=6)
+
+
+def defaults_for(gpu_bytes: int | None) -> Defaults:
+    return CPU if gpu_bytes is None else LARGE_GPU if gpu_bytes >= 40 * GIB else SMALL_GPU
+
+
+def host_pool_bytes(free: int) -> int:
+    return min(CPU_POOL_BYTES, int(CPU_POOL_SHARE * free))
+
+
+def layer_parameters(config: ModelConfig) -> int:
+    """The weights in the matrices that every token goes through, the head aside."""
+    deltanet = (2 * config.key_heads + 3 * config.value_heads) * config.state_dim + 2 * config.value_heads
+    recurrent = (deltanet + 3 * config.mlp_width) * config.width
+    return config.attention_layers * _attention_parameters(config) + config.recurrent_layers * recurrent
+
+
+def mtp_parameters(config: ModelConfig) -> int:
+    return _attention_parameters(config) + 2 * config.width**2 if config.hybrid else 0
+
+
+def _attention_parameters(config: ModelConfig) -> int:
+    """Of one attention layer, with its MLP."""
+    attention = ((2 + config.hybrid) * config.heads + 2 * config.kv_heads) * config.head_dim
+    return (attention + 3 * config.mlp_width) * config.width
+
+
+def draft_source(options: EngineOptions, has_mtp: bool) -> str:
+    if options.speculation == "mtp" and not has_mtp:
+        raise StartupError("The checkpoint has no MTP head (mtp.* tensors). Use --speculation auto or ngram.")
+    return options.speculation if options.speculation != "auto" else "mtp" if has_mtp else "ngram"
+
+
+def choose_layout(
+    config: ModelConfig, options: EngineOptions, item_bytes: int, drafts: str, defaults: Defaults, pool_bytes: int
+) -> Layout:
+    """Drafts need the log. Without them it only saves traffic, and is left out if seats are worth more."""
+    depth = 0 if drafts == "off" else options.num_speculative_tokens
+
+    def with_log(entries: int) -> Layout:
+        return Layout(
+            item_bytes=item_bytes,
+            kv_layers=config.attention_layers + (drafts == "mtp"),
+            kv_heads=config.kv_heads,
+            head_dim=config.head_dim,
+            state_layers=config.recurrent_layers,
+            key_heads=config.key_heads,
+            value_heads=config.value_heads,
+            state_dim=config.state_dim,
+            max_drafts=depth,
+            log=entries,
+            hidden=config.width if drafts == "mtp" else 0,
+            state_item_bytes=2 if options.mamba_ssm_cache_dtype == "float16" else 4,
+        )
+
+    layout = with_log(max(depth, defaults.log))
+    roomy = seats_at(layout, pool_bytes // layout.block_bytes, TYPICAL_TOKENS) >= (
+        options.max_num_seqs or defaults.seats
+    )
+    return layout if depth or roomy else with_log(0)
+
+
+def seats_at(layout: Layout, blocks: int, tokens: int) -> int:
+    return (blocks - 1) // (layout.state_blocks + -(-tokens // BLOCK_TOKENS))
+
+
+def wanted_length(config: ModelConfig, options: EngineOptions) -> int:
+    if options.max_model_len is None:
+        whole = options.max_num_batched_tokens or UNCHUNKED_TOKENS
+        return config.max_positions if options.enable_chunked_prefill else min(config.max_positions, whole)
+    if options.max_model_len > config.max_positions:
+        raise StartupError(
+            f"--max-model-len {options.max_model_len} is beyond the model's {config.max_positions} positions. "
+            "Lower it, or leave it out."
+        )
+    return options.max_model_len
+
+
+def scheduler_config(
+    config: ModelConfig, options: EngineOptions, layout: Layout, drafts: str, defaults: Defaults, pool_bytes: int
+) -> SchedulerConfig:
+    """The operator's limits, cut down to what the pool can hold."""
+    blocks = pool_bytes // layout.block_bytes
+    if not seats_at(layout, blocks, BLOCK_TOKENS) > 0:
+        least = (layout.state_blocks + 2) * layout.block_bytes
+        raise StartupError(
+            f"Too little memory: {max(pool_bytes, 0) / 2**20:.0f} MiB are left for the pool, and one sequence needs "
+            f"{least / 2**20:.1f} MiB. Raise --kv-cache-memory-bytes or --gpu-memory-utilization, "
+            "or use --quantization."
+        )
+    length = min(wanted_length(config, options), (blocks - 1 - layout.state_blocks) * BLOCK_TOKENS)
+    step_tokens = options.max_num_batched_tokens or max(defaults.step_tokens, options.max_num_seqs or 0)
+    if options.deterministic:  # its chunks are whole blocks
+        step_tokens = max(step_tokens, BLOCK_TOKENS)
+    seats = min(options.max_num_seqs or defaults.seats, seats_at(layout, blocks, BLOCK_TOKENS), step_tokens)
+    return SchedulerConfig(
+        blocks=blocks,
+        state_blocks=layout.state_blocks,
+        seats=seats,
+        max_length=length,
+        max_step_tokens=step_tokens if options.enable_chunked_prefill else max(step_tokens, length + seats),
+        prefix_caching=options.enable_prefix_caching,
+        chunked_prefill=options.enable_chunked_prefill,
+        target_step_seconds=None if options.target_step_ms is None else options.target_step_ms / 1000,
+        deterministic=options.deterministic,
+        drafts=drafts,  # type: ignore[arg-type]
+        adaptive_drafts=options.speculation == "auto",
+        max_depth=layout.max_drafts,
+    )
+
+
+def sequence_bytes(layout: Layout) -> tuple[int, int]:
+    """What a decode step has to move for a sequence: for its state, and for each token of its context."""
+    matrices = layout.state_layers * layout.value_heads * layout.matrix_words * 4
+    token = layout.kv_layers * 2 * layout.kv_heads * layout.head_dim * layout.item_bytes
+    return matrices + matrices // (layout.log + 1), token

@@ -1,0 +1,223 @@
+"""From options to a runner that is ready: device, kernels, weights, checks, pool and graphs, in that order."""
+
+import time
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from pagemill.engine.checkpoint.config import ModelConfig, read_config
+from pagemill.engine.errors import StartupError
+from pagemill.engine.ipc.messages import EngineInfo
+from pagemill.engine.models.decoder import Decoder
+from pagemill.engine.models.rotary import rotary_table
+from pagemill.engine.options import EngineOptions
+from pagemill.engine.runner.graphs import CudaCapture
+from pagemill.engine.runner.runner import Runner
+from pagemill.engine.start import driver, memory, sizing, warmup
+from pagemill.engine.start.preflight import choose_device
+from pagemill.engine.start.sizing import GIB
+from pagemill.engine.weights import open_weights
+from pagemill.engine.weights.build import Builder
+from pagemill.engine.weights.layout import one_thread
+from pagemill.kernels.interface import Kernels
+from pagemill.kernels.layout import BLOCK_TOKENS, Layout
+from pagemill.kernels.reference import READ_ON_THE_HOST, ReferenceKernels
+from pagemill.scheduler.plan import SchedulerConfig
+
+
+@dataclass
+class Notices:
+    warnings: list[str] = field(default_factory=list)
+    fallbacks: list[str] = field(default_factory=list)
+    phases: dict[str, float] = field(default_factory=dict)
+    _since: float = field(default_factory=time.perf_counter)
+
+    def end_phase(self, name: str) -> None:
+        now = time.perf_counter()
+        self.phases[name], self._since = now - self._since, now
+
+    def fall_back(self, name: str, message: str) -> None:
+        self.fallbacks.append(name)
+        self.warnings.append(f"{message} Please report this with the output of `pagemill check`.")
+
+
+def start(options: EngineOptions) -> tuple[Runner, EngineInfo]:
+    config, notices = read_config(options.folder), Notices()
+    device = choose_device(options.device, options.kernels)
+    try:
+        # The references do many small operations, and torch's threads take no notice of a container's share of cores.
+        with one_thread() if device.type == "cuda" else nullcontext():
+            return _start(options, config, device, notices)
+    except torch.OutOfMemoryError:
+        raise StartupError(
+            "Too little memory on the GPU. Free it, lower --max-num-batched-tokens and --max-num-seqs, "
+            "or use --quantization."
+        ) from None
+
+
+def _start(
+    options: EngineOptions, config: ModelConfig, device: torch.device, notices: Notices
+) -> tuple[Runner, EngineInfo]:
+    on_gpu = device.type == "cuda"
+    dtype = choose_dtype(options, device)
+    kernels = choose_kernels(options, device, notices)
+    bandwidth = _bandwidth(kernels, device)  # before the weights, so that its buffer does not add to their peak
+    notices.end_phase("device")
+    model, drafts = load_model(options, config, kernels, dtype, device)
+    notices.end_phase("weights")
+
+    defaults = sizing.defaults_for(torch.cuda.mem_get_info(device)[1] if on_gpu else None)
+    room = memory.pool_bytes(device, options, reserve=0)
+    layout = sizing.choose_layout(config, options, dtype.itemsize, drafts, defaults, room)
+    limits = sizing.scheduler_config(config, options, layout, drafts, defaults, room)
+    token_count = min(options.token_count or config.vocab_size, config.vocab_size)
+
+    def runner_for(model: Decoder, blocks: int, graph_tokens: int = 0) -> Runner:
+        pool = memory.make_pool(layout, blocks, dtype, device)
+        return Runner(model, kernels, pool, limits, token_count, graph_tokens)
+
+    graph_tokens, fast = 0, on_gpu and kernels.name == "triton"
+    if fast:
+        kernels, fast = choose_and_verify(kernels, config, model, layout, limits, notices)
+    if on_gpu:  # rehearse over a pool of one block, and give the real pool what the largest step leaves
+        warmup.visit_kernels(runner_for(model.abridged(), 1))
+        if fast and not options.enforce_eager and not options.deterministic:
+            graph_tokens = warmup.host_bound_tokens(runner_for(model, 1))
+        step_bytes = warmup.step_memory(runner_for(model, 1, graph_tokens))
+        room = memory.pool_bytes(device, options, step_bytes + sizing.GPU_MARGIN)
+        limits = sizing.scheduler_config(config, options, layout, drafts, defaults, room)
+        notices.end_phase("rehearsal")
+    runner = runner_for(model, limits.blocks, graph_tokens)
+    if fast:
+        if not options.enforce_eager:
+            capture_graphs(runner, notices)
+        warmup.claim_step_memory(runner)  # last, because each capture empties torch's cache
+        notices.end_phase("graphs")
+    if limits.max_length < (options.max_model_len or 0):
+        notices.warnings.append(
+            f"The pool holds {limits.max_length} tokens of one sequence, fewer than --max-model-len."
+        )
+
+    return runner, EngineInfo(
+        device=device.type,
+        device_name=torch.cuda.get_device_name(device) if on_gpu else f"{torch.get_num_threads()} CPU threads",
+        dtype=str(dtype).removeprefix("torch."),
+        kernels=kernels.name,
+        speculation=drafts,
+        vocab_size=config.vocab_size,
+        weight_bytes=sum(matrix.nbytes for matrix in model.matrices),
+        pool_blocks=limits.blocks - 1,
+        block_bytes=layout.block_bytes,
+        block_tokens=BLOCK_TOKENS,
+        state_blocks=layout.state_blocks,
+        max_model_len=limits.max_length,
+        max_num_seqs=limits.seats,
+        max_num_batched_tokens=limits.max_step_tokens,
+        bandwidth=bandwidth,
+        fallbacks=notices.fallbacks,
+        warnings=notices.warnings,
+        phases=notices.phases,
+    )
+
+
+def choose_dtype(options: EngineOptions, device: torch.device) -> torch.dtype:
+    if options.dtype != "auto":
+        dtype: torch.dtype = getattr(torch, options.dtype)
+        return dtype
+    return (
+        torch.float16 if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0) else torch.bfloat16
+    )
+
+
+def choose_kernels(options: EngineOptions, device: torch.device, notices: Notices) -> Kernels:
+    name = options.kernels if options.kernels != "auto" else "triton" if device.type == "cuda" else "cpu"
+    if name == "triton":
+        try:
+            from pagemill.kernels.triton import TritonKernels
+        except ImportError as error:
+            raise StartupError(f"--kernels triton needs the triton package ({error}). Leave the flag out.") from None
+        return TritonKernels(device, options.deterministic)
+    if name == "cpu":
+        if device.type != "cpu":
+            raise StartupError("--kernels cpu does not run on a GPU. Leave out one of --kernels and --device.")
+        from pagemill.kernels.cpu import CpuKernels, Unavailable
+
+        try:
+            return CpuKernels(options.deterministic)
+        except Unavailable as error:
+            notices.warnings.append(f"Running on the slow path, in plain torch. {error}")
+    if options.deterministic:
+        raise StartupError(
+            " ".join(["--deterministic needs the triton or cpu kernels, not torch's.", *notices.warnings])
+        )
+    return ReferenceKernels()
+
+
+def load_model(
+    options: EngineOptions, config: ModelConfig, kernels: Kernels, dtype: torch.dtype, device: torch.device
+) -> tuple[Decoder, str]:
+    """The model, and where its drafts come from."""
+    rotary = rotary_table(config, sizing.wanted_length(config, options), device)
+    dummy = options.load_format == "dummy"
+    with open_weights(
+        options.folder, config, device=device, dtype=dtype, quantization=options.quantization, dummy=dummy
+    ) as weights:
+        if weights.nbytes > (free := memory.free_bytes(device)) and device.type != "meta":
+            raise StartupError(
+                f"Too little memory: the weights take {weights.nbytes / GIB:.1f} GiB, "
+                f"and {free / GIB:.1f} GiB are free. Use --quantization int4 or a smaller model."
+            )
+        drafts = sizing.draft_source(options, config.hybrid and weights.has("mtp.fc"))
+        return Builder(config, weights, kernels, dtype, rotary).decoder(with_mtp=drafts == "mtp"), drafts
+
+
+def capture_graphs(runner: Runner, notices: Notices) -> None:
+    try:
+        runner.capture_graphs(CudaCapture())
+    except RuntimeError as error:
+        notices.fall_back("graphs", f"CUDA graphs failed, so steps are slower: {str(error).splitlines()[0]}.")
+
+
+def choose_and_verify(
+    kernels: Any, config: ModelConfig, model: Decoder, layout: Layout, limits: SchedulerConfig, notices: Notices
+) -> tuple[Kernels, bool]:
+    """The Triton kernels that measure fastest and pass their self-test, and whether a graph can hold them."""
+    from pagemill.engine.start.choosing import Chooser
+    from pagemill.engine.start.selftest.products import uses_of
+    from pagemill.engine.start.selftest.verify import verified
+
+    chooser = Chooser(model, layout, limits, kernels.tuning)
+    kernels.tuning, device = chooser.at_start(), chooser.device
+    notices.end_phase("choice of kernels")
+
+    # A pass holds for this very card and driver, for as long as every variant is the same.
+    card = (torch.cuda.get_device_properties(device).uuid, driver.first_card()) if device.type == "cuda" else ()
+    uses = sorted({(str(use), use.most_tokens) for use in uses_of(model, limits)})
+    subject = f"self-test of {(*map(str, card), config, layout, uses, model.embedding.bits, kernels.tuning)}"
+    if chooser.records.get(subject):
+        return kernels, True
+    try:
+        verdict = verified(kernels, model, layout, limits, device)
+    except StartupError:
+        chooser.forget_winners()
+        raise
+    if not verdict.reverted and not verdict.replaced:
+        chooser.records.put(subject, "passed")
+    for name, fault in verdict.reverted.items():
+        notices.fall_back(name, f"The faster form of the Triton kernel {name} FAILED: {fault}. The plain one serves.")
+    lost = " Its results may now depend on the batch." if limits.deterministic else ""
+    for name, fault in verdict.replaced.items():
+        slowly = "slowly and without graphs" if name in READ_ON_THE_HOST else "slowly"
+        notices.fall_back(name, f"The Triton kernel {name} FAILED: {fault}. Plain torch replaces it, {slowly}.{lost}")
+    notices.end_phase("self-test")
+    return verdict.kernels, READ_ON_THE_HOST.isdisjoint(verdict.replaced)
+
+
+def _bandwidth(kernels: Kernels, device: torch.device) -> float:
+    if kernels.name != "cpu":
+        return memory.copy_bandwidth(device)
+    from pagemill.kernels.cpu import read_bandwidth
+
+    return read_bandwidth()

@@ -1,0 +1,172 @@
+"""The real hub library, over a transport that opens no socket."""
+
+import errno
+import hashlib
+import json
+import os
+import shutil
+
+import httpx2
+import huggingface_hub
+import pytest
+from huggingface_hub import constants, file_download
+from huggingface_hub.utils import _http
+
+from pagemill.engine.checkpoint.hub import HubRefused, fetch
+from pagemill.engine.errors import StartupError
+
+MODEL = "maker/model"
+CONFIG = {"model_type": "llama", "vocab_size": 8, "hidden_size": 64, "intermediate_size": 8, "num_hidden_layers": 1}
+CONFIG |= {"num_attention_heads": 1, "max_position_embeddings": 8}
+SHARDS = {
+    "model.language_model.norm.weight": "text[1].safetensors",
+    "mtp.fc.weight": "mtp.safetensors",
+    "model.visual.norm.weight": "vision.safetensors",
+}
+SMALL = {"config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"}
+NEEDED = SMALL | {"model.safetensors.index.json", "text[1].safetensors", "mtp.safetensors"}
+UNNEEDED = {"vision.safetensors", "pytorch_model.bin", "onnx/tokenizer.json", "vocab.json", "merges.txt", "README.md"}
+
+
+class Hub:
+    def __init__(self):
+        self.files = {name: name for name in NEEDED | UNNEEDED}
+        self.files["config.json"] = json.dumps(CONFIG)
+        self.files["model.safetensors.index.json"] = json.dumps({"weight_map": SHARDS})
+        self.commit, self.requests, self.sent, self.failure = "a" * 40, 0, [], None
+
+    def __call__(self, request):
+        self.requests += 1
+        if isinstance(self.failure, Exception):
+            raise self.failure
+        if self.failure:
+            return httpx2.Response(self.failure[0], headers={"X-Error-Code": self.failure[1]})
+        path = request.url.path
+        oids = {name: hashlib.sha1(text.encode()).hexdigest() for name, text in self.files.items()}
+        if "/tree/" in path:
+            entries = [{"type": "file", "path": n, "size": len(self.files[n]), "oid": oid} for n, oid in oids.items()]
+            return httpx2.Response(200, json=entries)
+        if path.startswith("/api/"):
+            return httpx2.Response(200, json={"id": MODEL, "sha": self.commit})
+        commit, _, name = path.partition("/resolve/")[2].partition("/")
+        self.sent += [name] * (request.method == "GET")
+        return httpx2.Response(200, text=self.files[name], headers={"X-Repo-Commit": commit, "ETag": oids[name]})
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    hub = Hub()
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr(_http.time, "sleep", lambda _: None)
+    huggingface_hub.set_client_factory(lambda: httpx2.Client(transport=httpx2.MockTransport(hub)))
+    yield hub
+    huggingface_hub.set_client_factory(_http.default_client_factory)
+
+
+def refusal(model=MODEL, **options):
+    with pytest.raises(StartupError) as caught:
+        fetch(model, **options)
+    assert "\n" not in str(caught.value)
+    return caught
+
+
+def test_only_the_needed_files_are_fetched(hub):
+    folder = fetch(MODEL)
+    assert sorted(hub.sent) == sorted(NEEDED) == sorted(os.listdir(folder))
+    assert folder.name == hub.commit
+
+
+def test_dummy_weights_fetch_no_shard(hub):
+    fetch(MODEL, weights=False)
+    assert set(hub.sent) == SMALL
+
+
+def test_a_slow_tokenizer_and_a_single_file(hub):
+    del hub.files["tokenizer.json"], hub.files["model.safetensors.index.json"]
+    hub.files["model.safetensors"] = "weights"
+    assert {"vocab.json", "merges.txt", "model.safetensors"} < set(os.listdir(fetch(MODEL)))
+
+
+@pytest.mark.parametrize("listing", [True, False])
+def test_a_cached_model_costs_no_request(hub, listing):
+    folder = fetch(MODEL)
+    if not listing:
+        shutil.rmtree(folder.parents[1] / "trees")
+    hub.requests = 0
+    assert fetch(MODEL) == folder and hub.requests == 0
+
+
+def test_a_half_cached_model_is_completed_at_its_own_revision(hub):
+    folder = fetch(MODEL, weights=False)
+    (folder / "chat_template.jinja").unlink()
+    hub.commit = "b" * 40
+    assert fetch(MODEL) == folder and set(os.listdir(folder)) == NEEDED
+    assert fetch(MODEL, "next").name == hub.commit
+
+
+@pytest.mark.parametrize(
+    ("change", "words"), [({"model_type": "bert"}, "bert"), ({"quantization_config": {"quant_method": "fp8"}}, "FP8")]
+)
+def test_an_unsupported_model_costs_only_its_config(hub, change, words):
+    hub.files["config.json"] = json.dumps(CONFIG | change)
+    assert refusal().match(words) and hub.sent == ["config.json"]
+
+
+@pytest.mark.parametrize("absent", ["config.json", "model.safetensors.index.json", "mtp.safetensors"])
+def test_a_repository_that_lacks_a_file(hub, absent):
+    del hub.files[absent]
+    assert refusal().match(f"has no {absent.removesuffix('.index.json')}")
+
+
+@pytest.mark.parametrize(
+    ("failure", "kind", "words"),
+    [
+        ((401, "RepoNotFound"), HubRefused, "HF_TOKEN"),
+        ((403, ""), HubRefused, "HTTP 403"),
+        ((403, "GatedRepo"), HubRefused, "gated"),
+        ((404, "RevisionNotFound"), StartupError, "no revision 'v2'"),
+        ((503, ""), StartupError, "503"),
+        (httpx2.ConnectError("No route"), StartupError, "No route"),
+    ],
+)
+def test_failures_are_told_apart(hub, failure, kind, words):
+    hub.failure = failure
+    caught = refusal(revision="v2")
+    assert caught.type is kind and caught.match(words)
+
+
+@pytest.mark.parametrize("listing", [True, False])
+def test_half_cached_with_no_network(hub, listing):
+    folder = fetch(MODEL, weights=False)
+    if not listing:
+        shutil.rmtree(folder.parents[1] / "trees")
+    hub.failure = httpx2.ConnectError("No route")
+    assert refusal().match("network")
+
+
+@pytest.mark.parametrize(
+    ("error", "words"),
+    [
+        (OSError(errno.ENOSPC, "full"), "disk is full"),
+        (RuntimeError("IO Error: No space left on device (os error 28)"), "disk is full"),
+        (OSError(errno.EROFS, "read-only"), "cannot be written"),
+    ],
+)
+def test_a_disk_that_takes_nothing(hub, monkeypatch, error, words):
+    def fail(*_, **__):
+        raise error
+
+    monkeypatch.setattr(file_download, "http_get", fail)
+    assert refusal().match(words)
+
+
+def test_folders_never_reach_the_hub(hub, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "model.gguf").touch()
+    assert fetch(str(tmp_path)) == fetch("~") == tmp_path.resolve()
+    assert refusal("~/model.gguf").match("is a file")
+    for mistyped in (str(tmp_path / "modle"), "./modle", "models/qwen/4B", "my model", ""):
+        assert refusal(mistyped).match("does not exist")
+    assert refusal("maker/mod--el").match("valid name") and hub.requests == 0

@@ -1,0 +1,146 @@
+"""A graph replays its launches with their arguments frozen. So does the capture here, over the same CPU buffers."""
+
+from contextlib import contextmanager, nullcontext
+from unittest.mock import Mock
+
+import pytest
+import torch
+from engines import engine_for, finish, prompt_of, request_for
+from rigs import CPU, rig_of
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+from pagemill.engine.check.loaded import ManualScheduler
+from pagemill.engine.ipc.messages import Sampling
+from pagemill.engine.runner import graphs
+from pagemill.engine.runner.upload import Shape
+from pagemill.engine.start import startup, warmup
+from pagemill.engine.transfer import Stopwatch
+from pagemill.kernels.triton.launch import intercepted
+from pagemill.scheduler.plan import SchedulerConfig
+
+
+class Recording(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.steps = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        assert function is not torch.ops.aten._local_scalar_dense.default, "a capture cannot read a value"
+        result = function(*args, **(kwargs or {}))
+
+        def again():
+            for old, new in zip(tree_leaves(result), tree_leaves(function(*args, **(kwargs or {})))):
+                if "empty" in function.__name__ and old.is_floating_point():
+                    old.fill_(torch.nan)  # other graphs have used this memory since
+                elif old.data_ptr() != new.data_ptr():
+                    old.copy_(new)
+
+        self.steps.append(again)
+        return result
+
+
+def frozen(work):
+    recording = Recording()
+    with recording, intercepted(lambda launch: recording.steps.append(launch.run)):
+        result = work()
+
+    def replay():
+        replay.count += 1
+        with _disable_current_modes():
+            for step in recording.steps:
+                step()
+        return result
+
+    replay.count = 0
+    return replay
+
+
+SETTINGS = {"speculation": "mtp", "num_speculative_tokens": 2, "max_num_seqs": 3, "max_num_batched_tokens": 32}
+HOT = Sampling(temperature=30, seed=1, presence_penalty=1)  # so that drafts are accepted
+
+
+def requests():
+    """One crosses a block's edge, so the graphs meet contexts and tables that they were not captured with."""
+    return [request_for(prompt_of(length), count, HOT) for length, count in ((3, 7), (61, 6), (1, 2))]
+
+
+def test_replayed_steps_give_what_eager_steps_give():
+    engine, replays = engine_for("hybrid", overlaps=True, kernels="triton", **SETTINGS), []
+    engine.runner.capture_graphs(lambda work: replays.append(frozen(work)) or replays[-1])
+    for reply, eager in zip(finish(engine, requests()), finish(engine_for("hybrid"), requests())):
+        assert reply.tokens == eager.tokens and reply.values == pytest.approx(eager.values, abs=1e-3)
+    stats = engine.stats()
+    assert sum(replay.count for replay in replays) > stats.steps and stats.accepted_tokens > 0
+
+
+def test_graphs_hold_the_kernels_that_a_start_may_choose():
+    rig = rig_of("miniature", CPU, challengers=True, quantization="int8", max_num_seqs=1, max_num_batched_tokens=8)
+    graphed = rig.runner(rig.kernels)
+    graphed.capture_graphs(frozen)
+    found, wanted = (ManualScheduler(runner).logprobs([[5, 6, 7]], [[8, 9]], 8) for runner in (graphed, rig.graphed))
+    assert torch.equal(found, wanted)  # on a CPU, the rig pads its steps alike and runs them anew
+
+
+def test_graphs_reach_as_far_as_the_host_would_set_the_pace(monkeypatch):
+    runner = rig_of(layers=4).eager
+    monkeypatch.setattr(warmup, "time", Mock(perf_counter=Mock(side_effect=[0, 0.022])))
+    monkeypatch.setattr(Stopwatch, "wait", lambda self: 0.058)
+    buckets = graphs.Buckets(runner.limits, warmup.host_bound_tokens(runner))
+    assert buckets.shape_for(Shape(1900, 0, 1)).tokens == 1920 and buckets.shape_for(Shape(2100, 0, 1)) is None
+
+
+def test_the_replay_shows_a_buffer_that_has_moved():
+    engine = engine_for("llama", kernels="triton", max_num_seqs=1, max_num_batched_tokens=32)
+    engine.runner.capture_graphs(frozen)
+    uploader = engine.runner._uploader
+    uploader._buffer = uploader._buffer.clone()
+    request = request_for(prompt_of(3), 2)
+    assert finish(engine, [request])[0].values != pytest.approx(
+        finish(engine_for("llama"), [request])[0].values, abs=0.01
+    )
+
+
+def test_a_failed_capture_is_reported_and_leaves_the_engine_eager(monkeypatch):
+    engine, notices, captured = engine_for("llama"), startup.Notices(), []
+
+    def capture(work):
+        if captured:
+            raise RuntimeError("operation not permitted when stream is capturing\nmore")
+        captured.append(work)
+        return lambda: pytest.fail("a graph of the failed set was replayed")
+
+    monkeypatch.setattr(startup, "CudaCapture", lambda: capture)
+    startup.capture_graphs(engine.runner, notices)
+    assert notices.fallbacks == ["graphs"] and "not permitted" in notices.warnings[0]
+    assert finish(engine, [request_for(prompt_of(1000), 2)])[0].finish == "length"
+
+
+def test_a_spoilt_capture_names_the_call_that_spoilt_it(monkeypatch):
+    @contextmanager
+    def capturing(*args, **options):
+        try:
+            yield
+        finally:
+            raise RuntimeError("operation failed due to a previous error during capture")
+
+    monkeypatch.setattr(torch, "cuda", Mock(graph=capturing, stream=nullcontext))
+    with pytest.raises(RuntimeError, match="not permitted"):
+        graphs.CudaCapture()(Mock(side_effect=[None, RuntimeError("operation not permitted")]))
+
+
+@pytest.mark.parametrize(
+    "seats, depth, step_tokens", [(256, 3, 8192), (5, 0, 100), (1, 7, 8), (1500, 3, 2048), (37, 2, 40)]
+)
+def test_every_step_of_moderate_size_has_a_graph_that_holds_it(seats, depth, step_tokens):
+    limits = SchedulerConfig(10**4, 0, seats, 4096, step_tokens, max_depth=depth)
+    buckets = graphs.Buckets(limits)
+    shapes, draft_rows = set(buckets.shapes()), buckets.all_draft_rows()
+    for tokens in range(1, min(step_tokens, 1024) + 1):
+        for prompts in {0, 1, min(tokens, seats, limits.max_prefill_rows)}:
+            rows = min(tokens, seats) - prompts
+            if not prompts and tokens > rows * (1 + depth):
+                continue
+            shape = buckets.shape_for(Shape(tokens, rows, prompts))
+            assert shape in shapes and all(room >= need for room, need in zip(shape, (tokens, rows, prompts)))
+            assert rows <= buckets.draft_rows(rows) <= shape.decode_rows and buckets.draft_rows(rows) in draft_rows

@@ -1,0 +1,132 @@
+"""Configs, memory and limits: what the engine settles on, and what it refuses in one line."""
+
+import json
+
+import pytest
+import torch
+from checkpoints import CONFIG_4B, config_of
+from engines import assert_greedy, engine_for, finish, options_for, prompt_of, request_for
+
+from pagemill.engine.checkpoint.config import parse_config, read_config
+from pagemill.engine.engine import Engine
+from pagemill.engine.errors import StartupError
+from pagemill.engine.options import EngineOptions
+from pagemill.engine.start import memory, sizing, warmup
+from pagemill.scheduler.plan import SchedulerConfig
+
+GIB = 2**30
+
+
+@pytest.mark.parametrize(
+    "change, words",
+    [
+        ({"model_type": "mixtral"}, "'mixtral' is not supported"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "rotary type 'yarn'"),
+        ({"use_sliding_window": True}, "Sliding-window"),
+        ({"hidden_act": "gelu"}, "'gelu'"),
+        ({"hidden_size": None}, "wrong kind"),
+    ],
+)
+def test_an_unsupported_config_is_named(tmp_path, change, words):
+    (tmp_path / "config.json").write_text(json.dumps(config_of("llama") | change))
+    with pytest.raises(StartupError, match=words):
+        read_config(tmp_path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_dummy_weights_need_only_a_config_however_it_was_saved(tmp_path, encoding):
+    (tmp_path / "config.json").write_text(json.dumps(config_of("hybrid")), encoding=encoding)
+    engine = Engine(EngineOptions(str(tmp_path), device="cpu", load_format="dummy", max_model_len=256))
+    assert engine.info.speculation == "mtp" and engine.info.pool_blocks * engine.info.block_bytes <= 4 * GIB
+    assert finish(engine, [request_for([1, 2], 3)])[0].finish == "length"
+
+
+@pytest.mark.parametrize(
+    "kind, changes, words",
+    [
+        ("hybrid", {"kv_cache_memory_bytes": 1000}, "Too little memory"),
+        ("hybrid", {"kv_cache_memory_bytes": 2**50}, "Too little memory"),
+        ("llama", {"max_model_len": 10**7}, "positions"),
+        ("hybrid-untied", {"speculation": "mtp"}, "no MTP head"),
+        ("llama", {"kernels": "torch", "deterministic": True}, "--deterministic needs"),
+    ],
+)
+def test_options_that_cannot_be_met_are_refused(kind, changes, words):
+    with pytest.raises(StartupError, match=words):
+        Engine(options_for(kind, **changes))
+
+
+def test_a_small_pool_cuts_the_context_and_says_so():
+    block_bytes = engine_for("llama").info.block_bytes
+    info = engine_for("llama", kv_cache_memory_bytes=4 * block_bytes).info
+    assert (info.max_model_len, info.max_num_seqs) == (192, 3) and "--max-model-len" in info.warnings[0]
+
+
+def test_without_a_compiler_the_engine_runs_and_says_that_it_is_slow(monkeypatch):
+    from pagemill.kernels import cpu
+
+    def unavailable(*args):
+        raise cpu.Unavailable("Install g++.")
+
+    monkeypatch.setattr(cpu, "CpuKernels", unavailable)
+    engine = engine_for("llama")
+    assert engine.info.kernels == "torch" and "slow path" in engine.info.warnings[0]
+    assert finish(engine, [request_for([1], 2)])[0].finish == "length"
+
+
+@pytest.mark.parametrize("drafts, gib, log, seats", [("off", 9.45, 0, 156), ("mtp", 9.45, 6, 138), ("off", 60, 6, 903)])
+def test_seats_of_the_4b(drafts, gib, log, seats):
+    layout = sizing.choose_layout(
+        parse_config(CONFIG_4B), EngineOptions(""), 2, drafts, sizing.SMALL_GPU, int(gib * GIB)
+    )
+    assert (layout.log, sizing.seats_at(layout, int(gib * GIB) // layout.block_bytes, 384)) == (log, seats)
+
+
+def test_a_float16_state_seats_240_sequences_of_the_4b_in_a_small_pool():
+    options, pool = EngineOptions("", mamba_ssm_cache_dtype="float16"), int(9.45 * GIB)
+    layout = sizing.choose_layout(parse_config(CONFIG_4B), options, 2, "off", sizing.SMALL_GPU, pool)
+    assert sizing.seats_at(layout, pool // layout.block_bytes, 384) >= 240
+
+
+@pytest.mark.parametrize(
+    "group, files, expected",
+    [
+        ("0::/", {"memory.max": "max", "memory.current": 5, "memory.stat": ""}, 8 * GIB),
+        ("0::/", {"memory.max": 900, "memory.current": 500, "memory.stat": "inactive_file 70\nactive_file 30"}, 500),
+        ("0::/a/b", {"a/memory.max": 900, "a/memory.current": 100, "a/memory.stat": "anon 1"}, 800),
+        (
+            "4:memory:/x",
+            {"memory/memory.limit_in_bytes": 90, "memory/memory.usage_in_bytes": 10, "memory/memory.stat": ""},
+            80,
+        ),
+    ],
+)
+def test_free_memory_respects_a_containers_limit(tmp_path, group, files, expected):
+    files = {f"sys/fs/cgroup/{name}": value for name, value in files.items()}
+    for name, value in (files | {"proc/meminfo": f"MemAvailable: {8 * 2**20} kB", "proc/self/cgroup": group}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(str(value))
+    assert memory.free_host_bytes(tmp_path) == expected
+
+
+@pytest.mark.parametrize("seats, length, tokens", [(256, 262144, 8192), (256, 512, 8192), (1, 4096, 2048), (8, 64, 8)])
+def test_the_rehearsed_step_is_legal_and_as_large_as_any(seats, length, tokens):
+    limits = SchedulerConfig(10**4, 25, seats, length, tokens, max_depth=3)
+    plan = warmup.largest_plan(limits, tokens)
+    rows = plan.decode + plan.prefill
+    assert len(rows) == seats and all(0 < row.count <= length - row.start for row in rows)
+    assert tokens - len(plan.prefill) < sum(row.count for row in rows) <= tokens
+
+
+def test_a_gpus_rehearsal_reaches_the_longest_context_and_leaves_no_trace(monkeypatch):
+    engine, contexts = engine_for("hybrid", speculation="mtp", max_num_seqs=3, max_num_batched_tokens=32), []
+    limits, forward = engine.runner.limits, engine.runner.forward
+    for name, value in (("reset_peak_memory_stats", None), ("memory_reserved", 10), ("max_memory_reserved", 15)):
+        monkeypatch.setattr(torch.cuda, name, lambda device, value=value: value)
+    monkeypatch.setattr(
+        engine.runner, "forward", lambda plan: contexts.extend(row.start for row in plan.decode) or forward(plan)
+    )
+    assert warmup.step_memory(engine.runner) == 3 * 5 and max(contexts) == limits.max_length - 1
+    warmup.claim_step_memory(engine.runner)
+    request = request_for(prompt_of(40), 6)
+    assert_greedy("hybrid", request, finish(engine, [request])[0])
