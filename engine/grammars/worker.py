@@ -36,9 +36,7 @@ class Walker:
     """One sequence's place in the grammar. It counts its own processor time, so it never pays for another's."""
 
     def __init__(self, start: LLMatcher) -> None:
-        self._start, self._matcher = start, start.deep_copy()
-        self._tokens: list[int] = []
-        self._peeks = True
+        self._matcher = start.deep_copy()
         self._overdraft = 0.0
         self.slow = False
         self.lane: Lane | None = None  # changes only while every ask is answered, so that answers keep their order
@@ -48,8 +46,7 @@ class Walker:
     def answer(self, ask: Consume | Peek) -> FromWorker:
         if isinstance(ask, Peek):
             return Peeked(ask.sequence, self._peek(ask.tokens))
-        self._tokens += ask.tokens
-        mask = self._mask_after(ask.tokens)
+        mask = self._mask_after(self._matcher, ask.tokens)
         if mask is None:
             return Failed(ask.sequence, _cause(self._matcher.get_error()))
         if self._overdraft > limits.OVERDRAFT_SECONDS:
@@ -58,24 +55,20 @@ class Walker:
         return Consumed(ask.sequence, mask)
 
     def _peek(self, drafts: list[int]) -> list[Mask]:
-        if self.slow or not drafts or not self._peeks or self._matcher.is_error():
+        """On a copy: not every grammar can roll back, and after a rollback llguidance may serve a stale mask."""
+        if self.slow or not drafts:
             return []
-        masks: list[Mask] = []
-        for token in drafts[: self._matcher.validate_tokens(drafts)]:
-            if self.slow or (mask := self._mask_after([token])) is None:
+        copy, masks = self._matcher.deep_copy(), list[Mask]()
+        for token in drafts[: copy.validate_tokens(drafts)]:
+            if self.slow or (mask := self._mask_after(copy, [token])) is None:
                 break
             masks.append(mask)
-        if masks:
-            self._matcher.rollback(len(masks))
-        if self._matcher.is_error():  # some grammars cannot roll back, and a mere draft must not end the sequence
-            self._matcher, self._peeks = self._start.deep_copy(), False
-            self._matcher.consume_tokens(self._tokens)
         return masks
 
-    def _mask_after(self, tokens: list[int]) -> Mask | None:
+    def _mask_after(self, matcher: LLMatcher, tokens: list[int]) -> Mask | None:
         began = time.thread_time()
-        self._matcher.consume_tokens(tokens)
-        mask = _mask_of(self._matcher)
+        matcher.consume_tokens(tokens)
+        mask = _mask_of(matcher)
         excess = time.thread_time() - began - limits.MASK_SECONDS
         self.slow, self._overdraft = excess > 0, max(self._overdraft + excess, 0)
         return mask

@@ -68,7 +68,14 @@ def test_masks_end_at_a_draft_that_the_grammar_forbids_or_that_stops(guides, let
         assert masks_of(guides, guide, [letter("1"), wrong, letter("1")]) == [{letter("1"), IM_END}] * 2
 
 
-def test_drafts_do_not_harm_a_grammar_that_cannot_roll_back(guides, letter):
+def test_rejected_drafts_leave_no_trace_in_a_later_mask(guides, letter):
+    [guide] = build(guides, grammar='start: "a" X "1" | "b" X "2"\nX: /x+/')
+    assert masks_of(guides, guide, [letter("a"), letter("x")])[2] == {letter("x"), letter("1")}
+    guide.advance([letter("b"), letter("x")])
+    assert allowed(guides, guide) == {letter("x"), letter("2")}
+
+
+def test_drafts_do_not_harm_a_lexeme_with_a_stop(guides, letter):
     [guide] = build(guides, grammar='start: digits "4"\ndigits[stop="3"]: /[12]*/')
     before = allowed(guides, guide)
     guide.advance([letter("1")])

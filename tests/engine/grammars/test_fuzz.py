@@ -10,7 +10,7 @@ import json
 import os
 
 import pytest
-from checkpoints import IM_END, TOKEN_COUNT
+from checkpoints import TOKEN_COUNT
 from guiding import allowed, host_command, masks_of, new_guides
 from hypothesis import HealthCheck, event, given, settings
 from hypothesis import strategies as st
@@ -94,16 +94,24 @@ def guides():
     assert host.poll() is None
 
 
-def walk(guides, plain, drafting, chance):
-    """Both take the same tokens, and only one is shown drafts: first right ones, and then a random one."""
+def stroll(guides, guide, chance):
+    """Up to three random tokens, and the masks before, between and after them."""
+    tokens, masks = [], [allowed(guides, guide)]
+    while len(tokens) < 3 and (options := sorted(masks[-1] - {*text_of().end_tokens})):
+        tokens.append(chance.choice(options))
+        guide.advance(tokens[-1:])
+        masks.append(allowed(guides, guide))
+    return tokens, masks
+
+
+def walk(guides, plain, drafting, astray, chance):
+    """`drafting` takes the tokens of `plain`. It is shown them as drafts, and then those of `astray`."""
+    wrong, _ = stroll(guides, astray, chance)
     for _ in range(4):
-        tokens, masks = [], [allowed(guides, plain)]
-        while len(tokens) < 3 and (options := sorted(masks[-1] - {IM_END})):
-            tokens.append(chance.choice(options))
-            plain.advance(tokens[-1:])
-            masks.append(allowed(guides, plain))
+        tokens, masks = stroll(guides, plain, chance)
         ahead = masks_of(guides, drafting, [*tokens, chance.randrange(TOKEN_COUNT)])
         assert ahead[: len(masks)] == masks[: len(ahead)]
+        masks_of(guides, drafting, wrong)
         drafting.advance(tokens)
 
 
@@ -117,10 +125,10 @@ def walk(guides, plain, drafting, chance):
 @given(bodies, st.randoms(use_true_random=True))
 def test_any_grammar_gives_masks_or_a_refusal(guides, body, chance):
     try:
-        body = parse(ChatBody, json.loads(json.dumps({"messages": HELLO, "reasoning_effort": "none", "n": 2, **body})))
-        plain, drafting = guides.build(chat_job(body, text_of(), INFO).requests[0])
-        with contextlib.closing(plain), contextlib.closing(drafting):
-            walk(guides, plain, drafting, chance)
+        body = parse(ChatBody, json.loads(json.dumps({"messages": HELLO, "reasoning_effort": "none", "n": 3, **body})))
+        plain, drafting, astray = guides.build(chat_job(body, text_of(), INFO).requests[0])
+        with contextlib.closing(plain), contextlib.closing(drafting), contextlib.closing(astray):
+            walk(guides, plain, drafting, astray, chance)
         event("walked")
     except ApiError as error:
         assert error.status == 400
