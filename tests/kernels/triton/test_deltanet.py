@@ -41,6 +41,11 @@ def test_the_scan_keeps_out_of_tensor_memory():
     check(*inputs, tuning=tuning)
 
 
+def test_a_float16_log_is_fetched_ahead():
+    (generate,) = recorded(lambda: run(*setup([RowCase(5, 1)], [], BF16, log=6, state=F16)))
+    assert compile_for(generate, 90).shared_bytes >= 6 * 2 * 128 * 2
+
+
 def test_without_a_log_the_matrix_is_always_written():
     check(*setup([RowCase(5, 1), RowCase(1, 1)], [RowCase(4, 5)], drafts=0, log=0))
 
