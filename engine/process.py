@@ -48,7 +48,7 @@ def run(channel: socket.socket) -> None:
             elif isinstance(command, wire.Profile):
                 channel.sendall(wire.frame(_profile(engine, command.folder)))
         outputs = engine.step() if engine.busy else []
-        channel.sendall(wire.frame(wire.Step(outputs, engine.stats())))
+        channel.sendall(wire.frame(wire.StepReport(outputs, engine.stats())))
 
 
 def _receive(channel: socket.socket, frames: wire.Frames, wait: bool) -> list[wire.Command]:

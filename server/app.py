@@ -11,8 +11,8 @@ from pagemill.engine.checkpoint.config import read_config
 from pagemill.engine.ipc.messages import EngineInfo
 from pagemill.engine.start.preflight import nvidia_present
 from pagemill.server import page, routes
+from pagemill.server.engine_client.link import EngineLink
 from pagemill.server.errors import add_error_handlers
-from pagemill.server.link import EngineLink
 from pagemill.server.settings import Settings
 from pagemill.server.text import load_text
 

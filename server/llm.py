@@ -11,13 +11,13 @@ from pagemill.engine.errors import StartupError
 from pagemill.engine.ipc.messages import EngineInfo
 from pagemill.engine.options import EngineOptions
 from pagemill.server.errors import ApiError
-from pagemill.server.jobs import Job, chat_job, completion_job
-from pagemill.server.protocol.base import parse
+from pagemill.server.fields.base import parse
+from pagemill.server.fields.sampling import Generation
 from pagemill.server.protocol.chat import ChatBody
 from pagemill.server.protocol.completions import CompletionBody
-from pagemill.server.protocol.sampling import Generation
 from pagemill.server.reply import Delta, Reply, message
 from pagemill.server.settings import Settings
+from pagemill.server.submission import Submission, chat_submission, completion_submission
 from pagemill.server.text import Text, load_text
 
 B = TypeVar("B", bound=Generation)
@@ -58,24 +58,24 @@ class LLM:
     def generate(self, prompts: Iterable[str | list[int]], **fields: Any) -> list[Result]:
         """Continues each text, or list of token ids. Gives `n` results for each, in order."""
         prompts = _listed(prompts, int, "prompts is a list of texts or of token-id lists")
-        return self._run(CompletionBody, completion_job, [{"prompt": [prompt]} for prompt in prompts], fields)
+        return self._run(CompletionBody, completion_submission, [{"prompt": [prompt]} for prompt in prompts], fields)
 
     def chat(self, conversations: Iterable[list[dict[str, Any]]], **fields: Any) -> list[Result]:
         """Answers each list of messages. Gives `n` results for each, in order."""
         conversations = _listed(conversations, dict | str, "conversations is a list of lists of messages")
-        return self._run(ChatBody, chat_job, [{"messages": messages} for messages in conversations], fields)
+        return self._run(ChatBody, chat_submission, [{"messages": messages} for messages in conversations], fields)
 
     def _run(
         self,
         kind: type[B],
-        job_of: Callable[[B, Text, EngineInfo], Job],
+        build: Callable[[B, Text, EngineInfo], Submission],
         inputs: list[dict[str, Any]],
         fields: dict[str, Any],
     ) -> list[Result]:
         _refuse_unknown(fields.keys() - (kind.model_fields.keys() - _HTTP_FIELDS - {"prompt", "messages"}))
         try:
             choices = self._complete(
-                [job_of(parse(kind, fields | each), self._text, self._engine.info) for each in inputs]
+                [build(parse(kind, fields | each), self._text, self._engine.info) for each in inputs]
             )
         except ApiError as error:
             raise (ValueError if error.status < 500 else RuntimeError)(error.message) from None
@@ -84,15 +84,15 @@ class LLM:
             for each in choices
         ]
 
-    def _complete(self, jobs: list[Job]) -> list[Delta]:
+    def _complete(self, submissions: list[Submission]) -> list[Delta]:
         engine = self._engine
         sequences: dict[int, tuple[Reply, Delta]] = {}
         try:
-            for job in jobs:
-                first, self._next_id = self._next_id, self._next_id + job.sequences
-                reply = Reply(job, self._text.tokenizer, first, lambda sequence_id: engine.abort([sequence_id]))
-                sequences.update((first + index, (reply, Delta(index))) for index in range(job.sequences))
-                engine.add(job.numbered(first)[0])
+            for submission in submissions:
+                first, self._next_id = self._next_id, self._next_id + submission.sequences
+                reply = Reply(submission, self._text.tokenizer, first, lambda sequence_id: engine.abort([sequence_id]))
+                sequences.update((first + index, (reply, Delta(index))) for index in range(submission.sequences))
+                engine.add(submission.numbered(first)[0])
             while engine.busy:
                 for output in engine.step():
                     if output.id in sequences:  # not one that an interrupted call left

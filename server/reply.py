@@ -1,4 +1,4 @@
-"""Reads the engine's outputs for one job as text, thoughts and tool calls. Serves streamed and whole replies."""
+"""Reads the engine's outputs for one submission as text, thoughts and tool calls. Serves streamed and whole replies."""
 
 import secrets
 from collections.abc import Callable
@@ -9,9 +9,9 @@ from pagemill.engine.ipc.messages import Logprob, Output, Request
 from pagemill.server.chat.parser import ReplyParser
 from pagemill.server.chat.scanner import Piece, joined
 from pagemill.server.errors import ApiError
-from pagemill.server.jobs import Job
-from pagemill.server.stops import StopStrings
-from pagemill.server.tokenizer import Detokenizer, Tokenizer
+from pagemill.server.submission import Submission
+from pagemill.server.text.stops import StopStrings
+from pagemill.server.text.tokenizer import Detokenizer, Tokenizer
 
 
 @dataclass(slots=True)
@@ -65,10 +65,10 @@ def tool_call(name: str, arguments: str) -> dict[str, Any]:
     }
 
 
-def failure(output: Output, job: Job) -> ApiError:
+def failure(output: Output, submission: Submission) -> ApiError:
     cause = output.error or "The engine failed on this request."
     if output.fault == "grammar":
-        fields = job.grammar_fields
+        fields = submission.grammar_fields
         return ApiError(400, f"{' or '.join(fields)} cannot be enforced: {cause}", fields[0])
     if output.fault == "busy":
         return ApiError(429, f"{cause} Try again shortly.", code="queue_full")
@@ -76,19 +76,24 @@ def failure(output: Output, job: Job) -> ApiError:
 
 
 class Reply:
-    def __init__(self, job: Job, tokenizer: Tokenizer, first_id: int, end_early: Callable[[int], None]) -> None:
+    def __init__(
+        self, submission: Submission, tokenizer: Tokenizer, first_id: int, end_early: Callable[[int], None]
+    ) -> None:
         """`end_early` gets the id of a sequence that the engine would go on with, such as one at a stop string."""
-        self.job = job
-        self.n = job.requests[0].n
-        self.prompt_logprobs: list[list[Logprob]] = [[] for _ in job.requests]  # from each prompt's second token on
+        self.submission = submission
+        self.n = submission.requests[0].n
+        self.prompt_logprobs: list[list[Logprob]] = [
+            [] for _ in submission.requests
+        ]  # from each prompt's second token on
         self._first_id = first_id
         self._end_early = end_early
-        self._prompt_tokens = sum(len(request.prompt) for request in job.requests)
-        self._cached = [0] * len(job.requests)
+        self._prompt_tokens = sum(len(request.prompt) for request in submission.requests)
+        self._cached = [0] * len(submission.requests)
         self._tokens = self._thought_tokens = 0
         self._early: list[Output] = []  # of choices whose prompt has not been scored to its end
         self._choices = [
-            _Choice(index, job, job.requests[index // self.n], tokenizer) for index in range(job.sequences)
+            _Choice(index, submission, submission.requests[index // self.n], tokenizer)
+            for index in range(submission.sequences)
         ]
 
     def take(self, output: Output) -> list[Delta]:
@@ -98,7 +103,7 @@ class Reply:
         if choice.finished:
             return []
         if output.finish == "error":
-            raise failure(output, self.job)
+            raise failure(output, self.submission)
         prompt = index // self.n
         if output.cached_tokens and index % self.n == 0:
             self._cached[prompt] = output.cached_tokens
@@ -138,15 +143,15 @@ class Reply:
 class _Choice:
     """Reads a token at a time, so that the result is the same however many tokens a step brings."""
 
-    def __init__(self, index: int, job: Job, request: Request, tokenizer: Tokenizer) -> None:
+    def __init__(self, index: int, submission: Submission, request: Request, tokenizer: Tokenizer) -> None:
         self.index, self.request = index, request
         self.finished = False
         self.thought_tokens = 0
         self._count = 0
-        self._show_stop = job.include_stop
-        self._detokenizer = Detokenizer(tokenizer, job.hidden, at_start=job.chat)
-        self._parser = ReplyParser(job.thinking, job.tools)
-        self._stops = StopStrings(job.stop, job.include_stop) if job.stop else None
+        self._show_stop = submission.include_stop
+        self._detokenizer = Detokenizer(tokenizer, submission.hidden, at_start=submission.chat)
+        self._parser = ReplyParser(submission.thinking, submission.tools)
+        self._stops = StopStrings(submission.stop, submission.include_stop) if submission.stop else None
 
     def read(self, output: Output) -> Delta:
         parser, stops, before = self._parser, self._stops, self._count

@@ -10,8 +10,8 @@ import sys
 from pagemill.engine.errors import StartupError
 from pagemill.engine.ipc.process import EngineProcess
 from pagemill.server.flags import read_settings
-from pagemill.server.listener import listen
 from pagemill.server.settings import Settings
+from pagemill.server.transport.listener import listen
 
 log = logging.getLogger("pagemill")
 
@@ -32,7 +32,7 @@ def main(argv: list[str]) -> int:
             launch.run(settings, listener)
         else:
             with contextlib.closing(EngineProcess()) as process:
-                from pagemill.server import hosting
+                from pagemill.server.transport import hosting
 
                 hosting.run(settings, listener, process)
     return 0

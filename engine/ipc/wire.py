@@ -51,7 +51,7 @@ class Failed(msgspec.Struct, tag=True):
     message: str
 
 
-class Step(msgspec.Struct, tag=True):
+class StepReport(msgspec.Struct, tag=True):
     outputs: list[Output]
     stats: EngineStats
 
@@ -62,7 +62,7 @@ class Profiled(msgspec.Struct, tag=True):
 
 
 Command = Start | Add | Abort | Profile
-Report = Ready | Failed | Step | Profiled
+Report = Ready | Failed | StepReport | Profiled
 
 
 def frame(message: msgspec.Struct) -> bytes:

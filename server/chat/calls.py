@@ -10,7 +10,7 @@ import regex
 
 from pagemill.server.chat.scanner import END, GAP, Scanner
 from pagemill.server.chat.values import ANY, Signature, as_json, surely_string
-from pagemill.server.protocol.base import read_json
+from pagemill.server.fields.base import read_json
 
 _NAME = rf"[^<>\n{END}]{{1,256}}"
 _KEY = rf"<parameter=(?P<key>{_NAME})>"

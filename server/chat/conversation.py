@@ -3,7 +3,7 @@
 from typing import Any
 
 from pagemill.server.errors import ApiError
-from pagemill.server.protocol.base import read_json
+from pagemill.server.fields.base import read_json
 from pagemill.server.protocol.chat import Message, Part, ToolCall
 
 ROLES = {"developer": "system", "function": "tool"}

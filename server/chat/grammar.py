@@ -8,9 +8,9 @@ from llguidance import regex_to_lark
 from pagemill.server.chat.parser import Tools
 from pagemill.server.chat.values import ANY, branches, listed_values, parameters, types_of
 from pagemill.server.errors import ApiError
-from pagemill.server.protocol.base import MAX_GRAMMAR_BYTES
+from pagemill.server.fields.base import MAX_GRAMMAR_BYTES
+from pagemill.server.fields.sampling import Generation
 from pagemill.server.protocol.chat import AllowedTools, ChatBody, Function
-from pagemill.server.protocol.sampling import Generation
 
 Grammar = dict[str, Any]  # one entry of llguidance's list of grammars
 

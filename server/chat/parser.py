@@ -7,8 +7,8 @@ import regex
 
 from pagemill.server.chat.calls import JsonCall, XmlCall
 from pagemill.server.chat.scanner import END, Piece, Scanner
-from pagemill.server.chat.template import CallForm
 from pagemill.server.chat.values import Signature
+from pagemill.server.text.template import CallForm
 
 # Where a reply starts: outside any thought, at the start of one, in the middle of one, or where the model may open one.
 Thinking = Literal["no", "open", "resumed", "maybe"]

@@ -6,11 +6,11 @@ from typing import Any
 
 from pagemill.server.chat.conversation import is_query, plain_messages
 from pagemill.server.chat.parser import Thinking
-from pagemill.server.chat.template import ChatTemplate
 from pagemill.server.errors import ApiError
 from pagemill.server.protocol.chat import Conversation
 from pagemill.server.text import Text
-from pagemill.server.tokenizer import Tokenizer
+from pagemill.server.text.template import ChatTemplate
+from pagemill.server.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import warnings
 from typing import Any
 
 from pagemill.server.errors import ApiError
-from pagemill.server.protocol.base import read_json
+from pagemill.server.fields.base import read_json
 
 Types = frozenset[str]
 Signature = dict[str, Types]  # what each parameter of a tool may be

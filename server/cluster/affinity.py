@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from pagemill.server.protocol.base import check_brackets
+from pagemill.server.fields.base import check_brackets
 
 PROMPT_HEAD = 1024  # characters or tokens
 

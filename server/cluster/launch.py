@@ -18,10 +18,10 @@ import uvloop
 
 from pagemill.engine.errors import StartupError
 from pagemill.engine.start import sizing
-from pagemill.server import hosting
 from pagemill.server.app import announce, find_model
 from pagemill.server.cluster.replica import Replica
 from pagemill.server.settings import Settings
+from pagemill.server.transport import hosting
 
 log = logging.getLogger("pagemill")
 

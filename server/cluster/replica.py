@@ -9,7 +9,7 @@ from starlette.types import Message, Scope
 from pagemill.engine.ipc.messages import EngineInfo
 from pagemill.engine.ipc.process import EngineProcess
 from pagemill.server.app import create_app
-from pagemill.server.link import EngineLink
+from pagemill.server.engine_client.link import EngineLink
 from pagemill.server.routes.operations import metric_families
 from pagemill.server.settings import Settings
 

@@ -1,1 +1,1 @@
-"""The bodies of requests, as pydantic models, and the limits on them."""
+"""Each protocol's bodies, as pydantic models, and their translation into a ChatRequest."""

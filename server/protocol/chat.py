@@ -5,8 +5,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, ModelWrapValidatorHandler, PrivateAttr, field_validator, model_validator
 
 from pagemill.engine.ipc.messages import MAX_TOP_LOGPROBS
-from pagemill.server.protocol.base import MAX_MESSAGES, MAX_TOOLS, Body, JsonObject
-from pagemill.server.protocol.sampling import Generation
+from pagemill.server.fields.base import MAX_MESSAGES, MAX_TOOLS, Body, JsonObject
+from pagemill.server.fields.sampling import Generation
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 ToolName = Annotated[str, Field(pattern=r"""^[^\s<>"'\\]+$""", max_length=256)]

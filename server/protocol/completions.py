@@ -5,9 +5,9 @@ from typing import Annotated, ClassVar
 from pydantic import Field
 
 from pagemill.engine.ipc.messages import MAX_TOP_LOGPROBS
-from pagemill.server.protocol.base import MAX_MESSAGES, MAX_SEQUENCES, MAX_TOKENIZED, ModelBody, TokenIds
+from pagemill.server.fields.base import MAX_MESSAGES, MAX_SEQUENCES, MAX_TOKENIZED, ModelBody, TokenIds
+from pagemill.server.fields.sampling import Generation
 from pagemill.server.protocol.chat import Conversation, Message
-from pagemill.server.protocol.sampling import Generation
 
 
 class CompletionBody(Generation):

@@ -7,9 +7,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import ConfigDict, Field, model_validator
 
 from pagemill.server.errors import ApiError
-from pagemill.server.protocol.base import MAX_MESSAGES, MAX_TOOLS, Body, JsonObject, parse, shallow
+from pagemill.server.fields.base import MAX_MESSAGES, MAX_TOOLS, Body, JsonObject, parse, shallow
+from pagemill.server.fields.sampling import Generation
 from pagemill.server.protocol.chat import ChatBody, Effort, Parts, ToolName
-from pagemill.server.protocol.sampling import Generation
 
 log = logging.getLogger("pagemill")
 

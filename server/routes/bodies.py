@@ -11,7 +11,7 @@ from starlette.datastructures import State
 
 from pagemill.engine.ipc.messages import EngineInfo
 from pagemill.server.errors import ApiError
-from pagemill.server.protocol.base import ModelBody, TooManyValues, parse, read_json
+from pagemill.server.fields.base import ModelBody, TooManyValues, parse, read_json
 from pagemill.server.text import Text
 from pagemill.server.threads import in_thread
 

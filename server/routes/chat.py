@@ -5,7 +5,6 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from pagemill.server.chat.scanner import joined
-from pagemill.server.jobs import chat_job
 from pagemill.server.protocol.chat import ChatBody
 from pagemill.server.reply import Delta, Reply, message, tool_call
 from pagemill.server.routes.bodies import described, prepare
@@ -13,15 +12,18 @@ from pagemill.server.routes.choices import ChoicesWriter
 from pagemill.server.routes.logprobs import chat_logprobs
 from pagemill.server.routes.serving import respond
 from pagemill.server.routes.sizes import bounded
-from pagemill.server.tokenizer import Tokenizer
+from pagemill.server.submission import chat_submission
+from pagemill.server.text.tokenizer import Tokenizer
 
 router = APIRouter()
 
 
 @router.post("/v1/chat/completions", openapi_extra=described(ChatBody))
 async def chat_completions(http: Request) -> Response:
-    body, job = await prepare(http, ChatBody, bounded(chat_job))
-    return await respond(http, job, body.stream, lambda reply: ChatWriter(body, reply, http.app.state.text.tokenizer))
+    body, submission = await prepare(http, ChatBody, bounded(chat_submission))
+    return await respond(
+        http, submission, body.stream, lambda reply: ChatWriter(body, reply, http.app.state.text.tokenizer)
+    )
 
 
 class ChatWriter(ChoicesWriter):
@@ -52,7 +54,7 @@ class ChatWriter(ChoicesWriter):
         return choice
 
     def about_prompt(self) -> dict[str, Any]:
-        return {"prompt_token_ids": self.reply.job.requests[0].prompt} if self._body.return_token_ids else {}
+        return {"prompt_token_ids": self.reply.submission.requests[0].prompt} if self._body.return_token_ids else {}
 
     def _delta(self, delta: Delta) -> dict[str, Any]:
         worded: dict[str, Any] = {"role": "assistant", "content": ""} if delta.first else {}

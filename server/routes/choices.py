@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from pagemill.server.protocol.sampling import Generation
+from pagemill.server.fields.sampling import Generation
 from pagemill.server.reply import Delta, Reply
 from pagemill.server.routes.serving import Writer, encode
 from pagemill.server.routes.sizes import token_bytes
@@ -34,7 +34,7 @@ class ChoicesWriter(Writer):
         return {}
 
     def prompt_bytes(self, index: int) -> int:
-        request = self.reply.job.requests[index // self.reply.n]
+        request = self.reply.submission.requests[index // self.reply.n]
         echoed = self._echoes or request.prompt_logprobs is not None
         return len(request.prompt) * token_bytes(request.prompt_logprobs) if echoed else 0
 

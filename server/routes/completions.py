@@ -4,7 +4,6 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from pagemill.server.jobs import completion_job
 from pagemill.server.protocol.completions import CompletionBody
 from pagemill.server.reply import Delta, Reply
 from pagemill.server.routes.bodies import described, prepare
@@ -12,16 +11,17 @@ from pagemill.server.routes.choices import ChoicesWriter
 from pagemill.server.routes.logprobs import CompletionLogprobs, prompt_logprobs
 from pagemill.server.routes.serving import respond
 from pagemill.server.routes.sizes import bounded
-from pagemill.server.tokenizer import Tokenizer
+from pagemill.server.submission import completion_submission
+from pagemill.server.text.tokenizer import Tokenizer
 
 router = APIRouter()
 
 
 @router.post("/v1/completions", openapi_extra=described(CompletionBody))
 async def completions(http: Request) -> Response:
-    body, job = await prepare(http, CompletionBody, bounded(completion_job))
+    body, submission = await prepare(http, CompletionBody, bounded(completion_submission))
     tokenizer = http.app.state.text.tokenizer
-    return await respond(http, job, body.stream, lambda reply: CompletionWriter(body, reply, tokenizer))
+    return await respond(http, submission, body.stream, lambda reply: CompletionWriter(body, reply, tokenizer))
 
 
 class CompletionWriter(ChoicesWriter):
@@ -43,9 +43,9 @@ class CompletionWriter(ChoicesWriter):
 
     def _start(self, delta: Delta, choice: dict[str, Any]) -> None:
         """Adds all that concerns the prompt."""
-        body, tokenizer, job = self._body, self._tokenizer, self.reply.job
+        body, tokenizer, submission = self._body, self._tokenizer, self.reply.submission
         index = delta.index // body.n
-        prompt, scores = job.requests[index].prompt, self.reply.prompt_logprobs[index]
+        prompt, scores = submission.requests[index].prompt, self.reply.prompt_logprobs[index]
         if body.echo:
             given = body.prompts()[index]
             choice["text"] = (given if isinstance(given, str) else tokenizer.decode(prompt)) + choice["text"]
@@ -54,6 +54,6 @@ class CompletionWriter(ChoicesWriter):
         if body.prompt_logprobs is not None:
             choice["prompt_logprobs"] = prompt_logprobs(tokenizer, prompt, scores, body.prompt_logprobs)
         if body.logprobs is not None:
-            logprobs = self._logprobs[delta.index] = CompletionLogprobs(tokenizer, job.hidden, body.logprobs)
+            logprobs = self._logprobs[delta.index] = CompletionLogprobs(tokenizer, submission.hidden, body.logprobs)
             echoed, echoed_scores = (prompt, [None, *scores]) if body.echo else ([], [])
             choice["logprobs"] = logprobs.next(echoed + delta.tokens, [*echoed_scores, *delta.logprobs], len(echoed))

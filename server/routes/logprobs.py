@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pagemill.engine.ipc.messages import Logprob
-from pagemill.server.tokenizer import Detokenizer, Tokenizer
+from pagemill.server.text.tokenizer import Detokenizer, Tokenizer
 
 FLOOR = -9999.0  # JSON has no infinity; OpenAI writes this
 

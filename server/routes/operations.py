@@ -6,8 +6,8 @@ from types import SimpleNamespace
 from fastapi import APIRouter, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric, generate_latest
 
+from pagemill.server.engine_client.link import EngineLink
 from pagemill.server.errors import ApiError
-from pagemill.server.link import EngineLink
 
 router = APIRouter(include_in_schema=False)
 

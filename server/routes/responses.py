@@ -8,12 +8,12 @@ from fastapi import APIRouter, Request, Response
 
 from pagemill.server.chat.scanner import Kind, joined
 from pagemill.server.errors import ApiError
-from pagemill.server.jobs import chat_job
-from pagemill.server.protocol.base import read_json
+from pagemill.server.fields.base import read_json
 from pagemill.server.protocol.responses import ResponsesBody
 from pagemill.server.reply import Delta, Reply
 from pagemill.server.routes.bodies import described, prepare
 from pagemill.server.routes.serving import Writer, encode, respond
+from pagemill.server.submission import chat_submission
 
 router = APIRouter()
 
@@ -39,10 +39,10 @@ ITEMS = {
 
 @router.post("/v1/responses", openapi_extra=described(ResponsesBody))
 async def responses(http: Request) -> Response:
-    body, job = await prepare(
-        http, ResponsesBody, lambda body, text, info: chat_job(body.as_chat(), text, info, "input")
+    body, submission = await prepare(
+        http, ResponsesBody, lambda body, text, info: chat_submission(body.as_chat(), text, info, "input")
     )
-    return await respond(http, job, body.stream, lambda reply: ResponseWriter(body, reply))
+    return await respond(http, submission, body.stream, lambda reply: ResponseWriter(body, reply))
 
 
 class ResponseWriter(Writer):
@@ -57,7 +57,7 @@ class ResponseWriter(Writer):
         self._place: dict[str, Any] = {}  # the fields with which events point at it
         self._events: list[bytes] = []
         self._sent = 0
-        sampling = reply.job.requests[0].sampling
+        sampling = reply.submission.requests[0].sampling
         self._response: dict[str, Any] = body.model_dump(include=ECHOED, by_alias=True, exclude_none=True) | {
             "id": _new_id("resp"),
             "object": "response",

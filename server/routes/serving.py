@@ -1,4 +1,4 @@
-"""Runs a job on the engine, and sends its reply whole or as server-sent events."""
+"""Runs a submission on the engine, and sends its reply whole or as server-sent events."""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -11,13 +11,13 @@ from fastapi import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from pagemill.server.engine_client.link import EngineLink, Rerun, Stream
 from pagemill.server.errors import ApiError
-from pagemill.server.jobs import Job
-from pagemill.server.link import EngineLink, Rerun, Stream
 from pagemill.server.reply import Delta, Reply, failure
 from pagemill.server.routes.sizes import token_bytes
+from pagemill.server.submission import Submission
+from pagemill.server.text.tokenizer import Tokenizer
 from pagemill.server.threads import in_thread
-from pagemill.server.tokenizer import Tokenizer
 
 KEEP_ALIVE_SECONDS = 15.0
 LARGE_BYTES = 2**16  # a reply or an event of about this size or more is worded in a thread
@@ -57,27 +57,29 @@ def json_response(data: Any) -> Response:
     return Response(encode(data), media_type="application/json")
 
 
-async def respond(http: Request, job: Job, streamed: bool, writer_of: Callable[[Reply], Writer]) -> Response:
+async def respond(
+    http: Request, submission: Submission, streamed: bool, writer_of: Callable[[Reply], Writer]
+) -> Response:
     link, tokenizer = http.app.state.link, http.app.state.text.tokenizer
     if streamed:
-        return _EventStream(link, job, tokenizer, writer_of)
-    reply, choices = await complete(link, job, tokenizer)
+        return _EventStream(link, submission, tokenizer, writer_of)
+    reply, choices = await complete(link, submission, tokenizer)
     writer = writer_of(reply)
-    each_token = token_bytes(job.requests[0].logprobs)
+    each_token = token_bytes(submission.requests[0].logprobs)
     size = sum(writer.prompt_bytes(choice.index) + each_token * len(choice.tokens) for choice in choices)
     if size >= LARGE_BYTES:
         return await in_thread(size, lambda: json_response(writer.whole(choices)))
     return json_response(writer.whole(choices))
 
 
-async def complete(link: EngineLink, job: Job, tokenizer: Tokenizer) -> tuple[Reply, list[Delta]]:
+async def complete(link: EngineLink, submission: Submission, tokenizer: Tokenizer) -> tuple[Reply, list[Delta]]:
     """Every choice, whole."""
-    first = link.new_ids(job.sequences)
-    stream = link.submit(job.numbered(first), streamed=False)
+    first = link.new_ids(submission.sequences)
+    stream = link.submit(submission.numbered(first), streamed=False)
     try:
         while True:
-            reply = Reply(job, tokenizer, first, stream.finish)
-            choices = [Delta(index) for index in range(job.sequences)]
+            reply = Reply(submission, tokenizer, first, stream.finish)
+            choices = [Delta(index) for index in range(submission.sequences)]
             try:
                 async for outputs in stream:
                     for output in outputs:
@@ -93,20 +95,22 @@ async def complete(link: EngineLink, job: Job, tokenizer: Tokenizer) -> tuple[Re
 class _EventStream(Response):
     """Plain ASGI, with one write for all that a step brought. The middleware cancels it when the client leaves."""
 
-    def __init__(self, link: EngineLink, job: Job, tokenizer: Tokenizer, writer_of: Callable[[Reply], Writer]) -> None:
-        self._link, self._job, self._tokenizer, self._writer_of = link, job, tokenizer, writer_of
+    def __init__(
+        self, link: EngineLink, submission: Submission, tokenizer: Tokenizer, writer_of: Callable[[Reply], Writer]
+    ) -> None:
+        self._link, self._submission, self._tokenizer, self._writer_of = link, submission, tokenizer, writer_of
         self.background = None
         self.init_headers(_HEADERS)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # Submitted only here, next to the `finally` that frees it. A refusal still precedes the first byte.
-        first = self._link.new_ids(self._job.sequences)
-        stream = self._link.submit(self._job.numbered(first))
+        first = self._link.new_ids(self._submission.sequences)
+        stream = self._link.submit(self._submission.numbered(first))
         try:
-            reply = Reply(self._job, self._tokenizer, first, stream.finish)
-            for output in await stream.verdict() if self._job.grammar_fields else ():
+            reply = Reply(self._submission, self._tokenizer, first, stream.finish)
+            for output in await stream.verdict() if self._submission.grammar_fields else ():
                 if output.finish == "error":
-                    raise failure(output, self._job)
+                    raise failure(output, self._submission)
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
             keeper = asyncio.create_task(_keep_alive(send))
             try:

@@ -10,11 +10,11 @@ from typing import TypeVar
 
 from pagemill.engine.ipc.messages import EngineInfo
 from pagemill.server.errors import ApiError
-from pagemill.server.jobs import Job
+from pagemill.server.fields.sampling import Generation
 from pagemill.server.protocol.completions import CompletionBody
-from pagemill.server.protocol.sampling import Generation
+from pagemill.server.submission import Submission
 from pagemill.server.text import Text
-from pagemill.server.tokenizer import Tokenizer
+from pagemill.server.text.tokenizer import Tokenizer
 
 MAX_PROMPT_LOGPROBS, MAX_REPEATED_LOGPROBS = 2**21, 2**19  # values, alternatives included; the second with n above 1
 MAX_ECHOED_BYTES = 2**26  # of prompts' text and ids
@@ -24,15 +24,15 @@ ID_BYTES, LOGPROB_BYTES = 8, 80  # about what each takes in JSON
 B = TypeVar("B", bound=Generation)
 
 
-def bounded(job_of: Callable[[B, Text, EngineInfo], Job]) -> Callable[[B, Text, EngineInfo], Job]:
-    """Refuses a job whose reply could be too large. A cap on tokens that the client did not set is lowered instead."""
-    return lambda body, text, info: _checked(body, job_of(body, text, info), text.tokenizer)
+def bounded(build: Callable[[B, Text, EngineInfo], Submission]) -> Callable[[B, Text, EngineInfo], Submission]:
+    """Refuses a call whose reply could be too large. A cap on tokens that the client did not set is lowered instead."""
+    return lambda body, text, info: _checked(body, build(body, text, info), text.tokenizer)
 
 
-def _checked(body: Generation, job: Job, tokenizer: Tokenizer) -> Job:
-    prompt_tokens = sum(len(request.prompt) for request in job.requests)
+def _checked(body: Generation, submission: Submission, tokenizer: Tokenizer) -> Submission:
+    prompt_tokens = sum(len(request.prompt) for request in submission.requests)
     # Chat gives its prompt's ids once, or in each choice's first event.
-    echoed = ID_BYTES * prompt_tokens * body.return_token_ids * (1 if job.chat and not body.stream else body.n)
+    echoed = ID_BYTES * prompt_tokens * body.return_token_ids * (1 if submission.chat and not body.stream else body.n)
     if isinstance(body, CompletionBody):
         _check_prompt_logprobs(body, prompt_tokens)
         for prompt in body.prompts() if body.echo else ():
@@ -41,7 +41,7 @@ def _checked(body: Generation, job: Job, tokenizer: Tokenizer) -> Job:
     if echoed > MAX_ECHOED_BYTES:
         message = f"The reply would repeat more than {MAX_ECHOED_BYTES:,} bytes of prompts. Ask for less in one call."
         raise ApiError(400, message, "return_token_ids" if body.return_token_ids else "echo")
-    return job if body.stream else _fit_generated(body, job)
+    return submission if body.stream else _fit_generated(body, submission)
 
 
 def token_bytes(alternatives: int | None) -> int:
@@ -58,16 +58,18 @@ def _check_prompt_logprobs(body: CompletionBody, prompt_tokens: int) -> None:
         raise ApiError(400, message, "logprobs" if body.prompt_logprobs is None else "prompt_logprobs")
 
 
-def _fit_generated(body: Generation, job: Job) -> Job:
-    alternatives = job.requests[0].logprobs
+def _fit_generated(body: Generation, submission: Submission) -> Submission:
+    alternatives = submission.requests[0].logprobs
     limit, unit = (MAX_HELD_TOKENS, "tokens") if alternatives is None else (MAX_HELD_LOGPROBS, "logprobs")
     most = limit // ((alternatives or 0) + 1)
-    if body.n * sum(request.max_tokens for request in job.requests) <= most:
-        return job
-    cap = most // job.sequences
+    if body.n * sum(request.max_tokens for request in submission.requests) <= most:
+        return submission
+    cap = most // submission.sequences
     if body.min_tokens > cap or body.model_fields_set & {"max_tokens", "max_completion_tokens"}:
         message = (
             f"A reply that is not streamed holds at most {limit:,} {unit}. Stream it, or lower max_tokens to {cap}."
         )
         raise ApiError(400, message, "max_tokens")
-    return replace(job, requests=[replace(each, max_tokens=min(each.max_tokens, cap)) for each in job.requests])
+    return replace(
+        submission, requests=[replace(each, max_tokens=min(each.max_tokens, cap)) for each in submission.requests]
+    )

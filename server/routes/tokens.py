@@ -5,14 +5,14 @@ from fastapi import APIRouter, Request, Response
 from pagemill.engine.ipc.messages import EngineInfo
 from pagemill.server.chat.prompt import chat_prompt
 from pagemill.server.errors import ApiError
-from pagemill.server.jobs import check_tokens
-from pagemill.server.protocol.base import MAX_TOKENIZED
+from pagemill.server.fields.base import MAX_TOKENIZED
 from pagemill.server.protocol.completions import DetokenizeBody, TokenizeBody
 from pagemill.server.routes.bodies import described, prepare
 from pagemill.server.routes.serving import json_response
 from pagemill.server.routes.sizes import MAX_ECHOED_BYTES
+from pagemill.server.submission import check_tokens
 from pagemill.server.text import NAMED_TOKENS, Text
-from pagemill.server.tokenizer import MAX_CHARACTERS, TooLong
+from pagemill.server.text.tokenizer import MAX_CHARACTERS, TooLong
 
 router = APIRouter()
 

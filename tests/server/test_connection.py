@@ -13,8 +13,8 @@ import uvloop
 from starlette.requests import Request
 from starlette.responses import Response
 
-from pagemill.server import budget, connection, hosting, middleware
 from pagemill.server.settings import Settings
+from pagemill.server.transport import budget, connection, hosting, middleware
 
 ROUTE = "/v1/completions"
 KEY = "authorization: Bearer sesame"

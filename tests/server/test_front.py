@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
-from pagemill.server.middleware import guarded
 from pagemill.server.routes import BODY_PATHS
 from pagemill.server.settings import Settings
+from pagemill.server.transport.middleware import guarded
 
 pytest.importorskip("ray.serve")
 

@@ -20,7 +20,7 @@ from servers import serve
 from pagemill.server.chat.parser import ReplyParser, Tools
 from pagemill.server.chat.values import parameter_types
 from pagemill.server.cluster.affinity import conversation_key
-from pagemill.server.stops import StopStrings
+from pagemill.server.text.stops import StopStrings
 
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 0))
 fuzz = settings(

@@ -10,11 +10,11 @@ from counting_engine import COMPILE, COUNT, DIE, DIE_ONCE_MIDWAY, HANG, HOLD, SL
 from pagemill.engine.errors import StartupError
 from pagemill.engine.ipc import process
 from pagemill.engine.ipc.messages import Request
-from pagemill.server import link as link_module
-from pagemill.server import supervisor
 from pagemill.server.app import announce
+from pagemill.server.engine_client import link as link_module
+from pagemill.server.engine_client import supervisor
+from pagemill.server.engine_client.link import EngineLink, Rerun
 from pagemill.server.errors import ApiError
-from pagemill.server.link import EngineLink, Rerun
 from pagemill.server.settings import Settings
 
 

@@ -6,8 +6,8 @@ import pytest
 from fastapi import FastAPI, Request
 
 from pagemill.server.errors import add_error_handlers
-from pagemill.server.middleware import guarded
 from pagemill.server.settings import Settings
+from pagemill.server.transport.middleware import guarded
 
 KEY = {"authorization": "Bearer sesame"}
 

@@ -19,8 +19,8 @@ from servers import eventually, serve
 from pagemill.engine.ipc.messages import EngineInfo, EngineStats
 from pagemill.server import page as live_page
 from pagemill.server.metrics import Metrics
-from pagemill.server.middleware import Gate
 from pagemill.server.settings import Settings
+from pagemill.server.transport.middleware import Gate
 
 KEY = "clé-1"
 HTML = '<b>bold</b> <img src="x" onerror="window.ran = 1"> <script>window.ran = 1</script> &amp;'

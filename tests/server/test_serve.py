@@ -189,7 +189,7 @@ def test_the_engines_own_refusal_is_one_line():
 
 def test_the_server_process_imports_no_torch():
     code = (
-        "import sys; from pagemill.server import hosting, serve;"
+        "import sys, pagemill.server.serve, pagemill.server.transport.hosting;"
         f"hosting.create_app(serve.Settings(model={str(checkpoint('hybrid'))!r})); sys.exit('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -10,9 +10,9 @@ from scripted import CHAT, COMPLETIONS, HELLO, Api, text_of
 
 from pagemill.engine.errors import StartupError
 from pagemill.server.settings import Settings
-from pagemill.server.stops import StopStrings
 from pagemill.server.text import load_text
-from pagemill.server.tokenizer import Detokenizer, Tokenizer, TooLong
+from pagemill.server.text.stops import StopStrings
+from pagemill.server.text.tokenizer import Detokenizer, Tokenizer, TooLong
 
 quick = settings(derandomize=True, deadline=None, database=None)
 

@@ -19,9 +19,9 @@ from scripted import HELLO, INFO, text_of, tool
 from pagemill.engine.errors import RequestError
 from pagemill.engine.grammars import client
 from pagemill.server.errors import ApiError
-from pagemill.server.jobs import chat_job
-from pagemill.server.protocol.base import parse
+from pagemill.server.fields.base import parse
 from pagemill.server.protocol.chat import ChatBody
+from pagemill.server.submission import chat_submission
 
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 0))
 
@@ -126,7 +126,7 @@ def walk(guides, plain, drafting, astray, chance):
 def test_any_grammar_gives_masks_or_a_refusal(guides, body, chance):
     try:
         body = parse(ChatBody, json.loads(json.dumps({"messages": HELLO, "reasoning_effort": "none", "n": 3, **body})))
-        plain, drafting, astray = guides.build(chat_job(body, text_of(), INFO).requests[0])
+        plain, drafting, astray = guides.build(chat_submission(body, text_of(), INFO).requests[0])
         with contextlib.closing(plain), contextlib.closing(drafting), contextlib.closing(astray):
             walk(guides, plain, drafting, astray, chance)
         event("walked")

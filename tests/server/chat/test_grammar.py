@@ -10,9 +10,9 @@ from guiding import allowed, new_guides
 from scripted import CHAT, HELLO, INFO, Api, text_of, tool, xml_call
 
 from pagemill.engine.errors import RequestError
-from pagemill.server.jobs import chat_job
-from pagemill.server.protocol.base import parse
+from pagemill.server.fields.base import parse
 from pagemill.server.protocol.chat import ChatBody
+from pagemill.server.submission import chat_submission
 
 SEATS = {"type": "integer", "minimum": 1, "maximum": 9}
 BOOK = tool(
@@ -43,7 +43,7 @@ def guides():
 
 def guide_of(guides, kind="hybrid", **body):
     body = parse(ChatBody, {"messages": HELLO, "reasoning_effort": "none", **body})
-    [guide] = guides.build(chat_job(body, text_of(kind), INFO).requests[0])
+    [guide] = guides.build(chat_submission(body, text_of(kind), INFO).requests[0])
     guides.wait([guide], 60)
     return guide
 

@@ -4,7 +4,7 @@ import pytest
 from checkpoints import IM_END, IM_START
 from scripted import CHAT, HELLO, Api, text_of, tool, xml_call
 
-from pagemill.server.chat.template import ChatTemplate
+from pagemill.server.text.template import ChatTemplate
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 

@@ -5,7 +5,7 @@ import threading
 import pytest
 from scripted import CHAT, COMPLETIONS, HELLO, RESPONSES, Api, text_of, tool
 
-from pagemill.server.tokenizer import Tokenizer
+from pagemill.server.text.tokenizer import Tokenizer
 
 DEEP = functools.reduce(lambda inner, _: {"items": inner}, range(70), {})
 VALID = {CHAT: {"messages": HELLO}, COMPLETIONS: {"prompt": "a"}, RESPONSES: {"input": "a"}}

@@ -4,8 +4,8 @@ import pytest
 from checkpoints import IM_END
 from scripted import CHAT, HELLO, Api, text_of, tool, xml_call
 
+from pagemill.server.engine_client.link import Rerun
 from pagemill.server.errors import ApiError
-from pagemill.server.link import Rerun
 from pagemill.server.routes import serving
 
 TOOLS = [tool("tide", port={"type": "string"}, days={"type": "integer"}), tool("ping")]

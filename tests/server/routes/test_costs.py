@@ -11,7 +11,7 @@ from pagemill.server.chat.conversation import plain_messages
 from pagemill.server.chat.values import parameter_types
 from pagemill.server.protocol.chat import Message
 from pagemill.server.routes import serving, tokens
-from pagemill.server.tokenizer import Tokenizer
+from pagemill.server.text.tokenizer import Tokenizer
 
 CHAIN = {f"a{i}": {"$ref": f"#/$defs/a{i + 1}"} for i in range(400)}
 FAN = {"$defs": CHAIN, "properties": {f"p{i}": {"$ref": "#/$defs/a0"} for i in range(400)}}

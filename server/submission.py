@@ -1,4 +1,4 @@
-"""Turns a body into a job: the engine's requests, and the rules for reading what they produce.
+"""Turns a body into a submission: the engine's requests, and the rules for reading what they produce.
 
 Everything that the engine could choke on is refused here. These functions may take long, so they run in a thread.
 """
@@ -12,12 +12,12 @@ from pagemill.server.chat.parser import Thinking, Tools
 from pagemill.server.chat.prompt import chat_prompt
 from pagemill.server.chat.values import parameter_types
 from pagemill.server.errors import ApiError
-from pagemill.server.protocol.base import MAX_LISTED_IN_ALL, MAX_SEQUENCES
+from pagemill.server.fields.base import MAX_LISTED_IN_ALL, MAX_SEQUENCES
+from pagemill.server.fields.sampling import Generation, SamplingFields
 from pagemill.server.protocol.chat import AllowedTools, ChatBody, NamedTool
 from pagemill.server.protocol.completions import CompletionBody
-from pagemill.server.protocol.sampling import Generation, SamplingFields
 from pagemill.server.text import Text
-from pagemill.server.tokenizer import TooLong
+from pagemill.server.text.tokenizer import TooLong
 
 CHAT_TOKENS, COMPLETION_TOKENS = 32768, 16  # the caps when none is given
 EFFORT_BUDGETS = {"minimal": 256, "low": 2048}  # tokens of thought; higher efforts have no limit
@@ -27,7 +27,7 @@ MARKUP = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 
 
 @dataclass(frozen=True)
-class Job:
+class Submission:
     requests: list[Request]  # all with the same `n`; their ids are given when they are submitted
     stop: list[str] = field(default_factory=list)
     include_stop: bool = False
@@ -45,7 +45,7 @@ class Job:
         return [replace(each, id=first + index * each.n, group=first) for index, each in enumerate(self.requests)]
 
 
-def completion_job(body: CompletionBody, text: Text, info: EngineInfo) -> Job:
+def completion_submission(body: CompletionBody, text: Text, info: EngineInfo) -> Submission:
     given = body.prompts()
     if len(given) * body.n > MAX_SEQUENCES:
         raise ApiError(400, f"The number of prompts times n may be {MAX_SEQUENCES} at most.", "prompt")
@@ -65,10 +65,10 @@ def completion_job(body: CompletionBody, text: Text, info: EngineInfo) -> Job:
             except TooLong:
                 raise _too_long(info, "prompt") from None
         requests.append(_with_prompt(shared, prompt, info, "prompt"))
-    return _job(body, text, requests)
+    return _submission(body, text, requests)
 
 
-def chat_job(body: ChatBody, text: Text, info: EngineInfo, field: str = "messages") -> Job:
+def chat_submission(body: ChatBody, text: Text, info: EngineInfo, field: str = "messages") -> Submission:
     """`field` is what errors call the conversation."""
     if body.top_logprobs and not body.logprobs:
         raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
@@ -95,10 +95,10 @@ def chat_job(body: ChatBody, text: Text, info: EngineInfo, field: str = "message
         thought=_thought(text, budget) if guided and prompt.thinking != "no" else None,
         hints=prompt.hints,
     )
-    job = _job(body, text, [request])
-    hidden = job.hidden - {text.tokenizer.added.get(tag) for tag in MARKUP}
-    fields = job.grammar_fields + ("tools",) * bool(enforced)
-    return replace(job, hidden=hidden, chat=True, thinking=prompt.thinking, tools=tools, grammar_fields=fields)
+    submission = _submission(body, text, [request])
+    hidden = submission.hidden - {text.tokenizer.added.get(tag) for tag in MARKUP}
+    fields = submission.grammar_fields + ("tools",) * bool(enforced)
+    return replace(submission, hidden=hidden, chat=True, thinking=prompt.thinking, tools=tools, grammar_fields=fields)
 
 
 def _callable_tools(body: ChatBody, text: Text) -> Tools | None:
@@ -177,10 +177,10 @@ def _with_prompt(request: Request, prompt: list[int], info: EngineInfo, field: s
     )
 
 
-def _job(body: Generation, text: Text, requests: list[Request]) -> Job:
+def _submission(body: Generation, text: Text, requests: list[Request]) -> Submission:
     stop = [each for each in ([body.stop] if isinstance(body.stop, str) else body.stop) if each]
     hidden = text.tokenizer.special if body.skip_special_tokens else frozenset()
-    return Job(requests, stop, body.include_stop_str_in_output, hidden, grammar_fields=answer_fields(body))
+    return Submission(requests, stop, body.include_stop_str_in_output, hidden, grammar_fields=answer_fields(body))
 
 
 def check_tokens(tokens: list[int], info: EngineInfo, field: str) -> None:

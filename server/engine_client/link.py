@@ -8,10 +8,10 @@ from pagemill.engine.ipc import wire
 from pagemill.engine.ipc.messages import EngineInfo, EngineStats, Output, Request
 from pagemill.engine.ipc.process import EngineProcess
 from pagemill.engine.options import EngineOptions
+from pagemill.server.engine_client.supervisor import Supervisor
 from pagemill.server.errors import ApiError
 from pagemill.server.metrics import Metrics
 from pagemill.server.settings import Settings
-from pagemill.server.supervisor import Supervisor
 
 MAX_UNREAD = 2**16  # tokens and logprobs that may wait for one client, beyond what the sockets hold
 
@@ -174,7 +174,7 @@ class EngineLink:
         for stream in self._streams():
             stream.fail(ApiError(503, "The server shut down before the reply was complete.", code="shutting_down"))
 
-    def on_step(self, step: wire.Step) -> None:
+    def on_step(self, step: wire.StepReport) -> None:
         metrics, now = self.metrics, time.monotonic()
         metrics.stats = step.stats
         for output in step.outputs:

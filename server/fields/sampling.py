@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from pagemill.server.protocol.base import (
+from pagemill.server.fields.base import (
     MAX_CHOICES,
     MAX_LISTED_TOKENS,
     MAX_STOP_LENGTH,

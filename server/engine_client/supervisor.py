@@ -23,7 +23,7 @@ TICK = 0.5
 class Listener(Protocol):
     @property
     def busy(self) -> bool: ...
-    def on_step(self, step: wire.Step) -> None: ...
+    def on_step(self, step: wire.StepReport) -> None: ...
     def on_lost(self) -> None: ...
     def cut_off(self) -> None: ...
 
@@ -99,7 +99,7 @@ class Supervisor:
             frames = wire.Frames(wire.Report)
             while data := await reader.read(2**20):
                 for report in frames.feed(data):
-                    if isinstance(report, wire.Step):
+                    if isinstance(report, wire.StepReport):
                         # A wait for a grammar counts as progress, since a grammar's time has limits of its own.
                         before, progress = progress, report.stats.computed_tokens + report.stats.grammar_waits
                         if report.outputs or progress != before or not self._listener.busy:

@@ -17,11 +17,11 @@ from starlette.types import ASGIApp
 
 from pagemill.engine.ipc.process import EngineProcess
 from pagemill.server.app import announce, create_app
-from pagemill.server.connection import Budgets, Connection
-from pagemill.server.listener import BACKLOG, url_of
-from pagemill.server.middleware import guarded
 from pagemill.server.routes import BODY_PATHS
 from pagemill.server.settings import Settings
+from pagemill.server.transport.connection import Budgets, Connection
+from pagemill.server.transport.listener import BACKLOG, url_of
+from pagemill.server.transport.middleware import guarded
 
 log = logging.getLogger("pagemill")
 

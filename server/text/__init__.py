@@ -10,10 +10,10 @@ from pydantic import ValidationError
 
 from pagemill.engine.checkpoint.vocabulary import read_tokenizer
 from pagemill.engine.errors import StartupError
-from pagemill.server.chat.template import ChatTemplate
-from pagemill.server.protocol.sampling import SamplingDefaults
+from pagemill.server.fields.sampling import SamplingDefaults
 from pagemill.server.settings import Settings
-from pagemill.server.tokenizer import Tokenizer
+from pagemill.server.text.template import ChatTemplate
+from pagemill.server.text.tokenizer import Tokenizer
 
 NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
 

@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
-from pagemill.server.budget import Budget
 from pagemill.server.errors import ApiError
+from pagemill.server.transport.budget import Budget
 
 log = logging.getLogger("pagemill")
 
