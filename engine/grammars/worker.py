@@ -67,7 +67,10 @@ class Walker:
 
     def _mask_after(self, matcher: LLMatcher, tokens: list[int]) -> Mask | None:
         began = time.thread_time()
-        matcher.consume_tokens(tokens)
+        for index, token in enumerate(tokens):
+            if index:  # as the mask before it would have; a lexeme's `max_tokens` counts differently otherwise
+                matcher.compute_ff_bytes()
+            matcher.consume_token(token)
         mask = _mask_of(matcher)
         excess = time.thread_time() - began - limits.MASK_SECONDS
         self.slow, self._overdraft = excess > 0, max(self._overdraft + excess, 0)

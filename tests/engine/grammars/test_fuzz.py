@@ -8,11 +8,12 @@ The suite runs a few, always the same. For a long run with new ones, under a cap
 import contextlib
 import json
 import os
+import random
 
 import pytest
 from checkpoints import TOKEN_COUNT
 from guiding import allowed, host_command, masks_of, new_guides
-from hypothesis import HealthCheck, event, given, settings
+from hypothesis import HealthCheck, event, example, given, settings
 from hypothesis import strategies as st
 from scripted import HELLO, INFO, text_of, tool
 
@@ -123,6 +124,7 @@ def walk(guides, plain, drafting, astray, chance):
     suppress_health_check=HealthCheck,
 )
 @given(bodies, st.randoms(use_true_random=True))
+@example({"structured_outputs": {"grammar": 'start: "a" | y*\ny[max_tokens=2]: /é*/'}}, random.Random(0))
 def test_any_grammar_gives_masks_or_a_refusal(guides, body, chance):
     try:
         body = parse(ChatBody, json.loads(json.dumps({"messages": HELLO, "reasoning_effort": "none", "n": 3, **body})))
