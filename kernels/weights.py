@@ -1,27 +1,52 @@
 """The parameters that kernels take."""
 
 from dataclasses import dataclass
+from enum import Enum
+from functools import cached_property
 
 import torch
 from torch import Tensor
+
+
+class MatrixFormat(Enum):
+    DENSE = "dense"  # in any float dtype
+    INT8 = "int8"
+    INT4 = "int4"
+    FP8 = "FP8"
+
+    @property
+    def bits(self) -> int:
+        """Of one code. A dense matrix has no codes."""
+        return {"dense": 0, "int8": 8, "int4": 4, "FP8": 8}[self.value]
+
+    @classmethod
+    def integer(cls, bits: int) -> "MatrixFormat":
+        return cls(f"int{bits}")
 
 
 @dataclass(frozen=True)
 class Matrix:
     """A linear layer's weight, `[rows, columns]` as in a checkpoint, in the one inner layout.
 
-    Unquantised, `data` is that tensor. Quantised, it is uint8 `[rows, columns * bits / 8]`, an even column in the low
+    Dense, `data` is that tensor. Quantised, it is uint8 `[rows, columns * bits / 8]`, an even column in the low
     nibble, and `weight = (code - zero) * scale` over groups of consecutive columns. A group is a multiple of 32.
     In FP8 a code is an E4M3 number, and there is no zero.
     """
 
     data: Tensor
-    bits: int = 0  # 8 or 4; 0 when not quantised
+    format: MatrixFormat = MatrixFormat.DENSE
     scales: Tensor | None = None  # float16 [rows, groups], of either sign
     zeros: Tensor | None = None  # uint8 [rows, groups]; None stands for 2 ** (bits - 1)
     bias: Tensor | None = None  # [rows], in the activations' dtype
     packed: bool = False  # `Kernels.pack` has reordered the tensors, and only that kernel set can read them
-    floating: bool = False  # the codes are FP8
+
+    @cached_property
+    def bits(self) -> int:
+        return self.format.bits
+
+    @cached_property
+    def fp8(self) -> bool:
+        return self.format is MatrixFormat.FP8
 
     @property
     def rows(self) -> int:
@@ -38,7 +63,7 @@ class Matrix:
     @property
     def middle(self) -> int:
         """The zero of a matrix that has no `zeros`."""
-        return 0 if self.floating else 2**self.bits // 2
+        return 0 if self.fp8 else 2**self.bits // 2
 
     @property
     def nbytes(self) -> int:
@@ -50,7 +75,7 @@ class Matrix:
         if self.scales is None:
             return data.float()
         codes = torch.stack((data & 15, data >> 4), -1) if self.bits == 4 else data
-        codes = codes.view(torch.float8_e4m3fn) if self.floating else codes
+        codes = codes.view(torch.float8_e4m3fn) if self.fp8 else codes
         codes = codes.reshape(len(data), self.scales.shape[1], self.group).float()
         zeros = self.middle if self.zeros is None else self.zeros[rows].float()[..., None]
         return ((codes - zeros) * self.scales[rows].float()[..., None]).flatten(1)

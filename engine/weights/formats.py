@@ -9,24 +9,24 @@ from torch import Tensor
 
 from pagemill.engine.checkpoint.files import gptq_layout, unsupported
 from pagemill.engine.errors import StartupError
-from pagemill.engine.weights.layout import Format, each_slab, row_view
+from pagemill.engine.weights.layout import Scheme, each_slab, row_view
 from pagemill.engine.weights.rounding import round_into
 from pagemill.engine.weights.shards import Shards, Stored
-from pagemill.kernels.weights import Matrix
+from pagemill.kernels.weights import Matrix, MatrixFormat
 
 AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # where each of eight consecutive rows lies in an AutoAWQ word
 
 
 @dataclass(frozen=True)
 class Source:
-    """One module's weight: the format that it will have, and how to write it into a matrix of that format."""
+    """One module's weight: the scheme that it will have, and how to write it into a matrix of that scheme."""
 
-    format: Format
+    scheme: Scheme
     fill: Callable[[Matrix], None]
 
 
 def find_source(
-    shards: Shards, settings: dict[str, Any], module: str, rows: int, columns: int, target: Format
+    shards: Shards, settings: dict[str, Any], module: str, rows: int, columns: int, target: Scheme
 ) -> Source:
     """A module is known by its tensors, not by the config's list of exceptions. One in 16 bits gets `target`."""
     method = settings.get("quant_method")
@@ -47,7 +47,7 @@ def find_source(
     return _plain(shards, shards.find(f"{module}.weight", (rows, columns)), target)
 
 
-def _plain(shards: Shards, weight: Stored, target: Format) -> Source:
+def _plain(shards: Shards, weight: Stored, target: Scheme) -> Source:
     def fill(out: Matrix) -> None:
         if out.data.dtype == weight.dtype:
             shards.read_into(out.data, weight)
@@ -144,7 +144,7 @@ def _quantised(
             if destination is not None and values is not None:
                 destination.copy_(values)
 
-    return Source(Format(bits, columns // groups, offset), fill)
+    return Source(Scheme(MatrixFormat.integer(bits), columns // groups, offset), fill)
 
 
 def _transposed_groups(shards: Shards, module: str, rows: int, bits: int) -> tuple[Tensor, Tensor]:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pagemill.kernels.weights import Matrix
+from pagemill.kernels.weights import Matrix, MatrixFormat
 
 # Weights in a slab. A CPU's temporaries should stay in its cache; a GPU should not wait for launches.
 CPU_SLAB = 1 << 18
@@ -21,20 +21,20 @@ HUGE_PAGE = 2 << 20
 
 
 @dataclass(frozen=True)
-class Format:
-    """Matrices of one format can be stacked."""
+class Scheme:
+    """A format with its grouping. Matrices of one scheme can be stacked."""
 
-    bits: int = 0  # 0 when not quantised
+    format: MatrixFormat = MatrixFormat.DENSE
     group: int = 0
     zeros: bool = False
 
     def allocate(self, rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> Matrix:
-        if not self.bits:
+        if self.format is MatrixFormat.DENSE:
             return Matrix(_empty((rows, columns), dtype, device))
         groups = (rows, columns // self.group)
         return Matrix(
-            _empty((rows, columns * self.bits // 8), torch.uint8, device),
-            self.bits,
+            _empty((rows, columns * self.format.bits // 8), torch.uint8, device),
+            self.format,
             _empty(groups, torch.float16, device),
             _empty(groups, torch.uint8, device) if self.zeros else None,
         )
@@ -42,7 +42,7 @@ class Format:
 
 def row_view(matrix: Matrix, rows: slice) -> Matrix:
     scales, zeros = (None if part is None else part[rows] for part in (matrix.scales, matrix.zeros))
-    return Matrix(matrix.data[rows], matrix.bits, scales, zeros, floating=matrix.floating)
+    return Matrix(matrix.data[rows], matrix.format, scales, zeros)
 
 
 def each_slab(matrix: Matrix, work: Callable[[slice], object]) -> None:

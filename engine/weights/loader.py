@@ -64,7 +64,7 @@ class Weights:
         """The modules in `parts`, each with its number of rows, stacked: one matrix for each run of one format."""
         sources = {module: self._source(module, rows, columns) for module, rows in parts.items()}
         matrices = []
-        for stacked, run in groupby(parts, lambda module: sources[module].format):
+        for stacked, run in groupby(parts, lambda module: sources[module].scheme):
             modules = list(run)
             matrix = stacked.allocate(sum(parts[module] for module in modules), columns, self._dtype, self._device)
             start = 0

@@ -5,8 +5,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from pagemill.engine.weights.layout import Format, each_slab, row_view
-from pagemill.kernels.weights import Matrix
+from pagemill.engine.weights.layout import Scheme, each_slab, row_view
+from pagemill.kernels.weights import Matrix, MatrixFormat
 
 GROUP = 32
 FLOAT16_MAX = 65504
@@ -15,14 +15,14 @@ FLOAT16_MAX = 65504
 MARGINS = {4: (0.0, 0.4, 0.8), 8: (0.0, 1.0, 2.0)}
 
 
-def rounded_format(bits: int, columns: int) -> Format:
-    return Format(bits, GROUP) if bits and columns % GROUP == 0 else Format()
+def rounded_format(bits: int, columns: int) -> Scheme:
+    return Scheme(MatrixFormat.integer(bits), GROUP) if bits and columns % GROUP == 0 else Scheme()
 
 
 def quantize(matrix: Matrix, bits: int) -> Matrix:
     """A rounded copy of a matrix that is not packed; or the matrix itself, if its columns do not divide into groups."""
     target = rounded_format(bits, matrix.columns)
-    if not target.bits:
+    if target.format is MatrixFormat.DENSE:
         return matrix
     out = target.allocate(matrix.rows, matrix.columns, matrix.data.dtype, matrix.data.device)
     each_slab(out, lambda rows: round_into(row_view(out, rows), matrix.dense(rows)))

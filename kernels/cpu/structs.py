@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from pagemill.kernels.batch import Batch, Pool, Seats
-from pagemill.kernels.weights import Attention, DeltaNet, Matrix, Norm
+from pagemill.kernels.weights import Attention, DeltaNet, Matrix, MatrixFormat, Norm
 
 T = TypeVar("T")
 GROUP = 32
-FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, 8: 3, 4: 4}
+FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, MatrixFormat.INT8: 3, MatrixFormat.INT4: 4}
 LAYOUT = (
     "block_words kv_heads head_dim state_layers key_heads value_heads state_dim "
     "ring log log_at decays_at side_words hidden hidden_at state_blocks state_item_bytes"
@@ -62,7 +62,7 @@ def of_matrix(matrix: Matrix) -> Structure:
     parts = (
         None if part is None else part.data_ptr() for part in (matrix.data, matrix.scales, matrix.zeros, matrix.bias)
     )
-    kind = FORMATS[matrix.bits or matrix.data.dtype]
+    kind = FORMATS[matrix.data.dtype if matrix.format is MatrixFormat.DENSE else matrix.format]
     return _Matrix(kind, matrix.rows, matrix.columns, -(-matrix.columns // GROUP), scale_count, *parts)
 
 

@@ -33,7 +33,7 @@ def narrow_product(
         _narrow_product, (cdiv(matrix.rows, rows),), x,
         data=matrix.data, scales=matrix.scales, zeros=matrix.zeros, bias=matrix.bias, out=out, tokens=tokens,
         width=out.shape[1], COLUMNS=columns, BITS=matrix.bits, GROUP=matrix.group,
-        WIDEN=widening(matrix.bits, matrix.floating, x.dtype), ONES=ones(matrix.bits, x.dtype),
+        WIDEN=widening(matrix.bits, matrix.fp8, x.dtype), ONES=ones(matrix.bits, x.dtype),
         SWIGLU=swiglu, ADD=add_to is not None,
         TOKENS=tile.tokens, ROWS=rows, RUNS=tile.depth // run, RUN=run, STAGES=tile.stages,
         num_warps=tile.warps, maxnreg=REGISTERS, launch_pdl=tuning.overlap,

@@ -29,7 +29,7 @@ def product(
     launch(
         _product, (cdiv(tokens, tile.tokens) * cdiv(matrix.rows, rows),),
         x, matrix.data, matrix.scales, matrix.zeros, matrix.bias, out, tokens, out.shape[1],
-        COLUMNS=columns, BITS=matrix.bits, FLOATING=matrix.floating, GROUP=matrix.group,
+        COLUMNS=columns, BITS=matrix.bits, FP8=matrix.fp8, GROUP=matrix.group,
         PIECE=math.gcd(matrix.group, tile.depth),
         SWIGLU=swiglu, ADD=add_to is not None, TOKENS=tile.tokens, ROWS=rows, DEPTH=tile.depth, SPLIT=tile.split,
         WAIT=bool(matrix.bits) and tuning.waits_for_products, num_warps=tile.warps, num_stages=tile.stages,
@@ -45,7 +45,7 @@ def tile_rows_on(x: Tensor, matrix: Matrix, rows: int) -> int:
 @triton.jit(do_not_specialize=["tokens"])
 def _product(
     x, data, scales, zeros, bias, out, tokens, width,
-    COLUMNS: tl.constexpr, BITS: tl.constexpr, FLOATING: tl.constexpr, GROUP: tl.constexpr, PIECE: tl.constexpr,
+    COLUMNS: tl.constexpr, BITS: tl.constexpr, FP8: tl.constexpr, GROUP: tl.constexpr, PIECE: tl.constexpr,
     SWIGLU: tl.constexpr, ADD: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, SPLIT: tl.constexpr, WAIT: tl.constexpr,
 ):  # fmt: skip
@@ -71,9 +71,7 @@ def _product(
         if BITS == 0:
             weights = _slab(data, row, step + part, DEPTH, 1, COLUMNS, EVEN)
         else:
-            weights = dequantised(
-                data, scales, zeros, row, step + part, COLUMNS, BITS, FLOATING, GROUP, PIECE, DEPTH, EVEN
-            )
+            weights = dequantised(data, scales, zeros, row, step + part, COLUMNS, BITS, FP8, GROUP, PIECE, DEPTH, EVEN)
         total = dot(weights.to(inputs.dtype), inputs, total)
         if WAIT:  # Triton waits for a sum that is used; the choice itself is optimised away after that
             total = tl.where(step >= 0, total, 1.0)
@@ -118,14 +116,14 @@ def _slab(table, row, index, SIZE: tl.constexpr, REPEAT: tl.constexpr, LENGTH: t
 @triton.jit
 def dequantised(
     data, scales, zeros, row, index,
-    COLUMNS: tl.constexpr, BITS: tl.constexpr, FLOATING: tl.constexpr, GROUP: tl.constexpr, PIECE: tl.constexpr,
+    COLUMNS: tl.constexpr, BITS: tl.constexpr, FP8: tl.constexpr, GROUP: tl.constexpr, PIECE: tl.constexpr,
     DEPTH: tl.constexpr, EVEN: tl.constexpr,
 ):  # fmt: skip
     """float32 [..., rows, DEPTH], exactly. A piece is a run of columns that share a scale."""
     packed = _slab(data, row, index, DEPTH * BITS // 8, 1, COLUMNS * BITS // 8, EVEN)
     scale = _slab(scales, row, index, DEPTH // PIECE, GROUP // PIECE, COLUMNS // GROUP, EVEN).to(tl.float32)
     codes = tl.reshape(packed, scale.shape + [PIECE * BITS // 8]).to(tl.int32)  # noqa: RUF005
-    if FLOATING:
+    if FP8:
         weights = e4m3(codes) * tl.expand_dims(scale, -1)
     else:
         if zeros is None:

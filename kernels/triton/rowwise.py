@@ -22,7 +22,7 @@ def embed(tokens: Tensor, matrix: Matrix, dtype: torch.dtype, tuning: Tuning) ->
     out = tokens.new_empty((len(tokens), matrix.columns), dtype=dtype)
     launch(
         _embed, (len(tokens), cdiv(matrix.columns, COLUMNS)), tokens, matrix.data, matrix.scales, matrix.zeros, out,
-        WIDTH=matrix.columns, BITS=matrix.bits, FLOATING=matrix.floating, GROUP=matrix.group, BLOCK=COLUMNS,
+        WIDTH=matrix.columns, BITS=matrix.bits, FP8=matrix.fp8, GROUP=matrix.group, BLOCK=COLUMNS,
         launch_pdl=tuning.overlap,
     )  # fmt: skip
     return out
@@ -30,7 +30,7 @@ def embed(tokens: Tensor, matrix: Matrix, dtype: torch.dtype, tuning: Tuning) ->
 
 @triton.jit(do_not_specialize_on_alignment=["tokens"])
 def _embed(
-    tokens, data, scales, zeros, out, WIDTH: tl.constexpr, BITS: tl.constexpr, FLOATING: tl.constexpr,
+    tokens, data, scales, zeros, out, WIDTH: tl.constexpr, BITS: tl.constexpr, FP8: tl.constexpr,
     GROUP: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     await_inputs()
@@ -38,20 +38,20 @@ def _embed(
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = column < WIDTH
     row = tl.load(tokens + index)
-    value = matrix_items(data, scales, zeros, row, column, inside, WIDTH, BITS, FLOATING, GROUP)
+    value = matrix_items(data, scales, zeros, row, column, inside, WIDTH, BITS, FP8, GROUP)
     tl.store(out + index * WIDTH + column, value, inside)
 
 
 @triton.jit
 def matrix_items(
     data, scales, zeros, row, column, inside,
-    WIDTH: tl.constexpr, BITS: tl.constexpr, FLOATING: tl.constexpr, GROUP: tl.constexpr,
+    WIDTH: tl.constexpr, BITS: tl.constexpr, FP8: tl.constexpr, GROUP: tl.constexpr,
 ):  # fmt: skip
     """The weights at `row` and `column`, as float32."""
     at = row.to(tl.int64) * WIDTH + column
     if BITS == 0:
         value = tl.load(data + at, inside).to(tl.float32)
-    elif FLOATING:
+    elif FP8:
         value = e4m3(tl.load(data + at, inside).to(tl.int32)) * tl.load(scales + at // GROUP, inside).to(tl.float32)
     else:
         code = tl.load(data + at * BITS // 8, inside).to(tl.int32) >> (column * BITS % 8) & (1 << BITS) - 1

@@ -24,7 +24,7 @@ def widened_product(x: Tensor, matrix: Matrix, swiglu: bool, add_to: Tensor | No
         launch(
             _widen, (cdiv(rows, ROWS), cdiv(matrix.columns, DEPTH)), scratch,
             data=matrix.data, scales=matrix.scales, zeros=matrix.zeros, first=first, rows=rows,
-            COLUMNS=matrix.columns, BITS=matrix.bits, FLOATING=matrix.floating, GROUP=matrix.group,
+            COLUMNS=matrix.columns, BITS=matrix.bits, FP8=matrix.fp8, GROUP=matrix.group,
             ROWS=ROWS, DEPTH=DEPTH, launch_pdl=tuning.overlap,
         )  # fmt: skip
         out[:, first : first + rows].addmm_(x, scratch[:rows].T, beta=add_to is not None)
@@ -36,7 +36,7 @@ def widened_product(x: Tensor, matrix: Matrix, swiglu: bool, add_to: Tensor | No
 @triton.jit(do_not_specialize=["first", "rows"])
 def _widen(
     scratch, data, scales, zeros, first, rows,
-    COLUMNS: tl.constexpr, BITS: tl.constexpr, FLOATING: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr, BITS: tl.constexpr, FP8: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
 ):  # fmt: skip
     await_inputs()
@@ -44,6 +44,6 @@ def _widen(
     column = tl.program_id(1) * DEPTH + tl.arange(0, DEPTH)[None, :]
     source = (first + tl.minimum(row, rows - 1)).to(tl.int64)
     weights = dequantised(
-        data, scales, zeros, source, tl.program_id(1), COLUMNS, BITS, FLOATING, GROUP, 32, DEPTH, COLUMNS % DEPTH == 0
+        data, scales, zeros, source, tl.program_id(1), COLUMNS, BITS, FP8, GROUP, 32, DEPTH, COLUMNS % DEPTH == 0
     )
     tl.store(scratch + row * COLUMNS + column, weights, (row < rows) & (column < COLUMNS))

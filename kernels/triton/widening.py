@@ -13,17 +13,17 @@ AND_OR, AND_XOR = "0xea", "0x6a"  # as truth tables for `lop3`
 
 
 @cache
-def widening(bits: int, floating: bool, dtype: torch.dtype) -> str:
+def widening(bits: int, fp8: bool, dtype: torch.dtype) -> str:
     """From four bytes in the last operand to their codes less `Matrix.middle`; in int4, low nibbles and high."""
     half = dtype == torch.float16
     fma = f"fma.rn.{'f16x2' if half else 'bf16x2'} a, a, factor, b"
     # A code that is put into the last bits of this number is added to it.
     base, factor = 1024 if half else 128, 1.0
-    if floating:  # E4M3's sign, exponent and mantissa, moved into place, are its value over a power of two
+    if fp8:  # E4M3's sign, exponent and mantissa, moved into place, are its value over a power of two
         factor = 2.0**8 if half else 2.0**120
     twice = partial(_twice, dtype=dtype)
     lines = [".reg .b32 a, b, bytes, shifted, factor", ".reg .b16 low<4>, high<4>", f"mov.b32 factor, {twice(factor)}"]
-    lines.append(f"mov.b32 b, {twice(0.0 if floating else -base - 2.0 ** (bits - 1))}")
+    lines.append(f"mov.b32 b, {twice(0.0 if fp8 else -base - 2.0 ** (bits - 1))}")
     if bits == 4:
         lines.append("shr.b32 shifted, $4, 4")
         for byte in range(4):
@@ -39,7 +39,7 @@ def widening(bits: int, floating: bool, dtype: torch.dtype) -> str:
 
     lines.append("mov.b32 bytes, $2")  # the first output may be given the same register
     for first in (0, 2):
-        if floating:
+        if fp8:
             lines += [f"prmt.b32 a, bytes, 0, 0x{9 + first:x}{1 + first}{8 + first:x}{first}"]  # each after its sign
             lines += [f"shl.b32 a, a, {7 if half else 4}", f"and.b32 a, a, {'0xbf80bf80' if half else '0x87f087f0'}"]
         elif half:

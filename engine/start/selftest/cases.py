@@ -10,7 +10,7 @@ from pagemill.kernels.batch import Batch, Chunk, Pool, Seats
 from pagemill.kernels.layout import BLOCK_TOKENS, CONV_WIDTH, Layout
 from pagemill.kernels.reference.deltanet import State
 from pagemill.kernels.reference.rows import saved_hidden
-from pagemill.kernels.weights import Attention, DeltaNet, Matrix, Norm
+from pagemill.kernels.weights import Attention, DeltaNet, Matrix, MatrixFormat, Norm
 
 T = TypeVar("T")
 
@@ -147,9 +147,9 @@ def make_matrix(
     data = torch.randint(256, (rows, columns * bits // 8), generator=generator, dtype=torch.uint8)
     scales = (noise(*groups, seed=9) * columns**-0.5 * 2 ** (1.5 - bits)).half()
     if floating:  # E4M3's two NaNs become zeros
-        return Matrix(data * (data & 127 < 127), bits, scales, bias=biases, floating=True)
+        return Matrix(data * (data & 127 < 127), MatrixFormat.FP8, scales, bias=biases)
     offsets = torch.randint(2**bits, groups, generator=generator, dtype=torch.uint8) if zeros else None
-    return Matrix(data, bits, scales, offsets, biases)
+    return Matrix(data, MatrixFormat.integer(bits), scales, offsets, biases)
 
 
 def make_attention(

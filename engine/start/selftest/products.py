@@ -29,7 +29,7 @@ class Use(NamedTuple):
 
     def __str__(self) -> str:
         matrix = self.matrix
-        kind = "FP8" if matrix.floating else f"int{matrix.bits}" if matrix.bits else "unquantised"
+        kind = matrix.format.value if matrix.bits else "unquantised"
         kind += f" in groups of {matrix.group}" * bool(matrix.bits) + " with zeros" * (matrix.zeros is not None)
         return f"{kind}, {matrix.rows} x {matrix.columns}{' with a bias' * (matrix.bias is not None)}, {self.role}"
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from pagemill.kernels.reference import ReferenceKernels
-from pagemill.kernels.weights import Matrix, Norm
+from pagemill.kernels.weights import Matrix, MatrixFormat, Norm
 
 REFERENCE = ReferenceKernels()
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
@@ -23,7 +23,7 @@ def make_matrix(kind, rows, columns=192, bias=False):
     bits, group, zeros = kind
     return Matrix(
         torch.randint(256, (rows, columns * bits // 8), dtype=torch.uint8),
-        bits,
+        MatrixFormat.integer(bits),
         (torch.randn(rows, columns // group) / 2**bits / columns**0.5).half(),
         torch.randint(2**bits, (rows, columns // group), dtype=torch.uint8) if zeros else None,
         offsets,
@@ -85,7 +85,8 @@ def test_a_tokens_bits_do_not_depend_on_its_batch(kernels, kind):
 @pytest.mark.parametrize("bits", [8, 4])
 @pytest.mark.parametrize("code", [0, 255])
 def test_integer_sums_do_not_overflow(kernels, bits, code):
-    matrix = Matrix(torch.full((16, 8 * bits), code, dtype=torch.uint8), bits, torch.ones(16, 2).half())
+    codes = torch.full((16, 8 * bits), code, dtype=torch.uint8)
+    matrix = Matrix(codes, MatrixFormat.integer(bits), torch.ones(16, 2).half())
     x = torch.tensor([[127.0], [-127.0], [0.0]]).repeat(1, 64)
     assert torch.equal(kernels.linear(x, packed_copy(kernels, matrix)), REFERENCE.linear(x, matrix))
 
@@ -106,6 +107,13 @@ def test_packing_is_in_place_and_embed_reads_it(kernels, kind):
     assert packed.data.data_ptr() == matrix.data.data_ptr()
     assert kernels.pack(packed) is packed
     assert torch.equal(kernels.embed(tokens, packed, torch.float32), expected)
+
+
+def test_fp8_codes_are_not_read_as_int8(kernels):
+    weights, x = torch.randn(32, 64).to(torch.float8_e4m3fn), torch.randn(3, 64)
+    matrix = packed_copy(kernels, Matrix(weights.view(torch.uint8), MatrixFormat.FP8, torch.ones(32, 2).half()))
+    torch.testing.assert_close(kernels.linear(x, matrix), x @ weights.float().T)
+    assert torch.equal(kernels.embed(torch.arange(32, dtype=torch.int32), matrix, torch.float32), weights.float())
 
 
 def test_every_float16_is_read_exactly(kernels):

@@ -10,7 +10,7 @@ from pagemill.engine.start.selftest.compiling import compile_for, recorded
 from pagemill.kernels.reference import ReferenceKernels
 from pagemill.kernels.triton import TritonKernels, widened
 from pagemill.kernels.triton.tuning import LEAST_TOKENS, NarrowTile, ProductTile, Tuning, Widened
-from pagemill.kernels.weights import Matrix
+from pagemill.kernels.weights import Matrix, MatrixFormat
 
 CPU, REFERENCE = torch.device("cpu"), ReferenceKernels()
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
@@ -70,12 +70,12 @@ def test_fp8_products(tuning):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-@pytest.mark.parametrize(("bits", "floating"), [(8, False), (4, False), (8, True)])
-def test_the_assembly_widens_every_byte_exactly_in_every_place(bits, floating, dtype):
+@pytest.mark.parametrize("kind", [MatrixFormat.INT8, MatrixFormat.INT4, MatrixFormat.FP8])
+def test_the_assembly_widens_every_byte_exactly_in_every_place(kind, dtype):
     """A token that is 1 in one column reads that column's weights."""
-    data = ((torch.arange(256)[:, None] + 37 * torch.arange(4 * bits)) % 256).byte()
-    data = data * (data & 127 < 127) if floating else data
-    matrix = Matrix(data, bits, torch.ones(256, 1).half(), floating=floating)
+    data = ((torch.arange(256)[:, None] + 37 * torch.arange(4 * kind.bits)) % 256).byte()
+    data = data * (data & 127 < 127) if kind is MatrixFormat.FP8 else data
+    matrix = Matrix(data, kind, torch.ones(256, 1).half())
     kernels = TritonKernels(CPU, tuning=choosing(NarrowTile(32, 256, 128, 4, 3)))
     assert torch.equal(kernels.linear(torch.eye(32, dtype=dtype), matrix).float().T, matrix.dense())
 
