@@ -1,4 +1,8 @@
-"""The `torch` set: each kernel written plainly."""
+"""The `torch` set: each operation's contract, and its arithmetic written plainly. The other sets inherit from it.
+
+Activations are contiguous, and all of the dtype that `activations` names. Sums are taken in float32, except that cuBLAS
+may join the parts of a split sum in 16 bits, as it does for any torch program.
+"""
 
 import torch
 from torch import Tensor
@@ -12,70 +16,134 @@ READ_ON_THE_HOST = {"attention_prologue", "attention", "deltanet", "mtp_input", 
 
 
 class ReferenceKernels:
+    """A new operation starts here. It then works in every set, until that set overrides it with a faster one."""
+
     name = "torch"
+    # Token counts that warm-up must visit: with the chunks that `shuns_graphs`, they compile every kernel variant.
+    row_counts: tuple[int, ...] = ()
+
+    @property
+    def graph_safe(self) -> bool:
+        """Whether a CUDA graph can hold a step: no operation in use is a reference that reads the batch on the host."""
+        in_use = {getattr(getattr(self, name), "__func__", None) for name in READ_ON_THE_HOST}
+        return in_use.isdisjoint(getattr(ReferenceKernels, name) for name in READ_ON_THE_HOST)
 
     def activations(self, dtype: torch.dtype) -> torch.dtype:
+        """The dtype of activations and logits, for weights and a pool of `dtype`."""
         return dtype
 
     def shuns_graphs(self, start: int, count: int) -> bool:
+        """Whether this prefill row is faster with launches that depend on its length, which no graph can replay."""
         return False
 
     def pack(self, matrix: Matrix) -> Matrix:
+        """Ready a loaded matrix for `linear` and `embed`. May reorder its tensors in place, but keeps their shapes."""
         return matrix
 
     def embed(self, tokens: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
+        """int32 [tokens] -> [tokens, columns]"""
         return matrix.dense(tokens.long()).to(dtype)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        """[tokens, width] -> [tokens, width]"""
         return dense.rms_norm(x, norm).to(x.dtype)
 
     def linear(
         self, x: Tensor, matrix: Matrix, *, norm: Norm | None = None, swiglu: bool = False, add_to: Tensor | None = None
     ) -> Tensor:
+        """[tokens, columns] -> [tokens, rows], with what comes before and after a product, so that a set may fuse them.
+
+        `norm` is applied to `x` first. With `swiglu`, the result is silu(first half) * second half. With `add_to`,
+        which never comes with the other two, the result is added to that tensor in place, and it is returned.
+        """
         y = dense.product(x if norm is None else self.norm(x, norm), matrix)
         if swiglu:
             return dense.swiglu(y)
         return y if add_to is None else add_to.add_(y)
 
     def attention_prologue(self, qkv: Tensor, layer: Attention, batch: Batch, seats: Seats, pool: Pool) -> Tensor:
+        """Norm and rotate queries and keys, and write keys and values to the pool.
+
+        [tokens, queries (with their gates) | keys | values] -> queries [tokens, heads, head_dim]
+        """
         return attention.prologue(qkv, layer, batch, seats, pool)
 
     def attention(
         self, queries: Tensor, qkv: Tensor, layer: Attention, batch: Batch, seats: Seats, pool: Pool
     ) -> Tensor:
+        """Causal attention over the pool, for rows of both kinds, gated from `qkv` -> [tokens, heads * head_dim]"""
         return attention.attend(queries, qkv, layer, batch, seats, pool)
 
     def deltanet(self, mixed: Tensor, layer: DeltaNet, batch: Batch, seats: Seats, pool: Pool) -> Tensor:
+        """Convolution, gates, recurrence and gated norm for rows of both kinds, with the state updated in place.
+
+        [tokens, queries | keys | values | z | a | b] -> [tokens, value_heads * dim]
+
+        A prefill row finds an empty log and leaves one. A decode row first applies `seats.logged` entries. If its
+        tokens fit behind those, it appends them and leaves the matrix alone. If not, it writes back the matrix as it is
+        after the row's first token, and starts the log again with the drafts. Both ways give the same bits.
+
+        A float16 matrix is rounded when it is written. So that its bits do not depend on when that is, a deterministic
+        set also rounds it after every decode token, and after every prefill chunk, whose size divides a block.
+        """
         return deltanet.deltanet(mixed, layer, batch, seats, pool)
 
     def mtp_input(
         self, embedded: Tensor, hidden: Tensor | None, norms: tuple[Norm, Norm], batch: Batch, seats: Seats, pool: Pool
     ) -> Tensor:
+        """Each token's normed embedding, beside the normed hidden state of the token before -> [tokens, 2 * width]
+
+        A row's first token takes the hidden state from the pool, or zeros at position 0. `hidden` is [tokens, width],
+        and may be None when no row has a second token.
+        """
         return self.norm_pair(embedded, step.hidden_before(embedded, hidden, batch, seats, pool), norms)
 
     def begin_step(self, batch: Batch, seats: Seats) -> None:
+        """Replace each FROM_SEAT in the batch by the seat's length or token, and write every token's position."""
         step.begin(batch, seats)
 
     def sample(self, logits: Tensor, picks: Tensor, batch: Batch, seats: Seats, token_count: int) -> Tensor:
+        """[samples, vocabulary] -> int32 [samples], each below `token_count`, or INVALID. Leaves `logits` as they are.
+
+        `picks` (int32 [samples]) names the batch's token that each row of logits follows; -1 is padding, and gives 0.
+        """
         return sampling.sample(logits, picks, batch, seats, token_count)
 
     def begin_drafts(self, batch: Batch, rows: int, depth: int) -> Tensor:
+        """What the MTP head needs for each draft of the first `rows` rows -> int32 [depth, 6, rows rounded up to 4]
+
+        The six are `DraftFields`. A row that takes no draft at a depth is padding there.
+        """
         return drafts.begin(batch, rows, depth)
 
     def norm_pair(self, left: Tensor, right: Tensor, norms: tuple[Norm, Norm]) -> Tensor:
+        """Two [tokens, width], each normed, side by side: `mtp_input` for a draft that follows a draft."""
         return torch.cat((self.norm(left, norms[0]), self.norm(right, norms[1])), -1)
 
     def rescore(self, logits: Tensor, x: Tensor, head: Matrix) -> None:
+        """Correct the likeliest of `logits`, which came from a coarser copy of `head`, in place.
+
+        Among the tokens whose ids are equal modulo RESCORED, the first with the greatest logit gets `head`'s.
+        """
         tokens = drafts.likeliest(logits)
         weights = self.embed(tokens.flatten().int(), head, x.dtype).unflatten(0, tokens.shape)
         logits.scatter_(1, tokens, (weights @ x[:, :, None])[:, :, 0])
 
     def sample_draft(self, logits: Tensor, picks: Tensor, batch: Batch, seats: Seats, token_count: int) -> Tensor:
+        """As `sample`, with 0 for INVALID. Each sample also becomes the batch's token after its pick.
+
+        The batch's last token has to be a spare one, and may be overwritten with 0.
+        """
         return drafts.keep(self.sample(logits, picks, batch, seats, token_count), picks, batch)
 
     def end_step(self, sampled: Tensor, hidden: Tensor, batch: Batch, seats: Seats, pool: Pool) -> None:
+        """Accept the drafts that equal their samples, mark later samples REJECTED, and bring the seats up to date.
+
+        Also keeps each row's last accepted `hidden` state in the pool, if the layout has room for one.
+        """
         step.end(sampled, hidden, batch, seats, pool)
 
     def copy_blocks(self, pairs: Tensor, pool: Pool) -> None:
+        """int32 [copies, 2 (source, destination)], copied bit for bit and in any order."""
         for source, destination in pairs.tolist():
             pool.data[destination].copy_(pool.data[source])

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from pagemill.kernels.batch import Batch, Pool, Seats
+from pagemill.kernels.reference import ReferenceKernels
 from pagemill.kernels.triton import (
     attention,
     deltanet,
@@ -19,22 +20,15 @@ from pagemill.kernels.triton.tuning import LEAST_TOKENS, Tuning, for_device
 from pagemill.kernels.weights import Attention, DeltaNet, Matrix, Norm
 
 
-class TritonKernels:
+class TritonKernels(ReferenceKernels):
     name = "triton"
+    row_counts = LEAST_TOKENS
 
     def __init__(self, device: torch.device, deterministic: bool = False, tuning: Tuning | None = None) -> None:
         self.tuning = tuning or for_device(device, deterministic)
-        # Each variant is met at one of these numbers of tokens, or by a chunk that `shuns_graphs`.
-        self.row_counts = LEAST_TOKENS
-
-    def activations(self, dtype: torch.dtype) -> torch.dtype:
-        return dtype
 
     def shuns_graphs(self, start: int, count: int) -> bool:
         return far_attention.far_keys(start, count, self.tuning) > 0
-
-    def pack(self, matrix: Matrix) -> Matrix:
-        return matrix
 
     def embed(self, tokens: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
         return rowwise.embed(tokens, matrix, dtype, self.tuning)

@@ -14,7 +14,8 @@ from pagemill.kernels.interface import Kernels
 from pagemill.kernels.triton.interpreter import interpret
 from pagemill.kernels.triton.launch import intercepted, launch
 
-KERNELS = {name for name in vars(Kernels) if not name.startswith("_")} - {"activations", "shuns_graphs", "pack"}
+METHODS = {name for name, value in vars(Kernels).items() if callable(value)}
+KERNELS = METHODS - {"activations", "shuns_graphs", "pack"}
 
 
 def shuffled(programs):
