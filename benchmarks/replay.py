@@ -13,6 +13,7 @@ from typing import Any
 
 from pagemill.benchmarks.client import Call, Messages
 from pagemill.benchmarks.errors import BenchError
+from pagemill.engine.checkpoint.encoding import decoded
 
 CHARACTERS_A_TOKEN = 4
 CONVERSATION_KEYS = ("messages", "conversations", "conversation", "items")
@@ -72,7 +73,7 @@ def _decode(path: Path) -> str:
         if data.startswith(b"\x1f\x8b"):
             data = gzip.decompress(data)
         try:
-            text = data.decode(json.detect_encoding(data))
+            text = decoded(data)
         except UnicodeDecodeError as error:
             line = data.count(b"\n", 0, error.start) + 1
             raise BenchError(f"{path}, line {line}: this is not UTF-8 or UTF-16. Save the file as UTF-8.") from error

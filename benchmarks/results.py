@@ -9,6 +9,7 @@ import msgspec
 
 from pagemill.benchmarks.errors import BenchError
 from pagemill.benchmarks.summary import Summary
+from pagemill.engine.checkpoint.encoding import decoded
 
 VERSION = 1
 
@@ -70,7 +71,7 @@ def load(path: Path) -> Result:
     """A result file, or the folder that `wall` wrote."""
     path = path / "results.json" if path.is_dir() else path
     try:
-        raw = msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=dict)
+        raw = msgspec.json.decode(decoded(path.read_bytes()), type=dict)
         if raw.get("version", VERSION) != VERSION:
             raise BenchError(f"{path} has version {raw['version']!r}, and this pagemill reads version {VERSION}.")
         return msgspec.convert(raw, Result)

@@ -12,7 +12,7 @@ from pagemill.engine.ipc.messages import EngineInfo
 from pagemill.engine.start.preflight import nvidia_present
 from pagemill.server import page, routes
 from pagemill.server.engine_client.link import EngineLink
-from pagemill.server.errors import add_error_handlers
+from pagemill.server.protocol.dialects import add_error_handlers
 from pagemill.server.settings import Settings
 from pagemill.server.text import load_text
 

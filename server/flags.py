@@ -1,7 +1,6 @@
 """Settings from their three sources: flags win over PAGEMILL_* variables, which win over the config file."""
 
 import argparse
-import codecs
 import difflib
 import os
 import re
@@ -13,6 +12,7 @@ from typing import Any, Literal, NoReturn
 
 from pydantic import ValidationError
 
+from pagemill.engine.checkpoint.encoding import decoded
 from pagemill.engine.errors import StartupError
 from pagemill.server.settings import Settings
 
@@ -151,14 +151,12 @@ def _from_variables(environ: Mapping[str, str]) -> tuple[Given, list[str]]:
 
 def _from_file(path: Path) -> Given:
     try:
-        data = path.read_bytes()
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if wide else "utf-8-sig")
+        text = decoded(path.read_bytes())
         table = tomllib.loads(re.sub(r"\r\n?", "\n", text))
     except OSError as error:
         raise StartupError(f"The config file {path} cannot be read: {error.strerror}. Check --config.") from None
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise StartupError(f"{path} is not UTF-8 (at line {line}). Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
         advice = "Replace its no-break spaces." if "\xa0" in text else 'Write lines such as dtype = "float16".'

@@ -17,7 +17,7 @@ from pagemill.server.protocol.chat import ChatBody
 from pagemill.server.protocol.completions import CompletionBody
 from pagemill.server.reply import Delta, Reply, message
 from pagemill.server.settings import Settings
-from pagemill.server.submission import Submission, chat_submission, completion_submission
+from pagemill.server.submission import Submission, completion_submission, translated
 from pagemill.server.text import Text, load_text
 
 B = TypeVar("B", bound=Generation)
@@ -63,7 +63,7 @@ class LLM:
     def chat(self, conversations: Iterable[list[dict[str, Any]]], **fields: Any) -> list[Result]:
         """Answers each list of messages. Gives `n` results for each, in order."""
         conversations = _listed(conversations, dict | str, "conversations is a list of lists of messages")
-        return self._run(ChatBody, chat_submission, [{"messages": messages} for messages in conversations], fields)
+        return self._run(ChatBody, translated, [{"messages": messages} for messages in conversations], fields)
 
     def _run(
         self,

@@ -1,4 +1,4 @@
-"""Turns a body into a submission: the engine's requests, and the rules for reading what they produce.
+"""Turns a request into a submission: the engine's requests, and the rules for reading what they produce.
 
 Everything that the engine could choke on is refused here. These functions may take long, so they run in a thread.
 """
@@ -10,11 +10,11 @@ from pagemill.engine.ipc.messages import EngineInfo, Request, Sampling, Thought
 from pagemill.server.chat.grammar import answer_fields, answer_grammar, calls_grammar, serialised
 from pagemill.server.chat.parser import Thinking, Tools
 from pagemill.server.chat.prompt import chat_prompt
+from pagemill.server.chat.request import ChatRequest, ChatSource
 from pagemill.server.chat.values import parameter_types
 from pagemill.server.errors import ApiError
 from pagemill.server.fields.base import MAX_LISTED_IN_ALL, MAX_SEQUENCES
 from pagemill.server.fields.sampling import Generation, SamplingFields
-from pagemill.server.protocol.chat import AllowedTools, ChatBody, NamedTool
 from pagemill.server.protocol.completions import CompletionBody
 from pagemill.server.text import Text
 from pagemill.server.text.tokenizer import TooLong
@@ -68,30 +68,31 @@ def completion_submission(body: CompletionBody, text: Text, info: EngineInfo) ->
     return _submission(body, text, requests)
 
 
-def chat_submission(body: ChatBody, text: Text, info: EngineInfo, field: str = "messages") -> Submission:
-    """`field` is what errors call the conversation."""
-    if body.top_logprobs and not body.logprobs:
-        raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
-    cap = body.max_completion_tokens or body.max_tokens or text.defaults.get("max_new_tokens", CHAT_TOKENS)
-    budget = body.thinking_token_budget
-    budget = EFFORT_BUDGETS.get(body.reasoning_effort or "") if budget is None else budget
+def translated(body: ChatSource, text: Text, info: EngineInfo) -> Submission:
+    return chat_submission(body.chat_request(), text, info)
+
+
+def chat_submission(chat: ChatRequest, text: Text, info: EngineInfo) -> Submission:
+    body = chat.generation
+    cap = chat.max_tokens or text.defaults.get("max_new_tokens", CHAT_TOKENS)
+    budget = EFFORT_BUDGETS.get(chat.effort or "") if chat.thinking_budget is None else chat.thinking_budget
     budget = budget if budget is not None and 0 <= budget < min(cap, info.max_model_len) else None
-    tools, answer = _callable_tools(body, text), answer_grammar(body)
-    strict = any(tool.function.strict for tool in body.tools)
-    enforced = tools if body.tool_choice != "auto" or answer or strict else None
+    tools, answer = _callable_tools(chat, text), answer_grammar(body)
+    strict = any(tool.strict for tool in chat.tools)
+    enforced = tools if chat.tool_choice == "required" or chat.allowed_tools or answer or strict else None
     guided = bool(enforced or answer) or budget is not None
     try:
-        prompt = chat_prompt(text, body, info.max_model_len, field, open_thought=guided)
+        prompt = chat_prompt(text, chat, info.max_model_len, open_thought=guided)
     except TooLong:
-        raise _too_long(info, field) from None
+        raise _too_long(info, chat.param) from None
 
-    grammar = calls_grammar(body, enforced, answer) if enforced else serialised(answer) if answer else None
+    grammar = calls_grammar(chat, enforced, answer) if enforced else serialised(answer) if answer else None
     request = _request(body, text, info, text.chat_defaults[prompt.thinking != "no"], cap, grammar)
-    if body.tools and body.tool_choice == "none" and (opening := text.tokenizer.added.get("<tool_call>")):
+    if chat.tools and chat.tool_choice == "none" and (opening := text.tokenizer.added.get("<tool_call>")):
         request.sampling.logit_bias[opening] = BAN
     request = replace(
-        _with_prompt(request, prompt.tokens, info, field),
-        logprobs=body.top_logprobs if body.logprobs else None,
+        _with_prompt(request, prompt.tokens, info, chat.param),
+        logprobs=chat.logprobs,
         thought=_thought(text, budget) if guided and prompt.thinking != "no" else None,
         hints=prompt.hints,
     )
@@ -101,23 +102,17 @@ def chat_submission(body: ChatBody, text: Text, info: EngineInfo, field: str = "
     return replace(submission, hidden=hidden, chat=True, thinking=prompt.thinking, tools=tools, grammar_fields=fields)
 
 
-def _callable_tools(body: ChatBody, text: Text) -> Tools | None:
-    choice = body.tool_choice
-    schemas = {tool.function.name: tool.function.parameters for tool in body.tools}
-    if choice == "none" or (choice == "auto" and not schemas):
+def _callable_tools(chat: ChatRequest, text: Text) -> Tools | None:
+    schemas = {tool.name: tool.parameters for tool in chat.tools}
+    if chat.tool_choice == "none" or (chat.tool_choice == "auto" and chat.allowed_tools is None and not schemas):
         return None
-    names = list(schemas)
-    if isinstance(choice, NamedTool):
-        names = [choice.function.name]
-    elif isinstance(choice, AllowedTools):
-        names = [tool.function.name for tool in choice.allowed_tools.tools]
+    names = list(schemas) if chat.allowed_tools is None else chat.allowed_tools
     if not names or not schemas.keys() >= set(names):
         raise ApiError(400, "tool_choice asks for a tool that is not in tools.", "tool_choice")
     form = text.template and text.template.call_form
     if not form:
         raise ApiError(400, "This model's chat template has no form of tool call that the server reads.", "tools")
-    parallel = body.parallel_tool_calls and not isinstance(choice, NamedTool)
-    return Tools(form, parameter_types({name: schemas[name] for name in names}), parallel)
+    return Tools(form, parameter_types({name: schemas[name] for name in names}), chat.parallel_calls)
 
 
 def _thought(text: Text, budget: int | None) -> Thought:
@@ -142,6 +137,7 @@ def _request(
 
     given = {name: getattr(body, name) for name in SamplingFields.model_fields}
     settings = {name: defaults.get(name) if value is None else value for name, value in given.items()}
+    settings["top_k"] = min(settings["top_k"] or 0, 2**31)  # JSON's integers have no limit, and the wire's do
     sampling = Sampling(
         **{name: value for name, value in settings.items() if value is not None},
         seed=None if body.seed is None else body.seed % 2**64,
@@ -149,8 +145,6 @@ def _request(
     )
     if sampling.temperature < GREEDY_BELOW or sampling.top_p < GREEDY_BELOW:
         sampling = replace(sampling, temperature=0.0, top_p=1.0)
-    if not 0 <= sampling.top_k < info.vocab_size:
-        sampling = replace(sampling, top_k=0)
     return Request(
         id=0,
         prompt=[],

@@ -1,12 +1,12 @@
 """The experiments' workloads: the file that ships, then its quick values, then the user's."""
 
-import json
 import tomllib
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 from pagemill.benchmarks.errors import BenchError
+from pagemill.engine.checkpoint.encoding import decoded
 
 Table = dict[str, Any]
 
@@ -17,8 +17,7 @@ def read_workloads(quick: bool, path: Path | None) -> dict[str, Table]:
     layers = [shorter] if quick else []
     try:
         if path:
-            data = path.read_bytes()
-            own = tomllib.loads(data.decode(json.detect_encoding(data)))
+            own = tomllib.loads(decoded(path.read_bytes()))
             own_quick = own.pop("quick", {})
             layers += [own, own_quick] if quick else [own]
         for layer in layers:

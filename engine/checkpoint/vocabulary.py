@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
+from pagemill.engine.checkpoint.encoding import decoded
 from pagemill.engine.errors import StartupError
 
 _OLDER_FORMS = ("vocab.json", "tokenizer.model")
@@ -30,7 +31,7 @@ def read_tokenizer(folder: Path) -> Tokenizer | None:
         return None
     try:
         source = path.read_bytes() if path.exists() else _convert(folder)
-        tokenizer = Tokenizer.from_buffer(source.removeprefix(b"\xef\xbb\xbf"))
+        tokenizer = Tokenizer.from_str(decoded(source))
     except Exception as error:  # tokenizers raises nothing narrower
         raise StartupError(f"The tokenizer in {folder} cannot be read ({error}). Download the model again.") from None
     tokenizer.no_padding()

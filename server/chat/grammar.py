@@ -6,11 +6,11 @@ from typing import Any
 from llguidance import regex_to_lark
 
 from pagemill.server.chat.parser import Tools
+from pagemill.server.chat.request import ChatRequest, Function
 from pagemill.server.chat.values import ANY, branches, listed_values, parameters, types_of
 from pagemill.server.errors import ApiError
 from pagemill.server.fields.base import MAX_GRAMMAR_BYTES
 from pagemill.server.fields.sampling import Generation
-from pagemill.server.protocol.chat import AllowedTools, ChatBody, Function
 
 Grammar = dict[str, Any]  # one entry of llguidance's list of grammars
 
@@ -49,11 +49,10 @@ def answer_grammar(body: Generation) -> Grammar | None:
     return _checked(grammar, "structured_outputs")
 
 
-def calls_grammar(body: ChatBody, tools: Tools, answer: Grammar | None) -> str:
+def calls_grammar(chat: ChatRequest, tools: Tools, answer: Grammar | None) -> str:
     """Calls to `tools`. Unless one is required, the reply may instead be the `answer`, or else any text."""
-    choice = body.tool_choice
-    required = (choice.allowed_tools.mode if isinstance(choice, AllowedTools) else choice) != "auto"
-    functions = {tool.function.name: tool.function for tool in body.tools}
+    required = chat.tool_choice == "required"
+    functions = {tool.name: tool for tool in chat.tools}
     rules, call_rule = _Rules(), _xml_call if tools.form == "xml" else _json_call
     bodies = [rules.add(call_rule(functions[name], rules)) for name in tools.schemas]
     calls = r'call ("\n" "<tool_call>" call)*' if tools.parallel else "call"

@@ -4,10 +4,10 @@ import secrets
 from dataclasses import dataclass
 from typing import Any
 
-from pagemill.server.chat.conversation import is_query, plain_messages
+from pagemill.server.chat.conversation import is_query, one_system_prompt
 from pagemill.server.chat.parser import Thinking
+from pagemill.server.chat.request import ChatRequest
 from pagemill.server.errors import ApiError
-from pagemill.server.protocol.chat import Conversation
 from pagemill.server.text import Text
 from pagemill.server.text.template import ChatTemplate
 from pagemill.server.text.tokenizer import Tokenizer
@@ -20,16 +20,18 @@ class ChatPrompt:
     thinking: Thinking
 
 
-def chat_prompt(text: Text, body: Conversation, limit: int, field: str, open_thought: bool = False) -> ChatPrompt:
+def chat_prompt(text: Text, chat: ChatRequest, limit: int, open_thought: bool = False) -> ChatPrompt:
     """Raises TooLong far beyond `limit` tokens. `open_thought` starts a thought that the model would start."""
     template, tokenizer = text.template, text.tokenizer
     if template is None or not tokenizer.present:
-        raise ApiError(400, "This model has no chat template. Use /v1/completions, or pass --chat-template.", field)
-    messages = tokenizer.escape(plain_messages(body.messages, field))
-    continued = body.continue_final_message
-    variables = text.template_defaults | tokenizer.escape(body.template_variables())
-    variables["add_generation_prompt"] = body.add_generation_prompt and not continued
-    variables["tools"] = tokenizer.escape([tool.as_sent for tool in body.tools]) or None
+        message = "This model has no chat template. Use /v1/completions, or pass --chat-template."
+        raise ApiError(400, message, chat.param)
+    messages = tokenizer.escape(one_system_prompt(chat.messages))
+    continued = chat.continue_final_message
+    implied = {"reasoning_effort": chat.effort, "enable_thinking": chat.effort != "none"} if chat.effort else {}
+    variables = text.template_defaults | implied | tokenizer.escape(chat.template_variables)
+    variables["add_generation_prompt"] = chat.add_generation_prompt and not continued
+    variables["tools"] = tokenizer.escape([{"type": "function", "function": tool.shown} for tool in chat.tools]) or None
 
     rendered = _render(template, messages, variables, continued)
     thinking = _thinking(template, rendered, continued)

@@ -6,7 +6,6 @@ import logging
 from collections.abc import Iterable
 from typing import Any
 
-import msgspec
 from prometheus_client.core import Metric
 from ray.exceptions import RayError
 from ray.serve.exceptions import BackPressureError, RayServeException
@@ -17,6 +16,7 @@ from starlette.types import Receive, Scope, Send
 from pagemill.server import page
 from pagemill.server.cluster.affinity import conversation_key
 from pagemill.server.errors import ApiError
+from pagemill.server.protocol.dialects import KEY_HEADERS, dialect_of
 from pagemill.server.routes.operations import exposition
 from pagemill.server.threads import in_thread
 
@@ -70,7 +70,7 @@ class Front:
         body = await request.body()
         key = request.headers.get("x-session-id") or await in_thread(len(body), lambda: conversation_key(body))
         scope = {name: request.scope[name] for name in FORWARDED}
-        scope["headers"] = [pair for pair in request.scope["headers"] if pair[0] != b"authorization"]
+        scope["headers"] = [pair for pair in request.scope["headers"] if pair[0] not in KEY_HEADERS]
         streaming: bool | None = None  # known once the reply has begun
         for last_try in (False, True):
             reply = self._handle.options(stream=True, session_id=key).answer.remote(scope, body)
@@ -90,7 +90,8 @@ class Front:
                 log.error("Request %s lost its replica (%s).", scope["state"]["request_id"], type(cause).__name__)
                 error = ApiError(503, "The replica was lost. Send the request again.", code="engine_lost")
                 if streaming:
-                    ending = b"data: %s\n\ndata: [DONE]\n\n" % msgspec.json.encode(error.body())
+                    dialect = dialect_of(scope["path"])
+                    ending = dialect.error_event(error) + dialect.stream_end
                     return await send({"type": "http.response.body", "body": ending})
                 if last_try or streaming is not None:
                     raise error from None

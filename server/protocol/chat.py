@@ -1,14 +1,22 @@
-"""The body of /v1/chat/completions."""
+"""The body of /v1/chat/completions, and its translation."""
 
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, ModelWrapValidatorHandler, PrivateAttr, field_validator, model_validator
+from pydantic import AfterValidator, Field, ModelWrapValidatorHandler, PrivateAttr, model_validator
 
 from pagemill.engine.ipc.messages import MAX_TOP_LOGPROBS
+from pagemill.server.chat.conversation import left_out, past_call
+from pagemill.server.chat.request import ChatRequest, Effort, Function, Message
+from pagemill.server.errors import ApiError
 from pagemill.server.fields.base import MAX_MESSAGES, MAX_TOOLS, Body, JsonObject
 from pagemill.server.fields.sampling import Generation
 
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+ROLES = {"developer": "system", "function": "tool"}
+TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+THOUGHT_PARTS = ("thinking", "reasoning")
+MEDIA = ("image", "audio", "video", "file")
+
 ToolName = Annotated[str, Field(pattern=r"""^[^\s<>"'\\]+$""", max_length=256)]
 
 
@@ -18,8 +26,35 @@ class Part(Body):
     refusal: str | None = None
     thinking: str | None = None
 
+    def as_text(self, latest: bool, param: str) -> str:
+        if self.type in TEXT_PARTS:
+            if (text := self.refusal if self.type == "refusal" else self.text) is None:
+                raise ApiError(400, f"{param}: a content part of type {self.type!r} has no text.", param)
+            return text
+        if medium := next((medium for medium in MEDIA if medium in self.type), None):
+            return left_out(medium, latest, param)
+        raise ApiError(400, f"{param}: the content part type {self.type[:40]!r} is not known.", param)
+
 
 Parts = Annotated[list[Part], Field(max_length=MAX_MESSAGES, fail_fast=True)]
+
+
+def said(content: str | list[Part], latest: bool, param: str) -> Message:
+    """The fields of a message that its content gives. `latest` marks the message that the model is about to answer."""
+    if isinstance(content, str):
+        return {"content": content}
+    text = "".join(part.as_text(latest, param) for part in content if part.type not in THOUGHT_PARTS)
+    thought = "\n".join(part.thinking or part.text or "" for part in content if part.type in THOUGHT_PARTS)
+    return {"content": text, "reasoning_content": thought} if thought else {"content": text}
+
+
+def _template_variables(variables: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(variables.get("enable_thinking"), bool | None):
+        raise ValueError("enable_thinking should be true or false")  # templates take "false" and 0 for unset
+    return {name: value for name, value in variables.items() if value is not None}
+
+
+TemplateVariables = Annotated[JsonObject, AfterValidator(_template_variables)]
 
 
 class CalledFunction(Body):
@@ -32,7 +67,7 @@ class ToolCall(Body):
     function: CalledFunction
 
 
-class Message(Body):
+class ChatMessage(Body):
     UNSUPPORTED: ClassVar = {"function_call": ()}
 
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
@@ -52,8 +87,19 @@ class Message(Body):
             raise ValueError("a user's message needs the field content")
         return data
 
+    def plain(self, latest: bool) -> Message:
+        message = {"role": ROLES.get(self.role, self.role), **said(self.content, latest, "messages")}
+        optional = {
+            "content": message["content"] or self.refusal,
+            "name": self.name,
+            "tool_call_id": self.tool_call_id,
+            "reasoning_content": self.reasoning_content or self.reasoning,
+            "tool_calls": [past_call(call.id, call.function.name, call.function.arguments) for call in self.tool_calls],
+        }
+        return message | {key: value for key, value in optional.items() if value}
 
-class Function(Body):
+
+class FunctionTool(Body):
     name: ToolName
     description: str = ""
     parameters: JsonObject = {}
@@ -62,21 +108,18 @@ class Function(Body):
 
 class Tool(Body):
     type: Literal["function"] = "function"
-    function: Function
-    _as_sent: dict[str, Any] = PrivateAttr()
+    function: FunctionTool
+    _shown: dict[str, Any] = PrivateAttr()  # the client's own keys in their order, as transformers would show them
 
-    @property
-    def as_sent(self) -> dict[str, Any]:
-        """With the client's own keys in their order, as transformers would show the tool to the model."""
-        return self._as_sent
+    def plain(self) -> Function:
+        return Function(self.function.name, self.function.parameters, self.function.strict, self._shown)
 
     @model_validator(mode="wrap")
     @classmethod
     def _keep(cls, data: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
         tool = validate(data)
         if isinstance(data, dict):
-            function = {key: value for key, value in data["function"].items() if value is not None}
-            tool._as_sent = {"type": "function", "function": function}
+            tool._shown = {key: value for key, value in data["function"].items() if value is not None}
         return tool
 
 
@@ -102,24 +145,23 @@ class AllowedTools(Body):
 class Conversation(Body):
     """All that decides the prompt."""
 
-    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     tools: list[Tool] = Field([], max_length=MAX_TOOLS)
     reasoning_effort: Effort | None = None
-    chat_template_kwargs: JsonObject = {}
+    chat_template_kwargs: TemplateVariables = {}
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
-    @field_validator("chat_template_kwargs")
-    @classmethod
-    def _thinking_is_boolean(cls, variables: dict[str, Any]) -> dict[str, Any]:
-        if not isinstance(variables.get("enable_thinking"), bool | None):
-            raise ValueError("enable_thinking should be true or false")  # templates take "false" and 0 for unset
-        return {name: value for name, value in variables.items() if value is not None}
-
-    def template_variables(self) -> dict[str, Any]:
-        effort = self.reasoning_effort
-        implied = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
-        return implied | self.chat_template_kwargs
+    def chat_request(self) -> ChatRequest:
+        latest = next((message for message in reversed(self.messages) if message.role == "user"), None)
+        return ChatRequest(
+            [message.plain(message is latest) for message in self.messages],
+            [tool.plain() for tool in self.tools],
+            effort=self.reasoning_effort,
+            template_variables=self.chat_template_kwargs,
+            add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=self.continue_final_message,
+        )
 
 
 class ChatBody(Generation, Conversation):
@@ -139,3 +181,20 @@ class ChatBody(Generation, Conversation):
     tool_choice: Literal["none", "auto", "required"] | NamedTool | AllowedTools = "auto"
     parallel_tool_calls: bool = True
     thinking_token_budget: int | None = Field(None, ge=-1, description="-1 is no limit.")
+
+    def chat_request(self) -> ChatRequest:
+        if self.top_logprobs and not self.logprobs:
+            raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
+        choice = self.tool_choice
+        subset = choice.allowed_tools if isinstance(choice, AllowedTools) else None
+        named = subset.tools if subset else [choice] if isinstance(choice, NamedTool) else None
+        return replace(
+            super().chat_request(),
+            generation=self,
+            max_tokens=self.max_completion_tokens or self.max_tokens,
+            logprobs=self.top_logprobs if self.logprobs else None,
+            tool_choice=choice if isinstance(choice, str) else subset.mode if subset else "required",
+            allowed_tools=None if named is None else [tool.function.name for tool in named],
+            parallel_calls=self.parallel_tool_calls and not isinstance(choice, NamedTool),
+            thinking_budget=self.thinking_token_budget,
+        )

@@ -7,7 +7,7 @@ from pydantic import Field
 from pagemill.engine.ipc.messages import MAX_TOP_LOGPROBS
 from pagemill.server.fields.base import MAX_MESSAGES, MAX_SEQUENCES, MAX_TOKENIZED, ModelBody, TokenIds
 from pagemill.server.fields.sampling import Generation
-from pagemill.server.protocol.chat import Conversation, Message
+from pagemill.server.protocol.chat import ChatMessage, Conversation
 
 
 class CompletionBody(Generation):
@@ -30,7 +30,7 @@ class TokenizeBody(ModelBody, Conversation):
     """Either a prompt or messages."""
 
     prompt: str | None = None
-    messages: list[Message] = Field([], max_length=MAX_MESSAGES, fail_fast=True)
+    messages: list[ChatMessage] = Field([], max_length=MAX_MESSAGES, fail_fast=True)
     add_special_tokens: bool = Field(True, description="For a prompt. A chat template writes its own.")
     return_token_strs: bool = False
 

@@ -1,15 +1,17 @@
-"""The body of /v1/responses, and its translation into a chat."""
+"""The body of /v1/responses, and its translation."""
 
 import logging
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
+from pagemill.server.chat.conversation import past_call
+from pagemill.server.chat.request import ChatRequest, Effort, Function, Message
 from pagemill.server.errors import ApiError
 from pagemill.server.fields.base import MAX_MESSAGES, MAX_TOOLS, Body, JsonObject, parse, shallow
 from pagemill.server.fields.sampling import Generation
-from pagemill.server.protocol.chat import ChatBody, Effort, Parts, ToolName
+from pagemill.server.protocol.chat import ROLES, Parts, TemplateVariables, ToolName, said
 
 log = logging.getLogger("pagemill")
 
@@ -59,6 +61,9 @@ class ToolChoice(Body):
     mode: Literal["auto", "required"] | None = None
     tools: list[FlatTool] | None = Field(None, max_length=MAX_TOOLS)
 
+    def names(self) -> list[str]:
+        return [one.name for one in ((self.tools or []) if self.type == "allowed_tools" else [self]) if one.name]
+
 
 class Reasoning(Body):
     effort: Effort | None = None
@@ -104,7 +109,7 @@ class ResponsesBody(Generation):
     text: TextOptions = TextOptions()
     include: list[str] = Field([], max_length=64)
     metadata: JsonObject = {}
-    chat_template_kwargs: JsonObject = {}
+    chat_template_kwargs: TemplateVariables = {}
     thinking_token_budget: int | None = Field(None, ge=-1)
 
     def offered(self) -> dict[str, Offered]:
@@ -117,66 +122,64 @@ class ResponsesBody(Generation):
                     if not tool.name:
                         raise ApiError(400, f"tools: a {tool.type} tool needs a name.", "tools")
                     offered[_full_name(tool.name, namespace)] = Offered(tool.name, namespace, tool)
+        if len(offered) > MAX_TOOLS:
+            raise ApiError(400, f"tools: there may be {MAX_TOOLS} at most.", "tools")
         return offered
 
-    def as_chat(self) -> ChatBody:
+    def chat_request(self) -> ChatRequest:
         if "message.output_text.logprobs" in self.include:
             raise ApiError(400, "include: logprobs are given by /v1/chat/completions only.", "include", "unsupported")
         if hosted := sorted({tool.type[:40] for tool in self.tools} - {"function", "custom", "namespace"}):
             log.info("Hosted tools are not run here, and were skipped: %a", hosted[:8])
-        fields = {name: getattr(self, name) for name in Generation.model_fields.keys() & self.model_fields_set}
+        generation: Generation = self
         if (wanted := self.text.format).type != "text":
             schema = None if wanted.json_schema is None else {"schema": wanted.json_schema}
-            fields["response_format"] = {"type": wanted.type, "json_schema": schema}
-        return parse(
-            ChatBody,
-            fields
-            | {
-                "messages": self._messages(),
-                "tools": [_function(name, offered.tool) for name, offered in self.offered().items()],
-                "tool_choice": self._tool_choice(),
-                "parallel_tool_calls": self.parallel_tool_calls,
-                "max_tokens": self.max_output_tokens or self.max_tokens,
-                "reasoning_effort": self.reasoning.effort,
-                "chat_template_kwargs": self.chat_template_kwargs,
-                "thinking_token_budget": self.thinking_token_budget,
-            },
+            answer = parse(Generation, {"response_format": {"type": wanted.type, "json_schema": schema}})
+            generation = self.model_copy(update={"response_format": answer.response_format})
+        choice = self.tool_choice
+        one = isinstance(choice, ToolChoice) and choice.type != "allowed_tools"
+        return ChatRequest(
+            self._messages(),
+            [_function(name, offered.tool) for name, offered in self.offered().items()],
+            generation,
+            max_tokens=self.max_output_tokens or self.max_tokens,
+            tool_choice=choice if isinstance(choice, str) else "required" if one else choice.mode or "auto",
+            allowed_tools=None if isinstance(choice, str) else choice.names(),
+            parallel_calls=self.parallel_tool_calls and not one,
+            effort=self.reasoning.effort,
+            thinking_budget=self.thinking_token_budget,
+            template_variables=self.chat_template_kwargs,
+            param="input",
         )
 
-    def _tool_choice(self) -> Any:
-        choice = self.tool_choice
-        if isinstance(choice, str):
-            return choice
-        if choice.type != "allowed_tools":
-            return {"function": {"name": choice.name or ""}}
-        allowed = [{"function": {"name": tool.name}} for tool in choice.tools or [] if tool.name]
-        return {"type": "allowed_tools", "allowed_tools": {"mode": choice.mode, "tools": allowed}}
-
-    def _messages(self) -> list[dict[str, Any]]:
+    def _messages(self) -> list[Message]:
         """One reply of the model comes back as several items: a thought, a text and calls. They become one message."""
-        messages: list[dict[str, Any]] = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        messages: list[Message] = [{"role": "system", "content": self.instructions}] if self.instructions else []
 
-        def turn(*later_keys: str) -> dict[str, Any]:
+        def turn(*later_keys: str) -> Message:
             if not messages or messages[-1]["role"] != "assistant" or any(key in messages[-1] for key in later_keys):
                 messages.append({"role": "assistant"})
             return messages[-1]
 
         items = [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+        latest = next((item for item in reversed(items) if item.type == "message" and item.role == "user"), None)
         for index, item in enumerate(items):
             if item.type == "message" and item.role == "assistant":
-                turn("content")["content"] = item.content
+                turn("content").update(said(item.content, False, "input"))
             elif item.type == "message" and item.role:
-                messages.append({"role": item.role, "content": item.content})
+                messages.append(said(item.content, item is latest, "input") | {"role": ROLES.get(item.role, item.role)})
             elif item.type == "reasoning":
                 parts = item.content or item.summary
                 thought = parts if isinstance(parts, str) else "\n".join(part.text or "" for part in parts)
-                turn("reasoning", "content", "tool_calls")["reasoning"] = thought
+                turn("reasoning_content", "content", "tool_calls")["reasoning_content"] = thought
             elif item.type in ("function_call", "custom_tool_call"):
                 arguments = item.arguments if item.type == "function_call" else {"input": item.input}
-                function = {"name": _full_name(item.name, item.namespace), "arguments": arguments}
-                turn().setdefault("tool_calls", []).append({"id": item.call_id, "function": function})
+                call = past_call(item.call_id, _full_name(item.name, item.namespace), arguments)
+                turn().setdefault("tool_calls", []).append(call)
             elif item.type in ("function_call_output", "custom_tool_call_output"):
-                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": item.output})
+                if isinstance(item.output, dict):
+                    raise ApiError(400, f"input[{index}].output: give a text or a list.", f"input[{index}].output")
+                messages.append({"role": "tool", "tool_call_id": item.call_id, **said(item.output, False, "input")})
             elif item.type == "message":
                 raise ApiError(400, f"input[{index}].role: a message needs a role.", f"input[{index}].role")
             elif not item.type.endswith(("_call", "_output")) and not item.type.startswith("mcp_"):
@@ -184,18 +187,19 @@ class ResponsesBody(Generation):
                 raise ApiError(400, message, f"input[{index}].type")
         if not messages:
             raise ApiError(400, "input is empty.", "input")
-        return messages
+        return [{"content": ""} | message for message in messages]
 
 
 def _full_name(name: str, namespace: str | None) -> str:
     return f"{namespace}.{name}" if namespace else name
 
 
-def _function(name: str, tool: FlatTool) -> dict[str, Any]:
+def _function(name: str, tool: FlatTool) -> Function:
     description, parameters = tool.description, tool.parameters
     if tool.type == "custom":
         parameters = CUSTOM_PARAMETERS
         if grammar := (tool.format or {}).get("definition"):
             description = f"{description or ''}\n\nThe input follows this grammar:\n{grammar}".lstrip()
-    function = {"name": name, "description": description, "parameters": parameters, "strict": tool.strict or None}
-    return {"type": "function", "function": function}
+    shown = {"name": name, "description": description, "parameters": parameters, "strict": tool.strict or None}
+    shown = {key: value for key, value in shown.items() if value is not None}
+    return Function(name, parameters or {}, bool(tool.strict), shown)

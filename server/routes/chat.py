@@ -12,7 +12,7 @@ from pagemill.server.routes.choices import ChoicesWriter
 from pagemill.server.routes.logprobs import chat_logprobs
 from pagemill.server.routes.serving import respond
 from pagemill.server.routes.sizes import bounded
-from pagemill.server.submission import chat_submission
+from pagemill.server.submission import translated
 from pagemill.server.text.tokenizer import Tokenizer
 
 router = APIRouter()
@@ -20,10 +20,9 @@ router = APIRouter()
 
 @router.post("/v1/chat/completions", openapi_extra=described(ChatBody))
 async def chat_completions(http: Request) -> Response:
-    body, submission = await prepare(http, ChatBody, bounded(chat_submission))
-    return await respond(
-        http, submission, body.stream, lambda reply: ChatWriter(body, reply, http.app.state.text.tokenizer)
-    )
+    body, submission = await prepare(http, ChatBody, bounded(translated))
+    tokenizer = http.app.state.text.tokenizer
+    return await respond(http, submission, body.stream, lambda reply: ChatWriter(body, reply, tokenizer))
 
 
 class ChatWriter(ChoicesWriter):

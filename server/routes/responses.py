@@ -13,7 +13,7 @@ from pagemill.server.protocol.responses import ResponsesBody
 from pagemill.server.reply import Delta, Reply
 from pagemill.server.routes.bodies import described, prepare
 from pagemill.server.routes.serving import Writer, encode, respond
-from pagemill.server.submission import chat_submission
+from pagemill.server.submission import translated
 
 router = APIRouter()
 
@@ -39,9 +39,7 @@ ITEMS = {
 
 @router.post("/v1/responses", openapi_extra=described(ResponsesBody))
 async def responses(http: Request) -> Response:
-    body, submission = await prepare(
-        http, ResponsesBody, lambda body, text, info: chat_submission(body.as_chat(), text, info, "input")
-    )
+    body, submission = await prepare(http, ResponsesBody, translated)
     return await respond(http, submission, body.stream, lambda reply: ResponseWriter(body, reply))
 
 
@@ -97,7 +95,7 @@ class ResponseWriter(Writer):
         return self._written()
 
     def failure(self, error: ApiError) -> bytes:
-        self._emit("error", code=error.code, message=error.message, param=error.param, **error.body())
+        self._emit("error", code=error.code, message=error.message, param=error.param, **self.dialect.error_body(error))
         self._response.update(status="failed", error={"code": "server_error", "message": error.message})
         return self.closing()
 

@@ -13,6 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from pagemill.server.engine_client.link import EngineLink, Rerun, Stream
 from pagemill.server.errors import ApiError
+from pagemill.server.protocol.dialects import OPENAI
 from pagemill.server.reply import Delta, Reply, failure
 from pagemill.server.routes.sizes import token_bytes
 from pagemill.server.submission import Submission
@@ -28,6 +29,8 @@ encode = msgspec.json.Encoder().encode
 
 class Writer(ABC):
     """One route's wording of a reply."""
+
+    dialect = OPENAI
 
     @abstractmethod
     def whole(self, choices: list[Delta]) -> Any: ...
@@ -46,11 +49,7 @@ class Writer(ABC):
     def closing(self) -> bytes: ...
 
     def failure(self, error: ApiError) -> bytes:
-        return event(error.body())
-
-
-def event(data: Any) -> bytes:
-    return b"data: %b\n\n" % encode(data)
+        return self.dialect.error_event(error)
 
 
 def json_response(data: Any) -> Response:
@@ -60,10 +59,9 @@ def json_response(data: Any) -> Response:
 async def respond(
     http: Request, submission: Submission, streamed: bool, writer_of: Callable[[Reply], Writer]
 ) -> Response:
-    link, tokenizer = http.app.state.link, http.app.state.text.tokenizer
     if streamed:
-        return _EventStream(link, submission, tokenizer, writer_of)
-    reply, choices = await complete(link, submission, tokenizer)
+        return _EventStream(http, submission, writer_of)
+    reply, choices = await complete(http.app.state.link, submission, http.app.state.text.tokenizer)
     writer = writer_of(reply)
     each_token = token_bytes(submission.requests[0].logprobs)
     size = sum(writer.prompt_bytes(choice.index) + each_token * len(choice.tokens) for choice in choices)
@@ -95,10 +93,9 @@ async def complete(link: EngineLink, submission: Submission, tokenizer: Tokenize
 class _EventStream(Response):
     """Plain ASGI, with one write for all that a step brought. The middleware cancels it when the client leaves."""
 
-    def __init__(
-        self, link: EngineLink, submission: Submission, tokenizer: Tokenizer, writer_of: Callable[[Reply], Writer]
-    ) -> None:
-        self._link, self._submission, self._tokenizer, self._writer_of = link, submission, tokenizer, writer_of
+    def __init__(self, http: Request, submission: Submission, writer_of: Callable[[Reply], Writer]) -> None:
+        self._link, self._tokenizer = http.app.state.link, http.app.state.text.tokenizer
+        self._submission, self._writer_of = submission, writer_of
         self.background = None
         self.init_headers(_HEADERS)
 
@@ -111,19 +108,19 @@ class _EventStream(Response):
             for output in await stream.verdict() if self._submission.grammar_fields else ():
                 if output.finish == "error":
                     raise failure(output, self._submission)
+            writer = self._writer_of(reply)
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-            keeper = asyncio.create_task(_keep_alive(send))
+            keeper = asyncio.create_task(_keep_alive(send, writer.dialect.keep_alive))
             try:
-                last = await self._relay(stream, reply, send)
+                last = await self._relay(stream, reply, writer, send)
             finally:
                 keeper.cancel()
         finally:
             stream.close()
-        await send({"type": "http.response.body", "body": last + b"data: [DONE]\n\n"})
+        await send({"type": "http.response.body", "body": last + writer.dialect.stream_end})
 
-    async def _relay(self, stream: Stream, reply: Reply, send: Send) -> bytes:
+    async def _relay(self, stream: Stream, reply: Reply, writer: Writer, send: Send) -> bytes:
         """Gives the last events."""
-        writer = self._writer_of(reply)
         if opening := writer.opening():
             await send({"type": "http.response.body", "body": opening, "more_body": True})
         events: list[bytes] = []
@@ -143,8 +140,8 @@ class _EventStream(Response):
         return writer.closing()
 
 
-async def _keep_alive(send: Send) -> None:
+async def _keep_alive(send: Send, event: bytes) -> None:
     """Proxies close a connection that stays silent, as one does while its request waits."""
     while True:
         await asyncio.sleep(KEEP_ALIVE_SECONDS)
-        await send({"type": "http.response.body", "body": b": keep-alive\n\n", "more_body": True})
+        await send({"type": "http.response.body", "body": event, "more_body": True})

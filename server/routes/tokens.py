@@ -40,7 +40,7 @@ def _tokenize(body: TokenizeBody, text: Text, info: EngineInfo) -> Response:
         raise ApiError(400, "Give either prompt or messages.", "prompt")
     try:
         if body.prompt is None:
-            tokens = chat_prompt(text, body, MAX_TOKENIZED, "messages").tokens
+            tokens = chat_prompt(text, body.chat_request(), MAX_TOKENIZED).tokens
         else:
             tokens = text.tokenizer.encode(body.prompt, MAX_TOKENIZED, body.add_special_tokens)
         if len(tokens) > MAX_TOKENIZED:

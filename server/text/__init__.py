@@ -8,6 +8,7 @@ from typing import Any
 import tokenizers
 from pydantic import ValidationError
 
+from pagemill.engine.checkpoint.encoding import decoded
 from pagemill.engine.checkpoint.vocabulary import read_tokenizer
 from pagemill.engine.errors import StartupError
 from pagemill.server.fields.sampling import SamplingDefaults
@@ -97,8 +98,7 @@ def _template_source(folder: Path, given: str | None, tokenizer_config: dict[str
     path = Path(given).expanduser() if given else folder / "chat_template.jinja"
     if given or path.exists():
         try:
-            data = path.read_bytes()
-            return data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+            return decoded(path.read_bytes())
         except (OSError, UnicodeError) as error:
             raise StartupError(f"The chat template cannot be read ({error}). Name a Jinja file in UTF-8.") from None
     source = tokenizer_config.get("chat_template") or _read_json(folder / "chat_template.json").get("chat_template")

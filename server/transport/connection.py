@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from pagemill.server.errors import ApiError
+from pagemill.server.protocol.dialects import OPENAI
 from pagemill.server.transport.budget import Budget
 
 log = logging.getLogger("pagemill")
@@ -182,7 +183,7 @@ class Connection(HttpToolsProtocol):
         if not is_next:
             return self.transport.close()
         log.info("%s was refused with %d: %s", self._address, error.status, error.message)
-        response = error.response({"connection": "close"})
+        response = OPENAI.error_response(error, {"connection": "close"})
         status = f"HTTP/1.1 {error.status} {http.HTTPStatus(error.status).phrase}".encode()
         self.transport.write(b"\r\n".join([status, *map(b": ".join, response.raw_headers), b"", bytes(response.body)]))
         if self.transport.can_write_eof():

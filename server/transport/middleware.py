@@ -14,6 +14,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pagemill.server.errors import ApiError
+from pagemill.server.protocol.dialects import KEY_HEADERS, dialect_of
 from pagemill.server.settings import Settings
 
 log = logging.getLogger("pagemill")
@@ -75,7 +76,7 @@ class Gate:
         request_id = scope.setdefault("state", {})["request_id"] = reply.request_id.decode()
         try:
             if scope["path"] not in OPEN_PATHS:
-                self._check_key(headers.get(b"authorization", b""))
+                self._check_key(headers)
             takes_body = scope["method"] == "POST" and scope["path"] in self._body_paths
             if (body := await self._read_body(headers, receive) if takes_body else b"") is not None:
                 with self._holding(len(body)):
@@ -86,7 +87,7 @@ class Gate:
                 error = ApiError(500, f"The server failed. Its log has the cause, under the id {request_id}.")
             if reply.status is None:
                 challenge = {"www-authenticate": "Bearer"} if error.status == 401 else {}
-                await error.response(challenge)(scope, receive, reply.send)
+                await dialect_of(scope["path"]).error_response(error, challenge)(scope, receive, reply.send)
             reply.status, reply.complete = error.status, True
         finally:
             status = reply.status if reply.complete else CLIENT_LEFT
@@ -96,10 +97,10 @@ class Gate:
                 client, seconds = (scope.get("client") or ["-"])[0], time.monotonic() - started
                 log.info("%s %s %s %s %d %.3f s", request_id, client, scope["method"], path, status, seconds)
 
-    def _check_key(self, header: bytes) -> None:
-        scheme, _, offered = header.partition(b" ")
-        matches = [hmac.compare_digest(offered.strip(), key) for key in self._keys]
-        if self._keys and not (scheme.lower() == b"bearer" and any(matches)):
+    def _check_key(self, headers: dict[bytes, bytes]) -> None:
+        values = [(headers.get(name, b""), lead) for name, lead in KEY_HEADERS.items()]
+        offered = [value[len(lead) :].strip() for value, lead in values if value.lower().startswith(lead)]
+        if self._keys and not any([hmac.compare_digest(each, key) for each in offered for key in self._keys]):
             message = "The API key is missing or wrong. Send it in the header 'Authorization: Bearer KEY'."
             raise ApiError(401, message, code="invalid_api_key")
 

@@ -15,6 +15,7 @@ from pagemill.server.engine_client import link as link_module
 from pagemill.server.engine_client import supervisor
 from pagemill.server.engine_client.link import EngineLink, Rerun
 from pagemill.server.errors import ApiError
+from pagemill.server.protocol.dialects import OPENAI
 from pagemill.server.settings import Settings
 
 
@@ -100,7 +101,7 @@ def test_the_queue_is_bounded_in_requests_beyond_the_seats(run):
         held = submit(link, HOLD, prompts=3)
         with pytest.raises(ApiError) as caught:
             submit(link, HOLD, prompts=4)
-        assert caught.value.status == 429 and caught.value.response().headers["retry-after"] == "1"
+        assert caught.value.status == 429 and OPENAI.error_response(caught.value).headers["retry-after"] == "1"
         submit(link, HOLD, prompts=3)
         with pytest.raises(ApiError):
             submit(link, HOLD)

@@ -96,7 +96,8 @@ def test_each_default_comes_from_the_request_then_the_operator_then_the_checkpoi
     api = Api(load_text(folder, Settings(override_generation_config={"top_p": 0.6, "max_new_tokens": 9})))
     assert sampling(api) == (0.3, 0.6, 20) and api.request.max_tokens == 9
     assert sampling(api, COMPLETIONS, temperature=0) == (0.0, 1.0, 0)
-    assert sampling(api, top_k=-1) == (0.3, 0.6, 0)
+    assert sampling(api, top_k=-1) == (0.3, 0.6, -1)
+    assert sampling(api, top_k=10**30) == (0.3, 0.6, 2**31)
 
 
 def test_the_operator_turns_thinking_off_and_a_request_turns_it_on(folder):

@@ -11,7 +11,7 @@ from fastapi import FastAPI
 from fastapi.testclient import TestClient
 
 from pagemill.engine.ipc.messages import Logprob, Output
-from pagemill.server.errors import add_error_handlers
+from pagemill.server.protocol.dialects import add_error_handlers
 from pagemill.server.routes import router
 from pagemill.server.settings import Settings
 from pagemill.server.text import load_text

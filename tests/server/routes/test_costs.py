@@ -7,9 +7,8 @@ from types import SimpleNamespace
 import pytest
 from scripted import CHAT, COMPLETIONS, HELLO, INFO, Api, text_of
 
-from pagemill.server.chat.conversation import plain_messages
+from pagemill.server.chat.conversation import one_system_prompt
 from pagemill.server.chat.values import parameter_types
-from pagemill.server.protocol.chat import Message
 from pagemill.server.routes import serving, tokens
 from pagemill.server.text.tokenizer import Tokenizer
 
@@ -108,12 +107,13 @@ def test_a_text_of_too_many_tokens_is_never_tokenised_whole(api, monkeypatch):
 
 def test_system_messages_are_joined_once():
     """Joining them one by one would hold the text twice over at the last."""
-    messages = [Message(role="system", content=f"{index:50000}") for index in range(100)]
+    messages = [{"role": "system", "content": f"{index:50000}"} for index in range(100)]
     tracemalloc.start()
-    [merged] = plain_messages(messages, "messages")
+    [merged] = one_system_prompt(messages)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert merged["content"] == "\n\n".join(each.content for each in messages) and peak < 1.5 * len(merged["content"])
+    assert merged["content"] == "\n\n".join(each["content"] for each in messages)
+    assert peak < 1.5 * len(merged["content"])
 
 
 def test_brackets_count_in_json_inside_a_string_too(api):

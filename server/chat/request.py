@@ -1,0 +1,40 @@
+"""A chat request that belongs to no protocol. Each protocol translates its body into one."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+from pagemill.server.fields.sampling import Generation
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+# As chat templates take it: `role` and a string `content`; perhaps `reasoning_content`, `tool_calls`, `tool_call_id`.
+Message = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Function:
+    name: str
+    parameters: dict[str, Any]  # a JSON schema
+    strict: bool
+    shown: dict[str, Any]  # what the template prints of it
+
+
+@dataclass(frozen=True)
+class ChatRequest:
+    messages: list[Message]
+    tools: list[Function]
+    generation: Generation = field(default_factory=Generation.model_construct)
+    max_tokens: int | None = None
+    logprobs: int | None = None  # how many alternatives to give beside each token's own logprob
+    tool_choice: Literal["none", "auto", "required"] = "auto"
+    allowed_tools: list[str] | None = None  # the model is shown all tools, but may call only these
+    parallel_calls: bool = True
+    effort: Effort | None = None
+    thinking_budget: int | None = None  # in tokens; -1 is no limit, and None leaves it to the effort
+    template_variables: dict[str, Any] = field(default_factory=dict)
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    param: str = "messages"  # what errors call the conversation
+
+
+class ChatSource(Protocol):
+    def chat_request(self) -> ChatRequest: ...
