@@ -1,71 +1,62 @@
-"""Whether a waiting sequence should start now: not if it is likely to run out of blocks or to repeat work."""
+"""Whether a waiting sequence may start now: not if it is likely to run out of blocks, or would starve another."""
 
-from pagemill.kernels.layout import BLOCK_TOKENS
+import math
+
 from pagemill.scheduler.forecast import HORIZON, Forecast, Lengths
 from pagemill.scheduler.forks import Forks
 from pagemill.scheduler.plan import Plan, SchedulerConfig
-from pagemill.scheduler.prefix_cache import Prefix, PrefixCache
+from pagemill.scheduler.prefix_cache import Prefix
 from pagemill.scheduler.seating import Seating
 from pagemill.scheduler.sequence import Sequence
+from pagemill.scheduler.snapshots import Snapshots
 from pagemill.scheduler.waiting import Waiting
+
+REFUSALS = 4  # that end a step's admissions
+RETRY_STEPS = 8  # after a refusal, unless a sequence comes or goes first
 
 
 class Admission:
     def __init__(
-        self, config: SchedulerConfig, cache: PrefixCache, waiting: Waiting, forks: Forks, seating: Seating
+        self, config: SchedulerConfig, waiting: Waiting, forks: Forks, seating: Seating, snapshots: Snapshots
     ) -> None:
         self._config = config
-        self._cache = cache
         self._waiting = waiting
         self._forks = forks
         self._seating = seating
+        self._snapshots = snapshots
         self.lengths = Lengths()
         self.queried_tokens = self.hit_tokens = 0
-        self._forecast: Forecast | None = None  # for the plan that is being made
+        self.pause = 0  # steps until admission is tried again
+        self.refused = False  # somebody, when it was last tried
+        self.begin()
 
-    def begin_plan(self) -> None:
-        self._forecast = None
+    def is_open(self, plan: Plan) -> bool:
+        """Counts a step of the pause. With nothing to decode there is no reason to wait."""
+        self.pause = max(0, self.pause - 1) if plan else 0
+        return bool(self._seating.free_seats) and not self.pause
 
-    def still_awaits(self, sequence: Sequence) -> bool:
-        """Between plans: whether the prefix that it stood back for is still being computed."""
-        if sequence.awaits:
-            leader, position = sequence.awaits
-            if leader not in self._seating.prompting or leader.computed >= position:
-                sequence.awaits, sequence.work = None, 0
-        return sequence.awaits is not None
+    def begin(self) -> None:
+        self._forecast: Forecast | None = None
+        self._refusals, self._refused_priority = 0, math.inf
 
-    def stands_back(self, sequence: Sequence, prefix: Prefix) -> bool:
-        """Whether a running prompt will soon give it a longer prefix. That prompt is asked to save a state there."""
-        for leader in self._seating.prompting:
-            position = self._common_length(sequence, leader, prefix.length)
-            if self._config.state_blocks:
-                if position > leader.computed:
-                    leader.saves[position] = 1
-                position = max((save for save in leader.saves if save <= position), default=0)
-            if position > prefix.length:
-                sequence.awaits = leader, position
-                return True
-        return False
-
-    def spare(self, sequence: Sequence, prefix: Prefix) -> int:
-        """The blocks that would be left with this sequence seated."""
-        return self._cache.available - self._seating.demand(sequence, prefix)
+    def considers(self, sequence: Sequence) -> bool:
+        """Nobody starts ahead of a higher priority that this step has refused."""
+        in_turn = self._refusals < REFUSALS and sequence.rank.priority <= self._refused_priority
+        return in_turn and bool(self._seating.free_seats)
 
     def fits(self, sequence: Sequence, prefix: Prefix) -> bool:
-        seating, spare = self._seating, self.spare(sequence, prefix)
+        """Whether the pool holds it now, and by the forecast for as long as it runs."""
+        seating, spare = self._seating, self._seating.spare(sequence, prefix)
         if not seating:
             return spare >= 0
-        spare -= self._forks.size(sequence, prefix.length)
-        if prefix.tip.state and prefix.tip.state.uses and len(self._waiting) > 1:
-            spare -= seating.source_cost(prefix)  # a queue gains more from a state that it shares than from a seat
+        spare -= self._forks.size(sequence, prefix.length) + self._snapshots.reserved_for_queue(prefix)
         if spare < 0 or spare >= HORIZON * (len(seating) + 1):
             return spare >= 0
         if self._forecast is None:
             self._forecast = Forecast(seating.running(), self.lengths)
         return self._forecast.peak(sequence) <= spare
 
-    def admit(self, sequence: Sequence, prefix: Prefix, plan: Plan, behind: list[Sequence]) -> None:
-        """Seat it. Its first chunk must already end where it parts from any of those that wait `behind` it."""
+    def admit(self, sequence: Sequence, prefix: Prefix, plan: Plan) -> None:
         if not sequence.preempted:
             sequence.cached_tokens = prefix.length
             if self._config.prefix_caching and not self._forks.prefix(sequence):
@@ -75,17 +66,17 @@ class Admission:
         self._seating.seat(sequence, prefix, plan)
         if self._forecast:
             self._forecast.add(sequence)
-        if self._config.state_blocks:
-            for other in behind:
-                if other.seat < 0 and (position := self._common_length(other, sequence, prefix.length)):
-                    sequence.saves[position] = 1
 
-    def _common_length(self, follower: Sequence, leader: Sequence, beyond: int) -> int:
-        """The whole blocks that `follower` could take from `leader`, in tokens; 0 unless that is more than `beyond`."""
-        first, theirs = beyond // BLOCK_TOKENS, leader.keys
-        if follower.keys[first : first + 1] != theirs[first : first + 1] or self._forks.prefix(follower):
-            return 0
-        ours = self._seating.reusable_keys(follower)
-        count = min(len(ours), len(theirs), leader.prompt_end // BLOCK_TOKENS)
-        count = next((index for index in range(count) if ours[index] != theirs[index]), count)
-        return count * BLOCK_TOKENS if count > first else 0
+    def refuse(self, sequence: Sequence) -> None:
+        self._refusals += 1
+        self._refused_priority = sequence.rank.priority
+
+    def close(self) -> None:
+        """Admit nobody else in this step, so that room gathers for one that has waited too long."""
+        self._refusals = REFUSALS
+
+    def end(self, plan: Plan, tried: bool) -> None:
+        if tried:
+            self.refused = self._refusals > 0
+        if self._refusals and not plan.seated:
+            self.pause = RETRY_STEPS

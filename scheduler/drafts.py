@@ -80,9 +80,9 @@ class Drafts:
             tokens, lookup = sequence.tokens, sequence.lookup
             if lookup is None:
                 lookup = sequence.lookup = Lookup()
-            if lookup.run or len(tokens) >= lookup.next_search:
+            if lookup.matched or len(tokens) >= lookup.next_search:
                 lookup.follow(tokens, self._odds, streams)
-            if lookup.run:
+            if lookup.matched:
                 depth = min(config.max_depth, room, sequence.last - row.start - 1)
                 row.guesses = lookup.guess(tokens, row.start + 1 - len(tokens), depth, self._odds, least)
                 if row.guesses:

@@ -13,7 +13,7 @@ from pagemill.scheduler.waiting import Waiting
 @dataclass(eq=False)
 class Fork:
     length: int
-    choices: list[Sequence]  # that have yet to use it. Until `prefix` is set, only the first is in line or running.
+    choices: list[Sequence]  # that have yet to use it. Until `prefix` is set, only the first is queued or running.
     reserved: list[int] = field(default_factory=list)  # for `Prefix.private`
     prefix: Prefix | None = None
 
@@ -48,7 +48,7 @@ class Forks:
         point = self.point(sequence)
         return self._config.state_blocks + (point % BLOCK_TOKENS > 0) if point > start else 0
 
-    def seated(self, sequence: Sequence) -> None:
+    def seated(self, sequence: Sequence, start: int) -> None:
         """The first choice reserves room for the copy. Another has used it, and the last has taken its blocks over."""
         fork = self._forks.get(sequence)
         if fork is None:
@@ -57,7 +57,7 @@ class Forks:
             if self.is_last(sequence):
                 fork.reserved = []
             self.leave(sequence)
-        elif fork.length > sequence.computed and (size := self.size(sequence, 0)) <= self._cache.available:
+        elif fork.length > start and (size := self.size(sequence, 0)) <= self._cache.available:
             fork.reserved = self._cache.allocate(size)
             self.holding[fork] = None
         else:

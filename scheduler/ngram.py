@@ -20,19 +20,19 @@ class Odds:
     def __init__(self) -> None:
         self._odds = [0.0, 0.0, 0.3, 0.55, 0.75, 0.9]
 
-    def get(self, run: int) -> float:
-        return self._odds[min(run.bit_length(), 5)]
+    def get(self, matched: int) -> float:
+        return self._odds[min(matched.bit_length(), 5)]
 
-    def observe(self, run: int, right: bool) -> None:
-        self._odds[min(run.bit_length(), 5)] += self.RATE * (right - self.get(run))
+    def observe(self, matched: int, right: bool) -> None:
+        self._odds[min(matched.bit_length(), 5)] += self.RATE * (right - self.get(matched))
 
 
 @dataclass(slots=True)
 class Lookup:
-    """While `run` is not 0, the last `run` of the first `seen` tokens equal those `period` places before them."""
+    """The last `matched` of the first `seen` tokens equal those `period` places before them."""
 
     seen: int = 0
-    run: int = 0
+    matched: int = 0
     period: int = 0
     next_search: int = 0  # the text's length
     packed: bytearray = field(default_factory=bytearray)  # so that searches run at the speed of C
@@ -40,12 +40,12 @@ class Lookup:
     def follow(self, tokens: Sequence[int], odds: Odds, rows: int) -> None:
         """Catch up with `tokens`. The more `rows` share the step's host time, the rarer the searches."""
         length = len(tokens)
-        while self.run and self.seen < length:
+        while self.matched and self.seen < length:
             right = tokens[self.seen] == tokens[self.seen - self.period]
-            odds.observe(self.run, right)
-            self.run = self.run + 1 if right else 0
+            odds.observe(self.matched, right)
+            self.matched = self.matched + 1 if right else 0
             self.seen += 1
-        if not self.run and length >= self.next_search:
+        if not self.matched and length >= self.next_search:
             self.next_search = length + 1 + rows * (512 + min(length, LOOKBACK)) // LOOKBACK
             self._search(tokens)
 
@@ -53,7 +53,7 @@ class Lookup:
         """Up to `depth` tokens that follow the next `skip`, while the chance of all being right is at least `least`."""
         chance, guesses = 1.0, []
         for ahead in range(skip + depth):
-            chance *= odds.get(self.run + ahead)
+            chance *= odds.get(self.matched + ahead)
             if chance < least:
                 break
             guesses.append(tokens[self.seen - self.period + ahead % self.period])
@@ -73,4 +73,4 @@ class Lookup:
             if at < 0:
                 return
             high = at + len(suffix)
-            self.run, self.period = length, self.seen - high // WIDTH
+            self.matched, self.period = length, self.seen - high // WIDTH

@@ -1,4 +1,4 @@
-"""One index of computed prefixes, over KV blocks and saved states. Whatever it alone holds is as good as free."""
+"""One index of computed prefixes, over KV blocks and snapshots. Whatever it alone holds is as good as free."""
 
 from array import array
 from collections import OrderedDict
@@ -24,15 +24,15 @@ class Node:
     block: int
     depth: int  # blocks up to and including this one
     children: dict[bytes, "Node"] = field(default_factory=dict)
-    state: "SavedState | None" = None  # as it is after this block's last token
+    snapshot: "Snapshot | None" = None  # the recurrent state after this block's last token
     dropped: bool = False
 
 
 @dataclass(eq=False, slots=True)
-class SavedState:
+class Snapshot:
     node: Node
     blocks: list[int]
-    uses: int  # prompts known to have wanted it, besides the one that made it
+    wanted: bool  # by some prompt besides the one that made it
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,7 +51,7 @@ class PrefixCache:
         self.root = Node(None, b"", 0, 0)
         self.idle_blocks = 0
         self._nodes: dict[int, Node] = {}  # by block; the cache has one reference to each
-        self._idle: OrderedDict[Node | SavedState, int] = OrderedDict()  # with their sizes, the next to go first
+        self._idle: OrderedDict[Node | Snapshot, int] = OrderedDict()  # with their sizes, the next to go first
 
     @property
     def available(self) -> int:
@@ -103,25 +103,25 @@ class PrefixCache:
         self.pool.references[block] += 1
         return node
 
-    def save(self, node: Node, blocks: list[int], uses: int = 0) -> None:
+    def save(self, node: Node, blocks: list[int], wanted: bool = False) -> None:
         """Take over the caller's hold on a state."""
-        if node.dropped or node.state:
+        if node.dropped or node.snapshot:
             self.release(blocks)
         else:
-            node.state = SavedState(node, blocks, uses)
-            self.touch(node.state)
+            node.snapshot = Snapshot(node, blocks, wanted)
+            self.touch(node.snapshot)
 
-    def take(self, state: SavedState) -> list[int]:
-        """Hand a state's blocks over to the caller."""
-        self.pin(state)
-        state.node.state = None
-        return state.blocks
+    def take(self, snapshot: Snapshot) -> list[int]:
+        """Hand a snapshot's blocks over to the caller."""
+        self.pin(snapshot)
+        snapshot.node.snapshot = None
+        return snapshot.blocks
 
-    def pin(self, entry: Node | SavedState) -> None:
+    def pin(self, entry: Node | Snapshot) -> None:
         """Keep it from eviction until it is next touched."""
         self.idle_blocks -= self._idle.pop(entry, 0)
 
-    def touch(self, entry: Node | SavedState, keep: bool = True) -> None:
+    def touch(self, entry: Node | Snapshot, keep: bool = True) -> None:
         """Make it the last to be evicted, or without `keep` the first."""
         if entry not in self._idle:
             self._idle[entry] = 1 if isinstance(entry, Node) else len(entry.blocks)
@@ -144,5 +144,5 @@ class PrefixCache:
             node.dropped = True
             self.pin(node)
             self.pool.drop([self._nodes.pop(node.block).block])
-            if node.state:
-                self.pool.drop(self.take(node.state))
+            if node.snapshot:
+                self.pool.drop(self.take(node.snapshot))

@@ -6,13 +6,16 @@ from pagemill.kernels.layout import BLOCK_TOKENS
 from pagemill.scheduler.admission import Admission
 from pagemill.scheduler.cost import CostModel, Load, load_of
 from pagemill.scheduler.drafts import Drafts
+from pagemill.scheduler.fairness import Fairness
 from pagemill.scheduler.forks import Forks
+from pagemill.scheduler.ordering import Ordering
 from pagemill.scheduler.plan import Plan, Row, SchedulerConfig
+from pagemill.scheduler.prefill import Prefill
 from pagemill.scheduler.prefix_cache import PrefixCache, block_key
-from pagemill.scheduler.prompts import Prompts
+from pagemill.scheduler.rows import Rows
 from pagemill.scheduler.seating import Seating
 from pagemill.scheduler.sequence import Finish, Sequence
-from pagemill.scheduler.sharing import Sharing
+from pagemill.scheduler.snapshots import Snapshots
 from pagemill.scheduler.tokens import SharedPrompt
 from pagemill.scheduler.waiting import Waiting
 
@@ -43,17 +46,18 @@ class Scheduler:
         self.config = config
         self.cost = CostModel()
         self._cache = PrefixCache(config.blocks)
-        self._waiting = Waiting()
-        self._forks = Forks(config, self._cache, self._waiting)
-        self._seating = Seating(config, self._cache, self._forks)
-        self._admission = Admission(config, self._cache, self._waiting, self._forks, self._seating)
-        self._prompts = Prompts(config, self.cost, self._waiting, self._forks, self._seating, self._admission)
-        self._sharing = Sharing(self._waiting, self._seating, self._admission)
-        self._drafts = Drafts(config, self.cost)
+        self._waiting = waiting = Waiting()
+        self._forks = Forks(config, self._cache, waiting)
+        snapshots = Snapshots(config, self._cache, waiting)
+        self._seating = seating = Seating(config, self._cache, self._forks, snapshots)
+        self._ordering = Ordering(waiting, seating, snapshots)
+        self._admission = Admission(config, waiting, self._forks, seating, snapshots)
+        self._fairness = Fairness(waiting, seating, self._ordering, self._admission)
+        self._rows = Rows(seating, Drafts(config, self.cost))
+        self._prefill = Prefill(config, self.cost, waiting, seating, self._ordering, self._admission, self._rows)
         self._live = self._planned_steps = self._committed_steps = 0
         self._longest = 0  # prompt or preempted sequence, since the scheduler was last idle
-        self._computed = self._recomputed = self._preemptions = 0
-        self._draft_rows = self._draft_tokens = self._accepted = 0
+        self._preemptions = 0
 
     @property
     def busy(self) -> bool:
@@ -71,7 +75,7 @@ class Scheduler:
             for sequence in sequences:
                 sequence.shared = shared
                 sequence.shelve()
-        self._prompts.pause = self._sharing.pause = 0
+        self._admission.pause = self._fairness.pause = 0
 
     def abort(self, sequence: Sequence) -> None:
         if not sequence.finish:
@@ -79,26 +83,19 @@ class Scheduler:
 
     def plan(self) -> Plan:
         seating = self._seating
-        roomy = self._grow()
-        full = len(seating.free_seats) <= 1 or self._prompts.refused or not roomy
-        if full and self._waiting and seating and (victim := self._sharing.settle()):
+        all_grew = self._grow()
+        full = len(seating.free_seats) <= 1 or self._admission.refused or not all_grew
+        if full and self._waiting and seating and (victim := self._fairness.settle()):
             self._preempt(victim)
-            self._prompts.pause = 0
-        plan = Plan(self._decode_rows())
-        self._add_drafts(plan)
-        self._prompts.fill(plan, self._committed_steps, admits=roomy)
-        idle = not plan and self._planned_steps == self._committed_steps
-        idle = idle and not any(sequence.awaits_mask for sequence in seating.generating)
-        while not plan and idle and self._live and (not roomy or self._forks.give_up_one()):
-            roomy = True
-            self._prompts.fill(plan, self._committed_steps, admits=True)
+            self._admission.pause = 0
+        plan = Plan(self._rows.decode())
+        self._rows.add_drafts(plan, self._room_for_drafts(plan))
+        self._prefill.fill(plan, self._committed_steps, admits=all_grew)
+        if not plan:
+            self._break_stall(plan, tried_to_admit=all_grew)
         if plan:
-            seating.finish_plan(plan, crowded=bool(self._waiting))
+            seating.finish_plan(plan)
             self._planned_steps += 1
-            self._computed += len(plan.decode)
-            for row in plan.prefill:
-                self._computed += row.count
-                self._recomputed += max(0, min(row.count, row.sequence.reached - row.start))
         return plan
 
     def commit(self, plan: Plan, sampled: list[list[int]], seconds: float) -> list[tuple[Sequence, list[int]]]:
@@ -122,7 +119,7 @@ class Scheduler:
             if (kept := self._commit_row(row, tokens)) is not None:
                 changed.append((sequence, kept))
         if self.config.drafts != "off":
-            self._score_drafts(plan, sampled)
+            self._rows.score_drafts(plan, sampled)
         return changed
 
     def commit_late(self, sequence: Sequence, tokens: list[int]) -> bool:
@@ -134,7 +131,7 @@ class Scheduler:
         return True
 
     def report(self, stats: Stats) -> None:
-        config, cache, running = self.config, self._cache, len(self._seating)
+        config, cache, rows, running = self.config, self._cache, self._rows, len(self._seating)
         stats.running, stats.waiting = running, self._live - running
         stats.state_blocks = config.state_blocks * (running + len(self._forks.holding))
         stats.cached_blocks = cache.idle_blocks
@@ -142,69 +139,56 @@ class Scheduler:
         chunk = min(config.max_step_tokens, config.max_length)
         decode = Load(decode_rows=running, context=(config.blocks - cache.available) * BLOCK_TOKENS)
         stats.longest_step_seconds = self.cost.seconds(decode) + self.cost.chunk_seconds(self._longest, chunk)
-        stats.computed_tokens, stats.recomputed_tokens = self._computed, self._recomputed
+        stats.computed_tokens, stats.recomputed_tokens = rows.computed_tokens, rows.recomputed_tokens
         stats.preemptions = self._preemptions
         stats.prefix_queries, stats.prefix_hits = self._admission.queried_tokens, self._admission.hit_tokens
-        stats.drafts, stats.draft_tokens, stats.accepted_tokens = self._draft_rows, self._draft_tokens, self._accepted
+        stats.drafts, stats.draft_tokens = rows.draft_rows, rows.draft_tokens
+        stats.accepted_tokens = rows.accepted_tokens
 
     def _grow(self) -> bool:
         """Find a block for each sequence that has filled its last. False if the pool ran out."""
-        seating, roomy, relief = self._seating, True, False
-        for sequence in [s for s in seating.generating if len(s.blocks) * BLOCK_TOKENS <= s.computed < s.last]:
+        seating, all_grew, freed_soon = self._seating, True, False
+        for sequence in [s for s in seating.decoding if len(s.blocks) * BLOCK_TOKENS <= s.computed < s.last]:
             while sequence.seat >= 0 and not seating.grow(sequence):
-                roomy = False
-                relief = relief or any(map(_ends_soon, seating.generating))
-                if relief:
+                all_grew = False
+                freed_soon = freed_soon or any(map(_ends_soon, seating.decoding))
+                if freed_soon:
                     break
                 if len(seating) > 1 or not self._forks.give_up_one():
                     victim = max(seating.running(), key=lambda s: (s.priority, -s.computed))
                     if len(victim.tokens) > victim.prompt_length:
                         self._admission.lengths.observe(victim)  # replies run longer than was thought
                     self._preempt(victim)
-        return roomy
+        return all_grew
+
+    def _break_stall(self, plan: Plan, tried_to_admit: bool) -> None:
+        """With nothing in flight, no block will come free by itself. Forks give theirs up until somebody can start."""
+        if self._planned_steps > self._committed_steps or any(s.awaits_mask for s in self._seating.decoding):
+            return
+        while not plan and self._live and (not tried_to_admit or self._forks.give_up_one()):
+            tried_to_admit = True
+            self._prefill.fill(plan, self._committed_steps, admits=True)
 
     def _preempt(self, sequence: Sequence) -> None:
-        self._seating.unseat(sequence)
+        self._unseat(sequence)
         sequence.shelve()
         sequence.reached = max(sequence.reached, min(sequence.computed, len(sequence.tokens)))
-        sequence.resumes_after, sequence.work, sequence.passed = self._planned_steps, 0, 0
+        sequence.resumes_after = self._planned_steps
+        self._ordering.forget(sequence)
         self._waiting.push(sequence)
         self._longest = max(self._longest, len(sequence.tokens))
         self._preemptions += 1
 
-    def _decode_rows(self) -> list[Row]:
-        rows = []
-        for sequence in self._seating.generating:
-            start, known = sequence.computed, len(sequence.tokens)
-            if start < sequence.last and start < len(sequence.blocks) * BLOCK_TOKENS and not sequence.awaits_mask:
-                samples = start + 1 >= known
-                rows.append(Row(sequence, sequence.seat, start, 1, samples, start < known))
-                sequence.computed = start + 1
-                if not samples:
-                    self._recomputed += 1
-        return rows
+    def _unseat(self, sequence: Sequence) -> None:
+        self._seating.unseat(sequence)
+        sequence.awaits_mask = False  # if it is seated again, its last token is computed again
 
-    def _add_drafts(self, plan: Plan) -> None:
-        """Drafts leave room for a prompt chunk, and never cause a preemption."""
+    def _room_for_drafts(self, plan: Plan) -> int:
+        """Drafts leave room for a prefill chunk."""
         room = self.config.max_step_tokens - len(plan.decode)
-        if self._seating.prompting or (self._waiting and self._seating.free_seats):
+        if self._seating.prefilling or (self._waiting and self._seating.free_seats):
             room -= max(BLOCK_TOKENS, room // 2)
-        for row in self._drafts.propose(plan, room):
-            sequence = row.sequence
-            fitting = len(sequence.blocks) * BLOCK_TOKENS - row.start
-            if row.count > fitting and not self._seating.grow(sequence):
-                row.count, row.guesses = fitting, row.guesses[: fitting - 1]
-            sequence.computed = row.start + row.count
-
-    def _score_drafts(self, plan: Plan, sampled: list[list[int]]) -> None:
-        for row, tokens in zip(plan.decode, sampled):
-            if row.count > 1:
-                accepted = max(len(tokens) - 1, 0)
-                row.sequence.computed -= row.count - 1 - accepted
-                self._drafts.observe(row, accepted)
-                self._draft_rows += 1
-                self._draft_tokens += row.count - 1
-                self._accepted += accepted
+        return room
 
     def _commit_row(self, row: Row, tokens: list[int]) -> list[int] | None:
         """The tokens that the sequence keeps, or None if the row changes nothing for its caller."""
@@ -232,13 +216,13 @@ class Scheduler:
     def _finish(self, sequence: Sequence, reason: Finish) -> None:
         sequence.finish = reason
         if sequence.seat >= 0:
-            self._seating.unseat(sequence)
+            self._unseat(sequence)
         elif sequence in self._waiting:
             self._waiting.remove(sequence)
         self._forks.leave(sequence)
-        sequence.awaits = None
+        self._ordering.forget(sequence)
         self._live -= 1
-        self._prompts.pause = self._sharing.pause = 0
+        self._admission.pause = self._fairness.pause = 0
 
     def _purge(self, sequence: Sequence) -> None:
         """Nobody knows at which token the fault began, so all that shares the sequence's first block goes."""

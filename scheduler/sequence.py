@@ -1,62 +1,83 @@
-"""One stream of tokens, from its arrival to its end."""
+"""One stream of tokens, from its arrival to its end.
+
+Any module reads a sequence, but each field is written by one alone, which the comment above it names. The methods here
+change only how the tokens are stored, and what is cached from them.
+"""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pagemill.kernels.layout import BLOCK_TOKENS
 from pagemill.scheduler.ngram import Lookup
 from pagemill.scheduler.prefix_cache import Node, block_key
 from pagemill.scheduler.tokens import SharedPrompt, Shelved
 
-SHELTER_TOKENS = 256  # that a sequence may generate undisturbed, after it has starved or lost its seat again and again
-
 Finish = Literal["stop", "length", "error", "abort"]
+
+
+class Rank(NamedTuple):
+    """A place in the queue. Lower goes first."""
+
+    priority: int  # the sequence's own, unless it has been promoted
+    turn: int
+    arrival: int
 
 
 @dataclass(eq=False, slots=True)
 class Sequence:
+    # Written by nobody.
     id: int
+    # Written by scheduler.py.
     tokens: list[int] | Shelved  # the prompt, and then each committed output token; a list while it has a seat
+    # Written by nobody.
     max_tokens: int  # with 0, the sequence ends when its prompt is computed
     stop_tokens: frozenset[int] = frozenset()
     priority: int = 0
-    group: int = 0
+    group: int = 0  # the call that it belongs to
     salt: str = ""
-    hints: tuple[int, ...] = ()
+    hints: tuple[int, ...] = ()  # positions from which a later prompt is likely to go on
     reads_cache: bool = True  # False when every prompt token needs its logits
-    # The engine sets this when a row's token could not be sampled. It gets no row until `Scheduler.commit_late`.
-    awaits_mask: bool = False
-
-    # Kept by the scheduler.
     prompt_length: int = 0
-    seat: int = -1  # its row in the device's tables while it runs
-    cached_tokens: int = 0
-    finish: Finish | None = None
-
-    # Its progress, counting the steps in flight.
-    computed: int = 0  # where its next row starts, if every draft in flight is accepted
-    prompt_end: int = 0  # where its prefill rows end
     last: int = 0  # the position of the last token that it may sample, which is never computed
-    reached: int = 0  # how far it had come when it was preempted
-    lookup: Lookup | None = None
 
-    # Its memory.
-    blocks: list[int] = field(default_factory=list)  # KV
-    state: list[int] = field(default_factory=list)
+    # Written by scheduler.py.
+    awaits_mask: bool = False  # the engine raises it when a token could not be sampled; no row until `commit_late`
+    finish: Finish | None = None
+    shared: SharedPrompt | None = None  # if it is one of several choices
+    reached: int = 0  # how far it had come when it was preempted
+    resumes_after: int = -1  # once preempted: the steps that must be committed before all its tokens are known
+
+    # Written by rows.py.
+    computed: int = 0  # where its next row starts, if every draft in flight is accepted
+
+    # Written by seating.py.
+    seat: int = -1  # its row in the device's tables while it runs
+    prompt_end: int = 0  # where its prefill rows end
+    blocks: list[int] = field(default_factory=list)  # its block table of KV
+    state: list[int] = field(default_factory=list)  # the blocks of its recurrent state
     inherited: int = 0  # leading blocks that another sequence computed
     tip: Node | None = None  # the last of its blocks that is in the cache
-    saves: dict[int, int] = field(default_factory=dict)  # position of a state to save -> other prompts that want it
-    keys: list[bytes] = field(default_factory=list)
-    shared: SharedPrompt | None = None  # if it is one of several choices
 
-    # Its place in line.
-    rank: tuple[int, int, int] = (0, 0, 0)  # priority, turn, arrival
-    work: int = 0  # prompt tokens that the cache could not give it, when last looked up; 0 before that
-    passed: int = 0  # steps in which others went first
-    awaits: "tuple[Sequence, int] | None" = None  # who is computing its prefix, and up to where
-    resumes_after: int = -1  # once preempted: the steps that must be committed before all its tokens are known
-    losses: int = 0  # of its seat, to another call
+    # Written by snapshots.py.
+    snapshots_due: dict[int, bool] = field(default_factory=dict)  # by position: whether another prompt wants it
+
+    # Written by waiting.py.
+    rank: Rank = Rank(0, 0, 0)  # noqa: RUF009
     sheltered_until: int = 0  # the length below which no higher priority may take its seat
+
+    # Written by ordering.py.
+    uncached: int = 0  # while it waits: the tokens that the cache lacked when last asked; 0 before that
+    passed: int = 0  # steps in which others went first
+    follows: "tuple[Sequence, int] | None" = None  # who is computing its prefix, and up to where
+
+    # Written by admission.py.
+    cached_tokens: int = 0
+    # Written by fairness.py.
+    losses: int = 0  # of its seat, to another call
+    # Written by drafts.py.
+    lookup: Lookup | None = None
+    # Written by sequence.py.
+    keys: list[bytes] = field(default_factory=list)  # the cache's, for its leading blocks
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
@@ -69,10 +90,6 @@ class Sequence:
     @property
     def sheltered(self) -> bool:
         return len(self.tokens) < self.sheltered_until
-
-    def shelter(self) -> None:
-        """Let it generate some more before a higher priority may take its seat."""
-        self.sheltered_until = len(self.tokens) + SHELTER_TOKENS
 
     def shelve(self) -> None:
         """While a choice waits, it holds nothing that grows with its prompt."""

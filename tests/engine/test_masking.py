@@ -87,7 +87,7 @@ def test_a_deterministic_reply_keeps_its_bits_when_it_is_late_and_loses_its_seat
 
     def preempting():
         for sequence in [
-            sequence for sequence in scheduler._seating.generating if sequence.awaits_mask and chance.random() < 0.1
+            sequence for sequence in scheduler._seating.decoding if sequence.awaits_mask and chance.random() < 0.1
         ]:
             scheduler._preempt(sequence)
         return plan()

@@ -90,7 +90,7 @@ def test_a_fixed_depth_drafts_whatever_it_costs_and_counts_it():
 def guess(tokens, skip=0):
     lookup = Lookup()
     lookup.follow(tokens, Odds(), rows=1)
-    return lookup.guess(tokens, skip, 3, Odds(), least=0.0) if lookup.run else ()
+    return lookup.guess(tokens, skip, 3, Odds(), least=0.0) if lookup.matched else ()
 
 
 def test_a_guess_follows_the_latest_of_the_longest_matches():

@@ -61,7 +61,7 @@ def assert_every_reference_has_an_owner(scheduler):
     nodes = list(cache.root.children.values())
     for node in nodes:
         nodes += node.children.values()
-        owners.update([node.block, *(node.state.blocks if node.state else [])])
+        owners.update([node.block, *(node.snapshot.blocks if node.snapshot else [])])
     assert owners == {block: count for block, count in enumerate(cache.pool.references) if count}
     assert sorted([*owners, *cache.pool.free]) == list(range(1, scheduler.config.blocks))
     assert cache.idle_blocks == len(owners) - len(live)

@@ -1,17 +1,18 @@
-"""When there is no room for everyone: who passes the line, and who gives up a seat for that.
+"""When there is no room for everyone: who jumps the queue, and who gives up a seat for that.
 
 - A sequence takes the seat of one of lower priority.
 - A call with a large share of the seats gives way to calls of its priority that have less than half as many.
 - A call with every seat gives one to any other call.
 
-So calls of one sequence and one priority never preempt each other.
+A call is an API request, whose sequences share a `group`. Calls of one sequence and one priority never preempt each
+other.
 """
 
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
-from pagemill.scheduler.admission import Admission
-from pagemill.scheduler.prompts import PATIENCE, REFUSALS, RETRY_STEPS, TURNS
+from pagemill.scheduler.admission import REFUSALS, RETRY_STEPS, Admission
+from pagemill.scheduler.ordering import DUE, STARVED, Ordering
 from pagemill.scheduler.seating import Seating
 from pagemill.scheduler.sequence import Sequence
 from pagemill.scheduler.waiting import Waiting
@@ -25,33 +26,34 @@ LOSSES = 3  # of its seat, after which a sequence is sheltered, so that it does 
 Claim = tuple[Sequence, list[Sequence]]  # one that waits, and those that may be preempted for it, cheapest first
 
 
-class Sharing:
-    def __init__(self, waiting: Waiting, seating: Seating, admission: Admission) -> None:
+class Fairness:
+    def __init__(self, waiting: Waiting, seating: Seating, ordering: Ordering, admission: Admission) -> None:
         self._waiting = waiting
         self._seating = seating
+        self._ordering = ordering
         self._admission = admission
         self.pause = 0  # steps until claims are looked at again, after none could be met
 
     def settle(self) -> Sequence | None:
-        """Put the first claim that can be met at the front of the line. Gives a sequence to preempt for it, if any."""
+        """Put the first claim that can be met at the front of the queue. Gives a sequence to preempt for it, if any."""
         seating, admission = self._seating, self._admission
         if self.pause:
             self.pause -= 1
             return None
-        admission.begin_plan()
+        admission.begin()
         for claimant, victims in islice(self._claims(), REFUSALS):
-            if admission.still_awaits(claimant):
+            if self._ordering.still_follows(claimant):
                 continue
             prefix = seating.find(claimant)
             if seating.free_seats and admission.fits(claimant, prefix):
-                self._promote(claimant, TURNS)
+                self._ordering.promote(claimant, DUE)
                 return None
-            if victims and admission.spare(claimant, prefix) + self._freed(victims) >= 0:
-                self._promote(claimant, PATIENCE)  # or the preempted would take their own blocks back
+            if victims and seating.spare(claimant, prefix) + self._freed(victims) >= 0:
+                self._ordering.promote(claimant, STARVED)  # or the preempted would take their own blocks back
                 victim = victims[0]
                 victim.losses += 1
                 if victim.losses % LOSSES == 0:
-                    victim.shelter()
+                    self._waiting.shelter(victim)
                 return victim
         self.pause = RETRY_STEPS
         return None
@@ -62,15 +64,15 @@ class Sharing:
         yield from self._by_share(first)
 
     def _by_priority(self, first: Sequence) -> Iterator[Claim]:
-        seating, priority = self._seating, first.rank[0]
+        seating, priority = self._seating, first.rank.priority
         if max(seating.by_priority) > priority:
             victims = _cheapest(s for s in seating.running() if s.priority > priority and not s.sheltered)
-            if held := seating.by_call[first.group]:
+            if held := seating.by_group[first.group]:
                 del victims[max(len(seating) - held - 1, 0) :]  # it would have to give the last seat back
             yield first, victims
 
     def _by_share(self, first: Sequence) -> Iterator[Claim]:
-        seating, seats = self._seating, self._seating.by_call
+        seating, seats = self._seating, self._seating.by_group
         if len(seats) == len(seating) and first.group not in seats:
             return
         ((call, held),) = seats.most_common(1)
@@ -86,7 +88,7 @@ class Sharing:
         for claimant in self._waiting:
             if claimant.group == call or seats[claimant.group] >= half:
                 continue
-            if claimant.priority <= own[0].priority and claimant.rank[0] == first.rank[0]:
+            if claimant.priority <= own[0].priority and claimant.rank.priority == first.rank.priority:
                 kept = max(seats[claimant.group] + 1, int(PREEMPTED_ABOVE * len(seating)))
             elif held == len(seating):
                 kept = max(1, int((1 - PASSED_ABOVE) * held))
@@ -100,10 +102,6 @@ class Sharing:
         for other in set(self._seating.running()).difference(victims):
             blocks.difference_update(other.blocks)
         return len(blocks)
-
-    def _promote(self, claimant: Sequence, passed: int) -> None:
-        self._waiting.promote(claimant)
-        claimant.passed = max(claimant.passed, passed)
 
 
 def _cheapest(sequences: Iterable[Sequence]) -> list[Sequence]:
