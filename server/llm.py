@@ -1,26 +1,22 @@
 """Generation without HTTP."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from pagemill.engine.checkpoint import hub
 from pagemill.engine.engine import Engine
 from pagemill.engine.errors import StartupError
-from pagemill.engine.ipc.messages import EngineInfo
 from pagemill.engine.options import EngineOptions
 from pagemill.server.errors import ApiError
-from pagemill.server.fields.base import parse
-from pagemill.server.fields.sampling import Generation
+from pagemill.server.fields.base import Body, parse
 from pagemill.server.protocol.chat import ChatBody
 from pagemill.server.protocol.completions import CompletionBody
 from pagemill.server.reply import Delta, Reply, message
 from pagemill.server.settings import Settings
-from pagemill.server.submission import Submission, completion_submission, translated
-from pagemill.server.text import Text, load_text
-
-B = TypeVar("B", bound=Generation)
+from pagemill.server.submission import Builder, Submission, chat_submission, completion_submission
+from pagemill.server.text import load_text
 
 _OPTIONS = {field.name for field in dataclasses.fields(EngineOptions)} & Settings.model_fields.keys() | {
     "revision",
@@ -63,15 +59,9 @@ class LLM:
     def chat(self, conversations: Iterable[list[dict[str, Any]]], **fields: Any) -> list[Result]:
         """Answers each list of messages. Gives `n` results for each, in order."""
         conversations = _listed(conversations, dict | str, "conversations is a list of lists of messages")
-        return self._run(ChatBody, translated, [{"messages": messages} for messages in conversations], fields)
+        return self._run(ChatBody, chat_submission, [{"messages": messages} for messages in conversations], fields)
 
-    def _run(
-        self,
-        kind: type[B],
-        build: Callable[[B, Text, EngineInfo], Submission],
-        inputs: list[dict[str, Any]],
-        fields: dict[str, Any],
-    ) -> list[Result]:
+    def _run(self, kind: type[Body], build: Builder, inputs: list[Any], fields: dict[str, Any]) -> list[Result]:
         _refuse_unknown(fields.keys() - (kind.model_fields.keys() - _HTTP_FIELDS - {"prompt", "messages"}))
         try:
             choices = self._complete(

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from pagemill.engine.ipc.messages import Logprob, Output, Request
+from pagemill.engine.ipc.messages import Logprob, Output
 from pagemill.server.chat.parser import ReplyParser
 from pagemill.server.chat.scanner import Piece, joined
 from pagemill.server.errors import ApiError
@@ -80,21 +80,16 @@ class Reply:
         self, submission: Submission, tokenizer: Tokenizer, first_id: int, end_early: Callable[[int], None]
     ) -> None:
         """`end_early` gets the id of a sequence that the engine would go on with, such as one at a stop string."""
-        self.submission = submission
-        self.n = submission.requests[0].n
-        self.prompt_logprobs: list[list[Logprob]] = [
-            [] for _ in submission.requests
-        ]  # from each prompt's second token on
+        self.submission, self.tokenizer = submission, tokenizer
+        requests, self.n = submission.requests, submission.requests[0].n
+        self.prompt_logprobs: list[list[Logprob]] = [[] for _ in requests]  # from each prompt's second token on
         self._first_id = first_id
         self._end_early = end_early
-        self._prompt_tokens = sum(len(request.prompt) for request in submission.requests)
-        self._cached = [0] * len(submission.requests)
+        self._prompt_tokens = sum(len(request.prompt) for request in requests)
+        self._cached = [0] * len(requests)
         self._tokens = self._thought_tokens = 0
         self._early: list[Output] = []  # of choices whose prompt has not been scored to its end
-        self._choices = [
-            _Choice(index, submission, submission.requests[index // self.n], tokenizer)
-            for index in range(submission.sequences)
-        ]
+        self._choices = [_Choice(index, submission, tokenizer) for index in range(submission.sequences)]
 
     def take(self, output: Output) -> list[Delta]:
         """Raises ApiError if the sequence failed."""
@@ -143,8 +138,8 @@ class Reply:
 class _Choice:
     """Reads a token at a time, so that the result is the same however many tokens a step brings."""
 
-    def __init__(self, index: int, submission: Submission, request: Request, tokenizer: Tokenizer) -> None:
-        self.index, self.request = index, request
+    def __init__(self, index: int, submission: Submission, tokenizer: Tokenizer) -> None:
+        self.index, self.request = index, submission.requests[index // submission.requests[0].n]
         self.finished = False
         self.thought_tokens = 0
         self._count = 0

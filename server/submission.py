@@ -3,6 +3,7 @@
 Everything that the engine could choke on is refused here. These functions may take long, so they run in a thread.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -45,6 +46,9 @@ class Submission:
         return [replace(each, id=first + index * each.n, group=first) for index, each in enumerate(self.requests)]
 
 
+Builder = Callable[[Any, Text, EngineInfo], Submission]  # from a protocol's body
+
+
 def completion_submission(body: CompletionBody, text: Text, info: EngineInfo) -> Submission:
     given = body.prompts()
     if len(given) * body.n > MAX_SEQUENCES:
@@ -68,11 +72,8 @@ def completion_submission(body: CompletionBody, text: Text, info: EngineInfo) ->
     return _submission(body, text, requests)
 
 
-def translated(body: ChatSource, text: Text, info: EngineInfo) -> Submission:
-    return chat_submission(body.chat_request(), text, info)
-
-
-def chat_submission(chat: ChatRequest, text: Text, info: EngineInfo) -> Submission:
+def chat_submission(source: ChatSource, text: Text, info: EngineInfo) -> Submission:
+    chat = source.chat_request()
     body = chat.generation
     cap = chat.max_tokens or text.defaults.get("max_new_tokens", CHAT_TOKENS)
     budget = EFFORT_BUDGETS.get(chat.effort or "") if chat.thinking_budget is None else chat.thinking_budget

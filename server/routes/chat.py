@@ -7,28 +7,23 @@ from fastapi import APIRouter, Request, Response
 from pagemill.server.chat.scanner import joined
 from pagemill.server.protocol.chat import ChatBody
 from pagemill.server.reply import Delta, Reply, message, tool_call
-from pagemill.server.routes.bodies import described, prepare
+from pagemill.server.routes.bodies import described
 from pagemill.server.routes.choices import ChoicesWriter
 from pagemill.server.routes.logprobs import chat_logprobs
 from pagemill.server.routes.serving import respond
-from pagemill.server.routes.sizes import bounded
-from pagemill.server.submission import translated
-from pagemill.server.text.tokenizer import Tokenizer
+from pagemill.server.submission import chat_submission
 
 router = APIRouter()
 
 
 @router.post("/v1/chat/completions", openapi_extra=described(ChatBody))
 async def chat_completions(http: Request) -> Response:
-    body, submission = await prepare(http, ChatBody, bounded(translated))
-    tokenizer = http.app.state.text.tokenizer
-    return await respond(http, submission, body.stream, lambda reply: ChatWriter(body, reply, tokenizer))
+    return await respond(http, ChatBody, chat_submission, ChatWriter)
 
 
-class ChatWriter(ChoicesWriter):
-    def __init__(self, body: ChatBody, reply: Reply, tokenizer: Tokenizer) -> None:
+class ChatWriter(ChoicesWriter[ChatBody]):
+    def __init__(self, body: ChatBody, reply: Reply) -> None:
         super().__init__(body, reply, "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion")
-        self._body, self._tokenizer = body, tokenizer
         self._calls = [0] * body.n  # begun so far, in each choice
         self._started = 0
 
@@ -45,7 +40,7 @@ class ChatWriter(ChoicesWriter):
         choice: dict[str, Any] = {
             "index": delta.index,
             "delta" if body.stream else "message": self._delta(delta) if body.stream else message(delta),
-            "logprobs": chat_logprobs(self._tokenizer, delta.tokens, delta.logprobs) if body.logprobs else None,
+            "logprobs": chat_logprobs(self.reply.tokenizer, delta.tokens, delta.logprobs) if body.logprobs else None,
             "finish_reason": delta.finish,
         }
         if body.return_token_ids:

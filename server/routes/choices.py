@@ -3,7 +3,7 @@
 import secrets
 import time
 from abc import abstractmethod
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import msgspec
 
@@ -12,10 +12,12 @@ from pagemill.server.reply import Delta, Reply
 from pagemill.server.routes.serving import Writer, encode
 from pagemill.server.routes.sizes import token_bytes
 
+B = TypeVar("B", bound=Generation)
 
-class ChoicesWriter(Writer):
-    def __init__(self, body: Generation, reply: Reply, prefix: str, kind: str) -> None:
-        self.reply = reply
+
+class ChoicesWriter(Writer, Generic[B]):
+    def __init__(self, body: B, reply: Reply, prefix: str, kind: str) -> None:
+        self._body, self.reply = body, reply
         self._echoes = body.return_token_ids or getattr(body, "echo", False)
         self._options = body.stream_options
         self._envelope = {

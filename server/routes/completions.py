@@ -6,28 +6,23 @@ from fastapi import APIRouter, Request, Response
 
 from pagemill.server.protocol.completions import CompletionBody
 from pagemill.server.reply import Delta, Reply
-from pagemill.server.routes.bodies import described, prepare
+from pagemill.server.routes.bodies import described
 from pagemill.server.routes.choices import ChoicesWriter
 from pagemill.server.routes.logprobs import CompletionLogprobs, prompt_logprobs
 from pagemill.server.routes.serving import respond
-from pagemill.server.routes.sizes import bounded
 from pagemill.server.submission import completion_submission
-from pagemill.server.text.tokenizer import Tokenizer
 
 router = APIRouter()
 
 
 @router.post("/v1/completions", openapi_extra=described(CompletionBody))
 async def completions(http: Request) -> Response:
-    body, submission = await prepare(http, CompletionBody, bounded(completion_submission))
-    tokenizer = http.app.state.text.tokenizer
-    return await respond(http, submission, body.stream, lambda reply: CompletionWriter(body, reply, tokenizer))
+    return await respond(http, CompletionBody, completion_submission, CompletionWriter)
 
 
-class CompletionWriter(ChoicesWriter):
-    def __init__(self, body: CompletionBody, reply: Reply, tokenizer: Tokenizer) -> None:
+class CompletionWriter(ChoicesWriter[CompletionBody]):
+    def __init__(self, body: CompletionBody, reply: Reply) -> None:
         super().__init__(body, reply, "cmpl", "text_completion")
-        self._body, self._tokenizer = body, tokenizer
         self._logprobs: dict[int, CompletionLogprobs] = {}
 
     def choice(self, delta: Delta) -> dict[str, Any]:
@@ -43,7 +38,7 @@ class CompletionWriter(ChoicesWriter):
 
     def _start(self, delta: Delta, choice: dict[str, Any]) -> None:
         """Adds all that concerns the prompt."""
-        body, tokenizer, submission = self._body, self._tokenizer, self.reply.submission
+        body, tokenizer, submission = self._body, self.reply.tokenizer, self.reply.submission
         index = delta.index // body.n
         prompt, scores = submission.requests[index].prompt, self.reply.prompt_logprobs[index]
         if body.echo:

@@ -11,9 +11,9 @@ from pagemill.server.errors import ApiError
 from pagemill.server.fields.base import read_json
 from pagemill.server.protocol.responses import ResponsesBody
 from pagemill.server.reply import Delta, Reply
-from pagemill.server.routes.bodies import described, prepare
+from pagemill.server.routes.bodies import described
 from pagemill.server.routes.serving import Writer, encode, respond
-from pagemill.server.submission import translated
+from pagemill.server.submission import chat_submission
 
 router = APIRouter()
 
@@ -39,8 +39,7 @@ ITEMS = {
 
 @router.post("/v1/responses", openapi_extra=described(ResponsesBody))
 async def responses(http: Request) -> Response:
-    body, submission = await prepare(http, ResponsesBody, translated)
-    return await respond(http, submission, body.stream, lambda reply: ResponseWriter(body, reply))
+    return await respond(http, ResponsesBody, chat_submission, ResponseWriter)
 
 
 class ResponseWriter(Writer):

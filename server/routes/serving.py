@@ -15,8 +15,9 @@ from pagemill.server.engine_client.link import EngineLink, Rerun, Stream
 from pagemill.server.errors import ApiError
 from pagemill.server.protocol.dialects import OPENAI
 from pagemill.server.reply import Delta, Reply, failure
-from pagemill.server.routes.sizes import token_bytes
-from pagemill.server.submission import Submission
+from pagemill.server.routes.bodies import prepare
+from pagemill.server.routes.sizes import bounded, token_bytes
+from pagemill.server.submission import Builder, Submission
 from pagemill.server.text.tokenizer import Tokenizer
 from pagemill.server.threads import in_thread
 
@@ -56,13 +57,13 @@ def json_response(data: Any) -> Response:
     return Response(encode(data), media_type="application/json")
 
 
-async def respond(
-    http: Request, submission: Submission, streamed: bool, writer_of: Callable[[Reply], Writer]
-) -> Response:
-    if streamed:
-        return _EventStream(http, submission, writer_of)
+async def respond(http: Request, kind: type[Any], build: Builder, wording: Callable[[Any, Reply], Writer]) -> Response:
+    """Reads a body of this `kind`, runs what `build` makes of it, and words the reply."""
+    body, submission = await prepare(http, kind, lambda body, *model: bounded(body, build, *model))
+    if body.stream:
+        return _EventStream(http, submission, partial(wording, body))
     reply, choices = await complete(http.app.state.link, submission, http.app.state.text.tokenizer)
-    writer = writer_of(reply)
+    writer = wording(body, reply)
     each_token = token_bytes(submission.requests[0].logprobs)
     size = sum(writer.prompt_bytes(choice.index) + each_token * len(choice.tokens) for choice in choices)
     if size >= LARGE_BYTES:

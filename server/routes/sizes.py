@@ -4,39 +4,31 @@ What a reply says about a prompt costs the client nothing to ask for again, once
 held until the end, unless it is streamed.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeVar
 
 from pagemill.engine.ipc.messages import EngineInfo
 from pagemill.server.errors import ApiError
 from pagemill.server.fields.sampling import Generation
 from pagemill.server.protocol.completions import CompletionBody
-from pagemill.server.submission import Submission
+from pagemill.server.submission import Builder, Submission
 from pagemill.server.text import Text
-from pagemill.server.text.tokenizer import Tokenizer
 
 MAX_PROMPT_LOGPROBS, MAX_REPEATED_LOGPROBS = 2**21, 2**19  # values, alternatives included; the second with n above 1
 MAX_ECHOED_BYTES = 2**26  # of prompts' text and ids
 MAX_HELD_TOKENS, MAX_HELD_LOGPROBS = 2**24, 2**22  # generated, in a reply that is not streamed
 ID_BYTES, LOGPROB_BYTES = 8, 80  # about what each takes in JSON
 
-B = TypeVar("B", bound=Generation)
 
-
-def bounded(build: Callable[[B, Text, EngineInfo], Submission]) -> Callable[[B, Text, EngineInfo], Submission]:
+def bounded(body: Generation, build: Builder, text: Text, info: EngineInfo) -> Submission:
     """Refuses a call whose reply could be too large. A cap on tokens that the client did not set is lowered instead."""
-    return lambda body, text, info: _checked(body, build(body, text, info), text.tokenizer)
-
-
-def _checked(body: Generation, submission: Submission, tokenizer: Tokenizer) -> Submission:
+    submission = build(body, text, info)
     prompt_tokens = sum(len(request.prompt) for request in submission.requests)
     # Chat gives its prompt's ids once, or in each choice's first event.
     echoed = ID_BYTES * prompt_tokens * body.return_token_ids * (1 if submission.chat and not body.stream else body.n)
     if isinstance(body, CompletionBody):
         _check_prompt_logprobs(body, prompt_tokens)
         for prompt in body.prompts() if body.echo else ():
-            size = len(prompt.encode()) if isinstance(prompt, str) else tokenizer.decoded_bytes(prompt)
+            size = len(prompt.encode()) if isinstance(prompt, str) else text.tokenizer.decoded_bytes(prompt)
             echoed += body.n * size
     if echoed > MAX_ECHOED_BYTES:
         message = f"The reply would repeat more than {MAX_ECHOED_BYTES:,} bytes of prompts. Ask for less in one call."
@@ -70,6 +62,5 @@ def _fit_generated(body: Generation, submission: Submission) -> Submission:
             f"A reply that is not streamed holds at most {limit:,} {unit}. Stream it, or lower max_tokens to {cap}."
         )
         raise ApiError(400, message, "max_tokens")
-    return replace(
-        submission, requests=[replace(each, max_tokens=min(each.max_tokens, cap)) for each in submission.requests]
-    )
+    requests = [replace(each, max_tokens=min(each.max_tokens, cap)) for each in submission.requests]
+    return replace(submission, requests=requests)

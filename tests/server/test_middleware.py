@@ -21,7 +21,7 @@ def call(method, path, **arguments):
         return {}
 
     @app.post("/echo")
-    async def echo(request: Request, count: int = 0):
+    async def echo(request: Request):
         return {"size": len(await request.body()), "id": request.state.request_id}
 
     async def main():

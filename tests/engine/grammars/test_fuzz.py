@@ -128,7 +128,7 @@ def walk(guides, plain, drafting, astray, chance):
 def test_any_grammar_gives_masks_or_a_refusal(guides, body, chance):
     try:
         body = parse(ChatBody, json.loads(json.dumps({"messages": HELLO, "reasoning_effort": "none", "n": 3, **body})))
-        plain, drafting, astray = guides.build(chat_submission(body.chat_request(), text_of(), INFO).requests[0])
+        plain, drafting, astray = guides.build(chat_submission(body, text_of(), INFO).requests[0])
         with contextlib.closing(plain), contextlib.closing(drafting), contextlib.closing(astray):
             walk(guides, plain, drafting, astray, chance)
         event("walked")

@@ -43,7 +43,7 @@ def guides():
 
 def guide_of(guides, kind="hybrid", **body):
     body = parse(ChatBody, {"messages": HELLO, "reasoning_effort": "none", **body})
-    [guide] = guides.build(chat_submission(body.chat_request(), text_of(kind), INFO).requests[0])
+    [guide] = guides.build(chat_submission(body, text_of(kind), INFO).requests[0])
     guides.wait([guide], 60)
     return guide
 
