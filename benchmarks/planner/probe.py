@@ -1,16 +1,15 @@
 """Measure this machine's rates, by timing the engine on a small made-up model that is the same for every plan."""
 
-import json
 import math
 import tempfile
 import time
 from dataclasses import replace
-from pathlib import Path
 from statistics import median
 
 import torch
 
 from pagemill.benchmarks.planner.hardware import Hardware, Model, Work
+from pagemill.engine.check.shapes import QWEN_4B, write_config
 from pagemill.engine.checkpoint.config import parse_config
 from pagemill.engine.engine import Engine
 from pagemill.engine.ipc.messages import Request, Sampling
@@ -19,21 +18,14 @@ from pagemill.engine.start import memory
 from pagemill.engine.start.preflight import choose_device
 from pagemill.scheduler.cost import Load
 
-SHAPE = {
-    "model_type": "qwen3_5_text",
+SHAPE = QWEN_4B | {
     "vocab_size": 16384,
     "hidden_size": 1536,
     "intermediate_size": 5120,
     "num_attention_heads": 8,
     "num_key_value_heads": 2,
-    "head_dim": 256,
-    "linear_num_key_heads": 16,
     "linear_num_value_heads": 16,
-    "linear_key_head_dim": 128,
-    "linear_value_head_dim": 128,
-    "linear_conv_kernel_dim": 4,
     "max_position_embeddings": 4096,
-    "tie_word_embeddings": True,
 }
 ROWS, CONTEXT = 32, 16  # of the batch that is timed
 
@@ -46,10 +38,9 @@ def measure(options: EngineOptions) -> Hardware:
     # Enough weights that no cache holds them, and enough tokens that arithmetic is the limit.
     shape, prompt = SHAPE | {"num_hidden_layers": 32 if on_gpu else 8}, 2048 if on_gpu else 256
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(shape))
         engine = Engine(
             EngineOptions(
-                folder,
+                write_config(folder, shape),
                 load_format="dummy",
                 quantization=options.quantization,
                 speculation="off",

@@ -1,1 +1,1 @@
-"""One-off measurements behind docs/performance.md. Each runs as `python -m pagemill.benchmarks.studies.NAME`."""
+"""The measurements behind docs/performance.md. Internal, and not in the wheel."""

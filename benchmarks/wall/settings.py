@@ -3,7 +3,9 @@
 import tomllib
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
 
 from pagemill.benchmarks.errors import BenchError
 from pagemill.engine.checkpoint.encoding import decoded
@@ -37,15 +39,16 @@ def _lay_over(base: Table, layer: Any, within: str = "") -> None:
             raise ValueError(f"{within}{name} is not a setting. There are: {', '.join(base)}.")
         if isinstance(base[name], dict):
             _lay_over(base[name], value, f"{name}.")
-        elif _fits(value, base[name], zero=name.endswith("_ms")):
-            base[name] = sorted(set(value)) if isinstance(value, list) and not isinstance(value[0], str) else value
-        else:
-            raise ValueError(f"{within}{name} should be like {str(base[name])[:60]}, with numbers above 0.")
+            continue
+        try:
+            msgspec.convert(value, _type_of(base[name], may_be_zero=name.endswith("_ms")))
+        except msgspec.ValidationError as error:
+            raise ValueError(f"{within}{name} should be like {str(base[name])[:60]}. {error}.") from error
+        base[name] = sorted(set(value)) if isinstance(value, list) and not isinstance(value[0], str) else value
 
 
-def _fits(value: Any, model: Any, zero: bool) -> bool:
-    if isinstance(model, list):
-        return isinstance(value, list) and bool(value) and all(_fits(each, model[0], zero) for each in value)
-    if isinstance(model, str):
-        return isinstance(value, str)
-    return type(value) in (int, type(model)) and (0 < value <= 1_000_000 or (zero and value == 0))
+def _type_of(shipped: Any, may_be_zero: bool) -> Any:
+    if isinstance(shipped, list):
+        return Annotated[list[_type_of(shipped[0], may_be_zero)], msgspec.Meta(min_length=1)]  # type: ignore[misc]
+    bounds = msgspec.Meta(ge=0, le=1_000_000) if may_be_zero else msgspec.Meta(gt=0, le=1_000_000)
+    return str if isinstance(shipped, str) else Annotated[type(shipped), bounds]
