@@ -2,7 +2,7 @@
 
 A KV block is `[kv_layers, 2 (keys, values), kv_heads, 64, head_dim]` in the pool's dtype.
 
-A sequence's state is a run of `state_blocks` blocks, scattered in the pool. Offsets into that run are in 4-byte
+A sequence's state spans `state_blocks` blocks, scattered in the pool. Offsets into the state are in 4-byte
 words, and no piece straddles two blocks. Each value head of each DeltaNet layer owns two pieces:
 
     matrix   state dtype [key dim, value dim]
@@ -28,7 +28,7 @@ FLOAT16_MAX = 65504.0
 
 @dataclass(frozen=True)
 class Capacity:
-    """The most that the pool, the seats' tables and one step hold. The scheduler stays within it."""
+    """The most that the pool, the block tables and one step hold. The scheduler stays within it."""
 
     blocks: int  # in the pool, counting block 0, which is never handed out
     state_blocks: int  # for each sequence; 0 for a dense model

@@ -26,7 +26,7 @@ class MatrixFormat(Enum):
 
 @dataclass(frozen=True)
 class Matrix:
-    """A linear layer's weight, `[rows, columns]` as in a checkpoint, in the one inner layout.
+    """A linear layer's weight, `[rows, columns]` as in the model's files, in the one inner layout.
 
     Dense, `data` is that tensor. Quantised, it is uint8 `[rows, columns * bits / 8]`, an even column in the low
     nibble, and `weight = (code - zero) * scale` over groups of consecutive columns. A group is a multiple of 32.

@@ -51,7 +51,7 @@ def deltanet(mixed: Tensor, layer: DeltaNet, batch: Batch, seats: Seats, pool: P
     for row in real_rows(batch):
         state = State(layer.layer, row.seat, seats, pool)
         q, k, v = _convolved(inputs[row.tokens], taps, state, row.start).unbind(2)
-        logged = int(seats.logged[row.seat]) if row.generating else 0
+        logged = int(seats.logged[row.seat]) if row.decoding else 0
         out[row.tokens] = _recur(
             _unit(q) * dim**-0.5, _unit(k), v, decay[row.tokens], beta[row.tokens], state, row, logged
         )
@@ -87,11 +87,11 @@ def _recur(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, state: 
         matrix = matrix * state.decays[:, entry, None, None] + key[:, :, None] * correction[:, None]
 
     # The row's first `settled` tokens go into the matrix, and the rest into the log from `logged` on.
-    settled = row.size if not row.generating else int(logged + row.size > state.log.shape[1])
+    settled = row.size if not row.decoding else int(logged + row.size > state.log.shape[1])
     if settled:
         logged = 0
     # A generated token's update is rounded as the log would hold it, whether or not it goes there.
-    as_logged = state.rounded if row.generating else lambda x: x
+    as_logged = state.rounded if row.decoding else lambda x: x
     k, out = as_logged(k), torch.empty_like(v)
     for t in range(row.size):
         matrix = matrix * decay[t, :, None, None]

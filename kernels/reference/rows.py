@@ -13,7 +13,7 @@ class Row(NamedTuple):
     size: int
     start: int
     pick: int
-    generating: bool
+    decoding: bool
 
     @property
     def tokens(self) -> slice:

@@ -20,7 +20,7 @@ def end(sampled: Tensor, hidden: Tensor, batch: Batch, seats: Seats, pool: Pool)
     tokens, samples = batch.token.tolist(), sampled.tolist()
     for row in real_rows(batch):
         kept, new, logged = row.size, samples[row.pick : row.pick + 1] if row.pick >= 0 else [], 0
-        if row.generating:  # one that takes no sample has no drafts
+        if row.decoding:  # one that takes no sample has no drafts
             kept = 1
             while kept < row.size and samples[row.pick + kept - 1] == tokens[row.offset + kept]:
                 kept += 1

@@ -1,12 +1,13 @@
 """Paged attention. Decode rows and prefill rows go through the same two kernels, with tiles of different shapes.
 
-A *line* is one query head of one token. The lines that share a KV head, token after token, are cut into *tiles*, so a
-decode row with its drafts is one tile. The context is cut into *runs*, which are dealt out in turn to the row's
-*splits*. A program takes one split of one tile in one KV head, and `merge_splits` joins what they found.
+A *row* is one sequence of the batch, and a *query row* is one query head of one token. The query rows that share a KV
+head, token after token, are cut into *tiles*, so a decode row with its drafts is one tile. As in flash-decoding, the
+context is cut into *segments*, which are dealt round-robin to the row's *splits*. A program takes one split of one tile
+in one KV head, and `merge_splits` joins the splits' outputs by their log-sum-exps.
 
-A row has as many splits as its share of the step's work earns it, so grid and scratch are bounded whatever the lengths.
-In deterministic mode it has one for each run, up to a fixed number. A run then goes to the same split however long the
-row has grown, and a key that a line may not see leaves every bit of that line as it was.
+A row gets splits in proportion to its share of the step's work. The device counts them, so the grid and the scratch do
+not depend on lengths, and a CUDA graph can replay the launch. In deterministic mode a row has one split for each
+segment, up to a fixed number: a segment then stays in its split as the row grows, and a masked key changes no bit.
 """
 
 import math
@@ -26,8 +27,8 @@ from pagemill.kernels.triton.tuning import Tuning
 from pagemill.kernels.weights import Attention
 
 BLOCK = tl.constexpr(BLOCK_TOKENS)
-ROWS = tl.constexpr(256)  # looked at together by a program that seeks its work
-LOWEST = tl.constexpr(-1e30)  # the top score of no keys: finite, so that differences from it are never NaN
+ROWS = tl.constexpr(256)  # that `_find` scans at a time
+LOWEST = tl.constexpr(-1e30)  # the running max before any key: finite, so that differences from it are never NaN
 DECODE_SEGMENT, PREFILL_SEGMENT = 128, 512  # tokens: less would not repay the merge
 FIXED_PROGRAMS = 64  # for one long decode row in deterministic mode, where every row needs scratch for as many
 
@@ -52,124 +53,141 @@ def _attend(
     out: Tensor, queries: Tensor, qkv: Tensor, layer: Attention, batch: Batch, seats: Seats, pool: Pool, tuning: Tuning,
     span: range, far: Partial | None = None,
 ) -> None:  # fmt: skip
-    """For rows of one kind. `far` is what one row has found already."""
+    """The rows in `span`, all decode or all prefill. `far` is one prefill row's attention to its distant context."""
     if not span:
         return
-    first_row, rows, generating = span.start, len(span), span.start < batch.decode_rows
+    first_row, rows, decoding = span.start, len(span), span.start < batch.decode_rows
     layout = pool.layout
     kv_heads, dim, group = layout.kv_heads, layout.head_dim, layer.heads // layout.kv_heads
-    tile = tuning.attention_tile(generating, dim, layout.item_bytes)
-    if generating:
-        run, row_lines = DECODE_SEGMENT, group * (1 + layout.max_drafts)
-        lines = min(row_lines, tile.lines)
-        tiles = rows * cdiv(row_lines, lines)
+    tile = tuning.attention_tile(decoding, dim, layout.item_bytes)
+    if decoding:
+        segment, q_rows_per_row = DECODE_SEGMENT, group * (1 + layout.max_drafts)
+        q_rows = min(q_rows_per_row, tile.lines)
+        tiles = rows * cdiv(q_rows_per_row, q_rows)
     else:
-        run, lines = PREFILL_SEGMENT, tile.lines
-        tiles = batch.tokens * group // lines + rows
-    # Each split of a tile that has several takes a slot of scratch.
+        segment, q_rows = PREFILL_SEGMENT, tile.lines
+        tiles = batch.tokens * group // q_rows + rows
+    # A work item is one split of one tile. It takes a slot of scratch, unless it is that tile's only split.
     if tuning.deterministic:
-        fixed = cdiv(FIXED_PROGRAMS, kv_heads) if generating else 1
+        fixed = cdiv(FIXED_PROGRAMS, kv_heads) if decoding else 1
         items, slots = tiles * fixed, tiles * fixed if fixed > 1 else 1
     else:
         fixed, slots = 0, cdiv(tile.per_sm * tuning.sms, kv_heads)
         items = tiles + slots
-    partials = out.new_empty(slots, kv_heads, lines, dim, dtype=torch.float32)
-    weights = out.new_empty(slots, kv_heads, lines, dtype=torch.float32)
-    plans = out.new_empty(batch.rows, 2, dtype=torch.int32)
-    shared = (out, qkv if layer.gated else None, partials, weights, plans, batch.offset, batch.count, first_row)
-    shape = {"KV_HEADS": kv_heads, "GROUP": group, "DIM": dim, "LINES": lines, "launch_pdl": tuning.overlap}
+    shared = {
+        "qkv": qkv if layer.gated else None,  # [tokens, queries with their gates | keys | values]
+        "partials": out.new_empty(slots, kv_heads, q_rows, dim, dtype=torch.float32),  # each split's output
+        "lses": out.new_empty(slots, kv_heads, q_rows, dtype=torch.float32),  # and its log-sum-exp, in base 2
+        "plans": out.new_empty(batch.rows, 2, dtype=torch.int32),  # each row's first slot and number of splits
+        "offsets": batch.offset, "counts": batch.count, "first_row": first_row,
+        "KV_HEADS": kv_heads, "GROUP": group, "DIM": dim, "Q_ROWS": q_rows, "launch_pdl": tuning.overlap,
+    }  # fmt: skip
+    far_count, far_means, far_lses = far or (None, None, None)
     launch(
         attend_splits, (items * kv_heads,),
-        *shared, rows, slots, batch.start, batch.seat, queries, seats.kv_blocks, seats.kv_blocks.stride(0),
-        pool.data, pool.data.stride(0), layer.layer, layer.first_position, *(far or (None, None, None)),
-        **shape, TILE=max(16, power_of_two(lines)), KEYS=tile.keys, RUN=run, FIXED=fixed,
+        out, queries=queries,  # [tokens, heads, head_dim]
+        **shared, rows=rows, slots=slots, starts=batch.start, row_seats=batch.seat,
+        block_tables=seats.kv_blocks, table_width=seats.kv_blocks.stride(0),  # [seats, most blocks]
+        pool=pool.data, block_items=pool.data.stride(0), layer=layer.layer, first_position=layer.first_position,
+        far_count=far_count, far_means=far_means, far_lses=far_lses,
+        TILE=max(16, power_of_two(q_rows)), KEYS=tile.keys, SEGMENT=segment, FIXED=fixed,
         SCALE=math.log2(math.e) * dim**-0.5, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     if fixed != 1:
-        # A decode row has few lines and may have many splits, and a prefill row the other way round.
-        together, splits = (1, 32) if generating else (16, 2)
-        most = cdiv(min(batch.tokens, 1 + layout.max_drafts if generating else batch.tokens) * layer.heads, together)
+        # A decode row has few query rows and may have many splits, and a prefill row the other way round.
+        together, splits = (1, 32) if decoding else (16, 2)
+        most = cdiv(min(batch.tokens, 1 + layout.max_drafts if decoding else batch.tokens) * layer.heads, together)
         programs = min(most, max(layer.heads, 16 * tuning.sms // rows))
-        launch(merge_splits, (rows, programs), *shared, **shape, TILE=together, SPLITS=splits, num_stages=1)
+        launch(merge_splits, (rows, programs), out, **shared, TILE=together, SPLITS=splits, num_stages=1)
 
 
 @triton.jit(do_not_specialize=["first_row", "rows", "slots", "table_width", "layer", "first_position", "far_count"])
 def attend_splits(
-    out, qkv, partials, weights, plans, offsets, counts, first_row, rows, slots, starts, row_seats,
-    queries, tables, table_width, pool, block_items, layer, first_position, far_count, far_means, far_log_sums,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, LINES: tl.constexpr, TILE: tl.constexpr,
-    KEYS: tl.constexpr, RUN: tl.constexpr, FIXED: tl.constexpr, SCALE: tl.constexpr,
+    out, qkv, partials, lses, plans, offsets, counts, first_row, rows, slots, starts, row_seats,
+    queries, block_tables, table_width, pool, block_items, layer, first_position, far_count, far_means, far_lses,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, Q_ROWS: tl.constexpr, TILE: tl.constexpr,
+    KEYS: tl.constexpr, SEGMENT: tl.constexpr, FIXED: tl.constexpr, SCALE: tl.constexpr,
 ):  # fmt: skip
-    """A tile with one split is finished here. Others leave their mean value and its log2 weight in a slot."""
+    """Flash attention for one tile over one split's segments, with keys and values read through the block table.
+
+    A tile has Q_ROWS query rows, padded to TILE, and takes KEYS keys a step. GROUP query heads share a KV head. FIXED
+    is the most splits of a row in deterministic mode, and otherwise 0. SCALE includes log2(e), for `exp2`.
+    """
     await_inputs()
+    # Find this program's row, tile and split. The grid is an upper bound, so some programs have none.
     item, head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     row, item, first_slot, work = _find(
-        item, starts + first_row, counts + first_row, rows, slots, GROUP, LINES, RUN, FIXED
+        item, starts + first_row, counts + first_row, rows, slots, GROUP, Q_ROWS, SEGMENT, FIXED
     )
     if row >= rows:
         return
     row += first_row
     start, count = tl.load(starts + row), tl.load(counts + row)
-    table = tables + tl.load(row_seats + row) * table_width
-    tiles, runs = _extent(start, count, GROUP, LINES, RUN)
-    splits = _splits(runs, work, slots, FIXED)
-    if item == 0 and head == 0:
+    block_table = block_tables + tl.load(row_seats + row) * table_width
+    tiles, segments = _extent(start, count, GROUP, Q_ROWS, SEGMENT)
+    splits = _splits(segments, work, slots, FIXED)
+    if item == 0 and head == 0:  # for `merge_splits`
         tl.store(plans + 2 * row, first_slot)
         tl.store(plans + 2 * row + 1, splits)
-    tile, split = tiles - 1 - item // splits, item % splits  # the last tile has most to do, so it starts first
-    if far_means is not None:
-        start, table = start - far_count, table + far_count // BLOCK
+    tile, split = tiles - 1 - item // splits, item % splits  # the last tile sees most keys, so it starts first
+    if far_means is not None:  # cuDNN has covered the first `far_count` keys, so count positions from there
+        start, block_table = start - far_count, block_table + far_count // BLOCK
 
     within, d = tl.arange(0, TILE), tl.arange(0, DIM)[None, :]
-    line = tile * LINES + within
-    real = (within < LINES) & (line < count * GROUP)
-    token, query_head = tl.load(offsets + row).to(tl.int64) + line // GROUP, head * GROUP + line % GROUP
+    q_row = tile * Q_ROWS + within
+    real = (within < Q_ROWS) & (q_row < count * GROUP)
+    token, query_head = tl.load(offsets + row).to(tl.int64) + q_row // GROUP, head * GROUP + q_row % GROUP
     query_at = (token * (KV_HEADS * GROUP) + query_head)[:, None] * DIM + d
     query = tl.load(queries + query_at, mask=real[:, None], other=0.0)
-    end = start + tl.minimum(count, tl.cdiv((tile + 1) * LINES, GROUP))
-    last, seen_by_all = tl.minimum(start + line // GROUP, end - 1), start + tile * LINES // GROUP
+    # The causal mask: the tile sees keys before `end`, and each query row those up to its `last`.
+    end = start + tl.minimum(count, tl.cdiv((tile + 1) * Q_ROWS, GROUP))
+    last, seen_by_all = tl.minimum(start + q_row // GROUP, end - 1), start + tile * Q_ROWS // GROUP
 
+    # Online softmax: the running max, the sum of exponentials, and the values weighted by them.
     pool += (layer * 2 * KV_HEADS + head) * (BLOCK * DIM)
-    top, total = tl.full([TILE], LOWEST, tl.float32), tl.zeros([TILE], tl.float32)
-    found = tl.zeros([TILE, DIM], tl.float32)
-    if far_means is not None:  # the first split goes on from there
-        far_at, resumes = line // GROUP * (KV_HEADS * GROUP) + query_head, real & (split == 0)
-        top, total = tl.load(far_log_sums + far_at, resumes, LOWEST), resumes.to(tl.float32)
-        found = tl.load(far_means + far_at.to(tl.int64)[:, None] * DIM + d, resumes[:, None], 0.0)
-    keys = end // (splits * RUN) * RUN + tl.minimum(tl.maximum(end % (splits * RUN) - split * RUN, 0), RUN)
+    row_max, row_sum = tl.full([TILE], LOWEST, tl.float32), tl.zeros([TILE], tl.float32)
+    acc = tl.zeros([TILE, DIM], tl.float32)
+    if far_means is not None:  # the first split resumes from cuDNN's result
+        far_at, resumes = q_row // GROUP * (KV_HEADS * GROUP) + query_head, real & (split == 0)
+        row_max, row_sum = tl.load(far_lses + far_at, resumes, LOWEST), resumes.to(tl.float32)
+        acc = tl.load(far_means + far_at.to(tl.int64)[:, None] * DIM + d, resumes[:, None], 0.0)
+    # This split has segments `split`, `split + splits` and so on: one from each full round, then its part of the last.
+    keys = end // (splits * SEGMENT) * SEGMENT
+    keys += tl.minimum(tl.maximum(end % (splits * SEGMENT) - split * SEGMENT, 0), SEGMENT)
     for step in range(tl.cdiv(keys, KEYS)):
-        first = (step * KEYS // RUN * splits + split) * RUN + step * KEYS % RUN
-        block = tl.load(table + first // BLOCK).to(tl.int64)
+        first = (step * KEYS // SEGMENT * splits + split) * SEGMENT + step * KEYS % SEGMENT
+        block = tl.load(block_table + first // BLOCK).to(tl.int64)
         key_at = pool + (block * block_items + first % BLOCK * DIM) + (tl.arange(0, KEYS)[:, None] * DIM + d)
         position = first + tl.arange(0, KEYS)
+        # The rest of a block may hold NaN, so the loads are masked, and not only the scores.
         written = ((position >= first_position) & (position < end))[:, None]
         key = tl.load(key_at, mask=written, other=0.0)
         value = tl.load(key_at + KV_HEADS * BLOCK * DIM, mask=written, other=0.0)
         scores = dot(query, tl.trans(key))
-        if (first < first_position) | (first + KEYS > seen_by_all):
+        if (first < first_position) | (first + KEYS > seen_by_all):  # only steps at the edges need a mask
             seen = (position[None, :] >= first_position) & (position[None, :] <= last[:, None])
             scores = tl.where(seen, scores, float("-inf"))
-        higher = tl.maximum(top, tl.max(scores, 1) * SCALE)
-        shares, kept = tl.exp2(tl.fma(scores, SCALE, -higher[:, None])), tl.exp2(top - higher)
-        found = dot(shares.to(value.dtype), value, found * kept[:, None])
-        top, total = higher, total * kept + tl.sum(shares, 1)
+        new_max = tl.maximum(row_max, tl.max(scores, 1) * SCALE)
+        probs, rescale = tl.exp2(tl.fma(scores, SCALE, -new_max[:, None])), tl.exp2(row_max - new_max)
+        acc = dot(probs.to(value.dtype), value, acc * rescale[:, None])
+        row_max, row_sum = new_max, row_sum * rescale + tl.sum(probs, 1)
 
-    mean = found * _inverse(total)[:, None]
-    if splits == 1:
+    mean = acc * _inverse(row_sum)[:, None]
+    if splits == 1:  # there is nothing to merge
         _finish(out, qkv, mean, token, query_head, real, KV_HEADS, GROUP, DIM)
     else:
-        at = ((first_slot + tile * splits + split).to(tl.int64) * KV_HEADS + head) * LINES + within
+        at = ((first_slot + tile * splits + split).to(tl.int64) * KV_HEADS + head) * Q_ROWS + within
         tl.store(partials + at[:, None] * DIM + d, mean, mask=real[:, None])
-        tl.store(weights + at, top + tl.log2(total), mask=real)
+        tl.store(lses + at, row_max + tl.log2(row_sum), mask=real)
 
 
 @triton.jit(do_not_specialize=["first_row"])
 def merge_splits(
-    out, qkv, partials, weights, plans, offsets, counts, first_row,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, LINES: tl.constexpr, TILE: tl.constexpr,
+    out, qkv, partials, lses, plans, offsets, counts, first_row,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, Q_ROWS: tl.constexpr, TILE: tl.constexpr,
     SPLITS: tl.constexpr,
 ):  # fmt: skip
-    """The programs of a row stride over its tokens' heads. Beside empty splits, one split's mean keeps its bits."""
+    """A row's programs stride over its query rows. An output that is merged only with empty splits keeps its bits."""
     HEADS: tl.constexpr = KV_HEADS * GROUP
     await_inputs()
     row = first_row + tl.program_id(0)
@@ -180,39 +198,41 @@ def merge_splits(
     for first in range(tl.program_id(1) * TILE, count * HEADS, tl.num_programs(1) * TILE):
         index = first + tl.arange(0, TILE)
         token, head, real = index // HEADS, index % HEADS, index < count * HEADS
-        line = token * GROUP + head % GROUP
-        line_at = ((first_slot + line // LINES * splits).to(tl.int64) * KV_HEADS + head // GROUP) * LINES + line % LINES
-        top, total = tl.full([TILE], LOWEST, tl.float32), tl.zeros([TILE], tl.float32)
-        found = tl.zeros([TILE, DIM], tl.float32)
+        q_row = token * GROUP + head % GROUP
+        slot = (first_slot + q_row // Q_ROWS * splits).to(tl.int64)
+        q_row_at = (slot * KV_HEADS + head // GROUP) * Q_ROWS + q_row % Q_ROWS
+        row_max, row_sum = tl.full([TILE], LOWEST, tl.float32), tl.zeros([TILE], tl.float32)
+        acc = tl.zeros([TILE, DIM], tl.float32)
         for first_split in range(0, splits, SPLITS):
             split = first_split + tl.arange(0, SPLITS)[:, None]
-            at, there = line_at[None, :] + split * (KV_HEADS * LINES), real[None, :] & (split < splits)
-            weight = tl.load(weights + at, mask=there, other=float("-inf"))
+            at, there = q_row_at[None, :] + split * (KV_HEADS * Q_ROWS), real[None, :] & (split < splits)
+            lse = tl.load(lses + at, mask=there, other=float("-inf"))
             means = tl.load(partials + at[:, :, None] * DIM + tl.arange(0, DIM), mask=there[:, :, None], other=0.0)
-            higher = tl.maximum(top, tl.max(weight, 0))
-            shares, kept = tl.exp2(weight - higher[None, :]), tl.exp2(top - higher)
-            found = found * kept[:, None] + tl.sum(means * shares[:, :, None], 0)
-            top, total = higher, total * kept + tl.sum(shares, 0)
-        _finish(out, qkv, found * _inverse(total)[:, None], offset + token, head, real, KV_HEADS, GROUP, DIM)
+            new_max = tl.maximum(row_max, tl.max(lse, 0))
+            probs, rescale = tl.exp2(lse - new_max[None, :]), tl.exp2(row_max - new_max)
+            acc = acc * rescale[:, None] + tl.sum(means * probs[:, :, None], 0)
+            row_max, row_sum = new_max, row_sum * rescale + tl.sum(probs, 0)
+        _finish(out, qkv, acc * _inverse(row_sum)[:, None], offset + token, head, real, KV_HEADS, GROUP, DIM)
 
 
 @triton.jit
 def _find(
-    item, starts, counts, rows, slots, GROUP: tl.constexpr, LINES: tl.constexpr, RUN: tl.constexpr, FIXED: tl.constexpr
-):
-    """Count off the splits of every tile, row after row, as far as `item`.
+    item, starts, counts, rows, slots,
+    GROUP: tl.constexpr, Q_ROWS: tl.constexpr, SEGMENT: tl.constexpr, FIXED: tl.constexpr,
+):  # fmt: skip
+    """Locate a work item, by a prefix sum of each row's tiles times its splits.
 
     Returns its row (`rows` or more if there is none), its index in that row, the row's first slot, and the step's work.
     """
     work = 0
     if FIXED == 0:
         for first in range(0, rows, ROWS):
-            tiles, runs = _extents(starts, counts, first, rows, GROUP, LINES, RUN)
-            work += tl.sum(tiles * runs)
+            tiles, segments = _extents(starts, counts, first, rows, GROUP, Q_ROWS, SEGMENT)
+            work += tl.sum(tiles * segments)
     row, first_item, first_slot, counted = 0, 0, 0, 0
     for first in range(0, rows, ROWS):
-        tiles, runs = _extents(starts, counts, first, rows, GROUP, LINES, RUN)
-        splits = _splits(runs, work, slots, FIXED)
+        tiles, segments = _extents(starts, counts, first, rows, GROUP, Q_ROWS, SEGMENT)
+        splits = _splits(segments, work, slots, FIXED)
         items = tiles * splits
         earlier = counted + tl.cumsum(items, 0) <= item
         row += tl.sum(earlier.to(tl.int32))
@@ -223,33 +243,34 @@ def _find(
 
 
 @triton.jit
-def _extents(starts, counts, first, rows, GROUP: tl.constexpr, LINES: tl.constexpr, RUN: tl.constexpr):
+def _extents(starts, counts, first, rows, GROUP: tl.constexpr, Q_ROWS: tl.constexpr, SEGMENT: tl.constexpr):
     row = first + tl.arange(0, ROWS)
     start, count = tl.load(starts + row, mask=row < rows, other=0), tl.load(counts + row, mask=row < rows, other=0)
-    return _extent(start, count, GROUP, LINES, RUN)
+    return _extent(start, count, GROUP, Q_ROWS, SEGMENT)
 
 
 @triton.jit
-def _extent(start, count, GROUP: tl.constexpr, LINES: tl.constexpr, RUN: tl.constexpr):
-    """A row's tiles and runs."""
-    return tl.cdiv(count * GROUP, LINES), tl.cdiv(start + count, RUN)
+def _extent(start, count, GROUP: tl.constexpr, Q_ROWS: tl.constexpr, SEGMENT: tl.constexpr):
+    """A row's tiles and segments."""
+    return tl.cdiv(count * GROUP, Q_ROWS), tl.cdiv(start + count, SEGMENT)
 
 
 @triton.jit
-def _splits(runs, work, slots, FIXED: tl.constexpr):
+def _splits(segments, work, slots, FIXED: tl.constexpr):
     """Shares of the work are rounded down, so together they fit the slots."""
-    most = FIXED if FIXED > 0 else runs * slots // tl.maximum(work, 1)
-    return tl.maximum(tl.minimum(runs, most), 1)
+    most = FIXED if FIXED > 0 else segments * slots // tl.maximum(work, 1)
+    return tl.maximum(tl.minimum(segments, most), 1)
 
 
 @triton.jit
-def _inverse(total):
-    """A line that sees no key gives zeros."""
-    return tl.where(total > 0, 1 / total, 0.0)
+def _inverse(row_sum):
+    """A query row that sees no key gives zeros."""
+    return tl.where(row_sum > 0, 1 / row_sum, 0.0)
 
 
 @triton.jit
 def _finish(out, qkv, mean, token, head, real, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr):
+    """Apply the output gate, if the layer has one, and store."""
     d = tl.arange(0, DIM)[None, :]
     if qkv is not None:
         gate_at = (token * (KV_HEADS * (2 * GROUP + 2)) + 2 * head + 1)[:, None] * DIM + d

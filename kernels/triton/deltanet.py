@@ -17,7 +17,7 @@ from pagemill.kernels.triton.deltanet_parts import (
     store_update,
     unit,
 )
-from pagemill.kernels.triton.deltanet_prompt import deltanet_prompt
+from pagemill.kernels.triton.deltanet_prefill import deltanet_prefill
 from pagemill.kernels.triton.deltanet_replay import can_replay, deltanet_replay
 from pagemill.kernels.triton.launch import launch
 from pagemill.kernels.triton.overlap import await_inputs
@@ -49,7 +49,7 @@ def deltanet(mixed: Tensor, layer: DeltaNet, batch: Batch, seats: Seats, pool: P
         STATE_BYTES=layout.state_item_bytes, launch_pdl=tuning.overlap, **options,
     )  # fmt: skip
     if batch.prefill_rows:
-        deltanet_prompt(out, mixed, layer, batch, seats, pool, tuning)
+        deltanet_prefill(out, mixed, layer, batch, seats, pool, tuning)
     return out
 
 

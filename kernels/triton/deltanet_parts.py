@@ -1,4 +1,4 @@
-"""Addresses and arithmetic that DeltaNet's generation and prompt kernels share."""
+"""Addresses and arithmetic that DeltaNet's decode and prefill kernels share."""
 
 import math
 

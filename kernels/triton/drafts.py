@@ -71,7 +71,7 @@ def rescore(logits: Tensor, x: Tensor, head: Matrix, tuning: Tuning) -> None:
     samples, vocabulary = logits.shape
     launch(
         _rescore, (samples, RESCORED.value // LANES.value), logits,
-        x=x, data=head.data, scales=head.scales, zeros=head.zeros,
+        x=x, data=head.data, scales=head.scales, zeros=head.zeros,  # [samples, width] and [vocabulary, width]
         VOCABULARY=vocabulary, WIDTH=head.columns, BITS=head.bits, FP8=head.fp8, GROUP=head.group,
         SCAN=min(1024, power_of_two(cdiv(vocabulary, RESCORED.value))), DEPTH=min(1024, power_of_two(head.columns)),
         num_warps=8, launch_pdl=tuning.overlap,

@@ -38,11 +38,11 @@ class Launch:
 _handler: ContextVar[Callable[[Launch], None]] = ContextVar("handler", default=Launch.run)
 
 
-def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-    """`kernel[grid](*args, **options)`. The first argument is a tensor. An empty grid is no launch."""
+def launch(kernel: Any, grid: tuple[int, ...], first: torch.Tensor, /, **options: Any) -> None:
+    """`kernel[grid](first, **options)`, on the device that holds `first`. An empty grid is no launch."""
     if all(grid):
         options.setdefault("enable_fp_fusion", True)  # Triton's default depends on its version
-        _handler.get()(Launch(kernel, grid, args, options))
+        _handler.get()(Launch(kernel, grid, (first,), options))
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """A few tokens times int8, int4 or FP8 weights, with so few instructions a weight that memory is the limit.
 
-A *run* is consecutive columns that share a scale. The scale multiplies the run's sum and not each weight, so a weight
-only has to be widened (`widening.py`). The runs of a step are a batch of small products, which the warps share out.
+A *piece* is consecutive columns that share a scale. The scale multiplies its sum and not each weight, so a weight
+only has to be widened (`widening.py`). A step's pieces are a batch of small products, which the warps share out.
 """
 
 import math
@@ -17,7 +17,7 @@ from pagemill.kernels.triton.tuning import NarrowTile, Tuning
 from pagemill.kernels.triton.widening import ones, widening
 from pagemill.kernels.weights import Matrix
 
-LONGEST_RUN = 128
+LONGEST_PIECE = 128
 REGISTERS = 232  # with no limit named, the assembler spills a few words to fit one more program
 
 
@@ -28,14 +28,14 @@ def narrow_product(
     tokens, columns = x.shape
     assert tokens <= tile.tokens
     out = x.new_empty((tokens, matrix.rows // (1 + swiglu))) if add_to is None else add_to
-    run, rows = math.gcd(matrix.group, LONGEST_RUN, tile.depth // tile.warps), tile_rows_on(x, matrix, tile.rows)
+    piece, rows = math.gcd(matrix.group, LONGEST_PIECE, tile.depth // tile.warps), tile_rows_on(x, matrix, tile.rows)
     launch(
-        _narrow_product, (cdiv(matrix.rows, rows),), x,
-        data=matrix.data, scales=matrix.scales, zeros=matrix.zeros, bias=matrix.bias, out=out, tokens=tokens,
-        width=out.shape[1], COLUMNS=columns, BITS=matrix.bits, GROUP=matrix.group,
+        _narrow_product, (cdiv(matrix.rows, rows),),
+        x, out=out, tokens=tokens, width=out.shape[1],  # [tokens, columns] -> [tokens, width]
+        data=matrix.data, scales=matrix.scales, zeros=matrix.zeros, bias=matrix.bias,
+        COLUMNS=columns, BITS=matrix.bits, GROUP=matrix.group, SWIGLU=swiglu, ADD=add_to is not None,
         WIDEN=widening(matrix.bits, matrix.fp8, x.dtype), ONES=ones(matrix.bits, x.dtype),
-        SWIGLU=swiglu, ADD=add_to is not None,
-        TOKENS=tile.tokens, ROWS=rows, RUNS=tile.depth // run, RUN=run, STAGES=tile.stages,
+        TOKENS=tile.tokens, ROWS=rows, PIECES=tile.depth // piece, PIECE=piece, STAGES=tile.stages,
         num_warps=tile.warps, maxnreg=REGISTERS, launch_pdl=tuning.overlap,
     )  # fmt: skip
     return out
@@ -46,26 +46,27 @@ def _narrow_product(
     x, data, scales, zeros, bias, out, tokens, width,
     COLUMNS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, WIDEN: tl.constexpr,
     ONES: tl.constexpr, SWIGLU: tl.constexpr, ADD: tl.constexpr,
-    TOKENS: tl.constexpr, ROWS: tl.constexpr, RUNS: tl.constexpr, RUN: tl.constexpr, STAGES: tl.constexpr,
+    TOKENS: tl.constexpr, ROWS: tl.constexpr, PIECES: tl.constexpr, PIECE: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    DEPTH: tl.constexpr = RUNS * RUN
+    DEPTH: tl.constexpr = PIECES * PIECE
     first = tl.program_id(0) * (ROWS // 2 if SWIGLU else ROWS)
     row, token = tile_rows(first, width, ROWS, SWIGLU), tl.arange(0, TOKENS)[None, :]
-    run = tl.arange(0, RUNS)[:, None, None] * RUN  # each one's first column
-    data += row * (COLUMNS * BITS // 8) + (run // RUN * (RUN * BITS // 8) + tl.arange(0, RUN * BITS // 8)[None, :])
-    x += token * COLUMNS + run + tl.arange(0, RUN)[:, None]
-    total = tl.zeros((RUNS, ROWS, TOKENS), tl.float32)
+    piece = tl.arange(0, PIECES)[:, None, None] * PIECE  # each one's first column
+    PIECE_BYTES: tl.constexpr = PIECE * BITS // 8
+    data += row * (COLUMNS * BITS // 8) + (piece // PIECE * PIECE_BYTES + tl.arange(0, PIECE_BYTES)[None, :])
+    x += token * COLUMNS + piece + tl.arange(0, PIECE)[:, None]
+    total = tl.zeros((PIECES, ROWS, TOKENS), tl.float32)
     await_inputs(HOLD_NEXT=True)
 
     for step in tl.range((COLUMNS + DEPTH - 1) // DEPTH, num_stages=STAGES):
-        inside = (step * DEPTH + run < COLUMNS) | (COLUMNS % DEPTH == 0)
+        inside = (step * DEPTH + piece < COLUMNS) | (COLUMNS % DEPTH == 0)
         codes = tl.load(data + step * (DEPTH * BITS // 8), inside, 0)
         inputs = tl.load(x + step * DEPTH, inside & (token < tokens), 0.0)
-        scale = _of_group(scales, row, step, run, inside, COLUMNS, GROUP, DEPTH, 2)
+        scale = _of_group(scales, row, step, piece, inside, COLUMNS, GROUP, DEPTH, 2)
         scale = scale.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
         sums = dot(_widened(codes, WIDEN, inputs, BITS), inputs)
         if zeros is not None:  # taken off each weight, a zero would send the weights through shared memory
-            zero = _of_group(zeros, row, step, run, inside, COLUMNS, GROUP, DEPTH, 4) & 255
+            zero = _of_group(zeros, row, step, piece, inside, COLUMNS, GROUP, DEPTH, 4) & 255
             shift = (zero | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + 2.0 ** (BITS - 1))
             sums -= shift * dot(_widened(codes, ONES, inputs, BITS), inputs)
         total += sums * scale
@@ -84,25 +85,18 @@ def _widened(codes, ASSEMBLY: tl.constexpr, like, BITS: tl.constexpr):
 
 @triton.jit
 def _of_group(
-    table,
-    row,
-    step,
-    run,
-    inside,
-    COLUMNS: tl.constexpr,
-    GROUP: tl.constexpr,
-    DEPTH: tl.constexpr,
-    PER_WORD: tl.constexpr,
-):
-    """Each run's entry of `table` [rows, groups], in the low bits of an int32 [runs, rows, 1].
+    table, row, step, piece, inside,
+    COLUMNS: tl.constexpr, GROUP: tl.constexpr, DEPTH: tl.constexpr, PER_WORD: tl.constexpr,
+):  # fmt: skip
+    """Each piece's entry of `table` [rows, groups], in the low bits of an int32 [pieces, rows, 1].
 
     Triton fetches nothing under four bytes ahead, so this reads the aligned word that holds the entry.
     """
     words = table.to(tl.pointer_type(tl.int32))
     if DEPTH % (GROUP * PER_WORD) == 0:  # the place within the word is the same at every step
-        index = row * (COLUMNS // GROUP) + run // GROUP
+        index = row * (COLUMNS // GROUP) + piece // GROUP
         words += step * (DEPTH // (GROUP * PER_WORD))
     else:
-        index = row * (COLUMNS // GROUP) + (step * DEPTH + run) // GROUP
+        index = row * (COLUMNS // GROUP) + (step * DEPTH + piece) // GROUP
     word = tl.load(words + (index >> PER_WORD // 2), inside, 0)
     return word >> (index.to(tl.int32) & PER_WORD - 1) * (32 // PER_WORD)

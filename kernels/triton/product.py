@@ -28,9 +28,9 @@ def product(
     out = x.new_empty((tokens, matrix.rows // (1 + swiglu))) if add_to is None else add_to
     launch(
         _product, (cdiv(tokens, tile.tokens) * cdiv(matrix.rows, rows),),
-        x, matrix.data, matrix.scales, matrix.zeros, matrix.bias, out, tokens, out.shape[1],
-        COLUMNS=columns, BITS=matrix.bits, FP8=matrix.fp8, GROUP=matrix.group,
-        PIECE=math.gcd(matrix.group, tile.depth),
+        x, out=out, tokens=tokens, width=out.shape[1],  # [tokens, columns] -> [tokens, width]
+        data=matrix.data, scales=matrix.scales, zeros=matrix.zeros, bias=matrix.bias,
+        COLUMNS=columns, BITS=matrix.bits, FP8=matrix.fp8, GROUP=matrix.group, PIECE=math.gcd(matrix.group, tile.depth),
         SWIGLU=swiglu, ADD=add_to is not None, TOKENS=tile.tokens, ROWS=rows, DEPTH=tile.depth, SPLIT=tile.split,
         WAIT=bool(matrix.bits) and tuning.waits_for_products, num_warps=tile.warps, num_stages=tile.stages,
         launch_pdl=tuning.overlap,
@@ -106,7 +106,7 @@ def finish(total, bias, out, row, first, token, tokens, width, SWIGLU: tl.conste
 
 @triton.jit
 def _slab(table, row, index, SIZE: tl.constexpr, REPEAT: tl.constexpr, LENGTH: tl.constexpr, EVEN: tl.constexpr):
-    """The `index`-th run of SIZE items in each row of `table`, as if each of its LENGTH items stood REPEAT times."""
+    """The `index`-th SIZE items in each row of `table`, as if each of its LENGTH items stood REPEAT times."""
     at = index * SIZE + tl.arange(0, SIZE)[None, :]
     if REPEAT > 1:
         at //= REPEAT
@@ -119,7 +119,7 @@ def dequantised(
     COLUMNS: tl.constexpr, BITS: tl.constexpr, FP8: tl.constexpr, GROUP: tl.constexpr, PIECE: tl.constexpr,
     DEPTH: tl.constexpr, EVEN: tl.constexpr,
 ):  # fmt: skip
-    """float32 [..., rows, DEPTH], exactly. A piece is a run of columns that share a scale."""
+    """float32 [..., rows, DEPTH], exactly. A piece is consecutive columns that share a scale."""
     packed = _slab(data, row, index, DEPTH * BITS // 8, 1, COLUMNS * BITS // 8, EVEN)
     scale = _slab(scales, row, index, DEPTH // PIECE, GROUP // PIECE, COLUMNS // GROUP, EVEN).to(tl.float32)
     codes = tl.reshape(packed, scale.shape + [PIECE * BITS // 8]).to(tl.int32)  # noqa: RUF005

@@ -18,16 +18,19 @@ def attention_prologue(qkv: Tensor, layer: Attention, batch: Batch, seats: Seats
     kv_heads, dim = pool.layout.kv_heads, pool.layout.head_dim
     queries = qkv.new_empty(batch.tokens, layer.heads, dim)
     group = layer.heads // kv_heads
-    lines = power_of_two(max(group, 1))
+    padded_group = power_of_two(max(group, 1))
     query_norm, query_eps = (layer.query_norm.weight, layer.query_norm.eps) if layer.query_norm else (None, 0.0)
     key_norm, key_eps = (layer.key_norm.weight, layer.key_norm.eps) if layer.key_norm else (None, 0.0)
     launch(
         rotate_and_keep, (batch.tokens, kv_heads),
-        qkv, queries if group else None, query_norm, query_eps, key_norm, key_eps, layer.rotary,
-        batch.row, batch.position, batch.seat, seats.kv_blocks, seats.kv_blocks.stride(0),
-        pool.data, pool.data.stride(0), layer.layer,
-        KV_HEADS=kv_heads, GROUP=group, LINES=lines, DIM=dim, PAIRS=layer.rotary.shape[2], GATED=layer.gated,
-        num_warps=cdiv(lines * dim, 1024), launch_pdl=tuning.overlap,
+        qkv,  # [tokens, queries (with their gates) | keys | values]
+        queries=queries if group else None,  # [tokens, heads, head_dim]
+        query_norm=query_norm, query_eps=query_eps, key_norm=key_norm, key_eps=key_eps, rotary=layer.rotary,
+        token_rows=batch.row, positions=batch.position, row_seats=batch.seat,
+        block_tables=seats.kv_blocks, table_width=seats.kv_blocks.stride(0),  # [seats, most blocks]
+        pool=pool.data, block_items=pool.data.stride(0), layer=layer.layer,
+        KV_HEADS=kv_heads, GROUP=group, PADDED_GROUP=padded_group, DIM=dim, PAIRS=layer.rotary.shape[2],
+        GATED=layer.gated, num_warps=cdiv(padded_group * dim, 1024), launch_pdl=tuning.overlap,
     )  # fmt: skip
     return queries
 
@@ -35,8 +38,8 @@ def attention_prologue(qkv: Tensor, layer: Attention, batch: Batch, seats: Seats
 @triton.jit(do_not_specialize=["table_width", "layer"])
 def rotate_and_keep(
     qkv, queries, query_norm, query_eps, key_norm, key_eps, rotary,
-    token_rows, positions, row_seats, tables, table_width, pool, block_items, layer,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, LINES: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr,
+    token_rows, positions, row_seats, block_tables, table_width, pool, block_items, layer,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, PADDED_GROUP: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr,
     GATED: tl.constexpr,
 ):  # fmt: skip
     """One token's key and value in one KV head, and the queries of that head's group."""
@@ -45,7 +48,7 @@ def rotate_and_keep(
     row, position = tl.load(token_rows + token), tl.load(positions + token)
     if row < 0:
         return
-    block = tl.load(tables + tl.load(row_seats + row) * table_width + position // BLOCK)
+    block = tl.load(block_tables + tl.load(row_seats + row) * table_width + position // BLOCK)
     angles = rotary + position.to(tl.int64) * (2 * PAIRS)
     STEP: tl.constexpr = 2 if GATED else 1
     d = tl.arange(0, DIM)[None, :]
@@ -55,10 +58,10 @@ def rotate_and_keep(
     value = tl.load(key_at + KV_HEADS * DIM + d)
     key = _rotated(key_at, key_norm, key_eps, angles, DIM, PAIRS)
     if GROUP > 0:
-        line = tl.arange(0, LINES)[:, None]
-        heads = head * GROUP + tl.minimum(line, GROUP - 1)
+        member = tl.arange(0, PADDED_GROUP)[:, None]
+        heads = head * GROUP + tl.minimum(member, GROUP - 1)
         query = _rotated(qkv + heads * (STEP * DIM), query_norm, query_eps, angles, DIM, PAIRS)
-        tl.store(queries + (token * (KV_HEADS * GROUP) + heads) * DIM + d, query, mask=line < GROUP)
+        tl.store(queries + (token * (KV_HEADS * GROUP) + heads) * DIM + d, query, mask=member < GROUP)
 
     slot = pool + block.to(tl.int64) * block_items + ((layer * 2 * KV_HEADS + head) * BLOCK + position % BLOCK) * DIM
     tl.store(slot + d, key)

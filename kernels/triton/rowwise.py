@@ -21,7 +21,8 @@ def warps_for(width: int) -> int:
 def embed(tokens: Tensor, matrix: Matrix, dtype: torch.dtype, tuning: Tuning) -> Tensor:
     out = tokens.new_empty((len(tokens), matrix.columns), dtype=dtype)
     launch(
-        _embed, (len(tokens), cdiv(matrix.columns, COLUMNS)), tokens, matrix.data, matrix.scales, matrix.zeros, out,
+        _embed, (len(tokens), cdiv(matrix.columns, COLUMNS)),
+        tokens, data=matrix.data, scales=matrix.scales, zeros=matrix.zeros, out=out,  # [tokens] -> [tokens, columns]
         WIDTH=matrix.columns, BITS=matrix.bits, FP8=matrix.fp8, GROUP=matrix.group, BLOCK=COLUMNS,
         launch_pdl=tuning.overlap,
     )  # fmt: skip
@@ -64,7 +65,7 @@ def norm(x: Tensor, norm: Norm, tuning: Tuning) -> Tensor:
     tokens, width = x.shape
     out = torch.empty_like(x)
     launch(
-        _norm, (tokens,), x, norm.weight, out, norm.eps,
+        _norm, (tokens,), x, weight=norm.weight, out=out, eps=norm.eps,
         WIDTH=width, BLOCK=power_of_two(width), num_warps=warps_for(width), launch_pdl=tuning.overlap,
     )  # fmt: skip
     return out
@@ -88,7 +89,10 @@ def normed(x, weight, eps, column, WIDTH: tl.constexpr):
 def swiglu(gate_up: Tensor, tuning: Tuning) -> Tensor:
     tokens, width = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty((tokens, width))
-    launch(_swiglu, (tokens, cdiv(width, COLUMNS)), gate_up, out, width, BLOCK=COLUMNS, launch_pdl=tuning.overlap)
+    launch(
+        _swiglu, (tokens, cdiv(width, COLUMNS)),
+        gate_up, out=out, width=width, BLOCK=COLUMNS, launch_pdl=tuning.overlap,  # [tokens, gate | up]
+    )  # fmt: skip
     return out
 
 

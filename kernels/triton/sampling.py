@@ -37,14 +37,20 @@ def sample(
     summaries = logits.new_empty((samples, 4, room), dtype=torch.float32)
     listed = torch.empty_like(peaks, dtype=torch.int32)
     out = picks.new_empty(samples)
-    shared = (
-        *(logits, picks, peaks, summaries, batch.token, batch.position, batch.row, batch.seat, batch.offset),
-        *(seats.seed, seats.top_k, seats.knobs, seats.seen, seats.seen.stride(0), batch.decode_rows, token_count),
-    )
+    shared = {
+        "picks": picks,  # [samples]
+        "peaks": peaks,  # [samples, groups]: each group's greatest logit
+        "summaries": summaries,  # [samples, 4 (greatest logit, sum of exp, winner's logit, winner), chunks]
+        "tokens": batch.token, "positions": batch.position, "rows": batch.row, "seats": batch.seat,
+        "offsets": batch.offset, "decode_rows": batch.decode_rows, "token_count": token_count, "seeds": seats.seed,
+        "top_ks": seats.top_k, "knobs": seats.knobs, "seen": seats.seen, "seen_stride": seats.seen.stride(0),
+    }  # fmt: skip
     # Both kernels must round a penalised logit alike, so neither may fuse a product into a sum.
     options = {"WIDTH": width, "CHUNKS": room, "num_stages": 1, "enable_fp_fusion": False, "launch_pdl": tuning.overlap}
-    launch(_scan, (samples, chunks), *shared, **options, num_warps=8)
-    launch(_choose, (samples,), *shared, listed, out, int(drafting), **options, num_warps=16)
+    launch(_scan, (samples, chunks), logits, **shared, **options, num_warps=8)
+    launch(
+        _choose, (samples,), logits, **shared, listed=listed, out=out, drafting=int(drafting), **options, num_warps=16
+    )  # fmt: skip
     return out
 
 

@@ -23,8 +23,10 @@ COPY_WORDS = 4096
 def begin_step(batch: Batch, seats: Seats, tuning: Tuning) -> None:
     launch(
         _begin, (cdiv(max(batch.tokens, batch.rows), BEGIN_ITEMS),),
-        batch.token, batch.position, batch.row, batch.seat, batch.offset, batch.start, seats.length, seats.token,
-        batch.tokens, batch.rows, BLOCK=BEGIN_ITEMS, launch_pdl=tuning.overlap,
+        batch.token, positions=batch.position, rows=batch.row,  # [tokens]
+        seats=batch.seat, offsets=batch.offset, starts=batch.start,  # [rows]
+        lengths=seats.length, last_tokens=seats.token,  # [seats]
+        token_count=batch.tokens, row_count=batch.rows, BLOCK=BEGIN_ITEMS, launch_pdl=tuning.overlap,
     )  # fmt: skip
 
 
@@ -51,9 +53,11 @@ def end_step(sampled: Tensor, hidden: Tensor, batch: Batch, seats: Seats, pool: 
     # One warp: the kernel overwrites values that it has read, and a second warp might read them late.
     launch(
         _end, (batch.rows,),
-        sampled, hidden, batch.token, batch.seat, batch.offset, batch.count, batch.start, batch.pick,
-        seats.length, seats.token, seats.logged, seats.knobs, seats.seen, seats.seen.stride(0),
-        batch.decode_rows, *_hidden_place(seats, pool),
+        sampled,  # [samples]
+        hidden=hidden, tokens=batch.token,  # [tokens, width] and [tokens]
+        seats=batch.seat, offsets=batch.offset, counts=batch.count, starts=batch.start, picks=batch.pick,  # [rows]
+        lengths=seats.length, last_tokens=seats.token, logs=seats.logged, knobs=seats.knobs, seen=seats.seen,
+        seen_stride=seats.seen.stride(0), decode_rows=batch.decode_rows, **_hidden_place(seats, pool),
         LOG=layout.log, SAMPLES=power_of_two(2 + layout.max_drafts), WIDTH=layout.hidden, num_warps=1,
         launch_pdl=tuning.overlap,
     )  # fmt: skip
@@ -72,21 +76,21 @@ def _end(
     if count == 0:
         return
     seat, offset, pick = tl.load(seats + row).to(tl.int64), tl.load(offsets + row), tl.load(picks + row)
-    generating = row < decode_rows
+    decoding = row < decode_rows
     at = tl.arange(0, SAMPLES)
-    taken = tl.where(pick < 0, 0, tl.where(generating, count, 1))
+    taken = tl.where(pick < 0, 0, tl.where(decoding, count, 1))
     samples = tl.load(sampled + pick + at, at < taken, -1)
     drafted = at + 1 < taken
     right = drafted & (samples == tl.load(tokens + offset + 1 + at, drafted, 0))
     accepted = tl.min(tl.where(right, SAMPLES, at))
-    kept = tl.where(generating, 1 + accepted, count)
+    kept = tl.where(decoding, 1 + accepted, count)
     tl.store(sampled + pick + at, REJECTED, (at > accepted) & (at < taken))
 
     logged = tl.load(logs + seat)
     logged = tl.where(logged + count <= LOG, logged + kept, kept - 1)
-    tl.store(logs + seat, tl.where(generating, logged, 0))
+    tl.store(logs + seat, tl.where(decoding, logged, 0))
     tl.store(lengths + seat, tl.load(starts + row) + kept)
-    # The next step is on its way, and must not look up INVALID.
+    # The next step is already queued and will embed this token, so INVALID is stored as 0.
     tl.store(last_tokens + seat, tl.max(tl.where(at == accepted, samples, 0)), taken > 0)
 
     penalties = knobs + seat * 6 + 3
@@ -119,8 +123,10 @@ def mtp_input(
     out = embedded.new_empty((tokens, 2 * width))
     launch(
         _mtp_input, (tokens,),
-        embedded, embedded if hidden is None else hidden, out, norms[0].weight, norms[1].weight,
-        batch.row, batch.seat, batch.offset, batch.start, norms[0].eps, norms[1].eps, *_hidden_place(seats, pool),
+        embedded, hidden=embedded if hidden is None else hidden, out=out,  # [tokens, width]; `out` is twice as wide
+        embedded_weight=norms[0].weight, embedded_eps=norms[0].eps,
+        hidden_weight=norms[1].weight, hidden_eps=norms[1].eps,
+        rows=batch.row, seats=batch.seat, offsets=batch.offset, starts=batch.start, **_hidden_place(seats, pool),
         WIDTH=width, BLOCK=power_of_two(width), num_warps=warps_for(width), launch_pdl=tuning.overlap,
     )  # fmt: skip
     return out
@@ -149,18 +155,21 @@ def _mtp_input(
     tl.store(out + (token * 2 + 1) * WIDTH + column, normed(before, hidden_weight, hidden_eps, column, WIDTH), inside)
 
 
-def _hidden_place(seats: Seats, pool: Pool) -> tuple[Tensor | int, ...]:
-    """Where a sequence's last hidden state lies: in the block at `entry` of its table, from the word `within`."""
+def _hidden_place(seats: Seats, pool: Pool) -> dict[str, Tensor | int]:
+    """Where a sequence's last hidden state lies: in the block at `entry` of its block table, from the word `within`."""
     layout = pool.layout
     entry, within = divmod(layout.hidden_at, layout.block_words) if layout.hidden else (0, 0)
-    return pool.words, seats.state_blocks, layout.state_blocks, entry, layout.block_words, within
+    return {
+        "words": pool.words, "tables": seats.state_blocks, "table_width": layout.state_blocks,
+        "entry": entry, "block_words": layout.block_words, "within": within,
+    }  # fmt: skip
 
 
 def copy_blocks(pairs: Tensor, pool: Pool, tuning: Tuning) -> None:
     size = pool.layout.block_words
-    grid = (len(pairs), cdiv(size, COPY_WORDS))
     launch(
-        _copy, grid, pool.data.view(torch.int32), pairs,
+        _copy, (len(pairs), cdiv(size, COPY_WORDS)),
+        pool.data.view(torch.int32), pairs=pairs,  # [blocks, block_words] and [copies, 2]
         BLOCK_WORDS=size, BLOCK=COPY_WORDS, num_warps=8, launch_pdl=tuning.overlap,
     )  # fmt: skip
 

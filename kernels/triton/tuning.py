@@ -58,10 +58,10 @@ def product_key(bits: int, role: str, columns: int, tokens: int) -> ProductKey:
 
 @dataclass(frozen=True)
 class AttentionTile:
-    lines: int  # query heads times tokens, at most
+    lines: int  # query rows (query heads times tokens), at most
     keys: int  # in one step; divides a block
     warps: int
-    stages: int  # a block's number is fetched before its keys, which takes half of them
+    stages: int  # the block table's entry is fetched before its keys, which takes half of them
     per_sm: int  # programs for each multiprocessor that long contexts are split into
 
 
@@ -81,7 +81,7 @@ class Tuning:
     prefill_attention: AttentionTile | None = None
     overlap: bool = False  # each launch's `launch_pdl`; needs sm_90
     recurrence_warps: int = 4
-    replay_from: int | None = None  # tokens in a batch from which DeltaNet generates on the tensor cores
+    replay_from: int | None = None  # tokens in a batch from which DeltaNet decodes on the tensor cores
     products: Mapping[ProductKey, Product] = field(default_factory=dict)  # the others take cuBLAS, or `product_tile`
     far_attention: tuple[int, int] | None = None  # the queries and keys in one call of cuDNN's attention
 
@@ -114,13 +114,13 @@ class Tuning:
             return ProductTile(128, 64, 64, 1, 4, 3)
         return ProductTile(256 if self.capability == 90 else 128, 128, 64, 1, 8, 3)
 
-    def attention_tile(self, generating: bool, head_dim: int, item_bytes: int) -> AttentionTile:
-        if chosen := self.decode_attention if generating else self.prefill_attention:
+    def attention_tile(self, decoding: bool, head_dim: int, item_bytes: int) -> AttentionTile:
+        if chosen := self.decode_attention if decoding else self.prefill_attention:
             return chosen
         keys = min(64, 2**14 // (head_dim * item_bytes))  # 16 KiB, and as much again of values
         if item_bytes == 4:  # not on the tensor cores
             return AttentionTile(16, 16, 4, 1, 2)
-        if generating:
+        if decoding:
             return AttentionTile(32, keys, 4, 5 if self.shared_bytes > 2**17 else 3, 4)
         return AttentionTile(128, 64, 8, 3, 1) if self.shared_bytes > 200_000 else AttentionTile(64, keys, 4, 3, 2)
 

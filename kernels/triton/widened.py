@@ -22,7 +22,7 @@ def widened_product(x: Tensor, matrix: Matrix, swiglu: bool, add_to: Tensor | No
     for first in range(0, matrix.rows, slab):
         rows = min(slab, matrix.rows - first)
         launch(
-            _widen, (cdiv(rows, ROWS), cdiv(matrix.columns, DEPTH)), scratch,
+            _widen, (cdiv(rows, ROWS), cdiv(matrix.columns, DEPTH)), scratch,  # [slab, columns]
             data=matrix.data, scales=matrix.scales, zeros=matrix.zeros, first=first, rows=rows,
             COLUMNS=matrix.columns, BITS=matrix.bits, FP8=matrix.fp8, GROUP=matrix.group,
             ROWS=ROWS, DEPTH=DEPTH, launch_pdl=tuning.overlap,

@@ -106,5 +106,5 @@ def _scale(out, x, weight, count, SLIP: tl.constexpr):
 )
 def test_a_misplaced_wait_is_caught(slip, found):
     out, x, weight = (torch.empty(256, device=META) for _ in range(3))
-    (each,) = recorded(lambda: launch(_scale, (1,), out, x, weight, 5, SLIP=slip, launch_pdl=True))
+    (each,) = recorded(lambda: launch(_scale, (1,), out, x=x, weight=weight, count=5, SLIP=slip, launch_pdl=True))
     assert faults(each, {id(weight)}) == found

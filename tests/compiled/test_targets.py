@@ -109,7 +109,7 @@ def _square(x, SIZE: tl.constexpr):
 
 
 def square(x, size, **options):
-    return compile_for(recorded(lambda: launch(_square, (1,), x, size, **options))[0], 86)
+    return compile_for(recorded(lambda: launch(_square, (1,), x, SIZE=size, **options))[0], 86)
 
 
 def test_spills_narrow_loads_and_tf32_are_caught():

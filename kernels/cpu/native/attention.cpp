@@ -14,7 +14,7 @@ namespace {
 constexpr int QUAD = 4, KEYS = LANES / QUAD;
 constexpr int VALUE_VECTORS = LANES == 16 ? 4 : 2;  // as many as the registers allow
 constexpr int64_t SPAN_QUERIES = 64;                // share one reading of the keys and values
-constexpr int64_t SPLIT_TOKENS = 512;               // of a generating row's context, so that one row fills many cores
+constexpr int64_t SPLIT_TOKENS = 512;               // of a decode row's context, so that one row fills many cores
 
 // A quad's running result, followed in memory by its weighted values [QUAD, head_dim].
 struct Partial {

@@ -1,9 +1,9 @@
 // Gated DeltaNet: convolution, gates, recurrence and gated norm, with one task for each row and value head.
 //
-// Prompts use the plain recurrence too. In float32 it takes four operations for each token and element of the state,
+// Prefill uses the plain recurrence too. In float32 it takes four operations for each token and element of the state,
 // where the chunked form takes three and a triangle, and it gives the same bits wherever a sequence is cut.
 // The state's columns are independent, so it is taken a strip at a time, which stays in the first-level cache.
-// A float16 state is widened there. It is rounded after each generated token, and after each chunk of a prompt.
+// A float16 state is widened there. It is rounded after each decode token, and after each prefill chunk.
 #include "step.h"
 #include "threads.h"
 
@@ -17,7 +17,7 @@ struct DeltaNet {
 namespace {
 
 constexpr int STRIP_VECTORS = LANES == 16 ? 2 : 4, STRIP = STRIP_VECTORS * LANES;
-constexpr int CHUNK_TOKENS = 32;  // more than a generating row has
+constexpr int CHUNK_TOKENS = 32;  // more than a decode row has
 constexpr float L2_EPS = 1e-6f;
 
 // Saturates, and keeps NaN.
@@ -235,8 +235,8 @@ template <class Item> struct Head {
         static thread_local Scratch scratch;
         float* const memory = scratch.get<float>((STRIP + 4 * CHUNK_TOKENS + 2 * layout.log) * dim);
         const Batch& batch = step.batch;
-        const bool generating = row < batch.decode_rows;
-        const int64_t entries = generating ? step.seats.logged[seat] : 0;
+        const bool decoding = row < batch.decode_rows;
+        const int64_t entries = decoding ? step.seats.logged[seat] : 0;
         const float* log = read_log(entries, memory + (STRIP + 4 * CHUNK_TOKENS) * dim);
         if (!batch.start[row]) memset(matrix, 0, dim * dim * sizeof(Item));
         for (int64_t done = 0; done < batch.count[row]; done += CHUNK_TOKENS) {
@@ -246,7 +246,7 @@ template <class Item> struct Head {
             for (int64_t t = 0; t < count; t++)
                 tokens[t] = prepare<Kept>(memory + (STRIP + 4 * t) * dim, mixed + (first + t) * width,
                                           batch.start[row] + done + t);
-            const int64_t settled = generating ? entries + count > layout.log : count;
+            const int64_t settled = decoding ? entries + count > layout.log : count;
             recur<Kept>(tokens, count, log, entries, settled, memory, next);
             for (int64_t t = settled; t < count; t++) append(settled ? t - settled : entries + t, tokens[t]);
             for (int64_t t = 0; t < count; t++) {

@@ -8,7 +8,7 @@ from mixer_cases import assert_close, moved_far, stepped
 from pagemill.engine.start.selftest.cases import RowCase, copied, noise
 from pagemill.engine.start.selftest.compiling import compile_for, recorded
 from pagemill.kernels.reference import deltanet as reference
-from pagemill.kernels.triton.deltanet_prompt import scan_chunks
+from pagemill.kernels.triton.deltanet_prefill import scan_chunks
 from pagemill.kernels.triton.launch import intercepted
 from pagemill.kernels.triton.tuning import Tuning
 

@@ -26,8 +26,8 @@ def assert_same_effect(case, call):
     for kernels in (KERNELS, REFERENCE):
         mine = copied(case)
         extra = call(kernels, mine)
-        tensors = [getattr(part, field.name) for part in (mine.batch, mine.seats) for field in fields(part)]
-        results.append([extra, mine.pool.data.view(torch.int32), *tensors])
+        values = [getattr(part, field.name) for part in (mine.batch, mine.seats) for field in fields(part)]
+        results.append([extra, mine.pool.data.view(torch.int32), *filter(torch.is_tensor, values)])
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 

@@ -4,11 +4,12 @@ For a chunk that starts from the matrix S, let g be the running sum of log decay
 j <= i. The corrected values u solve (I + beta F * k k' below the diagonal) u = beta (v - exp(g) k S). With T the
 inverse of that triangle:
 
-    u      = T beta v - T beta exp(g) k S    = values + erasers S
+    u      = T beta v - T beta exp(g) k S    = values + w S
     output = exp(g) q S + (F * q k') u       = exp(g) q S + scores u
     next S = exp(g[-1]) S + k' F[-1] u
 
-Values, erasers and scores do not depend on S, so `convolve_chunks` and `solve_chunks` find them for all chunks at once.
+This is the WY form, with the sign taken into w.
+Values, w and scores do not depend on S, so `convolve_chunks` and `solve_chunks` find them for all chunks at once.
 `scan_chunks` carries S along each row. `gate_outputs` applies the norm, across columns that the scan keeps apart.
 """
 
@@ -30,7 +31,7 @@ STEP = tl.constexpr(8)  # tokens convolved together
 BETA, WHOLES, FRACTIONS, SINCE_START, UNTIL_END, VECTORS = (tl.constexpr(index) for index in range(6))
 
 
-def deltanet_prompt(
+def deltanet_prefill(
     out: Tensor, mixed: Tensor, layer: DeltaNet, batch: Batch, seats: Seats, pool: Pool, tuning: Tuning
 ) -> None:
     layout = pool.layout
@@ -38,36 +39,42 @@ def deltanet_prompt(
     # A chunk divides a block, so a prompt that is cut between blocks has the same chunks, and the same bits.
     chunk = 16 if layout.item_bytes == 4 else 64
     chunks, columns = batch.tokens // chunk + batch.prefill_rows, min(dim, tuning.scan_columns())
-    qkv = mixed.new_empty(batch.tokens, sources, dim)
-    terms = mixed.new_empty(batch.tokens, heads, dim + chunk)  # erasers | scores
+    qkv = mixed.new_empty(batch.tokens, sources, dim)  # the heads of queries | keys | values, convolved
+    terms = mixed.new_empty(batch.tokens, heads, dim + chunk)  # w | scores
     vectors = mixed.new_empty(chunks, heads, VECTORS.value, chunk, dtype=torch.float32)
-    rows = (batch.offset, batch.count, batch.decode_rows, batch.rows)
-    state = (batch.start, batch.seat, pool.words, seats.state_blocks, seats.state_blocks.stride(0), seats.pieces)
+    rows = {"offsets": batch.offset, "counts": batch.count, "first_row": batch.decode_rows, "rows": batch.rows}
+    state = {
+        "starts": batch.start, "row_seats": batch.seat, "words": pool.words, "pieces": seats.pieces,
+        "tables": seats.state_blocks, "table_width": seats.state_blocks.stride(0),  # [seats, state_blocks]
+    }  # fmt: skip
     shape = {"KEY_HEADS": layout.key_heads, "HEADS": heads, "DIM": dim}
     launch(
         convolve_chunks, (sources, chunks),
-        mixed, qkv, vectors, layer.conv, layer.rate, layer.dt_bias, *rows, *state, layout.state_layers + layer.layer,
+        mixed,  # [tokens, queries | keys | values | z | a | b]
+        qkv=qkv, vectors=vectors, conv=layer.conv, rates=layer.rate, dt_biases=layer.dt_bias,
+        **rows, **state, side_layer=layout.state_layers + layer.layer,
         **shape, CHUNK=chunk, BLOCK_WORDS=layout.block_words, RING=layout.ring, LAST=power_of_two(layout.ring),
         launch_pdl=tuning.overlap,
     )  # fmt: skip
     # One stage: the inverse's loop fetches nothing, and its products feed each other, as in `Tuning.scan_columns`.
     launch(
-        solve_chunks, (heads, chunks), qkv, terms, vectors, *rows,
+        solve_chunks, (heads, chunks), qkv, terms=terms, vectors=vectors, **rows,
         **shape, CHUNK=chunk, LEVELS=chunk.bit_length() - 1, num_stages=1, launch_pdl=tuning.overlap,
     )  # fmt: skip
     # These programs are large, and a graph's rows are mostly padding: start no more than will fill the device twice.
     at_once = min(batch.prefill_rows, cdiv(2 * tuning.sms, heads * dim // columns))
     launch(
         scan_chunks, (dim // columns, heads, at_once),
-        out, qkv, terms, vectors, *rows, *state, layer.layer,
+        out,  # [tokens, value_heads * dim]
+        qkv=qkv, terms=terms, vectors=vectors, **rows, **state, layer=layer.layer,
         **shape, CHUNK=chunk, BLOCK_WORDS=layout.block_words, COLUMNS=columns, STAGES=tuning.scan_stages(),
         STATE_BYTES=layout.state_item_bytes, ROUND_EACH=tuning.deterministic and layout.state_item_bytes == 2,
         num_warps=8 if layout.item_bytes == 4 else 4, launch_pdl=tuning.overlap,
     )  # fmt: skip
     launch(
         gate_outputs, (batch.tokens,),
-        out, mixed, layer.norm.weight, layer.norm.eps, batch.row, batch.decode_rows,
-        **shape, LINES=power_of_two(heads), launch_pdl=tuning.overlap,
+        out, mixed=mixed, norm=layer.norm.weight, eps=layer.norm.eps, token_rows=batch.row, first_row=batch.decode_rows,
+        **shape, PADDED_HEADS=power_of_two(heads), launch_pdl=tuning.overlap,
     )  # fmt: skip
 
 
@@ -95,7 +102,7 @@ def convolve_chunks(
 
     d = tl.arange(0, DIM)[None, :]
     inputs = mixed + offset * WIDTH + source * DIM
-    # Read in the shape of the inputs, or the compiler would deal those out to its threads as it does one line.
+    # The taps are loaded in the inputs' shape, or the compiler would give the inputs the thread layout of one vector.
     taps_at = tl.broadcast_to(conv + source * DIM + d, [STEP, DIM])
     taps = [tl.load(taps_at + tap * CHANNELS) for tap in (0, 1, 2, 3)]
     for some in tl.range(first, tl.minimum(first + CHUNK, count), STEP, num_stages=1):
@@ -188,7 +195,7 @@ def scan_chunks(
                 query_at, key_at, value_at = _sources(qkv, token, head, KEY_HEADS, HEADS, DIM)
                 terms_at = terms + (token * HEADS + head) * (DIM + CHUNK) + i[:, None] * (HEADS * (DIM + CHUNK))
                 down = i[:, None] * ((2 * KEY_HEADS + HEADS) * DIM)
-                erasers = tl.load(terms_at + d, mask=real, other=0.0)
+                w = tl.load(terms_at + d, mask=real, other=0.0)
                 scores = tl.load(terms_at + DIM + i[None, :], mask=real, other=0.0)
                 query = tl.load(query_at + (down + d), mask=real, other=0.0)
                 key = tl.load(key_at + (down + d), mask=real, other=0.0)
@@ -198,7 +205,7 @@ def scan_chunks(
                 decay = tl.load(at + SINCE_START * CHUNK + CHUNK - 1)
 
                 rounded = matrix.to(kind)
-                corrected = dot(rounded, tl.trans(erasers), dot(identity, tl.trans(value)))
+                corrected = dot(rounded, tl.trans(w), dot(identity, tl.trans(value)))
                 read = dot(rounded, tl.trans(query)) * since_start[None, :]
                 read = dot(corrected.to(kind), tl.trans(scores), read) * DIM**-0.5
                 matrix = dot((corrected * until_end[None, :]).to(kind), key, matrix * decay)
@@ -212,15 +219,15 @@ def scan_chunks(
 @triton.jit(do_not_specialize=["first_row"])
 def gate_outputs(
     out, mixed, norm, eps, token_rows, first_row,
-    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, LINES: tl.constexpr,
+    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, PADDED_HEADS: tl.constexpr,
 ):  # fmt: skip
-    """The gated norm of one prompt token's heads, in place."""
+    """The gated norm of one prefill token's heads, in place."""
     Z_AT: tl.constexpr = (2 * KEY_HEADS + HEADS) * DIM
     await_inputs()
     token = tl.program_id(0).to(tl.int64)
     if tl.load(token_rows + token) < first_row:
         return
-    head, d = tl.arange(0, LINES)[:, None], tl.arange(0, DIM)[None, :]
+    head, d = tl.arange(0, PADDED_HEADS)[:, None], tl.arange(0, DIM)[None, :]
     at, real = out + token * (HEADS * DIM) + (head * DIM + d), head < HEADS
     read = tl.load(at, mask=real, other=0.0).to(tl.float32)
     z = tl.load(mixed + token * (Z_AT + HEADS * DIM + 2 * HEADS) + Z_AT + (head * DIM + d), mask=real, other=0.0)
@@ -290,7 +297,7 @@ def _inverse(below, kind: tl.constexpr, CHUNK: tl.constexpr, LEVELS: tl.constexp
 
 @triton.jit
 def _fine_dot(left, right):
-    """float32 `left` goes in as two halves. In a run of one token these sums cancel, and would magnify its rounding."""
+    """float32 `left` goes in as two halves. Where a token repeats, these sums cancel and magnify its rounding."""
     high = left.to(right.dtype)
     product = dot(high, right)
     if right.dtype != tl.float32:
