@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from pagemill.kernels.batch import Batch, Pool, Seats
+from pagemill.kernels.batch import RESCORED, Batch, Pool, Seats
 from pagemill.kernels.cpu import packing, structs
 from pagemill.kernels.cpu.build import Unavailable
 from pagemill.kernels.cpu.library import load
@@ -107,6 +107,14 @@ class CpuKernels(ReferenceKernels):
         rows = address(logits), samples, width, min(token_count, width), address(picks, torch.int32)
         self._native.sample(structs.of_batch(batch), structs.of_seats(seats), *rows, out.data_ptr())
         return out
+
+    def rescore(self, logits: Tensor, x: Tensor, head: Matrix) -> None:
+        """Native, because torch's threads would go on spinning on the cores that the next kernel needs."""
+        if not head.packed:
+            return super().rescore(logits, x, head)
+        if logits.shape != (len(x), head.rows) or x.shape[1] != head.columns:
+            raise ValueError(f"The activations do not fit a head of {head.rows} rows and {head.columns} columns.")
+        self._native.rescore(structs.of_matrix(head), address(x), len(x), RESCORED, address(logits))
 
     def end_step(self, sampled: Tensor, hidden: Tensor, batch: Batch, seats: Seats, pool: Pool) -> None:
         self._native.end_step(*structs.of_step(batch, seats, pool), address(sampled, torch.int32), address(hidden))

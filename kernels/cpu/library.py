@@ -23,6 +23,7 @@ SIGNATURES = {
     "deltanet": "pppppp",
     "begin_step": "pp",
     "sample": "pppiiipp",
+    "rescore": "ppiip",
     "end_step": "ppppp",
     "copy_blocks": "ppi",
 }

@@ -1,4 +1,4 @@
-// Putting a matrix into panels, and reading single rows back out.
+// Putting a matrix into panels, and reading single rows back out: for the embedding, and to rescore drafts.
 #include "matrix.h"
 #include "threads.h"
 
@@ -50,4 +50,23 @@ EXPORT int64_t embed(const Matrix& matrix, const int32_t* tokens, int64_t count,
             out[i * matrix.columns + column] = weight_at(matrix, tokens[i], column);
     });
     return true;
+}
+
+// Of the tokens whose ids are equal modulo `classes`, the first with the greatest logit gets its logit from `head`.
+EXPORT void rescore(const Matrix& head, const float* x, int64_t samples, int64_t classes, float* logits) {
+    for (int64_t sample = 0; sample < samples; sample++, x += head.columns, logits += head.rows) {
+        static thread_local Scratch peaks, tokens;
+        float* peak = peaks.get<float>(classes);
+        int32_t* best = tokens.get<int32_t>(classes);
+        for (int i = 0; i < classes; i++) peak[i] = -__builtin_inff(), best[i] = i;
+        for (int64_t first = 0; first < head.rows; first += classes)
+            for (int64_t i = 0, count = lesser(classes, head.rows - first); i < count; i++)
+                if (logits[first + i] > peak[i]) peak[i] = logits[first + i], best[i] = first + i;
+        parallel(lesser(classes, head.rows), true, [&](int64_t i) {
+            float total = 0;
+            for (int64_t column = 0; column < head.columns; column++)
+                total += weight_at(head, best[i], column) * x[column];
+            logits[best[i]] = total;
+        });
+    }
 }

@@ -109,6 +109,19 @@ def test_packing_is_in_place_and_embed_reads_it(kernels, kind):
     assert torch.equal(kernels.embed(tokens, packed, torch.float32), expected)
 
 
+@pytest.mark.parametrize("vocabulary", [40, 1000])
+@pytest.mark.parametrize("kind", FLOATS + QUANTISED, ids=str)
+def test_rescore_matches_the_reference(kernels, kind, vocabulary):
+    head, x = make_matrix(kind, vocabulary), torch.randn(3, 192)
+    logits = torch.randn(3, vocabulary).round() + 100  # with ties, and far from any rescored logit
+    logits[1, 5::64] = -torch.inf
+    expected = logits.clone()
+    REFERENCE.rescore(expected, x, head)
+    kernels.rescore(logits, x, packed_copy(kernels, head))
+    assert (logits < 50).sum(1).min() == min(64, vocabulary)
+    torch.testing.assert_close(logits, expected)
+
+
 def test_fp8_codes_are_not_read_as_int8(kernels):
     weights, x = torch.randn(32, 64).to(torch.float8_e4m3fn), torch.randn(3, 64)
     matrix = packed_copy(kernels, Matrix(weights.view(torch.uint8), MatrixFormat.FP8, torch.ones(32, 2).half()))
@@ -134,5 +147,7 @@ def test_arguments_that_would_read_out_of_bounds_are_refused(kernels):
         kernels.embed(torch.tensor([32], dtype=torch.int32), packed, torch.float32)
     with pytest.raises(ValueError, match="192 columns"):
         kernels.linear(torch.zeros(2, 64), packed)
+    with pytest.raises(ValueError, match="32 rows"):
+        kernels.rescore(torch.zeros(2, 16), torch.zeros(2, 192), packed)
     with pytest.raises(ValueError, match="contiguous"):
         kernels.linear(torch.zeros(2, 192).bfloat16(), packed)

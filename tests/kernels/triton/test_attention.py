@@ -147,7 +147,10 @@ def test_decoding_takes_two_launches_that_lengths_do_not_change(deterministic):
         with intercepted(launches.append):
             attention(queries, qkv, layer, case.batch, case.seats, case.pool, for_target(90, deterministic))
         scratch = [[tensor.shape for tensor in each.tensors if tensor.dtype == F32] for each in launches]
-        return [(each.grid, each.options) for each in launches], scratch
+        return [(each.grid, scalars(each.options)) for each in launches], scratch
+
+    def scalars(options):  # only these cases size their block tables by their lengths
+        return {name: value for name, value in options.items() if name != "table_width" and not torch.is_tensor(value)}
 
     assert launched(1) == launched(3000)
     assert len(launched(1)[0]) == 2
