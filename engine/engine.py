@@ -8,41 +8,43 @@ from typing import cast
 from pagemill.engine.arrivals import Arrivals
 from pagemill.engine.errors import RequestError
 from pagemill.engine.guide import Guides
-from pagemill.engine.ipc.messages import EngineInfo, EngineStats, Output, Request
+from pagemill.engine.ipc.messages import EngineStats, Output, Request
 from pagemill.engine.masking import Masking
 from pagemill.engine.options import EngineOptions
 from pagemill.engine.profiler import Profiler
-from pagemill.engine.runner.runner import Launched, Resampled, Runner
+from pagemill.engine.runner.inputs import LateRow
 from pagemill.engine.runner.sampler import Samples
 from pagemill.engine.sequence import EngineSequence
 from pagemill.engine.start import sizing, startup, warmup
-from pagemill.scheduler.cost import load_of
-from pagemill.scheduler.plan import Plan
+from pagemill.engine.step_input import extras_of, step_input
+from pagemill.engine.transfer import Stopwatch
+from pagemill.scheduler.plan import Plan, Row
 from pagemill.scheduler.scheduler import Scheduler
 from pagemill.scheduler.sequence import Sequence
 
 BAD_LOGITS = "The model's logits were not finite numbers. If the server runs in float16, try bfloat16."
 IDLE_SECONDS = 0.005
+Late = tuple[list[EngineSequence], Samples, Stopwatch]  # rows whose masks came after their step
 
 
 class Engine:
     """Not thread-safe. `started` is a runner that the caller has made, in place of the one that `options` describes."""
 
-    def __init__(self, options: EngineOptions, started: tuple[Runner, EngineInfo] | None = None) -> None:
-        self.runner, self.info = started or startup.start(options)
-        self.scheduler = Scheduler(self.runner.limits)
+    def __init__(self, options: EngineOptions, started: startup.Started | None = None) -> None:
+        self.runner, limits, self.info = started or startup.start(options)
+        self.scheduler = Scheduler(limits)
         self.overlaps = self.runner.device.type != "cpu"  # a CPU has done a step by the time that it is launched
         self.guides = Guides(options.folder, self.info.vocab_size, self.runner.token_count, self.info.max_num_seqs)
         self._arrivals = Arrivals(self.info, self.guides)
         self._masking = Masking(self.guides, self.scheduler.cost, self._fail)
         self._sequences: dict[int, EngineSequence] = {}
-        self._in_flight: tuple[Launched, Samples] | None = None
+        self._in_flight: tuple[Plan, Samples, Stopwatch] | None = None
         self._outputs: list[Output] = []
         self._stats = EngineStats()
         self._state_bytes, self._token_bytes = sizing.sequence_bytes(self.runner.pool.layout)
         self._profiler = Profiler()
-        for plan, seconds in warmup.timed_plans(self.runner):
-            self.scheduler.cost.observe(load_of(plan), seconds)
+        for load, seconds in warmup.timed_steps(self.runner):
+            self.scheduler.cost.observe(load, seconds)
 
     @property
     def busy(self) -> bool:
@@ -68,14 +70,13 @@ class Engine:
 
     def step(self) -> list[Output]:
         self._admit()
-        resampled = self._sample_late_rows()
+        late = self._sample_late_rows()
         plan = self.scheduler.plan()
-        launched = self.runner.forward(plan) if plan else None
-        self._commit(resampled)  # the step before: the device has this one to go on with, and masks need its tokens
+        launched = self.runner.forward(step_input(plan)) if plan else None
+        self._commit(late)  # the step before: the device has this one to go on with, and masks need its tokens
         if launched:
-            samples = self.runner.sample(launched, self._masking.gather(launched, self.overlaps))
-            self._masking.defer(samples.late)
-            self._in_flight = launched, samples
+            samples = self.runner.sample(launched, self._masking.gather(plan, launched, self.overlaps))
+            self._in_flight = plan, samples, launched.stopwatch
             if not self.overlaps:
                 self._commit()
         elif not self._outputs:
@@ -104,43 +105,46 @@ class Engine:
         for output in outputs:
             self._emit(output)
 
-    def _sample_late_rows(self) -> Resampled | None:
-        rows = self._masking.arrived() if self._masking.late else []
-        return self.runner.resample(rows) if rows else None
+    def _sample_late_rows(self) -> Late | None:
+        if not self._masking.late or not (arrived := self._masking.arrived()):
+            return None
+        rows = [LateRow(each.seat, len(each.tokens) - 1, masks, extras_of(each)) for each, masks in arrived.items()]
+        return list(arrived), *self.runner.sample_late(rows)
 
     def _wait_for_grammars(self) -> None:
         if self._arrivals or self._masking.late or self.guides.sending:
             self._stats.grammar_waits += 1
             self.guides.poll(IDLE_SECONDS)
 
-    def _commit(self, resampled: Resampled | None = None) -> None:
+    def _commit(self, late: Late | None = None) -> None:
         if self._in_flight:
-            (launched, samples), self._in_flight = self._in_flight, None
-            seconds = launched.stopwatch.wait()
-            self._count(launched.plan, seconds)
-            for sequence, scored in samples.prompt_logprobs().items():
-                if not sequence.finish:
-                    self._emit(Output(sequence.id, [], prompt_logprobs=scored))
-            for done, tokens in self.scheduler.commit(launched.plan, samples.tokens(), seconds):
-                self._deliver(cast(EngineSequence, done), tokens, samples)
-        if resampled:
-            resampled.stopwatch.wait()
-            for sequence, tokens in zip(resampled.sequences, resampled.samples.tokens()):
+            (plan, samples, stopwatch), self._in_flight = self._in_flight, None
+            seconds, rows = stopwatch.wait(), plan.decode + plan.prefill
+            self._count(rows, seconds)
+            for index, scored in samples.prompt_logprobs().items():
+                if not rows[index].sequence.finish:
+                    self._emit(Output(rows[index].sequence.id, [], prompt_logprobs=scored))
+            scored_rows = {rows[index].sequence: index for index in samples.scores}
+            for done, tokens in self.scheduler.commit(plan, samples.tokens(), seconds):
+                self._deliver(cast(EngineSequence, done), tokens, samples, scored_rows.get(done))
+        if late:
+            sequences, samples, stopwatch = late
+            stopwatch.wait()
+            for index, (sequence, tokens) in enumerate(zip(sequences, samples.tokens())):
                 if self.scheduler.commit_late(sequence, tokens):
                     self._stats.late_masks += 1
-                    self._deliver(sequence, tokens, resampled.samples)
+                    self._deliver(sequence, tokens, samples, index)
         self.guides.flush()  # the next masks are computed beside the next forward pass
 
-    def _deliver(self, sequence: EngineSequence, tokens: list[int], samples: Samples) -> None:
+    def _deliver(self, sequence: EngineSequence, tokens: list[int], samples: Samples, row: int | None) -> None:
         if sequence.finish == "error":
             return self._emit(Output(sequence.id, [], "error", error=BAD_LOGITS, fault="engine"))
-        logprobs = None if sequence.plain else samples.logprobs(sequence, len(tokens))
+        logprobs = samples.logprobs(row, len(tokens)) if row in samples.scores else None
         self._emit(Output(sequence.id, tokens, sequence.finish, sequence.cached_tokens, logprobs))  # type: ignore[arg-type]
         if sequence.guide:
             sequence.advance_guide(tokens)
 
-    def _count(self, plan: Plan, seconds: float) -> None:
-        rows = plan.decode + plan.prefill
+    def _count(self, rows: list[Row], seconds: float) -> None:
         context = sum(row.start + row.count for row in rows)
         self._stats.steps += 1
         self._stats.step_seconds += seconds

@@ -9,14 +9,11 @@ import numpy as np
 
 from pagemill.engine.errors import RequestError
 from pagemill.engine.ipc.messages import Request
+from pagemill.engine.runner.inputs import RowMasks
 
 if TYPE_CHECKING:
     from pagemill.engine.grammars.client import Grammars, Matcher
     from pagemill.engine.grammars.protocol import Mask
-
-# A row's masks, one for each sample: int32[ceil(vocab_size / 32)], in which bit t % 32 of word t // 32 allows token t.
-# None allows all. The list may end early, and the row's drafts from there on are then rejected.
-RowMasks = list[np.ndarray | None]
 
 
 class _Place(NamedTuple):

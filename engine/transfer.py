@@ -1,6 +1,8 @@
-"""Copies between host and device that never wait for the device."""
+"""Copies between host and device that never wait for the device, and the clocks and threads round them."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 
 import numpy as np
@@ -26,6 +28,17 @@ def to_device(values: np.ndarray, device: torch.device) -> Tensor:
 def to_host(tensor: Tensor) -> Tensor:
     """Holds its values only once a later `Stopwatch.stop` has been waited for."""
     return tensor.to("cpu", non_blocking=True) if tensor.is_cuda else tensor
+
+
+@contextmanager
+def one_thread() -> Iterator[int]:
+    """For torch's operations on the host. Gives the number that it had before, and has again afterwards."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield threads
+    finally:
+        torch.set_num_threads(threads)
 
 
 class Stopwatch:

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 from pagemill.benchmarks.planner.hardware import Hardware, Model, weight_bytes
 from pagemill.benchmarks.planner.simulation import Simulation
-from pagemill.engine.checkpoint.config import ModelConfig
 from pagemill.engine.errors import StartupError
+from pagemill.engine.models.spec import ModelConfig
 from pagemill.engine.options import EngineOptions
+from pagemill.engine.runner.inputs import LOGIT_ROWS
 from pagemill.engine.start import sizing
 from pagemill.engine.start.sizing import GIB
 from pagemill.kernels.layout import Layout
@@ -35,13 +36,13 @@ class Capacity:
 
 def capacity_of(config: ModelConfig, options: EngineOptions, hardware: Hardware) -> Capacity:
     """For 16-bit activations. A hybrid model is taken to have the MTP head that it is published with."""
-    drafts = sizing.draft_source(options, has_mtp=config.hybrid)
+    drafts = sizing.draft_source(options, has_mtp=bool(config.mtp_blocks))
     defaults = sizing.defaults_for(hardware.memory if hardware.is_gpu else None)
     weights, _ = weight_bytes(config, options.quantization, with_mtp=drafts == "mtp")
     if hardware.is_gpu:
         seats = options.max_num_seqs or defaults.seats
         activations = defaults.step_tokens * (3 * config.mlp_width + 8 * config.width) * 2
-        logits_and_counts = (4 * sizing.LOGIT_ROWS + 2 * seats) * config.vocab_size
+        logits_and_counts = (4 * LOGIT_ROWS + 2 * seats) * config.vocab_size
         scratch = sizing.GPU_MARGIN + activations + logits_and_counts
         pool = int(options.gpu_memory_utilization * hardware.memory) - weights - scratch
     else:

@@ -5,7 +5,7 @@ import math
 import re
 from dataclasses import dataclass
 
-from pagemill.engine.checkpoint.config import ModelConfig
+from pagemill.engine.models.spec import DRAFT_HEAD_BITS, ModelConfig
 from pagemill.engine.start import sizing
 from pagemill.kernels.layout import Layout
 from pagemill.scheduler.cost import Load
@@ -53,11 +53,11 @@ def weight_bytes(config: ModelConfig, quantization: str | None, with_mtp: bool =
     if config.quantization:  # such checkpoints leave the embedding and the head in 16 bits
         bits = re.search(r'"(?:num_)?bits": (\d+)', json.dumps(config.quantization))
         each = _bytes_each(int(bits[1]) if bits else 4)
-    read = sizing.layer_parameters(config) * each + head * head_each
+    read = config.layer_parameters * each + head * head_each
     unread = 0 if config.tied_head else head * head_each
     if with_mtp:
-        copy_each = _bytes_each(sizing.DRAFT_HEAD_BITS)
-        unread += sizing.mtp_parameters(config) * head_each + (0 if head_each == copy_each else head * copy_each)
+        copy_each = _bytes_each(DRAFT_HEAD_BITS)
+        unread += config.mtp_parameters * head_each + (0 if head_each == copy_each else head * copy_each)
     return int(read + unread), int(read)
 
 
@@ -85,10 +85,10 @@ class Model:
     def __init__(self, config: ModelConfig, layout: Layout, quantization: str | None) -> None:
         self._weights = weight_bytes(config, quantization)[1]
         self._state_bytes, self._token_bytes = sizing.sequence_bytes(layout)
-        self._token_flops = 2 * sizing.layer_parameters(config)
-        self._state_flops = 8 * config.recurrent_layers * config.value_heads * config.state_dim**2
+        self._token_flops = 2 * config.layer_parameters
+        self._state_flops = 8 * config.recurrent_layers * config.deltanet.inner * config.deltanet.head_dim
         self._head_flops = 2 * config.vocab_size * config.width
-        self._pair_flops = 4 * config.attention_layers * config.heads * config.head_dim
+        self._pair_flops = 4 * config.attention_layers * config.attention.inner
 
     def work(self, load: Load) -> Work:
         rows = load.decode_rows + load.prefill_rows

@@ -21,9 +21,9 @@ from pagemill.benchmarks.launch import Server, launch, serve
 from pagemill.benchmarks.load import run
 from pagemill.benchmarks.planner.hardware import weight_bytes
 from pagemill.benchmarks.workloads import token_calls
-from pagemill.engine.checkpoint.config import ModelConfig, read_config
+from pagemill.engine.checkpoint.config import read_config
 from pagemill.engine.checkpoint.hub import fetch
-from pagemill.engine.start import sizing
+from pagemill.engine.models.spec import ModelConfig
 from pagemill.kernels.cpu import CpuKernels, read_bandwidth
 
 QUANTIZATION = {"bfloat16": None, "int8": "int8", "int4": "int4"}
@@ -68,7 +68,7 @@ def tokens_per_second(server: Server, work: Work) -> float:
 
 def share_of_limit(rate: float, work: Work, config: ModelConfig, weights: str, limits: Limits) -> tuple[float, str]:
     """Against the time that the matrices alone need, with a step bound by the slower of bandwidth and arithmetic."""
-    layers = 2 * sizing.layer_parameters(config) / limits.arithmetic
+    layers = 2 * config.layer_parameters / limits.arithmetic
     if work.output == 1:
         return rate * layers, "arithmetic"
     reading = weight_bytes(config, QUANTIZATION[weights])[1] / limits.bandwidth

@@ -53,7 +53,7 @@ def make_engine(folder: str) -> Engine:
     hidden = torch.empty((limits.max_step_tokens, config.width), dtype=torch.bfloat16, device=meta)
     runner.capture_graphs(lambda work: lambda: hidden)
     info = EngineInfo("cpu", "", "", "", drafts, config.vocab_size, 0, 1, 0, 64, 0, limits.max_length, STREAMS, 0, 0.0)
-    engine = Engine(options, (runner, info))
+    engine = Engine(options, startup.Started(runner, limits, info))
     engine.overlaps = True
     return engine
 

@@ -2,27 +2,25 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
+from itertools import count
 
 import torch
 from torch import Tensor
 
 from pagemill.engine.checkpoint.config import read_config
-from pagemill.engine.ipc.messages import Request
-from pagemill.engine.models.layers import Linear
+from pagemill.engine.ipc.messages import Sampling
 from pagemill.engine.options import EngineOptions
 from pagemill.engine.runner.graphs import capture_on
+from pagemill.engine.runner.inputs import Seating, StepInput
 from pagemill.engine.runner.runner import Runner
-from pagemill.engine.sequence import EngineSequence, make_sequences
 from pagemill.engine.start import memory, sizing, startup, warmup
 from pagemill.kernels.batch import Pool
 from pagemill.kernels.interface import Kernels
 from pagemill.kernels.layout import BLOCK_TOKENS
 from pagemill.kernels.triton import TritonKernels
 from pagemill.kernels.triton.tuning import Tuning
-from pagemill.kernels.weights import Matrix
-from pagemill.scheduler.plan import Plan, Row
 
 MOST_POOL_BYTES = 24 * sizing.GIB
 SPARE_BYTES = 5 * sizing.GIB  # for activations, graphs, quantised copies and the reference's gathered keys
@@ -57,11 +55,6 @@ class LoadedModel:
         runner.capture_graphs(capture_on(self.device))
         return runner
 
-    @property
-    def layer_matrices(self) -> list[Matrix]:
-        linears = [part for block in self.model.blocks for part in vars(block).values() if isinstance(part, Linear)]
-        return [matrix for linear in linears for matrix in linear.parts]
-
     def runner(self, kernels: Kernels) -> Runner:
         return Runner(self.model, kernels, self.pool, self.limits, self.config.vocab_size)
 
@@ -78,9 +71,16 @@ class LoadedModel:
         return torch.randint(self.config.vocab_size, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
 
 
+@dataclass(eq=False)
+class Seated:
+    seat: int
+    tokens: list[int]
+    computed: int
+
+
 @dataclass
 class ManualScheduler:
-    """Plans steps in place of the scheduler. Blocks are handed out from the top of the pool if `high`."""
+    """Makes steps in place of the scheduler. Blocks are handed out from the top of the pool if `high`."""
 
     runner: Runner
     fill: float = math.nan  # what a block holds when it is handed out
@@ -88,32 +88,26 @@ class ManualScheduler:
 
     def __post_init__(self) -> None:
         blocks = range(1, len(self.runner.pool.data))
-        self._free, self._seats, self._next = iter(reversed(blocks) if self.high else blocks), 0, Plan()
+        self._free, self._seats, self._next = iter(reversed(blocks) if self.high else blocks), count(), StepInput()
 
-    def seat(self, tokens: list[int], computed: int = 0, request: Request = warmup.PLAIN) -> EngineSequence:
-        layout = self.runner.pool.layout
-        (sequence,) = make_sequences(replace(request, prompt=tokens), len(tokens) + 1)
-        sequence.seat, sequence.computed = self._seats, computed
-        sequence.blocks = [next(self._free) for _ in range(_kv_blocks(len(tokens), layout.max_drafts))]
-        sequence.state = [next(self._free) for _ in range(layout.state_blocks)]
-        own = sequence.blocks + sequence.state
-        self.runner.pool.data[min(own) : max(own) + 1] = self.fill
-        self._seats += 1
-        self._next.seated.append(sequence)
-        self._next.kv_edits += [(sequence.seat, *entry) for entry in enumerate(sequence.blocks)]
-        self._next.state_edits += [(sequence.seat, *entry) for entry in enumerate(sequence.state)]
-        return sequence
+    def seat(self, tokens: list[int], computed: int = 0, sampling: Sampling = warmup.GREEDY) -> Seated:
+        layout, seat = self.runner.pool.layout, next(self._seats)
+        kv = [next(self._free) for _ in range(_kv_blocks(len(tokens), layout.max_drafts))]
+        state = [next(self._free) for _ in range(layout.state_blocks)]
+        self.runner.pool.data[min(kv + state) : max(kv + state) + 1] = self.fill
+        self._next.seated.append(Seating(seat, 0, sampling, None if sampling == warmup.GREEDY else (tokens, [])))
+        self._next.kv_edits += [(seat, *entry) for entry in enumerate(kv)]
+        self._next.state_edits += [(seat, *entry) for entry in enumerate(state)]
+        return Seated(seat, tokens, computed)
 
-    def plan(
-        self, decode: Iterable[tuple[EngineSequence, int]], prompts: Iterable[tuple[EngineSequence, int]] = ()
-    ) -> Plan:
+    def step(self, decode: Iterable[tuple[Seated, int]], prefill: Iterable[tuple[Seated, int]] = ()) -> StepInput:
         """Rows of those many tokens, each from where its sequence has come to."""
-        plan, self._next = self._next, Plan()
-        plan.decode, plan.prefill = (
-            [Row(sequence, sequence.seat, sequence.computed, count, samples=True) for sequence, count in rows]
-            for rows in (decode, prompts)
-        )
-        return plan
+        step, self._next = self._next, StepInput()
+        for rows, is_prefill in ((decode, False), (prefill, True)):
+            for each, size in rows:
+                tokens = (each.tokens[each.computed : each.computed + size] + [0] * size)[:size]
+                step.add_row(each.seat, each.computed, tokens, is_prefill)
+        return step
 
     def logprobs(self, prompts: list[list[int]], replies: list[list[int]], chunk: int) -> Tensor:
         """After each prompt and each token of its reply, [sum of 1 + len(reply), vocabulary] on the host.
@@ -121,21 +115,17 @@ class ManualScheduler:
         One prompt after another is computed in chunks, in the same steps as the replies to the earlier ones.
         """
         runner, ends = self.runner, {self.seat(prompt + reply): len(prompt) for prompt, reply in zip(prompts, replies)}
-        found: dict[EngineSequence, list[Tensor]] = {sequence: [] for sequence in ends}
-        while live := [sequence for sequence in ends if sequence.computed < len(sequence.tokens)]:
-            decode = [(sequence, 1) for sequence in live if sequence.computed >= ends[sequence]]
-            waiting = [
-                (sequence, min(chunk, ends[sequence] - sequence.computed))
-                for sequence in live
-                if sequence.computed < ends[sequence]
-            ][:1]
-            launched = runner.forward(self.plan(decode, waiting))
+        found: dict[Seated, list[Tensor]] = {each: [] for each in ends}
+        while live := [each for each in ends if each.computed < len(each.tokens)]:
+            decode = [(each, 1) for each in live if each.computed >= ends[each]]
+            prefill = [(each, min(chunk, ends[each] - each.computed)) for each in live if each.computed < ends[each]]
+            launched = runner.forward(self.step(decode, prefill[:1]))
             logits = runner.kernels.linear(launched.hidden[launched.upload.picks], runner.model.head)
             runner.sample(launched, {})
-            for (sequence, count), row in zip(decode + waiting, logits.float().log_softmax(-1).cpu()):
-                sequence.computed += count
-                if sequence.computed >= ends[sequence]:
-                    found[sequence].append(row)
+            for (each, size), row in zip(decode + prefill, logits.float().log_softmax(-1).cpu()):
+                each.computed += size
+                if each.computed >= ends[each]:
+                    found[each].append(row)
         return torch.stack([row for rows in found.values() for row in rows])
 
 

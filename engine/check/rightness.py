@@ -10,15 +10,21 @@ from pagemill.engine.check.context import CheckContext
 from pagemill.engine.check.findings import Finding, at_most, no_room
 from pagemill.engine.check.golden import Golden
 from pagemill.engine.check.loaded import ManualScheduler
-from pagemill.engine.models.layers import AttentionBlock
 from pagemill.engine.runner.graphs import capture_on
 from pagemill.engine.runner.runner import Runner
 from pagemill.engine.start import memory, warmup
 from pagemill.engine.start.contests import product_candidates, with_challengers
-from pagemill.engine.start.selftest.cases import copied, make_matrix
+from pagemill.engine.start.selftest.cases import RowCase, copied, make_matrix
 from pagemill.engine.start.selftest.products import Use, uses_of
 from pagemill.engine.start.selftest.trial import LIMITS, Errors, Trial, compare, worst
-from pagemill.engine.start.selftest.trials import embed_trial, full_size_trials, linear_trials, model_trials, noise_like
+from pagemill.engine.start.selftest.trials import (
+    attention_inputs,
+    embed_trial,
+    full_size_trials,
+    linear_trials,
+    model_trials,
+    noise_like,
+)
 from pagemill.engine.start.selftest.verify import judge, overlap_errors, prepare
 from pagemill.kernels.reference import ReferenceKernels
 from pagemill.kernels.triton import TritonKernels
@@ -142,10 +148,10 @@ def drafts(check: CheckContext) -> Iterator[Finding]:
     def drafted(runner: Runner) -> Tensor:
         scheduler = ManualScheduler(runner)
         sequences = [scheduler.seat(loaded.random_tokens(8, seed)) for seed in range(rows)]
-        warmup.run(runner, scheduler.plan([], [(sequence, 7) for sequence in sequences]))
+        warmup.run(runner, scheduler.step([], [(sequence, 7) for sequence in sequences]))
         for sequence in sequences:
             sequence.computed = 7
-        launched = runner.forward(scheduler.plan([(sequence, 1 + loaded.limits.max_depth) for sequence in sequences]))
+        launched = runner.forward(scheduler.step([(sequence, 1 + loaded.limits.max_depth) for sequence in sequences]))
         runner.sample(launched, {})
         return launched.upload.batch.token[: rows * (1 + loaded.limits.max_depth)].view(rows, -1)[:, 1:].cpu().clone()
 
@@ -163,21 +169,10 @@ def long_context(check: CheckContext) -> Iterator[Finding]:
     if not loaded.holds([start + 4 for start in starts]):
         yield no_room(subject)
         return
-    layer = next(block.attention for block in loaded.model.blocks if isinstance(block, AttentionBlock))
-    runner, scheduler, layout = loaded.eager, ManualScheduler(loaded.eager, fill=0), loaded.layout
-    sequences = [scheduler.seat([0] * (start + 4), computed=start) for start in starts]
-    last = max(sequences[-1].blocks)
-    for kind, rows in (
-        ("decode", ([(sequence, 1) for sequence in sequences], [])),
-        ("prompt", ([], [(sequence, 4) for sequence in sequences])),
-    ):
-        batch = runner.forward(scheduler.plan(*rows)).upload.batch
-        loaded.pool.kv[1 : last + 1, layer.layer].normal_()
-        columns = ((1 + layer.gated) * layer.heads + 2 * layout.kv_heads) * layout.head_dim
-        qkv = torch.randn((batch.tokens, columns), dtype=loaded.dtype, device=check.device)
-        queries = 2 * qkv[:, : layer.heads * layout.head_dim].unflatten(1, (layer.heads, -1)).contiguous()
-        arguments = (queries, qkv, layer, batch, runner.tables.seats, loaded.pool)
-        found, wanted = (copied(each.attention(*arguments), "cpu") for each in (loaded.kernels, ReferenceKernels()))
+    for kind, count in (("decode", 1), ("prompt", 4)):
+        rows = [RowCase(start, count) for start in starts]
+        inputs = attention_inputs(loaded.model, loaded.layout, *((rows, []) if kind == "decode" else ([], rows)))
+        found, wanted = (copied(each.attention(*inputs), "cpu") for each in (loaded.kernels, ReferenceKernels()))
         # Token by token: a long sequence's mean of values is small beside a short one's.
         yield _within(f"{subject}, {kind} rows", worst(list(map(compare, found, wanted))), loaded.dtype)
 

@@ -8,9 +8,9 @@ from pagemill.engine.check.findings import Finding, no_room
 from pagemill.engine.check.loaded import ManualScheduler
 from pagemill.engine.engine import Engine
 from pagemill.engine.ipc.messages import Request, Sampling
+from pagemill.engine.runner.inputs import StepInput
 from pagemill.engine.runner.runner import Runner
 from pagemill.engine.start import sizing
-from pagemill.scheduler.plan import Plan
 
 
 def limits(check: CheckContext) -> Iterator[Finding]:
@@ -23,7 +23,6 @@ def steps(check: CheckContext) -> Iterator[Finding]:
     """Whole steps, with sampling: decoding, checking drafts, and prefill"""
     loaded, sizes = check.loaded, check.sizes
     state_bytes, token_bytes = sizing.sequence_bytes(loaded.layout)
-    layer_weights = sum(matrix.rows * matrix.columns for matrix in loaded.layer_matrices)
     work = [(f"decode, {count} sequences", [sizes.context] * count, 1) for count in sizes.sequences]
     work.append((f"decode, 3 sequences and one of {sizes.long_context}", [sizes.long_context, *[sizes.context] * 3], 1))
     if loaded.model.mtp:
@@ -34,23 +33,23 @@ def steps(check: CheckContext) -> Iterator[Finding]:
             continue
         scheduler = ManualScheduler(loaded.graphed, fill=0)
         rows = [(scheduler.seat(loaded.random_tokens(context + 1), computed=context), count) for context in contexts]
-        seconds = _step_seconds(check, loaded.graphed, scheduler.plan(rows), scheduler.plan(rows))
+        seconds = _step_seconds(check, loaded.graphed, scheduler.step(rows), scheduler.step(rows))
         moved = loaded.model.step_bytes + len(rows) * state_bytes + sum(contexts) * token_bytes
         yield check.timed(subject, seconds, moved, tokens_per_s=len(rows) * count / seconds)
 
     tokens = min(sizes.prefill, loaded.limits.max_step_tokens, loaded.limits.max_length - 8)
     scheduler = ManualScheduler(loaded.graphed)
     rows = [(scheduler.seat(loaded.random_tokens(tokens)), tokens)]
-    seconds = _step_seconds(check, loaded.graphed, scheduler.plan([], rows), scheduler.plan([], rows))
-    flops = 2 * tokens * layer_weights
+    seconds = _step_seconds(check, loaded.graphed, scheduler.step([], rows), scheduler.step([], rows))
+    flops = 2 * tokens * loaded.config.layer_parameters
     yield check.timed(
         f"prefill, {tokens} tokens", seconds, loaded.model.step_bytes, flops, tokens_per_s=tokens / seconds
     )
 
 
-def _step_seconds(check: CheckContext, runner: Runner, seating: Plan, plan: Plan) -> float:
+def _step_seconds(check: CheckContext, runner: Runner, seating: StepInput, step: StepInput) -> float:
     runner.sample(runner.forward(seating), {})
-    return check.seconds(lambda: runner.sample(runner.forward(plan), {}))
+    return check.seconds(lambda: runner.sample(runner.forward(step), {}))
 
 
 def flood(check: CheckContext) -> Iterator[Finding]:

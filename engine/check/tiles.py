@@ -162,14 +162,12 @@ def _small_timings(check: CheckContext, step: ForwardContext, sampling: str) -> 
     return (KernelTiming(subject, call, again, moved) for subject, call, moved in calls)
 
 
-def _step(
-    check: CheckContext, starts: list[int], count: int, sampling: Sampling = warmup.PLAIN.sampling
-) -> ForwardContext:
+def _step(check: CheckContext, starts: list[int], count: int, sampling: Sampling = warmup.GREEDY) -> ForwardContext:
     """A batch on the device, after its forward pass. Rows from position 0 are prefill rows."""
     runner = check.loaded.eager
-    scheduler, request = ManualScheduler(runner, fill=0), replace(warmup.PLAIN, sampling=sampling)
-    rows = [(scheduler.seat([0] * (start + count), start, request), count) for start in starts]
-    batch = runner.forward(scheduler.plan(rows) if starts[0] else scheduler.plan([], rows)).upload.batch
+    scheduler = ManualScheduler(runner, fill=0)
+    rows = [(scheduler.seat([0] * (start + count), start, sampling), count) for start in starts]
+    batch = runner.forward(scheduler.step(rows) if starts[0] else scheduler.step([], rows)).upload.batch
     runner.tables.seats.logged.zero_()
     return ForwardContext(runner.kernels, batch, runner.tables.seats, runner.pool)
 

@@ -1,52 +1,15 @@
-"""A model's shape, read from its `config.json`."""
+"""From a `config.json` to a `ModelConfig`. All that sets one family apart from another is decided here."""
 
 import json
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pagemill.engine.errors import StartupError
+from pagemill.engine.models.spec import AttentionSpec, DeltaNetSpec, MlpSpec, ModelConfig
 
 HYBRID_TYPES = ("qwen3_5", "qwen3_5_text")
 DENSE_TYPES = ("llama", "qwen2", "qwen3")
 ROTARY_TYPES = ("default", "linear", "llama3")
-
-
-@dataclass(frozen=True)
-class ModelConfig:
-    family: str  # "qwen3_5", "llama", "qwen2" or "qwen3"
-    vocab_size: int
-    width: int
-    mlp_width: int
-    recurrent: tuple[bool, ...]  # for each layer: DeltaNet, or else attention
-    heads: int
-    kv_heads: int
-    head_dim: int
-    rotary_dim: int
-    rotary: dict[str, Any]  # `rope_type`, `rope_theta`, and what that type needs
-    eps: float
-    max_positions: int
-    tied_head: bool
-    qkv_bias: bool
-    out_bias: bool
-    mlp_bias: bool
-    key_heads: int = 0  # these four describe the DeltaNet layers
-    value_heads: int = 0
-    state_dim: int = 0
-    conv_width: int = 0
-    quantization: dict[str, Any] | None = None
-
-    @property
-    def hybrid(self) -> bool:
-        return self.family == "qwen3_5"
-
-    @property
-    def recurrent_layers(self) -> int:
-        return sum(self.recurrent)
-
-    @property
-    def attention_layers(self) -> int:
-        return len(self.recurrent) - self.recurrent_layers
 
 
 def read_config(folder: str | Path) -> ModelConfig:
@@ -80,25 +43,29 @@ def parse_config(raw: dict[str, Any]) -> ModelConfig:
     head_dim = int(text.get("head_dim") or text["hidden_size"] // heads)
     rotary = _rotary(text)
     share = rotary.get("partial_rotary_factor", text.get("partial_rotary_factor", 0.25 if hybrid else 1.0))
-    return ModelConfig(
-        family="qwen3_5" if hybrid else model_type,
-        vocab_size=int(text["vocab_size"]),
-        width=int(text["hidden_size"]),
-        mlp_width=int(text["intermediate_size"]),
-        recurrent=_layers(text, hybrid),
+    attention = AttentionSpec(
         heads=heads,
         kv_heads=int(text.get("num_key_value_heads") or heads),
         head_dim=head_dim,
-        rotary_dim=int(head_dim * share),
-        rotary=rotary,
-        eps=float(text.get("rms_norm_eps", 1e-6)),
-        max_positions=int(text["max_position_embeddings"]),
-        tied_head=bool(raw.get("tie_word_embeddings", text.get("tie_word_embeddings", False))),
+        gated=hybrid,
+        qk_norm=hybrid or model_type == "qwen3",
         qkv_bias=model_type == "qwen2" or bool(text.get("attention_bias")),
         out_bias=model_type != "qwen2" and bool(text.get("attention_bias")),
-        mlp_bias=bool(text.get("mlp_bias")),
+    )
+    mlp = MlpSpec(int(text["intermediate_size"]), bool(text.get("mlp_bias")))
+    mixers = [_deltanet(text) if recurrent else attention for recurrent in _layers(text, hybrid)]
+    return ModelConfig(
+        vocab_size=int(text["vocab_size"]),
+        width=int(text["hidden_size"]),
+        blocks=tuple(block for mixer in mixers for block in (mixer, mlp)),
+        mtp_blocks=(attention, mlp) if hybrid else (),
+        tied_head=bool(raw.get("tie_word_embeddings", text.get("tie_word_embeddings", False))),
+        eps=float(text.get("rms_norm_eps", 1e-6)),
+        norm_offset=1 if hybrid else 0,
+        max_positions=int(text["max_position_embeddings"]),
+        rotary_dim=int(head_dim * share),
+        rotary=rotary,
         quantization=raw.get("quantization_config") or text.get("quantization_config"),
-        **(_deltanet(text) if hybrid else {}),
     )
 
 
@@ -129,15 +96,10 @@ def _rotary(text: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _deltanet(text: dict[str, Any]) -> dict[str, int]:
+def _deltanet(text: dict[str, Any]) -> DeltaNetSpec:
     if text["linear_key_head_dim"] != text["linear_value_head_dim"] or text["linear_conv_kernel_dim"] != 4:
         raise StartupError(
             "DeltaNet layers need equal key and value head sizes and a convolution of width 4. "
             "Choose a published Qwen3.5 shape."
         )
-    return {
-        "key_heads": text["linear_num_key_heads"],
-        "value_heads": text["linear_num_value_heads"],
-        "state_dim": text["linear_key_head_dim"],
-        "conv_width": text["linear_conv_kernel_dim"],
-    }
+    return DeltaNetSpec(text["linear_num_key_heads"], text["linear_num_value_heads"], text["linear_key_head_dim"])

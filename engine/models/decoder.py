@@ -5,13 +5,15 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from pagemill.engine.models.layers import Block, ForwardContext, Linear
+from pagemill.engine.models.layers import Block, ForwardContext
 from pagemill.engine.models.mtp import MtpHead
+from pagemill.engine.models.spec import ModelConfig
 from pagemill.kernels.weights import Matrix, Norm
 
 
 @dataclass(frozen=True)
 class Decoder:
+    config: ModelConfig
     embedding: Matrix
     blocks: list[Block]
     norm: Norm
@@ -36,7 +38,7 @@ class Decoder:
         """With one block of each kind. It launches the whole model's kernels in a fraction of the time."""
 
         def kind(block: Block) -> tuple[object, ...]:
-            parts = [part for field in vars(block).values() if isinstance(field, Linear) for part in field.parts]
+            parts = [part for linear, _ in block.products for part in linear.parts]
             return type(block), *((part.data.shape, part.bits, part.group, part.zeros is None) for part in parts)
 
         return replace(self, blocks=list({kind(block): block for block in self.blocks}.values()))

@@ -42,10 +42,19 @@ class Linear:
 
 @dataclass(frozen=True)
 class AttentionBlock:
+    """q, gate, k, v = W norm(x);  q, k = rotary(norm(q)), rotary(norm(k))
+    x += W_out (softmax(q K' / sqrt(d)) V * sigmoid(gate))
+    """
+
     norm: Norm
     qkv: Linear
     attention: Attention
     out: Linear
+
+    @property
+    def products(self) -> list[tuple[Linear, str]]:
+        """Each with what is fused into it, as `kernels/triton/tuning.py` names that."""
+        return [(self.qkv, "norm"), (self.out, "add")]
 
     def __call__(self, stream: Tensor, step: ForwardContext) -> None:
         kernels, batch, seats, pool = step
@@ -56,10 +65,19 @@ class AttentionBlock:
 
 @dataclass(frozen=True)
 class DeltaNetBlock:
+    """q, k, v, z, a, b = W norm(x);  q, k, v = silu(conv(q, k, v));  q, k = q / |q| / sqrt(d), k / |k|
+    S *= exp(rate * softplus(a + dt_bias));  S += sigmoid(b) k (v - S' k)'
+    x += W_out (norm(S' q) * silu(z))
+    """
+
     norm: Norm
     project: Linear
     deltanet: DeltaNet
     out: Linear
+
+    @property
+    def products(self) -> list[tuple[Linear, str]]:
+        return [(self.project, "norm"), (self.out, "add")]
 
     def __call__(self, stream: Tensor, step: ForwardContext) -> None:
         kernels, batch, seats, pool = step
@@ -69,9 +87,15 @@ class DeltaNetBlock:
 
 @dataclass(frozen=True)
 class MlpBlock:
+    """x += W_down (silu(W_gate norm(x)) * W_up norm(x))"""
+
     norm: Norm
     gate_up: Linear
     down: Linear
+
+    @property
+    def products(self) -> list[tuple[Linear, str]]:
+        return [(self.gate_up, "swiglu"), (self.down, "add")]
 
     def __call__(self, stream: Tensor, step: ForwardContext) -> None:
         self.down(step.kernels, self.gate_up(step.kernels, stream, self.norm, swiglu=True), add_to=stream)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from pagemill.engine.models.layers import AttentionBlock, ForwardContext, Linear, MlpBlock
+from pagemill.engine.models.layers import AttentionBlock, Block, ForwardContext, Linear
 from pagemill.kernels.weights import Attention, Matrix, Norm
 
 
@@ -17,7 +17,7 @@ class MtpHead:
     input_norms: tuple[Norm, Norm]  # for the embedding and the hidden state
     fc: Linear
     attention: AttentionBlock
-    mlp: MlpBlock
+    mlp: Block
     norm: Norm
     kv: Linear  # the rows of `attention.qkv` that make keys and values
     kv_only: Attention

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from pagemill.engine.checkpoint.config import ModelConfig
 from pagemill.engine.errors import StartupError
+from pagemill.engine.models.spec import ModelConfig
 
 
 def rotary_table(config: ModelConfig, positions: int, device: torch.device) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pagemill.engine.runner.upload import Shape
-from pagemill.scheduler.plan import SchedulerConfig
+from pagemill.kernels.layout import Capacity
 
 Work = Callable[[], Tensor]
 Capture = Callable[[Work], Work]  # gives a function that replays the work's launches, and returns the same tensor
@@ -27,7 +27,7 @@ MIXED_SIZES = (
 class Buckets:
     """Rows are ragged and may be empty, so a bucket is only a number of tokens, with or without prefill rows."""
 
-    def __init__(self, limits: SchedulerConfig, graph_tokens: int = 0) -> None:
+    def __init__(self, limits: Capacity, graph_tokens: int = 0) -> None:
         """Steps with prefill rows have graphs past the last of `SIZES` if `graph_tokens` asks for them."""
         self._limits = limits
         self._decode = _covering(SIZES, min(limits.seats * (1 + limits.max_depth), limits.max_step_tokens))

@@ -8,18 +8,17 @@ import torch
 from torch import Tensor
 
 from pagemill.engine.ipc.messages import Sampling
-from pagemill.engine.sequence import EngineSequence
+from pagemill.engine.runner.inputs import Seating, StepInput
 from pagemill.engine.transfer import to_device
 from pagemill.kernels.batch import MAX_COUNT, Seats
-from pagemill.kernels.layout import BLOCK_TOKENS, Layout
-from pagemill.scheduler.plan import Plan, SchedulerConfig
+from pagemill.kernels.layout import BLOCK_TOKENS, Capacity, Layout
 
 GREEDY_BELOW = 1e-5  # a smaller temperature would overflow float32, and picks the best token anyway
 REPETITION_RANGE = (1e-6, 1e6)  # keeps a penalised logit finite
 
 
 class SeatTables:
-    def __init__(self, layout: Layout, limits: SchedulerConfig, vocab_size: int, device: torch.device) -> None:
+    def __init__(self, layout: Layout, limits: Capacity, vocab_size: int, device: torch.device) -> None:
         widths = {
             "kv_blocks": math.ceil(limits.max_length / BLOCK_TOKENS / 16) * 16,  # a stride that kernels can rely on
             "state_blocks": layout.state_blocks,
@@ -54,41 +53,41 @@ class SeatTables:
         """No step makes more changes than this."""
         return len(self._array)
 
-    def changes(self, plan: Plan, seated: list[EngineSequence]) -> tuple[np.ndarray, np.ndarray]:
+    def changes(self, step: StepInput) -> tuple[np.ndarray, np.ndarray]:
         """Where (int64) and what (int32)."""
         places, values = [np.empty(0, np.int64)], [np.empty(0, np.int32)]
-        for name, edits in (("kv_blocks", plan.kv_edits), ("state_blocks", plan.state_edits)):
+        for name, edits in (("kv_blocks", step.kv_edits), ("state_blocks", step.state_edits)):
             if edits:
                 at, width = self._places[name]
                 seat, index, block = np.array(edits, np.int64).T
                 places.append(at + seat * width + index)
                 values.append(block.astype(np.int32))
-        for sequence in seated:
-            sampling = sequence.request.sampling
+        for seating in step.seated:
+            sampling = seating.sampling
             settings: dict[str, np.ndarray] = {
-                "seed": np.array([sequence.seed], np.uint64),
+                "seed": np.array([seating.seed], np.uint64),
                 "top_k": np.array([sampling.top_k if 0 < sampling.top_k < self.seats.seen.shape[1] else 0], np.int32),
                 "knobs": _knobs(sampling),
             }
             for name, value in settings.items():
                 at, width = self._places[name]
-                places.append(at + sequence.seat * width + np.arange(width))
+                places.append(at + seating.seat * width + np.arange(width))
                 values.append(value.view(np.int32))
         return np.concatenate(places), np.concatenate(values)
 
-    def apply(self, places: Tensor, values: Tensor, seated: list[EngineSequence]) -> None:
+    def apply(self, places: Tensor, values: Tensor, seated: list[Seating]) -> None:
         if len(places):
             self._array.index_copy_(0, places, values)
-        for sequence in seated:
-            if _knobs(sequence.request.sampling)[3:].tolist() != [0, 0, 1]:
-                self._count_tokens(sequence)
+        for seating in seated:
+            if seating.history:
+                self._count_tokens(seating.seat, *seating.history)
 
-    def _count_tokens(self, sequence: EngineSequence) -> None:
+    def _count_tokens(self, seat: int, prompt: list[int], output: list[int]) -> None:
         """Only the tokens that occur are sent: a step may seat dozens of sequences, and a whole row is 0.5 MB."""
-        marks = dict.fromkeys(sequence.tokens[: sequence.prompt_length], 1)
-        for token, count in Counter(sequence.tokens[sequence.prompt_length :]).items():
+        marks = dict.fromkeys(prompt, 1)
+        for token, count in Counter(output).items():
             marks[token] = marks.get(token, 0) + 2 * min(count, MAX_COUNT)
-        row = self.seats.seen[sequence.seat].zero_()
+        row = self.seats.seen[seat].zero_()
         tokens, values = np.fromiter(marks, np.int64), np.fromiter(marks.values(), np.int16)
         row.index_copy_(0, to_device(tokens, row.device), to_device(values, row.device))
 

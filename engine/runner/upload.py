@@ -1,4 +1,11 @@
-"""A plan as one array of integers, sent in one copy to a buffer whose addresses the graphs know."""
+"""A step as one array of int32, sent in one copy to a buffer whose addresses the graphs know.
+
+    token | position | row                  a slot for each token; the same number in every step that a graph replays
+    seat | offset | count | start | pick    a slot for each row: the graph's decode rows, and then its prefill rows
+    picks | table changes | copies | saves  as many as the step has. No graph reads these
+
+The first two lines are the fields of `kernels.batch.Batch`. Each part starts on a multiple of 16 bytes.
+"""
 
 from dataclasses import dataclass
 from itertools import accumulate
@@ -8,9 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pagemill.engine.runner.inputs import StepInput
 from pagemill.engine.transfer import staged
 from pagemill.kernels.batch import FROM_SEAT, Batch
-from pagemill.scheduler.plan import Plan, SchedulerConfig
+from pagemill.kernels.layout import Capacity
 
 TOKEN_FIELDS = ("token", "position", "row")
 ROW_FIELDS = ("seat", "offset", "count", "start", "pick")
@@ -33,14 +41,14 @@ class Upload:
     values: Tensor  # int32 [changes]
     copies: Tensor  # int32 [copies, 2]
     saves: Tensor  # int32 [saves, 2]
-    offsets: list[int]  # of each of the plan's rows: its first token,
+    offsets: list[int]  # of each of the step's rows: its first token,
     first_picks: list[int]  # and its first sample, or -1
 
 
 class Uploader:
     """Every batch of up to `fixed_tokens` tokens has its fields at the same addresses."""
 
-    def __init__(self, limits: SchedulerConfig, fixed_tokens: int, most_changes: int, device: torch.device) -> None:
+    def __init__(self, limits: Capacity, fixed_tokens: int, most_changes: int, device: torch.device) -> None:
         self._fixed_tokens = fixed_tokens
         self._rows = _aligned(limits.seats + limits.max_prefill_rows)
         tokens = _aligned(max(fixed_tokens, limits.max_step_tokens) + 1)
@@ -48,12 +56,12 @@ class Uploader:
         size = 4 * tokens + len(ROW_FIELDS) * self._rows + 3 * most_changes + 2 * copies + 32
         self._buffer = torch.zeros(size, dtype=torch.int32, device=device)
 
-    def send(self, plan: Plan, shape: Shape, places: np.ndarray, values: np.ndarray) -> Upload:
+    def send(self, step: StepInput, shape: Shape, places: np.ndarray, values: np.ndarray) -> Upload:
         capacity = _aligned(max(self._fixed_tokens, shape.tokens) + 1)
         tokens = np.zeros((len(TOKEN_FIELDS), capacity), np.int32)
         rows = np.zeros((len(ROW_FIELDS), self._rows), np.int32)
-        picks, offsets, first_picks = _describe(plan, shape, tokens, rows)
-        pairs = [np.array(blocks, np.int32) for blocks in (plan.copies, plan.saves)]
+        picks, offsets, first_picks = _fill_batch(step, shape, tokens, rows)
+        pairs = [np.array(blocks, np.int32) for blocks in (step.copies, step.saves)]
         parts = [tokens, rows, picks, places.view(np.int32), values, *pairs]
         starts = [0, *accumulate(_aligned(part.size) for part in parts)]
         message = np.zeros(starts[-1], np.int32)
@@ -74,34 +82,33 @@ class Uploader:
         return Batch(shape.decode_rows, **used), Batch(shape.decode_rows, **whole)
 
 
-def _describe(
-    plan: Plan, shape: Shape, tokens: np.ndarray, rows: np.ndarray
+def _fill_batch(
+    step: StepInput, shape: Shape, tokens: np.ndarray, rows: np.ndarray
 ) -> tuple[np.ndarray, list[int], list[int]]:
-    """Fill in the fields of a `Batch`. Gives the picks, and each row's first token and first sample."""
+    """`tokens` and `rows` have a line for each field. Gives the picks, and each row's first token and first sample."""
     token, _, row_of = tokens
-    decode, planned = len(plan.decode), plan.decode + plan.prefill
-    index = np.arange(len(planned))
-    index[decode:] += shape.decode_rows - decode
-    count = np.array([row.count for row in planned], np.int32)
+    decode = step.decode_rows
+    slot = np.arange(len(step.counts))
+    slot[decode:] += shape.decode_rows - decode  # past the decode rows' padding
+    count, start, samples = (np.array(column, np.int32) for column in (step.counts, step.starts, step.samples))
     offset = count.cumsum() - count
-    samples = np.array([row.samples for row in planned], np.int32)
     samples[:decode] *= count[:decode]
-    before = samples.cumsum() - samples
-    pick = np.where(samples > 0, before, -1)
-    start = [row.start if row.known else FROM_SEAT for row in planned]
+    samples_before = samples.cumsum() - samples
+    pick = np.where(samples > 0, samples_before, -1)
+    token[offset[:decode]] = step.decode_tokens
+    start[:decode][token[offset[:decode]] == FROM_SEAT] = FROM_SEAT
     rows[-1] = -1
-    rows[:, index] = ([row.seat for row in planned], offset, count, start, pick)
+    rows[:, slot] = (step.seats, offset, count, start, pick)
 
     row_of[:] = -1
-    row_of[: count.sum()] = index.repeat(count)
+    row_of[: count.sum()] = slot.repeat(count)
     offsets = offset.tolist()
-    token[offset[:decode]] = [row.sequence.tokens[row.start] if row.known else FROM_SEAT for row in plan.decode]
-    for row, at in zip(plan.decode, offsets):
-        if row.guesses:
-            token[at + 1 : at + row.count] = row.guesses
-    for row, at in zip(plan.prefill, offsets[decode:]):
-        token[at : at + row.count] = row.sequence.tokens[row.start : row.start + row.count]
-    picks = (offset + count - samples - before).repeat(samples) + np.arange(samples.sum())
+    for row, drafts in step.ngram_drafts.items():
+        token[offsets[row] + 1 : offsets[row] + 1 + len(drafts)] = drafts
+    for at, chunk in zip(offsets[decode:], step.prefill_tokens):
+        token[at : at + len(chunk)] = chunk
+    # A row samples after its last tokens.
+    picks = (offset + count - samples - samples_before).repeat(samples) + np.arange(samples.sum())
     return picks.astype(np.int32), offsets, pick.tolist()
 
 

@@ -24,11 +24,10 @@ from pagemill.engine.start.selftest.compiling import compile_ahead, distinct, re
 from pagemill.engine.start.selftest.verify import cause, spoilt
 from pagemill.engine.transfer import Stopwatch
 from pagemill.kernels import interface
-from pagemill.kernels.layout import Layout
+from pagemill.kernels.layout import Capacity, Layout
 from pagemill.kernels.triton import TritonKernels
 from pagemill.kernels.triton.launch import Launch
 from pagemill.kernels.triton.tuning import Tuning
-from pagemill.scheduler.plan import SchedulerConfig
 
 START_SECONDS = 4.5  # after which a start begins no further contest; the next start holds those that are left
 MARGIN = 0.98  # of the present choice's time that a candidate has to come under
@@ -71,7 +70,7 @@ class Result:
 class Chooser:
     model: Decoder
     layout: Layout
-    limits: SchedulerConfig
+    limits: Capacity
     tuning: Tuning  # takes each winner
     spent: float = 0  # seconds of timing, which leave out compiling
     applied: list[str] = field(default_factory=list)  # the contests whose winners are in `tuning`

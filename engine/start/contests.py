@@ -8,11 +8,12 @@ from typing import Any
 
 from pagemill.engine.models.decoder import Decoder
 from pagemill.engine.models.layers import ForwardContext
+from pagemill.engine.models.spec import input_rows
 from pagemill.engine.start.selftest.cases import RowCase, bulk_case, copied, device_noise, make_deltanet, make_norm
 from pagemill.engine.start.selftest.products import Use, uses_of
-from pagemill.engine.start.selftest.trials import attention_inputs, deltanet_columns, first_attention
+from pagemill.engine.start.selftest.trials import attention_inputs
 from pagemill.kernels.interface import Kernels
-from pagemill.kernels.layout import Layout
+from pagemill.kernels.layout import Capacity, Layout
 from pagemill.kernels.triton.deltanet_replay import can_replay
 from pagemill.kernels.triton.tuning import (
     LEAST_TOKENS,
@@ -27,7 +28,6 @@ from pagemill.kernels.triton.tuning import (
     Widened,
     product_key,
 )
-from pagemill.scheduler.plan import SchedulerConfig
 
 Change = dict[str, Any]  # for `Tuning.changed`
 Workload = Callable[[Kernels], object]
@@ -64,10 +64,10 @@ def measured(tuning: Tuning, model: Decoder) -> Tuning:
     return tuning.changed({"overlap": True, "products": table.products if _covered(tuning, model) else {}})
 
 
-def rounds_for(model: Decoder, layout: Layout, limits: SchedulerConfig, tuning: Tuning) -> list[list[Contest]]:
+def rounds_for(model: Decoder, layout: Layout, limits: Capacity, tuning: Tuning) -> list[list[Contest]]:
     """What matters most comes first. A round's winners change what the next has to compile."""
     state = f"state {layout.value_heads} x {layout.state_dim} in {layout.state_item_bytes} bytes, log {layout.log}"
-    heads = f"heads {first_attention(model).heads}/{layout.kv_heads} x {layout.head_dim}"
+    heads = f"heads {model.config.attention.heads}/{layout.kv_heads} x {layout.head_dim}"
     shape = f"{heads}, {state}, drafts {layout.max_drafts}"
     step, decode = f"{uses_of(replace(model, mtp=None), limits)[-1]}, {shape}", partial(_decode_step, model, layout)
     # Our own products overlap better than cuBLAS's, so overlap may win only once they are chosen.
@@ -81,7 +81,7 @@ def rounds_for(model: Decoder, layout: Layout, limits: SchedulerConfig, tuning: 
     return [first, [*few, *_mixer_contests(model, layout, limits, tuning, shape), *many], again]
 
 
-def with_challengers(tuning: Tuning, model: Decoder, layout: Layout, limits: SchedulerConfig) -> Tuning:
+def with_challengers(tuning: Tuning, model: Decoder, layout: Layout, limits: Capacity) -> Tuning:
     """As if the first candidate had won each contest of a first start: for checks of what a start may choose."""
     tuning = measured(tuning, model)
     for contests in rounds_for(model, layout, limits, tuning):
@@ -113,7 +113,7 @@ def product_candidates(uses: list[Use], tuning: Tuning) -> Iterator[tuple[Produc
                 yield key, tiles, shared
 
 
-def _product_contests(model: Decoder, limits: SchedulerConfig, tuning: Tuning) -> Iterator[tuple[int, Contest]]:
+def _product_contests(model: Decoder, limits: Capacity, tuning: Tuning) -> Iterator[tuple[int, Contest]]:
     """Each with its least tokens."""
     for key, tiles, uses in product_candidates(uses_of(model, limits), tuning):
         bits, _, _, least = key
@@ -148,9 +148,7 @@ def _products(model: Decoder, uses: list[Use], counts: tuple[int, int]) -> list[
     return [workload(tokens) for tokens in counts]
 
 
-def _mixer_contests(
-    model: Decoder, layout: Layout, limits: SchedulerConfig, tuning: Tuning, shape: str
-) -> Iterator[Contest]:
+def _mixer_contests(model: Decoder, layout: Layout, limits: Capacity, tuning: Tuning, shape: str) -> Iterator[Contest]:
     def attention(*batches: tuple[list[RowCase], list[RowCase]]) -> Callable[[], list[Workload]]:
         return lambda: [partial(_call, "attention", attention_inputs(model, layout, *rows)) for rows in batches]
 
@@ -177,7 +175,7 @@ def _deltanet_steps(model: Decoder, layout: Layout, seats: int) -> list[Workload
     layer = copied(make_deltanet(layout), device)
     for rows, count in product({min(rows, seats) for rows in (1, 16, 128)}, {1, 1 + layout.max_drafts}):
         case = bulk_case(layout, model.dtype, [RowCase(3, count, layout.log // 2)] * rows, [], device)
-        mixed = device_noise(case.batch.tokens, deltanet_columns(layout), dtype=model.dtype, device=device)
+        mixed = device_noise(case.batch.tokens, input_rows(model.config.deltanet), dtype=model.dtype, device=device)
         workloads.append(partial(_call, "deltanet", (mixed, layer, *case.parts), times=LAYERS))
     return workloads
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from pagemill.engine.checkpoint.config import ModelConfig
 from pagemill.engine.errors import StartupError
+from pagemill.engine.models.spec import ModelConfig
 from pagemill.engine.options import EngineOptions
 from pagemill.kernels.layout import BLOCK_TOKENS, Layout
 from pagemill.scheduler.plan import SchedulerConfig
@@ -13,8 +13,6 @@ TYPICAL_TOKENS = 384  # the length at which seats are counted, where one figure 
 UNCHUNKED_TOKENS = 16384  # the default longest context when a prompt has to fit one step
 # Beside the measured peak of a step: the graphs themselves, cuBLAS's second workspace, and the allocator's slack.
 GPU_MARGIN = GIB // 2
-LOGIT_ROWS = 512  # samples whose logits exist at one time: 254 MB in 16 bits, at Qwen3.5's vocabulary
-DRAFT_HEAD_BITS = 4  # of the copy of the output head that the MTP head drafts through
 CPU_POOL_BYTES = 4 * GIB
 CPU_POOL_SHARE = 0.6  # of the free memory; the rest is for activations, the HTTP process and the page cache
 
@@ -39,23 +37,6 @@ def host_pool_bytes(free: int) -> int:
     return min(CPU_POOL_BYTES, int(CPU_POOL_SHARE * free))
 
 
-def layer_parameters(config: ModelConfig) -> int:
-    """The weights in the matrices that every token goes through, the head aside."""
-    deltanet = (2 * config.key_heads + 3 * config.value_heads) * config.state_dim + 2 * config.value_heads
-    recurrent = (deltanet + 3 * config.mlp_width) * config.width
-    return config.attention_layers * _attention_parameters(config) + config.recurrent_layers * recurrent
-
-
-def mtp_parameters(config: ModelConfig) -> int:
-    return _attention_parameters(config) + 2 * config.width**2 if config.hybrid else 0
-
-
-def _attention_parameters(config: ModelConfig) -> int:
-    """Of one attention layer, with its MLP."""
-    attention = ((2 + config.hybrid) * config.heads + 2 * config.kv_heads) * config.head_dim
-    return (attention + 3 * config.mlp_width) * config.width
-
-
 def draft_source(options: EngineOptions, has_mtp: bool) -> str:
     if options.speculation == "mtp" and not has_mtp:
         raise StartupError("The checkpoint has no MTP head (mtp.* tensors). Use --speculation auto or ngram.")
@@ -72,12 +53,12 @@ def choose_layout(
         return Layout(
             item_bytes=item_bytes,
             kv_layers=config.attention_layers + (drafts == "mtp"),
-            kv_heads=config.kv_heads,
-            head_dim=config.head_dim,
+            kv_heads=config.attention.kv_heads,
+            head_dim=config.attention.head_dim,
             state_layers=config.recurrent_layers,
-            key_heads=config.key_heads,
-            value_heads=config.value_heads,
-            state_dim=config.state_dim,
+            key_heads=config.deltanet.key_heads,
+            value_heads=config.deltanet.value_heads,
+            state_dim=config.deltanet.head_dim,
             max_drafts=depth,
             log=entries,
             hidden=config.width if drafts == "mtp" else 0,

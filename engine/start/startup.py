@@ -3,28 +3,35 @@
 import time
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from pagemill.engine.checkpoint.config import ModelConfig, read_config
+from pagemill.engine.checkpoint.config import read_config
 from pagemill.engine.errors import StartupError
 from pagemill.engine.ipc.messages import EngineInfo
 from pagemill.engine.models.decoder import Decoder
 from pagemill.engine.models.rotary import rotary_table
+from pagemill.engine.models.spec import ModelConfig
 from pagemill.engine.options import EngineOptions
 from pagemill.engine.runner.graphs import CudaCapture
 from pagemill.engine.runner.runner import Runner
 from pagemill.engine.start import driver, memory, sizing, warmup
 from pagemill.engine.start.preflight import choose_device
 from pagemill.engine.start.sizing import GIB
+from pagemill.engine.transfer import one_thread
 from pagemill.engine.weights import open_weights
 from pagemill.engine.weights.build import Builder
-from pagemill.engine.weights.layout import one_thread
 from pagemill.kernels.interface import Kernels
 from pagemill.kernels.layout import BLOCK_TOKENS, Layout
 from pagemill.kernels.reference import READ_ON_THE_HOST, ReferenceKernels
 from pagemill.scheduler.plan import SchedulerConfig
+
+
+class Started(NamedTuple):
+    runner: Runner
+    limits: SchedulerConfig
+    info: EngineInfo
 
 
 @dataclass
@@ -43,7 +50,7 @@ class Notices:
         self.warnings.append(f"{message} Please report this with the output of `pagemill check`.")
 
 
-def start(options: EngineOptions) -> tuple[Runner, EngineInfo]:
+def start(options: EngineOptions) -> Started:
     config, notices = read_config(options.folder), Notices()
     device = choose_device(options.device, options.kernels)
     try:
@@ -57,9 +64,7 @@ def start(options: EngineOptions) -> tuple[Runner, EngineInfo]:
         ) from None
 
 
-def _start(
-    options: EngineOptions, config: ModelConfig, device: torch.device, notices: Notices
-) -> tuple[Runner, EngineInfo]:
+def _start(options: EngineOptions, config: ModelConfig, device: torch.device, notices: Notices) -> Started:
     on_gpu = device.type == "cuda"
     dtype = choose_dtype(options, device)
     kernels = choose_kernels(options, device, notices)
@@ -80,7 +85,7 @@ def _start(
 
     graph_tokens, fast = 0, on_gpu and kernels.name == "triton"
     if fast:
-        kernels, fast = choose_and_verify(kernels, config, model, layout, limits, notices)
+        kernels, fast = choose_and_verify(kernels, model, layout, limits, notices)
     if on_gpu:  # rehearse over a pool of one block, and give the real pool what the largest step leaves
         warmup.visit_kernels(runner_for(model.abridged(), 1))
         if fast and not options.enforce_eager and not options.deterministic:
@@ -100,7 +105,7 @@ def _start(
             f"The pool holds {limits.max_length} tokens of one sequence, fewer than --max-model-len."
         )
 
-    return runner, EngineInfo(
+    info = EngineInfo(
         device=device.type,
         device_name=torch.cuda.get_device_name(device) if on_gpu else f"{torch.get_num_threads()} CPU threads",
         dtype=str(dtype).removeprefix("torch."),
@@ -120,6 +125,7 @@ def _start(
         warnings=notices.warnings,
         phases=notices.phases,
     )
+    return Started(runner, limits, info)
 
 
 def choose_dtype(options: EngineOptions, device: torch.device) -> torch.dtype:
@@ -169,7 +175,7 @@ def load_model(
                 f"Too little memory: the weights take {weights.nbytes / GIB:.1f} GiB, "
                 f"and {free / GIB:.1f} GiB are free. Use --quantization int4 or a smaller model."
             )
-        drafts = sizing.draft_source(options, config.hybrid and weights.has("mtp.fc"))
+        drafts = sizing.draft_source(options, bool(config.mtp_blocks) and weights.has("mtp.fc"))
         return Builder(config, weights, kernels, dtype, rotary).decoder(with_mtp=drafts == "mtp"), drafts
 
 
@@ -181,7 +187,7 @@ def capture_graphs(runner: Runner, notices: Notices) -> None:
 
 
 def choose_and_verify(
-    kernels: Any, config: ModelConfig, model: Decoder, layout: Layout, limits: SchedulerConfig, notices: Notices
+    kernels: Any, model: Decoder, layout: Layout, limits: SchedulerConfig, notices: Notices
 ) -> tuple[Kernels, bool]:
     """The Triton kernels that measure fastest and pass their self-test, and whether a graph can hold them."""
     from pagemill.engine.start.choosing import Chooser
@@ -195,7 +201,7 @@ def choose_and_verify(
     # A pass holds for this very card and driver, for as long as every variant is the same.
     card = (torch.cuda.get_device_properties(device).uuid, driver.first_card()) if device.type == "cuda" else ()
     uses = sorted({(str(use), use.most_tokens) for use in uses_of(model, limits)})
-    subject = f"self-test of {(*map(str, card), config, layout, uses, model.embedding.bits, kernels.tuning)}"
+    subject = f"self-test of {(*map(str, card), model.config, layout, uses, model.embedding.bits, kernels.tuning)}"
     if chooser.records.get(subject):
         return kernels, True
     try:

@@ -1,48 +1,44 @@
 """Steps that run before any request: they compile every kernel, find the largest step's memory, and time the rest."""
 
 import time
-from dataclasses import replace
 
 import numpy as np
 import torch
 
-from pagemill.engine.guide import RowMasks
-from pagemill.engine.ipc.messages import MAX_TOP_LOGPROBS, Request, Sampling
+from pagemill.engine.ipc.messages import MAX_TOP_LOGPROBS, Sampling
+from pagemill.engine.runner.inputs import Extras, Masks, Scoring, Seating, StepInput
 from pagemill.engine.runner.runner import Runner
-from pagemill.engine.sequence import EngineSequence, make_sequences
-from pagemill.kernels.layout import BLOCK_TOKENS
-from pagemill.scheduler.plan import Plan, Row, SchedulerConfig
+from pagemill.kernels.layout import BLOCK_TOKENS, Capacity
+from pagemill.scheduler.cost import Load
 
-DEMANDING = Request(
-    id=0,
-    prompt=[],
-    max_tokens=1,
-    sampling=Sampling(top_k=20, top_p=0.9, presence_penalty=1.0, logit_bias={0: 1.0}),
-    logprobs=MAX_TOP_LOGPROBS,
-    prompt_logprobs=MAX_TOP_LOGPROBS,
-)
-PLAIN = Request(id=0, prompt=[], max_tokens=1, sampling=Sampling(temperature=0))
+GREEDY, PENALISED = Sampling(temperature=0), Sampling(top_k=20, top_p=0.9, presence_penalty=1.0)
 
 
-def made_up_plan(decode: list[int], prompts: list[int], request: Request = PLAIN, context: int = 1) -> Plan:
-    """Rows of those many tokens, each in a seat of its own. Their tables are left as they are."""
-    plan = Plan()
-    for seat, count in enumerate(decode + prompts):
-        start = context if seat < len(decode) else 0
-        (sequence,) = make_sequences(replace(request, prompt=[0] * (start + count)), start + count + 1)
-        sequence.seat = seat
-        plan.seated.append(sequence)
-        (plan.decode if start else plan.prefill).append(Row(sequence, seat, start, count, samples=True))
-    return plan
+def made_up_step(
+    decode: list[int], prefill: list[int], demanding: bool = False, context: int = 1, cached: int = 0
+) -> StepInput:
+    """Rows of those many tokens, each in a seat of its own. Their block tables are left as they are.
+
+    Decode rows start at `context`, and prefill rows at `cached`. If `demanding`, each asks for all that it can.
+    """
+    step = StepInput()
+    for row, count in enumerate(decode + prefill):
+        is_prefill = row >= len(decode)
+        step.add_row(row, cached if is_prefill else context, [0] * count, is_prefill)
+        step.seated.append(Seating(row, 0, PENALISED, ([0], [])) if demanding else Seating(row, 0, GREEDY))
+        if demanding:
+            step.extras[row] = Extras({0: 1.0}, MAX_TOP_LOGPROBS)
+            step.scoring += [Scoring(row, 0, [0] * (count - 1), MAX_TOP_LOGPROBS)] * is_prefill
+    return step
 
 
-def run(runner: Runner, plan: Plan, masks: dict[EngineSequence, RowMasks] | None = None) -> float:
-    launched = runner.forward(plan)
+def run(runner: Runner, step: StepInput, masks: Masks | None = None) -> float:
+    launched = runner.forward(step)
     runner.sample(launched, masks or {})
     return launched.stopwatch.wait()
 
 
-def largest_plan(limits: SchedulerConfig, tokens: int, request: Request = DEMANDING) -> Plan:
+def largest_step(limits: Capacity, tokens: int, demanding: bool = True) -> StepInput:
     """A step of up to `tokens` with as many rows, drafts and prompt tokens as the limits allow."""
     prefill_rows = min(limits.max_prefill_rows, limits.seats, -(-tokens // limits.max_length))
     rows = min(limits.seats - prefill_rows, tokens - prefill_rows)
@@ -50,7 +46,7 @@ def largest_plan(limits: SchedulerConfig, tokens: int, request: Request = DEMAND
     depth = min(limits.max_depth, limits.max_length - 2)
     decode = [1 + min(depth, max(drafts - row * depth, 0)) for row in range(rows)]
     prompt = min(limits.max_length, (tokens - sum(decode)) // prefill_rows)
-    return made_up_plan(decode, [prompt] * prefill_rows, request)
+    return made_up_step(decode, [prompt] * prefill_rows, demanding)
 
 
 def visit_kernels(runner: Runner) -> None:
@@ -59,37 +55,35 @@ def visit_kernels(runner: Runner) -> None:
     most_rows = min(limits.seats * (1 + limits.max_depth), limits.max_step_tokens)
     for tokens in sorted({1, 2, *getattr(runner.kernels, "row_counts", ())}):
         if tokens <= limits.max_step_tokens:
-            run(runner, largest_plan(limits, tokens))
+            run(runner, largest_step(limits, tokens))
         if tokens <= most_rows:
             rows = min(tokens, limits.seats)
             counts = [min(1 + limits.max_depth, (tokens + row) // rows) for row in range(rows)]
-            run(runner, made_up_plan(counts, []))
+            run(runner, made_up_step(counts, []))
         if tokens <= limits.seats and limits.max_depth and tokens < limits.max_step_tokens:
-            run(runner, made_up_plan([2] + [1] * (tokens - 1), []))
-    for plan in _far_plans(runner):
-        run(runner, plan)
+            run(runner, made_up_step([2] + [1] * (tokens - 1), []))
+    for step in _far_steps(runner):
+        run(runner, step)
     runner.kernels.copy_blocks(torch.zeros((1, 2), dtype=torch.int32, device=runner.device), runner.pool)
 
 
-def _far_plans(runner: Runner) -> list[Plan]:
+def _far_steps(runner: Runner) -> list[StepInput]:
     """The longest chunk that the kernels keep out of graphs, if a request can have one."""
     limits = runner.limits
     for start in (4096, 8192):
         for count in range(min(limits.max_step_tokens, limits.max_length - start), 0, -1):
             if runner.kernels.shuns_graphs(start, count):
-                plan = made_up_plan([], [start + count])
-                plan.prefill[0].start, plan.prefill[0].count = start, count
-                return [plan]
+                return [made_up_step([], [count], cached=start)]
     return []
 
 
 def host_bound_tokens(runner: Runner) -> int:
     """Up to how many tokens the host, and not the device, would set the time of a prefill step without a graph."""
     tokens = min(runner.limits.max_step_tokens, runner.limits.max_length, 4096)
-    plan = made_up_plan([], [tokens])
-    run(runner, plan)
+    step = made_up_step([], [tokens])
+    run(runner, step)
     began = time.perf_counter()
-    launched = runner.forward(plan)
+    launched = runner.forward(step)
     runner.sample(launched, {})
     host = time.perf_counter() - began
     return int(1.25 * tokens * host / launched.stopwatch.wait())  # the host also has to plan the step
@@ -99,17 +93,17 @@ def step_memory(runner: Runner) -> int:
     """Bytes of a GPU that the hungriest steps need, with and without graphs, beside what is there already."""
     limits, device = runner.limits, runner.device
 
-    def peak(plan: Plan) -> int:
+    def peak(step: StepInput) -> int:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_reserved(device)
-        _run_masked(runner, plan)
+        _run_masked(runner, step)
         return torch.cuda.max_memory_reserved(device) - before
 
     in_graph = min(limits.max_step_tokens, runner.buckets.most_tokens)
-    longest = made_up_plan([1], [], context=limits.max_length - 1)  # torch's attention gathers the whole context
-    eager = max(map(peak, (largest_plan(limits, limits.max_step_tokens), *_far_plans(runner))))
-    return eager + peak(largest_plan(limits, in_graph, PLAIN)) + peak(longest)
+    longest = made_up_step([1], [], context=limits.max_length - 1)  # torch's attention gathers the whole context
+    eager = max(map(peak, (largest_step(limits, limits.max_step_tokens), *_far_steps(runner))))
+    return eager + peak(largest_step(limits, in_graph, demanding=False)) + peak(longest)
 
 
 def claim_step_memory(runner: Runner) -> None:
@@ -118,42 +112,39 @@ def claim_step_memory(runner: Runner) -> None:
     From an empty cache, each step that is larger than those before would add buffers of its own until the card is full,
     and then the driver has no room for a cuBLAS kernel that it loads late.
     """
-    _run_masked(runner, largest_plan(runner.limits, runner.limits.max_step_tokens))
+    _run_masked(runner, largest_step(runner.limits, runner.limits.max_step_tokens))
 
 
-def _run_masked(runner: Runner, plan: Plan) -> None:
+def _run_masked(runner: Runner, step: StepInput) -> None:
     mask = np.full(-(-runner.model.head.rows // 32), -1, np.int32)
-    run(
-        runner,
-        plan,
-        {
-            sequence: [mask] * (1 + runner.limits.max_depth)
-            for sequence in plan.seated
-            if isinstance(sequence, EngineSequence)
-        },
-    )
+    run(runner, step, {row: [mask] * (1 + runner.limits.max_depth) for row in step.extras})
 
 
-def timed_plans(runner: Runner) -> list[tuple[Plan, float]]:
+def timed_steps(runner: Runner) -> list[tuple[Load, float]]:
     """A few ordinary steps and their seconds, in blocks of their own, so that the cost model does not start blind."""
     limits = runner.limits
     each = limits.state_blocks + 1
-    few = min(limits.seats, 4 if runner.device.type == "cpu" else 64, limits.max_step_tokens)
-    short = min(BLOCK_TOKENS // 2, limits.max_length - 1, limits.max_step_tokens)
-    first = made_up_plan([], [1] * min(few, limits.max_prefill_rows))
-    for sequence in first.seated:
-        blocks = range(1 + sequence.seat * each, 1 + (sequence.seat + 1) * each)
-        first.kv_edits.append((sequence.seat, 0, blocks[0]))
-        first.state_edits += [(sequence.seat, index, block) for index, block in enumerate(blocks[1:])]
+    few = min(limits.seats, 4 if runner.device.type == "cpu" else 64, limits.max_step_tokens, limits.max_prefill_rows)
+    first = made_up_step([], [1] * few)
+    for seat in range(few):
+        first.kv_edits.append((seat, 0, 1 + seat * each))
+        first.state_edits += [(seat, index, 2 + seat * each + index) for index in range(limits.state_blocks)]
     run(runner, first)
-    plans = [made_up_plan([1], []), made_up_plan([1] * len(first.prefill), []), made_up_plan([], [max(short, 1)])]
+
+    def decode(rows: int, depth: int = 0) -> tuple[StepInput, Load]:
+        load = Load(decode_rows=rows, drafts=depth, head_passes=depth if runner.model.mtp else 0, context=rows)
+        return made_up_step([1 + depth] * rows, []), load
+
+    def prefill(most: int) -> tuple[StepInput, Load]:
+        count = max(min(most, limits.max_length - 1, limits.max_step_tokens), 1)
+        return made_up_step([], [count]), Load(prefill_rows=1, prompt_tokens=count, pairs=count**2 / 2)
+
+    steps = [decode(1), decode(few), prefill(BLOCK_TOKENS // 2)]
     if 0 < limits.max_depth < min(limits.max_length - 1, limits.max_step_tokens):
-        plans.append(made_up_plan([1 + limits.max_depth], []))
-        if limits.drafts == "ngram":
-            plans[-1].decode[0].guesses = (0,) * limits.max_depth
+        steps.append(decode(1, limits.max_depth))
     if runner.device.type == "cuda":  # a short prompt hides behind the weights there, and steps are cheap
-        plans.append(made_up_plan([], [min(512, limits.max_length - 1, limits.max_step_tokens)]))
-        for plan in plans:  # a first run also uploads its graph, and may load a cuBLAS kernel
-            run(runner, plan)
-        plans *= 3
-    return [(plan, run(runner, plan)) for plan in plans]
+        steps.append(prefill(512))
+        for step, _ in steps:  # a first run also uploads its graph, and may load a cuBLAS kernel
+            run(runner, step)
+        steps *= 3
+    return [(load, run(runner, step)) for step, load in steps]

@@ -5,13 +5,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from pagemill.engine.checkpoint.config import ModelConfig
 from pagemill.engine.models.decoder import Decoder
 from pagemill.engine.models.layers import AttentionBlock, Block, DeltaNetBlock, Linear, MlpBlock
 from pagemill.engine.models.mtp import MtpHead
-from pagemill.engine.start.sizing import DRAFT_HEAD_BITS
+from pagemill.engine.models.spec import DRAFT_HEAD_BITS, AttentionSpec, BlockSpec, DeltaNetSpec, MlpSpec, ModelConfig
 from pagemill.engine.weights import Weights, quantize
 from pagemill.kernels.interface import Kernels
+from pagemill.kernels.layout import CONV_WIDTH
 from pagemill.kernels.weights import Attention, DeltaNet, Matrix, Norm
 
 
@@ -35,70 +35,71 @@ class Builder:
         embedding = (
             head if config.tied_head else self.linear({"embed_tokens": config.vocab_size}, config.width).parts[0]
         )
-        blocks: list[Block] = []
         layers_from = len(self.matrices)
-        for index, recurrent in enumerate(config.recurrent):
-            name, alike_before = f"layers.{index}", config.recurrent[:index].count(recurrent)
-            blocks.append(self.deltanet(name, alike_before) if recurrent else self.attention(name, alike_before))
-            blocks.append(self.mlp(name))
+        blocks = [
+            self.block(f"layers.{index // 2}", spec, config.blocks[:index].count(spec))
+            for index, spec in enumerate(config.blocks)
+        ]
         step_bytes = sum(matrix.nbytes for matrix in self.matrices[layers_from:]) + head.nbytes
         mtp = self.mtp(draft_head or head) if with_mtp else None
-        return Decoder(embedding, blocks, self.norm("norm"), head, mtp, self.dtype, self.matrices, step_bytes)
+        return Decoder(config, embedding, blocks, self.norm("norm"), head, mtp, self.dtype, self.matrices, step_bytes)
 
-    def attention(self, layer: str, index: int, qkv: Linear | None = None) -> AttentionBlock:
-        config, name = self.config, f"{layer}.self_attn"
-        normed = config.family in ("qwen3", "qwen3_5")
-        query_norm, key_norm = (self.norm(f"{name}.{x}_norm", config.head_dim) if normed else None for x in "qk")
+    def block(self, layer: str, spec: BlockSpec, index: int) -> Block:
+        """`index` counts the earlier blocks of its kind, and so is its place in the pool."""
+        match spec:
+            case AttentionSpec():
+                return self.attention(layer, spec, index)
+            case DeltaNetSpec():
+                return self.deltanet(layer, spec, index)
+            case MlpSpec():
+                return self.mlp(layer, spec)
+
+    def attention(self, layer: str, spec: AttentionSpec, index: int, qkv: Linear | None = None) -> AttentionBlock:
+        name = f"{layer}.self_attn"
+        query_norm, key_norm = (self.norm(f"{name}.{x}_norm", spec.head_dim) if spec.qk_norm else None for x in "qk")
         return AttentionBlock(
             self.norm(f"{layer}.input_layernorm"),
-            qkv or self.projections(name, "qkv"),
-            Attention(index, config.heads, config.hybrid, query_norm, key_norm, self.rotary),
-            self.linear({f"{name}.o_proj": config.width}, config.heads * config.head_dim, config.out_bias),
+            qkv or self.inputs(name, spec.inputs, spec.qkv_bias),
+            Attention(index, spec.heads, spec.gated, query_norm, key_norm, self.rotary),
+            self.linear({f"{name}.o_proj": self.config.width}, spec.inner, spec.out_bias),
         )
 
-    def projections(self, name: str, which: str) -> Linear:
-        config = self.config
-        heads = {"q": config.heads * (2 if config.hybrid else 1), "k": config.kv_heads, "v": config.kv_heads}
-        return self.linear(
-            {f"{name}.{x}_proj": heads[x] * config.head_dim for x in which}, config.width, config.qkv_bias
-        )
-
-    def deltanet(self, layer: str, index: int) -> DeltaNetBlock:
-        config, name, vector = self.config, f"{layer}.linear_attn", self.weights.vector
-        heads, values = config.value_heads, config.value_heads * config.state_dim
-        channels = 2 * config.key_heads * config.state_dim + values
-        rows = {"qkv": channels, "z": values, "a": heads, "b": heads}
+    def deltanet(self, layer: str, spec: DeltaNetSpec, index: int) -> DeltaNetBlock:
+        name, vector, heads = f"{layer}.linear_attn", self.weights.vector, spec.value_heads
         deltanet = DeltaNet(
             index,
-            conv=vector(f"{name}.conv1d.weight", (channels, 1, config.conv_width))[:, 0].T.contiguous(),
+            conv=vector(f"{name}.conv1d.weight", (spec.inputs["in_proj_qkv"], 1, CONV_WIDTH))[:, 0].T.contiguous(),
             rate=-vector(f"{name}.A_log", (heads,)).exp(),
             dt_bias=vector(f"{name}.dt_bias", (heads,)),
-            norm=Norm(vector(f"{name}.norm.weight", (config.state_dim,)), config.eps),  # the one norm without the 1
+            norm=Norm(vector(f"{name}.norm.weight", (spec.head_dim,)), self.config.eps),  # the one without the offset
         )
         return DeltaNetBlock(
             self.norm(f"{layer}.input_layernorm"),
-            self.linear({f"{name}.in_proj_{part}": count for part, count in rows.items()}, config.width),
+            self.inputs(name, spec.inputs),
             deltanet,
-            self.linear({f"{name}.out_proj": config.width}, values),
+            self.linear({f"{name}.out_proj": self.config.width}, spec.inner),
         )
 
-    def mlp(self, layer: str) -> MlpBlock:
-        width, inner, bias = self.config.width, self.config.mlp_width, self.config.mlp_bias
+    def mlp(self, layer: str, spec: MlpSpec) -> MlpBlock:
         return MlpBlock(
             self.norm(f"{layer}.post_attention_layernorm"),
-            self.linear({f"{layer}.mlp.gate_proj": inner, f"{layer}.mlp.up_proj": inner}, width, bias),
-            self.linear({f"{layer}.mlp.down_proj": width}, inner, bias),
+            self.inputs(f"{layer}.mlp", spec.inputs, spec.bias),
+            self.linear({f"{layer}.mlp.down_proj": self.config.width}, spec.inner, spec.bias),
         )
 
     def mtp(self, head: Matrix) -> MtpHead:
-        layer, width = "mtp.layers.0", self.config.width
-        queries, kv = (self.projections(f"{layer}.self_attn", which) for which in ("q", "kv"))
-        block = self.attention(layer, self.config.attention_layers, Linear(queries.parts + kv.parts))
+        layer, width, (spec, mlp) = "mtp.layers.0", self.config.width, self.config.mtp_blocks
+        assert isinstance(spec, AttentionSpec)
+        queries, kv = (
+            self.inputs(f"{layer}.self_attn", {name: spec.inputs[name] for name in names}, spec.qkv_bias)
+            for names in (["q_proj"], ["k_proj", "v_proj"])
+        )
+        block = self.attention(layer, spec, self.config.attention_layers, Linear(queries.parts + kv.parts))
         return MtpHead(
             input_norms=(self.norm("mtp.pre_fc_norm_embedding"), self.norm("mtp.pre_fc_norm_hidden")),
             fc=self.linear({"mtp.fc": width}, 2 * width),
             attention=replace(block, attention=replace(block.attention, first_position=1)),
-            mlp=self.mlp(layer),
+            mlp=self.block(layer, mlp, 0),
             norm=self.norm("mtp.norm"),
             kv=kv,
             kv_only=replace(block.attention, heads=0),
@@ -107,7 +108,10 @@ class Builder:
 
     def norm(self, name: str, width: int | None = None) -> Norm:
         weight = self.weights.vector(f"{name}.weight", (width or self.config.width,))
-        return Norm(1 + weight if self.config.hybrid else weight, self.config.eps)
+        return Norm(self.config.norm_offset + weight, self.config.eps)
+
+    def inputs(self, module: str, rows: dict[str, int], bias: bool = False) -> Linear:
+        return self.linear({f"{module}.{name}": count for name, count in rows.items()}, self.config.width, bias)
 
     def linear(self, rows: dict[str, int], columns: int, bias: bool = False) -> Linear:
         parts = self.weights.matrices(rows, columns, bias=self.dtype if bias else None)

@@ -3,14 +3,14 @@
 import ctypes
 import mmap
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from pagemill.engine.transfer import one_thread
 from pagemill.kernels.weights import Matrix, MatrixFormat
 
 # Weights in a slab. A CPU's temporaries should stay in its cache; a GPU should not wait for launches.
@@ -59,17 +59,6 @@ def each_slab(matrix: Matrix, work: Callable[[slice], object]) -> None:
         return
     with one_thread() as threads, ThreadPoolExecutor(min(threads, MAX_THREADS)) as pool:
         list(pool.map(torch.inference_mode()(work), slabs))
-
-
-@contextmanager
-def one_thread() -> Iterator[int]:
-    """For torch's operations on the host. Gives the number that it had before, and has again afterwards."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield threads
-    finally:
-        torch.set_num_threads(threads)
 
 
 def _in_host_memory(tensor: Tensor) -> bool:

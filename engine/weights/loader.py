@@ -12,9 +12,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from pagemill.engine.checkpoint.config import ModelConfig
 from pagemill.engine.checkpoint.files import check_quantization
-from pagemill.engine.start.sizing import layer_parameters, mtp_parameters
+from pagemill.engine.models.spec import ModelConfig
 from pagemill.engine.weights.dummy import dummy_vector, fill_dummy
 from pagemill.engine.weights.formats import Source, find_source
 from pagemill.engine.weights.layout import row_view
@@ -41,7 +40,7 @@ class Weights:
         if self._shards is None:
             config = self._config
             embeddings = (2 - config.tied_head) * config.vocab_size * config.width
-            return int((layer_parameters(config) + mtp_parameters(config) + embeddings) * each)
+            return int((config.layer_parameters + config.mtp_parameters + embeddings) * each)
         return sum(
             int(math.prod(stored.shape) * each)
             if name.endswith(".weight") and len(stored.shape) == 2 and stored.dtype.is_floating_point

@@ -71,7 +71,7 @@ def test_those_are_all_the_kernels():
     """But for one that the chosen DeltaNet kernel displaces, which is checked here."""
     rig = rig_of(layers=4, challengers=True)
     kernels = triton_kernels.TritonKernels(META, tuning=rig.kernels.tuning.without_choices(["deltanet"]))
-    plain = distinct(recorded(lambda: warmup.run(rig.runner(kernels), warmup.made_up_plan([4], []))))
+    plain = distinct(recorded(lambda: warmup.run(rig.runner(kernels), warmup.made_up_step([4], []))))
     assert not any(side_by_side(partial(faults, weights=weights_of(rig.model)), plain))
     launches = plain + [each for options in SETUPS for each in launches_for(90, challengers=True, **options)]
     sources = "".join(path.read_text() for path in Path(triton_kernels.__file__).parent.glob("*.py"))

@@ -40,7 +40,7 @@ def products(capability, tokens, quantization="int4", **changes):
 
 def decode_launches(capability, tuning=None):
     runner = rig_of(layers=4).runner(TritonKernels(META, tuning=tuning or for_target(capability)))
-    return recorded(partial(warmup.run, runner, warmup.made_up_plan([4], [])))
+    return recorded(partial(warmup.run, runner, warmup.made_up_step([4], [])))
 
 
 def compile_all(launches, capability):

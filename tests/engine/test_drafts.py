@@ -9,6 +9,7 @@ from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 from pagemill.engine.ipc.messages import Sampling
 from pagemill.engine.sequence import make_sequences
 from pagemill.engine.start import startup
+from pagemill.engine.step_input import step_input
 from pagemill.kernels.reference.deltanet import State
 from pagemill.scheduler.plan import Plan, Row
 
@@ -20,7 +21,7 @@ class OneSeat:
     """Runs a sequence without the scheduler, so that a test can dictate the drafts."""
 
     def __init__(self, kernels):
-        self.runner, _ = startup.start(
+        self.runner, *_ = startup.start(
             options_for("hybrid", kernels=kernels, speculation="ngram", kv_cache_memory_bytes=2**24)
         )
 
@@ -47,10 +48,10 @@ class OneSeat:
         return matrix
 
     def _run(self, plan):
-        samples = self.runner.sample(self.runner.forward(plan), {})
+        samples = self.runner.sample(self.runner.forward(step_input(plan)), {})
         (tokens,) = samples.tokens()
         self.sequence.tokens += tokens
-        self.logprobs += [logprob.top_values for logprob in samples.logprobs(self.sequence, len(tokens))]
+        self.logprobs += [logprob.top_values for logprob in samples.logprobs(0, len(tokens))]
         return tokens
 
 

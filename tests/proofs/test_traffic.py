@@ -37,7 +37,7 @@ SETUPS = {
 
 
 def decode_step(runner, sequences):
-    plan = warmup.made_up_plan([1] * sequences, [], context=CONTEXT - 1)
+    plan = warmup.made_up_step([1] * sequences, [], context=CONTEXT - 1)
     plan.seated, plan.kv_edits = [], [(0, 4, 9)]
     with Operations() as operations:
         launches = recorded(lambda: warmup.run(runner, plan))
@@ -76,9 +76,9 @@ def kernel_bytes(rig, rows, logged, everything):
         x = kernels.embed(case.batch.offset, make_matrix(2, config.width, dtype), dtype)
         kernels.norm(x, norm)
         rowwise.swiglu(activations(2 * config.mlp_width), kernels.tuning)
-        for heads in (0, config.heads):
+        for heads in (0, config.attention.heads):
             layer = make_attention(layout, heads, config.rotary_dim // 2, gated=True, normed=True)
-            qkv = activations(2 * (heads + config.kv_heads) * config.head_dim)
+            qkv = activations(2 * (heads + layout.kv_heads) * layout.head_dim)
             queries = kernels.attention_prologue(qkv, layer, *parts)
         kernels.attention(queries, qkv, layer, *parts)
         if layout.hidden:
@@ -114,8 +114,8 @@ def floor_bytes(sequences):
     """The weights once, each state read and written, and each token's keys and values."""
     rig = rig_of()
     config = rig.config
-    state = config.recurrent_layers * config.value_heads * config.state_dim**2 * 4
-    token = config.attention_layers * 2 * config.kv_heads * config.head_dim * 2
+    state = config.recurrent_layers * config.deltanet.inner * config.deltanet.head_dim * 4
+    token = config.attention_layers * 2 * config.attention.inputs["k_proj"] * 2
     return rig.model.step_bytes + sequences * (2 * state + CONTEXT * token)
 
 
@@ -128,7 +128,7 @@ def test_a_decode_step_takes_at_most_290_launches(sequences, record_property):
 
 def test_a_draft_takes_at_most_22_launches():
     def count(tokens):
-        plan = warmup.made_up_plan([tokens], [])
+        plan = warmup.made_up_step([tokens], [])
         with Operations() as operations:
             return len(recorded(lambda: warmup.run(rig_of(layers=4).eager, plan))) + len(operations.seen)
 

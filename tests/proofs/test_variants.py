@@ -37,13 +37,12 @@ def random_plan(rng, limits):
     decode = [1 + rng.randint(0, depth) for _ in range(rng.choice([0, 1, 1]) * size(limits.seats // 2))]
     rows = rng.choice([0, 1, size(limits.max_prefill_rows)]) or int(not decode)
     prompts = [size((limits.max_step_tokens - sum(decode)) // rows) for _ in range(rows)]
-    request = warmup.DEMANDING if sum(prompts) < 200 and len(decode) < 20 else warmup.PLAIN
-    plan = warmup.made_up_plan(decode, prompts, request, context=size(300))
-    for row in plan.prefill:
-        row.samples = rng.random() < 0.7
-        if request is warmup.PLAIN and rng.random() < 0.5:
-            row.start = rng.choice([64, 9000, 40_000])
-            row.sequence.tokens = [0] * (row.start + row.count)
+    demanding = sum(prompts) < 200 and len(decode) < 20
+    plan = warmup.made_up_step(decode, prompts, demanding, context=size(300))
+    for row in range(len(decode), len(plan.counts)):
+        plan.samples[row], plan.starts[row] = rng.random() < 0.7, rng.choice([0, 0, 0, 64, 9000, 40_000])
+        if not plan.samples[row]:
+            plan.extras.pop(row, None)
     plan.copies, plan.saves = ([(1, 2 + index) for index in range(rng.choice([0, 1, 27]))] for _ in range(2))
     return plan
 
@@ -89,5 +88,5 @@ def test_compiling_ahead_makes_the_kernel_that_a_launch_looks_for(monkeypatch):
 
     monkeypatch.setattr(triton.runtime.driver, "_active", Driver())
     rig = rig_of(layers=4)
-    launch = recorded(partial(warmup.run, rig.eager, warmup.made_up_plan([1], [])))[0]
+    launch = recorded(partial(warmup.run, rig.eager, warmup.made_up_step([1], [])))[0]
     assert launch.kernel.warmup(*launch.args, grid=launch.grid, **launch.options).hash == binary_for(launch, 86).hash

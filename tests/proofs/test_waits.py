@@ -1,12 +1,11 @@
 """Nothing in a step waits for the device or lies on the wrong one. Meta tensors have no values to wait for."""
 
-from unittest.mock import Mock
-
 import numpy as np
 import pytest
 import torch
 from rigs import META, Operations, rig_of
 
+from pagemill.engine.runner.inputs import LateRow
 from pagemill.engine.start import warmup
 from pagemill.engine.start.selftest.compiling import recorded
 from pagemill.kernels.triton import TritonKernels
@@ -17,16 +16,18 @@ INT4 = {"quantization": "int4", "speculation": "off"}
 
 def faults_of_a_step(runner, plan=None):
     """Every feature at once: drafts, prompts, penalties, a bias, masks (some late), logprobs, copies and saves."""
-    plan = plan or warmup.made_up_plan([4, 1, 2], [70, 3], warmup.DEMANDING)
-    plan.copies, plan.saves, plan.kv_edits = [(1, 2)], [(3, 4)], [(0, 0, 5)]
-    mask = np.full(runner.model.head.rows // 32, -1, np.int32)
-    masks = dict(zip(plan.seated, ([mask, None], [mask], [], [])))
-    plan.seated[0].guide = Mock()  # so that its drafts are copied to the host
+    masks, mask = {}, np.full(runner.model.head.rows // 32, -1, np.int32)
+    if plan is None:
+        plan, masks = (
+            warmup.made_up_step([4, 1, 2], [70, 3], demanding=True),
+            {0: [mask, None], 1: [mask], 2: [], 3: []},
+        )
+    plan.copies, plan.saves, plan.kv_edits, plan.reports_drafts = [(1, 2)], [(3, 4)], [(0, 0, 5)], True
 
     def step():
-        late = runner.sample(runner.forward(plan), masks).late
-        if late:
-            runner.resample([(sequence, logits, [mask]) for sequence, logits in late.items()])
+        runner.sample(runner.forward(plan), masks)
+        if masks:
+            runner.sample_late([LateRow(row, 2, [mask], plan.extras[row]) for row in (2, 3)])
 
     with Operations() as operations:
         launches = recorded(step)
@@ -46,8 +47,7 @@ def test_a_step_never_waits(options, mode):
 
 def test_a_chunk_with_a_far_context_leaves_the_graphs_and_never_waits():
     runner = rig_of(layers=4, challengers=True).graphed
-    (plan,) = warmup._far_plans(runner)
-    plan.prefill[0].samples = False
+    (plan,) = warmup._far_steps(runner)
     assert "_gather" in {each.kernel.fn.__name__ for each in recorded(lambda: warmup.run(runner, plan))}
     assert faults_of_a_step(runner, plan) == []
 

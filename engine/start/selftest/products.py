@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from pagemill.engine.models.decoder import Decoder
-from pagemill.engine.models.layers import Block, DeltaNetBlock, Linear, MlpBlock
+from pagemill.engine.models.layers import Block, Linear
 from pagemill.engine.runner.drafter import COPY_ROWS
-from pagemill.engine.start.sizing import LOGIT_ROWS
+from pagemill.engine.runner.inputs import LOGIT_ROWS
+from pagemill.kernels.layout import Capacity
 from pagemill.kernels.weights import Matrix, Norm
-from pagemill.scheduler.plan import SchedulerConfig
 
 
 class Use(NamedTuple):
@@ -34,14 +34,10 @@ class Use(NamedTuple):
         return f"{kind}, {matrix.rows} x {matrix.columns}{' with a bias' * (matrix.bias is not None)}, {self.role}"
 
 
-def uses_of(model: Decoder, limits: SchedulerConfig) -> list[Use]:
-    linears, mtp = [], model.mtp
+def uses_of(model: Decoder, limits: Capacity) -> list[Use]:
+    mtp = model.mtp
     blocks: list[Block] = [*model.blocks, mtp.attention, mtp.mlp] if mtp else model.blocks
-    for block in blocks:
-        if isinstance(block, MlpBlock):
-            linears += [(block.gate_up, "swiglu"), (block.down, "add")]
-        else:
-            linears += [(block.project if isinstance(block, DeltaNetBlock) else block.qkv, "norm"), (block.out, "add")]
+    linears = [product for block in blocks for product in block.products]
     linears += [(mtp.fc, "plain"), (mtp.kv, "norm")] if mtp else []
     uses = [Use(model.head, "plain", min(limits.max_step_tokens, LOGIT_ROWS))]
     uses += [Use(mtp.head, "plain", min(limits.seats, COPY_ROWS))] if mtp and mtp.head is not model.head else []

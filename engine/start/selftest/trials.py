@@ -12,6 +12,7 @@ from torch import Tensor
 
 from pagemill.engine.models.decoder import Decoder
 from pagemill.engine.models.layers import AttentionBlock
+from pagemill.engine.models.spec import AttentionSpec, input_rows
 from pagemill.engine.start.selftest.cases import (
     Case,
     RowCase,
@@ -30,14 +31,13 @@ from pagemill.engine.start.selftest.products import Use, uses_of
 from pagemill.engine.start.selftest.sampling_trials import sampling_trials
 from pagemill.engine.start.selftest.trial import Trial
 from pagemill.kernels.batch import FROM_SEAT, MAX_COUNT
-from pagemill.kernels.layout import BLOCK_TOKENS, Layout
+from pagemill.kernels.layout import BLOCK_TOKENS, Capacity, Layout
 from pagemill.kernels.reference import ReferenceKernels
 from pagemill.kernels.reference.deltanet import State
 from pagemill.kernels.reference.rows import real_rows, saved_hidden
 from pagemill.kernels.triton.attention import DECODE_SEGMENT, PREFILL_SEGMENT
 from pagemill.kernels.triton.tuning import LEAST_TOKENS, Tuning, product_key
 from pagemill.kernels.weights import Attention, Matrix
-from pagemill.scheduler.plan import SchedulerConfig
 
 CPU = torch.device("cpu")
 FULL_ROWS = 2**16  # of an output head: a race in Hopper's products was reported at this size, and not at 8,192
@@ -46,9 +46,9 @@ FAR_BELOW = -128.0  # any product of a head with noise
 
 
 def model_trials(
-    model: Decoder, layout: Layout, limits: SchedulerConfig, tuning: Tuning, dtype: torch.dtype
+    model: Decoder, layout: Layout, limits: Capacity, tuning: Tuning, dtype: torch.dtype
 ) -> Iterator[Trial]:
-    width, mtp = model.embedding.columns, model.mtp
+    width, spec, mtp = model.config.width, model.config.attention, model.mtp
     yield embed_trial(noise_like(model.embedding, dtype), dtype)
     yield Trial("norm", "", (uneven(3, width, dtype=dtype), make_norm(width)))
     yield from linear_trials(uses_of(model, limits), dtype)
@@ -61,27 +61,27 @@ def model_trials(
     prompts, vocab = [RowCase(0, 67), RowCase(60, 5)], model.head.rows
     decode_only = make_case(layout, dtype, decode, [], 1)
     mixed = make_case(layout, dtype, decode, prompts, max(2, tuning.replay_from or 0), vocab)
-    yield from _attention_trials(first_attention(model), mixed, "short rows")
+    yield from _attention_trials(spec, first_attention(model), mixed, "short rows")
     kv_only = replace(layout, kv_layers=min(layout.kv_layers, 2), state_layers=0, hidden=0)
     long_context = min(MOST_SPLITS, 2 * tuning.sms) * DECODE_SEGMENT - 40
     for label, rows in (
         ("a long context", make_case(kv_only, dtype, [RowCase(long_context, full)], [])),
         ("a prompt that is split", make_case(kv_only, dtype, [], [RowCase(PREFILL_SEGMENT + 90, 7)])),
     ):
-        yield _attention_trials(first_attention(model), rows, label)[-1]
+        yield _attention_trials(spec, first_attention(model), rows, label)[-1]
     if layout.state_layers:
         for label, case in (("decode", decode_only), ("with prompts", mixed)):
-            inputs = noise(case.batch.tokens, deltanet_columns(layout), dtype=dtype), make_deltanet(layout)
+            inputs = noise(case.batch.tokens, input_rows(model.config.deltanet), dtype=dtype), make_deltanet(layout)
             yield Trial("deltanet", label, (*inputs, *case.parts), effects=_outputs_and_states)
     if mtp:
-        yield from _attention_trials(mtp.kv_only, mixed, "keys and values alone")
-        yield _attention_trials(mtp.attention.attention, decode_only, "the MTP head")[-1]
+        yield from _attention_trials(spec, mtp.kv_only, mixed, "keys and values alone")
+        yield _attention_trials(spec, mtp.attention.attention, decode_only, "the MTP head")[-1]
         yield from _draft_trials(model, mixed)
     yield from sampling_trials(vocab, dtype, drafts=mtp is not None)
     yield from _step_trials(mixed, width)
 
 
-def full_size_trials(model: Decoder, layout: Layout, limits: SchedulerConfig, tuning: Tuning) -> Iterator[Trial]:
+def full_size_trials(model: Decoder, layout: Layout, limits: Capacity, tuning: Tuning) -> Iterator[Trial]:
     """For the kernels that were chosen by measurement: on the device, with every multiprocessor at work."""
     device, dtype = model.head.data.device, model.dtype
     for use in {str(use): use for use in uses_of(model, limits)}.values():
@@ -103,17 +103,13 @@ def attention_inputs(model: Decoder, layout: Layout, decode: list[RowCase], prom
     """On the model's device, for one layer."""
     layer, device = first_attention(model), model.head.data.device
     case = bulk_case(replace(layout, kv_layers=1, state_layers=0, hidden=0), model.dtype, decode, prompts, device)
-    qkv = device_noise(case.batch.tokens, _qkv_columns(layer, layout), dtype=model.dtype, device=device)
+    qkv = device_noise(case.batch.tokens, input_rows(model.config.attention), dtype=model.dtype, device=device)
     queries = 2 * qkv[:, : layer.heads * layout.head_dim].unflatten(1, (layer.heads, -1)).contiguous()
     return queries, qkv, replace(layer, layer=0, rotary=layer.rotary[:1]), *case.parts
 
 
 def first_attention(model: Decoder) -> Attention:
     return next(block.attention for block in model.blocks if isinstance(block, AttentionBlock))
-
-
-def deltanet_columns(layout: Layout) -> int:
-    return 2 * (layout.key_heads + layout.value_heads) * layout.state_dim + 2 * layout.value_heads
 
 
 def noise_like(like: Matrix, dtype: torch.dtype, most_rows: int = 32) -> Matrix:
@@ -137,21 +133,17 @@ def linear_trials(uses: list[Use], dtype: torch.dtype) -> Iterator[Trial]:
             yield Trial("linear", f"{name}, {tokens} tokens", (x[:tokens], matrix), named)
 
 
-def _attention_trials(like: Attention, case: Case, label: str) -> list[Trial]:
+def _attention_trials(spec: AttentionSpec, like: Attention, case: Case, label: str) -> list[Trial]:
     """The prologue's, and then attention's if the layer has queries."""
     layout, positions = case.pool.layout, int(case.batch.position.max()) + 1
     layer = make_attention(layout, like.heads, like.rotary.shape[2], like.gated, like.key_norm is not None, positions)
     layer = replace(layer, first_position=like.first_position)
-    qkv = noise(case.batch.tokens, _qkv_columns(like, layout), dtype=case.pool.data.dtype)
+    qkv = noise(case.batch.tokens, input_rows(replace(spec, heads=like.heads)), dtype=case.pool.data.dtype)
     qkv *= 2 if like.key_norm else 1
     prologue = Trial("attention_prologue", label, (qkv, layer, *case.parts), effects=_outputs_and_kv)
     if not like.heads:
         return [prologue]
     return [prologue, Trial("attention", label, prologue.call(ReferenceKernels(), CPU), effects=_each_row)]
-
-
-def _qkv_columns(layer: Attention, layout: Layout) -> int:
-    return ((1 + layer.gated) * layer.heads + 2 * layout.kv_heads) * layout.head_dim
 
 
 def _draft_trials(model: Decoder, case: Case) -> Iterator[Trial]:

@@ -23,11 +23,10 @@ from pagemill.engine.start.selftest.compiling import compile_ahead, recorded
 from pagemill.engine.start.selftest.trial import LIMITS, Errors, Trial, compare, worst
 from pagemill.engine.start.selftest.trials import full_size_trials, model_trials
 from pagemill.kernels.interface import Kernels
-from pagemill.kernels.layout import Layout
+from pagemill.kernels.layout import Capacity, Layout
 from pagemill.kernels.reference import ReferenceKernels
 from pagemill.kernels.triton import TritonKernels
 from pagemill.kernels.triton.launch import Launch, intercepted
-from pagemill.scheduler.plan import SchedulerConfig
 
 OVERLAP = "overlap"  # fails in the place of a kernel
 REPLAYS = 20  # a race need not show each time
@@ -40,9 +39,7 @@ class Verdict:
     replaced: dict[str, str]  # and why these are the reference's
 
 
-def verified(
-    kernels: TritonKernels, model: Decoder, layout: Layout, limits: SchedulerConfig, device: torch.device
-) -> Verdict:
+def verified(kernels: TritonKernels, model: Decoder, layout: Layout, limits: Capacity, device: torch.device) -> Verdict:
     kernels, reverted = copy(kernels), dict[str, str]()
     while True:
         tuning = kernels.tuning
@@ -59,7 +56,7 @@ def verified(
 
 
 def _failures(
-    kernels: TritonKernels, model: Decoder, layout: Layout, limits: SchedulerConfig, device: torch.device
+    kernels: TritonKernels, model: Decoder, layout: Layout, limits: Capacity, device: torch.device
 ) -> dict[str, str]:
     trials = list(model_trials(model, layout, limits, kernels.tuning, model.dtype))
     prepare(trials, kernels, device)

@@ -32,7 +32,7 @@ def own_records(tmp_path, monkeypatch):
 
 def started(rig, kernels):
     notices = startup.Notices()
-    return *startup.choose_and_verify(kernels, rig.config, rig.model, rig.layout, rig.limits, notices), notices
+    return *startup.choose_and_verify(kernels, rig.model, rig.layout, rig.limits, notices), notices
 
 
 def test_right_kernels_are_kept_and_not_tested_again(monkeypatch):
@@ -97,7 +97,7 @@ def test_the_references_that_keep_the_graphs_never_wait():
     for name in vars(ReferenceKernels).keys() - READ_ON_THE_HOST:
         if not name.startswith("_"):
             setattr(Mended, name, getattr(ReferenceKernels, name))
-    runner, plan = rig_of(layers=4).runner(Mended(META)), warmup.made_up_plan([4, 2], [3])
+    runner, plan = rig_of(layers=4).runner(Mended(META)), warmup.made_up_step([4, 2], [3])
     assert runner.forward(plan).hidden.shape[0] == 9  # meta tensors have no values to wait for
 
 

@@ -112,10 +112,9 @@ def test_free_memory_respects_a_containers_limit(tmp_path, group, files, expecte
 @pytest.mark.parametrize("seats, length, tokens", [(256, 262144, 8192), (256, 512, 8192), (1, 4096, 2048), (8, 64, 8)])
 def test_the_rehearsed_step_is_legal_and_as_large_as_any(seats, length, tokens):
     limits = SchedulerConfig(10**4, 25, seats, length, tokens, max_depth=3)
-    plan = warmup.largest_plan(limits, tokens)
-    rows = plan.decode + plan.prefill
-    assert len(rows) == seats and all(0 < row.count <= length - row.start for row in rows)
-    assert tokens - len(plan.prefill) < sum(row.count for row in rows) <= tokens
+    step = warmup.largest_step(limits, tokens)
+    assert len(step.counts) == seats and all(0 < n <= length - start for start, n in zip(step.starts, step.counts))
+    assert tokens - len(step.prefill_tokens) < sum(step.counts) <= tokens
 
 
 def test_a_gpus_rehearsal_reaches_the_longest_context_and_leaves_no_trace(monkeypatch):
@@ -123,9 +122,7 @@ def test_a_gpus_rehearsal_reaches_the_longest_context_and_leaves_no_trace(monkey
     limits, forward = engine.runner.limits, engine.runner.forward
     for name, value in (("reset_peak_memory_stats", None), ("memory_reserved", 10), ("max_memory_reserved", 15)):
         monkeypatch.setattr(torch.cuda, name, lambda device, value=value: value)
-    monkeypatch.setattr(
-        engine.runner, "forward", lambda plan: contexts.extend(row.start for row in plan.decode) or forward(plan)
-    )
+    monkeypatch.setattr(engine.runner, "forward", lambda step: contexts.extend(step.starts) or forward(step))
     assert warmup.step_memory(engine.runner) == 3 * 5 and max(contexts) == limits.max_length - 1
     warmup.claim_step_memory(engine.runner)
     request = request_for(prompt_of(40), 6)

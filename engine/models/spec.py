@@ -1,0 +1,109 @@
+"""A model as a list of blocks, without torch. Building, sizing, the planner and the self-test all read this."""
+
+from dataclasses import dataclass
+from typing import Any
+
+DRAFT_HEAD_BITS = 4  # of the copy of the output head that the MTP head drafts through
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    gated: bool  # `q_proj` also gives a gate for each head's output
+    qk_norm: bool
+    qkv_bias: bool
+    out_bias: bool
+
+    @property
+    def inputs(self) -> dict[str, int]:
+        """The rows of each projection of the residual stream, by its name in a checkpoint."""
+        kv = self.kv_heads * self.head_dim
+        return {"q_proj": (1 + self.gated) * self.inner, "k_proj": kv, "v_proj": kv}
+
+    @property
+    def inner(self) -> int:
+        """The columns of the projection back into the stream."""
+        return self.heads * self.head_dim
+
+
+@dataclass(frozen=True)
+class DeltaNetSpec:
+    key_heads: int
+    value_heads: int
+    head_dim: int
+
+    @property
+    def inputs(self) -> dict[str, int]:
+        qkv, heads = 2 * self.key_heads * self.head_dim + self.inner, self.value_heads
+        return {"in_proj_qkv": qkv, "in_proj_z": self.inner, "in_proj_a": heads, "in_proj_b": heads}
+
+    @property
+    def inner(self) -> int:
+        return self.value_heads * self.head_dim
+
+
+@dataclass(frozen=True)
+class MlpSpec:
+    inner: int
+    bias: bool
+
+    @property
+    def inputs(self) -> dict[str, int]:
+        return {"gate_proj": self.inner, "up_proj": self.inner}
+
+
+BlockSpec = AttentionSpec | DeltaNetSpec | MlpSpec
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    vocab_size: int
+    width: int  # of the residual stream
+    blocks: tuple[BlockSpec, ...]  # two for each layer: a mixer of tokens, and then an MLP. Those of one kind are equal
+    mtp_blocks: tuple[BlockSpec, ...]  # of the MTP head, if the family has one; an export may still lack it
+    tied_head: bool
+    eps: float
+    norm_offset: float  # norms scale by this plus their weight
+    max_positions: int
+    rotary_dim: int
+    rotary: dict[str, Any]  # `rope_type`, `rope_theta`, and what that type needs
+    quantization: dict[str, Any] | None = None
+
+    @property
+    def attention(self) -> AttentionSpec:
+        return next(block for block in self.blocks if isinstance(block, AttentionSpec))
+
+    @property
+    def deltanet(self) -> DeltaNetSpec:
+        """One without heads, in a model that has no such block."""
+        return next((block for block in self.blocks if isinstance(block, DeltaNetSpec)), DeltaNetSpec(0, 0, 0))
+
+    @property
+    def mlp_width(self) -> int:
+        return self.blocks[1].inner
+
+    @property
+    def attention_layers(self) -> int:
+        return self.blocks.count(self.attention)
+
+    @property
+    def recurrent_layers(self) -> int:
+        return self.blocks.count(self.deltanet)
+
+    @property
+    def layer_parameters(self) -> int:
+        """The weights in the matrices that every token goes through, the head aside."""
+        return self._parameters(self.blocks)
+
+    @property
+    def mtp_parameters(self) -> int:
+        return self._parameters(self.mtp_blocks) + 2 * self.width**2 if self.mtp_blocks else 0
+
+    def _parameters(self, blocks: tuple[BlockSpec, ...]) -> int:
+        return self.width * sum(input_rows(block) + block.inner for block in blocks)
+
+
+def input_rows(block: BlockSpec) -> int:
+    return sum(block.inputs.values())
