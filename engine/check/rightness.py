@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -28,6 +29,7 @@ from pagemill.engine.start.selftest.trials import (
 from pagemill.engine.start.selftest.verify import judge, overlap_errors, prepare
 from pagemill.kernels.reference import ReferenceKernels
 from pagemill.kernels.triton import TritonKernels
+from pagemill.kernels.triton.far_attention import Unsupported
 from pagemill.kernels.triton.tuning import CHOICES, Tuning, for_device
 
 SLACK = 2.0  # how many times the reference's own rounding error a whole pass may show
@@ -89,7 +91,8 @@ def _judge_all(
     for trial in trials:
         errors, fault = judge(trial, kernels, device, dtype)
         if fault or not errors:
-            yield Finding(f"{setup}: {trial.kernel}", "FAILED", note=f"{trial.label}: {fault}".lstrip(": "))
+            status: Literal["skipped", "FAILED"] = "skipped" if Unsupported.__name__ in str(fault) else "FAILED"
+            yield Finding(f"{setup}: {trial.kernel}", status, note=f"{trial.label}: {fault}".lstrip(": "))
         else:
             passed.setdefault(trial.kernel, []).append(errors)
     yield from (_within(f"{setup}: {name}", worst(errors), dtype) for name, errors in passed.items())

@@ -89,7 +89,7 @@ class Chooser:
     def at_start(self, seconds: float = START_SECONDS) -> Tuning:
         """Takes the winners that are on record, and holds the other contests while time is left."""
         for contests in self._rounds:
-            left = [contest for contest in contests if self.records.get(contest.name) is None and self.spent < seconds]
+            left = [contest for contest in contests if not self.records.get(contest.name) and self.spent < seconds]
             self._compile((contest, contest.candidates[: contest.at_start]) for contest in left)
             for contest in contests:
                 if contest in left and self.spent < seconds:
@@ -125,7 +125,7 @@ class Chooser:
     def _compile(self, entries: Iterable[tuple[Contest, list[Change]]]) -> None:
         launches: list[Launch] = []
         for contest, candidates in entries if self.device.type == "cuda" else ():
-            if changes := self._new(candidates):
+            if contest.in_graph and (changes := self._new(candidates)):  # recording would really call cuDNN
                 with suppress(Exception):  # the timing will meet it again
                     for workload, change in product(contest.workloads(), [{}, *changes]):
                         launches = distinct(launches + recorded(partial(workload, self._kernels(change))))
@@ -138,11 +138,12 @@ class Chooser:
         began = time.perf_counter()
         try:
             seconds = partial(self._seconds, contest, contest.workloads())
+            present, times = seconds({}), [seconds(change) for change in changes]
+            if min(times) < MARGIN * present:  # the first timing may have found the card's clocks low
+                present = min(present, seconds({}))
         except torch.OutOfMemoryError:
+            self.records.put(contest.name, "")  # a later start may have room
             return Result(contest, None, 0)
-        present, times = seconds({}), [seconds(change) for change in changes]
-        if min(times) < MARGIN * present:  # the first timing may have found the card's clocks low
-            present = min(present, seconds({}))
         winner = changes[times.index(min(times))] if min(times) < MARGIN * present < math.inf else None
         self.records.put(contest.name, repr(winner) if winner else NO_WINNER)
         self.spent += time.perf_counter() - began
@@ -153,6 +154,8 @@ class Chooser:
         kernels = self._kernels(change)
         try:
             return geometric_mean([self.time(partial(workload, kernels), contest.in_graph) for workload in workloads])
+        except torch.OutOfMemoryError:
+            raise
         except Exception as failure:  # Triton's compiler, its launcher, cuDNN and the driver each have their own
             if spoilt(self.device):
                 raise StartupError(
@@ -163,6 +166,9 @@ class Chooser:
 
     def time(self, work: Callable[[], Any], in_graph: bool) -> float:
         """The least of a few runs. All are queued before any is waited for: an idle GPU would time the launch too."""
+        began = time.perf_counter()
+        work()  # builds each kernel's launcher, or cuDNN's plan
+        self.spent -= time.perf_counter() - began
         run = capture_on(self.device, self._stream)(work) if in_graph else work
         stopwatches = []
         for _ in range(5 if self.device.type == "cuda" else 1):

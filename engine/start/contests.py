@@ -34,6 +34,7 @@ Workload = Callable[[Kernels], object]
 
 LAYERS = 6  # whose matrices are multiplied in turn, so that none stays in L2
 CONTEXT = 320
+DELTANET_ROWS = (1, 16, 128)
 MOST_TOKENS = dict(zip(LEAST_TOKENS, (*PRODUCT_STEPS, 2048)))  # a product is timed at both ends of its range
 # For 16-bit weights, by the least tokens. From 64 tokens, no tile gained more than 2% on cuBLAS on an H100.
 TILES: dict[int, list[Product]] = {
@@ -150,14 +151,16 @@ def _products(model: Decoder, uses: list[Use], counts: tuple[int, int]) -> list[
 
 def _mixer_contests(model: Decoder, layout: Layout, limits: Capacity, tuning: Tuning, shape: str) -> Iterator[Contest]:
     def attention(*batches: tuple[list[RowCase], list[RowCase]]) -> Callable[[], list[Workload]]:
-        return lambda: [partial(_call, "attention", attention_inputs(model, layout, *rows)) for rows in batches]
+        return lambda: [partial(_call, "attention", [attention_inputs(model, layout, *rows)]) for rows in batches]
 
     if layout.state_layers:
-        deltanet = partial(_deltanet_steps, model, replace(layout, state_layers=1), limits.seats)
+        deltanet = partial(_deltanet_steps, model, layout, limits.seats)
+        rows = min(limits.seats, DELTANET_ROWS[-1])
         if can_replay(layout, tuning):
-            changes: list[Change] = [{"replay_from": tokens} for tokens in (1, 33, 257)]
-            yield Contest(f"DeltaNet on the tensor cores: {shape}", changes, len(changes), deltanet)
-        yield Contest(f"DeltaNet's warps: {shape}", [{"recurrence_warps": 8}], 0, deltanet)
+            most = rows * (1 + layout.max_drafts)
+            changes: list[Change] = [{"replay_from": tokens} for tokens in (1, 33, 257) if tokens <= most]
+            yield Contest(f"DeltaNet on the tensor cores: {shape}, {rows} rows", changes, len(changes), deltanet)
+        yield Contest(f"DeltaNet's warps: {shape}, {rows} rows", [{"recurrence_warps": 8}], 0, deltanet)
     chunk, rows = min(limits.max_step_tokens, FAR_QUERIES), min(limits.seats, 32)
     decode = attention(([RowCase(CONTEXT, 1)] * rows, []), ([RowCase(limits.max_length // 8, 1)], []))
     prefill = attention(([], [RowCase(0, chunk)]), ([], [RowCase(limits.max_length // 32, chunk)]))
@@ -173,13 +176,18 @@ def _deltanet_steps(model: Decoder, layout: Layout, seats: int) -> list[Workload
     """With a log that is half full: one token is appended to it, and a row with drafts writes its state back."""
     device, workloads = model.head.data.device, list[Workload]()
     layer = copied(make_deltanet(layout), device)
-    for rows, count in product({min(rows, seats) for rows in (1, 16, 128)}, {1, 1 + layout.max_drafts}):
-        case = bulk_case(layout, model.dtype, [RowCase(3, count, layout.log // 2)] * rows, [], device)
+    for rows, count in product({min(rows, seats) for rows in DELTANET_ROWS}, {1, 1 + layout.max_drafts}):
+        layers = min(layout.state_layers, DELTANET_ROWS[-1] // rows)  # enough that the states do not stay in L2
+        case = bulk_case(
+            replace(layout, state_layers=layers), model.dtype, [RowCase(3, count, layout.log // 2)] * rows, [], device
+        )
         mixed = device_noise(case.batch.tokens, input_rows(model.config.deltanet), dtype=model.dtype, device=device)
-        workloads.append(partial(_call, "deltanet", (mixed, layer, *case.parts), times=LAYERS))
+        workloads.append(
+            partial(_call, "deltanet", [(mixed, replace(layer, layer=at), *case.parts) for at in range(layers)])
+        )
     return workloads
 
 
-def _call(kernel: str, args: tuple[Any, ...], kernels: Kernels, times: int = 1) -> None:
-    for _ in range(times):
+def _call(kernel: str, calls: list[tuple[Any, ...]], kernels: Kernels) -> None:
+    for args in calls:
         getattr(kernels, kernel)(*args)

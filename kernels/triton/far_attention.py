@@ -21,6 +21,13 @@ from pagemill.kernels.triton.tuning import Tuning
 BLOCK = tl.constexpr(BLOCK_TOKENS)
 LOG2_E = tl.constexpr(math.log2(math.e))
 LEAST_USE = 0.85  # of the tiles' queries that must be needed; the last tile overlaps the one before
+_refusals: list[
+    str
+] = []  # torch caches a null plan for a shape that cuDNN refuses, and a second call would crash on it
+
+
+class Unsupported(RuntimeError):
+    """cuDNN has no attention for this card, or these heads."""
 
 
 class Partial(NamedTuple):
@@ -55,7 +62,8 @@ def attend_far(queries: Tensor, chunk: Chunk, layer: int, seats: Seats, pool: Po
         for first in range(0, chunk.count, tile):
             fresh = min(tile, chunk.count - first)
             end = chunk.offset + first + fresh
-            found, log_sum = _dense_attention(queries[None, end - tile : end].transpose(1, 2), *gathered)
+            # Sliced first, so that no stride depends on the batch: strides are part of a shape, to cuDNN.
+            found, log_sum = _dense_attention(queries[end - tile : end][None].transpose(1, 2), *gathered)
             launch(
                 _merge, (fresh,), mean,
                 log_sums=partial.log_sum, first=first, found=found, found_log_sums=log_sum, skipped=tile - fresh,
@@ -70,7 +78,14 @@ def _dense_attention(queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Ten
     """Each [1, heads, tokens, head_dim], unmasked. torch's public function does not give the log-sum-exp."""
     if queries.is_cpu:
         return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(queries, keys, values)
-    return torch.ops.aten._scaled_dot_product_cudnn_attention(queries, keys, values, None, True)[:2]
+    if not _refusals:
+        try:
+            return torch.ops.aten._scaled_dot_product_cudnn_attention(queries, keys, values, None, True)[:2]
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            _refusals.append(str(error))
+    raise Unsupported(_refusals[0])
 
 
 @triton.jit(do_not_specialize=["layer", "entry"])

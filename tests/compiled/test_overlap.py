@@ -75,7 +75,8 @@ def test_those_are_all_the_kernels():
     assert not any(side_by_side(partial(faults, weights=weights_of(rig.model)), plain))
     launches = plain + [each for options in SETUPS for each in launches_for(90, challengers=True, **options)]
     sources = "".join(path.read_text() for path in Path(triton_kernels.__file__).parent.glob("*.py"))
-    assert {each.kernel.fn.__name__ for each in launches} == set(re.findall(r"\blaunch\(\s*(\w+),", sources))
+    named = set(re.findall(r"(?:\blaunch\(\s*|kernel, options = )(\w+),", sources)) - {"kernel"}
+    assert {each.kernel.fn.__name__ for each in launches} == named
 
 
 @triton.jit

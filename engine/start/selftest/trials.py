@@ -93,6 +93,12 @@ def full_size_trials(model: Decoder, layout: Layout, limits: Capacity, tuning: T
         for tokens in counts:
             x, residual = (device_noise(tokens, n, dtype=dtype, device=device) for n in (like.columns, matrix.rows))
             yield Trial("linear", f"{use}, {tokens} tokens", (x, matrix), use.fused(norm, residual / 2))
+    if tuning.replay_from is not None and layout.state_layers:  # more rows than the grid takes at once
+        one_layer, indices = replace(layout, state_layers=1), range(8 * tuning.sms // layout.value_heads + 2)
+        decode = [RowCase(3 + row, 1 + row % (1 + layout.max_drafts), row % (1 + layout.log)) for row in indices]
+        case = make_case(one_layer, dtype, decode, [], tuning.replay_from)
+        inputs = noise(case.batch.tokens, input_rows(model.config.deltanet), dtype=dtype), make_deltanet(one_layer)
+        yield Trial("deltanet", "many rows", (*inputs, *case.parts), effects=_outputs_and_states)
     if tuning.far_attention:
         queries, slab = tuning.far_attention
         rows = [RowCase(3, 2), RowCase(2 * slab + 70, 2 * queries - 5), RowCase(0, 4)]

@@ -80,11 +80,11 @@ def test_stored_logprobs(tmp_path, shift, statuses):
 
 def test_tuning_keeps_its_winners_and_judges_them(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(Chooser, "time", lambda self, work, graph: 1 if work.args[-1].tuning.replay_from == 33 else 2)
+    monkeypatch.setattr(Chooser, "time", lambda self, work, graph: 1 if work.args[-1].tuning.replay_from else 2)
     monkeypatch.setattr("pagemill.engine.check.worker.run_apart", first_check_here)
     assert main(["--tune", "--device", "cpu", "--output", str(tmp_path / "out.json")]) == 0
     findings = json.loads((tmp_path / "out.json").read_text())["findings"]
-    assert [found["note"] for found in findings if found["figures"].get("speedup", 0) > 1.5] == ["replay_from=33"]
+    assert [found["note"] for found in findings if found["figures"].get("speedup", 0) > 1.5] == ["replay_from=1"]
     assert findings[-1]["check"] == "kernels"
 
 

@@ -37,9 +37,9 @@ def narrow(tuning):
 
 
 def test_only_what_is_clearly_faster_is_chosen_and_later_starts_time_nothing():
-    first = chooser(lambda t: 0.9 ** narrow(t) * (0.99 if t.overlap else 1) * (0.8 if t.replay_from == 33 else 1))
+    first = chooser(lambda t: 0.9 ** narrow(t) * (0.99 if t.overlap else 1) * (0.8 if t.replay_from else 1))
     tuning = first.at_start(seconds=1e9)
-    assert narrow(tuning) >= 4 and not tuning.overlap and tuning.replay_from == 33
+    assert narrow(tuning) >= 4 and not tuning.overlap and tuning.replay_from == 1
     assert chooser(never).at_start() == tuning
 
 
@@ -64,6 +64,14 @@ def test_a_start_stops_at_its_budget_and_the_next_goes_on():
 def test_a_candidate_that_does_not_run_loses():
     tuning = chooser(lambda t: 1 / 0 if narrow(t) else 0.5 if t.replay_from else 1).at_start(seconds=1e9)
     assert not narrow(tuning) and tuning.replay_from
+
+
+def test_a_contest_that_had_no_memory_is_held_at_the_next_start():
+    def full(tuning):
+        raise torch.OutOfMemoryError
+
+    assert not chooser(full).at_start(seconds=1e9).overlap
+    assert chooser(lambda t: 0.5 if t.overlap else 1).at_start(seconds=1e9).overlap
 
 
 def test_a_candidate_that_spoils_the_device_is_left_out_of_the_next_start(monkeypatch):

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -80,11 +81,24 @@ def test_a_short_prompt_over_a_long_context_is_split():
 def test_a_far_context_is_covered_by_tiles_of_one_shape(dtype, group, sms, monkeypatch):
     """With 40 multiprocessors, what is left of the long row is split too."""
     shapes, right = [], far_attention._dense_attention
-    monkeypatch.setattr(far_attention, "_dense_attention", lambda q, k, v: shapes.append(q.shape) or right(q, k, v))
+    monkeypatch.setattr(
+        far_attention, "_dense_attention", lambda q, k, v: shapes.append((q.shape, q.stride())) or right(q, k, v)
+    )
     prompts = [RowCase(3, 2), RowCase(1100, 15), RowCase(600, 9), RowCase(512, 8), RowCase(0, 8)]
     case = setup([RowCase(70, 1)], prompts, dtype, 64, 2, group)
     check_attention(*case, Tuning(90, sms, far_attention=(8, 512)), reversed)
-    assert shapes == [(1, 2 * group, 8, 64)] * (2 * 2 + 1)
+    check_attention(*setup([], [RowCase(512, 8)], dtype, 64, 2, group), Tuning(90, sms, far_attention=(8, 512)))
+    assert len(shapes) == 2 * 2 + 1 + 1 and len(set(shapes)) == 1
+
+
+def test_cudnn_is_not_asked_again_after_a_refusal(monkeypatch):
+    cudnn, part = Mock(side_effect=RuntimeError("No execution plans")), torch.empty(1, device="meta")
+    monkeypatch.setattr(torch.ops.aten, "_scaled_dot_product_cudnn_attention", cudnn)
+    monkeypatch.setattr(far_attention, "_refusals", [])
+    for _ in range(2):
+        with pytest.raises(far_attention.Unsupported, match="No execution plans"):
+            far_attention._dense_attention(part, part, part)
+    assert cudnn.call_count == 1
 
 
 def test_a_row_has_more_splits_than_the_merge_reads_at_once():
