@@ -26,7 +26,7 @@ from pagemill.kernels.triton.launch import intercepted
 from pagemill.kernels.weights import Matrix
 
 STREAMS, PROMPT_TOKENS, OUTPUT_TOKENS = 256, 256, 128
-H100_BANDWIDTH, H100_FLOPS, H100_POOL = 3.0e12, 600e12, 60 * sizing.GIB
+H100_POOL = 60 * sizing.GIB
 
 
 class NoDevice(TritonKernels):
@@ -58,11 +58,9 @@ def make_engine(folder: str) -> Engine:
     return engine
 
 
-def measure(engine: Engine, output_tokens: list[int], steps: int) -> tuple[float, float]:
-    """Median seconds on the host, and computed for an H100. A request that ends is replaced at once."""
-    generator, live, last_id = random.Random(0), set(), 0
-    model, host, device = engine.runner.model, [], []
-    flops = model.step_bytes - model.head.nbytes  # a token costs two operations for each two-byte weight
+def measure(engine: Engine, output_tokens: list[int], steps: int) -> float:
+    """Median seconds on the host. A request that ends is replaced at once."""
+    generator, live, last_id, seconds = random.Random(0), set(), 0, []
 
     def make(count: int) -> Request:
         nonlocal last_id
@@ -72,24 +70,17 @@ def measure(engine: Engine, output_tokens: list[int], steps: int) -> tuple[float
         return Request(last_id, prompt, count, Sampling(temperature=0.7, top_k=20, top_p=0.8))
 
     arriving = [make(count) for count in output_tokens]
-    before = engine.stats()
-    for step in range(STREAMS + steps):
+    while len(seconds) < STREAMS + steps:
         began = time.perf_counter()
         for request in arriving:
             engine.add(request)
-        outputs, after = engine.step(), engine.stats()
-        took = time.perf_counter() - began
-        if step >= STREAMS:
-            prompt_tokens = max(0, after.computed_tokens - before.computed_tokens - STREAMS)
-            host.append(took)
-            device.append(
-                (after.bytes_moved - before.bytes_moved) / H100_BANDWIDTH + prompt_tokens * flops / H100_FLOPS
-            )
-        arriving, before = [make(OUTPUT_TOKENS) for output in outputs if output.finish], after
+        outputs, _ = engine.step(), engine.stats()
+        seconds.append(time.perf_counter() - began)
+        arriving = [make(OUTPUT_TOKENS) for output in outputs if output.finish]
     engine.abort(live)
     while engine.busy:
         engine.step()
-    return statistics.median(host), statistics.median(device)
+    return statistics.median(seconds[STREAMS:])
 
 
 def main() -> None:
@@ -101,10 +92,7 @@ def main() -> None:
         engine = make_engine(folder)
         gc.freeze()  # as the engine's process does
         for name, lengths in (("decode", [1000] * STREAMS), ("mixed", [1 + i // 2 for i in range(STREAMS)])):
-            host, device = measure(engine, lengths, 200)
-            print(
-                f"{name}: host {1000 * host:.2f} ms, H100 {1000 * device:.1f} ms (computed), share {host / device:.0%}"
-            )
+            print(f"{name}: {1000 * measure(engine, lengths, 200):.2f} ms")
         gc.unfreeze()
 
 

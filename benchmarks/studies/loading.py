@@ -1,7 +1,5 @@
 """A server's time to start and its peak memory, with and without `--quantization`. Linux only.
 
-    python -m pagemill.benchmarks.studies.loading Qwen/Qwen3.5-4B
-
 A peak is the kernel's high-water mark of resident memory, mapped files included.
 """
 
@@ -9,29 +7,17 @@ import argparse
 import re
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import psutil
 
 from pagemill.benchmarks.launch import serve
-from pagemill.benchmarks.load import run
+from pagemill.benchmarks.studies.turns import speed
 from pagemill.benchmarks.workloads import token_calls
-from pagemill.engine.checkpoint.files import shard_files
 from pagemill.engine.checkpoint.hub import fetch
 
 FLAGS = {"bfloat16": [], "int8": ["--quantization", "int8"], "int4": ["--quantization", "int4"]}
 PROMPT_TOKENS = 512
-
-
-def read_seconds(folder: Path) -> float:
-    """One thread's plain read of the shards."""
-    buffer, began = bytearray(1 << 24), time.perf_counter()
-    for name in shard_files(folder):
-        with open(folder / name, "rb", buffering=0) as file:
-            while file.readinto(buffer):
-                pass
-    return time.perf_counter() - began
 
 
 def peaks(pid: int) -> list[int]:
@@ -50,9 +36,7 @@ def runtime_bytes() -> int:
 def measure(folder: Path, flags: list[str], runtime: int) -> str:
     with serve(str(folder), "--device", "cpu", *flags) as server:
         weights, at_start = server.live()["info"]["weight_bytes"], peaks(server.pid)[0]
-        (record,) = run(server.url, token_calls(1, PROMPT_TOKENS, 8)).records
-        if record.error:
-            raise SystemExit(f"The request failed: {record.error}")
+        speed(server, token_calls(1, PROMPT_TOKENS, 8))
         return (
             f"{server.start_seconds:.1f} s | {weights / 1e9:.2f} GB | {at_start / 1e9:.2f} GB | "
             f"{(at_start - runtime) / weights:.2f} | {sum(peaks(server.pid)) / 1e9:.2f} GB"
@@ -66,7 +50,7 @@ def main() -> None:
     arguments = parser.parse_args()
     folder = fetch(arguments.model)
     runtime = runtime_bytes()
-    print(f"A plain read of the shards takes {read_seconds(folder):.1f} s. The runtime takes {runtime / 1e9:.2f} GB.\n")
+    print(f"The runtime takes {runtime / 1e9:.2f} GB.\n")
     print("| weights | ready after | size | engine's peak | less runtime, against size | all processes, after use |")
     print("|---|---|---|---|---|---|")
     for name in arguments.weights:

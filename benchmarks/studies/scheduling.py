@@ -1,6 +1,5 @@
-"""The prefix cache, chunks by time, admission and determinism, each against the same server without it."""
+"""The prefix cache, chunks by time, and admission, each against the same server without it."""
 
-import argparse
 import asyncio
 import random
 from itertools import pairwise
@@ -10,24 +9,13 @@ from tokenizers import Tokenizer
 
 from pagemill.benchmarks import load
 from pagemill.benchmarks.client import Call, Client, Messages, Record
-from pagemill.benchmarks.errors import BenchError
 from pagemill.benchmarks.launch import serve
-from pagemill.benchmarks.summary import summarise
+from pagemill.benchmarks.studies.turns import choose, speed, spread, succeeded
 from pagemill.benchmarks.workloads import token_calls, words
 from pagemill.engine.checkpoint import hub
 
 PLAIN = ("--speculation", "off")
 STREAMS = 4
-
-
-def succeeded(records: list[Record]) -> list[Record]:
-    if errors := [record.error for record in records if record.error]:
-        raise BenchError(errors[0])
-    return records
-
-
-def _spread(ratios: list[float]) -> str:
-    return f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def chats(model: str) -> None:
@@ -85,7 +73,7 @@ def gaps(model: str) -> None:
                 print(f"{name}: usual gap {usual:.3f} s, longest {longest / usual:.1f} times; first {first:.1f} s")
                 waits.append(first)
             delays.append(waits[0] / waits[1])
-    print(f"In chunks, the first token comes {_spread(delays)} times as late.")
+    print(f"In chunks, the first token comes {spread(delays)} as late.")
 
 
 def pressure(model: str) -> None:
@@ -100,10 +88,8 @@ def pressure(model: str) -> None:
     speeds = []
     for flags in ((), *(("--max-num-seqs", str(seats)) for seats in (6, 7, 8))):
         with serve(model, *PLAIN, *pool, *flags) as server:
-            run = load.run(server.url, calls)
+            speeds.append(speed(server, calls))
             stats = server.live()["stats"]
-        succeeded(run.records)
-        speeds.append(summarise(run).output_tokens_per_second)
         print(
             f"{' '.join(flags) or 'default'}: {speeds[-1]:.1f} tokens/s, {stats['preemptions']} preemptions, "
             f"{stats['recomputed_tokens'] / stats['computed_tokens']:.1%} of tokens computed twice"
@@ -111,28 +97,5 @@ def pressure(model: str) -> None:
     print(f"The default reaches {speeds[0] / max(speeds[1:]):.2f} of the best fixed batch.")
 
 
-def determinism(model: str) -> None:
-    """What `--deterministic` costs. The two servers take turns, three times."""
-    with serve(model) as usual, serve(model, "--deterministic") as exact:
-        for name, size in (("one stream", (1, 16, 64)), ("a flood of 16", (16, 128, 32))):
-            ratios = []
-            for _ in range(3):
-                calls = token_calls(*size)
-                runs = [load.run(server.url, calls) for server in (usual, exact)]
-                succeeded(runs[0].records + runs[1].records)
-                before, after = (summarise(run).output_tokens_per_second for run in runs)
-                ratios.append(after / before)
-            print(f"{name}: {_spread(ratios)} times the usual speed")
-
-
-def main() -> None:
-    studies = {study.__name__: study for study in (chats, gaps, pressure, determinism)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("study", choices=studies)
-    parser.add_argument("model")
-    arguments = parser.parse_args()
-    studies[arguments.study](arguments.model)
-
-
 if __name__ == "__main__":
-    main()
+    choose(__doc__, chats, gaps, pressure)

@@ -23,7 +23,7 @@ from pagemill.engine.transfer import one_thread
 from pagemill.engine.weights import open_weights
 from pagemill.engine.weights.build import Builder
 from pagemill.kernels.interface import Kernels
-from pagemill.kernels.layout import BLOCK_TOKENS, Layout
+from pagemill.kernels.layout import BLOCK_TOKENS, Capacity, Layout
 from pagemill.kernels.reference import READ_ON_THE_HOST, ReferenceKernels
 from pagemill.scheduler.plan import SchedulerConfig
 
@@ -83,9 +83,9 @@ def _start(options: EngineOptions, config: ModelConfig, device: torch.device, no
         pool = memory.make_pool(layout, blocks, dtype, device)
         return Runner(model, kernels, pool, limits, token_count, graph_tokens)
 
-    graph_tokens, fast = 0, on_gpu and kernels.name == "triton"
-    if fast:
-        kernels, fast = choose_and_verify(kernels, model, layout, limits, notices)
+    if on_gpu and kernels.name == "triton":
+        kernels = choose_and_verify(kernels, model, layout, limits, notices)
+    graph_tokens, fast = 0, on_gpu and kernels.graph_safe
     if on_gpu:  # rehearse over a pool of one block, and give the real pool what the largest step leaves
         warmup.visit_kernels(runner_for(model.abridged(), 1))
         if fast and not options.enforce_eager and not options.deterministic:
@@ -129,12 +129,8 @@ def _start(options: EngineOptions, config: ModelConfig, device: torch.device, no
 
 
 def choose_dtype(options: EngineOptions, device: torch.device) -> torch.dtype:
-    if options.dtype != "auto":
-        dtype: torch.dtype = getattr(torch, options.dtype)
-        return dtype
-    return (
-        torch.float16 if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0) else torch.bfloat16
-    )
+    lacks_bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
+    return getattr(torch, options.dtype.replace("auto", "float16" if lacks_bfloat16 else "bfloat16"))
 
 
 def choose_kernels(options: EngineOptions, device: torch.device, notices: Notices) -> Kernels:
@@ -186,10 +182,8 @@ def capture_graphs(runner: Runner, notices: Notices) -> None:
         notices.fall_back("graphs", f"CUDA graphs failed, so steps are slower: {str(error).splitlines()[0]}.")
 
 
-def choose_and_verify(
-    kernels: Any, model: Decoder, layout: Layout, limits: SchedulerConfig, notices: Notices
-) -> tuple[Kernels, bool]:
-    """The Triton kernels that measure fastest and pass their self-test, and whether a graph can hold them."""
+def choose_and_verify(kernels: Any, model: Decoder, layout: Layout, limits: Capacity, notices: Notices) -> Kernels:
+    """The Triton kernels that measure fastest and pass their self-test."""
     from pagemill.engine.start.choosing import Chooser
     from pagemill.engine.start.selftest.products import uses_of
     from pagemill.engine.start.selftest.verify import verified
@@ -203,7 +197,7 @@ def choose_and_verify(
     uses = sorted({(str(use), use.most_tokens) for use in uses_of(model, limits)})
     subject = f"self-test of {(*map(str, card), model.config, layout, uses, model.embedding.bits, kernels.tuning)}"
     if chooser.records.get(subject):
-        return kernels, True
+        return kernels
     try:
         verdict = verified(kernels, model, layout, limits, device)
     except StartupError:
@@ -213,12 +207,12 @@ def choose_and_verify(
         chooser.records.put(subject, "passed")
     for name, fault in verdict.reverted.items():
         notices.fall_back(name, f"The faster form of the Triton kernel {name} FAILED: {fault}. The plain one serves.")
-    lost = " Its results may now depend on the batch." if limits.deterministic else ""
+    lost = " Its results may now depend on the batch." if kernels.tuning.deterministic else ""
     for name, fault in verdict.replaced.items():
         slowly = "slowly and without graphs" if name in READ_ON_THE_HOST else "slowly"
         notices.fall_back(name, f"The Triton kernel {name} FAILED: {fault}. Plain torch replaces it, {slowly}.{lost}")
     notices.end_phase("self-test")
-    return verdict.kernels, READ_ON_THE_HOST.isdisjoint(verdict.replaced)
+    return verdict.kernels
 
 
 def _bandwidth(kernels: Kernels, device: torch.device) -> float:

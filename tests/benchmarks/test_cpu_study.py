@@ -1,31 +1,19 @@
-import pytest
-from checkpoints import CONFIG_4B, checkpoint
+import re
 
-from pagemill.benchmarks.studies import cpu
-from pagemill.engine.checkpoint.config import parse_config
+from checkpoints import checkpoint
 
-LIMITS = cpu.Limits(bandwidth=42e9, arithmetic=400e9)
+from pagemill.benchmarks.studies import cpu, turns
 
 
-@pytest.mark.parametrize(
-    ("work", "seconds", "bound"),
-    [
-        (cpu.Work(1, 8, 32, decode_only=True), 8.41 / 42, "bandwidth"),
-        (cpu.Work(1, 512, 1), 7.14 / 400, "arithmetic"),
-        (cpu.Work(16, 2, 32, decode_only=True), 8.41 / 400, "arithmetic"),
-        (cpu.Work(2, 256, 128), 8.41 / 42 / 2 + 2 * 7.14 / 400, "both"),
-    ],
-)
-def test_a_token_at_the_limit_takes_the_time_of_the_4bs_bytes_or_operations(work, seconds, bound):
-    share = cpu.share_of_limit(1 / seconds, work, parse_config(CONFIG_4B), "bfloat16", LIMITS)
-    assert share == (pytest.approx(1, abs=0.005), bound)
+def test_sides_take_turns_and_are_compared_round_by_round():
+    clock = iter([10, 20, 60, 20, 30, 120])  # the second round runs the sides in reverse
+    line = turns.in_turns(3, {"theirs": clock.__next__, "ours": clock.__next__})
+    assert line == "theirs 20.0, ours 60.0 tokens/s; 3.00 times (2.00 to 4.00)"
 
 
-def test_the_study_prints_a_row_for_each_piece_of_work(monkeypatch, capsys):
-    monkeypatch.setattr("torch.set_num_threads", lambda _: None)
-    flags = ["--weights", "int4", "--work", "stream", "flood", "--rounds", "1", "--shorten", "8"]
+def test_the_study_prints_a_line_for_each_piece_of_work(monkeypatch, capsys):
+    flags = ["--quantization", "int4", "--work", "stream", "prompt", "--rounds", "1"]
     monkeypatch.setattr("sys.argv", ["cpu", str(checkpoint("hybrid")), *flags])
     cpu.main()
-    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines() if line.startswith("| int4")]
-    assert [row[1] for row in rows] == ["one stream", "16 requests, 32 in and 16 out"]
-    assert all(float(row[2]) > 0 for row in rows)
+    speeds = dict(re.findall(r"(\w+): pagemill ([\d.]+) tokens/s", capsys.readouterr().out))
+    assert list(speeds) == ["stream", "prompt"] and all(float(speed) > 0 for speed in speeds.values())

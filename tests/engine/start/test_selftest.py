@@ -32,7 +32,8 @@ def own_records(tmp_path, monkeypatch):
 
 def started(rig, kernels):
     notices = startup.Notices()
-    return *startup.choose_and_verify(kernels, rig.model, rig.layout, rig.limits, notices), notices
+    kernels = startup.choose_and_verify(kernels, rig.model, rig.layout, rig.limits, notices)
+    return kernels, kernels.graph_safe, notices
 
 
 def test_right_kernels_are_kept_and_not_tested_again(monkeypatch):
