@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from pagemill.engine.check.findings import Finding
-from pagemill.engine.check.shapes import MINIATURE, QWEN_4B, write_config
+from pagemill.engine.check.shapes import MINIATURE, PUBLISHED, miniature_of, write_config
 from pagemill.engine.checkpoint.config import read_config
 from pagemill.engine.errors import StartupError
 from pagemill.engine.options import EngineOptions
@@ -28,7 +28,9 @@ Findings = Iterator[tuple[str, str, Finding]]  # with the check's name and its t
 def main(argv: list[str]) -> int:
     """0 if nothing failed, 1 if something did, and 2 if the checks could not start."""
     parser = argparse.ArgumentParser(prog="pagemill check", description=SUMMARY, allow_abbrev=False)
-    parser.add_argument("--model", metavar="FOLDER", help="a checkpoint; by default dummy weights of the 4B's shape")
+    model = parser.add_mutually_exclusive_group()
+    model.add_argument("--model", metavar="FOLDER", help="a checkpoint")
+    model.add_argument("--shape", type=str.upper, choices=PUBLISHED, help="dummy weights of this size (default: 4B)")
     parser.add_argument("--golden", metavar="FILE", help="compare the model with these stored logprobs, and no more")
     parser.add_argument("--quantization", choices=("int8", "int4"), help="for a card that the model does not fit")
     parser.add_argument("--target", choices=TARGETS, help="only compile every kernel for this GPU; needs none")
@@ -52,7 +54,10 @@ def main(argv: list[str]) -> int:
 
 def _options(flags: argparse.Namespace, scratch: str) -> EngineOptions:
     rehearsal = flags.device == "cpu" and not flags.target
-    folder = flags.model or write_config(scratch, MINIATURE if rehearsal else QWEN_4B)
+    shape = PUBLISHED[flags.shape or "4B"]
+    if rehearsal:
+        shape = miniature_of(shape) if flags.shape else MINIATURE
+    folder = flags.model or write_config(scratch, shape)
     read_config(folder)
     options = EngineOptions(folder, device=flags.device, kernels="triton", quantization=flags.quantization)
     if rehearsal:
@@ -120,7 +125,8 @@ def _machine(flags: argparse.Namespace) -> dict[str, str]:
     import triton
 
     machine = {"python": platform.python_version(), "torch": str(torch.__version__), "triton": triton.__version__}
-    machine["model"] = " ".join(filter(None, [Path(flags.model).name if flags.model else "dummy", flags.quantization]))
+    name = Path(flags.model).name if flags.model else "dummy"
+    machine["model"] = " ".join(filter(None, [name, flags.shape, flags.quantization]))
     if flags.target or flags.device == "cpu":
         return machine | {"device": flags.target or "interpreter"}
     card, found = torch.cuda.get_device_properties(0), driver.first_card()

@@ -23,9 +23,18 @@ QWEN_4B: dict[str, Any] = {
     "max_position_embeddings": 262144,
     "rope_theta": 1e7,
 }
+QWEN_27B = QWEN_4B | {
+    "tie_word_embeddings": False,
+    "hidden_size": 5120,
+    "intermediate_size": 17408,
+    "num_hidden_layers": 64,
+    "num_attention_heads": 24,
+    "linear_num_value_heads": 48,
+}
+PUBLISHED = {"4B": QWEN_4B, "27B": QWEN_27B}  # for `pagemill check --shape`, and for the proofs in the tests
 
 # Small enough for Triton's interpreter.
-MINIATURE = QWEN_4B | {
+_NARROW = {
     "vocab_size": 128,
     "hidden_size": 32,
     "intermediate_size": 32,
@@ -40,6 +49,16 @@ MINIATURE = QWEN_4B | {
     "linear_value_head_dim": 32,
     "max_position_embeddings": 1024,
 }
+MINIATURE = QWEN_4B | _NARROW
+
+
+def miniature_of(shape: dict[str, Any]) -> dict[str, Any]:
+    """With the shape's own ratios of heads."""
+    ratios = {
+        "num_attention_heads": shape["num_attention_heads"] // shape["num_key_value_heads"],
+        "linear_num_value_heads": shape["linear_num_value_heads"] // shape["linear_num_key_heads"],
+    }
+    return shape | _NARROW | ratios
 
 
 def write_config(folder: str | Path, shape: dict[str, Any]) -> str:

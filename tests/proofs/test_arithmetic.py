@@ -7,7 +7,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from rigs import CPU, rig_of, trials_of
+from rigs import CPU, LARGER, rig_of, trials_of
 
 from pagemill.engine.start.selftest.trial import LIMITS, Errors, Trial
 from pagemill.kernels.interface import Kernels
@@ -39,11 +39,12 @@ def depends_on_order(trial, kernels):
         {"dtype": "float16", "challengers": True},
         {"dtype": "float32", "mamba_ssm_cache_dtype": "float16"},
         {"quantization": "int8", "mamba_ssm_cache_dtype": "float16", "challengers": True},
+        *({"shape": f"miniature {shape}"} for shape in LARGER),
     ],
     ids=str,
 )
 def test_right_kernels_pass_with_room_to_spare(options):
-    rig = rig_of("4B heads", CPU, **options)
+    rig = rig_of(device=CPU, **{"shape": "4B heads"} | options)
     trials, half = trials_of(rig), Errors(*(limit / 2 for limit in LIMITS[rig.dtype]))
     assert {trial.kernel for trial in trials} == KERNELS
     for trial in trials:

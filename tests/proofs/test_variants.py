@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 import triton
-from rigs import META, rig_of, shape_of, trials_of
+from rigs import LARGER, META, rig_of, shape_of, trials_of
 from triton.backends.compiler import GPUTarget
 
 from pagemill.engine.runner.runner import Runner
@@ -17,6 +17,7 @@ from pagemill.kernels.triton import step
 
 INT4 = {"quantization": "int4", "speculation": "off"}
 SETUPS = [{}, INT4, {"challengers": True}, INT4 | {"challengers": True}]
+SETUPS += [{"shape": shape, "challengers": True} for shape in LARGER]
 
 
 def variants(work):
@@ -57,9 +58,10 @@ def test_random_steps_meet_only_variants_of_the_warm_up(options):
     rig = rig_of(layers=4, **options)
     known = warmed_up(rig)
     assert len(known) < 60
-    assert met(rig, rig.eager, 30) <= known
+    steps = 8 if "shape" in options else 30
+    assert met(rig, rig.eager, steps) <= known
     if "quantization" not in options and "deterministic" not in options:
-        assert variants(lambda: rig.graphed) | met(rig, rig.graphed, 15) <= known
+        assert variants(lambda: rig.graphed) | met(rig, rig.graphed, steps // 2) <= known
 
 
 def test_an_integer_that_triton_specialises_is_caught(monkeypatch):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from rigs import META, Operations, rig_of
+from rigs import LARGER, META, Operations, rig_of
 
 from pagemill.engine.runner.inputs import LateRow
 from pagemill.engine.start import warmup
@@ -43,6 +43,11 @@ def faults_of_a_step(runner, plan=None):
 @pytest.mark.parametrize("mode", ["eager", "graphed"])
 def test_a_step_never_waits(options, mode):
     assert faults_of_a_step(getattr(rig_of(layers=4, **options), mode)) == []
+
+
+@pytest.mark.parametrize("shape", LARGER)
+def test_a_larger_models_step_never_waits(shape):
+    assert faults_of_a_step(rig_of(layers=4, shape=shape, challengers=True).graphed) == []
 
 
 def test_a_chunk_with_a_far_context_leaves_the_graphs_and_never_waits():

@@ -1,4 +1,4 @@
-"""The real model and runner for the proofs: at the 4B's shape on meta tensors, or narrow enough to interpret."""
+"""The real model and runner for the proofs: at a published shape on meta tensors, or narrow enough to interpret."""
 
 import tempfile
 from functools import cache
@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from pagemill.engine.check.loaded import LoadedModel
-from pagemill.engine.check.shapes import MINIATURE, QWEN_4B, write_config
+from pagemill.engine.check.shapes import MINIATURE, PUBLISHED, QWEN_4B, miniature_of, write_config
 from pagemill.engine.options import EngineOptions
 from pagemill.engine.start import warmup
 from pagemill.engine.start.contests import with_challengers
@@ -18,8 +18,10 @@ from pagemill.kernels.triton import TritonKernels
 from pagemill.kernels.triton.tuning import for_target
 
 META, CPU = torch.device("meta"), torch.device("cpu")
+LARGER = [name for name in PUBLISHED if name != "4B"]  # the 4B gets every setup, and these the ones that differ most
 SHAPES = {
-    "4B": QWEN_4B,
+    **PUBLISHED,
+    **{f"miniature {name}": miniature_of(PUBLISHED[name]) for name in LARGER},
     "4B heads": MINIATURE | {name: value for name, value in QWEN_4B.items() if name.endswith("head_dim")},
     "miniature": MINIATURE,
 }
@@ -43,7 +45,7 @@ def shape_of(rig):
 
 
 def launches_for(capability, challengers=False, **options):
-    """Every variant of the 4B's warm-up on that card."""
+    """Every variant of a model's warm-up on that card."""
     rig, tuning = rig_of(layers=4, **options), for_target(capability)
     tuning = with_challengers(tuning, *shape_of(rig)) if challengers else tuning
     return distinct(recorded(lambda: warmup.visit_kernels(rig.runner(TritonKernels(META, tuning=tuning)))))

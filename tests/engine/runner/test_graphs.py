@@ -6,7 +6,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 from engines import engine_for, finish, prompt_of, request_for
-from rigs import CPU, rig_of
+from rigs import CPU, LARGER, rig_of
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
@@ -74,8 +74,10 @@ def test_replayed_steps_give_what_eager_steps_give():
     assert sum(replay.count for replay in replays) > stats.steps and stats.accepted_tokens > 0
 
 
-def test_graphs_hold_the_kernels_that_a_start_may_choose():
-    rig = rig_of("miniature", CPU, challengers=True, quantization="int8", max_num_seqs=1, max_num_batched_tokens=8)
+@pytest.mark.parametrize("shape", [f"miniature {shape}" for shape in LARGER])
+def test_graphs_hold_the_kernels_that_a_start_may_choose(shape):
+    sizes = {"max_num_seqs": 1, "max_num_batched_tokens": 4, "num_speculative_tokens": 1}
+    rig = rig_of(shape, CPU, challengers=True, quantization="int8", **sizes)
     graphed = rig.runner(rig.kernels)
     graphed.capture_graphs(frozen)
     found, wanted = (ManualScheduler(runner).logprobs([[5, 6, 7]], [[8, 9]], 8) for runner in (graphed, rig.graphed))
