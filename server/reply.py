@@ -24,12 +24,13 @@ class Delta:
     tokens: list[int] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
     finish: str | None = None  # "stop", "length" or "tool_calls"
+    stop_string: str | None = None  # that ended the choice
 
     def extend(self, later: "Delta") -> None:
         self.pieces += later.pieces
         self.tokens += later.tokens
         self.logprobs += later.logprobs
-        self.finish = later.finish
+        self.finish, self.stop_string = later.finish, later.stop_string
 
     def text(self, kind: str = "content") -> str:
         return "".join([text for each, text in self.pieces if each == kind])
@@ -167,7 +168,8 @@ class _Choice:
             finish = self._finish(finish, pieces)
         taken = self._count - before
         logprobs = output.logprobs[:taken] if output.logprobs else []
-        return Delta(self.index, not before, pieces, output.tokens[:taken], logprobs, finish)
+        found = stops.found if stops else None
+        return Delta(self.index, not before, pieces, output.tokens[:taken], logprobs, finish, found)
 
     def _finish(self, finish: str, pieces: list[Piece]) -> str:
         parser, stops = self._parser, self._stops

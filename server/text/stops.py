@@ -11,7 +11,7 @@ class StopStrings:
         self._include = include
         self._starts = {stop[0] for stop in stops}
         self._held = ""
-        self.found = False
+        self.found: str | None = None  # the one that matched
 
     def push(self, text: str) -> str:
         """After a stop string has been `found`, nothing more passes."""
@@ -23,7 +23,7 @@ class StopStrings:
         # The string that is complete first wins, so the result does not depend on where the text was cut.
         if hits := [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]:
             end, start = min(hits)
-            self.found, self._held = True, ""
+            self.found, self._held = text[start:end], ""
             return text[: end if self._include else start]
         cut = next((at for at in range(len(text)) if text[at] in self._starts and self._begins(text[at:])), len(text))
         self._held = text[cut:]

@@ -41,11 +41,12 @@ def test_detokenising_token_by_token_gives_the_whole_text(backend, source):
 )
 def test_text_ends_at_the_first_stop_string_however_it_is_cut(parts, stops, include):
     expected = text = "".join(parts)
+    found = None
     for end in range(len(text), 0, -1):
         if lengths := [len(stop) for stop in stops if text[:end].endswith(stop)]:
-            expected = text[: end if include else end - max(lengths)]
+            expected, found = text[: end if include else end - max(lengths)], text[end - max(lengths) : end]
     finder = StopStrings(stops, include)
-    assert "".join(map(finder.push, parts)) + finder.flush() == expected
+    assert "".join(map(finder.push, parts)) + finder.flush() == expected and finder.found == found
 
 
 def test_escaped_special_tokens_are_tokenised_as_ordinary_text():
