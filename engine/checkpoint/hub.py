@@ -2,11 +2,13 @@
 
 import errno
 import glob
+import logging
 import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
+from urllib.parse import quote
 
 from pagemill.engine.checkpoint.config import read_config
 from pagemill.engine.checkpoint.files import INDEX_FILE, SINGLE_FILE, check_quantization, shard_files
@@ -24,6 +26,7 @@ TEXT_FILES = (
 )
 VOCABULARIES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 REFUSALS = (401, 403, 404, 410, 451)
+RATE_LIMITED = 429
 
 
 class HubRefused(StartupError):
@@ -60,25 +63,49 @@ def _snapshot(model: str, revision: str | None, files: Sequence[str], one_of: Se
     """
     from huggingface_hub import snapshot_download
 
-    def download(offline: bool) -> tuple[Path, list[str]]:
-        patterns = [glob.escape(file) for file in files]
-        folder = Path(snapshot_download(model, revision=revision, allow_patterns=patterns, local_files_only=offline))
+    def lacking(folder: Path) -> list[str]:
         missing = [file for file in one_of or files if not (folder / file).exists()]
-        return folder, [] if len(missing) < len(one_of) else missing
+        return [] if len(missing) < len(one_of) else missing
 
     with suppress(OSError, ValueError):
-        folder, missing = download(offline=True)
-        if not missing:
+        patterns = [glob.escape(file) for file in files]
+        folder = Path(snapshot_download(model, revision=revision, allow_patterns=patterns, local_files_only=True))
+        if not lacking(folder):
             return folder
     try:
-        folder, missing = download(offline=False)
+        folder = _download(model, revision, files)
     except Exception as error:  # the HTTP and Xet clients share no base class
         raise _explain(error, model, revision) from None
-    if missing:
+    if missing := lacking(folder):
         raise StartupError(
-            f"{model} has no {missing[0]} in the cache, and the hub gave none. "
-            "Check the network, and that this is a transformers model with safetensors weights."
+            f"{model} has no {missing[0]} on the hub. Check that this is a transformers model with safetensors weights."
         )
+    return folder
+
+
+def _download(model: str, revision: str | None, files: Sequence[str]) -> Path:
+    """A file at a time, in this thread, so that a signal ends the download at once and the partial file is removed.
+
+    `snapshot_download` would wait for its threads. Xet still fetches a file's parts side by side.
+    """
+    from huggingface_hub import constants, hf_hub_download, snapshot_download, utils
+
+    utils.validate_repo_id(model)
+    # The library's own look-ups do not wait out a rate limit, and hide it if a part of the model is cached.
+    url = f"{constants.ENDPOINT}/api/models/{model}/revision/{quote(revision or 'main', safe='')}"
+    headers, timeout = utils.build_hf_headers(), constants.HF_HUB_ETAG_TIMEOUT
+    reply = utils.http_backoff(
+        "GET", url, headers=headers, timeout=timeout, retry_on_status_codes=RATE_LIMITED, retry_on_exceptions=()
+    )
+    utils.hf_raise_for_status(reply)
+    offered = {entry["rfilename"] for entry in reply.json()["siblings"]}
+
+    logging.getLogger("huggingface_hub._snapshot_download").setLevel("ERROR")  # it warns that no file is asked for
+    with utils.disable_progress_bars():  # this only keeps the branch's commit and its listing
+        folder = Path(snapshot_download(model, revision=revision, allow_patterns=[]))
+    for file in files:
+        if file in offered:
+            hf_hub_download(model, file, revision=folder.name)
     return folder
 
 
@@ -100,7 +127,13 @@ def _explain(error: BaseException, model: str, revision: str | None) -> StartupE
             return StartupError(f"{model} has no revision {revision!r} on the hub. Check --revision.")
         if isinstance(cause, errors.GatedRepoError):
             return HubRefused(f"{model} is gated. Accept its terms on the hub, and set HF_TOKEN.")
-        if isinstance(cause, errors.HfHubHTTPError) and (status := cause.response.status_code) in REFUSALS:
+        status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None
+        if status == RATE_LIMITED or "429 Too Many Requests" in str(cause):  # Xet gives only words
+            return StartupError(
+                f"The hub limits the rate of this machine's requests (HTTP 429), so {model} cannot be downloaded now. "
+                "Try again in some minutes, or set HF_TOKEN, which raises the limit."
+            )
+        if status in REFUSALS:
             return HubRefused(
                 f"{model} is not a folder here, and the hub refuses it (HTTP {status}). "
                 "Check the name, or set HF_TOKEN if the model is private."

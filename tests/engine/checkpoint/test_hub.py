@@ -1,16 +1,22 @@
-"""The real hub library, over a transport that opens no socket."""
+"""The real hub library against a mock hub: over a transport that opens no socket, and on loopback for signals."""
 
 import errno
 import hashlib
 import json
 import os
 import shutil
+import signal
+import subprocess
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import httpx2
 import huggingface_hub
 import pytest
 from huggingface_hub import constants, file_download
 from huggingface_hub.utils import _http
+from servers import COMMAND
 
 from pagemill.engine.checkpoint.hub import HubRefused, fetch
 from pagemill.engine.errors import StartupError
@@ -34,11 +40,14 @@ class Hub:
         self.files["config.json"] = json.dumps(CONFIG)
         self.files["model.safetensors.index.json"] = json.dumps({"weight_map": SHARDS})
         self.commit, self.requests, self.sent, self.failure = "a" * 40, 0, [], None
+        self.limited = lambda request: False
 
     def __call__(self, request):
         self.requests += 1
         if isinstance(self.failure, Exception):
             raise self.failure
+        if self.limited(request):
+            return httpx2.Response(429, headers={"RateLimit": '"api";r=0;t=55'})
         if self.failure:
             return httpx2.Response(self.failure[0], headers={"X-Error-Code": self.failure[1]})
         path = request.url.path
@@ -47,7 +56,8 @@ class Hub:
             entries = [{"type": "file", "path": n, "size": len(self.files[n]), "oid": oid} for n, oid in oids.items()]
             return httpx2.Response(200, json=entries)
         if path.startswith("/api/"):
-            return httpx2.Response(200, json={"id": MODEL, "sha": self.commit})
+            siblings = [{"rfilename": name} for name in self.files]
+            return httpx2.Response(200, json={"id": MODEL, "sha": self.commit, "siblings": siblings})
         commit, _, name = path.partition("/resolve/")[2].partition("/")
         self.sent += [name] * (request.method == "GET")
         return httpx2.Response(200, text=self.files[name], headers={"X-Repo-Commit": commit, "ETag": oids[name]})
@@ -59,7 +69,8 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    monkeypatch.setattr(_http.time, "sleep", lambda _: None)
+    hub.waits = []
+    monkeypatch.setattr(_http, "time", SimpleNamespace(sleep=hub.waits.append))
     huggingface_hub.set_client_factory(lambda: httpx2.Client(transport=httpx2.MockTransport(hub)))
     yield hub
     huggingface_hub.set_client_factory(_http.default_client_factory)
@@ -144,6 +155,57 @@ def test_half_cached_with_no_network(hub, listing):
         shutil.rmtree(folder.parents[1] / "trees")
     hub.failure = httpx2.ConnectError("No route")
     assert refusal().match("network")
+
+
+@pytest.mark.parametrize("where", ["GET /revision/", "HEAD mtp.safetensors", "GET mtp.safetensors"])
+@pytest.mark.parametrize("times", [2, 100])
+def test_a_rate_limit_is_waited_out_or_named(hub, where, times):
+    fetch(MODEL, weights=False)
+    (method, part), refusals = where.split(), iter([True] * times)
+    hub.limited = lambda request: request.method == method and part in request.url.path and next(refusals, False)
+    if times == 2:
+        assert set(os.listdir(fetch(MODEL))) == NEEDED and 56 in hub.waits
+    else:
+        assert refusal().match(r"limits the rate .*HTTP 429.*HF_TOKEN")
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 0)])
+def test_a_signal_ends_a_download_that_would_never_end(tmp_path, number, status):
+    hub, stalled, over = Hub(), threading.Event(), threading.Event()
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            reply = hub(httpx2.Request(self.command, f"http://127.0.0.1{self.path}"))
+            self.send_response(reply.status_code)
+            for header in reply.headers.items():
+                self.send_header(*header)
+            self.end_headers()
+            if self.command == "GET" and self.path.endswith("mtp.safetensors"):
+                stalled.set()
+                over.wait()
+            elif self.command == "GET":
+                self.wfile.write(reply.content)
+
+        do_HEAD = do_GET
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as mock:
+        threading.Thread(target=mock.serve_forever, args=(0.01,)).start()
+        env = {"HF_ENDPOINT": f"http://127.0.0.1:{mock.server_port}", "HF_HOME": str(tmp_path), "NO_PROXY": "*"}
+        env |= {"HF_HUB_DOWNLOAD_TIMEOUT": "600", "PYTHONPATH": os.environ.get("PYTHONPATH", "")}
+        process = subprocess.Popen(
+            [*COMMAND, "serve", MODEL, "--port", "0", "--device", "cpu"],
+            env=env,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job inherits SIG_IGN
+        )
+        try:
+            assert stalled.wait(120) and list(tmp_path.rglob("*.incomplete"))
+            process.send_signal(number)
+            assert process.wait(30) == status
+        finally:
+            process.kill()
+            over.set()
+            mock.shutdown()
+    assert not list(tmp_path.rglob("*.incomplete"))
 
 
 @pytest.mark.parametrize(
