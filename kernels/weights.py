@@ -1,6 +1,6 @@
 """The parameters that kernels take."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cached_property
 
@@ -87,6 +87,39 @@ class Norm:
 
     weight: Tensor  # float32 [width]
     eps: float
+
+
+@dataclass(frozen=True)
+class Router:
+    """What chooses a token's experts."""
+
+    norm: Norm
+    matrix: Matrix  # dense [routed experts + 1, width]; the last row is the shared expert's gate
+    top_k: int
+
+
+@dataclass(frozen=True)
+class Experts:
+    """A stack of SwiGLU MLPs of one size and format. The shared expert's id follows those of the routed ones."""
+
+    first: int  # id
+    count: int
+    slots: range  # the places, among a token's `top_k + 1` experts, where these are named
+    gate_up: Matrix  # [count * 2 * inner, width]: for each expert its gate rows, and then its up rows
+    down: Matrix  # [count * width, inner]
+
+    def matrices(self, expert: int) -> tuple[Matrix, Matrix]:
+        """Views of one expert's `gate_up` and `down`."""
+
+        def view(matrix: Matrix) -> Matrix:
+            data, scales, zeros = (
+                None if part is None else part.unflatten(0, (self.count, -1))[expert - self.first]
+                for part in (matrix.data, matrix.scales, matrix.zeros)
+            )
+            assert data is not None
+            return replace(matrix, data=data, scales=scales, zeros=zeros)
+
+        return view(self.gate_up), view(self.down)
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from pagemill.engine.errors import StartupError
-from pagemill.engine.models.spec import AttentionSpec, DeltaNetSpec, MlpSpec, ModelConfig
+from pagemill.engine.models.spec import AttentionSpec, DeltaNetSpec, ExpertsSpec, MlpSpec, ModelConfig
 
-HYBRID_TYPES = ("qwen3_5", "qwen3_5_text")
+MOE_TYPES = ("qwen3_5_moe", "qwen3_5_moe_text")
+HYBRID_TYPES = ("qwen3_5", "qwen3_5_text", *MOE_TYPES)
 DENSE_TYPES = ("llama", "qwen2", "qwen3")
 ROTARY_TYPES = ("default", "linear", "llama3")
 
@@ -52,7 +53,7 @@ def parse_config(raw: dict[str, Any]) -> ModelConfig:
         qkv_bias=model_type == "qwen2" or bool(text.get("attention_bias")),
         out_bias=model_type != "qwen2" and bool(text.get("attention_bias")),
     )
-    mlp = MlpSpec(int(text["intermediate_size"]), bool(text.get("mlp_bias")))
+    mlp = _experts(text) if model_type in MOE_TYPES else _mlp(text)
     mixers = [_deltanet(text) if recurrent else attention for recurrent in _layers(text, hybrid)]
     return ModelConfig(
         vocab_size=int(text["vocab_size"]),
@@ -94,6 +95,23 @@ def _rotary(text: dict[str, Any]) -> dict[str, Any]:
         **given,
         "rope_type": kind,
     }
+
+
+def _mlp(text: dict[str, Any]) -> MlpSpec:
+    return MlpSpec(int(text["intermediate_size"]), bool(text.get("mlp_bias")))
+
+
+def _experts(text: dict[str, Any]) -> ExpertsSpec:
+    keys = "num_experts", "num_experts_per_tok", "moe_intermediate_size", "shared_expert_intermediate_size"
+    spec = ExpertsSpec(*(int(text[key]) for key in keys))
+    if not 0 < spec.top_k <= spec.count or any(
+        size < 1 or size % 32 for size in (spec.routed_inner, spec.shared_inner)
+    ):
+        raise StartupError(
+            "A token needs from 1 to num_experts experts, and experts' widths must be multiples of 32. "
+            "Choose a published Qwen3.5 shape."
+        )
+    return spec
 
 
 def _deltanet(text: dict[str, Any]) -> DeltaNetSpec:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from pagemill.engine.models.layers import Block, ForwardContext
+from pagemill.engine.models.layers import Block, ExpertsBlock, ForwardContext
 from pagemill.engine.models.mtp import MtpHead
 from pagemill.engine.models.spec import ModelConfig
 from pagemill.kernels.weights import Matrix, Norm
@@ -21,7 +21,8 @@ class Decoder:
     mtp: MtpHead | None
     dtype: torch.dtype  # of activations
     matrices: list[Matrix]  # every one above, once
-    step_bytes: int  # of the weights that a step without drafts reads
+    step_bytes: int  # of the weights that a step of one token reads
+    unchosen_bytes: int = 0  # of the experts that it passes by
 
     def __call__(self, step: ForwardContext) -> Tensor:
         """The batch's hidden states after the last norm, [tokens, width]."""
@@ -39,6 +40,8 @@ class Decoder:
 
         def kind(block: Block) -> tuple[object, ...]:
             parts = [part for linear, _ in block.products for part in linear.parts]
+            if isinstance(block, ExpertsBlock):
+                parts = [matrix for stack in block.stacks for matrix in (stack.gate_up, stack.down)]
             return type(block), *((part.data.shape, part.bits, part.group, part.zeros is None) for part in parts)
 
         return replace(self, blocks=list({kind(block): block for block in self.blocks}.values()))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pagemill.kernels.batch import Batch, Pool, Seats
 from pagemill.kernels.interface import Kernels
-from pagemill.kernels.weights import Attention, DeltaNet, Matrix, Norm
+from pagemill.kernels.weights import Attention, DeltaNet, Experts, Matrix, Norm, Router
 
 
 class ForwardContext(NamedTuple):
@@ -101,4 +101,29 @@ class MlpBlock:
         self.down(step.kernels, self.gate_up(step.kernels, stream, self.norm, swiglu=True), add_to=stream)
 
 
-Block = AttentionBlock | DeltaNetBlock | MlpBlock
+@dataclass(frozen=True)
+class ExpertsBlock:
+    """h = norm(x);  p = softmax(top_k(W_router h))
+    x += sum_e p_e MLP_e(h) + sigmoid(w_gate h) MLP_shared(h)
+    """
+
+    router: Router
+    stacks: tuple[Experts, ...]
+
+    @property
+    def products(self) -> list[tuple[Linear, str]]:
+        return []
+
+    @property
+    def unchosen_bytes(self) -> int:
+        """Of the experts that one token passes by."""
+        return sum(
+            (stack.gate_up.nbytes + stack.down.nbytes) // stack.count * (stack.count - len(stack.slots))
+            for stack in self.stacks
+        )
+
+    def __call__(self, stream: Tensor, step: ForwardContext) -> None:
+        step.kernels.experts(*step.kernels.route(stream, self.router, step.batch.row), self.stacks, stream)
+
+
+Block = AttentionBlock | DeltaNetBlock | MlpBlock | ExpertsBlock

@@ -54,7 +54,25 @@ class MlpSpec:
         return {"gate_proj": self.inner, "up_proj": self.inner}
 
 
-BlockSpec = AttentionSpec | DeltaNetSpec | MlpSpec
+@dataclass(frozen=True)
+class ExpertsSpec:
+    """`inputs` and `inner` count what one token goes through: `top_k` of the routed experts, and the shared one."""
+
+    count: int  # of routed experts
+    top_k: int
+    routed_inner: int
+    shared_inner: int
+
+    @property
+    def inputs(self) -> dict[str, int]:
+        return {"gate": self.count, "shared_expert_gate": 1, "gate_proj": self.inner, "up_proj": self.inner}
+
+    @property
+    def inner(self) -> int:
+        return self.top_k * self.routed_inner + self.shared_inner
+
+
+BlockSpec = AttentionSpec | DeltaNetSpec | MlpSpec | ExpertsSpec
 
 
 @dataclass(frozen=True)
@@ -81,6 +99,10 @@ class ModelConfig:
         return next((block for block in self.blocks if isinstance(block, DeltaNetSpec)), DeltaNetSpec(0, 0, 0))
 
     @property
+    def experts(self) -> ExpertsSpec | None:
+        return next((block for block in self.blocks if isinstance(block, ExpertsSpec)), None)
+
+    @property
     def mlp_width(self) -> int:
         return self.blocks[1].inner
 
@@ -98,8 +120,18 @@ class ModelConfig:
         return self._parameters(self.blocks)
 
     @property
+    def unchosen_parameters(self) -> int:
+        """The weights of the experts that one token passes by."""
+        return self._unchosen(self.blocks)
+
+    @property
     def mtp_parameters(self) -> int:
-        return self._parameters(self.mtp_blocks) + 2 * self.width**2 if self.mtp_blocks else 0
+        blocks = self.mtp_blocks
+        return self._parameters(blocks) + self._unchosen(blocks) + 2 * self.width**2 if blocks else 0
+
+    def _unchosen(self, blocks: tuple[BlockSpec, ...]) -> int:
+        mixtures = [block for block in blocks if isinstance(block, ExpertsSpec)]
+        return 3 * self.width * sum((block.count - block.top_k) * block.routed_inner for block in mixtures)
 
     def _parameters(self, blocks: tuple[BlockSpec, ...]) -> int:
         return self.width * sum(input_rows(block) + block.inner for block in blocks)

@@ -1,4 +1,4 @@
-"""From a checkpoint's tensors to a `Decoder`. Every tensor name that the engine knows is here."""
+"""From a checkpoint's tensors to a `Decoder`. The tensors' names are here, and the experts' in `experts.py`."""
 
 from dataclasses import replace
 
@@ -6,13 +6,22 @@ import torch
 from torch import Tensor
 
 from pagemill.engine.models.decoder import Decoder
-from pagemill.engine.models.layers import AttentionBlock, Block, DeltaNetBlock, Linear, MlpBlock
+from pagemill.engine.models.layers import AttentionBlock, Block, DeltaNetBlock, ExpertsBlock, Linear, MlpBlock
 from pagemill.engine.models.mtp import MtpHead
-from pagemill.engine.models.spec import DRAFT_HEAD_BITS, AttentionSpec, BlockSpec, DeltaNetSpec, MlpSpec, ModelConfig
+from pagemill.engine.models.spec import (
+    DRAFT_HEAD_BITS,
+    AttentionSpec,
+    BlockSpec,
+    DeltaNetSpec,
+    ExpertsSpec,
+    MlpSpec,
+    ModelConfig,
+)
 from pagemill.engine.weights import Weights, quantize
+from pagemill.engine.weights.experts import load_experts, load_router
 from pagemill.kernels.interface import Kernels
 from pagemill.kernels.layout import CONV_WIDTH
-from pagemill.kernels.weights import Attention, DeltaNet, Matrix, Norm
+from pagemill.kernels.weights import Attention, DeltaNet, Matrix, Norm, Router
 
 
 class Builder:
@@ -40,9 +49,12 @@ class Builder:
             self.block(f"layers.{index // 2}", spec, config.blocks[:index].count(spec))
             for index, spec in enumerate(config.blocks)
         ]
-        step_bytes = sum(matrix.nbytes for matrix in self.matrices[layers_from:]) + head.nbytes
+        unchosen = sum(block.unchosen_bytes for block in blocks if isinstance(block, ExpertsBlock))
+        step_bytes = sum(matrix.nbytes for matrix in self.matrices[layers_from:]) - unchosen + head.nbytes
         mtp = self.mtp(draft_head or head) if with_mtp else None
-        return Decoder(config, embedding, blocks, self.norm("norm"), head, mtp, self.dtype, self.matrices, step_bytes)
+        return Decoder(
+            config, embedding, blocks, self.norm("norm"), head, mtp, self.dtype, self.matrices, step_bytes, unchosen
+        )
 
     def block(self, layer: str, spec: BlockSpec, index: int) -> Block:
         """`index` counts the earlier blocks of its kind, and so is its place in the pool."""
@@ -53,6 +65,8 @@ class Builder:
                 return self.deltanet(layer, spec, index)
             case MlpSpec():
                 return self.mlp(layer, spec)
+            case ExpertsSpec():
+                return self.experts(layer, spec)
 
     def attention(self, layer: str, spec: AttentionSpec, index: int, qkv: Linear | None = None) -> AttentionBlock:
         name = f"{layer}.self_attn"
@@ -86,6 +100,15 @@ class Builder:
             self.inputs(f"{layer}.mlp", spec.inputs, spec.bias),
             self.linear({f"{layer}.mlp.down_proj": self.config.width}, spec.inner, spec.bias),
         )
+
+    def experts(self, layer: str, spec: ExpertsSpec) -> ExpertsBlock:
+        where = self.weights, f"{layer}.mlp", spec, self.config.width
+        stacks = tuple(
+            replace(stack, gate_up=self.packed(stack.gate_up), down=self.packed(stack.down))
+            for stack in load_experts(*where)
+        )
+        norm = self.norm(f"{layer}.post_attention_layernorm")
+        return ExpertsBlock(Router(norm, self.packed(load_router(*where)), spec.top_k), stacks)
 
     def mtp(self, head: Matrix) -> MtpHead:
         layer, width, (spec, mlp) = "mtp.layers.0", self.config.width, self.config.mtp_blocks

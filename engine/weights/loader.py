@@ -16,7 +16,7 @@ from pagemill.engine.checkpoint.files import check_quantization
 from pagemill.engine.models.spec import ModelConfig
 from pagemill.engine.weights.dummy import dummy_vector, fill_dummy
 from pagemill.engine.weights.formats import Source, find_source
-from pagemill.engine.weights.layout import row_view
+from pagemill.engine.weights.layout import Scheme, row_view
 from pagemill.engine.weights.rounding import GROUP, rounded_format
 from pagemill.engine.weights.shards import Shards
 from pagemill.kernels.weights import Matrix
@@ -40,7 +40,9 @@ class Weights:
         if self._shards is None:
             config = self._config
             embeddings = (2 - config.tied_head) * config.vocab_size * config.width
-            return int((config.layer_parameters + config.mtp_parameters + embeddings) * each)
+            return int(
+                (config.layer_parameters + config.unchosen_parameters + config.mtp_parameters + embeddings) * each
+            )
         return sum(
             int(math.prod(stored.shape) * each)
             if name.endswith(".weight") and len(stored.shape) == 2 and stored.dtype.is_floating_point
@@ -61,7 +63,7 @@ class Weights:
 
     def matrices(self, parts: dict[str, int], columns: int, *, bias: torch.dtype | None = None) -> list[Matrix]:
         """The modules in `parts`, each with its number of rows, stacked: one matrix for each run of one format."""
-        sources = {module: self._source(module, rows, columns) for module, rows in parts.items()}
+        sources = {module: self.source(module, rows, columns) for module, rows in parts.items()}
         matrices = []
         for stacked, run in groupby(parts, lambda module: sources[module].scheme):
             modules = list(run)
@@ -76,7 +78,14 @@ class Weights:
             matrices.append(matrix)
         return matrices
 
-    def _source(self, module: str, rows: int, columns: int) -> Source:
+    def unrounded(self) -> "Weights":
+        """The same weights, which `--quantization` leaves alone."""
+        return Weights(self._shards, self._config, self._device, self._dtype, BITS[None])
+
+    def allocate(self, scheme: Scheme, rows: int, columns: int) -> Matrix:
+        return scheme.allocate(rows, columns, self._dtype, self._device)
+
+    def source(self, module: str, rows: int, columns: int) -> Source:
         target = rounded_format(self._bits, columns)
         if self._shards is None:
             return Source(target, partial(fill_dummy, module))

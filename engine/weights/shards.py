@@ -6,9 +6,10 @@ The bytes are read into their destination and not mapped, because mapped pages w
 import json
 import math
 import os
+import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from io import FileIO
 from pathlib import Path
 
@@ -36,6 +37,7 @@ MAX_HEADER = 100_000_000  # the format's own limit
 PIECE = 4 << 20  # one thread's read
 READERS = 8  # one thread can saturate neither an NVMe disk nor the page cache
 STAGING = 64 << 20
+STACKED = re.compile(r"(.*\.experts\.(?:gate_up|down)_proj)(_scale_inv|_scale)?")
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,7 @@ class Shards:
                 self.tensors |= _read_header(resources.enter_context(FileIO(folder / name)))
             except OSError as error:
                 raise _unreadable(folder / name, error) from None
+        self.tensors = dict(map(_as_matrix, self.tensors.items()))
         self._progress = Progress(sum(stored.nbytes for stored in self.tensors.values()))
         resources.callback(self._progress.close)
         self._readers = resources.enter_context(ThreadPoolExecutor(READERS))
@@ -152,6 +155,15 @@ def _read_header(file: FileIO) -> dict[str, Stored]:
     if end > size:
         raise StartupError(f"{file.name} is truncated: it ends at byte {size:,} of {end:,}. Download it again.")
     return tensors
+
+
+def _as_matrix(tensor: tuple[str, Stored]) -> tuple[str, Stored]:
+    """Stacked experts, [experts, rows, columns], become the weight or the scales of one module with all their rows."""
+    name, stored = tensor
+    if len(stored.shape) != 3 or not (stacked := STACKED.fullmatch(name)):
+        return tensor
+    experts, rows, columns = stored.shape
+    return f"{stacked[1]}.weight{stacked[2] or ''}", replace(stored, shape=(experts * rows, columns))
 
 
 def _dtype(name: str) -> torch.dtype:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from pagemill.kernels.batch import Batch, Pool, Seats
-from pagemill.kernels.reference import attention, deltanet, dense, drafts, sampling, step
-from pagemill.kernels.weights import Attention, DeltaNet, Matrix, Norm
+from pagemill.kernels.reference import attention, deltanet, dense, drafts, experts, sampling, step
+from pagemill.kernels.weights import Attention, DeltaNet, Experts, Matrix, Norm, Router
 
 # These wait for the device to read the batch, so no graph can hold them.
 READ_ON_THE_HOST = {"attention_prologue", "attention", "deltanet", "mtp_input", "sample", "end_step", "copy_blocks"}
@@ -60,6 +60,24 @@ class ReferenceKernels:
         if swiglu:
             return dense.swiglu(y)
         return y if add_to is None else add_to.add_(y)
+
+    def route(self, x: Tensor, router: Router, token_rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """[tokens, width] -> `x` normed, int32 ids of experts [tokens, top_k + 1], and their float32 weights
+
+        First come the experts with the greatest float32 logits, the lower id first among equals, weighted by the
+        softmax of those logits. The last is the shared expert, weighted by the sigmoid of its own. A token's ids are
+        distinct and in range whatever it holds, but all -1 if it is padding (`token_rows` is `Batch.row`).
+        """
+        x, matrix = self.norm(x, router.norm), router.matrix
+        logits = self.linear(x, matrix) if matrix.packed else dense.product(x.float(), matrix)
+        return x, *experts.choose(logits, router.top_k, token_rows)
+
+    def experts(self, x: Tensor, ids: Tensor, weights: Tensor, stacks: tuple[Experts, ...], add_to: Tensor) -> Tensor:
+        """Add the weighted sum of each token's experts to `add_to` in place, and return that. `route` gives the rest.
+
+        Only the experts that are named are read, so padding costs none. The stacks' slots cover all of a token's.
+        """
+        return add_to.add_(experts.mix(x, ids, weights, stacks, self.linear))
 
     def attention_prologue(self, qkv: Tensor, layer: Attention, batch: Batch, seats: Seats, pool: Pool) -> Tensor:
         """Norm and rotate queries and keys, and write keys and values to the pool.

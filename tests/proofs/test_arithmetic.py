@@ -15,7 +15,7 @@ from pagemill.kernels.triton.interpreter import interpret
 from pagemill.kernels.triton.launch import intercepted, launch
 
 METHODS = {name for name, value in vars(Kernels).items() if callable(value)}
-KERNELS = METHODS - {"activations", "shuns_graphs", "pack"}
+KERNELS = METHODS - {"activations", "shuns_graphs", "pack", "route", "experts"}
 
 
 def shuffled(programs):

@@ -15,7 +15,7 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
-KINDS = ("hybrid", "hybrid-untied", "llama", "qwen2", "qwen3")
+KINDS = ("hybrid", "hybrid-untied", "hybrid-moe", "llama", "qwen2", "qwen3")
 VOCAB_SIZE = 640  # rows of the head
 ORDINARY_TOKENS = 591
 SPECIAL = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
@@ -166,6 +166,14 @@ def config_of(kind):
         heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
         text = hybrid | heads | {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "tie_word_embeddings": True}
         return CONFIG_4B | {"text_config": text}
+    if kind == "hybrid-moe":  # as in the published Qwen3.5, the layers' experts are stacked and the MTP head's are not
+        text = hybrid | {"model_type": "qwen3_5_moe_text", "num_attention_heads": 2, "num_key_value_heads": 1}
+        text |= {"num_hidden_layers": 2, "layer_types": hybrid["layer_types"][2:], "tie_word_embeddings": False}
+        text |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "num_experts": 6, "num_experts_per_tok": 2}
+        text |= {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 128}
+        del text["intermediate_size"]
+        outer = {"architectures": ["Qwen3_5MoeForConditionalGeneration"], "model_type": "qwen3_5_moe"}
+        return outer | {"tie_word_embeddings": False, "text_config": text}
     if kind == "hybrid-untied":  # like a fine-tuned export, it names an MTP head and has none
         heads = {"num_attention_heads": 4, "num_key_value_heads": 1}
         heads |= {"linear_num_key_heads": 3, "linear_num_value_heads": 3}
@@ -191,25 +199,42 @@ def tensors_of(kind):
     """Every tensor of the checkpoint, by its stored name."""
     config = config_of(kind)
     text = config.get("text_config", config)
-    width, prefix = text["hidden_size"], "model.language_model." if kind == "hybrid" else "model."
+    width, prefix = text["hidden_size"], "model.language_model." if "text_config" in config else "model."
     shapes = {f"{prefix}embed_tokens.weight": (VOCAB_SIZE, width), f"{prefix}norm.weight": (width,)}
     layers = text.get("layer_types", ["full_attention"] * text["num_hidden_layers"])
     blocks = {f"{prefix}layers.{index}": layer for index, layer in enumerate(layers)}
     if not config["tie_word_embeddings"]:
         shapes["lm_head.weight"] = (VOCAB_SIZE, width)
-    if kind == "hybrid":
+    if "text_config" in config:
         blocks["mtp.layers.0"] = "full_attention"
         shapes |= {"mtp.fc.weight": (width, 2 * width), "model.visual.merger.norm.weight": (8,)}
         shapes |= {f"mtp.{name}.weight": (width,) for name in ("norm", "pre_fc_norm_hidden", "pre_fc_norm_embedding")}
     for block, layer in blocks.items():
         shapes |= {f"{block}.{name}": shape for name, shape in _block_shapes(kind, text, layer).items()}
+        shapes |= {f"{block}.mlp.{name}": shape for name, shape in _mlp_shapes(text, "mtp" not in block).items()}
     return {name: _values(kind, name, shape) for name, shape in shapes.items()}
 
 
+def _mlp_shapes(text, stacked):
+    width = text["hidden_size"]
+
+    def mlp(prefix, inner):
+        shapes = {"gate": (inner, width), "up": (inner, width), "down": (width, inner)}
+        return {f"{prefix}{name}_proj.weight": shape for name, shape in shapes.items()}
+
+    if "num_experts" not in text:
+        return mlp("", text["intermediate_size"])
+    count, inner = text["num_experts"], text["moe_intermediate_size"]
+    shapes = {"gate.weight": (count, width), "shared_expert_gate.weight": (1, width)}
+    shapes |= mlp("shared_expert.", text["shared_expert_intermediate_size"])
+    if stacked:
+        return shapes | {"experts.gate_up_proj": (count, 2 * inner, width), "experts.down_proj": (count, width, inner)}
+    return shapes | {name: shape for n in range(count) for name, shape in mlp(f"experts.{n}.", inner).items()}
+
+
 def _block_shapes(kind, text, layer):
-    width, mlp = text["hidden_size"], text["intermediate_size"]
+    width = text["hidden_size"]
     weights = {"input_layernorm": (width,), "post_attention_layernorm": (width,)}
-    weights |= {"mlp.gate_proj": (mlp, width), "mlp.up_proj": (mlp, width), "mlp.down_proj": (width, mlp)}
     others = {}
     if layer == "linear_attention":
         heads = text["linear_num_value_heads"]
@@ -241,7 +266,7 @@ def _values(kind, name, shape):
     if len(shape) == 1:
         return (noise / 4 + ("norm" in name and "hybrid" not in kind)).bfloat16()
     gain = 2 if "embed_tokens" in name or "lm_head" in name else 1  # logits far enough apart to rank
-    return (noise * gain / math.sqrt(math.prod(shape[1:]))).bfloat16()
+    return (noise * gain / math.sqrt(shape[-1])).bfloat16()
 
 
 def _tokenizer():

@@ -57,6 +57,7 @@ def refusal(folder):
 def test_every_tensor_arrives(kind, dtype):
     with opened(checkpoint(kind), dtype) as weights:
         for name, tensor in text_tensors(kind).items():
+            tensor = tensor.flatten(0, 1) if ".experts." in name and tensor.ndim == 3 else tensor
             if tensor.ndim == 2:
                 (matrix,) = weights.matrices({name.removesuffix(".weight"): len(tensor)}, tensor.shape[1])
                 torch.testing.assert_close(matrix.data, tensor.to(dtype), rtol=0, atol=0)
