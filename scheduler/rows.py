@@ -12,7 +12,7 @@ class Rows:
     def __init__(self, seating: Seating, drafts: Drafts) -> None:
         self._seating = seating
         self._drafts = drafts
-        self.computed_tokens = self.recomputed_tokens = 0
+        self.computed_tokens = self.prefilled_tokens = self.recomputed_tokens = 0
         self.draft_rows = self.draft_tokens = self.accepted_tokens = 0
 
     def start_at(self, sequence: Sequence, position: int) -> None:
@@ -26,6 +26,7 @@ class Rows:
         budget.spend(start, end)
         sequence.computed = end
         self.computed_tokens += end - start
+        self.prefilled_tokens += end - start
         self.recomputed_tokens += max(0, min(end, sequence.reached) - start)
 
     def decode(self) -> list[Row]:

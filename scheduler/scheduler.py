@@ -30,6 +30,7 @@ class Stats(Protocol):
     cached_blocks: int
     longest_step_seconds: float
     computed_tokens: int
+    prefilled_tokens: int
     recomputed_tokens: int
     preemptions: int
     prefix_queries: int
@@ -140,7 +141,7 @@ class Scheduler:
         decode = Load(decode_rows=running, context=(config.blocks - cache.available) * BLOCK_TOKENS)
         stats.longest_step_seconds = self.cost.seconds(decode) + self.cost.chunk_seconds(self._longest, chunk)
         stats.computed_tokens, stats.recomputed_tokens = rows.computed_tokens, rows.recomputed_tokens
-        stats.preemptions = self._preemptions
+        stats.prefilled_tokens, stats.preemptions = rows.prefilled_tokens, self._preemptions
         stats.prefix_queries, stats.prefix_hits = self._admission.queried_tokens, self._admission.hit_tokens
         stats.drafts, stats.draft_tokens = rows.draft_rows, rows.draft_tokens
         stats.accepted_tokens = rows.accepted_tokens

@@ -3,6 +3,7 @@
 import bisect
 import dataclasses
 import itertools
+import math
 from collections import Counter, deque
 from collections.abc import Iterator
 
@@ -42,7 +43,8 @@ class Latency:
         self.latest.append(seconds)
 
     def percentile(self, share: float) -> float | None:
-        return sorted(self.latest)[int(share * (len(self.latest) - 1))] if self.latest else None
+        """The least value that at least this share of the latest ones do not exceed."""
+        return sorted(self.latest)[math.ceil(share * len(self.latest)) - 1] if self.latest else None
 
 
 class Metrics:

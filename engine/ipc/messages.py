@@ -113,6 +113,7 @@ class EngineStats:
     step_seconds: float = 0.0
     bytes_moved: int = 0  # computed: the weights, state and KV that the steps had to touch
     computed_tokens: int = 0  # drafts aside
+    prefilled_tokens: int = 0  # those of them that were in prompt chunks
     recomputed_tokens: int = 0  # lost to preemption and computed again
     preemptions: int = 0
     prefix_queries: int = 0  # in tokens
