@@ -23,6 +23,8 @@ QWEN3_5_CHAT = {
     True: {"temperature": 1.0, "top_p": 0.95, "top_k": 20},
     False: {"temperature": 0.7, "top_p": 0.8, "top_k": 20},
 }
+QWEN3_5_SMALL_CHAT = QWEN3_5_CHAT | {False: {"temperature": 1.0, "top_p": 1.0, "top_k": 20}}
+QWEN3_5_SMALL = ((1024, 24), (2048, 24))  # the width and depth of the 0.8B and the 2B
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,6 @@ def load_text(folder: Path, settings: Settings) -> Text:
         ends += ids if isinstance(ids, list) else [ids]
 
     defaults = _sampling_defaults(generation, settings.override_generation_config)
-    recommended = QWEN3_5_CHAT if str(config.get("model_type")).startswith("qwen3_5") else {True: {}, False: {}}
     if not isinstance(settings.default_chat_template_kwargs.get("enable_thinking", True), bool):
         raise StartupError("In --default-chat-template-kwargs, enable_thinking must be true or false, without quotes.")
     return Text(
@@ -72,7 +73,7 @@ def load_text(folder: Path, settings: Settings) -> Text:
         end_tokens=sorted({token for token in ends if isinstance(token, int) and token >= 0}),
         named_tokens=named,
         defaults=defaults,
-        chat_defaults={thinking: fields | defaults for thinking, fields in recommended.items()},
+        chat_defaults={thinking: fields | defaults for thinking, fields in _recommended(config).items()},
         template_defaults=settings.default_chat_template_kwargs,
     )
 
@@ -105,6 +106,14 @@ def _template_source(folder: Path, given: str | None, tokenizer_config: dict[str
     if isinstance(source, list):
         return next((entry["template"] for entry in source if entry["name"] == "default"), None)
     return source
+
+
+def _recommended(config: dict[str, Any]) -> dict[bool, dict[str, Any]]:
+    if not str(config.get("model_type")).startswith("qwen3_5"):
+        return {True: {}, False: {}}
+    shape = config.get("text_config") or config
+    small = (shape.get("hidden_size"), shape.get("num_hidden_layers")) in QWEN3_5_SMALL
+    return QWEN3_5_SMALL_CHAT if small else QWEN3_5_CHAT
 
 
 def _sampling_defaults(generation: dict[str, Any], override: dict[str, Any]) -> dict[str, Any]:

@@ -101,6 +101,22 @@ def test_each_default_comes_from_the_request_then_the_operator_then_the_checkpoi
     assert sampling(api, top_k=10**30) == (0.3, 0.6, 2**31)
 
 
+@pytest.mark.parametrize("nested", [True, False])
+@pytest.mark.parametrize(
+    ("width", "layers", "plain"),
+    [(1024, 24, (1.0, 1.0)), (2048, 24, (1.0, 1.0)), (2560, 32, (0.7, 0.8)), (2048, 40, (0.7, 0.8))],
+    ids=["0.8B", "2B", "4B", "35B-A3B"],
+)
+def test_each_size_has_its_own_sampling_defaults(folder, nested, width, layers, plain):
+    shape = {"model_type": "qwen3_5_text", "hidden_size": width, "num_hidden_layers": layers}
+    (folder / "config.json").write_text(
+        json.dumps({"model_type": "qwen3_5", "text_config": shape} if nested else shape)
+    )
+    defaults = load_text(folder, Settings()).chat_defaults
+    assert defaults[False] == {"temperature": plain[0], "top_p": plain[1], "top_k": 20}
+    assert defaults[True] == {"temperature": 1.0, "top_p": 0.95, "top_k": 20}
+
+
 def test_the_operator_turns_thinking_off_and_a_request_turns_it_on(folder):
     api = Api(load_text(folder, Settings(default_chat_template_kwargs={"enable_thinking": False})))
     assert api.prompt(messages=HELLO).endswith("</think>\n\n")
