@@ -11,5 +11,15 @@ class ApiError(Exception):
         super().__init__(self.message)
 
 
+class PromptTooLong(ApiError):
+    """`length` is None for a prompt that was not tokenised to its end."""
+
+    def __init__(self, limit: int, param: str, length: int | None = None) -> None:
+        size = f"has {length} tokens, which leaves no room for a reply" if length else "is far longer than that"
+        message = f"This model's maximum context length is {limit} tokens, but the prompt {size}. Shorten it."
+        super().__init__(400, message, param, "context_length_exceeded")
+        self.limit, self.length = limit, length
+
+
 def _encodable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()

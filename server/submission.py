@@ -12,8 +12,9 @@ from pagemill.server.chat.grammar import answer_fields, answer_grammar, calls_gr
 from pagemill.server.chat.parser import Thinking, Tools
 from pagemill.server.chat.prompt import chat_prompt
 from pagemill.server.chat.request import ChatRequest, ChatSource
+from pagemill.server.chat.truncation import truncated_prompt
 from pagemill.server.chat.values import parameter_types
-from pagemill.server.errors import ApiError
+from pagemill.server.errors import ApiError, PromptTooLong
 from pagemill.server.fields.base import MAX_LISTED_IN_ALL, MAX_SEQUENCES
 from pagemill.server.fields.sampling import Generation, SamplingFields
 from pagemill.server.protocol.completions import CompletionBody
@@ -67,7 +68,7 @@ def completion_submission(body: CompletionBody, text: Text, info: EngineInfo) ->
             try:
                 prompt = text.tokenizer.encode(prompt, info.max_model_len, body.add_special_tokens)
             except TooLong:
-                raise _too_long(info, "prompt") from None
+                raise PromptTooLong(info.max_model_len, "prompt") from None
         requests.append(_with_prompt(shared, prompt, info, "prompt"))
     return _submission(body, text, requests)
 
@@ -75,17 +76,18 @@ def completion_submission(body: CompletionBody, text: Text, info: EngineInfo) ->
 def chat_submission(source: ChatSource, text: Text, info: EngineInfo) -> Submission:
     chat = source.chat_request()
     body = chat.generation
-    cap = chat.max_tokens or text.defaults.get("max_new_tokens", CHAT_TOKENS)
+    cap = text.defaults.get("max_new_tokens", CHAT_TOKENS) if chat.max_tokens is None else chat.max_tokens
     budget = EFFORT_BUDGETS.get(chat.effort or "") if chat.thinking_budget is None else chat.thinking_budget
     budget = budget if budget is not None and 0 <= budget < min(cap, info.max_model_len) else None
     tools, answer = _callable_tools(chat, text), answer_grammar(body)
     strict = any(tool.strict for tool in chat.tools)
     enforced = tools if chat.tool_choice == "required" or chat.allowed_tools or answer or strict else None
     guided = bool(enforced or answer) or budget is not None
+    render = truncated_prompt if chat.truncate else chat_prompt
     try:
-        prompt = chat_prompt(text, chat, info.max_model_len, open_thought=guided)
+        prompt = render(text, chat, info.max_model_len, open_thought=guided)
     except TooLong:
-        raise _too_long(info, chat.param) from None
+        raise PromptTooLong(info.max_model_len, chat.param) from None
 
     grammar = calls_grammar(chat, enforced, answer) if enforced else serialised(answer) if answer else None
     request = _request(body, text, info, text.chat_defaults[prompt.thinking != "no"], cap, grammar)
@@ -165,7 +167,7 @@ def _with_prompt(request: Request, prompt: list[int], info: EngineInfo, field: s
     if not prompt:
         raise ApiError(400, f"{field} is empty.", field)
     if room < min(request.max_tokens, 1):
-        raise _too_long(info, field, len(prompt))
+        raise PromptTooLong(info.max_model_len, field, len(prompt))
     check_tokens(prompt, info, field)
     return replace(
         request, prompt=prompt, max_tokens=min(request.max_tokens, room), min_tokens=min(request.min_tokens, room)
@@ -182,9 +184,3 @@ def check_tokens(tokens: list[int], info: EngineInfo, field: str) -> None:
     if (highest := max(tokens, default=0)) >= info.vocab_size:
         message = f"{field} holds the token id {str(highest)[:20]}, but this model's ids end at {info.vocab_size - 1}."
         raise ApiError(400, message, field)
-
-
-def _too_long(info: EngineInfo, field: str, length: int | None = None) -> ApiError:
-    size = f"has {length} tokens, which leaves no room for a reply" if length else "is far longer than that"
-    message = f"This model's maximum context length is {info.max_model_len} tokens, but the prompt {size}. Shorten it."
-    return ApiError(400, message, field, "context_length_exceeded")

@@ -31,7 +31,8 @@ def chat_prompt(text: Text, chat: ChatRequest, limit: int, open_thought: bool = 
     implied = {"reasoning_effort": chat.effort, "enable_thinking": chat.effort != "none"} if chat.effort else {}
     variables = text.template_defaults | implied | tokenizer.escape(chat.template_variables)
     variables["add_generation_prompt"] = chat.add_generation_prompt and not continued
-    variables["tools"] = tokenizer.escape([{"type": "function", "function": tool.shown} for tool in chat.tools]) or None
+    listed = [tool for tool in chat.tools if not tool.deferred] or chat.tools
+    variables["tools"] = tokenizer.escape([{"type": "function", "function": tool.shown} for tool in listed]) or None
 
     rendered = _render(template, messages, variables, continued)
     thinking = _thinking(template, rendered, continued)
@@ -55,16 +56,7 @@ def _render(template: ChatTemplate, messages: list[dict[str, Any]], variables: d
     if template.needs_user and not any(map(is_query, messages)):
         messages.insert(messages[0]["role"] == "system", {"role": "user", "content": ""})
 
-    # A late system message passes the template as a tool's result, which leaves all earlier turns as they were.
-    opening, closing = f"<tool_response>{mark[::-1]}", f"{mark[::-1]}</tool_response>"
-    late = [] if template.takes_late_system else [message for message in messages[1:] if message["role"] == "system"]
-    for message in late:
-        message.update(role="user", content=opening + message["content"].strip() + closing)
-    rendered = template.render(messages, variables)
-    if late:
-        header = template.user_header
-        rendered = rendered.replace(f"{header}\n{opening}", header.replace("user", "system") + "\n")
-        rendered = rendered.replace(opening, "").replace(closing, "")
+    rendered = _render_in_place(template, messages, variables)
 
     if not continued:
         return rendered
@@ -72,6 +64,24 @@ def _render(template: ChatTemplate, messages: list[dict[str, Any]], variables: d
     if not found:
         raise ApiError(400, "The chat template leaves out the message to be continued.", "continue_final_message")
     return start if rest.startswith(" ") else start.rstrip()  # as the template would have trimmed it
+
+
+def _render_in_place(template: ChatTemplate, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
+    """An aside or a late system message passes the template as a tool's result, so earlier turns stay as they were."""
+    mark = secrets.token_hex(8)
+    openings = {role: f"<tool_response>{role}{mark}" for role in ("system", "user")}
+    closing = f"{mark}</tool_response>"
+    late = not template.takes_late_system
+    wrapped = [message for message in messages[1:] if message.get("aside") or (late and message["role"] == "system")]
+    for message in wrapped:
+        message.update(role="user", content=openings[message["role"]] + message["content"].strip() + closing)
+    rendered = template.render(messages, variables)
+    if wrapped:
+        header = template.user_header
+        rendered = rendered.replace(f"{header}\n{openings['system']}", header.replace("user", "system") + "\n")
+        for tag in (*openings.values(), closing):
+            rendered = rendered.replace(tag, "")
+    return rendered
 
 
 def _thinking(template: ChatTemplate, rendered: str, continued: bool) -> Thinking:

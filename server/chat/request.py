@@ -7,6 +7,7 @@ from pagemill.server.fields.sampling import Generation
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 # As chat templates take it: `role` and a string `content`; perhaps `reasoning_content`, `tool_calls`, `tool_call_id`.
+# A user's message with `aside` came with a tool's result, and does not end the tool loop as a new query would.
 Message = dict[str, Any]
 
 
@@ -16,6 +17,7 @@ class Function:
     parameters: dict[str, Any]  # a JSON schema
     strict: bool
     shown: dict[str, Any]  # what the template prints of it
+    deferred: bool = False  # a tool's result in the conversation defines it, so the system prompt need not change
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class ChatRequest:
     template_variables: dict[str, Any] = field(default_factory=dict)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    truncate: bool = False  # whether the oldest turns may be dropped to fit the context
     param: str = "messages"  # what errors call the conversation
 
 

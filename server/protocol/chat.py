@@ -6,46 +6,15 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import AfterValidator, Field, ModelWrapValidatorHandler, PrivateAttr, model_validator
 
 from pagemill.engine.ipc.messages import MAX_TOP_LOGPROBS
-from pagemill.server.chat.conversation import left_out, past_call
+from pagemill.server.chat.conversation import past_call
 from pagemill.server.chat.request import ChatRequest, Effort, Function, Message
 from pagemill.server.errors import ApiError
 from pagemill.server.fields.base import MAX_MESSAGES, MAX_TOOLS, Body, JsonObject
 from pagemill.server.fields.sampling import Generation
+from pagemill.server.protocol.content import Parts, said
+from pagemill.server.protocol.tools import ToolName
 
 ROLES = {"developer": "system", "function": "tool"}
-TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
-THOUGHT_PARTS = ("thinking", "reasoning")
-MEDIA = ("image", "audio", "video", "file")
-
-ToolName = Annotated[str, Field(pattern=r"""^[^\s<>"'\\]+$""", max_length=256)]
-
-
-class Part(Body):
-    type: str = "text"
-    text: str | None = None
-    refusal: str | None = None
-    thinking: str | None = None
-
-    def as_text(self, latest: bool, param: str) -> str:
-        if self.type in TEXT_PARTS:
-            if (text := self.refusal if self.type == "refusal" else self.text) is None:
-                raise ApiError(400, f"{param}: a content part of type {self.type!r} has no text.", param)
-            return text
-        if medium := next((medium for medium in MEDIA if medium in self.type), None):
-            return left_out(medium, latest, param)
-        raise ApiError(400, f"{param}: the content part type {self.type[:40]!r} is not known.", param)
-
-
-Parts = Annotated[list[Part], Field(max_length=MAX_MESSAGES, fail_fast=True)]
-
-
-def said(content: str | list[Part], latest: bool, param: str) -> Message:
-    """The fields of a message that its content gives. `latest` marks the message that the model is about to answer."""
-    if isinstance(content, str):
-        return {"content": content}
-    text = "".join(part.as_text(latest, param) for part in content if part.type not in THOUGHT_PARTS)
-    thought = "\n".join(part.thinking or part.text or "" for part in content if part.type in THOUGHT_PARTS)
-    return {"content": text, "reasoning_content": thought} if thought else {"content": text}
 
 
 def _template_variables(variables: dict[str, Any]) -> dict[str, Any]:

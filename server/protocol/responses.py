@@ -11,7 +11,9 @@ from pagemill.server.chat.request import ChatRequest, Effort, Function, Message
 from pagemill.server.errors import ApiError
 from pagemill.server.fields.base import MAX_MESSAGES, MAX_TOOLS, Body, JsonObject, parse, shallow
 from pagemill.server.fields.sampling import Generation
-from pagemill.server.protocol.chat import ROLES, Parts, TemplateVariables, ToolName, said
+from pagemill.server.protocol.chat import ROLES, TemplateVariables
+from pagemill.server.protocol.content import Parts, said
+from pagemill.server.protocol.tools import ToolName
 
 log = logging.getLogger("pagemill")
 
