@@ -54,9 +54,11 @@ class Arrivals:
         if not 0 < len(prompt) <= room:
             return f"The prompt has {len(prompt)} tokens, and must have 1 to {room}."
         closing = request.thought.closing if request.thought else []
-        for tokens in (prompt, request.sampling.logit_bias, closing, request.stop_tokens):
+        for tokens in (prompt, request.sampling.logit_bias, closing, request.stop_tokens, *request.bad_words):
             if tokens and not 0 <= min(tokens) <= max(tokens) < self._info.vocab_size:
                 return f"A token id is outside the vocabulary of {self._info.vocab_size}."
+        if request.allowed_mask is not None and len(request.allowed_mask) != -(-self._info.vocab_size // 32) * 4:
+            return "The mask of allowed tokens does not fit the vocabulary."
         if not all(0 <= (top or 0) <= MAX_TOP_LOGPROBS for top in (request.logprobs, request.prompt_logprobs)):
             return f"At most {MAX_TOP_LOGPROBS} logprobs are given for a token."
         return "max_tokens is negative." if request.max_tokens < 0 else None

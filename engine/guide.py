@@ -1,4 +1,4 @@
-"""Which tokens a sequence may take next: `min_tokens`, the thinking budget and the grammar, as bit masks."""
+"""Which tokens a sequence may take next: `min_tokens`, the thinking budget, bans and the grammar, as bit masks."""
 
 import time
 from collections.abc import Collection, Iterable, Sequence
@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from pagemill.engine.bans import NOTHING_BEGUN, Bans
 from pagemill.engine.errors import RequestError
 from pagemill.engine.ipc.messages import Request
 from pagemill.engine.runner.inputs import RowMasks
@@ -23,13 +24,16 @@ class _Place(NamedTuple):
     parsed: int  # of those tokens, by the grammar
     thinking: bool
     forced: tuple[int, ...]  # what is left of the thought's closing
+    begun: np.ndarray = NOTHING_BEGUN  # of the bad words
 
 
 class Guide:
     """Follows one sequence. Nothing here waits: a grammar's masks are asked for, and come in `Guides.poll`."""
 
-    def __init__(self, request: Request, stops: np.ndarray, others: np.ndarray, matcher: "Matcher | None") -> None:
-        self._request, self._matcher = request, matcher
+    def __init__(
+        self, request: Request, stops: np.ndarray, others: np.ndarray, bans: Bans | None, matcher: "Matcher | None"
+    ) -> None:
+        self._request, self._bans, self._matcher = request, bans, matcher
         self._stops, self._others = stops, others  # the masks of the stop tokens, and of all other real tokens
         self._place = self._closed_if_spent(_Place(0, 0, request.thought is not None, ()))
         self._ahead: list[_Place] = []  # after each draft
@@ -39,7 +43,7 @@ class Guide:
         """False for good once no mask will follow."""
         place, thought = self._place, self._request.thought
         budgeted = place.thinking and thought is not None and thought.budget is not None
-        return self._matcher is not None or budgeted or bool(place.forced) or place.tokens < self._request.min_tokens
+        return bool(self._matcher or self._bans or budgeted or place.forced) or place.tokens < self._request.min_tokens
 
     @property
     def pending(self) -> bool:
@@ -64,17 +68,22 @@ class Guide:
     def masks(self) -> RowMasks:
         """For the next token and after each draft, as far as they have come: perhaps none. Raises RequestError."""
         matcher, places, self._ahead = self._matcher, [self._place, *self._ahead], []
-        if matcher is None:
-            return [self._mask(place, None) for place in places]
-        if (first := matcher.mask()) is None:
-            return []
-        known, masks = [first, *matcher.peeked], []
+        known: list[Mask | None] = [None] * len(places)
+        if matcher:
+            if (first := matcher.mask()) is None:
+                return []
+            known = [first, *matcher.peeked]
+        masks = []
         for place in places:
             if (index := place.parsed - self._place.parsed) >= len(known):
                 break
             if (mask := self._mask(place, known[index])) is not None and not mask.any():
                 break
             masks.append(mask)
+        if not masks and self._bans:
+            raise RequestError(
+                "request", "The reply came to a place where allowed_token_ids or bad_words leave no token."
+            )
         if not masks:
             raise RequestError("grammar", "it allows no next token.")
         return masks
@@ -86,6 +95,13 @@ class Guide:
     def _mask(self, place: _Place, grammar: "Mask | None") -> np.ndarray | None:
         if place.forced:
             return _mask_of(place.forced[:1], len(self._stops))
+        mask = self._before_bans(place, grammar)
+        if self._bans is None:
+            return mask
+        mask = self._bans.narrowed(self._others | self._stops if mask is None else mask, place.begun)
+        return mask if mask.any() or (grammar and not grammar.accepting) else self._stops
+
+    def _before_bans(self, place: _Place, grammar: "Mask | None") -> np.ndarray | None:
         early = place.tokens < self._request.min_tokens
         if grammar is None:
             return self._others if early else None
@@ -102,7 +118,7 @@ class Guide:
         for token in tokens:
             if token in self._request.stop_tokens:
                 break
-            count, done, thinking, forced = place
+            count, done, thinking, forced, begun = place
             if forced:
                 forced = forced[1:]
             elif not thinking:
@@ -111,7 +127,9 @@ class Guide:
             elif thought and token == thought.end_token:
                 thinking = False
                 forced = tuple(thought.closing[thought.closing.index(token) + 1 :]) if self._matcher else ()
-            places.append(place := self._closed_if_spent(_Place(count + 1, done, thinking, forced)))
+            if self._bans:
+                begun = self._bans.after(begun, token)
+            places.append(place := self._closed_if_spent(_Place(count + 1, done, thinking, forced, begun)))
         return places, parsed
 
     def _closed_if_spent(self, place: _Place) -> _Place:
@@ -144,13 +162,14 @@ class Guides:
     def build(self, request: Request) -> list[Guide]:
         """One guide for each choice, or none if the request needs none. Each must be closed."""
         grammar, budgeted = request.grammar, request.thought is not None and request.thought.budget is not None
-        if grammar is None and not budgeted and not (request.min_tokens and request.stop_tokens):
+        bans = Bans(request) if request.allowed_mask or request.bad_words else None
+        if grammar is None and not budgeted and not bans and not (request.min_tokens and request.stop_tokens):
             return []
         masks = _stop_masks(tuple(request.stop_tokens), self._token_count, self._words)
         if grammar is None:
-            return [Guide(request, *masks, None) for _ in range(request.n)]
+            return [Guide(request, *masks, bans, None) for _ in range(request.n)]
         self.poll()  # a cached worker may have ended while the engine was idle
-        return [Guide(request, *masks, self.grammars().open(grammar)) for _ in range(request.n)]
+        return [Guide(request, *masks, bans, self.grammars().open(grammar)) for _ in range(request.n)]
 
     def flush(self) -> None:
         if self._grammars:

@@ -45,6 +45,8 @@ def run(channel: socket.socket) -> None:
                     engine.add(request)
             elif isinstance(command, wire.Abort):
                 engine.abort(command.ids)
+            elif isinstance(command, wire.ResetPrefixCache):
+                engine.scheduler.reset_prefix_cache()
             elif isinstance(command, wire.Profile):
                 channel.sendall(wire.frame(_profile(engine, command.folder)))
         outputs = engine.step() if engine.busy else []

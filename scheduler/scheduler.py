@@ -82,6 +82,11 @@ class Scheduler:
         if not sequence.finish:
             self._finish(sequence, "abort")
 
+    def reset_prefix_cache(self) -> None:
+        """Running sequences keep the blocks that they hold, but nobody else finds those any more."""
+        for key in list(self._cache.root.children):
+            self._cache.purge(key)
+
     def plan(self) -> Plan:
         seating = self._seating
         all_grew = self._grow()

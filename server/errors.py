@@ -10,6 +10,12 @@ class ApiError(Exception):
         self.status, self.param, self.code = status, param and _encodable(param), code
         super().__init__(self.message)
 
+    def of_prompt(self, index: int) -> "ApiError":
+        """Says which of a batch's prompts it is about. That comes last, since clients match a message's start."""
+        self.message += f" (The prompt at index {index}.)"
+        self.args = (self.message,)
+        return self
+
 
 class PromptTooLong(ApiError):
     """`length` is None for a prompt that was not tokenised to its end."""

@@ -98,9 +98,10 @@ class Reply:
         choice = self._choices[index]
         if choice.finished:
             return []
-        if output.finish == "error":
-            raise failure(output, self.submission)
         prompt = index // self.n
+        if output.finish == "error":
+            error = failure(output, self.submission)
+            raise error.of_prompt(prompt) if len(self.submission.requests) > 1 and not error.param else error
         if output.cached_tokens and index % self.n == 0:
             self._cached[prompt] = output.cached_tokens
         if choice.request.prompt_logprobs is None:
@@ -114,6 +115,11 @@ class Reply:
             elif each.tokens or each.finish:
                 self._early.append(each)
         return deltas
+
+    def stop_reason(self, last: Delta) -> str | int | None:
+        """The client's stop string or stop token that ended a choice."""
+        named = last.tokens and last.tokens[-1] in self.submission.named_stops
+        return last.stop_string or (last.tokens[-1] if named else None)
 
     def usage(self) -> dict[str, Any]:
         return {
@@ -145,6 +151,7 @@ class _Choice:
         self.thought_tokens = 0
         self._count = 0
         self._show_stop = submission.include_stop
+        self._show_thought = submission.include_thought
         self._detokenizer = Detokenizer(tokenizer, submission.hidden, at_start=submission.chat)
         self._parser = ReplyParser(submission.thinking, submission.tools)
         self._stops = StopStrings(submission.stop, submission.include_stop) if submission.stop else None
@@ -166,6 +173,8 @@ class _Choice:
         if finish:
             self.finished = True
             finish = self._finish(finish, pieces)
+        if not self._show_thought:
+            pieces = [piece for piece in pieces if piece[0] != "reasoning"]
         taken = self._count - before
         logprobs = output.logprobs[:taken] if output.logprobs else []
         found = stops.found if stops else None

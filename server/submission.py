@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pagemill.engine.ipc.messages import EngineInfo, Request, Sampling, Thought
+from pagemill.server.bans import bans_of
 from pagemill.server.chat.grammar import answer_fields, answer_grammar, calls_grammar, serialised
 from pagemill.server.chat.parser import Thinking, Tools
 from pagemill.server.chat.prompt import chat_prompt
@@ -15,7 +16,7 @@ from pagemill.server.chat.request import ChatRequest, ChatSource
 from pagemill.server.chat.truncation import truncated_prompt
 from pagemill.server.chat.values import parameter_types
 from pagemill.server.errors import ApiError, PromptTooLong
-from pagemill.server.fields.base import MAX_LISTED_IN_ALL, MAX_SEQUENCES
+from pagemill.server.fields.base import MAX_LISTED_IN_ALL, MAX_SEQUENCES, MAX_TOKENIZED
 from pagemill.server.fields.sampling import Generation, SamplingFields
 from pagemill.server.protocol.completions import CompletionBody
 from pagemill.server.text import Text
@@ -34,6 +35,8 @@ class Submission:
     stop: list[str] = field(default_factory=list)
     include_stop: bool = False
     hidden: frozenset[int] = frozenset()  # tokens that leave no text
+    named_stops: frozenset[int] = frozenset()  # stop tokens that are the client's, and not the model's
+    include_thought: bool = True
     chat: bool = False
     thinking: Thinking = "no"
     tools: Tools | None = None
@@ -54,22 +57,31 @@ def completion_submission(body: CompletionBody, text: Text, info: EngineInfo) ->
     given = body.prompts()
     if len(given) * body.n > MAX_SEQUENCES:
         raise ApiError(400, f"The number of prompts times n may be {MAX_SEQUENCES} at most.", "prompt")
-    if len(given) * (len(body.logit_bias) + len(body.stop_token_ids)) > MAX_LISTED_IN_ALL:
-        message = f"The number of prompts times the ids in logit_bias and stop_token_ids may be {MAX_LISTED_IN_ALL:,}"
-        raise ApiError(400, f"{message} at most.", "prompt")
     cap = text.defaults.get("max_new_tokens", COMPLETION_TOKENS) if body.max_tokens is None else body.max_tokens
     answer = answer_grammar(body)
     shared = _request(body, text, info, text.defaults, cap, serialised(answer) if answer else None)
     scores = [count for count in (body.logprobs if body.echo else None, body.prompt_logprobs) if count is not None]
     shared = replace(shared, logprobs=body.logprobs, prompt_logprobs=max(scores, default=None))
-    requests = []
-    for prompt in given:
+    listed = len(body.logit_bias) + len(body.stop_token_ids) + sum(map(len, shared.bad_words))
+    if len(given) * listed > MAX_LISTED_IN_ALL:
+        message = "The number of prompts times the tokens in logit_bias, stop_token_ids and bad_words"
+        raise ApiError(400, f"{message} may be {MAX_LISTED_IN_ALL:,} at most.", "prompt")
+    kept = _kept_tokens(body, cap, info)
+
+    def request_for(prompt: str | list[int]) -> Request:
         if isinstance(prompt, str):
             try:
-                prompt = text.tokenizer.encode(prompt, info.max_model_len, body.add_special_tokens)
+                prompt = text.tokenizer.encode(prompt, _read_limit(kept, info), body.add_special_tokens)
             except TooLong:
                 raise PromptTooLong(info.max_model_len, "prompt") from None
-        requests.append(_with_prompt(shared, prompt, info, "prompt"))
+        return _with_prompt(shared, prompt[-kept:] if kept else prompt, info, "prompt")
+
+    requests = []
+    for index, prompt in enumerate(given):
+        try:
+            requests.append(request_for(prompt))
+        except ApiError as error:
+            raise error.of_prompt(index) if len(given) > 1 else error from None
     return _submission(body, text, requests)
 
 
@@ -83,11 +95,14 @@ def chat_submission(source: ChatSource, text: Text, info: EngineInfo) -> Submiss
     strict = any(tool.strict for tool in chat.tools)
     enforced = tools if chat.tool_choice == "required" or chat.allowed_tools or answer or strict else None
     guided = bool(enforced or answer) or budget is not None
+    kept = _kept_tokens(body, chat.max_tokens or 1, info)
     render = truncated_prompt if chat.truncate else chat_prompt
     try:
-        prompt = render(text, chat, info.max_model_len, open_thought=guided)
+        prompt = render(text, chat, _read_limit(kept, info), open_thought=guided)
     except TooLong:
         raise PromptTooLong(info.max_model_len, chat.param) from None
+    if kept and (cut := len(prompt.tokens) - kept) > 0:
+        prompt = replace(prompt, tokens=prompt.tokens[cut:], hints=[hint - cut for hint in prompt.hints if hint > cut])
 
     grammar = calls_grammar(chat, enforced, answer) if enforced else serialised(answer) if answer else None
     request = _request(body, text, info, text.chat_defaults[prompt.thinking != "no"], cap, grammar)
@@ -96,6 +111,7 @@ def chat_submission(source: ChatSource, text: Text, info: EngineInfo) -> Submiss
     request = replace(
         _with_prompt(request, prompt.tokens, info, chat.param),
         logprobs=chat.logprobs,
+        prompt_logprobs=chat.prompt_logprobs,
         thought=_thought(text, budget) if guided and prompt.thinking != "no" else None,
         hints=prompt.hints,
     )
@@ -132,6 +148,7 @@ def _request(
     """All but the prompt."""
     check_tokens(list(body.logit_bias), info, "logit_bias")
     check_tokens(body.stop_token_ids, info, "stop_token_ids")
+    check_tokens(body.allowed_token_ids or [], info, "allowed_token_ids")
     if body.min_tokens > cap:
         raise ApiError(400, f"min_tokens is more than max_tokens, which is {cap}.", "min_tokens")
     ends = [] if body.ignore_eos else [token for token in text.end_tokens if token < info.vocab_size]
@@ -148,6 +165,7 @@ def _request(
     )
     if sampling.temperature < GREEDY_BELOW or sampling.top_p < GREEDY_BELOW:
         sampling = replace(sampling, temperature=0.0, top_p=1.0)
+    allowed_mask, bad_words = bans_of(body, text, info.vocab_size)
     return Request(
         id=0,
         prompt=[],
@@ -157,9 +175,25 @@ def _request(
         stop_tokens=sorted({*ends, *body.stop_token_ids}),
         min_tokens=body.min_tokens,
         grammar=grammar,
+        allowed_mask=allowed_mask,
+        bad_words=bad_words,
         priority=body.priority,
         cache_salt=body.cache_salt,
     )
+
+
+def _kept_tokens(body: Generation, reply_tokens: int, info: EngineInfo) -> int | None:
+    """How many of a prompt's last tokens `truncate_prompt_tokens` keeps."""
+    asked = body.truncate_prompt_tokens
+    kept = info.max_model_len - reply_tokens if asked == -1 else asked
+    if kept is not None and kept < 1:
+        cause = f" beside max_tokens, in a context of {info.max_model_len}" if asked else ""
+        raise ApiError(400, f"truncate_prompt_tokens keeps no token of the prompt{cause}.", "truncate_prompt_tokens")
+    return kept
+
+
+def _read_limit(kept: int | None, info: EngineInfo) -> int:
+    return max(MAX_TOKENIZED, info.max_model_len) if kept else info.max_model_len
 
 
 def _with_prompt(request: Request, prompt: list[int], info: EngineInfo, field: str) -> Request:
@@ -177,7 +211,15 @@ def _with_prompt(request: Request, prompt: list[int], info: EngineInfo, field: s
 def _submission(body: Generation, text: Text, requests: list[Request]) -> Submission:
     stop = [each for each in ([body.stop] if isinstance(body.stop, str) else body.stop) if each]
     hidden = text.tokenizer.special if body.skip_special_tokens else frozenset()
-    return Submission(requests, stop, body.include_stop_str_in_output, hidden, grammar_fields=answer_fields(body))
+    return Submission(
+        requests,
+        stop,
+        body.include_stop_str_in_output,
+        hidden,
+        named_stops=frozenset(body.stop_token_ids).difference(() if body.ignore_eos else text.end_tokens),
+        include_thought=body.include_reasoning,
+        grammar_fields=answer_fields(body),
+    )
 
 
 def check_tokens(tokens: list[int], info: EngineInfo, field: str) -> None:

@@ -45,6 +45,8 @@ class Request:
     prompt_logprobs: int | None = None
     grammar: str | None = None  # in llguidance's form; starts after the thought, if there is one
     thought: Thought | None = None
+    allowed_mask: bytes | None = None  # a bit for each token, lowest first, padded to whole 32-bit words
+    bad_words: list[list[int]] = field(default_factory=list)  # of two tokens or more, which the output may not complete
     priority: int = 0  # lower runs first
     group: int | None = None  # the prompts of one call share a group, and groups take turns
     cache_salt: str = ""

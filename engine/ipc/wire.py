@@ -10,6 +10,13 @@ from pagemill.engine.ipc.messages import EngineInfo, EngineStats, Output, Reques
 from pagemill.engine.options import EngineOptions
 
 HEADER_BYTES = 4
+_SHARED: dict[str, Any] = {
+    "sampling": Sampling(),
+    "stop_tokens": [],
+    "grammar": None,
+    "allowed_mask": None,
+    "bad_words": [],
+}
 
 
 class Start(msgspec.Struct, tag=True):
@@ -17,25 +24,26 @@ class Start(msgspec.Struct, tag=True):
 
 
 class Add(msgspec.Struct, tag=True):
-    """The prompts of one call. They share their sampling, stop tokens and grammar, which only the first carries."""
+    """The prompts of one call. Only the first carries what they all share."""
 
     requests: list[Request]
 
     @classmethod
     def of(cls, requests: list[Request]) -> "Add":
         first, *rest = requests
-        return cls([first, *(replace(each, sampling=Sampling(), stop_tokens=[], grammar=None) for each in rest)])
+        return cls([first, *(replace(each, **_SHARED) for each in rest)])
 
     def whole(self) -> list[Request]:
-        first = self.requests[0]
-        return [
-            replace(each, sampling=first.sampling, stop_tokens=first.stop_tokens, grammar=first.grammar)
-            for each in self.requests
-        ]
+        shared = {name: getattr(self.requests[0], name) for name in _SHARED}
+        return [replace(each, **shared) for each in self.requests]
 
 
 class Abort(msgspec.Struct, tag=True):
     ids: list[int]
+
+
+class ResetPrefixCache(msgspec.Struct, tag=True):
+    pass
 
 
 class Profile(msgspec.Struct, tag=True):
@@ -61,7 +69,7 @@ class Profiled(msgspec.Struct, tag=True):
     error: str | None = None
 
 
-Command = Start | Add | Abort | Profile
+Command = Start | Add | Abort | ResetPrefixCache | Profile
 Report = Ready | Failed | StepReport | Profiled
 
 

@@ -24,14 +24,14 @@ def answer_fields(body: Generation) -> tuple[str, ...]:
     """The field that `answer_grammar` reads, if there is one."""
     if body.response_format and body.response_format.type != "text":
         return ("response_format",)
-    return ("structured_outputs",) if body.structured_outputs else ()
+    return (body.structured_field,) if body.structured_outputs else ()
 
 
 def answer_grammar(body: Generation) -> Grammar | None:
     wanted, structured = body.response_format, body.structured_outputs
     if wanted and wanted.type != "text":
         if structured:
-            raise ApiError(400, "Give response_format or structured_outputs, not both.", "structured_outputs")
+            raise ApiError(400, f"Give response_format or {body.structured_field}, not both.", body.structured_field)
         schema = wanted.json_schema.json_schema if wanted.json_schema else {"type": "object"}
         return _checked({"json_schema": _styled(schema)}, "response_format")
     if structured is None:
@@ -46,7 +46,7 @@ def answer_grammar(body: Generation) -> Grammar | None:
     else:
         schema = {"type": "object"} if structured.json_schema is None else structured.json_schema
         grammar = {"json_schema": _styled(schema)}
-    return _checked(grammar, "structured_outputs")
+    return _checked(grammar, body.structured_field)
 
 
 def calls_grammar(chat: ChatRequest, tools: Tools, answer: Grammar | None) -> str:

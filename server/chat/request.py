@@ -27,6 +27,7 @@ class ChatRequest:
     generation: Generation = field(default_factory=Generation.model_construct)
     max_tokens: int | None = None
     logprobs: int | None = None  # how many alternatives to give beside each token's own logprob
+    prompt_logprobs: int | None = None
     tool_choice: Literal["none", "auto", "required"] = "auto"
     allowed_tools: list[str] | None = None  # the model is shown all tools, but may call only these
     parallel_calls: bool = True

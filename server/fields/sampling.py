@@ -2,9 +2,12 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from pagemill.server.fields.base import (
+    MAX_ALLOWED_TOKENS,
+    MAX_BAD_WORD_LENGTH,
+    MAX_BAD_WORDS,
     MAX_CHOICES,
     MAX_LISTED_TOKENS,
     MAX_STOP_LENGTH,
@@ -17,6 +20,10 @@ from pagemill.server.fields.base import (
 )
 
 ABOUT_A_SCHEMA = ("name", "description", "strict")
+GUIDED = ("guided_json", "guided_regex", "guided_choice", "guided_grammar")  # vLLM's older names
+
+Schema = Annotated[JsonObject, BeforeValidator(lambda schema: read_json(schema) if isinstance(schema, str) else schema)]
+Choices = Annotated[list[str], Field(min_length=1, max_length=2**16, fail_fast=True)]
 
 
 class SamplingFields(Body):
@@ -65,16 +72,11 @@ class StructuredOutputs(Body):
 
     UNSUPPORTED: ClassVar = {"structural_tag": (), "whitespace_pattern": (), "disable_additional_properties": (False,)}
 
-    json_schema: JsonObject | None = Field(None, alias="json")
+    json_schema: Schema | None = Field(None, alias="json")
     json_object: bool = False
     regex: str | None = None
-    choice: list[str] | None = Field(None, min_length=1, max_length=2**16, fail_fast=True)
+    choice: Choices | None = None
     grammar: str | None = Field(None, description="Lark or GBNF.")
-
-    @field_validator("json_schema", mode="before")
-    @classmethod
-    def _from_text(cls, schema: Any) -> Any:
-        return read_json(schema) if isinstance(schema, str) else schema
 
     @model_validator(mode="after")
     def _only_one(self) -> Self:
@@ -93,11 +95,9 @@ class Generation(ModelBody, SamplingFields):
     UNSUPPORTED: ClassVar = {
         "best_of": (1,),
         "use_beam_search": (False,),
-        "truncate_prompt_tokens": (),
-        "allowed_token_ids": (),
-        "bad_words": ([],),
+        "truncation_side": ("left",),
         "logits_processors": ([],),
-        **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
+        "guided_whitespace_pattern": (),
     }
 
     stream: bool = False
@@ -107,6 +107,11 @@ class Generation(ModelBody, SamplingFields):
     logit_bias: dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]] = Field(
         {}, max_length=MAX_LISTED_TOKENS, fail_fast=True
     )
+    allowed_token_ids: list[TokenId] | None = Field(None, min_length=1, max_length=MAX_ALLOWED_TOKENS, fail_fast=True)
+    bad_words: list[Annotated[str, Field(min_length=1, max_length=MAX_BAD_WORD_LENGTH)]] = Field(
+        [], max_length=MAX_BAD_WORDS, fail_fast=True
+    )
+    truncate_prompt_tokens: int | None = Field(None, ge=-1, description="Keeps the last tokens; -1 is all that fit.")
     min_tokens: int = Field(0, ge=0)
     stop: (
         Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
@@ -116,8 +121,27 @@ class Generation(ModelBody, SamplingFields):
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     skip_special_tokens: bool = True
+    include_reasoning: bool = True
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
+    guided_json: Schema | None = None
+    guided_regex: str | None = None
+    guided_choice: Choices | None = None
+    guided_grammar: str | None = None
     cache_salt: str = Field("", max_length=1024, description="Only requests with the same salt share cached prefixes.")
     priority: int = Field(0, ge=-(2**63), lt=2**63, description="Lower runs first.")
+
+    @property
+    def structured_field(self) -> str:
+        """The name under which the client gave `structured_outputs`."""
+        return next((name for name in GUIDED if name in self.model_fields_set), "structured_outputs")
+
+    @model_validator(mode="after")
+    def _guided_is_structured(self) -> Self:
+        if (name := self.structured_field) in GUIDED:
+            if others := self.model_fields_set & {"structured_outputs", *GUIDED} - {name}:
+                raise ValueError(f"Give {name} or {min(others)}, not both.")
+            self.structured_outputs = StructuredOutputs(**{name.removeprefix("guided_"): getattr(self, name)})
+        return self

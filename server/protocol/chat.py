@@ -111,23 +111,30 @@ class AllowedTools(Body):
     allowed_tools: ToolSubset
 
 
+class Reasoning(Body):
+    effort: Effort | None = None
+
+
 class Conversation(Body):
     """All that decides the prompt."""
 
     messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     tools: list[Tool] = Field([], max_length=MAX_TOOLS)
     reasoning_effort: Effort | None = None
+    reasoning: Reasoning = Reasoning()
+    enable_thinking: bool | None = None
     chat_template_kwargs: TemplateVariables = {}
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
     def chat_request(self) -> ChatRequest:
         latest = next((message for message in reversed(self.messages) if message.role == "user"), None)
+        switch = {} if self.enable_thinking is None else {"enable_thinking": self.enable_thinking}
         return ChatRequest(
             [message.plain(message is latest) for message in self.messages],
             [tool.plain() for tool in self.tools],
-            effort=self.reasoning_effort,
-            template_variables=self.chat_template_kwargs,
+            effort=self.reasoning_effort or self.reasoning.effort,
+            template_variables=switch | self.chat_template_kwargs,
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
         )
@@ -140,13 +147,14 @@ class ChatBody(Generation, Conversation):
         "function_call": ("none",),
         "documents": ([],),
         **dict.fromkeys(("store", "echo", "add_special_tokens"), (False,)),
-        **dict.fromkeys(("audio", "web_search_options", "moderation", "chat_template", "prompt_logprobs"), ()),
+        **dict.fromkeys(("audio", "web_search_options", "moderation", "chat_template"), ()),
     }
 
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+    prompt_logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     tool_choice: Literal["none", "auto", "required"] | NamedTool | AllowedTools = "auto"
     parallel_tool_calls: bool = True
     thinking_token_budget: int | None = Field(None, ge=-1, description="-1 is no limit.")
@@ -162,6 +170,7 @@ class ChatBody(Generation, Conversation):
             generation=self,
             max_tokens=self.max_completion_tokens or self.max_tokens,
             logprobs=self.top_logprobs if self.logprobs else None,
+            prompt_logprobs=self.prompt_logprobs,
             tool_choice=choice if isinstance(choice, str) else subset.mode if subset else "required",
             allowed_tools=None if named is None else [tool.function.name for tool in named],
             parallel_calls=self.parallel_tool_calls and not isinstance(choice, NamedTool),

@@ -9,7 +9,7 @@ from pagemill.server.protocol.chat import ChatBody
 from pagemill.server.reply import Delta, Reply, message, tool_call
 from pagemill.server.routes.bodies import described
 from pagemill.server.routes.choices import ChoicesWriter
-from pagemill.server.routes.logprobs import chat_logprobs
+from pagemill.server.routes.logprobs import chat_logprobs, prompt_logprobs
 from pagemill.server.routes.serving import respond
 from pagemill.server.submission import chat_submission
 
@@ -40,15 +40,22 @@ class ChatWriter(ChoicesWriter[ChatBody]):
         choice: dict[str, Any] = {
             "index": delta.index,
             "delta" if body.stream else "message": self._delta(delta) if body.stream else message(delta),
-            "logprobs": chat_logprobs(self.reply.tokenizer, delta.tokens, delta.logprobs) if body.logprobs else None,
-            "finish_reason": delta.finish,
+            "logprobs": None,
+            **self.ending(delta),
         }
+        if body.logprobs:
+            choice["logprobs"] = chat_logprobs(self.reply.tokenizer, self._label, delta.tokens, delta.logprobs)
         if body.return_token_ids:
             choice["token_ids"] = delta.tokens
         return choice
 
     def about_prompt(self) -> dict[str, Any]:
-        return {"prompt_token_ids": self.reply.submission.requests[0].prompt} if self._body.return_token_ids else {}
+        body, reply = self._body, self.reply
+        prompt = reply.submission.requests[0].prompt
+        about: dict[str, Any] = {"prompt_token_ids": prompt} if body.return_token_ids else {}
+        if (count := body.prompt_logprobs) is not None:
+            about["prompt_logprobs"] = prompt_logprobs(reply.tokenizer, prompt, reply.prompt_logprobs[0], count)
+        return about
 
     def _delta(self, delta: Delta) -> dict[str, Any]:
         worded: dict[str, Any] = {"role": "assistant", "content": ""} if delta.first else {}

@@ -9,6 +9,7 @@ import msgspec
 
 from pagemill.server.fields.sampling import Generation
 from pagemill.server.reply import Delta, Reply
+from pagemill.server.routes.logprobs import id_label
 from pagemill.server.routes.serving import Writer, encode
 from pagemill.server.routes.sizes import token_bytes
 
@@ -19,6 +20,7 @@ class ChoicesWriter(Writer, Generic[B]):
     def __init__(self, body: B, reply: Reply, prefix: str, kind: str) -> None:
         self._body, self.reply = body, reply
         self._echoes = body.return_token_ids or getattr(body, "echo", False)
+        self._label = id_label if body.return_tokens_as_token_ids else reply.tokenizer.label
         self._options = body.stream_options
         self._envelope = {
             "id": f"{prefix}-{secrets.token_hex(16)}",
@@ -30,6 +32,12 @@ class ChoicesWriter(Writer, Generic[B]):
 
     @abstractmethod
     def choice(self, delta: Delta) -> dict[str, Any]: ...
+
+    def ending(self, delta: Delta) -> dict[str, Any]:
+        """A choice's `finish_reason` and, once it has one, the client's stop string or stop token that ended it."""
+        if not delta.finish:
+            return {"finish_reason": None}
+        return {"finish_reason": delta.finish, "stop_reason": self.reply.stop_reason(delta)}
 
     def about_prompt(self) -> dict[str, Any]:
         """Further fields of the whole reply, and of each choice's first event."""

@@ -27,7 +27,7 @@ class CompletionWriter(ChoicesWriter[CompletionBody]):
 
     def choice(self, delta: Delta) -> dict[str, Any]:
         body = self._body
-        choice = {"index": delta.index, "text": delta.text(), "logprobs": None, "finish_reason": delta.finish}
+        choice = {"index": delta.index, "text": delta.text(), "logprobs": None, **self.ending(delta)}
         if body.return_token_ids:
             choice["token_ids"] = delta.tokens
         if delta.first:
@@ -43,12 +43,15 @@ class CompletionWriter(ChoicesWriter[CompletionBody]):
         prompt, scores = submission.requests[index].prompt, self.reply.prompt_logprobs[index]
         if body.echo:
             given = body.prompts()[index]
-            choice["text"] = (given if isinstance(given, str) else tokenizer.decode(prompt)) + choice["text"]
+            as_given = isinstance(given, str) and body.truncate_prompt_tokens is None
+            choice["text"] = f"{given if as_given else tokenizer.decode(prompt)}{choice['text']}"
         if body.return_token_ids:
             choice["prompt_token_ids"] = prompt
         if body.prompt_logprobs is not None:
             choice["prompt_logprobs"] = prompt_logprobs(tokenizer, prompt, scores, body.prompt_logprobs)
         if body.logprobs is not None:
-            logprobs = self._logprobs[delta.index] = CompletionLogprobs(tokenizer, submission.hidden, body.logprobs)
+            logprobs = self._logprobs[delta.index] = CompletionLogprobs(
+                tokenizer, self._label, submission.hidden, body.logprobs
+            )
             echoed, echoed_scores = (prompt, [None, *scores]) if body.echo else ([], [])
             choice["logprobs"] = logprobs.next(echoed + delta.tokens, [*echoed_scores, *delta.logprobs], len(echoed))

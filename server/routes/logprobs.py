@@ -1,6 +1,6 @@
 """Logprobs in their three wordings: chat's, completions', and vLLM's `prompt_logprobs`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from pagemill.engine.ipc.messages import Logprob
@@ -9,9 +9,16 @@ from pagemill.server.text.tokenizer import Detokenizer, Tokenizer
 FLOOR = -9999.0  # JSON has no infinity; OpenAI writes this
 
 
-def chat_logprobs(tokenizer: Tokenizer, tokens: list[int], logprobs: list[Logprob]) -> dict[str, Any]:
+Label = Callable[[int], str]  # a token's name
+
+
+def id_label(token: int) -> str:
+    return f"token_id:{token}"
+
+
+def chat_logprobs(tokenizer: Tokenizer, label: Label, tokens: list[int], logprobs: list[Logprob]) -> dict[str, Any]:
     def entry(token: int, value: float) -> dict[str, Any]:
-        return {"token": tokenizer.label(token), "logprob": max(value, FLOOR), "bytes": list(tokenizer.bytes_of(token))}
+        return {"token": label(token), "logprob": max(value, FLOOR), "bytes": list(tokenizer.bytes_of(token))}
 
     content = [
         entry(token, logprob.value) | {"top_logprobs": list(map(entry, logprob.top_tokens, logprob.top_values))}
@@ -23,8 +30,8 @@ def chat_logprobs(tokenizer: Tokenizer, tokens: list[int], logprobs: list[Logpro
 class CompletionLogprobs:
     """Of one choice. Keeps count of where each token starts in the text."""
 
-    def __init__(self, tokenizer: Tokenizer, hidden: frozenset[int], alternatives: int) -> None:
-        self._label = tokenizer.label
+    def __init__(self, tokenizer: Tokenizer, label: Label, hidden: frozenset[int], alternatives: int) -> None:
+        self._label = label
         self._detokenizer = Detokenizer(tokenizer)
         self._hidden = hidden
         self._alternatives = alternatives

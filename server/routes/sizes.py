@@ -9,6 +9,7 @@ from dataclasses import replace
 from pagemill.engine.ipc.messages import EngineInfo
 from pagemill.server.errors import ApiError
 from pagemill.server.fields.sampling import Generation
+from pagemill.server.protocol.chat import ChatBody
 from pagemill.server.protocol.completions import CompletionBody
 from pagemill.server.submission import Builder, Submission
 from pagemill.server.text import Text
@@ -23,10 +24,12 @@ def bounded(body: Generation, build: Builder, text: Text, info: EngineInfo) -> S
     """Refuses a call whose reply could be too large. A cap on tokens that the client did not set is lowered instead."""
     submission = build(body, text, info)
     prompt_tokens = sum(len(request.prompt) for request in submission.requests)
-    # Chat gives its prompt's ids once, or in each choice's first event.
-    echoed = ID_BYTES * prompt_tokens * body.return_token_ids * (1 if submission.chat and not body.stream else body.n)
+    copies = 1 if submission.chat and not body.stream else body.n  # chat tells once, or in each choice's first event
+    echoed = ID_BYTES * prompt_tokens * body.return_token_ids * copies
+    if isinstance(body, ChatBody):
+        _check_prompt_logprobs(prompt_tokens, copies, None, body.prompt_logprobs)
     if isinstance(body, CompletionBody):
-        _check_prompt_logprobs(body, prompt_tokens)
+        _check_prompt_logprobs(prompt_tokens, copies, body.logprobs if body.echo else None, body.prompt_logprobs)
         for prompt in body.prompts() if body.echo else ():
             size = len(prompt.encode()) if isinstance(prompt, str) else text.tokenizer.decoded_bytes(prompt)
             echoed += body.n * size
@@ -41,13 +44,13 @@ def token_bytes(alternatives: int | None) -> int:
     return ID_BYTES if alternatives is None else LOGPROB_BYTES * (alternatives + 1)
 
 
-def _check_prompt_logprobs(body: CompletionBody, prompt_tokens: int) -> None:
-    wordings = (body.logprobs if body.echo else None, body.prompt_logprobs)
-    values = prompt_tokens * body.n * sum(count + 1 for count in wordings if count is not None)
-    limit, rule = (MAX_REPEATED_LOGPROBS, " with n above 1") if body.n > 1 else (MAX_PROMPT_LOGPROBS, "")
+def _check_prompt_logprobs(prompt_tokens: int, copies: int, echoed: int | None, asked: int | None) -> None:
+    """`echoed` and `asked` are the alternatives in the two wordings."""
+    values = prompt_tokens * copies * sum(count + 1 for count in (echoed, asked) if count is not None)
+    limit, rule = (MAX_REPEATED_LOGPROBS, " with n above 1") if copies > 1 else (MAX_PROMPT_LOGPROBS, "")
     if values > limit:
         message = f"The prompts' logprobs would be {values:,} values, over the limit of {limit:,}{rule}. Ask for fewer."
-        raise ApiError(400, message, "logprobs" if body.prompt_logprobs is None else "prompt_logprobs")
+        raise ApiError(400, message, "logprobs" if asked is None else "prompt_logprobs")
 
 
 def _fit_generated(body: Generation, submission: Submission) -> Submission:

@@ -76,6 +76,9 @@ def run_random_traffic(seed):
     def disturb():
         if rng.random() < 0.03 and (live := [sequence for sequence in sequences if not sequence.finish]):
             rig.scheduler.abort(rng.choice(live))
+        if seed % 3 == 0 and rng.random() < 0.05:
+            rig.scheduler.reset_prefix_cache()
+            assert not rig.scheduler._cache.idle_blocks
 
     for _ in range(6):
         for _ in range(rng.choice([1, 2, 6])):

@@ -16,6 +16,7 @@ def test_messages_survive_however_the_bytes_are_cut(piece):
 
 def test_what_the_prompts_of_a_call_share_is_sent_once():
     shared = {"sampling": Sampling(logit_bias={7: 1.0}), "stop_tokens": [2], "grammar": "g" * 10_000}
+    shared |= {"allowed_mask": b"\1" * 1000, "bad_words": [[3, 4] * 500]}
     requests = [Request(index, [index], 5, **shared) for index in range(20)]
     data = wire.frame(wire.Add.of(requests))
     [added] = wire.Frames(wire.Command).feed(data)

@@ -1,0 +1,77 @@
+"""Allowed tokens and bad words, against their definition and through the engine."""
+
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from checkpoints import IM_END, TOKEN_COUNT, VOCAB_SIZE
+from engines import engine_for, finish, request_for
+from guiding import build, masks_of, new_guides
+from scripted import text_of
+
+from pagemill.engine.errors import RequestError
+from pagemill.engine.ipc.messages import Sampling, Thought
+
+FEW = [31, 32, 63]  # on both sides of a word's edge, and its sign bit
+
+
+def mask_of(tokens):
+    return np.packbits(np.isin(np.arange(-(-VOCAB_SIZE // 32) * 32), tokens), bitorder="little").tobytes()
+
+
+def completing(words, tokens):
+    return {word[-1] for word in words if tokens[-len(word) + 1 :] == word[:-1]}
+
+
+def test_each_mask_leaves_out_just_the_tokens_that_would_complete_a_word():
+    chance, guides = random.Random(0), new_guides()
+    for _ in range(50):
+        words = [chance.choices(FEW, k=chance.randint(2, 5)) for _ in range(chance.randint(1, 6))]
+        [guide], tokens = build(guides, bad_words=words), []
+        for _ in range(6):
+            drafts = chance.choices(FEW, k=3)
+            banned = [set(range(TOKEN_COUNT)) - mask for mask in masks_of(guides, guide, drafts)]
+            assert banned == [completing(words, tokens + drafts[:count]) for count in range(4)]
+            guide.advance(kept := [*drafts[: chance.randrange(3)], chance.choice(FEW)])
+            tokens += kept
+
+
+def test_a_thought_still_closes_and_a_dead_end_stops_the_reply():
+    guides = new_guides()
+    [guide] = build(guides, allowed_mask=mask_of([31]), bad_words=[[31, 31]], thought=Thought(595, [595], budget=1))
+    assert masks_of(guides, guide, [31, 595, 31]) == [{31}, {595}, {31}, {IM_END}]
+
+
+def test_bans_narrow_a_grammar_which_can_still_end():
+    guides, (one, two, three) = new_guides(), text_of().tokenizer.encode("123", 9)
+    fields = {"grammar": "start: /[0-9]{2}/", "allowed_mask": mask_of([one, two, 70])}
+    [guide] = build(guides, bad_words=[[one, one], [two, one], [two, two]], **fields)
+    assert masks_of(guides, guide, [one, two]) == [{one, two}, {two}, {IM_END}]
+    assert masks_of(guides, guide, [two, three]) == [{one, two}]
+    guide.advance([two])
+    with pytest.raises(RequestError, match="bad_words"):
+        masks_of(guides, guide)
+
+
+def test_the_text_is_the_same_with_drafts_choices_and_preemption(monkeypatch):
+    words = [[31, 31, 32], [32, 63], [63, 63, 63]]
+    request = request_for(FEW * 7, 40, Sampling(30, seed=1), n=2, allowed_mask=mask_of(FEW), bad_words=words)
+    plain = engine_for("hybrid")
+    expected = [reply.tokens for reply in finish(plain, [request])]
+    for tokens in expected:
+        assert len(tokens) == 40 and set(tokens) == set(FEW)
+        assert not any(token in completing(words, tokens[:at]) for at, token in enumerate(tokens))
+    assert "does not fit" in finish(plain, [replace(request, allowed_mask=b"\1")])[0].error
+
+    engine, chance = engine_for("hybrid", overlaps=True, speculation="ngram"), random.Random(0)
+    scheduler, plan = engine.scheduler, engine.scheduler.plan
+
+    def preempting():
+        for sequence in [each for each in scheduler._seating.decoding if chance.random() < 0.1]:
+            scheduler._preempt(sequence)
+        return plan()
+
+    monkeypatch.setattr(scheduler, "plan", preempting)
+    assert [reply.tokens for reply in finish(engine, [request])] == expected
+    assert engine.stats().preemptions and 0 < engine.stats().accepted_tokens < engine.stats().draft_tokens
