@@ -1,5 +1,7 @@
 """Requests on their way to the scheduler: checked, and held back while their grammars compile."""
 
+import random
+
 from pagemill.engine.errors import RequestError
 from pagemill.engine.guide import Guides
 from pagemill.engine.ipc.messages import MAX_TOP_LOGPROBS, EngineInfo, Output, Request
@@ -7,8 +9,9 @@ from pagemill.engine.sequence import EngineSequence, make_sequences
 
 
 class Arrivals:
-    def __init__(self, info: EngineInfo, guides: Guides) -> None:
+    def __init__(self, info: EngineInfo, guides: Guides, seed: int | None) -> None:
         self._info, self._guides = info, guides
+        self._seeds = random.SystemRandom() if seed is None else random.Random(seed)
         self._held: list[list[EngineSequence]] = []
         self._refused: list[Output] = []
 
@@ -21,7 +24,7 @@ class Arrivals:
             ids = range(request.id, request.id + request.n)
             self._refused += [Output(id, [], "error", error=cause, fault="request") for id in ids]
             return []
-        sequences = make_sequences(request, self._info.max_model_len)
+        sequences = make_sequences(request, self._info.max_model_len, self._seeds)
         for sequence, guide in zip(sequences, self._guides.build(request)):
             sequence.guide, sequence.plain = guide, False
         self._held.append(sequences)

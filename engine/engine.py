@@ -34,8 +34,10 @@ class Engine:
         self.runner, limits, self.info = started or startup.start(options)
         self.scheduler = Scheduler(limits)
         self.overlaps = self.runner.device.type != "cpu"  # a CPU has done a step by the time that it is launched
-        self.guides = Guides(options.folder, self.info.vocab_size, self.runner.token_count, self.info.max_num_seqs)
-        self._arrivals = Arrivals(self.info, self.guides)
+        self.guides = Guides(
+            options.tokenizer or options.folder, self.info.vocab_size, self.runner.token_count, self.info.max_num_seqs
+        )
+        self._arrivals = Arrivals(self.info, self.guides, options.seed)
         self._masking = Masking(self.guides, self.scheduler.cost, self._fail)
         self._sequences: dict[int, EngineSequence] = {}
         self._in_flight: tuple[Plan, Samples, Stopwatch] | None = None

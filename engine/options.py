@@ -28,3 +28,5 @@ class EngineOptions:
     deterministic: bool = False
     speculation: Literal["auto", "off", "ngram", "mtp"] = "auto"
     num_speculative_tokens: int = 3  # 1 to 7
+    tokenizer: str | None = None  # a local folder, if not the checkpoint's
+    seed: int | None = None  # requests without a seed draw theirs from it, in the order of their arrival

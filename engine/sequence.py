@@ -1,6 +1,6 @@
 """A sequence with what only the engine needs to know about it."""
 
-import secrets
+import random
 from dataclasses import dataclass
 from typing import cast
 
@@ -37,9 +37,9 @@ def sequence_of(row: Row) -> EngineSequence:
     return cast(EngineSequence, row.sequence)
 
 
-def make_sequences(request: Request, max_length: int) -> list[EngineSequence]:
+def make_sequences(request: Request, max_length: int, seeds: random.Random) -> list[EngineSequence]:
     """One for each choice. They share one list of tokens, until the scheduler gives each its own."""
-    seed = secrets.randbits(64) if request.sampling.seed is None else request.sampling.seed
+    seed = seeds.getrandbits(64) if request.sampling.seed is None else request.sampling.seed
     tokens, stop_tokens = list(request.prompt), frozenset(request.stop_tokens)
     sequences = []
     for choice in range(request.n):

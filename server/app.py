@@ -2,54 +2,38 @@
 
 import logging
 from importlib.metadata import version
-from pathlib import Path
 
 from fastapi import FastAPI
 
-from pagemill.engine.checkpoint import hub
-from pagemill.engine.checkpoint.config import read_config
 from pagemill.engine.ipc.messages import EngineInfo
-from pagemill.engine.start.preflight import nvidia_present
 from pagemill.server import page, routes
 from pagemill.server.engine_client.link import EngineLink
+from pagemill.server.model import open_model
 from pagemill.server.protocol.dialects import add_error_handlers
 from pagemill.server.settings import Settings
-from pagemill.server.text import load_text
 
 log = logging.getLogger("pagemill")
-
-GPU_MODEL, CPU_MODEL = "Qwen/Qwen3.5-4B", "Qwen/Qwen3.5-0.8B"
 
 
 def create_app(settings: Settings) -> FastAPI:
     """The engine is not yet started: await `app.state.link.start()`."""
-    name, folder = find_model(settings)
-    read_config(folder)  # a wrong folder is better told by this than by its missing tokenizer
-    app = FastAPI(title="pagemill", version=version("pagemill"), docs_url=None, redoc_url=None)
+    model = open_model(settings)
+    app = FastAPI(
+        title="pagemill",
+        version=version("pagemill"),
+        servers=[{"url": settings.root_path}] if settings.root_path else None,
+        openapi_url=None if settings.disable_fastapi_docs else "/openapi.json",
+        docs_url=None,
+        redoc_url=None,
+    )
     app.state.settings = settings
-    app.state.model_names = settings.served_model_name or [name]
-    app.state.text = load_text(folder, settings)
-    app.state.link = EngineLink(settings.engine_options(folder, app.state.text.token_count), settings)
+    app.state.model_names = settings.served_model_name or [model.name]
+    app.state.text = model.text
+    app.state.link = EngineLink(model.options, settings)
     for router in (routes.router, page.router):
         app.include_router(router)
     add_error_handlers(app)
     return app
-
-
-def find_model(settings: Settings, weights: bool = True) -> tuple[str, Path]:
-    """The model's name, and its folder on this machine."""
-    weights = weights and settings.load_format != "dummy"
-    if settings.model:
-        return settings.model, hub.fetch(settings.model, settings.revision, weights)
-    gpu = settings.device == "cuda" or (settings.device == "auto" and settings.kernels != "cpu" and nvidia_present())
-    name = GPU_MODEL if gpu else CPU_MODEL
-    try:
-        return name, hub.fetch(name, settings.revision, weights)
-    except hub.HubRefused as error:
-        if gpu or not settings.fallback_model:
-            raise
-        log.warning("*** Serving %s instead of %s. %s ***", settings.fallback_model, name, error)
-        return settings.fallback_model, hub.fetch(settings.fallback_model, None, weights)
 
 
 def announce(info: EngineInfo) -> None:

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import re
+from collections.abc import Callable
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -10,6 +11,22 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, ValidationInfo, field_validator
 
 from pagemill.engine.options import EngineOptions
+
+MAX_DRAFTS = 7
+# vLLM's values of --quantization that only name a checkpoint's format, each with the `quant_method`s that it fits.
+CHECKPOINT_METHODS = {
+    **dict.fromkeys(("awq", "awq_marlin", "auto_awq"), ("awq",)),
+    **dict.fromkeys(("gptq", "gptq_marlin", "auto_gptq", "marlin"), ("gptq",)),
+    "moe_wna16": ("awq", "gptq"),
+    "compressed-tensors": ("compressed-tensors",),
+}
+VLLM_VALUES: dict[str, dict[str, Any]] = {  # what vLLM's words for a value mean here
+    "dtype": {"half": "float16", "float": "float32"},
+    "load_format": dict.fromkeys(("safetensors", "fastsafetensors", "instanttensor", "runai_streamer", "hf"), "auto"),
+    "quantization": {"none": None},
+    "max_model_len": {"auto": None, "-1": None},
+    "log_level": {"debug": "info", "info": "info", "warning": "warning", "error": "error", "critical": "error"},
+}
 
 
 def _size(value: Any) -> Any:
@@ -50,11 +67,18 @@ class Settings(BaseModel):
 
     model: str | None = _flag(None, "a hub name or a folder (default: Qwen3.5-4B on CUDA, Qwen3.5-0.8B on a CPU)")
     revision: str | None = _flag(None, "the hub's branch, tag or commit")
+    tokenizer: str | None = _flag(None, "a hub name or a folder, for the tokenizer and chat template (default: MODEL)")
+    tokenizer_revision: str | None = _flag(None, "the tokenizer's branch, tag or commit")
+    download_dir: Path | None = _flag(None, "where the hub's files are kept (default: the hub's cache)")
+    hf_token: SecretStr | None = _flag(None, "the hub's token (default: HF_TOKEN, or the one from hf auth login)")
     fallback_model: str | None = _flag(None, "served if there is no GPU, no model is named and the hub refuses")
     served_model_name: Words = _flag([], "the names that clients use (default: the model as it was given)")
     chat_template: str | None = _flag(None, "a Jinja file, or its text, in place of the model's")
     default_chat_template_kwargs: Object = _flag({}, 'JSON, such as {"enable_thinking": false}')
+    generation_config: str = _flag("auto", "whose sampling defaults: auto (the model's), vllm (none), or a folder's")
     override_generation_config: Object = _flag({}, 'JSON of sampling defaults, such as {"temperature": 0.5}')
+    max_output_tokens: Size | None = _flag(None, "cut every reply at this many tokens, whatever its request asks")
+    seed: int | None = _flag(None, "requests without a seed draw theirs from this, in turn", ge=-(2**63), lt=2**63)
 
     device: Literal["auto", "cuda", "cpu"] = _flag("auto", "auto is CUDA where it exists")
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = _flag("auto", "of weights, activations and KV")
@@ -73,10 +97,11 @@ class Settings(BaseModel):
     target_step_ms: float | None = _flag(None, "a step's time while streams are live (default: measured)", gt=0)
     deterministic: bool = _flag(False, "the same bits for a request in any batch")
     speculation: Literal["auto", "off", "ngram", "mtp"] = _flag("auto", "auto adapts; a named method always drafts")
-    num_speculative_tokens: int = _flag(3, "the most drafts in a step", ge=1, le=7)
+    num_speculative_tokens: int = _flag(3, "the most drafts in a step", ge=1, le=MAX_DRAFTS)
 
     host: str = _flag("127.0.0.1", "the address to listen on", min_length=1)
     port: int = _flag(8000, "the port to listen on; 0 takes a free one", ge=0, le=65535)
+    root_path: str = _flag("", "the prefix under which a proxy offers the server, such as /qwen")
     api_key: Annotated[list[SecretStr], BeforeValidator(_words)] = _flag([], "clients must send one of these keys")
     allowed_origins: Words = _flag([], "the origins whose pages may call the server (CORS); * allows all")
     ssl_certfile: Path | None = _flag(None, "serve HTTPS with this PEM certificate chain")
@@ -90,14 +115,19 @@ class Settings(BaseModel):
     stall_timeout: float = _flag(30, "seconds beyond a step's expected time before the engine is replaced", gt=0)
     profile_dir: Path | None = _flag(None, "turns on /start_profile and /stop_profile, which write traces here")
     log_level: Literal["info", "warning", "error"] = _flag("info", "warning leaves out the line for each request")
+    enable_log_requests: bool = _flag(True, "put a request's tokens and finish reasons in its line")
+    disable_uvicorn_access_log: bool = _flag(False, "leave out the line for each request")
+    disable_access_log_for_endpoints: str = _flag("", "leave it out for these paths, with commas between")
+    disable_log_stats: bool = _flag(False, "leave out the line that a busy server logs every ten seconds")
+    disable_fastapi_docs: bool = _flag(False, "serve no /openapi.json")
 
     replicas: int | None = _flag(None, "run this many engines on Ray Serve, behind one address", ge=1)
     ray_address: str | None = _flag(None, "an existing Ray cluster for --replicas (default: start one here)")
 
-    @field_validator("dtype", mode="before")
+    @field_validator(*VLLM_VALUES, mode="before")
     @classmethod
-    def _vllm_dtype(cls, value: Any) -> Any:
-        return {"half": "float16", "float": "float32"}.get(value, value) if isinstance(value, str) else value
+    def _vllm_values(cls, value: Any, info: ValidationInfo) -> Any:
+        return VLLM_VALUES[str(info.field_name)].get(str(value).lower(), value)
 
     @field_validator("*", mode="before")
     @classmethod
@@ -106,12 +136,15 @@ class Settings(BaseModel):
             raise ValueError("should not be true or false")
         return value
 
-    @field_validator("quantization", mode="before")
+    @field_validator("quantization", mode="wrap")
     @classmethod
-    def _no_quantization(cls, value: Any) -> Any:
-        if value in ("awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors"):
-            raise ValueError("should be left out for a quantised checkpoint, whose format is found from its files")
-        return None if value == "none" else value
+    def _or_a_checkpoints_method(cls, value: Any, check: Callable[[Any], Any]) -> Any:
+        return value if str(value) in CHECKPOINT_METHODS else check(value)
+
+    @field_validator("root_path")
+    @classmethod
+    def _one_leading_slash(cls, path: str) -> str:
+        return f"/{path.strip('/')}".rstrip("/")
 
     @field_validator("api_key")
     @classmethod
@@ -121,6 +154,11 @@ class Settings(BaseModel):
             raise ValueError("should not be empty")
         return keys
 
-    def engine_options(self, folder: str | Path, token_count: int | None = None) -> EngineOptions:
-        shared = {field.name for field in dataclasses.fields(EngineOptions)} - {"folder", "token_count"}
-        return EngineOptions(str(folder), token_count, **{name: getattr(self, name) for name in shared})
+    def engine_options(
+        self, folder: str | Path, token_count: int | None = None, tokenizer: Path | None = None
+    ) -> EngineOptions:
+        shared = {field.name for field in dataclasses.fields(EngineOptions)} & type(self).model_fields.keys()
+        options = {name: getattr(self, name) for name in shared} | {"tokenizer": tokenizer and str(tokenizer)}
+        if self.quantization in CHECKPOINT_METHODS:
+            options["quantization"] = None  # the loader goes by the checkpoint
+        return EngineOptions(str(folder), token_count, **options)

@@ -149,6 +149,7 @@ def _request(
     check_tokens(list(body.logit_bias), info, "logit_bias")
     check_tokens(body.stop_token_ids, info, "stop_token_ids")
     check_tokens(body.allowed_token_ids or [], info, "allowed_token_ids")
+    cap = min(cap, text.max_output_tokens or cap)
     if body.min_tokens > cap:
         raise ApiError(400, f"min_tokens is more than max_tokens, which is {cap}.", "min_tokens")
     ends = [] if body.ignore_eos else [token for token in text.end_tokens if token < info.vocab_size]

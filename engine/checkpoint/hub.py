@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import quote
 
 from pagemill.engine.checkpoint.config import read_config
@@ -33,8 +34,46 @@ class HubRefused(StartupError):
     """The hub answered, and will not give the model."""
 
 
-def fetch(model: str, revision: str | None = None, weights: bool = True) -> Path:
+class Access(NamedTuple):
+    """In place of what the hub's library takes from the environment."""
+
+    cache_dir: Path | None = None
+    token: str | None = None
+
+
+USUAL = Access()
+
+
+def fetch(
+    model: str, revision: str | None = None, weights: bool = True, tokenizer: bool = True, access: Access = USUAL
+) -> Path:
     """The folder of one revision of a model, with all that serving it needs. A cached model costs no request."""
+    if folder := _local(model):
+        return folder
+    folder = _snapshot(model, revision, access, ["config.json"])
+    check_quantization(read_config(folder).quantization)
+    commit = folder.name  # a branch may move between two downloads
+    if tokenizer:
+        fetch_tokenizer(model, commit, access)
+    else:
+        _snapshot(model, commit, access, ["generation_config.json"], one_of=["config.json"])
+    if weights:
+        _snapshot(model, commit, access, [SINGLE_FILE, INDEX_FILE], one_of=[SINGLE_FILE, INDEX_FILE])
+        _snapshot(model, commit, access, shard_files(folder))
+    return folder
+
+
+def fetch_tokenizer(name: str, revision: str | None, access: Access) -> Path:
+    if folder := _local(name):
+        return folder
+    folder = _snapshot(name, revision, access, TEXT_FILES, one_of=["tokenizer.json", "tokenizer_config.json"])
+    if not (folder / "tokenizer.json").exists():
+        _snapshot(name, folder.name, access, [*VOCABULARIES, "merges.txt"], one_of=VOCABULARIES)
+    return folder
+
+
+def _local(model: str) -> Path | None:
+    """None for a name on the hub."""
     path = os.path.expanduser(model)
     if os.path.isdir(path):
         return Path(path).resolve()
@@ -42,20 +81,12 @@ def fetch(model: str, revision: str | None = None, weights: bool = True) -> Path
         raise StartupError(f"{model} is a file. Name the folder that holds config.json and the safetensors weights.")
     if not HUB_NAME.fullmatch(model):
         raise StartupError(f"The folder {model!r} does not exist. Name a model's folder or its name on the hub.")
-
-    folder = _snapshot(model, revision, ["config.json"])
-    check_quantization(read_config(folder).quantization)
-    commit = folder.name  # a branch may move between two downloads
-    _snapshot(model, commit, TEXT_FILES, one_of=["tokenizer.json", "tokenizer_config.json"])
-    if not (folder / "tokenizer.json").exists():
-        _snapshot(model, commit, [*VOCABULARIES, "merges.txt"], one_of=VOCABULARIES)
-    if weights:
-        _snapshot(model, commit, [SINGLE_FILE, INDEX_FILE], one_of=[SINGLE_FILE, INDEX_FILE])
-        _snapshot(model, commit, shard_files(folder))
-    return folder
+    return None
 
 
-def _snapshot(model: str, revision: str | None, files: Sequence[str], one_of: Sequence[str] = ()) -> Path:
+def _snapshot(
+    model: str, revision: str | None, access: Access, files: Sequence[str], one_of: Sequence[str] = ()
+) -> Path:
     """Bring those of `files` that the model has into the cache.
 
     The hub's library knows from its cached listing what is missing. Older caches have no listing, so the files must
@@ -69,13 +100,17 @@ def _snapshot(model: str, revision: str | None, files: Sequence[str], one_of: Se
 
     with suppress(OSError, ValueError):
         patterns = [glob.escape(file) for file in files]
-        folder = Path(snapshot_download(model, revision=revision, allow_patterns=patterns, local_files_only=True))
+        folder = Path(
+            snapshot_download(
+                model, revision=revision, allow_patterns=patterns, local_files_only=True, **access._asdict()
+            )
+        )
         if not lacking(folder):
             return folder
     try:
-        folder = _download(model, revision, files)
+        folder = _download(model, revision, access, files)
     except Exception as error:  # the HTTP and Xet clients share no base class
-        raise _explain(error, model, revision) from None
+        raise _explain(error, model, revision, access) from None
     if missing := lacking(folder):
         raise StartupError(
             f"{model} has no {missing[0]} on the hub. Check that this is a transformers model with safetensors weights."
@@ -83,7 +118,7 @@ def _snapshot(model: str, revision: str | None, files: Sequence[str], one_of: Se
     return folder
 
 
-def _download(model: str, revision: str | None, files: Sequence[str]) -> Path:
+def _download(model: str, revision: str | None, access: Access, files: Sequence[str]) -> Path:
     """A file at a time, in this thread, so that a signal ends the download at once and the partial file is removed.
 
     `snapshot_download` would wait for its threads. Xet still fetches a file's parts side by side.
@@ -93,7 +128,7 @@ def _download(model: str, revision: str | None, files: Sequence[str]) -> Path:
     utils.validate_repo_id(model)
     # The library's own look-ups do not wait out a rate limit, and hide it if a part of the model is cached.
     url = f"{constants.ENDPOINT}/api/models/{model}/revision/{quote(revision or 'main', safe='')}"
-    headers, timeout = utils.build_hf_headers(), constants.HF_HUB_ETAG_TIMEOUT
+    headers, timeout = utils.build_hf_headers(token=access.token), constants.HF_HUB_ETAG_TIMEOUT
     reply = utils.http_backoff(
         "GET", url, headers=headers, timeout=timeout, retry_on_status_codes=RATE_LIMITED, retry_on_exceptions=()
     )
@@ -102,25 +137,26 @@ def _download(model: str, revision: str | None, files: Sequence[str]) -> Path:
 
     logging.getLogger("huggingface_hub._snapshot_download").setLevel("ERROR")  # it warns that no file is asked for
     with utils.disable_progress_bars():  # this only keeps the branch's commit and its listing
-        folder = Path(snapshot_download(model, revision=revision, allow_patterns=[]))
+        folder = Path(snapshot_download(model, revision=revision, allow_patterns=[], **access._asdict()))
     for file in files:
         if file in offered:
-            hf_hub_download(model, file, revision=folder.name)
+            hf_hub_download(model, file, revision=folder.name, **access._asdict())
     return folder
 
 
-def _explain(error: BaseException, model: str, revision: str | None) -> StartupError:
+def _explain(error: BaseException, model: str, revision: str | None, access: Access) -> StartupError:
     from huggingface_hub import constants, errors
 
+    cache, setting = (access.cache_dir, "--download-dir") if access.cache_dir else (constants.HF_HUB_CACHE, "HF_HOME")
     for cause in _causes(error):
         code = getattr(cause, "errno", None)
         if code in (errno.ENOSPC, errno.EDQUOT) or os.strerror(errno.ENOSPC) in str(cause):
             return StartupError(
-                f"The disk is full: {model} does not fit in {constants.HF_HUB_CACHE}. "
-                "Free some space, or set HF_HOME to a folder on a larger disk."
+                f"The disk is full: {model} does not fit in {cache}. "
+                f"Free some space, or set {setting} to a folder on a larger disk."
             )
         if code in (errno.EACCES, errno.EROFS):
-            return StartupError(f"{constants.HF_HUB_CACHE} cannot be written. Set HF_HOME to a folder that can.")
+            return StartupError(f"{cache} cannot be written. Set {setting} to a folder that can.")
         if isinstance(cause, errors.HFValidationError):
             return StartupError(f"{model!r} is neither a folder nor a valid name on the hub. Check its spelling.")
         if isinstance(cause, errors.RevisionNotFoundError):

@@ -18,8 +18,9 @@ import uvloop
 
 from pagemill.engine.errors import StartupError
 from pagemill.engine.start import sizing
-from pagemill.server.app import announce, find_model
+from pagemill.server.app import announce
 from pagemill.server.cluster.replica import Replica
+from pagemill.server.model import find_model
 from pagemill.server.settings import Settings
 from pagemill.server.transport import hosting
 

@@ -37,10 +37,12 @@ class Text:
     defaults: dict[str, Any]  # the fields of SamplingDefaults that the operator or the checkpoint gives
     chat_defaults: dict[bool, dict[str, Any]]  # the same for chat, by whether the model thinks
     template_defaults: dict[str, Any]
+    max_output_tokens: int | None = None  # the operator's cap, which no request can raise
 
 
-def load_text(folder: Path, settings: Settings) -> Text:
-    config, generation = _read_json(folder / "config.json"), _read_json(folder / "generation_config.json")
+def load_text(folder: Path, settings: Settings, tokenizer_folder: Path | None = None) -> Text:
+    config, generation = _read_json(folder / "config.json"), _generation_config(folder, settings.generation_config)
+    folder = tokenizer_folder or folder
     tokenizer_config = _read_json(folder / "special_tokens_map.json") | _read_json(folder / "tokenizer_config.json")
     named = {
         name: token["content"] if isinstance(token, dict) else token
@@ -49,7 +51,7 @@ def load_text(folder: Path, settings: Settings) -> Text:
     }
     backend = read_tokenizer(folder)
     if backend is None and settings.load_format != "dummy":
-        raise StartupError(f"{folder} has no tokenizer.json. Copy the tokenizer's files there from the base model.")
+        raise StartupError(f"{folder} has no tokenizer.json. Name the base model with --tokenizer.")
     token_count = _add_listed_tokens(backend, tokenizer_config, named.get("eos_token")) if backend else None
     tokenizer = Tokenizer(backend)
     source = _template_source(folder, settings.chat_template, tokenizer_config)
@@ -63,7 +65,9 @@ def load_text(folder: Path, settings: Settings) -> Text:
         ids = stated.get("eos_token_id")
         ends += ids if isinstance(ids, list) else [ids]
 
-    defaults = _sampling_defaults(generation, settings.override_generation_config)
+    neutral = settings.generation_config == "vllm"
+    defaults = _sampling_defaults({} if neutral else generation, settings.override_generation_config)
+    recommended = _recommended({} if neutral else config)
     if not isinstance(settings.default_chat_template_kwargs.get("enable_thinking", True), bool):
         raise StartupError("In --default-chat-template-kwargs, enable_thinking must be true or false, without quotes.")
     return Text(
@@ -73,8 +77,9 @@ def load_text(folder: Path, settings: Settings) -> Text:
         end_tokens=sorted({token for token in ends if isinstance(token, int) and token >= 0}),
         named_tokens=named,
         defaults=defaults,
-        chat_defaults={thinking: fields | defaults for thinking, fields in _recommended(config).items()},
+        chat_defaults={thinking: fields | defaults for thinking, fields in recommended.items()},
         template_defaults=settings.default_chat_template_kwargs,
+        max_output_tokens=settings.max_output_tokens,
     )
 
 
@@ -114,6 +119,15 @@ def _recommended(config: dict[str, Any]) -> dict[bool, dict[str, Any]]:
     shape = config.get("text_config") or config
     small = (shape.get("hidden_size"), shape.get("num_hidden_layers")) in QWEN3_5_SMALL
     return QWEN3_5_SMALL_CHAT if small else QWEN3_5_CHAT
+
+
+def _generation_config(folder: Path, source: str) -> dict[str, Any]:
+    """With `vllm` the model's own is still read, for its end tokens."""
+    if source in ("auto", "vllm"):
+        return _read_json(folder / "generation_config.json")
+    if not (path := Path(source).expanduser() / "generation_config.json").is_file():
+        raise StartupError(f"{path} does not exist. --generation-config takes auto, vllm, or the folder of that file.")
+    return _read_json(path)
 
 
 def _sampling_defaults(generation: dict[str, Any], override: dict[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """Drafts change how many steps a reply takes, and nothing else."""
 
+import random
+
 import pytest
 import torch
 from checkpoints import oracle, tensors_of
@@ -27,7 +29,7 @@ class OneSeat:
 
     def begin(self, sampling):
         self.runner.pool.words.fill_(torch.nan)
-        (self.sequence,) = make_sequences(request_for(PROMPT, 99, sampling), 1024)
+        (self.sequence,) = make_sequences(request_for(PROMPT, 99, sampling), 1024, random.Random(0))
         self.sequence.seat, self.logprobs = 0, []
         states = [(0, index, 3 + index) for index in range(self.runner.limits.state_blocks)]
         row = Row(self.sequence, 0, 0, len(PROMPT), samples=True)

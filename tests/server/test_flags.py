@@ -132,8 +132,9 @@ def test_every_flag_is_documented():
         ("--served-model-name qwen .", "after --served-model-name looks like a model"),
         ("org/name --enforce-eager true", "A switch takes no true or false"),
         ("--enforce-eager False", "A switch takes no true or false"),
-        ("--data-parallel-size 2", "Use --replicas"),
-        ("--quantization awq", "should be left out"),
+        ("--enforce-eager=false", "--enforce-eager is a switch"),
+        ("--port --host a", "--port needs a value"),
+        ("--max-num 5", "--max-num is not a flag"),
     ],
 )
 def test_a_slip_on_the_command_line_is_named(argv, words):
@@ -148,7 +149,7 @@ def test_a_flag_turns_a_files_quantization_off_and_true_is_no_port(tmp_path):
         read("--config", tmp_path / "c.toml")
 
 
-@pytest.mark.parametrize("variable", ["VLLM_API_KEY", "PAGEMILL_CONFG"])
+@pytest.mark.parametrize("variable", ["VLLM_USE_V1", "PAGEMILL_CONFG"])
 def test_a_variable_that_is_not_read_gets_a_notice(variable):
     (notice,) = read_settings([], {variable: "secret"})[1]
     assert variable in notice and "secret" not in notice

@@ -1,0 +1,273 @@
+"""The flags of `vllm serve` that are not settings here. Each is translated, ignored with a notice, or refused.
+
+A flag is refused if answers or safety would differ without it. In the lists, `name` is a switch, `name=` takes a value,
+and `name=*` takes several.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pydantic import TypeAdapter, ValidationError
+
+from pagemill.engine.ipc.messages import MAX_TOP_LOGPROBS
+from pagemill.server.flags.remarks import Given, Remarks
+from pagemill.server.settings import MAX_DRAFTS, Object, Words
+
+Takes = Literal["nothing", "value", "list"]
+Ignore = Callable[[str], None]  # tells the operator why
+Translation = Callable[[Any, Ignore], dict[str, Any]]  # from a value to settings; a ValueError says why it cannot
+
+SHORT_FLAGS = {
+    "-q": "quantization",
+    "-tp": "tensor_parallel_size",
+    "-pp": "pipeline_parallel_size",
+    "-dp": "data_parallel_size",
+    "-dpl": "data_parallel_size_local",
+    "-dcp": "decode_context_parallel_size",
+    "-pcp": "prefill_context_parallel_size",
+    "-ep": "enable_expert_parallel",
+    "-sc": "speculative_config",
+    "-cc": "compilation_config",
+    "-ac": "attention_config",
+    "-asc": "api_server_count",
+    "-O": "optimization_level",
+}
+INTERNAL = "only vLLM's internals are tuned that way"
+IGNORED = {
+    "thoughts are always split from the answer": "reasoning_parser= enable_reasoning",
+    "tools are always on, in the format that the chat template shows": "enable_auto_tool_choice tool_call_parser=",
+    "a checkpoint's code is never run": "trust_remote_code code_revision=",
+    "replies always have that": "enable_prompt_tokens_details enable_request_id_headers",
+    "input is always text only": """
+        language_model_only limit_mm_per_prompt= mm_processor_kwargs= media_io_kwargs= interleave_mm_strings
+        allowed_local_media_path= allowed_media_domains=* video_pruning_rate=""",
+    "no adapter is loaded": "enable_lora max_loras= max_lora_rank= max_cpu_loras= lora_dtype= fully_sharded_loras",
+    "a request that needs that gets a 400": "trust_request_chat_template enable_prompt_embeds enable_mm_embeds",
+    "a request's `priority` always counts": "scheduling_policy=",
+    "prompts and replies are never logged": "enable_log_outputs enable_log_deltas max_log_len=",
+    "the log goes to standard error in one format": "log_config_file= logging_config= log_error_stack",
+    "the certificate is read once, at start": "enable_ssl_refresh",
+    "clients are not asked for certificates": "ssl_ca_certs=",
+    "browsers send a key in a header, and no cookies": "allow_credentials",
+    "the limits on a request's head are fixed": "h11_max_incomplete_event_size= h11_max_header_count=",
+    "weights and cache stay on the device": """
+        swap_space= cpu_offload_gb= kv_offloading_size= kv_offloading_backend= kv_transfer_config= offload_backend=""",
+    "the pool's size is set by --kv-cache-memory-bytes": "num_gpu_blocks_override=",
+    "drafts come from the MTP head or from n-grams (see --speculation)": "speculative_model= spec_model=",
+    "those routes, traces and metrics are not offered": """
+        enable_sleep_mode enable_tokenizer_info_endpoint enable_server_load_tracking enable_offline_docs
+        otlp_traces_endpoint= collect_detailed_traces=* kv_events_config= kv_cache_metrics kv_cache_metrics_sample=
+        cudagraph_metrics enable_mfu_metrics enable_per_request_metrics show_hidden_metrics_for_version=
+        custom_histogram_buckets= enable_layerwise_nvtx_tracing enable_logging_iteration_details
+        aggregate_engine_logging fingerprint_mode= fingerprint_value=""",
+    INTERNAL: """
+        compilation_config= optimization_level= performance_mode= additional_config= kernel_config= model_impl=
+        cudagraph_capture_sizes=* cuda_graph_sizes=* max_cudagraph_capture_size= max_seq_len_to_capture=
+        attention_backend= attention_config= moe_backend= linear_backend= gdn_prefill_backend= disable_cascade_attn
+        enable_flashinfer_autotune disable_sliding_window guided_decoding_backend= use_fp64_gumbel
+
+        mamba_cache_mode= mamba_block_size= mamba_backend= mamba_config= enable_mamba_cache_stochastic_rounding
+        mamba_cache_philox_rounds= enable_mamba_shared_prefix_checkpoint use_replayssm replayssm_buffer_len=
+        block_size= prefix_caching_hash_algo= prefix_match_unit= prefix_cache_retention_interval=
+        disable_hybrid_kv_cache_manager kv_sharing_fast_prefill calculate_kv_scales enable_cumem_allocator
+        use_v2_block_manager
+
+        async_scheduling stream_interval= scheduler_cls= num_scheduler_steps= scheduler_delay_factor= preemption_mode=
+        max_num_partial_prefills= max_long_partial_prefills= long_prefill_token_threshold= max_num_scheduled_tokens=
+        scheduler_reserve_full_isl prefill_schedule_interval= watermark= ngram_prompt_lookup_max=
+        ngram_prompt_lookup_min=
+
+        distributed_executor_backend= distributed_timeout_seconds= disable_custom_all_reduce enable_expert_parallel
+        enable_ep_weight_filter all2all_backend= enable_eplb eplb_config= expert_placement_strategy= enable_dbo
+        ubatch_size= dbo_decode_token_threshold= dbo_prefill_token_threshold= decode_context_parallel_size=
+        data_parallel_backend= data_parallel_size_local= data_parallel_address= data_parallel_rpc_port=
+        disable_nccl_for_dp_synchronization master_addr= master_port= numa_bind numa_bind_nodes=* numa_bind_cpus=*
+        api_server_count= renderer_num_workers= tokenizer_pool_size= disable_frontend_multiprocessing
+
+        safetensors_load_strategy= model_loader_extra_config= max_parallel_loading_workers= ignore_patterns=*
+        use_tqdm_on_load allow_deprecated_quantization fail_on_environ_validation
+
+        mm_encoder_tp_mode= mm_encoder_attn_backend= mm_processor_cache_type= mm_processor_cache_gb=
+        mm_shm_cache_max_object_size_mb= disable_mm_preprocessor_cache skip_mm_profiling disable_chunked_mm_input""",
+}
+# By the reason. After a `=` come the values that ask for what happens anyway, and so are only ignored.
+REFUSED = {
+    "an engine uses one device. For more GPUs, use --replicas": """
+        tensor_parallel_size=1 pipeline_parallel_size=1 prefill_context_parallel_size=1""",
+    "several machines are joined by --replicas and --ray-address": """
+        nnodes=1 node_rank=0 headless data_parallel_rank= data_parallel_start_rank=0 data_parallel_hybrid_lb
+        data_parallel_external_lb""",
+    "the GPU is chosen by CUDA_VISIBLE_DEVICES": "device_ids=",
+    "models only generate text here": "task=auto,generate runner=auto,generate convert=auto,none pooler_config=",
+    "KV is kept in the type that --dtype names": "kv_cache_dtype=auto",
+    "the state's type is set by --mamba-ssm-cache-dtype": "mamba_cache_dtype=auto,float32",
+    "weights are quantised by --quantization alone": "quantization_config= kv_cache_dtype_skip_layers=*",
+    "the model's config.json is read as it is": """
+        hf_overrides= rope_scaling= rope_theta= hf_config_path= config_format=auto,hf""",
+    "adapters are not served. Merge one into the weights": "lora_modules=*",
+    "weights are not updated in place": "weight_transfer_config=",
+    "text goes through the model's own tokenizer": "tokenizer_mode=auto,hf,slow skip_tokenizer_init tokens_only",
+    "logprobs are those of the raw logits": "logprobs_mode=raw_logprobs",
+    "a message's text parts are joined with nothing between them": "chat_template_content_format=auto,openai",
+    "a request's tools are always in its prompt": "exclude_tools_when_tool_choice_none",
+    "replies have one form": """
+        response_role=assistant reasoning_config= enable_return_routed_experts return_sampling_mask
+        watermark_config=""",
+    "each request asks for that itself": "return_tokens_as_token_ids enable_force_include_usage",
+    "no plug-in or tool is run by the server": """
+        middleware=* logits_processors=* io_processor_plugin= tool_parser_plugin= reasoning_parser_plugin= tool_server=
+        worker_cls=auto worker_extension_cls= model_class_overrides=""",
+    "TLS has Python's default ciphers, and checks no client. Put a proxy in front": "ssl_cert_reqs=0 ssl_ciphers=",
+    "the server speaks HTTP on a TCP port": "uds= grpc",
+}
+
+
+@dataclass(frozen=True)
+class Flag:
+    takes: Takes
+    translation: Translation
+
+
+def translate(name: str, value: Any, place: str, remarks: Remarks) -> Given:
+    """The settings that one of vLLM's flags stands for."""
+    flag = FLAGS[name]
+    if value is None:
+        return {}
+    if flag.takes == "nothing" and (value := is_on(value)) is None:
+        remarks.mistakes.append(f"{place} should be true or false.")
+        return {}
+    try:
+        settings = flag.translation(value, lambda why: remarks.ignore(place, why))
+    except ValidationError as error:
+        remarks.mistakes.append(f"{place} should {error.errors()[0]['msg'].partition('should ')[2]}.")
+    except ValueError as error:
+        remarks.mistakes.append(f"{place} cannot be honoured: {error}.")
+    else:
+        return {name: (value, place) for name, value in settings.items()}
+    return {}
+
+
+def is_on(value: Any) -> bool | None:
+    """None if it is no switch's value."""
+    with contextlib.suppress(ValidationError):
+        return TypeAdapter(bool).validate_python(value)
+    return None
+
+
+def _ignored(why: str) -> Translation:
+    def translation(value: Any, ignore: Ignore) -> dict[str, Any]:
+        ignore(why)
+        return {}
+
+    return translation
+
+
+def _refused(why: str, harmless: list[str]) -> Translation:
+    def translation(value: Any, ignore: Ignore) -> dict[str, Any]:
+        if value is not False and str(value) not in ("", "None", "{}", "[]", *harmless):
+            raise ValueError(why)
+        ignore("that is how it is anyway")
+        return {}
+
+    return translation
+
+
+def _renamed(name: str) -> Translation:
+    return lambda value, _: {name: value}
+
+
+def _speculative_config(value: Any, ignore: Ignore) -> dict[str, Any]:
+    """Drafts never change an answer, so a method that is missing here is no reason to stop."""
+    config = dict(TypeAdapter(Object).validate_python(value))
+    if config.get("rejection_sample_method") == "synthetic":
+        raise ValueError("a draft is accepted only if the model would have written it")
+    method, settings = str(config.pop("method", config.get("model"))), {}
+    if (count := config.pop("num_speculative_tokens", None)) is not None:
+        settings |= _spec_tokens(count, ignore)
+    settings |= _spec_method(method, ignore)
+    if config and "speculation" in settings:
+        ignore(f"its {', '.join(config)} (the method and the number of tokens are honoured)")
+    return settings
+
+
+def _spec_method(method: Any, ignore: Ignore) -> dict[str, Any]:
+    if str(method).endswith("mtp") or "ngram" in str(method):
+        return {"speculation": "mtp" if method.endswith("mtp") else "ngram"}
+    ignore("its method is not offered, so drafts come from the MTP head or from n-grams")
+    return {}
+
+
+def _spec_tokens(value: Any, ignore: Ignore) -> dict[str, Any]:
+    if (count := TypeAdapter(int).validate_python(value)) > MAX_DRAFTS:
+        ignore(f"a step has {MAX_DRAFTS} drafts at most, which is what is used")
+    return {"num_speculative_tokens": min(count, MAX_DRAFTS)}
+
+
+def _data_parallel_size(value: Any, ignore: Ignore) -> dict[str, Any]:
+    return {"replicas": None if str(value) == "1" else value}
+
+
+def _profiler_config(value: Any, ignore: Ignore) -> dict[str, Any]:
+    if folder := TypeAdapter(Object).validate_python(value).get("torch_profiler_dir"):
+        return {"profile_dir": folder}
+    ignore("only torch's profiler is offered (see --profile-dir)")
+    return {}
+
+
+def _uvicorn_log_level(value: Any, ignore: Ignore) -> dict[str, Any]:
+    levels: Any = Literal["trace", "debug", "info", "warning", "error", "critical"]
+    quiet = TypeAdapter(levels).validate_python(value) in ("warning", "error", "critical")
+    return {"disable_uvicorn_access_log": True} if quiet else {}
+
+
+def _max_logprobs(value: Any, ignore: Ignore) -> dict[str, Any]:
+    why = f"a request may always ask for up to {MAX_TOP_LOGPROBS} logprobs"
+    if 0 <= TypeAdapter(int).validate_python(value) < MAX_TOP_LOGPROBS:
+        raise ValueError(why)
+    ignore(why)
+    return {}
+
+
+def _cors_list(value: Any, ignore: Ignore) -> dict[str, Any]:
+    why = "an allowed origin may use every method and header"
+    if "*" not in TypeAdapter(Words).validate_python(value):
+        raise ValueError(why)
+    ignore(why)
+    return {}
+
+
+def _structured_outputs_config(value: Any, ignore: Ignore) -> dict[str, Any]:
+    config = TypeAdapter(Object).validate_python(value)
+    for key in ("disable_additional_properties", "enable_in_reasoning", "reasoning_parser_plugin"):
+        if config.get(key):
+            raise ValueError(f"its {key} is not offered")
+    ignore(INTERNAL)
+    return {}
+
+
+def _listed(table: dict[str, str], treatment: Callable[[str, list[str]], Translation]) -> Iterator[tuple[str, Flag]]:
+    for why, entries in table.items():
+        for name, sign, values in (entry.partition("=") for entry in entries.split()):
+            takes: Takes = "list" if values == "*" else "value" if sign else "nothing"
+            yield name, Flag(takes, treatment(why, values.strip("*").split(",")))
+
+
+FLAGS = {
+    **dict(_listed(IGNORED, lambda why, _: _ignored(why))),
+    **dict(_listed(REFUSED, _refused)),
+    "speculative_config": Flag("value", _speculative_config),
+    "spec_method": Flag("value", _spec_method),
+    "spec_tokens": Flag("value", _spec_tokens),
+    "data_parallel_size": Flag("value", _data_parallel_size),
+    "max_num_queued_reqs": Flag("value", _renamed("max_queued_requests")),
+    "max_num_queued_tokens": Flag("value", _renamed("max_queued_tokens")),
+    "profiler_config": Flag("value", _profiler_config),
+    "uvicorn_log_level": Flag("value", _uvicorn_log_level),
+    "disable_log_requests": Flag("nothing", lambda on, _: {"enable_log_requests": False} if on else {}),
+    "max_logprobs": Flag("value", _max_logprobs),
+    "allowed_methods": Flag("value", _cors_list),
+    "allowed_headers": Flag("value", _cors_list),
+    "structured_outputs_config": Flag("value", _structured_outputs_config),
+}

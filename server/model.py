@@ -1,0 +1,74 @@
+"""From settings to a model on this machine: its name, its text side, and what its engine starts with."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from pagemill.engine.checkpoint import hub
+from pagemill.engine.checkpoint.config import read_config
+from pagemill.engine.errors import StartupError
+from pagemill.engine.options import EngineOptions
+from pagemill.engine.start.preflight import nvidia_present
+from pagemill.server.settings import CHECKPOINT_METHODS, Settings
+from pagemill.server.text import Text, load_text
+
+log = logging.getLogger("pagemill")
+
+GPU_MODEL, CPU_MODEL = "Qwen/Qwen3.5-4B", "Qwen/Qwen3.5-0.8B"
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    text: Text
+    options: EngineOptions
+
+
+def open_model(settings: Settings) -> Model:
+    """Fetches what is missing."""
+    name, folder = find_model(settings)
+    config = read_config(folder)  # a wrong folder is better told by this than by its missing tokenizer
+    _check_method(settings.quantization, (config.quantization or {}).get("quant_method"))
+    tokenizer = find_tokenizer(settings, name) or folder
+    text = load_text(folder, settings, tokenizer)
+    return Model(name, text, settings.engine_options(folder, text.token_count, tokenizer))
+
+
+def find_model(settings: Settings, weights: bool = True) -> tuple[str, Path]:
+    """The model's name, and its folder on this machine."""
+
+    def fetch(name: str, revision: str | None) -> tuple[str, Path]:
+        wanted = weights and settings.load_format != "dummy"
+        return name, hub.fetch(name, revision, wanted, tokenizer=not settings.tokenizer, access=_access(settings))
+
+    if settings.model:
+        return fetch(settings.model, settings.revision)
+    gpu = settings.device == "cuda" or (settings.device == "auto" and settings.kernels != "cpu" and nvidia_present())
+    name = GPU_MODEL if gpu else CPU_MODEL
+    try:
+        return fetch(name, settings.revision)
+    except hub.HubRefused as error:
+        if gpu or not settings.fallback_model:
+            raise
+        log.warning("*** Serving %s instead of %s. %s ***", settings.fallback_model, name, error)
+        return fetch(settings.fallback_model, None)
+
+
+def find_tokenizer(settings: Settings, model: str) -> Path | None:
+    """None if it is the model's own."""
+    if not settings.tokenizer and not settings.tokenizer_revision:
+        return None
+    name = settings.tokenizer or model
+    revision = settings.tokenizer_revision or (settings.revision if name == model else None)
+    return hub.fetch_tokenizer(name, revision, _access(settings))
+
+
+def _access(settings: Settings) -> hub.Access:
+    token = settings.hf_token and settings.hf_token.get_secret_value()
+    return hub.Access(settings.download_dir and settings.download_dir.expanduser(), token or None)
+
+
+def _check_method(named: str | None, stored: str | None) -> None:
+    if named in CHECKPOINT_METHODS and stored not in CHECKPOINT_METHODS[named]:
+        found = f"is quantised with {stored}. Leave the flag out" if stored else "is not quantised. Use int4 or int8"
+        raise StartupError(f"--quantization {named} names a checkpoint's format, but this checkpoint {found}.")
