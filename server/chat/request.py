@@ -1,5 +1,6 @@
 """A chat request that belongs to no protocol. Each protocol translates its body into one."""
 
+import json
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
@@ -18,6 +19,10 @@ class Function:
     strict: bool
     shown: dict[str, Any]  # what the template prints of it
     deferred: bool = False  # a tool's result in the conversation defines it, so the system prompt need not change
+
+    def definition(self) -> str:
+        """As a tool's result shows it."""
+        return json.dumps({"type": "function", "function": self.shown}, ensure_ascii=False)
 
 
 @dataclass(frozen=True)

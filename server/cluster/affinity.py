@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from pagemill.server.fields.base import check_brackets
+from pagemill.server.protocol.messages import BILLING_LINE
 
 PROMPT_HEAD = 1024  # characters or tokens
 
@@ -20,6 +21,7 @@ class _Opening(msgspec.Struct):
     input: str | list[dict[str, Any]] | None = None
     prompt: str | list[Any] | None = None
     instructions: Any = None
+    system: Any = None
     cache_salt: Any = None
 
 
@@ -33,6 +35,16 @@ def conversation_key(body: bytes) -> str:
     turns = [{"role": "user", "content": request.input}] if isinstance(request.input, str) else request.input
     turns = request.messages or turns or []
     lead = sum(1 for _ in itertools.takewhile(lambda turn: turn.get("role") != "user", turns))
-    opening = [turn.get("content") for turn in turns[: lead + 1]]
+    opening = [_lasting(content) for content in (request.system, *(turn.get("content") for turn in turns[: lead + 1]))]
     key = [request.cache_salt, request.instructions, opening, (request.prompt or "")[:PROMPT_HEAD]]
     return hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
+
+
+def _lasting(content: Any) -> list[Any]:
+    """Without what Claude Code changes between turns: its billing line, and `cache_control` with the block round it."""
+    lasting = []
+    for part in content if isinstance(content, list) else [content]:
+        if isinstance(part, dict):
+            part = part.get("text", {key: value for key, value in part.items() if key != "cache_control"})
+        lasting.append(BILLING_LINE.sub("", part) if isinstance(part, str) else part)
+    return [part for part in lasting if part]

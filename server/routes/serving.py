@@ -46,6 +46,9 @@ class Writer(ABC):
     def opening(self) -> bytes:
         return b""
 
+    def keep_alive(self) -> bytes:
+        return b": keep-alive\n\n"
+
     @abstractmethod
     def closing(self) -> bytes: ...
 
@@ -111,7 +114,7 @@ class _EventStream(Response):
                     raise failure(output, self._submission)
             writer = self._writer_of(reply)
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-            keeper = asyncio.create_task(_keep_alive(send, writer.dialect.keep_alive))
+            keeper = asyncio.create_task(_keep_alive(send, writer))
             try:
                 last = await self._relay(stream, reply, writer, send)
             finally:
@@ -141,8 +144,8 @@ class _EventStream(Response):
         return writer.closing()
 
 
-async def _keep_alive(send: Send, event: bytes) -> None:
+async def _keep_alive(send: Send, writer: Writer) -> None:
     """Proxies close a connection that stays silent, as one does while its request waits."""
     while True:
         await asyncio.sleep(KEEP_ALIVE_SECONDS)
-        await send({"type": "http.response.body", "body": event, "more_body": True})
+        await send({"type": "http.response.body", "body": writer.keep_alive(), "more_body": True})

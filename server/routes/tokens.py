@@ -1,5 +1,8 @@
 """/tokenize, /detokenize and /tokenizer_info, as vLLM has them."""
 
+import contextlib
+from collections.abc import Callable
+
 from fastapi import APIRouter, Request, Response
 
 from pagemill.engine.ipc.messages import EngineInfo
@@ -34,20 +37,22 @@ async def tokenizer_info(http: Request) -> Response:
     return json_response(named | {"chat_template": text.template and text.template.source})
 
 
+def counted(encode: Callable[[int], list[int]], param: str) -> list[int]:
+    """`encode` is given a limit. A text longer than the context is fine: clients count tokens in order to cut it."""
+    with contextlib.suppress(TooLong):
+        if len(tokens := encode(MAX_TOKENIZED)) <= MAX_TOKENIZED:
+            return tokens
+    message = f"The text has more than {MAX_TOKENIZED:,} tokens or {MAX_CHARACTERS:,} characters. Send it in parts."
+    raise ApiError(400, message, param)
+
+
 def _tokenize(body: TokenizeBody, text: Text, info: EngineInfo) -> Response:
-    """A text longer than the context is fine here: clients count tokens in order to cut it."""
     if (body.prompt is None) == (not body.messages):
         raise ApiError(400, "Give either prompt or messages.", "prompt")
-    try:
-        if body.prompt is None:
-            tokens = chat_prompt(text, body.chat_request(), MAX_TOKENIZED).tokens
-        else:
-            tokens = text.tokenizer.encode(body.prompt, MAX_TOKENIZED, body.add_special_tokens)
-        if len(tokens) > MAX_TOKENIZED:
-            raise TooLong
-    except TooLong:
-        message = f"The text has more than {MAX_TOKENIZED:,} tokens or {MAX_CHARACTERS:,} characters. Send it in parts."
-        raise ApiError(400, message, "messages" if body.prompt is None else "prompt") from None
+    if (prompt := body.prompt) is None:
+        tokens = counted(lambda limit: chat_prompt(text, body.chat_request(), limit).tokens, "messages")
+    else:
+        tokens = counted(lambda limit: text.tokenizer.encode(prompt, limit, body.add_special_tokens), "prompt")
     labels = list(map(text.tokenizer.label, tokens)) if body.return_token_strs else None
     return json_response(
         {"count": len(tokens), "max_model_len": info.max_model_len, "tokens": tokens, "token_strs": labels}

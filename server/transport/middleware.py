@@ -32,6 +32,7 @@ class _Reply:
     """Stands between the app and the client, to stamp the id and to see how the reply ends."""
 
     request_id: bytes
+    id_headers: tuple[bytes, ...]
     client: Send
     status: int | None = None
     complete: bool = False
@@ -39,7 +40,7 @@ class _Reply:
     async def send(self, message: Message) -> None:
         if self.status is None:
             self.status = message["status"]
-            message["headers"] = [*message.get("headers", ()), (b"x-request-id", self.request_id)]
+            message["headers"] = [*message.get("headers", ()), *((name, self.request_id) for name in self.id_headers)]
         elif not message.get("more_body"):
             self.complete = True
         await self.client(message)
@@ -55,7 +56,7 @@ def guarded(app: ASGIApp, settings: Settings, body_paths: Container[str]) -> ASG
         allow_origins=[origin.rstrip("/") for origin in settings.allowed_origins],
         allow_methods=["*"],
         allow_headers=["*"],
-        expose_headers=["x-request-id", "retry-after"],
+        expose_headers=["x-request-id", "request-id", "retry-after"],
     )
 
 
@@ -72,7 +73,9 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started, headers = time.monotonic(), dict(scope["headers"])
         offered = headers.get(b"x-request-id", b"")
-        reply = _Reply(offered if re.fullmatch(rb"[\w.:-]{1,128}", offered) else uuid.uuid4().hex.encode(), send)
+        chosen = offered if re.fullmatch(rb"[\w.:-]{1,128}", offered) else uuid.uuid4().hex.encode()
+        dialect = dialect_of(scope["path"])
+        reply = _Reply(chosen, dialect.id_headers, send)
         request_id = scope.setdefault("state", {})["request_id"] = reply.request_id.decode()
         try:
             if scope["path"] not in OPEN_PATHS:
@@ -87,7 +90,7 @@ class Gate:
                 error = ApiError(500, f"The server failed. Its log has the cause, under the id {request_id}.")
             if reply.status is None:
                 challenge = {"www-authenticate": "Bearer"} if error.status == 401 else {}
-                await dialect_of(scope["path"]).error_response(error, challenge)(scope, receive, reply.send)
+                await dialect.error_response(error, challenge)(scope, receive, reply.send)
             reply.status, reply.complete = error.status, True
         finally:
             status = reply.status if reply.complete else CLIENT_LEFT
@@ -101,7 +104,9 @@ class Gate:
         values = [(headers.get(name, b""), lead) for name, lead in KEY_HEADERS.items()]
         offered = [value[len(lead) :].strip() for value, lead in values if value.lower().startswith(lead)]
         if self._keys and not any([hmac.compare_digest(each, key) for each in offered for key in self._keys]):
-            message = "The API key is missing or wrong. Send it in the header 'Authorization: Bearer KEY'."
+            message = (
+                "The API key is missing or wrong. Send the header 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
+            )
             raise ApiError(401, message, code="invalid_api_key")
 
     async def _read_body(self, headers: dict[bytes, bytes], receive: Receive) -> bytes | None:

@@ -21,6 +21,18 @@ def test_a_conversation_keeps_its_key_and_others_with_its_system_prompt_do_not(f
     assert first != key(**{field: turns("rules", "goodbye")})
 
 
+def test_an_agent_keeps_its_key_while_its_billing_line_and_cache_marks_move():
+    def text(words, **more):
+        return {"type": "text", "text": words, **more}
+
+    def system(turn, rules="rules"):
+        return [text(f"x-anthropic-billing-header: cch={turn};"), text(rules, cache_control={})]
+
+    first = key(system=system(1), messages=[{"role": "user", "content": [text("hello", cache_control={})]}])
+    later = turns("", "hello", "hi", "more")[1:]
+    assert first == key(system=system(2), messages=later) != key(system=system(2, "other rules"), messages=later)
+
+
 def test_a_plain_input_is_a_first_user_message():
     assert key(input="hello") == key(input=turns("rules", "hello", "hi", "more")[1:])
 

@@ -5,6 +5,7 @@ import functools
 import json
 from types import SimpleNamespace
 
+import anthropic
 import openai
 from checkpoints import VOCAB_SIZE, checkpoint
 from fastapi import FastAPI
@@ -17,6 +18,7 @@ from pagemill.server.settings import Settings
 from pagemill.server.text import load_text
 
 CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
+MESSAGES = "/v1/messages"
 INFO = SimpleNamespace(vocab_size=VOCAB_SIZE, max_model_len=4096)
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -105,6 +107,12 @@ class Api:
         """Checks every reply against the package's own types."""
         return openai.OpenAI(
             base_url="http://testserver/v1", api_key="none", http_client=self.http, _strict_response_validation=True
+        )
+
+    @functools.cached_property
+    def anthropic(self):
+        return anthropic.Anthropic(
+            base_url="http://testserver", api_key="none", http_client=self.http, _strict_response_validation=True
         )
 
     @property
