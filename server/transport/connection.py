@@ -7,10 +7,11 @@ import resource
 from collections import deque
 from typing import Any, NoReturn
 
+import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from pagemill.server.errors import ApiError
-from pagemill.server.protocol.dialects import OPENAI
+from pagemill.server.protocol.dialects import dialect_of
 from pagemill.server.transport.budget import Budget
 
 log = logging.getLogger("pagemill")
@@ -45,6 +46,7 @@ class Connection(HttpToolsProtocol):
         self._in_head = self._in_body = self._refused = False
         self._framing = 0  # bytes since the last head, piece of a body, or request ended
         self._chunks = 0
+        self._plain_head = b""  # of a request that offered an upgrade, without the offer
         self._deadline = self._timer_due = 0.0
         self._timer: asyncio.TimerHandle | None = None
 
@@ -64,7 +66,8 @@ class Connection(HttpToolsProtocol):
             room = MAX_HEAD_BYTES - self._framing
             piece, data = data[:room], data[room:]
             self._framing += len(piece)
-            super().data_received(piece)
+            if again := self._parse(piece):
+                data, self._framing = again + data, 0
             if self._framing >= MAX_HEAD_BYTES:
                 message = f"The request's line and headers are over the limit of {MAX_HEAD_BYTES:,} bytes."
                 self._refuse(ApiError(431, message, code="headers_too_large"))
@@ -85,6 +88,11 @@ class Connection(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         if len(self._unanswered) == MAX_PIPELINED:
             self._stop(ApiError(429, f"More than {MAX_PIPELINED} requests were pipelined.", code="queue_full"))
+        if self.parser.should_upgrade() and any(name == b"upgrade" for name, _ in self.headers):
+            line = b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, self.parser.get_http_version().encode())
+            headers = [b"%b:%b" % pair for pair in self.headers if pair[0] != b"upgrade"]
+            self._plain_head = b"\r\n".join([line, *headers, b"", b""])
+            return
         super().on_headers_complete()
         self._unanswered.append(self.cycle)
         self._in_head, self._in_body, self._framing = False, True, 0
@@ -103,6 +111,8 @@ class Connection(HttpToolsProtocol):
             self._budgets.unfinished.add(self, len(body))
 
     def on_message_complete(self) -> None:
+        if self._plain_head:
+            return
         super().on_message_complete()
         self._in_body, self._framing = False, 0
         self._budgets.unfinished.release(self)
@@ -127,9 +137,6 @@ class Connection(HttpToolsProtocol):
         super().resume_writing()
         self._budgets.unread.release(self)
 
-    def send_400_response(self, msg: str) -> None:
-        self._refuse(ApiError(400, "The request is not valid HTTP/1.1."))
-
     def evict_waiting(self) -> None:
         self._refuse(ApiError(429, "Too many connections have yet to send a whole request.", code="too_many_waiting"))
         self.transport.close()  # its file is wanted now
@@ -147,6 +154,24 @@ class Connection(HttpToolsProtocol):
     @property
     def _address(self) -> str:
         return self.client[0] if self.client else "-"
+
+    def _parse(self, piece: bytes) -> bytes:
+        """Gives what has to be parsed again.
+
+        Java's client offers `Upgrade: h2c` with every request. The parser then takes the body for the new protocol's,
+        and cannot be told that the offer is declined. So a new parser reads the same request without it.
+        """
+        self._unset_keepalive_if_required()
+        try:
+            self.parser.feed_data(piece)
+        except httptools.HttpParserError:
+            self._refuse(ApiError(400, "The request is not valid HTTP/1.1."))
+        except httptools.HttpParserUpgrade as offer:
+            head, self._plain_head = self._plain_head, b""
+            self.parser = httptools.HttpRequestParser(self)
+            self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn has its own
+            return head and head + piece[offer.args[0] :]  # CONNECT has no offer to take out
+        return b""
 
     def _allow(self, seconds: float) -> None:
         """A later deadline leaves the timer as it is, and is seen when that fires."""
@@ -183,7 +208,8 @@ class Connection(HttpToolsProtocol):
         if not is_next:
             return self.transport.close()
         log.info("%s was refused with %d: %s", self._address, error.status, error.message)
-        response = OPENAI.error_response(error, {"connection": "close"})
+        path = self.url.partition(b"?")[0].decode("latin-1") if self._in_head or self._in_body else ""
+        response = dialect_of(path).error_response(error, {"connection": "close"})
         status = f"HTTP/1.1 {error.status} {http.HTTPStatus(error.status).phrase}".encode()
         self.transport.write(b"\r\n".join([status, *map(b": ".join, response.raw_headers), b"", bytes(response.body)]))
         if self.transport.can_write_eof():

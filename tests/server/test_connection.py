@@ -154,6 +154,41 @@ def test_framing_beyond_its_limit_gets_an_error_in_json(run, name):
     run(scenario, MAX_CHUNKS=100)
 
 
+H2C = ("connection: Upgrade, HTTP2-Settings", "upgrade: h2c", "http2-settings: AAEAAEAAAAIAAAAA")
+
+
+def test_an_offer_to_upgrade_is_declined_and_its_body_kept(run):
+    async def scenario(site):
+        chunked = head(KEY, "transfer-encoding: chunked", *H2C) + b"2\r\nxx\r\n0\r\n\r\n"
+        client = await site.open(post(5, *H2C) + head(*H2C, method="GET", path="/health") + chunked + post(2**18, *H2C))
+        assert [await client.reply() for _ in range(4)] == [(200, b"%d" % size) for size in (5, 0, 2, 2**18)]
+        client.send(post(3, "connection: upgrade, close", "upgrade: websocket", sent=0))
+        await asyncio.sleep(0.02)
+        client.send(b"xxx")
+        assert (await client.reply(), await client.rest()) == ((200, b"3"), b"")
+        assert (await site.ask(head("content-length: 1", *H2C) + b"x"))[0] == 401
+        assert (await site.ask(head(*H2C, method="CONNECT")))[0] == 401
+
+    run(scenario)
+
+
+def test_every_refusal_on_anthropics_routes_has_anthropics_shape(run):
+    async def scenario(site):
+        path = "/v1/messages?beta=true"
+        refused = {
+            "authentication_error": head("x-api-key: wrong", path=path),
+            "request_too_large": post(2**21, sent=0, path="/v1/messages/count_tokens"),
+            "invalid_request_error": head(*["a: b"] * 256, path=path),
+            "timeout_error": post(9, sent=1, path=path),
+        }
+        for kind, data in refused.items():
+            body = json.loads((await site.ask(data))[1])
+            assert (body["type"], body["error"]["type"]) == ("error", kind)
+        assert await site.ask(head("x-api-key: sesame", "content-length: 1", path=path) + b"x") == (200, b"1")
+
+    run(scenario, ARRIVAL_SECONDS=0.3)
+
+
 def test_a_request_must_arrive_in_time_but_its_reply_may_take_any(run):
     async def scenario(site):
         patient = await site.open(post(1, "wait: 1") + b"\r\n" + HEALTH[:9])
