@@ -1,9 +1,12 @@
 """The loop: plan a step, launch it, and meanwhile commit the one before."""
 
+import gc
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import cast
+
+import torch
 
 from pagemill.engine.arrivals import Arrivals
 from pagemill.engine.errors import RequestError
@@ -89,6 +92,12 @@ class Engine:
     def stats(self) -> EngineStats:
         self.scheduler.report(self._stats)
         return replace(self._stats)
+
+    def close(self) -> None:
+        """Gives back its memory and ends the grammars' processes, even if somebody still refers to it."""
+        vars(self).clear()
+        gc.collect()
+        torch.cuda.empty_cache()
 
     def start_profile(self) -> None:
         self._profiler.start()

@@ -1,107 +1,195 @@
 """Generation without HTTP."""
 
-import dataclasses
-from collections.abc import Iterable
+import logging
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
-from pagemill.engine.checkpoint import hub
 from pagemill.engine.engine import Engine
 from pagemill.engine.errors import StartupError
-from pagemill.engine.options import EngineOptions
+from pagemill.engine.ipc.messages import Logprob
 from pagemill.server.errors import ApiError
 from pagemill.server.fields.base import Body, parse
+from pagemill.server.flags import settings_of
+from pagemill.server.model import open_model
+from pagemill.server.progress import progress_bar
 from pagemill.server.protocol.chat import ChatBody
 from pagemill.server.protocol.completions import CompletionBody
 from pagemill.server.reply import Delta, Reply, message
-from pagemill.server.settings import Settings
 from pagemill.server.submission import Builder, Submission, chat_submission, completion_submission
-from pagemill.server.text import load_text
 
-_OPTIONS = {field.name for field in dataclasses.fields(EngineOptions)} & Settings.model_fields.keys() | {
-    "revision",
-    "chat_template",
-    "default_chat_template_kwargs",
-    "override_generation_config",
-}
+log = logging.getLogger("pagemill")
+
+Fields = Mapping[str, Any]
+Prompt = str | list[int]
+Conversation = list[dict[str, Any]]
+
 # Fields that only shape an HTTP reply.
-_HTTP_FIELDS = {"model", "stream", "stream_options", "echo", "prompt_logprobs", "top_logprobs", "return_token_ids"}
+_HTTP_FIELDS = {"model", "stream", "stream_options", "echo", "return_token_ids", "return_tokens_as_token_ids"}
 
 
 @dataclass(frozen=True)
 class Result:
+    """A list of logprobs is empty unless it was asked for. Otherwise it has an entry for each token."""
+
     text: str  # the answer, without the thought and the tool calls
     message: dict[str, Any]  # the whole reply as an assistant's message, to be appended to a conversation
     finish_reason: str
     token_ids: list[int]
-    logprobs: list[float]  # of each of those tokens, if asked for
+    logprobs: list[float]
+    top_logprobs: list[dict[int, float]]  # the alternatives by token id, the likeliest first
+    stop_reason: str | int | None
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[float | None]  # the first token has none
+    prompt_top_logprobs: list[dict[int, float]]
 
 
 class LLM:
     """A model in this process. Options are `pagemill serve`'s flags, and fields are the routes'. Not thread-safe."""
 
-    def __init__(self, model: str, **options: Any) -> None:
-        _refuse_unknown(options.keys() - _OPTIONS)
-        settings = Settings(**options)
+    def __init__(self, model: str | Path | None = None, **options: Any) -> None:
         try:
-            folder = hub.fetch(str(model), settings.revision, settings.load_format != "dummy")
-            self._text = load_text(folder, settings)
-            self._engine = Engine(settings.engine_options(folder, self._text.token_count))
+            settings, notices = settings_of(options if model is None else {"model": model, **options})
+            if (settings.replicas or 1) > 1:
+                raise StartupError("An LLM is one engine, so replicas must be 1. Start a process for each GPU.")
+            for notice in notices:
+                log.warning(notice)
+            opened = open_model(settings)
+            self._text, self._engine = opened.text, Engine(opened.options)
         except StartupError as error:
             raise ValueError(str(error)) from None
         self._next_id = 0
+        self._closed = False
 
-    def generate(self, prompts: Iterable[str | list[int]], **fields: Any) -> list[Result]:
-        """Continues each text, or list of token ids. Gives `n` results for each, in order."""
-        prompts = _listed(prompts, int, "prompts is a list of texts or of token-id lists")
-        return self._run(CompletionBody, completion_submission, [{"prompt": [prompt]} for prompt in prompts], fields)
+    def __enter__(self) -> Self:
+        return self
 
-    def chat(self, conversations: Iterable[list[dict[str, Any]]], **fields: Any) -> list[Result]:
-        """Answers each list of messages. Gives `n` results for each, in order."""
-        conversations = _listed(conversations, dict | str, "conversations is a list of lists of messages")
-        return self._run(ChatBody, chat_submission, [{"messages": messages} for messages in conversations], fields)
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
-    def _run(self, kind: type[Body], build: Builder, inputs: list[Any], fields: dict[str, Any]) -> list[Result]:
-        _refuse_unknown(fields.keys() - (kind.model_fields.keys() - _HTTP_FIELDS - {"prompt", "messages"}))
-        try:
-            choices = self._complete(
-                [build(parse(kind, fields | each), self._text, self._engine.info) for each in inputs]
-            )
-        except ApiError as error:
-            raise (ValueError if error.status < 500 else RuntimeError)(error.message) from None
-        return [
-            Result(each.text(), message(each), str(each.finish), each.tokens, [score.value for score in each.logprobs])
-            for each in choices
-        ]
+    def close(self) -> None:
+        """Frees the weights and the pool, and ends the grammars' processes."""
+        self._closed = True
+        self._engine.close()
 
-    def _complete(self, submissions: list[Submission]) -> list[Delta]:
+    def generate(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        sampling_params: Fields | Iterable[Fields] | None = None,
+        *,
+        use_tqdm: bool = True,
+        **fields: Any,
+    ) -> list[Result]:
+        """Continues each text, or list of token ids. Gives `n` results for each, in order.
+
+        `sampling_params` are fields that win over the keywords: a dict for all prompts, or a list of one for each.
+        """
+        listed = _listed(prompts, int, "prompts is a text, a list of token ids, or a list of those.")
+        settings = _settings(CompletionBody, len(listed), sampling_params, fields)
+        bodies = [own | {"prompt": [prompt]} for prompt, own in zip(listed, settings)]
+        return self._run(CompletionBody, completion_submission, bodies, use_tqdm)
+
+    def chat(
+        self,
+        conversations: Conversation | Iterable[Conversation],
+        sampling_params: Fields | Iterable[Fields] | None = None,
+        *,
+        use_tqdm: bool = True,
+        **fields: Any,
+    ) -> list[Result]:
+        """Answers each list of messages, as `generate` continues each prompt."""
+        listed = _listed(conversations, dict | str, "conversations is a list of messages, or a list of those.")
+        settings = _settings(ChatBody, len(listed), sampling_params, fields)
+        for own in settings:
+            if type(own.get("logprobs")) is int:  # as `generate` takes it
+                own |= {"top_logprobs": own.get("top_logprobs", own["logprobs"]), "logprobs": True}
+        bodies = [own | {"messages": messages} for messages, own in zip(listed, settings)]
+        return self._run(ChatBody, chat_submission, bodies, use_tqdm)
+
+    def _run(self, kind: type[Body], build: Builder, bodies: list[dict[str, Any]], shown: bool) -> list[Result]:
+        if self._closed:
+            raise RuntimeError("This LLM has been closed.")
+        submissions = []
+        for index, body in enumerate(bodies):
+            try:
+                submissions.append(build(parse(kind, body), self._text, self._engine.info))
+            except ApiError as error:
+                raise _exception(error, index) from None
+        return [_result(reply, choice) for _, reply, choice in self._complete(submissions, shown)]
+
+    def _complete(self, submissions: list[Submission], shown: bool) -> Iterable[tuple[int, Reply, Delta]]:
         engine = self._engine
-        sequences: dict[int, tuple[Reply, Delta]] = {}
+        sequences: dict[int, tuple[int, Reply, Delta]] = {}  # each with the index of its prompt
         try:
-            for submission in submissions:
+            for index, submission in enumerate(submissions):
                 first, self._next_id = self._next_id, self._next_id + submission.sequences
                 reply = Reply(submission, self._text.tokenizer, first, lambda sequence_id: engine.abort([sequence_id]))
-                sequences.update((first + index, (reply, Delta(index))) for index in range(submission.sequences))
+                sequences.update((first + each, (index, reply, Delta(each))) for each in range(submission.sequences))
                 engine.add(submission.numbered(first)[0])
-            while engine.busy:
-                for output in engine.step():
-                    if output.id in sequences:  # not one that an interrupted call left
-                        reply, choice = sequences[output.id]
-                        for delta in reply.take(output):
-                            choice.extend(delta)
+            with progress_bar(len(sequences), "replies", shown=shown) as bar:
+                while engine.busy:
+                    for output in engine.step():
+                        if output.id in sequences:  # not one that an interrupted call left
+                            index, reply, choice = sequences[output.id]
+                            for delta in reply.take(output):  # an output may release those of other choices
+                                sequences[output.id - choice.index + delta.index][2].extend(delta)
+                                if delta.finish:
+                                    bar.update()
+        except ApiError as error:
+            raise _exception(error, index) from None
         finally:
             engine.abort(sequences)
-        return [choice for _, choice in sequences.values()]
+        return sequences.values()
 
 
-def _listed(entries: Iterable[Any], part: Any, rule: str) -> list[Any]:
+def _listed(entries: Any, part: Any, rule: str) -> list[Any]:
     """`part` is what a single entry is made of: a list of those is one entry, not several."""
-    listed = list(entries)
-    if isinstance(entries, str | dict) or any(isinstance(entry, part) for entry in listed):
-        raise TypeError(f"{rule}. Put a single one in a list.")
-    return listed
+    if isinstance(entries, Mapping):
+        raise TypeError(rule)
+    listed = [entries] if isinstance(entries, str) else list(entries)
+    parts = {isinstance(entry, part) for entry in listed}
+    if len(parts) > 1:
+        raise TypeError(rule)
+    return [listed] if any(parts) else listed
 
 
-def _refuse_unknown(names: set[str]) -> None:
-    if names:
-        raise TypeError(f"Unexpected keyword argument {min(names)!r}.")
+def _settings(
+    kind: type[Body], count: int, given: Fields | Iterable[Fields] | None, shared: dict[str, Any]
+) -> list[dict[str, Any]]:
+    """The fields of each prompt."""
+    each = [given or {}] * count if given is None or isinstance(given, Mapping) else list(given)
+    if len(each) != count:
+        raise ValueError(f"There are {count} prompts, but {len(each)} entries in sampling_params.")
+    known = kind.model_fields.keys() - _HTTP_FIELDS - {"prompt", "messages"}
+    if unknown := shared.keys() - known:
+        raise TypeError(f"Unexpected keyword argument {min(unknown)!r}.")
+    for index, own in enumerate(each):
+        if unknown := own.keys() - known:
+            raise TypeError(f"Unexpected field {min(unknown)!r} in sampling_params, for the prompt at index {index}.")
+    return [{**shared, **own} for own in each]
+
+
+def _result(reply: Reply, choice: Delta) -> Result:
+    [request], [scored] = reply.submission.requests, reply.prompt_logprobs
+    asked = request.prompt_logprobs is not None
+    return Result(
+        text=choice.text(),
+        message=message(choice),
+        finish_reason=str(choice.finish),
+        token_ids=choice.tokens,
+        logprobs=[each.value for each in choice.logprobs],
+        top_logprobs=list(map(_alternatives, choice.logprobs)),
+        stop_reason=reply.stop_reason(choice),
+        prompt_token_ids=request.prompt,
+        prompt_logprobs=[None, *(each.value for each in scored)] if asked else [],
+        prompt_top_logprobs=[{}, *map(_alternatives, scored)] if asked else [],
+    )
+
+
+def _alternatives(logprob: Logprob) -> dict[int, float]:
+    return dict(zip(logprob.top_tokens, logprob.top_values))
+
+
+def _exception(error: ApiError, index: int) -> Exception:
+    return (ValueError if error.status < 500 else RuntimeError)(error.of_prompt(index).message)

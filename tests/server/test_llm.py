@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
@@ -12,7 +13,9 @@ from pagemill.server import LLM
 
 @pytest.fixture(scope="module")
 def llm():
-    return LLM(checkpoint("hybrid"), dtype="float32", max_model_len=1024, kv_cache_memory_bytes="32MiB")
+    flags = {"dtype": "float32", "max_model_len": 1024, "kv_cache_memory_bytes": "32MiB"}
+    with LLM(checkpoint("hybrid"), **flags, trust_remote_code=True, tensor_parallel_size=1, port=9) as llm:
+        yield llm
 
 
 def test_the_routes_import_no_torch():
@@ -28,6 +31,30 @@ def test_generation_follows_transformers(llm):
         best = rows[:, :TOKEN_COUNT].max(-1)
         assert result.token_ids == best.indices.tolist() and result.finish_reason == "length"
         assert result.logprobs == pytest.approx(best.values.tolist(), abs=2e-3)
+
+
+def test_alternatives_and_the_prompts_logprobs_follow_transformers(llm):
+    for call, single in ((llm.generate, "the one"), (llm.generate, [5, 6, 7]), (llm.chat, HELLO)):
+        results = call(single, max_tokens=3, ignore_eos=True, logprobs=5, prompt_logprobs=5, n=2)
+        for result in results:
+            tokens = result.prompt_token_ids + result.token_ids
+            rows = oracle("hybrid")(torch.tensor([tokens[:-1]])).logits[0].log_softmax(-1)
+            first, *values = result.prompt_logprobs + result.logprobs
+            assert first is None and values == pytest.approx(rows[range(len(rows)), tokens[1:]].tolist(), abs=2e-3)
+            for row, top in zip(rows, result.prompt_top_logprobs[1:] + result.top_logprobs, strict=True):
+                assert list(top.values()) == pytest.approx(row[:TOKEN_COUNT].topk(5).values.tolist(), abs=2e-3)
+                assert list(top.values()) == pytest.approx(row[list(top)].tolist(), abs=2e-3)
+        assert len(results) == 2
+
+
+def test_a_prompts_own_settings_win_over_the_keywords(llm):
+    results = llm.generate(
+        ["a", "b"], [{"max_tokens": 1, "n": 2}, {"allowed_token_ids": [71]}], max_tokens=3, allowed_token_ids=[70]
+    )
+    assert [result.token_ids for result in results] == [[70], [70], [71] * 3]
+    assert results[0].logprobs == results[0].top_logprobs == results[0].prompt_logprobs == []
+    assert llm.generate("a", {"max_tokens": 2, "allowed_token_ids": [70]})[0].token_ids == [70, 70]
+    assert llm.generate([]) == []
 
 
 def test_a_random_model_keeps_to_a_budget_and_then_to_a_schema(llm):
@@ -48,6 +75,7 @@ def test_a_random_model_calls_the_named_tool_and_its_message_can_be_sent_back(ll
 def test_a_stop_string_ends_the_sequence(llm):
     [result] = llm.generate(["a"], structured_outputs={"regex": "12345[0-9]{99}"}, stop="34", max_tokens=200)
     assert (result.text, result.finish_reason, len(result.token_ids)) == ("12", "stop", 4)
+    assert result.stop_reason == "34"
 
 
 def test_mistakes_raise_and_leave_it_usable(llm):
@@ -55,12 +83,30 @@ def test_mistakes_raise_and_leave_it_usable(llm):
         llm.generate(["a"], top_p=2)
     with pytest.raises(TypeError, match="temprature"):
         llm.generate(["a"], temprature=0)
-    for call, single in ((llm.chat, HELLO), (llm.generate, "a"), (llm.generate, [1, 2]), (llm.generate, {"a": "b"})):
+    with pytest.raises(TypeError, match=r"temprature.*index 1"):
+        llm.generate(["a", "b"], [{}, {"temprature": 0}])
+    with pytest.raises(ValueError, match="2 prompts, but 1"):
+        llm.generate(["a", "b"], [{}])
+    with pytest.raises(ValueError, match=r"context length.*index 2"):
+        llm.generate(["a", "b", [1] * 2000])
+    for call, mixed in ((llm.chat, [HELLO, *HELLO]), (llm.generate, ["a", 1]), (llm.generate, {"a": "b"})):
         with pytest.raises(TypeError, match="list"):
-            call(single)
-    with pytest.raises(ValueError, match="unclosed character class"):
-        llm.generate(["a"], structured_outputs={"regex": "[0-9"})
+            call(mixed)
+    with pytest.raises(ValueError, match=r"(?s)guided_regex.*unclosed character class.*index 1"):
+        llm.generate(["a", "b"], [{}, {"guided_regex": "[0-9"}])
+    with pytest.raises(TypeError, match="max_model_length"):
+        LLM("/absent/model", max_model_length=9)
     with pytest.raises(ValueError, match="absent"):
         LLM("/absent/model")
     assert len(llm.chat(iter([[{"role": "user", "content": None}]]), max_tokens=1)) == 1
     assert len(llm.generate(["a"], max_tokens=1)) == 1
+
+
+def test_closing_frees_the_memory_and_ends_the_grammars_process():
+    with LLM(checkpoint("hybrid"), max_model_len=128, kv_cache_memory_bytes="8MiB", speculation="off") as llm:
+        llm.generate("a", guided_regex="a")
+        runner, host = llm._engine.runner, llm._engine.guides.grammars().process
+        held, runner = [weakref.ref(runner.pool.data), weakref.ref(runner.model)], None
+    assert [each() for each in held] == [None, None] and host.poll() is not None
+    with pytest.raises(RuntimeError, match="closed"):
+        llm.generate("a")
