@@ -29,7 +29,7 @@ def chat_prompt(text: Text, chat: ChatRequest, limit: int, open_thought: bool = 
     messages = tokenizer.escape(one_system_prompt(chat.messages))
     continued = chat.continue_final_message
     implied = {"reasoning_effort": chat.effort, "enable_thinking": chat.effort != "none"} if chat.effort else {}
-    variables = text.template_defaults | implied | tokenizer.escape(chat.template_variables)
+    variables = template.with_known_effort(text.template_defaults | implied | tokenizer.escape(chat.template_variables))
     variables["add_generation_prompt"] = chat.add_generation_prompt and not continued
     listed = [tool for tool in chat.tools if not tool.deferred] or chat.tools
     variables["tools"] = tokenizer.escape([{"type": "function", "function": tool.shown} for tool in listed]) or None

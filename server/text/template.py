@@ -2,16 +2,18 @@
 
 import json
 from datetime import datetime
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal, NoReturn, get_args
 
 import jinja2
 from jinja2.ext import Extension, loopcontrols
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from pagemill.engine.errors import StartupError
+from pagemill.server.chat.request import Effort
 from pagemill.server.errors import ApiError
 
 CallForm = Literal["xml", "json"]
+EFFORTS: tuple[str, ...] = get_args(Effort)  # rising
 
 
 class ChatTemplate:
@@ -36,8 +38,19 @@ class ChatTemplate:
         turns = self._trial("user", "assistant", "user", "assistant", "user")
         to_assistant, to_user = _between(turns, "@0@", "@1@"), _between(turns, "@1@", "@2@")
         self.turn_end = next(iter(to_user.split()), "")  # such as <|im_end|>
-        self.assistant_header = _header(to_assistant, to_user)  # such as <|im_start|>assistant
+        # Such as <|im_start|>assistant. Qwen3.8's past turns go on with a thought's tags, even if it is empty.
+        self.assistant_header = _header(to_assistant.partition("<think>")[0], to_user)
         self.user_header = _header(to_user, to_assistant)
+        self._efforts = [each for each in EFFORTS if self._trial("user", reasoning_effort=each, enable_thinking=True)]
+
+    def with_known_effort(self, variables: dict[str, Any]) -> dict[str, Any]:
+        """Qwen3.8's template raises on most efforts. Such a one gives way to the nearest, or the higher of two."""
+        effort = variables.get("reasoning_effort")
+        if effort not in EFFORTS or effort in self._efforts or not self._efforts:
+            return variables
+        wanted = EFFORTS.index(effort)
+        nearest = min(reversed(self._efforts), key=lambda each: abs(EFFORTS.index(each) - wanted))
+        return {"enable_thinking": effort != "none"} | variables | {"reasoning_effort": nearest}
 
     def render(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
         try:
@@ -45,11 +58,11 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and may fail in any way on what a client gave it
             raise ApiError(400, f"The chat template refused the conversation: {error}", "messages") from None
 
-    def _trial(self, *roles: str) -> str:
+    def _trial(self, *roles: str, **variables: Any) -> str:
         """Empty if the template refuses."""
         messages = [{"role": role, "content": f"@{index}@"} for index, role in enumerate(roles)]
         try:
-            return self.render(messages, {"add_generation_prompt": True})
+            return self.render(messages, {"add_generation_prompt": True, **variables})
         except ApiError:
             return ""
 

@@ -92,6 +92,39 @@ def test_hints_mark_the_system_prompt_and_the_first_and_last_reply_since_the_que
     assert len(api.request.hints) == 1
 
 
+@pytest.fixture(scope="module")
+def qwen3_8():
+    """It knows three efforts, states the effort in a system turn, and keeps every thought unless it is told not to."""
+    opening = """{% if enable_thinking is not false %}{% set effort = reasoning_effort | default('xhigh') %}
+        {%- if effort not in ['low', 'medium', 'xhigh'] %}{{ raise_exception('No such effort.') }}{% endif %}
+        {{- '<|im_start|>system\\nEffort: ' + effort + '<|im_end|>\\n' }}{% endif %}"""
+    source = text_of().template.source.replace("if loop.index0 >", "if preserve_thinking is not false or loop.index0 >")
+    return Api(replace(text_of(), template=ChatTemplate(opening + source, {})))
+
+
+@pytest.mark.parametrize(
+    ("asked", "told"),
+    [("minimal", "low"), ("low", "low"), ("medium", "medium"), ("high", "xhigh"), ("max", "xhigh"), ("none", None)],
+)
+def test_an_effort_that_the_template_refuses_becomes_its_nearest(qwen3_8, asked, told):
+    for fields in ({"reasoning_effort": asked}, {"chat_template_kwargs": {"reasoning_effort": asked}}):
+        prompt = qwen3_8.prompt(messages=HELLO, **fields)
+        assert f"Effort: {told}<" in prompt if told else prompt.endswith("</think>\n\n")
+
+
+@pytest.mark.parametrize("preserve", [True, False])
+@pytest.mark.parametrize("thought", [None, "Hm"])
+def test_the_next_turn_goes_on_from_the_last_hint_whatever_becomes_of_thoughts(qwen3_8, thought, preserve):
+    messages, fields = [*HELLO], {"chat_template_kwargs": {"preserve_thinking": preserve}}
+    for _ in range(3):
+        prompt = qwen3_8.prompt(messages=messages, **fields)
+        saved = qwen3_8.request.prompt[: qwen3_8.request.hints[-1]]
+        assert qwen3_8.text.tokenizer.decode(saved) == prompt.removesuffix("\n<think>\n")
+        messages += [say("assistant", "Hi", reasoning=thought), *HELLO]
+        qwen3_8.prompt(messages=messages, **fields)
+        assert qwen3_8.request.prompt[: len(saved)] == saved
+
+
 def test_a_model_that_opens_its_own_thought_is_helped_to_when_the_engine_must_follow():
     api = Api(text_of("qwen3"))
     api.recite("<think>\nHm\n</think>\n\nYes")
