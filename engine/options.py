@@ -1,7 +1,7 @@
 """What an engine is started with."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 
 @dataclass(frozen=True)
@@ -10,6 +10,7 @@ class EngineOptions:
 
     folder: str  # a local checkpoint; `hub.fetch` turns a hub name into one
     token_count: int | None = None  # ids from here up are padding rows of the head, and are never sampled
+    hf_overrides: dict[str, Any] = field(default_factory=dict)
     device: Literal["auto", "cuda", "cpu"] = "auto"
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     mamba_ssm_cache_dtype: Literal["auto", "float32", "float16"] = "auto"

@@ -27,7 +27,7 @@ class Model:
 def open_model(settings: Settings) -> Model:
     """Fetches what is missing."""
     name, folder = find_model(settings)
-    config = read_config(folder)  # a wrong folder is better told by this than by its missing tokenizer
+    config = read_config(folder, settings.hf_overrides)  # says more of a wrong folder than its missing tokenizer
     _check_method(settings.quantization, (config.quantization or {}).get("quant_method"))
     tokenizer = find_tokenizer(settings, name) or folder
     text = load_text(folder, settings, tokenizer)

@@ -73,6 +73,7 @@ class Settings(BaseModel):
     hf_token: SecretStr | None = _flag(None, "the hub's token (default: HF_TOKEN, or the one from hf auth login)")
     fallback_model: str | None = _flag(None, "served if there is no GPU, no model is named and the hub refuses")
     served_model_name: Words = _flag([], "the names that clients use (default: the model as it was given)")
+    hf_overrides: Object = _flag({}, "JSON laid over config.json, such as the rope_parameters of YaRN")
     chat_template: str | None = _flag(None, "a Jinja file, or its text, in place of the model's")
     default_chat_template_kwargs: Object = _flag({}, 'JSON, such as {"enable_thinking": false}')
     generation_config: str = _flag("auto", "whose sampling defaults: auto (the model's), vllm (none), or a folder's")

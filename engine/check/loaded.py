@@ -30,7 +30,8 @@ class LoadedModel:
     """On the meta device it has the shapes of a large card's engine, and holds no memory."""
 
     def __init__(self, options: EngineOptions, device: torch.device, tuning: Tuning | None = None) -> None:
-        self.options, self.device, self.config = options, device, read_config(options.folder)
+        self.options, self.device = options, device
+        self.config = read_config(options.folder, options.hf_overrides)
         self.dtype = startup.choose_dtype(options, device)
         self.kernels = TritonKernels(device, options.deterministic, tuning)
         self.model, drafts = startup.load_model(options, self.config, self.kernels, self.dtype, device)

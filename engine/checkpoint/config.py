@@ -1,32 +1,68 @@
 """From a `config.json` to a `ModelConfig`. All that sets one family apart from another is decided here."""
 
-import json
+import difflib
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from pagemill.engine.checkpoint.encoding import read_object
+from pagemill.engine.checkpoint.files import MODELOPT_FILE
+from pagemill.engine.checkpoint.quantisers import translated
 from pagemill.engine.errors import StartupError
 from pagemill.engine.models.spec import AttentionSpec, DeltaNetSpec, ExpertsSpec, MlpSpec, ModelConfig
 
 MOE_TYPES = ("qwen3_5_moe", "qwen3_5_moe_text")
 HYBRID_TYPES = ("qwen3_5", "qwen3_5_text", *MOE_TYPES)
 DENSE_TYPES = ("llama", "qwen2", "qwen3")
-ROTARY_TYPES = ("default", "linear", "llama3")
+ROTARY_TYPES = ("default", "linear", "llama3", "yarn")
+ROPE_KEYS = ("rope_parameters", "rope_scaling")
+MOST_POSITIONS = 2**24  # that float32 tells apart
 
 
-def read_config(folder: str | Path) -> ModelConfig:
+def read_config(folder: str | Path, overrides: dict[str, Any] | None = None) -> ModelConfig:
+    """`overrides` is the value of --hf-overrides."""
+    with _explained(folder, overrides):
+        return parse_config(raw_config(folder, overrides))
+
+
+def raw_config(folder: str | Path, overrides: dict[str, Any] | None = None) -> dict[str, Any]:
     path = Path(folder) / "config.json"
+    if not os.path.exists(path):
+        raise StartupError(f"{folder} has no config.json. Name a model's folder or its name on the hub.")
+    raw = read_object(path)
+    if not raw.get("quantization_config") and (settings := read_object(path.with_name(MODELOPT_FILE))):
+        raw["quantization_config"] = settings
+    with _explained(folder, overrides):
+        return _overridden(raw, overrides) if overrides else raw
+
+
+@contextmanager
+def _explained(folder: str | Path, overrides: dict[str, Any] | None) -> Iterator[None]:
+    source, remedy = str(Path(folder) / "config.json"), "Download the model again"
+    if overrides:
+        source, remedy = f"{source} with --hf-overrides", "Check that flag"
     try:
-        raw = json.loads(path.read_bytes())  # from bytes, json copes with a byte-order mark and UTF-16
-    except FileNotFoundError:
-        raise StartupError(f"{folder} has no config.json. Name a model's folder or its name on the hub.") from None
-    except (OSError, ValueError) as error:
-        raise StartupError(f"{path} cannot be read ({error}). Download the model again.") from None
-    try:
-        return parse_config(raw)
+        yield
     except KeyError as error:
-        raise StartupError(f"{path} lacks the key {error}. Download the model again.") from None
-    except (TypeError, AttributeError, ValueError, ZeroDivisionError) as error:
-        raise StartupError(f"{path} holds a value of the wrong kind ({error}). Download the model again.") from None
+        raise StartupError(f"{source} lacks the key {error}. {remedy}.") from None
+    except (TypeError, AttributeError, ValueError, ArithmeticError) as error:
+        raise StartupError(f"{source} holds a value of the wrong kind ({error}). {remedy}.") from None
+
+
+def _overridden(raw: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """A key counts at either level, so a recipe for the published config also fits an export without `text_config`."""
+    text = raw.get("text_config") or raw
+    changes = overrides | overrides.get("text_config", {})
+    known = {*raw, *text, "text_config", *ROPE_KEYS}
+    for key in changes.keys() - known:
+        if close := difflib.get_close_matches(key, known, 1, 0.9):
+            raise StartupError(f"{key!r} in --hf-overrides is not a key of config.json. Did you mean {close[0]!r}?")
+    theta = {"rope_theta": changes["rope_theta"]} if "rope_theta" in changes else {}
+    changes |= {"rope_scaling": None, "rope_parameters": _rope(text) | theta | _rope(changes)}
+    return raw | changes | {"text_config": text | changes}
 
 
 def parse_config(raw: dict[str, Any]) -> ModelConfig:
@@ -34,7 +70,7 @@ def parse_config(raw: dict[str, Any]) -> ModelConfig:
     if model_type not in HYBRID_TYPES + DENSE_TYPES:
         raise StartupError(
             f"The model type {model_type!r} is not supported. "
-            "Choose a Qwen3.5 (0.8B to 9B), Qwen3, Qwen2 or Llama model."
+            "Choose a model of Qwen3.5's architecture, or a dense Qwen3, Qwen2 or Llama."
         )
     hybrid = model_type in HYBRID_TYPES
     text = raw.get("text_config") or raw
@@ -63,10 +99,10 @@ def parse_config(raw: dict[str, Any]) -> ModelConfig:
         tied_head=bool(raw.get("tie_word_embeddings", text.get("tie_word_embeddings", False))),
         eps=float(text.get("rms_norm_eps", 1e-6)),
         norm_offset=1 if hybrid else 0,
-        max_positions=int(text["max_position_embeddings"]),
+        max_positions=_positions(text, rotary),
         rotary_dim=int(head_dim * share),
         rotary=rotary,
-        quantization=raw.get("quantization_config") or text.get("quantization_config"),
+        quantization=translated(raw.get("quantization_config") or text.get("quantization_config")),
     )
 
 
@@ -77,24 +113,63 @@ def _layers(text: dict[str, Any], hybrid: bool) -> tuple[bool, ...]:
     ]
     if text.get("use_sliding_window") or set(kinds) - {"linear_attention", "full_attention"}:
         raise StartupError("Sliding-window attention is not supported. Choose a model with full attention.")
+    if len(kinds) != text.get("num_hidden_layers", len(kinds)):
+        raise StartupError(
+            f"The config has {text['num_hidden_layers']} in num_hidden_layers, and {len(kinds)} entries in "
+            "layer_types. Make them agree."
+        )
     if "full_attention" not in kinds:
         raise StartupError("A model with no attention layer is not supported. Choose a published Qwen3.5 shape.")
     return tuple(kind == "linear_attention" for kind in kinds)
 
 
+def _rope(text: dict[str, Any]) -> dict[str, Any]:
+    """The rotary's settings, under either of their names. The older name wins, as in transformers."""
+    settings: dict[str, Any] = {}
+    for given in (text.get(key) or {} for key in ROPE_KEYS):
+        kind = given.get("rope_type") or given.get("type")
+        settings |= given | ({"rope_type": kind} if kind else {})
+    return settings
+
+
 def _rotary(text: dict[str, Any]) -> dict[str, Any]:
-    given = text.get("rope_scaling") or text.get("rope_parameters") or {}
-    kind = given.get("rope_type") or given.get("type") or "default"
+    rotary = {"rope_theta": text.get("rope_theta", 10000.0), **_rope(text)}
+    rotary |= {key: float(value) for key, value in rotary.items() if key.endswith(("theta", "factor")) and value}
+    if not rotary["rope_theta"] > 1:
+        raise ValueError("rope_theta must be above 1")
+    kind = rotary["rope_type"] = rotary.get("rope_type") or "default"
     if kind not in ROTARY_TYPES:
         raise StartupError(
             f"The rotary type {kind!r} is not supported. Use a config.json with one of: {', '.join(ROTARY_TYPES)}."
         )
+    return rotary | _yarn(rotary, text["max_position_embeddings"]) if kind == "yarn" else rotary
+
+
+def _yarn(given: dict[str, Any], positions: int) -> dict[str, Any]:
+    """With transformers' defaults for what is left out."""
+    original = int(given.get("original_max_position_embeddings") or positions)
+    factor = positions / original if given["factor"] is None else float(given["factor"])
+    fast, slow = float(given.get("beta_fast") or 32), float(given.get("beta_slow") or 1)
+    if not (factor >= 1 and 0 < original * factor <= MOST_POSITIONS and fast > slow > 0):
+        raise StartupError(
+            f"YaRN needs a factor of at least 1 that leads to at most {MOST_POSITIONS:,} positions, and beta_fast "
+            "above beta_slow. Check the rotary's settings."
+        )
+    weights = given.get("mscale"), given.get("mscale_all_dim")
+    above, below = (1 + 0.1 * weight * math.log(factor) for weight in (weights if all(weights) else (1, 0)))
     return {
-        "rope_theta": text.get("rope_theta", 10000.0),
-        **(text.get("rope_parameters") or {}),
-        **given,
-        "rope_type": kind,
+        "original_max_position_embeddings": original,
+        "factor": factor,
+        "beta_fast": fast,
+        "beta_slow": slow,
+        "attention_factor": float(given.get("attention_factor") or above / below),
     }
+
+
+def _positions(text: dict[str, Any], rotary: dict[str, Any]) -> int:
+    """Qwen's recipe for YaRN leaves `max_position_embeddings` as it was."""
+    stretched = rotary["factor"] * rotary["original_max_position_embeddings"] if rotary["rope_type"] == "yarn" else 0
+    return int(max(text["max_position_embeddings"], stretched))
 
 
 def _mlp(text: dict[str, Any]) -> MlpSpec:
@@ -120,4 +195,6 @@ def _deltanet(text: dict[str, Any]) -> DeltaNetSpec:
             "DeltaNet layers need equal key and value head sizes and a convolution of width 4. "
             "Choose a published Qwen3.5 shape."
         )
+    if (gate := text.get("output_gate_type") or "silu") not in ("silu", "swish"):
+        raise StartupError(f"The DeltaNet gate {gate!r} is not supported. Choose a published Qwen3.5 shape.")
     return DeltaNetSpec(text["linear_num_key_heads"], text["linear_num_value_heads"], text["linear_key_head_dim"])

@@ -1,25 +1,52 @@
 """What can be known of a checkpoint before its weights are fetched: which files matter, and whether they can be run."""
 
 import json
+import re
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from pagemill.engine.checkpoint.encoding import read_object
 from pagemill.engine.errors import StartupError
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
-TEXT_MODULES = ("embed_tokens", "layers", "norm", "lm_head", "mtp")
+MODELOPT_FILE = "hf_quant_config.json"  # older exports of NVIDIA's ModelOpt name their format only here
+VISION = re.compile(r"\b(visual|vision_tower|vision_model)\.")
+WRAPPERS = re.compile(r"^((model|language_model|base_model|module|_orig_mod)\.)*")
+FIRST_NORM = "layers.0.input_layernorm.weight"  # every family has it, in every format
 
 
-def text_name(stored: str) -> str | None:
-    """A tensor's name without the prefix that exports differ in, or None if the text model has no use for it."""
-    name = stored.removeprefix("model.").removeprefix("language_model.")
-    return name if name.partition(".")[0] in TEXT_MODULES else None
+def text_name(stored: str, prefix: str = "") -> str | None:
+    """A tensor's name without the prefixes that exports differ in, or None for the vision tower's."""
+    return None if VISION.search(stored) else WRAPPERS.sub("", stored.removeprefix(prefix))
+
+
+def text_names(stored: Iterable[str]) -> dict[str, str]:
+    """`text_name` for each, with the prefix that the layers are found under. No two get the same."""
+    names = sorted(filter(text_name, stored), key=len)
+    first = next((name for name in names if name.endswith(FIRST_NORM) and "mtp." not in name), FIRST_NORM)
+    owners: dict[str | None, str] = {}
+    for name in names:
+        short = text_name(name, first.removesuffix(FIRST_NORM))
+        owners[name if short in owners else short] = name
+    return {name: short for short, name in owners.items() if short}
+
+
+def refuse_gguf(model: str, files: Iterable[str]) -> None:
+    suffixes = {PurePosixPath(file).suffix.lower() for file in files}
+    if ".gguf" in suffixes and ".safetensors" not in suffixes:
+        raise StartupError(
+            f"{model} is in the GGUF format, which is not supported. "
+            "Name the safetensors model that it was made from, and use --quantization int4 or int8."
+        )
 
 
 def shard_files(folder: Path) -> list[str]:
-    """The files that hold text tensors. As in transformers, a single file wins over an index left beside it."""
-    if (folder / SINGLE_FILE).exists():
+    """The files that hold text tensors. As in transformers, a single file wins over an index, unless that names it."""
+    single = (folder / SINGLE_FILE).exists()
+    if single and SINGLE_FILE not in _indexed(folder):
         return [SINGLE_FILE]
     index = folder / INDEX_FILE
     try:
@@ -39,6 +66,20 @@ def shard_files(folder: Path) -> list[str]:
             f"{index} names {others[0]!r}, and only safetensors weights are loaded. Use a safetensors export."
         )
     return sorted(files)
+
+
+def stray_files(folder: Path) -> list[str]:
+    """Weights that lie beside the model's, and are no part of it."""
+    read, indexed = shard_files(folder), _indexed(folder)
+    known = set(read) | (indexed if indexed >= set(read) else set())
+    return sorted({path.name for path in folder.glob("*.safetensors")} - known)
+
+
+def _indexed(folder: Path) -> set[str]:
+    """Empty if the index is absent or broken."""
+    with suppress(StartupError, LookupError, TypeError, AttributeError):
+        return set(read_object(folder / INDEX_FILE)["weight_map"].values())
+    return set()
 
 
 def unsupported(variant: str) -> StartupError:
@@ -87,7 +128,7 @@ def _foreign_compression(settings: dict[str, Any]) -> str | None:
         layout = group.get("format") or settings.get("format")
         bits = weights.get("num_bits", 8)
         if weights.get("type") == "float":
-            return f"compressed-tensors FP{bits}"
+            return "compressed-tensors NVFP4" if "nvfp4" in str(layout) else f"compressed-tensors FP{bits}"
         if bits not in (4, 8):
             return f"compressed-tensors int{bits}"
         if weights.get("actorder") in (True, "group", "dynamic"):

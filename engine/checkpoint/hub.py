@@ -12,7 +12,14 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 from pagemill.engine.checkpoint.config import read_config
-from pagemill.engine.checkpoint.files import INDEX_FILE, SINGLE_FILE, check_quantization, shard_files
+from pagemill.engine.checkpoint.files import (
+    INDEX_FILE,
+    MODELOPT_FILE,
+    SINGLE_FILE,
+    check_quantization,
+    refuse_gguf,
+    shard_files,
+)
 from pagemill.engine.errors import StartupError
 
 HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
@@ -49,8 +56,9 @@ def fetch(
 ) -> Path:
     """The folder of one revision of a model, with all that serving it needs. A cached model costs no request."""
     if folder := _local(model):
+        refuse_gguf(model, glob.glob("*", root_dir=folder) if weights else [])
         return folder
-    folder = _snapshot(model, revision, access, ["config.json"])
+    folder = _snapshot(model, revision, access, ["config.json", MODELOPT_FILE], one_of=["config.json"])
     check_quantization(read_config(folder).quantization)
     commit = folder.name  # a branch may move between two downloads
     if tokenizer:
@@ -60,6 +68,8 @@ def fetch(
     if weights:
         _snapshot(model, commit, access, [SINGLE_FILE, INDEX_FILE], one_of=[SINGLE_FILE, INDEX_FILE])
         _snapshot(model, commit, access, shard_files(folder))
+        # A cache that `AutoTokenizer` began has a listing only now, which shows what else it lacks.
+        _snapshot(model, commit, access, TEXT_FILES if tokenizer else ["generation_config.json"], ["config.json"])
     return folder
 
 
@@ -77,6 +87,7 @@ def _local(model: str) -> Path | None:
     path = os.path.expanduser(model)
     if os.path.isdir(path):
         return Path(path).resolve()
+    refuse_gguf(model, [re.sub(r"(?i)gguf:\w+$", "x.gguf", model)])  # llama.cpp's form: maker/model-GGUF:Q4_K_M
     if os.path.exists(path):
         raise StartupError(f"{model} is a file. Name the folder that holds config.json and the safetensors weights.")
     if not HUB_NAME.fullmatch(model):
@@ -109,6 +120,8 @@ def _snapshot(
             return folder
     try:
         folder = _download(model, revision, access, files)
+    except StartupError:
+        raise
     except Exception as error:  # the HTTP and Xet clients share no base class
         raise _explain(error, model, revision, access) from None
     if missing := lacking(folder):
@@ -134,6 +147,7 @@ def _download(model: str, revision: str | None, access: Access, files: Sequence[
     )
     utils.hf_raise_for_status(reply)
     offered = {entry["rfilename"] for entry in reply.json()["siblings"]}
+    refuse_gguf(model, offered)
 
     logging.getLogger("huggingface_hub._snapshot_download").setLevel("ERROR")  # it warns that no file is asked for
     with utils.disable_progress_bars():  # this only keeps the branch's commit and its listing

@@ -1,14 +1,15 @@
 """A checkpoint's tokenizer, and the bytes behind each token. The server reads text with it, and grammars walk it."""
 
+import json
 import re
 import subprocess
 import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from tokenizers import Tokenizer
+from tokenizers import Regex, Tokenizer, pre_tokenizers
 
-from pagemill.engine.checkpoint.encoding import decoded
+from pagemill.engine.checkpoint.encoding import decoded, read_object
 from pagemill.engine.errors import StartupError
 
 _OLDER_FORMS = ("vocab.json", "tokenizer.model")
@@ -29,14 +30,26 @@ def read_tokenizer(folder: Path) -> Tokenizer | None:
     path = folder / "tokenizer.json"
     if not path.exists() and not any((folder / name).exists() for name in _OLDER_FORMS):
         return None
+    pattern = read_object(folder / "tokenizer_config.json").get("pretokenize_regex")
     try:
         source = path.read_bytes() if path.exists() else _convert(folder)
         tokenizer = Tokenizer.from_str(decoded(source))
+        if pattern:
+            _restore_split(tokenizer, pattern)
     except Exception as error:  # tokenizers raises nothing narrower
         raise StartupError(f"The tokenizer in {folder} cannot be read ({error}). Download the model again.") from None
     tokenizer.no_padding()
     tokenizer.no_truncation()
     return tokenizer
+
+
+def _restore_split(tokenizer: Tokenizer, pattern: str) -> None:
+    """Some releases of transformers save Qwen2's pattern in its place, which cuts Hindi and Thai at each vowel sign."""
+    steps, marks = tokenizer.pre_tokenizer, r"\p{M}"
+    if isinstance(steps, pre_tokenizers.Sequence) and marks in pattern:
+        saved = json.loads(steps[0].__getstate__()).get("pattern", {}).get("Regex")
+        if saved and marks not in saved:
+            steps[0] = pre_tokenizers.Split(Regex(pattern), "isolated")
 
 
 def _convert(folder: Path) -> bytes:

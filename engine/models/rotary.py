@@ -14,17 +14,23 @@ def rotary_table(config: ModelConfig, positions: int, device: torch.device) -> T
     try:
         speeds = _speeds(config).to(device)
     except KeyError as error:
-        raise StartupError(f"The rotary settings in config.json lack {error}. Download the model again.") from None
+        raise StartupError(f"The rotary settings in config.json lack {error}. Add it.") from None
     table = torch.arange(positions, dtype=torch.float32, device=device)[:, None, None] * speeds.expand(2, -1)
     table[:, 0].cos_()
     table[:, 1].sin_()
-    return table
+    # YaRN's factor belongs to the rotated dimensions alone, so it cannot join the softmax's scale.
+    return table.mul_(config.rotary["attention_factor"]) if config.rotary["rope_type"] == "yarn" else table
 
 
 def _speeds(config: ModelConfig) -> Tensor:
     """Radians for each position, for each pair of dimensions."""
     settings = config.rotary
-    speeds = 1.0 / settings["rope_theta"] ** (torch.arange(0, config.rotary_dim, 2).float() / config.rotary_dim)
+    slowness = settings["rope_theta"] ** (torch.arange(0, config.rotary_dim, 2).float() / config.rotary_dim)
+    speeds = 1.0 / slowness
+    if settings["rope_type"] == "yarn":
+        # Rounded as transformers rounds: at a million positions, a speed's last bit is up to 0.06 radians.
+        kept = 1 - _yarn_ramp(config)
+        return 1.0 / (settings["factor"] * slowness) * (1 - kept) + speeds * kept
     if settings["rope_type"] == "linear":
         return speeds / settings["factor"]
     if settings["rope_type"] == "llama3":  # slow pairs are slowed further, fast ones are kept, and the rest blend
@@ -32,3 +38,16 @@ def _speeds(config: ModelConfig) -> Tensor:
         low, high = settings["low_freq_factor"], settings["high_freq_factor"]
         return torch.lerp(speeds / settings["factor"], speeds, ((turns - low) / (high - low)).clamp(0, 1))
     return speeds
+
+
+def _yarn_ramp(config: ModelConfig) -> Tensor:
+    """0 for pairs that turn over `beta_fast` times in the original context, and 1 for those under `beta_slow`."""
+    settings, pairs = config.rotary, config.rotary_dim // 2
+    radians = settings["original_max_position_embeddings"] / (2 * math.pi)
+    first, last = (
+        pairs * math.log(radians / settings[key], settings["rope_theta"]) for key in ("beta_fast", "beta_slow")
+    )
+    if settings.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, config.rotary_dim - 1)
+    return ((torch.arange(pairs) - first) / (last - first or 0.001)).clamp(0, 1)

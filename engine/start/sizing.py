@@ -83,7 +83,7 @@ def wanted_length(config: ModelConfig, options: EngineOptions) -> int:
     if options.max_model_len > config.max_positions:
         raise StartupError(
             f"--max-model-len {options.max_model_len} is beyond the model's {config.max_positions} positions. "
-            "Lower it, or leave it out."
+            "Lower it, or turn on YaRN with --hf-overrides."
         )
     return options.max_model_len
 

@@ -1,6 +1,7 @@
 """From options to a runner that is ready: device, kernels, weights, checks, pool and graphs, in that order."""
 
 import time
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -51,7 +52,7 @@ class Notices:
 
 
 def start(options: EngineOptions) -> Started:
-    config, notices = read_config(options.folder), Notices()
+    config, notices = read_config(options.folder, options.hf_overrides), Notices()
     device = choose_device(options.device, options.kernels)
     try:
         # The references do many small operations, and torch's threads take no notice of a container's share of cores.
@@ -70,7 +71,7 @@ def _start(options: EngineOptions, config: ModelConfig, device: torch.device, no
     kernels = choose_kernels(options, device, notices)
     bandwidth = _bandwidth(kernels, device)  # before the weights, so that its buffer does not add to their peak
     notices.end_phase("device")
-    model, drafts = load_model(options, config, kernels, dtype, device)
+    model, drafts = load_model(options, config, kernels, dtype, device, notices.warnings.extend)
     notices.end_phase("weights")
 
     defaults = sizing.defaults_for(torch.cuda.mem_get_info(device)[1] if on_gpu else None)
@@ -158,7 +159,12 @@ def choose_kernels(options: EngineOptions, device: torch.device, notices: Notice
 
 
 def load_model(
-    options: EngineOptions, config: ModelConfig, kernels: Kernels, dtype: torch.dtype, device: torch.device
+    options: EngineOptions,
+    config: ModelConfig,
+    kernels: Kernels,
+    dtype: torch.dtype,
+    device: torch.device,
+    warn: Callable[[list[str]], object] = lambda warnings: None,
 ) -> tuple[Decoder, str]:
     """The model, and where its drafts come from."""
     rotary = rotary_table(config, sizing.wanted_length(config, options), device)
@@ -172,7 +178,9 @@ def load_model(
                 f"and {free / GIB:.1f} GiB are free. Use --quantization int4 or a smaller model."
             )
         drafts = sizing.draft_source(options, bool(config.mtp_blocks) and weights.has("mtp.fc"))
-        return Builder(config, weights, kernels, dtype, rotary).decoder(with_mtp=drafts == "mtp"), drafts
+        model = Builder(weights.config, weights, kernels, dtype, rotary).decoder(with_mtp=drafts == "mtp")
+        warn(weights.passed_over())
+        return model, drafts
 
 
 def capture_graphs(runner: Runner, notices: Notices) -> None:

@@ -17,6 +17,7 @@ from pagemill.engine.models.spec import ModelConfig
 from pagemill.engine.weights.dummy import dummy_vector, fill_dummy
 from pagemill.engine.weights.formats import Source, find_source
 from pagemill.engine.weights.layout import Scheme, row_view
+from pagemill.engine.weights.leftovers import leftovers
 from pagemill.engine.weights.rounding import GROUP, rounded_format
 from pagemill.engine.weights.shards import Shards
 from pagemill.kernels.weights import Matrix
@@ -30,7 +31,7 @@ class Weights:
     def __init__(
         self, shards: Shards | None, config: ModelConfig, device: torch.device, dtype: torch.dtype, bits: int
     ) -> None:
-        self._shards, self._config = shards, config
+        self._shards, self.config = shards, config
         self._device, self._dtype, self._bits = device, dtype, bits
 
     @property
@@ -38,7 +39,7 @@ class Weights:
         """About what the whole model will take on the device, known before any of it is read."""
         each = self._bits / 8 + 2 / GROUP if self._bits else self._dtype.itemsize
         if self._shards is None:
-            config = self._config
+            config = self.config
             embeddings = (2 - config.tied_head) * config.vocab_size * config.width
             return int(
                 (config.layer_parameters + config.unchosen_parameters + config.mtp_parameters + embeddings) * each
@@ -48,7 +49,7 @@ class Weights:
             if name.endswith(".weight") and len(stored.shape) == 2 and stored.dtype.is_floating_point
             else stored.nbytes
             for name, stored in self._shards.tensors.items()
-            if not (self._config.tied_head and name.startswith("lm_head.") and self.has("embed_tokens"))
+            if not (self.config.tied_head and name.startswith("lm_head.") and self.has("embed_tokens"))
         )
 
     def has(self, name: str) -> bool:
@@ -78,9 +79,13 @@ class Weights:
             matrices.append(matrix)
         return matrices
 
+    def passed_over(self) -> list[str]:
+        """Once the model is built: warnings about what the checkpoint holds and it does not."""
+        return leftovers(self._shards, self._bits) if self._shards else []
+
     def unrounded(self) -> "Weights":
         """The same weights, which `--quantization` leaves alone."""
-        return Weights(self._shards, self._config, self._device, self._dtype, BITS[None])
+        return Weights(self._shards, self.config, self._device, self._dtype, BITS[None])
 
     def allocate(self, scheme: Scheme, rows: int, columns: int) -> Matrix:
         return scheme.allocate(rows, columns, self._dtype, self._device)
@@ -89,9 +94,9 @@ class Weights:
         target = rounded_format(self._bits, columns)
         if self._shards is None:
             return Source(target, partial(fill_dummy, module))
-        if module == "embed_tokens" and self._config.tied_head and not self.has(module) and self.has("lm_head"):
+        if module == "embed_tokens" and self.config.tied_head and not self.has(module) and self.has("lm_head"):
             module = "lm_head"  # an export keeps either of two tied tensors
-        return find_source(self._shards, self._config.quantization or {}, module, rows, columns, target)
+        return find_source(self._shards, self.config.quantization or {}, module, rows, columns, target)
 
 
 @contextmanager
@@ -109,4 +114,17 @@ def open_weights(
     device = torch.device(device)
     with ExitStack() as resources:
         shards = None if dummy else Shards(Path(folder), device, resources)
+        if shards and config.tied_head and _has_own_head(shards):
+            config = replace(config, tied_head=False)
         yield Weights(shards, config, device, dtype, BITS[quantization])
+
+
+def _has_own_head(shards: Shards) -> bool:
+    """A merged adapter may have trained one, and left the config as it was. A mere copy of the embedding is not one."""
+    head, embedding = (
+        {name.partition(".")[2]: stored for name, stored in shards.tensors.items() if name.startswith(module)}
+        for module in ("lm_head.", "embed_tokens.")
+    )
+    if not head or not embedding:
+        return False
+    return head.keys() != embedding.keys() or not all(shards.equal(embedding[key], head[key]) for key in head)

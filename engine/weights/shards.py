@@ -7,16 +7,18 @@ import json
 import math
 import os
 import re
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from io import FileIO
+from operator import eq
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from pagemill.engine.checkpoint.files import shard_files, text_name, unsupported
+from pagemill.engine.checkpoint.files import shard_files, text_name, text_names, unsupported
 from pagemill.engine.errors import StartupError
 from pagemill.engine.transfer import Stopwatch
 from pagemill.engine.weights.progress import Progress
@@ -48,6 +50,7 @@ class Stored:
     offset: int
     dtype: torch.dtype
     shape: tuple[int, ...]
+    name: str  # in the file
 
     @property
     def nbytes(self) -> int:
@@ -59,13 +62,14 @@ class Shards:
 
     def __init__(self, folder: Path, device: torch.device, resources: ExitStack) -> None:
         self.folder, self.device = folder, device
-        self.tensors: dict[str, Stored] = {}
+        self.used: set[str] = set()  # the `Stored.name` of each tensor that has been read
+        found: dict[str, Stored] = {}
         for name in shard_files(folder):
             try:
-                self.tensors |= _read_header(resources.enter_context(FileIO(folder / name)))
+                found |= _read_header(resources.enter_context(FileIO(folder / name)))
             except OSError as error:
                 raise _unreadable(folder / name, error) from None
-        self.tensors = dict(map(_as_matrix, self.tensors.items()))
+        self.tensors = dict(_as_matrix((short, found[name])) for name, short in text_names(found).items())
         self._progress = Progress(sum(stored.nbytes for stored in self.tensors.values()))
         resources.callback(self._progress.close)
         self._readers = resources.enter_context(ThreadPoolExecutor(READERS))
@@ -89,7 +93,19 @@ class Shards:
         self.read_into(out, stored, 0 if rows is None else rows.start)
         return out
 
+    def equal(self, one: Stored, copy: Stored) -> bool:
+        """Whether the two have the same bytes. If so, `copy` counts as read."""
+
+        def pieces(stored: Stored) -> Iterator[bytes]:
+            for start in range(0, stored.nbytes, PIECE):
+                yield os.pread(stored.file.fileno(), min(PIECE, stored.nbytes - start), stored.offset + start)
+
+        same = (one.dtype, one.shape) == (copy.dtype, copy.shape) and all(map(eq, pieces(one), pieces(copy)))
+        self.used |= {copy.name} if same else set()
+        return same
+
     def read_into(self, out: Tensor, stored: Stored, first_row: int = 0) -> None:
+        self.used.add(stored.name)
         offset = stored.offset + first_row * math.prod(stored.shape[1:]) * stored.dtype.itemsize
         target = out.view(-1).view(torch.uint8)
         for start in range(0, len(target), STAGING):
@@ -146,9 +162,9 @@ def _read_header(file: FileIO) -> dict[str, Stored]:
                 continue
             first, last = (8 + length + int(offset) for offset in entry["data_offsets"])
             end = max(end, last)
-            if short := text_name(name):
-                tensors[short] = Stored(file, first, _dtype(entry["dtype"]), tuple(map(int, entry["shape"])))
-                if first < 8 + length or last - first != tensors[short].nbytes:
+            if text_name(name):
+                tensors[name] = Stored(file, first, _dtype(entry["dtype"]), tuple(map(int, entry["shape"])), name)
+                if first < 8 + length or last - first != tensors[name].nbytes:
                     raise ValueError(f"{name!r} does not match its offsets")
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise StartupError(f"{file.name} is not a safetensors file ({error}). Download the model again.") from None

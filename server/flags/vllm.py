@@ -105,7 +105,7 @@ REFUSED = {
     "the state's type is set by --mamba-ssm-cache-dtype": "mamba_cache_dtype=auto,float32",
     "weights are quantised by --quantization alone": "quantization_config= kv_cache_dtype_skip_layers=*",
     "the model's config.json is read as it is": """
-        hf_overrides= rope_scaling= rope_theta= hf_config_path= config_format=auto,hf""",
+        rope_scaling= rope_theta= hf_config_path= config_format=auto,hf""",
     "adapters are not served. Merge one into the weights": "lora_modules=*",
     "weights are not updated in place": "weight_transfer_config=",
     "text goes through the model's own tokenizer": "tokenizer_mode=auto,hf,slow skip_tokenizer_init tokens_only",

@@ -1,6 +1,5 @@
 """What the server knows about a model's text: its tokenizer, chat template, end tokens and sampling defaults."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,8 @@ from typing import Any
 import tokenizers
 from pydantic import ValidationError
 
-from pagemill.engine.checkpoint.encoding import decoded
+from pagemill.engine.checkpoint.config import raw_config
+from pagemill.engine.checkpoint.encoding import decoded, read_object
 from pagemill.engine.checkpoint.vocabulary import read_tokenizer
 from pagemill.engine.errors import StartupError
 from pagemill.server.fields.sampling import SamplingDefaults
@@ -41,9 +41,12 @@ class Text:
 
 
 def load_text(folder: Path, settings: Settings, tokenizer_folder: Path | None = None) -> Text:
-    config, generation = _read_json(folder / "config.json"), _generation_config(folder, settings.generation_config)
+    config, generation = (
+        raw_config(folder, settings.hf_overrides),
+        _generation_config(folder, settings.generation_config),
+    )
     folder = tokenizer_folder or folder
-    tokenizer_config = _read_json(folder / "special_tokens_map.json") | _read_json(folder / "tokenizer_config.json")
+    tokenizer_config = read_object(folder / "special_tokens_map.json") | read_object(folder / "tokenizer_config.json")
     named = {
         name: token["content"] if isinstance(token, dict) else token
         for name in NAMED_TOKENS
@@ -107,7 +110,7 @@ def _template_source(folder: Path, given: str | None, tokenizer_config: dict[str
             return decoded(path.read_bytes())
         except (OSError, UnicodeError) as error:
             raise StartupError(f"The chat template cannot be read ({error}). Name a Jinja file in UTF-8.") from None
-    source = tokenizer_config.get("chat_template") or _read_json(folder / "chat_template.json").get("chat_template")
+    source = tokenizer_config.get("chat_template") or read_object(folder / "chat_template.json").get("chat_template")
     if isinstance(source, list):
         return next((entry["template"] for entry in source if entry["name"] == "default"), None)
     return source
@@ -124,10 +127,10 @@ def _recommended(config: dict[str, Any]) -> dict[bool, dict[str, Any]]:
 def _generation_config(folder: Path, source: str) -> dict[str, Any]:
     """With `vllm` the model's own is still read, for its end tokens."""
     if source in ("auto", "vllm"):
-        return _read_json(folder / "generation_config.json")
+        return read_object(folder / "generation_config.json")
     if not (path := Path(source).expanduser() / "generation_config.json").is_file():
         raise StartupError(f"{path} does not exist. --generation-config takes auto, vllm, or the folder of that file.")
-    return _read_json(path)
+    return read_object(path)
 
 
 def _sampling_defaults(generation: dict[str, Any], override: dict[str, Any]) -> dict[str, Any]:
@@ -142,10 +145,3 @@ def _sampling_defaults(generation: dict[str, Any], override: dict[str, Any]) -> 
             f"The default for {problem['loc'][0]} is wrong ({problem['msg']}). "
             "Set it with --override-generation-config."
         ) from None
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes())) if path.exists() else {}
-    except (OSError, ValueError, TypeError) as error:
-        raise StartupError(f"{path} cannot be read ({error}). Download the model again.") from None

@@ -15,7 +15,7 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
-KINDS = ("hybrid", "hybrid-untied", "hybrid-moe", "llama", "qwen2", "qwen3")
+KINDS = ("hybrid", "hybrid-untied", "hybrid-wide", "hybrid-moe", "llama", "qwen2", "qwen3")
 VOCAB_SIZE = 640  # rows of the head
 ORDINARY_TOKENS = 591
 SPECIAL = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
@@ -166,6 +166,11 @@ def config_of(kind):
         heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
         text = hybrid | heads | {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "tie_word_embeddings": True}
         return CONFIG_4B | {"text_config": text}
+    if kind == "hybrid-wide":  # the 27B's ratios of heads, which are no powers of two
+        text = hybrid | {"num_hidden_layers": 2, "layer_types": hybrid["layer_types"][2:], "tie_word_embeddings": False}
+        text |= {"num_attention_heads": 12, "num_key_value_heads": 2, "output_gate_type": "swish"}
+        text |= {"linear_num_key_heads": 2, "linear_num_value_heads": 6}
+        return CONFIG_4B | {"tie_word_embeddings": False, "text_config": text}
     if kind == "hybrid-moe":  # as in the published Qwen3.5, the layers' experts are stacked and the MTP head's are not
         text = hybrid | {"model_type": "qwen3_5_moe_text", "num_attention_heads": 2, "num_key_value_heads": 1}
         text |= {"num_hidden_layers": 2, "layer_types": hybrid["layer_types"][2:], "tie_word_embeddings": False}

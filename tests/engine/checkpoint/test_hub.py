@@ -224,11 +224,33 @@ def test_a_disk_that_takes_nothing(hub, monkeypatch, error, words):
     assert refusal().match(words)
 
 
+def test_a_cache_that_a_tokenizer_began_is_completed_and_then_needs_no_network(hub):
+    hub.files["generation_config.json"] = "{}"
+    for file in SMALL:
+        huggingface_hub.hf_hub_download(MODEL, file)
+    assert set(os.listdir(fetch(MODEL))) == NEEDED | {"generation_config.json"}
+    hub.requests = 0
+    assert fetch(MODEL) and hub.requests == 0
+
+
+def test_gguf_is_refused_by_name_however_it_is_named(hub, tmp_path):
+    hub.files = {"config.json": hub.files["config.json"], "Q4_K_M/model.gguf": ""}
+    (tmp_path / "model.gguf").touch()
+    for model in (MODEL, f"{MODEL}-GGUF:Q4_K_M", str(tmp_path), str(tmp_path / "model.gguf")):
+        assert refusal(model).match("in the GGUF format")
+    assert hub.sent == []
+
+
+def test_nvfp4_is_refused_though_only_a_file_of_its_own_names_it(hub):
+    hub.files["hf_quant_config.json"] = json.dumps({"quantization": {"quant_algo": "NVFP4"}})
+    assert refusal().match("NVFP4") and hub.sent == ["config.json", "hf_quant_config.json"]
+
+
 def test_folders_never_reach_the_hub(hub, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
-    (tmp_path / "model.gguf").touch()
+    (tmp_path / "model.safetensors").touch()
     assert fetch(str(tmp_path)) == fetch("~") == tmp_path.resolve()
-    assert refusal("~/model.gguf").match("is a file")
+    assert refusal("~/model.safetensors").match("is a file")
     for mistyped in (str(tmp_path / "modle"), "./modle", "models/qwen/4B", "my model", ""):
         assert refusal(mistyped).match("does not exist")
     assert refusal("maker/mod--el").match("valid name") and hub.requests == 0

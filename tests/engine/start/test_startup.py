@@ -21,7 +21,7 @@ GIB = 2**30
     "change, words",
     [
         ({"model_type": "mixtral"}, "'mixtral' is not supported"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "rotary type 'yarn'"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 4}}, "rotary type 'dynamic'"),
         ({"use_sliding_window": True}, "Sliding-window"),
         ({"hidden_act": "gelu"}, "'gelu'"),
         ({"hidden_size": None}, "wrong kind"),

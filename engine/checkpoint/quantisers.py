@@ -1,0 +1,47 @@
+"""What other quantisers write in a `quantization_config`, as the GPTQ or AWQ that it stands for, or refused by name."""
+
+from typing import Any
+
+from pagemill.engine.checkpoint.files import unsupported
+
+ROTATIONS = ("rotation", "rotation_config", "spinquant_config")  # GPTQModel's key, and AutoRound's two
+AWQ = {"quant_method": "awq", "version": "gemm"}
+GPTQ_V1, GPTQ_V2 = ({"quant_method": "gptq", "checkpoint_format": layout} for layout in ("gptq", "gptq_v2"))
+AUTO_ROUND_PACKINGS = {
+    "auto": GPTQ_V1,
+    "auto_round:auto_gptq": GPTQ_V1,
+    "auto_round:gptq": GPTQ_V1,
+    "auto_round": GPTQ_V2,
+    "auto_round:gptqmodel": GPTQ_V2,
+    "auto_round:auto_awq": AWQ,
+    "auto_round:awq": AWQ,
+}
+
+
+def translated(settings: dict[str, Any] | None) -> dict[str, Any] | None:
+    if not settings:
+        return None
+    method = settings.get("quant_method") or ""
+    for key in ROTATIONS:
+        if settings.get(key):
+            raise unsupported(f"a Hadamard rotation (the key {key!r})")
+    if "auto-round" in method:
+        return _auto_round(settings)
+    if algorithm := (settings.get("quantization") or settings).get("quant_algo"):
+        raise unsupported(f"NVIDIA ModelOpt's {'mix of NVFP4 and FP8' if 'MIXED' in algorithm else algorithm}")
+    if not method and {"bits", "group_size"} <= settings.keys():
+        raise unsupported("MLX, or another tool that gives no quant_method,")
+    return settings
+
+
+def _auto_round(settings: dict[str, Any]) -> dict[str, Any]:
+    for given in (settings, *(settings.get("extra_config") or {}).values()):  # the second are exceptions, by module
+        scheme = {"bits": 4, "data_type": "int"} | settings | given
+        if scheme["bits"] < 16 and (scheme["bits"] not in (4, 8) or not scheme["data_type"].startswith("int")):
+            raise unsupported(f"AutoRound's {scheme['bits']}-bit {scheme['data_type'].replace('nv_fp', 'NVFP4')}")
+    packing = settings.get("packing_format") or settings.get("backend") or "auto"
+    if packing not in AUTO_ROUND_PACKINGS:
+        raise unsupported(f"AutoRound's packing {packing!r}")
+    if (settings.get("act_bits") or 16) < 16:
+        raise unsupported("AutoRound's quantised activations")
+    return settings | AUTO_ROUND_PACKINGS[packing]
