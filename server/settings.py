@@ -17,7 +17,7 @@ MAX_DRAFTS = 7
 CHECKPOINT_METHODS = {
     **dict.fromkeys(("awq", "awq_marlin", "auto_awq"), ("awq",)),
     **dict.fromkeys(("gptq", "gptq_marlin", "auto_gptq", "marlin"), ("gptq",)),
-    "moe_wna16": ("awq", "gptq"),
+    **dict.fromkeys(("moe_wna16", "auto-round", "inc"), ("awq", "gptq")),
     "compressed-tensors": ("compressed-tensors",),
 }
 VLLM_VALUES: dict[str, dict[str, Any]] = {  # what vLLM's words for a value mean here
