@@ -48,15 +48,29 @@ def _narrow_product(
     ONES: tl.constexpr, SWIGLU: tl.constexpr, ADD: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, PIECES: tl.constexpr, PIECE: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    DEPTH: tl.constexpr = PIECES * PIECE
     first = tl.program_id(0) * (ROWS // 2 if SWIGLU else ROWS)
     row, token = tile_rows(first, width, ROWS, SWIGLU), tl.arange(0, TOKENS)[None, :]
+    total = narrow_sums(
+        x, data, scales, zeros, row, token, tokens, COLUMNS, BITS, GROUP, WIDEN, ONES, PIECES, PIECE, STAGES, AWAIT=True
+    )
+    finish(total, bias, out, row, first, token, tokens, width, SWIGLU, ADD)
+
+
+@triton.jit
+def narrow_sums(
+    x, data, scales, zeros, row, token, tokens,
+    COLUMNS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, WIDEN: tl.constexpr, ONES: tl.constexpr,
+    PIECES: tl.constexpr, PIECE: tl.constexpr, STAGES: tl.constexpr, AWAIT: tl.constexpr,
+):  # fmt: skip
+    """The matrix's `row` [rows, 1] times each `token` [1, lanes] of `x` below `tokens` -> float32 [rows, lanes]"""
+    DEPTH: tl.constexpr = PIECES * PIECE
     piece = tl.arange(0, PIECES)[:, None, None] * PIECE  # each one's first column
     PIECE_BYTES: tl.constexpr = PIECE * BITS // 8
     data += row * (COLUMNS * BITS // 8) + (piece // PIECE * PIECE_BYTES + tl.arange(0, PIECE_BYTES)[None, :])
     x += token * COLUMNS + piece + tl.arange(0, PIECE)[:, None]
-    total = tl.zeros((PIECES, ROWS, TOKENS), tl.float32)
-    await_inputs(HOLD_NEXT=True)
+    total = tl.zeros((PIECES, row.shape[0], token.shape[1]), tl.float32)
+    if AWAIT:
+        await_inputs(HOLD_NEXT=True)
 
     for step in tl.range((COLUMNS + DEPTH - 1) // DEPTH, num_stages=STAGES):
         inside = (step * DEPTH + piece < COLUMNS) | (COLUMNS % DEPTH == 0)
@@ -70,7 +84,7 @@ def _narrow_product(
             shift = (zero | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + 2.0 ** (BITS - 1))
             sums -= shift * dot(_widened(codes, ONES, inputs, BITS), inputs)
         total += sums * scale
-    finish(tl.sum(total, 0), bias, out, row, first, token, tokens, width, SWIGLU, ADD)
+    return tl.sum(total, 0)
 
 
 @triton.jit

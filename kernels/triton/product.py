@@ -50,7 +50,6 @@ def _product(
     TOKENS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, SPLIT: tl.constexpr, WAIT: tl.constexpr,
 ):  # fmt: skip
     OUTPUTS: tl.constexpr = ROWS // 2 if SWIGLU else ROWS
-    EVEN: tl.constexpr = COLUMNS % (SPLIT * DEPTH) == 0
     in_band = BAND * tl.cdiv(width, OUTPUTS)
     band, within = tl.program_id(0) // in_band, tl.program_id(0) % in_band
     height = tl.minimum(tl.cdiv(tokens, TOKENS) - band * BAND, BAND)
@@ -58,7 +57,20 @@ def _product(
     first = within // height * OUTPUTS
     row = tile_rows(first, width, ROWS, SWIGLU)
     await_inputs(HOLD_NEXT=True)
+    total = tile_sums(x, data, scales, zeros, row, token, tokens, COLUMNS, BITS, FP8, GROUP, PIECE, DEPTH, SPLIT, WAIT)
+    finish(total, bias, out, row, first, token, tokens, width, SWIGLU, ADD)
 
+
+@triton.jit
+def tile_sums(
+    x, data, scales, zeros, row, token, tokens,
+    COLUMNS: tl.constexpr, BITS: tl.constexpr, FP8: tl.constexpr, GROUP: tl.constexpr, PIECE: tl.constexpr,
+    DEPTH: tl.constexpr, SPLIT: tl.constexpr, WAIT: tl.constexpr,
+):  # fmt: skip
+    """The matrix's `row` [rows, 1] times each `token` [1, lanes] of `x` below `tokens` -> float32 [rows, lanes]"""
+    ROWS: tl.constexpr = row.shape[0]
+    TOKENS: tl.constexpr = token.shape[1]
+    EVEN: tl.constexpr = COLUMNS % (SPLIT * DEPTH) == 0
     if SPLIT > 1:
         part = tl.arange(0, SPLIT)[:, None, None]
         total = tl.zeros((SPLIT, ROWS, TOKENS), tl.float32)
@@ -77,7 +89,7 @@ def _product(
             total = tl.where(step >= 0, total, 1.0)
     if SPLIT > 1:
         total = tl.sum(total, 0)
-    finish(total, bias, out, row, first, token, tokens, width, SWIGLU, ADD)
+    return total
 
 
 @triton.jit
