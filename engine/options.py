@@ -16,7 +16,7 @@ class EngineOptions:
     mamba_ssm_cache_dtype: Literal["auto", "float32", "float16"] = "auto"
     kernels: Literal["auto", "triton", "cpu", "torch"] = "auto"
     load_format: Literal["auto", "dummy"] = "auto"
-    quantization: Literal["int8", "int4"] | None = None
+    quantization: Literal["int8", "int4", "fp8"] | None = None
     max_model_len: int | None = None
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None

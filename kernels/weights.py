@@ -7,6 +7,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+FP8_MAX = 448.0  # of E4M3
+FP8_BLOCK = 128  # rows and columns that share a scale, in a checkpoint with blocks
+
 
 class MatrixFormat(Enum):
     DENSE = "dense"  # in any float dtype
@@ -30,15 +33,20 @@ class Matrix:
 
     Dense, `data` is that tensor. Quantised, it is uint8 `[rows, columns * bits / 8]`, an even column in the low
     nibble, and `weight = (code - zero) * scale` over groups of consecutive columns. A group is a multiple of 32.
-    In FP8 a code is an E4M3 number, and there is no zero.
+    In FP8 a code is an E4M3 number, there is no zero, and `block_rows` consecutive rows may share their scales. Those
+    are float32, since they are often below float16's normal range.
     """
 
     data: Tensor
     format: MatrixFormat = MatrixFormat.DENSE
-    scales: Tensor | None = None  # float16 [rows, groups], of either sign
+    scales: Tensor | None = None  # float16, or float32 in FP8: [rows / block_rows, groups], of either sign
     zeros: Tensor | None = None  # uint8 [rows, groups]; None stands for 2 ** (bits - 1)
     bias: Tensor | None = None  # [rows], in the activations' dtype
     packed: bool = False  # `Kernels.pack` has reordered the tensors, and only that kernel set can read them
+    block_rows: int = 1
+    # A few dense rows whose outputs follow the codes', so that what a checkpoint left in 16 bits costs no launch of its
+    # own. They never come with a bias, SwiGLU or a residual.
+    tail: "Matrix | None" = None
 
     @cached_property
     def bits(self) -> int:
@@ -53,6 +61,14 @@ class Matrix:
         return self.data.shape[0]
 
     @property
+    def tail_rows(self) -> int:
+        return 0 if self.tail is None else self.tail.rows
+
+    @property
+    def outputs(self) -> int:
+        return self.rows + self.tail_rows
+
+    @property
     def columns(self) -> int:
         return self.data.shape[1] * (2 if self.bits == 4 else 1)
 
@@ -61,13 +77,19 @@ class Matrix:
         return self.columns if self.scales is None else self.columns // self.scales.shape[1]
 
     @property
+    def form(self) -> tuple[object, ...]:
+        """Equal for matrices that take the same kernels."""
+        return self.data.shape, self.format, self.group, self.block_rows, self.zeros is None, self.tail_rows
+
+    @property
     def middle(self) -> int:
         """The zero of a matrix that has no `zeros`."""
         return 0 if self.fp8 else 2**self.bits // 2
 
     @property
     def nbytes(self) -> int:
-        return sum(part.nbytes for part in (self.data, self.scales, self.zeros, self.bias) if part is not None)
+        parts = self.data, self.scales, self.zeros, self.bias, self.tail
+        return sum(part.nbytes for part in parts if part is not None)
 
     def dense(self, rows: Tensor | slice = slice(None)) -> Tensor:
         """Those rows of a matrix that is not packed, as float32."""
@@ -78,6 +100,8 @@ class Matrix:
         codes = codes.view(torch.float8_e4m3fn) if self.fp8 else codes
         codes = codes.reshape(len(data), self.scales.shape[1], self.group).float()
         zeros = self.middle if self.zeros is None else self.zeros[rows].float()[..., None]
+        if self.block_rows > 1:
+            rows = torch.arange(self.rows, device=data.device)[rows] // self.block_rows
         return ((codes - zeros) * self.scales[rows].float()[..., None]).flatten(1)
 
 

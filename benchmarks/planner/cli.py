@@ -110,7 +110,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--prompt-tokens", type=_count(2**20), default=256, metavar="N", help="default: %(default)s")
     add("--output-tokens", type=_count(2**14), default=128, metavar="N", help="default: %(default)s")
     add = parser.add_argument_group("as for pagemill serve").add_argument
-    add("--quantization", choices=("int8", "int4"))
+    add("--quantization", choices=("int8", "int4", "fp8"))
     add("--mamba-ssm-cache-dtype", choices=("auto", "float32", "float16"), default=EngineOptions.mamba_ssm_cache_dtype)
     add("--speculation", choices=("auto", "off", "ngram", "mtp"), default=EngineOptions.speculation)
     add("--max-num-seqs", type=_count(2**12), metavar="N")

@@ -33,7 +33,7 @@ class NoDevice(TritonKernels):
     """Builds every Triton launch. cuBLAS's product is left out, and the samples are all 1."""
 
     def linear(self, x: Tensor, matrix: Matrix, **fused: Any) -> Tensor:
-        return torch.empty((len(x), matrix.rows), dtype=x.dtype, device="meta")
+        return torch.empty((len(x), matrix.outputs), dtype=x.dtype, device="meta")
 
     def sample(self, logits: Tensor, picks: Tensor, *others: Any) -> Tensor:
         return super().sample(logits, picks, *others).fill_(1)

@@ -32,7 +32,9 @@ def main(argv: list[str]) -> int:
     model.add_argument("--model", metavar="FOLDER", help="a checkpoint")
     model.add_argument("--shape", type=str.upper, choices=PUBLISHED, help="dummy weights of this size (default: 4B)")
     parser.add_argument("--golden", metavar="FILE", help="compare the model with these stored logprobs, and no more")
-    parser.add_argument("--quantization", choices=("int8", "int4"), help="for a card that the model does not fit")
+    parser.add_argument(
+        "--quantization", choices=("int8", "int4", "fp8"), help="for a card that the model does not fit"
+    )
     parser.add_argument("--target", choices=TARGETS, help="only compile every kernel for this GPU; needs none")
     parser.add_argument("--tune", action="store_true", help="search tiles widely, and keep the fastest for `serve`")
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="cpu interprets a miniature model")

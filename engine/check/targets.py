@@ -25,6 +25,7 @@ SETUPS: dict[str, dict[str, Any]] = {
     "float16 state": {"mamba_ssm_cache_dtype": "float16"},
     "int8": {"quantization": "int8"},
     "int4": {"quantization": "int4"},
+    "FP8": {"quantization": "fp8"},
     "deterministic": {"deterministic": True},
 }
 

@@ -84,8 +84,8 @@ def _indexed(folder: Path) -> set[str]:
 
 def unsupported(variant: str) -> StartupError:
     return StartupError(
-        f"Checkpoints quantised with {variant} are not supported. Use a compressed-tensors, AWQ or GPTQ checkpoint "
-        "in int4 or int8, or the 16-bit model with --quantization."
+        f"Checkpoints quantised with {variant} are not supported. Use an FP8 checkpoint, a compressed-tensors, AWQ or "
+        "GPTQ one in int4 or int8, or the 16-bit model with --quantization."
     )
 
 
@@ -111,7 +111,11 @@ def _foreign_variant(settings: dict[str, Any]) -> str | None:
         if settings.get("desc_act") and not settings.get("static_groups") and settings.get("group_size") != -1:
             return "GPTQ act-order (desc_act)"
         return None if bits in (4, 8) and layout in ("gptq", "gptq_v2") else f"{bits}-bit GPTQ in the {layout} layout"
-    return "FP8" if method == "fp8" else f"the method {method!r}"
+    return _foreign_blocks(settings.get("weight_block_size")) if method == "fp8" else f"the method {method!r}"
+
+
+def _foreign_blocks(size: list[int] | None) -> str | None:
+    return None if size in (None, [128, 128]) else f"FP8 in blocks of {size}"
 
 
 def gptq_layout(settings: dict[str, Any]) -> str:
@@ -128,7 +132,13 @@ def _foreign_compression(settings: dict[str, Any]) -> str | None:
         layout = group.get("format") or settings.get("format")
         bits = weights.get("num_bits", 8)
         if weights.get("type") == "float":
-            return "compressed-tensors NVFP4" if "nvfp4" in str(layout) else f"compressed-tensors FP{bits}"
+            if bits != 8:
+                return "compressed-tensors NVFP4" if "nvfp4" in str(layout) else f"compressed-tensors FP{bits}"
+            if variant := _foreign_blocks(weights.get("block_structure")):
+                return variant
+            if layout not in ("float-quantized", "naive-quantized"):
+                return f"the compressed-tensors {layout} format"
+            continue
         if bits not in (4, 8):
             return f"compressed-tensors int{bits}"
         if weights.get("actorder") in (True, "group", "dynamic"):

@@ -42,7 +42,7 @@ class Decoder:
             parts = [part for linear, _ in block.products for part in linear.parts]
             if isinstance(block, ExpertsBlock):
                 parts = [matrix for stack in block.stacks for matrix in (stack.gate_up, stack.down)]
-            return type(block), *((part.data.shape, part.bits, part.group, part.zeros is None) for part in parts)
+            return type(block), *(part.form for part in parts)
 
         return replace(self, blocks=list({kind(block): block for block in self.blocks}.values()))
 

@@ -5,7 +5,7 @@ import zlib
 import torch
 from torch import Tensor
 
-from pagemill.kernels.weights import Matrix
+from pagemill.kernels.weights import FP8_MAX, Matrix
 
 PERIOD = 262_147  # a prime above any vocabulary: tiling this many values is quick, and repeats no row
 
@@ -20,6 +20,9 @@ def fill_dummy(name: str, out: Matrix) -> None:
     noise = _noise(name, min(len(flat), PERIOD))
     if out.scales is None:
         noise = noise * bound
+    elif out.fp8:
+        noise = (noise * FP8_MAX).to(torch.float8_e4m3fn).view(torch.uint8)
+        out.scales.fill_(bound / FP8_MAX)
     else:
         noise = (noise + 1) * 127.99
         out.scales.fill_(bound / 2 ** (out.bits - 1))

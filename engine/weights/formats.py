@@ -1,5 +1,6 @@
 """The ways in which checkpoints store a linear layer, each converted to the inner layout without loss of a code."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,7 @@ from pagemill.engine.errors import StartupError
 from pagemill.engine.weights.layout import Scheme, each_slab, row_view
 from pagemill.engine.weights.rounding import round_into
 from pagemill.engine.weights.shards import Shards, Stored
-from pagemill.kernels.weights import Matrix, MatrixFormat
+from pagemill.kernels.weights import FP8_BLOCK, Matrix, MatrixFormat
 
 AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # where each of eight consecutive rows lies in an AutoAWQ word
 
@@ -29,14 +30,15 @@ def find_source(
     shards: Shards, settings: dict[str, Any], module: str, rows: int, columns: int, target: Scheme
 ) -> Source:
     """A module is known by its tensors, not by the config's list of exceptions. One in 16 bits gets `target`."""
-    method = settings.get("quant_method")
+    method, weight = settings.get("quant_method"), shards.tensors.get(f"{module}.weight")
+    if weight and weight.dtype == torch.float8_e4m3fn:
+        return _fp8(shards, module, rows, columns)
     if f"{module}.qweight" in shards.tensors and method == "awq":
         return _awq(shards, module, rows, columns)
     if f"{module}.qweight" in shards.tensors and method == "gptq":
         return _gptq(shards, module, rows, columns, gptq_layout(settings))
     if f"{module}.weight_scale" in shards.tensors and method == "compressed-tensors":
         return _compressed(shards, module, rows, columns)
-    weight = shards.tensors.get(f"{module}.weight")
     packed = any(f"{module}.{suffix}" in shards.tensors for suffix in ("qweight", "weight_packed"))
     if not method and (packed or (weight and not weight.dtype.is_floating_point)):
         raise StartupError(
@@ -57,6 +59,39 @@ def _plain(shards: Shards, weight: Stored, target: Scheme) -> Source:
             each_slab(out, lambda rows: out.data[rows].copy_(shards.read(weight, rows)))
 
     return Source(target, fill)
+
+
+def _fp8(shards: Shards, module: str, rows: int, columns: int) -> Source:
+    """E4M3 codes, with a scale for each block, row, group or tensor. Despite its name, `weight_scale_inv` multiplies.
+
+    A stored `input_scale` is not needed, since activations are scaled as they come.
+    """
+    weight, name = shards.find(f"{module}.weight", (rows, columns)), f"{module}.weight_scale"
+    stored = shards.find(name := name if name in shards.tensors else f"{name}_inv")
+    if stored.dtype.itemsize == 1:
+        raise unsupported("MXFP8 (scales of 8 bits)")
+    blocks = -(-rows // FP8_BLOCK), -(-columns // FP8_BLOCK)
+    if stored.shape == blocks:  # a last block that is cut short makes the grid finer
+        block_rows, group = 1 if rows % FP8_BLOCK else FP8_BLOCK, math.gcd(columns, FP8_BLOCK)
+        repeats = FP8_BLOCK // block_rows, FP8_BLOCK // group
+    elif math.prod(stored.shape) == 1:
+        block_rows, group, repeats = 1, columns, (rows, 1)
+    elif stored.shape[0] == rows and (groups := math.prod(stored.shape[1:])) and columns % groups == 0:
+        block_rows, group, repeats = 1, columns // groups, (1, 1)
+    else:
+        raise unsupported(f"FP8 scales of the shape {list(stored.shape)} for {rows} x {columns} weights ({name})")
+    if group % 32:
+        raise unsupported(f"groups that are not a multiple of 32 ({group} columns)")
+
+    def fill(out: Matrix) -> None:
+        assert out.scales is not None
+        shards.read_into(out.data, weight)
+        scales = shards.read(stored).view(*stored.shape[:1] or (1,), -1)
+        for axis, count in enumerate(repeats):
+            scales = scales.repeat_interleave(count, axis)[: len(out.scales)] if count > 1 else scales
+        out.scales.copy_(scales[:, : columns // group])
+
+    return Source(Scheme(MatrixFormat.FP8, group, block_rows=block_rows), fill)
 
 
 def _compressed(shards: Shards, module: str, rows: int, columns: int) -> Source:

@@ -27,22 +27,26 @@ class Scheme:
     format: MatrixFormat = MatrixFormat.DENSE
     group: int = 0
     zeros: bool = False
+    block_rows: int = 1
 
     def allocate(self, rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> Matrix:
         if self.format is MatrixFormat.DENSE:
             return Matrix(_empty((rows, columns), dtype, device))
-        groups = (rows, columns // self.group)
+        groups = (rows // self.block_rows, columns // self.group)
         return Matrix(
             _empty((rows, columns * self.format.bits // 8), torch.uint8, device),
             self.format,
-            _empty(groups, torch.float16, device),
+            _empty(groups, torch.float32 if self.format is MatrixFormat.FP8 else torch.float16, device),
             _empty(groups, torch.uint8, device) if self.zeros else None,
+            block_rows=self.block_rows,
         )
 
 
 def row_view(matrix: Matrix, rows: slice) -> Matrix:
-    scales, zeros = (None if part is None else part[rows] for part in (matrix.scales, matrix.zeros))
-    return Matrix(matrix.data[rows], matrix.format, scales, zeros)
+    """`rows` are whole blocks, where rows share their scales."""
+    blocks = slice(*(row // matrix.block_rows for row in rows.indices(matrix.rows)[:2]))
+    scales, zeros = (None if part is None else part[blocks] for part in (matrix.scales, matrix.zeros))
+    return Matrix(matrix.data[rows], matrix.format, scales, zeros, block_rows=matrix.block_rows)
 
 
 def each_slab(matrix: Matrix, work: Callable[[slice], object]) -> None:

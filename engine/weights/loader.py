@@ -20,33 +20,41 @@ from pagemill.engine.weights.layout import Scheme, row_view
 from pagemill.engine.weights.leftovers import leftovers
 from pagemill.engine.weights.rounding import GROUP, rounded_format
 from pagemill.engine.weights.shards import Shards
-from pagemill.kernels.weights import Matrix
+from pagemill.kernels.weights import Matrix, MatrixFormat
 
-BITS = {None: 0, "int8": 8, "int4": 4}
+TARGETS = {None: MatrixFormat.DENSE, "int8": MatrixFormat.INT8, "int4": MatrixFormat.INT4, "fp8": MatrixFormat.FP8}
+FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+GATES = ("in_proj_a", "in_proj_b")  # DeltaNet's, which quantised checkpoints leave in 16 bits
+# As in the published checkpoints: E4M3 has three bits of mantissa, and these are where its error would count most.
+SPARED_BY_FP8 = (*GATES, "embed_tokens", "lm_head", "mtp.fc")
 
 
 class Weights:
     """Parameters by their text-only names, such as `layers.3.self_attn.q_proj`. Without shards they are random."""
 
     def __init__(
-        self, shards: Shards | None, config: ModelConfig, device: torch.device, dtype: torch.dtype, bits: int
+        self, shards: Shards | None, config: ModelConfig, device: torch.device, dtype: torch.dtype, target: MatrixFormat
     ) -> None:
         self._shards, self.config = shards, config
-        self._device, self._dtype, self._bits = device, dtype, bits
+        self._device, self._dtype, self._target = device, dtype, target
 
     @property
     def nbytes(self) -> int:
         """About what the whole model will take on the device, known before any of it is read."""
-        each = self._bits / 8 + 2 / GROUP if self._bits else self._dtype.itemsize
+
+        def each(module: str) -> float:
+            target = self._target_of(module)
+            scales = 4 / self.config.width if target is MatrixFormat.FP8 else 2 / GROUP
+            return target.bits / 8 + scales if target.bits else self._dtype.itemsize
+
         if self._shards is None:
             config = self.config
             embeddings = (2 - config.tied_head) * config.vocab_size * config.width
-            return int(
-                (config.layer_parameters + config.unchosen_parameters + config.mtp_parameters + embeddings) * each
-            )
+            layers = config.layer_parameters + config.unchosen_parameters + config.mtp_parameters
+            return int(layers * each("layers") + embeddings * each("lm_head"))
         return sum(
-            int(math.prod(stored.shape) * each)
-            if name.endswith(".weight") and len(stored.shape) == 2 and stored.dtype.is_floating_point
+            int(math.prod(stored.shape) * each(name.removesuffix(".weight")))
+            if name.endswith(".weight") and len(stored.shape) == 2 and stored.dtype in FLOATS
             else stored.nbytes
             for name, stored in self._shards.tensors.items()
             if not (self.config.tied_head and name.startswith("lm_head.") and self.has("embed_tokens"))
@@ -63,8 +71,14 @@ class Weights:
         return self._shards.read(self._shards.find(name, shape)).float()
 
     def matrices(self, parts: dict[str, int], columns: int, *, bias: torch.dtype | None = None) -> list[Matrix]:
-        """The modules in `parts`, each with its number of rows, stacked: one matrix for each run of one format."""
+        """The modules in `parts`, each with its number of rows, stacked: one matrix for each run of one format.
+
+        Gates that do not stack with the quantised modules before them stay in 16 bits, as that matrix's tail.
+        """
         sources = {module: self.source(module, rows, columns) for module, rows in parts.items()}
+        if len({source.scheme for source in sources.values()}) > 1:
+            gates = [module for module in parts if module.endswith(GATES)]
+            sources |= {module: self.unrounded().source(module, parts[module], columns) for module in gates}
         matrices = []
         for stacked, run in groupby(parts, lambda module: sources[module].scheme):
             modules = list(run)
@@ -76,22 +90,28 @@ class Weights:
             if bias is not None:
                 biases = [self.vector(f"{module}.bias", (parts[module],)) for module in modules]
                 matrix = replace(matrix, bias=torch.cat(biases).to(bias))
+            if matrices and not matrix.bits and bias is None and all(module.endswith(GATES) for module in modules):
+                matrix = replace(matrices.pop(), tail=matrix)
             matrices.append(matrix)
         return matrices
 
     def passed_over(self) -> list[str]:
         """Once the model is built: warnings about what the checkpoint holds and it does not."""
-        return leftovers(self._shards, self._bits) if self._shards else []
+        return leftovers(self._shards, self._target.bits) if self._shards else []
 
     def unrounded(self) -> "Weights":
         """The same weights, which `--quantization` leaves alone."""
-        return Weights(self._shards, self.config, self._device, self._dtype, BITS[None])
+        return Weights(self._shards, self.config, self._device, self._dtype, MatrixFormat.DENSE)
 
     def allocate(self, scheme: Scheme, rows: int, columns: int) -> Matrix:
         return scheme.allocate(rows, columns, self._dtype, self._device)
 
+    def _target_of(self, module: str) -> MatrixFormat:
+        spared = self._target is MatrixFormat.FP8 and module.endswith(SPARED_BY_FP8)
+        return MatrixFormat.DENSE if spared else self._target
+
     def source(self, module: str, rows: int, columns: int) -> Source:
-        target = rounded_format(self._bits, columns)
+        target = rounded_format(self._target_of(module), columns)
         if self._shards is None:
             return Source(target, partial(fill_dummy, module))
         if module == "embed_tokens" and self.config.tied_head and not self.has(module) and self.has("lm_head"):
@@ -106,7 +126,7 @@ def open_weights(
     *,
     device: torch.device | str,
     dtype: torch.dtype,
-    quantization: Literal["int8", "int4"] | None = None,
+    quantization: Literal["int8", "int4", "fp8"] | None = None,
     dummy: bool = False,
 ) -> Iterator[Weights]:
     """Check every shard's header, and keep the files open. `quantization` applies to what is not yet quantised."""
@@ -116,7 +136,7 @@ def open_weights(
         shards = None if dummy else Shards(Path(folder), device, resources)
         if shards and config.tied_head and _has_own_head(shards):
             config = replace(config, tied_head=False)
-        yield Weights(shards, config, device, dtype, BITS[quantization])
+        yield Weights(shards, config, device, dtype, TARGETS[quantization])
 
 
 def _has_own_head(shards: Shards) -> bool:

@@ -1,4 +1,4 @@
-"""Rounds weights to int8 or int4 in groups, each with the scale that loses least."""
+"""Rounds weights to int8 or int4 in groups, each with the scale that loses least; or to FP8, with a scale a row."""
 
 from dataclasses import replace
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pagemill.engine.weights.layout import Scheme, each_slab, row_view
-from pagemill.kernels.weights import Matrix, MatrixFormat
+from pagemill.kernels.weights import FP8_MAX, Matrix, MatrixFormat
 
 GROUP = 32
 FLOAT16_MAX = 65504
@@ -15,23 +15,31 @@ FLOAT16_MAX = 65504
 MARGINS = {4: (0.0, 0.4, 0.8), 8: (0.0, 1.0, 2.0)}
 
 
-def rounded_format(bits: int, columns: int) -> Scheme:
-    return Scheme(MatrixFormat.integer(bits), GROUP) if bits and columns % GROUP == 0 else Scheme()
+def rounded_format(target: MatrixFormat, columns: int) -> Scheme:
+    """E4M3 spans 17 octaves, so finer scales would gain it little, and every card from sm_89 multiplies by rows."""
+    if target is MatrixFormat.DENSE or columns % GROUP:
+        return Scheme()
+    return Scheme(target, columns if target is MatrixFormat.FP8 else GROUP)
 
 
 def quantize(matrix: Matrix, bits: int) -> Matrix:
     """A rounded copy of a matrix that is not packed; or the matrix itself, if its columns do not divide into groups."""
-    target = rounded_format(bits, matrix.columns)
+    target = rounded_format(MatrixFormat.integer(bits), matrix.columns)
     if target.format is MatrixFormat.DENSE:
         return matrix
     out = target.allocate(matrix.rows, matrix.columns, matrix.data.dtype, matrix.data.device)
     each_slab(out, lambda rows: round_into(row_view(out, rows), matrix.dense(rows)))
-    return replace(out, bias=matrix.bias)
+    return replace(out, bias=matrix.bias, tail=matrix.tail)
 
 
 def round_into(out: Matrix, weights: Tensor) -> None:
     """Fill a slab from `weights`, [rows, columns] of any float dtype."""
     assert out.scales is not None
+    if out.fp8:
+        weights = weights.float()
+        out.scales.copy_((weights.abs().amax(1, keepdim=True) / FP8_MAX).clamp_(min=torch.finfo(torch.float32).tiny))
+        out.data.view(torch.float8_e4m3fn).copy_(weights / out.scales)
+        return
     half = 2 ** (out.bits - 1)
     # One allocation: the C library would hand several back to the system after each slab, and fault them in again.
     groups, codes, spare = weights.new_empty((3, weights.numel() // GROUP, GROUP), dtype=torch.float32)

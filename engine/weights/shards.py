@@ -28,6 +28,7 @@ DTYPES = {
     "F16": torch.float16,
     "F32": torch.float32,
     "F64": torch.float64,
+    "F8_E4M3": torch.float8_e4m3fn,
     "I8": torch.int8,
     "U8": torch.uint8,
     "I16": torch.int16,
@@ -184,7 +185,7 @@ def _as_matrix(tensor: tuple[str, Stored]) -> tuple[str, Stored]:
 
 def _dtype(name: str) -> torch.dtype:
     if name not in DTYPES:
-        raise unsupported(f"FP8 ({name})" if name.startswith("F8") else f"the dtype {name!r}")
+        raise unsupported(f"FP8 other than E4M3 ({name})" if name.startswith("F8") else f"the dtype {name!r}")
     return DTYPES[name]
 
 

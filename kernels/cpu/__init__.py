@@ -58,10 +58,10 @@ class CpuKernels(ReferenceKernels):
     ) -> Tensor:
         if not matrix.packed:
             return super().linear(x, matrix, norm=norm, swiglu=swiglu, add_to=add_to)
-        (tokens, columns), rows = x.shape, matrix.rows
+        (tokens, columns), rows = x.shape, matrix.outputs
         if columns != matrix.columns or (add_to is not None and add_to.shape != (tokens, rows)):
             raise ValueError(f"The activations do not fit a matrix of {rows} rows and {matrix.columns} columns.")
-        if swiglu and rows % (2 * self._lanes):
+        if swiglu and (matrix.tail or rows % (2 * self._lanes)):
             return torch.stack([dense.swiglu(row) for row in self.linear(x, matrix, norm=norm)])
         if add_to is None:
             out, ending = (x.new_empty(tokens, rows // 2), SWIGLU) if swiglu else (x.new_empty(tokens, rows), PLAIN)

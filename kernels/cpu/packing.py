@@ -11,18 +11,21 @@ from pagemill.kernels.weights import Matrix
 
 def pack(matrix: Matrix, library: Library) -> Matrix:
     """In place, unless the matrix has to be padded to whole panels and groups, which no published shape needs."""
-    if matrix.packed or matrix.fp8:  # there is no native FP8 product, and the reference's reads the matrix unpacked
+    if matrix.packed:
         return matrix
     if matrix.bits and matrix.group % GROUP:
         raise ValueError(f"A quantised group must be a multiple of {GROUP} columns, not {matrix.group}.")
     rows = -matrix.rows % library.panel_rows()
+    scale_dtype = torch.float32 if matrix.fp8 else torch.float16
     packed = Matrix(
         data=_padded(matrix.data, rows, -matrix.columns % GROUP),
         format=matrix.format,
-        scales=None if matrix.scales is None else _padded(matrix.scales.to(torch.float16), rows, 0),
+        scales=None if matrix.scales is None else _padded(matrix.scales.to(scale_dtype), rows, 0),
         zeros=None if matrix.zeros is None else _padded(matrix.zeros, rows, 0),
         bias=None if matrix.bias is None else matrix.bias.float().contiguous(),
         packed=True,
+        block_rows=matrix.block_rows,
+        tail=matrix.tail and pack(matrix.tail, library),
     )
     library.pack(of_matrix(packed))
     return packed

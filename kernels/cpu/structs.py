@@ -14,7 +14,14 @@ from pagemill.kernels.weights import Attention, DeltaNet, Matrix, MatrixFormat, 
 
 T = TypeVar("T")
 GROUP = 32
-FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, MatrixFormat.INT8: 3, MatrixFormat.INT4: 4}
+FORMATS = {
+    torch.float32: 0,
+    torch.bfloat16: 1,
+    torch.float16: 2,
+    MatrixFormat.INT8: 3,
+    MatrixFormat.INT4: 4,
+    MatrixFormat.FP8: 5,
+}
 LAYOUT = (
     "block_words kv_heads head_dim state_layers key_heads value_heads state_dim "
     "ring log log_at decays_at side_words hidden hidden_at state_blocks state_item_bytes"
@@ -34,7 +41,7 @@ def _struct(integers: str, pointers: str = "", floats: str = "") -> type[Structu
     return type("Struct", (Structure,), {"_fields_": [(name, kind) for names, kind in kinds for name in names.split()]})
 
 
-_Matrix = _struct("format rows columns groups scale_count", "data scales zeros bias")
+_Matrix = _struct("format rows columns groups scale_count block_rows", "data scales zeros bias tail")
 _Attention = _struct("layer heads gated first_position pairs", "query_norm key_norm rotary", "query_eps key_eps")
 _DeltaNet = _struct("layer", "conv rate dt_bias norm", "eps")
 _Pool = _struct(f"format {LAYOUT}", "data")
@@ -63,7 +70,8 @@ def of_matrix(matrix: Matrix) -> Structure:
         None if part is None else part.data_ptr() for part in (matrix.data, matrix.scales, matrix.zeros, matrix.bias)
     )
     kind = FORMATS[matrix.data.dtype if matrix.format is MatrixFormat.DENSE else matrix.format]
-    return _Matrix(kind, matrix.rows, matrix.columns, -(-matrix.columns // GROUP), scale_count, *parts)
+    sizes = matrix.rows, matrix.columns, -(-matrix.columns // GROUP), scale_count, matrix.block_rows
+    return _Matrix(kind, *sizes, *parts, matrix.tail and of_matrix(matrix.tail))
 
 
 @_kept

@@ -20,7 +20,8 @@ def product(x: Tensor, matrix: Matrix) -> Tensor:
         return F.linear(x, matrix.data, matrix.bias)
     rows = max(1, SLAB_ITEMS // matrix.columns)
     slabs = (matrix.dense(slice(first, first + rows)).to(x.dtype) for first in range(0, matrix.rows, rows))
-    y = torch.cat([F.linear(x, slab) for slab in slabs], -1)
+    tail = [product(x, matrix.tail)] if matrix.tail else []
+    y = torch.cat([F.linear(x, slab) for slab in slabs] + tail, -1)
     return y if matrix.bias is None else y + matrix.bias
 
 

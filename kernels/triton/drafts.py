@@ -74,14 +74,14 @@ def rescore(logits: Tensor, x: Tensor, head: Matrix, tuning: Tuning) -> None:
         x=x, data=head.data, scales=head.scales, zeros=head.zeros,  # [samples, width] and [vocabulary, width]
         VOCABULARY=vocabulary, WIDTH=head.columns, BITS=head.bits, FP8=head.fp8, GROUP=head.group,
         SCAN=min(1024, power_of_two(cdiv(vocabulary, RESCORED.value))), DEPTH=min(1024, power_of_two(head.columns)),
-        num_warps=8, launch_pdl=tuning.overlap,
+        BLOCK_ROWS=head.block_rows, num_warps=8, launch_pdl=tuning.overlap,
     )  # fmt: skip
 
 
 @triton.jit
 def _rescore(
     logits, x, data, scales, zeros, VOCABULARY: tl.constexpr, WIDTH: tl.constexpr, BITS: tl.constexpr,
-    FP8: tl.constexpr, GROUP: tl.constexpr, SCAN: tl.constexpr, DEPTH: tl.constexpr,
+    FP8: tl.constexpr, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr, SCAN: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     await_inputs()
     sample, lane = tl.program_id(0).to(tl.int64), tl.program_id(1) * LANES + tl.arange(0, LANES)
@@ -99,7 +99,7 @@ def _rescore(
     for first in range(0, WIDTH, DEPTH):
         column = first + tl.arange(0, DEPTH)[None, :]
         inside = real[:, None] & (column < WIDTH)
-        weights = matrix_items(data, scales, zeros, token[:, None], column, inside, WIDTH, BITS, FP8, GROUP)
+        weights = matrix_items(data, scales, zeros, token[:, None], column, inside, WIDTH, BITS, FP8, GROUP, BLOCK_ROWS)
         total += tl.where(inside, weights, 0.0) * tl.load(x + sample * WIDTH + column, column < WIDTH, 0.0).to(
             tl.float32
         )

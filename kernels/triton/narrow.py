@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pagemill.kernels.triton.launch import cdiv, dot, launch
 from pagemill.kernels.triton.overlap import await_inputs
-from pagemill.kernels.triton.product import finish, tile_rows, tile_rows_on
+from pagemill.kernels.triton.product import finish, tail_arguments, tail_product, tile_rows, tile_rows_on
 from pagemill.kernels.triton.tuning import NarrowTile, Tuning
 from pagemill.kernels.triton.widening import ones, widening
 from pagemill.kernels.weights import Matrix
@@ -27,12 +27,14 @@ def narrow_product(
     """`x` is 16-bit [tokens, columns], and the tile holds all its tokens."""
     tokens, columns = x.shape
     assert tokens <= tile.tokens
-    out = x.new_empty((tokens, matrix.rows // (1 + swiglu))) if add_to is None else add_to
+    out = x.new_empty((tokens, matrix.outputs // (1 + swiglu))) if add_to is None else add_to
     piece, rows = math.gcd(matrix.group, LONGEST_PIECE, tile.depth // tile.warps), tile_rows_on(x, matrix, tile.rows)
+    tail_tiles, tail = tail_arguments(matrix, 16, tile.tokens)
     launch(
-        _narrow_product, (cdiv(matrix.rows, rows),),
-        x, out=out, tokens=tokens, width=out.shape[1],  # [tokens, columns] -> [tokens, width]
+        _narrow_product, (tail_tiles + cdiv(matrix.rows, rows),),
+        x, out=out, tokens=tokens, width=matrix.rows // (1 + swiglu),  # [tokens, columns] -> [tokens, width | tail]
         data=matrix.data, scales=matrix.scales, zeros=matrix.zeros, bias=matrix.bias,
+        BLOCK_ROWS=matrix.block_rows, **tail,
         COLUMNS=columns, BITS=matrix.bits, GROUP=matrix.group, SWIGLU=swiglu, ADD=add_to is not None,
         WIDEN=widening(matrix.bits, matrix.fp8, x.dtype), ONES=ones(matrix.bits, x.dtype),
         TOKENS=tile.tokens, ROWS=rows, PIECES=tile.depth // piece, PIECE=piece, STAGES=tile.stages,
@@ -43,24 +45,32 @@ def narrow_product(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _narrow_product(
-    x, data, scales, zeros, bias, out, tokens, width,
+    x, data, scales, zeros, bias, out, tokens, width, tail,
+    TAIL: tl.constexpr, TAIL_ROWS: tl.constexpr, TAIL_DEPTH: tl.constexpr, BLOCK_ROWS: tl.constexpr,
     COLUMNS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, WIDEN: tl.constexpr,
     ONES: tl.constexpr, SWIGLU: tl.constexpr, ADD: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, PIECES: tl.constexpr, PIECE: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    first = tl.program_id(0) * (ROWS // 2 if SWIGLU else ROWS)
+    TAIL_TILES: tl.constexpr = (TAIL + TAIL_ROWS - 1) // TAIL_ROWS if TAIL else 0
+    first = (tl.program_id(0) - TAIL_TILES) * (ROWS // 2 if SWIGLU else ROWS)
     row, token = tile_rows(first, width, ROWS, SWIGLU), tl.arange(0, TOKENS)[None, :]
+    if TAIL > 0:
+        await_inputs(HOLD_NEXT=True)
+        if first < 0:
+            tail_product(x, tail, out, tl.program_id(0), token, tokens, width, COLUMNS, TAIL, TAIL_ROWS, TAIL_DEPTH)
+            return
     total = narrow_sums(
-        x, data, scales, zeros, row, token, tokens, COLUMNS, BITS, GROUP, WIDEN, ONES, PIECES, PIECE, STAGES, AWAIT=True
-    )
-    finish(total, bias, out, row, first, token, tokens, width, SWIGLU, ADD)
+        x, data, scales, zeros, row, token, tokens,
+        COLUMNS, BITS, GROUP, BLOCK_ROWS, WIDEN, ONES, PIECES, PIECE, STAGES, AWAIT=TAIL == 0,
+    )  # fmt: skip
+    finish(total, bias, out, row, first, token, tokens, width, SWIGLU, ADD, TAIL)
 
 
 @triton.jit
 def narrow_sums(
     x, data, scales, zeros, row, token, tokens,
-    COLUMNS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, WIDEN: tl.constexpr, ONES: tl.constexpr,
-    PIECES: tl.constexpr, PIECE: tl.constexpr, STAGES: tl.constexpr, AWAIT: tl.constexpr,
+    COLUMNS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr, WIDEN: tl.constexpr,
+    ONES: tl.constexpr, PIECES: tl.constexpr, PIECE: tl.constexpr, STAGES: tl.constexpr, AWAIT: tl.constexpr,
 ):  # fmt: skip
     """The matrix's `row` [rows, 1] times each `token` [1, lanes] of `x` below `tokens` -> float32 [rows, lanes]"""
     DEPTH: tl.constexpr = PIECES * PIECE
@@ -76,8 +86,12 @@ def narrow_sums(
         inside = (step * DEPTH + piece < COLUMNS) | (COLUMNS % DEPTH == 0)
         codes = tl.load(data + step * (DEPTH * BITS // 8), inside, 0)
         inputs = tl.load(x + step * DEPTH, inside & (token < tokens), 0.0)
-        scale = _of_group(scales, row, step, piece, inside, COLUMNS, GROUP, DEPTH, 2)
-        scale = scale.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+        if scales.dtype.element_ty == tl.float32:
+            scale = _of_group(scales, row // BLOCK_ROWS, step, piece, inside, COLUMNS, GROUP, DEPTH, 1)
+            scale = scale.to(tl.float32, bitcast=True)
+        else:
+            scale = _of_group(scales, row, step, piece, inside, COLUMNS, GROUP, DEPTH, 2)
+            scale = scale.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
         sums = dot(_widened(codes, WIDEN, inputs, BITS), inputs)
         if zeros is not None:  # taken off each weight, a zero would send the weights through shared memory
             zero = _of_group(zeros, row, step, piece, inside, COLUMNS, GROUP, DEPTH, 4) & 255

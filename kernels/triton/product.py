@@ -6,17 +6,19 @@ warps share out the columns, so that no second launch has to add up partial sums
 """
 
 import math
+from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from pagemill.kernels.triton.launch import cdiv, dot, launch
+from pagemill.kernels.triton.launch import cdiv, dot, launch, power_of_two
 from pagemill.kernels.triton.overlap import await_inputs
 from pagemill.kernels.triton.tuning import ProductTile, Tuning
 from pagemill.kernels.weights import Matrix
 
 BAND = tl.constexpr(8)  # tiles of tokens that pass over the weights together, so that both operands stay in L2
+TAIL_BYTES = 8192  # of either operand, in one step over a matrix's tail
 INTERPRETED_ROWS = 2048  # the interpreter pays by the program: in a GPU's tiles, an output head takes it minutes
 
 
@@ -25,11 +27,13 @@ def product(
 ) -> Tensor:
     tokens, columns = x.shape
     rows = tile_rows_on(x, matrix, tile.rows)
-    out = x.new_empty((tokens, matrix.rows // (1 + swiglu))) if add_to is None else add_to
+    out = x.new_empty((tokens, matrix.outputs // (1 + swiglu))) if add_to is None else add_to
+    tail_tiles, tail = tail_arguments(matrix, rows, tile.tokens)
     launch(
-        _product, (cdiv(tokens, tile.tokens) * cdiv(matrix.rows, rows),),
-        x, out=out, tokens=tokens, width=out.shape[1],  # [tokens, columns] -> [tokens, width]
+        _product, (cdiv(tokens, tile.tokens) * (tail_tiles + cdiv(matrix.rows, rows)),),
+        x, out=out, tokens=tokens, width=matrix.rows // (1 + swiglu),  # [tokens, columns] -> [tokens, width | tail]
         data=matrix.data, scales=matrix.scales, zeros=matrix.zeros, bias=matrix.bias,
+        BLOCK_ROWS=matrix.block_rows, **tail,
         COLUMNS=columns, BITS=matrix.bits, FP8=matrix.fp8, GROUP=matrix.group, PIECE=math.gcd(matrix.group, tile.depth),
         SWIGLU=swiglu, ADD=add_to is not None, TOKENS=tile.tokens, ROWS=rows, DEPTH=tile.depth, SPLIT=tile.split,
         WAIT=bool(matrix.bits) and tuning.waits_for_products, num_warps=tile.warps, num_stages=tile.stages,
@@ -42,30 +46,45 @@ def tile_rows_on(x: Tensor, matrix: Matrix, rows: int) -> int:
     return INTERPRETED_ROWS if x.is_cpu and matrix.rows >= 16 * INTERPRETED_ROWS else rows
 
 
+def tail_arguments(matrix: Matrix, rows: int, tokens: int) -> tuple[int, dict[str, Any]]:
+    """For tiles of `rows` by `tokens`: the tiles that cover `Matrix.tail`, and what `tail_product` takes."""
+    if matrix.tail is None:
+        return 0, {"tail": None, "TAIL": 0, "TAIL_ROWS": 0, "TAIL_DEPTH": 0}
+    rows = max(16, min(rows, power_of_two(matrix.tail_rows)))
+    depth = min(max(TAIL_BYTES // max(tokens, rows) // matrix.tail.data.element_size(), 16), 256)
+    named = {"tail": matrix.tail.data, "TAIL": matrix.tail_rows, "TAIL_ROWS": rows, "TAIL_DEPTH": depth}
+    return cdiv(matrix.tail_rows, rows), named
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _product(
-    x, data, scales, zeros, bias, out, tokens, width,
+    x, data, scales, zeros, bias, out, tokens, width, tail,
+    TAIL: tl.constexpr, TAIL_ROWS: tl.constexpr, TAIL_DEPTH: tl.constexpr, BLOCK_ROWS: tl.constexpr,
     COLUMNS: tl.constexpr, BITS: tl.constexpr, FP8: tl.constexpr, GROUP: tl.constexpr, PIECE: tl.constexpr,
     SWIGLU: tl.constexpr, ADD: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, SPLIT: tl.constexpr, WAIT: tl.constexpr,
 ):  # fmt: skip
     OUTPUTS: tl.constexpr = ROWS // 2 if SWIGLU else ROWS
-    in_band = BAND * tl.cdiv(width, OUTPUTS)
-    band, within = tl.program_id(0) // in_band, tl.program_id(0) % in_band
-    height = tl.minimum(tl.cdiv(tokens, TOKENS) - band * BAND, BAND)
-    token = ((band * BAND + within % height) * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)[None, :]
-    first = within // height * OUTPUTS
+    TAIL_TILES: tl.constexpr = (TAIL + TAIL_ROWS - 1) // TAIL_ROWS if TAIL else 0
+    token, tile = banded_tile(tokens, TAIL_TILES + tl.cdiv(width, OUTPUTS), TOKENS)
+    first = (tile - TAIL_TILES) * OUTPUTS
     row = tile_rows(first, width, ROWS, SWIGLU)
     await_inputs(HOLD_NEXT=True)
-    total = tile_sums(x, data, scales, zeros, row, token, tokens, COLUMNS, BITS, FP8, GROUP, PIECE, DEPTH, SPLIT, WAIT)
-    finish(total, bias, out, row, first, token, tokens, width, SWIGLU, ADD)
+    if TAIL > 0:  # noqa: SIM102
+        if tile < TAIL_TILES:
+            tail_product(x, tail, out, tile, token, tokens, width, COLUMNS, TAIL, TAIL_ROWS, TAIL_DEPTH)
+            return
+    total = tile_sums(
+        x, data, scales, zeros, row, token, tokens, COLUMNS, BITS, FP8, GROUP, BLOCK_ROWS, PIECE, DEPTH, SPLIT, WAIT
+    )
+    finish(total, bias, out, row, first, token, tokens, width, SWIGLU, ADD, TAIL)
 
 
 @triton.jit
 def tile_sums(
     x, data, scales, zeros, row, token, tokens,
-    COLUMNS: tl.constexpr, BITS: tl.constexpr, FP8: tl.constexpr, GROUP: tl.constexpr, PIECE: tl.constexpr,
-    DEPTH: tl.constexpr, SPLIT: tl.constexpr, WAIT: tl.constexpr,
+    COLUMNS: tl.constexpr, BITS: tl.constexpr, FP8: tl.constexpr, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr,
+    PIECE: tl.constexpr, DEPTH: tl.constexpr, SPLIT: tl.constexpr, WAIT: tl.constexpr,
 ):  # fmt: skip
     """The matrix's `row` [rows, 1] times each `token` [1, lanes] of `x` below `tokens` -> float32 [rows, lanes]"""
     ROWS: tl.constexpr = row.shape[0]
@@ -83,13 +102,41 @@ def tile_sums(
         if BITS == 0:
             weights = _slab(data, row, step + part, DEPTH, 1, COLUMNS, EVEN)
         else:
-            weights = dequantised(data, scales, zeros, row, step + part, COLUMNS, BITS, FP8, GROUP, PIECE, DEPTH, EVEN)
+            weights = dequantised(
+                data, scales, zeros, row, step + part, COLUMNS, BITS, FP8, GROUP, PIECE, DEPTH, EVEN, BLOCK_ROWS
+            )
         total = dot(weights.to(inputs.dtype), inputs, total)
         if WAIT:  # Triton waits for a sum that is used; the choice itself is optimised away after that
             total = tl.where(step >= 0, total, 1.0)
     if SPLIT > 1:
         total = tl.sum(total, 0)
     return total
+
+
+@triton.jit
+def banded_tile(tokens, row_tiles, TOKENS: tl.constexpr):
+    """This program's tokens, int64 [1, TOKENS], and the number of its tile of rows."""
+    in_band = BAND * row_tiles
+    band, within = tl.program_id(0) // in_band, tl.program_id(0) % in_band
+    height = tl.minimum(tl.cdiv(tokens, TOKENS) - band * BAND, BAND)
+    return ((band * BAND + within % height) * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)[None, :], within // height
+
+
+@triton.jit
+def tail_product(
+    x, tail, out, tile, token, tokens, width,
+    COLUMNS: tl.constexpr, TAIL: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    """One tile of `Matrix.tail`. Its rows have the most bytes to read, so a grid begins with them."""
+    EVEN: tl.constexpr = COLUMNS % DEPTH == 0
+    row = tile * ROWS + tl.arange(0, ROWS)[:, None]
+    total = tl.zeros((ROWS, token.shape[1]), tl.float32)
+    for step in tl.range((COLUMNS + DEPTH - 1) // DEPTH, num_stages=3):
+        column = step * DEPTH + tl.arange(0, DEPTH)[:, None]
+        inputs = tl.load(x + token * COLUMNS + column, (token < tokens) & ((column < COLUMNS) | EVEN), 0.0)
+        weights = _slab(tail, tl.minimum(row, TAIL - 1), step, DEPTH, 1, COLUMNS, EVEN)
+        total = dot(weights.to(inputs.dtype), inputs, total)
+    tl.store(out + token * (width + TAIL) + width + row, total, (token < tokens) & (row < TAIL))
 
 
 @triton.jit
@@ -101,8 +148,10 @@ def tile_rows(first, width, ROWS: tl.constexpr, SWIGLU: tl.constexpr):
 
 
 @triton.jit
-def finish(total, bias, out, row, first, token, tokens, width, SWIGLU: tl.constexpr, ADD: tl.constexpr):
-    """From a tile's sums, float32 [rows, tokens], to `out` [tokens, width]."""
+def finish(
+    total, bias, out, row, first, token, tokens, width, SWIGLU: tl.constexpr, ADD: tl.constexpr, TAIL: tl.constexpr = 0
+):
+    """From a tile's sums, float32 [rows, tokens], to `out` [tokens, width + TAIL]."""
     OUTPUTS: tl.constexpr = total.shape[0] // 2 if SWIGLU else total.shape[0]
     if bias is not None:
         total += tl.load(bias + row).to(tl.float32)
@@ -110,7 +159,7 @@ def finish(total, bias, out, row, first, token, tokens, width, SWIGLU: tl.conste
         gate, up = tl.split(tl.permute(tl.reshape(total, (2, OUTPUTS, total.shape[1])), (1, 2, 0)))
         total = gate * tl.sigmoid(gate) * up
     output = first + tl.arange(0, OUTPUTS)[:, None]
-    target, inside = out + token * width + output, (token < tokens) & (output < width)
+    target, inside = out + token * (width + TAIL) + output, (token < tokens) & (output < width)
     if ADD:
         total += tl.load(target, inside).to(tl.float32)
     tl.store(target, total, inside)
@@ -129,11 +178,13 @@ def _slab(table, row, index, SIZE: tl.constexpr, REPEAT: tl.constexpr, LENGTH: t
 def dequantised(
     data, scales, zeros, row, index,
     COLUMNS: tl.constexpr, BITS: tl.constexpr, FP8: tl.constexpr, GROUP: tl.constexpr, PIECE: tl.constexpr,
-    DEPTH: tl.constexpr, EVEN: tl.constexpr,
+    DEPTH: tl.constexpr, EVEN: tl.constexpr, BLOCK_ROWS: tl.constexpr,
 ):  # fmt: skip
     """float32 [..., rows, DEPTH], exactly. A piece is consecutive columns that share a scale."""
     packed = _slab(data, row, index, DEPTH * BITS // 8, 1, COLUMNS * BITS // 8, EVEN)
-    scale = _slab(scales, row, index, DEPTH // PIECE, GROUP // PIECE, COLUMNS // GROUP, EVEN).to(tl.float32)
+    scale = _slab(scales, row // BLOCK_ROWS, index, DEPTH // PIECE, GROUP // PIECE, COLUMNS // GROUP, EVEN).to(
+        tl.float32
+    )
     codes = tl.reshape(packed, scale.shape + [PIECE * BITS // 8]).to(tl.int32)  # noqa: RUF005
     if FP8:
         weights = e4m3(codes) * tl.expand_dims(scale, -1)

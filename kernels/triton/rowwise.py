@@ -24,7 +24,7 @@ def embed(tokens: Tensor, matrix: Matrix, dtype: torch.dtype, tuning: Tuning) ->
         _embed, (len(tokens), cdiv(matrix.columns, COLUMNS)),
         tokens, data=matrix.data, scales=matrix.scales, zeros=matrix.zeros, out=out,  # [tokens] -> [tokens, columns]
         WIDTH=matrix.columns, BITS=matrix.bits, FP8=matrix.fp8, GROUP=matrix.group, BLOCK=COLUMNS,
-        launch_pdl=tuning.overlap,
+        BLOCK_ROWS=matrix.block_rows, launch_pdl=tuning.overlap,
     )  # fmt: skip
     return out
 
@@ -32,28 +32,29 @@ def embed(tokens: Tensor, matrix: Matrix, dtype: torch.dtype, tuning: Tuning) ->
 @triton.jit(do_not_specialize_on_alignment=["tokens"])
 def _embed(
     tokens, data, scales, zeros, out, WIDTH: tl.constexpr, BITS: tl.constexpr, FP8: tl.constexpr,
-    GROUP: tl.constexpr, BLOCK: tl.constexpr,
+    GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     await_inputs()
     index = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = column < WIDTH
     row = tl.load(tokens + index)
-    value = matrix_items(data, scales, zeros, row, column, inside, WIDTH, BITS, FP8, GROUP)
+    value = matrix_items(data, scales, zeros, row, column, inside, WIDTH, BITS, FP8, GROUP, BLOCK_ROWS)
     tl.store(out + index * WIDTH + column, value, inside)
 
 
 @triton.jit
 def matrix_items(
     data, scales, zeros, row, column, inside,
-    WIDTH: tl.constexpr, BITS: tl.constexpr, FP8: tl.constexpr, GROUP: tl.constexpr,
+    WIDTH: tl.constexpr, BITS: tl.constexpr, FP8: tl.constexpr, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr,
 ):  # fmt: skip
     """The weights at `row` and `column`, as float32."""
     at = row.to(tl.int64) * WIDTH + column
     if BITS == 0:
         value = tl.load(data + at, inside).to(tl.float32)
     elif FP8:
-        value = e4m3(tl.load(data + at, inside).to(tl.int32)) * tl.load(scales + at // GROUP, inside).to(tl.float32)
+        scale = tl.load(scales + row // BLOCK_ROWS * (WIDTH // GROUP) + column // GROUP, inside)
+        value = e4m3(tl.load(data + at, inside).to(tl.int32)) * scale
     else:
         code = tl.load(data + at * BITS // 8, inside).to(tl.int32) >> (column * BITS % 8) & (1 << BITS) - 1
         code -= 1 << BITS - 1 if zeros is None else tl.load(zeros + at // GROUP, inside).to(tl.int32)

@@ -16,7 +16,7 @@ ROWS, DEPTH = 16, 256  # for each program
 
 
 def widened_product(x: Tensor, matrix: Matrix, swiglu: bool, add_to: Tensor | None, tuning: Tuning) -> Tensor:
-    out = x.new_empty((len(x), matrix.rows)) if add_to is None else add_to
+    out = x.new_empty((len(x), matrix.outputs)) if add_to is None else add_to
     slab = min(matrix.rows, SCRATCH_ITEMS // matrix.columns // 256 * 256)
     scratch = x.new_empty((slab, matrix.columns))
     for first in range(0, matrix.rows, slab):
@@ -25,9 +25,11 @@ def widened_product(x: Tensor, matrix: Matrix, swiglu: bool, add_to: Tensor | No
             _widen, (cdiv(rows, ROWS), cdiv(matrix.columns, DEPTH)), scratch,  # [slab, columns]
             data=matrix.data, scales=matrix.scales, zeros=matrix.zeros, first=first, rows=rows,
             COLUMNS=matrix.columns, BITS=matrix.bits, FP8=matrix.fp8, GROUP=matrix.group,
-            ROWS=ROWS, DEPTH=DEPTH, launch_pdl=tuning.overlap,
+            BLOCK_ROWS=matrix.block_rows, ROWS=ROWS, DEPTH=DEPTH, launch_pdl=tuning.overlap,
         )  # fmt: skip
         out[:, first : first + rows].addmm_(x, scratch[:rows].T, beta=add_to is not None)
+    if matrix.tail:
+        out[:, matrix.rows :].addmm_(x, matrix.tail.data.T, beta=0)
     if matrix.bias is not None:
         out.add_(matrix.bias)
     return rowwise.swiglu(out, tuning) if swiglu else out
@@ -37,13 +39,14 @@ def widened_product(x: Tensor, matrix: Matrix, swiglu: bool, add_to: Tensor | No
 def _widen(
     scratch, data, scales, zeros, first, rows,
     COLUMNS: tl.constexpr, BITS: tl.constexpr, FP8: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    DEPTH: tl.constexpr, BLOCK_ROWS: tl.constexpr,
 ):  # fmt: skip
     await_inputs()
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * DEPTH + tl.arange(0, DEPTH)[None, :]
     source = (first + tl.minimum(row, rows - 1)).to(tl.int64)
+    EVEN: tl.constexpr = COLUMNS % DEPTH == 0
     weights = dequantised(
-        data, scales, zeros, source, tl.program_id(1), COLUMNS, BITS, FP8, GROUP, 32, DEPTH, COLUMNS % DEPTH == 0
+        data, scales, zeros, source, tl.program_id(1), COLUMNS, BITS, FP8, GROUP, 32, DEPTH, EVEN, BLOCK_ROWS
     )
     tl.store(scratch + row * COLUMNS + column, weights, (row < rows) & (column < COLUMNS))

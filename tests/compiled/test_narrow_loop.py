@@ -23,16 +23,18 @@ FORMATS = {
     "AWQ": {"bits": 4, "group": 128, "zeros": True},
     "int4 with zeros": {"bits": 4, "zeros": True},
     "int8 by rows": {"bits": 8, "group": 2560},
-    "FP8": {"bits": 8, "group": 128, "floating": True},
+    "FP8": {"bits": 8, "group": 128, "floating": True, "block_rows": 128, "tail_rows": 96},
+    "FP8 by rows": {"bits": 8, "group": 2560, "floating": True},
 }
 
 
 def launches(form, tuning, dtype=torch.bfloat16, **changes):
     """A tall matrix with SwiGLU and a short one, in each range of tokens."""
-    small, found = copied(make_matrix(2, 2560, dtype, **form), META), []
+    small, found = copied(make_matrix(128, 2560, dtype, **form), META), []
     for rows, swiglu in ((18432, True), (2560, False)):
         parts = {name: part for name, part in vars(small).items() if torch.is_tensor(part)}
         matrix = replace(small, **{name: part.new_empty(rows, part.shape[1]) for name, part in parts.items()})
+        matrix = replace(matrix, tail=None) if swiglu else matrix
         for _, (tile, *_), _ in product_candidates([Use(matrix, "plain", 32)], tuning):
             assert isinstance(tile, NarrowTile)
             x, tile = torch.empty(tile.tokens, 2560, dtype=dtype, device=META), replace(tile, **changes)

@@ -46,6 +46,22 @@ def write_compressed(folder, layout, ignore=(), **settings):
     return expected
 
 
+def write_fp8(kind, folder, chosen, scale_dtype=torch.bfloat16, tensors=None):
+    """A checkpoint with a scale for each block of 128 by 128, as Qwen publishes them."""
+    tensors = dict(tensors or tensors_of(kind))
+    expected = {name: tensor.float() for name, tensor in tensors.items()}
+    for name in [name for name, tensor in tensors.items() if tensor.ndim == 2 and chosen(name)]:
+        weight = expected[name]
+        peaks = torch.nn.functional.max_pool2d(weight.abs()[None], 128, ceil_mode=True)[0]
+        uneven = 1 + torch.rand(peaks.shape, generator=torch.Generator().manual_seed(0))  # a misplaced scale shows
+        tensors[f"{name}_scale_inv"] = scales = (peaks * uneven / 440).to(scale_dtype)
+        scales = torch.kron(scales.float(), torch.ones(128, 128))[: len(weight), : weight.shape[1]]
+        tensors[name] = (weight / scales).to(torch.float8_e4m3fn)
+        expected[name] = tensors[name].float() * scales
+    rewritten(kind, folder, tensors, quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]})
+    return expected
+
+
 def write_packed(kind, folder, settings, chosen):
     """A checkpoint laid out as AutoAWQ or GPTQModel does it, with random codes in the modules that are `chosen`."""
     bits, tensors = settings["bits"], tensors_of(kind)

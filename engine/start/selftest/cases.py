@@ -138,18 +138,23 @@ def make_matrix(
     zeros: bool = False,
     bias: bool = False,
     floating: bool = False,
+    block_rows: int = 1,
+    tail_rows: int = 0,
 ) -> Matrix:
     """Its products with standard noise are of about unit size."""
     biases = noise(rows, seed=6, dtype=dtype) if bias else None
     if not bits:
         return Matrix((noise(rows, columns, seed=7) * columns**-0.5).to(dtype), bias=biases)
-    generator, groups = torch.Generator().manual_seed(8), (rows, columns // group)
+    generator, groups = torch.Generator().manual_seed(8), (rows // block_rows, columns // group)
     data = torch.randint(256, (rows, columns * bits // 8), generator=generator, dtype=torch.uint8)
-    scales = (noise(*groups, seed=9) * columns**-0.5 * 2 ** (1.5 - bits)).half()
+    scales = noise(*groups, seed=9) * columns**-0.5 * 2 ** (1.5 - bits)
+    tail = make_matrix(tail_rows, columns, dtype) if tail_rows else None
     if floating:  # E4M3's two NaNs become zeros
-        return Matrix(data * (data & 127 < 127), MatrixFormat.FP8, scales, bias=biases)
+        return Matrix(
+            data * (data & 127 < 127), MatrixFormat.FP8, scales, None, biases, block_rows=block_rows, tail=tail
+        )
     offsets = torch.randint(2**bits, groups, generator=generator, dtype=torch.uint8) if zeros else None
-    return Matrix(data, MatrixFormat.integer(bits), scales, offsets, biases)
+    return Matrix(data, MatrixFormat.integer(bits), scales.half(), offsets, biases, tail=tail)
 
 
 def make_attention(

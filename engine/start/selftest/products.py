@@ -31,6 +31,8 @@ class Use(NamedTuple):
         matrix = self.matrix
         kind = matrix.format.value if matrix.bits else "unquantised"
         kind += f" in groups of {matrix.group}" * bool(matrix.bits) + " with zeros" * (matrix.zeros is not None)
+        kind += f" by {matrix.block_rows} rows" * (matrix.block_rows > 1)
+        kind += f", {matrix.tail_rows} dense rows after" * bool(matrix.tail)
         return f"{kind}, {matrix.rows} x {matrix.columns}{' with a bias' * (matrix.bias is not None)}, {self.role}"
 
 

@@ -121,7 +121,9 @@ def first_attention(model: Decoder) -> Attention:
 def noise_like(like: Matrix, dtype: torch.dtype, most_rows: int = 32) -> Matrix:
     """It takes the same variants, since its rows divide by 16 if the real ones do."""
     rows, zeros, bias = min(max(like.rows // 32 * 32, 32), most_rows), like.zeros is not None, like.bias is not None
-    return make_matrix(rows + like.rows % 32, like.columns, dtype, like.bits, like.group, zeros, bias, like.fp8)
+    rows = max(rows + like.rows % 32, 2 * like.block_rows)  # so that a scale from the wrong block shows
+    form = like.bits, like.group, zeros, bias, like.fp8, like.block_rows, like.tail_rows
+    return make_matrix(rows, like.columns, dtype, *form)
 
 
 def embed_trial(matrix: Matrix, dtype: torch.dtype) -> Trial:

@@ -1,6 +1,5 @@
 // The matrix product, with the norm before it and the bias, SwiGLU or residual sum after it.
-#include "product_float.h"
-#include "product_integer.h"
+#include "products.h"
 #include "threads.h"
 
 namespace {
@@ -25,7 +24,8 @@ struct Product {
     const float* norm;  // or null
     float eps;
     Ending ending;
-    float* out;  // [tokens, width]
+    float* out;  // [tokens, stride], of which this matrix makes the first `width`
+    int64_t stride;
 
     int64_t width() const { return ending == SWIGLU ? matrix.rows / 2 : matrix.rows; }
 };
@@ -70,7 +70,7 @@ void finish(const Product& product, const Tile& tile, int panels, int64_t owned,
     for (int v = 0; v < owned; v += product.ending == SWIGLU ? 2 : 1) {
         int64_t row = tile.panel[v] * LANES;
         for (int64_t m = 0; m < tokens; m++) {
-            float* out = product.out + (first_token + m) * width + row;
+            float* out = product.out + (first_token + m) * product.stride + row;
             Floats y = tile.out[m * panels + v];
             if (product.ending == SWIGLU) y = silu(y) * tile.out[m * panels + v + 1];
             if (product.ending == ADD) y += load(out, width - row);
@@ -93,7 +93,7 @@ template <class P> void run_slab(const Product& product) {
     const int panels = tokens <= P::FEW ? MAX_PANELS : 2, halves = product.ending == SWIGLU ? 2 : 1;
     const int64_t half = matrix.panels() / halves, tasks = ceil_div(half, panels / halves);
     const int64_t bytes = matrix.panel_bytes();
-    const int64_t pace = ceil_div(matrix.format == FLOAT16 ? sizeof(Shorts) : sizeof(Words), passes);
+    const int64_t pace = ceil_div(matrix.unit_bytes() * LANES, passes);
     const int64_t distance = tokens == 1 && matrix.bits() >= 8 ? FETCH_NEAR : FETCH_AHEAD;
     parallel(tasks, matrix.rows * matrix.columns >= SHARED_ITEMS, [&](int64_t task) {
         Floats out[P::TOKENS * MAX_PANELS];
@@ -112,7 +112,7 @@ template <class P> void run_slab(const Product& product) {
             int64_t first = pass * P::TOKENS, count = lesser<int64_t>(P::TOKENS, tokens - first);
             for (int64_t m = first; m < first + count; m++)
                 for (int v = 0; v < panels; v += halves)
-                    prefetch(product.out + m * product.width() + tile.panel[v] * LANES);
+                    prefetch(product.out + m * product.stride + tile.panel[v] * LANES);
             panels == MAX_PANELS ? multiply<P, MAX_PANELS, P::FEW>(tile, count)
                                  : multiply<P, 2, P::TOKENS>(tile, count);
             finish(product, tile, panels, owned, first, count);
@@ -125,7 +125,7 @@ template <class P> void run(const Product& whole) {
     for (int64_t first = 0; first < whole.tokens; first += size) {
         Product slab = whole;
         slab.x += first * whole.matrix.columns;
-        slab.out += first * whole.width();
+        slab.out += first * whole.stride;
         slab.tokens = lesser(size, whole.tokens - first);
         run_slab<P>(slab);
     }
@@ -136,11 +136,11 @@ template <class P> void run(const Product& whole) {
 // With SWIGLU, each half of the matrix must be whole panels.
 EXPORT void linear(const Matrix& matrix, const float* x, int64_t tokens, const float* norm, float eps, Ending ending,
                    float* out) {
-    Product product{matrix, x, tokens, norm, eps, ending, out};
-    if (!tokens) return;
-    if (matrix.format == INT8) return run<IntegerProduct<8>>(product);
-    if (matrix.format == INT4) return run<IntegerProduct<4>>(product);
-    with_float_type(matrix.format, [&](auto weight) { run<FloatProduct<decltype(weight)>>(product); });
+    const int64_t stride = ending == SWIGLU ? matrix.rows / 2 : matrix.rows + (matrix.tail ? matrix.tail->rows : 0);
+    for (const Matrix* part = &matrix; part && tokens; out += part->rows, part = part->tail) {
+        const Product product{*part, x, tokens, norm, eps, ending, out, stride};
+        with_product(part->format, [&](auto kind) { run<decltype(kind)>(product); });
+    }
 }
 
 EXPORT void norm(const float* x, int64_t tokens, int64_t width, const float* weight, float eps, float* out) {

@@ -14,17 +14,20 @@ template <class Unit> void transpose_panels(void* data, int64_t panels, int64_t 
     });
 }
 
-int unit_bytes(const Matrix& matrix) { return matrix.format == FLOAT16 ? 2 : 4; }
-
 float weight_at(const Matrix& matrix, int64_t row, int64_t column) {
-    int64_t panel = row / LANES, lane = row % LANES, unit = unit_bytes(matrix), byte = column * matrix.bits() / 8;
+    int64_t panel = row / LANES, lane = row % LANES, unit = matrix.unit_bytes(), byte = column * matrix.bits() / 8;
     const char* vector = matrix.data + panel * matrix.panel_bytes() + (byte & -unit) * LANES;
     const char* item = vector + lane * unit + (byte & (unit - 1));
     if (matrix.format == FLOAT32) return read<float>(item);
     if (matrix.format == FLOAT16) return load((const Float16*)vector)[lane];
     if (matrix.format == BFLOAT16) return ((Floats)(Words{read<uint16_t>(item)} << 16))[0];
+    const int64_t scale = column * matrix.scale_count / matrix.columns;
+    if (matrix.format == FP8) {
+        const float code = from_e4m3(SignedShorts{int16_t((int8_t)*item * 128)})[0] * E4M3_FACTOR;
+        return code * matrix.fp8_scales(panel, scale)[lane];
+    }
     int code = matrix.format == INT8 ? (uint8_t)*item : *item >> column % 2 * 4 & 15;
-    int64_t at = (panel * matrix.scale_count + column * matrix.scale_count / matrix.columns) * LANES;
+    int64_t at = (panel * matrix.scale_count + scale) * LANES;
     int zero = matrix.zeros ? matrix.zeros[at + lane] : 1 << (matrix.bits() - 1);
     return (code - zero) * load(matrix.scales + at)[lane];
 }
@@ -34,10 +37,11 @@ float weight_at(const Matrix& matrix, int64_t row, int64_t column) {
 EXPORT int64_t panel_rows() { return LANES; }
 
 EXPORT void pack(const Matrix& matrix) {
-    int64_t panels = matrix.panels(), units = matrix.panel_bytes() / LANES / unit_bytes(matrix);
-    const auto transpose = unit_bytes(matrix) == 2 ? transpose_panels<uint16_t> : transpose_panels<uint32_t>;
+    int64_t panels = matrix.panels(), units = matrix.panel_bytes() / LANES / matrix.unit_bytes();
+    const auto transpose = matrix.unit_bytes() == 2 ? transpose_panels<uint16_t> : transpose_panels<uint32_t>;
     transpose((void*)matrix.data, panels, units);
-    if (matrix.scales) transpose_panels<uint16_t>((void*)matrix.scales, panels, matrix.scale_count);
+    const auto transpose_scales = matrix.format == FP8 ? transpose_panels<uint32_t> : transpose_panels<uint16_t>;
+    if (matrix.scales && matrix.block_rows == 1) transpose_scales((void*)matrix.scales, panels, matrix.scale_count);
     if (matrix.zeros) transpose_panels<uint8_t>((void*)matrix.zeros, panels, matrix.scale_count);
 }
 

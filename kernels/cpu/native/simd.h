@@ -35,10 +35,11 @@ typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
 typedef uint16_t Shorts __attribute__((vector_size(2 * LANES)));
+typedef int16_t SignedShorts __attribute__((vector_size(2 * LANES)));
 
 enum class BFloat16 : uint16_t {};
 enum class Float16 : uint16_t {};
-enum Format : int64_t { FLOAT32, BFLOAT16, FLOAT16, INT8, INT4 };
+enum Format : int64_t { FLOAT32, BFLOAT16, FLOAT16, INT8, INT4, FP8 };
 
 // Calls `body` with a value of the type that `format` names.
 template <class Body> INLINE void with_float_type(Format format, Body body) {
@@ -108,6 +109,14 @@ INLINE Floats load(const BFloat16* from) { return (Floats)(widen(read<Shorts>(fr
 INLINE void store(BFloat16* to, Floats x) {
     Words bits = (Words)x, nearest = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
     write(to, __builtin_convertvector(x == x ? nearest : Words{} + 0x7FC0, Shorts));
+}
+
+// E4M3 codes, each sign-extended and shifted left by 7. With one bit cleared, that is a float16 of the code's value over
+// E4M3_FACTOR, subnormals included, which the processor widens at full speed. The two codes for NaN read as numbers.
+constexpr float E4M3_FACTOR = 256;
+INLINE Floats from_e4m3(SignedShorts shifted) {
+    const Shorts halves = (Shorts)shifted & 0xBF80;
+    return load((const Float16*)&halves);
 }
 
 // For the end of a row: only the first `count` items are touched, and the other lanes read as 0.

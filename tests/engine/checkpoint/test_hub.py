@@ -118,7 +118,7 @@ def test_a_half_cached_model_is_completed_at_its_own_revision(hub):
 
 
 @pytest.mark.parametrize(
-    ("change", "words"), [({"model_type": "bert"}, "bert"), ({"quantization_config": {"quant_method": "fp8"}}, "FP8")]
+    ("change", "words"), [({"model_type": "bert"}, "bert"), ({"quantization_config": {"quant_method": "hqq"}}, "hqq")]
 )
 def test_an_unsupported_model_costs_only_its_config(hub, change, words):
     hub.files["config.json"] = json.dumps(CONFIG | change)

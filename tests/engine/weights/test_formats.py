@@ -1,7 +1,7 @@
 import pytest
 import torch
 from checkpoints import tensors_of
-from quantised import rewritten, write_compressed, write_packed
+from quantised import rewritten, write_compressed, write_fp8, write_packed
 from safetensors.torch import load_file, save_file
 
 from pagemill.engine.checkpoint.config import read_config
@@ -68,6 +68,54 @@ def test_awq_and_gptq(tmp_path, monkeypatch, settings):
     assert formats_of(tmp_path, expected) == {(0, False), (settings["bits"], not settings.get("sym"))}
 
 
+@pytest.mark.parametrize(
+    "grouping", [{"strategy": "channel"}, {"strategy": "tensor"}, {"strategy": "group", "group_size": 64}], ids=str
+)
+def test_fp8_written_by_compressed_tensors(tmp_path, grouping):
+    expected = write_compressed(tmp_path, "float-quantized", ["re:.*k_proj"], num_bits=8, type="float", **grouping)
+    assert formats_of(tmp_path, expected) == {(0, False), (8, False)}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(
+    ("rows", "columns", "scales"), [(256, 384, (2, 3)), (192, 384, (192, 3)), (256, 576, (2, 9)), (64, 96, (64, 3))]
+)
+def test_fp8_blocks_keep_every_bit_of_scales_far_below_float16(tmp_path, rows, columns, scales, dtype):
+    weight = torch.randn(rows, columns, generator=torch.Generator().manual_seed(0)) * 1e-6
+    expected = write_fp8("llama", tmp_path, lambda name: True, dtype, {"lm_head.weight": weight})
+    with opened(tmp_path) as weights:
+        (matrix,) = weights.matrices({"lm_head": rows}, columns)
+    assert matrix.scales.shape == scales and matrix.scales.max() < 2**-24
+    assert torch.equal(matrix.dense(), expected["lm_head.weight"])
+
+
+@pytest.mark.parametrize(
+    ("scales", "words"),
+    [
+        (None, "lacks the tensor lm_head.weight_scale"),
+        (torch.ones(4, 4), "shape"),
+        (torch.ones(256, 8).byte(), "MXFP8"),
+    ],
+)
+def test_fp8_codes_without_scales_that_fit(tmp_path, scales, words):
+    tensors = {"lm_head.weight": torch.ones(256, 256).to(torch.float8_e4m3fn)}
+    rewritten("llama", tmp_path, tensors | ({} if scales is None else {"lm_head.weight_scale": scales}))
+    with pytest.raises(StartupError, match=words), opened(tmp_path) as weights:
+        weights.matrices({"lm_head": 256}, 256)
+
+
+@pytest.mark.parametrize(("stored", "flag"), [(True, None), (True, "int8"), (False, "fp8")])
+def test_deltanets_gates_stay_in_16_bits_in_the_same_matrix(tmp_path, stored, flag):
+    expected = write_fp8("hybrid", tmp_path, lambda name: stored and ("_qkv" in name or "_z" in name))
+    expected = {text_name(name): tensor for name, tensor in expected.items()}
+    parts = {f"layers.0.linear_attn.{name}": rows for name, rows in read_config(tmp_path).deltanet.inputs.items()}
+    with opened(tmp_path, quantization=flag) as weights:
+        (matrix,) = weights.matrices(parts, 128)
+    codes, gates = torch.cat([expected[f"{name}.weight"] for name in parts]).split((matrix.rows, matrix.tail.rows))
+    assert matrix.fp8 and torch.equal(matrix.tail.data, gates)
+    torch.testing.assert_close(matrix.dense(), codes, rtol=0 if stored else 2**-4, atol=0 if stored else 1e-5)
+
+
 def test_a_stack_splits_where_its_format_changes(tmp_path):
     expected = write_packed("qwen2", tmp_path, AWQ, lambda name: "q_proj" in name or "k_proj" in name)
     with opened(tmp_path) as weights:
@@ -91,13 +139,13 @@ def compressed(layout="pack-quantized", **weights):
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        ({"quant_method": "fp8"}, "FP8"),
+        ({"quant_method": "fp8", "weight_block_size": [1, 32]}, "FP8 in blocks"),
         ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
         (AWQ | {"version": "gemv"}, "gemv"),
         (GPTQ | {"desc_act": True}, "act-order"),
         (GPTQ | {"bits": 3}, "3-bit GPTQ"),
         (GPTQ | {"checkpoint_format": "marlin"}, "marlin"),
-        (compressed("float-quantized", type="float", num_bits=8), "FP8"),
+        (compressed("mxfp8-quantized", type="float", num_bits=8), "mxfp8"),
         (compressed("nvfp4-pack-quantized", type="float"), "FP4"),
         (compressed(num_bits=3), "int3"),
         (compressed(actorder="group"), "act-order"),

@@ -105,7 +105,7 @@ def test_a_tied_embedding_may_be_stored_as_the_head(tmp_path):
 
 
 @pytest.mark.parametrize("dummy", [False, True])
-@pytest.mark.parametrize("quantization", [None, "int8", "int4"])
+@pytest.mark.parametrize("quantization", [None, "int8", "int4", "fp8"])
 @pytest.mark.parametrize("kind", ["hybrid", "qwen2"])
 def test_the_size_is_known_beforehand(kind, quantization, dummy):
     shapes = {name: tensor.shape for name, tensor in text_tensors(kind).items() if tensor.ndim == 2}
@@ -121,7 +121,7 @@ def test_another_device_is_filled_through_the_staging_buffer(monkeypatch):
     assert torch.equal(matrix.data, text_tensors("hybrid")["embed_tokens.weight"])
 
 
-@pytest.mark.parametrize("quantization", [None, "int8", "int4"])
+@pytest.mark.parametrize("quantization", [None, "int8", "int4", "fp8"])
 def test_dummy_weights_need_no_files_and_keep_the_size_of_activations(quantization):
     def load(parts, device="cpu"):
         options = {"device": device, "dtype": torch.float32, "quantization": quantization, "dummy": True}
@@ -173,7 +173,7 @@ def with_header(header):
         (bytes(64), "not a safetensors file"),
         (with_header([]), "not a safetensors file"),
         (with_header({"norm.weight": {"dtype": "F32", "shape": [3], "data_offsets": [0, 16]}}), "its offsets"),
-        (with_header({"norm.weight": {"dtype": "F8_E4M3", "shape": [16], "data_offsets": [0, 16]}}), "FP8"),
+        (with_header({"norm.weight": {"dtype": "F8_E5M2", "shape": [16], "data_offsets": [0, 16]}}), "FP8"),
     ],
 )
 def test_a_shard_that_is_something_else(folder, content, words):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from checkpoints import checkpoint, tensors_of
 from engines import finish, options_for, prompt_of, request_for
-from quantised import rewritten, write_compressed, write_packed
+from quantised import rewritten, write_compressed, write_fp8, write_packed
 
 from pagemill.engine.engine import Engine
 from pagemill.engine.weights import quantize
@@ -32,20 +32,19 @@ def compressed(folder):
     return "qwen2", folder, None, write_compressed(folder, "pack-quantized", ignored, num_bits=4, group_size=128)
 
 
+def as_published(name):
+    return "_proj" in name and not name.endswith(("_a.weight", "_b.weight"))
+
+
 def packed(**settings):
-    def write(folder):
-        def chosen(name):  # as in published checkpoints, this splits the DeltaNet layers' projections
-            return "_proj" in name and not name.endswith(("_a.weight", "_b.weight"))
-
-        return "hybrid", folder, None, write_packed("hybrid", folder, settings, chosen)
-
-    return write
+    return lambda folder: ("hybrid", folder, None, write_packed("hybrid", folder, settings, as_published))
 
 
 CASES = {
     "int8": flagged(8),
     "int4": flagged(4),
     "compressed-tensors": compressed,
+    "fp8": lambda folder: ("hybrid", folder, None, write_fp8("hybrid", folder, as_published)),
     "awq": packed(quant_method="awq", bits=4, group_size=128),
     "gptq": packed(quant_method="gptq", bits=8, group_size=-1, sym=True),
 }
@@ -57,5 +56,5 @@ def test_answers_are_those_of_the_weights_that_the_codes_stand_for(tmp_path, cas
     expected = scores(kind, rewritten(kind, tmp_path / "plain", weights), kernels="torch")
     assert len(expected) == 69
     torch.testing.assert_close(scores(kind, folder, kernels="torch", quantization=flag), expected, atol=1e-3, rtol=0)
-    # The cpu kernels round activations to int8.
-    assert (scores(kind, folder, kernels="cpu", quantization=flag) - expected).abs().mean() < 0.1
+    limit = 1e-4 if case == "fp8" else 0.1  # for integer weights, the cpu kernels round activations to int8
+    assert (scores(kind, folder, kernels="cpu", quantization=flag) - expected).abs().mean() < limit

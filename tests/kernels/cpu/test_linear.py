@@ -9,6 +9,8 @@ from pagemill.kernels.weights import Matrix, MatrixFormat, Norm
 REFERENCE = ReferenceKernels()
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
 QUANTISED = [(bits, group, zeros) for bits in (8, 4) for group, zeros in ((32, False), (64, True), (192, False))]
+FP8_GROUPS = {"fp8 by rows": 1, "fp8 in groups": 3}
+QUANTISED += list(FP8_GROUPS)
 
 
 @pytest.fixture(autouse=True)
@@ -20,6 +22,9 @@ def make_matrix(kind, rows, columns=192, bias=False):
     offsets = torch.randn(rows) if bias else None
     if kind in FLOATS:
         return Matrix((torch.randn(rows, columns) / columns**0.5).to(kind), bias=offsets)
+    if kind in FP8_GROUPS:
+        codes = (100 * torch.randn(rows, columns)).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
+        return Matrix(codes, MatrixFormat.FP8, torch.randn(rows, FP8_GROUPS[kind]) / 2000, bias=offsets)
     bits, group, zeros = kind
     return Matrix(
         torch.randint(256, (rows, columns * bits // 8), dtype=torch.uint8),
@@ -37,7 +42,7 @@ def packed_copy(kernels, matrix):
 
 def rounded(x, kernels, matrix):
     """The activations as the product sees them."""
-    if matrix.bits:
+    if matrix.bits and not matrix.fp8:
         groups = x.unflatten(1, (-1, 32))
         most = groups.abs().amax(-1, keepdim=True)
         return ((groups * (torch.tensor(127.0) / most)).round() * (most / 127)).flatten(1)
@@ -122,11 +127,20 @@ def test_rescore_matches_the_reference(kernels, kind, vocabulary):
     torch.testing.assert_close(logits, expected)
 
 
-def test_fp8_codes_are_not_read_as_int8(kernels):
-    weights, x = torch.randn(32, 64).to(torch.float8_e4m3fn), torch.randn(3, 64)
-    matrix = packed_copy(kernels, Matrix(weights.view(torch.uint8), MatrixFormat.FP8, torch.ones(32, 2).half()))
-    torch.testing.assert_close(kernels.linear(x, matrix), x @ weights.float().T)
-    assert torch.equal(kernels.embed(torch.arange(32, dtype=torch.int32), matrix, torch.float32), weights.float())
+def test_every_fp8_code_is_read_exactly_in_every_place(kernels):
+    data = ((torch.arange(256)[:, None] + 37 * torch.arange(32)) % 256).byte()
+    matrix = Matrix(data * (data & 127 < 127), MatrixFormat.FP8, torch.full((256, 1), 3e-9))
+    assert torch.equal(kernels.linear(torch.eye(32), packed_copy(kernels, matrix)).T, matrix.dense())
+
+
+def test_fp8_blocks_and_a_dense_tail(kernels):
+    codes, tail = make_matrix("fp8 by rows", 384, 256).data, make_matrix(torch.float32, 6, 256)
+    matrix = Matrix(codes, MatrixFormat.FP8, torch.randn(3, 2) / 2000, block_rows=128, tail=tail)
+    packed = packed_copy(kernels, replace(matrix, tail=packed_copy(kernels, tail)))
+    norm, rows = Norm(torch.rand(256) + 0.5, 1e-6), torch.tensor([0, 127, 128, 383])
+    for x in (torch.randn(1, 256), torch.randn(300, 256)):
+        torch.testing.assert_close(kernels.linear(x, packed, norm=norm), REFERENCE.linear(x, matrix, norm=norm))
+    assert torch.equal(kernels.embed(rows.int(), packed, torch.float32), matrix.dense(rows))
 
 
 def test_every_float16_is_read_exactly(kernels):

@@ -65,8 +65,20 @@ def test_the_other_products_of_quantised_weights(bits, group, zeros, product, dt
 
 
 @pytest.mark.parametrize("tuning", [Tuning(), choosing(NARROW), choosing(Widened())])
-def test_fp8_products(tuning):
-    assert_like_reference(tuning, 3, make_matrix(32, 256, torch.bfloat16, 8, 128, floating=True), torch.bfloat16)
+@pytest.mark.parametrize(("rows", "group", "block_rows"), [(44, 256, 1), (256, 128, 128)])
+def test_fp8_products(tuning, rows, group, block_rows):
+    matrix = make_matrix(rows, 256, torch.float16, 8, group, floating=True, block_rows=block_rows)
+    assert_like_reference(tuning, 3, matrix, torch.float16)
+    tokens = torch.tensor([0, rows - 1], dtype=torch.int32)
+    assert torch.equal(TritonKernels(CPU).embed(tokens, matrix, torch.float32), matrix.dense(tokens.long()))
+
+
+@pytest.mark.parametrize(("tuning", "tokens"), [(Tuning(), 40), (choosing(NARROW), 3), (choosing(Widened()), 3)])
+def test_a_dense_tail_takes_no_launch_of_its_own(tuning, tokens):
+    matrix = make_matrix(44, 576, torch.float16, 4, 32, tail_rows=38)
+    kernels, x = TritonKernels(CPU, tuning=tuning), noise(tokens, 576, dtype=torch.float16)
+    assert len(recorded(lambda: kernels.linear(x, matrix))) == 1
+    torch.testing.assert_close(kernels.linear(x, matrix), REFERENCE.linear(x, matrix), atol=4e-3, rtol=2e-3)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -75,7 +87,7 @@ def test_the_assembly_widens_every_byte_exactly_in_every_place(kind, dtype):
     """A token that is 1 in one column reads that column's weights."""
     data = ((torch.arange(256)[:, None] + 37 * torch.arange(4 * kind.bits)) % 256).byte()
     data = data * (data & 127 < 127) if kind is MatrixFormat.FP8 else data
-    matrix = Matrix(data, kind, torch.ones(256, 1).half())
+    matrix = Matrix(data, kind, torch.ones(256, 1, dtype=torch.float32 if kind is MatrixFormat.FP8 else torch.float16))
     kernels = TritonKernels(CPU, tuning=choosing(NarrowTile(32, 256, 128, 4, 3)))
     assert torch.equal(kernels.linear(torch.eye(32, dtype=dtype), matrix).float().T, matrix.dense())
 
