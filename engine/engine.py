@@ -1,6 +1,7 @@
 """The loop: plan a step, launch it, and meanwhile commit the one before."""
 
 import gc
+import time
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -77,6 +78,8 @@ class Engine:
         self._admit()
         late = self._sample_late_rows()
         plan = self.scheduler.plan()
+        for sequence in cast(list[EngineSequence], plan.seated):
+            sequence.seated_at = sequence.seated_at or time.monotonic()
         launched = self.runner.forward(step_input(plan)) if plan else None
         self._commit(late)  # the step before: the device has this one to go on with, and masks need its tokens
         if launched:
@@ -151,7 +154,10 @@ class Engine:
         if sequence.finish == "error":
             return self._emit(Output(sequence.id, [], "error", error=BAD_LOGITS, fault="engine"))
         logprobs = samples.logprobs(row, len(tokens)) if row in samples.scores else None
-        self._emit(Output(sequence.id, tokens, sequence.finish, sequence.cached_tokens, logprobs))  # type: ignore[arg-type]
+        output = Output(sequence.id, tokens, sequence.finish, sequence.cached_tokens, logprobs)  # type: ignore[arg-type]
+        if len(sequence.tokens) - len(tokens) == sequence.prompt_length:
+            output.prefill_seconds = time.monotonic() - sequence.seated_at
+        self._emit(output)
         if sequence.guide:
             sequence.advance_guide(tokens)
 

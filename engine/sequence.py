@@ -20,6 +20,7 @@ class EngineSequence(Sequence):
     plain: bool = True  # its logits go straight to the sampling kernel: no guide, bias or logprobs
     scored: int | None = None  # prompt tokens whose logprobs are on their way; None if none are wanted
     queued: bool = False  # the scheduler has it
+    seated_at: float = 0.0  # for the first time, by the monotonic clock
 
     def advance_guide(self, tokens: list[int]) -> None:
         assert self.guide is not None

@@ -2,7 +2,10 @@
 
 
 class ApiError(Exception):
-    """The client is told about it. `param` names the field at fault."""
+    """The client is told about it. `param` names the field at fault.
+
+    A message gives the client's words only in quotes or after a colon, because what comes before those is logged.
+    """
 
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         # A message may quote the client, and JSON lets a client send half of a surrogate pair.

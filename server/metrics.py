@@ -5,13 +5,14 @@ import dataclasses
 import itertools
 import math
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
-from pagemill.engine.ipc.messages import EngineInfo, EngineStats
+from pagemill.engine.ipc.messages import EngineInfo, EngineStats, Output
 
-BOUNDS = [round(digit * 10.0**power, 5) for power in range(-3, 3) for digit in (1, 1.5, 2, 3, 5, 7.5)]  # seconds
+SECONDS = [round(digit * 10.0**power, 5) for power in range(-3, 4) for digit in (1, 1.5, 2, 3, 5, 7.5)]
+TOKENS = [digit * 10.0**power for power in range(7) for digit in (1, 2, 5)]
 
 ENGINE_COUNTERS = {
     "preemptions": ("vllm:num_preemptions", "Sequences that lost their blocks for a while."),
@@ -24,23 +25,51 @@ ENGINE_COUNTERS = {
     "step_seconds": ("pagemill:step_seconds", "Time spent in steps."),
     "bytes_moved": ("pagemill:moved_bytes", "Weights, state and KV that the steps had to touch (computed)."),
     "computed_tokens": ("pagemill:computed_tokens", "Tokens put through the model, drafts aside."),
+    "prefilled_tokens": ("pagemill:prefilled_tokens", "Those of them that were in prompt chunks."),
     "recomputed_tokens": ("pagemill:recomputed_tokens", "Tokens lost to preemption and computed again."),
+}
+HISTOGRAMS = {  # by the attribute of Metrics
+    "first_token": ("time_to_first_token_seconds", "From admission to the first token."),
+    "inter_token": ("inter_token_latency_seconds", "Between a sequence's outputs."),
+    "end_to_end": ("e2e_request_latency_seconds", "From admission to the last token."),
+    "queue": ("request_queue_time_seconds", "From admission to the first seat."),
+    "prefill": ("request_prefill_time_seconds", "From the first seat to the first token."),
+    "decode": ("request_decode_time_seconds", "From the first token to the last."),
+    "inference": ("request_inference_time_seconds", "From the first seat to the last token."),
+    "per_token": ("request_time_per_output_token_seconds", "A sequence's mean time for a token after its first."),
+    "prompt_length": ("request_prompt_tokens", "The length of a sequence's prompt."),
+    "output_length": ("request_generation_tokens", "The length of a sequence's output."),
+    "longest_choice": ("request_max_num_generation_tokens", "The longest output among a prompt's choices."),
+    "step_tokens": ("iteration_tokens_total", "Tokens in a step, drafts aside."),
 }
 FINISHES = ("stop", "length", "abort", "error")
 
 
-class Latency:
-    """A histogram since the start, and the latest values for percentiles."""
+@dataclasses.dataclass(slots=True)
+class Course:
+    """How far a sequence has come. Times are the monotonic clock's."""
 
-    def __init__(self) -> None:
-        self.counts = [0] * (len(BOUNDS) + 1)
+    admitted_at: float
+    prompt_tokens: int
+    output_tokens: int = 0
+    seated_at: float = 0.0
+    first_token_at: float = 0.0
+    last_token_at: float = 0.0
+
+
+class Histogram:
+    """Since the start, with the latest values for percentiles."""
+
+    def __init__(self, bounds: Sequence[float] = SECONDS) -> None:
+        self.bounds = bounds
+        self.counts = [0] * (len(bounds) + 1)
         self.total = 0.0
         self.latest: deque[float] = deque(maxlen=512)
 
-    def observe(self, seconds: float) -> None:
-        self.counts[bisect.bisect_left(BOUNDS, seconds)] += 1
-        self.total += seconds
-        self.latest.append(seconds)
+    def observe(self, value: float) -> None:
+        self.counts[bisect.bisect_left(self.bounds, value)] += 1
+        self.total += value
+        self.latest.append(value)
 
     def percentile(self, share: float) -> float | None:
         """The least value that at least this share of the latest ones do not exceed."""
@@ -53,7 +82,37 @@ class Metrics:
         self._earlier: Counter[str] = Counter()  # what lost engines had counted
         self.prompt_tokens = self.generation_tokens = self.restarts = self.refused = 0
         self.finished = dict.fromkeys(FINISHES, 0)
-        self.first_token, self.inter_token, self.end_to_end = Latency(), Latency(), Latency()
+        self.first_token, self.inter_token, self.end_to_end = (Histogram() for _ in range(3))
+        self.queue, self.prefill, self.decode, self.inference, self.per_token = (Histogram() for _ in range(5))
+        self.prompt_length, self.output_length = Histogram(TOKENS), Histogram(TOKENS)
+        self.longest_choice, self.step_tokens = Histogram(TOKENS), Histogram(TOKENS)
+
+    def stepped(self, stats: EngineStats) -> None:
+        if (tokens := stats.computed_tokens - self.stats.computed_tokens) > 0:
+            self.step_tokens.observe(tokens)
+        self.stats = stats
+
+    def advanced(self, course: Course, output: Output, now: float) -> None:
+        if course.first_token_at:
+            self.inter_token.observe(now - course.last_token_at)
+        else:
+            self.first_token.observe(now - course.admitted_at)
+            course.seated_at, course.first_token_at = now - output.prefill_seconds, now
+        course.last_token_at = now
+        course.output_tokens += len(output.tokens)
+        self.generation_tokens += len(output.tokens)
+
+    def completed(self, course: Course, now: float) -> None:
+        """Not for a sequence that was aborted or failed."""
+        decode = course.last_token_at - course.first_token_at
+        self.end_to_end.observe(now - course.admitted_at)
+        self.queue.observe(course.seated_at - course.admitted_at)
+        self.prefill.observe(course.first_token_at - course.seated_at)
+        self.decode.observe(decode)
+        self.inference.observe(course.last_token_at - course.seated_at)
+        self.per_token.observe(decode / max(course.output_tokens - 1, 1))
+        self.prompt_length.observe(course.prompt_tokens)
+        self.output_length.observe(course.output_tokens)
 
     def engine_lost(self) -> None:
         self._earlier.update(dataclasses.asdict(self.stats))
@@ -73,10 +132,10 @@ class Metrics:
             family.add_metric([model_name], value)
             return family
 
-        def histogram(name: str, text: str, latency: Latency) -> Metric:
+        def histogram(name: str, text: str, values: Histogram) -> Metric:
             family = HistogramMetricFamily(name, text, labels=labels)
-            buckets = zip([*map(str, BOUNDS), "+Inf"], itertools.accumulate(latency.counts))
-            family.add_metric([model_name], list(buckets), latency.total)
+            buckets = zip([*map(str, values.bounds), "+Inf"], itertools.accumulate(values.counts))
+            family.add_metric([model_name], list(buckets), values.total)
             return family
 
         yield gauge("vllm:num_requests_running", "Sequences that have a seat.", stats.running)
@@ -99,6 +158,5 @@ class Metrics:
         for reason, count in self.finished.items():
             ended.add_metric([model_name, reason], count)
         yield ended
-        yield histogram("vllm:time_to_first_token_seconds", "From admission to the first token.", self.first_token)
-        yield histogram("vllm:inter_token_latency_seconds", "Between a sequence's outputs.", self.inter_token)
-        yield histogram("vllm:e2e_request_latency_seconds", "From admission to the last token.", self.end_to_end)
+        for attribute, (name, text) in HISTOGRAMS.items():
+            yield histogram(f"vllm:{name}", text, getattr(self, attribute))

@@ -24,9 +24,9 @@ class Model:
     options: EngineOptions
 
 
-def open_model(settings: Settings) -> Model:
+def open_model(settings: Settings, weights: bool = True) -> Model:
     """Fetches what is missing."""
-    name, folder = find_model(settings)
+    name, folder = find_model(settings, weights)
     config = read_config(folder, settings.hf_overrides)  # says more of a wrong folder than its missing tokenizer
     _check_method(settings.quantization, (config.quantization or {}).get("quant_method"))
     tokenizer = find_tokenizer(settings, name) or folder

@@ -1,6 +1,7 @@
 """Reads the engine's outputs for one submission as text, thoughts and tool calls. Serves streamed and whole replies."""
 
 import secrets
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -84,6 +85,7 @@ class Reply:
         self.submission, self.tokenizer = submission, tokenizer
         requests, self.n = submission.requests, submission.requests[0].n
         self.prompt_logprobs: list[list[Logprob]] = [[] for _ in requests]  # from each prompt's second token on
+        self.choices, self.finishes = submission.sequences, Counter[str]()
         self._first_id = first_id
         self._end_early = end_early
         self._prompt_tokens = sum(len(request.prompt) for request in requests)
@@ -137,8 +139,10 @@ class Reply:
         delta = choice.read(output)
         self._tokens += len(delta.tokens)
         self._thought_tokens += choice.thought_tokens - before
-        if delta.finish and not output.finish:
-            self._end_early(output.id)
+        if delta.finish:
+            self.finishes[delta.finish] += 1
+            if not output.finish:
+                self._end_early(output.id)
         return [delta]
 
 

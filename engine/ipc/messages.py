@@ -75,6 +75,7 @@ class Output:
     prompt_logprobs: list[Logprob] | None = None
     error: str | None = None
     fault: Fault | None = None  # given with `error`
+    prefill_seconds: float = field(default=0.0, compare=False)  # with the first token: since it first had a seat
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,6 +100,7 @@ class EngineInfo:
     fallbacks: list[str] = field(default_factory=list)  # kernels, or "graphs", that failed their check at start
     warnings: list[str] = field(default_factory=list)
     phases: dict[str, float] = field(default_factory=dict)  # seconds for each phase of the start, in order
+    adaptive_drafts: bool = False  # each step picks its number of drafts, none included
 
 
 @dataclass(slots=True)

@@ -112,6 +112,7 @@ def _start(options: EngineOptions, config: ModelConfig, device: torch.device, no
         dtype=str(dtype).removeprefix("torch."),
         kernels=kernels.name,
         speculation=drafts,
+        adaptive_drafts=limits.adaptive_drafts,
         vocab_size=config.vocab_size,
         weight_bytes=sum(matrix.nbytes for matrix in model.matrices),
         pool_blocks=limits.blocks - 1,

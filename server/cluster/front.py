@@ -42,11 +42,14 @@ class Front:
                 raise ApiError(503, "No replica is ready. Try again shortly.", code="engine_starting")
             await Response()(scope, receive, send)
         elif scope["path"] == "/metrics":
-            await exposition(merged(await self._poll("metrics")))(scope, receive, send)
+            await exposition(await self.metrics())(scope, receive, send)
         elif scope["path"] == "/":  # it needs no key, so it must not take a place in Ray's queue
             await (await page.page())(scope, receive, send)
         else:
             await self._forward(Request(scope, receive), send)
+
+    async def metrics(self) -> list[Metric]:
+        return merged(await self._poll("metrics"))
 
     async def _poll(self, method: str) -> list[Any]:
         """Anyone may ask, so all who ask at once share one round of the replicas."""

@@ -18,9 +18,9 @@ import uvloop
 
 from pagemill.engine.errors import StartupError
 from pagemill.engine.start import sizing
-from pagemill.server.app import announce
 from pagemill.server.cluster.replica import Replica
-from pagemill.server.model import find_model
+from pagemill.server.logs.start import announce
+from pagemill.server.model import Model, open_model
 from pagemill.server.settings import Settings
 from pagemill.server.transport import hosting
 
@@ -40,10 +40,12 @@ def run(settings: Settings, listener: socket.socket) -> None:
         logging.getLogger("ray.serve").setLevel("WARNING")
         name = f"pagemill-{secrets.token_hex(4)}"
         try:
-            handle, model = _deploy(settings, name)
-            announce(handle.info.remote().result())
+            model = open_model(settings, weights=False)
+            handle, served = _deploy(settings, model, name)
+            announce(handle.info.remote().result(), model.text)
             front = Front(handle)
-            uvloop.run(hosting.host(front, front, settings, listener, f"{settings.replicas} replicas of {model}"))
+            title = f"{settings.replicas} replicas of {served}"
+            uvloop.run(hosting.host(front, front, settings, listener, title, front.metrics))
         finally:
             if settings.ray_address:
                 serve.delete(name)  # the cluster and its other applications stay
@@ -100,7 +102,7 @@ def quiet_home(folder: Path) -> Path:
     return folder
 
 
-def _deploy(settings: Settings, name: str) -> tuple[Any, str]:
+def _deploy(settings: Settings, model: Model, name: str) -> tuple[Any, str]:
     import ray
     from ray import serve
 
@@ -110,7 +112,7 @@ def _deploy(settings: Settings, name: str) -> tuple[Any, str]:
     on_gpu = settings.device == "cuda" or (settings.device == "auto" and settings.kernels != "cpu" and gpus > 0)
     if on_gpu and gpus < settings.replicas and not settings.ray_address:  # a cluster of the operator's may yet grow
         raise StartupError(f"{settings.replicas} replicas need a GPU each, and there are {gpus}. Lower --replicas.")
-    own = _replica_settings(settings.model_copy(update={"device": "cuda"}) if on_gpu else settings)
+    own = _replica_settings(settings.model_copy(update={"device": "cuda"}) if on_gpu else settings, model)
     deployment = serve.deployment(
         Replica,
         num_replicas=settings.replicas,
@@ -132,10 +134,14 @@ def _deploy(settings: Settings, name: str) -> tuple[Any, str]:
         raise
 
 
-def _replica_settings(settings: Settings) -> Settings:
+def _replica_settings(settings: Settings, model: Model) -> Settings:
     """Every replica, now or later, loads the same commit. The keys stay with the front."""
-    name, folder = find_model(settings, weights=False)
+    name, folder, tokenizer = model.name, Path(model.options.folder), Path(model.options.tokenizer or "")
     where = {"model": str(folder)} if Path(name).expanduser().is_dir() else {"model": name, "revision": folder.name}
+    if settings.tokenizer and Path(settings.tokenizer).expanduser().is_dir():
+        where["tokenizer"] = str(tokenizer)
+    elif settings.tokenizer:
+        where["tokenizer_revision"] = tokenizer.name
     return settings.model_copy(
         update={**where, "served_model_name": settings.served_model_name or [name], "api_key": []}
     )

@@ -10,6 +10,7 @@ from pagemill.engine.ipc.messages import EngineInfo
 from pagemill.engine.ipc.process import EngineProcess
 from pagemill.server.app import create_app
 from pagemill.server.engine_client.link import EngineLink
+from pagemill.server.logs import requests
 from pagemill.server.routes.operations import metric_families
 from pagemill.server.settings import Settings
 
@@ -39,8 +40,16 @@ class Replica:
             return pending.pop() if pending else await asyncio.Future()
 
         async def handle() -> None:
+            outcome = requests.begin()
+
+            async def send(message: Message) -> None:
+                if message["type"] == "http.response.body" and not message.get("more_body"):
+                    outcome.settle()
+                    message["outcome"] = outcome  # for the front's log
+                await messages.put(message)
+
             try:
-                await self._app(scope, receive, messages.put)
+                await self._app(scope, receive, send)
             finally:
                 if not handler.cancelling():
                     await messages.put({})

@@ -10,7 +10,7 @@ from pagemill.engine.ipc.process import EngineProcess
 from pagemill.engine.options import EngineOptions
 from pagemill.server.engine_client.supervisor import Supervisor
 from pagemill.server.errors import ApiError
-from pagemill.server.metrics import Metrics
+from pagemill.server.metrics import Course, Metrics
 from pagemill.server.settings import Settings
 
 MAX_UNREAD = 2**16  # tokens and logprobs that may wait for one client, beyond what the sockets hold
@@ -21,10 +21,19 @@ class Rerun(Exception):
 
 
 @dataclass(slots=True)
+class _Choices:
+    """Of one prompt."""
+
+    left: int  # that have not completed
+    longest: int = 0
+
+
+@dataclass(slots=True)
 class _Sequence:
     stream: "Stream"
+    course: Course
+    choices: _Choices
     queued_tokens: int  # the first choice carries its prompt, until that has been computed
-    last_token_at: float | None = None
 
 
 class Stream:
@@ -176,21 +185,17 @@ class EngineLink:
 
     def on_step(self, step: wire.StepReport) -> None:
         metrics, now = self.metrics, time.monotonic()
-        metrics.stats = step.stats
+        metrics.stepped(step.stats)
         for output in step.outputs:
             if not (sequence := self._sequences.get(output.id)):
                 continue  # aborted while the step ran
             stream = sequence.stream
             if output.tokens or output.finish == "length":
-                metrics.generation_tokens += len(output.tokens)
-                if sequence.last_token_at is None:
-                    metrics.first_token.observe(now - stream.admitted_at)
+                metrics.advanced(sequence.course, output, now)
+                if sequence.queued_tokens:
                     metrics.prompt_tokens += sequence.queued_tokens
                     self._queued_tokens -= sequence.queued_tokens
                     sequence.queued_tokens = 0
-                else:
-                    metrics.inter_token.observe(now - sequence.last_token_at)
-                sequence.last_token_at = now
             if output.finish:
                 self._end(output.id, output.finish, now)
             stream.put(output)
@@ -211,8 +216,10 @@ class EngineLink:
         self.engine.send(wire.Add.of(stream.requests))
         for request in stream.requests:
             self._queued_tokens += len(request.prompt)
+            choices = _Choices(request.n)
             for choice in range(request.n):
-                self._sequences[request.id + choice] = _Sequence(stream, 0 if choice else len(request.prompt))
+                course, queued = Course(stream.admitted_at, len(request.prompt)), 0 if choice else len(request.prompt)
+                self._sequences[request.id + choice] = _Sequence(stream, course, choices, queued)
                 stream.live.add(request.id + choice)
 
     def _end(self, sequence_id: int, reason: str, now: float) -> None:
@@ -220,8 +227,12 @@ class EngineLink:
         sequence.stream.live.remove(sequence_id)
         self._queued_tokens -= sequence.queued_tokens
         self.metrics.finished[reason] += 1
-        if reason in ("stop", "length"):
-            self.metrics.end_to_end.observe(now - sequence.stream.admitted_at)
+        if reason in ("stop", "length") and sequence.course.first_token_at:
+            self.metrics.completed(sequence.course, now)
+            choices = sequence.choices
+            choices.left, choices.longest = choices.left - 1, max(choices.longest, sequence.course.output_tokens)
+            if not choices.left:
+                self.metrics.longest_choice.observe(choices.longest)
 
     def _streams(self) -> list[Stream]:
         return list(dict.fromkeys(sequence.stream for sequence in self._sequences.values()))

@@ -9,6 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from pagemill.server.errors import ApiError, PromptTooLong
+from pagemill.server.logs.requests import note_error
 
 KEY_HEADERS = {b"authorization": b"bearer ", b"x-api-key": b""}  # each with what precedes the key
 _ERROR_KINDS = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
@@ -71,4 +72,5 @@ async def _answer(request: Request, error: Any) -> Response:
     if isinstance(error, HTTPException):
         headers = error.headers
         error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}")
+    note_error(error)
     return dialect_of(request.scope["path"]).error_response(error, headers)

@@ -13,6 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from pagemill.server.engine_client.link import EngineLink, Rerun, Stream
 from pagemill.server.errors import ApiError
+from pagemill.server.logs.requests import note_error, note_reply
 from pagemill.server.protocol.dialects import OPENAI
 from pagemill.server.reply import Delta, Reply, failure
 from pagemill.server.routes.bodies import prepare
@@ -81,6 +82,7 @@ async def complete(link: EngineLink, submission: Submission, tokenizer: Tokenize
     try:
         while True:
             reply = Reply(submission, tokenizer, first, stream.finish)
+            note_reply(reply)
             choices = [Delta(index) for index in range(submission.sequences)]
             try:
                 async for outputs in stream:
@@ -109,6 +111,7 @@ class _EventStream(Response):
         stream = self._link.submit(self._submission.numbered(first))
         try:
             reply = Reply(self._submission, self._tokenizer, first, stream.finish)
+            note_reply(reply)
             for output in await stream.verdict() if self._submission.grammar_fields else ():
                 if output.finish == "error":
                     raise failure(output, self._submission)
@@ -140,6 +143,7 @@ class _EventStream(Response):
                     await send({"type": "http.response.body", "body": body, "more_body": True})
                 events.clear()
         except ApiError as error:
+            note_error(error)
             return b"".join(events) + writer.failure(error)
         return writer.closing()
 

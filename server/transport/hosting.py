@@ -8,16 +8,20 @@ import logging
 import math
 import signal
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Protocol
 
 import uvicorn
 import uvloop
+from prometheus_client.core import Metric
 from starlette.types import ASGIApp
 
 from pagemill.engine.ipc.process import EngineProcess
-from pagemill.server.app import announce, create_app
+from pagemill.server.app import create_app
+from pagemill.server.logs.start import announce
+from pagemill.server.logs.throughput import ReadMetrics, log_throughput
 from pagemill.server.routes import BODY_PATHS
+from pagemill.server.routes.operations import metric_families
 from pagemill.server.settings import Settings
 from pagemill.server.transport.connection import Budgets, Connection
 from pagemill.server.transport.listener import BACKLOG, url_of
@@ -50,11 +54,14 @@ def run(settings: Settings, listener: socket.socket, process: EngineProcess) -> 
     app = create_app(settings)
     link = app.state.link
 
+    async def metrics() -> Iterable[Metric]:
+        return metric_families(app)
+
     async def serve() -> None:
         await link.start(process)
         try:
-            announce(link.info)
-            await host(app, link, settings, listener, app.state.model_names[0], link.engine.task)
+            announce(link.info, app.state.text)
+            await host(app, link, settings, listener, app.state.model_names[0], metrics, link.engine.task)
         finally:
             await link.stop()
 
@@ -67,6 +74,7 @@ async def host(
     settings: Settings,
     listener: socket.socket,
     title: str,
+    metrics: ReadMetrics | None = None,
     failure: asyncio.Task[None] | None = None,
 ) -> None:
     """Serves until a signal comes, or until `failure` raises."""
@@ -102,6 +110,9 @@ async def host(
         failure.add_done_callback(lambda task: None if task.cancelled() else drain())
     gc.freeze()  # or each full collection would walk every imported module, while all streams wait
     logging.getLogger("pagemill.ready").info("Serving %s at %s", title, url_of(settings, listener.getsockname()[1]))
+    meter = asyncio.create_task(log_throughput(metrics)) if metrics and not settings.disable_log_stats else None
     await server.serve([listener])
+    if meter:
+        meter.cancel()
     if failure and failure.done():
         failure.result()

@@ -8,19 +8,19 @@ import re
 import time
 import uuid
 from collections.abc import Container, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pagemill.server.errors import ApiError
+from pagemill.server.logs.requests import Outcome, RequestLog, begin, note_error
 from pagemill.server.protocol.dialects import KEY_HEADERS, dialect_of
 from pagemill.server.settings import Settings
 
 log = logging.getLogger("pagemill")
 
 OPEN_PATHS = ("/health", "/metrics", "/")
-POLLED_PATHS = ("/health", "/metrics", "/live")  # logged only when they fail
 CLIENT_LEFT = 499  # nginx's number for it; only ever logged
 # A call keeps its body until it ends. Small ones are bounded by the queue, and are never refused for the large.
 SMALL_BODY_BYTES = 2**17
@@ -36,13 +36,14 @@ class _Reply:
     client: Send
     status: int | None = None
     complete: bool = False
+    outcome: Outcome = field(default_factory=begin)
 
     async def send(self, message: Message) -> None:
         if self.status is None:
             self.status = message["status"]
             message["headers"] = [*message.get("headers", ()), *((name, self.request_id) for name in self.id_headers)]
         elif not message.get("more_body"):
-            self.complete = True
+            self.complete, self.outcome = True, message.pop("outcome", self.outcome)  # a replica sends its own
         await self.client(message)
 
 
@@ -66,12 +67,15 @@ class Gate:
     def __init__(self, app: ASGIApp, settings: Settings, body_paths: Container[str]) -> None:
         self._app, self._body_paths = app, body_paths
         self._keys = [key.get_secret_value().strip().encode(errors="surrogateescape") for key in settings.api_key]
+        self._root_path, self._log = settings.root_path, RequestLog(settings)
         self._max_body = settings.max_body_bytes
         self._max_open = max(OPEN_BYTES, OPEN_BODIES * self._max_body) * (settings.replicas or 1)
         self._open = 0  # bytes in the large bodies of calls that have not ended
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started, headers = time.monotonic(), dict(scope["headers"])
+        if self._root_path and f"{scope['path']}/".startswith(f"{self._root_path}/"):  # the proxy has left it on
+            scope["path"] = scope["path"].removeprefix(self._root_path) or "/"
         offered = headers.get(b"x-request-id", b"")
         chosen = offered if re.fullmatch(rb"[\w.:-]{1,128}", offered) else uuid.uuid4().hex.encode()
         dialect = dialect_of(scope["path"])
@@ -88,17 +92,14 @@ class Gate:
             if not isinstance(error, ApiError):
                 log.exception("Request %s failed.", request_id)
                 error = ApiError(500, f"The server failed. Its log has the cause, under the id {request_id}.")
+            note_error(error)
             if reply.status is None:
                 challenge = {"www-authenticate": "Bearer"} if error.status == 401 else {}
                 await dialect.error_response(error, challenge)(scope, receive, reply.send)
             reply.status, reply.complete = error.status, True
         finally:
             status = reply.status if reply.complete else CLIENT_LEFT
-            if status != 200 or scope["path"] not in POLLED_PATHS:
-                # The path is escaped and the query left out, so that no client can forge a line or log a secret.
-                path = scope["path"][:200].encode("unicode_escape").decode()
-                client, seconds = (scope.get("client") or ["-"])[0], time.monotonic() - started
-                log.info("%s %s %s %s %d %.3f s", request_id, client, scope["method"], path, status, seconds)
+            self._log.write(scope, request_id, status, time.monotonic() - started, reply.outcome)
 
     def _check_key(self, headers: dict[bytes, bytes]) -> None:
         values = [(headers.get(name, b""), lead) for name, lead in KEY_HEADERS.items()]

@@ -10,7 +10,6 @@ from counting_engine import COMPILE, COUNT, DIE, DIE_ONCE_MIDWAY, HANG, HOLD, SL
 from pagemill.engine.errors import StartupError
 from pagemill.engine.ipc import process
 from pagemill.engine.ipc.messages import Request
-from pagemill.server.app import announce
 from pagemill.server.engine_client import link as link_module
 from pagemill.server.engine_client import supervisor
 from pagemill.server.engine_client.link import EngineLink, Rerun
@@ -72,11 +71,26 @@ def test_every_choice_gets_its_own_tokens_and_is_counted(run):
     run(scenario)
 
 
-def test_the_time_of_the_imports_is_the_first_phase_of_the_start(run, caplog):
+def test_a_completed_sequence_is_in_each_histogram_and_an_aborted_one_in_none(run):
     async def scenario(link):
-        with caplog.at_level("INFO", "pagemill"):
-            announce(link.info)
-        assert link.info.phases["imports"] > 0 and "Start    imports 0." in caplog.text
+        submit(link, COUNT, 10**6).close()
+        stream = submit(link, COUNT, 9, length=7, n=2)
+        await anext(stream)
+        shorter = link.metrics.generation_tokens // 2
+        stream.finish(1)
+        await tokens(stream)
+        metrics = link.metrics
+        assert list(metrics.prompt_length.latest) == [7, 7] and list(metrics.output_length.latest) == [shorter, 9]
+        assert list(metrics.longest_choice.latest) == [9]
+        assert metrics.per_token.latest[1] == pytest.approx(metrics.decode.latest[1] / 8)
+        assert metrics.step_tokens.total == link.stats.computed_tokens
+
+    run(scenario)
+
+
+def test_the_time_of_the_imports_is_the_first_phase_of_the_start(run):
+    async def scenario(link):
+        assert next(iter(link.info.phases)) == "imports" and link.info.phases["imports"] > 0
 
     run(scenario)
 

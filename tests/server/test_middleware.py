@@ -12,7 +12,7 @@ from pagemill.server.transport.middleware import guarded
 KEY = {"authorization": "Bearer sesame"}
 
 
-def call(method, path, **arguments):
+def call(method, path, root_path="", **arguments):
     app = FastAPI()
     add_error_handlers(app)
 
@@ -25,7 +25,12 @@ def call(method, path, **arguments):
         return {"size": len(await request.body()), "id": request.state.request_id}
 
     async def main():
-        settings = Settings(api_key=["other", "sesame"], max_body_bytes=100, allowed_origins=["https://app.example/"])
+        settings = Settings(
+            api_key=["other", "sesame"],
+            max_body_bytes=100,
+            allowed_origins=["https://app.example/"],
+            root_path=root_path,
+        )
         transport = httpx.ASGITransport(guarded(app, settings, {"/echo"}))
         async with httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1") as client:
             return await client.request(method, path, **arguments)
@@ -42,6 +47,14 @@ def test_a_wrong_key_is_refused(header):
 def test_only_the_listed_paths_are_open():
     assert [call("GET", path).status_code for path in ("/health", "/health/x", "/live")] == [200, 401, 401]
     assert call("POST", "/echo", headers={"authorization": "bearer other"}).status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("path", "status"), [("/health", 200), ("/qwen/health", 200), ("/qwenhealth", 401), ("/qwen/qwen/health", 401)]
+)
+def test_a_route_answers_with_and_without_the_root_path(path, status):
+    assert call("GET", path, root_path="qwen/").status_code == status
+    assert call("POST", path.replace("health", "echo"), root_path="qwen/").status_code == 401
 
 
 @pytest.mark.parametrize("declared", [True, False])

@@ -3,6 +3,7 @@
 import contextlib
 import gzip
 import json
+import re
 import shutil
 import signal
 import socket
@@ -48,7 +49,8 @@ def test_the_start_is_announced_and_the_key_is_not(server):
     server.ok(COMPLETIONS, prompt="a private prompt", max_tokens=1)
     assert eventually(lambda: f"POST {COMPLETIONS} 200" in server.log.read_text())
     log = server.log.read_text()
-    assert all(word in log for word in ("Weights", "Pool", "Seats", "Context"))
+    assert all(word in log for word in ("Version  pagemill 0.", "Weights", "Pool", "Seats", "Context", "auto (mtp)"))
+    assert re.search(r"200 [\d.]+ s prompt=\d+ cached=0 output=1 finish=length\n", log)
     assert "sesame" not in log and "private" not in log
 
 
@@ -98,6 +100,22 @@ def test_metrics_count_what_was_served(server):
     assert [family.name for family in families if family.name not in page] == []
 
 
+def test_every_panel_of_vllms_dashboard_has_its_series_and_the_phases_add_up(server):
+    def total(name):
+        return server.metric(f"vllm:{name}_seconds_sum")
+
+    server.ok(COMPLETIONS, **SHORT)
+    histograms = """e2e_request_latency_seconds inter_token_latency_seconds time_to_first_token_seconds
+        request_time_per_output_token_seconds request_queue_time_seconds request_prefill_time_seconds
+        request_decode_time_seconds request_prompt_tokens request_generation_tokens request_max_num_generation_tokens"""
+    for name in histograms.split():
+        assert all(server.metric(f"vllm:{name}_{part}") > 0 for part in ("bucket", "sum", "count")), name
+    for name in ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc", "request_success_total"):
+        assert server.metric(f"vllm:{name}") >= 0
+    phases = sum(total(f"request_{phase}_time") for phase in ("queue", "prefill", "decode"))
+    assert phases == pytest.approx(total("e2e_request_latency"))
+
+
 def test_a_client_that_leaves_frees_its_blocks_whether_it_streams_or_not(server):
     stream = server.events(COMPLETIONS, **ENDLESS)
     next(stream)
@@ -106,6 +124,7 @@ def test_a_client_that_leaves_frees_its_blocks_whether_it_streams_or_not(server)
     with pytest.raises(httpx.ReadTimeout):
         server.http.post(COMPLETIONS, json=ENDLESS, timeout=0.3)
     assert eventually(lambda: server.log.read_text().count(" 499 ") == 2)
+    assert len(re.findall(r" 499 .* output=\d+ finish=abort", server.log.read_text())) == 2
     assert eventually(lambda: server.idle() and server.metric("vllm:kv_cache_usage_perc") == 0)
 
 

@@ -1,0 +1,88 @@
+"""One line for each request. The handler notes the outcome as it goes, and the middleware writes the line."""
+
+import logging
+import re
+from collections import Counter
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from starlette.types import Scope
+
+from pagemill.server.errors import ApiError
+from pagemill.server.settings import Settings
+
+log = logging.getLogger("pagemill")
+
+POLLED_PATHS = ("/health", "/ping", "/metrics", "/live")  # logged only when they fail
+
+
+class Counted(Protocol):
+    finishes: Counter[str]
+    choices: int
+
+    def usage(self) -> dict[str, Any]: ...
+
+
+@dataclass(slots=True)
+class Outcome:
+    reply: Counted | None = None
+    counts: str = ""
+    cause: str = ""
+
+    def settle(self) -> None:
+        """Leaves only words: a replica sends them on, and a connection's timers keep the context alive."""
+        if self.reply is None:
+            return
+        usage, finishes, choices = self.reply.usage(), self.reply.finishes, self.reply.choices
+        finishes = finishes + Counter({"error" if self.cause else "abort": choices - finishes.total()})
+        reasons = ",".join(f"{reason}:{count}" if choices > 1 else reason for reason, count in finishes.items())
+        prompt = f"prompt={usage['prompt_tokens']} cached={usage['prompt_tokens_details']['cached_tokens']}"
+        self.reply, self.counts = None, f"{prompt} output={usage['completion_tokens']} finish={reasons}"
+
+
+_outcome: ContextVar[Outcome] = ContextVar("outcome")
+
+
+def begin() -> Outcome:
+    """Of the request that this task handles."""
+    _outcome.set(outcome := Outcome())
+    return outcome
+
+
+def note_reply(reply: Counted) -> None:
+    _outcome.get(Outcome()).reply = reply
+
+
+def note_error(error: ApiError) -> None:
+    """Keeps the server's own words: a message up to its first quotation or colon, and a field without its keys."""
+    field = re.match(r"\w+(\[\d+\])?", error.param or "", re.ASCII)
+    message = error.message.removeprefix(f"{error.param}: ")
+    words = re.split(r"""[:.] |\.$|[\n"]|(?<!\w)'""", message, maxsplit=1)[0][:200].strip()
+    parts = (error.code and f"code={error.code}", field and f"param={field[0]}", f'error="{_escaped(words)}"')
+    _outcome.get(Outcome()).cause = " ".join(filter(None, parts))
+
+
+class RequestLog:
+    def __init__(self, settings: Settings) -> None:
+        self._every_request = not settings.disable_uvicorn_access_log
+        self._counts = settings.enable_log_requests
+        self._counts_asked_for = self._counts and "enable_log_requests" in settings.model_fields_set
+        self._left_out = {path.strip() for path in settings.disable_access_log_for_endpoints.split(",")}
+
+    def write(self, scope: Scope, request_id: str, status: int | None, seconds: float, outcome: Outcome) -> None:
+        outcome.settle()
+        path = scope["path"]
+        if path in self._left_out or (status == 200 and path in POLLED_PATHS):
+            return
+        if self._every_request or (self._counts_asked_for and outcome.counts):
+            client = (scope.get("client") or ["-"])[0]
+            details = "".join(f" {part}" for part in (self._counts and outcome.counts, outcome.cause) if part)
+            # The query is left out, since it may hold a secret.
+            call = f"{scope['method']} {_escaped(path[:200])}"
+            log.info("%s %s %s %d %.3f s%s", request_id, client, call, status, seconds, details)
+
+
+def _escaped(text: str) -> str:
+    """So that no client can forge a line."""
+    return text.encode("unicode_escape").decode()

@@ -1,0 +1,54 @@
+"""What the start settled on."""
+
+import logging
+from importlib.metadata import version
+from typing import Any
+
+from pagemill.engine.ipc.messages import EngineInfo, Sampling
+from pagemill.server.text import Text
+
+log = logging.getLogger("pagemill")
+
+
+def announce(info: EngineInfo, text: Text) -> None:
+    length = min(1024, info.max_model_len)
+    seats = min(info.max_num_seqs, info.pool_blocks // (info.state_blocks + -(-length // info.block_tokens)))
+    pool = f"{_size(info.pool_blocks * info.block_bytes)} in {info.pool_blocks:,} blocks of {info.block_tokens} tokens"
+    speculation = f"auto ({info.speculation})" if info.adaptive_drafts else info.speculation
+    cap = f"; a reply is cut at {text.max_output_tokens:,}" if text.max_output_tokens else ""
+    log.info(f"Version  pagemill {version('pagemill')}")
+    log.info(f"Device   {info.device_name}, {info.dtype}, {info.kernels} kernels, speculation {speculation}")
+    log.info(f"Weights  {_size(info.weight_bytes)}")
+    log.info(f"Pool     {pool}" + (f"; a sequence's state takes {info.state_blocks}" if info.state_blocks else ""))
+    log.info(f"Seats    {seats:,} at {length:,} tokens each, {info.max_num_seqs:,} at most")
+    log.info(f"Context  {info.max_model_len:,} tokens at most{cap}")
+    for line in _sampling_lines(text):
+        log.info(f"Sampling {line}")
+    log.info("Start    " + ", ".join(f"{phase} {seconds:.1f} s" for phase, seconds in info.phases.items()))
+    if (default := text.defaults.get("max_new_tokens")) and not text.max_output_tokens:
+        log.warning(
+            f"max_new_tokens ({default:,}) is a default, which a request can raise. "
+            f"For a cap on every request, as in vLLM, add --max-output-tokens {default}."
+        )
+    for warning in info.warnings:
+        log.warning("*** %s ***", warning)
+
+
+def _sampling_lines(text: Text) -> list[str]:
+    def worded(defaults: dict[str, Any]) -> str:
+        return ", ".join(
+            f"{name} {value}" for name, value in ({"temperature": Sampling().temperature} | defaults).items()
+        )
+
+    kinds = {
+        "chat with thinking": worded(text.chat_defaults[True]),
+        "chat without thinking": worded(text.chat_defaults[False]),
+        "completions": worded(text.defaults),
+    }
+    if len(set(kinds.values())) == 1:
+        return [kinds["completions"]]
+    return [f"{kind}: {defaults}" for kind, defaults in kinds.items()]
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
