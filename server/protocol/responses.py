@@ -1,70 +1,40 @@
 """The body of /v1/responses, and its translation."""
 
-import logging
-from dataclasses import dataclass
-from typing import Annotated, ClassVar, Literal, Self
+from functools import cached_property
+from typing import Annotated, ClassVar, Literal
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import Field
 
-from pagemill.server.chat.conversation import past_call
-from pagemill.server.chat.request import ChatRequest, Effort, Function, Message
+from pagemill.server.chat.request import ChatRequest, Effort
 from pagemill.server.errors import ApiError
-from pagemill.server.fields.base import MAX_MESSAGES, MAX_TOOLS, Body, JsonObject, parse, shallow
+from pagemill.server.fields.base import MAX_MESSAGES, MAX_TOOLS, Body, JsonObject, parse
 from pagemill.server.fields.sampling import Generation
-from pagemill.server.protocol.chat import ROLES, TemplateVariables
-from pagemill.server.protocol.content import Parts, said
-from pagemill.server.protocol.tools import ToolName
-
-log = logging.getLogger("pagemill")
-
-CUSTOM_PARAMETERS = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+from pagemill.server.protocol.chat import TemplateVariables
+from pagemill.server.protocol.responses_items import Item, messages_of
+from pagemill.server.protocol.responses_tools import Toolbox, ToolOrNamespace, full_name, offered_by
+from pagemill.server.protocol.tools import log_hosted
 
 
-class Item(Body):
-    """A message, a thought, a call or a call's output. Items of hosted tools are passed over."""
-
-    type: str = "message"
-    role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: str | Parts = ""
-    summary: Parts = []
-    call_id: str = ""
-    name: str = ""
-    namespace: str | None = None
-    arguments: str | JsonObject = ""
-    input: str = ""
-    output: Annotated[str | Parts | JsonObject, Field(union_mode="left_to_right")] = ""
-
-
-class FlatTool(Body):
-    """Only `function` and `custom` tools reach the model."""
-
-    model_config = ConfigDict(extra="allow")
-
+class Chosen(Body):
     type: str
-    name: ToolName | None = None
-    description: str | None = None
-    parameters: JsonObject | None = None
-    strict: bool | None = None
-    format: JsonObject | None = None
-
-    @model_validator(mode="after")
-    def _can_be_echoed(self) -> Self:
-        shallow(self.model_extra)
-        return self
-
-
-class ToolOrNamespace(FlatTool):
-    tools: list[FlatTool] | None = Field(None, max_length=MAX_TOOLS)
-
-
-class ToolChoice(Body):
-    type: Literal["function", "custom", "allowed_tools"]
     name: str | None = None
-    mode: Literal["auto", "required"] | None = None
-    tools: list[FlatTool] | None = Field(None, max_length=MAX_TOOLS)
+    namespace: str | None = None
 
-    def names(self) -> list[str]:
-        return [one.name for one in ((self.tools or []) if self.type == "allowed_tools" else [self]) if one.name]
+    def names(self, toolbox: Toolbox) -> list[str]:
+        if self.name:
+            return toolbox.meant_by(full_name(self.name, self.namespace))
+        return [self.type] if self.type in toolbox.tools else []
+
+
+class ToolChoice(Chosen):
+    type: Literal["function", "custom", "apply_patch", "shell", "local_shell", "tool_search", "allowed_tools"]
+    mode: Literal["auto", "required"] | None = None
+    tools: list[Chosen] | None = Field(None, max_length=MAX_TOOLS)
+
+    def names(self, toolbox: Toolbox) -> list[str]:
+        if self.type != "allowed_tools":
+            return super().names(toolbox)
+        return list(dict.fromkeys(name for one in self.tools or [] for name in one.names(toolbox)))
 
 
 class Reasoning(Body):
@@ -82,18 +52,9 @@ class TextOptions(Body):
     format: Format = Format()
 
 
-@dataclass(frozen=True)
-class Offered:
-    """A tool as the client knows it."""
-
-    name: str
-    namespace: str | None
-    tool: FlatTool
-
-
 class ResponsesBody(Generation):
     UNSUPPORTED: ClassVar = Generation.UNSUPPORTED | {
-        **dict.fromkeys(("store", "background", "return_token_ids"), (False,)),
+        **dict.fromkeys(("background", "return_token_ids"), (False,)),
         **dict.fromkeys(("previous_response_id", "conversation", "prompt", "moderation"), ()),
         "context_management": ([],),
         "top_logprobs": (0,),
@@ -109,30 +70,29 @@ class ResponsesBody(Generation):
     parallel_tool_calls: bool = True
     reasoning: Reasoning = Reasoning()
     text: TextOptions = TextOptions()
+    truncation: Literal["auto", "disabled"] = "disabled"
     include: list[str] = Field([], max_length=64)
     metadata: JsonObject = {}
     chat_template_kwargs: TemplateVariables = {}
     thinking_token_budget: int | None = Field(None, ge=-1)
 
-    def offered(self) -> dict[str, Offered]:
-        """By the name that the model is shown."""
-        offered = {}
-        for entry in self.tools:
-            namespace = entry.name if entry.type == "namespace" else None
-            for tool in (entry.tools or []) if namespace else [entry]:
-                if tool.type in ("function", "custom"):
-                    if not tool.name:
-                        raise ApiError(400, f"tools: a {tool.type} tool needs a name.", "tools")
-                    offered[_full_name(tool.name, namespace)] = Offered(tool.name, namespace, tool)
-        if len(offered) > MAX_TOOLS:
-            raise ApiError(400, f"tools: there may be {MAX_TOOLS} at most.", "tools")
-        return offered
+    @cached_property
+    def items(self) -> list[Item]:
+        return [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+
+    @cached_property
+    def toolbox(self) -> Toolbox:
+        listed = [*self.tools, *(tool for item in self.items if item.type == "additional_tools" for tool in item.tools)]
+        found = [tool for item in self.items if item.type == "tool_search_output" for tool in item.tools]
+        log_hosted(tool.type for tool in listed if tool.hosted)
+        return Toolbox(offered_by(listed), offered_by(found))
 
     def chat_request(self) -> ChatRequest:
         if "message.output_text.logprobs" in self.include:
             raise ApiError(400, "include: logprobs are given by /v1/chat/completions only.", "include", "unsupported")
-        if hosted := sorted({tool.type[:40] for tool in self.tools} - {"function", "custom", "namespace"}):
-            log.info("Hosted tools are not run here, and were skipped: %a", hosted[:8])
+        system = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        if not (messages := system + messages_of(self.items)):
+            raise ApiError(400, "input is empty.", "input")
         generation: Generation = self
         if (wanted := self.text.format).type != "text":
             schema = None if wanted.json_schema is None else {"schema": wanted.json_schema}
@@ -141,67 +101,16 @@ class ResponsesBody(Generation):
         choice = self.tool_choice
         one = isinstance(choice, ToolChoice) and choice.type != "allowed_tools"
         return ChatRequest(
-            self._messages(),
-            [_function(name, offered.tool) for name, offered in self.offered().items()],
+            messages,
+            [tool.function for tool in self.toolbox.tools.values()],
             generation,
             max_tokens=self.max_output_tokens or self.max_tokens,
             tool_choice=choice if isinstance(choice, str) else "required" if one else choice.mode or "auto",
-            allowed_tools=None if isinstance(choice, str) else choice.names(),
+            allowed_tools=None if isinstance(choice, str) else choice.names(self.toolbox),
             parallel_calls=self.parallel_tool_calls and not one,
             effort=self.reasoning.effort,
             thinking_budget=self.thinking_token_budget,
             template_variables=self.chat_template_kwargs,
+            truncate=self.truncation == "auto",
             param="input",
         )
-
-    def _messages(self) -> list[Message]:
-        """One reply of the model comes back as several items: a thought, a text and calls. They become one message."""
-        messages: list[Message] = [{"role": "system", "content": self.instructions}] if self.instructions else []
-
-        def turn(*later_keys: str) -> Message:
-            if not messages or messages[-1]["role"] != "assistant" or any(key in messages[-1] for key in later_keys):
-                messages.append({"role": "assistant"})
-            return messages[-1]
-
-        items = [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
-        latest = next((item for item in reversed(items) if item.type == "message" and item.role == "user"), None)
-        for index, item in enumerate(items):
-            if item.type == "message" and item.role == "assistant":
-                turn("content").update(said(item.content, False, "input"))
-            elif item.type == "message" and item.role:
-                messages.append(said(item.content, item is latest, "input") | {"role": ROLES.get(item.role, item.role)})
-            elif item.type == "reasoning":
-                parts = item.content or item.summary
-                thought = parts if isinstance(parts, str) else "\n".join(part.text or "" for part in parts)
-                turn("reasoning_content", "content", "tool_calls")["reasoning_content"] = thought
-            elif item.type in ("function_call", "custom_tool_call"):
-                arguments = item.arguments if item.type == "function_call" else {"input": item.input}
-                call = past_call(item.call_id, _full_name(item.name, item.namespace), arguments)
-                turn().setdefault("tool_calls", []).append(call)
-            elif item.type in ("function_call_output", "custom_tool_call_output"):
-                if isinstance(item.output, dict):
-                    raise ApiError(400, f"input[{index}].output: give a text or a list.", f"input[{index}].output")
-                messages.append({"role": "tool", "tool_call_id": item.call_id, **said(item.output, False, "input")})
-            elif item.type == "message":
-                raise ApiError(400, f"input[{index}].role: a message needs a role.", f"input[{index}].role")
-            elif not item.type.endswith(("_call", "_output")) and not item.type.startswith("mcp_"):
-                message = f"input[{index}]: an item of type {item.type[:40]!r} cannot be read. Nothing is stored here."
-                raise ApiError(400, message, f"input[{index}].type")
-        if not messages:
-            raise ApiError(400, "input is empty.", "input")
-        return [{"content": ""} | message for message in messages]
-
-
-def _full_name(name: str, namespace: str | None) -> str:
-    return f"{namespace}.{name}" if namespace else name
-
-
-def _function(name: str, tool: FlatTool) -> Function:
-    description, parameters = tool.description, tool.parameters
-    if tool.type == "custom":
-        parameters = CUSTOM_PARAMETERS
-        if grammar := (tool.format or {}).get("definition"):
-            description = f"{description or ''}\n\nThe input follows this grammar:\n{grammar}".lstrip()
-    shown = {"name": name, "description": description, "parameters": parameters, "strict": tool.strict or None}
-    shown = {key: value for key, value in shown.items() if value is not None}
-    return Function(name, parameters or {}, bool(tool.strict), shown)

@@ -1,18 +1,22 @@
 """/v1/responses, without stored state: a chat whose reply is worded as items."""
 
+import contextlib
 import secrets
 import time
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
+from pagemill.server.chat.conversation import read_arguments
 from pagemill.server.chat.scanner import Kind, joined
 from pagemill.server.errors import ApiError
-from pagemill.server.fields.base import read_json
+from pagemill.server.protocol.dialects import named_event
 from pagemill.server.protocol.responses import ResponsesBody
+from pagemill.server.protocol.responses_tools import Offered, call_fields
+from pagemill.server.protocol.tools import custom_input
 from pagemill.server.reply import Delta, Reply
 from pagemill.server.routes.bodies import described
-from pagemill.server.routes.serving import Writer, encode, respond
+from pagemill.server.routes.serving import Writer, respond
 from pagemill.server.submission import chat_submission
 
 router = APIRouter()
@@ -26,6 +30,7 @@ ECHOED = {
     "reasoning",
     "text",
     "metadata",
+    "truncation",
 }
 
 # For each type of item: the start of its id, its events' name, and the field that holds its text.
@@ -47,9 +52,10 @@ class ResponseWriter(Writer):
 
     def __init__(self, body: ResponsesBody, reply: Reply) -> None:
         self._reply = reply
-        self._offered = body.offered()
+        self._toolbox = body.toolbox
         self._items: list[dict[str, Any]] = []
         self._open: str | None = None  # the type of the last item, while it grows
+        self._built_in: Offered | None = None  # whose call is held: its item has no place for unfinished arguments
         self._texts: list[str] = []  # of the open item
         self._place: dict[str, Any] = {}  # the fields with which events point at it
         self._events: list[bytes] = []
@@ -100,17 +106,37 @@ class ResponseWriter(Writer):
 
     def _add(self, kind: Kind, text: str) -> None:
         if kind == "call":
-            offered = self._offered[text]
-            item_type = "custom_tool_call" if offered.tool.type == "custom" else "function_call"
-            fields = {"call_id": _new_id("call"), "name": offered.name, ITEMS[item_type][2]: ""}
-            return self._open_item(item_type, fields | ({"namespace": offered.namespace} if offered.namespace else {}))
+            tool = self._toolbox.called(text)
+            if tool.type in ("function", "custom"):
+                return self._open_call(tool)
+            self._close_item("completed")
+            self._built_in, self._texts = tool, []
+            return None
         if kind == "reasoning" and self._open != "reasoning":
             self._open_item("reasoning", {"summary": [], "content": []})
         elif kind == "content" and self._open != "message":
             self._open_item("message", {"role": "assistant", "content": []})
         self._texts.append(text)
-        if self._open != "custom_tool_call":  # whose one string is known only when its arguments are whole
+        if self._open not in (None, "custom_tool_call"):  # whose one string is known only when its arguments are whole
             self._emit_text("delta", delta=text)
+
+    def _open_call(self, tool: Offered) -> None:
+        item_type = "custom_tool_call" if tool.type == "custom" else "function_call"
+        fields = {"call_id": _new_id("call"), "name": tool.name, ITEMS[item_type][2]: ""}
+        self._open_item(item_type, fields | ({"namespace": tool.namespace} if tool.namespace else {}))
+
+    def _add_built_in(self, tool: Offered, arguments: str, whole: bool) -> None:
+        """Arguments that do not fit the tool's own item go out as a function's call, which the client can refuse."""
+        with contextlib.suppress(ValueError):
+            if whole:
+                fields = {"call_id": _new_id("call"), **call_fields(tool.type, read_arguments(arguments))}
+                item = {"id": _new_id("tc"), "type": f"{tool.type}_call", "status": "completed", **fields}
+                place = {"output_index": len(self._items)}
+                self._emit("response.output_item.added", **place, item=item | {"status": "in_progress"})
+                self._emit("response.output_item.done", **place, item=item)
+                return self._items.append(item)
+        self._open_call(tool)
+        self._add("arguments", arguments)
 
     def _open_item(self, item_type: str, fields: dict[str, Any]) -> None:
         self._close_item("completed")
@@ -126,11 +152,14 @@ class ResponseWriter(Writer):
             self._emit("response.content_part.added", **self._place, part=item["content"][0])
 
     def _close_item(self, status: str) -> None:
+        if tool := self._built_in:
+            self._built_in = None
+            self._add_built_in(tool, "".join(self._texts), whole=status == "completed")
         if self._open is None:
             return
         item, text, field = self._items[-1], "".join(self._texts), ITEMS[self._open][2]
         if self._open == "custom_tool_call":
-            text = _custom_input(text)
+            text = custom_input(text)
             self._emit_text("delta", delta=text)
         self._emit_text("done", **{field: text})
         if "content" in item:
@@ -148,8 +177,7 @@ class ResponseWriter(Writer):
         self._emit(f"response.{ITEMS[self._open][1]}.{stage}", **self._place, **fields)
 
     def _emit(self, event_type: str, **fields: Any) -> None:
-        data = encode({"type": event_type, "sequence_number": self._sent, **fields})
-        self._events.append(b"event: %b\ndata: %b\n\n" % (event_type.encode(), data))
+        self._events.append(named_event(event_type, sequence_number=self._sent, **fields))
         self._sent += 1
 
     def _written(self) -> bytes:
@@ -165,16 +193,6 @@ class ResponseWriter(Writer):
             "output_tokens_details": usage["completion_tokens_details"],
             "total_tokens": usage["total_tokens"],
         }
-
-
-def _custom_input(arguments: str) -> str:
-    """The one string of a custom tool, even if the model gave it another name."""
-    try:
-        values = read_json(arguments)
-    except ValueError:
-        return ""
-    value = values.get("input", next(iter(values.values()), ""))
-    return value if isinstance(value, str) else encode(value).decode()
 
 
 def _new_id(prefix: str) -> str:

@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import pytest
 from scripted import HELLO, RESPONSES, Api, text_of, tool, xml_call
 
@@ -21,7 +23,7 @@ def respond(api, stream, **body):
     response = events[-1].response
     assert [event.sequence_number for event in events] == [*range(len(events))]
     assert [event.item for event in events if event.type == "response.output_item.done"] == response.output
-    for item in response.output:
+    for item in (each for each in response.output if hasattr(each, "content") or hasattr(each, "name")):
         deltas = [event.delta for event in events if event.type.endswith(".delta") and event.item_id == item.id]
         whole = item.content[0].text if hasattr(item, "content") else getattr(item, "arguments", None) or item.input
         assert "".join(deltas) == whole
@@ -63,6 +65,107 @@ def test_formats_and_tool_choices_become_grammars(api):
     assert "77" in api.request.grammar
     api.ok(RESPONSES, input="Hello", tools=TOOLS, tool_choice={"type": "custom", "name": "patch"})
     assert "patch" in api.request.grammar and "tide" not in api.request.grammar
+
+
+BUILT_IN = [{"type": "apply_patch"}, {"type": "shell"}, {"type": "local_shell"}]
+BUILT_IN += [{"type": "tool_search", "execution": "client"}]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_clients_built_in_tools_are_offered_called_and_read_back(api, stream):
+    calls = [
+        xml_call("apply_patch", type="update_file", path="a.py", diff="@@\n-a\n+b"),
+        xml_call("apply_patch", type="delete_file", path="b.py"),
+        xml_call("shell", commands='["ls"]'),
+        xml_call("local_shell", command='["ls", "-l"]'),
+        xml_call("tool_search", query="tides"),
+    ]
+    api.recite("</think>" + "\n".join(calls))
+    output = respond(api, stream, input="Hello", tools=BUILT_IN).output
+    update, delete, shell, local, search = output
+    assert (update.operation.diff, delete.operation.path, shell.action.commands) == ("@@\n-a\n+b", "b.py", ["ls"])
+    assert (local.action.command, search.arguments, search.execution) == (["ls", "-l"], {"query": "tides"}, "client")
+    assert "\n".join(calls) in api.prompt(RESPONSES, input=[*HELLO, *(item.model_dump() for item in output)])
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_call_that_fits_no_item_of_its_tool_goes_out_as_a_functions(api, stream):
+    api.recite("</think>" + xml_call("apply_patch", path="a.py") + xml_call("shell", commands=f'["{"1" * 99}"]'))
+    response = respond(api, stream, input="Hello", tools=BUILT_IN, max_output_tokens=len(api.link.script) - 50)
+    told = [(item.type, item.name, item.status) for item in response.output]
+    assert told == [("function_call", "apply_patch", "completed"), ("function_call", "shell", "incomplete")]
+
+
+RAN = {"stdout": "out", "stderr": "err", "outcome": {"type": "exit", "exit_code": 2}}
+
+
+@pytest.mark.parametrize(
+    ("item", "seen"),
+    [
+        ({"type": "apply_patch_call_output", "status": "failed", "output": "No file"}, "Status: failed\nNo file"),
+        ({"type": "shell_call_output", "output": [RAN]}, "Exit code: 2\nstdout:\nout\nstderr:\nerr"),
+        ({"type": "shell_call_output", "output": [{"outcome": {"type": "timeout"}}]}, "Timed out."),
+        ({"type": "local_shell_call_output", "output": "a.py"}, "<tool_response>\na.py"),
+        ({"type": "computer_call_output", "output": {"type": "computer_screenshot"}}, "[screenshot left out"),
+        ({"type": "web_search_call", "action": {"query": "ebb"}}, "<function=web_search>\n<parameter=query>\nebb"),
+        ({"type": "file_search_call", "queries": ["a"], "results": [{"text": "Ebb"}]}, '[{"text": "Ebb"}]'),
+        ({"type": "mcp_call", "name": "tide", "arguments": "{}", "output": "06:12"}, "<tool_response>\n06:12"),
+        ({"type": "mcp_list_tools", "tools": [{"name": "a b"}]}, "Hello"),
+        ({"type": "additional_tools", "tools": [TOOLS[-1] | {"description": "All wet."}]}, "of sea: All wet."),
+    ],
+    ids=lambda value: value["type"] if isinstance(value, dict) else "",
+)
+def test_what_the_model_sees_of_each_item(api, item, seen):
+    assert seen in api.prompt(RESPONSES, input=[*HELLO, item])
+
+
+def test_tools_that_a_search_finds_can_be_called_and_leave_the_prefix_alone(api):
+    before = api.prompt(RESPONSES, input=HELLO, tools=BUILT_IN)
+    search = [{"type": "tool_search_call", "arguments": {}}, {"type": "tool_search_output", "tools": TOOLS[-1:]}]
+    api.recite("</think>" + xml_call("sea.tide", port="7"))
+    [call] = api.ok(RESPONSES, input=[*HELLO, *search], tools=BUILT_IN)["output"]
+    assert (call["namespace"], call["name"], call["arguments"]) == ("sea", "tide", '{"port": "7"}')
+    after = api.text.tokenizer.decode(api.request.prompt)
+    assert after.startswith(before) and after.count('"sea.tide"') == 1
+
+
+@pytest.mark.parametrize(
+    ("choice", "allowed"),
+    [
+        ({"type": "function", "name": "tide"}, "sea.tide"),
+        ({"type": "function", "name": "tide", "namespace": "sea"}, "sea.tide"),
+        (
+            {"type": "allowed_tools", "tools": [{"type": "namespace", "name": "sea"}, {"type": "web_search"}]},
+            "sea.tide",
+        ),
+        ({"type": "apply_patch"}, "apply_patch"),
+    ],
+)
+def test_a_tool_is_chosen_by_any_of_its_names(api, choice, allowed):
+    api.ok(RESPONSES, input="Hello", tools=[TOOLS[-1], BUILT_IN[0]], tool_choice=choice)
+    assert [name for name in ("sea.tide", "apply_patch") if name in api.request.grammar] == [allowed]
+
+
+def test_store_is_accepted_and_the_reply_says_that_nothing_was_stored(api):
+    assert api.ok(RESPONSES, input="Hello", store=True)["store"] is False
+
+
+def test_truncation_drops_whole_old_rounds_keeps_the_task_and_seldom_moves_its_cut(api):
+    def rounds(count):
+        items = [{"role": "user", "content": "Old"}, {"role": "assistant", "content": "Done"}, *HELLO]
+        for number in range(count):
+            items += [{"type": "function_call", "name": "a"}, {"type": "function_call_output", "output": f"#{number}#"}]
+        return {"input": items, "instructions": "Rules"}
+
+    assert api.prompt(RESPONSES, **rounds(3), truncation="auto") == api.prompt(RESPONSES, **rounds(3))
+    assert api.post(RESPONSES, **rounds(150)).json()["error"]["code"] == "context_length_exceeded"
+    prompts = []
+    for count in range(150, 156):
+        prompts.append(prompt := api.prompt(RESPONSES, **rounds(count), truncation="auto"))
+        assert 2048 < len(api.request.prompt) <= 4096 - 512 and f"#{count - 1}#" in prompt and "Old" not in prompt
+        assert "Rules<|im_end|>\n<|im_start|>user\nHello<|im_end|>\n<|im_start|>assistant" in prompt
+    assert sum(later.startswith(earlier) for earlier, later in pairwise(prompts)) >= 4
+    assert api.post(RESPONSES, input="1" * 5000, truncation="auto").json()["error"]["code"] == "context_length_exceeded"
 
 
 def test_a_failure_ends_the_events(api):
