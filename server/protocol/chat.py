@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, Field, ModelWrapValidatorHandler, PrivateAttr, model_validator
+from pydantic import AfterValidator, AliasChoices, Field, ModelWrapValidatorHandler, PrivateAttr, model_validator
 
 from pagemill.engine.ipc.messages import MAX_TOP_LOGPROBS
 from pagemill.server.chat.conversation import past_call
@@ -12,7 +12,7 @@ from pagemill.server.errors import ApiError
 from pagemill.server.fields.base import MAX_MESSAGES, MAX_TOOLS, Body, JsonObject
 from pagemill.server.fields.sampling import Generation
 from pagemill.server.protocol.content import Parts, said
-from pagemill.server.protocol.tools import ToolName
+from pagemill.server.protocol.tools import ToolName, custom_function
 
 ROLES = {"developer": "system", "function": "tool"}
 
@@ -31,9 +31,25 @@ class CalledFunction(Body):
     arguments: str | JsonObject = ""
 
 
+class CalledCustom(Body):
+    name: str
+    input: str = ""
+
+
 class ToolCall(Body):
     id: str = ""
     function: CalledFunction
+
+    def plain(self) -> dict[str, Any]:
+        return past_call(self.id, self.function.name, self.function.arguments)
+
+
+class CustomCall(Body):
+    id: str = ""
+    custom: CalledCustom
+
+    def plain(self) -> dict[str, Any]:
+        return past_call(self.id, self.custom.name, {"input": self.custom.input})
 
 
 class ChatMessage(Body):
@@ -45,7 +61,7 @@ class ChatMessage(Body):
     refusal: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
-    tool_calls: list[ToolCall] = Field([], max_length=MAX_TOOLS)
+    tool_calls: list[ToolCall | CustomCall] = Field([], max_length=MAX_TOOLS)
     tool_call_id: str | None = None
 
     @model_validator(mode="before")
@@ -63,7 +79,7 @@ class ChatMessage(Body):
             "name": self.name,
             "tool_call_id": self.tool_call_id,
             "reasoning_content": self.reasoning_content or self.reasoning,
-            "tool_calls": [past_call(call.id, call.function.name, call.function.arguments) for call in self.tool_calls],
+            "tool_calls": [call.plain() for call in self.tool_calls],
         }
         return message | {key: value for key, value in optional.items() if value}
 
@@ -92,13 +108,35 @@ class Tool(Body):
         return tool
 
 
+class CustomGrammar(Body):
+    definition: str = ""
+
+
+class CustomFormat(Body):
+    grammar: CustomGrammar = CustomGrammar()
+
+
+class Custom(Body):
+    name: ToolName
+    description: str | None = None
+    format: CustomFormat = CustomFormat()
+
+
+class CustomTool(Body):
+    type: Literal["custom"] = "custom"
+    custom: Custom
+
+    def plain(self) -> Function:
+        return custom_function(self.custom.name, self.custom.description, self.custom.format.grammar.definition)
+
+
 class Name(Body):
     name: str
 
 
 class NamedTool(Body):
-    type: Literal["function"] = "function"
-    function: Name
+    type: Literal["function", "custom"] = "function"
+    function: Name = Field(validation_alias=AliasChoices("function", "custom"))
 
 
 class ToolSubset(Body):
@@ -119,7 +157,7 @@ class Conversation(Body):
     """All that decides the prompt."""
 
     messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
-    tools: list[Tool] = Field([], max_length=MAX_TOOLS)
+    tools: list[Tool | CustomTool] = Field([], max_length=MAX_TOOLS)
     reasoning_effort: Effort | None = None
     reasoning: Reasoning = Reasoning()
     enable_thinking: bool | None = None

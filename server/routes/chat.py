@@ -5,10 +5,11 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from pagemill.server.chat.scanner import joined
-from pagemill.server.protocol.chat import ChatBody
+from pagemill.server.protocol.chat import ChatBody, CustomTool
 from pagemill.server.reply import Delta, Reply, message, tool_call
 from pagemill.server.routes.bodies import described
 from pagemill.server.routes.choices import ChoicesWriter
+from pagemill.server.routes.custom_calls import CustomCalls
 from pagemill.server.routes.logprobs import chat_logprobs, prompt_logprobs
 from pagemill.server.routes.serving import respond
 from pagemill.server.submission import chat_submission
@@ -26,6 +27,8 @@ class ChatWriter(ChoicesWriter[ChatBody]):
         super().__init__(body, reply, "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion")
         self._calls = [0] * body.n  # begun so far, in each choice
         self._started = 0
+        custom = {tool.custom.name for tool in body.tools if isinstance(tool, CustomTool)}
+        self._custom = [CustomCalls(custom) for _ in range(body.n)] if custom else []
 
     def events(self, delta: Delta) -> bytes:
         """The openai package fails unless choices first appear in the order of their indexes."""
@@ -37,9 +40,12 @@ class ChatWriter(ChoicesWriter[ChatBody]):
 
     def choice(self, delta: Delta) -> dict[str, Any]:
         body = self._body
+        worded = self._delta(delta) if body.stream else message(delta)
+        if self._custom:
+            self._custom[delta.index].reword(worded, last=bool(delta.finish))
         choice: dict[str, Any] = {
             "index": delta.index,
-            "delta" if body.stream else "message": self._delta(delta) if body.stream else message(delta),
+            "delta" if body.stream else "message": worded,
             "logprobs": None,
             **self.ending(delta),
         }

@@ -121,3 +121,20 @@ def test_a_waiting_stream_gets_comments(api, monkeypatch):
     api.link.delay = 0.05
     text = api.post(CHAT, messages=HELLO, stream=True).text
     assert text.startswith(": keep-alive\n\n") and text.endswith("data: [DONE]\n\n")
+
+
+def test_a_custom_tool_takes_free_text(api):
+    patch = {"type": "custom", "custom": {"name": "patch", "format": {"grammar": {"definition": "start: diff"}}}}
+    body = {"messages": HELLO, "tools": [patch, tool("tide")]}
+    calls = [xml_call("patch", input='+ "a"'), xml_call("tide"), xml_call("patch", input="7")]
+    api.recite("</think>" + "\n".join(calls))
+    message = api.sdk.chat.completions.create(model="m", **body).choices[0].message
+    first, second, third = message.tool_calls
+    assert (first.custom.input, second.function.name, third.custom.input) == ('+ "a"', "tide", "7")
+    deltas = [call for event in api.events(CHAT, **body) for call in event["choices"][0]["delta"].get("tool_calls", [])]
+    assert [(each["index"], each["custom"]["input"]) for each in deltas if "custom" in each] == [(0, '+ "a"'), (2, "7")]
+    assert {each["index"] for each in deltas if "function" in each} == {1}
+
+    body["messages"] = [*HELLO, message.model_dump()]
+    prompt = api.prompt(**body, tool_choice={"type": "custom", "custom": {"name": "patch"}})
+    assert "start: diff" in prompt and "\n".join(calls) in prompt and "tide" not in api.request.grammar
