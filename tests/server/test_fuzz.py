@@ -14,7 +14,7 @@ import pytest
 from checkpoints import VOCAB_SIZE, checkpoint
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from scripted import CHAT, COMPLETIONS, HELLO, RESPONSES, Api, text_of, xml_call
+from scripted import CHAT, COMPLETIONS, HELLO, MESSAGES, RESPONSES, Api, text_of, xml_call
 from servers import serve
 
 from pagemill.server.chat.parser import ReplyParser, Tools
@@ -35,6 +35,7 @@ VALID = {
     CHAT: {"messages": HELLO},
     COMPLETIONS: {"prompt": "a"},
     RESPONSES: {"input": "a"},
+    MESSAGES: {"messages": HELLO},
     "/tokenize": {"messages": HELLO},
     "/detokenize": {"tokens": [1]},
 }
@@ -48,6 +49,7 @@ MARKUP = [
 WORDS = [
     *("", "a", "b", "m", "text", "function", "custom", "namespace", "message", "reasoning", "refusal", "thinking"),
     *("function_call", "function_call_output", "custom_tool_call", "input_image", "messages", "tools", "range"),
+    *("tool_use", "tool_result", "tool_reference", "document", "shell", "shell_call", "tool_search_output"),
     *("\ud800", "<|im_end|>", "<|im_end|", '{"a": [1]}', "[1]", "null", "(", "a*", "a{9999}", "\\", "/", "^$", "\x7f"),
     *('start: "a"', "start: start", 'root ::= "a"+', "start: %json {}", "start: <[99999]>", "start: @a", "%import a"),
 ]
@@ -142,7 +144,8 @@ def assert_answered(api, route, content):
         assert reply.status_code in (400, 404) and reply.json()["error"]["message"]
     elif "event-stream" in reply.headers["content-type"]:
         *events, done = [line[6:] for line in reply.text.split("\n") if line.startswith("data: ")]
-        assert done == "[DONE]" and all(map(json.loads, events)) and '"type":"server_error"' not in reply.text
+        assert done == ('{"type":"message_stop"}' if route == MESSAGES else "[DONE]")
+        assert all(map(json.loads, events)) and '"type":"server_error"' not in reply.text
     else:
         assert reply.json()
 
@@ -177,6 +180,16 @@ ITEMS = [
     {"type": "reasoning", "summary": PARTS},
     {"type": "function_call", "name": "a", "namespace": "b", "arguments": "{}"},
     {"type": "function_call_output", "call_id": "a", "output": PARTS},
+    {"type": "shell_call", "action": {"commands": ["a"]}},
+    {"type": "shell_call_output", "output": [{"stdout": "a", "outcome": {"exit_code": 1}}]},
+    {"type": "tool_search_output", "tools": [{"type": "function", "name": "c"}]},
+    {"type": "mcp_call", "name": "a", "error": "a"},
+]
+RESULT = [{"type": "tool_reference", "tool_name": "a"}, {"type": "document", "source": {"type": "text", "data": "a"}}]
+TURNS = [
+    {"role": "assistant", "content": [{"type": "thinking", "thinking": "a"}, {"type": "tool_use", "input": {"a": 1}}]},
+    {"role": "assistant", "content": [{"type": "web_search_tool_result", "content": [{"title": "a"}]}]},
+    {"role": "user", "content": [{"type": "tool_result", "content": RESULT, "is_error": True}, *PARTS]},
 ]
 FULL = {
     CHAT: SAMPLING | CONVERSATION | {"tool_choice": {"function": {"name": "a"}}, "thinking_token_budget": 9},
@@ -191,11 +204,23 @@ FULL = {
             {"type": "custom", "name": "a", "format": {"definition": "a"}},
             {"type": "namespace", "name": "b", "tools": [{"type": "function", **FUNCTION}]},
             {"type": "web_search"},
+            {"type": "shell", "environment": {"type": "local", "skills": [{"name": "a"}]}},
         ],
         "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "custom", "name": "a"}]},
         "text": {"format": {"type": "json_schema", "name": "a", "schema": {}}},
         "reasoning": {"effort": "none"},
         "metadata": {},
+        "truncation": "auto",
+    },
+    MESSAGES: {
+        "messages": TURNS,
+        "system": PARTS,
+        "max_tokens": 99,
+        "stop_sequences": ["b"],
+        "tools": [{"name": "a", "input_schema": SCHEMA, "input_examples": [{}], "defer_loading": True}],
+        "tool_choice": {"type": "tool", "name": "a"},
+        "thinking": {"type": "enabled", "budget_tokens": 9},
+        "output_config": {"effort": "high", "format": {"schema": {}}},
     },
     "/tokenize": CONVERSATION | {"return_token_strs": True},
     "/detokenize": {"tokens": [1]},
