@@ -1,7 +1,6 @@
 """`pagemill serve`, from the flags to the last stream. Slow imports wait until the engine has begun its own."""
 
 import contextlib
-import logging
 import os
 import resource
 import signal
@@ -10,17 +9,13 @@ import sys
 from pagemill.engine.errors import StartupError
 from pagemill.engine.ipc.process import EngineProcess
 from pagemill.server.flags import read_settings
-from pagemill.server.settings import Settings
+from pagemill.server.logs import start_logging
 from pagemill.server.transport.listener import listen
-
-log = logging.getLogger("pagemill")
 
 
 def main(argv: list[str]) -> int:
     settings, notices = read_settings(argv, os.environ)
-    _start_logging(settings)
-    for notice in notices:
-        log.warning(notice)
+    start_logging(settings, notices)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # until there are streams to wait for
     _raise_open_file_limit()
     if settings.ray_address and not settings.replicas:
@@ -36,16 +31,6 @@ def main(argv: list[str]) -> int:
 
                 hosting.run(settings, listener, process)
     return 0
-
-
-def _start_logging(settings: Settings) -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-    for name, level in (("pagemill", settings.log_level.upper()), ("uvicorn", "ERROR")):
-        logger = logging.getLogger(name)
-        logger.handlers, logger.propagate = [handler], False
-        logger.setLevel(level)
-    logging.getLogger("pagemill.ready").setLevel("INFO")  # at any level, say when and where the server is up
 
 
 def _raise_open_file_limit() -> None:

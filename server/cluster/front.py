@@ -10,7 +10,7 @@ from prometheus_client.core import Metric
 from ray.exceptions import RayError
 from ray.serve.exceptions import BackPressureError, RayServeException
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from pagemill.server import page
@@ -37,12 +37,16 @@ class Front:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self.draining:
             raise ApiError(503, "The server is shutting down.", code="shutting_down")
-        if scope["path"] == "/health":
+        if scope["path"] in ("/health", "/ping"):
             if not await self._poll("info"):
                 raise ApiError(503, "No replica is ready. Try again shortly.", code="engine_starting")
             await Response()(scope, receive, send)
         elif scope["path"] == "/metrics":
             await exposition(await self.metrics())(scope, receive, send)
+        elif (scope["method"], scope["path"]) == ("POST", "/reset_prefix_cache"):
+            if not await self.ask_all("reset_prefix_cache"):
+                raise ApiError(503, "No replica is ready. Try again shortly.", code="engine_starting")
+            await JSONResponse({"success": True})(scope, receive, send)
         elif scope["path"] == "/":  # it needs no key, so it must not take a place in Ray's queue
             await (await page.page())(scope, receive, send)
         else:

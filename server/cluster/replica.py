@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from prometheus_client.core import Metric
 from starlette.types import Message, Scope
 
+from pagemill.engine.ipc import wire
 from pagemill.engine.ipc.messages import EngineInfo
 from pagemill.engine.ipc.process import EngineProcess
 from pagemill.server.app import create_app
@@ -72,6 +73,9 @@ class Replica:
         from ray import serve
 
         return serve.get_replica_context().replica_id.unique_id, list(metric_families(self._app))
+
+    async def reset_prefix_cache(self) -> None:
+        self._link.engine.send(wire.ResetPrefixCache())
 
     async def cut_off(self) -> None:
         self._link.cut_off()

@@ -1,1 +1,17 @@
 """What an operator reads: the start's summary, a line for each request, and the throughput. Never a request's text."""
+
+import logging
+
+from pagemill.server.settings import Settings
+
+
+def start_logging(settings: Settings, notices: list[str]) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    for name, level in (("pagemill", settings.log_level.upper()), ("uvicorn", "ERROR")):
+        logger = logging.getLogger(name)
+        logger.handlers, logger.propagate = [handler], False
+        logger.setLevel(level)
+    logging.getLogger("pagemill.ready").setLevel("INFO")  # at any level, say when and where the server is up
+    for notice in notices:
+        logging.getLogger("pagemill").warning(notice)

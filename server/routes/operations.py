@@ -1,21 +1,39 @@
-"""The operator's routes: health, metrics and traces."""
+"""The operator's routes: health, version, metrics, the prefix cache and traces."""
 
 from collections.abc import Iterable
+from importlib import metadata
 from types import SimpleNamespace
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric, generate_latest
+from starlette.responses import JSONResponse
 
+from pagemill.engine.ipc import wire
 from pagemill.server.engine_client.link import EngineLink
 from pagemill.server.errors import ApiError
 
 router = APIRouter(include_in_schema=False)
+VERSION = metadata.version("pagemill")
 
 
 @router.api_route("/health", methods=["GET", "HEAD"])
+@router.api_route("/ping", methods=["GET", "HEAD", "POST"])  # SageMaker's name for it
 async def health(request: Request) -> Response:
     request.app.state.link.check_health()
     return Response()
+
+
+@router.get("/version")
+async def version() -> Response:
+    return JSONResponse({"version": VERSION})
+
+
+@router.post("/reset_prefix_cache")
+async def reset_prefix_cache(request: Request) -> Response:
+    """The engine takes its commands in order, so any call that follows finds the cache empty."""
+    request.app.state.link.check_health()
+    request.app.state.link.engine.send(wire.ResetPrefixCache())
+    return JSONResponse({"success": True})
 
 
 @router.get("/metrics")

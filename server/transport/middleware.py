@@ -20,7 +20,7 @@ from pagemill.server.settings import Settings
 
 log = logging.getLogger("pagemill")
 
-OPEN_PATHS = ("/health", "/metrics", "/")
+OPEN_PATHS = ("/health", "/ping", "/metrics", "/")
 CLIENT_LEFT = 499  # nginx's number for it; only ever logged
 # A call keeps its body until it ends. Small ones are bounded by the queue, and are never refused for the large.
 SMALL_BODY_BYTES = 2**17

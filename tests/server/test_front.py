@@ -53,5 +53,10 @@ def test_a_body_goes_only_to_a_route_that_takes_one():
 
 
 def test_the_routes_without_a_key_take_no_place_in_the_queue_and_share_a_poll():
-    handle = ask(("GET", "/"), *[("GET", "/health")] * 10)
+    handle = ask(("GET", "/"), ("POST", "/ping"), *[("GET", "/health")] * 10)
+    assert (handle.bodies, handle.broadcasts) == ([], 1)
+
+
+def test_every_replica_empties_its_prefix_cache():
+    handle = ask(("POST", "/reset_prefix_cache"))
     assert (handle.bodies, handle.broadcasts) == ([], 1)

@@ -55,9 +55,21 @@ def test_the_start_is_announced_and_the_key_is_not(server):
 
 
 def test_the_key_guards_all_but_health_metrics_and_the_page(server):
-    paths = ["/health", "/metrics", "/", "/live", "/v1/models", "/start_profile"]
+    paths = ["/health", "/ping", "/metrics", "/", "/live", "/v1/models", "/start_profile", "/reset_prefix_cache"]
     replies = [server.http.get(path, headers={"authorization": ""}) for path in paths]
-    assert [reply.status_code for reply in replies] == [200, 200, 200, 401, 401, 401]
+    assert [reply.status_code for reply in replies] == [200] * 4 + [401] * 4
+
+
+def test_the_version_is_the_one_announced(server):
+    assert f"pagemill {server.http.get('/version').json()['version']}\n" in server.log.read_text()
+
+
+def test_the_prefix_cache_can_be_emptied(server):
+    def cached():
+        return server.ok(COMPLETIONS, prompt=[7] * 150, max_tokens=1)["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    assert max(cached() for _ in range(3)) >= 128
+    assert server.ok("/reset_prefix_cache") == {"success": True} and cached() == 0
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -208,14 +220,14 @@ def test_the_engines_own_refusal_is_one_line():
 
 def test_the_server_process_imports_no_torch():
     code = (
-        "import sys, pagemill.server.serve, pagemill.server.transport.hosting;"
-        f"hosting.create_app(serve.Settings(model={str(checkpoint('hybrid'))!r})); sys.exit('torch' in sys.modules)"
+        "import sys, pagemill.server.serve, pagemill.server.batch.cli; from pagemill.server.transport import hosting;"
+        f"hosting.create_app(hosting.Settings(model={str(checkpoint('hybrid'))!r})); sys.exit('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
 def test_an_unknown_command_lists_the_known(capsys):
-    assert main(["sevre"]) == 2 and "serve, bench, plan, check" in capsys.readouterr().err
+    assert main(["sevre"]) == 2 and "serve, run-batch, bench, plan, check" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

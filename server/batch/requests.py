@@ -1,0 +1,94 @@
+"""The input file, which is read a line at a time."""
+
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from hashlib import blake2b
+from pathlib import Path
+from typing import Any
+
+from pagemill.engine.errors import StartupError
+from pagemill.server.errors import ApiError
+from pagemill.server.fields.base import read_json
+
+EXAMPLE = '{"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": {...}}'
+_UNDECODED = re.compile("[\udc80-\udcff]")
+
+
+@dataclass(frozen=True)
+class Line:
+    index: int  # among the lines that are not blank
+    number: int  # as an editor shows it
+    text: str
+    digest: int  # of the text and the model, by which a later run knows its answer
+    cut: bool  # it was too long, and this is its start
+
+    def parsed(self) -> dict[str, Any]:
+        if self.cut:
+            raise ApiError(413, "It is longer than --max-body-bytes.", code="body_too_large")
+        if _UNDECODED.search(self.text):
+            raise ApiError(400, "It is not UTF-8. Save the file as UTF-8.", code="invalid_json_line")
+        try:
+            request = read_json(self.text)
+        except ValueError as error:
+            raise ApiError(400, f"It is not valid JSON: {error}.", code="invalid_json_line") from None
+        if not isinstance(request, dict):
+            raise ApiError(400, "It is not a JSON object.", code="invalid_json_line")
+        return request
+
+
+def call_of(request: dict[str, Any], routes: set[str]) -> tuple[str, dict[str, Any]]:
+    """The route and the body. A record holds a whole reply, so `stream` is dropped."""
+    if not isinstance(request.get("custom_id"), str | int):
+        raise ApiError(400, "It needs a custom_id, as a string.", "custom_id", "invalid_request")
+    if str(request.get("method") or "POST").upper() != "POST":
+        raise ApiError(400, "Its method must be POST.", "method", "invalid_method")
+    if not isinstance(url := request.get("url"), str) or url not in routes:
+        raise ApiError(400, f"Its url must be one of: {', '.join(sorted(routes))}.", "url", "invalid_url")
+    if not isinstance(body := request.get("body"), dict):
+        raise ApiError(400, "It needs a body, as an object.", "body", "invalid_request")
+    return url, {name: value for name, value in body.items() if name != "stream"}
+
+
+class RequestFile:
+    """Each iteration reads it from its start."""
+
+    def __init__(self, path: Path, model: str, longest: int) -> None:
+        if not path.is_file():
+            raise StartupError(f"{path} is not a file. Give -i a file on this machine.")
+        self.path, self._longest = path, longest
+        self._hash = blake2b(model.encode(errors="surrogatepass") + b"\n", digest_size=8)
+
+    def __iter__(self) -> Iterator[Line]:
+        indexes = itertools.count()
+        try:
+            for number, (text, cut) in enumerate(self._texts(), 1):
+                if text := text.lstrip("\ufeff").strip():  # files that were joined have marks in the middle
+                    digest = self._hash.copy()
+                    digest.update(text.encode(errors="surrogatepass"))
+                    yield Line(next(indexes), number, text, int.from_bytes(digest.digest()), cut)
+        except (OSError, UnicodeError) as error:
+            raise StartupError(f"{self.path} cannot be read: {error}.") from None
+
+    def check(self, routes: set[str]) -> None:
+        """A file without one good line is in some other format, and not worth loading a model for."""
+        first = None
+        for line in self:
+            try:
+                call_of(line.parsed(), routes)
+                return
+            except ApiError as error:
+                first = first or f" Line {line.number}: {error.message}"
+        raise StartupError(f"{self.path} holds no request.{first or ''} Write one to a line, as in {EXAMPLE}")
+
+    def _texts(self) -> Iterator[tuple[str, bool]]:
+        with self.path.open("rb") as start:
+            encoding = json.detect_encoding(start.read(4))
+        with self.path.open(encoding=encoding, errors="surrogateescape") as file:
+            while text := file.readline(self._longest + 1):
+                rest = text if (cut := len(text.removesuffix("\n")) > self._longest) else ""
+                while rest and not rest.endswith("\n"):
+                    rest = file.readline(self._longest)
+                yield text, cut
