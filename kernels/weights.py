@@ -87,6 +87,12 @@ class Matrix:
         return 0 if self.fp8 else 2**self.bits // 2
 
     @property
+    def kind(self) -> str:
+        """Its format, in words."""
+        grouped = f"{self.format.value} in groups of {self.group}{' with zeros' * (self.zeros is not None)}"
+        return grouped + f" by {self.block_rows} rows" * (self.block_rows > 1) if self.bits else "unquantised"
+
+    @property
     def nbytes(self) -> int:
         parts = self.data, self.scales, self.zeros, self.bias, self.tail
         return sum(part.nbytes for part in parts if part is not None)

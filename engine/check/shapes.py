@@ -31,13 +31,29 @@ QWEN_27B = QWEN_4B | {
     "num_attention_heads": 24,
     "linear_num_value_heads": 48,
 }
-PUBLISHED = {"4B": QWEN_4B, "27B": QWEN_27B}  # for `pagemill check --shape`, and for the proofs in the tests
+QWEN_35B_A3B = QWEN_4B | {
+    "model_type": "qwen3_5_moe_text",
+    "tie_word_embeddings": False,
+    "hidden_size": 2048,
+    "num_hidden_layers": 40,
+    "num_key_value_heads": 2,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+}
+# For `pagemill check --shape`, and for the proofs in the tests.
+PUBLISHED = {"4B": QWEN_4B, "27B": QWEN_27B, "35B-A3B": QWEN_35B_A3B}
 
 # Small enough for Triton's interpreter.
 _NARROW = {
     "vocab_size": 128,
     "hidden_size": 32,
     "intermediate_size": 32,
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 32,
     "num_hidden_layers": 2,
     "full_attention_interval": 2,
     "num_attention_heads": 2,

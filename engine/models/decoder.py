@@ -35,13 +35,17 @@ class Decoder:
             self.mtp.remember(embedded, hidden, step)
         return hidden
 
+    @property
+    def all_blocks(self) -> list[Block]:
+        """With the MTP head's."""
+        return [*self.blocks, self.mtp.attention, self.mtp.mlp] if self.mtp else self.blocks
+
     def abridged(self) -> "Decoder":
         """With one block of each kind. It launches the whole model's kernels in a fraction of the time."""
 
         def kind(block: Block) -> tuple[object, ...]:
             parts = [part for linear, _ in block.products for part in linear.parts]
-            if isinstance(block, ExpertsBlock):
-                parts = [matrix for stack in block.stacks for matrix in (stack.gate_up, stack.down)]
+            parts += block.matrices if isinstance(block, ExpertsBlock) else []
             return type(block), *(part.form for part in parts)
 
         return replace(self, blocks=list({kind(block): block for block in self.blocks}.values()))

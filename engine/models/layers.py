@@ -115,6 +115,10 @@ class ExpertsBlock:
         return []
 
     @property
+    def matrices(self) -> list[Matrix]:
+        return [matrix for stack in self.stacks for matrix in (stack.gate_up, stack.down)]
+
+    @property
     def unchosen_bytes(self) -> int:
         """Of the experts that one token passes by."""
         return sum(

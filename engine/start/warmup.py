@@ -53,7 +53,8 @@ def visit_kernels(runner: Runner) -> None:
     """Meet every kernel variant that a request can. The tables are still zero, so all of this lands in block 0."""
     limits = runner.limits
     most_rows = min(limits.seats * (1 + limits.max_depth), limits.max_step_tokens)
-    for tokens in sorted({1, 2, *runner.kernels.row_counts}):
+    for_experts = runner.kernels.expert_row_counts if runner.model.config.experts else ()
+    for tokens in sorted({1, 2, *runner.kernels.row_counts, *for_experts}):
         if tokens <= limits.max_step_tokens:
             run(runner, largest_step(limits, tokens))
         if tokens <= most_rows:

@@ -12,7 +12,16 @@ from pagemill.kernels.reference import attention, deltanet, dense, drafts, exper
 from pagemill.kernels.weights import Attention, DeltaNet, Experts, Matrix, Norm, Router
 
 # These wait for the device to read the batch, so no graph can hold them.
-READ_ON_THE_HOST = {"attention_prologue", "attention", "deltanet", "mtp_input", "sample", "end_step", "copy_blocks"}
+READ_ON_THE_HOST = {
+    "attention_prologue",
+    "attention",
+    "deltanet",
+    "experts",
+    "mtp_input",
+    "sample",
+    "end_step",
+    "copy_blocks",
+}
 
 
 class ReferenceKernels:
@@ -21,6 +30,7 @@ class ReferenceKernels:
     name = "torch"
     # Token counts that warm-up must visit: with the chunks that `shuns_graphs`, they compile every kernel variant.
     row_counts: tuple[int, ...] = ()
+    expert_row_counts: tuple[int, ...] = ()  # and these too, for a mixture of experts
 
     @property
     def graph_safe(self) -> bool:

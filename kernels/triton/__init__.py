@@ -9,20 +9,22 @@ from pagemill.kernels.triton import (
     attention,
     deltanet,
     drafts,
+    experts,
     far_attention,
     linear,
     prologue,
+    routing,
     rowwise,
     sampling,
     step,
 )
-from pagemill.kernels.triton.tuning import LEAST_TOKENS, Tuning, for_device
-from pagemill.kernels.weights import Attention, DeltaNet, Matrix, Norm
+from pagemill.kernels.triton.tuning import LEAST_EXPERT_TOKENS, LEAST_TOKENS, Tuning, for_device
+from pagemill.kernels.weights import Attention, DeltaNet, Experts, Matrix, Norm, Router
 
 
 class TritonKernels(ReferenceKernels):
     name = "triton"
-    row_counts = LEAST_TOKENS
+    row_counts, expert_row_counts = LEAST_TOKENS, LEAST_EXPERT_TOKENS
 
     def __init__(self, device: torch.device, deterministic: bool = False, tuning: Tuning | None = None) -> None:
         self.tuning = tuning or for_device(device, deterministic)
@@ -40,6 +42,12 @@ class TritonKernels(ReferenceKernels):
         self, x: Tensor, matrix: Matrix, *, norm: Norm | None = None, swiglu: bool = False, add_to: Tensor | None = None
     ) -> Tensor:
         return linear.linear(x, matrix, norm, swiglu, add_to, self.tuning)
+
+    def route(self, x: Tensor, router: Router, token_rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return routing.route(x, router, token_rows, self.tuning)
+
+    def experts(self, x: Tensor, ids: Tensor, weights: Tensor, stacks: tuple[Experts, ...], add_to: Tensor) -> Tensor:
+        return experts.experts(x, ids, weights, stacks, add_to, self.tuning)
 
     def attention_prologue(self, qkv: Tensor, layer: Attention, batch: Batch, seats: Seats, pool: Pool) -> Tensor:
         return prologue.attention_prologue(qkv, layer, batch, seats, pool, self.tuning)

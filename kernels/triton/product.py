@@ -23,11 +23,14 @@ INTERPRETED_ROWS = 2048  # the interpreter pays by the program: in a GPU's tiles
 
 
 def product(
-    x: Tensor, matrix: Matrix, swiglu: bool, add_to: Tensor | None, tile: ProductTile, tuning: Tuning
-) -> Tensor:
+    x: Tensor, matrix: Matrix, swiglu: bool, add_to: Tensor | None, tile: ProductTile, tuning: Tuning,
+    out: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    """`out` may have another dtype than `x`."""
     tokens, columns = x.shape
     rows = tile_rows_on(x, matrix, tile.rows)
-    out = x.new_empty((tokens, matrix.outputs // (1 + swiglu))) if add_to is None else add_to
+    if out is None:
+        out = x.new_empty((tokens, matrix.outputs // (1 + swiglu))) if add_to is None else add_to
     tail_tiles, tail = tail_arguments(matrix, rows, tile.tokens)
     launch(
         _product, (cdiv(tokens, tile.tokens) * (tail_tiles + cdiv(matrix.rows, rows)),),

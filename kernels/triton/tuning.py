@@ -17,6 +17,9 @@ SHARED_KIB = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 110
 TARGET_SMS = {80: 108, 86: 80, 89: 58, 90: 132, 100: 148, 120: 170}
 PRODUCT_STEPS = (8, 16, 32, 64, 256, 512)  # the numbers of tokens after which a product may take another kernel or tile
 LEAST_TOKENS = (1, *(most + 1 for most in PRODUCT_STEPS))
+EXPERT_STEPS = (8, 16, 256, 512, 1536)  # the same for a mixture of experts
+LEAST_EXPERT_TOKENS = (1, *(most + 1 for most in EXPERT_STEPS))
+UNGROUPED_TOKENS = 16  # so many fit one tile, and need no launch that groups them by expert
 # Before 3.9, triton's assembler for Hopper reuses the registers of a left operand that the tensor cores may still read.
 EARLY_REUSE = tuple(map(int, triton.__version__.split(".")[:2])) < (3, 9)
 
@@ -54,6 +57,25 @@ ProductKey = tuple[int, str, int, int]  # bits, role, columns, and the least tok
 def product_key(bits: int, role: str, columns: int, tokens: int) -> ProductKey:
     """`role` is "plain", "norm", "swiglu" (after a norm) or "add"."""
     return bits, role, columns, LEAST_TOKENS[bisect_left(PRODUCT_STEPS, tokens)]
+
+
+# For each range of EXPERT_STEPS, with 8 of 256 experts. Unmeasured. From 9 tokens, those for 16-bit weights follow the
+# tunings that vLLM publishes for the 35B-A3B's shape on an H100. For one token, all of its 288 programs run at once.
+EXPERT_TILES = (
+    ProductTile(8, 32, 64, 4, 4, 4),
+    ProductTile(16, 64, 128, 1, 4, 3),
+    ProductTile(16, 64, 128, 1, 4, 3),
+    ProductTile(32, 128, 128, 1, 8, 3),
+    ProductTile(64, 128, 64, 1, 4, 3),
+    ProductTile(128, 128, 64, 1, 8, 3),
+)
+NARROW_EXPERT_TILES = (  # for quantised weights, while memory is the limit
+    NarrowTile(8, 32, 512, 4, 3),
+    NarrowTile(16, 64, 256, 4, 3),
+    NarrowTile(16, 64, 256, 4, 3),
+    NarrowTile(32, 32, 256, 4, 3),
+)
+SHORT_ROW_TILES = ProductTile(8, 64, 128, 1, 4, 4), NarrowTile(8, 64, 256, 4, 3)  # for few tokens' `down`
 
 
 @dataclass(frozen=True)
@@ -113,6 +135,21 @@ class Tuning:
         if tokens <= 512:
             return ProductTile(128, 64, 64, 1, 4, 3)
         return ProductTile(256 if self.capability == 90 else 128, 128, 64, 1, 8, 3)
+
+    def router_tile(self, tokens: int, item_bytes: int) -> ProductTile:
+        """The router has few rows, so low tiles keep more multiprocessors at work."""
+        if item_bytes == 4 or self.deterministic:
+            return self.product_tile(tokens, item_bytes)
+        return ProductTile(16, 16, 128, 4, 4, 3) if tokens <= 512 else ProductTile(64, 64, 128, 1, 4, 3)
+
+    def expert_tile(self, bits: int, gate_up: bool, tokens: int, item_bytes: int) -> ProductTile | NarrowTile:
+        """An expert's two products share their groups of tokens, so their tiles hold equally many."""
+        if item_bytes == 4 or self.deterministic:
+            return self.product_tile(tokens, item_bytes)
+        step = bisect_left(EXPERT_STEPS, tokens)
+        if step == 0 and not gate_up:
+            return SHORT_ROW_TILES[bits > 0]
+        return NARROW_EXPERT_TILES[step] if bits and step < len(NARROW_EXPERT_TILES) else EXPERT_TILES[step]
 
     def attention_tile(self, decoding: bool, head_dim: int, item_bytes: int) -> AttentionTile:
         if chosen := self.decode_attention if decoding else self.prefill_attention:

@@ -29,17 +29,13 @@ class Use(NamedTuple):
 
     def __str__(self) -> str:
         matrix = self.matrix
-        kind = matrix.format.value if matrix.bits else "unquantised"
-        kind += f" in groups of {matrix.group}" * bool(matrix.bits) + " with zeros" * (matrix.zeros is not None)
-        kind += f" by {matrix.block_rows} rows" * (matrix.block_rows > 1)
-        kind += f", {matrix.tail_rows} dense rows after" * bool(matrix.tail)
+        kind = matrix.kind + f", {matrix.tail_rows} dense rows after" * bool(matrix.tail)
         return f"{kind}, {matrix.rows} x {matrix.columns}{' with a bias' * (matrix.bias is not None)}, {self.role}"
 
 
 def uses_of(model: Decoder, limits: Capacity) -> list[Use]:
     mtp = model.mtp
-    blocks: list[Block] = [*model.blocks, mtp.attention, mtp.mlp] if mtp else model.blocks
-    linears = [product for block in blocks for product in block.products]
+    linears = [product for block in model.all_blocks for product in block.products]
     linears += [(mtp.fc, "plain"), (mtp.kv, "norm")] if mtp else []
     uses = [Use(model.head, "plain", min(limits.max_step_tokens, LOGIT_ROWS))]
     uses += [Use(mtp.head, "plain", min(limits.seats, COPY_ROWS))] if mtp and mtp.head is not model.head else []

@@ -1,0 +1,127 @@
+"""The chosen experts' products: the dense products' loops, over tiles of tokens that share an expert.
+
+A step's grid is the most tiles that its tokens could need, and a program whose tile is empty ends at once. So a graph
+serves any routing, and reads only the experts that were chosen. Each of a token's results has a place of its own, and a
+last launch adds them in order, so that no sum depends on the batch or on the order of programs.
+"""
+
+import math
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from pagemill.kernels.triton.launch import cdiv, launch
+from pagemill.kernels.triton.narrow import LONGEST_PIECE, REGISTERS, narrow_sums
+from pagemill.kernels.triton.overlap import await_inputs
+from pagemill.kernels.triton.product import finish, tile_rows, tile_sums
+from pagemill.kernels.triton.routing import Groups, group
+from pagemill.kernels.triton.tuning import UNGROUPED_TOKENS, NarrowTile, ProductTile, Tuning
+from pagemill.kernels.triton.widening import ones, widening
+from pagemill.kernels.weights import Experts, Matrix
+
+COLUMNS = 1024  # that a program adds up: 16 bytes a thread
+
+
+def experts(
+    x: Tensor, ids: Tensor, weights: Tensor, stacks: tuple[Experts, ...], add_to: Tensor, tuning: Tuning
+) -> Tensor:
+    (tokens, width), slots = x.shape, ids.shape[1]
+    results = x.new_empty((tokens * slots, width))
+    for stack in stacks:
+        up = tuning.expert_tile(stack.gate_up.bits, True, tokens, x.element_size())
+        down = tuning.expert_tile(stack.down.bits, False, tokens, x.element_size())
+        groups = group(ids, stack, up.tokens, tuning) if tokens > UNGROUPED_TOKENS else None
+        inner = x.new_empty((tokens * slots, stack.down.columns))
+        _product(x, stack.gate_up, inner, ids, stack, groups, up, tuning)
+        _product(inner, stack.down, results, ids, stack, groups, down, tuning)
+    launch(
+        _add_experts, (tokens, cdiv(width, COLUMNS)), results, ids=ids, weights=weights, out=add_to,
+        WIDTH=width, SLOTS=slots, BLOCK=COLUMNS, launch_pdl=tuning.overlap,
+    )  # fmt: skip
+    return add_to
+
+
+def _product(
+    x: Tensor, matrix: Matrix, out: Tensor, ids: Tensor, stack: Experts, groups: Groups | None,
+    tile: ProductTile | NarrowTile, tuning: Tuning,
+) -> None:  # fmt: skip
+    """`out` has a row for each pair. So has `x`, except for `gate_up`, where it has one for each token."""
+    tokens, slots = ids.shape
+    assert tile.tokens == groups.tile_pairs.shape[1] if groups else tile.tokens >= tokens
+    tiles = len(groups.tile_sizes) if groups else tokens * len(stack.slots)
+    loop: dict[str, Any]
+    if isinstance(tile, NarrowTile):
+        piece = math.gcd(matrix.group, LONGEST_PIECE, tile.depth // tile.warps)
+        loop = {"WIDEN": widening(matrix.bits, matrix.fp8, x.dtype), "ONES": ones(matrix.bits, x.dtype)}
+        loop |= {"PIECE": piece, "SPLIT": 1, "WAIT": False, "maxnreg": REGISTERS}
+    else:
+        loop = {"WIDEN": None, "ONES": None, "PIECE": math.gcd(matrix.group, tile.depth), "SPLIT": tile.split}
+        loop |= {"WAIT": bool(matrix.bits) and tuning.waits_for_products, "num_stages": tile.stages}
+    launch(
+        _expert_product, (tiles * cdiv(matrix.rows // stack.count, tile.rows),),
+        x, data=matrix.data, scales=matrix.scales, zeros=matrix.zeros, out=out, ids=ids, tokens=tokens,
+        first_expert=stack.first, **(groups._asdict() if groups else dict.fromkeys(Groups._fields)),
+        SLOTS=slots, FIRST_SLOT=stack.slots.start, STOP_SLOT=stack.slots.stop,
+        COLUMNS=matrix.columns, WIDTH=out.shape[1], SWIGLU=matrix is stack.gate_up,
+        BITS=matrix.bits, FP8=matrix.fp8, GROUP=matrix.group, BLOCK_ROWS=matrix.block_rows,
+        TOKENS=tile.tokens, ROWS=tile.rows, DEPTH=tile.depth, STAGES=tile.stages, **loop,
+        num_warps=tile.warps, launch_pdl=tuning.overlap,
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["tokens", "first_expert"])
+def _expert_product(
+    x, data, scales, zeros, out, ids, tokens, first_expert, tile_experts, tile_sizes, tile_pairs,
+    SLOTS: tl.constexpr, FIRST_SLOT: tl.constexpr, STOP_SLOT: tl.constexpr,
+    COLUMNS: tl.constexpr, WIDTH: tl.constexpr, SWIGLU: tl.constexpr,
+    BITS: tl.constexpr, FP8: tl.constexpr, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr,
+    TOKENS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr,
+    WIDEN: tl.constexpr, ONES: tl.constexpr, PIECE: tl.constexpr, SPLIT: tl.constexpr, WAIT: tl.constexpr,
+):  # fmt: skip
+    OUTPUTS: tl.constexpr = ROWS // 2 if SWIGLU else ROWS
+    ROW_TILES: tl.constexpr = (WIDTH + OUTPUTS - 1) // OUTPUTS
+    # Neighbours share their tokens, and an expert's tiles follow one another, so that both operands stay in L2.
+    tile, first = tl.program_id(0) // ROW_TILES, tl.program_id(0) % ROW_TILES * OUTPUTS
+    lane, pairs = tl.arange(0, TOKENS)[None, :], tokens * SLOTS  # an idle lane gets `pairs`, which masks it
+    await_inputs(HOLD_NEXT=True)
+
+    if tile_pairs is None:  # a tile for each pair; of those that name one expert, the first works for them all
+        own = tile % tokens * SLOTS + FIRST_SLOT + tile // tokens
+        expert, pair = tl.load(ids + own), tl.zeros_like(lane) + pairs
+        for slot in tl.static_range(FIRST_SLOT, STOP_SLOT):
+            named = tl.load(ids + lane * SLOTS + slot, lane < tokens, -1)
+            pair = tl.where(named == expert, lane * SLOTS + slot, pair)
+        works = (expert >= 0) & (tl.min(pair) == own)
+    else:
+        expert, size = tl.load(tile_experts + tile), tl.load(tile_sizes + tile)
+        pair = tl.where(lane < size, tl.load(tile_pairs + tile * TOKENS + lane), pairs)
+        works = size > 0
+    if not works:
+        return
+    row = (expert - first_expert) * (2 * WIDTH if SWIGLU else WIDTH) + tile_rows(first, WIDTH, ROWS, SWIGLU)
+    token, inputs = (pair // SLOTS if SWIGLU else pair).to(tl.int64), tokens if SWIGLU else pairs
+    if WIDEN is None:
+        total = tile_sums(
+            x, data, scales, zeros, row, token, inputs,
+            COLUMNS, BITS, FP8, GROUP, BLOCK_ROWS, PIECE, DEPTH, SPLIT, WAIT,
+        )  # fmt: skip
+    else:
+        total = narrow_sums(
+            x, data, scales, zeros, row, token, inputs,
+            COLUMNS, BITS, GROUP, BLOCK_ROWS, WIDEN, ONES, DEPTH // PIECE, PIECE, STAGES, AWAIT=False,
+        )  # fmt: skip
+    finish(total, None, out, row, first, pair.to(tl.int64), pairs, WIDTH, SWIGLU, False)
+
+
+@triton.jit
+def _add_experts(results, ids, weights, out, WIDTH: tl.constexpr, SLOTS: tl.constexpr, BLOCK: tl.constexpr):
+    await_inputs()
+    token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = column < WIDTH
+    total = tl.load(out + token * WIDTH + column, inside).to(tl.float32)
+    for slot in tl.static_range(SLOTS):
+        pair = token * SLOTS + slot
+        total += tl.load(weights + pair) * tl.load(results + pair * WIDTH + column, inside).to(tl.float32)
+    tl.store(out + token * WIDTH + column, total, inside & (tl.load(ids + token * SLOTS) >= 0))
