@@ -179,11 +179,10 @@ def _mlp(text: dict[str, Any]) -> MlpSpec:
 def _experts(text: dict[str, Any]) -> ExpertsSpec:
     keys = "num_experts", "num_experts_per_tok", "moe_intermediate_size", "shared_expert_intermediate_size"
     spec = ExpertsSpec(*(int(text[key]) for key in keys))
-    if not 0 < spec.top_k <= spec.count or any(
-        size < 1 or size % 32 for size in (spec.routed_inner, spec.shared_inner)
-    ):
+    widths = spec.routed_inner, spec.shared_inner, int(text["hidden_size"])
+    if not 0 < spec.top_k <= spec.count or any(size < 1 or size % 32 for size in widths):
         raise StartupError(
-            "A token needs from 1 to num_experts experts, and experts' widths must be multiples of 32. "
+            "A token needs from 1 to num_experts experts, and its width and theirs must be multiples of 32. "
             "Choose a published Qwen3.5 shape."
         )
     return spec

@@ -10,7 +10,7 @@ from pagemill.kernels.cpu.library import load
 from pagemill.kernels.cpu.limits import read_bandwidth
 from pagemill.kernels.cpu.structs import address
 from pagemill.kernels.reference import ReferenceKernels, dense
-from pagemill.kernels.weights import Attention, DeltaNet, Matrix, Norm
+from pagemill.kernels.weights import Attention, DeltaNet, Experts, Matrix, Norm, Router
 
 __all__ = ["CpuKernels", "Unavailable", "read_bandwidth"]
 
@@ -71,6 +71,28 @@ class CpuKernels(ReferenceKernels):
             structs.of_matrix(matrix), address(x), tokens, *structs.norm_parts(norm), ending, address(out)
         )
         return out
+
+    def route(self, x: Tensor, router: Router, token_rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        if not router.matrix.packed:
+            return super().route(x, router, token_rows)
+        normed, (tokens, _) = self.norm(x, router.norm), x.shape
+        logits, weights = self.linear(normed, router.matrix), x.new_empty(tokens, router.top_k + 1)
+        ids, sizes = torch.empty_like(weights, dtype=torch.int32), (tokens, router.matrix.rows - 1, router.top_k)
+        self._native.choose_experts(
+            logits.data_ptr(), address(token_rows, torch.int32), *sizes, ids.data_ptr(), weights.data_ptr()
+        )
+        return normed, ids, weights
+
+    def experts(self, x: Tensor, ids: Tensor, weights: Tensor, stacks: tuple[Experts, ...], add_to: Tensor) -> Tensor:
+        if not stacks[0].gate_up.packed:
+            return super().experts(x, ids, weights, stacks, add_to)
+        width = stacks[0].gate_up.columns
+        if not x.shape == add_to.shape == (ids.shape[0], width) or weights.shape != ids.shape:
+            raise ValueError(f"The activations do not fit experts of width {width}.")
+        routed = address(x), address(ids, torch.int32), address(weights), *ids.shape
+        for stack in stacks:
+            self._native.experts(structs.of_experts(stack), *routed, address(add_to))
+        return add_to
 
     def attention_prologue(self, qkv: Tensor, layer: Attention, batch: Batch, seats: Seats, pool: Pool) -> Tensor:
         if pool.layout.head_dim % self._lanes:

@@ -18,6 +18,8 @@ SIGNATURES = {
     "embed": "ppip",
     "norm": "piipfp",
     "linear": "ppipfip",
+    "choose_experts": "ppiiipp",
+    "experts": "ppppiip",
     "attention_prologue": "pppppp",
     "attention": "ppppppp",
     "deltanet": "pppppp",

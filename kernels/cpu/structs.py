@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pagemill.kernels.batch import Batch, Pool, Seats
-from pagemill.kernels.weights import Attention, DeltaNet, Matrix, MatrixFormat, Norm
+from pagemill.kernels.weights import Attention, DeltaNet, Experts, Matrix, MatrixFormat, Norm
 
 T = TypeVar("T")
 GROUP = 32
@@ -42,6 +42,7 @@ def _struct(integers: str, pointers: str = "", floats: str = "") -> type[Structu
 
 
 _Matrix = _struct("format rows columns groups scale_count block_rows", "data scales zeros bias tail")
+_Experts = _struct("first count", "gate_up down")
 _Attention = _struct("layer heads gated first_position pairs", "query_norm key_norm rotary", "query_eps key_eps")
 _DeltaNet = _struct("layer", "conv rate dt_bias norm", "eps")
 _Pool = _struct(f"format {LAYOUT}", "data")
@@ -72,6 +73,11 @@ def of_matrix(matrix: Matrix) -> Structure:
     kind = FORMATS[matrix.data.dtype if matrix.format is MatrixFormat.DENSE else matrix.format]
     sizes = matrix.rows, matrix.columns, -(-matrix.columns // GROUP), scale_count, matrix.block_rows
     return _Matrix(kind, *sizes, *parts, matrix.tail and of_matrix(matrix.tail))
+
+
+@_kept
+def of_experts(stack: Experts) -> Structure:
+    return _Experts(stack.first, stack.count, of_matrix(stack.gate_up), of_matrix(stack.down))
 
 
 @_kept

@@ -78,16 +78,15 @@ class ReferenceKernels:
         softmax of those logits. The last is the shared expert, weighted by the sigmoid of its own. A token's ids are
         distinct and in range whatever it holds, but all -1 if it is padding (`token_rows` is `Batch.row`).
         """
-        x, matrix = self.norm(x, router.norm), router.matrix
-        logits = self.linear(x, matrix) if matrix.packed else dense.product(x.float(), matrix)
-        return x, *experts.choose(logits, router.top_k, token_rows)
+        x = self.norm(x, router.norm)
+        return x, *experts.choose(dense.product(x.float(), router.matrix), router.top_k, token_rows)
 
     def experts(self, x: Tensor, ids: Tensor, weights: Tensor, stacks: tuple[Experts, ...], add_to: Tensor) -> Tensor:
         """Add the weighted sum of each token's experts to `add_to` in place, and return that. `route` gives the rest.
 
         Only the experts that are named are read, so padding costs none. The stacks' slots cover all of a token's.
         """
-        return add_to.add_(experts.mix(x, ids, weights, stacks, self.linear))
+        return add_to.add_(experts.mix(x, ids, weights, stacks))
 
     def attention_prologue(self, qkv: Tensor, layer: Attention, batch: Batch, seats: Seats, pool: Pool) -> Tensor:
         """Norm and rotate queries and keys, and write keys and values to the pool.

@@ -1,10 +1,9 @@
 """A mixture of experts: the router's choice, and the chosen experts' products."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
+from pagemill.kernels.reference.dense import product, swiglu
 from pagemill.kernels.weights import Experts
 
 
@@ -16,7 +15,7 @@ def choose(logits: Tensor, top_k: int, token_rows: Tensor) -> tuple[Tensor, Tens
     return ids.int().masked_fill(token_rows[:, None] < 0, -1), torch.cat((best.softmax(-1), shared.sigmoid()), -1)
 
 
-def mix(x: Tensor, ids: Tensor, weights: Tensor, stacks: tuple[Experts, ...], linear: Callable[..., Tensor]) -> Tensor:
+def mix(x: Tensor, ids: Tensor, weights: Tensor, stacks: tuple[Experts, ...]) -> Tensor:
     """The weighted sum of each token's experts, as float32 [tokens, width]."""
     results = x.new_zeros((*ids.shape, x.shape[1]))
     for stack in stacks:
@@ -24,5 +23,5 @@ def mix(x: Tensor, ids: Tensor, weights: Tensor, stacks: tuple[Experts, ...], li
             if expert >= 0:
                 tokens, slots = (ids == expert).nonzero(as_tuple=True)
                 gate_up, down = stack.matrices(expert)
-                results[tokens, slots] = linear(linear(x[tokens], gate_up, swiglu=True), down)
+                results[tokens, slots] = product(swiglu(product(x[tokens], gate_up)), down)
     return (results * weights[..., None]).sum(1)

@@ -73,7 +73,9 @@ def noise_like(stacks: tuple[Experts, ...], routed: int, dtype: torch.dtype) -> 
 
         def matrix(like: Matrix) -> Matrix:
             rows, zeros = like.rows // stack.count * count, like.zeros is not None
-            return make_matrix(rows, like.columns, dtype, like.bits, like.group, zeros, False, like.fp8, like.block_rows)
+            return make_matrix(
+                rows, like.columns, dtype, like.bits, like.group, zeros, False, like.fp8, like.block_rows
+            )
 
         return replace(stack, first=first, count=count, gate_up=matrix(stack.gate_up), down=matrix(stack.down))
 

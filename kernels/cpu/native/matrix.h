@@ -27,6 +27,15 @@ struct Matrix {
     int bits() const { return format == FLOAT32 ? 32 : format == INT4 ? 4 : format >= INT8 ? 8 : 16; }
     int unit_bytes() const { return format == FLOAT16 || format == FP8 ? 2 : 4; }  // of a row, in one vector
 
+    // `count` rows from `first`, which begins a panel and a block. Without the bias and the tail.
+    Matrix slice(int64_t first, int64_t count) const {
+        const int64_t scale_items = first / block_rows * scale_count * (format == FP8 ? 2 : 1);
+        Matrix part{format, count, columns, groups, scale_count, block_rows, data + first / LANES * panel_bytes()};
+        if (scales) part.scales = scales + scale_items;
+        if (zeros) part.zeros = zeros + first * scale_count;
+        return part;
+    }
+
     // A panel's scales number `index`.
     INLINE Floats fp8_scales(int64_t panel, int64_t index) const {
         const float* all = (const float*)scales;

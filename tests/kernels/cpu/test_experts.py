@@ -1,0 +1,84 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from pagemill.engine.start.selftest.cases import copied, make_matrix, noise
+from pagemill.engine.start.selftest.expert_trials import clear_choices, make_router, make_routing
+from pagemill.kernels.reference import ReferenceKernels
+from pagemill.kernels.weights import Experts
+
+ROUTED, TOP_K, WIDTH = 6, 2, 128
+FORMATS = {
+    "float32": {},
+    "bfloat16": {"dtype": torch.bfloat16},
+    "int8": {"bits": 8},
+    "int4 with zeros": {"bits": 4, "group": 64, "zeros": True},
+    "FP8 by rows": {"bits": 8, "group": 64, "floating": True},
+    "FP8 by blocks": {"bits": 8, "group": 64, "floating": True, "block_rows": 64},
+}
+
+
+def stack_of(first, count, slots, inner=64, dtype=torch.float32, **form):
+    gate_up, down = (
+        make_matrix(count * 2 * inner, WIDTH, dtype, **form),
+        make_matrix(count * WIDTH, inner, dtype, **form),
+    )
+    return Experts(first, count, slots, gate_up, down)
+
+
+def packed(kernels, stacks):
+    return tuple(replace(s, gate_up=kernels.pack(s.gate_up), down=kernels.pack(s.down)) for s in copied(stacks))
+
+
+def expert_by_expert(kernels, x, ids, weights, stacks):
+    """Each through the set's own `linear`, which rounds activations in the same way."""
+    total = torch.zeros_like(x)
+    for stack in stacks:
+        for expert in range(stack.first, stack.first + stack.count):
+            gate_up, down = (kernels.pack(copied(matrix)) for matrix in stack.matrices(expert))
+            share = (weights * (ids == expert)).sum(1, keepdim=True)
+            total += share * kernels.linear(kernels.linear(x, gate_up, swiglu=True), down)
+    return total
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("apart", [False, True])
+def test_experts_match_their_separate_products(kernels, name, apart):
+    stacks = (stack_of(0, ROUTED + 1, range(TOP_K + 1), **FORMATS[name]),)
+    if apart:  # the shared expert has a size and a format of its own
+        stacks = stack_of(0, ROUTED, range(TOP_K), **FORMATS[name]), stack_of(ROUTED, 1, range(TOP_K, TOP_K + 1), 32)
+    for tokens in (2, 9, 120):
+        x, routing = noise(tokens, WIDTH), make_routing(tokens, ROUTED, TOP_K, tokens)
+        found = kernels.experts(x, *routing, packed(kernels, stacks), x.flip(1))
+        torch.testing.assert_close(found, x.flip(1) + expert_by_expert(kernels, x, *routing, stacks))
+        if name == "float32" or "FP8" in name:
+            torch.testing.assert_close(found, ReferenceKernels().experts(x, *routing, stacks, x.flip(1)))
+
+
+def test_a_tokens_bits_do_not_depend_on_its_batch(kernels):
+    stacks, tokens = packed(kernels, (stack_of(0, ROUTED + 1, range(TOP_K + 1), bits=4),)), 1100
+    x, (ids, weights) = noise(tokens, WIDTH), make_routing(tokens, ROUTED, TOP_K, tokens)
+    together = kernels.experts(x, ids, weights, stacks, x.clone())
+    for part in (slice(0, 1), slice(5, 8), slice(1020, 1100)):
+        assert torch.equal(kernels.experts(x[part], ids[part], weights[part], stacks, x[part].clone()), together[part])
+
+
+def test_routing_matches_the_reference_with_ties_padding_and_nan(kernels):
+    router = make_router(70, 8, WIDTH, torch.float32)
+    x = clear_choices(router, torch.float32)
+    x[1], x[2] = 0, torch.nan
+    rows, fast = (
+        torch.arange(len(x), dtype=torch.int32) % 5,
+        replace(router, matrix=kernels.pack(copied(router.matrix))),
+    )
+    rows[3] = -1
+    found, wanted = kernels.route(x, fast, rows), ReferenceKernels().route(x, router, rows)
+    torch.testing.assert_close(found, wanted, equal_nan=True)
+    assert found[1][1].tolist() == found[1][2].tolist() == [*range(8), 70] and set(found[1][3].tolist()) == {-1}
+
+
+def test_activations_of_another_width_are_refused(kernels):
+    stacks, x = packed(kernels, (stack_of(0, ROUTED + 1, range(TOP_K + 1)),)), noise(2, WIDTH // 2)
+    with pytest.raises(ValueError, match="do not fit"):
+        kernels.experts(x, *make_routing(2, ROUTED, TOP_K, 2), stacks, x)
