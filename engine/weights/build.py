@@ -1,5 +1,6 @@
 """From a checkpoint's tensors to a `Decoder`. The tensors' names are here, and the experts' in `experts.py`."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
@@ -19,31 +20,30 @@ from pagemill.engine.models.spec import (
 )
 from pagemill.engine.weights import Weights, quantize
 from pagemill.engine.weights.experts import load_experts, load_router
+from pagemill.engine.weights.layout import Cut, rows_of
 from pagemill.kernels.interface import Kernels
 from pagemill.kernels.layout import CONV_WIDTH
 from pagemill.kernels.weights import Attention, DeltaNet, Matrix, Norm, Router
 
 
 class Builder:
+    """Takes the whole model's specs, and builds the share of it that `weights` were opened for."""
+
     def __init__(
         self, config: ModelConfig, weights: Weights, kernels: Kernels, dtype: torch.dtype, rotary: Tensor
     ) -> None:
         self.config, self.weights, self.kernels, self.rotary = config, weights, kernels, rotary
-        self.dtype = kernels.activations(dtype)
+        self.dtype, self.share = kernels.activations(dtype), weights.share
         self.matrices: list[Matrix] = []
 
     def decoder(self, with_mtp: bool) -> Decoder:
         config = self.config
         # The largest matrix comes first, while there is most room for the work of copying it.
-        (head,) = self.weights.matrices(
-            {"embed_tokens" if config.tied_head else "lm_head": config.vocab_size}, config.width
-        )
+        head = self.vocabulary("embed_tokens" if config.tied_head else "lm_head")
         copy = quantize(head, DRAFT_HEAD_BITS) if with_mtp and head.bits != DRAFT_HEAD_BITS else head
         draft_head = None if copy is head else self.packed(copy)
         head = self.packed(head)
-        embedding = (
-            head if config.tied_head else self.linear({"embed_tokens": config.vocab_size}, config.width).parts[0]
-        )
+        embedding = head if config.tied_head else self.packed(self.vocabulary("embed_tokens"))
         layers_from = len(self.matrices)
         blocks = [
             self.block(f"layers.{index // 2}", spec, config.blocks[:index].count(spec))
@@ -53,7 +53,16 @@ class Builder:
         step_bytes = sum(matrix.nbytes for matrix in self.matrices[layers_from:]) - unchosen + head.nbytes
         mtp = self.mtp(draft_head or head) if with_mtp else None
         return Decoder(
-            config, embedding, blocks, self.norm("norm"), head, mtp, self.dtype, self.matrices, step_bytes, unchosen
+            self.share.config(config),
+            embedding,
+            blocks,
+            self.norm("norm"),
+            head,
+            mtp,
+            self.dtype,
+            self.matrices,
+            step_bytes,
+            unchosen,
         )
 
     def block(self, layer: str, spec: BlockSpec, index: int) -> Block:
@@ -73,32 +82,34 @@ class Builder:
         query_norm, key_norm = (self.norm(f"{name}.{x}_norm", spec.head_dim) if spec.qk_norm else None for x in "qk")
         return AttentionBlock(
             self.norm(f"{layer}.input_layernorm"),
-            qkv or self.inputs(name, spec.inputs, spec.qkv_bias),
-            Attention(index, spec.heads, spec.gated, query_norm, key_norm, self.rotary),
-            self.linear({f"{name}.o_proj": self.config.width}, spec.inner, spec.out_bias),
+            qkv or self.inputs(name, spec, spec.qkv_bias),
+            Attention(index, spec.heads // self.share.size, spec.gated, query_norm, key_norm, self.rotary),
+            self.output(f"{name}.o_proj", spec.inner, spec.out_bias),
         )
 
     def deltanet(self, layer: str, spec: DeltaNetSpec, index: int) -> DeltaNetBlock:
         name, vector, heads = f"{layer}.linear_attn", self.weights.vector, spec.value_heads
+        conv = vector(f"{name}.conv1d.weight", (spec.inputs["in_proj_qkv"], 1, CONV_WIDTH))[:, 0]
+        own = self.share.rows(spec)
         deltanet = DeltaNet(
             index,
-            conv=vector(f"{name}.conv1d.weight", (spec.inputs["in_proj_qkv"], 1, CONV_WIDTH))[:, 0].T.contiguous(),
-            rate=-vector(f"{name}.A_log", (heads,)).exp(),
-            dt_bias=vector(f"{name}.dt_bias", (heads,)),
+            conv=rows_of(conv, own["in_proj_qkv"]).T.contiguous(),
+            rate=-rows_of(vector(f"{name}.A_log", (heads,)), own["in_proj_a"]).exp(),
+            dt_bias=rows_of(vector(f"{name}.dt_bias", (heads,)), own["in_proj_a"]),
             norm=Norm(vector(f"{name}.norm.weight", (spec.head_dim,)), self.config.eps),  # the one without the offset
         )
         return DeltaNetBlock(
             self.norm(f"{layer}.input_layernorm"),
-            self.inputs(name, spec.inputs),
+            self.inputs(name, spec),
             deltanet,
-            self.linear({f"{name}.out_proj": self.config.width}, spec.inner),
+            self.output(f"{name}.out_proj", spec.inner),
         )
 
     def mlp(self, layer: str, spec: MlpSpec) -> MlpBlock:
         return MlpBlock(
             self.norm(f"{layer}.post_attention_layernorm"),
-            self.inputs(f"{layer}.mlp", spec.inputs, spec.bias),
-            self.linear({f"{layer}.mlp.down_proj": self.config.width}, spec.inner, spec.bias),
+            self.inputs(f"{layer}.mlp", spec, spec.bias),
+            self.output(f"{layer}.mlp.down_proj", spec.inner, spec.bias),
         )
 
     def experts(self, layer: str, spec: ExpertsSpec) -> ExpertsBlock:
@@ -114,7 +125,7 @@ class Builder:
         layer, width, (spec, mlp) = "mtp.layers.0", self.config.width, self.config.mtp_blocks
         assert isinstance(spec, AttentionSpec)
         queries, kv = (
-            self.inputs(f"{layer}.self_attn", {name: spec.inputs[name] for name in names}, spec.qkv_bias)
+            self.inputs(f"{layer}.self_attn", spec, spec.qkv_bias, names)
             for names in (["q_proj"], ["k_proj", "v_proj"])
         )
         block = self.attention(layer, spec, self.config.attention_layers, Linear(queries.parts + kv.parts))
@@ -133,11 +144,28 @@ class Builder:
         weight = self.weights.vector(f"{name}.weight", (width or self.config.width,))
         return Norm(self.config.norm_offset + weight, self.config.eps)
 
-    def inputs(self, module: str, rows: dict[str, int], bias: bool = False) -> Linear:
-        return self.linear({f"{module}.{name}": count for name, count in rows.items()}, self.config.width, bias)
+    def vocabulary(self, module: str) -> Matrix:
+        """Not yet packed."""
+        rows, width = self.config.vocab_size, self.config.width
+        return self.weights.matrices({module: rows}, width, cuts={module: Cut([self.share.of(rows)], range(width))})[0]
 
-    def linear(self, rows: dict[str, int], columns: int, bias: bool = False) -> Linear:
-        parts = self.weights.matrices(rows, columns, bias=self.dtype if bias else None)
+    def inputs(
+        self, module: str, spec: AttentionSpec | DeltaNetSpec | MlpSpec, bias: bool = False, only: Iterable[str] = ()
+    ) -> Linear:
+        """A block's projections of the residual stream."""
+        names, own, width = list(only or spec.inputs), self.share.rows(spec), self.config.width
+        cuts = {f"{module}.{name}": Cut(own[name], range(width)) for name in names}
+        return self.linear({f"{module}.{name}": spec.inputs[name] for name in names}, width, bias, cuts)
+
+    def output(self, module: str, inner: int, bias: bool = False) -> Linear:
+        """A block's projection back into the stream."""
+        width = self.config.width
+        return self.linear({module: width}, inner, bias, {module: Cut([range(width)], self.share.of(inner))})
+
+    def linear(
+        self, rows: dict[str, int], columns: int, bias: bool = False, cuts: dict[str, Cut] | None = None
+    ) -> Linear:
+        parts = self.weights.matrices(rows, columns, bias=self.dtype if bias else None, cuts=cuts)
         return Linear([self.packed(part) for part in parts])
 
     def packed(self, matrix: Matrix) -> Matrix:

@@ -14,10 +14,11 @@ def dummy_vector(name: str, shape: tuple[int, ...]) -> Tensor:
     return _noise(name, torch.Size(shape).numel()).view(shape) * 0.25 + ("norm" in name)
 
 
-def fill_dummy(name: str, out: Matrix) -> None:
-    """Fill `out` so that a product keeps the size of its input."""
-    flat, bound = out.data.view(-1), (3 / out.columns) ** 0.5
-    noise = _noise(name, min(len(flat), PERIOD))
+def fill_dummy(name: str, shape: tuple[int, int], columns: range, rows: range, out: Matrix) -> None:
+    """With those rows and columns of a matrix of `shape`, whose product keeps the size of its input."""
+    bound, packing = (3 / shape[1]) ** 0.5, out.columns // out.data.shape[1]
+    width, stride = out.data.shape[1], shape[1] // packing
+    noise = _noise(name, min(shape[0] * stride, PERIOD))
     if out.scales is None:
         noise = noise * bound
     elif out.fp8:
@@ -26,10 +27,11 @@ def fill_dummy(name: str, out: Matrix) -> None:
     else:
         noise = (noise + 1) * 127.99
         out.scales.fill_(bound / 2 ** (out.bits - 1))
-    pattern = noise.to(flat.device, flat.dtype)
-    whole = len(flat) - len(flat) % len(pattern)
-    flat[:whole].view(-1, len(pattern)).copy_(pattern)
-    flat[whole:].copy_(pattern[: len(flat) - whole])
+    pattern = torch.cat((noise, noise[:width])).to(out.data.device, out.data.dtype)
+    starts = (torch.arange(rows.start, rows.stop, device=pattern.device) * stride + columns.start // packing) % len(
+        noise
+    )
+    torch.index_select(pattern.unfold(0, width, 1), 0, starts, out=out.data)
 
 
 def _noise(name: str, count: int) -> Tensor:

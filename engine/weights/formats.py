@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pagemill.engine.checkpoint.files import gptq_layout, unsupported
 from pagemill.engine.errors import StartupError
-from pagemill.engine.weights.layout import Scheme, each_slab, row_view
+from pagemill.engine.weights.layout import Cut, Scheme, each_slab, row_view
 from pagemill.engine.weights.rounding import round_into
 from pagemill.engine.weights.shards import Shards, Stored
 from pagemill.kernels.weights import FP8_BLOCK, Matrix, MatrixFormat
@@ -20,25 +20,30 @@ AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # where each of eight consecutive rows l
 
 @dataclass(frozen=True)
 class Source:
-    """One module's weight: the scheme that it will have, and how to write it into a matrix of that scheme."""
+    """A cut of one module's weight: the scheme that it will have, and how to write it into a matrix of that scheme."""
 
     scheme: Scheme
-    fill: Callable[[Matrix], None]
+    cut: Cut
+    fill_run: Callable[[range, Matrix], None]  # with those stored rows
+
+    def fill(self, out: Matrix) -> None:
+        for run, part in self.cut.runs(out):
+            self.fill_run(run, part)
 
 
 def find_source(
-    shards: Shards, settings: dict[str, Any], module: str, rows: int, columns: int, target: Scheme
+    shards: Shards, settings: dict[str, Any], module: str, rows: int, columns: int, target: Scheme, cut: Cut
 ) -> Source:
     """A module is known by its tensors, not by the config's list of exceptions. One in 16 bits gets `target`."""
     method, weight = settings.get("quant_method"), shards.tensors.get(f"{module}.weight")
     if weight and weight.dtype == torch.float8_e4m3fn:
-        return _fp8(shards, module, rows, columns)
+        return _fp8(shards, module, rows, columns, cut)
     if f"{module}.qweight" in shards.tensors and method == "awq":
-        return _awq(shards, module, rows, columns)
+        return _awq(shards, module, rows, columns, cut)
     if f"{module}.qweight" in shards.tensors and method == "gptq":
-        return _gptq(shards, module, rows, columns, gptq_layout(settings))
+        return _gptq(shards, module, rows, columns, cut, gptq_layout(settings))
     if f"{module}.weight_scale" in shards.tensors and method == "compressed-tensors":
-        return _compressed(shards, module, rows, columns)
+        return _compressed(shards, module, rows, columns, cut)
     packed = any(f"{module}.{suffix}" in shards.tensors for suffix in ("qweight", "weight_packed"))
     if not method and (packed or (weight and not weight.dtype.is_floating_point)):
         raise StartupError(
@@ -46,11 +51,12 @@ def find_source(
         )
     if packed or (weight and not weight.dtype.is_floating_point):
         shards.find(f"{module}.weight_scale")
-    return _plain(shards, shards.find(f"{module}.weight", (rows, columns)), target)
+    return _plain(shards, shards.find(f"{module}.weight", (rows, columns)), target, cut)
 
 
-def _plain(shards: Shards, weight: Stored, target: Scheme) -> Source:
-    def fill(out: Matrix) -> None:
+def _plain(shards: Shards, whole: Stored, target: Scheme, cut: Cut) -> Source:
+    def fill(run: range, out: Matrix) -> None:
+        weight = whole.window(run, cut.columns)
         if out.data.dtype == weight.dtype:
             shards.read_into(out.data, weight)
         elif out.bits:
@@ -58,10 +64,10 @@ def _plain(shards: Shards, weight: Stored, target: Scheme) -> Source:
         else:
             each_slab(out, lambda rows: out.data[rows].copy_(shards.read(weight, rows)))
 
-    return Source(target, fill)
+    return Source(target, cut, fill)
 
 
-def _fp8(shards: Shards, module: str, rows: int, columns: int) -> Source:
+def _fp8(shards: Shards, module: str, rows: int, columns: int, cut: Cut) -> Source:
     """E4M3 codes, with a scale for each block, row, group or tensor. Despite its name, `weight_scale_inv` multiplies.
 
     A stored `input_scale` is not needed, since activations are scaled as they come.
@@ -71,30 +77,28 @@ def _fp8(shards: Shards, module: str, rows: int, columns: int) -> Source:
     if stored.dtype.itemsize == 1:
         raise unsupported("MXFP8 (scales of 8 bits)")
     blocks = -(-rows // FP8_BLOCK), -(-columns // FP8_BLOCK)
-    if stored.shape == blocks:  # a last block that is cut short makes the grid finer
-        block_rows, group = 1 if rows % FP8_BLOCK else FP8_BLOCK, math.gcd(columns, FP8_BLOCK)
-        repeats = FP8_BLOCK // block_rows, FP8_BLOCK // group
+    whole_blocks = not any(edge % FP8_BLOCK for run in cut.rows for edge in (run.start, run.stop))
+    if stored.shape == blocks:  # a block that is cut short makes the grid finer
+        block_rows, grid = FP8_BLOCK if whole_blocks else 1, (FP8_BLOCK, FP8_BLOCK)
     elif math.prod(stored.shape) == 1:
-        block_rows, group, repeats = 1, columns, (rows, 1)
+        block_rows, grid = 1, (rows, columns)
     elif stored.shape[0] == rows and (groups := math.prod(stored.shape[1:])) and columns % groups == 0:
-        block_rows, group, repeats = 1, columns // groups, (1, 1)
+        block_rows, grid = 1, (1, columns // groups)
     else:
         raise unsupported(f"FP8 scales of the shape {list(stored.shape)} for {rows} x {columns} weights ({name})")
-    if group % 32:
+    if (group := math.gcd(columns, grid[1])) % 32:
         raise unsupported(f"groups that are not a multiple of 32 ({group} columns)")
+    scales = shards.read(stored).view(*stored.shape[:1] or (1,), -1)
 
-    def fill(out: Matrix) -> None:
+    def fill(run: range, out: Matrix) -> None:
         assert out.scales is not None
-        shards.read_into(out.data, weight)
-        scales = shards.read(stored).view(*stored.shape[:1] or (1,), -1)
-        for axis, count in enumerate(repeats):
-            scales = scales.repeat_interleave(count, axis)[: len(out.scales)] if count > 1 else scales
-        out.scales.copy_(scales[:, : columns // group])
+        shards.read_into(out.data, weight.window(run, cut.columns))
+        out.scales.copy_(_regridded(scales, grid, run, cut.columns, out))
 
-    return Source(Scheme(MatrixFormat.FP8, group, block_rows=block_rows), fill)
+    return Source(Scheme(MatrixFormat.FP8, _cut_group(group, cut), block_rows=block_rows), cut, fill)
 
 
-def _compressed(shards: Shards, module: str, rows: int, columns: int) -> Source:
+def _compressed(shards: Shards, module: str, rows: int, columns: int, cut: Cut) -> Source:
     """Signed codes, either in int8 or offset and packed along the columns. Zeros are packed along the rows."""
     packed = f"{module}.weight_packed" in shards.tensors
     if packed:
@@ -119,15 +123,16 @@ def _compressed(shards: Shards, module: str, rows: int, columns: int) -> Source:
             stored = shards.find(name, shards.find(f"{module}.weight_scale").shape)
             zeros = (shards.read(stored).int() + 2 ** (bits - 1)).expand(scales.shape)
 
-    def fill_codes(out: Matrix) -> None:
-        shards.read_into(out.data, weight)  # little-endian words are already the inner layout
+    def fill_codes(run: range, out: Matrix) -> None:
+        window = weight.window(run, cut.packed_columns(32 // bits if packed else 1))
+        shards.read_into(out.data, window)  # little-endian words are already the inner layout
         if not packed:
             out.data.bitwise_xor_(128)
 
-    return _quantised(bits, columns, scales, zeros, fill_codes)
+    return _quantised(bits, columns, cut, scales, zeros, fill_codes)
 
 
-def _gptq(shards: Shards, module: str, rows: int, columns: int, layout: str) -> Source:
+def _gptq(shards: Shards, module: str, rows: int, columns: int, cut: Cut, layout: str) -> Source:
     """Everything is transposed. Codes are packed along the columns, and zeros along the rows."""
     bits = _packed_bits(shards.find(f"{module}.qweight"), 0, columns)
     weight = _words(shards, f"{module}.qweight", (columns * bits // 32, rows))
@@ -136,14 +141,14 @@ def _gptq(shards: Shards, module: str, rows: int, columns: int, layout: str) -> 
     if layout == "gptq":  # the first version stores each zero less one
         zero_words += 0x11111111 if bits == 4 else 0x01010101
 
-    def fill_codes(out: Matrix) -> None:
-        words = shards.read(weight).T
+    def fill_codes(run: range, out: Matrix) -> None:
+        words = shards.read(weight.window(cut.packed_columns(32 // bits), run)).T
         each_slab(out, lambda slab: out.data[slab].view(torch.int32).copy_(words[slab]))
 
-    return _quantised(bits, columns, scales, _unpack(zero_words, bits).T, fill_codes)
+    return _quantised(bits, columns, cut, scales, _unpack(zero_words, bits).T, fill_codes)
 
 
-def _awq(shards: Shards, module: str, rows: int, columns: int) -> Source:
+def _awq(shards: Shards, module: str, rows: int, columns: int, cut: Cut) -> Source:
     """Everything is transposed, and both codes and zeros are packed along the rows, out of order."""
     weight = _words(shards, f"{module}.qweight", (columns, rows // 8))
     scales, zero_words = _transposed_groups(shards, module, rows, 4)
@@ -152,20 +157,20 @@ def _awq(shards: Shards, module: str, rows: int, columns: int) -> Source:
         shifts = 4 * torch.tensor(AWQ_NIBBLES, dtype=torch.int32, device=words.device)
         return ((words.T.contiguous()[:, None] >> shifts[:, None]) & 15).flatten(0, 1)
 
-    def fill_codes(out: Matrix) -> None:
-        words = shards.read(weight)
+    def fill_codes(run: range, out: Matrix) -> None:
+        words, skip = shards.read(weight.window(cut.columns, range(run.start // 8, -(-run.stop // 8)))), run.start % 8
 
         def fill_slab(slab: slice) -> None:
-            part = words[:, slab.start // 8 : slab.stop // 8]
-            out.data[slab] = by_rows(part[0::2]) | by_rows(part[1::2]) << 4
+            part = words[:, slab.start // 8 : -(-(skip + slab.stop) // 8)]
+            out.data[slab] = (by_rows(part[0::2]) | by_rows(part[1::2]) << 4)[skip : skip + slab.stop - slab.start]
 
         each_slab(out, fill_slab)
 
-    return _quantised(4, columns, scales, by_rows(zero_words), fill_codes)
+    return _quantised(4, columns, cut, scales, by_rows(zero_words), fill_codes)
 
 
 def _quantised(
-    bits: int, columns: int, scales: Tensor, zeros: Tensor | None, fill_codes: Callable[[Matrix], None]
+    bits: int, columns: int, cut: Cut, scales: Tensor, zeros: Tensor | None, fill_codes: Callable[[range, Matrix], None]
 ) -> Source:
     """`scales` and `zeros` are [rows, groups]. Zeros that all lie in the middle are dropped: kernels run faster."""
     groups = scales.shape[1]
@@ -173,13 +178,33 @@ def _quantised(
         raise unsupported(f"groups that are not a multiple of 32 ({groups} over {columns} columns)")
     offset = zeros is not None and bool((zeros != 2 ** (bits - 1)).any())
 
-    def fill(out: Matrix) -> None:
-        fill_codes(out)
+    def fill(run: range, out: Matrix) -> None:
+        fill_codes(run, out)
         for destination, values in ((out.scales, scales), (out.zeros, zeros)):
             if destination is not None and values is not None:
-                destination.copy_(values)
+                destination.copy_(_regridded(values, (1, columns // groups), run, cut.columns, out))
 
-    return Source(Scheme(MatrixFormat.integer(bits), columns // groups, offset), fill)
+    return Source(Scheme(MatrixFormat.integer(bits), _cut_group(columns // groups, cut), offset), cut, fill)
+
+
+def _cut_group(stored: int, cut: Cut) -> int:
+    """A cut through a group makes all groups smaller, and repeats their scales."""
+    if len(cut.columns) % 32:
+        raise StartupError(
+            f"--tensor-parallel-size leaves each rank {len(cut.columns)} columns of a quantised matrix, "
+            "which is no multiple of 32. Use fewer ranks."
+        )
+    return math.gcd(stored, len(cut.columns))
+
+
+def _regridded(values: Tensor, grid: tuple[int, int], rows: range, columns: range, out: Matrix) -> Tensor:
+    """Scales or zeros for `out`, which holds those rows and columns, from one for each block of the size `grid`."""
+    for axis, (span, stored, own) in enumerate(zip((rows, columns), grid, (out.block_rows, out.group))):
+        if stored == own:
+            values = values.narrow(axis, span.start // own, len(span) // own)
+        else:
+            values = values.index_select(axis, torch.arange(span.start, span.stop, own, device=values.device) // stored)
+    return values
 
 
 def _transposed_groups(shards: Shards, module: str, rows: int, bits: int) -> tuple[Tensor, Tensor]:

@@ -3,7 +3,7 @@
 import ctypes
 import mmap
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -42,11 +42,41 @@ class Scheme:
         )
 
 
+@dataclass(frozen=True)
+class Cut:
+    """The part of a stored matrix that is loaded: some runs of its rows, one after another, and a run of columns."""
+
+    rows: list[range]
+    columns: range
+
+    @classmethod
+    def whole(cls, rows: int, columns: int) -> "Cut":
+        return cls([range(rows)], range(columns))
+
+    @property
+    def height(self) -> int:
+        return sum(map(len, self.rows))
+
+    def runs(self, out: Matrix) -> Iterator[tuple[range, Matrix]]:
+        """Each run of stored rows, with the rows of `out` that it fills."""
+        start = 0
+        for run in self.rows:
+            yield run, row_view(out, slice(start, start + len(run)))
+            start += len(run)
+
+    def packed_columns(self, per_item: int) -> range:
+        return range(self.columns.start // per_item, self.columns.stop // per_item)
+
+
 def row_view(matrix: Matrix, rows: slice) -> Matrix:
     """`rows` are whole blocks, where rows share their scales."""
     blocks = slice(*(row // matrix.block_rows for row in rows.indices(matrix.rows)[:2]))
     scales, zeros = (None if part is None else part[blocks] for part in (matrix.scales, matrix.zeros))
     return Matrix(matrix.data[rows], matrix.format, scales, zeros, block_rows=matrix.block_rows)
+
+
+def rows_of(tensor: Tensor, runs: list[range]) -> Tensor:
+    return torch.cat([tensor[run.start : run.stop] for run in runs])
 
 
 def each_slab(matrix: Matrix, work: Callable[[slice], object]) -> None:

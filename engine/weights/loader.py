@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 from pagemill.engine.checkpoint.files import check_quantization
+from pagemill.engine.models.share import WHOLE, Share
 from pagemill.engine.models.spec import ModelConfig
 from pagemill.engine.weights.dummy import dummy_vector, fill_dummy
 from pagemill.engine.weights.formats import Source, find_source
-from pagemill.engine.weights.layout import Scheme, row_view
+from pagemill.engine.weights.layout import Cut, Scheme, row_view, rows_of
 from pagemill.engine.weights.leftovers import leftovers
 from pagemill.engine.weights.rounding import GROUP, rounded_format
 from pagemill.engine.weights.shards import Shards
@@ -33,14 +34,20 @@ class Weights:
     """Parameters by their text-only names, such as `layers.3.self_attn.q_proj`. Without shards they are random."""
 
     def __init__(
-        self, shards: Shards | None, config: ModelConfig, device: torch.device, dtype: torch.dtype, target: MatrixFormat
+        self,
+        shards: Shards | None,
+        config: ModelConfig,
+        device: torch.device,
+        dtype: torch.dtype,
+        target: MatrixFormat,
+        share: Share = WHOLE,
     ) -> None:
-        self._shards, self.config = shards, config
+        self._shards, self.config, self.share = shards, config, share
         self._device, self._dtype, self._target = device, dtype, target
 
     @property
     def nbytes(self) -> int:
-        """About what the whole model will take on the device, known before any of it is read."""
+        """About what the whole model will take, on all ranks together, known before any of it is read."""
 
         def each(module: str) -> float:
             target = self._target_of(module)
@@ -70,30 +77,48 @@ class Weights:
             return dummy_vector(name, shape).to(self._device)
         return self._shards.read(self._shards.find(name, shape)).float()
 
-    def matrices(self, parts: dict[str, int], columns: int, *, bias: torch.dtype | None = None) -> list[Matrix]:
+    def matrices(
+        self,
+        parts: dict[str, int],
+        columns: int,
+        *,
+        bias: torch.dtype | None = None,
+        cuts: dict[str, Cut] | None = None,
+    ) -> list[Matrix]:
         """The modules in `parts`, each with its number of rows, stacked: one matrix for each run of one format.
 
         Gates that do not stack with the quantised modules before them stay in 16 bits, as that matrix's tail.
+        `cuts` has the part of each module that is loaded, if not all.
         """
-        sources = {module: self.source(module, rows, columns) for module, rows in parts.items()}
+        cuts = cuts or {module: Cut.whole(rows, columns) for module, rows in parts.items()}
+        sources = {module: self.source(module, rows, columns, cuts[module]) for module, rows in parts.items()}
         if len({source.scheme for source in sources.values()}) > 1:
             gates = [module for module in parts if module.endswith(GATES)]
-            sources |= {module: self.unrounded().source(module, parts[module], columns) for module in gates}
+            sources |= {
+                module: self.unrounded().source(module, parts[module], columns, cuts[module]) for module in gates
+            }
         matrices = []
         for stacked, run in groupby(parts, lambda module: sources[module].scheme):
             modules = list(run)
-            matrix = stacked.allocate(sum(parts[module] for module in modules), columns, self._dtype, self._device)
-            start = 0
-            for module in modules:
-                sources[module].fill(row_view(matrix, slice(start, start + parts[module])))
-                start += parts[module]
+            matrix = self.stacked(stacked, [sources[module] for module in modules])
             if bias is not None:
-                biases = [self.vector(f"{module}.bias", (parts[module],)) for module in modules]
+                biases = [self._bias(module, parts[module], cuts[module]) for module in modules]
                 matrix = replace(matrix, bias=torch.cat(biases).to(bias))
             if matrices and not matrix.bits and bias is None and all(module.endswith(GATES) for module in modules):
                 matrix = replace(matrices.pop(), tail=matrix)
             matrices.append(matrix)
         return matrices
+
+    def stacked(self, scheme: Scheme, sources: list[Source]) -> Matrix:
+        """Sources without zeros may lie in a scheme with them."""
+        matrix = self.allocate(scheme, sum(source.cut.height for source in sources), len(sources[0].cut.columns))
+        if matrix.zeros is not None:
+            matrix.zeros.fill_(matrix.middle)
+        start = 0
+        for source in sources:
+            source.fill(row_view(matrix, slice(start, start + source.cut.height)))
+            start += source.cut.height
+        return matrix
 
     def passed_over(self) -> list[str]:
         """Once the model is built: warnings about what the checkpoint holds and it does not."""
@@ -101,7 +126,7 @@ class Weights:
 
     def unrounded(self) -> "Weights":
         """The same weights, which `--quantization` leaves alone."""
-        return Weights(self._shards, self.config, self._device, self._dtype, MatrixFormat.DENSE)
+        return Weights(self._shards, self.config, self._device, self._dtype, MatrixFormat.DENSE, self.share)
 
     def allocate(self, scheme: Scheme, rows: int, columns: int) -> Matrix:
         return scheme.allocate(rows, columns, self._dtype, self._device)
@@ -110,13 +135,17 @@ class Weights:
         spared = self._target is MatrixFormat.FP8 and module.endswith(SPARED_BY_FP8)
         return MatrixFormat.DENSE if spared else self._target
 
-    def source(self, module: str, rows: int, columns: int) -> Source:
-        target = rounded_format(self._target_of(module), columns)
+    def _bias(self, module: str, rows: int, cut: Cut) -> Tensor:
+        """Products over the runs of columns are added up, so only the first has the bias."""
+        return rows_of(self.vector(f"{module}.bias", (rows,)), cut.rows) * (cut.columns.start == 0)
+
+    def source(self, module: str, rows: int, columns: int, cut: Cut) -> Source:
+        target = rounded_format(self._target_of(module), len(cut.columns))
         if self._shards is None:
-            return Source(target, partial(fill_dummy, module))
+            return Source(target, cut, partial(fill_dummy, module, (rows, columns), cut.columns))
         if module == "embed_tokens" and self.config.tied_head and not self.has(module) and self.has("lm_head"):
             module = "lm_head"  # an export keeps either of two tied tensors
-        return find_source(self._shards, self.config.quantization or {}, module, rows, columns, target)
+        return find_source(self._shards, self.config.quantization or {}, module, rows, columns, target, cut)
 
 
 @contextmanager
@@ -128,15 +157,16 @@ def open_weights(
     dtype: torch.dtype,
     quantization: Literal["int8", "int4", "fp8"] | None = None,
     dummy: bool = False,
+    share: Share = WHOLE,
 ) -> Iterator[Weights]:
     """Check every shard's header, and keep the files open. `quantization` applies to what is not yet quantised."""
     check_quantization(config.quantization)
     device = torch.device(device)
     with ExitStack() as resources:
-        shards = None if dummy else Shards(Path(folder), device, resources)
+        shards = None if dummy else Shards(Path(folder), device, resources, share)
         if shards and config.tied_head and _has_own_head(shards):
             config = replace(config, tied_head=False)
-        yield Weights(shards, config, device, dtype, TARGETS[quantization])
+        yield Weights(shards, config, device, dtype, TARGETS[quantization], share)
 
 
 def _has_own_head(shards: Shards) -> bool:

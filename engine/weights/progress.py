@@ -1,5 +1,6 @@
 """A progress bar that needs no library."""
 
+import math
 import sys
 from time import monotonic
 
@@ -9,10 +10,10 @@ WIDTH = 30
 class Progress:
     """Redraws one line on a terminal. Elsewhere it adds a line every ten seconds, so a quick load logs nothing."""
 
-    def __init__(self, total: int) -> None:
+    def __init__(self, total: int, shown: bool = True) -> None:
         self._total, self._done = max(total, 1), 0
         self._terminal = sys.stderr.isatty()
-        self._interval = 0.1 if self._terminal else 10.0
+        self._interval = math.inf if not shown else 0.1 if self._terminal else 10.0
         self._last = monotonic()
         self._drawn = False
 

@@ -15,11 +15,13 @@ from io import FileIO
 from operator import eq
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from pagemill.engine.checkpoint.files import shard_files, text_name, text_names, unsupported
 from pagemill.engine.errors import StartupError
+from pagemill.engine.models.share import WHOLE, Share
 from pagemill.engine.transfer import Stopwatch
 from pagemill.engine.weights.progress import Progress
 
@@ -40,6 +42,7 @@ MAX_HEADER = 100_000_000  # the format's own limit
 PIECE = 4 << 20  # one thread's read
 READERS = 8  # one thread can saturate neither an NVMe disk nor the page cache
 STAGING = 64 << 20
+PAGE = 4096  # the least that a disk reads, so a smaller gap is not worth a call for each row
 STACKED = re.compile(r"(.*\.experts\.(?:gate_up|down)_proj)(_scale_inv|_scale)?")
 
 
@@ -52,16 +55,27 @@ class Stored:
     dtype: torch.dtype
     shape: tuple[int, ...]
     name: str  # in the file
+    gap: int = 0  # bytes between one row and the next, in a window that leaves out columns
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * self.dtype.itemsize
+
+    def window(self, rows: range, columns: range) -> "Stored":
+        """Of a whole matrix."""
+        offset = self.offset + rows.start * self.row_bytes + columns.start * self.dtype.itemsize
+        gap = self.row_bytes - len(columns) * self.dtype.itemsize
+        return replace(self, offset=offset, shape=(len(rows), len(columns)), gap=gap)
+
 
 class Shards:
     """A checkpoint's text tensors, by their names without a prefix. `resources` closes what is opened here."""
 
-    def __init__(self, folder: Path, device: torch.device, resources: ExitStack) -> None:
+    def __init__(self, folder: Path, device: torch.device, resources: ExitStack, share: Share = WHOLE) -> None:
         self.folder, self.device = folder, device
         self.used: set[str] = set()  # the `Stored.name` of each tensor that has been read
         found: dict[str, Stored] = {}
@@ -71,7 +85,7 @@ class Shards:
             except OSError as error:
                 raise _unreadable(folder / name, error) from None
         self.tensors = dict(_as_matrix((short, found[name])) for name, short in text_names(found).items())
-        self._progress = Progress(sum(stored.nbytes for stored in self.tensors.values()))
+        self._progress = Progress(sum(stored.nbytes for stored in self.tensors.values()) // share.size, not share.rank)
         resources.callback(self._progress.close)
         self._readers = resources.enter_context(ThreadPoolExecutor(READERS))
         self._staging: list[tuple[Tensor, Stopwatch]] = []
@@ -107,45 +121,65 @@ class Shards:
 
     def read_into(self, out: Tensor, stored: Stored, first_row: int = 0) -> None:
         self.used.add(stored.name)
-        offset = stored.offset + first_row * math.prod(stored.shape[1:]) * stored.dtype.itemsize
-        target = out.view(-1).view(torch.uint8)
+        target, first = out.view(-1).view(torch.uint8), first_row * stored.row_bytes
         for start in range(0, len(target), STAGING):
             part = target[start : start + STAGING]
             if part.is_cpu:
-                self._fill(part, stored.file, offset + start)
+                self._fill(part, stored, first + start)
             else:
-                self._stage(part, stored.file, offset + start)
+                self._stage(part, stored, first + start)
             self._progress.advance(len(part))
 
-    def _stage(self, target: Tensor, file: FileIO, offset: int) -> None:
+    def _stage(self, target: Tensor, stored: Stored, first: int) -> None:
         """Through two buffers in turn, so that one is read from the file while the other goes to the device."""
         if len(self._staging) < 2:
             buffer = torch.empty(STAGING, dtype=torch.uint8, device="cpu", pin_memory=target.is_cuda)
         else:
             buffer, copy = self._staging.pop(0)
             copy.wait()
-        self._fill(buffer[: len(target)], file, offset)
+        self._fill(buffer[: len(target)], stored, first)
         copy = Stopwatch(target.device)
         target.copy_(buffer[: len(target)], non_blocking=True)
         copy.stop()
         self._staging.append((buffer, copy))
 
-    def _fill(self, target: Tensor, file: FileIO, offset: int) -> None:
-        buffer = target.numpy().data
+    def _fill(self, target: Tensor, stored: Stored, first: int) -> None:
+        """With the tensor's bytes from `first` on."""
+        buffer = target.numpy()
 
         def read_piece(start: int) -> None:
-            stop = min(start + PIECE, len(buffer))
-            while start < stop:
-                count = os.preadv(file.fileno(), [buffer[start:stop]], offset + start)
-                if not count:
-                    raise StartupError(f"{file.name} was cut short while it loaded. Download the model again.")
-                start += count
+            if stored.gap:
+                _read_rows(buffer[start : start + PIECE], stored, first + start)
+            else:
+                _read(buffer[start : start + PIECE], stored.file, stored.offset + first + start)
 
         spread = self._readers.map if len(buffer) > PIECE else map
         try:
             list(spread(read_piece, range(0, len(buffer), PIECE)))
         except OSError as error:
-            raise _unreadable(file.name, error) from None
+            raise _unreadable(stored.file.name, error) from None
+
+
+def _read(out: np.ndarray, file: FileIO, offset: int) -> None:
+    done = 0
+    while done < len(out):
+        if not (count := os.preadv(file.fileno(), [out[done:].data], offset + done)):
+            raise StartupError(f"{file.name} was cut short while it loaded. Download the model again.")
+        done += count
+
+
+def _read_rows(out: np.ndarray, stored: Stored, first: int) -> None:
+    """A window's bytes from `first` on. Neither end need be the end of a row."""
+    width, stride = stored.row_bytes, stored.row_bytes + stored.gap
+    rows = range(first // width, -(-(first + len(out)) // width))
+    if stored.gap < PAGE:
+        table = np.empty((len(rows), stride), np.uint8)
+        _read(table.reshape(-1)[: -stored.gap], stored.file, stored.offset + rows.start * stride)
+    else:
+        table = np.empty((len(rows), width), np.uint8)
+        for line, row in zip(table, rows):
+            _read(line, stored.file, stored.offset + row * stride)
+    out[:] = table[:, :width].reshape(-1)[first % width :][: len(out)]
 
 
 def _read_header(file: FileIO) -> dict[str, Stored]:

@@ -1,0 +1,68 @@
+"""The part of a model that one rank holds under tensor parallelism. No torch, so that a planner can ask too.
+
+Projections out of the residual stream are cut by rows, and those back into it by columns. A rank's part of a block is
+then a smaller block of the same kind, and the ranks' results add up to the whole block's.
+"""
+
+from dataclasses import dataclass, replace
+
+from pagemill.engine.errors import StartupError
+from pagemill.engine.models.spec import AttentionSpec, BlockSpec, DeltaNetSpec, ExpertsSpec, MlpSpec, ModelConfig
+
+
+@dataclass(frozen=True)
+class Share:
+    rank: int = 0
+    size: int = 1
+
+    def of(self, length: int, heads: int | None = None, start: int = 0) -> range:
+        """Of `length` rows or columns from `start`. Where they make fewer `heads` than ranks, ranks repeat a head."""
+        parts = min(self.size, heads or self.size)
+        first = start + self.rank * parts // self.size * (length // parts)
+        return range(first, first + length // parts)
+
+    def rows(self, spec: AttentionSpec | DeltaNetSpec | MlpSpec) -> dict[str, list[range]]:
+        """Of each of `spec.inputs`."""
+        rows = {name: [self.of(count)] for name, count in spec.inputs.items()}
+        if isinstance(spec, AttentionSpec):
+            rows["k_proj"] = rows["v_proj"] = [self.of(spec.kv_heads * spec.head_dim, spec.kv_heads)]
+        elif isinstance(spec, DeltaNetSpec):
+            keys = spec.key_heads * spec.head_dim
+            rows["in_proj_qkv"] = [self.of(keys, spec.key_heads, start) for start in (0, keys)]
+            rows["in_proj_qkv"].append(self.of(spec.inner, start=2 * keys))
+        return rows
+
+    def config(self, whole: ModelConfig) -> ModelConfig:
+        """With this rank's blocks. `vocab_size` stays, since logits are gathered before they are sampled."""
+        if fault := _indivisible(whole, self.size):
+            sizes = [str(size) for size in range(1, whole.attention.heads + 1) if not _indivisible(whole, size)]
+            raise StartupError(
+                f"--tensor-parallel-size {self.size} does not divide the model's {fault}. These do: {', '.join(sizes)}."
+            )
+        blocks, mtp_blocks = (tuple(map(self._block, specs)) for specs in (whole.blocks, whole.mtp_blocks))
+        return replace(whole, blocks=blocks, mtp_blocks=mtp_blocks)
+
+    def _block(self, spec: BlockSpec) -> BlockSpec:
+        size = self.size
+        match spec:
+            case AttentionSpec():
+                return replace(spec, heads=spec.heads // size, kv_heads=max(spec.kv_heads // size, 1))
+            case DeltaNetSpec():
+                return replace(spec, key_heads=max(spec.key_heads // size, 1), value_heads=spec.value_heads // size)
+            case MlpSpec():
+                return replace(spec, inner=spec.inner // size)
+            case ExpertsSpec():  # a part of every expert, so that ranks have equal work whatever the router chooses
+                return replace(spec, routed_inner=spec.routed_inner // size, shared_inner=spec.shared_inner // size)
+
+
+WHOLE = Share()
+
+
+def _indivisible(config: ModelConfig, size: int) -> str | None:
+    attention, deltanet, experts = config.attention, config.deltanet, config.experts
+    inners = (experts.routed_inner, experts.shared_inner) if experts else (config.mlp_width,)
+    cut = [(attention.heads, "attention heads"), (deltanet.value_heads, "DeltaNet value heads")]
+    cut += [*((inner, "channels of an MLP") for inner in inners), (config.vocab_size, "tokens")]
+    repeated = [(attention.kv_heads, "KV heads"), (deltanet.key_heads, "DeltaNet key heads")]
+    cut += [(count, name) for count, name in repeated if count and size % count]
+    return next((f"{count} {name}" for count, name in cut if count % size), None)
