@@ -1,7 +1,8 @@
-"""Requests on their way to the scheduler: checked, and held back while their grammars compile."""
+"""Requests on their way to the scheduler: checked, and held back until their grammars and adapters are ready."""
 
 import random
 
+from pagemill.engine.adapters import Adapters
 from pagemill.engine.errors import RequestError
 from pagemill.engine.guide import Guides
 from pagemill.engine.ipc.messages import MAX_TOP_LOGPROBS, EngineInfo, Output, Request
@@ -9,14 +10,15 @@ from pagemill.engine.sequence import EngineSequence, make_sequences
 
 
 class Arrivals:
-    def __init__(self, info: EngineInfo, guides: Guides, seed: int | None) -> None:
+    def __init__(self, info: EngineInfo, guides: Guides, adapters: Adapters | None, seed: int | None) -> None:
         self._info, self._guides = info, guides
         self._seeds = random.SystemRandom() if seed is None else random.Random(seed)
+        self._adapters = adapters
         self._held: list[list[EngineSequence]] = []
         self._refused: list[Output] = []
 
     def __bool__(self) -> bool:
-        return bool(self._held or self._refused)
+        return bool(self._held or self._refused or self._adapters)
 
     def add(self, request: Request) -> list[EngineSequence]:
         """Its sequences, which `take` gives once they can run."""
@@ -46,16 +48,28 @@ class Arrivals:
                 failed = [sequence.id for sequence in sequences if not sequence.finish]
                 outputs += [Output(id, [], "error", error=str(error), fault=error.fault) for id in failed]
                 continue
-            ready.append([sequence for sequence in sequences if not sequence.finish])
+            if first.request.adapter and self._adapters is not None:
+                self._adapters.hold(sequences)
+            else:
+                ready.append([sequence for sequence in sequences if not sequence.finish])
             if first.request.grammar is not None:
                 outputs.append(Output(first.id, []))
-        return ready, outputs
+        let_through, failures = self._adapters.take() if self._adapters else ([], [])
+        return ready + let_through, outputs + failures
+
+    def leave(self, sequence: EngineSequence) -> None:
+        """It has ended, here or in the scheduler."""
+        sequence.drop_guide()
+        if self._adapters is not None:
+            self._adapters.leave(sequence)
 
     def _fault(self, request: Request) -> str | None:
         """The server has checked all this. A slip there must not become a fault on the device, which ends everyone."""
         prompt, room = request.prompt, self._info.max_model_len - (request.max_tokens > 0)
         if not 0 < len(prompt) <= room:
             return f"The prompt has {len(prompt)} tokens, and must have 1 to {room}."
+        if request.adapter and self._adapters is None:
+            return "An adapter needs --enable-lora."
         closing = request.thought.closing if request.thought else []
         for tokens in (prompt, request.sampling.logit_bias, closing, request.stop_tokens, *request.bad_words):
             if tokens and not 0 <= min(tokens) <= max(tokens) < self._info.vocab_size:

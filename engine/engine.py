@@ -9,6 +9,7 @@ from typing import cast
 
 import torch
 
+from pagemill.engine.adapters import Adapters
 from pagemill.engine.arrivals import Arrivals
 from pagemill.engine.errors import RequestError
 from pagemill.engine.guide import Guides
@@ -41,7 +42,9 @@ class Engine:
         self.guides = Guides(
             options.tokenizer or options.folder, self.info.vocab_size, self.runner.token_count, self.info.max_num_seqs
         )
-        self._arrivals = Arrivals(self.info, self.guides, options.seed)
+        bank = self.runner.model.bank
+        self.adapters = Adapters(bank, options.adapters) if bank else None
+        self._arrivals = Arrivals(self.info, self.guides, self.adapters, options.seed)
         self._masking = Masking(self.guides, self.scheduler.cost, self._fail)
         self._sequences: dict[int, EngineSequence] = {}
         self._in_flight: tuple[Plan, Samples, Stopwatch] | None = None
@@ -71,7 +74,7 @@ class Engine:
                 if sequence.queued:
                     self.scheduler.abort(sequence)
                 sequence.finish = "abort"
-                sequence.drop_guide()
+                self._arrivals.leave(sequence)
         self.guides.flush()
 
     def step(self) -> list[Output]:
@@ -94,6 +97,7 @@ class Engine:
 
     def stats(self) -> EngineStats:
         self.scheduler.report(self._stats)
+        self._stats.waiting += self.adapters.held if self.adapters else 0
         return replace(self._stats)
 
     def close(self) -> None:
@@ -176,4 +180,4 @@ class Engine:
     def _emit(self, output: Output) -> None:
         self._outputs.append(output)
         if output.finish and (sequence := self._sequences.pop(output.id, None)):
-            sequence.drop_guide()
+            self._arrivals.leave(sequence)

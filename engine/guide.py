@@ -179,6 +179,8 @@ class Guides:
         """Takes in the masks that have come, after waiting up to `seconds` for the first."""
         if self._grammars:
             self._grammars.poll(seconds)
+        elif seconds:
+            time.sleep(seconds)
 
     def wait(self, guides: Collection[Guide], seconds: float) -> None:
         """Until they all have their masks, or for that long."""

@@ -4,6 +4,12 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 
+@dataclass(frozen=True, slots=True)
+class Adapter:
+    id: int  # a new one for each time that a name is loaded
+    folder: str
+
+
 @dataclass(frozen=True)
 class EngineOptions:
     """Fields are named as the flags are. `None` means that the engine works the value out."""
@@ -31,3 +37,7 @@ class EngineOptions:
     num_speculative_tokens: int = 3  # 1 to 7
     tokenizer: str | None = None  # a local folder, if not the checkpoint's
     seed: int | None = None  # requests without a seed draw theirs from it, in the order of their arrival
+    enable_lora: bool = False
+    adapters: tuple[Adapter, ...] = ()  # that are loaded at start
+    max_loras: int | None = None
+    max_lora_rank: int | None = None

@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 import traceback
+from concurrent import futures
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -38,8 +39,9 @@ def run(channel: socket.socket) -> None:
     info = replace(engine.info, phases={"imports": imports, **engine.info.phases})
     channel.sendall(wire.frame(wire.Ready(info, engine.stats())))
     engine.index_vocabulary()
+    loading: dict[futures.Future[None], int] = {}  # adapters' ids
     while True:
-        for command in _receive(channel, frames, wait=not engine.busy):
+        for command in _receive(channel, frames, wait=not engine.busy and not loading):
             if isinstance(command, wire.Add):
                 for request in command.whole():
                     engine.add(request)
@@ -47,8 +49,15 @@ def run(channel: socket.socket) -> None:
                 engine.abort(command.ids)
             elif isinstance(command, wire.ResetPrefixCache):
                 engine.scheduler.reset_prefix_cache()
+            elif isinstance(command, wire.LoadAdapter) and engine.adapters is not None:
+                loading[engine.adapters.load(command.adapter)] = command.adapter.id
+            elif isinstance(command, wire.UnloadAdapter) and engine.adapters is not None:
+                engine.adapters.unload(command.id)
             elif isinstance(command, wire.Profile):
                 channel.sendall(wire.frame(_profile(engine, command.folder)))
+        for read in futures.wait(loading, 0 if engine.busy else 0.005).done if loading else ():
+            error = read.exception()
+            channel.sendall(wire.frame(wire.AdapterLoaded(loading.pop(read), None if error is None else str(error))))
         outputs = engine.step() if engine.busy else []
         channel.sendall(wire.frame(wire.StepReport(outputs, engine.stats())))
 

@@ -19,6 +19,7 @@ class EngineSequence(Sequence):
     guide: Guide | None = None
     plain: bool = True  # its logits go straight to the sampling kernel: no guide, bias or logprobs
     scored: int | None = None  # prompt tokens whose logprobs are on their way; None if none are wanted
+    adapter_slot: int = -1
     queued: bool = False  # the scheduler has it
     seated_at: float = 0.0  # for the first time, by the monotonic clock
 
@@ -52,7 +53,7 @@ def make_sequences(request: Request, max_length: int, seeds: random.Random) -> l
             stop_tokens=stop_tokens,
             priority=request.priority,
             group=request.id if request.group is None else request.group,
-            salt=request.cache_salt,
+            salt=f":{request.cache_salt}",  # after an adapter's digest, which no salt can then pass for
             hints=tuple(request.hints),
             reads_cache=not scores_prompt,
             request=request,

@@ -35,7 +35,8 @@ def extras_of(sequence: EngineSequence) -> Extras:
 def _seating(sequence: EngineSequence) -> Seating:
     sampling, tokens, prompt = sequence.request.sampling, sequence.tokens, sequence.prompt_length
     penalised = (sampling.presence_penalty, sampling.frequency_penalty, sampling.repetition_penalty) != (0, 0, 1)
-    return Seating(sequence.seat, sequence.seed, sampling, (tokens[:prompt], tokens[prompt:]) if penalised else None)
+    history = (tokens[:prompt], tokens[prompt:]) if penalised else None
+    return Seating(sequence.seat, sequence.seed, sampling, history, sequence.adapter_slot)
 
 
 def _scoring(index: int, row: Row) -> Scoring | None:

@@ -93,6 +93,7 @@ class Batch:
     count: Tensor  # [rows]; at most 1 + layout.max_drafts in a decode row
     start: Tensor  # [rows] position of the row's first token; at least 1 in a decode row
     pick: Tensor  # [rows] index of the row's first sample among the step's samples; -1 if it takes none
+    adapter: Tensor | None = None  # [tokens] each one's slot in a `Lora`, or -1; None if the model has no slots
     chunks: tuple[Chunk, ...] = ()  # one for each prefill row, but only in a step that `Kernels.shuns_graphs`
 
     @property

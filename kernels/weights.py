@@ -9,6 +9,7 @@ from torch import Tensor
 
 FP8_MAX = 448.0  # of E4M3
 FP8_BLOCK = 128  # rows and columns that share a scale, in a checkpoint with blocks
+RANK_STEP = 16  # the least size of a product on the tensor cores
 
 
 class MatrixFormat(Enum):
@@ -117,6 +118,17 @@ class Norm:
 
     weight: Tensor  # float32 [width]
     eps: float
+
+
+@dataclass(frozen=True)
+class Lora:
+    """Slots for adapters of projections that share an input. With a slot's rank r, part p gains B[:r, its rows]' times
+    A[p r : p r + r] x. What lies beyond those may hold any bytes."""
+
+    a: Tensor  # [slots, parts * greatest rank, columns]
+    b: Tensor  # [slots, greatest rank, rows], scaled
+    ranks: Tensor  # int32 [slots], multiples of RANK_STEP; 0 where an adapter leaves these projections alone
+    parts: tuple[int, ...]  # the rows of each; at most four
 
 
 @dataclass(frozen=True)

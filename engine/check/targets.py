@@ -26,6 +26,7 @@ SETUPS: dict[str, dict[str, Any]] = {
     "int8": {"quantization": "int8"},
     "int4": {"quantization": "int4"},
     "FP8": {"quantization": "fp8"},
+    "adapters": {"enable_lora": True},
     "deterministic": {"deterministic": True},
 }
 

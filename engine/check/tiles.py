@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -85,8 +85,8 @@ def _rounded(linear: Linear, bits: int) -> Linear:
 
 def _mlp(x: Tensor, total: Tensor, kernels: TritonKernels, block: MlpBlock) -> None:
     """Not added to `x`: cuBLAS runs on garbage while launches are recorded, and a product of NaN is too quick."""
-    inner = block.gate_up(kernels, x, block.norm, swiglu=True)
-    block.down(kernels, inner, add_to=total)
+    step = ForwardContext(kernels, *[cast(Any, None)] * 3)  # a product needs no batch
+    block.down(step, block.gate_up(step, x, block.norm, swiglu=True), add_to=total)
 
 
 def mixers(check: CheckContext) -> Iterator[Finding]:
@@ -105,7 +105,7 @@ def _mixer_timings(check: CheckContext, step: ForwardContext, context: int) -> I
     loaded, layout, (_, batch, seats, pool) = check.loaded, check.loaded.layout, step
     stream = torch.randn((batch.tokens, loaded.config.width), dtype=loaded.dtype, device=check.device)
     attentions = [block for block in loaded.model.blocks if isinstance(block, AttentionBlock)]
-    layers, qkv = [block.attention for block in attentions], attentions[0].qkv(loaded.kernels, stream)
+    layers, qkv = [block.attention for block in attentions], attentions[0].qkv(step, stream)
     queries = loaded.kernels.attention_prologue(qkv, layers[0], batch, seats, pool)
     yield KernelTiming(
         "attention_prologue", lambda k, layer: k.attention_prologue(qkv, layer, batch, seats, pool), layers, qkv.nbytes

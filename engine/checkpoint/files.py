@@ -16,6 +16,7 @@ MODELOPT_FILE = "hf_quant_config.json"  # older exports of NVIDIA's ModelOpt nam
 VISION = re.compile(r"\b(visual|vision_tower|vision_model)\.")
 WRAPPERS = re.compile(r"^((model|language_model|base_model|module|_orig_mod)\.)*")
 FIRST_NORM = "layers.0.input_layernorm.weight"  # every family has it, in every format
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 
 def text_name(stored: str, prefix: str = "") -> str | None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from pagemill.engine.errors import Fault
+from pagemill.engine.options import Adapter
 
 MAX_TOP_LOGPROBS = 20
 
@@ -50,6 +51,7 @@ class Request:
     priority: int = 0  # lower runs first
     group: int | None = None  # the prompts of one call share a group, and groups take turns
     cache_salt: str = ""
+    adapter: Adapter | None = None
     hints: list[int] = field(default_factory=list)  # prompt lengths likely to recur, where a state is worth saving
 
 

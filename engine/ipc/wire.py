@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from pagemill.engine.ipc.messages import EngineInfo, EngineStats, Output, Request, Sampling
-from pagemill.engine.options import EngineOptions
+from pagemill.engine.options import Adapter, EngineOptions
 
 HEADER_BYTES = 4
 _SHARED: dict[str, Any] = {
@@ -46,6 +46,14 @@ class ResetPrefixCache(msgspec.Struct, tag=True):
     pass
 
 
+class LoadAdapter(msgspec.Struct, tag=True):
+    adapter: Adapter
+
+
+class UnloadAdapter(msgspec.Struct, tag=True):
+    id: int
+
+
 class Profile(msgspec.Struct, tag=True):
     folder: str | None  # None starts a trace; a folder ends it and receives it
 
@@ -64,13 +72,18 @@ class StepReport(msgspec.Struct, tag=True):
     stats: EngineStats
 
 
+class AdapterLoaded(msgspec.Struct, tag=True):
+    id: int
+    error: str | None = None
+
+
 class Profiled(msgspec.Struct, tag=True):
     trace: str | None = None
     error: str | None = None
 
 
-Command = Start | Add | Abort | ResetPrefixCache | Profile
-Report = Ready | Failed | StepReport | Profiled
+Command = Start | Add | Abort | ResetPrefixCache | LoadAdapter | UnloadAdapter | Profile
+Report = Ready | Failed | StepReport | AdapterLoaded | Profiled
 
 
 def frame(message: msgspec.Struct) -> bytes:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from pagemill.engine.models.layers import Block, ExpertsBlock, ForwardContext
+from pagemill.engine.models.lora import Bank
 from pagemill.engine.models.mtp import MtpHead
 from pagemill.engine.models.spec import ModelConfig
 from pagemill.kernels.weights import Matrix, Norm
@@ -23,6 +24,7 @@ class Decoder:
     matrices: list[Matrix]  # every one above, once
     step_bytes: int  # of the weights that a step of one token reads
     unchosen_bytes: int = 0  # of the experts that it passes by
+    bank: Bank | None = None  # of adapters
 
     def __call__(self, step: ForwardContext) -> Tensor:
         """The batch's hidden states after the last norm, [tokens, width]."""

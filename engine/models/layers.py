@@ -27,9 +27,19 @@ class Linear:
 
     parts: list[Matrix]
 
+    def fuses(self, role: str) -> str:
+        """What is left of a block's role in each product."""
+        return role if len(self.parts) == 1 else "plain"
+
     def __call__(
-        self, kernels: Kernels, x: Tensor, norm: Norm | None = None, swiglu: bool = False, add_to: Tensor | None = None
+        self,
+        step: ForwardContext,
+        x: Tensor,
+        norm: Norm | None = None,
+        swiglu: bool = False,
+        add_to: Tensor | None = None,
     ) -> Tensor:
+        kernels = step.kernels
         if len(self.parts) == 1:
             return kernels.linear(x, self.parts[0], norm=norm, swiglu=swiglu, add_to=add_to)
         x = x if norm is None else kernels.norm(x, norm)
@@ -58,9 +68,9 @@ class AttentionBlock:
 
     def __call__(self, stream: Tensor, step: ForwardContext) -> None:
         kernels, batch, seats, pool = step
-        qkv = self.qkv(kernels, stream, self.norm)
+        qkv = self.qkv(step, stream, self.norm)
         queries = kernels.attention_prologue(qkv, self.attention, batch, seats, pool)
-        self.out(kernels, kernels.attention(queries, qkv, self.attention, batch, seats, pool), add_to=stream)
+        self.out(step, kernels.attention(queries, qkv, self.attention, batch, seats, pool), add_to=stream)
 
 
 @dataclass(frozen=True)
@@ -81,8 +91,8 @@ class DeltaNetBlock:
 
     def __call__(self, stream: Tensor, step: ForwardContext) -> None:
         kernels, batch, seats, pool = step
-        mixed = self.project(kernels, stream, self.norm)
-        self.out(kernels, kernels.deltanet(mixed, self.deltanet, batch, seats, pool), add_to=stream)
+        mixed = self.project(step, stream, self.norm)
+        self.out(step, kernels.deltanet(mixed, self.deltanet, batch, seats, pool), add_to=stream)
 
 
 @dataclass(frozen=True)
@@ -98,7 +108,7 @@ class MlpBlock:
         return [(self.gate_up, "swiglu"), (self.down, "add")]
 
     def __call__(self, stream: Tensor, step: ForwardContext) -> None:
-        self.down(step.kernels, self.gate_up(step.kernels, stream, self.norm, swiglu=True), add_to=stream)
+        self.down(step, self.gate_up(step, stream, self.norm, swiglu=True), add_to=stream)
 
 
 @dataclass(frozen=True)

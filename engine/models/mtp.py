@@ -26,8 +26,8 @@ class MtpHead:
     def remember(self, embedded: Tensor, hidden: Tensor, step: ForwardContext) -> None:
         """Write the head's KV for tokens that the model has just computed, whether or not this step drafted."""
         kernels, batch, seats, pool = step
-        stream = self.fc(kernels, kernels.mtp_input(embedded, hidden, self.input_norms, batch, seats, pool))
-        kernels.attention_prologue(self.kv(kernels, stream, self.attention.norm), self.kv_only, batch, seats, pool)
+        stream = self.fc(step, kernels.mtp_input(embedded, hidden, self.input_norms, batch, seats, pool))
+        kernels.attention_prologue(self.kv(step, stream, self.attention.norm), self.kv_only, batch, seats, pool)
 
     def __call__(self, embedded: Tensor, before: Tensor | None, step: ForwardContext) -> Tensor:
         """One token for each row. `before` is this head's last result; for a first draft, the pool has the model's."""
@@ -36,7 +36,7 @@ class MtpHead:
             pair = kernels.mtp_input(embedded, None, self.input_norms, batch, seats, pool)
         else:
             pair = kernels.norm_pair(embedded, before, self.input_norms)
-        stream = self.fc(kernels, pair)
+        stream = self.fc(step, pair)
         self.attention(stream, step)
         self.mlp(stream, step)
         return kernels.norm(stream, self.norm)

@@ -27,6 +27,7 @@ class Seating:
     seed: int
     sampling: Sampling
     history: tuple[list[int], list[int]] | None = None  # its prompt and its output, if it has a penalty
+    adapter: int = -1  # a slot of the model's bank
 
 
 @dataclass(slots=True)

@@ -51,7 +51,7 @@ class Runner:
         self.token_count, self.device = token_count, pool.data.device
         self.tables = SeatTables(pool.layout, limits, model.head.rows, self.device)
         self.buckets = Buckets(limits, graph_tokens)
-        self._uploader = Uploader(limits, self.buckets.most_tokens, self.tables.size, self.device)
+        self._uploader = Uploader(limits, self.buckets.most_tokens, self.tables.size, self.device, bool(model.bank))
         self._sampler = Sampler(model.head, token_count)
         self._forward_graphs: dict[Shape, Work] = {}
         self._draft_graphs: dict[tuple[int, int], Work] = {}

@@ -1,6 +1,6 @@
 """A step as one array of int32, sent in one copy to a buffer whose addresses the graphs know.
 
-    token | position | row                  a slot for each token; the same number in every step that a graph replays
+    token | position | row [| adapter]      a slot for each token; the same number in every step that a graph replays
     seat | offset | count | start | pick    a slot for each row: the graph's decode rows, and then its prefill rows
     picks | table changes | copies | saves  as many as the step has. No graph reads these
 
@@ -48,19 +48,27 @@ class Upload:
 class Uploader:
     """Every batch of up to `fixed_tokens` tokens has its fields at the same addresses."""
 
-    def __init__(self, limits: Capacity, fixed_tokens: int, most_changes: int, device: torch.device) -> None:
+    def __init__(
+        self, limits: Capacity, fixed_tokens: int, most_changes: int, device: torch.device, adapters: bool = False
+    ) -> None:
+        self._token_fields = TOKEN_FIELDS + ("adapter",) * adapters
+        self._adapters = np.full(limits.seats, -1, np.int32) if adapters else None  # each seat's slot
         self._fixed_tokens = fixed_tokens
         self._rows = _aligned(limits.seats + limits.max_prefill_rows)
         tokens = _aligned(max(fixed_tokens, limits.max_step_tokens) + 1)
         copies = 4 * limits.seats * (limits.state_blocks + 1)
-        size = 4 * tokens + len(ROW_FIELDS) * self._rows + 3 * most_changes + 2 * copies + 32
+        size = (
+            (len(self._token_fields) + 1) * tokens + len(ROW_FIELDS) * self._rows + 3 * most_changes + 2 * copies + 32
+        )
         self._buffer = torch.zeros(size, dtype=torch.int32, device=device)
 
     def send(self, step: StepInput, shape: Shape, places: np.ndarray, values: np.ndarray) -> Upload:
         capacity = _aligned(max(self._fixed_tokens, shape.tokens) + 1)
-        tokens = np.zeros((len(TOKEN_FIELDS), capacity), np.int32)
+        tokens = np.zeros((len(self._token_fields), capacity), np.int32)
         rows = np.zeros((len(ROW_FIELDS), self._rows), np.int32)
         picks, offsets, first_picks = _fill_batch(step, shape, tokens, rows)
+        if self._adapters is not None:
+            _fill_adapters(step, self._adapters, tokens[-1])
         pairs = [np.array(blocks, np.int32) for blocks in (step.copies, step.saves)]
         parts = [tokens, rows, picks, places.view(np.int32), values, *pairs]
         starts = [0, *accumulate(_aligned(part.size) for part in parts)]
@@ -75,10 +83,10 @@ class Uploader:
         return Upload(batch, whole, sent[0], sent[1].view(torch.int64), sent[2], copies, saves, offsets, first_picks)
 
     def _views(self, shape: Shape, capacity: int) -> tuple[Batch, Batch]:
-        sizes = [capacity] * len(TOKEN_FIELDS) + [self._rows] * len(ROW_FIELDS)
-        whole = dict(zip(TOKEN_FIELDS + ROW_FIELDS, self._buffer[: sum(sizes)].split(sizes)))
+        sizes = [capacity] * len(self._token_fields) + [self._rows] * len(ROW_FIELDS)
+        whole = dict(zip(self._token_fields + ROW_FIELDS, self._buffer[: sum(sizes)].split(sizes)))
         rows = shape.decode_rows + shape.prefill_rows
-        used = {name: field[: shape.tokens if name in TOKEN_FIELDS else rows] for name, field in whole.items()}
+        used = {name: field[: rows if name in ROW_FIELDS else shape.tokens] for name, field in whole.items()}
         return Batch(shape.decode_rows, **used), Batch(shape.decode_rows, **whole)
 
 
@@ -86,7 +94,7 @@ def _fill_batch(
     step: StepInput, shape: Shape, tokens: np.ndarray, rows: np.ndarray
 ) -> tuple[np.ndarray, list[int], list[int]]:
     """`tokens` and `rows` have a line for each field. Gives the picks, and each row's first token and first sample."""
-    token, _, row_of = tokens
+    token, _, row_of = tokens[:3]
     decode = step.decode_rows
     slot = np.arange(len(step.counts))
     slot[decode:] += shape.decode_rows - decode  # past the decode rows' padding
@@ -110,6 +118,13 @@ def _fill_batch(
     # A row samples after its last tokens.
     picks = (offset + count - samples - samples_before).repeat(samples) + np.arange(samples.sum())
     return picks.astype(np.int32), offsets, pick.tolist()
+
+
+def _fill_adapters(step: StepInput, by_seat: np.ndarray, by_token: np.ndarray) -> None:
+    for seating in step.seated:
+        by_seat[seating.seat] = seating.adapter
+    by_token[:] = -1
+    by_token[: sum(step.counts)] = by_seat[step.seats].repeat(step.counts)
 
 
 def _aligned(size: int) -> int:

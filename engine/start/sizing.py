@@ -13,6 +13,7 @@ TYPICAL_TOKENS = 384  # the length at which seats are counted, where one figure 
 UNCHUNKED_TOKENS = 16384  # the default longest context when a prompt has to fit one step
 # Beside the measured peak of a step: the graphs themselves, cuBLAS's second workspace, and the allocator's slack.
 GPU_MARGIN = GIB // 2
+ADAPTER_SLOTS = 8  # by default, unless fewer adapters are given
 CPU_POOL_BYTES = 4 * GIB
 CPU_POOL_SHARE = 0.6  # of the free memory; the rest is for activations, the HTTP process and the page cache
 

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +12,7 @@ from pagemill.engine.checkpoint.config import read_config
 from pagemill.engine.errors import StartupError
 from pagemill.engine.ipc.messages import EngineInfo
 from pagemill.engine.models.decoder import Decoder
+from pagemill.engine.models.lora import Bank, padded, targets_of
 from pagemill.engine.models.rotary import rotary_table
 from pagemill.engine.models.spec import ModelConfig
 from pagemill.engine.options import EngineOptions
@@ -22,6 +23,7 @@ from pagemill.engine.start.preflight import choose_device
 from pagemill.engine.start.sizing import GIB
 from pagemill.engine.transfer import one_thread
 from pagemill.engine.weights import open_weights
+from pagemill.engine.weights.adapters import greatest_rank
 from pagemill.engine.weights.build import Builder
 from pagemill.kernels.interface import Kernels
 from pagemill.kernels.layout import BLOCK_TOKENS, Capacity, Layout
@@ -114,7 +116,7 @@ def _start(options: EngineOptions, config: ModelConfig, device: torch.device, no
         speculation=drafts,
         adaptive_drafts=limits.adaptive_drafts,
         vocab_size=config.vocab_size,
-        weight_bytes=sum(matrix.nbytes for matrix in model.matrices),
+        weight_bytes=sum(part.nbytes for part in (*model.matrices, model.bank) if part),
         pool_blocks=limits.blocks - 1,
         block_bytes=layout.block_bytes,
         block_tokens=BLOCK_TOKENS,
@@ -168,6 +170,7 @@ def load_model(
     warn: Callable[[list[str]], object] = lambda warnings: None,
 ) -> tuple[Decoder, str]:
     """The model, and where its drafts come from."""
+    bank = _bank(options, config, dtype, device) if options.enable_lora else None
     rotary = rotary_table(config, sizing.wanted_length(config, options), device)
     dummy = options.load_format == "dummy"
     with open_weights(
@@ -181,7 +184,14 @@ def load_model(
         drafts = sizing.draft_source(options, bool(config.mtp_blocks) and weights.has("mtp.fc"))
         model = Builder(weights.config, weights, kernels, dtype, rotary).decoder(with_mtp=drafts == "mtp")
         warn(weights.passed_over())
-        return model, drafts
+    return (replace(model, blocks=bank.adapted(model.blocks), bank=bank) if bank else model), drafts
+
+
+def _bank(options: EngineOptions, config: ModelConfig, dtype: torch.dtype, device: torch.device) -> Bank:
+    """Before the weights, so that a wrong adapter is refused at once."""
+    ranks = [greatest_rank(adapter.folder, targets_of(config)) for adapter in options.adapters]
+    slots = options.max_loras or min(len(ranks), sizing.ADAPTER_SLOTS) or sizing.ADAPTER_SLOTS
+    return Bank(config, slots, options.max_lora_rank or padded(max(ranks, default=1)), dtype, device)
 
 
 def capture_graphs(runner: Runner, notices: Notices) -> None:
@@ -204,7 +214,10 @@ def choose_and_verify(kernels: Any, model: Decoder, layout: Layout, limits: Capa
     # A pass holds for this very card and driver, for as long as every variant is the same.
     card = (torch.cuda.get_device_properties(device).uuid, driver.first_card()) if device.type == "cuda" else ()
     uses = sorted({(str(use), use.most_tokens) for use in uses_of(model, limits)})
-    subject = f"self-test of {(*map(str, card), model.config, layout, uses, model.embedding.bits, kernels.tuning)}"
+    bank = model.bank and (model.bank.slots, model.bank.rank)
+    subject = (
+        f"self-test of {(*map(str, card), model.config, layout, uses, model.embedding.bits, kernels.tuning, bank)}"
+    )
     if chooser.records.get(subject):
         return kernels
     try:

@@ -10,7 +10,7 @@ from pagemill.kernels.cpu.library import load
 from pagemill.kernels.cpu.limits import read_bandwidth
 from pagemill.kernels.cpu.structs import address
 from pagemill.kernels.reference import ReferenceKernels, dense
-from pagemill.kernels.weights import Attention, DeltaNet, Experts, Matrix, Norm, Router
+from pagemill.kernels.weights import Attention, DeltaNet, Experts, Lora, Matrix, Norm, Router
 
 __all__ = ["CpuKernels", "Unavailable", "read_bandwidth"]
 
@@ -93,6 +93,15 @@ class CpuKernels(ReferenceKernels):
         for stack in stacks:
             self._native.experts(structs.of_experts(stack), *routed, address(add_to))
         return add_to
+
+    def lora(self, x: Tensor, y: Tensor, layer: Lora, slots: Tensor, swiglu: bool) -> Tensor:
+        tokens, rows = len(slots), layer.b.shape[2]
+        if x.shape != (tokens, layer.a.shape[2]) or y.shape != (tokens, rows):
+            raise ValueError(f"The activations do not fit an adapter of {rows} rows and {layer.a.shape[2]} columns.")
+        out = y.new_empty(tokens, rows // 2) if swiglu else y
+        given = structs.of_lora(layer), address(x), address(slots, torch.int32), tokens
+        self._native.lora(*given, address(y), out.data_ptr() if swiglu else None)
+        return out
 
     def attention_prologue(self, qkv: Tensor, layer: Attention, batch: Batch, seats: Seats, pool: Pool) -> Tensor:
         if pool.layout.head_dim % self._lanes:

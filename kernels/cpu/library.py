@@ -20,6 +20,7 @@ SIGNATURES = {
     "linear": "ppipfip",
     "choose_experts": "ppiiipp",
     "experts": "ppppiip",
+    "lora": "pppipp",
     "attention_prologue": "pppppp",
     "attention": "ppppppp",
     "deltanet": "pppppp",

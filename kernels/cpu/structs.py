@@ -4,13 +4,14 @@ import weakref
 from collections.abc import Callable
 from ctypes import Structure, addressof, c_float, c_int64, c_void_p
 from functools import wraps
+from itertools import accumulate
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from pagemill.kernels.batch import Batch, Pool, Seats
-from pagemill.kernels.weights import Attention, DeltaNet, Experts, Matrix, MatrixFormat, Norm
+from pagemill.kernels.weights import Attention, DeltaNet, Experts, Lora, Matrix, MatrixFormat, Norm
 
 T = TypeVar("T")
 GROUP = 32
@@ -43,6 +44,7 @@ def _struct(integers: str, pointers: str = "", floats: str = "") -> type[Structu
 
 _Matrix = _struct("format rows columns groups scale_count block_rows", "data scales zeros bias tail")
 _Experts = _struct("first count", "gate_up down")
+_Lora = _struct("format slots rank columns rows parts edge0 edge1 edge2 edge3 edge4", "a b ranks")
 _Attention = _struct("layer heads gated first_position pairs", "query_norm key_norm rotary", "query_eps key_eps")
 _DeltaNet = _struct("layer", "conv rate dt_bias norm", "eps")
 _Pool = _struct(f"format {LAYOUT}", "data")
@@ -78,6 +80,14 @@ def of_matrix(matrix: Matrix) -> Structure:
 @_kept
 def of_experts(stack: Experts) -> Structure:
     return _Experts(stack.first, stack.count, of_matrix(stack.gate_up), of_matrix(stack.down))
+
+
+@_kept
+def of_lora(layer: Lora) -> Structure:
+    (slots, rank, rows), dtype = layer.b.shape, layer.b.dtype
+    edges = [*accumulate(layer.parts, initial=0), rows, rows, rows][:5]
+    tensors = address(layer.a, dtype), address(layer.b, dtype), address(layer.ranks, torch.int32)
+    return _Lora(FORMATS[dtype], slots, rank, layer.a.shape[2], rows, len(layer.parts), *edges, *tensors)
 
 
 @_kept

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from pagemill.kernels.batch import Batch, Pool, Seats
-from pagemill.kernels.reference import attention, deltanet, dense, drafts, experts, sampling, step
-from pagemill.kernels.weights import Attention, DeltaNet, Experts, Matrix, Norm, Router
+from pagemill.kernels.reference import attention, deltanet, dense, drafts, experts, lora, sampling, step
+from pagemill.kernels.weights import Attention, DeltaNet, Experts, Lora, Matrix, Norm, Router
 
 # These wait for the device to read the batch, so no graph can hold them.
 READ_ON_THE_HOST = {
@@ -70,6 +70,14 @@ class ReferenceKernels:
         if swiglu:
             return dense.swiglu(y)
         return y if add_to is None else add_to.add_(y)
+
+    def lora(self, x: Tensor, y: Tensor, layer: Lora, slots: Tensor, swiglu: bool) -> Tensor:
+        """Add each token's adapter's update of `x` to `y` [tokens, rows] in place. Returns `y`, or its SwiGLU.
+
+        `slots` is `Batch.adapter`. A token without one keeps its bits.
+        """
+        y.copy_(y + lora.update(x, layer, slots))
+        return dense.swiglu(y) if swiglu else y
 
     def route(self, x: Tensor, router: Router, token_rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """[tokens, width] -> `x` normed, int32 ids of experts [tokens, top_k + 1], and their float32 weights

@@ -12,6 +12,7 @@ from pagemill.kernels.triton import (
     experts,
     far_attention,
     linear,
+    lora,
     prologue,
     routing,
     rowwise,
@@ -19,7 +20,7 @@ from pagemill.kernels.triton import (
     step,
 )
 from pagemill.kernels.triton.tuning import LEAST_EXPERT_TOKENS, LEAST_TOKENS, Tuning, for_device
-from pagemill.kernels.weights import Attention, DeltaNet, Experts, Matrix, Norm, Router
+from pagemill.kernels.weights import Attention, DeltaNet, Experts, Lora, Matrix, Norm, Router
 
 
 class TritonKernels(ReferenceKernels):
@@ -48,6 +49,10 @@ class TritonKernels(ReferenceKernels):
 
     def experts(self, x: Tensor, ids: Tensor, weights: Tensor, stacks: tuple[Experts, ...], add_to: Tensor) -> Tensor:
         return experts.experts(x, ids, weights, stacks, add_to, self.tuning)
+
+    def lora(self, x: Tensor, y: Tensor, layer: Lora, slots: Tensor, swiglu: bool) -> Tensor:
+        lora.add_update(x, y, layer, slots, self.tuning)
+        return rowwise.swiglu(y, self.tuning) if swiglu else y
 
     def attention_prologue(self, qkv: Tensor, layer: Attention, batch: Batch, seats: Seats, pool: Pool) -> Tensor:
         return prologue.attention_prologue(qkv, layer, batch, seats, pool, self.tuning)

@@ -15,6 +15,7 @@ from rigs import META, launches_for, rig_of, shape_of
 from pagemill.engine.check import targets
 from pagemill.engine.check.cli import TARGETS, main
 from pagemill.engine.check.targets import compiled
+from pagemill.engine.models.layers import ForwardContext
 from pagemill.engine.start import warmup
 from pagemill.engine.start.contests import with_challengers
 from pagemill.engine.start.selftest.compiling import compile_for, distinct, recorded, side_by_side
@@ -35,7 +36,7 @@ def kernels_for(capability, **changes):
 def products(capability, tokens, quantization="int4", **changes):
     block, kernels = rig_of(layers=4, quantization=quantization).model.blocks[1], kernels_for(capability, **changes)
     x = torch.empty((tokens, block.norm.weight.numel()), dtype=torch.bfloat16, device=META)
-    return recorded(lambda: block.gate_up(kernels, x, block.norm, swiglu=True))[-1:]
+    return recorded(lambda: block.gate_up(ForwardContext(kernels, None, None, None), x, block.norm, swiglu=True))[-1:]
 
 
 def decode_launches(capability, tuning=None):

@@ -17,6 +17,7 @@ from pagemill.kernels.triton import step
 
 INT4 = {"quantization": "int4", "speculation": "off"}
 SETUPS = [{}, INT4, {"challengers": True}, INT4 | {"challengers": True}]
+SETUPS += [{"enable_lora": True, "max_loras": 2}]
 SETUPS += [{"shape": shape, "challengers": True} for shape in LARGER]
 
 

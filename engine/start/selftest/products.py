@@ -43,4 +43,4 @@ def uses_of(model: Decoder, limits: Capacity) -> list[Use]:
 
 
 def _parts(linear: Linear, role: str, most_tokens: int) -> list[Use]:
-    return [Use(part, role if len(linear.parts) == 1 else "plain", most_tokens) for part in linear.parts]
+    return [Use(part, linear.fuses(role), most_tokens) for part in linear.parts]

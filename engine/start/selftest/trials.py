@@ -28,6 +28,7 @@ from pagemill.engine.start.selftest.cases import (
     uneven,
 )
 from pagemill.engine.start.selftest.expert_trials import expert_trials
+from pagemill.engine.start.selftest.lora_trials import lora_trials
 from pagemill.engine.start.selftest.products import Use, uses_of
 from pagemill.engine.start.selftest.sampling_trials import sampling_trials
 from pagemill.engine.start.selftest.trial import Trial
@@ -54,6 +55,7 @@ def model_trials(
     yield Trial("norm", "", (uneven(3, width, dtype=dtype), make_norm(width)))
     yield from linear_trials(uses_of(model, limits), dtype)
     yield from expert_trials(model, limits, dtype)
+    yield from lora_trials(model.bank, limits.max_step_tokens, dtype) if model.bank else ()
 
     # No variant depends on the number of layers, and few are quick to make.
     layout = replace(layout, state_layers=min(layout.state_layers, 1))

@@ -1,0 +1,123 @@
+"""Reads a LoRA adapter as PEFT saves it. All of it is used, or it is refused by name: none may serve the base model."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from pagemill.engine.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, text_name
+from pagemill.engine.errors import StartupError
+from pagemill.engine.models.lora import Factors, Target, padded
+
+TENSOR = re.compile(r"(?:base_model\.model\.)?(.*)\.lora_([AB])\.weight")
+# Settings that change the arithmetic. PEFT names each new variant `use_*`.
+FOREIGN = re.compile(
+    r"use_(?!rslora).*|lora_bias|modules_to_save|layer_replication|target_parameters|trainable_token_indices"
+    r"|alora_invocation_tokens|arrow_config"
+)
+CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")  # of `init_lora_weights`
+
+
+class Pair(NamedTuple):
+    """A module's two tensors in the file."""
+
+    a: str
+    b: str
+    rank: int
+    scale: float
+
+
+def greatest_rank(folder: str, targets: list[Target]) -> int:
+    """Checks all that can be known without reading the weights."""
+    with _opened(folder, targets) as (_, pairs):
+        return max(pair.rank for pair in pairs.values())
+
+
+def read_adapter(folder: str, targets: list[Target], most_rank: int, dtype: torch.dtype) -> tuple[Factors, str]:
+    """On the host, with the scale in B; and a digest of just that, which names what the adapter computes."""
+    factors, digest = [], hashlib.sha256()
+    with _opened(folder, targets) as (file, pairs):
+        if (rank := max(pair.rank for pair in pairs.values())) > most_rank:
+            raise ValueError(f"its rank is {rank}, and --max-lora-rank allows {most_rank}")
+        for _, _, modules, columns in targets:
+            rank = padded(max(pairs[module].rank if module in pairs else 0 for module in modules))
+            a = torch.zeros((len(modules), rank, columns), dtype=dtype)
+            b = torch.zeros((rank, sum(modules.values())), dtype=dtype)
+            for module, part_a, part_b in zip(modules, a, b.split(list(modules.values()), 1)):
+                if pair := pairs.get(module):
+                    part_a[: pair.rank] = file.get_tensor(pair.a)
+                    part_b[: pair.rank] = file.get_tensor(pair.b).float().T * pair.scale
+                    if not (part_a.isfinite().all() and part_b.isfinite().all()):
+                        raise ValueError(f"{module} has values that are not finite in {dtype}")
+            digest.update(rank.to_bytes(4))
+            for tensor in (a, b):
+                digest.update(tensor.flatten().view(torch.uint8).numpy().data)
+            factors.append((a.flatten(0, 1), b))
+    return factors, digest.hexdigest()
+
+
+@contextmanager
+def _opened(folder: str, targets: list[Target]) -> Iterator[tuple[Any, dict[str, Pair]]]:
+    try:
+        settings = json.loads(Path(folder, ADAPTER_CONFIG).read_bytes())
+        _check_settings(settings)
+        # Not mapped: a trainer that rewrites the file meanwhile would end the engine with a bus error.
+        with safe_open(Path(folder, ADAPTER_WEIGHTS), "pt", backend="pread") as file:
+            yield file, _pairs(file, settings, targets)
+    except (OSError, ValueError, TypeError, AttributeError, re.error, SafetensorError) as error:
+        raise StartupError(f"The adapter in {folder} cannot be used: {str(error).rstrip('.')}.") from None
+
+
+def _check_settings(settings: dict[str, Any]) -> None:
+    if settings.get("peft_type", "LORA") != "LORA":
+        raise ValueError(f"its peft_type is {settings['peft_type']}, and only LORA is supported")
+    foreign = [key for key, value in settings.items() if value and FOREIGN.fullmatch(key)]
+    if foreign := foreign + ["bias"] * (settings.get("bias", "none") != "none"):
+        raise ValueError(f"{', '.join(foreign)} is not supported. Merge it into the model, and serve that")
+    if str(start := settings.get("init_lora_weights")).lower().startswith(CHANGES_THE_BASE):
+        raise ValueError(f"init_lora_weights={start} changes the base model. Have PEFT convert it to plain LoRA")
+
+
+def _pairs(file: Any, settings: dict[str, Any], targets: list[Target]) -> dict[str, Pair]:
+    shapes = {module: (rows, target.columns) for target in targets for module, rows in target.modules.items()}
+    pairs, names = dict[str, Pair](), set(file.keys())
+    for name in sorted(names):
+        if not (match := TENSOR.fullmatch(name)):
+            raise ValueError(f"{name} is not a lora_A or lora_B weight")
+        a, b = (f"{name[: match.start(2)]}{side}.weight" for side in "AB")
+        if missing := {a, b} - names:
+            raise ValueError(f"it lacks {missing.pop()}")
+        # `all-linear` also adapts the vision tower, which training on text leaves at zero.
+        if name == b or ("visual." in name and not file.get_tensor(b).any()):
+            continue
+        if (module := text_name(match[1]) or "") not in shapes or module in pairs:
+            raise ValueError(
+                f"{name} matches no projection that can be adapted, or one that already is. Those are attention's, "
+                "DeltaNet's and a dense MLP's, and not experts, embeddings, the head or the vision tower"
+            )
+        (rows, columns), found = shapes[module], [file.get_slice(each).get_shape() for each in (a, b)]
+        rank = found[0][0] if found[0] else 0
+        if not rank or found != [[rank, columns], [rows, rank]]:
+            raise ValueError(f"{match[1]} has the shapes {found}, and this model's projection is {rows} by {columns}")
+        pairs[module] = Pair(
+            a, b, rank, _alpha(settings, match[1]) / rank ** (0.5 if settings.get("use_rslora") else 1)
+        )
+    if not pairs:
+        raise ValueError("it adapts no projection")
+    return pairs
+
+
+def _alpha(settings: dict[str, Any], module: str) -> float:
+    """A pattern is a regular expression for the end of a module's name, and the first that matches counts."""
+    for pattern, alpha in (settings.get("alpha_pattern") or {}).items():
+        if re.fullmatch(rf"(.*\.)?({pattern})", module):
+            return alpha
+    if not isinstance(settings.get("lora_alpha"), int | float):
+        raise ValueError(f"{ADAPTER_CONFIG} has no number for lora_alpha")
+    return settings["lora_alpha"]

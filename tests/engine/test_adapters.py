@@ -1,0 +1,212 @@
+"""Adapters through the whole engine, against PEFT."""
+
+import json
+import random
+import shutil
+import threading
+
+import pytest
+import torch
+from adapters import STYLES, adapted_logprobs, adapter
+from checkpoints import checkpoint
+from engines import engine_for, finish, prompt_of, request_for
+from safetensors.torch import load_file, save_file
+
+from pagemill.engine.checkpoint.config import read_config
+from pagemill.engine.errors import StartupError
+from pagemill.engine.models.lora import targets_of
+from pagemill.engine.options import Adapter
+from pagemill.engine.weights.adapters import read_adapter
+
+
+def named(style, kind="hybrid"):
+    return style and Adapter(list(STYLES).index(style), str(adapter(style, kind)[0]))
+
+
+def engine_with(*styles, kind="hybrid", **changes):
+    return engine_for(kind, enable_lora=True, adapters=tuple(named(style, kind) for style in styles), **changes)
+
+
+def assert_serves(engine, work, kind="hybrid", tolerance=5e-4, **named_arguments):
+    """`work` is pairs of a style and a prompt."""
+    requests = [request_for(prompt, 4, adapter=named(style, kind)) for style, prompt in work]
+    replies = finish(engine, requests, **named_arguments)
+    for (style, prompt), reply in zip(work, replies):
+        assert reply.finish == "length", reply.error
+        assert reply.values == pytest.approx(adapted_logprobs(style, prompt, reply.tokens, kind), abs=tolerance)
+    return replies
+
+
+def test_each_test_adapter_changes_the_answer():
+    values = [adapted_logprobs(style, prompt_of(9), [5, 6]) for style in (None, *STYLES)]
+    assert all(abs(a[0] - b[0]) + abs(a[1] - b[1]) > 0.02 for at, a in enumerate(values) for b in values[:at])
+
+
+@pytest.mark.parametrize("kernels, speculation", [("cpu", "mtp"), ("torch", "off")])
+def test_adapters_and_the_base_share_a_batch(kernels, speculation):
+    engine = engine_with(*STYLES, kernels=kernels, speculation=speculation, max_num_batched_tokens=64)
+    work = [(style, prompt_of(length)) for length in (1, 70) for style in (None, *STYLES)]
+    most = []
+    assert_serves(engine, work, each_step=lambda _: most.append(engine.stats().running))
+    assert max(most) >= 4
+
+
+@pytest.mark.parametrize("kind, style", [("llama", "all"), ("hybrid-moe", "attention")])
+def test_other_families(kind, style):
+    assert_serves(engine_with(style, kind=kind), [(style, prompt_of(20)), (None, prompt_of(5))], kind)
+
+
+def test_a_quantised_base_stays_nearer_its_adapter_than_the_base():
+    prompt = prompt_of(40)
+    (reply,) = finish(engine_with("all", quantization="int8"), [request_for(prompt, 8, adapter=named("all"))])
+    own, base = (torch.tensor(adapted_logprobs(style, prompt, reply.tokens)) for style in ("all", None))
+    assert (own - torch.tensor(reply.values)).norm() < 0.2 * (base - own).norm()
+
+
+def test_the_cache_is_keyed_by_content(tmp_path):
+    engine, prompt = engine_with("all", "uneven"), prompt_of(140)
+
+    def cached(**fields):
+        return finish(engine, [request_for(prompt, 1, hints=[128], **fields)])[0].cached_tokens
+
+    assert [cached(), cached(adapter=named("all")), cached(adapter=named("uneven"))] == [0, 0, 0]
+    assert cached(adapter=Adapter(7, str(shutil.copytree(adapter("all")[0], tmp_path / "same")))) == 128
+    digest = read(adapter("all")[0])[1]
+    assert cached(cache_salt=digest) == cached(cache_salt=f"{digest}:") == 0
+
+
+def test_more_adapters_than_slots_take_turns_while_callers_leave():
+    engine, draw = engine_with(*STYLES, max_loras=2, overlaps=True), random.Random(0)
+    leaving = []
+
+    def churn(_):
+        if draw.random() < 0.3 and len(leaving) < 20:
+            leaving.append(request_for(prompt_of(3), 0, n=2, adapter=named(draw.choice(list(STYLES))), logprobs=None))
+            engine.add(leaving[-1])
+            engine._admit()
+            engine.abort([leaving[-1].id, leaving[-1].id + 1])
+
+    for _ in range(3):
+        work = [(draw.choice([None, *STYLES]), prompt_of(draw.randint(1, 9))) for _ in range(7)]
+        assert_serves(engine, work, each_step=churn)
+    assert leaving and not any(known.users or known.held for known in engine.adapters._known.values())
+
+
+def test_a_busy_adapter_cannot_keep_the_only_slot():
+    engine = engine_with("all", "attention", max_loras=1)
+    engine.add(request_for([1], 6, adapter=named("all")))
+    engine.step()
+    engine.add(rare := request_for([1], 1, adapter=named("attention")))
+    for _ in range(400):
+        engine.add(request_for([2], 6, adapter=named("all")))
+        if any(output.id == rare.id for output in engine.step()):
+            break
+    else:
+        raise AssertionError("it starved")
+    assert engine.stats().waiting > 0
+
+
+def test_steps_go_on_during_a_swap():
+    engine, gate = engine_with("all", max_loras=2), threading.Event()
+    put = engine.runner.model.bank.put
+    engine.runner.model.bank.put = lambda *args: (gate.wait(30), put(*args))
+    seen = []
+
+    def open_when_two_have_ended(replies):
+        seen.append([bool(reply.finish) for reply in replies.values()])
+        if seen[-1] == [False, True, True]:
+            gate.set()
+
+    work = [("attention", prompt_of(4)), ("all", prompt_of(5)), (None, prompt_of(6))]
+    assert_serves(engine, work, each_step=open_when_two_have_ended)
+    assert gate.is_set()
+
+
+def test_a_resident_adapter_has_no_copy_on_the_host_until_it_is_evicted(tmp_path):
+    first = Adapter(0, str(shutil.copytree(adapter("all")[0], tmp_path / "all")))
+    engine = engine_for("hybrid", enable_lora=True, adapters=(first,))
+    shutil.rmtree(first.folder)
+    assert engine.adapters._known[0].factors is None
+    for style in ("all", "attention", "all"):
+        assert_serves(engine, [(style, prompt_of(5))])
+
+
+def test_an_unloaded_adapter_ends_its_requests_and_is_forgotten():
+    engine = engine_with("all")
+    assert_serves(engine, [("all", prompt_of(5))], each_step=lambda _: engine.adapters.unload(0))
+    assert engine.adapters._known == {}
+    assert_serves(engine, [("all", prompt_of(5))])  # it was on its way from the server
+    assert engine.adapters._known == {}
+
+
+def test_an_adapter_that_cannot_be_read_fails_only_its_own_requests(tmp_path):
+    requests = [request_for([1], 2, n=2, adapter=Adapter(5, str(tmp_path))), request_for([1], 2)]
+    *failed, served = finish(engine_with(), requests)
+    assert all("adapter_config.json" in reply.error for reply in failed) and served.finish == "length"
+    assert "--enable-lora" in finish(engine_for("hybrid"), requests)[0].error
+
+
+def read(folder, most_rank=32, dtype=torch.float32):
+    return read_adapter(str(folder), targets_of(read_config(checkpoint("hybrid"))), most_rank, dtype)
+
+
+def edited(folder, tensors=lambda tensors: tensors, encoding="utf-8", **settings):
+    shutil.copytree(adapter("attention")[0], folder, dirs_exist_ok=True)
+    weights, config = folder / "adapter_model.safetensors", folder / "adapter_config.json"
+    save_file({name: each.clone() for name, each in tensors(load_file(weights)).items()}, weights)
+    config.write_text(json.dumps(json.loads(config.read_text()) | settings, indent=1), encoding, newline="\r\n")
+    return folder
+
+
+def renamed(old, new):
+    return lambda tensors: {name.replace(old, new): tensor for name, tensor in tensors.items()}
+
+
+def plus(module, b=1.0):
+    pair = {"A": torch.ones(2, 4), "B": torch.full((4, 2), b)}
+    return lambda tensors: tensors | {f"base_model.model.{module}.lora_{x}.weight": each for x, each in pair.items()}
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"tensors": renamed("model.layers", "model.language_model.layers")},
+        {"tensors": plus("model.visual.blocks.0.attn.qkv", b=0.0)},
+        {"encoding": "utf-8-sig"},
+        {"encoding": "utf-16"},
+    ],
+)
+def test_the_same_adapter_as_people_save_it(tmp_path, changes):
+    assert read(edited(tmp_path, **changes))[1] == read(adapter("attention")[0])[1]
+
+
+@pytest.mark.parametrize(
+    "changes, cause",
+    [
+        ({"tensors": renamed("o_proj", "c_proj")}, "c_proj"),
+        ({"tensors": renamed("k_proj", "q_proj")}, "q_proj has the shapes"),
+        ({"tensors": plus("model.visual.blocks.0.attn.qkv")}, "visual.blocks.0"),
+        ({"tensors": plus("model.layers.0.mlp.experts")}, "mlp.experts"),
+        ({"tensors": plus("lm_head")}, "lm_head"),
+        ({"tensors": lambda t: t | renamed("model.layers", "model.language_model.layers")(t)}, "already is"),
+        ({"tensors": lambda t: t | {"base_model.model.lm_head.weight": torch.ones(1)}}, "lm_head.weight is not"),
+        ({"tensors": lambda t: {name: t[name] for name in t if "o_proj.lora_B" not in name}}, "lacks .*o_proj.lora_B"),
+        ({"tensors": lambda t: {name: t[name] / 0 for name in t}}, "not finite"),
+        ({"tensors": lambda t: {}}, "adapts no projection"),
+        ({"use_dora": True}, "use_dora"),
+        ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
+        ({"target_parameters": ["mlp.experts.down_proj"]}, "target_parameters"),
+        ({"bias": "all"}, "bias"),
+        ({"init_lora_weights": "pissa_niter_4"}, "pissa_niter_4"),
+        ({"peft_type": "IA3"}, "IA3"),
+        ({"lora_alpha": None}, "lora_alpha"),
+    ],
+)
+def test_nothing_is_dropped_in_silence(tmp_path, changes, cause):
+    with pytest.raises(StartupError, match=cause):
+        read(edited(tmp_path, **changes))
+
+
+def test_a_rank_past_the_limit_stops_the_start():
+    with pytest.raises(StartupError, match="rank is 20, and --max-lora-rank allows 16"):
+        engine_with("uneven", max_lora_rank=16)
