@@ -23,7 +23,7 @@ def create_app(settings: Settings) -> FastAPI:
         redoc_url=None,
     )
     app.state.settings = settings
-    app.state.model_names = settings.served_model_name or [model.name]
+    app.state.names = model.names
     app.state.text = model.text
     app.state.link = EngineLink(model.options, settings)
     for router in (routes.router, page.router):

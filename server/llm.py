@@ -10,7 +10,7 @@ from pagemill.engine.engine import Engine
 from pagemill.engine.errors import StartupError
 from pagemill.engine.ipc.messages import Logprob
 from pagemill.server.errors import ApiError
-from pagemill.server.fields.base import Body, parse
+from pagemill.server.fields.base import Body, ModelBody, parse
 from pagemill.server.flags import settings_of
 from pagemill.server.model import open_model
 from pagemill.server.progress import progress_bar
@@ -26,7 +26,7 @@ Prompt = str | list[int]
 Conversation = list[dict[str, Any]]
 
 # Fields that only shape an HTTP reply.
-_HTTP_FIELDS = {"model", "stream", "stream_options", "echo", "return_token_ids", "return_tokens_as_token_ids"}
+_HTTP_FIELDS = {"stream", "stream_options", "echo", "return_token_ids", "return_tokens_as_token_ids"}
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class LLM:
             for notice in notices:
                 log.warning(notice)
             opened = open_model(settings)
-            self._text, self._engine = opened.text, Engine(opened.options)
+            self._names, self._text, self._engine = opened.names, opened.text, Engine(opened.options)
         except StartupError as error:
             raise ValueError(str(error)) from None
         self._next_id = 0
@@ -107,13 +107,15 @@ class LLM:
         bodies = [own | {"messages": messages} for messages, own in zip(listed, settings)]
         return self._run(ChatBody, chat_submission, bodies, use_tqdm)
 
-    def _run(self, kind: type[Body], build: Builder, bodies: list[dict[str, Any]], shown: bool) -> list[Result]:
+    def _run(self, kind: type[ModelBody], build: Builder, bodies: list[dict[str, Any]], shown: bool) -> list[Result]:
         if self._closed:
             raise RuntimeError("This LLM has been closed.")
         submissions = []
         for index, body in enumerate(bodies):
             try:
-                submissions.append(build(parse(kind, body), self._text, self._engine.info))
+                parsed = parse(kind, body)
+                adapter = self._names.adapter(parsed.model)
+                submissions.append(build(parsed, self._text, self._engine.info).through(adapter))
             except ApiError as error:
                 raise _exception(error, index) from None
         return [_result(reply, choice) for _, reply, choice in self._complete(submissions, shown)]

@@ -9,6 +9,7 @@ from pagemill.engine.checkpoint.config import read_config
 from pagemill.engine.errors import StartupError
 from pagemill.engine.options import EngineOptions
 from pagemill.engine.start.preflight import nvidia_present
+from pagemill.server.names import ServedNames
 from pagemill.server.settings import CHECKPOINT_METHODS, Settings
 from pagemill.server.text import Text, load_text
 
@@ -20,6 +21,7 @@ GPU_MODEL, CPU_MODEL = "Qwen/Qwen3.5-4B", "Qwen/Qwen3.5-0.8B"
 @dataclass(frozen=True)
 class Model:
     name: str
+    names: ServedNames
     text: Text
     options: EngineOptions
 
@@ -31,7 +33,8 @@ def open_model(settings: Settings, weights: bool = True) -> Model:
     _check_method(settings.quantization, (config.quantization or {}).get("quant_method"))
     tokenizer = find_tokenizer(settings, name) or folder
     text = load_text(folder, settings, tokenizer)
-    return Model(name, text, settings.engine_options(folder, text.token_count, tokenizer))
+    names = ServedNames(settings, name, _access(settings))
+    return Model(name, names, text, names.in_options(settings.engine_options(folder, text.token_count, tokenizer)))
 
 
 def find_model(settings: Settings, weights: bool = True) -> tuple[str, Path]:

@@ -20,6 +20,8 @@ def main(argv: list[str]) -> int:
     _raise_open_file_limit()
     if settings.ray_address and not settings.replicas:
         raise StartupError("--ray-address needs --replicas. Say how many engines to run.")
+    if settings.replicas and settings.serves_adapters and settings.allow_runtime_lora_updating:
+        raise StartupError("An adapter loaded at run time would reach one replica only. Name it in --lora-modules.")
     with listen(settings) as listener:
         if settings.replicas:
             from pagemill.server.cluster import launch

@@ -53,6 +53,23 @@ def _json(value: Any) -> Any:
         raise ValueError(f"should be JSON ({error})") from None
 
 
+def _modules(value: Any) -> Any:
+    """One entry in vLLM's JSON form may hold spaces."""
+    lone = isinstance(value, dict) or (isinstance(value, str) and value.lstrip().startswith("{"))
+    return [value] if lone else _words(value)
+
+
+def _module(value: Any) -> str:
+    """NAME=PATH, also from vLLM's {"name": NAME, "path": PATH}."""
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        value = _json(value)
+    name, path = (value.get("name"), value.get("path")) if isinstance(value, dict) else str(value).partition("=")[::2]
+    if not (name and path) or "=" in str(name):
+        raise ValueError('should be NAME=PATH, or JSON with a "name" and a "path"')
+    return f"{name}={path}"
+
+
+Module = Annotated[str, BeforeValidator(_module)]
 Size = Annotated[int, BeforeValidator(_size), Field(gt=0, lt=2**63)]
 Words = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_words)]
 Object = Annotated[dict[str, Any], BeforeValidator(_json)]
@@ -99,6 +116,12 @@ class Settings(BaseModel):
     deterministic: bool = _flag(False, "the same bits for a request in any batch")
     speculation: Literal["auto", "off", "ngram", "mtp"] = _flag("auto", "auto adapts; a named method always drafts")
     num_speculative_tokens: int = _flag(3, "the most drafts in a step", ge=1, le=MAX_DRAFTS)
+
+    enable_lora: bool = _flag(False, "make room for LoRA adapters; --lora-modules implies it")
+    lora_modules: Annotated[list[Module], BeforeValidator(_modules)] = _flag([], "NAME=PATH: a folder or a hub name")
+    max_loras: int | None = _flag(None, "adapters on the device at once (default: all, up to 8)", ge=1, le=256)
+    max_lora_rank: int | None = _flag(None, "the greatest rank (default: that of --lora-modules, or 16)", ge=1, le=512)
+    allow_runtime_lora_updating: bool = _flag(False, "turns on /v1/load_lora_adapter and /v1/unload_lora_adapter")
 
     host: str = _flag("127.0.0.1", "the address to listen on", min_length=1)
     port: int = _flag(8000, "the port to listen on; 0 takes a free one", ge=0, le=65535)
@@ -154,6 +177,10 @@ class Settings(BaseModel):
         if not keys or not all(key.get_secret_value().strip() for key in keys):
             raise ValueError("should not be empty")
         return keys
+
+    @property
+    def serves_adapters(self) -> bool:
+        return self.enable_lora or bool(self.lora_modules)
 
     def engine_options(
         self, folder: str | Path, token_count: int | None = None, tokenizer: Path | None = None

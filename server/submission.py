@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pagemill.engine.ipc.messages import EngineInfo, Request, Sampling, Thought
+from pagemill.engine.options import Adapter
 from pagemill.server.bans import bans_of
 from pagemill.server.chat.grammar import answer_fields, answer_grammar, calls_grammar, serialised
 from pagemill.server.chat.parser import Thinking, Tools
@@ -45,6 +46,9 @@ class Submission:
     @property
     def sequences(self) -> int:
         return len(self.requests) * self.requests[0].n
+
+    def through(self, adapter: Adapter | None) -> "Submission":
+        return replace(self, requests=[replace(each, adapter=adapter) for each in self.requests]) if adapter else self
 
     def numbered(self, first: int) -> list[Request]:
         return [replace(each, id=first + index * each.n, group=first) for index, each in enumerate(self.requests)]

@@ -13,6 +13,8 @@ from urllib.parse import quote
 
 from pagemill.engine.checkpoint.config import read_config
 from pagemill.engine.checkpoint.files import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
     INDEX_FILE,
     MODELOPT_FILE,
     SINGLE_FILE,
@@ -80,6 +82,13 @@ def fetch_tokenizer(name: str, revision: str | None, access: Access) -> Path:
     if not (folder / "tokenizer.json").exists():
         _snapshot(name, folder.name, access, [*VOCABULARIES, "merges.txt"], one_of=VOCABULARIES)
     return folder
+
+
+def fetch_adapter(name: str, access: Access) -> Path:
+    """A LoRA adapter, as PEFT saves it."""
+    if os.path.isfile(os.path.expanduser(name)):
+        raise StartupError(f"{name} is a file. Name the folder that holds {ADAPTER_CONFIG} and {ADAPTER_WEIGHTS}.")
+    return _local(name) or _snapshot(name, None, access, [ADAPTER_CONFIG, ADAPTER_WEIGHTS])
 
 
 def _local(model: str) -> Path | None:

@@ -142,8 +142,12 @@ def _replica_settings(settings: Settings, model: Model) -> Settings:
         where["tokenizer"] = str(tokenizer)
     elif settings.tokenizer:
         where["tokenizer_revision"] = tokenizer.name
+    modules = [
+        f"{alias}={model.names.adapters[alias].folder if Path(path).expanduser().is_dir() else path}"
+        for alias, _, path in (entry.partition("=") for entry in settings.lora_modules)
+    ]
     return settings.model_copy(
-        update={**where, "served_model_name": settings.served_model_name or [name], "api_key": []}
+        update={**where, "served_model_name": model.names.base, "lora_modules": modules, "api_key": []}
     )
 
 

@@ -4,13 +4,14 @@ import asyncio
 import logging
 import signal
 import time
+from dataclasses import replace
 from typing import Protocol
 
 from pagemill.engine.errors import StartupError
 from pagemill.engine.ipc import wire
 from pagemill.engine.ipc.messages import EngineInfo
 from pagemill.engine.ipc.process import EngineProcess
-from pagemill.engine.options import EngineOptions
+from pagemill.engine.options import Adapter, EngineOptions
 from pagemill.server.errors import ApiError
 
 log = logging.getLogger("pagemill")
@@ -38,6 +39,7 @@ class Supervisor:
         self._held: list[bytes] = []  # commands for the engine that is starting
         self._patience = 0.0  # seconds left for the engine to make progress
         self._profiled: asyncio.Future[wire.Profiled] | None = None
+        self._loading: dict[int, asyncio.Future[ApiError | None]] = {}  # by the adapter's id
         self._started = asyncio.Event()
         self.profiling = False
 
@@ -75,6 +77,17 @@ class Supervisor:
             raise ApiError(500, f"The profiler failed: {reply.error}")
         return reply.trace
 
+    async def load_adapter(self, adapter: Adapter) -> None:
+        """An engine that replaces this one reads the adapter again when a request first names it."""
+        verdict = self._loading[adapter.id] = asyncio.get_running_loop().create_future()
+        self.send(wire.LoadAdapter(adapter))
+        if error := await asyncio.shield(verdict):
+            raise error
+
+    def unload_adapter(self, adapter: Adapter) -> None:
+        self.options = replace(self.options, adapters=tuple(each for each in self.options.adapters if each != adapter))
+        self.send(wire.UnloadAdapter(adapter.id))
+
     async def _supervise(self, process: EngineProcess) -> None:
         deaths: list[float] = []
         while True:
@@ -109,6 +122,9 @@ class Supervisor:
                         self._welcome(report, writer)
                     elif isinstance(report, wire.Profiled):
                         self._answer_profile(report)
+                    elif isinstance(report, wire.AdapterLoaded):
+                        refusal = ApiError(400, report.error, "lora_path") if report.error else None
+                        self._loading.pop(report.id).set_result(refusal)
                     else:
                         cause = report.message
             writer.close()
@@ -120,6 +136,8 @@ class Supervisor:
             process.child.kill()
             was_ready, self._writer, self.profiling = self.ready, None, False
             self._answer_profile(wire.Profiled(error="the engine was lost."))
+            while self._loading:
+                self._loading.popitem()[1].set_result(ApiError(503, "The engine was lost.", code="engine_lost"))
             if was_ready:
                 self._listener.on_lost()
             status = await asyncio.to_thread(process.close)

@@ -9,6 +9,7 @@ from pagemill.server.flags.remarks import Given, Remarks
 
 PREFIX = "PAGEMILL_"
 VLLM_VARIABLES = {
+    "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "allow_runtime_lora_updating",
     "VLLM_BATCH_INVARIANT": "deterministic",
     "VLLM_LOGGING_LEVEL": "log_level",
     "VLLM_TORCH_PROFILER_DIR": "profile_dir",

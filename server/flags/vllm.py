@@ -43,7 +43,7 @@ IGNORED = {
     "input is always text only": """
         language_model_only limit_mm_per_prompt= mm_processor_kwargs= media_io_kwargs= interleave_mm_strings
         allowed_local_media_path= allowed_media_domains=* video_pruning_rate=""",
-    "no adapter is loaded": "enable_lora max_loras= max_lora_rank= max_cpu_loras= lora_dtype= fully_sharded_loras",
+    "every adapter that is loaded waits in host memory, in the model's type": "max_cpu_loras= lora_dtype=",
     "a request that needs that gets a 400": "trust_request_chat_template enable_prompt_embeds enable_mm_embeds",
     "a request's `priority` always counts": "scheduling_policy=",
     "prompts and replies are never logged": "enable_log_outputs enable_log_deltas max_log_len=",
@@ -77,7 +77,7 @@ IGNORED = {
         async_scheduling stream_interval= scheduler_cls= num_scheduler_steps= scheduler_delay_factor= preemption_mode=
         max_num_partial_prefills= max_long_partial_prefills= long_prefill_token_threshold= max_num_scheduled_tokens=
         scheduler_reserve_full_isl prefill_schedule_interval= watermark= ngram_prompt_lookup_max=
-        ngram_prompt_lookup_min=
+        ngram_prompt_lookup_min= fully_sharded_loras specialize_active_lora
 
         distributed_executor_backend= distributed_timeout_seconds= disable_custom_all_reduce enable_expert_parallel
         enable_ep_weight_filter all2all_backend= enable_eplb eplb_config= expert_placement_strategy= enable_dbo
@@ -106,7 +106,7 @@ REFUSED = {
     "weights are quantised by --quantization alone": "quantization_config= kv_cache_dtype_skip_layers=*",
     "the model's config.json is read as it is": """
         rope_scaling= rope_theta= hf_config_path= config_format=auto,hf""",
-    "adapters are not served. Merge one into the weights": "lora_modules=*",
+    "a request picks its adapter, and all of that is used": "default_mm_loras= lora_target_modules=*",
     "weights are not updated in place": "weight_transfer_config=",
     "text goes through the model's own tokenizer": "tokenizer_mode=auto,hf,slow skip_tokenizer_init tokens_only",
     "logprobs are those of the raw logits": "logprobs_mode=raw_logprobs",

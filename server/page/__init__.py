@@ -45,7 +45,7 @@ async def live(request: Request) -> JSONResponse:
     latencies = {"first_token": metrics.first_token, "gap": metrics.inter_token, "total": metrics.end_to_end}
     body = {
         "time": time.monotonic(),
-        "model": request.app.state.model_names[0],
+        "model": request.app.state.names.base[0],
         "info": dataclasses.asdict(link.info),
         "stats": dataclasses.asdict(link.stats),
         "output_tokens": metrics.generation_tokens,

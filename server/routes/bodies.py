@@ -7,11 +7,10 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from fastapi import Request
-from starlette.datastructures import State
 
 from pagemill.engine.ipc.messages import EngineInfo
 from pagemill.server.errors import ApiError
-from pagemill.server.fields.base import ModelBody, TooManyValues, parse, read_json
+from pagemill.server.fields.base import Body, ModelBody, TooManyValues, parse, read_json
 from pagemill.server.text import Text
 from pagemill.server.threads import in_thread
 
@@ -25,14 +24,9 @@ async def prepare(http: Request, kind: type[B], work: Callable[[B, Text, EngineI
     info = state.link.info
 
     def run() -> tuple[B, T]:
-        try:
-            data = read_json(raw)
-        except TooManyValues as error:
-            raise ApiError(400, f"The body {error}. Send less in one call.") from None
-        except ValueError as error:
-            raise ApiError(400, f"The body is not valid JSON: {error}.") from None
-        body = parse(kind, data)
-        body.model = served_name(body.model, state)
+        body = read_body(raw, kind)
+        body.model = body.model or state.names.base[0]
+        state.names.adapter(body.model)  # an unknown name is refused before any work
         try:
             return body, work(body, state.text, info)
         except RecursionError:
@@ -41,14 +35,17 @@ async def prepare(http: Request, kind: type[B], work: Callable[[B, Text, EngineI
     return await in_thread(len(raw), run)
 
 
-def served_name(name: str, state: State) -> str:
-    if name and name not in state.model_names:
-        message = f"The model {name[:200]!r} is not served here. Ask for: {', '.join(state.model_names)}."
-        raise ApiError(404, message, "model", "model_not_found")
-    return name or state.model_names[0]
+def read_body(raw: bytes, kind: type[Any]) -> Any:
+    try:
+        data = read_json(raw)
+    except TooManyValues as error:
+        raise ApiError(400, f"The body {error}. Send less in one call.") from None
+    except ValueError as error:
+        raise ApiError(400, f"The body is not valid JSON: {error}.") from None
+    return parse(kind, data)
 
 
-def described(kind: type[ModelBody]) -> dict[str, Any]:
+def described(kind: type[Body]) -> dict[str, Any]:
     """For a route's `openapi_extra`."""
     schema = kind.model_json_schema()
     definitions = schema.pop("$defs", {})

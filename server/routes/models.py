@@ -6,7 +6,6 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from starlette.datastructures import State
 
-from pagemill.server.routes.bodies import served_name
 from pagemill.server.routes.serving import json_response
 
 router = APIRouter()
@@ -16,20 +15,22 @@ _STARTED = int(time.time())
 @router.get("/v1/models")
 async def list_models(http: Request) -> Response:
     state = http.app.state
-    return json_response({"object": "list", "data": [_card(name, state) for name in state.model_names]})
+    return json_response({"object": "list", "data": [_card(name, state) for name in state.names.all]})
 
 
 @router.get("/v1/models/{model:path}")
 async def retrieve_model(http: Request, model: str) -> Response:
-    return json_response(_card(served_name(model, http.app.state), http.app.state))
+    return json_response(_card(model or http.app.state.names.base[0], http.app.state))
 
 
 def _card(name: str, state: State) -> dict[str, Any]:
+    base = state.names.base[0]
     return {
         "id": name,
         "object": "model",
         "created": _STARTED,
         "owned_by": "pagemill",
-        "root": state.settings.model or state.model_names[0],  # load testers fetch the tokenizer from here
+        "root": state.settings.model or base,  # load testers fetch the tokenizer from here
+        "parent": base if state.names.adapter(name) else None,
         "max_model_len": state.link.info.max_model_len,
     }

@@ -55,7 +55,7 @@ async def stop_profile(request: Request) -> dict[str, str]:
 
 def metric_families(app: FastAPI) -> Iterable[Metric]:
     link: EngineLink = app.state.link
-    return link.metrics.families(app.state.model_names[0], link.info, app.state.settings.enable_prefix_caching)
+    return link.metrics.families(app.state.names.base[0], link.info, app.state.settings.enable_prefix_caching)
 
 
 def exposition(families: Iterable[Metric]) -> Response:

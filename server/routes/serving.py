@@ -64,6 +64,7 @@ def json_response(data: Any) -> Response:
 async def respond(http: Request, kind: type[Any], build: Builder, wording: Callable[[Any, Reply], Writer]) -> Response:
     """Reads a body of this `kind`, runs what `build` makes of it, and words the reply."""
     body, submission = await prepare(http, kind, lambda body, *model: bounded(body, build, *model))
+    submission = submission.through(http.app.state.names.adapter(body.model))
     if body.stream:
         return _EventStream(http, submission, partial(wording, body))
     reply, choices = await complete(http.app.state.link, submission, http.app.state.text.tokenizer)

@@ -61,7 +61,7 @@ def run(settings: Settings, listener: socket.socket, process: EngineProcess) -> 
         await link.start(process)
         try:
             announce(link.info, app.state.text)
-            await host(app, link, settings, listener, app.state.model_names[0], metrics, link.engine.task)
+            await host(app, link, settings, listener, app.state.names.base[0], metrics, link.engine.task)
         finally:
             await link.stop()
 

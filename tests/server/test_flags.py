@@ -24,6 +24,7 @@ def read(*argv, **environ):
 def test_the_defaults_are_the_engines_own():
     assert read().engine_options("folder") == EngineOptions("folder")
     assert {field.name for field in dataclasses.fields(EngineOptions)} - set(Settings.model_fields) == {
+        "adapters",
         "folder",
         "token_count",
     }

@@ -19,6 +19,7 @@ from servers import eventually, serve
 from pagemill.engine.ipc.messages import EngineInfo, EngineStats
 from pagemill.server import page as live_page
 from pagemill.server.metrics import Metrics
+from pagemill.server.names import ServedNames
 from pagemill.server.settings import Settings
 from pagemill.server.transport.middleware import Gate
 
@@ -56,7 +57,7 @@ def site():
     stats = EngineStats(running=4, waiting=7, kv_blocks=300, state_blocks=100, cached_blocks=200)
     app.state.link = SimpleNamespace(info=INFO, stats=stats, metrics=Metrics())
     app.state.link.metrics.first_token.observe(0.25)
-    app.state.model_names, app.state.chats, app.state.hung_up = ["<u>model</u>"], [], False
+    app.state.names, app.state.chats, app.state.hung_up = ServedNames(Settings(), "<u>model</u>"), [], False
     with socket.create_server(("127.0.0.1", 0)) as listener:
         app.state.url = f"http://127.0.0.1:{listener.getsockname()[1]}/"
         server = uvicorn.Server(uvicorn.Config(app, log_config=None, loop="asyncio", timeout_graceful_shutdown=1))

@@ -12,6 +12,7 @@ from fastapi import FastAPI
 from fastapi.testclient import TestClient
 
 from pagemill.engine.ipc.messages import Logprob, Output
+from pagemill.server.names import ServedNames
 from pagemill.server.protocol.dialects import add_error_handlers
 from pagemill.server.routes import router
 from pagemill.server.settings import Settings
@@ -96,7 +97,8 @@ class Api:
     def __init__(self, text):
         self.text, self.link = text, Link()
         app = FastAPI()
-        app.state.text, app.state.link, app.state.settings, app.state.model_names = text, self.link, Settings(), ["m"]
+        app.state.text, app.state.link, app.state.settings = text, self.link, Settings()
+        app.state.names = ServedNames(Settings(), "m")
         app.include_router(router)
         add_error_handlers(app)
         self.http = TestClient(app)
