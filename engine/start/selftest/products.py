@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from pagemill.engine.models.decoder import Decoder
-from pagemill.engine.models.layers import Block, Linear
+from pagemill.engine.models.layers import Linear
 from pagemill.engine.runner.drafter import COPY_ROWS
 from pagemill.engine.runner.inputs import LOGIT_ROWS
 from pagemill.kernels.layout import Capacity
