@@ -98,6 +98,8 @@ def chat_submission(source: ChatSource, text: Text, info: EngineInfo) -> Submiss
     tools, answer = _callable_tools(chat, text), answer_grammar(body)
     strict = any(tool.strict for tool in chat.tools)
     enforced = tools if chat.tool_choice == "required" or chat.allowed_tools or answer or strict else None
+    if enforced:
+        tools = replace(enforced, guided=True)
     guided = bool(enforced or answer) or budget is not None
     kept = _kept_tokens(body, chat.max_tokens or 1, info)
     render = truncated_prompt if chat.truncate else chat_prompt

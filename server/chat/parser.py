@@ -1,12 +1,13 @@
 """Splits a reply into thought, answer and tool calls. How the text is cut into pieces never changes the result."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import regex
 
-from pagemill.server.chat.calls import JsonCall, XmlCall
-from pagemill.server.chat.scanner import END, Piece, Scanner
+from pagemill.server.chat.calls import GuidedXmlCall, JsonCall, XmlCall, skip_closers
+from pagemill.server.chat.markdown import Markdown
+from pagemill.server.chat.scanner import END, GAP, Piece, Scanner
 from pagemill.server.chat.values import Signature
 from pagemill.server.text.template import CallForm
 
@@ -15,9 +16,8 @@ Thinking = Literal["no", "open", "resumed", "maybe"]
 
 _OWN_THOUGHT = regex.compile(r"\A\s{0,64}<think>")
 _THOUGHT_END = regex.compile(rf"\n{{0,64}}(?:(?P<closed></think>)|{END})")
-_THOUGHT_END_OR_CALL = regex.compile(rf"\n{{0,64}}(?:(?P<closed></think>)|{END}|(?P<call><tool_call>))")
-_FENCE = regex.compile(r"^ {0,3}```", regex.MULTILINE)
-_FENCE_WIDTH = 6
+_NO_ANSWER = regex.compile(rf"{GAP}{END}")
+_TOOL_NAME = regex.compile(r"\w[\w.:/-]{0,255}")
 _LONGEST_OPENING = 1024  # characters. Only a JSON call that must be read whole is held for longer.
 
 
@@ -26,6 +26,7 @@ class Tools:
     form: CallForm
     schemas: dict[str, Signature]  # by the tool's name
     parallel: bool = True
+    guided: bool = False  # a grammar shapes the calls, so only what it has checked may be read as one
 
 
 class ReplyParser:
@@ -33,10 +34,9 @@ class ReplyParser:
         self.thinking = thinking in ("open", "resumed")
         self._undecided = thinking == "maybe"
         self._after_tag = thinking == "open"  # newlines here belong to the format
-        self._tools = tools
         self._scanner = Scanner()
         self._answer = _Answer(tools)
-        self._trial: _Trial | None = None
+        self._last_calls = _LastCalls(tools) if tools and not tools.guided else None
 
     @property
     def calls(self) -> int:
@@ -60,9 +60,9 @@ class ReplyParser:
             if match:
                 scanner.text, self.thinking, self._after_tag = scanner.text[match.end() :], True, True
         pieces: list[Piece] = []
-        while self.thinking and self._think(pieces):
-            pass
-        if not self.thinking:
+        if self.thinking:
+            self._think(pieces)
+        if not self.thinking and self._settle_calls(pieces):
             self._skip_newlines()
             pieces += self._answer.feed(scanner.text)
             scanner.text = ""
@@ -72,13 +72,11 @@ class ReplyParser:
         """Gives what was held back. `complete`: the model ended the reply, so what it left open can be closed."""
         if complete:
             return self.feed(END)
-        pieces: list[Piece] = []
-        if self._trial:
-            self._scanner.text, self._trial = self._trial.text(), None
+        thought, text = self._last_calls.rest() if self._last_calls else "", self._scanner.text
         if self.thinking:
-            return [("reasoning", text)] if (text := self._scanner.text) else []
-        if self._undecided:
-            pieces += self._answer.feed(self._scanner.text)
+            thought, text = thought + text, ""
+        pieces: list[Piece] = [("reasoning", thought)] if thought else []
+        pieces += self._answer.feed(text.lstrip("\n") if self._after_tag else text)
         return pieces + self._answer.cut_short()
 
     def _skip_newlines(self) -> None:
@@ -86,67 +84,78 @@ class ReplyParser:
             self._scanner.text = self._scanner.text.lstrip("\n")
             self._after_tag = not self._scanner.text
 
-    def _think(self, pieces: list[Piece]) -> bool:
-        """Reads on in the thought. False when it needs more text."""
-        scanner = self._scanner
-        if self._trial:
-            return self._try_calls(self._trial, pieces)
+    def _think(self, pieces: list[Piece]) -> None:
         self._skip_newlines()
-        text, match = scanner.until(_THOUGHT_END_OR_CALL if self._tools else _THOUGHT_END)
+        text, match = self._scanner.until(_THOUGHT_END)
+        if self._last_calls:
+            text = self._last_calls.feed(text) + (self._last_calls.feed(END) if match else "")
         if text:
             pieces.append(("reasoning", text))
-        if match is None:
-            return False
-        if match.lastgroup == "closed":
+        if match:
             self.thinking, self._after_tag = False, True
-        elif match.lastgroup == "call":
-            assert self._tools
-            self._trial, scanner.text = _Trial(self._tools), match[0] + scanner.text
+            self._scanner.text += "" if match["closed"] else END
+
+    def _settle_calls(self, pieces: list[Piece]) -> bool:
+        """Calls that end a thought are real only if no answer follows. False while that is not yet known."""
+        if self._last_calls and self._last_calls.found:
+            match = _NO_ANSWER.match(self._scanner.text, partial=True, concurrent=False)
+            if match and match.partial:
+                return False
+            if match:
+                self._scanner.text = self._last_calls.rest() + END
+            else:
+                pieces.append(("reasoning", self._last_calls.rest()))
+        self._last_calls = None
         return True
 
-    def _try_calls(self, trial: "_Trial", pieces: list[Piece]) -> bool:
-        """Calls inside a thought are real only if nothing follows them. Until that is known they are held."""
-        text, self._scanner.text = self._scanner.text, ""
-        if not trial.feed(text):
-            held = trial.text()
-            cut = held.index("<") + 1
-            pieces.append(("reasoning", held[:cut]))
-            self._scanner.text, self._trial = held[cut:], None
-            return True
-        if text.endswith(END):
-            self._scanner.text, self._trial, self.thinking = trial.text(), None, False
-        return False
 
+class _LastCalls:
+    """Passes a thought on, but holds back a run of calls until something follows it."""
 
-class _Trial:
     def __init__(self, tools: Tools) -> None:
-        self._answer = _Answer(Tools(tools.form, tools.schemas))
+        self._reader = _Answer(replace(tools, parallel=True))
         self._held: list[str] = []
-        self._tail = ""
+        self._passed = 0  # characters
 
-    def feed(self, text: str) -> bool:
-        """False once the text is known to be more than a run of calls."""
-        self._held.append(text)
-        self._tail = self._tail[-len("</think>") :] + text
-        return "</think>" not in self._tail and all(kind != "content" for kind, _ in self._answer.feed(text))
+    @property
+    def found(self) -> bool:
+        return self._reader.run_start is not None
 
-    def text(self) -> str:
+    def feed(self, text: str) -> str:
+        reader = self._reader
+        reader.feed(text)
+        self._held.append(text.removesuffix(END))
+        count = (reader.position if reader.run_start is None else reader.run_start) - self._passed
+        if count <= 0:
+            return ""
+        held = self.rest()
+        self._held, self._passed = [held[count:]], self._passed + count
+        return held[:count]
+
+    def rest(self) -> str:
         return "".join(self._held)
 
 
 class _Answer:
-    """Text with calls in it. Markup is a call only if it names an offered tool and is not quoted as code."""
+    """Text with calls in it."""
 
     def __init__(self, tools: Tools | None) -> None:
         self.calls = 0
         self.done = False
+        self.run_start: int | None = None  # the position of the first call that no text has followed yet
         self._tools = tools
-        self._form = XmlCall if tools and tools.form == "xml" else JsonCall
+        self._form = (GuidedXmlCall if tools.guided else XmlCall) if tools and tools.form == "xml" else JsonCall
         self._scanner = Scanner()
+        self._length = 0
         self._call: XmlCall | JsonCall | None = None
-        self._said: list[str] = []  # since the last call, less what has been searched for fences
-        self._fences = 0  # in that
+        self._after_call = False  # where closing tags are strays
+        self._markdown = Markdown()
         self._spoke = False
+
+    @property
+    def position(self) -> int:
+        """How many characters have been taken."""
+        return self._length - len(self._scanner.text)
 
     def feed(self, text: str) -> list[Piece]:
         if self._tools is None:
@@ -154,6 +163,7 @@ class _Answer:
         scanner = self._scanner
         latest, held = scanner.text[-len("tool_call>") :] + text, len(scanner.text)
         scanner.text += text
+        self._length += len(text)
         if held > _LONGEST_OPENING and not self._call and "tool_call>" not in latest and END not in latest:
             return []  # nothing else can end it, and a search for each token would be quadratic
         pieces: list[Piece] = []
@@ -163,17 +173,23 @@ class _Answer:
                     pieces.append(("arguments", arguments))
                 if not self._call.closed:
                     break
-                self._call, self.done = None, not self._tools.parallel
+                self._call, self._after_call, self.done = None, True, not self._tools.parallel
                 continue
+            if self._after_call and not skip_closers(scanner):
+                break
+            self._after_call = False
             text, match = scanner.until(self._form.OPENING)
             self._say(text, pieces)
+            self._markdown.add(text)
             if match is None:
                 break
             if match.lastgroup == "end":
                 self._say(match[0].removesuffix(END), pieces)
-            elif not self._quoted(match[0]) and (call := self._form.open(match, self._tools.schemas)):
+            elif call := self._open(match, self._tools):
                 pieces.append(("call", call.name))
-                self._call, self._said, self._fences, self.calls = call, [], 0, self.calls + 1
+                self._call, self._markdown, self.calls = call, Markdown(), self.calls + 1
+                if self.run_start is None:
+                    self.run_start = self.position - len(match[0])
             else:
                 self._say(scanner.reject(match), pieces)
         return pieces
@@ -186,20 +202,22 @@ class _Answer:
         return pieces
 
     def _say(self, text: str, pieces: list[Piece]) -> None:
-        if self.calls and not self._said and text:  # the space after a call is the format's
+        if self.run_start is not None:  # the space after a call is the format's
             text = ("\n\n" if self._spoke else "") + text.lstrip() if text.strip() else ""
         if text:
-            self._said.append(text)
-            self._spoke = True
+            self._spoke, self.run_start = True, None
             pieces.append(("content", text))
 
-    def _quoted(self, markup: str) -> bool:
-        said = "".join(self._said)
-        if said:  # of its last line, only the start and the last character can still matter
-            earlier, _, line = said.rpartition("\n")
-            self._fences += len(_FENCE.findall(earlier))
-            said = "\n" + line[:_FENCE_WIDTH] + line[_FENCE_WIDTH:][-1:]
-            self._said = [said]
-        if said and "<tool_call>" not in markup and "\n<" not in markup:
-            return True  # models do forget the outer tag, but in the middle of a line the inner one alone is talk
-        return (said.endswith("`") and markup.startswith("<")) or (self._fences + len(_FENCE.findall(said))) % 2 == 1
+    def _open(self, match: regex.Match[str], tools: Tools) -> XmlCall | JsonCall | None:
+        """The call that this markup starts, unless it is only talked about."""
+        lead = match[0][: match[0].index("<") + 1]
+        wrapped = match[0].lstrip().startswith("<tool_call>\n" if tools.guided else "<tool_call>")
+        # Models do forget the outer tag, but in the middle of a line the inner one alone is talk.
+        starts_line = lead.endswith("\n<") or not self._spoke or self.run_start is not None
+        if self._markdown.quotes(lead) or not (wrapped or (starts_line and not tools.guided)):
+            return None
+        call = self._form.open(match, tools.schemas)
+        if call is None or call.name in tools.schemas:
+            return call
+        # The client tells the model that there is no such tool, and the model can try again.
+        return call if wrapped and not tools.guided and _TOOL_NAME.fullmatch(call.name) else None

@@ -15,6 +15,7 @@ GAP = r"\s{0,64}"  # bounded, so that a model which loops on whitespace is not h
 class Scanner:
     def __init__(self) -> None:
         self.text = ""  # arrived, and not yet taken
+        self.replaying = False  # the reply has ended, and text that was taken on a wrong guess has been put back
 
     def until(self, markup: regex.Pattern[str]) -> tuple[str, regex.Match[str] | None]:
         """Takes the text that is surely before any markup, and the markup too if all of it has arrived."""

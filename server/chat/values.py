@@ -7,7 +7,7 @@ import warnings
 from typing import Any
 
 from pagemill.server.errors import ApiError
-from pagemill.server.fields.base import read_json
+from pagemill.server.fields.base import check_brackets, read_json
 
 Types = frozenset[str]
 Signature = dict[str, Types]  # what each parameter of a tool may be
@@ -15,6 +15,8 @@ ANY: Types = frozenset({"string", "number", "boolean", "null", "object", "array"
 
 # Of all tools' parameters. Through references, each parameter may lead to every branch of its tool's schema.
 MAX_BRANCHES, VALUES_A_BRANCH = 2**17, 8
+
+OTHERS = "<others>"  # in a signature, stands for every parameter that it does not name
 
 _TYPE_OF = {str: "string", int: "number", float: "number", bool: "boolean", dict: "object", list: "array"}
 _WORDS = {"true": True, "false": False, "null": None, "none": None}  # Qwen's template writes True, False and None
@@ -106,11 +108,23 @@ def as_json(text: str, types: Types) -> str:
     """Text that is no value of an allowed type stays a string, and the tool can say what is wrong with it."""
     try:
         if "string" in types:
-            value = _WORDS[text.lower()] if text.lower() in _WORDS else read_json(text)
+            value = _WORDS[text.lower()] if text.lower() in _WORDS else read_untidy_json(text)
             return _dump(value if _type_of(value) in types - {"string"} else text)
         return _dump(_lenient(text.strip()))
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return _dump(text)
+
+
+def read_untidy_json(text: str) -> Any:
+    """Also takes raw line breaks and other control characters in strings."""
+    try:
+        return read_json(text)
+    except ValueError:
+        check_brackets(text)
+    try:
+        return read_json(json.dumps(json.loads(text, strict=False)))
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
 
 
 def _lenient(text: str) -> Any:
@@ -119,7 +133,7 @@ def _lenient(text: str) -> Any:
     if re.fullmatch(r"[-+]?\d+", text):
         return int(text)
     try:
-        return read_json(text)
+        return read_untidy_json(text)
     except ValueError:
         with warnings.catch_warnings(action="ignore"):
             return read_json(json.dumps(ast.literal_eval(text)))  # Python's spelling: single quotes, True, None

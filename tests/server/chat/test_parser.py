@@ -1,9 +1,11 @@
 import json
+import re
 from itertools import pairwise
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from markdown_it import MarkdownIt
 from scripted import HELLO, text_of, xml_call
 
 from pagemill.server.chat.parser import ReplyParser, Tools
@@ -26,12 +28,13 @@ PROPERTIES = {
 }
 DEFINITIONS = {"Level": {"enum": ["1", "2"]}, "Meta": {"type": "object"}}
 SCHEMAS = {"put": {"properties": PROPERTIES, "$defs": DEFINITIONS}, "ping": {}}
+SIGNATURES = parameter_types(SCHEMAS)
 PING, PUT = xml_call("ping"), xml_call("put", path="a")
 quick = settings(derandomize=True, deadline=None, database=None, max_examples=200)
 
 
-def pieces_of(parts, thinking="no", form="xml", complete=True, parallel=True):
-    parser = ReplyParser(thinking, form and Tools(form, parameter_types(SCHEMAS), parallel))
+def pieces_of(parts, thinking="no", form="xml", complete=True, parallel=True, guided=False):
+    parser = ReplyParser(thinking, form and Tools(form, SIGNATURES, parallel, guided))
     return joined([piece for part in parts for piece in parser.feed(part)] + parser.finish(complete))
 
 
@@ -68,6 +71,11 @@ def test_a_thought_is_split_from_the_answer(thinking, text, thought, answer, for
         ("body", '"quoted"', '"quoted"'),
         ("body", "a\n</parameter>\nb </function> <tool_call>", "a\n</parameter>\nb </function> <tool_call>"),
         ("body", "a\n<parameter=other>\nb", "a\n<parameter=other>\nb"),
+        ("body", "<p>a</p>\n</body>", "<p>a</p>\n</body>"),
+        ("body", "<parameter>\na\n</parameter>", "<parameter>\na\n</parameter>"),
+        ("body", "a\n</parameter>\n</parameters>", "a\n</parameter>\n</parameters>"),
+        ("items", '["a\nb\tc\x1b", true]', ["a\nb\tc\x1b", True]),
+        ("undeclared", '{"a": "\r\n"}', {"a": "\r\n"}),
         ("count", " 42 ", 42),
         ("count", "many", "many"),
         ("ratio", "1e-3", 0.001),
@@ -109,12 +117,105 @@ def test_a_reply_that_ends_inside_a_value_is_closed_only_if_the_model_ended_it()
         "The tag <function=ping> names the tool.",
         "So: `<tool_call><function=ping></function></tool_call>`",
         f"So:\n```xml\n{PING}\n```\n",
-        xml_call("example_function_name", a=1),
+        f"~~~\n```\n{PING}\n~~~",
+        f"````md\n```xml\n{PING}\n```\n````",
+        f"```\n``` no\n    ```\n{PING}\n`````",
+        f"1. So:\n   - ```\n     {PING}\n     ```",
+        f"So: `like {PING}`",
+        f"So: ``a ` b {PING} ``",
+        f"```{PING.replace(chr(10), '')}```",
+        xml_call("...", a=1),
+        "<function=absent>\n</function>",
     ],
 )
 def test_markup_that_is_talked_about_stays_text(text):
     assert split(text) == ("", text, [])
     assert split(text + "\n\n" + PING) == ("", text.rstrip(), [("ping", {})])
+
+
+@pytest.mark.parametrize(
+    "text", ["````\n```\n````\n", "```a``` b\n", "    ```\n", "~~a~~ ", "Run `ls`", "One ` only.\n", "`\n\nSo ", "\\` "]
+)
+def test_a_call_after_code_has_ended_is_a_call(text):
+    assert split(text + PING) == ("", text.rstrip(), [("ping", {})])
+
+
+@quick
+@given(st.lists(st.sampled_from(["```", "````", "~~~", "~~~~ `", "   ```", "    ```", "```a", "``` `", "``", "a", ""])))
+def test_fences_are_commonmarks(lines):
+    text = "\n".join([*lines, PING])
+    assert bool(split(text)[2]) == (MarkdownIt().parse(text)[-1].type != "fence")
+
+
+@pytest.mark.parametrize(
+    ("form", "text"),
+    [
+        ("xml", xml_call("fs.open", path="a", line=2)),
+        ("json", '<tool_call>\n{"name": "fs.open", "arguments": {"path": "a", "line": 2}}\n</tool_call>'),
+        ("json", '<tool_call>\n{"arguments": {"path": "a", "line": 2}, "name": "fs.open"}\n</tool_call>'),
+    ],
+)
+def test_a_call_to_a_tool_that_was_not_offered_is_kept_unless_a_grammar_rules(form, text):
+    assert split(text, form=form) == ("", "", [("fs.open", {"path": "a", "line": 2})])
+    assert split(text, form=form, guided=True) == ("", text, [])
+
+
+@pytest.mark.parametrize("text", ["<function=ping>\n</function>", '{"a": "<tool_call><function=ping></function>"}'])
+def test_under_a_grammar_markup_that_it_has_not_checked_is_text(text):
+    assert split(text, guided=True) == ("", text, [])
+
+
+@pytest.mark.parametrize("guided", [False, True])
+@pytest.mark.parametrize(
+    "body",
+    [
+        f"Example:\n{PUT}\nThe end.",
+        PUT,
+        f"{PUT}\n{xml_call('put', count=1, body='b')}",
+        f"```\n{PING}\n{PUT}\n```\nand\n{PUT}\n",
+        "<function=tide>\n<parameter=port>\nOban\n</parameter>\n</function>",
+    ],
+)
+def test_a_value_may_quote_whole_calls(body, guided):
+    text = f"{xml_call('put', body=body, count=2)}\n{xml_call('put', body=body)}"
+    assert split(text, guided=guided) == ("", "", [("put", {"body": body, "count": 2}), ("put", {"body": body})])
+
+
+def test_a_value_may_quote_the_start_of_a_call():
+    body = "<function=tide>\n<parameter=port>\nOban"
+    text = f"{xml_call('put', body=body, count=2)}\n{PING}"
+    assert split(text) == ("", "", [("put", {"body": body, "count": 2}), ("ping", {})])
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        ("</function>", "</function>\n</function>\n</function_invocation>"),
+        ("</function>", "</invoke>"),
+        ("</function>\n</tool_call>", "</put>\n</tool_calls>"),
+        ("</function>\n</tool_call>", "</tool_call>\n</function>"),
+        ("</tool_call>", "</tool_call>\n</tool_call>\n</think>"),
+        ("</parameter>", "</parameter>\n</parameter>"),
+        ("</parameter>", "</param>"),
+        ("a\n</parameter>", "a\n</path>"),
+        ("a\n</parameter>", "a</parameter=path>"),
+        ("a\n</parameter>", "a\n</function>"),
+        ("a\n</parameter>", "a\n</parameter>\n</function>"),
+    ],
+)
+def test_stray_and_wrong_closing_tags_are_passed_over(right, wrong):
+    text = xml_call("put", path="a", count=2).replace(right, wrong)
+    assert split(f"{text}\n{text}") == ("", "", [("put", {"path": "a", "count": 2})] * 2)
+
+
+@pytest.mark.parametrize("end", ["\n</think>\n\n", "</think>", "\n</function>\n</think>\n \n"])
+def test_calls_that_end_a_thought_count_if_no_answer_follows(end):
+    assert split(f"Go.\n\n{PUT}\n{PING}{end}", "open") == ("Go.", "", [("put", {"path": "a"}), ("ping", {})])
+    assert split(f"Go.\n\n{PUT}{end}{PING}", "open")[2] == [("ping", {})]
+    assert split(f"Go.\n```\n{PUT}{end}", "open")[2] == []
+    for options in ({"complete": False}, {"guided": True}):
+        thought, _, calls = split(f"Go.\n\n{PUT}{end}", "open", **options)
+        assert thought.startswith(f"Go.\n\n{PUT}") and not calls
 
 
 def test_calls_in_a_thought_count_only_at_its_very_end():
@@ -152,6 +253,8 @@ def test_arguments_stream_as_they_are_written(form, start, arguments):
         '{"name": "put", "arguments": {"path": "}\\"\\n"}}\n</tool_call>',
         '{"name": "put", "arguments": {"path": "}\\"\n"}}',
         '{"name": "put", "arguments": {"path": "}\\"\\n"\n</tool_call>',
+        '{"arguments": {"path": "}\\"\n"}, "name": "put"}\n</tool_call></tool_call>',
+        '{"name": "put", "arguments": {"path": "}\\"\\n"}}\n</function>\n</tool_call>',
         '{"arguments": {"path": "}\\"\\n"}, "name": "put"}\n</tool_call>',
         json.dumps({"name": "put", "arguments": json.dumps({"path": '}"\n'})}),
     ],
@@ -160,9 +263,24 @@ def test_the_json_form_as_models_write_it(call):
     assert split(f"Now.\n<tool_call>\n{call}", form="json") == ("", "Now.", [("put", {"path": '}"\n'})])
 
 
+def test_the_json_form_keeps_a_lone_backslash():
+    text = r'<tool_call>{"name": "put", "arguments": {"path": "\d\\d"}}'
+    assert split(text, form="json")[2] == [("put", {"path": r"\d\d"})]
+
+
 TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "</function>", "</parameter>", "<function=put>"]
 TAGS += ["<parameter=path>", "<parameter=count>", "<parameter=note>", "<tool_call>\n<function=put>\n<parameter=body>\n"]
 TAGS += ['<tool_call>\n{"name": "put", "arguments": {', '<tool_call>{"name": "ping"}', PING, PUT]
+TAGS += [
+    "</path>",
+    "</invoke>",
+    "\n</parameter>\n",
+    "<parameter>",
+    "\n</think>\n\n",
+    xml_call("absent", a=1),
+    "~~~",
+    "- ",
+]
 BITS = ["\n", "\n", "\n\n", " ", "\n" * 70, "a", "1", "None", "<", ">", "`", "```", '"', "\\", "{", "}", "[", "]", "é"]
 soup = st.lists(st.sampled_from(TAGS + BITS), max_size=24).map("".join)
 
@@ -175,9 +293,10 @@ soup = st.lists(st.sampled_from(TAGS + BITS), max_size=24).map("".join)
     st.sampled_from(["xml", "json"]),
     st.booleans(),
     st.booleans(),
+    st.booleans(),
 )
-def test_how_a_reply_is_cut_never_matters(text, cuts, thinking, form, complete, parallel):
-    options = (thinking, form, complete, parallel)
+def test_how_a_reply_is_cut_never_matters(text, cuts, thinking, form, complete, parallel, guided):
+    options = (thinking, form, complete, parallel, guided)
     edges = [0, *sorted(cuts), None]
     whole = pieces_of([text], *options)
     assert pieces_of([text[start:end] for start, end in pairwise(edges)], *options) == whole
@@ -223,6 +342,34 @@ def test_a_long_call_that_must_be_read_whole_is_not_searched_for_each_token(monk
     call = json.dumps({"arguments": arguments, "name": "put"})
     assert split(f"<tool_call>{call}</tool_call>", form="json") == ("", "", [("put", arguments)])
     assert sum(length > 1100 for length in searched) < 5
+
+
+@pytest.mark.parametrize(
+    ("start", "repeated", "end"),
+    [
+        ("", PING, "No.</think>"),
+        ("", "<tool_call><function=put><parameter=body>", "</think>No."),
+        ("</think>", xml_call("put", body="<function=a><parameter=b>"), ""),
+        ("</think>`", "<tool_call><function=ping>", ""),
+        (f"</think>{PING}", "</a> ", ""),
+    ],
+)
+def test_the_work_is_linear_in_the_length_of_a_reply(monkeypatch, start, repeated, end):
+    read, until = [], Scanner.until
+
+    def counted(self, markup):
+        before = len(self.text)
+        text, match = until(self, markup)
+        read.append(match.end() if match else before)
+        return text, match
+
+    def work(count):
+        read.clear()
+        pieces_of(re.findall("(?s).{1,8}", start + repeated * count + end), "open")
+        return sum(read)
+
+    monkeypatch.setattr(Scanner, "until", counted)
+    assert work(80) < 2.2 * work(40)
 
 
 def test_a_long_value_that_looks_like_a_number_until_its_end_is_a_string():
