@@ -18,10 +18,10 @@ class Function:
     parameters: dict[str, Any]  # a JSON schema
     strict: bool
     shown: dict[str, Any]  # what the template prints of it
-    deferred: bool = False  # a tool's result in the conversation defines it, so the system prompt need not change
+    deferred: bool = False  # a message of the conversation defines it, so the system prompt need not change
 
     def definition(self) -> str:
-        """As a tool's result shows it."""
+        """As such a message shows it."""
         return json.dumps({"type": "function", "function": self.shown}, ensure_ascii=False)
 
 

@@ -26,7 +26,7 @@ class _Opening(msgspec.Struct):
 
 
 def conversation_key(body: bytes) -> str:
-    """What stays the same as a conversation grows: all up to its first user message, or the head of its prompt."""
+    """What stays the same as a conversation grows: all up to its first user messages, or the head of its prompt."""
     try:
         check_brackets(body)
         request = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf") or b"{}", type=_Opening)
@@ -35,7 +35,9 @@ def conversation_key(body: bytes) -> str:
     turns = [{"role": "user", "content": request.input}] if isinstance(request.input, str) else request.input
     turns = request.messages or turns or []
     lead = sum(1 for _ in itertools.takewhile(lambda turn: turn.get("role") != "user", turns))
-    opening = [_lasting(content) for content in (request.system, *(turn.get("content") for turn in turns[: lead + 1]))]
+    # Codex's first user message is only its environment, which its other conversations share. The task follows.
+    lead += sum(1 for _ in itertools.takewhile(lambda turn: turn.get("role") == "user", turns[lead:]))
+    opening = [_lasting(content) for content in (request.system, *(turn.get("content") for turn in turns[:lead]))]
     key = [request.cache_salt, request.instructions, opening, (request.prompt or "")[:PROMPT_HEAD]]
     return hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
 

@@ -31,8 +31,50 @@ from pagemill.server.protocol.tools import ToolName, function, log_hosted
 BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 BETWEEN_BLOCKS = "\n\n"
 CALLS, RESULTS = ("tool_use", "server_tool_use", "mcp_tool_use"), ("tool_result", "mcp_tool_result")
+UNSEEN = ("redacted_thinking", "fallback", "mcp_tool_listing")  # only Anthropic's servers can use these
 # The client runs these, but only Anthropic's models know their schemas.
 UNDESCRIBED_TOOLS = ("bash_", "text_editor_", "memory_", "computer_", "browser_")
+
+
+class Tool(Body):
+    type: str = "custom"
+    name: ToolName | None = None
+    description: str | None = None
+    input_schema: JsonObject | None = None
+    input_examples: list[JsonObject] = []
+    strict: bool = False
+    defer_loading: bool = False
+
+    @model_validator(mode="after")
+    def _can_be_shown(self) -> Self:
+        if self.type.startswith(UNDESCRIBED_TOOLS):
+            raise ValueError(f"this model does not know {self.type[:40]!r}. Leave out type, and give an input_schema")
+        if self.type == "custom" and not self.name:
+            raise ValueError("a tool needs a name")
+        return self
+
+    def plain(self) -> Function:
+        assert self.name
+        examples = [f"Example input: {json.dumps(each, ensure_ascii=False)}" for each in self.input_examples]
+        description = "\n".join(filter(None, [self.description, *examples]))
+        return function(self.name, description or None, self.input_schema, self.strict)
+
+
+class ChangedTool(Body):
+    """What a `tool_addition` or a `tool_removal` means: a tool by its name, or a new one."""
+
+    name: str = ""
+    definition: Tool | None = None
+
+
+class Format(Body):
+    type: Literal["json_schema"] = "json_schema"
+    json_schema: JsonObject = Field(alias="schema")
+
+
+class OutputConfig(Body):
+    effort: Effort | None = None
+    format: Format | None = None
 
 
 class Source(Body):
@@ -49,14 +91,17 @@ class Content(Part):
     context: str | None = None
     content: str | Parts = ""
     tool_name: str = ""
+    tool: ChangedTool = ChangedTool()
 
     def parts(self) -> list[Part]:
-        """A document or a search result that is made of text is opened."""
+        """A document, a search result or a summary that is made of text is opened."""
         source = self.source
         if self.type == "search_result":
             about, body = [self.title, source if isinstance(source, str) else None], self.content
         elif self.type == "document" and isinstance(source, Source) and source.type in ("text", "content"):
             about, body = [self.title, self.context], source.data or source.content
+        elif self.type == "compaction" and isinstance(self.content, str):
+            about, body = [], self.content
         else:
             return [self]
         return [*(Part(text=line) for line in about if line), *([Part(text=body)] if isinstance(body, str) else body)]
@@ -84,34 +129,17 @@ class Block(Content):
 
 class Turn(Body):
     role: Literal["user", "assistant", "system"]
-    content: str | Annotated[list[Block], Field(max_length=MAX_MESSAGES, fail_fast=True)]
+    content: str | Annotated[list[Block], Field(max_length=MAX_MESSAGES, fail_fast=True)] = ""
+    output_config: OutputConfig = OutputConfig()  # a system message may change the effort
+
+    @model_validator(mode="after")
+    def _says_something(self) -> Self:
+        if not self.model_fields_set & {"content", "output_config"}:
+            raise ValueError("a message needs content")
+        return self
 
     def blocks(self) -> list[Block]:
         return [Block(text=self.content)] if isinstance(self.content, str) else self.content
-
-
-class Tool(Body):
-    type: str = "custom"
-    name: ToolName | None = None
-    description: str | None = None
-    input_schema: JsonObject | None = None
-    input_examples: list[JsonObject] = []
-    strict: bool = False
-    defer_loading: bool = False
-
-    @model_validator(mode="after")
-    def _can_be_shown(self) -> Self:
-        if self.type.startswith(UNDESCRIBED_TOOLS):
-            raise ValueError(f"this model does not know {self.type[:40]!r}. Leave out type, and give an input_schema")
-        if self.type == "custom" and not self.name:
-            raise ValueError("a tool needs a name")
-        return self
-
-    def plain(self) -> Function:
-        assert self.name
-        examples = [f"Example input: {json.dumps(each, ensure_ascii=False)}" for each in self.input_examples]
-        description = "\n".join(filter(None, [self.description, *examples]))
-        return function(self.name, description or None, self.input_schema, self.strict)
 
 
 class ToolChoice(Body):
@@ -123,16 +151,6 @@ class ToolChoice(Body):
 class Thinking(Body):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     budget_tokens: int | None = Field(None, ge=0)
-
-
-class Format(Body):
-    type: Literal["json_schema"] = "json_schema"
-    json_schema: JsonObject = Field(alias="schema")
-
-
-class OutputConfig(Body):
-    effort: Effort | None = None
-    format: Format | None = None
 
 
 class MessagesBody(Generation):
@@ -162,16 +180,19 @@ class MessagesBody(Generation):
         if not messages:
             raise ApiError(400, "messages has no content.", "messages")
         choice, last = self.tool_choice, messages[-1]
-        thinks = self.thinking.type != "disabled" and self.output_config.effort != "none"
+        configs = [self.output_config, *(turn.output_config for turn in self.messages)]
+        effort = next((config.effort for config in reversed(configs) if config.effort), None)
+        thinks = self.thinking.type != "disabled" and effort != "none"
+        functions = [replace(tool.plain(), deferred=tool.name in history.defined) for tool in tools]
         return ChatRequest(
             messages,
-            [replace(tool.plain(), deferred=tool.name in history.defined) for tool in tools],
+            [*functions, *history.added.values()],
             self._generation(),
             max_tokens=self.max_tokens,
             tool_choice="required" if choice.type == "any" or choice.type == "tool" else choice.type,
             allowed_tools=[choice.name] if choice.type == "tool" else None,
             parallel_calls=not choice.disable_parallel_tool_use and choice.type != "tool",
-            effort=self.output_config.effort if thinks else None,
+            effort=effort if thinks else None,
             thinking_budget=self.thinking.budget_tokens if thinks else None,
             template_variables={"enable_thinking": thinks} | self.chat_template_kwargs,
             continue_final_message=last["role"] == "assistant" and "tool_calls" not in last,
@@ -195,7 +216,8 @@ class _History:
 
     def __init__(self, deferred: dict[str, Function]) -> None:
         self._deferred = deferred
-        self.defined: set[str] = set()  # the deferred tools that a result has referred to, and so shown
+        self.defined: set[str] = set()  # the deferred tools that a message has referred to, and so shown
+        self.added: dict[str, Function] = {}  # the tools that only the messages define
 
     def messages(self, turns: list[Turn]) -> Iterator[Message]:
         """Neighbours with one role are one turn."""
@@ -218,8 +240,10 @@ class _History:
             if are_results:
                 yield from map(self._result, group)
                 continue
-            run = [block for block in group if block.type != "redacted_thinking"]
-            message = said([block for block in run if block.type not in CALLS], False, "messages")
+            run = [block for block in group if block.type not in UNSEEN]
+            message = said(
+                [part for block in run if block.type not in CALLS for part in block.parts()], False, "messages"
+            )
             if calls := [past_call(block.id, block.name, block.input) for block in run if block.type in CALLS]:
                 message["tool_calls"] = calls
             if any(message.values()):
@@ -238,9 +262,24 @@ class _History:
         return said(parts, latest, "messages", BETWEEN_BLOCKS)
 
     def _parts(self, block: Content) -> list[Part]:
-        if block.type != "tool_reference":
+        if block.type == "tool_removal":
+            return [Part(text=f"The tool {block.tool.name} is no longer available.")]
+        if block.type not in ("tool_reference", "tool_addition"):
             return block.parts()
-        if block.tool_name in self.defined or block.tool_name not in self._deferred:
-            return [Part(text=f"The tool {block.tool_name} is available.")]
-        self.defined.add(block.tool_name)
-        return [Part(text=self._deferred[block.tool_name].definition())]
+        if block.tool.definition:
+            return self._add(block.tool.definition)
+        name = block.tool_name or block.tool.name
+        if name in self.defined or name not in self._deferred:
+            return [Part(text=f"The tool {name} is available.")]
+        self.defined.add(name)
+        return [Part(text=self._deferred[name].definition())]
+
+    def _add(self, tool: Tool) -> list[Part]:
+        if tool.type != "custom":
+            log_hosted([tool.type])
+            return []
+        added = replace(tool.plain(), deferred=True)
+        self.added[added.name] = added
+        if len(self.added) > MAX_TOOLS:
+            raise ApiError(400, f"messages: they may define {MAX_TOOLS} tools at most.", "messages")
+        return [Part(text=added.definition())]

@@ -10,7 +10,7 @@ from pagemill.server.errors import ApiError
 from pagemill.server.fields.base import MAX_MESSAGES, MAX_TOOLS, Body, JsonObject, parse
 from pagemill.server.fields.sampling import Generation
 from pagemill.server.protocol.chat import TemplateVariables
-from pagemill.server.protocol.responses_items import Item, messages_of
+from pagemill.server.protocol.responses_items import Item, messages_of, opening_length
 from pagemill.server.protocol.responses_tools import Toolbox, ToolOrNamespace, full_name, offered_by
 from pagemill.server.protocol.tools import log_hosted
 
@@ -82,9 +82,10 @@ class ResponsesBody(Generation):
 
     @cached_property
     def toolbox(self) -> Toolbox:
-        listed = [*self.tools, *(tool for item in self.items if item.type == "additional_tools" for tool in item.tools)]
-        found = [tool for item in self.items if item.type == "tool_search_output" for tool in item.tools]
-        log_hosted(tool.type for tool in listed if tool.hosted)
+        opening = opening_length(self.items)
+        listed = [*self.tools, *(tool for item in self.items[:opening] for tool in item.tools)]
+        found = [tool for item in self.items[opening:] for tool in item.tools]
+        log_hosted(tool.type for tool in listed + found if tool.hosted)
         return Toolbox(offered_by(listed), offered_by(found))
 
     def chat_request(self) -> ChatRequest:

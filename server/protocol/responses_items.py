@@ -1,6 +1,7 @@
 """The items of a Responses request, as the messages that chat templates take."""
 
 import json
+from itertools import takewhile
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, model_validator
@@ -15,8 +16,7 @@ from pagemill.server.protocol.responses_tools import BUILT_IN, ToolOrNamespace, 
 
 # Of hosted tools, and met in conversations that began at OpenAI. Each holds its own result.
 HOSTED_CALLS = ("web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call", "mcp_call")
-# What these offer goes into the list of tools, or is hosted.
-NOT_TURNS = ("additional_tools", "mcp_list_tools", "mcp_approval_request", "mcp_approval_response")
+HOSTED_ITEMS = ("mcp_list_tools", "mcp_approval_request", "mcp_approval_response")
 
 Json = Annotated[Any, AfterValidator(shallow)]
 
@@ -71,6 +71,9 @@ class Item(Body):
     def _without_hosted_tools(cls, data: Any) -> Any:
         return {"type": data["type"]} if isinstance(data, dict) and data.get("type") == "mcp_list_tools" else data
 
+    def definitions(self) -> str:
+        return "\n".join(tool.function.definition() for tool in offered_by(self.tools))
+
     def call(self) -> dict[str, Any]:
         tool = self.type.removesuffix("_call")
         arguments: Any = self.arguments
@@ -88,7 +91,7 @@ class Item(Body):
     def result(self, place: str) -> Message:
         output: Any = self.output
         if self.type == "tool_search_output":
-            output = "\n".join(tool.function.definition() for tool in offered_by(self.tools)) or "No tool was found."
+            output = self.definitions() or "No tool was found."
         elif self.type == "computer_call_output":
             output = [Part(type="computer_screenshot")]
         elif isinstance(output, dict):
@@ -98,6 +101,12 @@ class Item(Body):
             lines = [self.status and f"Status: {self.status}", said(output, False, "input")["content"], *found]
             output = "\n".join(filter(None, lines))
         return {"role": "tool", "tool_call_id": self.call_id, **said(output, False, "input")}
+
+
+def opening_length(items: list[Item]) -> int:
+    """How many items precede the model's first reply. Tools that come later must leave the system prompt as it was."""
+    given = (item.role != "assistant" and item.type in ("message", "additional_tools") for item in items)
+    return len(list(takewhile(bool, given)))
 
 
 def messages_of(items: list[Item]) -> list[Message]:
@@ -110,6 +119,7 @@ def messages_of(items: list[Item]) -> list[Message]:
         return messages[-1]
 
     latest = next((item for item in reversed(items) if item.type == "message" and item.role == "user"), None)
+    opening = opening_length(items)
     for index, item in enumerate(items):
         place = f"input[{index}]"
         if item.type == "message" and item.role == "assistant":
@@ -128,7 +138,10 @@ def messages_of(items: list[Item]) -> list[Message]:
                 messages.append(item.result(place))
         elif item.type.endswith(("_call_output", "_search_output")):
             messages.append(item.result(place))
-        elif item.type not in NOT_TURNS:
-            message = f"{place}: an item of type {item.type[:40]!r} cannot be read. Nothing is stored here."
+        elif item.type == "additional_tools":
+            if index > opening and (definitions := item.definitions()):
+                messages.append({"role": "system", "content": f"These tools are now available too:\n{definitions}"})
+        elif item.type not in HOSTED_ITEMS:
+            message = f"{place}: an item of type {item.type[:40]!r} is not supported. Nothing is stored here."
             raise ApiError(400, message, f"{place}.type")
     return [{"content": ""} | message for message in messages]

@@ -112,7 +112,7 @@ class Toolbox:
     """All that a request offers, by the name that the model is shown."""
 
     def __init__(self, listed: list[Offered], found: list[Offered]) -> None:
-        """`found` come from searches in the conversation, whose results define them."""
+        """`found` are defined later in the conversation, by a search's result or by `additional_tools`."""
         self.tools = {each.function.name: each for each in listed}
         for each in found:
             self.tools.setdefault(each.function.name, replace(each, function=replace(each.function, deferred=True)))

@@ -33,6 +33,13 @@ def test_an_agent_keeps_its_key_while_its_billing_line_and_cache_marks_move():
     assert first == key(system=system(2), messages=later) != key(system=system(2, "other rules"), messages=later)
 
 
+def test_tasks_that_follow_one_description_of_the_environment_have_their_own_keys():
+    def task(words, *later):
+        return key(input=[*turns("rules", "cwd: /"), {"role": "user", "content": words}, *later])
+
+    assert task("a") == task("a", {"type": "reasoning"}, *turns("", "more")) != task("b")
+
+
 def test_a_plain_input_is_a_first_user_message():
     assert key(input="hello") == key(input=turns("rules", "hello", "hi", "more")[1:])
 

@@ -190,6 +190,7 @@ TURNS = [
     {"role": "assistant", "content": [{"type": "thinking", "thinking": "a"}, {"type": "tool_use", "input": {"a": 1}}]},
     {"role": "assistant", "content": [{"type": "web_search_tool_result", "content": [{"title": "a"}]}]},
     {"role": "user", "content": [{"type": "tool_result", "content": RESULT, "is_error": True}, *PARTS]},
+    {"role": "system", "content": [{"type": "tool_addition", "tool": {"definition": {"name": "c"}}}]},
 ]
 FULL = {
     CHAT: SAMPLING | CONVERSATION | {"tool_choice": {"function": {"name": "a"}}, "thinking_token_budget": 9},

@@ -40,6 +40,15 @@ def text_of(kind="hybrid"):
     return load_text(checkpoint(kind), Settings())
 
 
+@functools.cache
+def looping_text():
+    """As in Qwen's templates, a user's message in the tags of a tool's result is no new query."""
+    source = text_of().template.source
+    query = "{%- if message.role == 'user' %}{% set asked"
+    source = source.replace(query, query.replace("'user'", "'user' and '<tool_response>' not in message.content"))
+    return load_text(checkpoint("hybrid"), Settings(chat_template=source))
+
+
 def score(token):
     """The made-up logprob of a token, with tokens 70 and 71 as the likeliest."""
     return Logprob(-3 - token / 1000, [70, 71], [-1.0, -2.0])

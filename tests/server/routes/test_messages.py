@@ -2,13 +2,10 @@ import json
 
 import anthropic
 import pytest
-from checkpoints import checkpoint
-from scripted import CHAT, HELLO, MESSAGES, Api, text_of, tool, xml_call
+from scripted import CHAT, HELLO, MESSAGES, Api, looping_text, text_of, tool, xml_call
 
 from pagemill.server.errors import ApiError
 from pagemill.server.routes import serving
-from pagemill.server.settings import Settings
-from pagemill.server.text import load_text
 
 TIDE = tool("tide", port={"type": "string"})
 TOOLS = [{"name": "tide", "input_schema": TIDE["function"]["parameters"]}]
@@ -119,11 +116,7 @@ def test_blocks_sent_back_give_the_prompt_of_the_same_chat_and_are_counted(api):
 
 @pytest.fixture(scope="module")
 def looping():
-    """As in Qwen's templates, a user's message in the tags of a tool's result is no new query."""
-    source = text_of().template.source
-    query = "{%- if message.role == 'user' %}{% set asked"
-    source = source.replace(query, query.replace("'user'", "'user' and '<tool_response>' not in message.content"))
-    return Api(load_text(checkpoint("hybrid"), Settings(chat_template=source)))
+    return Api(looping_text())
 
 
 @pytest.mark.parametrize(
@@ -157,6 +150,23 @@ def test_a_deferred_tool_is_defined_where_it_is_found_and_can_be_called(api):
     assert "Its phase." in api.prompt(MESSAGES, messages=HELLO, tools=[*TOOLS, found])
 
 
+@pytest.mark.parametrize("inline", [False, True])
+def test_a_system_message_adds_and_removes_tools_and_leaves_the_prefix_alone(looping, inline):
+    def change(kind, **tool):
+        return {"role": "system", "content": [{"type": kind, "tool": tool}]}
+
+    moon = {"name": "moon", "description": "Its phase.", "input_schema": TOOLS[0]["input_schema"]}
+    added = change("tool_addition", definition=moon) if inline else change("tool_addition", name="moon")
+    tools = TOOLS if inline else [*TOOLS, moon | {"defer_loading": True}]
+    before = looping.prompt(MESSAGES, messages=HELLO, tools=TOOLS, **THINK)
+    looping.recite("</think>" + xml_call("moon", port="7"))
+    body = {"messages": [*HELLO, *tool_round(), added, change("tool_removal", name="tide")], "tools": tools, **THINK}
+    assert looping.ok(MESSAGES, **body)["content"][-1]["input"] == {"port": "7"}
+    after = looping.prompt(MESSAGES, **body)
+    assert after.startswith(before) and after.count("Its phase.") == 1 and "tide is no longer available" in after
+
+
+SUMMARY = [{"type": "compaction", "content": "So far."}, {"type": "fallback"}]
 HOSTED = [
     {"type": "server_tool_use", "id": "s", "name": "web_search", "input": {"query": "tides"}},
     {"type": "web_search_tool_result", "tool_use_id": "s", "content": [{"title": "Ebb", "encrypted_content": "zz"}]},
@@ -174,6 +184,7 @@ HOSTED = [
         ([*HELLO, *tool_round([text("a"), IMAGE])], "a\n\n[image left out"),
         ([*HELLO, *tool_round([{"type": "document", "source": {"type": "base64"}}])], "[document left out"),
         ([user(IMAGE), {"role": "assistant", "content": "A cat."}, *HELLO], "[image left out"),
+        ([{"role": "assistant", "content": SUMMARY}, *HELLO], "assistant\nSo far.<"),
         ([*HELLO, {"role": "assistant", "content": HOSTED}, *HELLO], '<tool_response>\n[{"title": "Ebb"}]'),
     ],
 )
@@ -192,6 +203,8 @@ def test_a_thought_is_asked_for_and_may_have_a_budget(api):
     assert api.prompt(MESSAGES, messages=HELLO, output_config={"effort": "high"}, **THINK).endswith("<think>\n")
     api.ok(MESSAGES, messages=HELLO, thinking={"type": "enabled", "budget_tokens": 1024})
     assert api.request.thought.budget == 1024
+    api.ok(MESSAGES, messages=[*HELLO, {"role": "system", "output_config": {"effort": "minimal"}}], **THINK)
+    assert api.request.thought.budget == 256
 
 
 def test_formats_and_tool_choices_become_grammars(api):
@@ -212,6 +225,7 @@ def test_formats_and_tool_choices_become_grammars(api):
         ({"model": "other"}, 404, "other"),
         ({"messages": [{"role": "tool", "content": "a"}]}, 400, "messages[0].role"),
         ({"messages": [{"role": "assistant", "content": []}]}, 400, "no content"),
+        ({"messages": [{"role": "user"}]}, 400, "needs content"),
         ({"messages": [user({"type": "smell"})]}, 400, "smell"),
         ({"messages": [user(IMAGE)]}, 400, "image"),
         ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, 400, "input_schema"),

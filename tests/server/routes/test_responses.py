@@ -1,7 +1,7 @@
 from itertools import pairwise
 
 import pytest
-from scripted import HELLO, RESPONSES, Api, text_of, tool, xml_call
+from scripted import HELLO, RESPONSES, Api, looping_text, text_of, tool, xml_call
 
 from pagemill.server.errors import ApiError
 
@@ -119,14 +119,21 @@ def test_what_the_model_sees_of_each_item(api, item, seen):
     assert seen in api.prompt(RESPONSES, input=[*HELLO, item])
 
 
-def test_tools_that_a_search_finds_can_be_called_and_leave_the_prefix_alone(api):
+@pytest.mark.parametrize("kind", ["tool_search_output", "additional_tools"])
+def test_tools_that_come_later_can_be_called_and_leave_the_prefix_alone(kind):
+    api = Api(looping_text())
     before = api.prompt(RESPONSES, input=HELLO, tools=BUILT_IN)
-    search = [{"type": "tool_search_call", "arguments": {}}, {"type": "tool_search_output", "tools": TOOLS[-1:]}]
+    search = [{"type": "tool_search_call", "arguments": {}}, {"type": kind, "tools": TOOLS[-1:]}]
     api.recite("</think>" + xml_call("sea.tide", port="7"))
     [call] = api.ok(RESPONSES, input=[*HELLO, *search], tools=BUILT_IN)["output"]
     assert (call["namespace"], call["name"], call["arguments"]) == ("sea", "tide", '{"port": "7"}')
     after = api.text.tokenizer.decode(api.request.prompt)
     assert after.startswith(before) and after.count('"sea.tide"') == 1
+
+
+def test_additional_tools_before_the_first_reply_join_the_list(api):
+    items = [{"type": "additional_tools", "role": "developer", "tools": [FLAT]}, *HELLO]
+    assert api.prompt(RESPONSES, input=items) == api.prompt(RESPONSES, input=HELLO, tools=[FLAT])
 
 
 @pytest.mark.parametrize(
