@@ -5,8 +5,9 @@ import dataclasses
 import hashlib
 import time
 from importlib.resources import files
+from typing import Any
 
-from fastapi import APIRouter, Request
+from fastapi import APIRouter, FastAPI, Request
 from fastapi.responses import HTMLResponse, JSONResponse
 
 router = APIRouter()
@@ -39,17 +40,24 @@ async def page() -> HTMLResponse:
 
 @router.get("/live")
 async def live(request: Request) -> JSONResponse:
+    return reply(reading(request.app))
+
+
+def reply(reading: dict[str, Any]) -> JSONResponse:
+    return JSONResponse(reading, headers={"Cache-Control": "no-store"})
+
+
+def reading(app: FastAPI) -> dict[str, Any]:
     """Counters only grow, so the page makes rates from two readings and the server keeps no history."""
-    link = request.app.state.link
+    link = app.state.link
     metrics = link.metrics
     latencies = {"first_token": metrics.first_token, "gap": metrics.inter_token, "total": metrics.end_to_end}
-    body = {
+    return {
+        "status": "shutting down" if link.draining else "live" if link.engine.ready else "engine down",
         "time": time.monotonic(),
-        "model": request.app.state.names.base[0],
+        "model": app.state.names.base[0],
         "info": dataclasses.asdict(link.info),
         "stats": dataclasses.asdict(link.stats),
         "output_tokens": metrics.generation_tokens,
-        "prompt_tokens": metrics.prompt_tokens,
         "latency": {name: [each.percentile(0.5), each.percentile(0.99)] for name, each in latencies.items()},
     }
-    return JSONResponse(body, headers={"Cache-Control": "no-store"})

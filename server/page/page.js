@@ -32,8 +32,9 @@ async function poll() {
     const response = await call("live", { signal: AbortSignal.timeout(5000) });
     if (response.status === 401) return lock();
     if (response.ok) {
-      draw(await response.json());
-      status = "live";
+      const reading = await response.json();
+      draw(reading);
+      status = reading.status;
     }
   } catch (error) {
     console.warn(error);
@@ -64,8 +65,9 @@ $("unlock").onsubmit = (event) => {
 
 function draw(now) {
   const { info, stats } = now;
-  // A new engine or server counts from zero again.
-  if (readings.length && stats.steps < readings.at(-1).stats.steps) readings = [];
+  // A new engine or server counts from zero again, and each replica counts for itself.
+  const last = readings.at(-1) ?? now;
+  if (stats.steps < last.stats.steps || now.replica !== last.replica) readings = [];
   readings = [...readings.slice(-WINDOW), now];
   const seconds = now.time - readings[0].time;
   const rate = (read) => (seconds > 0 ? Math.max(0, read(now) - read(readings[0])) / seconds : 0);
@@ -79,7 +81,7 @@ function draw(now) {
 
   const speed = rate((reading) => reading.output_tokens);
   put("speed", number(speed));
-  put("prompt-speed", number(rate((reading) => reading.prompt_tokens)));
+  put("prompt-speed", number(rate((reading) => reading.stats.prefilled_tokens)));
   for (const name of ["running", "waiting", "preemptions"]) put(name, number(stats[name]));
   put("seats", number(info.max_num_seqs));
   for (const [name, values] of Object.entries(now.latency)) {
@@ -101,7 +103,7 @@ function trace(id, name, scale) {
   $(id).setAttribute("d", `M${left},100${line}V100Z`);
 }
 
-function drawWall({ info, stats }, moved, busy) {
+function drawWall({ status, info, stats }, moved, busy) {
   const share = info.bandwidth ? moved / info.bandwidth : 0;
   put("share", percent(share));
   put("bandwidth", `${number(moved / 1e9)} GB/s computed, of ${number(info.bandwidth / 1e9)} GB/s measured at start`);
@@ -109,7 +111,8 @@ function drawWall({ info, stats }, moved, busy) {
   let verdict = `The engine is busy ${percent(Math.min(1, busy))} of the time.`;
   if (share >= 0.7) verdict += " Memory is the limit: larger batches or smaller weights move fewer bytes a token.";
   else if (busy >= 0.8) verdict += " Much of a step goes on other work than reading memory, such as arithmetic.";
-  put("verdict", busy || stats.running ? verdict : "The engine is idle.");
+  if (!busy && !stats.running) verdict = "The engine is idle.";
+  put("verdict", status === "engine down" ? "The engine was lost, and a new one is starting." : verdict);
 }
 
 $("pool").append(...Array.from({ length: CELLS }, () => element("i", "")));
@@ -132,7 +135,8 @@ function drawPool({ info, stats }) {
 
 // The chat
 
-let messages = [];
+const DOUBLE_CLICK_MS = 500;
+let messages = []; // always the questions and answers that are on the screen
 let replying = null; // the AbortController of the reply in progress
 
 async function* events(response) {
@@ -152,9 +156,10 @@ async function* events(response) {
 async function ask(content) {
   const [log, chat, question] = [$("log"), messages, { role: "user", content }];
   const [thought, answer, note] = [element("p", "thought"), element("p", "answer"), element("p", "quiet", "…")];
-  const reply = element("div", "assistant");
+  const [asked, reply] = [element("div", "user", content), element("div", "assistant")];
   reply.append(thought, answer, note);
-  log.append(element("div", "user", content), reply);
+  log.querySelector(".unanswered")?.remove();
+  log.append(asked, reply);
   log.scrollTop = log.scrollHeight;
   const follow = (change) => {
     const atEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
@@ -162,7 +167,7 @@ async function ask(content) {
     if (atEnd) log.scrollTop = log.scrollHeight;
   };
   const began = performance.now();
-  let first, usage, ending;
+  let first, usage, finish, ending;
   replying = new AbortController();
   put("send", "Stop");
   try {
@@ -174,23 +179,32 @@ async function ask(content) {
     for await (const event of events(response)) {
       if (event.error) throw new Error(event.error.message);
       usage = event.usage ?? usage;
+      finish = event.choices[0]?.finish_reason ?? finish;
       const delta = event.choices[0]?.delta ?? {};
-      first ??= performance.now();
+      if (delta.reasoning_content || delta.content) first ??= performance.now();
       follow(() => {
         if (delta.reasoning_content) thought.append(delta.reasoning_content);
         if (delta.content) answer.append(delta.content);
       });
     }
     const tokens = usage.completion_tokens;
-    const speed = tokens > 1 ? ` · ${number((1000 * (tokens - 1)) / (performance.now() - first))} tokens/s` : "";
-    ending = `${number(tokens)} tokens · first after ${duration((first - began) / 1000)}${speed}`;
+    ending = `${number(tokens)} tokens`;
+    if (first) ending += ` · first after ${duration((first - began) / 1000)}`;
+    if (first && tokens > 1) ending += ` · ${number((1000 * (tokens - 1)) / (performance.now() - first))} tokens/s`;
+    if (finish === "length") ending = `Cut off at the token limit · ${ending}`;
+    note.classList.toggle("error", finish === "length");
   } catch (error) {
     ending = replying.signal.aborted ? "Stopped" : error.message;
     note.classList.toggle("error", !replying.signal.aborted);
   }
   follow(() => (note.textContent = ending));
-  // A question that got no answer is left out, so that one which is too long does not fail every later one.
-  if (answer.textContent) chat.push(question, { role: "assistant", content: answer.textContent });
+  if (first) chat.push(question, { role: "assistant", content: answer.textContent });
+  else if (chat === messages) {
+    // A question that got nothing goes back to the box, so that one which is too long does not fail every later one.
+    asked.remove();
+    reply.classList.add("unanswered");
+    $("message").value = `${content}\n\n${$("message").value}`.trim();
+  }
   replying = null;
   put("send", "Send");
 }
@@ -201,6 +215,12 @@ $("ask").onsubmit = (event) => {
   const content = $("message").value.trim();
   $("message").value = "";
   if (content) ask(content);
+};
+// Send turns into Stop and back, so a double click's second half would undo its first. Not every phone counts taps.
+let clicked = -Infinity;
+$("send").onclick = (event) => {
+  if (event.detail > 1 || event.timeStamp - clicked < DOUBLE_CLICK_MS) event.preventDefault();
+  else clicked = event.timeStamp;
 };
 $("message").onkeydown = (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;

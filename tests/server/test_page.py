@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import shutil
 import socket
 import threading
@@ -20,6 +21,7 @@ from pagemill.engine.ipc.messages import EngineInfo, EngineStats
 from pagemill.server import page as live_page
 from pagemill.server.metrics import Metrics
 from pagemill.server.names import ServedNames
+from pagemill.server.routes import BODY_PATHS
 from pagemill.server.settings import Settings
 from pagemill.server.transport.middleware import Gate
 
@@ -32,17 +34,25 @@ expect.set_options(timeout=20_000)
 async def chat(request: Request):
     messages = (await request.json())["messages"]
     request.app.state.chats.append(messages)
-    if messages[-1]["content"] == "fail":
+    question = messages[-1]["content"]
+    if question == "fail":
         return JSONResponse({"error": {"message": HTML}}, 400)
 
     async def events():
-        for delta in ({"reasoning_content": "<i>hm</i>"}, {"content": HTML[:15]}, {"content": HTML[15:]}):
+        deltas = [
+            {"role": "assistant"},
+            {"reasoning_content": "<i>hm</i>"},
+            {"content": HTML[:15]},
+            {"content": HTML[15:]},
+        ]
+        for delta in deltas[: {"wait": 1, "think": 2}.get(question)]:
             yield f"data: {json.dumps({'choices': [{'delta': delta}]})}\n\n"
-        if messages[-1]["content"] == "go on":
+        if question in ("wait", "think", "go on"):
             try:
                 await asyncio.Future()
             finally:
                 request.app.state.hung_up = True
+        yield f"data: {json.dumps({'choices': [{'finish_reason': 'length' if question == 'long' else 'stop'}]})}\n\n"
         yield 'data: {"choices": [], "usage": {"completion_tokens": 3}}\n\ndata: [DONE]\n\n'
 
     return StreamingResponse(events(), media_type="text/event-stream")
@@ -53,11 +63,8 @@ def site():
     app = FastAPI()
     app.include_router(live_page.router)
     app.post("/v1/chat/completions")(chat)
-    app.add_middleware(Gate, settings=Settings(api_key=[KEY]))
-    stats = EngineStats(running=4, waiting=7, kv_blocks=300, state_blocks=100, cached_blocks=200)
-    app.state.link = SimpleNamespace(info=INFO, stats=stats, metrics=Metrics())
-    app.state.link.metrics.first_token.observe(0.25)
-    app.state.names, app.state.chats, app.state.hung_up = ServedNames(Settings(), "<u>model</u>"), [], False
+    app.add_middleware(Gate, settings=Settings(api_key=[KEY]), body_paths=BODY_PATHS)
+    app.state.names = ServedNames(Settings(), "<u>model</u>")
     with socket.create_server(("127.0.0.1", 0)) as listener:
         app.state.url = f"http://127.0.0.1:{listener.getsockname()[1]}/"
         server = uvicorn.Server(uvicorn.Config(app, log_config=None, loop="asyncio", timeout_graceful_shutdown=1))
@@ -79,6 +86,10 @@ def browser():
 
 @pytest.fixture
 def page(browser, site):
+    stats = EngineStats(running=4, waiting=7, kv_blocks=300, state_blocks=100, cached_blocks=200)
+    engine = SimpleNamespace(ready=True)
+    site.link = SimpleNamespace(info=INFO, stats=stats, metrics=Metrics(), engine=engine, draining=False)
+    site.chats, site.hung_up = [], False
     with browser.new_page() as page:
         faults, addresses = [], []
         page.on("pageerror", lambda error: faults.append(error))
@@ -95,13 +106,19 @@ def enter(page, field, text):
     page.press(field, "Enter")
 
 
+def on_screen(page):
+    return page.locator("#log :is(.user, .answer)").all_text_contents()
+
+
 def test_without_the_key_there_is_a_page_but_no_data(site):
     with httpx.Client(base_url=site.url, trust_env=False) as http:
         assert "default-src 'none'" in http.get("/").headers["content-security-policy"]
         assert http.get("/live").status_code == 401
 
 
-def test_the_page_asks_for_the_key_and_then_shows_the_engine(page):
+def test_the_page_asks_for_the_key_and_then_shows_the_engine(page, site):
+    for seconds in (0.25, 9):
+        site.link.metrics.first_token.observe(seconds)
     enter(page, "#key", "wrong")
     expect(page.locator("#key-note")).to_have_text("The server refused that key.")
     expect(page.locator("main")).to_be_hidden()
@@ -109,7 +126,7 @@ def test_the_page_asks_for_the_key_and_then_shows_the_engine(page):
     shown = {"status": "live", "model": "<u>model</u>", "running": "4", "waiting": "7", "kv": "300 MiB"}
     for name, text in shown.items():
         expect(page.locator(f"#{name}")).to_have_text(text)
-    expect(page.locator("#first_token td").first).to_have_text("250 ms")
+    expect(page.locator("#first_token td")).to_have_text(["250 ms", "9 s"])
     assert [page.locator(f"#pool .{use}").count() for use in ("kv", "state", "cached", "free")] == [150, 50, 100, 300]
 
 
@@ -120,12 +137,14 @@ def test_rates_come_from_the_servers_clock_and_a_lost_server_shows(page, site):
     def two_seconds_later(route):
         reading["time"] += 2
         reading["output_tokens"] += 500
+        reading["stats"]["prefilled_tokens"] += 3000
         reading["stats"]["bytes_moved"] += 60e9
         route.fulfill(json=reading)
 
     page.route("**/live", two_seconds_later)
     enter(page, "#key", KEY)
     expect(page.locator("#speed")).to_have_text("250")
+    expect(page.locator("#prompt-speed")).to_have_text("1,500")
     expect(page.locator("#share")).to_have_text("75%")
     page.route("**/live", lambda route: route.abort())
     expect(page.locator("#status")).to_have_text("no answer")
@@ -143,19 +162,79 @@ def test_html_in_a_chat_stays_text(page, site):
     assert page.evaluate("window.ran") is None
 
     enter(page, "#message", "go on")
-    expect(page.locator("#log .answer").nth(2)).to_have_text(HTML)
+    expect(page.locator("#log .answer").nth(1)).to_have_text(HTML)
     assert [message["content"] for message in site.chats[-1]] == [HTML, HTML, "go on"]
     page.get_by_role("button", name="Stop").click()
     expect(page.locator("#log")).to_contain_text("Stopped")
     assert eventually(lambda: site.hung_up)
 
 
+def test_the_page_is_not_live_while_the_engine_is_down(page, site):
+    site.link.engine.ready = False
+    enter(page, "#key", KEY)
+    expect(page.locator("#status:not(.live)")).to_have_text("engine down")
+    expect(page.locator("#verdict")).to_contain_text("was lost")
+    site.link.engine.ready = True
+    expect(page.locator("#status.live")).to_have_text("live")
+
+
+def test_a_reply_that_the_limit_cut_says_so(page):
+    enter(page, "#key", KEY)
+    for question, start in (("long", "Cut off at the token limit · 3 tokens"), ("short", "3 tokens")):
+        enter(page, "#message", question)
+        expect(page.locator("#log .quiet").last).to_have_text(re.compile(f"^{start}"))
+
+
+def test_a_double_click_sends_once_and_stops_nothing(page):
+    enter(page, "#key", KEY)
+    page.fill("#message", "go on")
+    page.dblclick("#send")
+    expect(page.locator("#log .answer")).to_have_text(HTML)
+    expect(page.locator("#send")).to_have_text("Stop")
+
+
+@pytest.mark.parametrize(("question", "kept"), [("wait", []), ("think", ["think", ""])])
+def test_after_a_stop_the_history_is_what_the_screen_shows(page, site, question, kept):
+    enter(page, "#key", KEY)
+    enter(page, "#message", question)
+    expect(page.locator("#log .thought")).to_have_text("<i>hm</i>" if kept else "")
+    page.dblclick("#send")
+    expect(page.locator("#log")).to_contain_text("Stopped")
+    expect(page.locator("#message")).to_have_value("" if kept else question)
+    enter(page, "#message", "next")
+    expect(page.locator("#log")).to_contain_text("3 tokens")
+    assert [message["content"] for message in site.chats[-1]] == on_screen(page)[:-1] == [*kept, "next"]
+
+
+def test_a_failed_send_gives_the_text_back(page):
+    enter(page, "#key", KEY)
+    enter(page, "#message", "fail")
+    expect(page.locator("#log .error")).to_be_visible()
+    expect(page.locator("#message")).to_have_value("fail")
+
+    with page.expect_request("**/completions"):
+        page.route("**/completions", lambda route: (page.fill("#message", "typed meanwhile"), route.abort()))
+        enter(page, "#message", "lost on the way")
+    expect(page.locator("#message")).to_have_value("lost on the way\n\ntyped meanwhile")
+    expect(page.locator("#log .user")).to_have_count(0)
+
+
+def test_on_a_phone_the_chat_is_on_the_first_screen(page):
+    page.set_viewport_size({"width": 375, "height": 667})
+    enter(page, "#key", KEY)
+    expect(page.locator("#send")).to_be_in_viewport(ratio=1)
+    assert page.evaluate("[scrollY, document.documentElement.scrollWidth]") == [0, 375]
+
+
 def test_a_real_servers_data_counts_a_request_but_holds_none_of_its_text():
     with serve(checkpoint("hybrid"), "--api-key", "swordfish", "--kernels", "torch") as server:
         assert (server.http.get("/").status_code, server.http.get("/live").status_code) == (200, 401)
         server.http.headers["authorization"] = "Bearer swordfish"
-        server.ok("/v1/completions", prompt="swordfish", user="swordfish", max_tokens=3, ignore_eos=True)
+        ask = {"prompt": "swordfish " * 40, "user": "swordfish", "max_tokens": 3, "ignore_eos": True}
+        usages = [server.ok("/v1/completions", **ask)["usage"] for _ in range(3)]
         live = server.http.get("/live")
     assert "swordfish" not in live.text
-    assert live.json()["output_tokens"] == 3
+    assert (live.json()["status"], live.json()["output_tokens"]) == ("live", 9)
+    cached = sum(usage["prompt_tokens_details"]["cached_tokens"] for usage in usages)
+    assert cached and live.json()["stats"]["prefilled_tokens"] == 3 * usages[0]["prompt_tokens"] - cached
     assert all(p99 >= p50 > 0 for p50, p99 in live.json()["latency"].values())
