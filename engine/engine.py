@@ -166,11 +166,12 @@ class Engine:
             sequence.advance_guide(tokens)
 
     def _count(self, rows: list[Row], seconds: float) -> None:
-        context = sum(row.start + row.count for row in rows)
+        tokens = sum(row.count for row in rows)
+        context = sum(row.start for row in rows) + tokens
         self._stats.steps += 1
         self._stats.step_seconds += seconds
         self._stats.bytes_moved += (
-            self.runner.model.step_bytes + len(rows) * self._state_bytes + context * self._token_bytes
+            self.runner.model.bytes_read(tokens) + len(rows) * self._state_bytes + context * self._token_bytes
         )
 
     def _fail(self, sequence: EngineSequence, error: RequestError) -> None:

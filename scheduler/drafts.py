@@ -54,17 +54,17 @@ class Drafts:
         layer = self._cost.prices.head_passes + rows * self._cost.prices.drafts
         best, best_speed, chance, tokens = 0, MARGIN * streams / plain, 1.0, float(streams)
         for depth in range(1, deepest + 1):
-            seconds = plain + depth * layer
+            seconds = plain + depth * layer + self._cost.expert_seconds(depth * rows, streams)
             if seconds > (self._config.target_step_seconds or math.inf):
                 return best
             chance *= self._rates[depth - 1]
             tokens += rows * chance
             if tokens / seconds > best_speed:
                 best, best_speed = depth, tokens / seconds
-        return best + (best < deepest and self._probes(layer, plain))
+        return best + (best < deepest and self._probes(layer + self._cost.expert_seconds(rows, streams), plain))
 
     def _look_up(self, rows: list[Row], room: int, plain: float, streams: int) -> list[Row]:
-        config, price = self._config, self._cost.prices.drafts
+        config, price = self._config, self._cost.prices.drafts + self._cost.expert_seconds(1, streams)
         least = 0.0
         if config.adaptive_drafts:
             least = max(0.15, MARGIN * price * streams / plain)  # a right draft saves one stream's share of a step

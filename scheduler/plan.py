@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from pagemill.kernels.layout import BLOCK_TOKENS, Capacity
+from pagemill.kernels.sparsity import Sparsity
 from pagemill.scheduler.sequence import Sequence
 
 
@@ -15,6 +16,7 @@ class SchedulerConfig(Capacity):
     deterministic: bool = False
     drafts: Literal["off", "ngram", "mtp"] = "off"
     adaptive_drafts: bool = False  # pick each step's depth, zero included; otherwise always draft
+    sparsity: Sparsity = field(default_factory=Sparsity)
 
     def __post_init__(self) -> None:
         if self.deterministic and self.max_step_tokens < min(BLOCK_TOKENS, self.max_length):

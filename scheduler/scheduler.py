@@ -45,7 +45,7 @@ class Scheduler:
 
     def __init__(self, config: SchedulerConfig) -> None:
         self.config = config
-        self.cost = CostModel()
+        self.cost = CostModel(sparsity=config.sparsity)
         self._cache = PrefixCache(config.blocks)
         self._waiting = waiting = Waiting()
         self._forks = Forks(config, self._cache, waiting)

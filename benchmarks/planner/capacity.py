@@ -38,7 +38,7 @@ def capacity_of(config: ModelConfig, options: EngineOptions, hardware: Hardware)
     """For 16-bit activations. A hybrid model is taken to have the MTP head that it is published with."""
     drafts = sizing.draft_source(options, has_mtp=bool(config.mtp_blocks))
     defaults = sizing.defaults_for(hardware.memory if hardware.is_gpu else None)
-    weights, _ = weight_bytes(config, options.quantization, with_mtp=drafts == "mtp")
+    weights = weight_bytes(config, options.quantization, with_mtp=drafts == "mtp").stored
     if hardware.is_gpu:
         seats = options.max_num_seqs or defaults.seats
         activations = defaults.step_tokens * (3 * config.mlp_width + 8 * config.width) * 2

@@ -67,7 +67,7 @@ def _describe(capacity: Capacity, prompt: int, output: int) -> Iterator[str]:
     floor = capacity.model.work(Load()).seconds(capacity.hardware)
     served = flood.requests_per_second
     yield f"\nPredicted speed, for {prompt:,} tokens in and {output:,} out, with no gain from drafts or shared prefixes"
-    yield _line("floor for a token", f"{_time(floor)}, to read the weights once: {_number(1 / floor)} tokens/s")
+    yield _line("floor for a token", f"{_time(floor)}, to read its weights once: {_number(1 / floor)} tokens/s")
     yield _line("one request", _latencies(alone, output))
     yield _line("knee", f"{_number(rate)} requests/s, past which a request takes over {KNEE_SLOWDOWN} times as long")
     yield _line("at the knee", _latencies(at_knee, output))

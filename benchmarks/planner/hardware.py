@@ -4,6 +4,7 @@ import json
 import math
 import re
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from pagemill.engine.models.spec import DRAFT_HEAD_BITS, ModelConfig
 from pagemill.engine.start import sizing
@@ -28,6 +29,7 @@ GPUS = {
 # The shares of those peaks that a GPU is assumed to reach.
 BANDWIDTH_SHARE = 0.8
 MATRIX_SHARE = 0.6
+BYTES_EACH = {None: 2, "fp8": 1, "int8": 1 + 2 / 32, "int4": 0.5 + 2 / 32}  # integers have a 16-bit scale for each 32
 
 
 @dataclass(frozen=True)
@@ -46,23 +48,33 @@ def named_gpu(name: str) -> Hardware:
     return Hardware(name.upper(), True, int(gib * sizing.GIB), bandwidth, bandwidth, MATRIX_SHARE * teraflops * 1e12)
 
 
-def weight_bytes(config: ModelConfig, quantization: str | None, with_mtp: bool = False) -> tuple[int, int]:
-    """All of the weights in 16 bits or as quantised, and those that each step reads."""
+class WeightBytes(NamedTuple):
+    stored: int
+    read: int  # by a step of one token
+    unchosen: int  # of the experts that it passes by
+
+
+def weight_bytes(config: ModelConfig, quantization: str | None, with_mtp: bool = False) -> WeightBytes:
+    """In 16 bits, or as quantised. Quantised checkpoints and FP8 leave the embedding and the head in 16 bits."""
     head = config.vocab_size * config.width
-    each = head_each = _bytes_each(int(quantization.removeprefix("int")) if quantization else 16)
-    if config.quantization:  # such checkpoints leave the embedding and the head in 16 bits
-        bits = re.search(r'"(?:num_)?bits": (\d+)', json.dumps(config.quantization))
-        each = _bytes_each(int(bits[1]) if bits else 4)
-    read = config.layer_parameters * each + head * head_each
+    each = mtp_each = BYTES_EACH[quantization]
+    head_each = 2 if quantization == "fp8" else each
+    if config.quantization:
+        each = BYTES_EACH[stored := _stored_format(config.quantization)]
+        mtp_each = each if stored == "fp8" else mtp_each
+    read, unchosen = config.layer_parameters * each + head * head_each, config.unchosen_parameters * each
     unread = 0 if config.tied_head else head * head_each
     if with_mtp:
-        copy_each = _bytes_each(DRAFT_HEAD_BITS)
-        unread += config.mtp_parameters * head_each + (0 if head_each == copy_each else head * copy_each)
-    return int(read + unread), int(read)
+        copy_each = BYTES_EACH[f"int{DRAFT_HEAD_BITS}"]
+        unread += config.mtp_parameters * mtp_each + (0 if head_each == copy_each else head * copy_each)
+    return WeightBytes(int(read + unchosen + unread), int(read), int(unchosen))
 
 
-def _bytes_each(bits: int) -> float:
-    return 2 if bits == 16 else bits / 8 + 2 / 32  # a 16-bit scale for each 32 weights
+def _stored_format(settings: dict[str, Any]) -> str:
+    text = json.dumps(settings)
+    if settings.get("quant_method") == "fp8" or '"type": "float"' in text:
+        return "fp8"
+    return "int8" if re.findall(r'"(?:num_)?bits": (\d+)', text)[:1] == ["8"] else "int4"
 
 
 @dataclass(frozen=True)
@@ -83,7 +95,7 @@ class Work:
 
 class Model:
     def __init__(self, config: ModelConfig, layout: Layout, quantization: str | None) -> None:
-        self._weights = weight_bytes(config, quantization)[1]
+        self._weights, self._sparsity = weight_bytes(config, quantization), config.sparsity
         self._state_bytes, self._token_bytes = sizing.sequence_bytes(layout)
         self._token_flops = 2 * config.layer_parameters
         self._state_flops = 8 * config.recurrent_layers * config.deltanet.inner * config.deltanet.head_dim
@@ -94,4 +106,5 @@ class Model:
         rows = load.decode_rows + load.prefill_rows
         flops = (load.decode_rows + load.prompt_tokens) * self._token_flops + rows * self._head_flops
         flops += load.prompt_tokens * self._state_flops + load.pairs * self._pair_flops
-        return Work(self._weights, rows * self._state_bytes + load.context * self._token_bytes, flops)
+        weights = self._weights.read + self._weights.unchosen * self._sparsity.reached(load.tokens)
+        return Work(weights, rows * self._state_bytes + load.context * self._token_bytes, flops)

@@ -59,7 +59,8 @@ def load(points: list[Point], setup: Table) -> Finding:
 def steps(points: list[Point], setup: Table) -> Finding:
     figure, (step, speed) = panels("Time for a step", "Output of all streams")
     batches, times = [point.concurrency or 1 for point in points], [point.summary.per_token.p50 for point in points]
-    weights = setup["engine"]["weight_bytes"] / setup["engine"]["bandwidth"]
+    engine = setup["engine"]  # older results have no `step_bytes`
+    weights = engine.get("step_bytes", engine["weight_bytes"]) / engine["bandwidth"]
     line(step, batches, [time * 1000 for time in times], 0, "measured")
     step.axhline(weights * 1000, color=GREY, linestyle="--", linewidth=1, label="reading the weights once (computed)")
     line(speed, batches, [batch / time for batch, time in zip(batches, times)], 0)

@@ -87,7 +87,7 @@ def _findings(flags: argparse.Namespace, options: EngineOptions) -> Findings:
         raise StartupError(f"{error} With --target sm_86, the kernels are compiled without a GPU.") from None
 
     right = [rightness.kernels, rightness.model, rightness.drafts, rightness.long_context]
-    fast = [speed.limits, speed.steps, tiles.products, tiles.mixers, tiles.small_kernels]
+    fast = [speed.limits, speed.steps, tiles.products, tiles.experts, tiles.mixers, tiles.small_kernels]
     # The flood starts an engine of its own, which sizes its pool from the whole card.
     batches: list[list[Any]] = [[rightness.golden]] if flags.golden else [right + fast, [speed.flood]]
     if flags.tune:

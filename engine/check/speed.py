@@ -34,7 +34,7 @@ def steps(check: CheckContext) -> Iterator[Finding]:
         scheduler = ManualScheduler(loaded.graphed, fill=0)
         rows = [(scheduler.seat(loaded.random_tokens(context + 1), computed=context), count) for context in contexts]
         seconds = _step_seconds(check, loaded.graphed, scheduler.step(rows), scheduler.step(rows))
-        moved = loaded.model.step_bytes + len(rows) * state_bytes + sum(contexts) * token_bytes
+        moved = loaded.model.bytes_read(len(rows) * count) + len(rows) * state_bytes + sum(contexts) * token_bytes
         yield check.timed(subject, seconds, moved, tokens_per_s=len(rows) * count / seconds)
 
     tokens = min(sizes.prefill, loaded.limits.max_step_tokens, loaded.limits.max_length - 8)
@@ -43,7 +43,7 @@ def steps(check: CheckContext) -> Iterator[Finding]:
     seconds = _step_seconds(check, loaded.graphed, scheduler.step([], rows), scheduler.step([], rows))
     flops = 2 * tokens * loaded.config.layer_parameters
     yield check.timed(
-        f"prefill, {tokens} tokens", seconds, loaded.model.step_bytes, flops, tokens_per_s=tokens / seconds
+        f"prefill, {tokens} tokens", seconds, loaded.model.bytes_read(tokens), flops, tokens_per_s=tokens / seconds
     )
 
 

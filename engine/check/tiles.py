@@ -17,7 +17,7 @@ from pagemill.engine.check.context import CheckContext
 from pagemill.engine.check.findings import Finding
 from pagemill.engine.check.loaded import LoadedModel, ManualScheduler
 from pagemill.engine.ipc.messages import Sampling
-from pagemill.engine.models.layers import AttentionBlock, DeltaNetBlock, ForwardContext, Linear, MlpBlock
+from pagemill.engine.models.layers import AttentionBlock, DeltaNetBlock, ExpertsBlock, ForwardContext, Linear, MlpBlock
 from pagemill.engine.start import sizing, warmup
 from pagemill.engine.start.choosing import Chooser
 from pagemill.engine.start.contests import LAYERS, product_candidates
@@ -62,6 +62,8 @@ def products(check: CheckContext) -> Iterator[Finding]:
     """The MLP's two products with their norm and SwiGLU, in each weight format"""
     loaded = check.loaded
     blocks = [block for block in loaded.model.blocks if isinstance(block, MlpBlock)][:LAYERS]
+    if not blocks:
+        return
     for bits in (0, 8, 4) if not blocks[0].down.parts[0].bits else (blocks[0].down.parts[0].bits,):
         layers = [replace(b, gate_up=_rounded(b.gate_up, bits), down=_rounded(b.down, bits)) for b in blocks]
         matrices = layers[0].gate_up.parts + layers[0].down.parts
@@ -87,6 +89,25 @@ def _mlp(x: Tensor, total: Tensor, kernels: TritonKernels, block: MlpBlock) -> N
     """Not added to `x`: cuBLAS runs on garbage while launches are recorded, and a product of NaN is too quick."""
     step = ForwardContext(kernels, *[cast(Any, None)] * 3)  # a product needs no batch
     block.down(step, block.gate_up(step, x, block.norm, swiglu=True), add_to=total)
+
+
+def experts(check: CheckContext) -> Iterator[Finding]:
+    """A mixture of experts with its router, for one layer"""
+    loaded, config = check.loaded, check.loaded.config
+    blocks = [block for block in loaded.model.blocks if isinstance(block, ExpertsBlock)][:LAYERS]
+    for tokens in check.sizes.product_tokens if blocks else ():
+        block, rows = blocks[0], torch.zeros(tokens, dtype=torch.int32, device=check.device)
+        moved = sum(matrix.nbytes for matrix in (block.router.matrix, *block.matrices))
+        unread = block.unchosen_bytes * (1 - config.sparsity.reached(tokens))
+        x, total = torch.randn((2, tokens, config.width), dtype=loaded.dtype, device=check.device)
+        subject, flops = f"{block.matrices[0].kind}, {tokens} tokens", 6 * tokens * config.mlp_width * config.width
+        yield from _timed(
+            check, KernelTiming(subject, partial(_experts, x, rows, total), blocks, moved - unread, flops)
+        )
+
+
+def _experts(x: Tensor, rows: Tensor, total: Tensor, kernels: TritonKernels, block: ExpertsBlock) -> None:
+    kernels.experts(*kernels.route(x, block.router, rows), block.stacks, total)
 
 
 def mixers(check: CheckContext) -> Iterator[Finding]:

@@ -103,6 +103,7 @@ class EngineInfo:
     warnings: list[str] = field(default_factory=list)
     phases: dict[str, float] = field(default_factory=dict)  # seconds for each phase of the start, in order
     adaptive_drafts: bool = False  # each step picks its number of drafts, none included
+    step_bytes: int = 0  # of the weights that one token reads
 
 
 @dataclass(slots=True)

@@ -37,6 +37,12 @@ class Decoder:
             self.mtp.remember(embedded, hidden, step)
         return hidden
 
+    def bytes_read(self, tokens: int) -> int:
+        """Of the weights, by a step of `tokens`. Of experts, it is the number that they are expected to choose."""
+        if not self.unchosen_bytes:
+            return self.step_bytes
+        return self.step_bytes + int(self.unchosen_bytes * self.config.sparsity.reached(tokens))
+
     @property
     def all_blocks(self) -> list[Block]:
         """With the MTP head's."""

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from pagemill.kernels.sparsity import Sparsity
+
 DRAFT_HEAD_BITS = 4  # of the copy of the output head that the MTP head drafts through
 
 
@@ -123,6 +125,13 @@ class ModelConfig:
     def unchosen_parameters(self) -> int:
         """The weights of the experts that one token passes by."""
         return self._unchosen(self.blocks)
+
+    @property
+    def sparsity(self) -> Sparsity:
+        if not (experts := self.experts):
+            return Sparsity()
+        read = self.layer_parameters + self.vocab_size * self.width
+        return Sparsity(experts.top_k / experts.count, self.unchosen_parameters / read)
 
     @property
     def mtp_parameters(self) -> int:

@@ -119,6 +119,7 @@ def scheduler_config(
         drafts=drafts,  # type: ignore[arg-type]
         adaptive_drafts=options.speculation == "auto",
         max_depth=layout.max_drafts,
+        sparsity=config.sparsity,
     )
 
 

@@ -117,6 +117,7 @@ def _start(options: EngineOptions, config: ModelConfig, device: torch.device, no
         adaptive_drafts=limits.adaptive_drafts,
         vocab_size=config.vocab_size,
         weight_bytes=sum(part.nbytes for part in (*model.matrices, model.bank) if part),
+        step_bytes=model.step_bytes,
         pool_blocks=limits.blocks - 1,
         block_bytes=layout.block_bytes,
         block_tokens=BLOCK_TOKENS,

@@ -124,7 +124,7 @@ def _run_masked(runner: Runner, step: StepInput) -> None:
 def timed_steps(runner: Runner) -> list[tuple[Load, float]]:
     """A few ordinary steps and their seconds, in blocks of their own, so that the cost model does not start blind."""
     limits = runner.limits
-    each = limits.state_blocks + 1
+    each, vocabulary = limits.state_blocks + 1, runner.token_count
     few = min(limits.seats, 4 if runner.device.type == "cpu" else 64, limits.max_step_tokens, limits.max_prefill_rows)
     first = made_up_step([], [1] * few)
     for seat in range(few):
@@ -134,11 +134,13 @@ def timed_steps(runner: Runner) -> list[tuple[Load, float]]:
 
     def decode(rows: int, depth: int = 0) -> tuple[StepInput, Load]:
         load = Load(decode_rows=rows, drafts=depth, head_passes=depth if runner.model.mtp else 0, context=rows)
-        return made_up_step([1 + depth] * rows, []), load
+        return _varied(made_up_step([1 + depth] * rows, []), vocabulary), load
 
     def prefill(most: int) -> tuple[StepInput, Load]:
         count = max(min(most, limits.max_length - 1, limits.max_step_tokens), 1)
-        return made_up_step([], [count]), Load(prefill_rows=1, prompt_tokens=count, pairs=count**2 / 2)
+        return _varied(made_up_step([], [count]), vocabulary), Load(
+            prefill_rows=1, prompt_tokens=count, pairs=count**2 / 2
+        )
 
     steps = [decode(1), decode(few), prefill(BLOCK_TOKENS // 2)]
     if 0 < limits.max_depth < min(limits.max_length - 1, limits.max_step_tokens):
@@ -149,3 +151,10 @@ def timed_steps(runner: Runner) -> list[tuple[Load, float]]:
             run(runner, step)
         steps *= 3
     return [(load, run(runner, step)) for step, load in steps]
+
+
+def _varied(step: StepInput, vocabulary: int) -> StepInput:
+    """Equal tokens would all take the same experts, and make the step look cheap."""
+    step.decode_tokens = [row % vocabulary for row in range(step.decode_rows)]
+    step.prefill_tokens = [[index % vocabulary for index in range(len(row))] for row in step.prefill_tokens]
+    return step

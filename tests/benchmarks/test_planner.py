@@ -11,6 +11,7 @@ from checkpoints import CONFIG_4B
 from pagemill.benchmarks.planner import main, probe
 from pagemill.benchmarks.planner.capacity import capacity_of
 from pagemill.benchmarks.planner.hardware import Hardware, named_gpu, weight_bytes
+from pagemill.engine.check.shapes import QWEN_35B_A3B
 from pagemill.engine.checkpoint.config import parse_config
 from pagemill.engine.errors import StartupError
 from pagemill.engine.options import EngineOptions
@@ -41,6 +42,19 @@ def test_a_quantised_checkpoint_keeps_its_head_in_16_bits():
     stored = replace(CONFIG, quantization={"quant_method": "gptq", "bits": 4})
     head = CONFIG.vocab_size * CONFIG.width
     assert weight_bytes(stored, None)[0] - weight_bytes(CONFIG, "int4")[0] == pytest.approx(head * (2 - 0.5625))
+
+
+@pytest.mark.parametrize(
+    ("flag", "stored"),
+    [("fp8", None), (None, {"quant_method": "fp8"}), (None, {"weights": {"num_bits": 8, "type": "float"}})],
+)
+def test_a_mixture_stores_every_expert_and_reads_those_that_its_tokens_choose(flag, stored):
+    config = replace(parse_config(QWEN_35B_A3B), quantization=stored)
+    capacity = capacity_of(config, replace(PLAIN, quantization=flag), named_gpu("h100"))
+    one, some, prompt = (capacity.model.work(Load(decode_rows=rows)).weight_bytes for rows in (1, 16, 2048))
+    expert = 40 * 3 * 2048 * 512
+    assert (capacity.weights, one) == pytest.approx((35.7e9, 3.45e9), rel=0.01)
+    assert (some - one, prompt - one) == pytest.approx((94 * expert, 248 * expert), rel=0.01)
 
 
 def test_a_flood_matches_the_arithmetic_and_the_knee_lies_below_it():

@@ -1,11 +1,17 @@
 import math
 import random
+from types import SimpleNamespace
 
 import pytest
 from simulated_device import CPU_PRICES, GPU_PRICES
 
+from pagemill.kernels.sparsity import Sparsity
+from pagemill.scheduler.budget import Budget
 from pagemill.scheduler.cost import CostModel, Load, load_of
-from pagemill.scheduler.plan import Plan, Row
+from pagemill.scheduler.drafts import Drafts
+from pagemill.scheduler.plan import Plan, Row, SchedulerConfig
+
+SPARSE, SPARSE_PRICES = Sparsity(8 / 256, 10), Load(3e-3, 2e-5, 2e-5, 3e-4, 2e-5, 1.5e-5, 1e-8, 1e-9, 1.2e-3)
 
 
 def step(rows=0, chunk=0, drafts=0, context=300):
@@ -13,8 +19,8 @@ def step(rows=0, chunk=0, drafts=0, context=300):
     return Plan(decode, [Row(None, 0, context, chunk, False)] if chunk else [])
 
 
-def trained(prices, noise=0.1):
-    model, truth, rng = CostModel(), CostModel(prices), random.Random(0)
+def trained(prices, noise=0.1, sparsity=None):
+    model, truth, rng = CostModel(sparsity=sparsity), CostModel(prices, sparsity), random.Random(0)
     for _ in range(300):
         plan = step(rng.randint(1, 40), rng.choice([0, 0, 30, 500]), rng.choice([0, 3]), rng.choice([100, 4000]))
         model.observe(load_of(plan), truth.seconds(load_of(plan)) * rng.lognormvariate(0, noise))
@@ -59,3 +65,45 @@ def test_a_chunk_is_the_longest_that_fits_its_time(start):
     count = model.chunk_tokens(start, 0.05)
     assert model.chunk_seconds(start, count) <= 0.05 < model.chunk_seconds(start, count + 1)
     assert model.chunk_tokens(start, 0.0) == 0
+
+
+@pytest.mark.parametrize("tokens", [1, 2, 16, 100])
+def test_the_experts_that_a_step_reaches_match_a_count(tokens):
+    rng = random.Random(0)
+    counts = [len({expert for _ in range(tokens) for expert in rng.sample(range(256), 8)}) for _ in range(50)]
+    assert 8 + 248 * SPARSE.reached(tokens) == pytest.approx(sum(counts) / 50, rel=0.02)
+
+
+def test_it_learns_a_mixture_of_experts_which_no_straight_line_fits():
+    model, truth = trained(SPARSE_PRICES, sparsity=SPARSE)
+    assert_predicts(model, truth, within=0.15)
+    one, some, many = (model.seconds(load_of(step(rows))) for rows in (1, 32, 256))
+    assert (some - one) / 31 > 4 * (many - some) / 224
+
+
+@pytest.mark.parametrize("rows", [1, 200])
+def test_a_chunk_pays_for_the_experts_that_it_adds(rows):
+    model = CostModel(SPARSE_PRICES, SPARSE)
+    count, plain = model.chunk_tokens(300, 0.005, rows), model.seconds(load_of(step(rows)))
+    assert model.seconds(load_of(step(rows, count))) <= plain + 0.005 < model.seconds(load_of(step(rows, count + 1)))
+
+
+def limits(**changes):
+    return SchedulerConfig(blocks=99, state_blocks=1, seats=8, max_length=9999, max_step_tokens=8192, **changes)
+
+
+def test_beside_one_stream_a_chunk_is_long_enough_to_repay_reading_every_expert():
+    model = CostModel(SPARSE_PRICES, SPARSE)
+    count = Budget(limits(), model, step(1), waiting=0).chunk(0, 8000)
+    assert model.seconds(load_of(step(1, count))) < 2 * count * SPARSE_PRICES.prompt_tokens
+    assert 0 < Budget(limits(target_step_seconds=0.008), model, step(1), waiting=0).chunk(0, 8000) < 20
+
+
+def test_drafts_that_would_read_too_many_experts_are_left_out():
+    def depth(sparsity):
+        config = limits(drafts="mtp", adaptive_drafts=True, max_depth=3)
+        plan = Plan([Row(SimpleNamespace(last=999), 0, 300, 1, True)])
+        Drafts(config, CostModel(SPARSE_PRICES._replace(experts=0.01), sparsity)).propose(plan, room=99)
+        return plan.decode[0].count - 1
+
+    assert (depth(None), depth(SPARSE)) == (3, 0)
