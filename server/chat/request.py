@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from pagemill.server.fields.sampling import Generation
+from pagemill.server.text.template import Effort
 
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 # As chat templates take it: `role` and a string `content`; perhaps `reasoning_content`, `tool_calls`, `tool_call_id`.
 # A user's message with `aside` came with a tool's result, and does not end the tool loop as a new query would.
 Message = dict[str, Any]

@@ -7,12 +7,13 @@ from pydantic import AfterValidator, AliasChoices, Field, ModelWrapValidatorHand
 
 from pagemill.engine.ipc.messages import MAX_TOP_LOGPROBS
 from pagemill.server.chat.conversation import past_call
-from pagemill.server.chat.request import ChatRequest, Effort, Function, Message
+from pagemill.server.chat.request import ChatRequest, Function, Message
 from pagemill.server.errors import ApiError
 from pagemill.server.fields.base import MAX_MESSAGES, MAX_TOOLS, Body, JsonObject
 from pagemill.server.fields.sampling import Generation
 from pagemill.server.protocol.content import Parts, said
 from pagemill.server.protocol.tools import ToolName, custom_function
+from pagemill.server.text.template import Effort
 
 ROLES = {"developer": "system", "function": "tool"}
 

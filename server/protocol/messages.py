@@ -10,7 +10,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from pagemill.server.chat.conversation import past_call
-from pagemill.server.chat.request import ChatRequest, Effort, Function, Message
+from pagemill.server.chat.request import ChatRequest, Function, Message
 from pagemill.server.errors import ApiError
 from pagemill.server.fields.base import (
     MAX_MESSAGES,
@@ -26,6 +26,7 @@ from pagemill.server.fields.sampling import Generation
 from pagemill.server.protocol.chat import TemplateVariables
 from pagemill.server.protocol.content import Part, Parts, said
 from pagemill.server.protocol.tools import ToolName, function, log_hosted
+from pagemill.server.text.template import Effort
 
 # Claude Code starts its system prompt with this line. It may change with each request, which would defeat the cache.
 BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")

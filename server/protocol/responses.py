@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
-from pagemill.server.chat.request import ChatRequest, Effort
+from pagemill.server.chat.request import ChatRequest
 from pagemill.server.errors import ApiError
 from pagemill.server.fields.base import MAX_MESSAGES, MAX_TOOLS, Body, JsonObject, parse
 from pagemill.server.fields.sampling import Generation
@@ -13,6 +13,7 @@ from pagemill.server.protocol.chat import TemplateVariables
 from pagemill.server.protocol.responses_items import Item, messages_of, opening_length
 from pagemill.server.protocol.responses_tools import Toolbox, ToolOrNamespace, full_name, offered_by
 from pagemill.server.protocol.tools import log_hosted
+from pagemill.server.text.template import Effort
 
 
 class Chosen(Body):

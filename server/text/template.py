@@ -9,10 +9,10 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from pagemill.engine.errors import StartupError
-from pagemill.server.chat.request import Effort
 from pagemill.server.errors import ApiError
 
 CallForm = Literal["xml", "json"]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 EFFORTS: tuple[str, ...] = get_args(Effort)  # rising
 
 
