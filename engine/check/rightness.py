@@ -11,11 +11,13 @@ from pagemill.engine.check.context import CheckContext
 from pagemill.engine.check.findings import Finding, at_most, no_room
 from pagemill.engine.check.golden import Golden
 from pagemill.engine.check.loaded import ManualScheduler
+from pagemill.engine.models.lora import Bank
 from pagemill.engine.runner.graphs import capture_on
 from pagemill.engine.runner.runner import Runner
 from pagemill.engine.start import memory, warmup
 from pagemill.engine.start.contests import product_candidates, with_challengers
 from pagemill.engine.start.selftest.cases import RowCase, copied, make_matrix
+from pagemill.engine.start.selftest.lora_trials import MOST_SLOTS, lora_trials
 from pagemill.engine.start.selftest.products import Use, uses_of
 from pagemill.engine.start.selftest.trial import LIMITS, Errors, Trial, compare, worst
 from pagemill.engine.start.selftest.trials import (
@@ -31,6 +33,7 @@ from pagemill.kernels.reference import ReferenceKernels
 from pagemill.kernels.triton import TritonKernels
 from pagemill.kernels.triton.far_attention import Unsupported
 from pagemill.kernels.triton.tuning import CHOICES, Tuning, for_device
+from pagemill.kernels.weights import RANK_STEP
 
 SLACK = 2.0  # how many times the reference's own rounding error a whole pass may show
 FIXED_ORDER = ("linear", "attention")  # the kernels that `deterministic` changes
@@ -75,6 +78,10 @@ def kernels(check: CheckContext) -> Iterator[Finding]:
         yield from _judge_all(setup, trials, plain, dtype, device)
         products = {key: tiles[0] for key, tiles, _ in product_candidates(uses, plain)}
         yield from _judge_all(f"{setup}, candidates", trials[1:], replace(plain, products=products), dtype, device)
+
+    bank = Bank(loaded.config, MOST_SLOTS, 2 * RANK_STEP, torch.bfloat16, torch.device("meta"))  # gives only shapes
+    trials = list(lora_trials(bank, loaded.limits.max_step_tokens, torch.bfloat16))
+    yield from _judge_all("adapters", trials, challengers, torch.bfloat16, device)
 
 
 def _in_format(use: Use, bits: int, zeros: bool, floating: bool) -> Use:

@@ -5,6 +5,7 @@ from unittest.mock import Mock
 
 import pytest
 import torch
+from adapters import adapted_logprobs, adapter
 from engines import engine_for, finish, prompt_of, request_for
 from rigs import CPU, LARGER, rig_of
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -12,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from pagemill.engine.check.loaded import ManualScheduler
 from pagemill.engine.ipc.messages import Sampling
+from pagemill.engine.options import Adapter
 from pagemill.engine.runner import graphs
 from pagemill.engine.runner.upload import Shape
 from pagemill.engine.start import startup, warmup
@@ -82,6 +84,17 @@ def test_graphs_hold_the_kernels_that_a_start_may_choose(shape):
     graphed.capture_graphs(frozen)
     found, wanted = (ManualScheduler(runner).logprobs([[5, 6, 7]], [[8, 9]], 8) for runner in (graphed, rig.graphed))
     assert torch.equal(found, wanted)  # on a CPU, the rig pads its steps alike and runs them anew
+
+
+def test_graphs_serve_adapters_that_came_after_their_capture():
+    engine = engine_for(
+        "llama", kernels="triton", enable_lora=True, max_loras=1, max_num_seqs=2, max_num_batched_tokens=8
+    )
+    engine.runner.capture_graphs(frozen)
+    styles = [None, "attention"]
+    picks = [style and Adapter(0, str(adapter(style, "llama")[0])) for style in styles]
+    for style, reply in zip(styles, finish(engine, [request_for(prompt_of(3), 2, adapter=each) for each in picks])):
+        assert reply.values == pytest.approx(adapted_logprobs(style, prompt_of(3), reply.tokens, "llama"), abs=1e-3)
 
 
 def test_graphs_reach_as_far_as_the_host_would_set_the_pace(monkeypatch):
