@@ -17,6 +17,7 @@ from pagemill.engine.ipc.messages import EngineStats, Output, Request
 from pagemill.engine.masking import Masking
 from pagemill.engine.options import EngineOptions
 from pagemill.engine.profiler import Profiler
+from pagemill.engine.ranks.runner import LeadingRunner, start_ranks
 from pagemill.engine.runner.inputs import LateRow
 from pagemill.engine.runner.sampler import Samples
 from pagemill.engine.sequence import EngineSequence
@@ -36,7 +37,7 @@ class Engine:
     """Not thread-safe. `started` is a runner that the caller has made, in place of the one that `options` describes."""
 
     def __init__(self, options: EngineOptions, started: startup.Started | None = None) -> None:
-        self.runner, limits, self.info = started or startup.start(options)
+        self.runner, limits, self.info = started or start_ranks(options)
         self.scheduler = Scheduler(limits)
         self.overlaps = self.runner.device.type != "cpu"  # a CPU has done a step by the time that it is launched
         self.guides = Guides(
@@ -101,7 +102,9 @@ class Engine:
         return replace(self._stats)
 
     def close(self) -> None:
-        """Gives back its memory and ends the grammars' processes, even if somebody still refers to it."""
+        """Gives back its memory and ends the processes that it started, even if somebody still refers to it."""
+        if isinstance(runner := vars(self).get("runner"), LeadingRunner):
+            runner.close()
         vars(self).clear()
         gc.collect()
         torch.cuda.empty_cache()

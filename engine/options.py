@@ -23,6 +23,7 @@ class EngineOptions:
     kernels: Literal["auto", "triton", "cpu", "torch"] = "auto"
     load_format: Literal["auto", "dummy"] = "auto"
     quantization: Literal["int8", "int4", "fp8"] | None = None
+    tensor_parallel_size: int = 1
     max_model_len: int | None = None
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None

@@ -1,11 +1,9 @@
 """The engine in a process of its own, so that HTTP never holds up the device and a crash spares the server."""
 
 import contextlib
-import ctypes
 import gc
 import os
 import select
-import signal
 import socket
 import sys
 import threading
@@ -13,20 +11,23 @@ import time
 import traceback
 from concurrent import futures
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from pagemill.engine.errors import StartupError
 from pagemill.engine.ipc import wire
+from pagemill.engine.ipc.process import end_with_parent
 
 if TYPE_CHECKING:
     from pagemill.engine.engine import Engine
 
-PR_SET_PDEATHSIG = 1
+_sending = threading.Lock()  # the loss of a rank is reported from another thread
 
 
 def run(channel: socket.socket) -> None:
     began = time.perf_counter()
     from pagemill.engine.engine import Engine
+    from pagemill.engine.ranks.runner import start_ranks
 
     imports = time.perf_counter() - began
     frames = wire.Frames(wire.Command)
@@ -34,10 +35,10 @@ def run(channel: socket.socket) -> None:
         pass
     [start] = first
     assert isinstance(start, wire.Start)
-    engine = Engine(start.options)
+    engine = Engine(start.options, start_ranks(start.options, on_lost=partial(_fail, channel)))
     gc.freeze()  # a full collection over torch's modules would stop every stream for tens of milliseconds
     info = replace(engine.info, phases={"imports": imports, **engine.info.phases})
-    channel.sendall(wire.frame(wire.Ready(info, engine.stats())))
+    _send(channel, wire.Ready(info, engine.stats()))
     engine.index_vocabulary()
     loading: dict[futures.Future[None], int] = {}  # adapters' ids
     while True:
@@ -54,12 +55,23 @@ def run(channel: socket.socket) -> None:
             elif isinstance(command, wire.UnloadAdapter) and engine.adapters is not None:
                 engine.adapters.unload(command.id)
             elif isinstance(command, wire.Profile):
-                channel.sendall(wire.frame(_profile(engine, command.folder)))
+                _send(channel, _profile(engine, command.folder))
         for read in futures.wait(loading, 0 if engine.busy else 0.005).done if loading else ():
             error = read.exception()
-            channel.sendall(wire.frame(wire.AdapterLoaded(loading.pop(read), None if error is None else str(error))))
+            _send(channel, wire.AdapterLoaded(loading.pop(read), None if error is None else str(error)))
         outputs = engine.step() if engine.busy else []
-        channel.sendall(wire.frame(wire.StepReport(outputs, engine.stats())))
+        _send(channel, wire.StepReport(outputs, engine.stats()))
+
+
+def _send(channel: socket.socket, report: wire.Report) -> None:
+    with _sending:
+        channel.sendall(wire.frame(report))
+
+
+def _fail(channel: socket.socket, cause: str) -> None:
+    with contextlib.suppress(OSError):
+        _send(channel, wire.Failed(cause))
+    os._exit(1)  # a broken device can hang an orderly exit
 
 
 def _receive(channel: socket.socket, frames: wire.Frames, wait: bool) -> list[wire.Command]:
@@ -81,35 +93,18 @@ def _profile(engine: "Engine", folder: str | None) -> wire.Profiled:
         return wire.Profiled(error=str(error))
 
 
-def _follow_the_server() -> None:
-    """End with the server, even in the middle of a step, and never before it."""
-    for number in (signal.SIGINT, signal.SIGTERM):  # Ctrl-C reaches the whole group, while streams have yet to finish
-        signal.signal(number, lambda *_: None)
-    if sys.platform == "linux":  # this works even if the process is stopped, or stuck while holding the GIL
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-
-    def wait_for_end_of_input() -> None:
-        os.read(0, 1)
-        os._exit(0)
-
-    threading.Thread(target=wait_for_end_of_input, daemon=True).start()
-
-
 def main() -> None:
-    _follow_the_server()
+    end_with_parent()
     channel = socket.socket(fileno=int(sys.argv[1]))
     try:
         run(channel)
     except (BrokenPipeError, ConnectionResetError):
         return
     except StartupError as error:
-        cause = str(error)
+        _fail(channel, str(error))
     except Exception as error:
         traceback.print_exc()
-        cause = f"The engine failed with the {type(error).__name__} above."
-    with contextlib.suppress(OSError):
-        channel.sendall(wire.frame(wire.Failed(cause)))
-    os._exit(1)  # a broken device can hang an orderly exit
+        _fail(channel, f"The engine failed with the {type(error).__name__} above.")
 
 
 if __name__ == "__main__":

@@ -104,6 +104,7 @@ class Settings(BaseModel):
     kernels: Literal["auto", "triton", "cpu", "torch"] = _flag("auto", "triton on a CPU runs in the interpreter")
     load_format: Literal["auto", "dummy"] = _flag("auto", "dummy makes random weights from the config alone")
     quantization: Literal["int8", "int4", "fp8"] | None = _flag(None, "quantise 16-bit weights while loading, or none")
+    tensor_parallel_size: int = _flag(1, "split the model over this many GPUs, or processes on a CPU", ge=1)
     max_model_len: Size | None = _flag(None, "the longest context, in tokens (default: what fits)")
     max_num_seqs: Size | None = _flag(None, "the most sequences that run at once (default: by device)")
     max_num_batched_tokens: Size | None = _flag(None, "the most tokens in one step (default: by device)")

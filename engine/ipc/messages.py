@@ -104,6 +104,7 @@ class EngineInfo:
     phases: dict[str, float] = field(default_factory=dict)  # seconds for each phase of the start, in order
     adaptive_drafts: bool = False  # each step picks its number of drafts, none included
     step_bytes: int = 0  # of the weights that one token reads
+    ranks: int = 1  # bytes and bandwidth, here and in the statistics, are those of one rank
 
 
 @dataclass(slots=True)

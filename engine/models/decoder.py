@@ -8,6 +8,7 @@ from torch import Tensor
 from pagemill.engine.models.layers import Block, ExpertsBlock, ForwardContext
 from pagemill.engine.models.lora import Bank
 from pagemill.engine.models.mtp import MtpHead
+from pagemill.engine.models.ranks import ALONE, Ranks
 from pagemill.engine.models.spec import ModelConfig
 from pagemill.kernels.weights import Matrix, Norm
 
@@ -25,6 +26,7 @@ class Decoder:
     step_bytes: int  # of the weights that a step of one token reads
     unchosen_bytes: int = 0  # of the experts that it passes by
     bank: Bank | None = None  # of adapters
+    ranks: Ranks = ALONE  # with others, this is one rank's share, and `config` has that share's blocks
 
     def __call__(self, step: ForwardContext) -> Tensor:
         """The batch's hidden states after the last norm, [tokens, width]."""

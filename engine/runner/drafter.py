@@ -36,5 +36,6 @@ def write_drafts(model: Decoder, step: ForwardContext, rows: int, depth: int, to
         logits = kernels.linear(hidden, head)
         if head is not model.head:  # int4 alone would lose about one accepted draft in twelve
             kernels.rescore(logits, hidden, model.head)
-        token = kernels.sample_draft(logits, fields.picks, batch, seats, token_count)
-    return batch.token
+        logits = model.ranks.all_gather(logits)
+        token = model.ranks.broadcast(kernels.sample_draft(logits, fields.picks, batch, seats, token_count))
+    return model.ranks.broadcast(batch.token)

@@ -49,10 +49,10 @@ class Runner:
     ) -> None:
         self.model, self.kernels, self.pool, self.limits = model, kernels, pool, limits
         self.token_count, self.device = token_count, pool.data.device
-        self.tables = SeatTables(pool.layout, limits, model.head.rows, self.device)
+        self.tables = SeatTables(pool.layout, limits, model.config.vocab_size, self.device)
         self.buckets = Buckets(limits, graph_tokens)
         self._uploader = Uploader(limits, self.buckets.most_tokens, self.tables.size, self.device, bool(model.bank))
-        self._sampler = Sampler(model.head, token_count)
+        self._sampler = Sampler(model.head, token_count, model.ranks)
         self._forward_graphs: dict[Shape, Work] = {}
         self._draft_graphs: dict[tuple[int, int], Work] = {}
 

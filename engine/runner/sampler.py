@@ -13,6 +13,7 @@ from torch.nn.functional import embedding
 
 from pagemill.engine.ipc.messages import Logprob
 from pagemill.engine.models.layers import ForwardContext
+from pagemill.engine.models.ranks import Ranks
 from pagemill.engine.runner.inputs import LOGIT_ROWS, Extras, LateRow, Masks, Scoring, StepInput
 from pagemill.engine.runner.logprobs import SLAB_ROWS, Scores, score
 from pagemill.engine.runner.upload import Upload
@@ -56,8 +57,8 @@ class _Special(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, head: Matrix, token_count: int) -> None:
-        self._head, self._token_count = head, token_count
+    def __init__(self, head: Matrix, token_count: int, ranks: Ranks) -> None:
+        self._head, self._token_count, self._ranks = head, token_count, ranks
         self._late: dict[int, Tensor] = {}  # on the host, by seat: the logits of rows that had no mask
 
     def __call__(
@@ -74,12 +75,12 @@ class Sampler:
                 for row, extras in step.extras.items()
                 if slab.start <= (span := spans[row]).start < slab.stop
             ]
-            logits = kernels.linear(hidden[slab] if leading else hidden.index_select(0, picks[slab]), self._head)
+            logits = self._logits(hidden[slab] if leading else hidden.index_select(0, picks[slab]), context)
             drawn.append(self._draw(logits, special, masks, picks[slab], context, samples))
             del logits  # before the next slab's are made
         sampled = torch.cat(drawn) if len(drawn) > 1 else drawn[0] if drawn else picks
         _void_unmasked(upload, masks, sampled, samples)
-        kernels.end_step(sampled, hidden, batch, seats, pool)
+        kernels.end_step(self._ranks.broadcast(sampled), hidden, batch, seats, pool)
         samples.sampled = to_host(sampled)
         for scoring in step.scoring:
             samples.prompt_scores += self._score_prompt(scoring, hidden[upload.offsets[scoring.row] :], context)
@@ -102,6 +103,9 @@ class Sampler:
             seen.view(-1).index_copy_(0, places, torch.where(counts >> 1 < MAX_COUNT, counts + 2, counts))
         samples.sampled = to_host(torch.cat(drawn))
         return samples
+
+    def _logits(self, hidden: Tensor, context: ForwardContext) -> Tensor:
+        return self._ranks.all_gather(context.kernels.linear(hidden, self._head))
 
     def _draw(
         self,
@@ -138,7 +142,7 @@ class Sampler:
         """`hidden` starts at the row's first token."""
         for first in range(0, len(scoring.targets), SLAB_ROWS):
             targets = to_device(np.array(scoring.targets[first : first + SLAB_ROWS]), hidden.device)
-            logits = context.kernels.linear(hidden[scoring.first + first :][: len(targets)], self._head)
+            logits = self._logits(hidden[scoring.first + first :][: len(targets)], context)
             yield scoring, score(logits, targets, scoring.top, self._token_count)
 
 

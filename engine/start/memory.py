@@ -55,7 +55,8 @@ def _numbers(path: Path) -> dict[str, int]:
 
 def pool_bytes(device: torch.device, options: EngineOptions, reserve: int) -> int:
     """What the pool may take now, if `reserve` bytes have to stay free for steps."""
-    free = free_bytes(device)
+    sharers = 1 if device.type == "cuda" else options.tensor_parallel_size
+    free = free_bytes(device) // sharers
     if options.kv_cache_memory_bytes is not None:
         if options.kv_cache_memory_bytes > free - reserve:
             raise StartupError(
@@ -64,7 +65,7 @@ def pool_bytes(device: torch.device, options: EngineOptions, reserve: int) -> in
             )
         return options.kv_cache_memory_bytes
     if device.type != "cuda":
-        return host_pool_bytes(free)
+        return host_pool_bytes(free * sharers) // sharers
     share = int(options.gpu_memory_utilization * torch.cuda.mem_get_info(device)[1])
     return min(free, share - torch.cuda.memory_reserved(device)) - reserve
 

@@ -13,12 +13,15 @@ from pagemill.engine.errors import StartupError
 from pagemill.engine.ipc.messages import EngineInfo
 from pagemill.engine.models.decoder import Decoder
 from pagemill.engine.models.lora import Bank, padded, targets_of
+from pagemill.engine.models.ranks import ALONE, Ranks
 from pagemill.engine.models.rotary import rotary_table
+from pagemill.engine.models.share import WHOLE, Share
 from pagemill.engine.models.spec import ModelConfig
+from pagemill.engine.models.split import joined
 from pagemill.engine.options import EngineOptions
 from pagemill.engine.runner.graphs import CudaCapture
 from pagemill.engine.runner.runner import Runner
-from pagemill.engine.start import driver, memory, sizing, warmup
+from pagemill.engine.start import agreement, driver, memory, sizing, warmup
 from pagemill.engine.start.preflight import choose_device
 from pagemill.engine.start.sizing import GIB
 from pagemill.engine.transfer import one_thread
@@ -53,13 +56,14 @@ class Notices:
         self.warnings.append(f"{message} Please report this with the output of `pagemill check`.")
 
 
-def start(options: EngineOptions) -> Started:
+def start(options: EngineOptions, ranks: Ranks = ALONE) -> Started:
+    """Every rank runs this at the same time."""
     config, notices = read_config(options.folder, options.hf_overrides), Notices()
     device = choose_device(options.device, options.kernels)
     try:
         # The references do many small operations, and torch's threads take no notice of a container's share of cores.
         with one_thread() if device.type == "cuda" else nullcontext():
-            return _start(options, config, device, notices)
+            return _start(options, config, device, notices, ranks)
     except torch.OutOfMemoryError:
         raise StartupError(
             "Too little memory on the GPU. Free it, lower --max-num-batched-tokens and --max-num-seqs, "
@@ -67,36 +71,47 @@ def start(options: EngineOptions) -> Started:
         ) from None
 
 
-def _start(options: EngineOptions, config: ModelConfig, device: torch.device, notices: Notices) -> Started:
+def _start(
+    options: EngineOptions, config: ModelConfig, device: torch.device, notices: Notices, ranks: Ranks
+) -> Started:
     on_gpu = device.type == "cuda"
     dtype = choose_dtype(options, device)
     kernels = choose_kernels(options, device, notices)
+    agreement.require_same(ranks, "dtype and kernels", f"{dtype}, {kernels.name}", "Name --dtype and --kernels.")
     bandwidth = _bandwidth(kernels, device)  # before the weights, so that its buffer does not add to their peak
     notices.end_phase("device")
-    model, drafts = load_model(options, config, kernels, dtype, device, notices.warnings.extend)
+    model, drafts = load_model(options, config, kernels, dtype, device, notices.warnings.extend, ranks.share)
     notices.end_phase("weights")
 
-    defaults = sizing.defaults_for(torch.cuda.mem_get_info(device)[1] if on_gpu else None)
-    room = memory.pool_bytes(device, options, reserve=0)
-    layout = sizing.choose_layout(config, options, dtype.itemsize, drafts, defaults, room)
+    def pool_bytes(reserve: int) -> int:
+        return min(ranks.each(memory.pool_bytes(device, options, reserve)))
+
+    defaults = sizing.defaults_for(min(ranks.each(torch.cuda.mem_get_info(device)[1])) if on_gpu else None)
+    room = pool_bytes(reserve=0)
+    layout = sizing.choose_layout(model.config, options, dtype.itemsize, drafts, defaults, room)
     limits = sizing.scheduler_config(config, options, layout, drafts, defaults, room)
     token_count = min(options.token_count or config.vocab_size, config.vocab_size)
 
     def runner_for(model: Decoder, blocks: int, graph_tokens: int = 0) -> Runner:
         pool = memory.make_pool(layout, blocks, dtype, device)
-        return Runner(model, kernels, pool, limits, token_count, graph_tokens)
+        return Runner(joined(model, ranks), kernels, pool, limits, token_count, graph_tokens)
 
     if on_gpu and kernels.name == "triton":
-        kernels = choose_and_verify(kernels, model, layout, limits, notices)
-    graph_tokens, fast = 0, on_gpu and kernels.graph_safe
+        with agreement.rank_0_first(ranks):  # each by itself, with no collective
+            kernels = choose_and_verify(
+                kernels, joined(model, Ranks(Share(0, ranks.share.size))), layout, limits, notices
+            )
+        agreement.leave_graphs_together(ranks, kernels)
+    graph_tokens, fast = 0, on_gpu and all(ranks.each(kernels.graph_safe))
     if on_gpu:  # rehearse over a pool of one block, and give the real pool what the largest step leaves
         warmup.visit_kernels(runner_for(model.abridged(), 1))
         if fast and not options.enforce_eager and not options.deterministic:
-            graph_tokens = warmup.host_bound_tokens(runner_for(model, 1))
+            graph_tokens = max(ranks.each(warmup.host_bound_tokens(runner_for(model, 1))))
         step_bytes = warmup.step_memory(runner_for(model, 1, graph_tokens))
-        room = memory.pool_bytes(device, options, step_bytes + sizing.GPU_MARGIN)
+        room = pool_bytes(step_bytes + sizing.GPU_MARGIN)
         limits = sizing.scheduler_config(config, options, layout, drafts, defaults, room)
         notices.end_phase("rehearsal")
+    agreement.require_same(ranks, "their pools", (layout, limits), "Please report this.")
     runner = runner_for(model, limits.blocks, graph_tokens)
     if fast:
         if not options.enforce_eager:
@@ -126,9 +141,10 @@ def _start(options: EngineOptions, config: ModelConfig, device: torch.device, no
         max_num_seqs=limits.seats,
         max_num_batched_tokens=limits.max_step_tokens,
         bandwidth=bandwidth,
-        fallbacks=notices.fallbacks,
-        warnings=notices.warnings,
+        fallbacks=agreement.merged(ranks, notices.fallbacks),
+        warnings=agreement.merged(ranks, notices.warnings),
         phases=notices.phases,
+        ranks=ranks.share.size,
     )
     return Started(runner, limits, info)
 
@@ -169,18 +185,21 @@ def load_model(
     dtype: torch.dtype,
     device: torch.device,
     warn: Callable[[list[str]], object] = lambda warnings: None,
+    share: Share = WHOLE,
 ) -> tuple[Decoder, str]:
-    """The model, and where its drafts come from."""
-    bank = _bank(options, config, dtype, device) if options.enable_lora else None
+    """That share of the model, and where its drafts come from."""
+    bank = _bank(options, config, dtype, device, share) if options.enable_lora else None
     rotary = rotary_table(config, sizing.wanted_length(config, options), device)
     dummy = options.load_format == "dummy"
     with open_weights(
-        options.folder, config, device=device, dtype=dtype, quantization=options.quantization, dummy=dummy
+        options.folder, config, device=device, dtype=dtype, quantization=options.quantization, dummy=dummy, share=share
     ) as weights:
-        if weights.nbytes > (free := memory.free_bytes(device)) and device.type != "meta":
+        needed = weights.nbytes // share.size
+        if needed > (free := memory.free_bytes(device)) and device.type != "meta":
+            each = " on each rank" * (share.size > 1)
             raise StartupError(
-                f"Too little memory: the weights take {weights.nbytes / GIB:.1f} GiB, "
-                f"and {free / GIB:.1f} GiB are free. Use --quantization int4 or a smaller model."
+                f"Too little memory: the weights take {needed / GIB:.1f} GiB{each}, "
+                f"and {free / GIB:.1f} GiB are free. Use --quantization int4, more GPUs or a smaller model."
             )
         drafts = sizing.draft_source(options, bool(config.mtp_blocks) and weights.has("mtp.fc"))
         model = Builder(weights.config, weights, kernels, dtype, rotary).decoder(with_mtp=drafts == "mtp")
@@ -188,18 +207,21 @@ def load_model(
     return (replace(model, blocks=bank.adapted(model.blocks), bank=bank) if bank else model), drafts
 
 
-def _bank(options: EngineOptions, config: ModelConfig, dtype: torch.dtype, device: torch.device) -> Bank:
+def _bank(options: EngineOptions, config: ModelConfig, dtype: torch.dtype, device: torch.device, share: Share) -> Bank:
     """Before the weights, so that a wrong adapter is refused at once."""
     ranks = [greatest_rank(adapter.folder, targets_of(config)) for adapter in options.adapters]
     slots = options.max_loras or min(len(ranks), sizing.ADAPTER_SLOTS) or sizing.ADAPTER_SLOTS
-    return Bank(config, slots, options.max_lora_rank or padded(max(ranks, default=1)), dtype, device)
+    return Bank(share.config(config), slots, options.max_lora_rank or padded(max(ranks, default=1)), dtype, device)
 
 
 def capture_graphs(runner: Runner, notices: Notices) -> None:
     try:
         runner.capture_graphs(CudaCapture())
     except RuntimeError as error:
-        notices.fall_back("graphs", f"CUDA graphs failed, so steps are slower: {str(error).splitlines()[0]}.")
+        cause = str(error).splitlines()[0]
+        if runner.model.ranks.share.size > 1:  # a spoilt capture may have spoilt NCCL's communicator too
+            raise StartupError(f"CUDA graphs failed over several ranks ({cause}). Pass --enforce-eager.") from None
+        notices.fall_back("graphs", f"CUDA graphs failed, so steps are slower: {cause}.")
 
 
 def choose_and_verify(kernels: Any, model: Decoder, layout: Layout, limits: Capacity, notices: Notices) -> Kernels:

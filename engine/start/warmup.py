@@ -117,7 +117,7 @@ def claim_step_memory(runner: Runner) -> None:
 
 
 def _run_masked(runner: Runner, step: StepInput) -> None:
-    mask = np.full(-(-runner.model.head.rows // 32), -1, np.int32)
+    mask = np.full(-(-runner.model.config.vocab_size // 32), -1, np.int32)
     run(runner, step, {row: [mask] * (1 + runner.limits.max_depth) for row in step.extras})
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import signal
 import time
 from dataclasses import replace
 from typing import Protocol
@@ -10,7 +9,7 @@ from typing import Protocol
 from pagemill.engine.errors import StartupError
 from pagemill.engine.ipc import wire
 from pagemill.engine.ipc.messages import EngineInfo
-from pagemill.engine.ipc.process import EngineProcess
+from pagemill.engine.ipc.process import EngineProcess, cause_of
 from pagemill.engine.options import Adapter, EngineOptions
 from pagemill.server.errors import ApiError
 
@@ -143,7 +142,7 @@ class Supervisor:
             status = await asyncio.to_thread(process.close)
         if stalled:
             return f"The engine made no progress for {self._stall_timeout:g} s beyond a step's expected time."
-        return cause or _cause_of(status)
+        return cause or cause_of(status)
 
     def _welcome(self, report: wire.Ready, writer: asyncio.StreamWriter) -> None:
         if self._started.is_set():
@@ -167,11 +166,3 @@ class Supervisor:
                 self._patience -= TICK
                 if self._patience < 0:
                     return process.child.kill()
-
-
-def _cause_of(status: int) -> str:
-    if status == -signal.SIGKILL:
-        return "The engine was killed, perhaps for want of memory (see --kv-cache-memory-bytes and --quantization)."
-    if status < 0:
-        return f"The engine died of signal {-status} ({signal.strsignal(-status)})."
-    return f"The engine exited with status {status}; its own message is above."

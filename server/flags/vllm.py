@@ -94,8 +94,8 @@ IGNORED = {
 }
 # By the reason. After a `=` come the values that ask for what happens anyway, and so are only ignored.
 REFUSED = {
-    "an engine uses one device. For more GPUs, use --replicas": """
-        tensor_parallel_size=1 pipeline_parallel_size=1 prefill_context_parallel_size=1""",
+    "for more GPUs, use --tensor-parallel-size or --replicas": """
+        pipeline_parallel_size=1 prefill_context_parallel_size=1""",
     "several machines are joined by --replicas and --ray-address": """
         nnodes=1 node_rank=0 headless data_parallel_rank= data_parallel_start_rank=0 data_parallel_hybrid_lb
         data_parallel_external_lb""",

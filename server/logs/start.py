@@ -18,6 +18,8 @@ def announce(info: EngineInfo, text: Text) -> None:
     cap = f"; a reply is cut at {text.max_output_tokens:,}" if text.max_output_tokens else ""
     log.info(f"Version  pagemill {version('pagemill')}")
     log.info(f"Device   {info.device_name}, {info.dtype}, {info.kernels} kernels, speculation {speculation}")
+    if info.ranks > 1:
+        log.info(f"Ranks    {info.ranks}; the sizes below are those of each")
     log.info(f"Weights  {_size(info.weight_bytes)}")
     log.info(f"Pool     {pool}" + (f"; a sequence's state takes {info.state_blocks}" if info.state_blocks else ""))
     log.info(f"Seats    {seats:,} at {length:,} tokens each, {info.max_num_seqs:,} at most")

@@ -37,10 +37,10 @@ def test_flags_win_over_variables_which_win_over_the_file(tmp_path):
 
 
 def test_vllms_spellings():
-    argv = "my_model --max_model_len=32K --no-enable_prefix_caching --served-model-name a_b c --trust-remote-code -tp 1"
+    argv = "my_model --max_model_len=32K --no-enable_prefix_caching --served-model-name a_b c --trust-remote-code -tp 2"
     settings, notices = read_settings(argv.split(), {})
     assert (settings.model, settings.max_model_len, settings.served_model_name) == ("my_model", 32768, ["a_b", "c"])
-    assert not settings.enable_prefix_caching and len(notices) == 2
+    assert not settings.enable_prefix_caching and settings.tensor_parallel_size == 2 and len(notices) == 1
     assert read("--model", "other").model == "other"
 
 
@@ -97,7 +97,7 @@ def test_a_bad_config_file_gets_one_line(tmp_path, text, words):
         (["--api-keys=secret"], "Did you mean --api-key?"),
         (["model", "--apikey", "secret"], "--apikey is not a flag"),
         (["--api-key", ""], "should not be empty"),
-        (["--tensor-parallel-size", "2"], "--replicas"),
+        (["--pipeline-parallel-size", "2"], "--tensor-parallel-size"),
         (["--gpu-memory-utilization", "90"], "less than or equal to 1"),
         (["--target-step-ms", "nan"], "finite"),
         (["--override-generation-config", "[1]"], "dictionary"),

@@ -62,7 +62,7 @@ def model_trials(
     # The first decode row writes its state back, and the others append to their logs where those have room.
     full = 1 + layout.max_drafts
     decode = [RowCase(140, full, layout.log), RowCase(0, 0), RowCase(2, 1), RowCase(9, full, min(layout.log, 1))]
-    prompts, vocab = [RowCase(0, 67), RowCase(60, 5)], model.head.rows
+    prompts, vocab = [RowCase(0, 67), RowCase(60, 5)], model.config.vocab_size
     decode_only = make_case(layout, dtype, decode, [], 1)
     mixed = make_case(layout, dtype, decode, prompts, max(2, tuning.replay_from or 0), vocab)
     yield from _attention_trials(spec, first_attention(model), mixed, "short rows")

@@ -1,0 +1,35 @@
+"""What the ranks of a split model do together. Every rank makes the same calls, in the same order."""
+
+from typing import TypeVar
+
+from torch import Tensor
+
+from pagemill.engine.models.share import WHOLE, Share
+
+T = TypeVar("T")
+
+
+class Ranks:
+    """A rank that talks to no other. `engine/ranks/group.py` has one that does."""
+
+    def __init__(self, share: Share = WHOLE) -> None:
+        self.share = share
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """The sum of every rank's `x`, which may be overwritten."""
+        return x
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        """[tokens, columns] -> [tokens, ranks * columns]"""
+        return x
+
+    def broadcast(self, x: Tensor) -> Tensor:
+        """Overwrites `x` with rank 0's, and returns it."""
+        return x
+
+    def each(self, value: T) -> list[T]:
+        """Every rank's value, by rank. For the start only: it waits on the host."""
+        return [value]
+
+
+ALONE = Ranks()

@@ -1,0 +1,51 @@
+"""Adapters over several ranks. Rank 0 reads each one, and sends every worker its share when it takes a slot."""
+
+from typing import NamedTuple
+
+import torch
+
+from pagemill.engine.models.lora import ADAPTABLE, Bank, Factors, targets_of
+from pagemill.engine.models.share import Share
+from pagemill.engine.models.spec import ExpertsSpec, ModelConfig
+from pagemill.engine.ranks.workers import Workers
+from pagemill.engine.weights.layout import rows_of
+
+
+class Put(NamedTuple):
+    """A worker does it between its steps' launches, so it is done before the first step that uses the slot."""
+
+    slot: int
+    factors: Factors
+
+
+class SplitBank(Bank):
+    """Every rank's slots, as one bank of the whole model."""
+
+    def __init__(self, own: Bank, config: ModelConfig, workers: Workers) -> None:
+        vars(self).update(vars(own), targets=targets_of(config))
+        self._config, self._workers = config, workers
+        self._whole: dict[int, Factors] = {}  # by slot, since no device has all of an adapter
+
+    def put(self, slot: int, factors: Factors) -> None:
+        size = self._workers.group.share.size
+        for rank in range(1, size):
+            self._workers.send(Put(slot, share_of(factors, self._config, Share(rank, size))), rank)
+        super().put(slot, share_of(factors, self._config, Share(0, size)))
+        self._whole[slot] = factors
+
+    def get(self, slot: int) -> Factors:
+        return self._whole[slot]
+
+
+def share_of(factors: Factors, config: ModelConfig, share: Share) -> Factors:
+    """B is cut where a projection is cut by rows, and A where by columns. B A x then adds no collective."""
+    own = []
+    for (a, b), target in zip(factors, targets_of(config), strict=True):
+        spec = config.blocks[target.block]
+        assert not isinstance(spec, ExpertsSpec)
+        if target.field == ADAPTABLE[type(spec)][2]:
+            parts = zip(b.T.split(list(spec.inputs.values())), share.rows(spec).values())
+            own.append((a, torch.cat([rows_of(*part) for part in parts]).T))
+        else:
+            own.append((rows_of(a.T, [share.of(spec.inner)]).T, b))
+    return own

@@ -1,0 +1,94 @@
+"""The collectives, through torch.distributed: NCCL between GPUs, and gloo on a CPU.
+
+Each is a synchronous operation in torch's sense. NCCL queues it on the current stream, like any kernel: the host does
+not wait, and a CUDA graph captures it. docs/parallel.md lists what capture demands.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from functools import reduce
+from multiprocessing.connection import Connection
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from pagemill.engine.errors import StartupError
+from pagemill.engine.models.ranks import Ranks, T
+from pagemill.engine.models.share import Share
+
+TIMEOUT = timedelta(minutes=10)  # of a collective outside a graph; at start, one may wait while another rank compiles
+FIRST_TIMEOUT = timedelta(seconds=60)
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # renamed in torch 2.13
+
+
+class Group(Ranks):
+    """`links` go from rank 0 to each worker, or from a worker to rank 0."""
+
+    def __init__(self, share: Share, links: list[Connection], device_type: str, deterministic: bool) -> None:
+        super().__init__(share)
+        self.links = links
+        self.device = torch.device("cuda", share.rank) if device_type == "cuda" else torch.device("cpu")
+        # An all-reduce's order of summing depends on the size of the batch, which matters from three terms.
+        self._in_order = deterministic and share.size > 2
+
+    def connect(self, store: dist.Store) -> None:
+        """The communicator is made here, and used once, since a capture can do neither."""
+        on_gpu, rank, size = self.device.type == "cuda", self.share.rank, self.share.size
+        if on_gpu:
+            torch.cuda.set_device(self.device)
+        self.each(None)  # a link shows that a rank has died; the store would go on waiting for it
+        try:
+            with environment(LOOPBACK):
+                backend, device = ("nccl", self.device) if on_gpu else ("gloo", None)
+                dist.init_process_group(backend, None, TIMEOUT, size, rank, store, device_id=device)
+                dist.all_reduce(torch.ones(1, device=self.device), async_op=True).wait(FIRST_TIMEOUT)
+        except RuntimeError as error:
+            hint = " NCCL_DEBUG=INFO shows why. Try NCCL_P2P_DISABLE=1, and give a container --shm-size 1g." * on_gpu
+            reason = str(error).strip().partition("\n")[0].rstrip(".")
+            raise StartupError(f"The ranks cannot reach each other ({reason}).{hint}") from None
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        if self._in_order:
+            return reduce(torch.add, self._stacked(x).unbind())
+        dist.all_reduce(x)
+        return x
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        return self._stacked(x).transpose(0, 1).reshape(len(x), self.share.size * x.shape[1]).contiguous()
+
+    def broadcast(self, x: Tensor) -> Tensor:
+        if x.numel():
+            dist.broadcast(x, 0)
+        return x
+
+    def each(self, value: T) -> list[T]:
+        if self.share.rank:
+            self.links[0].send(value)
+            return self.links[0].recv()
+        values = [value, *(link.recv() for link in self.links)]
+        for link in self.links:
+            link.send(values)
+        return values
+
+    def _stacked(self, x: Tensor) -> Tensor:
+        """[tokens, columns] -> [ranks, tokens, columns]"""
+        out = x.new_empty((self.share.size * len(x), x.shape[1]))
+        _all_gather(out, x)
+        return out.unflatten(0, (self.share.size, len(x)))
+
+
+@contextmanager
+def environment(variables: dict[str, str]) -> Iterator[None]:
+    """Rank 0 may be somebody's own program, which gets its variables back."""
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            del os.environ[name]
+        os.environ.update(before)

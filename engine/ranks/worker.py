@@ -1,0 +1,38 @@
+"""The process of a rank other than 0. It runs what rank 0 sends it, and ends with rank 0."""
+
+import os
+import sys
+import traceback
+from multiprocessing.connection import Connection
+
+from pagemill.engine.errors import StartupError
+from pagemill.engine.ipc.process import end_with_parent
+
+
+def main() -> None:
+    end_with_parent()
+    import torch.distributed as dist
+
+    from pagemill.engine.ranks.group import Group
+
+    link = Connection(int(sys.argv[1]))
+    path, share, device_type, deterministic = link.recv()
+    store, group = dist.FileStore(path), Group(share, [link], device_type, deterministic)
+    try:
+        group.connect(store)
+        while True:
+            work, args = link.recv()
+            work(group, *args)
+    except (EOFError, ConnectionError):
+        os._exit(0)
+    except StartupError as error:
+        cause = f"Rank {share.rank}: {error}"
+    except Exception as error:
+        traceback.print_exc()
+        cause = f"Rank {share.rank} failed with the {type(error).__name__} above."
+    store.set(f"failure of rank {share.rank}", cause)
+    os._exit(1)  # an orderly exit would wait for the other ranks
+
+
+if __name__ == "__main__":
+    main()

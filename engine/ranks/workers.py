@@ -1,0 +1,150 @@
+"""Rank 0's end of the worker processes: it starts them, sends them messages, and ends them all when one is lost."""
+
+import os
+import pickle
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from multiprocessing.connection import Connection
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+
+from pagemill.engine.errors import StartupError
+from pagemill.engine.ipc.process import EngineProcess, cause_of
+from pagemill.engine.models.ranks import T
+from pagemill.engine.models.share import Share
+from pagemill.engine.ranks.group import Group
+
+COMMAND = [sys.executable, "-P", "-m", "pagemill.engine.ranks.worker"]
+EXIT_SECONDS = 2.0  # that a worker may take to end, once rank 0 has seen its connection break
+OnLost = Callable[[str], object]
+
+
+class RankLost(StartupError):
+    """At any time, and like a failed start it is one line with the cause."""
+
+
+class Workers:
+    """`on_lost` is called from another thread, since this one may be waiting for a collective that will never end."""
+
+    def __init__(self, size: int, device_type: str, deterministic: bool = False, on_lost: OnLost | None = None) -> None:
+        _preflight(size, device_type)
+        self._on_lost = on_lost or _abort
+        self._sending, self._ending, self._ended = threading.Lock(), threading.Lock(), threading.Event()
+        self._cause: str | None = None
+        self._store = dist.FileStore(path := _nameless_file())
+        self._processes: list[EngineProcess] = []
+        try:
+            links = [self._spawn(rank) for rank in range(1, size)]
+            self.group = Group(Share(0, size), links, device_type, deterministic)
+            with self.watched():
+                for rank, link in enumerate(links, 1):
+                    link.send((path, Share(rank, size), device_type, deterministic))
+                self.group.connect(self._store)
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def run(self, work: Callable[..., T], *args: Any) -> T:
+        """`work(group, *args)` on every rank."""
+        with self.watched():
+            self.send((work, args))
+            return work(self.group, *args)
+
+    def send(self, message: object, rank: int | None = None) -> None:
+        """To that worker, or to all. Any thread may call this."""
+        data = pickle.dumps(message)
+        with self._sending:
+            for link in self.group.links if rank is None else [self.group.links[rank - 1]]:
+                link.send_bytes(data)
+
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        """Round anything that ranks do together. If rank 0 leaves it halfway, they can never be in step again."""
+        self.check()
+        try:
+            yield
+        except BaseException as error:
+            if isinstance(error, OSError | EOFError | RuntimeError) and self._ended.wait(EXIT_SECONDS):
+                raise RankLost(self._cause) from None
+            self._end(f"The ranks were ended, since a {type(error).__name__} left them out of step.")
+            raise
+
+    def check(self) -> None:
+        if self._cause:
+            raise RankLost(self._cause)
+
+    def close(self) -> None:
+        """Graphs that hold collectives must be gone by now: NCCL would wait for them."""
+        self._end("The ranks have been closed.")
+        if dist.is_initialized():
+            _abort()  # an orderly end would wait for the other ranks
+            dist.destroy_process_group()
+
+    def _spawn(self, rank: int) -> Connection:
+        """From a thread that lasts as long as the worker, which dies with the thread that made it."""
+        spawned = Future[EngineProcess]()
+
+        def attend() -> None:
+            try:
+                process = EngineProcess(COMMAND)
+            except OSError as error:
+                return spawned.set_exception(error)
+            spawned.set_result(process)
+            status, key = process.child.wait(), f"failure of rank {rank}"
+            cause = self._store.get(key).decode() if self._store.check([key]) else cause_of(status, f"Rank {rank}")
+            if self._end(cause):
+                self._on_lost(cause)
+
+        threading.Thread(target=attend, daemon=True).start()
+        self._processes.append(spawned.result())
+        return Connection(self._processes[-1].channel.detach())
+
+    def _end(self, cause: str) -> bool:
+        """Whether this was the first cause."""
+        with self._ending:
+            if self._cause:
+                return False
+            self._cause = cause
+            self._ended.set()
+            for process in self._processes:
+                process.child.kill()
+            for process in self._processes:
+                process.close()
+            return True
+
+
+def _preflight(size: int, device_type: str) -> None:
+    flag = f"--tensor-parallel-size {size}"
+    if sys.platform != "linux":
+        raise StartupError(f"{flag} needs Linux.")
+    if device_type == "cuda" and (count := torch.cuda.device_count()) < size:
+        raise StartupError(
+            f"{flag} needs {size} GPUs, and torch sees {count}. Lower it, or check CUDA_VISIBLE_DEVICES."
+        )
+    if dist.is_initialized():
+        raise StartupError(f"{flag} needs torch.distributed's default group, which is in use. Close the other LLM.")
+
+
+def _nameless_file() -> str:
+    """A path that only this user can open, and that leaves nothing behind. It stays open: a store may outlive us."""
+    descriptor, name = tempfile.mkstemp()
+    os.unlink(name)
+    return f"/proc/{os.getpid()}/fd/{descriptor}"
+
+
+def _abort(cause: str = "") -> None:
+    """Ends NCCL's kernels that are waiting for another rank."""
+    if group := dist.group.WORLD:
+        group.abort()
