@@ -159,3 +159,12 @@ def test_a_profile_is_written_as_a_trace(tmp_path):
     finish(engine, [request_for([1], 1)])
     events = json.loads(gzip.decompress(engine.stop_profile(tmp_path / "new").read_bytes()))["traceEvents"]
     assert any(event.get("name") == "aten::linear" for event in events)
+
+
+def test_the_engines_seed_repeats_a_series_of_samples():
+    def series(seed):
+        requests = [request_for([5, 6], 8, Sampling(temperature=30)) for _ in range(2)]
+        return [reply.tokens for reply in finish(engine_for("llama", seed=seed), requests)]
+
+    first, second = series(0)
+    assert first != second and series(0) == [first, second] != series(1)

@@ -20,6 +20,8 @@ from servers import COMMAND
 
 from pagemill.engine.checkpoint.hub import HubRefused, fetch
 from pagemill.engine.errors import StartupError
+from pagemill.server.model import find_model
+from pagemill.server.settings import Settings
 
 MODEL = "maker/model"
 CONFIG = {"model_type": "llama", "vocab_size": 8, "hidden_size": 64, "intermediate_size": 8, "num_hidden_layers": 1}
@@ -87,6 +89,14 @@ def test_only_the_needed_files_are_fetched(hub):
     folder = fetch(MODEL)
     assert sorted(hub.sent) == sorted(NEEDED) == sorted(os.listdir(folder))
     assert folder.name == hub.commit
+
+
+def test_a_download_goes_to_the_folder_that_is_named_and_is_found_there(hub, tmp_path):
+    settings = Settings(model=MODEL, download_dir=tmp_path / "mine")
+    folder = find_model(settings)[1]
+    assert folder.is_relative_to(tmp_path / "mine") and set(os.listdir(folder)) == NEEDED
+    hub.requests = 0
+    assert find_model(settings)[1] == folder and not hub.requests and not (tmp_path / "cache").exists()
 
 
 def test_dummy_weights_fetch_no_shard(hub):
