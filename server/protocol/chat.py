@@ -167,7 +167,9 @@ class Conversation(Body):
     continue_final_message: bool = False
 
     def chat_request(self) -> ChatRequest:
-        latest = next((message for message in reversed(self.messages) if message.role == "user"), None)
+        at = max((at for at, message in enumerate(self.messages) if message.role == "user"), default=None)
+        # Agents put a tool's image in a user message after its result. Refusing that would end their loop.
+        latest = None if at is None or (at and self.messages[at - 1].role == "tool") else self.messages[at]
         switch = {} if self.enable_thinking is None else {"enable_thinking": self.enable_thinking}
         return ChatRequest(
             [message.plain(message is latest) for message in self.messages],
@@ -185,7 +187,7 @@ class ChatBody(Generation, Conversation):
         "functions": ([],),
         "function_call": ("none",),
         "documents": ([],),
-        **dict.fromkeys(("store", "echo", "add_special_tokens"), (False,)),
+        **dict.fromkeys(("echo", "add_special_tokens"), (False,)),
         **dict.fromkeys(("audio", "web_search_options", "moderation", "chat_template"), ()),
     }
 

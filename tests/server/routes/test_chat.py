@@ -138,3 +138,14 @@ def test_a_custom_tool_takes_free_text(api):
     body["messages"] = [*HELLO, message.model_dump()]
     prompt = api.prompt(**body, tool_choice={"type": "custom", "custom": {"name": "patch"}})
     assert "start: diff" in prompt and "\n".join(calls) in prompt and "tide" not in api.request.grammar
+
+
+def test_a_tools_image_that_the_model_cannot_read_does_not_end_the_loop(api):
+    image = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}
+    called = [{"role": "assistant", "tool_calls": [{"function": {"name": "look"}}]}, {"role": "tool", "content": "a"}]
+    assert "[image left out" in api.prompt(messages=[*HELLO, *called, image])
+    assert api.post(CHAT, messages=[*HELLO, *called, *HELLO, image]).status_code == 400
+
+
+def test_store_is_accepted(api):
+    assert api.prompt(messages=HELLO, store=True) == api.prompt(messages=HELLO)
