@@ -19,6 +19,7 @@ class EngineOptions:
     hf_overrides: dict[str, Any] = field(default_factory=dict)
     device: Literal["auto", "cuda", "cpu"] = "auto"
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
     mamba_ssm_cache_dtype: Literal["auto", "float32", "float16"] = "auto"
     kernels: Literal["auto", "triton", "cpu", "torch"] = "auto"
     load_format: Literal["auto", "dummy"] = "auto"

@@ -28,10 +28,16 @@ class Pool:
         return self.data.view(torch.float32)
 
     @cached_property
+    def kv_items(self) -> Tensor:
+        """`data`, or its bytes where KV is in FP8."""
+        return self.data.view(torch.uint8) if self.layout.fp8_kv else self.data
+
+    @cached_property
     def kv(self) -> Tensor:
         """[blocks, kv_layers, 2, kv_heads, 64, head_dim]"""
         shape = (self.layout.kv_layers, 2, self.layout.kv_heads, BLOCK_TOKENS, self.layout.head_dim)
-        return self.data[:, : torch.Size(shape).numel()].unflatten(1, shape)
+        items = self.data.view(torch.float8_e4m3fn) if self.layout.fp8_kv else self.data
+        return items[:, : torch.Size(shape).numel()].unflatten(1, shape)
 
 
 @dataclass(frozen=True)

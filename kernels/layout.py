@@ -1,6 +1,7 @@
 """Where KV and recurrent state lie in the pool's blocks. Integers only, so that a planner needs no torch.
 
-A KV block is `[kv_layers, 2 (keys, values), kv_heads, 64, head_dim]` in the pool's dtype.
+A KV block is `[kv_layers, 2 (keys, values), kv_heads, 64, head_dim]` in the pool's dtype, or in FP8. That is E4M3
+with no scale, and a value beyond its range saturates.
 
 A sequence's state spans `state_blocks` blocks, scattered in the pool. Offsets into the state are in 4-byte
 words, and no piece straddles two blocks. Each value head of each DeltaNet layer owns two pieces:
@@ -53,10 +54,16 @@ class Layout:
     log: int = 0  # entries; at least `max_drafts`
     hidden: int = 0
     state_item_bytes: int = 4  # 2 for a float16 state
+    fp8_kv: bool = False
+
+    @property
+    def token_bytes(self) -> int:
+        """Of KV, in all layers."""
+        return self.kv_layers * 2 * self.kv_heads * self.head_dim * (1 if self.fp8_kv else self.item_bytes)
 
     @cached_property
     def block_bytes(self) -> int:
-        kv = self.kv_layers * 2 * self.kv_heads * BLOCK_TOKENS * self.head_dim * self.item_bytes
+        kv = BLOCK_TOKENS * self.token_bytes
         return max(kv, 4 * self.matrix_words, 4 * self.side_words, 4 * _aligned(self.hidden))
 
     @property

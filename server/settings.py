@@ -22,6 +22,7 @@ CHECKPOINT_METHODS = {
 }
 VLLM_VALUES: dict[str, dict[str, Any]] = {  # what vLLM's words for a value mean here
     "dtype": {"half": "float16", "float": "float32"},
+    "kv_cache_dtype": {"fp8_e4m3": "fp8"},
     "load_format": dict.fromkeys(("safetensors", "fastsafetensors", "instanttensor", "runai_streamer", "hf"), "auto"),
     "quantization": {"none": None},
     "max_model_len": {"auto": None, "-1": None},
@@ -100,6 +101,7 @@ class Settings(BaseModel):
 
     device: Literal["auto", "cuda", "cpu"] = _flag("auto", "auto is CUDA where it exists")
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = _flag("auto", "of weights, activations and KV")
+    kv_cache_dtype: Literal["auto", "fp8"] = _flag("auto", "fp8 keeps keys and values in 8 bits; auto is --dtype")
     mamba_ssm_cache_dtype: Literal["auto", "float32", "float16"] = _flag("auto", "of DeltaNet's state; auto is float32")
     kernels: Literal["auto", "triton", "cpu", "torch"] = _flag("auto", "triton on a CPU runs in the interpreter")
     load_format: Literal["auto", "dummy"] = _flag("auto", "dummy makes random weights from the config alone")

@@ -25,6 +25,7 @@ def main(argv: list[str]) -> int:
     options = EngineOptions(
         str(folder),
         quantization=flags.quantization,
+        kv_cache_dtype=flags.kv_cache_dtype,
         mamba_ssm_cache_dtype=flags.mamba_ssm_cache_dtype,
         speculation=flags.speculation,
         max_num_seqs=flags.max_num_seqs,
@@ -111,6 +112,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--output-tokens", type=_count(2**14), default=128, metavar="N", help="default: %(default)s")
     add = parser.add_argument_group("as for pagemill serve").add_argument
     add("--quantization", choices=("int8", "int4", "fp8"))
+    add("--kv-cache-dtype", choices=("auto", "fp8"), default=EngineOptions.kv_cache_dtype)
     add("--mamba-ssm-cache-dtype", choices=("auto", "float32", "float16"), default=EngineOptions.mamba_ssm_cache_dtype)
     add("--speculation", choices=("auto", "off", "ngram", "mtp"), default=EngineOptions.speculation)
     add("--max-num-seqs", type=_count(2**12), metavar="N")

@@ -43,6 +43,7 @@ def measure(options: EngineOptions) -> Hardware:
                 write_config(folder, shape),
                 load_format="dummy",
                 quantization=options.quantization,
+                kv_cache_dtype=options.kv_cache_dtype,
                 speculation="off",
                 enable_prefix_caching=False,
                 max_num_seqs=ROWS,

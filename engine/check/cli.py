@@ -35,6 +35,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument(
         "--quantization", choices=("int8", "int4", "fp8"), help="for a card that the model does not fit"
     )
+    parser.add_argument("--kv-cache-dtype", choices=("auto", "fp8"), default="auto", help="as for pagemill serve")
     parser.add_argument("--target", choices=TARGETS, help="only compile every kernel for this GPU; needs none")
     parser.add_argument("--tune", action="store_true", help="search tiles widely, and keep the fastest for `serve`")
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="cpu interprets a miniature model")
@@ -62,6 +63,7 @@ def _options(flags: argparse.Namespace, scratch: str) -> EngineOptions:
     folder = flags.model or write_config(scratch, shape)
     read_config(folder)
     options = EngineOptions(folder, device=flags.device, kernels="triton", quantization=flags.quantization)
+    options = replace(options, kv_cache_dtype=flags.kv_cache_dtype)
     if rehearsal:
         options = replace(options, max_num_seqs=4, max_num_batched_tokens=32, kv_cache_memory_bytes=2**25)
     return options if flags.model else replace(options, load_format="dummy")
@@ -128,7 +130,9 @@ def _machine(flags: argparse.Namespace) -> dict[str, str]:
 
     machine = {"python": platform.python_version(), "torch": str(torch.__version__), "triton": triton.__version__}
     name = Path(flags.model).name if flags.model else "dummy"
-    machine["model"] = " ".join(filter(None, [name, flags.shape, flags.quantization]))
+    machine["model"] = " ".join(
+        filter(None, [name, flags.shape, flags.quantization, "FP8 KV" * (flags.kv_cache_dtype == "fp8")])
+    )
     if flags.target or flags.device == "cpu":
         return machine | {"device": flags.target or "interpreter"}
     card, found = torch.cuda.get_device_properties(0), driver.first_card()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 from typing import Literal
 
 import torch
@@ -63,6 +64,11 @@ def kernels(check: CheckContext) -> Iterator[Finding]:
         yield from _judge_all(
             setup, [each for each in trials if not wanted or each.kernel in wanted], tuning, dtype, device
         )
+    if not loaded.layout.fp8_kv:
+        narrow = loaded.model, replace(loaded.layout, fp8_kv=True), loaded.limits, challengers
+        every = chain(model_trials(*narrow, loaded.dtype), full_size_trials(*narrow))
+        of_attention = [each for each in every if each.kernel.startswith("attention")]
+        yield from _judge_all("FP8 KV", of_attention, challengers, loaded.dtype, device)
     if challengers.overlap:
         errors = overlap_errors(
             TritonKernels(device, tuning=challengers), loaded.model, loaded.layout, device, capture_on(device)
@@ -125,7 +131,7 @@ def model(check: CheckContext) -> Iterator[Finding]:
         return ManualScheduler(runner, high=high).logprobs(prompts, replies, sizes.chunk)
 
     # The reference widens the weights a slab at a time, so float32 needs no second copy of them.
-    wide = replace(loaded.layout, item_bytes=4)
+    wide = replace(loaded.layout, item_bytes=4, fp8_kv=False)
     blocks = loaded.blocks_for(lengths) + len(lengths) * max(wide.state_blocks - loaded.layout.state_blocks, 0)
     pool, limits = memory.make_pool(wide, blocks, torch.float32, check.device), loaded.limits
     exact = logprobs(Runner(replace(loaded.model, dtype=torch.float32), ReferenceKernels(), pool, limits, 1))

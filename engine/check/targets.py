@@ -27,6 +27,7 @@ SETUPS: dict[str, dict[str, Any]] = {
     "int4": {"quantization": "int4"},
     "FP8": {"quantization": "fp8"},
     "adapters": {"enable_lora": True},
+    "FP8 KV": {"kv_cache_dtype": "fp8"},
     "deterministic": {"deterministic": True},
 }
 

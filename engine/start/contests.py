@@ -68,7 +68,7 @@ def measured(tuning: Tuning, model: Decoder) -> Tuning:
 def rounds_for(model: Decoder, layout: Layout, limits: Capacity, tuning: Tuning) -> list[list[Contest]]:
     """What matters most comes first. A round's winners change what the next has to compile."""
     state = f"state {layout.value_heads} x {layout.state_dim} in {layout.state_item_bytes} bytes, log {layout.log}"
-    heads = f"heads {model.config.attention.heads}/{layout.kv_heads} x {layout.head_dim}"
+    heads = f"heads {model.config.attention.heads}/{layout.kv_heads} x {layout.head_dim}{' in FP8' * layout.fp8_kv}"
     shape = f"{heads}, {state}, drafts {layout.max_drafts}"
     step, decode = f"{uses_of(replace(model, mtp=None), limits)[-1]}, {shape}", partial(_decode_step, model, layout)
     # Our own products overlap better than cuBLAS's, so overlap may win only once they are chosen.

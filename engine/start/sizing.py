@@ -64,6 +64,7 @@ def choose_layout(
             log=entries,
             hidden=config.width if drafts == "mtp" else 0,
             state_item_bytes=2 if options.mamba_ssm_cache_dtype == "float16" else 4,
+            fp8_kv=options.kv_cache_dtype == "fp8",
         )
 
     layout = with_log(max(depth, defaults.log))
@@ -126,5 +127,4 @@ def scheduler_config(
 def sequence_bytes(layout: Layout) -> tuple[int, int]:
     """What a decode step has to move for a sequence: for its state, and for each token of its context."""
     matrices = layout.state_layers * layout.value_heads * layout.matrix_words * 4
-    token = layout.kv_layers * 2 * layout.kv_heads * layout.head_dim * layout.item_bytes
-    return matrices + matrices // (layout.log + 1), token
+    return matrices + matrices // (layout.log + 1), layout.token_bytes

@@ -25,7 +25,7 @@ FORMATS = {
 }
 LAYOUT = (
     "block_words kv_heads head_dim state_layers key_heads value_heads state_dim "
-    "ring log log_at decays_at side_words hidden hidden_at state_blocks state_item_bytes"
+    "ring log log_at decays_at side_words hidden hidden_at state_blocks state_item_bytes fp8_kv"
 )
 BATCH = "token position row seat offset count start pick"
 SEATS = "kv_blocks state_blocks pieces length token logged seed top_k"

@@ -7,7 +7,7 @@ from pagemill.kernels.batch import Batch, Pool, Seats
 from pagemill.kernels.layout import BLOCK_TOKENS
 from pagemill.kernels.reference.dense import rms_norm
 from pagemill.kernels.reference.rows import real_rows
-from pagemill.kernels.weights import Attention, Norm
+from pagemill.kernels.weights import FP8_MAX, Attention, Norm
 
 SCORE_ITEMS = 2**24  # bounds the memory for scores, however long the context
 
@@ -19,9 +19,9 @@ def prologue(qkv: Tensor, layer: Attention, batch: Batch, seats: Seats, pool: Po
     real = batch.row >= 0
     position = batch.position[real].long()
     block = seats.kv_blocks[batch.seat[batch.row[real].long()].long(), position // BLOCK_TOKENS].long()
-    pool.kv[:, layer.layer][block, :, :, position % BLOCK_TOKENS] = torch.stack((keys, values.float()), 1)[real].to(
-        pool.data.dtype
-    )
+    new = torch.stack((keys, values.float()), 1)[real]
+    new = new.clamp(-FP8_MAX, FP8_MAX) if pool.layout.fp8_kv else new
+    pool.kv[:, layer.layer][block, :, :, position % BLOCK_TOKENS] = new.to(pool.kv.dtype)
     return _rotated(queries, layer.query_norm, angles).to(qkv.dtype).contiguous()
 
 

@@ -20,10 +20,12 @@ from torch import Tensor
 
 from pagemill.kernels.batch import Batch, Pool, Seats
 from pagemill.kernels.layout import BLOCK_TOKENS
+from pagemill.kernels.triton.e4m3 import widened_kv
 from pagemill.kernels.triton.far_attention import Partial, attend_far, far_keys
 from pagemill.kernels.triton.launch import cdiv, dot, launch, power_of_two
 from pagemill.kernels.triton.overlap import await_inputs
 from pagemill.kernels.triton.tuning import Tuning
+from pagemill.kernels.triton.widening import for_kv
 from pagemill.kernels.weights import Attention
 
 BLOCK = tl.constexpr(BLOCK_TOKENS)
@@ -59,7 +61,7 @@ def _attend(
     first_row, rows, decoding = span.start, len(span), span.start < batch.decode_rows
     layout = pool.layout
     kv_heads, dim, group = layout.kv_heads, layout.head_dim, layer.heads // layout.kv_heads
-    tile = tuning.attention_tile(decoding, dim, layout.item_bytes)
+    tile = tuning.attention_tile(decoding, dim, layout.item_bytes, layout.fp8_kv)
     if decoding:
         segment, q_rows_per_row = DECODE_SEGMENT, group * (1 + layout.max_drafts)
         q_rows = min(q_rows_per_row, tile.lines)
@@ -88,8 +90,9 @@ def _attend(
         out, queries=queries,  # [tokens, heads, head_dim]
         **shared, rows=rows, slots=slots, starts=batch.start, row_seats=batch.seat,
         block_tables=seats.kv_blocks, table_width=seats.kv_blocks.stride(0),  # [seats, most blocks]
-        pool=pool.data, block_items=pool.data.stride(0), layer=layer.layer, first_position=layer.first_position,
-        far_count=far_count, far_means=far_means, far_lses=far_lses,
+        pool=pool.kv_items, block_items=pool.kv_items.stride(0), layer=layer.layer,
+        first_position=layer.first_position, far_count=far_count, far_means=far_means, far_lses=far_lses,
+        WIDEN=for_kv(layout.fp8_kv, queries.dtype),
         TILE=max(16, power_of_two(q_rows)), KEYS=tile.keys, SEGMENT=segment, FIXED=fixed,
         SCALE=math.log2(math.e) * dim**-0.5, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
@@ -106,7 +109,7 @@ def attend_splits(
     out, qkv, partials, lses, plans, offsets, counts, first_row, rows, slots, starts, row_seats,
     queries, block_tables, table_width, pool, block_items, layer, first_position, far_count, far_means, far_lses,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, Q_ROWS: tl.constexpr, TILE: tl.constexpr,
-    KEYS: tl.constexpr, SEGMENT: tl.constexpr, FIXED: tl.constexpr, SCALE: tl.constexpr,
+    KEYS: tl.constexpr, SEGMENT: tl.constexpr, FIXED: tl.constexpr, SCALE: tl.constexpr, WIDEN: tl.constexpr,
 ):  # fmt: skip
     """Flash attention for one tile over one split's segments, with keys and values read through the block table.
 
@@ -163,13 +166,13 @@ def attend_splits(
         written = ((position >= first_position) & (position < end))[:, None]
         key = tl.load(key_at, mask=written, other=0.0)
         value = tl.load(key_at + KV_HEADS * BLOCK * DIM, mask=written, other=0.0)
-        scores = dot(query, tl.trans(key))
+        scores = dot(query, tl.trans(widened_kv(key, WIDEN, out)))
         if (first < first_position) | (first + KEYS > seen_by_all):  # only steps at the edges need a mask
             seen = (position[None, :] >= first_position) & (position[None, :] <= last[:, None])
             scores = tl.where(seen, scores, float("-inf"))
         new_max = tl.maximum(row_max, tl.max(scores, 1) * SCALE)
         probs, rescale = tl.exp2(tl.fma(scores, SCALE, -new_max[:, None])), tl.exp2(row_max - new_max)
-        acc = dot(probs.to(value.dtype), value, acc * rescale[:, None])
+        acc = dot(probs.to(query.dtype), widened_kv(value, WIDEN, out), acc * rescale[:, None])
         row_max, row_sum = new_max, row_sum * rescale + tl.sum(probs, 1)
 
     mean = acc * _inverse(row_sum)[:, None]

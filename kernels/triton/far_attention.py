@@ -14,9 +14,11 @@ from torch import Tensor
 
 from pagemill.kernels.batch import Chunk, Pool, Seats
 from pagemill.kernels.layout import BLOCK_TOKENS
+from pagemill.kernels.triton.e4m3 import widened_kv
 from pagemill.kernels.triton.launch import cdiv, launch, power_of_two
 from pagemill.kernels.triton.overlap import await_inputs
 from pagemill.kernels.triton.tuning import Tuning
+from pagemill.kernels.triton.widening import for_kv
 
 BLOCK = tl.constexpr(BLOCK_TOKENS)
 LOG2_E = tl.constexpr(math.log2(math.e))
@@ -55,9 +57,10 @@ def attend_far(queries: Tensor, chunk: Chunk, layer: int, seats: Seats, pool: Po
     for first_key in range(0, partial.keys, slab):
         launch(
             _gather, (slab // BLOCK_TOKENS, 2 * kv_heads), gathered,
-            pool=pool.data, block_items=pool.data.stride(0), layer=layer, tables=seats.kv_blocks,
+            pool=pool.kv_items, block_items=pool.kv_items.stride(0), layer=layer, tables=seats.kv_blocks,
             entry=chunk.seat * seats.kv_blocks.stride(0) + first_key // BLOCK_TOKENS,
-            KV_HEADS=kv_heads, DIM=dim, num_warps=8, launch_pdl=tuning.overlap,
+            KV_HEADS=kv_heads, DIM=dim, WIDEN=for_kv(pool.layout.fp8_kv, queries.dtype),
+            num_warps=8, launch_pdl=tuning.overlap,
         )  # fmt: skip
         for first in range(0, chunk.count, tile):
             fresh = min(tile, chunk.count - first)
@@ -89,12 +92,14 @@ def _dense_attention(queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Ten
 
 
 @triton.jit(do_not_specialize=["layer", "entry"])
-def _gather(out, pool, block_items, layer, tables, entry, KV_HEADS: tl.constexpr, DIM: tl.constexpr):
+def _gather(
+    out, pool, block_items, layer, tables, entry, KV_HEADS: tl.constexpr, DIM: tl.constexpr, WIDEN: tl.constexpr
+):
     await_inputs()
     index, part = tl.program_id(0), tl.program_id(1)  # a part is one head's keys, or its values
     block, item = tl.load(tables + entry + index).to(tl.int64), tl.arange(0, BLOCK * DIM)
     items = tl.load(pool + block * block_items + (layer * 2 * KV_HEADS + part) * (BLOCK * DIM) + item)
-    tl.store(out + (part * tl.num_programs(0) + index) * (BLOCK * DIM) + item, items)
+    tl.store(out + (part * tl.num_programs(0) + index) * (BLOCK * DIM) + item, widened_kv(items, WIDEN, out))
 
 
 @triton.jit(do_not_specialize=["first", "skipped", "merging"])

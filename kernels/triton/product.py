@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from pagemill.kernels.triton.e4m3 import e4m3
 from pagemill.kernels.triton.launch import cdiv, dot, launch, power_of_two
 from pagemill.kernels.triton.overlap import await_inputs
 from pagemill.kernels.triton.tuning import ProductTile, Tuning
@@ -203,9 +204,3 @@ def dequantised(
         if BITS == 4:
             weights = tl.join(weights, ((codes & 240).to(tl.float32, bitcast=True) * 2.0**122 - zero) * scale)
     return tl.reshape(weights, packed.shape[:-1] + [DEPTH])  # noqa: RUF005
-
-
-@triton.jit
-def e4m3(codes):
-    """int32 bytes -> float32. Triton's own type for them needs sm_89."""
-    return ((codes & 128) << 24 | (codes & 127) << 20).to(tl.float32, bitcast=True) * 2.0**120

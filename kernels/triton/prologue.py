@@ -6,6 +6,7 @@ from torch import Tensor
 
 from pagemill.kernels.batch import Batch, Pool, Seats
 from pagemill.kernels.layout import BLOCK_TOKENS
+from pagemill.kernels.triton.e4m3 import to_e4m3
 from pagemill.kernels.triton.launch import cdiv, launch, power_of_two
 from pagemill.kernels.triton.overlap import await_inputs
 from pagemill.kernels.triton.tuning import Tuning
@@ -28,7 +29,7 @@ def attention_prologue(qkv: Tensor, layer: Attention, batch: Batch, seats: Seats
         query_norm=query_norm, query_eps=query_eps, key_norm=key_norm, key_eps=key_eps, rotary=layer.rotary,
         token_rows=batch.row, positions=batch.position, row_seats=batch.seat,
         block_tables=seats.kv_blocks, table_width=seats.kv_blocks.stride(0),  # [seats, most blocks]
-        pool=pool.data, block_items=pool.data.stride(0), layer=layer.layer,
+        pool=pool.kv_items, block_items=pool.kv_items.stride(0), layer=layer.layer,
         KV_HEADS=kv_heads, GROUP=group, PADDED_GROUP=padded_group, DIM=dim, PAIRS=layer.rotary.shape[2],
         GATED=layer.gated, num_warps=cdiv(padded_group * dim, 1024), launch_pdl=tuning.overlap,
     )  # fmt: skip
@@ -64,6 +65,8 @@ def rotate_and_keep(
         tl.store(queries + (token * (KV_HEADS * GROUP) + heads) * DIM + d, query, mask=member < GROUP)
 
     slot = pool + block.to(tl.int64) * block_items + ((layer * 2 * KV_HEADS + head) * BLOCK + position % BLOCK) * DIM
+    if pool.dtype.element_ty == tl.uint8:
+        key, value = to_e4m3(key), to_e4m3(value.to(tl.float32))
     tl.store(slot + d, key)
     tl.store(slot + KV_HEADS * BLOCK * DIM + d, value)
 

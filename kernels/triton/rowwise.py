@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from pagemill.kernels.triton.e4m3 import e4m3
 from pagemill.kernels.triton.launch import cdiv, launch, power_of_two
 from pagemill.kernels.triton.overlap import await_inputs
-from pagemill.kernels.triton.product import e4m3
 from pagemill.kernels.triton.tuning import Tuning
 from pagemill.kernels.weights import Matrix, Norm
 

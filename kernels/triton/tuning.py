@@ -151,7 +151,7 @@ class Tuning:
             return SHORT_ROW_TILES[bits > 0]
         return NARROW_EXPERT_TILES[step] if bits and step < len(NARROW_EXPERT_TILES) else EXPERT_TILES[step]
 
-    def attention_tile(self, decoding: bool, head_dim: int, item_bytes: int) -> AttentionTile:
+    def attention_tile(self, decoding: bool, head_dim: int, item_bytes: int, fp8_kv: bool) -> AttentionTile:
         if chosen := self.decode_attention if decoding else self.prefill_attention:
             return chosen
         keys = min(64, 2**14 // (head_dim * item_bytes))  # 16 KiB, and as much again of values
@@ -159,7 +159,9 @@ class Tuning:
             return AttentionTile(16, 16, 4, 1, 2)
         if decoding:
             return AttentionTile(32, keys, 4, 5 if self.shared_bytes > 2**17 else 3, 4)
-        return AttentionTile(128, 64, 8, 3, 1) if self.shared_bytes > 200_000 else AttentionTile(64, keys, 4, 3, 2)
+        if self.shared_bytes > 200_000:
+            return AttentionTile(128, 64, 8, 3, 1)
+        return AttentionTile(64, keys // 2 if fp8_kv else keys, 4, 3, 2)  # widening takes registers
 
     def scan_columns(self) -> int:
         """With 64, sm_100 to sm_110 multiply in tensor memory. There triton's pipelined loops race, or read a stale

@@ -52,6 +52,11 @@ def widening(bits: int, fp8: bool, dtype: torch.dtype) -> str:
     return _block(lines)
 
 
+def for_kv(fp8: bool, dtype: torch.dtype) -> str | None:
+    """None where keys and values need no widening, or are wanted as float32."""
+    return widening(8, True, dtype) if fp8 and dtype.itemsize == 2 else None
+
+
 @cache
 def ones(bits: int, dtype: torch.dtype) -> str:
     """Like `widening`, but gives 1 for every code. Triton lays a constant out otherwise than it does widened codes, and

@@ -101,9 +101,9 @@ REFUSED = {
         data_parallel_external_lb""",
     "the GPU is chosen by CUDA_VISIBLE_DEVICES": "device_ids=",
     "models only generate text here": "task=auto,generate runner=auto,generate convert=auto,none pooler_config=",
-    "KV is kept in the type that --dtype names": "kv_cache_dtype=auto",
     "the state's type is set by --mamba-ssm-cache-dtype": "mamba_cache_dtype=auto,float32",
-    "weights are quantised by --quantization alone": "quantization_config= kv_cache_dtype_skip_layers=*",
+    "weights are quantised by --quantization alone": "quantization_config=",
+    "every layer keeps its KV in the same type": "kv_cache_dtype_skip_layers=*",
     "the model's config.json is read as it is": """
         rope_scaling= rope_theta= hf_config_path= config_format=auto,hf""",
     "a request picks its adapter, and all of that is used": "default_mm_loras= lora_target_modules=*",

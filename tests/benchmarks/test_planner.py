@@ -57,6 +57,14 @@ def test_a_mixture_stores_every_expert_and_reads_those_that_its_tokens_choose(fl
     assert (some - one, prompt - one) == pytest.approx((94 * expert, 248 * expert), rel=0.01)
 
 
+def test_fp8_kv_halves_a_long_context(folder, capsys):
+    plain, narrow = (capacity_of(CONFIG, replace(PLAIN, kv_cache_dtype=kv), named_gpu("l4")) for kv in ("auto", "fp8"))
+    assert [each.model.work(Load(context=1)).pool_bytes for each in (plain, narrow)] == [32768, 16384]
+    assert narrow.limits.blocks // 2 == plain.limits.blocks
+    assert main([folder, "--gpu", "l4", "--speculation", "off", "--kv-cache-dtype", "fp8", *SHORT]) == 0
+    assert "blocks of 1.00 MiB" in capsys.readouterr().out
+
+
 def test_a_flood_matches_the_arithmetic_and_the_knee_lies_below_it():
     simulation = capacity_of(CONFIG, replace(PLAIN, max_num_seqs=16), named_gpu("a10g")).simulation(100, 20)
     simulation = replace(simulation, step_seconds=CostModel(Load(0.02, 0.001, prompt_tokens=1e-4)).seconds)

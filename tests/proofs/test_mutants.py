@@ -1,13 +1,14 @@
 """The self-test can see: each of these wrong kernels fails it, in bfloat16, where rounding hides most."""
 
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import torch
 from rigs import CPU, rig_of, trials_of
 
 from pagemill.engine.start.selftest.cases import copied
+from pagemill.engine.start.selftest.trial import compare
 from pagemill.engine.start.selftest.verify import judge
 from pagemill.kernels.reference import ReferenceKernels
 from pagemill.kernels.triton.launch import intercepted
@@ -105,6 +106,22 @@ MUTANTS = {
 @pytest.mark.parametrize(("kernel", "mutant"), [(kernel, each) for kernel in MUTANTS for each in MUTANTS[kernel]])
 def test_a_mutant_fails(kernel, mutant):
     assert any(faults(kernel, mutant))
+
+
+@pytest.mark.parametrize("mutant", MUTANTS["attention_prologue"])
+def test_fp8_kv_hides_no_mutant_and_fails_no_right_kernel(mutant):
+    rig, wrong = rig_of("miniature", CPU, kv_cache_dtype="fp8"), ReferenceKernels()
+    wrong.attention_prologue = partial(mutant, RIGHT.attention_prologue)
+    trial = next(trial for trial in trials_of(rig) if trial.kernel == "attention_prologue")
+    assert "differs" in judge(trial, wrong, CPU, torch.bfloat16)[1]
+    assert judge(trial, rig.kernels, CPU, torch.bfloat16)[1] is None
+
+
+@pytest.mark.parametrize(("count", "steps", "passes"), [(2, 1, True), (1, 2, False), (20, 1, False)])
+def test_only_a_few_fp8_codes_may_be_their_neighbours(count, steps, passes):
+    found, wanted = torch.full((2, 1000), 60, dtype=torch.uint8)
+    found[:count] += steps
+    assert (compare(*(codes.view(torch.float8_e4m3fn) for codes in (found, wanted))) == (0, 0)) == passes
 
 
 @pytest.mark.parametrize("off_by", [None, 0.97, 1.03])

@@ -28,6 +28,15 @@ def with_nan_padding(activations, case):
     return activations.masked_fill((case.batch.row < 0)[:, None], torch.nan)
 
 
+def hard_to_round():
+    """1,280 numbers: each of FP8's, the ties between them with their neighbours, and what lies beyond the range."""
+    codes = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+    ties = (codes[1:] + codes[:-1]) / 2
+    beyond = torch.tensor([463.0, 464, 465, 480, 1e9, torch.inf, 1e-30])
+    sizes = torch.cat((codes, ties, ties.nextafter(codes[1:]), ties.nextafter(codes[:-1]), beyond))
+    return torch.cat((sizes, -sizes, torch.full((256,), torch.nan)))
+
+
 def moved_far(case, folder):
     """The same case with its blocks past word 2**31 of the pool, in a file that is otherwise a hole."""
     layout, data = case.pool.layout, case.pool.data

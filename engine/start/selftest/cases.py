@@ -84,7 +84,10 @@ def bulk_case(
     """For sizes that would take long on the host: the whole pool is noise, made on the device."""
     batch, seats, blocks = _arrange(layout, decode, prompts, 0, 640)
     data = device_noise(blocks, layout.block_bytes // dtype.itemsize, dtype=dtype, device=device)
-    return Case(copied(batch, device), copied(seats, device), Pool(layout, data))
+    pool = Pool(layout, data)
+    if layout.fp8_kv:  # neither NaN nor huge, whether the bytes are read as KV or as a state
+        pool.kv_items.bitwise_and_(0b10111111)
+    return Case(copied(batch, device), copied(seats, device), pool)
 
 
 def device_noise(*shape: int, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -27,6 +27,7 @@ LIMITS = {
     torch.float16: Errors(0.03, 0.003),
     torch.float32: Errors(3e-3, 3e-4),
 }
+MIDWAY_SHARE = 0.005
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,8 @@ def compare(found: Tensor, wanted: Tensor) -> Errors:
     wrong = Errors(math.inf, math.inf)
     if not wanted.is_floating_point():
         return Errors(0, 0) if torch.equal(found, wanted) else wrong
+    if wanted.dtype == torch.float8_e4m3fn:
+        return Errors(0, 0) if _rounded_alike(found, wanted) else wrong
     written = wanted.isfinite()
     if not torch.equal(found.isfinite(), written):
         return wrong
@@ -63,6 +66,13 @@ def compare(found: Tensor, wanted: Tensor) -> Errors:
     return Errors(
         float((errors.abs() / (wanted.abs() + typical)).max()), float(errors.square().mean().sqrt() / typical)
     )
+
+
+def _rounded_alike(found: Tensor, wanted: Tensor) -> bool:
+    """FP8's steps are larger than any limit. The few values that lie midway between two codes may take either."""
+    codes = torch.stack([part.view(torch.int8).int() for part in (found, wanted)])
+    steps = (codes.sign() * (codes & 127)).diff(dim=0).abs()
+    return bool((steps <= 1).all() and steps.sum() <= MIDWAY_SHARE * steps.numel())
 
 
 def worst(errors: list[Errors]) -> Errors:

@@ -182,8 +182,7 @@ EXPORT void attention(const Batch& batch, const Seats& seats, const Layout& layo
         const Span& span = tasks[task].span;
         const int64_t split = tasks[task].split, size = span.quads() * attend.partial_bytes;
         char* partials = span.splits > 1 ? split_partials + span.partials_at + split * size : scratch.get<char>(size);
-        with_float_type(step.layout.format,
-                        [&](auto item) { attend.accumulate<decltype(item)>(span, split, partials); });
+        layout.with_kv_type([&](auto item) { attend.accumulate<decltype(item)>(span, split, partials); });
         if (span.splits == 1) attend.finish(span, partials);
     });
     parallel(bytes ? tasks.size() : 0, true, [&](int64_t task) {

@@ -40,7 +40,7 @@ EXPORT void attention_prologue(const Batch& batch, const Seats& seats, const Lay
         float* key = scratch.get<float>(dim);
         for (int64_t head = 0; head < kv_heads; head++, x += dim) {
             norm_and_rotate(key, x, dim, layer.key_norm, layer.key_eps, angles, layer.pairs);
-            with_float_type(layout.format, [&](auto item) {
+            layout.with_kv_type([&](auto item) {
                 auto* slot =
                     step.keys<decltype(item)>(seat, layer.layer, head, position) + position % BLOCK_TOKENS * dim;
                 for (int64_t i = 0; i < dim; i += LANES) {

@@ -36,9 +36,11 @@ typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
 typedef uint16_t Shorts __attribute__((vector_size(2 * LANES)));
 typedef int16_t SignedShorts __attribute__((vector_size(2 * LANES)));
+typedef int8_t SignedBytes __attribute__((vector_size(LANES)));
 
 enum class BFloat16 : uint16_t {};
 enum class Float16 : uint16_t {};
+enum class E4M3 : uint8_t {};
 enum Format : int64_t { FLOAT32, BFLOAT16, FLOAT16, INT8, INT4, FP8 };
 
 // Calls `body` with a value of the type that `format` names.
@@ -72,12 +74,14 @@ INLINE Ints lane_numbers() {
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Words widen(const uint8_t* from) { return (Words)_mm512_cvtepu8_epi32(read<__m128i>(from)); }
 INLINE Words widen(Shorts x) { return (Words)_mm512_cvtepu16_epi32((__m256i)x); }
+INLINE SignedShorts widen(SignedBytes x) { return (SignedShorts)_mm256_cvtepi8_epi16((__m128i)x); }
 INLINE Floats load(const Float16* from) { return _mm512_cvtph_ps(read<__m256i>(from)); }
 INLINE void store(Float16* to, Floats x) { write(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 #elif defined(PATH_AVX2)
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Words widen(const uint8_t* from) { return (Words)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)from)); }
 INLINE Words widen(Shorts x) { return (Words)_mm256_cvtepu16_epi32((__m128i)x); }
+INLINE SignedShorts widen(SignedBytes x) { return (SignedShorts)_mm_cvtepi8_epi16(_mm_cvtsi64_si128((int64_t)x)); }
 INLINE Floats load(const Float16* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }
 INLINE void store(Float16* to, Floats x) { write(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 #else
@@ -88,6 +92,7 @@ INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 #endif
 INLINE Words widen(const uint8_t* from) { return Words{from[0], from[1], from[2], from[3]}; }
 INLINE Words widen(Shorts x) { return __builtin_convertvector(x, Words); }
+INLINE SignedShorts widen(SignedBytes x) { return __builtin_convertvector(x, SignedShorts); }
 INLINE Floats load(const Float16* from) {
     Words half = widen(read<Shorts>(from)), size = half & 0x7FFF;
     Words normal = (size << 13) + (112 << 23), subnormal = (Words)(to_floats((Ints)size) * 0x1p-24f);
@@ -117,6 +122,15 @@ constexpr float E4M3_FACTOR = 256;
 INLINE Floats from_e4m3(SignedShorts shifted) {
     const Shorts halves = (Shorts)shifted & 0xBF80;
     return load((const Float16*)&halves);
+}
+INLINE Floats load(const E4M3* from) { return from_e4m3(widen(read<SignedBytes>(from)) << 7) * E4M3_FACTOR; }
+// To the nearest code, the even one at a tie, and the largest for anything beyond it.
+INLINE void store(E4M3* to, Floats x) {
+    Floats size = lesser(magnitude(x), splat(448));
+    Words normal = ((Words)size - (120 << 23) + 0x7FFFF + ((Words)size >> 20 & 1)) >> 20;
+    Words subnormal = (Words)(size + 0x1p14f) & 15;  // beside 2**14, the last bit is worth 2**-9
+    Words code = x == x ? (size < 0x1p-6f ? subnormal : normal) : Words{} + 127;
+    write(to, __builtin_convertvector(code | ((Words)x >> 24 & 128), SignedBytes));
 }
 
 // For the end of a row: only the first `count` items are touched, and the other lanes read as 0.

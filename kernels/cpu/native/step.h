@@ -9,8 +9,13 @@ constexpr int32_t FROM_SEAT = -1, INVALID = -1, REJECTED = -2, MAX_COUNT = (1 <<
 struct Layout {
     Format format;
     int64_t block_words, kv_heads, head_dim, state_layers, key_heads, value_heads, state_dim;
-    int64_t ring, log, log_at, decays_at, side_words, hidden, hidden_at, state_blocks, state_item_bytes;
+    int64_t ring, log, log_at, decays_at, side_words, hidden, hidden_at, state_blocks, state_item_bytes, fp8_kv;
     float* pool;
+
+    // Calls `body` with a value of the type that keys and values have.
+    template <class Body> INLINE void with_kv_type(Body body) const {
+        fp8_kv ? body(E4M3{}) : with_float_type(format, body);
+    }
 };
 
 struct Knobs {

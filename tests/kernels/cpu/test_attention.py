@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from mixer_cases import hard_to_round
 
 from pagemill.engine.start.selftest.cases import RowCase, copied, make_attention, make_case, noise
 from pagemill.kernels.layout import Layout
@@ -17,9 +18,9 @@ SHAPES = [
 ]
 
 
-def setting(shape, generation, prompts):
+def setting(shape, generation, prompts, fp8=False):
     dtype, heads, kv_heads, dim, pairs, gated = shape
-    layout = Layout(dtype.itemsize, 2, kv_heads, dim, max_drafts=3)
+    layout = Layout(dtype.itemsize, 2, kv_heads, dim, max_drafts=3, fp8_kv=fp8)
     case = make_case(layout, dtype, generation, prompts, padding=2)
     qkv = noise(case.batch.tokens, (heads * (1 + gated) + 2 * kv_heads) * dim)
     qkv[-2:] = torch.nan
@@ -63,6 +64,24 @@ def test_a_pass_without_queries_writes_values_rounded_as_torch_does(kernels, dty
     assert kernels.attention_prologue(qkv, layer, case.batch, case.seats, case.pool).shape == (66, 0, 256)
     written = case.pool.kv[case.seats.kv_blocks[case.batch.seat[0], 0], layer.layer, 1, 0]
     torch.testing.assert_close(written, values.to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
+def test_fp8_kv_is_rounded_as_torch_does_and_saturates(kernels):
+    case, layer, qkv = setting((torch.bfloat16, 0, 1, 256, 32, False), [], [RowCase(0, 5)], fp8=True)
+    qkv[:5, 256:] = hard_to_round().view(5, 256)
+    expected = copied(case)
+    kernels.attention_prologue(qkv, layer, *case.parts)
+    REFERENCE.attention_prologue(qkv, layer, *expected.parts)
+    assert torch.equal(case.pool.kv_items, expected.pool.kv_items)
+    assert case.pool.kv.float().nan_to_num(0).max() == 448
+
+
+@pytest.mark.parametrize("shape", SHAPES[:3], ids=str)
+def test_fp8_kv_is_read_exactly(kernels, shape):
+    case, layer, qkv = setting(shape, [RowCase(600, 2)], [RowCase(60, 9)], fp8=True)
+    queries = kernels.attention_prologue(qkv, layer, *case.parts)
+    found, wanted = (each.attention(queries, qkv, layer, *case.parts)[:-2] for each in (kernels, REFERENCE))
+    torch.testing.assert_close(found, wanted)
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)

@@ -4,7 +4,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 import triton.language as tl
-from mixer_cases import TOLERANCE, assert_close, in_order, moved_far, stepped, with_nan_padding
+from mixer_cases import TOLERANCE, assert_close, hard_to_round, in_order, moved_far, stepped, with_nan_padding
 
 from pagemill.engine.start.selftest.cases import RowCase, copied, make_attention, make_case, noise
 from pagemill.kernels.layout import Layout
@@ -19,9 +19,9 @@ F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 PADDING = RowCase(0, 0)
 
 
-def setup(generation, prompts, dtype=BF16, dim=256, kv_heads=1, group=4, gated=True, drafts=3, **changes):
+def setup(generation, prompts, dtype=BF16, dim=256, kv_heads=1, group=4, gated=True, drafts=3, fp8=False, **changes):
     """Gated layers are normed and turn a quarter of a head, as Qwen3.5's; the others are Llama's."""
-    layout = Layout(dtype.itemsize, 2, kv_heads, dim, max_drafts=drafts)
+    layout = Layout(dtype.itemsize, 2, kv_heads, dim, max_drafts=drafts, fp8_kv=fp8)
     case = make_case(layout, dtype, generation, prompts, padding=2)
     positions = max(row.start + row.count for row in generation + prompts)
     layer = make_attention(layout, kv_heads * group, dim // 8 if gated else dim // 2, gated, gated, positions)
@@ -71,6 +71,22 @@ def test_a_mixed_batch_matches_the_reference(dtype, dim, kv_heads, group, gated,
     generation = [RowCase(1, 1), PADDING, RowCase(382, 4), RowCase(63, 2)]
     prompts = [RowCase(0, 1), RowCase(0, 37), PADDING, RowCase(61, 6)]
     check_attention(*setup(generation, prompts, dtype, dim, kv_heads, group, gated), tuning, order)
+
+
+@pytest.mark.parametrize("dtype", [F32, F16, BF16])
+def test_fp8_kv_is_read_exactly(dtype):
+    rows = [RowCase(200, 2)], [RowCase(61, 6), RowCase(130, 8)]
+    case = setup(*rows, dtype, 64, 2, 3, fp8=True, first_position=int(dtype == F16))
+    check_attention(*case, Tuning(90, 2, far_attention=(8, 64)), reversed)
+
+
+def test_fp8_kv_is_rounded_as_torch_does_and_saturates():
+    qkv, layer, case = setup([], [RowCase(0, 5)], F32, group=0, gated=False, fp8=True)
+    qkv[:5, 256:] = hard_to_round().view(5, 256)
+    wanted = copied(case)
+    reference.prologue(qkv, layer, *wanted.parts)
+    attention_prologue(qkv, layer, *case.parts, Tuning())
+    assert torch.equal(case.pool.kv_items, wanted.pool.kv_items)
 
 
 def test_a_short_prompt_over_a_long_context_is_split():
