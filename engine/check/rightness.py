@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import Literal
 
@@ -18,8 +19,9 @@ from pagemill.engine.runner.runner import Runner
 from pagemill.engine.start import memory, warmup
 from pagemill.engine.start.contests import product_candidates, with_challengers
 from pagemill.engine.start.selftest.cases import RowCase, copied, make_matrix
+from pagemill.engine.start.selftest.expert_trials import expert_product_trials
 from pagemill.engine.start.selftest.lora_trials import MOST_SLOTS, lora_trials
-from pagemill.engine.start.selftest.products import Use, uses_of
+from pagemill.engine.start.selftest.products import uses_of
 from pagemill.engine.start.selftest.trial import LIMITS, Errors, Trial, compare, worst
 from pagemill.engine.start.selftest.trials import (
     attention_inputs,
@@ -34,10 +36,10 @@ from pagemill.kernels.reference import ReferenceKernels
 from pagemill.kernels.triton import TritonKernels
 from pagemill.kernels.triton.far_attention import Unsupported
 from pagemill.kernels.triton.tuning import CHOICES, Tuning, for_device
-from pagemill.kernels.weights import RANK_STEP
+from pagemill.kernels.weights import RANK_STEP, Matrix
 
 SLACK = 2.0  # how many times the reference's own rounding error a whole pass may show
-FIXED_ORDER = ("linear", "attention")  # the kernels that `deterministic` changes
+FIXED_ORDER = ("linear", "attention", "route", "experts")  # the kernels that `deterministic` changes
 LEAST_AGREEMENT = 0.6  # of drafts whose earlier drafts agreed: rounding changes only a near tie
 FORMATS = {  # bits, whether with zeros (in groups of 128, as AWQ and GPTQ have them), FP8, and the activations' dtype
     "int8": (8, False, False, torch.bfloat16),
@@ -79,9 +81,11 @@ def kernels(check: CheckContext) -> Iterator[Finding]:
         uses = [
             use for use in uses_of(loaded.model, loaded.limits) if use.matrix.columns % 32 == 0 and use.role != "plain"
         ]
-        uses = [_in_format(use, bits, zeros, floating) for use in uses]
+        in_format = partial(_in_format, bits=bits, zeros=zeros, floating=floating)
+        uses = [use._replace(matrix=in_format(use.matrix)) for use in uses]
         trials = [embed_trial(noise_like(uses[0].matrix, dtype), dtype), *linear_trials(uses, dtype)]
-        yield from _judge_all(setup, trials, plain, dtype, device)
+        experts = expert_product_trials(loaded.model, loaded.limits, dtype, in_format)
+        yield from _judge_all(setup, [*trials, *experts], plain, dtype, device)
         products = {key: tiles[0] for key, tiles, _ in product_candidates(uses, plain)}
         yield from _judge_all(f"{setup}, candidates", trials[1:], replace(plain, products=products), dtype, device)
 
@@ -90,10 +94,10 @@ def kernels(check: CheckContext) -> Iterator[Finding]:
     yield from _judge_all("adapters", trials, challengers, torch.bfloat16, device)
 
 
-def _in_format(use: Use, bits: int, zeros: bool, floating: bool) -> Use:
-    columns = use.matrix.columns
+def _in_format(matrix: Matrix, bits: int, zeros: bool, floating: bool) -> Matrix:
+    columns = matrix.columns
     group = 128 if (zeros or floating) and columns % 128 == 0 else 32
-    return use._replace(matrix=make_matrix(32, columns, torch.float32, bits, group, zeros, floating=floating))
+    return make_matrix(32, columns, torch.float32, bits, group, zeros, floating=floating)
 
 
 def _judge_all(

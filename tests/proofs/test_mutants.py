@@ -19,7 +19,8 @@ KNOBS = {"temperature": 0, "top_p": 1, "min_p": 2, "presence": 3, "frequency": 4
 
 @cache
 def trials(kernel):
-    return [trial for trial in trials_of(rig_of("4B heads", CPU)) if trial.kernel == kernel]
+    shape = "miniature 35B-A3B" if kernel in ("route", "experts") else "4B heads"
+    return [trial for trial in trials_of(rig_of(shape, CPU)) if trial.kernel == kernel]
 
 
 def faults(kernel, mutant):
@@ -75,7 +76,26 @@ def no_counts_kept(right, sampled, hidden, batch, seats, pool):
     right(sampled, hidden, batch, replace(seats, seen=seats.seen.clone()), pool)
 
 
+def routed(change):
+    def mutant(right, *args):
+        normed, ids, weights = right(*args)
+        return normed, *change(ids, weights)
+
+    return mutant
+
+
 MUTANTS = {
+    "route": [
+        routed(lambda ids, weights: (ids, torch.cat((weights[:, :-1] * 0.97, weights[:, -1:]), 1))),
+        routed(lambda ids, weights: (ids, torch.cat((weights[:, :-1], weights[:, -1:] * 1.03), 1))),
+        routed(lambda ids, weights: (ids.clamp(min=0), weights)),
+    ],
+    "experts": [
+        lambda right, x, ids, weights, *rest: right(x, ids, weights * 1.03, *rest),
+        lambda right, x, ids, weights, *rest: right(x, ids, weights.roll(1, 1), *rest),
+        lambda right, x, ids, *rest: right(x, ids.masked_fill(ids == 3, 1), *rest),
+        lambda right, *args: right(*args[:-1], args[-1] * 0),
+    ],
     "norm": [a_norm_that_never_divides, lambda right, x, norm: right(x, replace(norm, eps=0))],
     "linear": [a_product_off_beside_its_residual, a_fused_norm_that_never_divides],
     "attention_prologue": [

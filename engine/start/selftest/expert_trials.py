@@ -1,6 +1,6 @@
 """Trials of the router and of the experts. Each has its own, since rounding may tip a choice between two experts."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import torch
@@ -22,25 +22,38 @@ INTERPRETED_TOKENS = 40  # that are not padding, on a CPU
 
 
 def expert_trials(model: Decoder, limits: Capacity, dtype: torch.dtype) -> Iterator[Trial]:
-    """The experts' are on the model's device, where the reference is quick, and the larger ones fill the card."""
     blocks = [block for block in model.all_blocks if isinstance(block, ExpertsBlock)]
     if not blocks:
         return
-    counts = [max(least, 7) for least in LEAST_EXPERT_TOKENS if least <= limits.max_step_tokens]
-    like, device = blocks[0].router, model.head.data.device
+    like = blocks[0].router
     router = make_router(like.matrix.rows - 1, like.top_k, like.matrix.columns, dtype)
     x = clear_choices(router, dtype)
-    for tokens in counts:
+    for tokens in _token_counts(limits):
         rows = torch.arange(tokens, dtype=torch.int32) % 5 - 1
         yield Trial("route", f"{tokens} tokens", (x[torch.arange(tokens) % len(x)], router, rows), effects=_choices)
-    for name, stacks in {_described(block): block.stacks for block in blocks}.items():
-        stacks = copied(noise_like(stacks, like.top_k + SPARE_EXPERTS, dtype), device)
-        for tokens in counts:
+    yield from expert_product_trials(model, limits, dtype)
+
+
+def expert_product_trials(
+    model: Decoder, limits: Capacity, dtype: torch.dtype, in_format: Callable[[Matrix], Matrix] = lambda own: own
+) -> Iterator[Trial]:
+    """They are on the model's device, where the reference is quick, and the larger ones fill the card."""
+    blocks = [block for block in model.all_blocks if isinstance(block, ExpertsBlock)]
+    for block in {tuple(matrix.form for matrix in block.matrices): block for block in blocks}.values():
+        top_k, device = block.router.top_k, model.head.data.device
+        stacks = copied(_noise_like(block.stacks, top_k + SPARE_EXPERTS, dtype, in_format), device)
+        name = " and ".join(dict.fromkeys(stack.gate_up.kind for stack in stacks))
+        for tokens in _token_counts(limits):
             real = INTERPRETED_TOKENS if device.type == "cpu" else tokens
-            routing = copied(make_routing(tokens, like.top_k + SPARE_EXPERTS, like.top_k, real), device)
-            inputs = device_noise(tokens, like.matrix.columns, dtype=dtype, device=device)
-            args = inputs, *routing, stacks, inputs.flip(1) / 8
-            yield Trial("experts", f"{name}, {tokens} tokens", args, effects=_real_tokens)
+            routing = copied(make_routing(tokens, top_k + SPARE_EXPERTS, top_k, real), device)
+            x = device_noise(tokens, model.config.width, dtype=dtype, device=device)
+            yield Trial(
+                "experts", f"{name}, {tokens} tokens", (x, *routing, stacks, x.flip(1) / 8), effects=_real_tokens
+            )
+
+
+def _token_counts(limits: Capacity) -> list[int]:
+    return [max(least, 7) for least in LEAST_EXPERT_TOKENS if least <= limits.max_step_tokens]
 
 
 def make_router(routed: int, top_k: int, width: int, dtype: torch.dtype) -> Router:
@@ -64,15 +77,18 @@ def make_routing(tokens: int, routed: int, top_k: int, most_real: int) -> tuple[
     return ids, noise(tokens, top_k + 1, seed=2).sigmoid()
 
 
-def noise_like(stacks: tuple[Experts, ...], routed: int, dtype: torch.dtype) -> tuple[Experts, ...]:
+def _noise_like(
+    stacks: tuple[Experts, ...], routed: int, dtype: torch.dtype, in_format: Callable[[Matrix], Matrix]
+) -> tuple[Experts, ...]:
     """With that many routed experts."""
     fewer = stacks[-1].first + stacks[-1].count - 1 - routed
 
     def shrunk(stack: Experts) -> Experts:
         first, count = (stack.first - fewer, stack.count) if stack.first else (0, stack.count - fewer)
 
-        def matrix(like: Matrix) -> Matrix:
-            rows, zeros = like.rows // stack.count * count, like.zeros is not None
+        def matrix(own: Matrix) -> Matrix:
+            like = in_format(own)
+            rows, zeros = own.rows // stack.count * count, like.zeros is not None
             return make_matrix(
                 rows, like.columns, dtype, like.bits, like.group, zeros, False, like.fp8, like.block_rows
             )
@@ -80,10 +96,6 @@ def noise_like(stacks: tuple[Experts, ...], routed: int, dtype: torch.dtype) -> 
         return replace(stack, first=first, count=count, gate_up=matrix(stack.gate_up), down=matrix(stack.down))
 
     return tuple(map(shrunk, stacks))
-
-
-def _described(block: ExpertsBlock) -> str:
-    return " and ".join(dict.fromkeys(matrix.kind for matrix in block.matrices))
 
 
 def _choices(result: tuple[Tensor, Tensor, Tensor], x: Tensor, router: Router, rows: Tensor) -> list[Tensor]:

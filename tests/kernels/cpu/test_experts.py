@@ -2,29 +2,11 @@ from dataclasses import replace
 
 import pytest
 import torch
+from expert_cases import FORMATS, ROUTED, TOP_K, WIDTH, stacks_of
 
-from pagemill.engine.start.selftest.cases import copied, make_matrix, noise
+from pagemill.engine.start.selftest.cases import copied, noise
 from pagemill.engine.start.selftest.expert_trials import clear_choices, make_router, make_routing
 from pagemill.kernels.reference import ReferenceKernels
-from pagemill.kernels.weights import Experts
-
-ROUTED, TOP_K, WIDTH = 6, 2, 128
-FORMATS = {
-    "float32": {},
-    "bfloat16": {"dtype": torch.bfloat16},
-    "int8": {"bits": 8},
-    "int4 with zeros": {"bits": 4, "group": 64, "zeros": True},
-    "FP8 by rows": {"bits": 8, "group": 64, "floating": True},
-    "FP8 by blocks": {"bits": 8, "group": 64, "floating": True, "block_rows": 64},
-}
-
-
-def stack_of(first, count, slots, inner=64, dtype=torch.float32, **form):
-    gate_up, down = (
-        make_matrix(count * 2 * inner, WIDTH, dtype, **form),
-        make_matrix(count * WIDTH, inner, dtype, **form),
-    )
-    return Experts(first, count, slots, gate_up, down)
 
 
 def packed(kernels, stacks):
@@ -43,21 +25,19 @@ def expert_by_expert(kernels, x, ids, weights, stacks):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-@pytest.mark.parametrize("apart", [False, True])
-def test_experts_match_their_separate_products(kernels, name, apart):
-    stacks = (stack_of(0, ROUTED + 1, range(TOP_K + 1), **FORMATS[name]),)
-    if apart:  # the shared expert has a size and a format of its own
-        stacks = stack_of(0, ROUTED, range(TOP_K), **FORMATS[name]), stack_of(ROUTED, 1, range(TOP_K, TOP_K + 1), 32)
+@pytest.mark.parametrize(("dtype", "apart"), [(torch.float32, False), (torch.bfloat16, True)])
+def test_experts_match_their_separate_products(kernels, name, dtype, apart):
+    stacks = stacks_of(name, dtype, apart)
     for tokens in (2, 9, 120):
         x, routing = noise(tokens, WIDTH), make_routing(tokens, ROUTED, TOP_K, tokens)
         found = kernels.experts(x, *routing, packed(kernels, stacks), x.flip(1))
         torch.testing.assert_close(found, x.flip(1) + expert_by_expert(kernels, x, *routing, stacks))
-        if name == "float32" or "FP8" in name:
+        if "int" not in name and not apart:
             torch.testing.assert_close(found, ReferenceKernels().experts(x, *routing, stacks, x.flip(1)))
 
 
 def test_a_tokens_bits_do_not_depend_on_its_batch(kernels):
-    stacks, tokens = packed(kernels, (stack_of(0, ROUTED + 1, range(TOP_K + 1), bits=4),)), 1100
+    stacks, tokens = packed(kernels, stacks_of("int4")), 1100
     x, (ids, weights) = noise(tokens, WIDTH), make_routing(tokens, ROUTED, TOP_K, tokens)
     together = kernels.experts(x, ids, weights, stacks, x.clone())
     for part in (slice(0, 1), slice(5, 8), slice(1020, 1100)):
@@ -79,6 +59,6 @@ def test_routing_matches_the_reference_with_ties_padding_and_nan(kernels):
 
 
 def test_activations_of_another_width_are_refused(kernels):
-    stacks, x = packed(kernels, (stack_of(0, ROUTED + 1, range(TOP_K + 1)),)), noise(2, WIDTH // 2)
+    stacks, x = packed(kernels, stacks_of("dense")), noise(2, WIDTH // 2)
     with pytest.raises(ValueError, match="do not fit"):
         kernels.experts(x, *make_routing(2, ROUTED, TOP_K, 2), stacks, x)
