@@ -1,4 +1,4 @@
-"""Two replicas beside one: do later chat turns still hit the cache, and what does a killed replica take with it?
+"""Two replicas beside one: later chat turns' cache hits, a full cluster's health, and what a killed replica costs.
 
 Runs a Ray cluster of two nodes on loopback, or with --router, two servers behind vllm-router. Exits 1 on a fault.
 """
@@ -85,6 +85,24 @@ async def survives(url: str, kill: Callable[[], int]) -> bool:
     return len(errors) == held and not refused
 
 
+async def answers_when_full(server: Server) -> bool:
+    """With every seat taken and more requests waiting, an operator's routes must still reach both replicas."""
+    seats, draw, begun = 2 * server.live()["info"]["max_num_seqs"], random.Random(2), set()
+    async with Client(server.url) as client:
+        calls = [Call(words(4, draw), 3000) for _ in range(2 * seats)]
+        tasks = [asyncio.create_task(client.send(call, on_chunk=lambda each: begun.add(id(each)))) for call in calls]
+        while len(begun) < seats and not any(task.done() for task in tasks):
+            await asyncio.sleep(0.02)
+        for path in ("health", "metrics", "live"):
+            began = time.perf_counter()
+            await asyncio.to_thread(fetch_text, f"{server.url}/{path}")
+            print(f"/{path} of a full cluster answered in {1000 * (time.perf_counter() - began):.0f} ms")
+        running = await asyncio.to_thread(running_by_replica, server)
+        for task in tasks:
+            task.cancel()
+    return sum(running.values()) == seats
+
+
 def running_by_replica(server: Server) -> dict[str, int]:
     found = re.findall(
         r'^vllm:num_requests_running\{.*replica="(\w+)"\} (\d+)', fetch_text(f"{server.url}/metrics"), re.M
@@ -103,12 +121,13 @@ def on_ray(model: str) -> tuple[float, bool]:
                 time.sleep(0.05)
             return sum(count for replica, count in before.items() if replica not in after)
 
-        hits, survived = asyncio.run(later_hits(server.url)), asyncio.run(survives(server.url, kill))
+        hits, answered = asyncio.run(later_hits(server.url)), asyncio.run(answers_when_full(server))
+        survived = asyncio.run(survives(server.url, kill))
         deadline = time.monotonic() + 120
         while not (replaced := len(running_by_replica(server)) == 2) and time.monotonic() < deadline:
             time.sleep(1)
         print("Ray replaced it" if replaced else "Ray did not replace it")
-    return hits, survived and replaced
+    return hits, answered and survived and replaced
 
 
 def behind_router(model: str, router: str) -> tuple[float, bool]:

@@ -1,7 +1,6 @@
 """The one address of a cluster: passes each request to a replica through Ray's router, and its reply back."""
 
 import asyncio
-import contextlib
 import logging
 from collections.abc import Iterable
 from typing import Any
@@ -23,55 +22,53 @@ from pagemill.server.threads import in_thread
 log = logging.getLogger("pagemill")
 
 FORWARDED = ("type", "asgi", "http_version", "method", "scheme", "path", "raw_path", "query_string", "state")
-POLL_TIMEOUT = 3
 SLOW_CLIENT_SECONDS = 60  # Ray buffers a reply without limit, so a client that stops reading is dropped
 
 
 class Front:
-    def __init__(self, handle: Any) -> None:
-        self._handle = handle  # a DeploymentHandle of Replica
-        self._tasks: set[asyncio.Task[Any]] = set()
-        self._polls: dict[str, asyncio.Task[list[Any]]] = {}  # the latest, by the replicas' method
+    def __init__(self, handle: Any, switchboard: Any) -> None:
+        self._handle, self._switchboard = handle, switchboard  # Ray's handles of Replica and of Switchboard
+        self._polls: dict[str, asyncio.Future[Any]] = {}  # the latest, by question
         self.draining = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self.draining:
             raise ApiError(503, "The server is shutting down.", code="shutting_down")
-        if scope["path"] in ("/health", "/ping"):
-            if not await self._poll("info"):
-                raise ApiError(503, "No replica is ready. Try again shortly.", code="engine_starting")
-            await Response()(scope, receive, send)
-        elif scope["path"] == "/metrics":
-            await exposition(await self.metrics())(scope, receive, send)
-        elif (scope["method"], scope["path"]) == ("POST", "/reset_prefix_cache"):
-            if not await self.ask_all("reset_prefix_cache"):
-                raise ApiError(503, "No replica is ready. Try again shortly.", code="engine_starting")
-            await JSONResponse({"success": True})(scope, receive, send)
-        elif scope["path"] == "/":  # it needs no key, so it must not take a place in Ray's queue
-            await (await page.page())(scope, receive, send)
+        if response := await self._own_response(scope["method"], scope["path"]):
+            await response(scope, receive, send)
         else:
             await self._forward(Request(scope, receive), send)
 
+    async def _own_response(self, method: str, path: str) -> Response | None:
+        """For the routes that must neither wait in Ray's queue nor take a place there."""
+        match method, path:
+            case _, "/health" | "/ping":
+                _unless_empty(await self._poll(self._switchboard.ask_any, "ready"))
+                return Response()
+            case _, "/metrics":
+                return exposition(await self.metrics())
+            case _, "/":
+                return await page.page()
+            case "GET", "/live":
+                readings = _unless_empty(await self._poll(self._switchboard.ask_all, "reading"))
+                replica = min(readings, key=lambda name: readings[name]["status"] != "live")
+                return page.reply(readings[replica] | {"replica": replica})
+            case "POST", "/reset_prefix_cache":
+                _unless_empty(await self._switchboard.ask_all.remote("reset_prefix_cache"))
+                return JSONResponse({"success": True})
+        return None
+
     async def metrics(self) -> list[Metric]:
-        return merged(await self._poll("metrics"))
+        return merged((await self._poll(self._switchboard.ask_all, "metrics")).items())
 
-    async def _poll(self, method: str) -> list[Any]:
+    async def _poll(self, ask: Any, question: str) -> Any:
         """Anyone may ask, so all who ask at once share one round of the replicas."""
-        if method not in self._polls or self._polls[method].done():
-            self._polls[method] = asyncio.create_task(self.ask_all(method))
-        return await asyncio.shield(self._polls[method])
-
-    async def ask_all(self, method: str) -> list[Any]:
-        """The answers of the replicas that are alive."""
-        with contextlib.suppress(RayError, RayServeException, TimeoutError):
-            async with asyncio.timeout(POLL_TIMEOUT + 1):
-                call = self._handle.broadcast(method)
-                answers = await call.results_async(timeout_s=POLL_TIMEOUT, return_exceptions=True)
-                return [answer for answer in answers if not isinstance(answer, BaseException)]
-        return []
+        if question not in self._polls or self._polls[question].done():
+            self._polls[question] = asyncio.ensure_future(ask.remote(question))
+        return await asyncio.shield(self._polls[question])
 
     def cut_off(self) -> None:
-        self._tasks.add(asyncio.create_task(self.ask_all("cut_off")))
+        self._switchboard.ask_all.remote("cut_off")
 
     async def _forward(self, request: Request, send: Send) -> None:
         body = await request.body()
@@ -104,6 +101,12 @@ class Front:
                     raise error from None
             finally:
                 reply.cancel()
+
+
+def _unless_empty(answers: Any) -> Any:
+    if not answers:
+        raise ApiError(503, "No replica is ready. Try again shortly.", code="engine_starting")
+    return answers
 
 
 def merged(replicas: Iterable[tuple[str, list[Metric]]]) -> list[Metric]:

@@ -19,6 +19,7 @@ import uvloop
 from pagemill.engine.errors import StartupError
 from pagemill.engine.start import sizing
 from pagemill.server.cluster.replica import Replica
+from pagemill.server.cluster.switchboard import Switchboard
 from pagemill.server.logs.start import announce
 from pagemill.server.model import Model, open_model
 from pagemill.server.settings import Settings
@@ -41,9 +42,10 @@ def run(settings: Settings, listener: socket.socket) -> None:
         name = f"pagemill-{secrets.token_hex(4)}"
         try:
             model = open_model(settings, weights=False)
-            handle, served = _deploy(settings, model, name)
+            switchboard = _start_switchboard()
+            handle, served = _deploy(settings, model, name, switchboard)
             announce(handle.info.remote().result(), model.text)
-            front = Front(handle)
+            front = Front(handle, switchboard)
             title = f"{settings.replicas} replicas of {served}"
             uvloop.run(hosting.host(front, front, settings, listener, title, front.metrics))
         finally:
@@ -102,7 +104,15 @@ def quiet_home(folder: Path) -> Path:
     return folder
 
 
-def _deploy(settings: Settings, model: Model, name: str) -> tuple[Any, str]:
+def _start_switchboard() -> Any:
+    """On the front's node, so that the loss of another does not take it along."""
+    import ray
+
+    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+    return ray.remote(num_cpus=0, label_selector=here, max_restarts=-1, max_task_retries=-1)(Switchboard).remote()
+
+
+def _deploy(settings: Settings, model: Model, name: str, switchboard: Any) -> tuple[Any, str]:
     import ray
     from ray import serve
 
@@ -127,7 +137,7 @@ def _deploy(settings: Settings, model: Model, name: str) -> tuple[Any, str]:
     )
     try:
         serve.start(proxy_location="Disabled", logging_config={"log_level": "CRITICAL"})
-        return serve.run(deployment.bind(own), name=name, route_prefix=None), own.served_model_name[0]
+        return serve.run(deployment.bind(own, switchboard), name=name, route_prefix=None), own.served_model_name[0]
     except RuntimeError as error:
         if cause := re.search(r"StartupError: (.*)", str(error)):
             raise StartupError(cause[1]) from None

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
+from typing import Any
 
 from prometheus_client.core import Metric
 from starlette.types import Message, Scope
@@ -9,7 +10,9 @@ from starlette.types import Message, Scope
 from pagemill.engine.ipc import wire
 from pagemill.engine.ipc.messages import EngineInfo
 from pagemill.engine.ipc.process import EngineProcess
+from pagemill.server import page
 from pagemill.server.app import create_app
+from pagemill.server.cluster.switchboard import attend
 from pagemill.server.engine_client.link import EngineLink
 from pagemill.server.logs import requests
 from pagemill.server.routes.operations import metric_families
@@ -19,7 +22,9 @@ MAX_BATCH = 256
 
 
 class Replica:
-    async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]  # Ray awaits it
+    async def __init__(self, settings: Settings, switchboard: Any) -> None:  # type: ignore[misc]  # Ray awaits it
+        from ray import serve
+
         process = EngineProcess()
         try:
             self._app = create_app(settings)
@@ -28,6 +33,8 @@ class Replica:
         except BaseException:
             process.close()
             raise
+        name = serve.get_replica_context().replica_id.unique_id
+        self._attending = asyncio.create_task(attend(switchboard, name, self))
 
     async def answer(self, scope: Scope, body: bytes) -> AsyncIterator[list[Message]]:
         """The reply's ASGI messages. Whatever has gathered travels together, since each trip through Ray is dear."""
@@ -69,18 +76,25 @@ class Replica:
     async def info(self) -> EngineInfo:
         return self._link.info
 
-    async def metrics(self) -> tuple[str, list[Metric]]:
-        from ray import serve
-
-        return serve.get_replica_context().replica_id.unique_id, list(metric_families(self._app))
-
-    async def reset_prefix_cache(self) -> None:
-        self._link.engine.send(wire.ResetPrefixCache())
-
-    async def cut_off(self) -> None:
-        self._link.cut_off()
-
     async def check_health(self) -> None:
         """Raises once the replica has given up on starting engines. Ray then starts it afresh, perhaps elsewhere."""
-        if self._link.engine.task.done():
-            self._link.engine.task.result()
+        for task in (self._link.engine.task, self._attending):
+            if task.done():
+                task.result()
+
+    # The switchboard's questions
+
+    def ready(self) -> bool:
+        return self._link.engine.ready
+
+    def metrics(self) -> list[Metric]:
+        return list(metric_families(self._app))
+
+    def reading(self) -> dict[str, Any]:
+        return page.reading(self._app)
+
+    def reset_prefix_cache(self) -> None:
+        self._link.engine.send(wire.ResetPrefixCache())
+
+    def cut_off(self) -> None:
+        self._link.cut_off()

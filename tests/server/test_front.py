@@ -15,7 +15,7 @@ pytest.importorskip("ray.serve")
 
 class Handle:
     def __init__(self):
-        self.bodies, self.broadcasts = [], 0
+        self.bodies = []
 
     def options(self, **_):
         return SimpleNamespace(answer=SimpleNamespace(remote=lambda scope, body: self.bodies.append(body) or self))
@@ -26,37 +26,43 @@ class Handle:
     def cancel(self):
         pass
 
-    def broadcast(self, method):
-        self.broadcasts += 1
-        return SimpleNamespace(results_async=lambda **_: asyncio.sleep(0.2, ["alive"]))
+
+class Switchboard:
+    def __init__(self, **answers):
+        self.asked, self._answers = [], answers
+        self.ask_all = self.ask_any = self
+
+    def remote(self, question):
+        self.asked.append(question)
+        return asyncio.sleep(0.2, self._answers[question])
 
 
-def ask(*requests):
+def ask(*requests, switchboard=None):
     from pagemill.server.cluster.front import Front
 
     async def main():
-        transport = httpx.ASGITransport(guarded(Front(handle), Settings(), BODY_PATHS))
+        transport = httpx.ASGITransport(guarded(Front(handle, switchboard), Settings(), BODY_PATHS))
         async with httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1") as client:
             return await asyncio.gather(*(client.request(*each, content=b"{}") for each in requests))
 
     handle = Handle()
-    assert {reply.status_code for reply in asyncio.run(main())} == {200}
-    return handle
+    return asyncio.run(main()), handle.bodies
 
 
 def test_a_body_goes_only_to_a_route_that_takes_one():
-    assert sorted(ask(("POST", "/tokenize"), ("GET", "/v1/models"), ("POST", "/stop_profile")).bodies) == [
-        b"",
-        b"",
-        b"{}",
-    ]
+    replies, bodies = ask(("POST", "/tokenize"), ("GET", "/v1/models"), ("POST", "/stop_profile"))
+    assert all(reply.is_success for reply in replies) and sorted(bodies) == [b"", b"", b"{}"]
 
 
-def test_the_routes_without_a_key_take_no_place_in_the_queue_and_share_a_poll():
-    handle = ask(("GET", "/"), ("POST", "/ping"), *[("GET", "/health")] * 10)
-    assert (handle.bodies, handle.broadcasts) == ([], 1)
+def test_an_operators_routes_take_no_place_in_the_queue_and_share_a_poll():
+    readings = {"a": {"status": "engine down"}, "b": {"status": "live"}}
+    board = Switchboard(ready=True, metrics={"a": []}, reading=readings)
+    replies, bodies = ask(*[("GET", path) for path in ("/live", "/", "/metrics", *["/health"] * 10)], switchboard=board)
+    assert all(reply.is_success for reply in replies)
+    assert (bodies, sorted(board.asked)) == ([], ["metrics", "reading", "ready"])
+    assert replies[0].json() == {"status": "live", "replica": "b"}
 
 
-def test_every_replica_empties_its_prefix_cache():
-    handle = ask(("POST", "/reset_prefix_cache"))
-    assert (handle.bodies, handle.broadcasts) == ([], 1)
+def test_a_cluster_with_no_engine_is_not_healthy():
+    replies, _ = ask(("GET", "/health"), ("GET", "/live"), switchboard=Switchboard(ready=False, reading={}))
+    assert [reply.status_code for reply in replies] == [503, 503]
