@@ -8,7 +8,9 @@ RUN apt-get update && apt-get install -y --no-install-recommends g++ && rm -rf /
 
 # PyPI's torch needs NVIDIA's driver 580. For an older driver or a CPU, name one of PyTorch's own indexes.
 ARG TORCH_INDEX=
-RUN pip install --no-cache-dir torch==2.13.0 ${TORCH_INDEX:+--index-url $TORCH_INDEX}
+# Not every index has that release.
+RUN pip install --no-cache-dir torch==2.13.0 ${TORCH_INDEX:+--index-url $TORCH_INDEX} || \
+    pip install --no-cache-dir 'torch>=2.11,<2.15' ${TORCH_INDEX:+--index-url $TORCH_INDEX}
 
 COPY pyproject.toml README.md /src/
 COPY server /src/server
@@ -20,6 +22,8 @@ RUN pip install --no-cache-dir /src && rm -rf /src
 
 RUN useradd --uid 1000 --create-home pagemill && install -d -o pagemill /cache
 USER 1000
+# GKE mounts the driver here, and does not tell the linker. NVIDIA's own runtime mounts what the last variable names.
+ENV PATH=$PATH:/usr/local/nvidia/bin LD_LIBRARY_PATH=/usr/local/nvidia/lib64 NVIDIA_DRIVER_CAPABILITIES=compute,utility
 # Weights and compiled kernels, so that a restart downloads and compiles nothing.
 ENV XDG_CACHE_HOME=/cache HF_HOME=/cache/huggingface TRITON_CACHE_DIR=/cache/triton PAGEMILL_HOST=0.0.0.0
 VOLUME /cache

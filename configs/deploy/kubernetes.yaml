@@ -6,6 +6,8 @@ metadata:
   name: pagemill
 spec:
   replicas: 1
+  strategy:  # an old pod gives up its GPU first, so one replica is down meanwhile; with a spare GPU, swap the numbers
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
   selector:
     matchLabels: {app: pagemill}
   template:
