@@ -23,7 +23,9 @@ def free_bytes(device: torch.device) -> int:
     if device.type != "cuda":
         return free_host_bytes()
     torch.cuda.empty_cache()
-    return torch.cuda.mem_get_info(device)[0]
+    free = torch.cuda.mem_get_info(device)[0]
+    # On unified memory CUDA counts the page cache as taken, and reading the weights has just filled that.
+    return max(free, free_host_bytes()) if torch.cuda.get_device_properties(device).is_integrated else free
 
 
 def free_host_bytes(root: Path = Path("/")) -> int:

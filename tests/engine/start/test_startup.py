@@ -1,6 +1,7 @@
 """Configs, memory and limits: what the engine settles on, and what it refuses in one line."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -107,6 +108,14 @@ def test_free_memory_respects_a_containers_limit(tmp_path, group, files, expecte
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(str(value))
     assert memory.free_host_bytes(tmp_path) == expected
+
+
+@pytest.mark.parametrize("unified, expected", [(0, 2 * GIB), (1, 90 * GIB)])
+def test_on_unified_memory_the_page_cache_counts_as_free(monkeypatch, unified, expected):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (2 * GIB, 120 * GIB))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(is_integrated=unified))
+    monkeypatch.setattr(memory, "free_host_bytes", lambda: 90 * GIB)
+    assert memory.free_bytes(torch.device("cuda")) == expected
 
 
 @pytest.mark.parametrize("seats, length, tokens", [(256, 262144, 8192), (256, 512, 8192), (1, 4096, 2048), (8, 64, 8)])
