@@ -3,7 +3,6 @@
 import argparse
 import asyncio
 import json
-import math
 import signal
 import sys
 from pathlib import Path
@@ -13,11 +12,12 @@ from rich.console import Console
 from yarl import URL
 
 from pagemill.benchmarks import results
+from pagemill.benchmarks.arguments import count, positive
 from pagemill.benchmarks.errors import BenchError
 from pagemill.benchmarks.levels import DEFAULT_REQUESTS, LoadTest, run_load_test
 from pagemill.benchmarks.summary import Limits
 
-MOST = 1_000_000  # requests in a run, and tokens in a request
+_count = count(1_000_000)  # requests in a run, and tokens in a request
 
 
 def main(argv: list[str]) -> int:
@@ -52,9 +52,14 @@ def _load(argv: list[str], console: Console) -> int:
     add("--model", help="default: the first that the server lists")
     add("--api-key", metavar="KEY")
     level = parser.add_mutually_exclusive_group().add_argument
-    level("--rate", type=_positive, nargs="+", default=[], help="Poisson arrivals a second; one run for each value")
+    level("--rate", type=positive, nargs="+", default=[], help="Poisson arrivals a second; one run for each value")
     level("--concurrency", type=_count, nargs="+", default=[], metavar="N", help="requests at a time; likewise")
-    add("--requests", type=_count, metavar="N", help=f"in each run (default: {DEFAULT_REQUESTS}, or the whole file)")
+    add(
+        "--requests",
+        type=_count,
+        metavar="N",
+        help=f"in each run (default: {DEFAULT_REQUESTS}, or the whole file)",
+    )
     add("--prompt-tokens", type=_count, default=256, metavar="N", help="of made-up prompts (default: %(default)s)")
     add("--output-tokens", type=_count, default=128, metavar="N", help="default: %(default)s")
     add("--chat", action="store_true", help="send made-up prompts as chats, not completions")
@@ -62,8 +67,8 @@ def _load(argv: list[str], console: Console) -> int:
     add("--extra-body", type=_object, default={}, metavar="JSON", help="fields for each request; null removes one")
     for name, what in (("first_token", "to the first token"), ("per_token", "for each later token")):
         flag, default = f"--max-{name.replace('_', '-')}-ms", getattr(Limits, name) * 1000
-        add(flag, type=_positive, default=default, metavar="MS", help=f"goodput's limit {what} (default: {default:g})")
-    add("--timeout", type=_positive, default=3600, metavar="SECONDS", help="for a request (default: %(default)s)")
+        add(flag, type=positive, default=default, metavar="MS", help=f"goodput's limit {what} (default: {default:g})")
+    add("--timeout", type=positive, default=3600, metavar="SECONDS", help="for a request (default: %(default)s)")
     add("--seed", type=int, help="of prompts and arrivals (default: a new one, saved with the result)")
     add("--label", help="names the result in a comparison")
     add("--out", type=Path, metavar="FILE", help="write the result as JSON")
@@ -116,21 +121,6 @@ def _url(text: str) -> str:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"{text!r} is not an http or https address")
-
-
-def _positive(text: str) -> float:
-    try:
-        if 0 < float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a finite number above 0")
-
-
-def _count(text: str) -> int:
-    if text.isdecimal() and 1 <= int(text) <= MOST:
-        return int(text)
-    raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {MOST:,}")
 
 
 def _object(text: str) -> dict[str, Any]:

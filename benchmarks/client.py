@@ -10,6 +10,7 @@ from typing import Any, Self
 import aiohttp
 
 from pagemill.benchmarks.errors import BenchError
+from pagemill.benchmarks.responses import as_chunk
 
 Messages = list[dict[str, Any]]
 
@@ -21,10 +22,15 @@ class Call:
     prompt: str | list[int] | Messages
     max_tokens: int
     extra: dict[str, Any] = field(default_factory=dict)  # laid over the body; `None` takes a field out
+    responses: bool = False  # the prompt is the `input` of /v1/responses instead
 
     @property
     def is_chat(self) -> bool:
-        return bool(self.prompt) and isinstance(self.prompt[0], dict)
+        return self.responses or (bool(self.prompt) and isinstance(self.prompt[0], dict))
+
+    @property
+    def path(self) -> str:
+        return "/v1/responses" if self.responses else "/v1/chat/completions" if self.is_chat else "/v1/completions"
 
 
 @dataclass
@@ -105,11 +111,11 @@ class Client:
         """A failure is recorded, not raised. `on_chunk` gets the growing record, which outlives a cancelled call."""
         now = self.now()
         record = Record(due=now if due is None else due, sent=now)
-        url = f"{self.url}/v1/chat/completions" if call.is_chat else f"{self.url}/v1/completions"
+        url = self.url + call.path
         try:
             async with self._session.post(url, json=self._body(call), allow_redirects=False) as response:
                 await _check(response)
-                await self._read(response, record, on_chunk)
+                await self._read(call, response, record, on_chunk)
         except TimeoutError:
             record.error = f"no end after {self._timeout:g} s"
         except (BenchError, aiohttp.ClientError) as error:
@@ -120,19 +126,16 @@ class Client:
         return record
 
     def _body(self, call: Call) -> dict[str, Any]:
-        body = {
-            "model": self.model,
-            "messages" if call.is_chat else "prompt": call.prompt,
-            "max_tokens": call.max_tokens,
-            "temperature": 0,
-            "ignore_eos": True,
-            "stream": True,
-            "stream_options": {"include_usage": True, "continuous_usage_stats": True},
-        }
+        body: dict[str, Any] = {"model": self.model, "temperature": 0, "ignore_eos": True, "stream": True}
+        if call.responses:
+            body |= {"input": call.prompt, "max_output_tokens": call.max_tokens}
+        else:
+            body |= {"messages" if call.is_chat else "prompt": call.prompt, "max_tokens": call.max_tokens}
+            body["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
         return {name: value for name, value in (body | call.extra).items() if value is not None}
 
     async def _read(
-        self, response: aiohttp.ClientResponse, record: Record, on_chunk: Callable[[Record], object] | None
+        self, call: Call, response: aiohttp.ClientResponse, record: Record, on_chunk: Callable[[Record], object] | None
     ) -> None:
         finished = running = False
         reported = counted = 0
@@ -141,6 +144,7 @@ class Client:
                 finished = True
                 continue
             at, event = self.now(), json.loads(data)
+            event = as_chunk(event) if call.responses else event
             if event.get("error"):
                 raise BenchError(_message(event))
             choice = (event.get("choices") or [{}])[0]

@@ -18,7 +18,7 @@ from pagemill.engine.checkpoint.encoding import decoded
 CHARACTERS_A_TOKEN = 4
 CONVERSATION_KEYS = ("messages", "conversations", "conversation", "items")
 PROMPT_KEYS = ("prompt", "question", "instruction", "text", "input")
-REPLY_KEYS = ("completion", "response", "answer", "output")
+REPLY_KEYS = ("completion", "response", "output")  # an "answer" is a key to mark by, far shorter than a reply
 ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "model", "bot", "function_call"), "assistant"),
@@ -31,6 +31,11 @@ KEPT_FIELDS = (
     *("stop", "seed", "logit_bias", "min_tokens", "tools", "tool_choice", "response_format", "structured_outputs"),
     *("chat_template_kwargs", "reasoning_effort", "thinking_token_budget"),
 )
+RESPONSES_FIELDS = (
+    *("instructions", "reasoning", "text", "parallel_tool_calls", "truncation"),
+    *("previous_response_id", "conversation"),  # without these it would be less work, so a server must refuse them
+)
+ROUTES = ("completions", "responses", "messages")
 # Between records: space, commas, comments, code fences, and the marks that joining or streaming files leaves behind.
 BETWEEN = re.compile(r"(?:[\s,\ufeff\x1a\x1e]+|(?://|#|```).*)*")
 
@@ -128,11 +133,18 @@ def _call(record: Any, output_tokens: int) -> Call | None:
         record = {"prompt" if isinstance(record, str) else "messages": record}
     if not isinstance(record, dict):
         raise BenchError(f"expected an object, not {_shown(record)}.")
+    url = ""
     if isinstance(record.get("body"), dict):  # a line of an OpenAI batch file
-        record = record["body"]
+        url, record = str(record.get("url") or "").strip().rstrip("/"), record["body"]
+        if url and not url.endswith(ROUTES):
+            raise BenchError(f"only requests for generated text can be replayed, not one to {_shown(url)}.")
     fields = {name.strip().lower(): value for name, value in record.items() if value is not None}
     prompt: str | list[int] | Messages
-    if key := next((key for key in CONVERSATION_KEYS if key in fields), None):
+    if responses := url.endswith("responses") if url else _is_responses_body(fields):
+        prompt, reply = fields.get("input", ""), ""
+        if not isinstance(prompt, str | list):
+            raise BenchError(f'"input" must be text or a list of items, not {_shown(prompt)}.')
+    elif key := next((key for key in CONVERSATION_KEYS if key in fields), None):
         prompt, reply = _conversation(fields[key], fields.get("system"))
     elif key := next((key for key in PROMPT_KEYS if key in fields), None):
         prompt = _prompt(fields, key)
@@ -143,15 +155,24 @@ def _call(record: Any, output_tokens: int) -> Call | None:
         raise BenchError(f'expected "messages", "conversations" or "prompt", but found {_shown(list(record))}.')
     if not prompt:
         return None
-    extra = {name: fields[name] for name in KEPT_FIELDS if name in fields}
+    extra = {name: fields[name] for name in KEPT_FIELDS + (RESPONSES_FIELDS if responses else ()) if name in fields}
     extra |= {name: value for name in KEPT_NUMBERS if (value := _number(fields, name)) is not None}
     if isinstance(extra.get("tools"), str):  # data sets keep a description under this name, which no server takes
         del extra["tools"]
-    cap = _count(fields, "max_completion_tokens", "max_tokens")
+    cap = _count(fields, "max_completion_tokens", "max_output_tokens", "max_tokens")
     length = _count(fields, "output_tokens", "output_len") or -(-len(reply) // CHARACTERS_A_TOKEN)
     if length:
-        return Call(prompt, min(length, cap or length), extra)
-    return Call(prompt, cap or output_tokens, extra | {"ignore_eos": fields.get("ignore_eos")})
+        return Call(prompt, min(length, cap or length), extra, responses)
+    return Call(prompt, cap or output_tokens, extra | {"ignore_eos": fields.get("ignore_eos")}, responses)
+
+
+def _is_responses_body(fields: dict[str, Any]) -> bool:
+    """Data sets have an "input" too, so it takes another sign."""
+    asked = fields.get("input")
+    if asked is None or any(isinstance(fields.get(key), str | list) for key in ("messages", "prompt", "instruction")):
+        return False
+    has_items = isinstance(asked, list) and any(isinstance(item, dict) and "type" in item for item in asked)
+    return has_items or bool(fields.keys() & ("model", "instructions", "max_output_tokens"))
 
 
 def _prompt(fields: dict[str, Any], key: str) -> str | list[int] | Messages:

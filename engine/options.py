@@ -1,6 +1,8 @@
 """What an engine is started with."""
 
+import re
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import Any, Literal
 
 
@@ -43,3 +45,13 @@ class EngineOptions:
     adapters: tuple[Adapter, ...] = ()  # that are loaded at start
     max_loras: int | None = None
     max_lora_rank: int | None = None
+
+
+def read_size(value: Any) -> Any:
+    """As in vLLM, 32k is 32,000 and 32K is 32,768. A unit in bytes means what it says: 4GB, 4GiB."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt])(i?b|i)?", value.strip(), re.I) if isinstance(value, str) else None
+    if not match:
+        return value
+    number, prefix, unit = match.groups()
+    binary = unit.lower() != "b" if unit else prefix.isupper()
+    return int(Decimal(number) * (1024 if binary else 1000) ** ("kmgt".index(prefix.lower()) + 1))

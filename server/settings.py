@@ -2,15 +2,13 @@
 
 import dataclasses
 import json
-import re
 from collections.abc import Callable
-from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, ValidationInfo, field_validator
 
-from pagemill.engine.options import EngineOptions
+from pagemill.engine.options import EngineOptions, read_size
 
 MAX_DRAFTS = 7
 # vLLM's values of --quantization that only name a checkpoint's format, each with the `quant_method`s that it fits.
@@ -28,16 +26,6 @@ VLLM_VALUES: dict[str, dict[str, Any]] = {  # what vLLM's words for a value mean
     "max_model_len": {"auto": None, "-1": None},
     "log_level": {"debug": "info", "info": "info", "warning": "warning", "error": "error", "critical": "error"},
 }
-
-
-def _size(value: Any) -> Any:
-    """As in vLLM, 32k is 32,000 and 32K is 32,768. A unit in bytes means what it says: 4GB, 4GiB."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt])(i?b|i)?", value.strip(), re.I) if isinstance(value, str) else None
-    if not match:
-        return value
-    number, prefix, unit = match.groups()
-    binary = unit.lower() != "b" if unit else prefix.isupper()
-    return int(Decimal(number) * (1024 if binary else 1000) ** ("kmgt".index(prefix.lower()) + 1))
 
 
 def _words(value: Any) -> Any:
@@ -71,7 +59,7 @@ def _module(value: Any) -> str:
 
 
 Module = Annotated[str, BeforeValidator(_module)]
-Size = Annotated[int, BeforeValidator(_size), Field(gt=0, lt=2**63)]
+Size = Annotated[int, BeforeValidator(read_size), Field(gt=0, lt=2**63)]
 Words = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_words)]
 Object = Annotated[dict[str, Any], BeforeValidator(_json)]
 
@@ -133,7 +121,7 @@ class Settings(BaseModel):
     allowed_origins: Words = _flag([], "the origins whose pages may call the server (CORS); * allows all")
     ssl_certfile: Path | None = _flag(None, "serve HTTPS with this PEM certificate chain")
     ssl_keyfile: Path | None = _flag(None, "the certificate's private key, if it is in a file of its own")
-    max_queued_requests: Annotated[int, BeforeValidator(_size)] = _flag(
+    max_queued_requests: Annotated[int, BeforeValidator(read_size)] = _flag(
         8192, "waiting requests beyond this get a 429", ge=0
     )
     max_queued_tokens: Size = _flag(2**23, "prompt tokens not yet computed beyond this get a 429")

@@ -1,8 +1,9 @@
 """The command line of `pagemill plan`, and what it prints."""
 
 import argparse
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
+from pagemill.benchmarks.arguments import count, positive
 from pagemill.benchmarks.planner import hardware
 from pagemill.benchmarks.planner.capacity import Capacity, capacity_of
 from pagemill.benchmarks.planner.simulation import KNEE_SLOWDOWN, Outcome
@@ -18,7 +19,9 @@ MOST_TOKENS = 500_000  # of output in a simulated run, so that a plan takes seco
 
 
 def main(argv: list[str]) -> int:
-    flags = _parser().parse_args(argv)
+    parser = _parser()
+    flags = parser.parse_args(argv)
+    card = _card(flags, parser)
     folder = hub.fetch(flags.model, weights=False)
     config = read_config(folder)
     check_quantization(config.quantization)
@@ -28,12 +31,13 @@ def main(argv: list[str]) -> int:
         kv_cache_dtype=flags.kv_cache_dtype,
         mamba_ssm_cache_dtype=flags.mamba_ssm_cache_dtype,
         speculation=flags.speculation,
+        max_model_len=flags.max_model_len,
         max_num_seqs=flags.max_num_seqs,
         gpu_memory_utilization=flags.gpu_memory_utilization,
     )
-    if flags.gpu:
-        device = hardware.named_gpu(flags.gpu)
-        basis = f"assumed: {hardware.BANDWIDTH_SHARE:.0%} and {hardware.MATRIX_SHARE:.0%} of the maker's peaks"
+    if card:
+        device = card
+        basis = f"assumed: {hardware.BANDWIDTH_SHARE:.0%} and {hardware.MATRIX_SHARE:.0%} of the card's peaks"
     else:
         from pagemill.benchmarks.planner.probe import measure  # imports torch
 
@@ -43,6 +47,18 @@ def main(argv: list[str]) -> int:
     print(f"Rates: {device.bandwidth / 1e9:,.0f} GB/s and {_number(device.flops / 1e12)} TFLOP/s ({basis}).")
     print(*lines, sep="\n")
     return 0
+
+
+def _card(flags: argparse.Namespace, parser: argparse.ArgumentParser) -> hardware.Hardware | None:
+    if flags.gpu_memory and flags.gpu_memory < 2**28:
+        parser.error(f"argument --gpu-memory: that is {flags.gpu_memory:,} bytes. Give a unit, as in 48GiB")
+    given = (flags.gpu_memory and flags.gpu_memory / sizing.GIB, flags.gpu_bandwidth, flags.gpu_tflops)
+    if not any(given):
+        return flags.gpu and hardware.named_gpu(flags.gpu)
+    if not flags.gpu and not all(given):
+        parser.error("a card needs --gpu-memory, --gpu-bandwidth and --gpu-tflops, or a --gpu to take the rest from")
+    figures = [own or listed for own, listed in zip(given, hardware.GPUS.get(flags.gpu, given))]
+    return hardware.gpu("a card of {:g} GiB, {:,g} GB/s and {:,g} TFLOP/s".format(*figures), *figures)
 
 
 def _describe(capacity: Capacity, prompt: int, output: int) -> Iterator[str]:
@@ -108,25 +124,21 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a hub name or a folder")
     add("--gpu", type=str.lower, choices=hardware.GPUS, metavar="NAME", help="%(choices)s (default: this machine)")
-    add("--prompt-tokens", type=_count(2**20), default=256, metavar="N", help="default: %(default)s")
-    add("--output-tokens", type=_count(2**14), default=128, metavar="N", help="default: %(default)s")
+    add("--prompt-tokens", type=count(2**20), default=256, metavar="N", help="default: %(default)s")
+    add("--output-tokens", type=count(2**14), default=128, metavar="N", help="default: %(default)s")
+    add = parser.add_argument_group("another card", "Give all three, or change some of a --gpu's.").add_argument
+    add("--gpu-memory", type=count(2**44), metavar="BYTES", help="such as 48GiB")
+    add("--gpu-bandwidth", type=positive, metavar="GB/S", help="the maker's peak")
+    add("--gpu-tflops", type=positive, metavar="TFLOP/S", help="the maker's peak: dense, 16 bits with 32-bit sums")
     add = parser.add_argument_group("as for pagemill serve").add_argument
     add("--quantization", choices=("int8", "int4", "fp8"))
     add("--kv-cache-dtype", choices=("auto", "fp8"), default=EngineOptions.kv_cache_dtype)
     add("--mamba-ssm-cache-dtype", choices=("auto", "float32", "float16"), default=EngineOptions.mamba_ssm_cache_dtype)
     add("--speculation", choices=("auto", "off", "ngram", "mtp"), default=EngineOptions.speculation)
-    add("--max-num-seqs", type=_count(2**12), metavar="N")
+    add("--max-model-len", type=count(2**24), metavar="N")
+    add("--max-num-seqs", type=count(2**12), metavar="N")
     add("--gpu-memory-utilization", type=_share, default=EngineOptions.gpu_memory_utilization, metavar="SHARE")
     return parser
-
-
-def _count(most: int) -> Callable[[str], int]:
-    def count(text: str) -> int:
-        if text.isdecimal() and 1 <= int(text) <= most:
-            return int(text)
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {most:,}")
-
-    return count
 
 
 def _share(text: str) -> float:

@@ -43,9 +43,12 @@ class Hardware:
 
 
 def named_gpu(name: str) -> Hardware:
-    gib, gigabytes, teraflops = GPUS[name]
+    return gpu(name.upper(), *GPUS[name])
+
+
+def gpu(name: str, gib: float, gigabytes: float, teraflops: float) -> Hardware:
     bandwidth = BANDWIDTH_SHARE * gigabytes * 1e9
-    return Hardware(name.upper(), True, int(gib * sizing.GIB), bandwidth, bandwidth, MATRIX_SHARE * teraflops * 1e12)
+    return Hardware(name, True, int(gib * sizing.GIB), bandwidth, bandwidth, MATRIX_SHARE * teraflops * 1e12)
 
 
 class WeightBytes(NamedTuple):

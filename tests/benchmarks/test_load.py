@@ -36,6 +36,26 @@ def test_tokens_are_counted_when_a_chunk_carries_several(fake, prompt, usage, co
     assert (record.text, len(record.token_times), record.counted) == ("xxxxxx", sum(counts), usage != "none")
 
 
+def test_a_responses_call_is_sent_and_read_as_one(fake):
+    usage = {"input_tokens": 9, "input_tokens_details": {"cached_tokens": 4}, "output_tokens": 6}
+    events = [
+        {"type": "response.created", "response": {"error": None}},
+        {"type": "response.output_item.added", "item": {"type": "reasoning"}},
+        {"type": "response.reasoning_text.delta", "delta": "hm"},
+        {"type": "response.output_text.delta", "delta": "yes"},
+        {"type": "response.output_item.added", "item": {"type": "shell_call"}},
+    ]
+    cut = {"type": "response.incomplete", "response": {"usage": usage}}
+    failed = {"type": "response.failed", "response": {"error": {"message": "engine died"}}}
+    calls = [Call("hi", 6, {"fake": events + end}, responses=True) for end in ([cut], [failed], [])]
+    good, *_ = records = run(fake.url, calls, concurrency=1).records
+    assert [record.error for record in records] == [None, "engine died", "the stream ended early"]
+    assert [count for _, count in good.chunks] == [2, 2, 2]
+    assert (good.text, good.prompt_tokens, good.cached_tokens) == ("yes", 9, 4)
+    assert (fake.bodies[0]["input"], fake.bodies[0]["max_output_tokens"]) == ("hi", 6)
+    assert not {"prompt", "max_tokens", "stream_options"} & fake.bodies[0].keys()
+
+
 def test_a_role_chunk_is_not_the_first_token_but_a_thought_is(fake):
     record = one(fake, CHAT, pause=0.03, field="reasoning_content", usage="last", cached=7)
     assert record.first_token >= 0.025

@@ -88,6 +88,20 @@ def test_a_float16_state_takes_fewer_blocks(folder, capsys):
     assert "14 blocks of state" in capsys.readouterr().out
 
 
+def test_sizes_are_read_as_serve_reads_them(folder, capsys):
+    assert main([folder, "--gpu", "h100", "--prompt-tokens", "1k", "--max-model-len", "32K", *SHORT]) == 0
+    assert re.search(r"longest context +32,768 tokens.* 1,000 tokens in", capsys.readouterr().out, re.S)
+
+
+def test_a_custom_card_is_planned_as_a_listed_one_with_its_figures(folder, capsys):
+    plans = []
+    for card in ("--gpu a10g", "--gpu-memory 22GiB --gpu-bandwidth 600 --gpu-tflops 70", "--gpu a10g --gpu-memory 48G"):
+        assert main([folder, *card.split(), *SHORT]) == 0
+        plans.append(capsys.readouterr().out.split("\n", 1))
+    assert plans[0][1] == plans[1][1] and "of 48.00 GiB" in plans[2][1]
+    assert "a card of 48 GiB, 600 GB/s and 70 TFLOP/s" in plans[2][0]
+
+
 def test_without_a_gpu_it_measures_this_machine(folder, monkeypatch, capsys):
     small = {key: 1 for key in probe.SHAPE if key.endswith("heads")} | {"hidden_size": 64, "intermediate_size": 64}
     monkeypatch.setattr(probe, "SHAPE", probe.SHAPE | small)
@@ -116,8 +130,10 @@ def test_what_cannot_fit_is_one_message(folder, flags, message):
         main([folder, "--gpu", "l4", *flags])
 
 
-@pytest.mark.parametrize("flags", [["--gpu", "a11"], ["--output-tokens", "0"], ["--gpu-memory-utilization", "nan"]])
+@pytest.mark.parametrize(
+    "flags", ["--gpu a11", "--output-tokens 0", "--gpu-memory-utilization nan", "--gpu-memory 48", "--gpu-tflops 70"]
+)
 def test_a_bad_flag_is_named(folder, flags, capsys):
     with pytest.raises(SystemExit):
-        main([folder, *flags])
-    assert f"argument {flags[0]}" in capsys.readouterr().err
+        main([folder, *flags.split()])
+    assert flags.split()[0] in capsys.readouterr().err.splitlines()[-1]

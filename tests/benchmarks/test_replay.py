@@ -11,6 +11,8 @@ USER = {"role": "user", "content": "Café?\u2028冀"}
 SYSTEM = {"role": "system", "content": "Be brief."}
 HUMAN = {"from": "human", "value": USER["content"]}
 NATURAL = {"ignore_eos": None}
+ITEM = {"type": "function_call_output", "call_id": "1", "output": "4"}
+ASKED = {"instructions": "Be brief.", "text": {"format": {"type": "json_object"}}, "reasoning": {"effort": "none"}}
 RECORDS = [{"prompt": "one", "max_tokens": 12}, {"messages": [USER]}]
 LINES = [json.dumps(record, ensure_ascii=False) for record in RECORDS]
 JSONL = "\n".join(LINES)
@@ -56,6 +58,12 @@ def test_a_file_reads_the_same_however_it_was_saved(read, content):
         ({"prompt": [1, 2], "output_tokens": 7}, Call([1, 2], 7)),
         ({"prompt": "a", "max_tokens": 5, "ignore_eos": True}, Call("a", 5, {"ignore_eos": True})),
         ({"instruction": "Sum", "input": "1 2", "output": "12345"}, Call("Sum\n\n1 2", 2)),
+        ({"question": "2+2?", "answer": "4"}, Call("2+2?", 99, NATURAL)),
+        ({"prompt": "2+2?", "answer": "4"}, Call("2+2?", 99, NATURAL)),
+        ({"input": "2+2?", "output": "It is 4."}, Call("2+2?", 2)),
+        ({"url": "/v1/responses", "body": {"input": "hi"}}, Call("hi", 99, NATURAL, responses=True)),
+        ({"input": [USER, ITEM]}, Call([USER, ITEM], 99, NATURAL, responses=True)),
+        ({"input": [USER], "max_output_tokens": 5, **ASKED}, Call([USER], 5, ASKED | NATURAL, responses=True)),
         (
             {"custom_id": "1", "body": {"model": "m", "messages": [USER], "temperature": "0.5", "tools": [{}]}},
             Call([USER], 99, {"temperature": 0.5, "tools": [{}]} | NATURAL),
@@ -101,6 +109,8 @@ def test_reading_stops_at_the_limit(read):
         ('{"prompt": "a", "max_tokens": 1.2}', "whole number"),
         ('{"prompt": {"a": 1}}', "must be text or token ids"),
         ('{"conversations": [{"from": "Bob", "value": "a"}]}', 'the speaker "Bob"'),
+        ('{"url": "/v1/embeddings", "body": {"input": "a"}}', 'not one to "/v1/embeddings"'),
+        ('{"model": "m", "input": 3}', "text or a list of items"),
         ('{"messages": ["a"]}', "a turn needs"),
         ('{"prompt": "a"}\n{"prompt": "é"}'.encode("cp1252"), "line 2: this is not UTF-8"),
         (gzip.compress(JSONL.encode())[:20], "Cannot read"),

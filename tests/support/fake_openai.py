@@ -25,7 +25,12 @@ class Fake:
         app.router.add_get("/v1/models", self.models)
         app.router.add_post("/v1/completions", self.complete)
         app.router.add_post("/v1/chat/completions", self.complete)
+        app.router.add_post("/v1/responses", self.respond)
         return app
+
+    async def respond(self, request):
+        self.bodies.append(body := await request.json())
+        return web.Response(text="".join(f"event: x\ndata: {json.dumps(event)}\n\n" for event in body["fake"]))
 
     async def metrics(self, request):
         return web.Response(text='# TYPE vllm:x_total counter\nvllm:x_total{a="1"} 2\nvllm:x_total{a="2"} 3\n')
