@@ -20,7 +20,7 @@ from pagemill.kernels.triton.launch import launch
 from pagemill.kernels.triton.overlap import await_inputs
 
 REGISTER = r"%\w+"
-SETUPS = [{}, {"quantization": "int4", "speculation": "off"}]
+SETUPS = [{}, {"quantization": "int4", "speculation": "off"}, {"enable_lora": True}]
 
 
 def weights_of(part):
