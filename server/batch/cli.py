@@ -48,7 +48,7 @@ def main(argv: list[str]) -> int:
 
     model = os.path.realpath(settings.model) if settings.model and os.path.isdir(settings.model) else settings.model
     requests = RequestFile(files.input_file, model or "", settings.max_body_bytes)
-    requests.check(BODY_PATHS)
+    requests.check()
     try:
         with contextlib.closing(RecordFile(files.output_file, requests)) as records:
             if records.done < records.total and (stopped_by := _run(settings, requests, records)):

@@ -12,8 +12,11 @@ from typing import Any
 from pagemill.engine.errors import StartupError
 from pagemill.server.errors import ApiError
 from pagemill.server.fields.base import read_json
+from pagemill.server.routes import BODY_PATHS
 
 EXAMPLE = '{"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": {...}}'
+# Lines run side by side, and a later run skips some, so none may change the server for those after it.
+ROUTES = sorted(BODY_PATHS - {"/v1/load_lora_adapter", "/v1/unload_lora_adapter"})
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
@@ -39,14 +42,14 @@ class Line:
         return request
 
 
-def call_of(request: dict[str, Any], routes: set[str]) -> tuple[str, dict[str, Any]]:
+def call_of(request: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     """The route and the body. A record holds a whole reply, so `stream` is dropped."""
     if not isinstance(request.get("custom_id"), str | int):
         raise ApiError(400, "It needs a custom_id, as a string.", "custom_id", "invalid_request")
     if str(request.get("method") or "POST").upper() != "POST":
         raise ApiError(400, "Its method must be POST.", "method", "invalid_method")
-    if not isinstance(url := request.get("url"), str) or url not in routes:
-        raise ApiError(400, f"Its url must be one of: {', '.join(sorted(routes))}.", "url", "invalid_url")
+    if (url := request.get("url", "")) not in ROUTES:
+        raise ApiError(400, f"Its url must be one of: {', '.join(ROUTES)}.", "url", "invalid_url")
     if not isinstance(body := request.get("body"), dict):
         raise ApiError(400, "It needs a body, as an object.", "body", "invalid_request")
     return url, {name: value for name, value in body.items() if name != "stream"}
@@ -72,12 +75,12 @@ class RequestFile:
         except (OSError, UnicodeError) as error:
             raise StartupError(f"{self.path} cannot be read: {error}.") from None
 
-    def check(self, routes: set[str]) -> None:
+    def check(self) -> None:
         """A file without one good line is in some other format, and not worth loading a model for."""
         first = None
         for line in self:
             try:
-                call_of(line.parsed(), routes)
+                call_of(line.parsed())
                 return
             except ApiError as error:
                 first = first or f" Line {line.number}: {error.message}"

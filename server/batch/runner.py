@@ -12,7 +12,6 @@ from pagemill.server.batch.records import RecordFile
 from pagemill.server.batch.requests import Line, call_of
 from pagemill.server.errors import ApiError
 from pagemill.server.protocol.dialects import OPENAI
-from pagemill.server.routes import BODY_PATHS
 
 MAX_OPEN_CHARACTERS = 2**26  # of the lines that are being answered
 PAUSE_SECONDS = 0.25  # while the server is busy, or its engine is being replaced
@@ -44,7 +43,7 @@ class Runner:
         request_id = uuid.uuid4().hex
         try:
             request = line.parsed()
-            url, body = call_of(request, BODY_PATHS)
+            url, body = call_of(request)
         except ApiError as refusal:
             status, reply = refusal.status, msgspec.json.encode(OPENAI.error_body(refusal))
         else:

@@ -19,7 +19,6 @@ from pagemill.engine.errors import StartupError
 from pagemill.server.batch import runner
 from pagemill.server.batch.records import RecordFile
 from pagemill.server.batch.requests import RequestFile
-from pagemill.server.routes import BODY_PATHS
 
 
 def line(name, url=COMPLETIONS, **body):
@@ -47,7 +46,7 @@ class Batch:
         if data is not None:
             self.source.write_bytes(data if isinstance(data, bytes) else data.encode())
         requests = RequestFile(self.source, model, 999)
-        requests.check(BODY_PATHS)
+        requests.check()
         with contextlib.closing(RecordFile(self.out, requests)) as records:
             records.tidy()
             asyncio.run(runner.Runner(self.app, lambda: True, records, lambda: None).run(requests, most_open))
@@ -98,6 +97,7 @@ def test_a_bad_line_gets_an_error_record_and_is_tried_again_once_mended(batch):
         "custom_id": line(None, prompt="a").encode(),
         "method": line("a").replace("POST", "GET").encode(),
         "url must be": line("a", "/v1/embeddings").encode(),
+        "Its url": line("a", "/v1/unload_lora_adapter", lora_name="a").encode(),
         "needs a body": line("a").replace("{}", "7").encode(),
         "--max-body-bytes": echoes("a" * 3000).encode(),
         "top_p": line("hot", prompt="a", top_p=2).encode(),
@@ -107,8 +107,8 @@ def test_a_bad_line_gets_an_error_record_and_is_tried_again_once_mended(batch):
         assert record["error"]["message"].startswith(f"Line {number}: ") and words in record["error"]["message"]
         assert record["response"]["status_code"] >= 400 and words in record["response"]["body"]["error"]["message"]
     assert failed[-1]["custom_id"] == "hot" and texts([good]) == ["zHi"]
-    *mended, kept = batch.run(echoes(*"abcdefghiz"))
-    assert texts(mended) == [f"{each}Hi" for each in "abcdefghi"] and kept == good
+    *mended, kept = batch.run(echoes(*"abcdefghijz"))
+    assert texts(mended) == [f"{each}Hi" for each in "abcdefghij"] and kept == good
 
 
 def test_a_run_goes_on_from_wherever_its_output_was_cut(batch):
