@@ -14,7 +14,7 @@ COUNT, HOLD, DIE, DIE_ONCE_MIDWAY, HANG, SPIN, SLOW, COMPILE = range(8)
 
 
 class Engine:
-    def __init__(self, options):
+    def __init__(self, options, ranks):
         self.folder, self.seats = Path(options.folder), options.max_num_seqs or 4
         if (self.folder / "broken").exists():
             raise StartupError("The checkpoint is broken.")
