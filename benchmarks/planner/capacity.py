@@ -1,16 +1,19 @@
 """How a device's memory would be split, by the engine's own rules."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pagemill.benchmarks.planner.hardware import Hardware, Model, weight_bytes
+from pagemill.benchmarks.planner.links import link_of
 from pagemill.benchmarks.planner.simulation import Simulation
 from pagemill.engine.errors import StartupError
+from pagemill.engine.models.share import Share
 from pagemill.engine.models.spec import ModelConfig
 from pagemill.engine.options import EngineOptions
 from pagemill.engine.runner.inputs import LOGIT_ROWS
 from pagemill.engine.start import sizing
 from pagemill.engine.start.sizing import GIB
 from pagemill.kernels.layout import Layout
+from pagemill.scheduler.cost import Load
 from pagemill.scheduler.plan import SchedulerConfig
 
 
@@ -22,6 +25,12 @@ class Capacity:
     scratch: int  # bytes, estimated; a server measures them at start
     layout: Layout
     limits: SchedulerConfig
+    config: ModelConfig
+    ranks: int  # all the above is one rank's, the config aside
+
+    def step_seconds(self, load: Load) -> float:
+        link, rows = link_of(self.hardware.name, self.hardware.is_gpu), load.decode_rows + load.prefill_rows
+        return self.model.work(load).seconds(self.hardware) + link.seconds(self.config, self.ranks, load.tokens, rows)
 
     def simulation(self, prompt_tokens: int, output_tokens: int) -> Simulation:
         if prompt_tokens + output_tokens > self.limits.max_length:
@@ -29,30 +38,36 @@ class Capacity:
                 f"The longest context that fits is {self.limits.max_length:,} tokens, and the prompt and output "
                 f"come to {prompt_tokens + output_tokens:,}. Shorten them."
             )
-        return Simulation(
-            self.limits, lambda load: self.model.work(load).seconds(self.hardware), prompt_tokens, output_tokens
-        )
+        return Simulation(self.limits, self.step_seconds, prompt_tokens, output_tokens)
 
 
-def capacity_of(config: ModelConfig, options: EngineOptions, hardware: Hardware) -> Capacity:
+def capacity_of(whole: ModelConfig, options: EngineOptions, hardware: Hardware) -> Capacity:
     """For 16-bit activations. A hybrid model is taken to have the MTP head that it is published with."""
+    ranks = options.tensor_parallel_size
+    config = replace(Share(0, ranks).config(whole), vocab_size=whole.vocab_size // ranks)
+    if not hardware.is_gpu:  # ranks share the one machine
+        rates = {name: getattr(hardware, name) / ranks for name in ("bandwidth", "pool_bandwidth", "flops")}
+        hardware = replace(hardware, memory=hardware.memory // ranks, **rates)
     drafts = sizing.draft_source(options, has_mtp=bool(config.mtp_blocks))
     defaults = sizing.defaults_for(hardware.memory if hardware.is_gpu else None)
     weights = weight_bytes(config, options.quantization, with_mtp=drafts == "mtp").stored
     if hardware.is_gpu:
         seats = options.max_num_seqs or defaults.seats
         activations = defaults.step_tokens * (3 * config.mlp_width + 8 * config.width) * 2
-        logits_and_counts = (4 * LOGIT_ROWS + 2 * seats) * config.vocab_size
+        logits_and_counts = (4 * LOGIT_ROWS + 2 * seats) * whole.vocab_size
         scratch = sizing.GPU_MARGIN + activations + logits_and_counts
         pool = int(options.gpu_memory_utilization * hardware.memory) - weights - scratch
     else:
-        scratch, pool = 0, sizing.host_pool_bytes(hardware.memory - weights)
+        scratch, pool = 0, sizing.host_pool_bytes(ranks * (hardware.memory - weights)) // ranks
     if pool <= 0:
         raise StartupError(
-            f"The weights take {weights / GIB:.1f} GiB, which leaves no pool in {hardware.memory / GIB:.1f} GiB. "
-            "Try --quantization int4 or a larger device."
+            f"The weights take {weights / GIB:.1f} GiB{' on each rank' * (ranks > 1)}, "
+            f"which leaves no pool in {hardware.memory / GIB:.1f} GiB. "
+            "Try --quantization int4, a larger device or a greater --tensor-parallel-size."
         )
     pool = options.kv_cache_memory_bytes or pool
     layout = sizing.choose_layout(config, options, 2, drafts, defaults, pool)
     limits = sizing.scheduler_config(config, options, layout, drafts, defaults, pool)
-    return Capacity(hardware, Model(config, layout, options.quantization), weights, scratch, layout, limits)
+    return Capacity(
+        hardware, Model(config, layout, options.quantization), weights, scratch, layout, limits, whole, ranks
+    )

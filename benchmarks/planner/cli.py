@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pagemill.benchmarks.arguments import count, positive
 from pagemill.benchmarks.planner import hardware
 from pagemill.benchmarks.planner.capacity import Capacity, capacity_of
+from pagemill.benchmarks.planner.links import link_of
 from pagemill.benchmarks.planner.simulation import KNEE_SLOWDOWN, Outcome
 from pagemill.engine.checkpoint import hub
 from pagemill.engine.checkpoint.config import read_config
@@ -33,6 +34,7 @@ def main(argv: list[str]) -> int:
         speculation=flags.speculation,
         max_model_len=flags.max_model_len,
         max_num_seqs=flags.max_num_seqs,
+        tensor_parallel_size=flags.tensor_parallel_size,
         gpu_memory_utilization=flags.gpu_memory_utilization,
     )
     if card:
@@ -45,6 +47,12 @@ def main(argv: list[str]) -> int:
     lines = list(_describe(capacity_of(config, options, device), flags.prompt_tokens, flags.output_tokens))
     print(f"Predictions for {flags.model} on {device.name}. The model has not been run.")
     print(f"Rates: {device.bandwidth / 1e9:,.0f} GB/s and {_number(device.flops / 1e12)} TFLOP/s ({basis}).")
+    if (ranks := options.tensor_parallel_size) > 1:
+        link = link_of(device.name, device.is_gpu)
+        print(
+            f"{ranks} ranks, joined by {link.name} (assumed: {link.bandwidth / 1e9:g} GB/s, and "
+            f"{link.latency * 1e6:g} µs for a collective). Memory is that of each."
+        )
     print(*lines, sep="\n")
     return 0
 
@@ -137,6 +145,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--speculation", choices=("auto", "off", "ngram", "mtp"), default=EngineOptions.speculation)
     add("--max-model-len", type=count(2**24), metavar="N")
     add("--max-num-seqs", type=count(2**12), metavar="N")
+    add("--tensor-parallel-size", "-tp", type=count(64), default=1, metavar="N")
     add("--gpu-memory-utilization", type=_share, default=EngineOptions.gpu_memory_utilization, metavar="SHARE")
     return parser
 

@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from pagemill.engine.check.findings import Finding
-from pagemill.engine.check.shapes import MINIATURE, PUBLISHED, miniature_of, write_config
+from pagemill.engine.check.shapes import MINIATURE, PUBLISHED, miniature_of, widened, write_config
 from pagemill.engine.checkpoint.config import read_config
 from pagemill.engine.errors import StartupError
+from pagemill.engine.models.share import Share
 from pagemill.engine.options import EngineOptions
 from pagemill.engine.start import driver
 from pagemill.engine.start.preflight import choose_device
@@ -36,6 +37,9 @@ def main(argv: list[str]) -> int:
         "--quantization", choices=("int8", "int4", "fp8"), help="for a card that the model does not fit"
     )
     parser.add_argument("--kv-cache-dtype", choices=("auto", "fp8"), default="auto", help="as for pagemill serve")
+    parser.add_argument(
+        "--tensor-parallel-size", "-tp", type=int, default=1, metavar="N", help="test the model split over N GPUs"
+    )
     parser.add_argument("--target", choices=TARGETS, help="only compile every kernel for this GPU; needs none")
     parser.add_argument("--tune", action="store_true", help="search tiles widely, and keep the fastest for `serve`")
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="cpu interprets a miniature model")
@@ -45,6 +49,8 @@ def main(argv: list[str]) -> int:
     flags = parser.parse_args(argv)
     if flags.golden and (flags.target or not flags.model):
         parser.error("--golden needs --model, and does not go with --target")
+    if flags.tensor_parallel_size < 1 or (flags.golden and flags.tensor_parallel_size > 1):
+        parser.error("--tensor-parallel-size is at least 1, and does not go with --golden")
     if flags.tune and (flags.target or flags.golden):
         parser.error("--tune goes with neither --target nor --golden")
     try:
@@ -60,10 +66,11 @@ def _options(flags: argparse.Namespace, scratch: str) -> EngineOptions:
     shape = PUBLISHED[flags.shape or "4B"]
     if rehearsal:
         shape = miniature_of(shape) if flags.shape else MINIATURE
+        shape = widened(shape, flags.tensor_parallel_size)
     folder = flags.model or write_config(scratch, shape)
-    read_config(folder)
+    Share(0, flags.tensor_parallel_size).config(read_config(folder))
     options = EngineOptions(folder, device=flags.device, kernels="triton", quantization=flags.quantization)
-    options = replace(options, kv_cache_dtype=flags.kv_cache_dtype)
+    options = replace(options, kv_cache_dtype=flags.kv_cache_dtype, tensor_parallel_size=flags.tensor_parallel_size)
     if rehearsal:
         options = replace(options, max_num_seqs=4, max_num_batched_tokens=32, kv_cache_memory_bytes=2**25)
     return options if flags.model else replace(options, load_format="dummy")
@@ -72,10 +79,11 @@ def _options(flags: argparse.Namespace, scratch: str) -> EngineOptions:
 def _findings(flags: argparse.Namespace, options: EngineOptions) -> Findings:
     """Refuses what cannot work before anything has run."""
     try:
-        from pagemill.engine.check import rightness, speed, targets, tiles
+        from pagemill.engine.check import ranks, rightness, speed, targets, tiles
         from pagemill.engine.check.context import CheckContext
         from pagemill.engine.check.golden import Golden
         from pagemill.engine.check.worker import run_apart
+        from pagemill.engine.ranks.workers import check_machine
     except ImportError as error:
         raise StartupError(f"{error}. Install torch, triton, safetensors and numpy; triton needs Linux.") from None
     if flags.target:
@@ -92,6 +100,9 @@ def _findings(flags: argparse.Namespace, options: EngineOptions) -> Findings:
     fast = [speed.limits, speed.steps, tiles.products, tiles.experts, tiles.mixers, tiles.small_kernels]
     # The flood starts an engine of its own, which sizes its pool from the whole card.
     batches: list[list[Any]] = [[rightness.golden]] if flags.golden else [right + fast, [speed.flood]]
+    if flags.tensor_parallel_size > 1:
+        check_machine(flags.tensor_parallel_size, flags.device)
+        batches = [[ranks.collectives], [rightness.kernels], [ranks.split_model], [speed.flood]]
     if flags.tune:
         batches = [[tiles.tune], [rightness.kernels, rightness.model, speed.limits, speed.steps]]
     found = (pair for checks in batches for pair in run_apart(CheckContext(options, flags.golden), checks))
@@ -133,6 +144,7 @@ def _machine(flags: argparse.Namespace) -> dict[str, str]:
     machine["model"] = " ".join(
         filter(None, [name, flags.shape, flags.quantization, "FP8 KV" * (flags.kv_cache_dtype == "fp8")])
     )
+    machine |= {"ranks": str(flags.tensor_parallel_size)} if flags.tensor_parallel_size > 1 else {}
     if flags.target or flags.device == "cpu":
         return machine | {"device": flags.target or "interpreter"}
     card, found = torch.cuda.get_device_properties(0), driver.first_card()

@@ -11,6 +11,9 @@ from torch import Tensor
 
 from pagemill.engine.checkpoint.config import read_config
 from pagemill.engine.ipc.messages import Sampling
+from pagemill.engine.models.ranks import Ranks
+from pagemill.engine.models.share import Share
+from pagemill.engine.models.split import joined
 from pagemill.engine.options import EngineOptions
 from pagemill.engine.runner.graphs import capture_on
 from pagemill.engine.runner.inputs import Seating, StepInput
@@ -27,14 +30,19 @@ SPARE_BYTES = 5 * sizing.GIB  # for activations, graphs, quantised copies and th
 
 
 class LoadedModel:
-    """On the meta device it has the shapes of a large card's engine, and holds no memory."""
+    """On the meta device it has the shapes of a large card's engine, and holds no memory.
+
+    Of a split model it has rank 0's share, without the other ranks: the right launches, but not the right answers.
+    """
 
     def __init__(self, options: EngineOptions, device: torch.device, tuning: Tuning | None = None) -> None:
         self.options, self.device = options, device
-        self.config = read_config(options.folder, options.hf_overrides)
+        whole, share = read_config(options.folder, options.hf_overrides), Share(0, options.tensor_parallel_size)
+        self.config = share.config(whole)
         self.dtype = startup.choose_dtype(options, device)
         self.kernels = TritonKernels(device, options.deterministic, tuning)
-        self.model, drafts = startup.load_model(options, self.config, self.kernels, self.dtype, device)
+        model, drafts = startup.load_model(options, whole, self.kernels, self.dtype, device, share=share)
+        self.model = joined(model, Ranks(share))
         room = options.kv_cache_memory_bytes or MOST_POOL_BYTES
         if device.type == "cuda":
             free = memory.free_bytes(device)
@@ -122,6 +130,7 @@ class ManualScheduler:
             prefill = [(each, min(chunk, ends[each] - each.computed)) for each in live if each.computed < ends[each]]
             launched = runner.forward(self.step(decode, prefill[:1]))
             logits = runner.kernels.linear(launched.hidden[launched.upload.picks], runner.model.head)
+            logits = runner.model.ranks.all_gather(logits)
             runner.sample(launched, {})
             for (each, size), row in zip(decode + prefill, logits.float().log_softmax(-1).cpu()):
                 each.computed += size

@@ -12,7 +12,7 @@ from torch import Tensor
 from pagemill.engine.check.context import CheckContext
 from pagemill.engine.check.findings import Finding, at_most, no_room
 from pagemill.engine.check.golden import Golden
-from pagemill.engine.check.loaded import ManualScheduler
+from pagemill.engine.check.loaded import LoadedModel, ManualScheduler
 from pagemill.engine.models.lora import Bank
 from pagemill.engine.runner.graphs import capture_on
 from pagemill.engine.runner.runner import Runner
@@ -134,12 +134,7 @@ def model(check: CheckContext) -> Iterator[Finding]:
     def logprobs(runner: Runner, high: bool = False) -> Tensor:
         return ManualScheduler(runner, high=high).logprobs(prompts, replies, sizes.chunk)
 
-    # The reference widens the weights a slab at a time, so float32 needs no second copy of them.
-    wide = replace(loaded.layout, item_bytes=4, fp8_kv=False)
-    blocks = loaded.blocks_for(lengths) + len(lengths) * max(wide.state_blocks - loaded.layout.state_blocks, 0)
-    pool, limits = memory.make_pool(wide, blocks, torch.float32, check.device), loaded.limits
-    exact = logprobs(Runner(replace(loaded.model, dtype=torch.float32), ReferenceKernels(), pool, limits, 1))
-    del pool
+    exact = logprobs(float32_runner(loaded, lengths))
     rounding = _distance(logprobs(loaded.runner(ReferenceKernels())), exact)
     eager = logprobs(loaded.eager)
     yield at_most("logprobs against float32", _distance(eager, exact), SLACK * rounding)
@@ -149,6 +144,14 @@ def model(check: CheckContext) -> Iterator[Finding]:
         yield no_room("blocks past element 2**31 of the pool")
     # Padding makes cuBLAS and attention split their sums otherwise, so the bits may differ.
     yield at_most("graphs against eager", _distance(logprobs(loaded.graphed), eager), SLACK * rounding)
+
+
+def float32_runner(loaded: LoadedModel, lengths: list[int]) -> Runner:
+    """For sequences of those lengths. The reference widens the weights a slab at a time, so needs no copy of them."""
+    wide = replace(loaded.layout, item_bytes=4, fp8_kv=False)
+    blocks = loaded.blocks_for(lengths) + len(lengths) * max(wide.state_blocks - loaded.layout.state_blocks, 0)
+    pool = memory.make_pool(wide, blocks, torch.float32, loaded.device)
+    return Runner(replace(loaded.model, dtype=torch.float32), ReferenceKernels(), pool, loaded.limits, 1)
 
 
 def _distance(found: Tensor, wanted: Tensor) -> float:

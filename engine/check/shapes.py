@@ -77,6 +77,14 @@ def miniature_of(shape: dict[str, Any]) -> dict[str, Any]:
     return shape | _NARROW | ratios
 
 
+def widened(shape: dict[str, Any], ranks: int) -> dict[str, Any]:
+    """Each of that many ranks gets the shape's heads, channels and tokens."""
+    return {
+        name: value * ranks if name.endswith(("_heads", "intermediate_size", "vocab_size")) else value
+        for name, value in shape.items()
+    }
+
+
 def write_config(folder: str | Path, shape: dict[str, Any]) -> str:
     (Path(folder) / "config.json").write_text(json.dumps(shape))
     return str(folder)

@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 class Ranks:
-    """A rank that talks to no other. `engine/ranks/group.py` has one that does."""
+    """Talks to no other rank: for a whole model, or to try a share's kernels. `ranks/group.py` has one that does."""
 
     def __init__(self, share: Share = WHOLE) -> None:
         self.share = share
@@ -21,7 +21,7 @@ class Ranks:
 
     def all_gather(self, x: Tensor) -> Tensor:
         """[tokens, columns] -> [tokens, ranks * columns]"""
-        return x
+        return x if self.share.size == 1 else x.repeat(1, self.share.size)
 
     def broadcast(self, x: Tensor) -> Tensor:
         """Overwrites `x` with rank 0's, and returns it."""

@@ -33,7 +33,7 @@ class Workers:
     """`on_lost` is called from another thread, since this one may be waiting for a collective that will never end."""
 
     def __init__(self, size: int, device_type: str, deterministic: bool = False, on_lost: OnLost | None = None) -> None:
-        _preflight(size, device_type)
+        check_machine(size, device_type)
         self._on_lost = on_lost or _abort
         self._sending, self._ending, self._ended = threading.Lock(), threading.Lock(), threading.Event()
         self._cause: str | None = None
@@ -125,7 +125,7 @@ class Workers:
             return True
 
 
-def _preflight(size: int, device_type: str) -> None:
+def check_machine(size: int, device_type: str) -> None:
     flag = f"--tensor-parallel-size {size}"
     if sys.platform != "linux":
         raise StartupError(f"{flag} needs Linux.")

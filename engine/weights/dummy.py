@@ -5,6 +5,7 @@ import zlib
 import torch
 from torch import Tensor
 
+from pagemill.engine.weights.layout import Cut
 from pagemill.kernels.weights import FP8_MAX, Matrix
 
 PERIOD = 262_147  # a prime above any vocabulary: tiling this many values is quick, and repeats no row
@@ -14,8 +15,8 @@ def dummy_vector(name: str, shape: tuple[int, ...]) -> Tensor:
     return _noise(name, torch.Size(shape).numel()).view(shape) * 0.25 + ("norm" in name)
 
 
-def fill_dummy(name: str, shape: tuple[int, int], columns: range, rows: range, out: Matrix) -> None:
-    """With those rows and columns of a matrix of `shape`, whose product keeps the size of its input."""
+def fill_dummy(name: str, shape: tuple[int, int], cut: Cut, out: Matrix) -> None:
+    """With that cut of a matrix of `shape`, whose product keeps the size of its input."""
     bound, packing = (3 / shape[1]) ** 0.5, out.columns // out.data.shape[1]
     width, stride = out.data.shape[1], shape[1] // packing
     noise = _noise(name, min(shape[0] * stride, PERIOD))
@@ -28,10 +29,9 @@ def fill_dummy(name: str, shape: tuple[int, int], columns: range, rows: range, o
         noise = (noise + 1) * 127.99
         out.scales.fill_(bound / 2 ** (out.bits - 1))
     pattern = torch.cat((noise, noise[:width])).to(out.data.device, out.data.dtype)
-    starts = (torch.arange(rows.start, rows.stop, device=pattern.device) * stride + columns.start // packing) % len(
-        noise
-    )
-    torch.index_select(pattern.unfold(0, width, 1), 0, starts, out=out.data)
+    rows = torch.cat([torch.arange(run.start, run.stop) for run in cut.rows])
+    starts = (rows * stride + cut.columns.start // packing) % len(noise)
+    torch.index_select(pattern.unfold(0, width, 1), 0, starts.to(pattern.device), out=out.data)
 
 
 def _noise(name: str, count: int) -> Tensor:

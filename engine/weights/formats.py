@@ -24,11 +24,19 @@ class Source:
 
     scheme: Scheme
     cut: Cut
-    fill_run: Callable[[range, Matrix], None]  # with those stored rows
+    fill: Callable[[Matrix], None]
 
-    def fill(self, out: Matrix) -> None:
-        for run, part in self.cut.runs(out):
-            self.fill_run(run, part)
+    @classmethod
+    def by_runs(cls, scheme: Scheme, cut: Cut, fill_run: Callable[[range, Matrix], None]) -> "Source":
+        """`fill_run` writes one run of stored rows."""
+
+        def fill(out: Matrix) -> None:
+            start = 0
+            for run in cut.rows:
+                fill_run(run, row_view(out, slice(start, start + len(run))))
+                start += len(run)
+
+        return cls(scheme, cut, fill)
 
 
 def find_source(
@@ -64,7 +72,7 @@ def _plain(shards: Shards, whole: Stored, target: Scheme, cut: Cut) -> Source:
         else:
             each_slab(out, lambda rows: out.data[rows].copy_(shards.read(weight, rows)))
 
-    return Source(target, cut, fill)
+    return Source.by_runs(target, cut, fill)
 
 
 def _fp8(shards: Shards, module: str, rows: int, columns: int, cut: Cut) -> Source:
@@ -95,7 +103,7 @@ def _fp8(shards: Shards, module: str, rows: int, columns: int, cut: Cut) -> Sour
         shards.read_into(out.data, weight.window(run, cut.columns))
         out.scales.copy_(_regridded(scales, grid, run, cut.columns, out))
 
-    return Source(Scheme(MatrixFormat.FP8, _cut_group(group, cut), block_rows=block_rows), cut, fill)
+    return Source.by_runs(Scheme(MatrixFormat.FP8, _cut_group(group, cut), block_rows=block_rows), cut, fill)
 
 
 def _compressed(shards: Shards, module: str, rows: int, columns: int, cut: Cut) -> Source:
@@ -184,7 +192,7 @@ def _quantised(
             if destination is not None and values is not None:
                 destination.copy_(_regridded(values, (1, columns // groups), run, cut.columns, out))
 
-    return Source(Scheme(MatrixFormat.integer(bits), _cut_group(columns // groups, cut), offset), cut, fill)
+    return Source.by_runs(Scheme(MatrixFormat.integer(bits), _cut_group(columns // groups, cut), offset), cut, fill)
 
 
 def _cut_group(stored: int, cut: Cut) -> int:

@@ -3,7 +3,7 @@
 import ctypes
 import mmap
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -56,13 +56,6 @@ class Cut:
     @property
     def height(self) -> int:
         return sum(map(len, self.rows))
-
-    def runs(self, out: Matrix) -> Iterator[tuple[range, Matrix]]:
-        """Each run of stored rows, with the rows of `out` that it fills."""
-        start = 0
-        for run in self.rows:
-            yield run, row_view(out, slice(start, start + len(run)))
-            start += len(run)
 
     def packed_columns(self, per_item: int) -> range:
         return range(self.columns.start // per_item, self.columns.stop // per_item)

@@ -142,7 +142,7 @@ class Weights:
     def source(self, module: str, rows: int, columns: int, cut: Cut) -> Source:
         target = rounded_format(self._target_of(module), len(cut.columns))
         if self._shards is None:
-            return Source(target, cut, partial(fill_dummy, module, (rows, columns), cut.columns))
+            return Source(target, cut, partial(fill_dummy, module, (rows, columns), cut))
         if module == "embed_tokens" and self.config.tied_head and not self.has(module) and self.has("lm_head"):
             module = "lm_head"  # an export keeps either of two tied tensors
         return find_source(self._shards, self.config.quantization or {}, module, rows, columns, target, cut)

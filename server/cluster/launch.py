@@ -120,13 +120,13 @@ def _deploy(settings: Settings, model: Model, name: str, switchboard: Any) -> tu
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     gpus = int(sum(node.get("GPU", 0) for node in nodes))
     on_gpu = settings.device == "cuda" or (settings.device == "auto" and settings.kernels != "cpu" and gpus > 0)
-    if on_gpu and gpus < settings.replicas and not settings.ray_address:  # a cluster of the operator's may yet grow
-        raise StartupError(f"{settings.replicas} replicas need a GPU each, and there are {gpus}. Lower --replicas.")
     own = _replica_settings(settings.model_copy(update={"device": "cuda"}) if on_gpu else settings, model)
     deployment = serve.deployment(
         Replica,
         num_replicas=settings.replicas,
-        ray_actor_options={"num_gpus": 1} if on_gpu else {"num_cpus": _cores_each(nodes, settings.replicas)},
+        ray_actor_options={"num_gpus": gpus_each(settings, gpus)}
+        if on_gpu
+        else {"num_cpus": _cores_each(nodes, settings.replicas)},
         # A replica whose seats are all taken is overloaded, and the next on the ring takes its conversations.
         max_ongoing_requests=settings.max_num_seqs or (sizing.SMALL_GPU if on_gpu else sizing.CPU).seats,
         max_queued_requests=max(1, settings.max_queued_requests),
@@ -159,6 +159,15 @@ def _replica_settings(settings: Settings, model: Model) -> Settings:
     return settings.model_copy(
         update={**where, "served_model_name": model.names.base, "lora_modules": modules, "api_key": []}
     )
+
+
+def gpus_each(settings: Settings, gpus: int) -> int:
+    """Ray takes an actor's GPUs from one machine, and shows it only those."""
+    replicas, each = settings.replicas or 1, settings.tensor_parallel_size
+    if gpus < replicas * each and not settings.ray_address:  # a cluster of the operator's may yet grow
+        needed = f"{each} GPUs" if each > 1 else "a GPU"
+        raise StartupError(f"{replicas} replicas need {needed} each, and there are {gpus}. Lower --replicas.")
+    return each
 
 
 def _cores_each(nodes: list[dict[str, float]], replicas: int) -> float:

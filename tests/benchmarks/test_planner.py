@@ -11,7 +11,7 @@ from checkpoints import CONFIG_4B
 from pagemill.benchmarks.planner import main, probe
 from pagemill.benchmarks.planner.capacity import capacity_of
 from pagemill.benchmarks.planner.hardware import Hardware, named_gpu, weight_bytes
-from pagemill.engine.check.shapes import QWEN_35B_A3B
+from pagemill.engine.check.shapes import QWEN_27B, QWEN_35B_A3B, write_config
 from pagemill.engine.checkpoint.config import parse_config
 from pagemill.engine.errors import StartupError
 from pagemill.engine.options import EngineOptions
@@ -137,3 +137,15 @@ def test_a_bad_flag_is_named(folder, flags, capsys):
     with pytest.raises(SystemExit):
         main([folder, *flags.split()])
     assert flags.split()[0] in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_two_cards_hold_what_one_cannot(tmp_path, capsys):
+    config, card = parse_config(QWEN_27B), named_gpu("rtx4090")
+    with pytest.raises(StartupError, match="--tensor-parallel-size"):
+        capacity_of(config, replace(PLAIN, quantization="fp8"), card)
+    two = capacity_of(config, replace(PLAIN, quantization="fp8", tensor_parallel_size=2), card)
+    assert two.weights == weight_bytes(config, "fp8").stored // 2 and two.layout.kv_heads == 2
+    load = Load(decode_rows=1)
+    assert 129 * 25e-6 < two.step_seconds(load) - two.model.work(load).seconds(card) < 0.004
+    assert main([write_config(tmp_path, QWEN_27B), "--gpu", "h100", "-tp", "2", *SHORT]) == 0
+    assert "2 ranks, joined by NVLink (assumed" in capsys.readouterr().out

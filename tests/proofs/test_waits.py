@@ -82,3 +82,8 @@ def test_reading_a_value_is_caught(wait):
 )
 def test_a_tensor_on_the_host_is_caught(norm):
     assert faults_of_a_step(runner_with(norm))
+
+
+@pytest.mark.parametrize("shape", ["4B", "35B-A3B"])
+def test_a_ranks_step_never_waits(shape):
+    assert faults_of_a_step(rig_of(shape, layers=4, tensor_parallel_size=2).eager) == []

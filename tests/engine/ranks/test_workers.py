@@ -1,0 +1,89 @@
+"""Four ranks in four processes, over gloo. The tests share one engine, which the last of them loses."""
+
+import psutil
+import pytest
+import torch
+from adapters import adapted_logprobs, adapter
+from checkpoints import IM_END
+from engines import assert_greedy, engine_for, finish, oracle_logprobs, prompt_of, request_for
+
+from pagemill.engine import masking
+from pagemill.engine.errors import StartupError
+from pagemill.engine.ipc.messages import Sampling
+from pagemill.engine.options import Adapter
+from pagemill.engine.ranks.workers import RankLost, check_machine
+
+SETTINGS = {"speculation": "mtp", "num_speculative_tokens": 2, "max_num_batched_tokens": 128, "deterministic": True}
+
+
+def workers():
+    return [each for each in psutil.Process().children() if "pagemill.engine.ranks.worker" in each.cmdline()]
+
+
+@pytest.fixture(scope="module")
+def engine():
+    threads = torch.get_num_threads()
+    engine = engine_for("hybrid", tensor_parallel_size=4, enable_lora=True, max_loras=1, max_lora_rank=32, **SETTINGS)
+    engine.overlaps = True
+    yield engine
+    engine.close()
+    torch.set_num_threads(threads)
+    assert not workers() and not torch.distributed.is_initialized()
+
+
+def test_answers_scores_and_the_prefix_cache(engine):
+    prompt = prompt_of(140)
+    requests = [request_for(prompt, 3, hints=[128], prompt_logprobs=1), request_for(prompt_of(1), 3)]
+    replies = finish(engine, requests)
+    for request, reply in zip(requests, replies):
+        assert_greedy("hybrid", request, reply)
+    wanted = oracle_logprobs("hybrid", prompt)[range(139), prompt[1:]].tolist()
+    assert [each.value for each in replies[0].prompt_logprobs] == pytest.approx(wanted, abs=1e-3)
+    (again,) = finish(engine, [request_for(prompt, 3)])
+    assert again.cached_tokens == 128 and again.values == replies[0].values  # to the bit, in another batch
+
+
+def test_grammars_drafts_and_forks_give_one_ranks_tokens(engine, monkeypatch):
+    monkeypatch.setattr(masking, "LEAST_WAIT_SECONDS", 60)
+    hot = Sampling(temperature=30, seed=1, presence_penalty=1)  # the noise decides, so drafts are accepted
+    requests = [request_for(prompt_of(5), 7, hot, grammar="start: /[a-z ]{500}/", stop_tokens=[IM_END], n=2)]
+    requests.append(request_for(prompt_of(3), 7, hot))
+    before, alone = engine.stats().accepted_tokens, engine_for("hybrid")
+    for reply, right in zip(finish(engine, requests), finish(alone, requests), strict=True):
+        assert reply.tokens == right.tokens and reply.values == pytest.approx(right.values, abs=1e-3)
+    assert engine.stats().accepted_tokens > before
+    alone.close()
+
+
+def test_adapters_take_turns_in_a_slot(engine):
+    prompt = prompt_of(9)
+    for id, style in ((0, "all"), (1, "uneven"), (0, "all")):
+        (reply,) = finish(engine, [request_for(prompt, 1, adapter=Adapter(id, str(adapter(style)[0])))])
+        assert reply.values == pytest.approx(adapted_logprobs(style, prompt, reply.tokens), abs=1e-3)
+
+
+def test_ranks_meet_on_loopback(engine):
+    addresses = {each.laddr.ip for worker in workers() for each in worker.net_connections()}
+    assert len(workers()) == 3 and addresses and addresses <= {"127.0.0.1", "::1"}
+
+
+def test_what_the_machine_cannot_run_is_one_line(engine, monkeypatch):
+    with pytest.raises(StartupError, match="Close the other LLM"):
+        engine_for("hybrid", tensor_parallel_size=2)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    with pytest.raises(StartupError, match="needs 2 GPUs, and torch sees 1"):
+        check_machine(2, "cuda")
+
+
+def test_a_rank_killed_in_mid_stream_ends_them_all(engine):
+    victim = workers()[1]
+
+    def kill(replies):
+        if any(reply.tokens for reply in replies.values()) and victim.is_running():
+            victim.kill()
+
+    with pytest.raises(RankLost, match="Rank 2 was killed"):
+        finish(engine, [request_for(prompt_of(3), 500)], kill)
+    assert not psutil.wait_procs(workers(), 10)[1]
+    with pytest.raises(RankLost):
+        engine.step()

@@ -1,0 +1,48 @@
+"""Ranks as threads of this process: the real loader, model and runner, without the seconds that a process takes."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from pagemill.engine.models.ranks import Ranks
+from pagemill.engine.models.share import Share
+
+
+class Threaded(Ranks):
+    def __init__(self, share, values, barrier):
+        super().__init__(share)
+        self._values, self._barrier = values, barrier
+
+    def each(self, value):
+        self._values[self.share.rank] = value
+        self._barrier.wait()
+        values = list(self._values)
+        self._barrier.wait()
+        return values
+
+    def all_reduce(self, x):
+        return sum(self.each(x))
+
+    def all_gather(self, x):
+        return torch.cat(self.each(x), 1)
+
+    def broadcast(self, x):
+        return x.copy_(self.each(x.clone())[0])
+
+
+def on_ranks(size, work):
+    """Each rank's `work(ranks)`."""
+    values, barrier = [None] * size, threading.Barrier(size)
+
+    def run(rank):
+        try:
+            return work(Threaded(Share(rank, size), values, barrier))
+        except threading.BrokenBarrierError:
+            return None  # another rank has the cause
+        except BaseException:
+            barrier.abort()
+            raise
+
+    with ThreadPoolExecutor(size) as pool:
+        return list(pool.map(run, range(size)))
