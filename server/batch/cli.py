@@ -56,7 +56,8 @@ def main(argv: list[str]) -> int:
                 return 128 + stopped_by
             records.tidy()
     except OSError as error:
-        raise StartupError(f"{files.output_file} cannot be written: {error}. Its records are kept.") from None
+        advice = "Mend that, and run the same command to go on."
+        raise StartupError(f"{files.output_file} cannot be written: {error.strerror}. {advice}") from None
     print(_summary(records), file=sys.stderr)
     return 0
 

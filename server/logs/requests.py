@@ -55,9 +55,14 @@ def note_reply(reply: Counted) -> None:
 
 
 def note_error(error: ApiError) -> None:
-    """Keeps the server's own words: a message up to its first quotation or colon, and a field without its keys."""
+    """Keeps the server's own words: a message's first sentence up to a colon, and a field without its keys.
+
+    A lone quotation becomes a star. With more quotes its end is in doubt, so the message ends where it begins.
+    """
     field = re.match(r"\w+(\[\d+\])?", error.param or "", re.ASCII)
     message = error.message.removeprefix(f"{error.param}: ")
+    message = re.sub(r"^Input should be '.*", "Input is none of the allowed values", message)
+    message = re.sub(r"""^([^'"]*)(?<!\w)'[^'"]*'([^'"]*)\Z""", r"\1*\2", message)
     words = re.split(r"""[:.] |\.$|[\n"]|(?<!\w)'""", message, maxsplit=1)[0][:200].strip()
     parts = (error.code and f"code={error.code}", field and f"param={field[0]}", f'error="{_escaped(words)}"')
     _outcome.get(Outcome()).cause = " ".join(filter(None, parts))

@@ -51,11 +51,12 @@ def test_a_line_has_the_tokens_and_finish_reasons_that_the_client_got(lines, str
     ("fields", "cause"),
     [
         ({"top_p": 2}, 'param=top_p error="Input should be less than or equal to 1"'),
-        ({"model": "secret"}, 'code=model_not_found param=model error="The model"'),
+        ({"model": "secret"}, 'code=model_not_found param=model error="The model * is not served here"'),
+        ({"model": "a' secret \"b' secret"}, 'error="The model"'),
         ({"model": "it's secret"}, "code=model_not_found"),
         ({"logit_bias": {"secret": 1}}, "param=logit_bias "),
-        ({"messages": [{"role": "secret", "content": "secret"}]}, "param=messages[0] "),
-        ({"messages": [{"role": "user", "content": [{"type": "secret"}]}]}, "content part type"),
+        ({"messages": [{"role": "secret", "content": "secret"}]}, 'param=messages[0] error="Input is none of the'),
+        ({"messages": [{"role": "user", "content": [{"type": "secret"}]}]}, "type * is not known"),
         ({"messages": [{"role": "user", "content": "secret " * 9999}]}, "code=context_length_exceeded"),
     ],
 )
