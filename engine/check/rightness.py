@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import chain
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -22,6 +22,7 @@ from pagemill.engine.start.selftest.cases import RowCase, copied, make_matrix
 from pagemill.engine.start.selftest.expert_trials import expert_product_trials
 from pagemill.engine.start.selftest.lora_trials import MOST_SLOTS, lora_trials
 from pagemill.engine.start.selftest.products import uses_of
+from pagemill.engine.start.selftest.rounding import RoundingReference
 from pagemill.engine.start.selftest.trial import LIMITS, Errors, Trial, compare, worst
 from pagemill.engine.start.selftest.trials import (
     attention_inputs,
@@ -41,11 +42,12 @@ from pagemill.kernels.weights import RANK_STEP, Matrix
 SLACK = 2.0  # how many times the reference's own rounding error a whole pass may show
 FIXED_ORDER = ("linear", "attention", "route", "experts")  # the kernels that `deterministic` changes
 LEAST_AGREEMENT = 0.6  # of drafts whose earlier drafts agreed: rounding changes only a near tie
-FORMATS = {  # bits, whether with zeros (in groups of 128, as AWQ and GPTQ have them), FP8, and the activations' dtype
-    "int8": (8, False, False, torch.bfloat16),
-    "int4": (4, False, False, torch.bfloat16),
-    "int4 with zeros, float16": (4, True, False, torch.float16),
-    "FP8": (8, False, True, torch.bfloat16),
+FORMATS: dict[str, tuple[dict[str, Any], torch.dtype]] = {  # for `make_matrix`, and the activations' dtype
+    "int8": ({"bits": 8, "group": 32}, torch.bfloat16),
+    "int4": ({"bits": 4, "group": 32}, torch.bfloat16),
+    "int4 with zeros, float16": ({"bits": 4, "group": 128, "zeros": True}, torch.float16),  # as AWQ and GPTQ have it
+    "FP8 in blocks": ({"bits": 8, "group": 128, "floating": True, "block_rows": 128}, torch.bfloat16),
+    "FP8 by rows": ({"bits": 8, "floating": True}, torch.bfloat16),
 }
 
 
@@ -77,16 +79,16 @@ def kernels(check: CheckContext) -> Iterator[Finding]:
         )
         yield _within("overlapped launches", errors, loaded.dtype)
 
-    for setup, (bits, zeros, floating, dtype) in FORMATS.items():
+    for setup, (form, dtype) in FORMATS.items():
         uses = [
             use for use in uses_of(loaded.model, loaded.limits) if use.matrix.columns % 32 == 0 and use.role != "plain"
         ]
-        in_format = partial(_in_format, bits=bits, zeros=zeros, floating=floating)
+        in_format = partial(_in_format, form=form)
         uses = [use._replace(matrix=in_format(use.matrix)) for use in uses]
         trials = [embed_trial(noise_like(uses[0].matrix, dtype), dtype), *linear_trials(uses, dtype)]
         experts = expert_product_trials(loaded.model, loaded.limits, dtype, in_format)
         yield from _judge_all(setup, [*trials, *experts], plain, dtype, device)
-        products = {key: tiles[0] for key, tiles, _ in product_candidates(uses, plain)}
+        products = {key: tiles[0] for key, tiles, _ in product_candidates(uses, dtype, plain)}
         yield from _judge_all(f"{setup}, candidates", trials[1:], replace(plain, products=products), dtype, device)
 
     bank = Bank(loaded.config, MOST_SLOTS, 2 * RANK_STEP, torch.bfloat16, torch.device("meta"))  # gives only shapes
@@ -94,10 +96,12 @@ def kernels(check: CheckContext) -> Iterator[Finding]:
     yield from _judge_all("adapters", trials, challengers, torch.bfloat16, device)
 
 
-def _in_format(matrix: Matrix, bits: int, zeros: bool, floating: bool) -> Matrix:
+def _in_format(matrix: Matrix, form: dict[str, Any]) -> Matrix:
     columns = matrix.columns
-    group = 128 if (zeros or floating) and columns % 128 == 0 else 32
-    return make_matrix(32, columns, torch.float32, bits, group, zeros, floating=floating)
+    form = {"group": columns} | form
+    if columns % form["group"]:
+        form |= {"group": 32, "block_rows": 1}
+    return make_matrix(2 * form.get("block_rows", 16), columns, torch.float32, **form)
 
 
 def _judge_all(
@@ -135,7 +139,7 @@ def model(check: CheckContext) -> Iterator[Finding]:
         return ManualScheduler(runner, high=high).logprobs(prompts, replies, sizes.chunk)
 
     exact = logprobs(float32_runner(loaded, lengths))
-    rounding = _distance(logprobs(loaded.runner(ReferenceKernels())), exact)
+    rounding = _distance(logprobs(loaded.runner(RoundingReference(loaded.kernels.tuning))), exact)
     eager = logprobs(loaded.eager)
     yield at_most("logprobs against float32", _distance(eager, exact), SLACK * rounding)
     if (len(loaded.pool.data) - loaded.blocks_for(lengths)) * loaded.pool.data.shape[1] >= sizes.far_item:
@@ -171,7 +175,8 @@ def drafts(check: CheckContext) -> Iterator[Finding]:
     def drafted(runner: Runner) -> Tensor:
         scheduler = ManualScheduler(runner)
         sequences = [scheduler.seat(loaded.random_tokens(8, seed)) for seed in range(rows)]
-        warmup.run(runner, scheduler.step([], [(sequence, 7) for sequence in sequences]))
+        for first in range(0, rows, 8):  # too few tokens for FP8 arithmetic, whose rounding would change many drafts
+            warmup.run(runner, scheduler.step([], [(sequence, 7) for sequence in sequences[first : first + 8]]))
         for sequence in sequences:
             sequence.computed = 7
         launched = runner.forward(scheduler.step([(sequence, 1 + loaded.limits.max_depth) for sequence in sequences]))

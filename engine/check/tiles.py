@@ -27,6 +27,7 @@ from pagemill.engine.start.selftest.verify import cause
 from pagemill.engine.weights import quantize
 from pagemill.kernels.triton import TritonKernels
 from pagemill.kernels.triton.tuning import for_device
+from pagemill.kernels.weights import MatrixFormat
 
 SAMPLING = {
     "greedy": Sampling(temperature=0),
@@ -64,25 +65,29 @@ def products(check: CheckContext) -> Iterator[Finding]:
     blocks = [block for block in loaded.model.blocks if isinstance(block, MlpBlock)][:LAYERS]
     if not blocks:
         return
-    for bits in (0, 8, 4) if not blocks[0].down.parts[0].bits else (blocks[0].down.parts[0].bits,):
-        layers = [replace(b, gate_up=_rounded(b.gate_up, bits), down=_rounded(b.down, bits)) for b in blocks]
+    own = blocks[0].down.parts[0].format
+    for kind in MatrixFormat if own is MatrixFormat.DENSE else (own,):
+        layers = [replace(b, gate_up=_rounded(b.gate_up, kind), down=_rounded(b.down, kind)) for b in blocks]
         matrices = layers[0].gate_up.parts + layers[0].down.parts
         moved, weights = sum(m.nbytes for m in matrices), sum(m.rows * m.columns for m in matrices)
         for tokens in check.sizes.product_tokens:
             uses = [Use(layers[0].gate_up.parts[0], "swiglu", tokens), Use(layers[0].down.parts[0], "add", tokens)]
-            likeliest = {key: tiles[0] for key, tiles, _ in product_candidates(uses, loaded.kernels.tuning)}
+            rivals = product_candidates(uses, loaded.dtype, loaded.kernels.tuning)
+            likeliest = {key: tiles[0] for key, tiles, _ in rivals}
             candidates: list[dict[str, Any]] = [{"products": {}}, {"products": likeliest}]
-            candidates += [{"products": {}, "deterministic": True}] * (not bits)
+            candidates += [{"products": {}, "deterministic": True}] * (not kind.bits)
+            candidates += [{"products": {}, "fp8_arithmetic": False}] * (kind is MatrixFormat.FP8)
             x, total = torch.randn((2, tokens, loaded.config.width), dtype=loaded.dtype, device=check.device)
-            subject = f"{f'int{bits}' if bits else '16 bits'}, {tokens} tokens"
+            subject = f"{kind.value if kind.bits else '16 bits'}, {tokens} tokens"
             yield from _timed(
                 check,
                 KernelTiming(subject, partial(_mlp, x, total), layers, moved, 2 * tokens * weights, (*candidates,)),
             )
 
 
-def _rounded(linear: Linear, bits: int) -> Linear:
-    return Linear([quantize(part, bits) if bits and not part.bits else part for part in linear.parts])
+def _rounded(linear: Linear, kind: MatrixFormat) -> Linear:
+    bits, floating = kind.bits, kind is MatrixFormat.FP8
+    return Linear([quantize(part, bits, floating) if bits and not part.bits else part for part in linear.parts])
 
 
 def _mlp(x: Tensor, total: Tensor, kernels: TritonKernels, block: MlpBlock) -> None:

@@ -6,6 +6,8 @@ from functools import partial
 from itertools import product
 from typing import Any
 
+import torch
+
 from pagemill.engine.models.decoder import Decoder
 from pagemill.engine.models.layers import ForwardContext
 from pagemill.engine.models.spec import input_rows
@@ -15,15 +17,19 @@ from pagemill.engine.start.selftest.trials import attention_inputs
 from pagemill.kernels.interface import Kernels
 from pagemill.kernels.layout import Capacity, Layout
 from pagemill.kernels.triton.deltanet_replay import can_replay
+from pagemill.kernels.triton.fp8_product import has_scaled_mm
+from pagemill.kernels.triton.linear import takes_fp8_arithmetic
 from pagemill.kernels.triton.tuning import (
     LEAST_TOKENS,
     MEASURED,
     PRODUCT_STEPS,
     AttentionTile,
+    Fp8Tile,
     NarrowTile,
     Product,
     ProductKey,
     ProductTile,
+    ScaledMm,
     Tuning,
     Widened,
     product_key,
@@ -43,6 +49,7 @@ TILES: dict[int, list[Product]] = {
     17: [ProductTile(32, 64, 128, 1, 4, 4), ProductTile(32, 32, 64, 4, 4, 3)],
 }
 MANY_TOKEN_TILES = [ProductTile(64, 64, 128, 1, 4, 3), ProductTile(128, 128, 64, 1, 8, 3)]
+FP8_TILES = [Fp8Tile(128, 128, 8, 3), Fp8Tile(64, 128, 4, 4), Fp8Tile(64, 32, 4, 4)]
 DECODE_ATTENTION = [AttentionTile(32, 64, 4, 3, 2), AttentionTile(32, 16, 4, 5, 8)]
 PREFILL_ATTENTION = [AttentionTile(128, 32, 8, 5, 2), AttentionTile(128, 32, 8, 7, 2), AttentionTile(64, 32, 4, 5, 2)]
 FAR_QUERIES, FAR_KEYS = 2048, 8192
@@ -102,7 +109,9 @@ def _decode_step(model: Decoder, layout: Layout) -> list[Workload]:
     return [lambda kernels: model.abridged()(ForwardContext(kernels, *case.parts))]
 
 
-def product_candidates(uses: list[Use], tuning: Tuning) -> Iterator[tuple[ProductKey, list[Product], list[Use]]]:
+def product_candidates(
+    uses: list[Use], dtype: torch.dtype, tuning: Tuning
+) -> Iterator[tuple[ProductKey, list[Product], list[Use]]]:
     """For each key that has any, with the uses that share the key."""
     for least, most in MOST_TOKENS.items():
         sharing: dict[ProductKey, list[Use]] = {}
@@ -110,13 +119,16 @@ def product_candidates(uses: list[Use], tuning: Tuning) -> Iterator[tuple[Produc
             if least <= use.most_tokens:
                 sharing.setdefault(product_key(use.matrix.bits, use.role, use.matrix.columns, least), []).append(use)
         for key, shared in sharing.items():
-            if tiles := _quantised_products(shared[0], most, tuning) if key[0] else TILES.get(least):
+            if all(takes_fp8_arithmetic(use.matrix, least, dtype, tuning) for use in shared):
+                torchs = all(has_scaled_mm(use.matrix, dtype, tuning) for use in shared)
+                yield key, [*[ScaledMm()] * torchs, Widened(), *FP8_TILES], shared
+            elif tiles := _quantised_products(shared[0], most, tuning) if key[0] else TILES.get(least):
                 yield key, tiles, shared
 
 
 def _product_contests(model: Decoder, limits: Capacity, tuning: Tuning) -> Iterator[tuple[int, Contest]]:
     """Each with its least tokens."""
-    for key, tiles, uses in product_candidates(uses_of(model, limits), tuning):
+    for key, tiles, uses in product_candidates(uses_of(model, limits), model.dtype, tuning):
         bits, _, _, least = key
         at_start = 1 if bits else 0 if _covered(tuning, model) else 1 + (least == 9)
         work = partial(_products, model, uses[:LAYERS], (least, min(MOST_TOKENS[least], uses[0].most_tokens)))

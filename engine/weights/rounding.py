@@ -22,9 +22,9 @@ def rounded_format(target: MatrixFormat, columns: int) -> Scheme:
     return Scheme(target, columns if target is MatrixFormat.FP8 else GROUP)
 
 
-def quantize(matrix: Matrix, bits: int) -> Matrix:
+def quantize(matrix: Matrix, bits: int, floating: bool = False) -> Matrix:
     """A rounded copy of a matrix that is not packed; or the matrix itself, if its columns do not divide into groups."""
-    target = rounded_format(MatrixFormat.integer(bits), matrix.columns)
+    target = rounded_format(MatrixFormat.FP8 if floating else MatrixFormat.integer(bits), matrix.columns)
     if target.format is MatrixFormat.DENSE:
         return matrix
     out = target.allocate(matrix.rows, matrix.columns, matrix.data.dtype, matrix.data.device)

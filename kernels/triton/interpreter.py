@@ -14,6 +14,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import torch
 import triton
 import triton.language as tl
 from triton.runtime import interpreter
@@ -81,11 +82,15 @@ def _interpreting() -> Iterator[None]:
 
 
 def _wide(value: Any) -> np.ndarray:
-    """The interpreter holds bfloat16 as its bits."""
+    """The interpreter holds bfloat16 as its bits, and FP8 too."""
+    if value.dtype.scalar.is_fp8e4nv():
+        return torch.tensor(value.data).view(torch.float8_e4m3fn).float().numpy()
     return (value.data.astype(np.uint32) << 16).view(np.float32) if value.dtype.scalar.is_bf16() else value.data
 
 
 def _narrow(data: np.ndarray, kind: Any) -> Any:
+    if kind.is_fp8e4nv():
+        return Handle(torch.tensor(data).to(torch.float8_e4m3fn).view(torch.uint8).numpy(), kind)
     if not kind.is_bf16():
         return Handle(data.astype(interpreter._get_np_dtype(kind)), kind)
     bits = data.astype(np.float32).view(np.uint32)

@@ -1,25 +1,39 @@
 """Which product a linear layer takes: the one that was chosen for it by measurement, or else the plain one."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from pagemill.kernels.triton import rowwise
+from pagemill.kernels.triton.fp8_product import fp8_product, has_fp8_product, has_scaled_mm, scaled_mm
 from pagemill.kernels.triton.narrow import narrow_product
 from pagemill.kernels.triton.product import product
-from pagemill.kernels.triton.tuning import NarrowTile, Tuning, Widened, product_key
+from pagemill.kernels.triton.tuning import (
+    WIDENED_TOKENS,
+    Fp8Tile,
+    NarrowTile,
+    Product,
+    ScaledMm,
+    Tuning,
+    Widened,
+    product_key,
+)
 from pagemill.kernels.triton.widened import widened_product
 from pagemill.kernels.weights import Matrix, Norm
 
 
 def linear(x: Tensor, matrix: Matrix, norm: Norm | None, swiglu: bool, add_to: Tensor | None, tuning: Tuning) -> Tensor:
-    role = "swiglu" if swiglu else "add" if add_to is not None else "plain" if norm is None else "norm"
-    chosen = tuning.products.get(product_key(matrix.bits, role, x.shape[1], x.shape[0]))
+    chosen = chosen_product(matrix, role_of(norm, swiglu, add_to), x.shape[0], x.dtype, tuning)
     if norm is not None:
         x = rowwise.norm(x, norm, tuning)
     if isinstance(chosen, NarrowTile):
         return narrow_product(x, matrix, swiglu, add_to, chosen, tuning)
     if isinstance(chosen, Widened):
         return widened_product(x, matrix, swiglu, add_to, tuning)
+    if isinstance(chosen, Fp8Tile):
+        return fp8_product(x, matrix, swiglu, add_to, chosen, tuning)
+    if isinstance(chosen, ScaledMm):
+        return scaled_mm(x, matrix, swiglu, add_to, tuning)
     # cuBLAS picks its order of summing by the number of tokens, so it cannot be deterministic.
     if chosen or matrix.bits or tuning.deterministic:
         return product(x, matrix, swiglu, add_to, chosen or tuning.product_tile(len(x), x.element_size()), tuning)
@@ -28,3 +42,22 @@ def linear(x: Tensor, matrix: Matrix, norm: Norm | None, swiglu: bool, add_to: T
         return add_to if matrix.bias is None else add_to.add_(matrix.bias)
     y = F.linear(x, matrix.data, matrix.bias)
     return rowwise.swiglu(y, tuning) if swiglu else y
+
+
+def role_of(norm: Norm | None, swiglu: bool, add_to: Tensor | None) -> str:
+    return "swiglu" if swiglu else "add" if add_to is not None else "plain" if norm is None else "norm"
+
+
+def chosen_product(matrix: Matrix, role: str, tokens: int, dtype: torch.dtype, tuning: Tuning) -> Product | None:
+    """None stands for the plain one."""
+    chosen = tuning.products.get(product_key(matrix.bits, role, matrix.columns, tokens))
+    if takes_fp8_arithmetic(matrix, tokens, dtype, tuning):
+        unfit = isinstance(chosen, ScaledMm) and not has_scaled_mm(matrix, dtype, tuning)
+        return tuning.fp8_tile(tokens) if chosen is None or unfit else chosen
+    return None if isinstance(chosen, Fp8Tile | ScaledMm) else chosen  # int8 has the same keys
+
+
+def takes_fp8_arithmetic(matrix: Matrix, tokens: int, dtype: torch.dtype, tuning: Tuning) -> bool:
+    """Never in deterministic mode, where a token's rounding must not depend on the size of its batch."""
+    wanted = tuning.fp8_arithmetic and not tuning.deterministic and tokens > WIDENED_TOKENS
+    return wanted and has_fp8_product(matrix) and dtype.itemsize == 2

@@ -17,6 +17,7 @@ SHARED_KIB = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 110
 TARGET_SMS = {80: 108, 86: 80, 89: 58, 90: 132, 100: 148, 120: 170}
 PRODUCT_STEPS = (8, 16, 32, 64, 256, 512)  # the numbers of tokens after which a product may take another kernel or tile
 LEAST_TOKENS = (1, *(most + 1 for most in PRODUCT_STEPS))
+WIDENED_TOKENS = 64  # up to so many, memory limits a product, and FP8 arithmetic would only lose precision
 EXPERT_STEPS = (8, 16, 256, 512, 1536)  # the same for a mixture of experts
 LEAST_EXPERT_TOKENS = (1, *(most + 1 for most in EXPERT_STEPS))
 UNGROUPED_TOKENS = 16  # so many fit one tile, and need no launch that groups them by expert
@@ -50,7 +51,22 @@ class Widened:
     """Stands for `widened.py`, which has no tile to choose."""
 
 
-Product = ProductTile | NarrowTile | Widened
+@dataclass(frozen=True)
+class Fp8Tile:
+    """For `fp8_product.py`."""
+
+    tokens: int
+    rows: int  # at most 128
+    warps: int
+    stages: int
+
+
+@dataclass(frozen=True)
+class ScaledMm:
+    """Stands for torch's product in FP8."""
+
+
+Product = ProductTile | NarrowTile | Widened | Fp8Tile | ScaledMm
 ProductKey = tuple[int, str, int, int]  # bits, role, columns, and the least tokens
 
 
@@ -88,7 +104,7 @@ class AttentionTile:
 
 
 CHOICES = {  # the fields of `Tuning` that each kernel reads
-    "linear": ("products",),
+    "linear": ("products", "fp8_arithmetic"),
     "attention": ("decode_attention", "prefill_attention", "far_attention"),
     "deltanet": ("recurrence_warps", "replay_from"),
 }
@@ -105,6 +121,7 @@ class Tuning:
     recurrence_warps: int = 4
     replay_from: int | None = None  # tokens in a batch from which DeltaNet decodes on the tensor cores
     products: Mapping[ProductKey, Product] = field(default_factory=dict)  # the others take cuBLAS, or `product_tile`
+    fp8_arithmetic: bool = False  # for FP8 weights and many tokens; needs sm_89
     far_attention: tuple[int, int] | None = None  # the queries and keys in one call of cuDNN's attention
 
     def changed(self, change: Mapping[str, Any]) -> "Tuning":
@@ -135,6 +152,10 @@ class Tuning:
         if tokens <= 512:
             return ProductTile(128, 64, 64, 1, 4, 3)
         return ProductTile(256 if self.capability == 90 else 128, 128, 64, 1, 8, 3)
+
+    def fp8_tile(self, tokens: int) -> Fp8Tile:
+        """Unmeasured. A tile holds its sums twice, so these leave registers for two programs on a multiprocessor."""
+        return Fp8Tile(64, 64, 4, 4) if tokens <= 256 else Fp8Tile(64, 128, 4, 3)
 
     def router_tile(self, tokens: int, item_bytes: int) -> ProductTile:
         """The router has few rows, so low tiles keep more multiprocessors at work."""
@@ -201,12 +222,16 @@ MEASURED = {
 
 
 def for_target(capability: int, deterministic: bool = False) -> Tuning:
-    return Tuning(capability, TARGET_SMS[capability], deterministic)
+    return _for_card(capability, TARGET_SMS[capability], deterministic)
 
 
 def for_device(device: torch.device, deterministic: bool = False) -> Tuning:
     if device.type == "cuda":
         card = torch.cuda.get_device_properties(device)
-        return Tuning(card.major * 10 + card.minor, card.multi_processor_count, deterministic)
+        return _for_card(card.major * 10 + card.minor, card.multi_processor_count, deterministic)
     # The interpreter runs one program at a time, so grids that fill a card would only slow it.
-    return Tuning(90, 2 if device.type == "cpu" else TARGET_SMS[90], deterministic)
+    return _for_card(90, 2 if device.type == "cpu" else TARGET_SMS[90], deterministic)
+
+
+def _for_card(capability: int, sms: int, deterministic: bool) -> Tuning:
+    return Tuning(capability, sms, deterministic, fp8_arithmetic=capability >= 89)

@@ -35,7 +35,7 @@ def launches(form, tuning, dtype=torch.bfloat16, **changes):
         parts = {name: part for name, part in vars(small).items() if torch.is_tensor(part)}
         matrix = replace(small, **{name: part.new_empty(rows, part.shape[1]) for name, part in parts.items()})
         matrix = replace(matrix, tail=None) if swiglu else matrix
-        for _, (tile, *_), _ in product_candidates([Use(matrix, "plain", 32)], tuning):
+        for _, (tile, *_), _ in product_candidates([Use(matrix, "plain", 32)], dtype, tuning):
             assert isinstance(tile, NarrowTile)
             x, tile = torch.empty(tile.tokens, 2560, dtype=dtype, device=META), replace(tile, **changes)
             found += recorded(partial(narrow_product, x, matrix, swiglu, None, tile, tuning))

@@ -19,6 +19,7 @@ INT4 = {"quantization": "int4", "speculation": "off"}
 SETUPS = [{}, INT4, {"challengers": True}, INT4 | {"challengers": True}]
 SETUPS += [{"enable_lora": True, "max_loras": 2}]
 SETUPS += [{"shape": shape, "challengers": True} for shape in LARGER]
+SETUPS += [{"shape": "4B", "quantization": "fp8", "kv_cache_dtype": "fp8"}]
 
 
 def variants(work):

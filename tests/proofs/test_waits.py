@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 import torch
-from rigs import LARGER, META, Operations, rig_of
+from rigs import LARGER, META, Operations, rig_of, shape_of
 
 from pagemill.engine.runner.inputs import LateRow
 from pagemill.engine.start import warmup
+from pagemill.engine.start.contests import with_challengers
 from pagemill.engine.start.selftest.compiling import recorded
 from pagemill.kernels.triton import TritonKernels
 from pagemill.kernels.weights import Norm
@@ -52,6 +53,12 @@ def test_a_step_with_adapters_never_waits():
 @pytest.mark.parametrize("shape", LARGER)
 def test_a_larger_models_step_never_waits(shape):
     assert faults_of_a_step(rig_of(layers=4, shape=shape, challengers=True).graphed) == []
+
+
+def test_a_step_in_fp8_never_waits():
+    rig = rig_of(layers=4, shape="4B", quantization="fp8", kv_cache_dtype="fp8")
+    rivals = TritonKernels(META, tuning=with_challengers(rig.kernels.tuning, *shape_of(rig)))
+    assert faults_of_a_step(rig.eager) == faults_of_a_step(rig.runner(rivals)) == []
 
 
 def test_a_chunk_with_a_far_context_leaves_the_graphs_and_never_waits():

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from pagemill.engine.start.selftest.cases import copied
+from pagemill.engine.start.selftest.rounding import RoundingReference
 from pagemill.kernels.interface import Kernels
 from pagemill.kernels.reference import ReferenceKernels
+from pagemill.kernels.triton import TritonKernels
 
 
 class Errors(NamedTuple):
@@ -45,8 +47,16 @@ class Trial:
     def errors(self, kernels: Kernels, device: torch.device) -> Errors:
         home = getattr(self.args[0], "token", self.args[0]).device  # a tensor, or a batch
         found = self.effects(*copied(self.call(kernels, device), home))
-        wanted = self.effects(*self.call(ReferenceKernels(), home))
+        wanted = self.effects(*self.call(_reference_for(kernels, device), home))
         return worst([compare(*pair) for pair in zip(found, wanted, strict=True)])
+
+
+def _reference_for(kernels: Kernels, device: torch.device) -> Kernels:
+    """A last bit of a group's largest value decides how all of it rounds to FP8. So there the reference takes the
+    kernels' own norm, which the trials with few tokens judge."""
+    if not isinstance(kernels, TritonKernels):
+        return ReferenceKernels()
+    return RoundingReference(kernels.tuning, lambda *args: kernels.norm(*copied(args, device)).to(args[0].device))
 
 
 def compare(found: Tensor, wanted: Tensor) -> Errors:

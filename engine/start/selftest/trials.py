@@ -38,7 +38,8 @@ from pagemill.kernels.reference import ReferenceKernels
 from pagemill.kernels.reference.deltanet import State
 from pagemill.kernels.reference.rows import real_rows, saved_hidden
 from pagemill.kernels.triton.attention import DECODE_SEGMENT, PREFILL_SEGMENT
-from pagemill.kernels.triton.tuning import LEAST_TOKENS, Tuning, product_key
+from pagemill.kernels.triton.linear import chosen_product
+from pagemill.kernels.triton.tuning import LEAST_TOKENS, Tuning
 from pagemill.kernels.weights import Attention, Matrix
 
 CPU = torch.device("cpu")
@@ -86,12 +87,12 @@ def model_trials(
 
 
 def full_size_trials(model: Decoder, layout: Layout, limits: Capacity, tuning: Tuning) -> Iterator[Trial]:
-    """For the kernels that were chosen by measurement: on the device, with every multiprocessor at work."""
+    """For the kernels that are not the plain ones: on the device, with every multiprocessor at work."""
     device, dtype = model.head.data.device, model.dtype
     for use in {str(use): use for use in uses_of(model, limits)}.values():
         like = use.matrix
-        keys = [product_key(like.bits, use.role, like.columns, least) for least in LEAST_TOKENS]
-        if counts := [max(key[3], 7) for key in keys if key in tuning.products and key[3] <= use.most_tokens]:
+        ranges = [least for least in LEAST_TOKENS if least <= use.most_tokens]
+        if counts := [max(least, 7) for least in ranges if chosen_product(like, use.role, least, dtype, tuning)]:
             matrix = copied(noise_like(like, dtype, FULL_ROWS), device)
             norm = copied(make_norm(like.columns), device)
         for tokens in counts:

@@ -9,7 +9,7 @@ from rigs import CPU, rig_of
 from pagemill.engine.errors import StartupError
 from pagemill.engine.start.choosing import Chooser
 from pagemill.engine.start.contests import measured, rounds_for
-from pagemill.kernels.triton.tuning import MEASURED, NarrowTile, Tuning
+from pagemill.kernels.triton.tuning import MEASURED, NarrowTile, for_device
 
 
 @pytest.fixture(autouse=True)
@@ -50,7 +50,7 @@ def test_overlap_has_a_second_chance_with_the_chosen_products():
 def test_an_older_card_never_overlaps_and_deterministic_mode_never_times():
     assert not chooser(lambda t: 0.5 if t.overlap else 1, capability=89).at_start(seconds=1e9).overlap
     chooser(lambda t: 0.5 ** narrow(t)).at_start(seconds=1e9)
-    assert chooser(never, deterministic=True).at_start() == Tuning(90, 2, deterministic=True)
+    assert chooser(never, deterministic=True).at_start() == for_device(CPU, deterministic=True)
 
 
 def test_a_start_stops_at_its_budget_and_the_next_goes_on():

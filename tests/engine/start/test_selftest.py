@@ -66,7 +66,9 @@ def test_a_new_kernel_that_fails_gives_way_to_the_measured_one_and_keeps_the_gra
     monkeypatch.setattr(choosing.Chooser, "at_start", lambda self: rig.kernels.tuning)
     kernels, graphs, notices = started(rig, TritonKernels(CPU))
     assert graphs and notices.fallbacks == ["linear"] and "The plain one serves" in notices.warnings[0]
-    assert kernels.tuning == replace(rig.kernels.tuning, products={}) and "linear" not in vars(kernels)
+    assert kernels.tuning == replace(rig.kernels.tuning, products={}, fp8_arithmetic=False) and "linear" not in vars(
+        kernels
+    )
 
 
 def test_a_race_in_a_graph_turns_overlap_off(monkeypatch):

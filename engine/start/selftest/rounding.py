@@ -1,0 +1,39 @@
+"""FP8 arithmetic moves a product by 3%, which would hide a fault. So its reference rounds too."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from pagemill.kernels.reference import ReferenceKernels, dense
+from pagemill.kernels.triton.fp8_product import LEAST_PEAK, activation_group
+from pagemill.kernels.triton.linear import chosen_product, role_of
+from pagemill.kernels.triton.tuning import Fp8Tile, ScaledMm, Tuning
+from pagemill.kernels.weights import FP8_MAX, Matrix, Norm
+
+
+class RoundingReference(ReferenceKernels):
+    """Rounds activations to FP8 wherever the Triton kernels do with `tuning`. `norm` replaces the norm before that."""
+
+    def __init__(self, tuning: Tuning, norm: Callable[[Tensor, Norm], Tensor] | None = None) -> None:
+        self._tuning, self._norm = tuning, norm or self.norm
+
+    def linear(
+        self, x: Tensor, matrix: Matrix, *, norm: Norm | None = None, swiglu: bool = False, add_to: Tensor | None = None
+    ) -> Tensor:
+        chosen = chosen_product(matrix, role_of(norm, swiglu, add_to), len(x), x.dtype, self._tuning)
+        if not isinstance(chosen, Fp8Tile | ScaledMm):
+            return super().linear(x, matrix, norm=norm, swiglu=swiglu, add_to=add_to)
+        x = x if norm is None else self._norm(x, norm)
+        inputs = torch.cat([_rounded(group) for group in x.float().split(activation_group(matrix, chosen), 1)], 1)
+        y = dense.product(inputs, replace(matrix, tail=None)).to(x.dtype)
+        if matrix.tail:
+            return torch.cat((y, dense.product(x, matrix.tail)), 1)
+        return dense.swiglu(y) if swiglu else y if add_to is None else add_to.add_(y)
+
+
+def _rounded(group: Tensor) -> Tensor:
+    peak = group.abs().amax(1, keepdim=True).clamp(min=LEAST_PEAK.value)
+    factor = torch.full_like(peak, FP8_MAX) / peak  # a plain number over a tensor would be rounded twice
+    return (group * factor).to(torch.float8_e4m3fn).float() / factor
