@@ -43,7 +43,7 @@ def route(x: Tensor, router: Router, token_rows: Tensor, tuning: Tuning) -> tupl
         product(normed, router.matrix, False, None, tuning.router_tile(tokens, x.element_size()), tuning, out=logits)
     ids, weights = (x.new_empty((tokens, slots), dtype=dtype) for dtype in (torch.int32, torch.float32))
     launch(
-        _choose, (tokens,), logits, token_rows=token_rows, ids=ids, weights=weights,  # each [tokens, top_k + 1]
+        _choose_experts, (tokens,), logits, token_rows=token_rows, ids=ids, weights=weights,  # each [tokens, top_k + 1]
         ROUTED=rows - 1, BLOCK=power_of_two(rows - 1), TOP_K=router.top_k, SLOTS=power_of_two(slots),
         num_warps=1, launch_pdl=tuning.overlap,
     )  # fmt: skip
@@ -69,7 +69,7 @@ def _router_logits(
 
 
 @triton.jit(do_not_specialize_on_alignment=["token_rows"])
-def _choose(
+def _choose_experts(
     logits, token_rows, ids, weights,
     ROUTED: tl.constexpr, BLOCK: tl.constexpr, TOP_K: tl.constexpr, SLOTS: tl.constexpr,
 ):  # fmt: skip

@@ -1,18 +1,16 @@
 """The few-token product, in each format and with each tile that a start may choose: memory is all that it waits for."""
 
-import re
-import subprocess
 from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
-import triton
+from binaries import loop_of
 from rigs import META
 
 from pagemill.engine.start.contests import product_candidates
 from pagemill.engine.start.selftest.cases import copied, make_matrix
-from pagemill.engine.start.selftest.compiling import binary_for, compile_for, recorded, side_by_side
+from pagemill.engine.start.selftest.compiling import compile_for, recorded, side_by_side
 from pagemill.engine.start.selftest.products import Use
 from pagemill.kernels.triton.narrow import narrow_product
 from pagemill.kernels.triton.tuning import NarrowTile, for_target
@@ -40,16 +38,6 @@ def launches(form, tuning, dtype=torch.bfloat16, **changes):
             x, tile = torch.empty(tile.tokens, 2560, dtype=dtype, device=META), replace(tile, **changes)
             found += recorded(partial(narrow_product, x, matrix, swiglu, None, tile, tuning))
     return found
-
-
-def loop_of(launch, capability, folder):
-    """The machine instructions between the target of the longest backward branch and that branch."""
-    (file := folder / f"{id(launch)}.cubin").write_bytes(binary_for(launch, capability).asm["cubin"])
-    text = subprocess.check_output(
-        [triton.knobs.nvidia.nvdisasm.path, "--print-code", file], text=True, stderr=subprocess.DEVNULL
-    )
-    loops = [text[label.end() :].rpartition(f"`({label[1]})")[0] for label in re.finditer(r"(\.L_x_\d+):", text)]
-    return re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@\S+\s+)?([A-Z0-9]+)", max(loops, key=len))
 
 
 @pytest.mark.parametrize("capability", [86, 90])

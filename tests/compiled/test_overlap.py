@@ -21,6 +21,7 @@ from pagemill.kernels.triton.overlap import await_inputs
 
 REGISTER = r"%\w+"
 SETUPS = [{}, {"quantization": "int4", "speculation": "off"}, {"enable_lora": True}]
+SETUPS += [{"shape": "35B-A3B", "quantization": "fp8"}]
 
 
 def weights_of(part):

@@ -10,21 +10,21 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from binaries import CAPABILITIES, compile_all, widest_load
 from rigs import META, launches_for, rig_of, shape_of
 
 from pagemill.engine.check import targets
-from pagemill.engine.check.cli import TARGETS, main
+from pagemill.engine.check.cli import main
 from pagemill.engine.check.targets import compiled
 from pagemill.engine.models.layers import ForwardContext
 from pagemill.engine.start import warmup
 from pagemill.engine.start.contests import with_challengers
-from pagemill.engine.start.selftest.compiling import compile_for, distinct, recorded, side_by_side
+from pagemill.engine.start.selftest.compiling import compile_for, recorded
 from pagemill.kernels import triton as triton_kernels
 from pagemill.kernels.triton import TritonKernels
 from pagemill.kernels.triton.launch import launch
 from pagemill.kernels.triton.tuning import ProductTile, for_target
 
-CAPABILITIES = [int(target.removeprefix("sm_")) for target in TARGETS]
 # The kernels that move weights, state, KV or logits in a decode step.
 BULK = {"deltanet_generate", "attend_splits", "product", "scan", "norm", "swiglu"}
 
@@ -44,22 +44,11 @@ def decode_launches(capability, tuning=None):
     return recorded(partial(warmup.run, runner, warmup.made_up_step([4], [])))
 
 
-def compile_all(launches, capability):
-    return side_by_side(partial(compile_for, capability=capability), distinct(launches))
-
-
 @cache
 def decode_kernels(capability):
     chosen = with_challengers(for_target(capability), *shape_of(rig_of(layers=4)))
     more = products(capability, 1) + decode_launches(capability, chosen)
     return compile_all(decode_launches(capability) + more, capability)
-
-
-def widest_load(kernel):
-    """In bytes."""
-    copies = re.findall(r"cp\.async\.c[ag]\.shared\.global\S* \[.*?\], \[.*?\], (\w+)", kernel.ptx)
-    loads = re.findall(r"ld\.global\S*?(?:\.v(\d))?\.[bfus](\d+)\s", kernel.ptx)
-    return max([int(size, 0) for size in copies] + [int(count or 1) * int(bits) // 8 for count, bits in loads])
 
 
 @pytest.mark.parametrize("capability", CAPABILITIES)

@@ -1,4 +1,4 @@
-"""The launches and the bytes of a decode step of the 4B.
+"""The launches and the bytes of a decode step of the 4B, and of the 35B-A3B.
 
 The step runs on meta tensors. A torch operation counts as reading its inputs and writing its outputs. A Triton launch
 counts the 32-byte sectors that it loads and that it stores, each once, as the interpreter sees them. That is measured
@@ -25,15 +25,18 @@ from pagemill.engine.start.selftest.cases import (
     noise,
 )
 from pagemill.engine.start.selftest.compiling import recorded, variant
+from pagemill.engine.start.selftest.expert_trials import make_router
 from pagemill.kernels.triton import TritonKernels, rowwise
 from pagemill.kernels.triton.interpreter import builder
 from pagemill.kernels.triton.launch import intercepted
+from pagemill.kernels.weights import Experts, Matrix
 
 CONTEXT, SECTOR = 320, 32
 SETUPS = {
     "default": {},  # a log, and the MTP head's KV kept up
     "no log": {"speculation": "off", "kv_cache_memory_bytes": 2**34, "max_num_seqs": 300},
 }
+EXPERTS = {"experts": {"shape": "35B-A3B"}}
 
 
 def decode_step(runner, sequences):
@@ -55,9 +58,24 @@ def sectors_touched(launch):
 
         return patch.object(builder, name, watch)
 
+    if launch.kernel.fn.__name__ == "_expert_product" and launch.options["tokens"] == 1:
+        slots = launch.options["SLOTS"]  # each expert has its own run of programs, and the first stands for them all
+        launch = replace(launch, grid=(launch.grid[0] // slots,))
+    else:
+        slots = 1
     with watching("create_masked_load", 0), watching("create_masked_store", 1):
         launch.run()
-    return sum(len(np.unique(np.concatenate(parts))) for parts in touched.values() if parts)
+    return slots * sum(len(np.unique(np.concatenate(parts))) for parts in touched.values() if parts)
+
+
+def run_experts(kernels, spec, x):
+    """For one token, in a stack of twice as many experts as it takes. No variant depends on their number."""
+    width, count = x.shape[1], 2 * spec.top_k + 1
+    kernels.route(x, make_router(spec.count, spec.top_k, width, x.dtype), torch.zeros(1, dtype=torch.int32))
+    shapes = (count * 2 * spec.routed_inner, width), (count * width, spec.routed_inner)
+    stack = Experts(0, count, range(spec.top_k + 1), *(Matrix(x.new_zeros(shape)) for shape in shapes))
+    ids = torch.arange(0, count, 2, dtype=torch.int32)[None]
+    kernels.experts(x, ids, ids.float(), (stack,), x.clone())
 
 
 def kernel_bytes(rig, rows, logged, everything):
@@ -75,6 +93,8 @@ def kernel_bytes(rig, rows, logged, everything):
             return found
         x = kernels.embed(case.batch.offset, make_matrix(2, config.width, dtype), dtype)
         kernels.norm(x, norm)
+        if config.experts:
+            run_experts(kernels, config.experts, x)
         rowwise.swiglu(activations(2 * config.mlp_width), kernels.tuning)
         for heads in (0, config.attention.heads):
             layer = make_attention(layout, heads, config.rotary_dim // 2, gated=True, normed=True)
@@ -93,7 +113,7 @@ def kernel_bytes(rig, rows, logged, everything):
 @cache
 def mean_kernel_bytes(setup, rows):
     """Over a round of the log: it is half full on average, and one step of the round writes the state back."""
-    rig = rig_of(**SETUPS[setup])
+    rig = rig_of(**(SETUPS | EXPERTS)[setup])
     log = rig.layout.log
     found = kernel_bytes(rig, rows, log, everything=True)
     for key, appending in kernel_bytes(rig, rows, log // 2, everything=False).items() if log else ():
@@ -102,8 +122,8 @@ def mean_kernel_bytes(setup, rows):
 
 
 def step_bytes(setup, sequences, runner=None):
-    launches, operations = decode_step(runner or rig_of(**SETUPS[setup]).eager, sequences)
-    one, two = mean_kernel_bytes(setup, 1), mean_kernel_bytes(setup, 2)
+    launches, operations = decode_step(runner or rig_of(**(SETUPS | EXPERTS)[setup]).eager, sequences)
+    one, two = mean_kernel_bytes(setup, 1), mean_kernel_bytes(setup, min(sequences, 2))
     moved = sum(one[key] + (sequences - 1) * (two[key] - one[key]) for key in map(variant, launches))
     for name, given, made, _ in operations:
         moved += sum(tensor.nbytes for tensor in (given[1:] if name == "index_copy_" else given + made))
@@ -141,6 +161,20 @@ def test_a_decode_step_moves_little_more_than_its_floor(setup, sequences, record
     moved = step_bytes(setup, sequences)
     record_property("gigabytes", (moved / 1e9, floor_bytes(sequences) / 1e9))
     assert (1 if setup == "no log" else 0.7) <= moved / floor_bytes(sequences) <= 1.10
+
+
+@pytest.mark.parametrize(("layers", "options"), [(40, {}), (4, {"layers": 4, "quantization": "fp8"})])
+def test_one_sequence_of_the_35b_a3b_takes_at_most_14_launches_a_layer(layers, options, record_property):
+    launches = sum(map(len, decode_step(rig_of(**EXPERTS["experts"], **options).eager, 1)))
+    record_property("launches", launches)
+    assert layers * 8 <= launches <= layers * 14
+
+
+def test_one_sequence_of_the_35b_a3b_moves_little_more_than_the_weights_that_it_needs(record_property):
+    config = rig_of(**EXPERTS["experts"]).config
+    moved, needed = step_bytes("experts", 1), 2 * (config.layer_parameters + config.vocab_size * config.width)
+    record_property("gigabytes", (moved / 1e9, needed / 1e9))
+    assert needed == pytest.approx(5.9e9, rel=0.01) and 1 <= moved / needed <= 1.10
 
 
 def test_the_log_saves_a_quarter_of_the_bytes():

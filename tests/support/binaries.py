@@ -1,0 +1,33 @@
+"""Reads what Triton's compiler made."""
+
+import re
+import subprocess
+from functools import partial
+
+import triton
+
+from pagemill.engine.check.cli import TARGETS
+from pagemill.engine.start.selftest.compiling import binary_for, compile_for, distinct, side_by_side
+
+CAPABILITIES = [int(target.removeprefix("sm_")) for target in TARGETS]
+
+
+def compile_all(launches, capability):
+    return side_by_side(partial(compile_for, capability=capability), distinct(launches))
+
+
+def widest_load(kernel):
+    """In bytes."""
+    copies = re.findall(r"cp\.async\.c[ag]\.shared\.global\S* \[.*?\], \[.*?\], (\w+)", kernel.ptx)
+    loads = re.findall(r"ld\.global\S*?(?:\.v(\d))?\.[bfus](\d+)\s", kernel.ptx)
+    return max([int(size, 0) for size in copies] + [int(count or 1) * int(bits) // 8 for count, bits in loads])
+
+
+def loop_of(launch, capability, folder):
+    """The machine instructions between the target of the longest backward branch and that branch."""
+    (file := folder / f"{id(launch)}.cubin").write_bytes(binary_for(launch, capability).asm["cubin"])
+    text = subprocess.check_output(
+        [triton.knobs.nvidia.nvdisasm.path, "--print-code", file], text=True, stderr=subprocess.DEVNULL
+    )
+    loops = [text[label.end() :].rpartition(f"`({label[1]})")[0] for label in re.finditer(r"(\.L_x_\d+):", text)]
+    return re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@\S+\s+)?([A-Z0-9]+)", max(loops, key=len))
