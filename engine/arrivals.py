@@ -5,13 +5,17 @@ import random
 from pagemill.engine.adapters import Adapters
 from pagemill.engine.errors import RequestError
 from pagemill.engine.guide import Guides
-from pagemill.engine.ipc.messages import MAX_TOP_LOGPROBS, EngineInfo, Output, Request
+from pagemill.engine.ipc.messages import MAX_TOP_LOGPROBS, EngineInfo, Image, Output, Request
+from pagemill.engine.models.vision_spec import VisionSpec
 from pagemill.engine.sequence import EngineSequence, make_sequences
+from pagemill.scheduler.sequence import ImageSpan
 
 
 class Arrivals:
-    def __init__(self, info: EngineInfo, guides: Guides, adapters: Adapters | None, seed: int | None) -> None:
-        self._info, self._guides = info, guides
+    def __init__(
+        self, info: EngineInfo, guides: Guides, adapters: Adapters | None, seed: int | None, vision: VisionSpec | None
+    ) -> None:
+        self._info, self._guides, self._vision = info, guides, vision
         self._seeds = random.SystemRandom() if seed is None else random.Random(seed)
         self._adapters = adapters
         self._held: list[list[EngineSequence]] = []
@@ -22,11 +26,13 @@ class Arrivals:
 
     def add(self, request: Request) -> list[EngineSequence]:
         """Its sequences, which `take` gives once they can run."""
-        if cause := self._fault(request):
+        if cause := self._fault(request) or self._image_fault(request):
             ids = range(request.id, request.id + request.n)
             self._refused += [Output(id, [], "error", error=cause, fault="request") for id in ids]
             return []
-        sequences = make_sequences(request, self._info.max_model_len, self._seeds)
+        sequences = make_sequences(
+            request, self._info.max_model_len, self._seeds, tuple(map(self._span, request.images))
+        )
         for sequence, guide in zip(sequences, self._guides.build(request)):
             sequence.guide, sequence.plain = guide, False
         self._held.append(sequences)
@@ -62,6 +68,24 @@ class Arrivals:
         sequence.drop_guide()
         if self._adapters is not None:
             self._adapters.leave(sequence)
+
+    def _span(self, image: Image) -> ImageSpan:
+        assert self._vision is not None
+        pieces = self._vision.pieces(image.end - image.start, self._info.device)
+        return ImageSpan(image.start, image.end, image.key, pieces.gigaflops)
+
+    def _image_fault(self, request: Request) -> str | None:
+        vision, free_from = self._vision, 0
+        for image in request.images:
+            if vision is None:
+                return "This engine reads text only."
+            tokens = image.end - image.start
+            if not (free_from <= image.start < image.end <= len(request.prompt) and image.rows > 0):
+                return "The images do not lie one after another in the prompt."
+            if tokens > vision.most_tokens or len(image.pixels) != 3 * tokens * vision.side**2:
+                return f"An image has more than {vision.most_tokens} tokens, or pixels that do not fit its tokens."
+            free_from = image.end
+        return None
 
     def _fault(self, request: Request) -> str | None:
         """The server has checked all this. A slip there must not become a fault on the device, which ends everyone."""

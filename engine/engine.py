@@ -45,7 +45,7 @@ class Engine:
         )
         bank = self.runner.model.bank
         self.adapters = Adapters(bank, options.adapters) if bank else None
-        self._arrivals = Arrivals(self.info, self.guides, self.adapters, options.seed)
+        self._arrivals = Arrivals(self.info, self.guides, self.adapters, options.seed, self.runner.model.config.vision)
         self._masking = Masking(self.guides, self.scheduler.cost, self._fail)
         self._sequences: dict[int, EngineSequence] = {}
         self._in_flight: tuple[Plan, Samples, Stopwatch] | None = None
@@ -174,7 +174,7 @@ class Engine:
         self._stats.steps += 1
         self._stats.step_seconds += seconds
         self._stats.bytes_moved += (
-            self.runner.model.bytes_read(tokens) + len(rows) * self._state_bytes + context * self._token_bytes
+            bool(rows) * self.runner.model.bytes_read(tokens) + len(rows) * self._state_bytes + context * self._token_bytes
         )
 
     def _fail(self, sequence: EngineSequence, error: RequestError) -> None:

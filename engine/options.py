@@ -39,6 +39,9 @@ class EngineOptions:
     deterministic: bool = False
     speculation: Literal["auto", "off", "ngram", "mtp"] = "auto"
     num_speculative_tokens: int = 3  # 1 to 7
+    language_model_only: bool = False
+    min_pixels: int | None = None  # the area that an image is resized into, if not the checkpoint's
+    max_pixels: int | None = None
     tokenizer: str | None = None  # a local folder, if not the checkpoint's
     seed: int | None = None  # requests without a seed draw theirs from it, in the order of their arrival
     enable_lora: bool = False

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING
 from pagemill.engine.errors import StartupError
 from pagemill.engine.ipc import wire
 from pagemill.engine.ipc.process import end_with_parent
+from pagemill.engine.ipc.pixels import SentImages
 
 if TYPE_CHECKING:
     from pagemill.engine.engine import Engine
@@ -41,10 +42,13 @@ def run(channel: socket.socket) -> None:
     _send(channel, wire.Ready(info, engine.stats()))
     engine.index_vocabulary()
     loading: dict[futures.Future[None], int] = {}  # adapters' ids
+    images = SentImages()
     while True:
         for command in _receive(channel, frames, wait=not engine.busy and not loading):
             if isinstance(command, wire.Add):
-                for request in command.whole():
+                requests = list(map(images.filled, command.whole()))
+                images.note(requests)
+                for request in requests:
                     engine.add(request)
             elif isinstance(command, wire.Abort):
                 engine.abort(command.ids)

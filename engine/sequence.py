@@ -6,8 +6,8 @@ from typing import cast
 
 from pagemill.engine.guide import Guide
 from pagemill.engine.ipc.messages import Request
-from pagemill.scheduler.plan import Row
-from pagemill.scheduler.sequence import Sequence
+from pagemill.scheduler.plan import Encode, Row
+from pagemill.scheduler.sequence import ImageSpan, Sequence
 
 CHOICE_STRIDE = 0x9E3779B97F4A7C15  # odd and large, so that choice 1 of a seed is not choice 0 of the next
 
@@ -21,6 +21,7 @@ class EngineSequence(Sequence):
     scored: int | None = None  # prompt tokens whose logprobs are on their way; None if none are wanted
     adapter_slot: int = -1
     queued: bool = False  # the scheduler has it
+    final_shift: int = 0  # the rotary position of a token after its images, less its index
     seated_at: float = 0.0  # for the first time, by the monotonic clock
 
     def advance_guide(self, tokens: list[int]) -> None:
@@ -35,11 +36,13 @@ class EngineSequence(Sequence):
             self.guide = None
 
 
-def sequence_of(row: Row) -> EngineSequence:
+def sequence_of(row: Row | Encode) -> EngineSequence:
     return cast(EngineSequence, row.sequence)
 
 
-def make_sequences(request: Request, max_length: int, seeds: random.Random) -> list[EngineSequence]:
+def make_sequences(
+    request: Request, max_length: int, seeds: random.Random, images: tuple[ImageSpan, ...] = ()
+) -> list[EngineSequence]:
     """One for each choice. They share one list of tokens, until the scheduler gives each its own."""
     seed = seeds.getrandbits(64) if request.sampling.seed is None else request.sampling.seed
     tokens, stop_tokens = list(request.prompt), frozenset(request.stop_tokens)
@@ -56,6 +59,8 @@ def make_sequences(request: Request, max_length: int, seeds: random.Random) -> l
             salt=f":{request.cache_salt}",  # after an adapter's digest, which no salt can then pass for
             hints=tuple(request.hints),
             reads_cache=not scores_prompt,
+            images=images,
+            final_shift=sum(image.shift for image in request.images),
             request=request,
             seed=(seed + choice * CHOICE_STRIDE) % 2**64,
             plain=not request.sampling.logit_bias and request.logprobs is None,

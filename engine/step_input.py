@@ -1,5 +1,6 @@
 """From the scheduler's plan, which points at live sequences, to the plain data that a runner takes."""
 
+from pagemill.engine.image_input import image_input
 from pagemill.engine.runner.inputs import Extras, Scoring, Seating, StepInput
 from pagemill.engine.sequence import EngineSequence, sequence_of
 from pagemill.kernels.batch import FROM_SEAT
@@ -20,6 +21,7 @@ def step_input(plan: Plan) -> StepInput:
         reports_drafts=any(sequence_of(row).guide for index, row in special if index < len(plan.decode)),
         extras={index: extras_of(sequence_of(row)) for index, row in special if row.samples},
         scoring=[found for pair in enumerate(plan.prefill, len(plan.decode)) if (found := _scoring(*pair))],
+        images=image_input(plan, rows),
         seated=[_seating(sequence) for sequence in plan.seated if isinstance(sequence, EngineSequence)],
         kv_edits=plan.kv_edits,
         state_edits=plan.state_edits,

@@ -101,6 +101,9 @@ class Batch:
     pick: Tensor  # [rows] index of the row's first sample among the step's samples; -1 if it takes none
     adapter: Tensor | None = None  # [tokens] each one's slot in a `Lora`, or -1; None if the model has no slots
     chunks: tuple[Chunk, ...] = ()  # one for each prefill row, but only in a step that `Kernels.shuns_graphs`
+    # float32 [tokens, 2 (cos, sin), pairs], in place of the rotary table's at `position`. Only in a step where some
+    # sequence has an image, since its tokens do not turn by their indexes.
+    angles: Tensor | None = None
 
     @property
     def tokens(self) -> int:

@@ -1,6 +1,8 @@
-"""How much prefill fits in one step, beside its decode rows: in rows, in tokens and in time."""
+"""How much prefill fits in one step, beside its decode rows: in rows, in tokens and in time. Images share it."""
 
 import math
+from bisect import bisect_right
+from itertools import accumulate
 
 from pagemill.kernels.layout import BLOCK_TOKENS
 from pagemill.scheduler.blocks import on_grid
@@ -20,6 +22,7 @@ class Budget:
         self._cost = cost
         load = load_of(plan)
         self.rows = 0  # spent so far
+        self._encoding = 0.0  # gigaflops, likewise
         self._tokens = int(load.decode_rows + load.drafts)  # in the step so far
         self._seconds, self._least_seconds = math.inf, 0.0  # with no stream to keep smooth, time is no limit
         if plan.decode and config.chunked_prefill:
@@ -30,8 +33,12 @@ class Budget:
             self._seconds, self._least_seconds = target - decode, decode * LEAST_SHARE
 
     @property
+    def used(self) -> bool:
+        return bool(self.rows or self._encoding)
+
+    @property
     def exhausted(self) -> bool:
-        return self.rows == self._config.max_prefill_rows or (self.rows > 0 and self._seconds <= 0)
+        return self.rows == self._config.max_prefill_rows or (self.used and self._seconds <= 0)
 
     def chunk(self, start: int, end: int) -> int:
         """How many of the tokens from `start` to `end` the next row can have. Time never denies a step its first."""
@@ -39,18 +46,28 @@ class Budget:
         count = min(end - start, config.max_step_tokens - self._tokens)
         if self._seconds < math.inf and count > 0:
             timely = cost.chunk_tokens(start, self._seconds, self._tokens)
-            if not self.rows:
+            if not self.used:
                 least = cost.chunk_tokens(start, cost.chunk_seconds(start, 0) + self._least_seconds, self._tokens)
                 timely = max(timely, least, BLOCK_TOKENS if config.deterministic else 1)
             count = min(count, timely)
         if count == end - start:
             return max(count, 0)
-        if not config.chunked_prefill or (self.rows and count < LEAST_CHUNK):
+        if not config.chunked_prefill or (self.used and count < LEAST_CHUNK):
             return 0
         # A long chunk loses little by ending on a block boundary, where a preemption can leave a snapshot.
         if config.deterministic or count >= 8 * BLOCK_TOKENS:
             return max(0, on_grid(start + count) - start)
         return count
+
+    def pieces(self, work: tuple[float, ...]) -> int:
+        """How many of an image's next pieces fit. Even with no stream, no more than the longest row would take."""
+        price, longest = self._cost.prices.encoding, self._cost.chunk_seconds(0, self._config.max_step_tokens)
+        seconds = min(max(self._seconds, 0 if self.used else self._least_seconds), longest - self._encoding * price)
+        return max(bisect_right(list(accumulate(work)), seconds / price), not self.used)
+
+    def spend_on_images(self, gigaflops: float) -> None:
+        self._encoding += gigaflops
+        self._seconds -= gigaflops * self._cost.prices.encoding
 
     def spend(self, start: int, end: int) -> None:
         self.rows += 1

@@ -21,6 +21,7 @@ class Load(NamedTuple):
     context: float = 0  # tokens of KV that the rows read
     pairs: float = 0  # of a prompt token and a token that it attends to
     experts: float = 0  # further passes' worth, for the other tokens' experts. `CostModel` works it out
+    encoding: float = 0  # gigaflops in the vision tower
 
     @property
     def tokens(self) -> float:
@@ -31,6 +32,7 @@ def load_of(plan: Plan) -> Load:
     decode, prompts = plan.decode, plan.prefill
     drafting = [row for row in decode if row.count > 1]
     return Load(
+        step=bool(decode or prompts),
         decode_rows=len(decode),
         drafts=sum([row.count for row in drafting]) - len(drafting),
         head_passes=max([row.count - 1 for row in drafting if not row.guesses], default=0),
@@ -38,12 +40,13 @@ def load_of(plan: Plan) -> Load:
         prompt_tokens=sum(row.count for row in prompts),
         context=sum([row.start for row in decode]) + sum(row.start for row in prompts),
         pairs=sum(row.count * (row.start + row.count / 2) for row in prompts),
+        encoding=sum(each.gigaflops for each in plan.encodes),
     )
 
 
-FIRST_PRICES = Load(0.1, 3e-3, 3e-3, 0.015, 3e-3, 3e-3, 1e-6, 1e-7, 0.07)  # in proportion, between a CPU and a GPU
+FIRST_PRICES = Load(0.1, 3e-3, 3e-3, 0.015, 3e-3, 3e-3, 1e-6, 1e-7, 0.07, 2e-3)  # in proportion, between a CPU and a GPU
 # Variances of logarithms.
-FIRST_DOUBT = Load(1.0, 1.0, 1.0, 0.5, 0.5, 2.0, 0.5, 0.5, 0.5)
+FIRST_DOUBT = Load(1.0, 1.0, 1.0, 0.5, 0.5, 2.0, 0.5, 0.5, 0.5, 2.0)
 NOISE = 0.01  # of one step's time
 DRIFT = 3e-4  # of one price, in a step
 COMMON_DRIFT = 4e-4  # of all prices together, as when another process takes a share of the machine
@@ -89,11 +92,11 @@ class CostModel:
         return bisect_right(range(1, most + 1), seconds, key=lambda count: self.chunk_seconds(start, count, beside))
 
     def observe(self, load: Load, seconds: float) -> None:
-        if not 0 < seconds < math.inf:
+        if not 0 < seconds < math.inf or not any(load):
             return
         load = self._with_experts(load)
         error = math.log(seconds / self.seconds(load))
-        alike = load[ROWS] == self._previous[ROWS] and not load.prefill_rows
+        alike = load[ROWS] == self._previous[ROWS] and not load.prefill_rows and not load.encoding
         self._previous, self._alike = load, self._alike + 1 if alike else 0
         if not self._steps:
             self._scale(error)

@@ -17,6 +17,17 @@ class SchedulerConfig(Capacity):
     drafts: Literal["off", "ngram", "mtp"] = "off"
     adaptive_drafts: bool = False  # pick each step's depth, zero included; otherwise always draft
     sparsity: Sparsity = field(default_factory=Sparsity)
+    image_tokens: int = 0  # of the largest image
+
+    @property
+    def kept_image_tokens(self) -> int:
+        """Whose embeddings the runner has room for: the longest row, and an image that overhangs each of its ends."""
+        return min(self.max_step_tokens + 2 * self.image_tokens, 2 * self.max_length)
+
+    @property
+    def encoding_image_tokens(self) -> int:
+        """Of images that are half encoded. Small ones may pass the largest."""
+        return self.image_tokens + self.image_tokens // 4
 
     def __post_init__(self) -> None:
         if self.deterministic and self.max_step_tokens < min(BLOCK_TOKENS, self.max_length):
@@ -44,6 +55,17 @@ class Row:
 
 
 @dataclass(slots=True)
+class Encode:
+    """`count` pieces of the encoding of one of a sequence's images, from piece `first`."""
+
+    sequence: Sequence
+    key: bytes
+    first: int
+    count: int
+    gigaflops: float
+
+
+@dataclass(slots=True)
 class Plan:
     """The runner applies `seated`, `state_edits`, `kv_edits` and `copies`, computes the rows, then applies `saves`.
 
@@ -59,6 +81,9 @@ class Plan:
     # (source, destination) blocks. A list is copied in parallel: a destination occurs in it once, and not as a source.
     copies: list[tuple[int, int]] = field(default_factory=list)
     saves: list[tuple[int, int]] = field(default_factory=list)
+    # Both come before the rows, in this order. A sequence may be seated for its images, and have no row yet.
+    dropped_images: list[bytes] = field(default_factory=list)
+    encodes: list[Encode] = field(default_factory=list)
 
     def __bool__(self) -> bool:
-        return bool(self.decode or self.prefill)
+        return bool(self.decode or self.prefill or self.encodes or self.seated)

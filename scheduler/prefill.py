@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pagemill.scheduler.admission import Admission
 from pagemill.scheduler.budget import Budget
 from pagemill.scheduler.cost import CostModel
+from pagemill.scheduler.images import Images
 from pagemill.scheduler.ordering import STARVED, Ordering
 from pagemill.scheduler.plan import Plan, SchedulerConfig
 from pagemill.scheduler.rows import Rows
@@ -22,6 +23,7 @@ class Prefill:
     ordering: Ordering
     admission: Admission
     rows: Rows
+    images: Images
 
     def fill(self, plan: Plan, committed_steps: int, admits: bool) -> None:
         ordering, admission = self.ordering, self.admission
@@ -31,6 +33,7 @@ class Prefill:
             return
         budget = Budget(self.config, self.cost, plan, len(self.waiting))
         admission.begin()
+        first = None  # to get some of the step
         for sequence in ordering.order(running, queued):
             if budget.exhausted:
                 break
@@ -38,17 +41,19 @@ class Prefill:
                 self._continue(sequence, plan, budget)
             elif admission.considers(sequence):
                 start = len(sequence.tokens) - sequence.uncached
-                if budget.rows and not budget.chunk(start, self.seating.prompt_end(sequence)):
+                if budget.used and not budget.chunk(start, self.seating.prompt_end(sequence)):
                     break  # those after it are no shorter
                 self._start(sequence, plan, budget, queued, committed_steps)
+            first = first or (sequence if budget.used else None)
         admission.end(plan, tried=bool(queued))
-        if running and plan.prefill:
-            ordering.record(running[0], served=plan.prefill[0].sequence is running[0])
+        if running and first:
+            ordering.record(running[0], served=first is running[0])
         if plan.seated:
             ordering.record(queued[0], served=queued[0].seat >= 0)
 
     def _continue(self, sequence: Sequence, plan: Plan, budget: Budget) -> None:
-        if count := budget.chunk(sequence.computed, sequence.prompt_end):
+        ready = not sequence.images or self.images.prepare(sequence, plan, budget)
+        if ready and (count := budget.chunk(sequence.computed, sequence.prompt_end)):
             self.rows.add_prefill(plan, sequence, count, budget)
         elif sequence.passed >= STARVED:
             self.admission.close()
@@ -62,7 +67,7 @@ class Prefill:
             self.admission.admit(sequence, prefix, plan)
             self.rows.start_at(sequence, prefix.length)
             self.ordering.lead(sequence, queued)
-            self.rows.add_prefill(plan, sequence, count, budget)
+            self._continue(sequence, plan, budget)
         else:
             self.admission.refuse(sequence)
             if sequence.passed >= STARVED or sequence.preempted:

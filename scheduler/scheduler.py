@@ -8,10 +8,11 @@ from pagemill.scheduler.cost import CostModel, Load, load_of
 from pagemill.scheduler.drafts import Drafts
 from pagemill.scheduler.fairness import Fairness
 from pagemill.scheduler.forks import Forks
+from pagemill.scheduler.images import Images
 from pagemill.scheduler.ordering import Ordering
 from pagemill.scheduler.plan import Plan, Row, SchedulerConfig
 from pagemill.scheduler.prefill import Prefill
-from pagemill.scheduler.prefix_cache import PrefixCache, block_key
+from pagemill.scheduler.prefix_cache import PrefixCache
 from pagemill.scheduler.rows import Rows
 from pagemill.scheduler.seating import Seating
 from pagemill.scheduler.sequence import Finish, Sequence
@@ -38,6 +39,8 @@ class Stats(Protocol):
     drafts: int
     draft_tokens: int
     accepted_tokens: int
+    encoded_images: int
+    encoded_pieces: int
 
 
 class Scheduler:
@@ -55,7 +58,10 @@ class Scheduler:
         self._admission = Admission(config, waiting, self._forks, seating, snapshots)
         self._fairness = Fairness(waiting, seating, self._ordering, self._admission)
         self._rows = Rows(seating, Drafts(config, self.cost))
-        self._prefill = Prefill(config, self.cost, waiting, seating, self._ordering, self._admission, self._rows)
+        self._images = Images(config, seating)
+        self._prefill = Prefill(
+            config, self.cost, waiting, seating, self._ordering, self._admission, self._rows, self._images
+        )
         self._live = self._planned_steps = self._committed_steps = 0
         self._longest = 0  # prompt or preempted sequence, since the scheduler was last idle
         self._preemptions = 0
@@ -86,6 +92,7 @@ class Scheduler:
         """Running sequences keep the blocks that they hold, but nobody else finds those any more."""
         for key in list(self._cache.root.children):
             self._cache.purge(key)
+        self._images.drop_idle()
 
     def plan(self) -> Plan:
         seating = self._seating
@@ -101,6 +108,7 @@ class Scheduler:
             self._break_stall(plan, tried_to_admit=all_grew)
         if plan:
             seating.finish_plan(plan)
+            self._images.finish_plan(plan)
             self._planned_steps += 1
         return plan
 
@@ -145,11 +153,14 @@ class Scheduler:
         chunk = min(config.max_step_tokens, config.max_length)
         decode = Load(decode_rows=running, context=(config.blocks - cache.available) * BLOCK_TOKENS)
         stats.longest_step_seconds = self.cost.seconds(decode) + self.cost.chunk_seconds(self._longest, chunk)
+        if config.image_tokens:
+            stats.longest_step_seconds += self.cost.chunk_seconds(0, config.max_step_tokens)
         stats.computed_tokens, stats.recomputed_tokens = rows.computed_tokens, rows.recomputed_tokens
         stats.prefilled_tokens, stats.preemptions = rows.prefilled_tokens, self._preemptions
         stats.prefix_queries, stats.prefix_hits = self._admission.queried_tokens, self._admission.hit_tokens
         stats.drafts, stats.draft_tokens = rows.draft_rows, rows.draft_tokens
         stats.accepted_tokens = rows.accepted_tokens
+        stats.encoded_images, stats.encoded_pieces = self._images.encoded, self._images.encoded_pieces
 
     def _grow(self) -> bool:
         """Find a block for each sequence that has filled its last. False if the pool ran out."""
@@ -232,7 +243,7 @@ class Scheduler:
 
     def _purge(self, sequence: Sequence) -> None:
         """Nobody knows at which token the fault began, so all that shares the sequence's first block goes."""
-        self._cache.purge(block_key(sequence.tokens, 0, sequence.salt))
+        self._cache.purge(sequence.block_key(0))
 
 
 def _ends_soon(sequence: Sequence) -> bool:

@@ -4,6 +4,7 @@ Any module reads a sequence, but each field is written by one alone, which the c
 change only how the tokens are stored, and what is cached from them.
 """
 
+from bisect import bisect_left
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -23,6 +24,15 @@ class Rank(NamedTuple):
     arrival: int
 
 
+class ImageSpan(NamedTuple):
+    """The tokens of a prompt that stand for an image."""
+
+    start: int
+    end: int
+    key: bytes  # of one length, and equal only for equal images
+    work: tuple[float, ...]  # the gigaflops of each piece in which it is encoded
+
+
 @dataclass(eq=False, slots=True)
 class Sequence:
     # Written by nobody.
@@ -36,6 +46,7 @@ class Sequence:
     group: int = 0  # the call that it belongs to
     salt: str = ""
     hints: tuple[int, ...] = ()  # positions from which a later prompt is likely to go on
+    images: tuple[ImageSpan, ...] = ()
     reads_cache: bool = True  # False when every prompt token needs its logits
     prompt_length: int = 0
     last: int = 0  # the position of the last token that it may sample, which is never computed
@@ -74,6 +85,8 @@ class Sequence:
     cached_tokens: int = 0
     # Written by fairness.py.
     losses: int = 0  # of its seat, to another call
+    # Written by images.py.
+    held_images: frozenset[bytes] = frozenset()  # that must stay encoded, for as long as it is in prefill
     # Written by drafts.py.
     lookup: Lookup | None = None
     # Written by sequence.py.
@@ -105,7 +118,15 @@ class Sequence:
         """The cache's keys for at least the first `count` blocks."""
         if shared := self.shared:
             common = min(count, self.prompt_length // BLOCK_TOKENS)
-            shared.keys += (block_key(shared.tokens, index, self.salt) for index in range(len(shared.keys), common))
+            shared.keys += (self.block_key(index) for index in range(len(shared.keys), common))
             self.keys += shared.keys[len(self.keys) : common]
-        self.keys += (block_key(self.tokens, index, self.salt) for index in range(len(self.keys), count))
+        self.keys += (self.block_key(index) for index in range(len(self.keys), count))
         return self.keys
+
+    def block_key(self, index: int) -> bytes:
+        """All images have the same placeholders, so the block in which one starts names it. No salt holds 0xFF."""
+        key = block_key(self.tokens, index, self.salt)
+        if self.images:
+            first, last = (bisect_left(self.images, (at * BLOCK_TOKENS,)) for at in (index, index + 1))
+            key += b"".join(bytes((0xFF, each.start % BLOCK_TOKENS)) + each.key for each in self.images[first:last])
+        return key

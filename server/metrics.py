@@ -26,6 +26,7 @@ ENGINE_COUNTERS = {
     "bytes_moved": ("pagemill:moved_bytes", "Weights, state and KV that the steps had to touch (computed)."),
     "computed_tokens": ("pagemill:computed_tokens", "Tokens put through the model, drafts aside."),
     "prefilled_tokens": ("pagemill:prefilled_tokens", "Those of them that were in prompt chunks."),
+    "encoded_images": ("pagemill:encoded_images", "Images put through the vision tower."),
     "recomputed_tokens": ("pagemill:recomputed_tokens", "Tokens lost to preemption and computed again."),
 }
 HISTOGRAMS = {  # by the attribute of Metrics

@@ -1,14 +1,18 @@
 """From settings to a model on this machine: its name, its text side, and what its engine starts with."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pagemill.engine.checkpoint import hub
 from pagemill.engine.checkpoint.config import read_config
+from pagemill.engine.checkpoint.vision import read_vision
 from pagemill.engine.errors import StartupError
 from pagemill.engine.options import EngineOptions
 from pagemill.engine.start.preflight import nvidia_present
+from pagemill.server.image_flags import image_count
+from pagemill.server.images.reader import ImageReader
+from pagemill.server.images.sources import Sources
 from pagemill.server.names import ServedNames
 from pagemill.server.settings import CHECKPOINT_METHODS, Settings
 from pagemill.server.text import Text, load_text
@@ -34,7 +38,9 @@ def open_model(settings: Settings, weights: bool = True) -> Model:
     tokenizer = find_tokenizer(settings, name) or folder
     text = load_text(folder, settings, tokenizer)
     names = ServedNames(settings, name, _access(settings))
-    return Model(name, names, text, names.in_options(settings.engine_options(folder, text.token_count, tokenizer)))
+    options = names.in_options(settings.engine_options(folder, text.token_count, tokenizer))
+    images = _image_reader(settings, options, text)
+    return Model(name, names, replace(text, images=images), replace(options, language_model_only=images is None))
 
 
 def find_model(settings: Settings, weights: bool = True) -> tuple[str, Path]:
@@ -42,7 +48,10 @@ def find_model(settings: Settings, weights: bool = True) -> tuple[str, Path]:
 
     def fetch(name: str, revision: str | None) -> tuple[str, Path]:
         wanted = weights and settings.load_format != "dummy"
-        return name, hub.fetch(name, revision, wanted, tokenizer=not settings.tokenizer, access=_access(settings))
+        folder = hub.fetch(name, revision, wanted, tokenizer=not settings.tokenizer, access=_access(settings))
+        if settings.takes_images:
+            hub.fetch_vision(name, folder, wanted, _access(settings))
+        return name, folder
 
     if settings.model:
         return fetch(settings.model, settings.revision)
@@ -64,6 +73,19 @@ def find_tokenizer(settings: Settings, model: str) -> Path | None:
     name = settings.tokenizer or model
     revision = settings.tokenizer_revision or (settings.revision if name == model else None)
     return hub.fetch_tokenizer(name, revision, _access(settings))
+
+
+def _image_reader(settings: Settings, options: EngineOptions, text: Text) -> ImageReader | None:
+    folder = settings.allowed_local_media_path and settings.allowed_local_media_path.expanduser().resolve()
+    if folder and not folder.is_dir():
+        raise StartupError(f"{folder} is not a folder. Check --allowed-local-media-path.")
+    if not (spec := read_vision(options, log.warning)):
+        return None
+    if not set(spec.markup) <= set(text.tokenizer.added.values()):
+        log.warning("The model is served as text only, since its tokenizer lacks the tokens that stand for an image.")
+        return None
+    sources = Sources(frozenset(settings.allowed_media_domains), folder)
+    return ImageReader(spec, sources, image_count(settings.limit_mm_per_prompt))
 
 
 def _access(settings: Settings) -> hub.Access:

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, ValidationInfo, field_validator
 
 from pagemill.engine.options import EngineOptions, read_size
+from pagemill.server.image_flags import image_count, pixel_bounds
 
 MAX_DRAFTS = 7
 # vLLM's values of --quantization that only name a checkpoint's format, each with the `quant_method`s that it fits.
@@ -114,6 +115,12 @@ class Settings(BaseModel):
     max_lora_rank: int | None = _flag(None, "the greatest rank (default: that of --lora-modules, or 16)", ge=1, le=512)
     allow_runtime_lora_updating: bool = _flag(False, "turns on /v1/load_lora_adapter and /v1/unload_lora_adapter")
 
+    language_model_only: bool = _flag(False, "leave the vision tower out, and take no images")
+    limit_mm_per_prompt: Object = _flag({}, 'JSON of the most images in a request (default: {"image": 500})')
+    mm_processor_kwargs: Object = _flag({}, 'JSON of the area that images are resized into: {"max_pixels": 1048576}')
+    allowed_media_domains: Words = _flag([], "the hosts from which images are fetched (default: none)")
+    allowed_local_media_path: Path | None = _flag(None, "the folder from which file: images are read (default: none)")
+
     host: str = _flag("127.0.0.1", "the address to listen on", min_length=1)
     port: int = _flag(8000, "the port to listen on; 0 takes a free one", ge=0, le=65535)
     root_path: str = _flag("", "the prefix under which a proxy offers the server, such as /qwen")
@@ -156,6 +163,29 @@ class Settings(BaseModel):
     def _or_a_checkpoints_method(cls, value: Any, check: Callable[[Any], Any]) -> Any:
         return value if str(value) in CHECKPOINT_METHODS else check(value)
 
+    @field_validator("limit_mm_per_prompt", "mm_processor_kwargs")
+    @classmethod
+    def _known_image_keys(cls, given: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        (image_count if info.field_name == "limit_mm_per_prompt" else pixel_bounds)(given)
+        return given
+
+    @field_validator("allowed_media_domains")
+    @classmethod
+    def _bare_hosts(cls, hosts: list[str]) -> list[str]:
+        if any(re.search(r"[/*,@\s]", host) for host in hosts):
+            raise ValueError("should be names of hosts with spaces between, such as example.com or example.com:8443")
+        return [host.lower() for host in hosts]
+
+    @field_validator("allowed_local_media_path", mode="before")
+    @classmethod
+    def _empty_is_none(cls, path: Any) -> Any:
+        """vLLM's default, which as a path would be the working folder."""
+        return None if path == "" else path
+
+    @property
+    def takes_images(self) -> bool:
+        return not self.language_model_only and image_count(self.limit_mm_per_prompt) > 0
+
     @field_validator("root_path")
     @classmethod
     def _one_leading_slash(cls, path: str) -> str:
@@ -178,6 +208,7 @@ class Settings(BaseModel):
     ) -> EngineOptions:
         shared = {field.name for field in dataclasses.fields(EngineOptions)} & type(self).model_fields.keys()
         options = {name: getattr(self, name) for name in shared} | {"tokenizer": tokenizer and str(tokenizer)}
+        options |= {"language_model_only": not self.takes_images, **pixel_bounds(self.mm_processor_kwargs)}
         if self.quantization in CHECKPOINT_METHODS:
             options["quantization"] = None  # the loader goes by the checkpoint
         return EngineOptions(str(folder), token_count, **options)

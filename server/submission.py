@@ -11,6 +11,7 @@ from pagemill.engine.ipc.messages import EngineInfo, Request, Sampling, Thought
 from pagemill.engine.options import Adapter
 from pagemill.server.bans import bans_of
 from pagemill.server.chat.grammar import answer_fields, answer_grammar, calls_grammar, serialised
+from pagemill.server.chat.images import with_images
 from pagemill.server.chat.parser import Thinking, Tools
 from pagemill.server.chat.prompt import chat_prompt
 from pagemill.server.chat.request import ChatRequest, ChatSource
@@ -104,11 +105,11 @@ def chat_submission(source: ChatSource, text: Text, info: EngineInfo) -> Submiss
     kept = _kept_tokens(body, chat.max_tokens or 1, info)
     render = truncated_prompt if chat.truncate else chat_prompt
     try:
+        chat = with_images(chat, text, info.max_model_len, drops=chat.truncate or bool(kept))
         prompt = render(text, chat, _read_limit(kept, info), open_thought=guided)
     except TooLong:
         raise PromptTooLong(info.max_model_len, chat.param) from None
-    if kept and (cut := len(prompt.tokens) - kept) > 0:
-        prompt = replace(prompt, tokens=prompt.tokens[cut:], hints=[hint - cut for hint in prompt.hints if hint > cut])
+    prompt = prompt.last(kept) if kept else prompt
 
     grammar = calls_grammar(chat, enforced, answer) if enforced else serialised(answer) if answer else None
     request = _request(body, text, info, text.chat_defaults[prompt.thinking != "no"], cap, grammar)
@@ -120,6 +121,7 @@ def chat_submission(source: ChatSource, text: Text, info: EngineInfo) -> Submiss
         prompt_logprobs=chat.prompt_logprobs,
         thought=_thought(text, budget) if guided and prompt.thinking != "no" else None,
         hints=prompt.hints,
+        images=prompt.images,
     )
     submission = _submission(body, text, [request])
     hidden = submission.hidden - {text.tokenizer.added.get(tag) for tag in MARKUP}

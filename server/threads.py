@@ -43,9 +43,10 @@ class _Lane:
 
 # By the most bytes that a piece of work reads or writes. Few run at once where each takes much memory.
 _LANES = {2**17: _Lane(8), 2**20: _Lane(2), 2**22: _Lane(2), math.inf: _Lane(1)}
+_IMAGE_LANE = _Lane(8)  # a few bytes may name a slow host, or unpack to millions of pixels
 
 
-async def in_thread(size: int, work: Callable[[], T]) -> T:
+async def in_thread(size: int, work: Callable[[], T], images: bool = False) -> T:
     """Cancelling drops work that has not begun."""
-    lane = next(lane for most, lane in _LANES.items() if size <= most)
+    lane = _IMAGE_LANE if images else next(lane for most, lane in _LANES.items() if size <= most)
     return await asyncio.wrap_future(lane.submit(size, work))

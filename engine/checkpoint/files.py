@@ -69,6 +69,15 @@ def shard_files(folder: Path) -> list[str]:
     return sorted(files)
 
 
+def tower_files(folder: Path) -> list[str]:
+    """Those that should hold the vision tower's tensors."""
+    if (text := shard_files(folder)) == [SINGLE_FILE] and SINGLE_FILE not in _indexed(folder):
+        return text
+    files = {str(file) for name, file in read_object(folder / INDEX_FILE)["weight_map"].items() if not text_name(name)}
+    inside = (file for file in files if not file.startswith("/") and ".." not in PurePosixPath(file).parts)
+    return sorted(file for file in inside if file.endswith(".safetensors"))
+
+
 def stray_files(folder: Path) -> list[str]:
     """Weights that lie beside the model's, and are no part of it."""
     read, indexed = shard_files(folder), _indexed(folder)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
 
-from pagemill.engine.checkpoint.config import read_config
+from pagemill.engine.checkpoint.config import raw_config, read_config
 from pagemill.engine.checkpoint.files import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -21,7 +21,9 @@ from pagemill.engine.checkpoint.files import (
     check_quantization,
     refuse_gguf,
     shard_files,
+    tower_files,
 )
+from pagemill.engine.checkpoint.vision import PROCESSOR_FILES, has_tower
 from pagemill.engine.errors import StartupError
 
 HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
@@ -73,6 +75,16 @@ def fetch(
         # A cache that `AutoTokenizer` began has a listing only now, which shows what else it lacks.
         _snapshot(model, commit, access, TEXT_FILES if tokenizer else ["generation_config.json"], ["config.json"])
     return folder
+
+
+def fetch_vision(model: str, folder: Path, weights: bool, access: Access = USUAL) -> None:
+    """Adds what images need to the folder that `fetch` gave, as far as the hub can be reached: text can do without."""
+    if _local(model) or not has_tower(raw_config(folder)):
+        return
+    with suppress(StartupError):
+        _snapshot(model, folder.name, access, PROCESSOR_FILES, one_of=PROCESSOR_FILES)
+        if weights and (files := tower_files(folder)):
+            _snapshot(model, folder.name, access, files)
 
 
 def fetch_tokenizer(name: str, revision: str | None, access: Access) -> Path:

@@ -32,6 +32,26 @@ class Thought:
 
 
 @dataclass(frozen=True, slots=True)
+class Image:
+    """Its embeddings replace those of `rows * columns` tokens of a prompt, from `start` on."""
+
+    start: int
+    rows: int
+    columns: int
+    key: bytes  # a hash of its size and pixels, and of the request's salt
+    pixels: bytes = field(repr=False)  # RGB, row by row, in whole tokens
+
+    @property
+    def end(self) -> int:
+        return self.start + self.rows * self.columns
+
+    @property
+    def shift(self) -> int:
+        """What it adds to the rotary positions of later tokens: it takes only as many as its longer side has tokens."""
+        return max(self.rows, self.columns) - self.rows * self.columns
+
+
+@dataclass(frozen=True, slots=True)
 class Request:
     """One prompt. Its `n` choices are the sequences `id` to `id + n - 1`."""
 
@@ -53,6 +73,7 @@ class Request:
     cache_salt: str = ""
     adapter: Adapter | None = None
     hints: list[int] = field(default_factory=list)  # prompt lengths likely to recur, where a state is worth saving
+    images: list[Image] = field(default_factory=list)  # in the prompt's order
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,5 +150,7 @@ class EngineStats:
     drafts: int = 0
     draft_tokens: int = 0
     accepted_tokens: int = 0
+    encoded_images: int = 0
+    encoded_pieces: int = 0  # of the vision tower's work
     late_masks: int = 0  # rows that were sampled after their step
     grammar_waits: int = 0  # times that nothing could run until a grammar had compiled or given a mask

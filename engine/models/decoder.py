@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from pagemill.engine.models.layers import Block, ExpertsBlock, ForwardContext
+from pagemill.engine.models.layers import AttentionBlock, Block, ExpertsBlock, ForwardContext
 from pagemill.engine.models.lora import Bank
 from pagemill.engine.models.mtp import MtpHead
 from pagemill.engine.models.ranks import ALONE, Ranks
 from pagemill.engine.models.spec import ModelConfig
+from pagemill.engine.models.vision import Tower
 from pagemill.kernels.weights import Matrix, Norm
 
 
@@ -27,11 +28,12 @@ class Decoder:
     unchosen_bytes: int = 0  # of the experts that it passes by
     bank: Bank | None = None  # of adapters
     ranks: Ranks = ALONE  # with others, this is one rank's share, and `config` has that share's blocks
+    tower: Tower | None = None
 
-    def __call__(self, step: ForwardContext) -> Tensor:
-        """The batch's hidden states after the last norm, [tokens, width]."""
-        embedded = self.embed(step)
-        stream = embedded if self.mtp is None else self.embed(step)
+    def __call__(self, step: ForwardContext, given: Tensor | None = None) -> Tensor:
+        """The batch's hidden states after the last norm, [tokens, width]. `given` stands for its embeddings."""
+        embedded = self.embed(step) if given is None else given
+        stream = embedded if self.mtp is None else self.embed(step) if given is None else given.clone()
         for block in self.blocks:
             block(stream, step)
         hidden = step.kernels.norm(stream, self.norm)
@@ -49,6 +51,10 @@ class Decoder:
     def all_blocks(self) -> list[Block]:
         """With the MTP head's."""
         return [*self.blocks, self.mtp.attention, self.mtp.mlp] if self.mtp else self.blocks
+
+    @property
+    def rotary(self) -> Tensor:
+        return next(block.attention.rotary for block in self.blocks if isinstance(block, AttentionBlock))
 
     def abridged(self) -> "Decoder":
         """With one block of each kind. It launches the whole model's kernels in a fraction of the time."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pagemill.kernels.sparsity import Sparsity
+from pagemill.engine.models.vision_spec import VisionSpec
 
 DRAFT_HEAD_BITS = 4  # of the copy of the output head that the MTP head drafts through
 
@@ -90,6 +91,7 @@ class ModelConfig:
     rotary_dim: int
     rotary: dict[str, Any]  # `rope_type`, `rope_theta`, and what that type needs
     quantization: dict[str, Any] | None = None
+    vision: VisionSpec | None = None  # set at start, if the tower is to be loaded
 
     @property
     def attention(self) -> AttentionSpec:

@@ -1,5 +1,7 @@
 """Drafts from the MTP head, written into the batch on the device just before the model checks them."""
 
+from collections.abc import Callable
+
 from torch import Tensor
 
 from pagemill.engine.models.decoder import Decoder
@@ -9,10 +11,18 @@ from pagemill.kernels.batch import Batch, DraftFields
 COPY_ROWS = 64  # with more drafts at once, the head's product is bound by arithmetic, and its int4 copy is the slower
 
 
-def write_drafts(model: Decoder, step: ForwardContext, rows: int, depth: int, token_count: int) -> Tensor:
+def write_drafts(
+    model: Decoder,
+    step: ForwardContext,
+    rows: int,
+    depth: int,
+    token_count: int,
+    turn: Callable[[Batch], Batch] | None = None,
+) -> Tensor:
     """Fill in up to `depth` drafts for each of the first `rows` rows, which are decode rows or padding.
 
     A draft is sampled with the row's own settings and noise, so it is the model's sample whenever their logits agree.
+    `turn` gives a batch its angles, where some row has an image.
     """
     assert model.mtp is not None
     kernels, batch, seats, _ = step
@@ -30,7 +40,7 @@ def write_drafts(model: Decoder, step: ForwardContext, rows: int, depth: int, to
             start=fields.position,
             pick=fields.index,
         )
-        drafting = step._replace(batch=one_each)
+        drafting = step._replace(batch=turn(one_each) if turn else one_each)
         hidden = model.mtp(model.embed(drafting), hidden, drafting)
         head = model.mtp.head if rows <= COPY_ROWS else model.head
         logits = kernels.linear(hidden, head)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from pagemill.engine.ipc.messages import Sampling
+from pagemill.engine.ipc.messages import Image, Sampling
 
 LOGIT_ROWS = 512  # samples whose logits exist at one time: 254 MB in 16 bits, at Qwen3.5's vocabulary
 
@@ -49,6 +49,39 @@ class Scoring:
 
 
 @dataclass(slots=True)
+class Encode:
+    """The next pieces of an image's way through the vision tower."""
+
+    key: bytes
+    pieces: int
+    image: Image | None  # with its first piece
+
+
+@dataclass(slots=True)
+class ImageRows:
+    """From `offset` on, `count` tokens of a prefill row are those of an image from `first` on."""
+
+    row: int
+    offset: int
+    first: int
+    count: int
+    key: bytes
+    rows: int  # of the whole image, in tokens
+    columns: int
+
+
+@dataclass(slots=True)
+class ImageInput:
+    """The runner forgets `dropped`, and runs `encodes`, before it computes the rows."""
+
+    dropped: list[bytes] = field(default_factory=list)
+    encodes: list[Encode] = field(default_factory=list)
+    # For each row of a sequence with images: the sum of `Image.shift` over those that end before the row.
+    shifts: dict[int, int] = field(default_factory=dict)
+    spans: list[ImageRows] = field(default_factory=list)
+
+
+@dataclass(slots=True)
 class StepInput:
     """The runner applies `seated`, the edits and `copies`, computes the rows, and then applies `saves`."""
 
@@ -65,6 +98,7 @@ class StepInput:
     reports_drafts: bool = False  # `Launched.drafts` will be asked for
     extras: dict[int, Extras] = field(default_factory=dict)  # by row
     scoring: list[Scoring] = field(default_factory=list)
+    images: ImageInput | None = None  # a step that has some may have no rows
 
     seated: list[Seating] = field(default_factory=list)
     kv_edits: list[tuple[int, int, int]] = field(default_factory=list)  # (seat, index in its block table, block)

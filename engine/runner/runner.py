@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 
 from torch import Tensor
 
@@ -9,6 +10,7 @@ from pagemill.engine.models.decoder import Decoder
 from pagemill.engine.models.layers import ForwardContext
 from pagemill.engine.runner.drafter import write_drafts
 from pagemill.engine.runner.graphs import Buckets, Capture, Work
+from pagemill.engine.runner.images import ImageRunner
 from pagemill.engine.runner.inputs import LateRow, Masks, StepInput
 from pagemill.engine.runner.sampler import Sampler, Samples
 from pagemill.engine.runner.tables import SeatTables
@@ -25,7 +27,7 @@ class Launched:
 
     step: StepInput
     upload: Upload
-    hidden: Tensor
+    hidden: Tensor | None  # None in a step that only encodes images
     stopwatch: Stopwatch
     drafted: Download | None = None  # the batch's tokens, if a guide needs to know the MTP head's drafts
 
@@ -53,34 +55,43 @@ class Runner:
         self.buckets = Buckets(limits, graph_tokens)
         self._uploader = Uploader(limits, self.buckets.most_tokens, self.tables.size, self.device, bool(model.bank))
         self._sampler = Sampler(model.head, token_count, model.ranks)
-        self._forward_graphs: dict[Shape, Work] = {}
-        self._draft_graphs: dict[tuple[int, int], Work] = {}
+        most_tokens = max(self.buckets.most_tokens, limits.max_step_tokens)
+        self.images = ImageRunner(model.tower, most_tokens) if model.tower else None
+        # A step in which some sequence has an image is `shifted`. It has graphs of its own, so text pays nothing.
+        self._forward_graphs: dict[tuple[Shape, bool], Work] = {}
+        self._draft_graphs: dict[tuple[int, int, bool], Work] = {}
 
     def forward(self, step: StepInput) -> Launched:
         stopwatch, decode = Stopwatch(self.device), step.decode_rows
         exact = Shape(sum(step.counts), decode, len(step.prefill_tokens))
         long = any(map(self.kernels.shuns_graphs, step.starts[decode:], step.counts[decode:]))
-        bucket = self.buckets.shape_for(exact) if self._forward_graphs and not long else None
+        eager = long or (step.images and (step.images.spans or not step.counts))
+        bucket = self.buckets.shape_for(exact) if self._forward_graphs and not eager else None
         upload = self._uploader.send(step, bucket or exact, *self.tables.changes(step))
         self.tables.apply(upload.places, upload.values, step.seated)
         if step.copies:
             self.kernels.copy_blocks(upload.copies, self.pool)
+        shifted = self._take_images(step, upload) if step.images else False
+        if not step.counts:
+            return Launched(step, upload, None, stopwatch)
         self.kernels.begin_step(upload.batch, self.tables.seats)
 
         depth = max(step.counts[:decode], default=1) - 1 if self.model.mtp else 0
         if depth and bucket:
-            self._draft_graphs[self.buckets.draft_rows(decode), depth]()
+            self._draft_graphs[self.buckets.draft_rows(decode), depth, shifted]()
         elif depth:
-            self._draft(upload.whole, decode, depth)
+            self._draft(upload.whole, decode, depth, shifted)
         drafted = Download(upload.batch.token) if depth and step.reports_drafts else None
         batch = _with_chunks(upload, step) if long else upload.batch
-        hidden = self._forward_graphs[bucket]() if bucket else self.model(self._context(batch))
+        hidden = self._forward_graphs[bucket, shifted]() if bucket else self._run(self.model, batch, shifted)
         return Launched(step, upload, hidden, stopwatch, drafted)
 
     def sample(self, launched: Launched, masks: Masks) -> Samples:
         """The rest of the step. It comes before the next `forward`, which reuses its buffers."""
-        step, upload = launched.step, launched.upload
-        samples = self._sampler(step, upload, launched.hidden, self._context(upload.batch), masks)
+        step, upload, hidden = launched.step, launched.upload, launched.hidden
+        samples = (
+            Samples([]) if hidden is None else self._sampler(step, upload, hidden, self._context(upload.batch), masks)
+        )
         if step.saves:
             self.kernels.copy_blocks(upload.saves, self.pool)
         launched.stopwatch.stop()
@@ -95,18 +106,36 @@ class Runner:
     def capture_graphs(self, capture: Capture) -> None:
         """Over batches that are all padding, so that nothing is written. If one capture fails, no graph is kept."""
         forward, drafts, abridged = {}, {}, self.model.abridged()
+        kinds = (True, False) if self.images else (False,)
         for shape in self.buckets.shapes():
             upload = self._uploader.send(StepInput(), shape, *self.tables.changes(StepInput()))
-            abridged(self._context(upload.batch))  # loads the kernels that cuBLAS picks for this shape
-            forward[shape] = capture(partial(self.model, self._context(upload.batch)))
-        for rows in self.buckets.all_draft_rows() if self.model.mtp else []:
-            self._draft(upload.whole, rows, min(self.limits.max_depth, 2))
+            for shifted in kinds:
+                self._run(abridged, upload.batch, shifted)  # loads the kernels that cuBLAS picks for this shape
+                forward[shape, shifted] = capture(partial(self._run, self.model, upload.batch, shifted))
+        for rows, shifted in product(self.buckets.all_draft_rows() if self.model.mtp else [], kinds):
+            self._draft(upload.whole, rows, min(self.limits.max_depth, 2), shifted)
             for depth in range(self.limits.max_depth, 0, -1):
-                drafts[rows, depth] = capture(partial(self._draft, upload.whole, rows, depth))
+                drafts[rows, depth, shifted] = capture(partial(self._draft, upload.whole, rows, depth, shifted))
         self._forward_graphs, self._draft_graphs = forward, drafts
 
-    def _draft(self, whole: Batch, rows: int, depth: int) -> Tensor:
-        return write_drafts(self.model, self._context(replace(whole, decode_rows=rows)), rows, depth, self.token_count)
+    def _take_images(self, step: StepInput, upload: Upload) -> bool:
+        """Whether the step is shifted."""
+        assert self.images and step.images
+        self.images.encode(step.images)
+        if step.images.shifts:
+            self.images.send(step, upload.offsets, upload.batch.tokens)
+        return bool(step.images.shifts)
+
+    def _run(self, model: Decoder, batch: Batch, shifted: bool) -> Tensor:
+        if not (shifted and self.images):
+            return model(self._context(batch))
+        context = self._context(self.images.turned(batch))
+        return model(context, self.images.placed(partial(model.embed, context)))
+
+    def _draft(self, whole: Batch, rows: int, depth: int, shifted: bool) -> Tensor:
+        turn = partial(self.images.turned, like=whole.offset[:rows]) if shifted and self.images else None
+        context = self._context(replace(whole, decode_rows=rows))
+        return write_drafts(self.model, context, rows, depth, self.token_count, turn)
 
     def _context(self, batch: Batch) -> ForwardContext:
         return ForwardContext(self.kernels, batch, self.tables.seats, self.pool)

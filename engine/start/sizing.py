@@ -121,6 +121,7 @@ def scheduler_config(
         adaptive_drafts=options.speculation == "auto",
         max_depth=layout.max_drafts,
         sparsity=config.sparsity,
+        image_tokens=min(config.vision.most_tokens, length) if config.vision else 0,
     )
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from pagemill.engine.checkpoint.config import read_config
+from pagemill.engine.checkpoint.vision import read_vision
 from pagemill.engine.errors import StartupError
 from pagemill.engine.ipc.messages import EngineInfo
 from pagemill.engine.models.decoder import Decoder
@@ -28,6 +29,7 @@ from pagemill.engine.transfer import one_thread
 from pagemill.engine.weights import open_weights
 from pagemill.engine.weights.adapters import greatest_rank
 from pagemill.engine.weights.build import Builder
+from pagemill.engine.weights.tower import load_tower
 from pagemill.kernels.interface import Kernels
 from pagemill.kernels.layout import BLOCK_TOKENS, Capacity, Layout
 from pagemill.kernels.reference import READ_ON_THE_HOST, ReferenceKernels
@@ -59,6 +61,7 @@ class Notices:
 def start(options: EngineOptions, ranks: Ranks = ALONE) -> Started:
     """Every rank runs this at the same time."""
     config, notices = read_config(options.folder, options.hf_overrides), Notices()
+    config = replace(config, vision=read_vision(options, notices.warnings.append))
     device = choose_device(options.device, options.kernels)
     try:
         # The references do many small operations, and torch's threads take no notice of a container's share of cores.
@@ -81,6 +84,8 @@ def _start(
     bandwidth = _bandwidth(kernels, device)  # before the weights, so that its buffer does not add to their peak
     notices.end_phase("device")
     model, drafts = load_model(options, config, kernels, dtype, device, notices.warnings.extend, ranks.share)
+    if config.vision:
+        model = replace(model, tower=load_tower(options, config.vision, dtype, model.rotary))
     notices.end_phase("weights")
 
     def pool_bytes(reserve: int) -> int:
@@ -90,6 +95,9 @@ def _start(
     room = pool_bytes(reserve=0)
     layout = sizing.choose_layout(model.config, options, dtype.itemsize, drafts, defaults, room)
     limits = sizing.scheduler_config(config, options, layout, drafts, defaults, room)
+    if image_bytes := memory.image_bytes(model.tower, limits):
+        room = pool_bytes(image_bytes)
+        limits = sizing.scheduler_config(config, options, layout, drafts, defaults, room)
     token_count = min(options.token_count or config.vocab_size, config.vocab_size)
 
     def runner_for(model: Decoder, blocks: int, graph_tokens: int = 0) -> Runner:
@@ -108,7 +116,7 @@ def _start(
         if fast and not options.enforce_eager and not options.deterministic:
             graph_tokens = max(ranks.each(warmup.host_bound_tokens(runner_for(model, 1))))
         step_bytes = warmup.step_memory(runner_for(model, 1, graph_tokens))
-        room = pool_bytes(step_bytes + sizing.GPU_MARGIN)
+        room = pool_bytes(step_bytes + image_bytes + sizing.GPU_MARGIN)
         limits = sizing.scheduler_config(config, options, layout, drafts, defaults, room)
         notices.end_phase("rehearsal")
     agreement.require_same(ranks, "their pools", (layout, limits), "Please report this.")
@@ -131,7 +139,7 @@ def _start(
         speculation=drafts,
         adaptive_drafts=limits.adaptive_drafts,
         vocab_size=config.vocab_size,
-        weight_bytes=sum(part.nbytes for part in (*model.matrices, model.bank) if part),
+        weight_bytes=sum(part.nbytes for part in (*model.matrices, model.bank, model.tower) if part),
         step_bytes=model.step_bytes,
         pool_blocks=limits.blocks - 1,
         block_bytes=layout.block_bytes,

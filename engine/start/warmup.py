@@ -1,17 +1,21 @@
 """Steps that run before any request: they compile every kernel, find the largest step's memory, and time the rest."""
 
+import math
 import time
+from dataclasses import replace
 
 import numpy as np
 import torch
 
-from pagemill.engine.ipc.messages import MAX_TOP_LOGPROBS, Sampling
-from pagemill.engine.runner.inputs import Extras, Masks, Scoring, Seating, StepInput
+from pagemill.engine.ipc.messages import MAX_TOP_LOGPROBS, Image, Sampling
+from pagemill.engine.runner.inputs import Encode, Extras, ImageInput, Masks, Scoring, Seating, StepInput
 from pagemill.engine.runner.runner import Runner
 from pagemill.kernels.layout import BLOCK_TOKENS, Capacity
 from pagemill.scheduler.cost import Load
 
 GREEDY, PENALISED = Sampling(temperature=0), Sampling(top_k=20, top_p=0.9, presence_penalty=1.0)
+SHIFTED = ImageInput(shifts={0: 0})
+TIMED_PIECES = 3  # on a CPU, where a whole image would add a second to the start
 
 
 def made_up_step(
@@ -63,6 +67,9 @@ def visit_kernels(runner: Runner) -> None:
             run(runner, made_up_step(counts, []))
         if tokens <= limits.seats and limits.max_depth and tokens < limits.max_step_tokens:
             run(runner, made_up_step([2] + [1] * (tokens - 1), []))
+    if runner.images:
+        run(runner, replace(largest_step(limits, min(1 + limits.max_depth, limits.max_step_tokens)), images=SHIFTED))
+        run(runner, replace(made_up_step([min(1 + limits.max_depth, limits.max_step_tokens)], []), images=SHIFTED))
     for step in _far_steps(runner):
         run(runner, step)
     runner.kernels.copy_blocks(torch.zeros((1, 2), dtype=torch.int32, device=runner.device), runner.pool)
@@ -150,7 +157,21 @@ def timed_steps(runner: Runner) -> list[tuple[Load, float]]:
         for step, _ in steps:  # a first run also uploads its graph, and may load a cuBLAS kernel
             run(runner, step)
         steps *= 3
-    return [(load, run(runner, step)) for step, load in steps]
+    return [(load, run(runner, step)) for step, load in steps] + _timed_encoding(runner)
+
+
+def _timed_encoding(runner: Runner) -> list[tuple[Load, float]]:
+    """The first run loads the tower's kernels, and is not counted."""
+    if runner.model.tower is None:
+        return []
+    spec, on_cpu = runner.model.tower.spec, runner.device.type == "cpu"
+    side = min(8 if on_cpu else 24, math.isqrt(min(spec.most_tokens, runner.limits.max_length)))
+    work = spec.pieces(side**2, runner.device.type).gigaflops[: TIMED_PIECES if on_cpu else None]
+    image = Image(0, side, side, b"", bytes(3 * (side * spec.side) ** 2))
+    step = StepInput(images=ImageInput([image.key], [Encode(image.key, len(work), image)]))
+    seconds = [run(runner, step) for _ in range(3)]
+    run(runner, StepInput(images=ImageInput([image.key])))
+    return [(Load(step=0, encoding=sum(work)), each) for each in seconds[1:]]
 
 
 def _varied(step: StepInput, vocabulary: int) -> StepInput:

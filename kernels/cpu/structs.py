@@ -49,7 +49,7 @@ _Attention = _struct("layer heads gated first_position pairs", "query_norm key_n
 _DeltaNet = _struct("layer", "conv rate dt_bias norm", "eps")
 _Pool = _struct(f"format {LAYOUT}", "data")
 _Seats = _struct("most_blocks vocabulary", f"{SEATS} knobs seen")
-_Batch = _struct("decode_rows tokens rows", BATCH)
+_Batch = _struct("decode_rows tokens rows", f"{BATCH} angles")
 
 
 def _kept(make: Callable[[T], Structure]) -> Callable[[T], int]:
@@ -118,7 +118,9 @@ def of_seats(seats: Seats) -> Structure:
 @_kept
 def of_batch(batch: Batch) -> Structure:
     columns = (address(getattr(batch, name), torch.int32) for name in BATCH.split())
-    return _Batch(batch.decode_rows, batch.tokens, batch.rows, *columns)
+    return _Batch(
+        batch.decode_rows, batch.tokens, batch.rows, *columns, None if batch.angles is None else address(batch.angles)
+    )
 
 
 def of_step(batch: Batch, seats: Seats, pool: Pool) -> tuple[int, int, int]:

@@ -14,7 +14,7 @@ SCORE_ITEMS = 2**24  # bounds the memory for scores, however long the context
 
 def prologue(qkv: Tensor, layer: Attention, batch: Batch, seats: Seats, pool: Pool) -> Tensor:
     queries, _, keys, values = _split(qkv, layer, pool)
-    angles = layer.rotary[batch.position.long()]
+    angles = layer.rotary[batch.position.long()] if batch.angles is None else batch.angles
     keys = _rotated(keys, layer.key_norm, angles)
     real = batch.row >= 0
     position = batch.position[real].long()

@@ -26,7 +26,8 @@ def attention_prologue(qkv: Tensor, layer: Attention, batch: Batch, seats: Seats
         rotate_and_keep, (batch.tokens, kv_heads),
         qkv,  # [tokens, queries (with their gates) | keys | values]
         queries=queries if group else None,  # [tokens, heads, head_dim]
-        query_norm=query_norm, query_eps=query_eps, key_norm=key_norm, key_eps=key_eps, rotary=layer.rotary,
+        query_norm=query_norm, query_eps=query_eps, key_norm=key_norm, key_eps=key_eps,
+        rotary=layer.rotary if batch.angles is None else batch.angles, BY_TOKEN=batch.angles is not None,
         token_rows=batch.row, positions=batch.position, row_seats=batch.seat,
         block_tables=seats.kv_blocks, table_width=seats.kv_blocks.stride(0),  # [seats, most blocks]
         pool=pool.kv_items, block_items=pool.kv_items.stride(0), layer=layer.layer,
@@ -41,16 +42,19 @@ def rotate_and_keep(
     qkv, queries, query_norm, query_eps, key_norm, key_eps, rotary,
     token_rows, positions, row_seats, block_tables, table_width, pool, block_items, layer,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, PADDED_GROUP: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr,
-    GATED: tl.constexpr,
+    GATED: tl.constexpr, BY_TOKEN: tl.constexpr,
 ):  # fmt: skip
-    """One token's key and value in one KV head, and the queries of that head's group."""
+    """One token's key and value in one KV head, and the queries of that head's group.
+
+    `rotary` has a line for each position, or with BY_TOKEN for each token of the batch.
+    """
     await_inputs()
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     row, position = tl.load(token_rows + token), tl.load(positions + token)
     if row < 0:
         return
     block = tl.load(block_tables + tl.load(row_seats + row) * table_width + position // BLOCK)
-    angles = rotary + position.to(tl.int64) * (2 * PAIRS)
+    angles = rotary + (token if BY_TOKEN else position.to(tl.int64)) * (2 * PAIRS)
     STEP: tl.constexpr = 2 if GATED else 1
     d = tl.arange(0, DIM)[None, :]
     qkv += token * (KV_HEADS * (STEP * GROUP + 2) * DIM)

@@ -1,10 +1,12 @@
 """Renders a conversation and tokenises it, once."""
 
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from pagemill.engine.ipc.messages import Image
 from pagemill.server.chat.conversation import is_query, one_system_prompt
+from pagemill.server.chat.images import encode_with_images, with_images
 from pagemill.server.chat.parser import Thinking
 from pagemill.server.chat.request import ChatRequest
 from pagemill.server.errors import ApiError
@@ -18,6 +20,14 @@ class ChatPrompt:
     tokens: list[int]
     hints: list[int]  # see Request.hints
     thinking: Thinking
+    images: list[Image]
+
+    def last(self, count: int) -> "ChatPrompt":
+        """Its last tokens. An image that the cut would pass through is left out whole."""
+        cut = max(len(self.tokens) - count, 0)
+        cut = next((image.end for image in self.images if image.start < cut < image.end), cut)
+        images = [replace(image, start=image.start - cut) for image in self.images if image.start >= cut]
+        return ChatPrompt(self.tokens[cut:], [hint - cut for hint in self.hints if hint > cut], self.thinking, images)
 
 
 def chat_prompt(text: Text, chat: ChatRequest, limit: int, open_thought: bool = False) -> ChatPrompt:
@@ -26,6 +36,7 @@ def chat_prompt(text: Text, chat: ChatRequest, limit: int, open_thought: bool = 
     if template is None or not tokenizer.present:
         message = "This model has no chat template. Use /v1/completions, or pass --chat-template."
         raise ApiError(400, message, chat.param)
+    chat = with_images(chat, text)
     messages = tokenizer.escape(one_system_prompt(chat.messages))
     continued = chat.continue_final_message
     implied = {"reasoning_effort": chat.effort, "enable_thinking": chat.effort != "none"} if chat.effort else {}
@@ -38,12 +49,15 @@ def chat_prompt(text: Text, chat: ChatRequest, limit: int, open_thought: bool = 
     thinking = _thinking(template, rendered, continued)
     if thinking == "maybe" and open_thought:
         rendered, thinking = rendered + "<think>\n", "open"
-    tokens = tokenizer.encode(rendered, limit)
+    if chat.images:
+        tokens, images = encode_with_images(rendered, chat, text, limit, bool(variables.get("add_vision_id")))
+    else:
+        tokens, images = tokenizer.encode(rendered, limit), []
 
     last_query = max((index for index, message in enumerate(messages) if is_query(message)), default=0)
     replies = sum(message["role"] == "assistant" for message in messages[last_query:])
     return ChatPrompt(
-        tokens, _hints(template, tokenizer, tokens, replies + variables["add_generation_prompt"]), thinking
+        tokens, _hints(template, tokenizer, tokens, replies + variables["add_generation_prompt"]), thinking, images
     )
 
 

@@ -1,15 +1,24 @@
 """A chat request that belongs to no protocol. Each protocol translates its body into one."""
 
 import json
+import secrets
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
+from pagemill.engine.ipc.messages import Image
 from pagemill.server.fields.sampling import Generation
 from pagemill.server.text.template import Effort
 
 # As chat templates take it: `role` and a string `content`; perhaps `reasoning_content`, `tool_calls`, `tool_call_id`.
 # A user's message with `aside` came with a tool's result, and does not end the tool loop as a new query would.
+# Its `images` are a `ShownImage` for each IMAGE_MARK in its content. No client can know the mark.
 Message = dict[str, Any]
+IMAGE_MARK = f"image{secrets.token_hex(12)}:"
+
+
+class ShownImage(NamedTuple):
+    source: object  # as the client gave it: a URL, if all is well
+    latest: bool  # in the message that the model is about to answer
 
 
 @dataclass(frozen=True)
@@ -42,6 +51,7 @@ class ChatRequest:
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     truncate: bool = False  # whether the oldest turns may be dropped to fit the context
+    images: dict[int, Image] = field(default_factory=dict)  # once they have been read; see `chat/images.py`
     param: str = "messages"  # what errors call the conversation
 
 

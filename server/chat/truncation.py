@@ -13,6 +13,7 @@ from pagemill.server.text.tokenizer import MAX_CHARACTERS, MAX_CHARACTERS_A_TOKE
 
 REPLY_SHARE = 8  # one part in so many of the context is left for the reply, unless its cap is lower
 TURN_CHARACTERS = 32  # about what a template puts round a message
+TOKEN_CHARACTERS = 4
 
 
 def truncated_prompt(text: Text, chat: ChatRequest, limit: int, open_thought: bool = False) -> ChatPrompt:
@@ -58,4 +59,5 @@ def _cuts(messages: list[Message], start: int, query: int, step: int) -> list[in
 
 
 def _size(message: Message) -> int:
-    return TURN_CHARACTERS + len(message["content"]) + len(str(message.get("tool_calls", "")))
+    images = message.get("image_tokens", 0) * TOKEN_CHARACTERS
+    return TURN_CHARACTERS + len(message["content"]) + len(str(message.get("tool_calls", ""))) + images

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from pagemill.engine.ipc import wire
 from pagemill.engine.ipc.messages import EngineInfo, EngineStats, Output, Request
+from pagemill.engine.ipc.pixels import SentImages
 from pagemill.engine.ipc.process import EngineProcess
 from pagemill.engine.options import EngineOptions
 from pagemill.server.engine_client.supervisor import Supervisor
@@ -14,6 +15,7 @@ from pagemill.server.metrics import Course, Metrics
 from pagemill.server.settings import Settings
 
 MAX_UNREAD = 2**16  # tokens and logprobs that may wait for one client, beyond what the sockets hold
+MAX_PIXEL_BYTES = 2**32  # of all open calls' images, which are kept in case they must be encoded again
 
 
 class Rerun(Exception):
@@ -129,6 +131,7 @@ class EngineLink:
         self._sequences: dict[int, _Sequence] = {}
         self._queued_tokens = 0
         self._next_id = 0
+        self._sent_images = SentImages()
 
     async def start(self, process: EngineProcess | None = None) -> None:
         """Returns once the engine is ready, or raises StartupError. `process` may have been started ahead."""
@@ -203,6 +206,7 @@ class EngineLink:
     def on_lost(self) -> None:
         """A call whose client has seen nothing waits for the next engine, but only once: it may be the killer."""
         self.metrics.engine_lost()
+        self._sent_images = SentImages()
         for stream in self._streams():
             if stream.retried or (stream.streamed and stream.read):
                 stream.fail(ApiError(503, "The engine was lost. Send the request again.", code="engine_lost"))
@@ -213,7 +217,8 @@ class EngineLink:
                 self._run(stream)
 
     def _run(self, stream: Stream) -> None:
-        self.engine.send(wire.Add.of(stream.requests))
+        self.engine.send(wire.Add.of(list(map(self._sent_images.thinned, stream.requests))))
+        self._sent_images.note(stream.requests)
         for request in stream.requests:
             self._queued_tokens += len(request.prompt)
             choices = _Choices(request.n)
@@ -237,6 +242,12 @@ class EngineLink:
     def _streams(self) -> list[Stream]:
         return list(dict.fromkeys(sequence.stream for sequence in self._sequences.values()))
 
+    def _pixel_bytes(self, new: list[Request]) -> int:
+        if not any(request.images for request in new):
+            return 0
+        requests = [*new, *(request for stream in self._streams() for request in stream.requests)]
+        return sum({id(image.pixels): len(image.pixels) for each in requests for image in each.images}.values())
+
     def _check_room(self, requests: list[Request]) -> None:
         if not self._sequences:
             return  # a call that an idle server refused could never be served
@@ -247,6 +258,7 @@ class EngineLink:
         for count, limit, unit in (
             (waiting, self._settings.max_queued_requests, "requests"),
             (tokens, self._settings.max_queued_tokens, "tokens"),
+            (self._pixel_bytes(requests), MAX_PIXEL_BYTES, "bytes of images"),
         ):
             if count > limit:
                 self.metrics.refused += 1

@@ -113,7 +113,8 @@ class Supervisor:
                 for report in frames.feed(data):
                     if isinstance(report, wire.StepReport):
                         # A wait for a grammar counts as progress, since a grammar's time has limits of its own.
-                        before, progress = progress, report.stats.computed_tokens + report.stats.grammar_waits
+                        done = report.stats.computed_tokens + report.stats.encoded_pieces
+                        before, progress = progress, done + report.stats.grammar_waits
                         if report.outputs or progress != before or not self._listener.busy:
                             self._patience = self._stall_timeout + report.stats.longest_step_seconds
                         self._listener.on_step(report)

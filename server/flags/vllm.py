@@ -40,9 +40,8 @@ IGNORED = {
     "tools are always on, in the format that the chat template shows": "enable_auto_tool_choice tool_call_parser=",
     "a checkpoint's code is never run": "trust_remote_code code_revision=",
     "replies always have that": "enable_prompt_tokens_details enable_request_id_headers",
-    "input is always text only": """
-        language_model_only limit_mm_per_prompt= mm_processor_kwargs= media_io_kwargs= interleave_mm_strings
-        allowed_local_media_path= allowed_media_domains=* video_pruning_rate=""",
+    "video and audio are not taken, and images are read in one way": "media_io_kwargs= video_pruning_rate=",
+    "an image always stays where its message has it": "interleave_mm_strings",
     "every adapter that is loaded waits in host memory, in the model's type": "max_cpu_loras= lora_dtype=",
     "a request that needs that gets a 400": "trust_request_chat_template enable_prompt_embeds enable_mm_embeds",
     "a request's `priority` always counts": "scheduling_policy=",

@@ -81,6 +81,7 @@ class OutputConfig(Body):
 class Source(Body):
     type: str
     data: str = ""
+    url: str = ""
     content: str | Parts = ""
 
 
@@ -93,6 +94,11 @@ class Content(Part):
     content: str | Parts = ""
     tool_name: str = ""
     tool: ChangedTool = ChangedTool()
+
+    def image_source(self) -> object:
+        if not isinstance(self.source, Source):
+            return super().image_source()
+        return f"data:;base64,{self.source.data}" if self.source.type == "base64" else self.source.url
 
     def parts(self) -> list[Part]:
         """A document, a search result or a summary that is made of text is opened."""

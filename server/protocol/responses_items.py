@@ -93,13 +93,18 @@ class Item(Body):
         if self.type == "tool_search_output":
             output = self.definitions() or "No tool was found."
         elif self.type == "computer_call_output":
-            output = [Part(type="computer_screenshot")]
+            output = [
+                Part(
+                    type="computer_screenshot", image_url=output.get("image_url") if isinstance(output, dict) else None
+                )
+            ]
         elif isinstance(output, dict):
             raise ApiError(400, f"{place}.output: give a text or a list.", f"{place}.output")
         elif self.type == "apply_patch_call_output" or self.type in HOSTED_CALLS:
             found = [json.dumps(each, ensure_ascii=False) for each in (self.results, self.outputs, self.error) if each]
-            lines = [self.status and f"Status: {self.status}", said(output, False, "input")["content"], *found]
-            output = "\n".join(filter(None, lines))
+            message = said(output, False, "input")
+            lines = [self.status and f"Status: {self.status}", message["content"], *found]
+            return {"role": "tool", "tool_call_id": self.call_id, **message, "content": "\n".join(filter(None, lines))}
         return {"role": "tool", "tool_call_id": self.call_id, **said(output, False, "input")}
 
 

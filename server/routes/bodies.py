@@ -11,6 +11,7 @@ from fastapi import Request
 from pagemill.engine.ipc.messages import EngineInfo
 from pagemill.server.errors import ApiError
 from pagemill.server.fields.base import Body, ModelBody, TooManyValues, parse, read_json
+from pagemill.server.protocol.content import shows_images
 from pagemill.server.text import Text
 from pagemill.server.threads import in_thread
 
@@ -23,16 +24,20 @@ async def prepare(http: Request, kind: type[B], work: Callable[[B, Text, EngineI
     raw, state = await http.body(), http.app.state
     info = state.link.info
 
-    def run() -> tuple[B, T]:
+    def read() -> tuple[B, T | None]:
         body = read_body(raw, kind)
         body.model = body.model or state.names.base[0]
         state.names.adapter(body.model)  # an unknown name is refused before any work
+        return body, None if state.text.images and shows_images(body) else run(body)
+
+    def run(body: B) -> T:
         try:
-            return body, work(body, state.text, info)
+            return work(body, state.text, info)
         except RecursionError:
             raise ApiError(400, "A value in the body is nested too deeply.") from None
 
-    return await in_thread(len(raw), run)
+    body, made = await in_thread(len(raw), read)
+    return body, await in_thread(len(raw), lambda: run(body), images=True) if made is None else made
 
 
 def read_body(raw: bytes, kind: type[Any]) -> Any:

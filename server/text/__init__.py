@@ -12,6 +12,7 @@ from pagemill.engine.checkpoint.encoding import decoded, read_object
 from pagemill.engine.checkpoint.vocabulary import read_tokenizer
 from pagemill.engine.errors import StartupError
 from pagemill.server.fields.sampling import SamplingDefaults
+from pagemill.server.images.reader import ImageReader
 from pagemill.server.settings import Settings
 from pagemill.server.text.template import ChatTemplate
 from pagemill.server.text.tokenizer import Tokenizer
@@ -38,6 +39,7 @@ class Text:
     chat_defaults: dict[bool, dict[str, Any]]  # the same for chat, by whether the model thinks
     template_defaults: dict[str, Any]
     max_output_tokens: int | None = None  # the operator's cap, which no request can raise
+    images: ImageReader | None = None  # None for text only
 
 
 def load_text(folder: Path, settings: Settings, tokenizer_folder: Path | None = None) -> Text:

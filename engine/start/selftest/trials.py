@@ -67,6 +67,8 @@ def model_trials(
     decode_only = make_case(layout, dtype, decode, [], 1)
     mixed = make_case(layout, dtype, decode, prompts, max(2, tuning.replay_from or 0), vocab)
     yield from _attention_trials(spec, first_attention(model), mixed, "short rows")
+    if model.tower:
+        yield from _image_trials(spec, [first_attention(model), *([mtp.kv_only] if mtp else [])], mixed)
     kv_only = replace(layout, kv_layers=min(layout.kv_layers, 2), state_layers=0, hidden=0)
     long_context = min(MOST_SPLITS, 2 * tuning.sms) * DECODE_SEGMENT - 40
     for label, rows in (
@@ -157,6 +159,14 @@ def _attention_trials(spec: AttentionSpec, like: Attention, case: Case, label: s
     if not like.heads:
         return [prologue]
     return [prologue, Trial("attention", label, prologue.call(ReferenceKernels(), CPU), effects=_each_row)]
+
+
+def _image_trials(spec: AttentionSpec, layers: list[Attention], case: Case) -> Iterator[Trial]:
+    """The prologue with angles that are the tokens' own."""
+    turns = 3 * noise(case.batch.tokens, layers[0].rotary.shape[2], seed=4)
+    turned = replace(case, batch=replace(case.batch, angles=torch.stack((turns.cos(), turns.sin()), 1)))
+    for layer in layers:
+        yield _attention_trials(spec, layer, turned, f"{layer.heads} query heads, with images")[0]
 
 
 def _draft_trials(model: Decoder, case: Case) -> Iterator[Trial]:

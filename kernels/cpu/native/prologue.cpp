@@ -30,7 +30,8 @@ EXPORT void attention_prologue(const Batch& batch, const Seats& seats, const Lay
         if (batch.row[token] < 0) return;
         const int64_t position = batch.position[token], seat = batch.seat[batch.row[token]];
         const float* x = qkv + token * layer.row_heads(layout) * dim;
-        const float* angles = layer.rotary + position * 2 * layer.pairs;
+        const float* angles =
+            batch.angles ? batch.angles + token * 2 * layer.pairs : layer.rotary + position * 2 * layer.pairs;
         for (int64_t head = 0; head < layer.heads; head++) {
             float* query = queries + (token * layer.heads + head) * dim;
             norm_and_rotate(query, x + layer.query_at(head) * dim, dim, layer.query_norm, layer.query_eps, angles,

@@ -35,6 +35,7 @@ struct Seats {
 struct Batch {
     int64_t decode_rows, tokens, rows;
     int32_t *token, *position, *row, *seat, *offset, *count, *start, *pick;
+    const float* angles;  // or null
 };
 
 struct Step {

@@ -1,0 +1,104 @@
+"""Whether a checkpoint can see, and with which settings. The server and the engine both ask, and get one answer."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from pagemill.engine.checkpoint.config import HYBRID_TYPES, raw_config
+from pagemill.engine.checkpoint.encoding import read_object
+from pagemill.engine.checkpoint.files import VISION, tower_files
+from pagemill.engine.errors import StartupError
+from pagemill.engine.models.vision_spec import VisionSpec
+from pagemill.engine.options import EngineOptions
+
+# transformers 5 saves the image processor's settings inside the second.
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+FLOATS = ("BF16", "F16", "F32")
+LEAST_PIXELS, MOST_PIXELS = 2**16, 2**24  # as published
+MARKUP = ("vision_start_token_id", "image_token_id", "vision_end_token_id")
+
+
+class Blind(Exception):
+    """Why a model that is meant to see cannot."""
+
+
+def has_tower(config: dict[str, Any]) -> bool:
+    return config.get("model_type") in HYBRID_TYPES and bool(config.get("vision_config"))
+
+
+def read_vision(options: EngineOptions, warn: Callable[[str], object]) -> VisionSpec | None:
+    """None for text only. An export that has lost what the tower needs is served so, with a warning."""
+    folder, config = Path(options.folder), raw_config(options.folder, options.hf_overrides)
+    if options.language_model_only or not has_tower(config):
+        return None
+    try:
+        spec = _spec(config, _processor(folder), options)
+        if options.load_format != "dummy":
+            tower_tensors(folder, spec)
+        return spec
+    except (Blind, StartupError) as error:
+        cause = str(error).rstrip(".")
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        cause = f"its vision settings cannot be read ({error!r})"
+    warn(f"The model is served as text only, since {cause}. --language-model-only asks for that without this notice.")
+    return None
+
+
+def tower_tensors(folder: Path, spec: VisionSpec) -> dict[str, tuple[Path, str]]:
+    """The file and the stored name of each of `spec.shapes`."""
+    shapes, found = spec.shapes, {}
+    for path in (folder / file for file in tower_files(folder)):
+        if not os.path.exists(path):
+            raise Blind(f"it lacks {path.name}")
+        try:
+            with safe_open(path, "np") as file:
+                for stored in file.keys():  # noqa: SIM118
+                    if (match := VISION.search(stored)) and (name := stored[match.end() :]) in shapes:
+                        part = file.get_slice(stored)
+                        if part.get_dtype() not in FLOATS or tuple(part.get_shape()) != shapes[name]:
+                            raise Blind(f"{stored} is quantised, or does not have the shape that config.json implies")
+                        found[name] = path, stored
+        except (OSError, SafetensorError) as error:
+            raise Blind(f"{path.name} cannot be read ({error})") from None
+    if missing := [name for name in shapes if name not in found]:
+        raise Blind(f"it lacks the tensor visual.{missing[0]}")
+    return found
+
+
+def _processor(folder: Path) -> dict[str, Any]:
+    alone, nested = (read_object(folder / file) for file in PROCESSOR_FILES)
+    if not (settings := nested.get("image_processor") or alone):
+        raise Blind(f"it lacks {PROCESSOR_FILES[0]}")
+    return settings
+
+
+def _spec(config: dict[str, Any], processor: dict[str, Any], options: EngineOptions) -> VisionSpec:
+    tower, text, size = config["vision_config"], config["text_config"], processor.get("size") or {}
+    if tower.get("deepstack_visual_indexes") or tower.get("hidden_act", "gelu_pytorch_tanh") != "gelu_pytorch_tanh":
+        raise Blind("its vision tower is not of Qwen3.5's kind")
+    if tower["out_hidden_size"] != text["hidden_size"] or tower["hidden_size"] % (4 * tower["num_heads"]):
+        raise Blind("the sizes in its vision_config do not fit together")
+    most = int(options.max_pixels or processor.get("max_pixels") or size.get("longest_edge") or MOST_PIXELS)
+    least = int(options.min_pixels or processor.get("min_pixels") or size.get("shortest_edge") or LEAST_PIXELS)
+    before, pad, after = (int(config[key]) for key in MARKUP)
+    rope = (text.get("rope_parameters") or {}) | (text.get("rope_scaling") or {})
+    return VisionSpec(
+        depth=int(tower["depth"]),
+        width=int(tower["hidden_size"]),
+        heads=int(tower["num_heads"]),
+        inner=int(tower["intermediate_size"]),
+        out_width=int(tower["out_hidden_size"]),
+        patch=int(tower["patch_size"]),
+        merge=int(tower["spatial_merge_size"]),
+        frames=int(tower["temporal_patch_size"]),
+        table_side=round(tower["num_position_embeddings"] ** 0.5),
+        mean=tuple(map(float, processor.get("image_mean") or [0.5] * 3)),
+        std=tuple(map(float, processor.get("image_std") or [0.5] * 3)),
+        least_pixels=min(least, most),
+        most_pixels=most,
+        markup=(before, pad, after),
+        sections=tuple(map(int, rope.get("mrope_section") or (11, 11, 10))),
+    )

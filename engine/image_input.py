@@ -1,0 +1,29 @@
+"""What a plan means for the runner's images, as plain data."""
+
+from pagemill.engine.runner.inputs import Encode, ImageInput, ImageRows
+from pagemill.engine.sequence import sequence_of
+from pagemill.scheduler.plan import Plan, Row
+
+
+def image_input(plan: Plan, rows: list[Row]) -> ImageInput | None:
+    seeing = [(index, row) for index, row in enumerate(rows) if row.sequence.images]
+    if not (seeing or plan.encodes or plan.dropped_images):
+        return None
+    made = ImageInput(plan.dropped_images)
+    for work in plan.encodes:
+        image = next(image for image in sequence_of(work).request.images if image.key == work.key)
+        made.encodes.append(Encode(work.key, work.count, None if work.first else image))
+    for index, row in seeing:
+        sequence, end = sequence_of(row), row.start + row.count
+        if row.start >= sequence.prompt_length:
+            made.shifts[index] = sequence.final_shift
+            continue
+        made.shifts[index] = 0
+        for image in sequence.request.images:
+            first, last = max(row.start, image.start), min(end, image.end)
+            if image.end <= row.start:
+                made.shifts[index] += image.shift
+            elif first < last:
+                place = first - row.start, first - image.start, last - first
+                made.spans.append(ImageRows(index, *place, image.key, image.rows, image.columns))
+    return made

@@ -1,0 +1,67 @@
+"""A runner's images: those in the tower, the embeddings that it keeps, and the positions of a step's tokens."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pagemill.engine.models.vision import Encoding, Tower
+from pagemill.engine.runner.inputs import ImageInput, StepInput
+from pagemill.engine.transfer import staged, to_device
+from pagemill.kernels.batch import Batch
+
+
+class ImageRunner:
+    """The scheduler decides what is kept, and so bounds the memory."""
+
+    def __init__(self, tower: Tower, most_tokens: int) -> None:
+        self._tower, self._device = tower, tower.table.device
+        self._encodings: dict[bytes, Encoding] = {}
+        self.embeddings: dict[bytes, Tensor] = {}
+        # For each token of a step: its time, height and width, less its index in its sequence. Graphs know the address.
+        self._shifts = torch.zeros((most_tokens, 3), dtype=torch.int32, device=self._device)
+        self._due: list[tuple[int, Tensor]] = []  # embeddings for the step that was sent, each with its first token
+
+    def encode(self, images: ImageInput) -> None:
+        for key in images.dropped:
+            self._encodings.pop(key, None)
+            self.embeddings.pop(key, None)
+        for work in images.encodes:
+            if (image := work.image) is not None:
+                pixels = np.frombuffer(bytearray(image.pixels), np.uint8)
+                shaped = pixels.reshape(image.rows * self._tower.spec.side, -1, 3)
+                self._encodings[work.key] = Encoding(self._tower, to_device(shaped, self._device))
+            self._encodings[work.key].advance(work.pieces)
+            if self._encodings[work.key].finished:
+                self.embeddings[work.key] = self._encodings.pop(work.key).embeddings
+
+    def send(self, step: StepInput, offsets: list[int], tokens: int) -> None:
+        """`offsets` has each row's first token, and `tokens` counts the batch's, padding included."""
+        assert step.images is not None
+        shifts = np.zeros((tokens, 3), np.int32)
+        for row, shift in step.images.shifts.items():
+            shifts[offsets[row] : offsets[row] + step.counts[row]] = shift
+        for span in step.images.spans:
+            index = np.arange(span.first, span.first + span.count)
+            at, end = offsets[span.row] + span.offset, offsets[span.row] + step.counts[span.row]
+            self._due.append((at, self.embeddings[span.key][span.first : span.first + span.count]))
+            places = np.stack((0 * index, *divmod(index, span.columns)), 1)
+            shifts[at : at + span.count] += (places - index[:, None]).astype(np.int32)
+            shifts[at + span.count : end] += max(span.rows, span.columns) - span.rows * span.columns
+        self._shifts[:tokens].copy_(staged(shifts, self._device), non_blocking=True)
+
+    def turned(self, batch: Batch, like: Tensor | None = None) -> Batch:
+        """With the angles of its tokens. Each is shifted as the step's token of its own index, or the one in `like`."""
+        shifts = self._shifts[: batch.tokens] if like is None else self._shifts.index_select(0, like)
+        return replace(batch, angles=self._tower.text_rotary(batch.position, shifts))
+
+    def placed(self, embed: Callable[[], Tensor]) -> Tensor | None:
+        """The step's embeddings with the images' in place of their placeholders', or None if it has no placeholder."""
+        if not self._due:
+            return None
+        embedded, due, self._due = embed(), self._due, []
+        for at, rows in due:
+            embedded[at : at + len(rows)] = rows
+        return embedded

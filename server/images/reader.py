@@ -1,0 +1,115 @@
+"""Decodes an image, turns it upright and resizes it to whole tokens."""
+
+import hashlib
+import io
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+
+import PIL.Image
+from PIL.Image import Transpose
+
+from pagemill.engine.ipc.messages import Image
+from pagemill.engine.ipc.pixels import RecentImages
+from pagemill.engine.models.vision_spec import MOST_ASPECT, VisionSpec
+from pagemill.server.images.limits import MAX_PIXELS, Unusable
+from pagemill.server.images.sources import Sources
+
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+ORIENTATION = 0x0112
+UPRIGHT = {
+    **{2: Transpose.FLIP_LEFT_RIGHT, 3: Transpose.ROTATE_180, 4: Transpose.FLIP_TOP_BOTTOM, 5: Transpose.TRANSPOSE},
+    **{6: Transpose.ROTATE_270, 7: Transpose.TRANSVERSE, 8: Transpose.ROTATE_90},
+}
+LARGE_PIXELS, LARGE_AT_ONCE = 2**22, 2  # a pixel takes up to 12 bytes while it is decoded
+TOO_MANY_PIXELS = f"it has more than {MAX_PIXELS:,} pixels"
+
+
+@dataclass(frozen=True)
+class Measured:
+    """An image whose header has passed the limits."""
+
+    content: bytes | PIL.Image.Image  # the second only from Python
+    pixels: int
+    tokens: int
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.content) if isinstance(self.content, bytes) else 0
+
+
+class ImageReader:
+    """Safe to use from several threads. Pillow and the hashes release the GIL."""
+
+    def __init__(self, spec: VisionSpec, sources: Sources, most_images: int) -> None:
+        self.spec, self.most_images, self._sources = spec, most_images, sources
+        self._recent, self._lock = RecentImages(), threading.Lock()
+        self._large = threading.Semaphore(LARGE_AT_ONCE)
+
+    def measure(self, source: object, deadline: float) -> Measured:
+        if not isinstance(source, str | PIL.Image.Image) or source == "":
+            raise Unusable("it has no URL and no data. Send a data URL")
+        content = self._sources.read(source, deadline) if isinstance(source, str) else source
+        with _opened(content) as image:
+            width, height = image.size
+        if width * height > MAX_PIXELS:
+            raise Unusable(TOO_MANY_PIXELS)
+        if not 0 < max(width, height) <= MOST_ASPECT * min(width, height):
+            raise Unusable(f"one of its sides is more than {MOST_ASPECT} times as long as the other")
+        rows, columns = self.spec.grid(height, width)
+        return Measured(content, width * height, rows * columns)
+
+    def decode(self, measured: Measured, salt: str) -> Image:
+        """At the start of a prompt. Requests with different salts share nothing, so that none can time another's."""
+        salted = hashlib.sha256(salt.encode(errors="surrogatepass")).digest()
+        if not isinstance(measured.content, bytes):
+            return self._decode(measured, salted)
+        name = salted + hashlib.sha256(measured.content).digest()
+        with self._lock:
+            image = self._recent.get(name)
+        image = image or self._decode(measured, salted)
+        with self._lock:
+            self._recent.use(name, image)
+        return image
+
+    def _decode(self, measured: Measured, salted: bytes) -> Image:
+        with self._large if measured.pixels > LARGE_PIXELS else nullcontext(), _opened(measured.content) as image:
+            image.load()
+            image = _upright(_rgb(image), image)
+            rows, columns = self.spec.grid(image.height, image.width)
+            size = columns * self.spec.side, rows * self.spec.side
+            pixels = image.resize(size, PIL.Image.Resampling.BICUBIC).tobytes()
+        key = hashlib.sha256(salted + rows.to_bytes(4))
+        key.update(pixels)
+        return Image(0, rows, columns, key.digest(), pixels)
+
+
+@contextmanager
+def _opened(content: bytes | PIL.Image.Image) -> Iterator[PIL.Image.Image]:
+    """At its first frame, with only its header read."""
+    try:
+        yield PIL.Image.open(io.BytesIO(content), formats=FORMATS) if isinstance(content, bytes) else content
+    except PIL.UnidentifiedImageError:
+        raise Unusable("it is not a PNG, JPEG, WebP or GIF file") from None
+    except PIL.Image.DecompressionBombError:
+        raise Unusable(TOO_MANY_PIXELS) from None
+    except Exception:  # the decoders share no class of error
+        raise Unusable("its file is damaged or cut short") from None
+
+
+def _rgb(image: PIL.Image.Image) -> PIL.Image.Image:
+    """What is transparent becomes white."""
+    if image.mode.startswith("I;16"):  # `convert` would cut the values off at 255
+        return image.convert("I").point(lambda value: value / 257 + 0.5).convert("RGB")
+    if not image.has_transparency_data:
+        return image if image.mode == "RGB" else image.convert("RGB")
+    white = PIL.Image.new("RGBA", image.size, "white")
+    return PIL.Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
+
+
+def _upright(image: PIL.Image.Image, original: PIL.Image.Image) -> PIL.Image.Image:
+    turn = None
+    with suppress(Exception):  # cameras and editors write all kinds of broken EXIF, round pixels that are fine
+        turn = UPRIGHT.get(original.getexif().get(ORIENTATION, 1))
+    return image if turn is None else image.transpose(turn)

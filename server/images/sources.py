@@ -1,0 +1,109 @@
+"""The bytes behind an image's URL. No host is asked and no file is read unless the operator has allowed it."""
+
+import asyncio
+import base64
+import os
+import stat
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import unquote, unquote_to_bytes
+
+from yarl import URL
+
+from pagemill.server.images import limits
+from pagemill.server.images.limits import Unusable, check_bytes
+
+REDIRECTS = (301, 302, 303, 307, 308)
+# Many hosts refuse a client that has no name. A compressed reply would hide its size.
+HEADERS = {
+    "User-Agent": "pagemill",
+    "Accept": "image/png,image/jpeg,image/webp,image/gif",
+    "Accept-Encoding": "identity",
+}
+
+
+@dataclass(frozen=True)
+class Sources:
+    domains: frozenset[str] = frozenset()  # in lower case: `host`, or `host:port`
+    folder: Path | None = None  # resolved
+
+    def read(self, url: str, deadline: float) -> bytes:
+        """No download goes on past `deadline`, which is by the monotonic clock."""
+        scheme = url[:8].partition(":")[0].lower()
+        try:
+            if scheme == "data":
+                return _inline(url)
+            if scheme == "file":
+                return self._file(URL(url))
+            if scheme in ("http", "https"):
+                return self._download(self._allowed(URL(url), "its host"), deadline)
+        except ValueError:
+            raise Unusable("its base64 is broken" if scheme == "data" else "its URL is malformed") from None
+        raise Unusable("it is not given as a URL. Send a data URL, such as data:image/png;base64,iVBOR")
+
+    def _file(self, url: URL) -> bytes:
+        if self.folder is None:
+            raise Unusable("the server reads no files. Send a data URL, or set --allowed-local-media-path")
+        path = Path(os.path.realpath(url.path))
+        if url.host not in (None, "localhost") or not url.path.startswith("/") or not path.is_relative_to(self.folder):
+            raise Unusable("its file is outside --allowed-local-media-path. Send a data URL")
+        try:
+            with open(path, "rb", opener=lambda *how: os.open(how[0], how[1] | os.O_NOFOLLOW | os.O_NONBLOCK)) as file:
+                if not stat.S_ISREG((about := os.fstat(file.fileno())).st_mode):
+                    raise Unusable("it is not a regular file")
+                check_bytes(about.st_size)
+                return file.read(about.st_size)
+        except OSError as error:
+            raise Unusable(f"its file cannot be read ({error.strerror})") from None
+
+    def _allowed(self, url: URL, subject: str) -> URL:
+        if not self.domains:
+            raise Unusable("the server fetches no URLs. Send a data URL, or set --allowed-media-domains")
+        names = {name for host in (url.host, url.raw_host) if host for name in (host, f"{host}:{url.port}")}
+        if url.scheme not in ("http", "https") or self.domains.isdisjoint(names):
+            raise Unusable(f"{subject} is not in --allowed-media-domains. Send a data URL, or add the host")
+        return url
+
+    def _download(self, url: URL, deadline: float) -> bytes:
+        import aiohttp  # slow to import, and most servers fetch nothing
+
+        async def follow(url: URL) -> bytes:
+            async with asyncio.timeout(seconds), aiohttp.ClientSession(headers=HEADERS, auto_decompress=False) as http:
+                for _ in range(1 + limits.MAX_REDIRECTS):
+                    async with http.get(url, allow_redirects=False) as reply:
+                        if reply.status in REDIRECTS and "Location" in reply.headers:
+                            url = self._allowed(url.join(URL(reply.headers["Location"])), "a host that it redirects to")
+                            continue
+                        if reply.status != 200:
+                            raise Unusable(f"its host answered with HTTP {reply.status}")
+                        check_bytes(reply.content_length or 0)
+                        data = bytearray()
+                        async for piece in reply.content.iter_any():
+                            data += piece
+                            check_bytes(len(data))
+                        return bytes(data)
+            raise Unusable(f"it redirects more than {limits.MAX_REDIRECTS} times")
+
+        if (seconds := min(limits.FETCH_SECONDS, deadline - time.monotonic())) <= 0:
+            raise Unusable("the request's other downloads took too long")
+        try:
+            with ThreadPoolExecutor(1) as thread:  # the caller's may have a loop of its own, as a notebook's has
+                return thread.submit(asyncio.run, follow(url)).result()
+        except TimeoutError:
+            raise Unusable("its download took too long") from None
+        except (aiohttp.ClientError, OSError) as error:
+            raise Unusable(f"its download failed ({type(error).__name__})") from None
+
+
+def _inline(url: str) -> bytes:
+    """Whatever type it claims. base64 may come in lines, in the alphabet for URLs, and without its padding."""
+    header, _, payload = url.partition(",")
+    check_bytes(len(payload) * 2 // 3)
+    if header.lower().endswith(";base64"):
+        data = base64.urlsafe_b64decode(unquote(payload) + "==")
+    else:
+        data = unquote_to_bytes(payload)
+    check_bytes(len(data))
+    return data
