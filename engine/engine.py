@@ -174,7 +174,9 @@ class Engine:
         self._stats.steps += 1
         self._stats.step_seconds += seconds
         self._stats.bytes_moved += (
-            bool(rows) * self.runner.model.bytes_read(tokens) + len(rows) * self._state_bytes + context * self._token_bytes
+            bool(rows) * self.runner.model.bytes_read(tokens)
+            + len(rows) * self._state_bytes
+            + context * self._token_bytes
         )
 
     def _fail(self, sequence: EngineSequence, error: RequestError) -> None:

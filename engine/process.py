@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING
 
 from pagemill.engine.errors import StartupError
 from pagemill.engine.ipc import wire
-from pagemill.engine.ipc.process import end_with_parent
 from pagemill.engine.ipc.pixels import SentImages
+from pagemill.engine.ipc.process import end_with_parent
 
 if TYPE_CHECKING:
     from pagemill.engine.engine import Engine

@@ -44,7 +44,8 @@ def load_of(plan: Plan) -> Load:
     )
 
 
-FIRST_PRICES = Load(0.1, 3e-3, 3e-3, 0.015, 3e-3, 3e-3, 1e-6, 1e-7, 0.07, 2e-3)  # in proportion, between a CPU and a GPU
+# In proportion, between a CPU and a GPU.
+FIRST_PRICES = Load(0.1, 3e-3, 3e-3, 0.015, 3e-3, 3e-3, 1e-6, 1e-7, 0.07, 2e-3)
 # Variances of logarithms.
 FIRST_DOUBT = Load(1.0, 1.0, 1.0, 0.5, 0.5, 2.0, 0.5, 0.5, 0.5, 2.0)
 NOISE = 0.01  # of one step's time

@@ -1,7 +1,7 @@
 """Which images are encoded in a step, and whose embeddings the runner keeps.
 
-A sequence gets a prefill row only when all the images that the row could reach are encoded. It holds those, all or none,
-so nobody waits for room while holding some. Embeddings that nobody holds stay until their room is wanted.
+A sequence gets a prefill row only when all the images that the row could reach are encoded. It holds all of
+those or none, so nobody waits for room while holding some. What nobody holds stays until its room is wanted.
 """
 
 from collections import OrderedDict
@@ -52,7 +52,9 @@ class Images:
             self._drop(key)
 
     def _claim(self, wanted: dict[bytes, ImageSpan]) -> bool:
-        new = {key: _Kept(image.tokens, len(image.work)) for key, image in wanted.items() if key not in self._kept}
+        new = {
+            key: _Kept(each.end - each.start, len(each.work)) for key, each in wanted.items() if key not in self._kept
+        }
         if new:
             excess = sum(each.tokens for each in (*self._kept.values(), *new.values())) - self._config.kept_image_tokens
             if not self._free(excess, self._idle()):

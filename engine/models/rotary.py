@@ -24,7 +24,7 @@ def rotary_table(config: ModelConfig, positions: int, device: torch.device) -> T
 
 
 class ThreeAxes(NamedTuple):
-    """M-RoPE, for sequences with images: each pair turns by a token's time, height or width. Text has all three equal."""
+    """M-RoPE, for sequences with images: a pair turns by a token's time, height or width, which in text are equal."""
 
     table: Tensor
     axes: Tensor  # int64 [pairs]

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from pagemill.kernels.sparsity import Sparsity
 from pagemill.engine.models.vision_spec import VisionSpec
+from pagemill.kernels.sparsity import Sparsity
 
 DRAFT_HEAD_BITS = 4  # of the copy of the output head that the MTP head drafts through
 

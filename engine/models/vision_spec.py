@@ -86,9 +86,9 @@ class VisionSpec:
 class Pieces:
     """An image is encoded in pieces of bounded time, between which other steps may run.
 
-    A piece takes one run of the image's tokens through one stage. A stage begins at a block's attention, which needs the
-    keys of every run, and ends with the next block's queries, keys and values. The first begins at the pixels, and the
-    last ends with the merger. The cuts depend on the image alone, and so do its embeddings' bits.
+    A piece takes one run of the image's tokens through one stage. A stage begins at a block's attention, which needs
+    the keys of every run, and ends with the next block's queries, keys and values. The first begins at the pixels, and
+    the last ends with the merger. The cuts depend on the image alone, and so do its embeddings' bits.
     """
 
     spec: VisionSpec

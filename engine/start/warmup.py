@@ -169,7 +169,7 @@ def _timed_encoding(runner: Runner) -> list[tuple[Load, float]]:
     work = spec.pieces(side**2, runner.device.type).gigaflops[: TIMED_PIECES if on_cpu else None]
     image = Image(0, side, side, b"", bytes(3 * (side * spec.side) ** 2))
     step = StepInput(images=ImageInput([image.key], [Encode(image.key, len(work), image)]))
-    seconds = [run(runner, step) for _ in range(3)]
+    seconds = [run(runner, step) for _ in range(4)]
     run(runner, StepInput(images=ImageInput([image.key])))
     return [(Load(step=0, encoding=sum(work)), each) for each in seconds[1:]]
 

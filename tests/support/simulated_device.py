@@ -14,8 +14,8 @@ from pagemill.scheduler.plan import SchedulerConfig
 from pagemill.scheduler.scheduler import Scheduler
 from pagemill.scheduler.sequence import Sequence
 
-GPU_PRICES = Load(0.019, 3e-4, 1e-4, 3e-3, 3e-4, 1.4e-4, 7e-8, 3e-9)
-CPU_PRICES = Load(0.045, 4e-3, 3e-3, 0.012, 3e-3, 4.5e-3, 1e-6, 3e-7)
+GPU_PRICES = Load(0.019, 3e-4, 1e-4, 3e-3, 3e-4, 1.4e-4, 7e-8, 3e-9, encoding=1e-5)
+CPU_PRICES = Load(0.045, 4e-3, 3e-3, 0.012, 3e-3, 4.5e-3, 1e-6, 3e-7, encoding=4e-3)
 POISON = 999_999  # a token after which all logits are NaN
 
 
@@ -72,7 +72,7 @@ class Device:
         assert sum(row.count for row in rows) <= config.max_step_tokens
         assert len(plan.prefill) <= config.max_prefill_rows
         assert len({row.seat for row in rows}) == len(rows)
-        assert set(plan.seated) <= {row.sequence for row in plan.prefill}
+        assert {each for each in plan.seated if not each.images} <= {row.sequence for row in plan.prefill}
         for sequence in plan.seated:
             assert 0 <= sequence.seat < config.seats
             self.seats[sequence.seat] = Seat(sequence)

@@ -8,6 +8,7 @@ import torch
 from adapters import adapted_logprobs, adapter
 from engines import engine_for, finish, prompt_of, request_for
 from rigs import CPU, LARGER, rig_of
+from seeing import assert_sees, picture, pictures_of, prompt_with, seeing_engine
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
@@ -74,6 +75,18 @@ def test_replayed_steps_give_what_eager_steps_give():
         assert reply.tokens == eager.tokens and reply.values == pytest.approx(eager.values, abs=1e-3)
     stats = engine.stats()
     assert sum(replay.count for replay in replays) > stats.steps and stats.accepted_tokens > 0
+
+
+def test_a_sequence_with_an_image_goes_on_in_graphs_of_its_own():
+    engine, replays = (
+        seeing_engine(True, kernels="triton", **SETTINGS | {"max_num_seqs": 2, "max_num_batched_tokens": 8}),
+        [],
+    )
+    engine.runner.capture_graphs(lambda work: replays.append(frozen(work)) or replays[-1])
+    prompt, images = prompt_with(picture(96, 64), prompt_of(3))
+    [reply] = finish(engine, [request_for(prompt, 4, HOT, images=images)])
+    assert_sees(prompt, pictures_of(images), reply.tokens, reply.values)
+    assert sum(replay.count for replay in replays) > 2
 
 
 @pytest.mark.parametrize("shape", [f"miniature {shape}" for shape in LARGER])
