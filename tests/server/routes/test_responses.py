@@ -106,7 +106,7 @@ RAN = {"stdout": "out", "stderr": "err", "outcome": {"type": "exit", "exit_code"
         ({"type": "shell_call_output", "output": [RAN]}, "Exit code: 2\nstdout:\nout\nstderr:\nerr"),
         ({"type": "shell_call_output", "output": [{"outcome": {"type": "timeout"}}]}, "Timed out."),
         ({"type": "local_shell_call_output", "output": "a.py"}, "<tool_response>\na.py"),
-        ({"type": "computer_call_output", "output": {"type": "computer_screenshot"}}, "[screenshot left out"),
+        ({"type": "computer_call_output", "output": {"type": "computer_screenshot"}}, "[image left out"),
         ({"type": "web_search_call", "action": {"query": "ebb"}}, "<function=web_search>\n<parameter=query>\nebb"),
         ({"type": "file_search_call", "queries": ["a"], "results": [{"text": "Ebb"}]}, '[{"text": "Ebb"}]'),
         ({"type": "mcp_call", "name": "tide", "arguments": "{}", "output": "06:12"}, "<tool_response>\n06:12"),
