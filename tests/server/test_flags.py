@@ -26,6 +26,8 @@ def test_the_defaults_are_the_engines_own():
     assert {field.name for field in dataclasses.fields(EngineOptions)} - set(Settings.model_fields) == {
         "adapters",
         "folder",
+        "max_pixels",
+        "min_pixels",
         "token_count",
     }
 
