@@ -11,7 +11,7 @@ class Link:
     latency: float  # seconds for a collective of any size
     bandwidth: float  # bytes a second, each way
 
-    def seconds(self, config: ModelConfig, ranks: int, tokens: int, samples: int) -> float:
+    def seconds(self, config: ModelConfig, ranks: int, tokens: float, samples: float) -> float:
         """In 16 bits, round a ring: an all-reduce for the embedding and for each block, and the logits gathered."""
         if ranks == 1:
             return 0

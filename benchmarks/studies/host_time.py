@@ -19,6 +19,9 @@ from pagemill.engine.checkpoint.config import read_config
 from pagemill.engine.engine import Engine
 from pagemill.engine.ipc.messages import EngineInfo, Request, Sampling
 from pagemill.engine.options import EngineOptions
+from pagemill.engine.ranks.group import Group
+from pagemill.engine.ranks.runner import LeadingRunner
+from pagemill.engine.ranks.workers import Workers
 from pagemill.engine.runner.runner import Runner
 from pagemill.engine.start import memory, sizing, startup
 from pagemill.kernels.triton import TritonKernels
@@ -39,7 +42,13 @@ class NoDevice(TritonKernels):
         return super().sample(logits, picks, *others).fill_(1)
 
 
-def make_engine(folder: str) -> Engine:
+def discard_messages(group: Group) -> None:
+    while True:
+        group.links[0].recv()
+
+
+def make_engine(folder: str, workers: Workers | None = None) -> Engine:
+    """With `workers` it is rank 0, and sends them every step."""
     options = EngineOptions(folder, load_format="dummy", speculation="off", max_num_seqs=STREAMS)
     config, meta = read_config(folder), torch.device("meta")
     kernels = NoDevice(meta)
@@ -52,6 +61,9 @@ def make_engine(folder: str) -> Engine:
     )
     hidden = torch.empty((limits.max_step_tokens, config.width), dtype=torch.bfloat16, device=meta)
     runner.capture_graphs(lambda work: lambda: hidden)
+    if workers:
+        workers.send((discard_messages, ()))
+        runner = LeadingRunner(runner, workers)
     info = EngineInfo("cpu", "", "", "", drafts, config.vocab_size, 0, 1, 0, 64, 0, limits.max_length, STREAMS, 0, 0.0)
     engine = Engine(options, startup.Started(runner, limits, info))
     engine.overlaps = True

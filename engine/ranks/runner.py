@@ -5,11 +5,9 @@ a grammar's masks never leave rank 0.
 """
 
 import gc
-import os
 import traceback
 import weakref
 from dataclasses import replace
-from typing import Any
 
 import torch
 
@@ -77,7 +75,8 @@ class LeadingRunner(Runner):
     def __init__(self, own: Runner, workers: Workers) -> None:
         vars(self).update(vars(own))
         self._workers = workers
-        self.close = weakref.finalize(self, _close, vars(self), workers, os.getpid())
+        workers.graphs += [self._forward_graphs, self._draft_graphs]
+        self.close = weakref.finalize(self, workers.close)
 
     def forward(self, step: StepInput) -> Launched:
         with self._workers.watched():
@@ -102,9 +101,3 @@ class _Checked(Stopwatch):
         seconds = super().wait()
         self._workers.check()
         return seconds
-
-
-def _close(runner: dict[str, Any], workers: Workers, owner: int) -> None:
-    if os.getpid() == owner:  # not in a fork of the program that uses `LLM`
-        runner.clear()  # and with it the graphs
-        workers.close()

@@ -34,7 +34,8 @@ class Workers:
 
     def __init__(self, size: int, device_type: str, deterministic: bool = False, on_lost: OnLost | None = None) -> None:
         check_machine(size, device_type)
-        self._on_lost = on_lost or _abort
+        self._on_lost, self._owner = on_lost or (lambda cause: self._abort()), os.getpid()
+        self.graphs: list[dict[Any, Any]] = []  # that hold collectives. NCCL cannot end until they are gone
         self._sending, self._ending, self._ended = threading.Lock(), threading.Lock(), threading.Event()
         self._cause: str | None = None
         self._store = dist.FileStore(path := _nameless_file())
@@ -86,11 +87,19 @@ class Workers:
             raise RankLost(self._cause)
 
     def close(self) -> None:
-        """Graphs that hold collectives must be gone by now: NCCL would wait for them."""
+        if os.getpid() != self._owner:  # a fork of the program that uses `LLM`
+            return
         self._end("The ranks have been closed.")
         if dist.is_initialized():
-            _abort()  # an orderly end would wait for the other ranks
+            self._abort()  # an orderly end would wait for the other ranks
             dist.destroy_process_group()
+
+    def _abort(self) -> None:
+        """Ends NCCL's kernels, which may be waiting for another rank."""
+        for graphs in self.graphs:
+            graphs.clear()
+        if group := dist.group.WORLD:
+            group.abort()
 
     def _spawn(self, rank: int) -> Connection:
         """From a thread that lasts as long as the worker, which dies with the thread that made it."""
@@ -142,9 +151,3 @@ def _nameless_file() -> str:
     descriptor, name = tempfile.mkstemp()
     os.unlink(name)
     return f"/proc/{os.getpid()}/fd/{descriptor}"
-
-
-def _abort(cause: str = "") -> None:
-    """Ends NCCL's kernels that are waiting for another rank."""
-    if group := dist.group.WORLD:
-        group.abort()

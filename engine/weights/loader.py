@@ -97,7 +97,7 @@ class Weights:
             sources |= {
                 module: self.unrounded().source(module, parts[module], columns, cuts[module]) for module in gates
             }
-        matrices = []
+        matrices: list[Matrix] = []
         for stacked, run in groupby(parts, lambda module: sources[module].scheme):
             modules = list(run)
             matrix = self.stacked(stacked, [sources[module] for module in modules])

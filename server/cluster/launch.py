@@ -120,13 +120,14 @@ def _deploy(settings: Settings, model: Model, name: str, switchboard: Any) -> tu
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     gpus = int(sum(node.get("GPU", 0) for node in nodes))
     on_gpu = settings.device == "cuda" or (settings.device == "auto" and settings.kernels != "cpu" and gpus > 0)
+    resources = (
+        {"num_gpus": gpus_each(settings, gpus)} if on_gpu else {"num_cpus": _cores_each(nodes, settings.replicas)}
+    )
     own = _replica_settings(settings.model_copy(update={"device": "cuda"}) if on_gpu else settings, model)
     deployment = serve.deployment(
         Replica,
         num_replicas=settings.replicas,
-        ray_actor_options={"num_gpus": gpus_each(settings, gpus)}
-        if on_gpu
-        else {"num_cpus": _cores_each(nodes, settings.replicas)},
+        ray_actor_options=resources,
         # A replica whose seats are all taken is overloaded, and the next on the ring takes its conversations.
         max_ongoing_requests=settings.max_num_seqs or (sizing.SMALL_GPU if on_gpu else sizing.CPU).seats,
         max_queued_requests=max(1, settings.max_queued_requests),
