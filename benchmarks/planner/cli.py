@@ -1,6 +1,7 @@
 """The command line of `pagemill plan`, and what it prints."""
 
 import argparse
+import json
 from collections.abc import Iterator
 
 from pagemill.benchmarks.arguments import count, positive
@@ -24,7 +25,7 @@ def main(argv: list[str]) -> int:
     flags = parser.parse_args(argv)
     card = _card(flags, parser)
     folder = hub.fetch(flags.model, weights=False)
-    config = read_config(folder)
+    config = read_config(folder, flags.hf_overrides)
     check_quantization(config.quantization)
     options = EngineOptions(
         str(folder),
@@ -143,6 +144,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--kv-cache-dtype", choices=("auto", "fp8"), default=EngineOptions.kv_cache_dtype)
     add("--mamba-ssm-cache-dtype", choices=("auto", "float32", "float16"), default=EngineOptions.mamba_ssm_cache_dtype)
     add("--speculation", choices=("auto", "off", "ngram", "mtp"), default=EngineOptions.speculation)
+    add("--hf-overrides", type=json.loads, metavar="JSON")
     add("--max-model-len", type=count(2**24), metavar="N")
     add("--max-num-seqs", type=count(2**12), metavar="N")
     add("--tensor-parallel-size", "-tp", type=count(64), default=1, metavar="N")

@@ -121,7 +121,10 @@ def _foreign_variant(settings: dict[str, Any]) -> str | None:
         if settings.get("desc_act") and not settings.get("static_groups") and settings.get("group_size") != -1:
             return "GPTQ act-order (desc_act)"
         return None if bits in (4, 8) and layout in ("gptq", "gptq_v2") else f"{bits}-bit GPTQ in the {layout} layout"
-    return _foreign_blocks(settings.get("weight_block_size")) if method == "fp8" else f"the method {method!r}"
+    if method == "fp8":
+        kind = (settings.get("fmt") or "e4m3").upper()
+        return _foreign_blocks(settings.get("weight_block_size")) if kind.startswith("E4M3") else f"FP8 in {kind}"
+    return f"the method {method!r}"
 
 
 def _foreign_blocks(size: list[int] | None) -> str | None:

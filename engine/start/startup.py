@@ -211,7 +211,7 @@ def load_model(
             )
         drafts = sizing.draft_source(options, bool(config.mtp_blocks) and weights.has("mtp.fc"))
         model = Builder(weights.config, weights, kernels, dtype, rotary).decoder(with_mtp=drafts == "mtp")
-        warn(weights.passed_over())
+        warn(weights.passed_over(options.kv_cache_dtype == "fp8"))
     return (replace(model, blocks=bank.adapted(model.blocks), bank=bank) if bank else model), drafts
 
 

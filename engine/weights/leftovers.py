@@ -11,7 +11,7 @@ NO_WEIGHTS = re.compile(r".*\.(inv_freq|weight_shape|(input|output|[qkv])_(scale
 NAMED = 4  # in one warning
 
 
-def leftovers(shards: Shards, bits: int) -> list[str]:
+def leftovers(shards: Shards, bits: int, fp8_kv: bool) -> list[str]:
     """`bits` is what `--quantization` asked for."""
     unused = [name for name, stored in shards.tensors.items() if stored.name not in shards.used]
     head = {name for name in shards.tensors if name.startswith("mtp.")}
@@ -23,10 +23,12 @@ def leftovers(shards: Shards, bits: int) -> list[str]:
         for name, stored in shards.tensors.items()
         if bits and name.endswith(".weight") and len(stored.shape) == 2 and stored.shape[1] % GROUP
     ]
+    kv_scales = [name for name in shards.tensors if fp8_kv and name.endswith((".k_scale", ".v_scale"))]
     kinds = {
         "The checkpoint has tensors that are not used, so answers may not be the model's own": unused,
         "Files in the model's folder are not read, since no index names them with the rest": stray_files(shards.folder),
         f"--quantization leaves matrices alone whose columns are no multiple of {GROUP}": ragged,
+        "--kv-cache-dtype fp8 keeps keys and values unscaled, and does not use the checkpoint's scales": kv_scales,
     }
     return [f"{text}: {_listed(names)}." for text, names in kinds.items() if names]
 

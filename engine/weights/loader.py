@@ -21,7 +21,7 @@ from pagemill.engine.weights.layout import Cut, Scheme, row_view, rows_of
 from pagemill.engine.weights.leftovers import leftovers
 from pagemill.engine.weights.rounding import GROUP, rounded_format
 from pagemill.engine.weights.shards import Shards
-from pagemill.kernels.weights import Matrix, MatrixFormat
+from pagemill.kernels.weights import FP8_BLOCK, Matrix, MatrixFormat
 
 TARGETS = {None: MatrixFormat.DENSE, "int8": MatrixFormat.INT8, "int4": MatrixFormat.INT4, "fp8": MatrixFormat.FP8}
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -120,9 +120,9 @@ class Weights:
             start += source.cut.height
         return matrix
 
-    def passed_over(self) -> list[str]:
+    def passed_over(self, fp8_kv: bool) -> list[str]:
         """Once the model is built: warnings about what the checkpoint holds and it does not."""
-        return leftovers(self._shards, self._target.bits) if self._shards else []
+        return leftovers(self._shards, self._target.bits, fp8_kv) if self._shards else []
 
     def unrounded(self) -> "Weights":
         """The same weights, which `--quantization` leaves alone."""
@@ -142,6 +142,9 @@ class Weights:
     def source(self, module: str, rows: int, columns: int, cut: Cut) -> Source:
         target = rounded_format(self._target_of(module), len(cut.columns))
         if self._shards is None:
+            in_blocks = target.format is MatrixFormat.FP8 and (self.config.quantization or {}).get("weight_block_size")
+            if in_blocks and cut.height % FP8_BLOCK == len(cut.columns) % FP8_BLOCK == 0:
+                target = Scheme(MatrixFormat.FP8, FP8_BLOCK, block_rows=FP8_BLOCK)
             return Source(target, cut, partial(fill_dummy, module, (rows, columns), cut))
         if module == "embed_tokens" and self.config.tied_head and not self.has(module) and self.has("lm_head"):
             module = "lm_head"  # an export keeps either of two tied tensors
@@ -162,6 +165,8 @@ def open_weights(
     """Check every shard's header, and keep the files open. `quantization` applies to what is not yet quantised."""
     check_quantization(config.quantization)
     device = torch.device(device)
+    if dummy and (config.quantization or {}).get("quant_method") == "fp8":
+        quantization = quantization or "fp8"
     with ExitStack() as resources:
         shards = None if dummy else Shards(Path(folder), device, resources, share)
         if shards and config.tied_head and _has_own_head(shards):

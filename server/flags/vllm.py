@@ -103,7 +103,7 @@ REFUSED = {
     "the state's type is set by --mamba-ssm-cache-dtype": "mamba_cache_dtype=auto,float32",
     "weights are quantised by --quantization alone": "quantization_config=",
     "every layer keeps its KV in the same type": "kv_cache_dtype_skip_layers=*",
-    "the model's config.json is read as it is": """
+    "the config is the model's own config.json, with what --hf-overrides lays over it": """
         rope_scaling= rope_theta= hf_config_path= config_format=auto,hf""",
     "a request picks its adapter, and all of that is used": "default_mm_loras= lora_target_modules=*",
     "weights are not updated in place": "weight_transfer_config=",

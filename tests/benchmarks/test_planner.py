@@ -65,6 +65,12 @@ def test_fp8_kv_halves_a_long_context(folder, capsys):
     assert "blocks of 1.00 MiB" in capsys.readouterr().out
 
 
+def test_yarn_lets_a_million_tokens_be_planned(folder, capsys):
+    yarn = json.dumps({"rope_parameters": {"rope_type": "yarn", "factor": 4}})
+    assert main([folder, "--gpu", "h100", "--hf-overrides", yarn, "--max-model-len", "1010000", *SHORT]) == 0
+    assert re.search(r"longest context +1,010,000 tokens", capsys.readouterr().out)
+
+
 def test_a_flood_matches_the_arithmetic_and_the_knee_lies_below_it():
     simulation = capacity_of(CONFIG, replace(PLAIN, max_num_seqs=16), named_gpu("a10g")).simulation(100, 20)
     simulation = replace(simulation, step_seconds=CostModel(Load(0.02, 0.001, prompt_tokens=1e-4)).seconds)

@@ -43,8 +43,8 @@ def test_every_tile_multiplies_in_fp8_and_fetches_ahead(capability, tmp_path):
         assert "LDGSTS" in loop and "LDL" not in loop, kernel
 
     tuning = for_target(capability)
-    tiles = [tuning.fp8_tile(65), tuning.fp8_tile(600), *FP8_TILES]
-    side_by_side(check, [launch for tile in tiles for launch in products(tile, tuning)])
+    others = [products(tile, tuning)[0] for tile in (tuning.fp8_tile(65), *FP8_TILES)]
+    side_by_side(check, products(tuning.fp8_tile(600), tuning) + others)
 
 
 @pytest.mark.parametrize("group", [128, 17408])

@@ -67,6 +67,17 @@ def test_preempted_sequences_give_the_logprobs_of_a_fresh_run(kind, speculation,
     assert_nothing_held(engine)
 
 
+def test_fp8_kv_halves_a_tokens_bytes_and_keeps_the_answers_close():
+    request = request_for(prompt_of(100), 6)
+    plain, narrow = (
+        engine_for("hybrid", dtype="float16", speculation="mtp", kv_cache_dtype=kv) for kv in ("auto", "fp8")
+    )
+    assert 2 * narrow.runner.pool.layout.token_bytes == plain.runner.pool.layout.token_bytes
+    (reply,) = finish(poisoned(narrow), [request])
+    assert_greedy("hybrid", request, reply, tolerance=0.1)
+    assert reply.values != finish(plain, [request])[0].values
+
+
 @pytest.mark.parametrize(("overlaps", "state"), [(False, "auto"), (True, "auto"), (True, "float16")])
 def test_deterministic_mode_gives_the_same_bits_alone_crowded_cached_drafted_and_preempted(overlaps, state):
     settings = {"deterministic": True, "dtype": "bfloat16", "max_num_batched_tokens": 128}

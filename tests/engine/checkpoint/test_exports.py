@@ -81,6 +81,20 @@ def test_a_tensor_that_is_not_used_is_named(tmp_path, name):
     assert name.endswith(warning.rpartition(": ")[2].removesuffix("."))
 
 
+def test_scales_for_kv_are_named_where_they_would_have_counted(tmp_path):
+    folder = rewritten("hybrid", tmp_path, TENSORS | {f"{TEXT}layers.3.self_attn.k_scale": torch.ones(1)})
+    assert loaded(folder)[1] == []
+    assert "layers.3.self_attn.k_scale" in loaded(folder, kv_cache_dtype="fp8")[1][0]
+
+
+def test_dummy_weights_take_the_form_of_an_fp8_checkpoint():
+    settings = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+    model, _ = loaded(checkpoint("hybrid"), load_format="dummy", hf_overrides=settings)
+    (projection,), (down,) = model.blocks[0].project.parts, model.blocks[1].down.parts
+    assert projection.fp8 and projection.tail and not model.head.bits
+    assert (down.block_rows, down.group) == (128, 128) and 0.5 < down.dense().norm(dim=1).mean() < 2
+
+
 def test_an_mtp_head_may_go_unused_by_choice_but_not_for_want_of_a_part(tmp_path):
     assert loaded(checkpoint("hybrid"), speculation="off")[1] == []
     tensors = {name: tensor for name, tensor in TENSORS.items() if name != "mtp.fc.weight"}
@@ -131,6 +145,7 @@ def test_auto_round(tmp_path, packing, written):
         ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "NVFP4"),
         ({"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"}, "NVFP4"),
         ({"bits": 4, "group_size": 64}, "MLX"),
+        ({"quant_method": "fp8", "fmt": "e5m2"}, "E5M2"),
         (
             {
                 "quant_method": "compressed-tensors",
