@@ -6,13 +6,13 @@ from functools import partial
 
 import pytest
 import torch
+from binaries import CAPABILITIES, loop_of
 from rigs import META, launches_for
-from test_narrow_loop import loop_of
 
 from pagemill.engine.start.contests import FP8_TILES
-from pagemill.engine.start.selftest.compiling import compile_for, distinct, recorded, side_by_side
+from pagemill.engine.start.selftest.compiling import compile_for, recorded, side_by_side
 from pagemill.kernels.triton.fp8_product import fp8_product, rounded
-from pagemill.kernels.triton.tuning import TARGET_SMS, for_target
+from pagemill.kernels.triton.tuning import for_target
 from pagemill.kernels.weights import Matrix, MatrixFormat
 
 ATTENTION = ("rotate_and_keep", "attend_splits", "_gather")
@@ -53,7 +53,7 @@ def test_rounding_the_widest_activations_spills_nothing(group):
     assert not compile_for(recorded(lambda: rounded(x, group, for_target(90)))[0], 90).spilled_bytes
 
 
-@pytest.mark.parametrize("capability", TARGET_SMS)
+@pytest.mark.parametrize("capability", CAPABILITIES)
 def test_fp8_kv_fits_and_is_read_in_whole_vectors(capability, tmp_path):
     def check(launch):
         kernel = compile_for(launch, capability)
@@ -63,4 +63,4 @@ def test_fp8_kv_fits_and_is_read_in_whole_vectors(capability, tmp_path):
             assert "LDGSTS" in loop and "LDL" not in loop and loop.count("LDS") < 32, kernel
 
     launches = launches_for(capability, challengers=True, shape="27B", kv_cache_dtype="fp8")
-    side_by_side(check, [each for each in distinct(launches) if each.kernel.fn.__name__ in ATTENTION])
+    side_by_side(check, [each for each in launches if each.kernel.fn.__name__ in ATTENTION])

@@ -14,14 +14,16 @@ import triton.language as tl
 from rigs import META, launches_for, rig_of
 
 from pagemill.engine.start import warmup
+from pagemill.engine.start.selftest.cases import make_matrix
 from pagemill.engine.start.selftest.compiling import binary_for, distinct, recorded, side_by_side
 from pagemill.kernels import triton as triton_kernels
+from pagemill.kernels.triton.fp8_product import fp8_product
 from pagemill.kernels.triton.launch import launch
 from pagemill.kernels.triton.overlap import await_inputs
 
 REGISTER = r"%\w+"
 SETUPS = [{}, {"quantization": "int4", "speculation": "off"}, {"enable_lora": True}]
-SETUPS += [{"shape": "35B-A3B", "quantization": "fp8"}]
+SETUPS += [{"shape": "35B-A3B", "quantization": "fp8", "kv_cache_dtype": "fp8"}]
 
 
 def weights_of(part):
@@ -69,10 +71,15 @@ def test_every_kernel_waits_before_it_depends_on_another(options):
 
 
 def test_those_are_all_the_kernels():
-    """But for one that the chosen DeltaNet kernel displaces, which is checked here."""
+    """But for those that the chosen DeltaNet kernel and torch's FP8 product displace, which are checked here."""
     rig = rig_of(layers=4, challengers=True)
     kernels = triton_kernels.TritonKernels(META, tuning=rig.kernels.tuning.without_choices(["deltanet"]))
     plain = distinct(recorded(lambda: warmup.run(rig.runner(kernels), warmup.made_up_step([4], []))))
+    x, matrix = (
+        torch.empty(65, 256, dtype=rig.dtype),
+        make_matrix(256, 256, rig.dtype, 8, 256, floating=True, tail_rows=16),
+    )
+    plain += recorded(lambda: fp8_product(x, matrix, False, None, kernels.tuning.fp8_tile(65), kernels.tuning))
     assert not any(side_by_side(partial(faults, weights=weights_of(rig.model)), plain))
     launches = plain + [each for options in SETUPS for each in launches_for(90, challengers=True, **options)]
     sources = "".join(path.read_text() for path in Path(triton_kernels.__file__).parent.glob("*.py"))

@@ -67,6 +67,13 @@ def test_every_kernel_compiles_and_fits(capability):
     )
 
 
+@pytest.mark.parametrize("capability", [86, 90])
+def test_the_27b_compiles_and_fits(capability):
+    """Its ratios of heads are not powers of two, so its tiles are padded."""
+    launches = launches_for(capability, shape="27B") + launches_for(capability, challengers=True, shape="27B")
+    assert [kernel for kernel in compile_all(launches, capability) if not kernel.fits or kernel.tf32] == []
+
+
 def test_a_target_needs_no_gpu(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(targets, "SETUPS", {"default": {}})
     assert main(["--target", "sm_86", "--output", str(tmp_path / "out.json")]) == 0
