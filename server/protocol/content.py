@@ -22,7 +22,7 @@ class Part(Body):
     refusal: str | None = None
     thinking: str | None = None
     # Of any kind, since an image that cannot be used is refused only in the latest user message.
-    image_url: Any = Field(None, validation_alias=AliasChoices("image_url", "image", "image_pil", "url"))
+    image_url: Any = Field(default=None, validation_alias=AliasChoices("image_url", "image", "image_pil", "url"))
 
     def image_source(self) -> object:
         return self.image_url.get("url") if isinstance(self.image_url, dict) else self.image_url

@@ -157,7 +157,7 @@ class ToolChoice(Body):
 
 class Thinking(Body):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
-    budget_tokens: int | None = Field(None, ge=0)
+    budget_tokens: int | None = Field(default=None, ge=0)
 
 
 class MessagesBody(Generation):

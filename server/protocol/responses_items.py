@@ -52,7 +52,7 @@ class Item(Body):
     name: str = ""
     namespace: str | None = None
     status: str = ""
-    tools: list[ToolOrNamespace] = Field([], max_length=MAX_TOOLS)
+    tools: list[ToolOrNamespace] = Field(default=[], max_length=MAX_TOOLS)
 
     arguments: str | JsonObject = ""
     input: str = ""

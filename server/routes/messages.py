@@ -86,7 +86,7 @@ class MessageWriter(Writer):
         if self._started:
             return b""
         self._started = True
-        empty = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": self._usage()}
+        empty: dict[str, Any] = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": self._usage()}
         return named_event("message_start", message=self._envelope | empty)
 
     def _open_block(self, kind: Kind, text: str) -> bytes:
