@@ -97,12 +97,19 @@ class Lane:
 
 
 def compile_grammar(vocabulary: LLTokenizer, source: str) -> tuple[LLMatcher, Mask]:
-    """Raises ValueError. Beside llguidance's own entries, a list of grammars may hold `{"lark_or_gbnf": text}`."""
+    """Raises ValueError. Beside llguidance's own entries, a list of grammars may hold `{"lark_or_gbnf": text}`.
+
+    An entry that does not compile gives way to its `or_else`, if it has one.
+    """
     if source.startswith("{"):
         listed = json.loads(source)
         for entry in listed["grammars"]:
             if "lark_or_gbnf" in entry:
                 entry["lark_grammar"] = grammar_from("grammar", entry.pop("lark_or_gbnf"))
+            if (plainer := entry.pop("or_else", None)) and LLMatcher.validate_grammar(
+                json.dumps({"grammars": [entry]})
+            ):
+                entry.update(plainer)
         source = json.dumps(listed, ensure_ascii=False)
     matcher = LLMatcher(vocabulary, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
     if (first := _mask_of(matcher)) is None:  # the first mask builds the lexer, so it is the slow one

@@ -4,7 +4,9 @@ import ast
 import json
 import re
 import warnings
+from collections import defaultdict
 from typing import Any
+from urllib.parse import unquote
 
 from pagemill.server.errors import ApiError
 from pagemill.server.fields.base import check_brackets, read_json
@@ -20,7 +22,7 @@ OTHERS = "<others>"  # in a signature, stands for every parameter that it does n
 
 _TYPE_OF = {str: "string", int: "number", float: "number", bool: "boolean", dict: "object", list: "array"}
 _WORDS = {"true": True, "false": False, "null": None, "none": None}  # Qwen's template writes True, False and None
-_SPELLINGS = {"boolean": ("true", "false", "True", "False"), "null": ("null", "None")}
+SPELLINGS = {"boolean": ("true", "false", "True", "False"), "null": ("null", "None")}
 _COMBINERS = ("anyOf", "oneOf", "allOf")
 _INDEX = re.compile(r"0|[1-9][0-9]{0,8}")
 _NUMBER = re.compile(r"[-+.\deE]*")
@@ -32,8 +34,8 @@ def parameter_types(schemas: dict[str, dict[str, Any]]) -> dict[str, Signature]:
     visits = 0
     for tool, root in schemas.items():
         signatures[tool] = {}
-        for name, schema in parameters(root).items():
-            found = branches(schema, root)
+        for name, schemas_of_it in _parameters(root).items():
+            found = _branches(schemas_of_it, root)
             visits += sum(map(_visits, found))
             if visits > MAX_BRANCHES * VALUES_A_BRANCH:
                 message = f"tools: the parameters lead to more than {MAX_BRANCHES:,} branches of schemas in all."
@@ -49,12 +51,17 @@ def _visits(branch: dict[str, Any]) -> int:
     return VALUES_A_BRANCH + steps + sum(len(each) for each in lists if isinstance(each, list))
 
 
-def parameters(schema: dict[str, Any]) -> dict[str, Any]:
-    """Each parameter's schema, from whichever branch of the tool's schema names it."""
-    found: dict[str, Any] = {}
-    for branch in branches(schema, schema):
+def _parameters(root: dict[str, Any]) -> dict[str, list[Any]]:
+    """Each parameter's schemas, from all the branches of the tool's schema that name it."""
+    found: dict[str, list[Any]] = defaultdict(list)
+    for branch in _branches([root], root):
         if isinstance(branch.get("properties"), dict):
-            found.update((name, each) for name, each in branch["properties"].items() if name not in found)
+            for name, schema in branch["properties"].items():
+                found[name].append(schema)
+        if isinstance(branch.get("patternProperties"), dict):
+            found[OTHERS] += branch["patternProperties"].values()
+        if isinstance(branch.get("additionalProperties"), dict):
+            found[OTHERS].append(branch["additionalProperties"])
     return found
 
 
@@ -63,27 +70,23 @@ def listed_values(schema: dict[str, Any]) -> list[Any]:
     return values if isinstance(values, list) else []
 
 
-def types_of(schema: Any, root: dict[str, Any]) -> Types:
-    return _types_in(branches(schema, root))
-
-
 def _types_in(found: list[dict[str, Any]]) -> Types:
     types: set[str] = set()
     for branch in found:
         stated = branch.get("type")
         names = stated if isinstance(stated, list) else [stated]
         types.update("number" if name == "integer" else name for name in names if isinstance(name, str))
-        types.update(map(_type_of, listed_values(branch)))
+        types.update(map(type_of, listed_values(branch)))
         types.update(["null"] if branch.get("nullable") is True else ())
     return ANY & types or ANY
 
 
-def _resolve(reference: Any, root: dict[str, Any]) -> Any:
+def resolve(reference: Any, root: Any) -> Any:
     """What a `$ref` within the schema points to. Nothing outside the schema is ever fetched."""
-    if not isinstance(reference, str) or not reference.startswith("#"):
+    if not isinstance(reference, str) or reference[:2] not in ("#", "#/"):
         return None
     target: Any = root
-    for step in reference.split("/")[1:]:
+    for step in unquote(reference).split("/")[1:]:
         if isinstance(target, list):
             target = target[int(step)] if _INDEX.fullmatch(step) and int(step) < len(target) else None
         elif isinstance(target, dict):
@@ -100,7 +103,7 @@ def surely_string(start: str, types: Types) -> bool:
         ("object" in types and "{".startswith(start[:1]))
         or ("array" in types and "[".startswith(start[:1]))
         or ("number" in types and _NUMBER.fullmatch(start))
-        or any(word.startswith(start) for kind in types & _SPELLINGS.keys() for word in _SPELLINGS[kind])
+        or any(word.startswith(start) for kind in types & SPELLINGS.keys() for word in SPELLINGS[kind])
     )
 
 
@@ -109,7 +112,7 @@ def as_json(text: str, types: Types) -> str:
     try:
         if "string" in types:
             value = _WORDS[text.lower()] if text.lower() in _WORDS else read_untidy_json(text)
-            return _dump(value if _type_of(value) in types - {"string"} else text)
+            return _dump(value if type_of(value) in types - {"string"} else text)
         return _dump(_lenient(text.strip()))
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return _dump(text)
@@ -139,21 +142,21 @@ def _lenient(text: str) -> Any:
             return read_json(json.dumps(ast.literal_eval(text)))  # Python's spelling: single quotes, True, None
 
 
-def branches(schema: Any, root: dict[str, Any], keys: tuple[str, ...] = _COMBINERS) -> list[dict[str, Any]]:
-    """The schema and all that it refers to or combines, each once."""
+def _branches(schemas: list[Any], root: dict[str, Any]) -> list[dict[str, Any]]:
+    """The schemas and all that they refer to or combine, each once."""
     found: dict[int, dict[str, Any]] = {}
-    waiting = [schema]
+    waiting = schemas[::-1]
     while waiting:
         branch = waiting.pop()
         if isinstance(branch, dict) and id(branch) not in found:
             found[id(branch)] = branch
-            waiting.append(_resolve(branch.get("$ref"), root))
-            for key in keys:
+            waiting.append(resolve(branch.get("$ref"), root))
+            for key in _COMBINERS:
                 waiting += reversed(branch[key]) if isinstance(branch.get(key), list) else []
     return list(found.values())
 
 
-def _type_of(value: Any) -> str:
+def type_of(value: Any) -> str:
     return _TYPE_OF.get(type(value), "null")
 
 
