@@ -66,6 +66,10 @@ class SummedExperts(ExpertsBlock):
 class SplitDecoder(Decoder):
     """`embedding` and `head` have this rank's run of the vocabulary."""
 
+    def __call__(self, step: ForwardContext, given: Tensor | None = None) -> Tensor:
+        """The MTP head's embeddings are then a copy, and not a second all-reduce."""
+        return super().__call__(step, self.embed(step) if given is None else given)
+
     def embed(self, step: ForwardContext) -> Tensor:
         rows = self.embedding.rows
         tokens = step.batch.token - self.ranks.share.rank * rows

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 import traceback
 from multiprocessing.connection import Connection
 
@@ -28,6 +29,7 @@ def main() -> None:
     except StartupError as error:
         cause = f"Rank {share.rank}: {error}"
     except Exception as error:
+        time.sleep(1)  # if another rank has died, rank 0 kills this one meanwhile, and reports the first cause alone
         traceback.print_exc()
         cause = f"Rank {share.rank} failed with the {type(error).__name__} above."
     store.set(f"failure of rank {share.rank}", cause)

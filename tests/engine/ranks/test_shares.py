@@ -148,24 +148,16 @@ def test_every_rank_takes_rank_0s_drafts_and_tokens():
 
 @pytest.mark.parametrize("shape", ["4B", "35B-A3B"])
 def test_a_layer_takes_two_all_reduces_and_a_rank_half_the_memory(shape, monkeypatch):
-    def collectives(layers):
-        runner, calls = rig_of(shape, layers=layers, tensor_parallel_size=2, speculation="off").eager, Counter()
-        for name in ("all_reduce", "all_gather", "broadcast"):
-            real = getattr(runner.model.ranks, name)
-            monkeypatch.setattr(
-                runner.model.ranks, name, lambda x, name=name, real=real: calls.update([name]) or real(x)
-            )
-        recorded(lambda: warmup.run(runner, warmup.made_up_step([1, 1], [9])))
-        return calls
-
-    assert [collectives(n) for n in (4, 8)] == [
-        {"all_reduce": 1 + 2 * n, "all_gather": 1, "broadcast": 1} for n in (4, 8)
-    ]
-    whole, half = (rig_of(shape, layers=4, **options) for options in ({}, {"tensor_parallel_size": 2}))
-    weights, pool = zip(
-        *((sum(m.nbytes for m in rig.model.matrices), sizing.sequence_bytes(rig.layout)) for rig in (whole, half))
+    whole, half, calls = rig_of(shape, layers=4), rig_of(shape, layers=4, tensor_parallel_size=2), Counter()
+    for name in ("all_reduce", "all_gather", "broadcast"):
+        real = getattr(half.model.ranks, name)
+        monkeypatch.setattr(half.model.ranks, name, lambda x, name=name, real=real: calls.update([name]) or real(x))
+    recorded(lambda: warmup.run(half.eager, warmup.made_up_step([1, 1], [9])))
+    assert calls == {"all_reduce": 1 + 2 * 4, "all_gather": 1, "broadcast": 1}  # the first is the embedding's
+    assert sum(each.nbytes for each in half.model.matrices) < 0.51 * sum(each.nbytes for each in whole.model.matrices)
+    assert [2 * size for size in sizing.sequence_bytes(half.layout)] == pytest.approx(
+        sizing.sequence_bytes(whole.layout), abs=1
     )
-    assert weights[1] < 0.51 * weights[0] and pool[1] == tuple(size // 2 for size in pool[0])
 
 
 @pytest.mark.parametrize(
@@ -196,6 +188,16 @@ def test_ranks_settle_on_the_smallest_pool_and_share_their_warnings(monkeypatch)
         on_ranks(
             2, lambda ranks: startup.start(options_for("llama", kernels="torch", dtype=dtypes[ranks.share.rank]), ranks)
         )
+
+
+def test_a_failed_capture_ends_the_start(monkeypatch):
+    def capture(work):
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    monkeypatch.setattr(startup, "CudaCapture", lambda: capture)
+    runner = rig_of("4B", layers=4, tensor_parallel_size=2).eager
+    with pytest.raises(StartupError, match=r"not permitted.*--enforce-eager"):
+        recorded(lambda: startup.capture_graphs(runner, startup.Notices()))
 
 
 def test_ranks_leave_the_graphs_for_the_same_steps():

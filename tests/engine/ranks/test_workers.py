@@ -1,14 +1,19 @@
 """Four ranks in four processes, over gloo. The tests share one engine, which the last of them loses."""
 
+from itertools import count
+
 import psutil
 import pytest
 import torch
 from adapters import adapted_logprobs, adapter
 from checkpoints import IM_END
 from engines import assert_greedy, engine_for, finish, oracle_logprobs, prompt_of, request_for
+from seeing import assert_sees, picture, pictures_of, prompt_with, seeing_engine
+from servers import eventually
 
 from pagemill.engine import masking
 from pagemill.engine.errors import StartupError
+from pagemill.engine.guide import Guide
 from pagemill.engine.ipc.messages import Sampling
 from pagemill.engine.options import Adapter
 from pagemill.engine.ranks.workers import RankLost, check_machine
@@ -17,14 +22,14 @@ SETTINGS = {"speculation": "mtp", "num_speculative_tokens": 2, "max_num_batched_
 
 
 def workers():
-    return [each for each in psutil.Process().children() if "pagemill.engine.ranks.worker" in each.cmdline()]
+    commands = {each: each.as_dict(["cmdline"], [])["cmdline"] for each in psutil.Process().children()}
+    return [each for each, command in commands.items() if "pagemill.engine.ranks.worker" in command]
 
 
 @pytest.fixture(scope="module")
 def engine():
     threads = torch.get_num_threads()
-    engine = engine_for("hybrid", tensor_parallel_size=4, enable_lora=True, max_loras=1, max_lora_rank=32, **SETTINGS)
-    engine.overlaps = True
+    engine = seeing_engine(True, tensor_parallel_size=4, enable_lora=True, max_loras=1, max_lora_rank=32, **SETTINGS)
     yield engine
     engine.close()
     torch.set_num_threads(threads)
@@ -48,10 +53,12 @@ def test_grammars_drafts_and_forks_give_one_ranks_tokens(engine, monkeypatch):
     hot = Sampling(temperature=30, seed=1, presence_penalty=1)  # the noise decides, so drafts are accepted
     requests = [request_for(prompt_of(5), 7, hot, grammar="start: /[a-z ]{500}/", stop_tokens=[IM_END], n=2)]
     requests.append(request_for(prompt_of(3), 7, hot))
-    before, alone = engine.stats().accepted_tokens, engine_for("hybrid")
+    before, alone, masks, calls = engine.stats().accepted_tokens, engine_for("hybrid"), Guide.masks, count()
+    # Some masks are late, and some are missing after a draft.
+    monkeypatch.setattr(Guide, "masks", lambda guide: masks(guide)[: (9, 0, 1, 9, 9)[next(calls) % 5]])
     for reply, right in zip(finish(engine, requests), finish(alone, requests), strict=True):
         assert reply.tokens == right.tokens and reply.values == pytest.approx(right.values, abs=1e-3)
-    assert engine.stats().accepted_tokens > before
+    assert engine.stats().accepted_tokens > before and engine.stats().late_masks
     alone.close()
 
 
@@ -60,6 +67,12 @@ def test_adapters_take_turns_in_a_slot(engine):
     for id, style in ((0, "all"), (1, "uneven"), (0, "all")):
         (reply,) = finish(engine, [request_for(prompt, 1, adapter=Adapter(id, str(adapter(style)[0])))])
         assert reply.values == pytest.approx(adapted_logprobs(style, prompt, reply.tokens), abs=1e-3)
+
+
+def test_images(engine):
+    prompt, images = prompt_with(prompt_of(3), picture(96, 64), prompt_of(2))
+    (reply,) = finish(engine, [request_for(prompt, 3, images=images)])
+    assert_sees(prompt, pictures_of(images), reply.tokens, reply.values)
 
 
 def test_ranks_meet_on_loopback(engine):
@@ -76,7 +89,7 @@ def test_what_the_machine_cannot_run_is_one_line(engine, monkeypatch):
 
 
 def test_a_rank_killed_in_mid_stream_ends_them_all(engine):
-    victim = workers()[1]
+    _, victim, _ = everyone = workers()
 
     def kill(replies):
         if any(reply.tokens for reply in replies.values()) and victim.is_running():
@@ -84,6 +97,6 @@ def test_a_rank_killed_in_mid_stream_ends_them_all(engine):
 
     with pytest.raises(RankLost, match="Rank 2 was killed"):
         finish(engine, [request_for(prompt_of(3), 500)], kill)
-    assert not psutil.wait_procs(workers(), 10)[1]
+    assert eventually(lambda: not any(each.is_running() for each in everyone))
     with pytest.raises(RankLost):
         engine.step()
