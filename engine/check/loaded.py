@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import count
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from pagemill.engine.checkpoint.config import read_config
+from pagemill.engine.checkpoint.vision import read_vision
 from pagemill.engine.ipc.messages import Sampling
 from pagemill.engine.models.ranks import Ranks
 from pagemill.engine.models.share import Share
@@ -38,6 +39,7 @@ class LoadedModel:
     def __init__(self, options: EngineOptions, device: torch.device, tuning: Tuning | None = None) -> None:
         self.options, self.device = options, device
         whole, share = read_config(options.folder, options.hf_overrides), Share(0, options.tensor_parallel_size)
+        whole = replace(whole, vision=read_vision(options, lambda notice: None))
         self.config = share.config(whole)
         self.dtype = startup.choose_dtype(options, device)
         self.kernels = TritonKernels(device, options.deterministic, tuning)

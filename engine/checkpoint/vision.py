@@ -76,7 +76,7 @@ def _processor(folder: Path) -> dict[str, Any]:
 
 
 def _spec(config: dict[str, Any], processor: dict[str, Any], options: EngineOptions) -> VisionSpec:
-    tower, text, size = config["vision_config"], config["text_config"], processor.get("size") or {}
+    tower, text, size = config["vision_config"], config.get("text_config") or config, processor.get("size") or {}
     if tower.get("deepstack_visual_indexes") or tower.get("hidden_act", "gelu_pytorch_tanh") != "gelu_pytorch_tanh":
         raise Blind("its vision tower is not of Qwen3.5's kind")
     if tower["out_hidden_size"] != text["hidden_size"] or tower["hidden_size"] % (4 * tower["num_heads"]):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from pagemill.engine.models.layers import AttentionBlock, Block, ExpertsBlock, ForwardContext
+from pagemill.engine.models.layers import Block, ExpertsBlock, ForwardContext
 from pagemill.engine.models.lora import Bank
 from pagemill.engine.models.mtp import MtpHead
 from pagemill.engine.models.ranks import ALONE, Ranks
@@ -51,10 +51,6 @@ class Decoder:
     def all_blocks(self) -> list[Block]:
         """With the MTP head's."""
         return [*self.blocks, self.mtp.attention, self.mtp.mlp] if self.mtp else self.blocks
-
-    @property
-    def rotary(self) -> Tensor:
-        return next(block.attention.rotary for block in self.blocks if isinstance(block, AttentionBlock))
 
     def abridged(self) -> "Decoder":
         """With one block of each kind. It launches the whole model's kernels in a fraction of the time."""

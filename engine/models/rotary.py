@@ -36,7 +36,8 @@ class ThreeAxes(NamedTuple):
 
     def __call__(self, index: Tensor, shifts: Tensor) -> Tensor:
         """Tokens' indexes in their sequences, and what each axis adds to those -> float32 [tokens, 2, pairs]"""
-        positions = (shifts.index_select(1, self.axes) + index[:, None]).clamp_(min=0)  # padding has any shift
+        positions = shifts.index_select(1, self.axes) + index[:, None]
+        positions.clamp_(0, len(self.table) - 1)  # padding has any shift
         return self.table.gather(0, positions.long()[:, None].expand(-1, 2, -1))
 
 

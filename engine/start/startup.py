@@ -84,8 +84,6 @@ def _start(
     bandwidth = _bandwidth(kernels, device)  # before the weights, so that its buffer does not add to their peak
     notices.end_phase("device")
     model, drafts = load_model(options, config, kernels, dtype, device, notices.warnings.extend, ranks.share)
-    if config.vision:
-        model = replace(model, tower=load_tower(options, config.vision, dtype, model.rotary))
     notices.end_phase("weights")
 
     def pool_bytes(reserve: int) -> int:
@@ -212,6 +210,8 @@ def load_model(
         drafts = sizing.draft_source(options, bool(config.mtp_blocks) and weights.has("mtp.fc"))
         model = Builder(weights.config, weights, kernels, dtype, rotary).decoder(with_mtp=drafts == "mtp")
         warn(weights.passed_over(options.kv_cache_dtype == "fp8"))
+    if config.vision:
+        model = replace(model, tower=load_tower(options, config.vision, dtype, rotary))
     return (replace(model, blocks=bank.adapted(model.blocks), bank=bank) if bank else model), drafts
 
 

@@ -153,10 +153,47 @@ async function* events(response) {
   throw new Error("The connection ended before the reply did.");
 }
 
-async function ask(content) {
-  const [log, chat, question] = [$("log"), messages, { role: "user", content }];
+const picture = (src) => Object.assign(new Image(), { src, alt: "An image" });
+
+function attach(url) {
+  const button = Object.assign(element("button", ""), { title: "Remove this image", onclick: () => button.remove() });
+  button.append(picture(url));
+  $("pictures").append(button);
+}
+
+// Files go as they are, so the server judges them and says what is wrong. False if there is no image among them.
+function attachFiles(files) {
+  const images = [...files].filter((file) => file.type.startsWith("image/"));
+  const read = (file) =>
+    new Promise((onloadend) => Object.assign(new FileReader(), { onloadend }).readAsDataURL(file));
+  Promise.all(images.map(read)).then((ends) => ends.forEach(({ target }) => target.result && attach(target.result)));
+  return images.length > 0;
+}
+
+$("attach").onclick = () => $("files").click();
+$("files").onchange = () => {
+  attachFiles($("files").files);
+  $("files").value = ""; // so that the same file can be chosen again
+};
+$("message").onpaste = (event) => {
+  // Cells copied from a spreadsheet come as text and as a picture of it.
+  const { files, types } = event.clipboardData;
+  if (!(types.includes("text/plain") && types.includes("text/html")) && attachFiles(files)) event.preventDefault();
+};
+for (const name of ["dragover", "drop"]) {
+  document.addEventListener(name, (event) => {
+    if (!event.dataTransfer.types.includes("Files")) return;
+    event.preventDefault();
+    if (name === "drop") attachFiles(event.dataTransfer.files);
+  });
+}
+
+async function ask(text, urls) {
+  const parts = [...urls.map((url) => ({ type: "image_url", image_url: { url } })), { type: "text", text }];
+  const [log, chat, question] = [$("log"), messages, { role: "user", content: urls.length ? parts : text }];
   const [thought, answer, note] = [element("p", "thought"), element("p", "answer"), element("p", "quiet", "…")];
-  const [asked, reply] = [element("div", "user", content), element("div", "assistant")];
+  const [asked, reply] = [element("div", "user", text), element("div", "assistant")];
+  asked.prepend(...urls.map(picture));
   reply.append(thought, answer, note);
   log.querySelector(".unanswered")?.remove();
   log.append(asked, reply);
@@ -203,7 +240,8 @@ async function ask(content) {
     // A question that got nothing goes back to the box, so that one which is too long does not fail every later one.
     asked.remove();
     reply.classList.add("unanswered");
-    $("message").value = `${content}\n\n${$("message").value}`.trim();
+    $("message").value = `${text}\n\n${$("message").value}`.trim();
+    urls.forEach(attach);
   }
   replying = null;
   put("send", "Send");
@@ -212,9 +250,10 @@ async function ask(content) {
 $("ask").onsubmit = (event) => {
   event.preventDefault();
   if (replying) return replying.abort();
-  const content = $("message").value.trim();
+  const [text, urls] = [$("message").value.trim(), [...$("pictures").querySelectorAll("img")].map((each) => each.src)];
   $("message").value = "";
-  if (content) ask(content);
+  $("pictures").replaceChildren();
+  if (text || urls.length) ask(text, urls);
 };
 // Send turns into Stop and back, so a double click's second half would undo its first. Not every phone counts taps.
 let clicked = -Infinity;

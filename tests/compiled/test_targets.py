@@ -53,7 +53,7 @@ def decode_kernels(capability):
 
 @pytest.mark.parametrize("capability", CAPABILITIES)
 def test_every_kernel_compiles_and_fits(capability):
-    launches = launches_for(capability) + launches_for(capability, challengers=True)
+    launches = launches_for(capability, shape="4B seeing") + launches_for(capability, challengers=True)
     launches += products(capability, 1) + products(capability, 4096)
     launches += products(capability, 1, None, deterministic=True)
     kernels = compile_all(launches, capability)

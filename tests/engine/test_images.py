@@ -99,7 +99,9 @@ def test_drafts_turn_as_the_tokens_that_they_follow(engine, monkeypatch):
     monkeypatch.setattr(type(model.mtp), "__call__", lambda *args: seen.append(args[-1].batch) or call(*args))
     finish(engine, [asking(WIDE, prompt_of(3))])
     live = [batch for batch in seen if batch.count[0]]
-    assert live and all(torch.equal(b.angles, model.rotary[b.position.long() - (12 * 7 - 12)]) for b in live)
+    assert live and all(
+        torch.equal(b.angles, model.tower.text_rotary.table[b.position.long() - (12 * 7 - 12)]) for b in live
+    )
 
 
 def test_a_later_turn_reuses_its_image_and_another_image_shares_nothing(engine):

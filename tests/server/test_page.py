@@ -1,6 +1,8 @@
 """The live page in Chromium, behind the real gate, with a scripted engine and scripted replies."""
 
 import asyncio
+import base64
+import io
 import json
 import re
 import shutil
@@ -9,6 +11,7 @@ import threading
 from types import SimpleNamespace
 
 import httpx
+import PIL.Image
 import pytest
 import uvicorn
 from checkpoints import checkpoint
@@ -35,6 +38,7 @@ async def chat(request: Request):
     messages = (await request.json())["messages"]
     request.app.state.chats.append(messages)
     question = messages[-1]["content"]
+    question = question if isinstance(question, str) else question[-1]["text"]
     if question == "fail":
         return JSONResponse({"error": {"message": HTML}}, 400)
 
@@ -98,7 +102,7 @@ def page(browser, site):
         page.goto(site.url)
         yield page
         assert not faults
-        assert all(address.startswith(site.url) for address in addresses)
+        assert all(address.startswith((site.url, "data:")) for address in addresses)
 
 
 def enter(page, field, text):
@@ -167,6 +171,29 @@ def test_html_in_a_chat_stays_text(page, site):
     page.get_by_role("button", name="Stop").click()
     expect(page.locator("#log")).to_contain_text("Stopped")
     assert eventually(lambda: site.hung_up)
+
+
+def test_images_are_chosen_or_pasted_and_come_back_with_a_refused_question(page, site):
+    PIL.Image.new("RGB", (40, 30), "red").save(file := io.BytesIO(), "PNG")
+    url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+    enter(page, "#key", KEY)
+    page.set_input_files("#files", [{"name": "a.png", "mimeType": "image/png", "buffer": file.getvalue()}] * 2)
+    paste = """(box, bytes) => {
+        const clipboardData = new DataTransfer();
+        clipboardData.items.add(new File([new Uint8Array(bytes)], "b.png", { type: "image/png" }));
+        box.dispatchEvent(new ClipboardEvent("paste", { clipboardData }));
+    }"""
+    page.locator("#message").evaluate(paste, list(file.getvalue()))
+    expect(page.locator("#pictures img")).to_have_count(3)
+    page.locator("#pictures button").first.click()
+    enter(page, "#message", "fail")
+    expect(page.locator("#log .error")).to_have_text(HTML)
+    expect(page.locator("#pictures img")).to_have_count(2)
+    enter(page, "#message", "look")
+    expect(page.locator("#log")).to_contain_text("3 tokens")
+    assert (page.locator("#log .user img").count(), page.locator("#pictures img").count()) == (2, 0)
+    image = {"type": "image_url", "image_url": {"url": url}}
+    assert site.chats[-1] == [{"role": "user", "content": [image, image, {"type": "text", "text": "look"}]}]
 
 
 def test_the_page_is_not_live_while_the_engine_is_down(page, site):

@@ -2,6 +2,7 @@
 
 import tempfile
 from functools import cache
+from pathlib import Path
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -9,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from pagemill.engine.check.loaded import LoadedModel
 from pagemill.engine.check.shapes import MINIATURE, PUBLISHED, QWEN_4B, miniature_of, write_config
+from pagemill.engine.checkpoint.vision import MARKUP
 from pagemill.engine.options import EngineOptions
 from pagemill.engine.start import warmup
 from pagemill.engine.start.contests import with_challengers
@@ -25,6 +27,11 @@ SHAPES = {
     "4B heads": MINIATURE | {name: value for name, value in QWEN_4B.items() if name.endswith("head_dim")},
     "miniature": MINIATURE,
 }
+TOWER = {"depth": 2, "hidden_size": 64, "num_heads": 1, "intermediate_size": 64, "num_position_embeddings": 16}
+TOWER |= {"patch_size": 16, "spatial_merge_size": 2, "temporal_patch_size": 2}
+for name in ("4B", "miniature"):
+    tower = {"vision_config": TOWER | {"out_hidden_size": SHAPES[name]["hidden_size"]}}
+    SHAPES[f"{name} seeing"] = SHAPES[name] | tower | dict(zip(MARKUP, range(3)))
 
 
 @cache
@@ -34,6 +41,7 @@ def rig_of(shape="4B", device=META, layers=None, challengers=False, **options):
     if device == CPU:
         options = {"max_num_seqs": 4, "max_num_batched_tokens": 64, "kv_cache_memory_bytes": 2**25} | options
     with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "preprocessor_config.json").write_text('{"patch_size": 16}')
         rig = LoadedModel(EngineOptions(write_config(folder, config), load_format="dummy", **options), device)
     if challengers:
         rig.kernels.tuning = with_challengers(rig.kernels.tuning, *shape_of(rig))

@@ -119,6 +119,23 @@ def test_a_cached_model_costs_no_request(hub, listing):
     assert fetch(MODEL) == folder and hub.requests == 0
 
 
+def test_what_images_need_is_fetched_if_the_hub_can_be_reached(hub):
+    config = CONFIG | {"model_type": "qwen3_5", "full_attention_interval": 1, "vision_config": {"depth": 1}}
+    hub.files |= {"config.json": json.dumps(config), "preprocessor_config.json": "{}"}
+
+    def vision_files(**settings):
+        _, folder = find_model(Settings(model=MODEL, **settings))
+        return [(folder / name).exists() for name in ("preprocessor_config.json", "vision.safetensors")]
+
+    assert vision_files(language_model_only=True) == [False, False]
+    hub.failure = httpx2.ConnectError("no route")
+    assert vision_files() == [False, False]
+    hub.failure = None
+    assert vision_files() == [True, True]
+    before = hub.requests
+    assert vision_files() == [True, True] and hub.requests == before
+
+
 def test_a_half_cached_model_is_completed_at_its_own_revision(hub):
     folder = fetch(MODEL, weights=False)
     (folder / "chat_template.jinja").unlink()

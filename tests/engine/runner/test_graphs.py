@@ -79,7 +79,11 @@ def test_replayed_steps_give_what_eager_steps_give():
 
 def test_a_sequence_with_an_image_goes_on_in_graphs_of_its_own():
     engine, replays = (
-        seeing_engine(True, kernels="triton", **SETTINGS | {"max_num_seqs": 2, "max_num_batched_tokens": 8}),
+        seeing_engine(
+            True,
+            kernels="triton",
+            **SETTINGS | {"max_num_seqs": 1, "max_num_batched_tokens": 16, "num_speculative_tokens": 1},
+        ),
         [],
     )
     engine.runner.capture_graphs(lambda work: replays.append(frozen(work)) or replays[-1])
