@@ -77,8 +77,11 @@ class VisionSpec:
     def peak_bytes(self, kept: int, encoding: int, device: str, item_bytes: int) -> int:
         """A bound on the memory for embeddings of `kept` tokens, and for `encoding` tokens of unfinished images."""
         patches, piece = self.merge**2, min(encoding, PIECE_BOUNDS.get(device, PIECE_BOUNDS["cuda"])[0])
-        state = patches * (7 * self.width * item_bytes + 4 * self.width // self.heads + 8) + 6 * self.side**2
-        passing = patches * ((2 * self.inner + 4 * self.width) * item_bytes + 12 * self.width) + 30 * self.side**2
+        activation = 4 if device == "cpu" else item_bytes
+        state = (
+            patches * (self.width * (activation + 6 * item_bytes) + 4 * self.width // self.heads + 8) + 6 * self.side**2
+        )
+        passing = patches * ((2 * self.inner + 4 * self.width) * activation + 12 * self.width) + 30 * self.side**2
         return kept * self.out_width * item_bytes + encoding * state + piece * passing
 
 

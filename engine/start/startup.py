@@ -211,7 +211,7 @@ def load_model(
         model = Builder(weights.config, weights, kernels, dtype, rotary).decoder(with_mtp=drafts == "mtp")
         warn(weights.passed_over(options.kv_cache_dtype == "fp8"))
     if config.vision:
-        model = replace(model, tower=load_tower(options, config.vision, dtype, rotary))
+        model = replace(model, tower=load_tower(options, config.vision, kernels, dtype, rotary))
     return (replace(model, blocks=bank.adapted(model.blocks), bank=bank) if bank else model), drafts
 
 

@@ -11,42 +11,48 @@ from torch import Tensor
 
 from pagemill.engine.checkpoint.vision import tower_tensors
 from pagemill.engine.models.rotary import ThreeAxes
-from pagemill.engine.models.vision import Affine, Tower, VisionBlock
+from pagemill.engine.models.vision import LayerNorm, Tower, VisionBlock
 from pagemill.engine.models.vision_spec import VisionSpec
 from pagemill.engine.options import EngineOptions
 from pagemill.engine.weights.dummy import dummy_vector
-from pagemill.kernels.cpu.build import runnable_paths
-
-BLOCK_PARTS = ("norm1", "attn.qkv", "attn.proj", "norm2", "mlp.linear_fc1", "mlp.linear_fc2")
-MERGER_PARTS = ("norm", "linear_fc1", "linear_fc2")
-
-
-def tower_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
-    """torch's 16-bit products are very slow on a CPU that has no instructions for them."""
-    native = device.type != "cpu" or (dtype == torch.bfloat16 and "avx512_bf16" in runnable_paths())
-    return dtype if native else torch.float32
+from pagemill.kernels.interface import Kernels
+from pagemill.kernels.reference import ReferenceKernels
+from pagemill.kernels.weights import Matrix
 
 
-def load_tower(options: EngineOptions, spec: VisionSpec, dtype: torch.dtype, rotary: Tensor) -> Tower:
-    device, tensors = rotary.device, {}
+def load_tower(options: EngineOptions, spec: VisionSpec, kernels: Kernels, dtype: torch.dtype, rotary: Tensor) -> Tower:
+    """On a GPU it keeps to torch's own products: Triton would compile for its shapes in mid-flight."""
+    kernels, device, tensors = kernels if kernels.name == "cpu" else ReferenceKernels(), rotary.device, {}
     for name, tensor in _random(spec) if options.load_format == "dummy" else _stored(options.folder, spec):
-        wanted = torch.float32 if name == "pos_embed.weight" else tower_dtype(dtype, device)
+        wanted = (
+            torch.float32 if name == "pos_embed.weight" else dtype if tensor.dim() > 1 else kernels.activations(dtype)
+        )
         tensors[name] = _arranged(name, tensor, spec).to(device, wanted, copy=True).contiguous()
 
-    def affine(name: str) -> Affine:
-        return Affine(tensors[f"{name}.weight"], tensors[f"{name}.bias"])
+    def norm(name: str) -> LayerNorm:
+        return LayerNorm(tensors[f"{name}.weight"], tensors[f"{name}.bias"])
+
+    def matrix(name: str) -> Matrix:
+        return kernels.pack(Matrix(tensors[f"{name}.weight"], bias=tensors[f"{name}.bias"]))
+
+    def block(name: str) -> VisionBlock:
+        attention = norm(f"{name}.norm1"), matrix(f"{name}.attn.qkv"), matrix(f"{name}.attn.proj")
+        mlp = norm(f"{name}.norm2"), matrix(f"{name}.mlp.linear_fc1"), matrix(f"{name}.mlp.linear_fc2")
+        return VisionBlock(*attention, *mlp)
 
     mean, std = torch.tensor([spec.mean, spec.std], device=device)
-    norm, up, down = (affine(f"merger.{part}") for part in MERGER_PARTS)
     return Tower(
         spec,
-        patch=affine("patch_embed.proj"),
+        patch=matrix("patch_embed.proj"),
         table=tensors["pos_embed.weight"],
         scale=1 / (255 * std),
         shift=-mean / std,
-        blocks=[VisionBlock(*(affine(f"blocks.{at}.{part}") for part in BLOCK_PARTS)) for at in range(spec.depth)],
-        merger=(norm, up, down),
+        blocks=[block(f"blocks.{index}") for index in range(spec.depth)],
+        merger=(norm("merger.norm"), matrix("merger.linear_fc1"), matrix("merger.linear_fc2")),
         text_rotary=ThreeAxes.over(rotary, spec.sections),
+        kernels=kernels,
+        dtype=dtype,
+        nbytes=sum(tensor.nbytes for tensor in tensors.values()),
     )
 
 

@@ -121,6 +121,17 @@ class CpuKernels(ReferenceKernels):
         self._native.attention(*step, structs.of_attention(layer), address(queries), address(qkv), out.data_ptr())
         return out
 
+    def full_attention(self, qkv: Tensor, queries: slice) -> Tensor:
+        (_, heads, length, dim), count = qkv.shape, queries.stop - queries.start
+        if dim % 2 or not 0 <= queries.start < queries.stop <= length:
+            raise ValueError(f"The queries do not fit {length} keys of size {dim}.")
+        span = -(-count // -(-4 * self.threads // heads))  # each packs all keys anew, so few are better
+        out, form = torch.empty(count, heads * dim), structs.FORMATS[qkv.dtype]
+        self._native.full_attention(
+            form, address(qkv, qkv.dtype), heads, length, dim, queries.start, count, span, address(out)
+        )
+        return out
+
     def deltanet(self, mixed: Tensor, layer: DeltaNet, batch: Batch, seats: Seats, pool: Pool) -> Tensor:
         layout = pool.layout
         if layout.state_dim % STRIP:

@@ -23,6 +23,7 @@ SIGNATURES = {
     "lora": "pppipp",
     "attention_prologue": "pppppp",
     "attention": "ppppppp",
+    "full_attention": "ipiiiiiip",
     "deltanet": "pppppp",
     "begin_step": "pp",
     "sample": "pppiiipp",

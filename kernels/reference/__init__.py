@@ -109,6 +109,13 @@ class ReferenceKernels:
         """Causal attention over the pool, for rows of both kinds, gated from `qkv` -> [tokens, heads * head_dim]"""
         return attention.attend(queries, qkv, layer, batch, seats, pool)
 
+    def full_attention(self, qkv: Tensor, queries: slice) -> Tensor:
+        """For the vision tower: those queries attend to every key. `qkv` has the weights' dtype.
+
+        [3, heads, length, head_dim] -> [queries, heads * head_dim]
+        """
+        return attention.attend_to_all(qkv, queries)
+
     def deltanet(self, mixed: Tensor, layer: DeltaNet, batch: Batch, seats: Seats, pool: Pool) -> Tensor:
         """Convolution, gates, recurrence and gated norm for rows of both kinds, with the state updated in place.
 

@@ -1,7 +1,9 @@
 """Paged attention, one row at a time."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from pagemill.kernels.batch import Batch, Pool, Seats
 from pagemill.kernels.layout import BLOCK_TOKENS
@@ -10,6 +12,8 @@ from pagemill.kernels.reference.rows import real_rows
 from pagemill.kernels.weights import FP8_MAX, Attention, Norm
 
 SCORE_ITEMS = 2**24  # bounds the memory for scores, however long the context
+# Not cuDNN's, which plans anew for each length.
+BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def prologue(qkv: Tensor, layer: Attention, batch: Batch, seats: Seats, pool: Pool) -> Tensor:
@@ -42,6 +46,11 @@ def attend(queries: Tensor, qkv: Tensor, layer: Attention, batch: Batch, seats: 
     if layer.gated:
         out *= _split(qkv, layer, pool)[1].float().sigmoid()
     return out.flatten(1).to(queries.dtype)
+
+
+def attend_to_all(qkv: Tensor, queries: slice) -> Tensor:
+    with sdpa_kernel(BACKENDS):
+        return F.scaled_dot_product_attention(qkv[:1, :, queries], qkv[1:2], qkv[2:])[0].transpose(0, 1).flatten(1)
 
 
 def _split(qkv: Tensor, layer: Attention, pool: Pool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
