@@ -8,20 +8,23 @@ last launch adds them in order, so that no sum depends on the batch or on the or
 import math
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from pagemill.kernels.triton.fp8_product import FP8, fp8_sums, has_fp8_product, rounded
 from pagemill.kernels.triton.launch import cdiv, launch
 from pagemill.kernels.triton.narrow import LONGEST_PIECE, REGISTERS, narrow_sums
 from pagemill.kernels.triton.overlap import await_inputs
 from pagemill.kernels.triton.product import finish, tile_rows, tile_sums
 from pagemill.kernels.triton.routing import Groups, group
-from pagemill.kernels.triton.tuning import UNGROUPED_TOKENS, NarrowTile, ProductTile, Tuning
+from pagemill.kernels.triton.tuning import FP8_EXPERT_TILES, UNGROUPED_TOKENS, Fp8Tile, NarrowTile, ProductTile, Tuning
 from pagemill.kernels.triton.widening import ones, widening
-from pagemill.kernels.weights import Experts, Matrix
+from pagemill.kernels.weights import FP8_BLOCK, Experts, Matrix
 
 COLUMNS = 1024  # that a program adds up: 16 bytes a thread
+Tile = ProductTile | NarrowTile | Fp8Tile
 
 
 def experts(
@@ -30,7 +33,7 @@ def experts(
     (tokens, width), slots = x.shape, ids.shape[1]
     results = x.new_empty((tokens * slots, width))
     for stack in stacks:
-        up = tuning.expert_tile(stack.gate_up.bits, True, tokens, x.element_size())
+        up = gate_up_tile(stack, tokens, x.dtype, tuning)
         down = tuning.expert_tile(stack.down.bits, False, tokens, x.element_size())
         groups = group(ids, stack, up.tokens, tuning) if tokens > UNGROUPED_TOKENS else None
         inner = x.new_empty((tokens * slots, stack.down.columns))
@@ -43,37 +46,49 @@ def experts(
     return add_to
 
 
+def gate_up_tile(stack: Experts, tokens: int, dtype: torch.dtype, tuning: Tuning) -> Tile:
+    """Only this product takes FP8 arithmetic: it is two thirds of the work, and one rounding serves every expert."""
+    matrix, tile = stack.gate_up, tuning.expert_tile(stack.gate_up.bits, True, tokens, dtype.itemsize)
+    within_blocks = stack.down.columns % matrix.block_rows == 0
+    wanted = tuning.fp8_arithmetic and not tuning.deterministic and dtype.itemsize == 2
+    return FP8_EXPERT_TILES.get(tile.tokens, tile) if wanted and has_fp8_product(matrix) and within_blocks else tile
+
+
 def _product(
     x: Tensor, matrix: Matrix, out: Tensor, ids: Tensor, stack: Experts, groups: Groups | None,
-    tile: ProductTile | NarrowTile, tuning: Tuning,
+    tile: Tile, tuning: Tuning,
 ) -> None:  # fmt: skip
     """`out` has a row for each pair. So has `x`, except for `gate_up`, where it has one for each token."""
     tokens, slots = ids.shape
     assert tile.tokens == groups.tile_pairs.shape[1] if groups else tile.tokens >= tokens
     tiles = len(groups.tile_sizes) if groups else tokens * len(stack.slots)
-    loop: dict[str, Any]
-    if isinstance(tile, NarrowTile):
+    loop: dict[str, Any] = dict.fromkeys(("code_scales", "DEPTH", "PIECE", "WIDEN", "ONES", "SPLIT", "WAIT"))
+    loop |= {"data": matrix.data, "padded": 0}
+    if isinstance(tile, Fp8Tile):
+        x, code_scales = rounded(x, FP8_BLOCK, tuning)
+        loop |= {"data": matrix.data.view(FP8), "code_scales": code_scales, "padded": len(x)}
+    elif isinstance(tile, NarrowTile):
+        loop |= {"WIDEN": widening(matrix.bits, matrix.fp8, x.dtype), "ONES": ones(matrix.bits, x.dtype)}
         piece = math.gcd(matrix.group, LONGEST_PIECE, tile.depth // tile.warps)
-        loop = {"WIDEN": widening(matrix.bits, matrix.fp8, x.dtype), "ONES": ones(matrix.bits, x.dtype)}
-        loop |= {"PIECE": piece, "SPLIT": 1, "WAIT": False, "maxnreg": REGISTERS}
+        loop |= {"DEPTH": tile.depth, "PIECE": piece, "maxnreg": REGISTERS}
     else:
-        loop = {"WIDEN": None, "ONES": None, "PIECE": math.gcd(matrix.group, tile.depth), "SPLIT": tile.split}
+        loop |= {"DEPTH": tile.depth, "PIECE": math.gcd(matrix.group, tile.depth), "SPLIT": tile.split}
         loop |= {"WAIT": bool(matrix.bits) and tuning.waits_for_products, "num_stages": tile.stages}
     launch(
         _expert_product, (tiles * cdiv(matrix.rows // stack.count, tile.rows),),
-        x, data=matrix.data, scales=matrix.scales, zeros=matrix.zeros, out=out, ids=ids, tokens=tokens,
+        x, scales=matrix.scales, zeros=matrix.zeros, out=out, ids=ids, tokens=tokens,
         first_expert=stack.first, **(groups._asdict() if groups else dict.fromkeys(Groups._fields)),
         SLOTS=slots, FIRST_SLOT=stack.slots.start, STOP_SLOT=stack.slots.stop,
         COLUMNS=matrix.columns, WIDTH=out.shape[1], SWIGLU=matrix is stack.gate_up,
         BITS=matrix.bits, FP8=matrix.fp8, GROUP=matrix.group, BLOCK_ROWS=matrix.block_rows,
-        TOKENS=tile.tokens, ROWS=tile.rows, DEPTH=tile.depth, STAGES=tile.stages, **loop,
+        TOKENS=tile.tokens, ROWS=tile.rows, STAGES=tile.stages, **loop,
         num_warps=tile.warps, launch_pdl=tuning.overlap,
     )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["tokens", "first_expert"])
+@triton.jit(do_not_specialize=["tokens", "first_expert", "padded"])
 def _expert_product(
-    x, data, scales, zeros, out, ids, tokens, first_expert, tile_experts, tile_sizes, tile_pairs,
+    x, data, scales, zeros, out, ids, tokens, first_expert, tile_experts, tile_sizes, tile_pairs, code_scales, padded,
     SLOTS: tl.constexpr, FIRST_SLOT: tl.constexpr, STOP_SLOT: tl.constexpr,
     COLUMNS: tl.constexpr, WIDTH: tl.constexpr, SWIGLU: tl.constexpr,
     BITS: tl.constexpr, FP8: tl.constexpr, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr,
@@ -100,9 +115,15 @@ def _expert_product(
         works = size > 0
     if not works:
         return
-    row = (expert - first_expert) * (2 * WIDTH if SWIGLU else WIDTH) + tile_rows(first, WIDTH, ROWS, SWIGLU)
+    before = (expert - first_expert) * (2 * WIDTH if SWIGLU else WIDTH)  # the earlier experts' rows
+    row = before + tile_rows(first, WIDTH, ROWS, SWIGLU)
     token, inputs = (pair // SLOTS if SWIGLU else pair).to(tl.int64), tokens if SWIGLU else pairs
-    if WIDEN is None:
+    if code_scales is not None:
+        total = fp8_sums(
+            x, code_scales, padded, data, scales, row, before + first, WIDTH, token, inputs,
+            COLUMNS, BLOCK_ROWS > 1, SWIGLU, STAGES,
+        )  # fmt: skip
+    elif WIDEN is None:
         total = tile_sums(
             x, data, scales, zeros, row, token, inputs,
             COLUMNS, BITS, FP8, GROUP, BLOCK_ROWS, PIECE, DEPTH, SPLIT, WAIT,

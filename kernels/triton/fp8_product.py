@@ -110,10 +110,8 @@ def _fp8_product(
     TAIL: tl.constexpr, TAIL_ROWS: tl.constexpr, TAIL_DEPTH: tl.constexpr, BLOCKS: tl.constexpr, COLUMNS: tl.constexpr,
     SWIGLU: tl.constexpr, ADD: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """The tokens are the left operand. A thread then holds few tokens' scales, and scaling costs one multiply-add."""
     OUTPUTS: tl.constexpr = ROWS // 2 if SWIGLU else ROWS
     TAIL_TILES: tl.constexpr = (TAIL + TAIL_ROWS - 1) // TAIL_ROWS if TAIL else 0
-    GROUPS: tl.constexpr = (COLUMNS + GROUP - 1) // GROUP
     token, tile = banded_tile(tokens, TAIL_TILES + tl.cdiv(width, OUTPUTS), TOKENS)
     first = (tile - TAIL_TILES) * OUTPUTS
     row = tile_rows(first, width, ROWS, SWIGLU)
@@ -122,7 +120,25 @@ def _fp8_product(
         if tile < TAIL_TILES:
             tail_product(x, tail, out, tile, token, tokens, width, COLUMNS, TAIL, TAIL_ROWS, TAIL_DEPTH)
             return
+    total = fp8_sums(
+        codes, code_scales, padded, data, scales, row, first, width, token, tokens, COLUMNS, BLOCKS, SWIGLU, STAGES
+    )
+    finish(total, bias, out, row, first, token, tokens, width, SWIGLU, ADD, TAIL)
 
+
+@triton.jit
+def fp8_sums(
+    codes, code_scales, padded, data, scales, row, first, width, token, tokens,
+    COLUMNS: tl.constexpr, BLOCKS: tl.constexpr, SWIGLU: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    """The matrix's `row` [rows, 1], which begin at `first`, times each `token` [1, lanes] -> float32 [rows, lanes]
+
+    The tokens are the left operand. A thread then holds few tokens' scales, and scaling costs one multiply-add.
+    """
+    ROWS: tl.constexpr = row.shape[0]
+    TOKENS: tl.constexpr = token.shape[1]
+    OUTPUTS: tl.constexpr = ROWS // 2 if SWIGLU else ROWS
+    GROUPS: tl.constexpr = (COLUMNS + GROUP - 1) // GROUP
     read = tl.trans(tl.minimum(token, tokens - 1))
     column = tl.arange(0, GROUP)[None, :]
     total = tl.zeros((TOKENS, ROWS), tl.float32)
@@ -142,4 +158,4 @@ def _fp8_product(
     total = tl.trans(total)
     if not BLOCKS:
         total *= tl.load(scales + row)
-    finish(total, bias, out, row, first, token, tokens, width, SWIGLU, ADD, TAIL)
+    return total

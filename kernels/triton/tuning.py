@@ -91,6 +91,8 @@ NARROW_EXPERT_TILES = (  # for quantised weights, while memory is the limit
     NarrowTile(16, 64, 256, 4, 3),
     NarrowTile(32, 32, 256, 4, 3),
 )
+# For `gate_up`, by the tokens in a tile. With fewer than these for each expert, memory is the limit.
+FP8_EXPERT_TILES = {64: Fp8Tile(64, 128, 4, 3), 128: Fp8Tile(128, 128, 8, 3)}
 SHORT_ROW_TILES = ProductTile(8, 64, 128, 1, 4, 4), NarrowTile(8, 64, 256, 4, 3)  # for few tokens' `down`
 
 
@@ -105,6 +107,7 @@ class AttentionTile:
 
 CHOICES = {  # the fields of `Tuning` that each kernel reads
     "linear": ("products", "fp8_arithmetic"),
+    "experts": ("fp8_arithmetic",),
     "attention": ("decode_attention", "prefill_attention", "far_attention"),
     "deltanet": ("recurrence_warps", "replay_from"),
 }

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from pagemill.kernels.reference import ReferenceKernels, dense
+from pagemill.kernels.triton.experts import gate_up_tile
 from pagemill.kernels.triton.fp8_product import LEAST_PEAK, activation_group
 from pagemill.kernels.triton.linear import chosen_product, role_of
 from pagemill.kernels.triton.tuning import Fp8Tile, ScaledMm, Tuning
-from pagemill.kernels.weights import FP8_MAX, Matrix, Norm
+from pagemill.kernels.weights import FP8_BLOCK, FP8_MAX, Experts, Matrix, Norm
 
 
 class RoundingReference(ReferenceKernels):
@@ -31,6 +32,14 @@ class RoundingReference(ReferenceKernels):
         if matrix.tail:
             return torch.cat((y, dense.product(x, matrix.tail)), 1)
         return dense.swiglu(y) if swiglu else y if add_to is None else add_to.add_(y)
+
+    def experts(self, x: Tensor, ids: Tensor, weights: Tensor, stacks: tuple[Experts, ...], add_to: Tensor) -> Tensor:
+        for stack in stacks:
+            inputs = x
+            if isinstance(gate_up_tile(stack, len(x), x.dtype, self._tuning), Fp8Tile):
+                inputs = torch.cat([_rounded(group) for group in x.float().split(FP8_BLOCK, 1)], 1)
+            super().experts(inputs, ids, weights, (stack,), add_to)
+        return add_to
 
 
 def _rounded(group: Tensor) -> Tensor:

@@ -2,16 +2,19 @@ import pytest
 import torch
 from expert_cases import FORMATS, ROUTED, TOP_K, WIDTH, stacks_of
 
-from pagemill.engine.start.selftest.cases import noise
+from pagemill.engine.start.selftest.cases import make_matrix, noise
 from pagemill.engine.start.selftest.expert_trials import clear_choices, make_router, make_routing
+from pagemill.engine.start.selftest.rounding import RoundingReference
 from pagemill.engine.start.selftest.trial import LIMITS, compare
 from pagemill.kernels.reference import ReferenceKernels
 from pagemill.kernels.triton import TritonKernels, routing
 from pagemill.kernels.triton.interpreter import interpret
 from pagemill.kernels.triton.launch import intercepted
+from pagemill.kernels.weights import Experts
 
 CPU, REFERENCE = torch.device("cpu"), ReferenceKernels()
 KERNELS = TritonKernels(CPU)
+BY_TOKEN = "_add_experts", "_round_to_fp8"
 
 
 @pytest.fixture(autouse=True)
@@ -22,18 +25,18 @@ def fresh_memory_is_garbage():
 
 
 def run(kernels, stacks, x, ids, weights, order=iter):
-    """Padding holds NaN, and is added up by no program here: each would take the interpreter's time."""
+    """Padding holds NaN, and gets no programs of its own here, since each would take the interpreter's time."""
 
     def launch(each):
-        grid = (int((ids[:, 0] >= 0).sum()), 1) if each.kernel.fn.__name__ == "_add_experts" else each.grid
+        grid = (int((ids[:, 0] >= 0).sum()), 1) if each.kernel.fn.__name__ in BY_TOKEN else each.grid
         interpret(each.kernel, grid, each.args, each.options, order)
 
     with intercepted(launch):
         return kernels.experts(x, ids, weights, stacks, torch.zeros_like(x))
 
 
-def case(tokens, real, dtype):
-    x, (ids, weights) = noise(tokens, WIDTH, dtype=dtype), make_routing(8 * tokens, ROUTED, TOP_K, 8 * tokens)
+def case(tokens, real, dtype, width=WIDTH):
+    x, (ids, weights) = noise(tokens, width, dtype=dtype), make_routing(8 * tokens, ROUTED, TOP_K, 8 * tokens)
     ids, weights = ids[ids[:, 0] >= 0][:tokens], weights[:tokens]
     x[real:], ids[real:] = torch.nan, -1
     return x, ids, weights
@@ -45,6 +48,19 @@ def test_each_format_matches_the_reference(name, tokens, real):
     dtype = torch.float16 if "zeros" in name else torch.bfloat16
     stacks, inputs = stacks_of(name, dtype, apart="int4" in name), case(tokens, real, dtype)
     assert compare(run(KERNELS, stacks, *inputs), run(REFERENCE, stacks, *inputs)).within(LIMITS[dtype])
+
+
+@pytest.mark.parametrize(("block_rows", "inner", "tokens"), [(128, 128, 513), (1, 96, 1537)])
+def test_many_tokens_take_fp8_arithmetic(block_rows, inner, tokens):
+    def matrix(rows, columns):
+        group = 128 if block_rows > 1 else columns
+        return make_matrix((ROUTED + 1) * rows, columns, torch.bfloat16, 8, group, floating=True, block_rows=block_rows)
+
+    stacks = (Experts(0, ROUTED + 1, range(TOP_K + 1), matrix(2 * inner, 256), matrix(256, inner)),)
+    inputs, limits = case(tokens, 3, torch.bfloat16, 256), LIMITS[torch.bfloat16]
+    found = run(KERNELS, stacks, *inputs)
+    assert compare(found, run(RoundingReference(KERNELS.tuning), stacks, *inputs)).within(limits)
+    assert limits.rms < compare(found, run(REFERENCE, stacks, *inputs)).rms < 0.06
 
 
 def test_a_deterministic_tokens_bits_depend_on_neither_its_batch_nor_the_order_of_programs():
