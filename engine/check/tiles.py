@@ -145,7 +145,7 @@ def _mixer_timings(check: CheckContext, step: ForwardContext, context: int) -> I
         candidates=({"deterministic": True},),
     )
     if deltanets := [block for block in loaded.model.blocks if isinstance(block, DeltaNetBlock)]:
-        mixed = deltanets[0].project(loaded.kernels, stream)
+        mixed = deltanets[0].project(step, stream)
         yield KernelTiming(  # no `end_step` follows, so the log never fills, and a decode row only reads its state
             "deltanet",
             lambda kernels, block: kernels.deltanet(mixed, block.deltanet, batch, seats, pool),
