@@ -21,7 +21,7 @@ def pixel_bounds(given: dict[str, Any]) -> dict[str, int]:
     bounds: dict[str, int] = {}
     for key, value in given.items():
         if key in ("size", "images_kwargs") and isinstance(value, dict):
-            bounds = pixel_bounds({SIZE_KEYS.get(name, name): each for name, each in value.items()}) | bounds
+            bounds = pixel_bounds({SIZE_KEYS.get(name) or name: each for name, each in value.items()}) | bounds
         elif key in SIZE_KEYS.values():
             bounds[key] = _whole(key, value, LEAST_AREA if key == "max_pixels" else 1, MOST_AREA)
         elif key not in VIDEO_KEYS and key != "use_fast":

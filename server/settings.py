@@ -208,7 +208,8 @@ class Settings(BaseModel):
         self, folder: str | Path, token_count: int | None = None, tokenizer: Path | None = None
     ) -> EngineOptions:
         shared = {field.name for field in dataclasses.fields(EngineOptions)} & type(self).model_fields.keys()
-        options = {name: getattr(self, name) for name in shared} | {"tokenizer": tokenizer and str(tokenizer)}
+        options = {name: getattr(self, name) for name in shared}
+        options["tokenizer"] = tokenizer and str(tokenizer)
         options |= {"language_model_only": not self.takes_images, **pixel_bounds(self.mm_processor_kwargs)}
         if self.quantization in CHECKPOINT_METHODS:
             options["quantization"] = None  # the loader goes by the checkpoint

@@ -72,7 +72,7 @@ def make_engine(folder: str, workers: Workers | None = None) -> Engine:
 
 def measure(engine: Engine, output_tokens: list[int], steps: int) -> float:
     """Median seconds on the host. A request that ends is replaced at once."""
-    generator, live, last_id, seconds = random.Random(0), set(), 0, []
+    generator, live, last_id, seconds = random.Random(0), set(), 0, list[float]()
 
     def make(count: int) -> Request:
         nonlocal last_id

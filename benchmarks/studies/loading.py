@@ -16,7 +16,7 @@ from pagemill.benchmarks.studies.turns import speed
 from pagemill.benchmarks.workloads import token_calls
 from pagemill.engine.checkpoint.hub import fetch
 
-FLAGS = {"bfloat16": []} | {name: ["--quantization", name] for name in ("fp8", "int8", "int4")}
+FLAGS = {"bfloat16": list[str]()} | {name: ["--quantization", name] for name in ("fp8", "int8", "int4")}
 PROMPT_TOKENS = 512
 
 

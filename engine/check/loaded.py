@@ -131,6 +131,7 @@ class ManualScheduler:
             decode = [(each, 1) for each in live if each.computed >= ends[each]]
             prefill = [(each, min(chunk, ends[each] - each.computed)) for each in live if each.computed < ends[each]]
             launched = runner.forward(self.step(decode, prefill[:1]))
+            assert launched.hidden is not None
             logits = runner.kernels.linear(launched.hidden[launched.upload.picks], runner.model.head)
             logits = runner.model.ranks.all_gather(logits)
             runner.sample(launched, {})

@@ -155,7 +155,7 @@ def _yarn(given: dict[str, Any], positions: int) -> dict[str, Any]:
             f"YaRN needs a factor of at least 1 that leads to at most {MOST_POSITIONS:,} positions, and beta_fast "
             "above beta_slow. Check the rotary's settings."
         )
-    weights = given.get("mscale"), given.get("mscale_all_dim")
+    weights = given.get("mscale") or 0, given.get("mscale_all_dim") or 0
     above, below = (1 + 0.1 * weight * math.log(factor) for weight in (weights if all(weights) else (1, 0)))
     return {
         "original_max_position_embeddings": original,

@@ -36,7 +36,7 @@ def translated(settings: dict[str, Any] | None) -> dict[str, Any] | None:
 
 def _auto_round(settings: dict[str, Any]) -> dict[str, Any]:
     for given in (settings, *(settings.get("extra_config") or {}).values()):  # the second are exceptions, by module
-        scheme = {"bits": 4, "data_type": "int"} | settings | given
+        scheme: dict[str, Any] = {"bits": 4, "data_type": "int"} | settings | given
         if scheme["bits"] < 16 and (scheme["bits"] not in (4, 8) or not scheme["data_type"].startswith("int")):
             raise unsupported(f"AutoRound's {scheme['bits']}-bit {scheme['data_type'].replace('nv_fp', 'NVFP4')}")
     packing = settings.get("packing_format") or settings.get("backend") or "auto"

@@ -232,7 +232,7 @@ class Schema:
                 raise ValueError("a name may have only one of a list, a pattern, a format and a length")
             listed |= {value: {} for value in values or () if isinstance(value, str)}
             patterns += bounds
-        matching = {"patternProperties": {f"^(?:{'|'.join(patterns)})$": {}}} if patterns else {}
+        matching: dict[str, Any] = {"patternProperties": {f"^(?:{'|'.join(patterns)})$": {}}} if patterns else {}
         return {"properties": listed, **matching, "additionalProperties": NOTHING}
 
 

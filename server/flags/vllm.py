@@ -182,7 +182,7 @@ def _speculative_config(value: Any, ignore: Ignore) -> dict[str, Any]:
     config = dict(TypeAdapter(Object).validate_python(value))
     if config.get("rejection_sample_method") == "synthetic":
         raise ValueError("a draft is accepted only if the model would have written it")
-    method, settings = str(config.pop("method", config.get("model"))), {}
+    method, settings = str(config.pop("method", config.get("model"))), dict[str, Any]()
     if (count := config.pop("num_speculative_tokens", None)) is not None:
         settings |= _spec_tokens(count, ignore)
     settings |= _spec_method(method, ignore)
