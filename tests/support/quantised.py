@@ -62,9 +62,9 @@ def write_fp8(kind, folder, chosen, scale_dtype=torch.bfloat16, tensors=None):
     return expected
 
 
-def write_packed(kind, folder, settings, chosen):
+def write_packed(kind, folder, settings, chosen, tensors=None):
     """A checkpoint laid out as AutoAWQ or GPTQModel does it, with random codes in the modules that are `chosen`."""
-    bits, tensors = settings["bits"], tensors_of(kind)
+    bits, tensors = settings["bits"], dict(tensors or tensors_of(kind))
     expected = {name: tensor.float() for name, tensor in tensors.items()}
     for name in [name for name, tensor in tensors.items() if tensor.ndim == 2 and chosen(name)]:
         module, (rows, columns) = name.removesuffix(".weight"), tensors.pop(name).shape

@@ -1,0 +1,72 @@
+"""Experts as checkpoints store them, through the whole engine."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from checkpoints import checkpoint, tensors_of
+from engines import engine_for, finish, options_for, prompt_of, request_for
+from quantised import rewritten, write_fp8, write_packed
+
+from pagemill.engine.engine import Engine
+from pagemill.engine.errors import StartupError
+
+KIND = "hybrid-moe"
+
+
+def separate():
+    tensors = {name: x for name, x in tensors_of(KIND).items() if x.ndim != 3 or "experts" not in name}
+    for name in tensors_of(KIND).keys() - tensors.keys():
+        module, _, kind = name.rpartition(".")
+        parts = ("gate_proj", "up_proj") if kind == "gate_up_proj" else (kind,)
+        for index, expert in enumerate(tensors_of(KIND)[name]):
+            tensors |= {
+                f"{module}.{index}.{part}.weight": x.clone() for part, x in zip(parts, expert.chunk(len(parts)))
+            }
+    return tensors
+
+
+def scores(folder, kernels="torch"):
+    engine = Engine(replace(options_for(KIND, kernels=kernels, speculation="mtp"), folder=str(folder)))
+    (reply,) = finish(engine, [request_for(prompt_of(40), 0, prompt_logprobs=0)])
+    return torch.tensor([logprob.value for logprob in reply.prompt_logprobs])
+
+
+def test_separate_experts_answer_as_stacked_ones(tmp_path):
+    assert torch.equal(scores(rewritten(KIND, tmp_path, separate())), scores(checkpoint(KIND)))
+
+
+def packed(part, **settings):
+    return lambda folder: write_packed(KIND, folder, settings, lambda name: part in name, separate())
+
+
+CASES = {
+    "fp8": lambda folder: write_fp8(KIND, folder, lambda name: "_proj.weight" in name, tensors=separate()),
+    "awq": packed("_proj.weight", quant_method="awq", bits=4, group_size=128),
+    "gptq, the shared expert spared": packed(".experts.", quant_method="gptq", bits=4, group_size=64, sym=True),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_quantised_experts_answer_as_the_weights_that_their_codes_stand_for(tmp_path, case):
+    expected = scores(rewritten(KIND, tmp_path / "plain", CASES[case](tmp_path / "quantised")))
+    torch.testing.assert_close(scores(tmp_path / "quantised"), expected, atol=1e-3, rtol=0)
+    assert (scores(tmp_path / "quantised", "cpu") - expected).abs().median() < (1e-4 if case == "fp8" else 0.1)
+
+
+def test_routed_experts_of_different_formats_are_refused(tmp_path):
+    packed(".experts.1.", quant_method="awq", bits=4, group_size=128)(tmp_path)
+    with pytest.raises(StartupError, match="experts of different formats"):
+        scores(tmp_path)
+
+
+def test_a_steps_bytes_grow_from_one_tokens_experts_to_all_of_them():
+    engine = engine_for(KIND, speculation="off")
+
+    def moved(tokens):
+        before = engine.stats().bytes_moved
+        finish(engine, [request_for(prompt_of(tokens), 1)])
+        return engine.stats().bytes_moved - before
+
+    layout, unchosen = engine.runner.pool.layout, 2 * (6 - 2) * 3 * 128 * 128 * 4  # two layers, in float32
+    assert moved(50) - moved(1) == pytest.approx(unchosen + 49 * layout.token_bytes, rel=1e-3)
