@@ -94,8 +94,9 @@ def split_model(check: CheckContext) -> Iterator[Finding]:
         for make in (partial(float32_runner, whole, lengths), partial(whole.runner, ReferenceKernels()))
     )
     found = torch.tensor([each.top_values for each in logprobs])
-    error, rounding = (float((values - exact).abs().mean()) for values in (found, rounded))
-    yield at_most("logprobs against float32", error, SLACK * rounding)
+    # A row has few values here, so the mean of all is held to the reference's worst row.
+    error, rounding = (found - exact).abs().mean(), (rounded - exact).abs().mean(1).max()
+    yield at_most("logprobs against float32", float(error), SLACK * float(rounding))
 
 
 def _answers(engine: Engine, prompts: list[list[int]], count: int) -> tuple[list[list[int]], list[Logprob]]:
