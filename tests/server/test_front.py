@@ -15,9 +15,10 @@ pytest.importorskip("ray.serve")
 
 class Handle:
     def __init__(self):
-        self.bodies = []
+        self.bodies, self.sessions = [], []
 
-    def options(self, **_):
+    def options(self, session_id, **_):
+        self.sessions.append(session_id)
         return SimpleNamespace(answer=SimpleNamespace(remote=lambda scope, body: self.bodies.append(body) or self))
 
     async def __aiter__(self):
@@ -52,6 +53,23 @@ def ask(*requests, switchboard=None):
 def test_a_body_goes_only_to_a_route_that_takes_one():
     replies, bodies = ask(("POST", "/tokenize"), ("GET", "/v1/models"), ("POST", "/stop_profile"))
     assert all(reply.is_success for reply in replies) and sorted(bodies) == [b"", b"", b"{}"]
+
+
+def test_the_turns_of_a_messages_conversation_are_routed_together():
+    from pagemill.server.cluster.front import Front
+
+    def post(turn, *texts, key="sesame"):
+        messages = [{"role": role, "content": text} for role, text in zip(("user", "assistant", "user"), texts)]
+        body = {"system": f"x-anthropic-billing-header: cch={turn};", "messages": messages}
+        return asyncio.run(client.post("/v1/messages?beta=true", json=body, headers={"x-api-key": key}))
+
+    handle = Handle()
+    transport = httpx.ASGITransport(guarded(Front(handle, None), Settings(api_key=["sesame"]), BODY_PATHS))
+    client = httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1")
+    assert post(1, "a").is_success and post(2, "a", "b", "c").is_success and post(1, "d").is_success
+    first, second, other = handle.sessions
+    assert first == second != other
+    assert post(1, "a", key="wrong").json()["type"] == "error"
 
 
 def test_an_operators_routes_take_no_place_in_the_queue_and_share_a_poll():
