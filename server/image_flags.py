@@ -1,4 +1,4 @@
-"""vLLM's two flags that take JSON about images."""
+"""vLLM's two flags that take JSON about images. The second is also a field of a chat request."""
 
 from typing import Any
 
@@ -25,7 +25,7 @@ def pixel_bounds(given: dict[str, Any]) -> dict[str, int]:
         elif key in SIZE_KEYS.values():
             bounds[key] = _whole(key, value, LEAST_AREA if key == "max_pixels" else 1, MOST_AREA)
         elif key not in VIDEO_KEYS and key != "use_fast":
-            raise ValueError(f"should have the keys min_pixels, max_pixels or size, not {key!r}")
+            raise ValueError(f"should have the keys min_pixels, max_pixels or size, not {key[:40]!r}")
     if bounds.get("min_pixels", 0) > bounds.get("max_pixels", MOST_AREA):
         raise ValueError("should not have min_pixels above max_pixels")
     return bounds

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pagemill.engine.checkpoint import hub
-from pagemill.engine.checkpoint.config import read_config
-from pagemill.engine.checkpoint.vision import read_vision
+from pagemill.engine.checkpoint.config import HYBRID_TYPES, raw_config, read_config
+from pagemill.engine.checkpoint.vision import has_tower, read_vision
 from pagemill.engine.errors import StartupError
 from pagemill.engine.options import EngineOptions
 from pagemill.engine.start.preflight import nvidia_present
@@ -79,6 +79,9 @@ def _image_reader(settings: Settings, options: EngineOptions, text: Text) -> Ima
     folder = settings.allowed_local_media_path and settings.allowed_local_media_path.expanduser().resolve()
     if folder and not folder.is_dir():
         raise StartupError(f"{folder} is not a folder. Check --allowed-local-media-path.")
+    config = raw_config(options.folder, options.hf_overrides)
+    if settings.takes_images and config.get("model_type") in HYBRID_TYPES and not has_tower(config):
+        log.info("The model is served as text only, since its config.json has no vision_config.")
     if not (spec := read_vision(options, log.warning)):
         return None
     if not set(spec.markup) <= set(text.tokenizer.added.values()):

@@ -47,7 +47,7 @@ def with_images(chat: ChatRequest, text: Text, room: int | None = None, drops: b
     if not shown:
         return chat
     by_claim = [each for each in shown if each.latest] + [each for each in reversed(shown) if not each.latest]
-    tokens = _measure(by_claim, text.images, chat.param, room if drops else None)
+    tokens = _measure(by_claim, text.images, chat, room if drops else None)
     for each in by_claim:
         if text.images and each.measured:
             with _judged(each, chat.param):
@@ -60,12 +60,12 @@ def with_images(chat: ChatRequest, text: Text, room: int | None = None, drops: b
     return replace(chat, messages=messages, images={at: each.image for at, each in enumerate(shown) if each.image})
 
 
-def _measure(shown: list[_Shown], reader: ImageReader | None, param: str, room: int | None) -> int:
+def _measure(shown: list[_Shown], reader: ImageReader | None, chat: ChatRequest, room: int | None) -> int:
     """Gives the tokens of those that pass."""
     deadline = time.monotonic() + limits.FETCH_SECONDS_IN_ALL
     tried = nbytes = pixels = tokens = 0
     for each in shown:
-        with _judged(each, param):
+        with _judged(each, chat.param):
             if reader is None:
                 raise Unusable(TEXT_ONLY)
             if each.role not in ("user", "tool"):
@@ -73,7 +73,7 @@ def _measure(shown: list[_Shown], reader: ImageReader | None, param: str, room: 
             if (tried := tried + 1) > reader.most_images:
                 raise Unusable(f"a request may have {reader.most_images} at most (--limit-mm-per-prompt)")
             if nbytes <= limits.MAX_BYTES_IN_ALL:
-                measured = reader.measure(each.source, deadline)
+                measured = reader.measure(each.source, deadline, **chat.pixel_bounds)
                 nbytes, pixels = nbytes + measured.nbytes, pixels + measured.pixels
             if nbytes > limits.MAX_BYTES_IN_ALL or pixels > limits.MAX_PIXELS_IN_ALL:
                 most = f"{limits.MAX_BYTES_IN_ALL >> 20} MiB and {limits.MAX_PIXELS_IN_ALL:,} pixels"

@@ -51,6 +51,7 @@ class ChatRequest:
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     truncate: bool = False  # whether the oldest turns may be dropped to fit the context
+    pixel_bounds: dict[str, int] = field(default_factory=dict)  # its own `min_pixels` and `max_pixels`
     images: dict[int, Image] = field(default_factory=dict)  # once they have been read; see `chat/images.py`
     param: str = "messages"  # what errors call the conversation
 

@@ -5,7 +5,7 @@ import io
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import PIL.Image
 from PIL.Image import Transpose
@@ -31,6 +31,7 @@ class Measured:
     """An image whose header has passed the limits."""
 
     content: bytes | PIL.Image.Image  # the second only from Python
+    spec: VisionSpec  # with the areas that its request asks for
     pixels: int
     tokens: int
 
@@ -47,7 +48,8 @@ class ImageReader:
         self._recent, self._lock = RecentImages(), threading.Lock()
         self._large = threading.Semaphore(LARGE_AT_ONCE)
 
-    def measure(self, source: object, deadline: float) -> Measured:
+    def measure(self, source: object, deadline: float, min_pixels: int = 0, max_pixels: int = 0) -> Measured:
+        """A request may ask for other areas than the operator's, but for none that is larger."""
         if not isinstance(source, str | PIL.Image.Image) or source == "":
             raise Unusable("it has no URL and no data. Send a data URL")
         content = self._sources.read(source, deadline) if isinstance(source, str) else source
@@ -57,15 +59,20 @@ class ImageReader:
             raise Unusable(TOO_MANY_PIXELS)
         if not 0 < max(width, height) <= MOST_ASPECT * min(width, height):
             raise Unusable(f"one of its sides is more than {MOST_ASPECT} times as long as the other")
-        rows, columns = self.spec.grid(height, width)
-        return Measured(content, width * height, rows * columns)
+        most = min(max_pixels or self.spec.most_pixels, self.spec.most_pixels)
+        spec = replace(self.spec, least_pixels=min(min_pixels or self.spec.least_pixels, most), most_pixels=most)
+        rows, columns = spec.grid(height, width)
+        if rows * columns > self.spec.most_tokens:
+            raise Unusable(f"min_pixels would give it more than {self.spec.most_tokens:,} tokens")
+        return Measured(content, spec, width * height, rows * columns)
 
     def decode(self, measured: Measured, salt: str) -> Image:
         """At the start of a prompt. Requests with different salts share nothing, so that none can time another's."""
         salted = hashlib.sha256(salt.encode(errors="surrogatepass")).digest()
         if not isinstance(measured.content, bytes):
             return self._decode(measured, salted)
-        name = salted + hashlib.sha256(measured.content).digest()
+        areas = f"{measured.spec.least_pixels} {measured.spec.most_pixels}".encode()
+        name = salted + hashlib.sha256(measured.content).digest() + areas
         with self._lock:
             image = self._recent.get(name)
         image = image or self._decode(measured, salted)
@@ -77,7 +84,7 @@ class ImageReader:
         with self._large if measured.pixels > LARGE_PIXELS else nullcontext(), _opened(measured.content) as image:
             image.load()
             image = _upright(_rgb(image), image)
-            rows, columns = self.spec.grid(image.height, image.width)
+            rows, columns = measured.spec.grid(image.height, image.width)
             size = columns * self.spec.side, rows * self.spec.side
             pixels = image.resize(size, PIL.Image.Resampling.BICUBIC).tobytes()
         key = hashlib.sha256(salted + rows.to_bytes(4))

@@ -11,6 +11,7 @@ from pagemill.server.chat.request import ChatRequest, Function, Message
 from pagemill.server.errors import ApiError
 from pagemill.server.fields.base import MAX_MESSAGES, MAX_TOOLS, Body, JsonObject
 from pagemill.server.fields.sampling import Generation
+from pagemill.server.image_flags import pixel_bounds
 from pagemill.server.protocol.content import Parts, said
 from pagemill.server.protocol.tools import ToolName, custom_function
 from pagemill.server.text.template import Effort
@@ -163,6 +164,7 @@ class Conversation(Body):
     reasoning: Reasoning = Reasoning()
     enable_thinking: bool | None = None
     chat_template_kwargs: TemplateVariables = {}
+    mm_processor_kwargs: Annotated[JsonObject, AfterValidator(pixel_bounds)] = {}
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
@@ -176,6 +178,7 @@ class Conversation(Body):
             [tool.plain() for tool in self.tools],
             effort=self.reasoning_effort or self.reasoning.effort,
             template_variables=switch | self.chat_template_kwargs,
+            pixel_bounds=self.mm_processor_kwargs,
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
         )

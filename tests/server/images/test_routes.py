@@ -119,6 +119,13 @@ def test_images_count_against_the_context_and_are_never_cut_in_two(server):
     )
 
 
+def test_a_request_may_lower_the_cap_on_an_images_tokens_and_not_raise_it(server):
+    message = say("user", part(picture(700, 700)))
+    prompts = [prompt_of(server, message, mm_processor_kwargs={"max_pixels": most}) for most in (2**14, 2**24)]
+    assert [prompt.count("<|image_pad|>") for prompt in prompts] == [16, 256]
+    assert server.post(CHAT, messages=[message], mm_processor_kwargs={"max_pixels": "many"}).status_code == 400
+
+
 def test_llm_takes_pillow_images_and_allowed_files(tmp_path):
     B.save(tmp_path / "b.png")
     message = say("user", {"type": "image_pil", "image_pil": A}, part((tmp_path / "b.png").as_uri()))
