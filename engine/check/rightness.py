@@ -142,6 +142,11 @@ def model(check: CheckContext) -> Iterator[Finding]:
     rounding = _distance(logprobs(loaded.runner(RoundingReference(loaded.kernels.tuning))), exact)
     eager = logprobs(loaded.eager)
     yield at_most("logprobs against float32", _distance(eager, exact), SLACK * rounding)
+    if loaded.kernels.tuning.fp8_arithmetic and any(matrix.fp8 for matrix in loaded.model.matrices):
+        # FP8 arithmetic rounds so much that the limit above would hide a fault elsewhere.
+        widening = TritonKernels(check.device, tuning=replace(loaded.kernels.tuning, fp8_arithmetic=False))
+        found, usual = (_distance(logprobs(loaded.runner(each)), exact) for each in (widening, ReferenceKernels()))
+        yield at_most("the same without FP8 arithmetic", found, SLACK * usual)
     if (len(loaded.pool.data) - loaded.blocks_for(lengths)) * loaded.pool.data.shape[1] >= sizes.far_item:
         yield at_most("blocks past element 2**31 of the pool", _distance(logprobs(loaded.eager, high=True), eager), 0)
     else:
