@@ -104,7 +104,7 @@ def gaps(model: str) -> None:
 
 def many(model: str) -> None:
     """Distinct images of 256 by 256, each in a request of its own, all sent at once."""
-    with serve(model, "--kv-cache-memory-bytes", "1GiB") as server:
+    with serve(model, "--kv-cache-memory-bytes", "256MiB") as server:  # a pool that is soon full, and hides no growth
         family = [psutil.Process(server.pid), *psutil.Process(server.pid).children()]
         seconds = {}
         for images in (2, 10, 100):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 MOST_ASPECT = 200
 # A piece has at most so many tokens, and so many pairs of one of those and one of its image.
-PIECE_BOUNDS = {"cpu": (128, 2**17), "cuda": (2048, 2**23)}
+PIECE_BOUNDS = {"cpu": (64, 2**17), "cuda": (2048, 2**23)}
 LEAST_PIECE = 16
 
 
