@@ -133,7 +133,7 @@ class Settings(BaseModel):
         8192, "waiting requests beyond this get a 429", ge=0
     )
     max_queued_tokens: Size = _flag(2**23, "prompt tokens not yet computed beyond this get a 429")
-    max_body_bytes: Size = _flag(2**24, "a larger request body gets a 413")
+    max_body_bytes: Size = _flag(2**25, "a larger request body gets a 413")
     shutdown_timeout: float = _flag(30, "seconds that open requests get to finish after SIGTERM", ge=0)
     stall_timeout: float = _flag(30, "seconds beyond a step's expected time before the engine is replaced", gt=0)
     profile_dir: Path | None = _flag(None, "turns on /start_profile and /stop_profile, which write traces here")

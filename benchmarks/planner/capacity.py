@@ -1,5 +1,6 @@
 """How a device's memory would be split, by the engine's own rules."""
 
+import math
 from dataclasses import dataclass, replace
 
 from pagemill.benchmarks.planner.hardware import Hardware, Model, weight_bytes
@@ -51,11 +52,16 @@ def capacity_of(whole: ModelConfig, options: EngineOptions, hardware: Hardware) 
     drafts = sizing.draft_source(options, has_mtp=bool(config.mtp_blocks))
     defaults = sizing.defaults_for(hardware.memory if hardware.is_gpu else None)
     weights = weight_bytes(config, options.quantization, with_mtp=drafts == "mtp").stored
+    weights += 2 * sum(map(math.prod, whole.vision.shapes.values())) if whole.vision else 0
     if hardware.is_gpu:
         seats = options.max_num_seqs or defaults.seats
         activations = defaults.step_tokens * (3 * config.mlp_width + 8 * config.width) * 2
         logits_and_counts = (4 * LOGIT_ROWS + 2 * seats) * whole.vocab_size
         scratch = sizing.GPU_MARGIN + activations + logits_and_counts
+        if whole.vision:
+            layout = sizing.choose_layout(config, options, 2, drafts, defaults, hardware.memory)
+            most = sizing.scheduler_config(config, options, layout, drafts, defaults, hardware.memory)
+            scratch += whole.vision.peak_bytes(most.kept_image_tokens, most.encoding_image_tokens, "cuda", 2)
         pool = int(options.gpu_memory_utilization * hardware.memory) - weights - scratch
     else:
         scratch, pool = 0, sizing.host_pool_bytes(ranks * (hardware.memory - weights)) // ranks

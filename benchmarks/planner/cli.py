@@ -3,6 +3,7 @@
 import argparse
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 
 from pagemill.benchmarks.arguments import count, positive
 from pagemill.benchmarks.planner import hardware
@@ -12,6 +13,7 @@ from pagemill.benchmarks.planner.simulation import KNEE_SLOWDOWN, Outcome
 from pagemill.engine.checkpoint import hub
 from pagemill.engine.checkpoint.config import read_config
 from pagemill.engine.checkpoint.files import check_quantization
+from pagemill.engine.checkpoint.vision import read_vision
 from pagemill.engine.options import EngineOptions
 from pagemill.engine.start import sizing
 from pagemill.scheduler.cost import Load
@@ -37,7 +39,10 @@ def main(argv: list[str]) -> int:
         max_num_seqs=flags.max_num_seqs,
         tensor_parallel_size=flags.tensor_parallel_size,
         gpu_memory_utilization=flags.gpu_memory_utilization,
+        language_model_only=flags.language_model_only,
+        hf_overrides=flags.hf_overrides or {},
     )
+    config = replace(config, vision=read_vision(replace(options, load_format="dummy"), print))
     if card:
         device = card
         basis = f"assumed: {hardware.BANDWIDTH_SHARE:.0%} and {hardware.MATRIX_SHARE:.0%} of the card's peaks"
@@ -144,6 +149,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--kv-cache-dtype", choices=("auto", "fp8"), default=EngineOptions.kv_cache_dtype)
     add("--mamba-ssm-cache-dtype", choices=("auto", "float32", "float16"), default=EngineOptions.mamba_ssm_cache_dtype)
     add("--speculation", choices=("auto", "off", "ngram", "mtp"), default=EngineOptions.speculation)
+    add("--language-model-only", action="store_true")
     add("--hf-overrides", type=json.loads, metavar="JSON")
     add("--max-model-len", type=count(2**24), metavar="N")
     add("--max-num-seqs", type=count(2**12), metavar="N")

@@ -9,7 +9,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from pagemill.server.errors import ApiError
-from pagemill.server.fields.base import check_brackets, read_json
+from pagemill.server.fields.base import check_values, read_json
 
 Types = frozenset[str]
 Signature = dict[str, Types]  # what each parameter of a tool may be
@@ -123,7 +123,7 @@ def read_untidy_json(text: str) -> Any:
     try:
         return read_json(text)
     except ValueError:
-        check_brackets(text)
+        check_values(text)
     try:
         return read_json(json.dumps(json.loads(text, strict=False)))
     except RecursionError:

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from pagemill.server.fields.base import check_brackets
+from pagemill.server.fields.base import check_values
 from pagemill.server.protocol.messages import BILLING_LINE
 
 PROMPT_HEAD = 1024  # characters or tokens
@@ -28,7 +28,7 @@ class _Opening(msgspec.Struct):
 def conversation_key(body: bytes) -> str:
     """What stays the same as a conversation grows: all up to its first user messages, or the head of its prompt."""
     try:
-        check_brackets(body)
+        check_values(body)
         request = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf") or b"{}", type=_Opening)
     except (ValueError, RecursionError):
         return uuid.uuid4().hex

@@ -8,7 +8,8 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictInt, Va
 
 from pagemill.server.errors import ApiError
 
-MAX_BRACKETS = 2**18  # objects and lists in a body, counted cheaply as its opening brackets
+# Objects and lists, keys, and values in a body, counted cheaply by their punctuation.
+MAX_MARKS = {"opening brackets": ("{[", 2**18), "colons": (":", 2**21), "commas": (",", 2**23)}
 MAX_CHOICES = 128  # n
 MAX_SEQUENCES = 4096  # prompts times n
 MAX_MESSAGES = 16384
@@ -66,18 +67,17 @@ class TooManyValues(ValueError):
     pass
 
 
-def check_brackets(source: bytes | str) -> None:
-    """An object or a list costs far more memory than its few bytes."""
-    count = (
-        source.count("{") + source.count("[") if isinstance(source, str) else source.count(b"{") + source.count(b"[")
-    )
-    if count > MAX_BRACKETS:
-        raise TooManyValues(f"holds more than {MAX_BRACKETS:,} opening brackets")
+def check_values(source: bytes | str) -> None:
+    """A value costs far more time and memory than its few bytes, and an object or a list most."""
+    for name, (marks, most) in MAX_MARKS.items():
+        counts = (source.count(mark) if isinstance(source, str) else source.count(ord(mark)) for mark in marks)
+        if len(source) > most and sum(counts) > most:
+            raise TooManyValues(f"holds more than {most:,} {name}")
 
 
 def read_json(source: bytes | str) -> Any:
     """Also takes a byte-order mark, UTF-16, and half a surrogate pair, which a cut emoji leaves in JavaScript."""
-    check_brackets(source)
+    check_values(source)
     try:
         try:
             return msgspec.json.decode(source)

@@ -24,7 +24,7 @@ SLOWEST_UPLOAD = 2**14  # and a second more for so many bytes of body
 LINGER_SECONDS = 2.0  # after a refusal. Closing on unread input would reset the connection, and lose the error.
 
 WAITING_BYTES, CONNECTION_BYTES = 2**28, 2**14  # for all connections that await a request; what one counts as at least
-UNFINISHED_BYTES, UNFINISHED_BODIES = 2**28, 16  # the larger of these, with bodies of the largest size
+UNFINISHED_BYTES, UNFINISHED_BODIES = 2**28, 8  # the larger of these, with bodies of the largest size
 UNREAD_BYTES = 2**30
 
 

@@ -24,7 +24,7 @@ OPEN_PATHS = ("/health", "/ping", "/metrics", "/")
 CLIENT_LEFT = 499  # nginx's number for it; only ever logged
 # A call keeps its body until it ends. Small ones are bounded by the queue, and are never refused for the large.
 SMALL_BODY_BYTES = 2**17
-OPEN_BYTES, OPEN_BODIES = 2**30, 64  # for each engine, the larger of these, with bodies of the largest size
+OPEN_BYTES, OPEN_BODIES = 2**30, 32  # for each engine, the larger of these, with bodies of the largest size
 
 
 @dataclass(slots=True)

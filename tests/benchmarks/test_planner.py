@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import pytest
 from checkpoints import CONFIG_4B
+from seeing import spec
 
 from pagemill.benchmarks.planner import main, probe
 from pagemill.benchmarks.planner.capacity import capacity_of
@@ -36,6 +37,12 @@ def test_the_4b_has_its_known_sizes_and_floor():
     assert capacity.model.work(Load(prompt_tokens=1)).flops == pytest.approx(7.1e9, rel=0.02)
     pool = capacity.limits.blocks * capacity.layout.block_bytes
     assert capacity.weights + capacity.scratch + pool == pytest.approx(0.9 * capacity.hardware.memory, rel=0.001)
+
+
+def test_a_vision_tower_takes_its_room_from_the_pool():
+    blind, seeing = (capacity_of(replace(CONFIG, vision=each), PLAIN, named_gpu("a10g")) for each in (None, spec()))
+    assert seeing.weights > blind.weights and seeing.scratch > blind.scratch
+    assert seeing.limits.blocks < blind.limits.blocks
 
 
 def test_a_quantised_checkpoint_keeps_its_head_in_16_bits():

@@ -80,6 +80,8 @@ def test_a_body_that_is_no_json_object_gets_a_400(api, body):
 
 def test_a_body_of_countless_objects_is_refused_before_it_is_parsed(api):
     assert "opening brackets" in api.post(COMPLETIONS, prompt="a", unknown=[{}] * 2**18).text
+    for mark, name, count in ((":", "colons", 2**21), (",", "commas", 2**23)):
+        assert name in api.post(COMPLETIONS, prompt="a", unknown=mark * count).text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
