@@ -8,6 +8,7 @@ import gc
 import random
 import statistics
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -70,7 +71,9 @@ def make_engine(folder: str, workers: Workers | None = None) -> Engine:
     return engine
 
 
-def measure(engine: Engine, output_tokens: list[int], steps: int) -> float:
+def measure(
+    engine: Engine, output_tokens: list[int], steps: int, clock: Callable[[], float] = time.perf_counter
+) -> float:
     """Median seconds on the host. A request that ends is replaced at once."""
     generator, live, last_id, seconds = random.Random(0), set(), 0, list[float]()
 
@@ -83,11 +86,11 @@ def measure(engine: Engine, output_tokens: list[int], steps: int) -> float:
 
     arriving = [make(count) for count in output_tokens]
     while len(seconds) < STREAMS + steps:
-        began = time.perf_counter()
+        began = clock()
         for request in arriving:
             engine.add(request)
         outputs, _ = engine.step(), engine.stats()
-        seconds.append(time.perf_counter() - began)
+        seconds.append(clock() - began)
         arriving = [make(OUTPUT_TOKENS) for output in outputs if output.finish]
     engine.abort(live)
     while engine.busy:

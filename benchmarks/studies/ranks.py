@@ -7,6 +7,7 @@ that a step has outside its graph.
 
 import argparse
 import gc
+import time
 from pathlib import Path
 
 import torch
@@ -31,11 +32,11 @@ def peak_bytes(folder: Path, ranks: int, flags: list[str]) -> int:
 
 
 def host_seconds(folder: Path, ranks: int) -> float:
-    """For a decode step."""
+    """Of rank 0's own thread, for a decode step. On few cores a worker would take turns with it."""
     with intercepted(lambda launch: None):
         engine = host_time.make_engine(str(folder), Workers(ranks, "cpu") if ranks > 1 else None)
         gc.freeze()
-        seconds = host_time.measure(engine, [1000] * host_time.STREAMS, 200)
+        seconds = host_time.measure(engine, [1000] * host_time.STREAMS, 200, time.thread_time)
         gc.unfreeze()
         engine.close()
         return seconds
@@ -55,8 +56,8 @@ def main() -> None:
     for ranks in (1, *arguments.ranks):
         peak, seconds = peak_bytes(folder, ranks, flags) - runtime, host_seconds(folder, ranks)
         one = one or (peak, seconds)
-        memory, time = f"{peak / 1e9:.2f} GB | {peak / one[0]:.2f}", f"{1000 * seconds:.2f} ms | {seconds / one[1]:.2f}"
-        print(f"| {ranks} | {memory} | {time} |", flush=True)
+        memory, host = f"{peak / 1e9:.2f} GB | {peak / one[0]:.2f}", f"{1000 * seconds:.2f} ms | {seconds / one[1]:.2f}"
+        print(f"| {ranks} | {memory} | {host} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -59,7 +59,7 @@ def load_tower(options: EngineOptions, spec: VisionSpec, kernels: Kernels, dtype
 def _stored(folder: str, spec: VisionSpec) -> Iterator[tuple[str, Tensor]]:
     places = sorted((path, stored, name) for name, (path, stored) in tower_tensors(Path(folder), spec).items())
     for path, run in groupby(places, lambda place: place[0]):
-        with safe_open(path, "pt") as file:
+        with safe_open(path, "pt", backend="pread") as file:  # mapped pages would count as a second copy
             yield from ((name, file.get_tensor(stored)) for _, stored, name in run)
 
 
