@@ -4,6 +4,7 @@ This reads the PTX, since the compiler may move what the source has in the right
 """
 
 import re
+from enum import Enum
 from functools import partial
 from pathlib import Path
 
@@ -29,6 +30,8 @@ SETUPS += [{"shape": "35B-A3B", "quantization": "fp8", "kv_cache_dtype": "fp8"}]
 def weights_of(part):
     if torch.is_tensor(part):
         return {id(part)}
+    if isinstance(part, Enum):  # a member refers to its class, and that to the member
+        return set()
     inner = part if isinstance(part, list | tuple) else getattr(part, "__dict__", {}).values()
     return set().union(*map(weights_of, inner))
 
