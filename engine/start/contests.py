@@ -77,7 +77,8 @@ def rounds_for(model: Decoder, layout: Layout, limits: Capacity, tuning: Tuning)
     state = f"state {layout.value_heads} x {layout.state_dim} in {layout.state_item_bytes} bytes, log {layout.log}"
     heads = f"heads {model.config.attention.heads}/{layout.kv_heads} x {layout.head_dim}{' in FP8' * layout.fp8_kv}"
     shape = f"{heads}, {state}, drafts {layout.max_drafts}"
-    step, decode = f"{uses_of(replace(model, mtp=None), limits)[-1]}, {shape}", partial(_decode_step, model, layout)
+    step = f"{uses_of(replace(model, mtp=None), limits)[-1]}, {shape}{', with adapters' * bool(model.bank)}"
+    decode = partial(_decode_step, model, layout)
     # Our own products overlap better than cuBLAS's, so overlap may win only once they are chosen.
     first, again = (
         [Contest(f"overlapped launches{when}: {step}", [{"overlap": True}], 1, decode)] * (tuning.capability >= 90)

@@ -29,9 +29,11 @@ SHAPES = {
 }
 TOWER = {"depth": 2, "hidden_size": 64, "num_heads": 1, "intermediate_size": 64, "num_position_embeddings": 16}
 TOWER |= {"patch_size": 16, "spatial_merge_size": 2, "temporal_patch_size": 2}
-for name in ("4B", "miniature"):
+for name in ("4B", "35B-A3B", "miniature"):
     tower = {"vision_config": TOWER | {"out_hidden_size": SHAPES[name]["hidden_size"]}}
     SHAPES[f"{name} seeing"] = SHAPES[name] | tower | dict(zip(MARKUP, range(3)))
+EVERYTHING = {"shape": "35B-A3B seeing", "quantization": "fp8", "kv_cache_dtype": "fp8", "tensor_parallel_size": 2}
+EVERYTHING |= {"enable_lora": True, "max_loras": 2}
 
 
 @cache

@@ -87,6 +87,7 @@ def bulk_case(
     pool = Pool(layout, data)
     if layout.fp8_kv:  # neither NaN nor huge, whether the bytes are read as KV or as a state
         pool.kv_items.bitwise_and_(0b10111111)
+    batch = replace(batch, adapter=torch.zeros_like(batch.token))  # so that a model with slots can run it too
     return Case(copied(batch, device), copied(seats, device), pool)
 
 

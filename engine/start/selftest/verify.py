@@ -79,8 +79,6 @@ def overlap_errors(kernels: Kernels, model: Decoder, layout: Layout, device: tor
         launch.run()
 
     case = bulk_case(layout, model.dtype, [RowCase(1, 1 + layout.max_drafts), RowCase(2, 1)], [RowCase(0, 2)], device)
-    if model.bank:
-        case = replace(case, batch=replace(case.batch, adapter=torch.zeros_like(case.batch.token)))
     before, work = copied(case.pool.data), partial(model.abridged(), ForwardContext(kernels, *case.parts))
     # The replays take two sets of tokens in turn. Otherwise a value that was read too early would be the right one.
     tokens = [(case.batch.token + shift) % model.embedding.rows for shift in (0, 1)]

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from rigs import CPU, rig_of
+from rigs import CPU, EVERYTHING, rig_of
 
 from pagemill.engine.errors import StartupError
 from pagemill.engine.start.choosing import Chooser
@@ -107,9 +107,9 @@ def test_what_an_h100_has_measured_is_taken_and_not_timed_again():
     assert not measured(rig.kernels.tuning, rig_of("miniature").model).products
 
 
-@pytest.mark.parametrize("quantization", [None, "int4"])
-def test_every_candidate_takes_its_workloads_at_full_size(quantization):
-    rig = rig_of(layers=4, quantization=quantization)
+@pytest.mark.parametrize("options", [{}, {"quantization": "int4"}, EVERYTHING], ids=["plain", "int4", "everything"])
+def test_every_candidate_takes_its_workloads_at_full_size(options):
+    rig = rig_of(layers=4, **options)
     found = Chooser(rig.model, rig.layout, rig.limits, replace(rig.kernels.tuning, sms=114))
     found.time = lambda work, in_graph: (work(), 1)[1]
     results = list(found.widely())
