@@ -110,6 +110,8 @@ class LLM:
     def _run(self, kind: type[ModelBody], build: Builder, bodies: list[dict[str, Any]], shown: bool) -> list[Result]:
         if self._closed:
             raise RuntimeError("This LLM has been closed.")
+        if self._text.images:
+            self._text.images.follow(self._engine.info)
         submissions = []
         for index, body in enumerate(bodies):
             try:

@@ -58,11 +58,13 @@ def capacity_of(whole: ModelConfig, options: EngineOptions, hardware: Hardware) 
         activations = defaults.step_tokens * (3 * config.mlp_width + 8 * config.width) * 2
         logits_and_counts = (4 * LOGIT_ROWS + 2 * seats) * whole.vocab_size
         scratch = sizing.GPU_MARGIN + activations + logits_and_counts
+        room = int(options.gpu_memory_utilization * hardware.memory) - weights
         if whole.vision:
             layout = sizing.choose_layout(config, options, 2, drafts, defaults, hardware.memory)
             most = sizing.scheduler_config(config, options, layout, drafts, defaults, hardware.memory)
-            scratch += whole.vision.peak_bytes(most.kept_image_tokens, most.encoding_image_tokens, "cuda", 2)
-        pool = int(options.gpu_memory_utilization * hardware.memory) - weights - scratch
+            vision = sizing.affordable_images(whole.vision, options, most, 2, room - scratch)
+            scratch += sizing.image_bytes(vision, most, "cuda", 2)
+        pool = room - scratch
     else:
         scratch, pool = 0, sizing.host_pool_bytes(ranks * (hardware.memory - weights)) // ranks
     if pool <= 0:

@@ -126,6 +126,7 @@ class EngineInfo:
     adaptive_drafts: bool = False  # each step picks its number of drafts, none included
     step_bytes: int = 0  # of the weights that one token reads
     ranks: int = 1  # bytes and bandwidth, here and in the statistics, are those of one rank
+    max_pixels: int = 0  # of an image, which a GPU with little room has lowered; 0 for text only
 
 
 @dataclass(slots=True)

@@ -1,7 +1,7 @@
 """The vision tower's shape, how an image becomes its tokens, and how its work is cut up. No torch."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 MOST_ASPECT = 200
 # A piece has at most so many tokens, and so many pairs of one of those and one of its image.
@@ -37,6 +37,9 @@ class VisionSpec:
         """`grid` rounds a small image's sides up, and a thin one's short side, so either may pass its area."""
         least, most = (-(-pixels // self.side**2) for pixels in (self.least_pixels, self.most_pixels))
         return max(most, least + math.isqrt((MOST_ASPECT + 3) * most) + 2)
+
+    def within(self, pixels: int) -> "VisionSpec":
+        return replace(self, least_pixels=min(self.least_pixels, pixels), most_pixels=min(self.most_pixels, pixels))
 
     def grid(self, height: int, width: int) -> tuple[int, int]:
         """The rows and columns of tokens that an image is resized to."""

@@ -6,13 +6,11 @@ from pathlib import Path
 import torch
 
 from pagemill.engine.errors import StartupError
-from pagemill.engine.models.vision import Tower
 from pagemill.engine.options import EngineOptions
 from pagemill.engine.start.sizing import GIB, host_pool_bytes
 from pagemill.engine.transfer import Stopwatch
 from pagemill.kernels.batch import Pool
 from pagemill.kernels.layout import Layout
-from pagemill.scheduler.plan import SchedulerConfig
 
 # A control group's limit, its usage, and the line of memory.stat that can be reclaimed; for version 2 and version 1.
 CGROUP_FILES = (
@@ -72,14 +70,6 @@ def pool_bytes(device: torch.device, options: EngineOptions, reserve: int) -> in
         return host_pool_bytes((free - reserve) * sharers) // sharers
     share = int(options.gpu_memory_utilization * torch.cuda.mem_get_info(device)[1])
     return min(free, share - torch.cuda.memory_reserved(device)) - reserve
-
-
-def image_bytes(tower: Tower | None, limits: SchedulerConfig) -> int:
-    """The most that the scheduler lets images take, beside the tower's weights."""
-    if tower is None:
-        return 0
-    tokens = limits.kept_image_tokens, limits.encoding_image_tokens
-    return tower.spec.peak_bytes(*tokens, tower.table.device.type, tower.dtype.itemsize)
 
 
 def make_pool(layout: Layout, blocks: int, dtype: torch.dtype, device: torch.device) -> Pool:

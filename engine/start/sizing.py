@@ -1,9 +1,10 @@
 """How a pool's bytes become blocks, seats and a longest context. No torch, so that a planner can ask too."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pagemill.engine.errors import StartupError
 from pagemill.engine.models.spec import ModelConfig
+from pagemill.engine.models.vision_spec import VisionSpec
 from pagemill.engine.options import EngineOptions
 from pagemill.kernels.layout import BLOCK_TOKENS, Layout
 from pagemill.scheduler.plan import SchedulerConfig
@@ -13,6 +14,8 @@ TYPICAL_TOKENS = 384  # the length at which seats are counted, where one figure 
 UNCHUNKED_TOKENS = 16384  # the default longest context when a prompt has to fit one step
 # Beside the measured peak of a step: the graphs themselves, cuBLAS's second workspace, and the allocator's slack.
 GPU_MARGIN = GIB // 2
+IMAGE_SHARE = 0.25  # of the room for the pool, which images may take by default
+LEAST_IMAGE_CAP = 2**18  # pixels
 ADAPTER_SLOTS = 8  # by default, unless fewer adapters are given
 CPU_POOL_BYTES = 4 * GIB
 CPU_POOL_SHARE = 0.6  # of the free memory; the rest is for activations, the HTTP process and the page cache
@@ -100,7 +103,7 @@ def scheduler_config(
         raise StartupError(
             f"Too little memory: {max(pool_bytes, 0) / 2**20:.0f} MiB are left for the pool, and one sequence needs "
             f"{least / 2**20:.1f} MiB. Raise --kv-cache-memory-bytes or --gpu-memory-utilization, "
-            "or use --quantization."
+            f"or use --quantization{' or --language-model-only' * bool(config.vision)}."
         )
     length = min(wanted_length(config, options), (blocks - 1 - layout.state_blocks) * BLOCK_TOKENS)
     step_tokens = options.max_num_batched_tokens or max(defaults.step_tokens, options.max_num_seqs or 0)
@@ -123,6 +126,25 @@ def scheduler_config(
         sparsity=config.sparsity,
         image_tokens=min(config.vision.most_tokens, length) if config.vision else 0,
     )
+
+
+def image_bytes(vision: VisionSpec | None, limits: SchedulerConfig, device: str, item_bytes: int) -> int:
+    """The most that the scheduler lets images take, beside the tower's weights."""
+    if vision is None:
+        return 0
+    limits = replace(limits, image_tokens=min(vision.most_tokens, limits.max_length))
+    return vision.peak_bytes(limits.kept_image_tokens, limits.encoding_image_tokens, device, item_bytes)
+
+
+def affordable_images(
+    vision: VisionSpec, options: EngineOptions, limits: SchedulerConfig, item_bytes: int, room: int
+) -> VisionSpec:
+    """On a GPU that the weights nearly fill, images of the published size would leave no pool. So they shrink."""
+    if options.max_pixels or options.kv_cache_memory_bytes:
+        return vision
+    while vision.most_pixels > LEAST_IMAGE_CAP and image_bytes(vision, limits, "cuda", item_bytes) > IMAGE_SHARE * room:
+        vision = vision.within(max(vision.most_pixels // 2, LEAST_IMAGE_CAP))
+    return vision
 
 
 def sequence_bytes(layout: Layout) -> tuple[int, int]:

@@ -93,9 +93,6 @@ def _start(
     room = pool_bytes(reserve=0)
     layout = sizing.choose_layout(model.config, options, dtype.itemsize, drafts, defaults, room)
     limits = sizing.scheduler_config(config, options, layout, drafts, defaults, room)
-    if image_bytes := memory.image_bytes(model.tower, limits):
-        room = pool_bytes(image_bytes)
-        limits = sizing.scheduler_config(config, options, layout, drafts, defaults, room)
     token_count = min(options.token_count or config.vocab_size, config.vocab_size)
 
     def runner_for(model: Decoder, blocks: int, graph_tokens: int = 0) -> Runner:
@@ -108,15 +105,17 @@ def _start(
                 kernels, joined(model, Ranks(Share(0, ranks.share.size))), layout, limits, notices
             )
         agreement.leave_graphs_together(ranks, kernels)
-    graph_tokens, fast = 0, on_gpu and all(ranks.each(kernels.graph_safe))
+    graph_tokens, reserve, fast = 0, 0, on_gpu and all(ranks.each(kernels.graph_safe))
     if on_gpu:  # rehearse over a pool of one block, and give the real pool what the largest step leaves
         warmup.visit_kernels(runner_for(model.abridged(), 1))
         if fast and not options.enforce_eager and not options.deterministic:
             graph_tokens = max(ranks.each(warmup.host_bound_tokens(runner_for(model, 1))))
-        step_bytes = warmup.step_memory(runner_for(model, 1, graph_tokens))
-        room = pool_bytes(step_bytes + image_bytes + sizing.GPU_MARGIN)
-        limits = sizing.scheduler_config(config, options, layout, drafts, defaults, room)
+        reserve = warmup.step_memory(runner_for(model, 1, graph_tokens)) + sizing.GPU_MARGIN
+        model = _with_affordable_images(model, options, limits, pool_bytes(reserve), notices)
+        config = replace(config, vision=model.config.vision)
         notices.end_phase("rehearsal")
+    if reserve := reserve + sizing.image_bytes(config.vision, limits, device.type, dtype.itemsize):
+        limits = sizing.scheduler_config(config, options, layout, drafts, defaults, pool_bytes(reserve))
     agreement.require_same(ranks, "their pools", (layout, limits), "Please report this.")
     runner = runner_for(model, limits.blocks, graph_tokens)
     if fast:
@@ -151,8 +150,23 @@ def _start(
         warnings=agreement.merged(ranks, notices.warnings),
         phases=notices.phases,
         ranks=ranks.share.size,
+        max_pixels=config.vision.most_pixels if config.vision else 0,
     )
     return Started(runner, limits, info)
+
+
+def _with_affordable_images(
+    model: Decoder, options: EngineOptions, limits: SchedulerConfig, room: int, notices: Notices
+) -> Decoder:
+    if model.tower is None:
+        return model
+    spec = sizing.affordable_images(model.tower.spec, options, limits, model.dtype.itemsize, room)
+    if spec != model.tower.spec:
+        notices.warnings.append(
+            f"Images are resized to {spec.most_pixels:,} pixels at most, so that they leave the pool its room. "
+            "Set max_pixels in --mm-processor-kwargs to choose."
+        )
+    return replace(model, config=replace(model.config, vision=spec), tower=replace(model.tower, spec=spec))
 
 
 def choose_dtype(options: EngineOptions, device: torch.device) -> torch.dtype:

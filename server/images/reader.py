@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import PIL.Image
 from PIL.Image import Transpose
 
-from pagemill.engine.ipc.messages import Image
+from pagemill.engine.ipc.messages import EngineInfo, Image
 from pagemill.engine.ipc.pixels import RecentImages
 from pagemill.engine.models.vision_spec import MOST_ASPECT, VisionSpec
 from pagemill.server.images.limits import MAX_PIXELS, Unusable
@@ -47,6 +47,11 @@ class ImageReader:
         self.spec, self.most_images, self._sources = spec, most_images, sources
         self._recent, self._lock = RecentImages(), threading.Lock()
         self._large = threading.Semaphore(LARGE_AT_ONCE)
+
+    def follow(self, info: EngineInfo) -> None:
+        """The engine may have room only for smaller images than the model's settings allow."""
+        if 0 < info.max_pixels < self.spec.most_pixels:
+            self.spec = self.spec.within(info.max_pixels)
 
     def measure(self, source: object, deadline: float, min_pixels: int = 0, max_pixels: int = 0) -> Measured:
         """A request may ask for other areas than the operator's, but for none that is larger."""

@@ -23,6 +23,8 @@ async def prepare(http: Request, kind: type[B], work: Callable[[B, Text, EngineI
     """The checked body, and what `work` makes of it."""
     raw, state = await http.body(), http.app.state
     info = state.link.info
+    if state.text.images:
+        state.text.images.follow(info)
 
     def read() -> tuple[B, T | None]:
         body = read_body(raw, kind)

@@ -29,7 +29,8 @@ from pagemill.engine.ipc.messages import Sampling
 from pagemill.engine.models import vision_spec
 from pagemill.engine.models.vision import Encoding
 from pagemill.engine.options import EngineOptions
-from pagemill.engine.start import memory
+from pagemill.engine.start import memory, sizing
+from pagemill.scheduler.plan import SchedulerConfig
 
 WIDE, TALL = picture(384, 224, 1), picture(96, 288, 2)
 TEXT_ONLY = "The model is served as text only"
@@ -128,6 +129,18 @@ def test_a_preempted_sequence_comes_back_with_its_positions(deterministic):
 
     check(request, finish(engine, [request], interrupt)[0])
     assert (engine.stats().preemptions, engine.stats().encoded_images) == (1, 2)
+
+
+@pytest.mark.parametrize(
+    "gib, options, pixels",
+    [(60, {}, 2**24), (11, {}, 2**24), (1.3, {}, 2**19), (-1, {}, 2**18), (1.3, {"max_pixels": 2**24}, 2**24)],
+)
+def test_images_shrink_on_a_gpu_that_they_would_leave_no_pool(gib, options, pixels):
+    """The 9B's tower. Beside its weights, a card of 24 GB has about 1.3 GiB."""
+    published = replace(spec(max_pixels=2**24), depth=27, width=1152, heads=16, inner=4304, out_width=4096)
+    limits, room = SchedulerConfig(10**4, 25, 256, 262144, 2048), int(gib * 2**30)
+    assert sizing.image_bytes(published, limits, "cuda", 2) > 2 * 2**30
+    assert sizing.affordable_images(published, EngineOptions("", **options), limits, 2, room).most_pixels == pixels
 
 
 def test_what_is_kept_of_images_is_bounded():

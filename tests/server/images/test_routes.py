@@ -1,5 +1,7 @@
 """Images from a request's JSON to the model, on each route and in `LLM`."""
 
+from dataclasses import replace
+
 import pytest
 from seeing import PAD, assert_sees, data_url, picture, saved, sighted
 from servers import eventually, serve
@@ -132,6 +134,10 @@ def test_llm_takes_pillow_images_and_allowed_files(tmp_path):
     options = {"dtype": "float32", "kv_cache_memory_bytes": "32MiB"}
     with LLM(sighted(), allowed_local_media_path=tmp_path, **options) as llm:
         [result] = llm.chat([message], use_tqdm=False, **ASKED)
+        assert llm._engine.info.max_pixels == 2**19
+        llm._engine.info = replace(llm._engine.info, max_pixels=2**14)  # as on a GPU with little room
+        [small] = llm.chat([say("user", part(picture(700, 700)))], use_tqdm=False, **ASKED)
+    assert small.prompt_token_ids.count(PAD) == 16
     assert_sees(result.prompt_token_ids, [A, B], result.token_ids, result.logprobs)
     with LLM(sighted(), language_model_only=True, **options) as llm, pytest.raises(ValueError, match="text only"):
         llm.chat([message])
