@@ -103,6 +103,12 @@ class Runner:
         stopwatch.stop()
         return samples, stopwatch
 
+    @property
+    def graph_result_bytes(self) -> int:
+        """Each graph of the forward pass keeps its hidden states for good."""
+        tokens = sum(shape.tokens for shape in self.buckets.shapes()) * (2 if self.images else 1)
+        return tokens * self.model.config.width * self.model.dtype.itemsize
+
     def capture_graphs(self, capture: Capture) -> None:
         """Over batches that are all padding, so that nothing is written. If one capture fails, no graph is kept."""
         forward, drafts, abridged = {}, {}, self.model.abridged()

@@ -110,7 +110,7 @@ def _start(
         warmup.visit_kernels(runner_for(model.abridged(), 1))
         if fast and not options.enforce_eager and not options.deterministic:
             graph_tokens = max(ranks.each(warmup.host_bound_tokens(runner_for(model, 1))))
-        reserve = warmup.step_memory(runner_for(model, 1, graph_tokens)) + sizing.GPU_MARGIN
+        reserve = _step_bytes(runner_for(model, 1, graph_tokens), fast and not options.enforce_eager)
         model = _with_affordable_images(model, options, limits, pool_bytes(reserve), notices)
         config = replace(config, vision=model.config.vision)
         notices.end_phase("rehearsal")
@@ -153,6 +153,10 @@ def _start(
         max_pixels=config.vision.most_pixels if config.vision else 0,
     )
     return Started(runner, limits, info)
+
+
+def _step_bytes(runner: Runner, graphs: bool) -> int:
+    return warmup.step_memory(runner) + graphs * runner.graph_result_bytes + sizing.GPU_MARGIN
 
 
 def _with_affordable_images(

@@ -114,6 +114,13 @@ def test_graphs_serve_adapters_that_came_after_their_capture():
         assert reply.values == pytest.approx(adapted_logprobs(style, prompt_of(3), reply.tokens, "llama"), abs=1e-3)
 
 
+@pytest.mark.parametrize("shape", ["4B", "4B seeing"])
+def test_what_the_graphs_keep_is_counted(shape):
+    rig, kept = rig_of(shape, layers=4, speculation="off", max_num_seqs=4, max_num_batched_tokens=64), []
+    rig.eager.capture_graphs(lambda work: kept.append(work().nbytes) or work)
+    assert sum(kept) == rig.eager.graph_result_bytes
+
+
 def test_graphs_reach_as_far_as_the_host_would_set_the_pace(monkeypatch):
     runner = rig_of(layers=4).eager
     monkeypatch.setattr(warmup, "time", Mock(perf_counter=Mock(side_effect=[0, 0.022])))
