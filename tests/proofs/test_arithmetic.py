@@ -46,7 +46,7 @@ def depends_on_order(trial, kernels):
 def test_right_kernels_pass_with_room_to_spare(options):
     rig = rig_of(device=CPU, **{"shape": "4B heads"} | options)
     trials, half = trials_of(rig), Errors(*(limit / 2 for limit in LIMITS[rig.dtype]))
-    assert {trial.kernel for trial in trials} == KERNELS - (set() if rig.config.experts else OF_EXPERTS)
+    assert {trial.kernel for trial in trials} == KERNELS - {"lora"} - (set() if rig.config.experts else OF_EXPERTS)
     for trial in trials:
         assert trial.errors(rig.kernels, CPU).within(half), (trial.kernel, trial.label)
 
@@ -61,13 +61,15 @@ def fresh_memory_is_garbage():
 @pytest.mark.parametrize("kernel", sorted(KERNELS))
 def test_a_kernel_that_does_half_its_work_is_caught(kernel, fresh_memory_is_garbage):
     rig = rig_of("miniature 35B-A3B" if kernel in OF_EXPERTS else "miniature", CPU, quantization="int8")
+    rig = rig_of("miniature", CPU, enable_lora=True) if kernel == "lora" else rig
     trial = next(trial for trial in trials_of(rig) if trial.kernel == kernel)
     with intercepted(lambda each: replace(each, grid=(each.grid[0] // 2, *each.grid[1:])).run()):
         assert not trial.errors(rig.kernels, CPU).within(LIMITS[rig.dtype])
 
 
 def test_no_result_depends_on_the_order_of_programs():
-    rig = rig_of("miniature", CPU, quantization="int8", challengers=True, max_num_batched_tokens=32)
+    options = {"quantization": "int8", "max_num_batched_tokens": 32, "enable_lora": True, "max_loras": 2}
+    rig = rig_of("miniature", CPU, challengers=True, **options)
     assert [trial.kernel for trial in trials_of(rig) if depends_on_order(trial, rig.kernels)] == []
 
 

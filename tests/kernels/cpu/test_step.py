@@ -14,7 +14,8 @@ PENALTIES = [0.7, 0.4, 1.3]
 
 
 def assert_same(actual, expected):
-    torch.testing.assert_close(vars(actual.batch), vars(expected.batch), rtol=0, atol=0)
+    assert actual.batch.chunks == expected.batch.chunks
+    torch.testing.assert_close(*(vars(each.batch) | {"chunks": None} for each in (actual, expected)), rtol=0, atol=0)
     torch.testing.assert_close(vars(actual.seats), vars(expected.seats), rtol=0, atol=0)
     assert torch.equal(actual.pool.data.view(torch.int32), expected.pool.data.view(torch.int32))
 
