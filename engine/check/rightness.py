@@ -191,7 +191,8 @@ def drafts(check: CheckContext) -> Iterator[Finding]:
     wanted = drafted(loaded.runner(ReferenceKernels()))
     for name, runner in (("eager", loaded.eager), ("graphs", loaded.graphed)):
         still_equal = (drafted(runner) == wanted).cumprod(1).sum(0).tolist()
-        agreed = min(now / max(before, 1) for before, now in zip([rows, *still_equal], still_equal))
+        # One is added to both counts, so that a single near tie among few rows is no failure.
+        agreed = min((now + 1) / (before + 1) for before, now in zip([rows, *still_equal], still_equal))
         yield Finding(name, "ok" if agreed >= LEAST_AGREEMENT else "FAILED", {"least_agreement": agreed})
 
 

@@ -35,9 +35,9 @@ class RoundingReference(ReferenceKernels):
 
     def experts(self, x: Tensor, ids: Tensor, weights: Tensor, stacks: tuple[Experts, ...], add_to: Tensor) -> Tensor:
         for stack in stacks:
-            inputs = x
+            inputs = x.float()  # the reference's own rounding, twice over, would take half of a trial's limit
             if isinstance(gate_up_tile(stack, len(x), x.dtype, self._tuning), Fp8Tile):
-                inputs = torch.cat([_rounded(group) for group in x.float().split(FP8_BLOCK, 1)], 1)
+                inputs = torch.cat([_rounded(group) for group in inputs.split(FP8_BLOCK, 1)], 1)
             super().experts(inputs, ids, weights, (stack,), add_to)
         return add_to
 
