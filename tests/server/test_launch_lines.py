@@ -58,7 +58,7 @@ def opened(line):
             {"replicas": 8},
             "--enable-expert-parallel --mm-processor-cache-type --max-cudagraph-capture-size --optimization-level",
         ),
-        ("--max-model-len -1 --load-format safetensors --kv-cache-dtype auto", {}, "--kv-cache-dtype"),
+        ("--max-model-len -1 --load-format safetensors --runner auto", {}, "--runner"),
         ("--max-model-len auto --dtype half --seed -1", {"dtype": "float16", "seed": -1}, ""),
         ("""--allowed-origins '["a", "b"]' --allowed-methods '["*"]'""", {"allowed_origins": ["a", "b"]}, "methods"),
         (
@@ -75,7 +75,7 @@ def test_a_flag_is_honoured_or_gets_a_notice(line, settings, ignored):
 
 
 def test_all_bad_flags_are_named_at_once():
-    line = "--kv-cache-dtype fp8 --ssl-cert-reqs 2 --middleware a.b --runner pooling --max-logprobs 5 --prot 1 --port x"
+    line = "--kv-cache-dtype int3 --ssl-cert-reqs 2 --middleware a.b --runner pooling --max-logprobs 5 --prot 1 --port x"
     with pytest.raises(StartupError, match="7 mistakes") as caught:
         read(line)
     assert sorted(each.split()[0] for each in str(caught.value).splitlines()[1:]) == sorted(line.split()[::2])
@@ -125,7 +125,7 @@ def test_yaml_as_editors_save_it(tmp_path, encoding, newline):
         ("default-chat-template-kwargs:\nenable_thinking: false", "'enable_thinking'"),
         ("max-model-len: 32,768", "max-model-len in"),
         ("enforce-eager: maybe", "enforce-eager in"),
-        ("kv-cache-dtype: fp8", "cannot be honoured"),
+        ("runner: pooling", "cannot be honoured"),
         ("port: 1\nmodel: caf\udce9", "not UTF-8 (at line 2)"),
     ],
 )
