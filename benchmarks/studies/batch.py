@@ -5,7 +5,6 @@ Use a tiny MODEL, so that the work around the engine shows. The clock runs from 
 
 import asyncio
 import json
-import os
 import random
 import subprocess
 import sys
@@ -62,7 +61,7 @@ def through_batch(model: str, source: Path) -> Cost:
                 raise BenchError(f"This failed: {' '.join(command)}")
             time.sleep(0.02)
         began, processes, inode = time.perf_counter(), family(run.pid), out.stat().st_ino
-        before, peaks = cpu_seconds(processes) + sum(os.times()[2:4]), [0] * len(processes)
+        before, peaks = cpu_seconds(processes), [0] * len(processes)
         while out.stat().st_ino == inode and run.poll() is None:  # the sorted file takes its place
             for index, process in enumerate(processes):
                 try:
@@ -71,10 +70,11 @@ def through_batch(model: str, source: Path) -> Cost:
                     continue
             time.sleep(0.05)
         seconds = time.perf_counter() - began
+        spent = 0.0 if run.returncode else cpu_seconds(processes[:1]) - before  # its engine has ended, and counts in it
     with out.open() as records:
         if run.returncode or any(json.loads(record)["error"] for record in records):
             raise BenchError("run-batch did not answer every line.")
-    return Cost(seconds, sum(os.times()[2:4]) - before, tuple(peaks))
+    return Cost(seconds, spent, tuple(peaks))
 
 
 def through_http(model: str, source: Path) -> Cost:
