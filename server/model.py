@@ -10,7 +10,7 @@ from pagemill.engine.checkpoint.vision import has_tower, read_vision
 from pagemill.engine.errors import StartupError
 from pagemill.engine.options import EngineOptions
 from pagemill.engine.start.preflight import nvidia_present
-from pagemill.server.image_flags import image_count
+from pagemill.server.images.flags import image_count
 from pagemill.server.images.reader import ImageReader
 from pagemill.server.images.sources import Sources
 from pagemill.server.names import ServedNames

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, ValidationInfo, field_validator
 
 from pagemill.engine.options import EngineOptions, read_size
-from pagemill.server.image_flags import image_count, pixel_bounds
+from pagemill.server.images.flags import image_count, pixel_bounds
 
 MAX_DRAFTS = 7
 # vLLM's values of --quantization that only name a checkpoint's format, each with the `quant_method`s that it fits.

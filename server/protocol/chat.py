@@ -11,7 +11,7 @@ from pagemill.server.chat.request import ChatRequest, Function, Message
 from pagemill.server.errors import ApiError
 from pagemill.server.fields.base import MAX_MESSAGES, MAX_TOOLS, Body, JsonObject
 from pagemill.server.fields.sampling import Generation
-from pagemill.server.image_flags import pixel_bounds
+from pagemill.server.images.flags import pixel_bounds
 from pagemill.server.protocol.content import Parts, said
 from pagemill.server.protocol.tools import ToolName, custom_function
 from pagemill.server.text.template import Effort
