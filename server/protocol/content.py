@@ -1,6 +1,7 @@
 """The parts of a message's content. The text and media of every protocol pass through `said`."""
 
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Annotated, Any
 
 from pydantic import AliasChoices, Field
@@ -41,11 +42,17 @@ Parts = Annotated[list[Part], Field(max_length=MAX_MESSAGES, fail_fast=True)]
 
 
 def said(content: str | Sequence[Part], latest: bool, param: str, between: str = "") -> Message:
-    """The fields of a message that its content gives. `latest` marks the message that the model is about to answer."""
+    """The fields of a message that its content gives. `latest` marks the message that the model is about to answer.
+
+    `between` separates texts only: as in the chat template, nothing stands between an image and its neighbours.
+    """
     if isinstance(content, str):
         return {"content": content}
     spoken = [part for part in content if part.type not in THOUGHT_PARTS]
-    text = between.join(IMAGE_MARK if part.type in IMAGE_PARTS else part.as_text(latest, param) for part in spoken)
+    text = "".join(
+        IMAGE_MARK * len(list(run)) if are_images else between.join(part.as_text(latest, param) for part in run)
+        for are_images, run in groupby(spoken, lambda part: part.type in IMAGE_PARTS)
+    )
     images = [ShownImage(part.image_source(), latest) for part in spoken if part.type in IMAGE_PARTS]
     thought = "\n".join(part.thinking or part.text or "" for part in content if part.type in THOUGHT_PARTS)
     return {"content": text} | {
