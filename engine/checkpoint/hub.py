@@ -98,9 +98,17 @@ def fetch_tokenizer(name: str, revision: str | None, access: Access) -> Path:
 
 def fetch_adapter(name: str, access: Access) -> Path:
     """A LoRA adapter, as PEFT saves it."""
-    if os.path.isfile(os.path.expanduser(name)):
-        raise StartupError(f"{name} is a file. Name the folder that holds {ADAPTER_CONFIG} and {ADAPTER_WEIGHTS}.")
-    return _local(name) or _snapshot(name, None, access, [ADAPTER_CONFIG, ADAPTER_WEIGHTS])
+    path, files = os.path.expanduser(name), [ADAPTER_CONFIG, ADAPTER_WEIGHTS]
+    remedy = f"Name the folder that holds {ADAPTER_CONFIG} and {ADAPTER_WEIGHTS}."
+    if os.path.isdir(path):
+        if missing := [file for file in files if not os.path.exists(os.path.join(path, file))]:
+            raise StartupError(f"{name} has no {missing[0]}. {remedy}")
+        return Path(path).resolve()
+    if os.path.exists(path):
+        raise StartupError(f"{name} is a file. {remedy}")
+    if not HUB_NAME.fullmatch(name):
+        raise StartupError(f"The adapter's folder {name!r} does not exist. {remedy}")
+    return _snapshot(name, None, access, files)
 
 
 def _local(model: str) -> Path | None:

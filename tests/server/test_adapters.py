@@ -73,7 +73,7 @@ def test_a_new_adapter_under_an_old_name_meets_no_old_cache(server, tmp_path):
 def test_a_refused_adapter_leaves_the_old_one(server, tmp_path):
     for name, path, cause in [
         ("team/a", adapter("uneven")[0], "rank is 20"),
-        ("team/a", tmp_path, "adapter_config.json"),
+        ("team/a", tmp_path, "has no adapter_config.json"),
         ("team/a", tmp_path / "absent", "does not exist"),
         ("team/a", adapter("all")[0] / "adapter_config.json", "is a file"),
         ("team/a", "a\0b", "lora_path"),
