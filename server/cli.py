@@ -8,7 +8,7 @@ import sys
 from pagemill.engine.errors import StartupError
 
 COMMANDS = {
-    "serve": ("pagemill.server.serve", "serve a model over OpenAI's API"),
+    "serve": ("pagemill.server.serve", "serve a model over OpenAI's and Anthropic's APIs"),
     "run-batch": ("pagemill.server.batch.cli", "answer a file of requests in OpenAI's batch format"),
     "bench": ("pagemill.benchmarks.cli", "load-test a server, or run the experiments"),
     "plan": ("pagemill.benchmarks.planner", "predict seats and speed on a device, without the weights"),

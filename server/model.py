@@ -98,5 +98,6 @@ def _access(settings: Settings) -> hub.Access:
 
 def _check_method(named: str | None, stored: str | None) -> None:
     if named in CHECKPOINT_METHODS and stored not in CHECKPOINT_METHODS[named]:
-        found = f"is quantised with {stored}. Leave the flag out" if stored else "is not quantised. Use int4 or int8"
+        plain = "is not quantised. Use int4, int8 or fp8"
+        found = f"is quantised with {stored}. Leave the flag out" if stored else plain
         raise StartupError(f"--quantization {named} names a checkpoint's format, but this checkpoint {found}.")
