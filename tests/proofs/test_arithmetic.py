@@ -15,7 +15,8 @@ from pagemill.kernels.triton.interpreter import interpret
 from pagemill.kernels.triton.launch import intercepted, launch
 
 METHODS = {name for name, value in vars(Kernels).items() if callable(value)}
-KERNELS, OF_EXPERTS = METHODS - {"activations", "shuns_graphs", "pack"}, {"route", "experts"}
+KERNELS = METHODS - {"activations", "shuns_graphs", "pack", "full_attention"}  # on a GPU, the last is torch's own
+OF_EXPERTS = {"route", "experts"}
 
 
 def shuffled(programs):
