@@ -17,6 +17,7 @@ from pagemill.kernels.weights import RANK_STEP, Lora
 
 FEW_TOKENS = 256  # one of PRODUCT_STEPS, so that the warm-up meets both variants
 MOST_PARTS, DEPTH, ROWS = 4, 128, 128
+REGISTERS = 168  # with no limit named, the assembler may spill a few words to fit one more program
 STEP = tl.constexpr(RANK_STEP)
 NO_SLOT = tl.constexpr(2**30)
 
@@ -31,7 +32,7 @@ def add_update(x: Tensor, y: Tensor, lora: Lora, slots: Tensor, tuning: Tuning) 
     launch(_shrink, (tiles, lines // RANK_STEP * split, lanes), x, a=lora.a, COLUMNS=columns, DEPTH=DEPTH, **shared)
     sizes = {f"ROWS{index}": rows for index, rows in enumerate([*lora.parts, *[0] * MOST_PARTS][:MOST_PARTS])}
     grid = tiles, sum(cdiv(rows, ROWS) for rows in lora.parts), lanes
-    launch(_expand, grid, y, b=lora.b, BLOCK=ROWS, **sizes, **shared)
+    launch(_expand, grid, y, b=lora.b, BLOCK=ROWS, maxnreg=REGISTERS, **sizes, **shared)
 
 
 @triton.jit(do_not_specialize=["tokens"])
