@@ -3,17 +3,27 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: serve test test-compiled lint format
+# The triton that a CUDA build of this file's torch pins. A CPU build gets a newer one.
+TRITON ?= 3.7.1
+WITH_TRITON := PYTHONPATH=$(VENV)/triton-$(TRITON)
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+PROOFS := tests/proofs tests/engine/runner/test_graphs.py tests/engine/check
+
+.PHONY: serve test test-proofs test-compiled lint format
 
 serve: $(VENV)/.installed
 	$(BIN)/pagemill serve --fallback-model HuggingFaceTB/SmolLM2-135M-Instruct $(MODEL) $(ARGS)
 
 test: $(VENV)/.dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile --ignore tests/compiled $(ARGS)
+	$(PYTEST) $(addprefix --ignore=,$(PROOFS) tests/compiled) $(ARGS)
 
-# What Triton's compiler makes of the kernels, for every card. It takes some minutes, and needs no GPU.
-test-compiled: $(VENV)/.dev
-	$(BIN)/pytest -q tests/compiled $(ARGS)
+# The GPU path as a whole, in Triton's interpreter and on meta tensors.
+test-proofs: $(VENV)/.dev $(VENV)/triton-$(TRITON)
+	$(WITH_TRITON) $(PYTEST) $(PROOFS) $(ARGS)
+
+# What Triton's compiler makes of the kernels, for every card. It takes about a quarter of an hour, and needs no GPU.
+test-compiled: $(VENV)/.dev $(VENV)/triton-$(TRITON)
+	$(WITH_TRITON) $(BIN)/pytest -q tests/compiled $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -34,6 +44,9 @@ $(VENV)/.installed: pyproject.toml
 		$(BIN)/pip install 'torch>=2.11,<2.15' $${index:+--index-url $$index}
 	$(BIN)/pip install -e .
 	touch $@
+
+$(VENV)/triton-%: | $(VENV)/.installed
+	$(BIN)/pip install -q --no-deps --target $@ triton==$*
 
 $(VENV)/.dev: $(VENV)/.installed
 	$(BIN)/pip install -e '.[dev]'

@@ -106,6 +106,7 @@ def run(monkeypatch, caplog):
                         for client in site.clients:
                             client.close()
                         await until(lambda: not any(each.used for each in vars(site.budgets).values()))
+                        await until(lambda: not site.waiting)
                 finally:
                     server.cancel()
 
