@@ -183,6 +183,8 @@ class Tuning:
             return AttentionTile(16, 16, 4, 1, 2)
         if decoding:
             return AttentionTile(32, keys, 4, 5 if self.shared_bytes > 2**17 else 3, 4)
+        if fp8_kv and 100 <= self.capability < 120:  # triton cannot pipeline our widening into tensor memory
+            return AttentionTile(32, keys, 4, 3, 2)
         if self.shared_bytes > 200_000:
             return AttentionTile(128, 64, 8, 3, 1)
         return AttentionTile(64, keys // 2 if fp8_kv else keys, 4, 3, 2)  # widening takes registers

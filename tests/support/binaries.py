@@ -30,4 +30,11 @@ def loop_of(launch, capability, folder):
         [triton.knobs.nvidia.nvdisasm.path, "--print-code", file], text=True, stderr=subprocess.DEVNULL
     )
     loops = [text[label.end() :].rpartition(f"`({label[1]})")[0] for label in re.finditer(r"(\.L_x_\d+):", text)]
-    return re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@\S+\s+)?([A-Z0-9]+)", max(loops, key=len))
+    found = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@\S+\s+)?([A-Z0-9]+)", max(loops, key=len))
+    if found != ["BRA"]:  # every kernel ends in a branch to itself
+        return found
+    # A loop of few rounds is unrolled. What stands for it lies between the first product and the last, with the
+    # copies that were started before.
+    code = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@\S+\s+)?([A-Z0-9]+)", text)
+    first, *_, last = (at for at, name in enumerate(code) if name.endswith("MMA"))
+    return [name for name in code[:first] if name == "LDGSTS"] + code[first:last]
