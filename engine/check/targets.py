@@ -58,6 +58,7 @@ def compiled(setup: str, launch: Launch, capability: int) -> Finding:
     except Exception as error:  # each stage of the compiler has its own
         return Finding(f"{setup}: {launch.kernel.fn.__name__}", "FAILED", note=cause(error))
     figures = {"registers": kernel.registers, "spilled": kernel.spilled_bytes, "shared": kernel.shared_bytes}
-    constants = " ".join(f"{name.lower()}={value:g}" for name, value in kernel.constants.items())
+    numbers = {name: value for name, value in kernel.constants.items() if isinstance(value, int | float)}
+    constants = " ".join(f"{name.lower()}={value:g}" for name, value in numbers.items())
     note = constants if kernel.fits else f"too much shared memory: {constants}"
     return Finding(f"{setup}: {kernel.name}", "ok" if kernel.fits else "FAILED", dict(figures), note)
