@@ -34,7 +34,7 @@ def read(tmp_path):
         JSONL.encode("utf-8-sig"),
         JSONL.encode("utf-16"),
         JSONL.encode("utf-16-le"),
-        gzip.compress(JSONL.encode()),
+        gzip.compress(JSONL.encode(), mtime=0),
         "\r\n\r\n".join(LINES) + "\r\n\x1a",
         "\ufeff" + "\n\ufeff".join(LINES),
         f"// saved by hand\n{LINES[0]},\n# another\n{LINES[1]},\n",
@@ -113,7 +113,7 @@ def test_reading_stops_at_the_limit(read):
         ('{"model": "m", "input": 3}', "text or a list of items"),
         ('{"messages": ["a"]}', "a turn needs"),
         ('{"prompt": "a"}\n{"prompt": "é"}'.encode("cp1252"), "line 2: this is not UTF-8"),
-        (gzip.compress(JSONL.encode())[:20], "Cannot read"),
+        (gzip.compress(JSONL.encode(), mtime=0)[:20], "Cannot read"),
         pytest.param("[" * 100_000, "nested too deeply", id="deep"),
     ],
 )
