@@ -130,7 +130,7 @@ def _start(
 
     info = EngineInfo(
         device=device.type,
-        device_name=torch.cuda.get_device_name(device) if on_gpu else f"{torch.get_num_threads()} CPU threads",
+        device_name=torch.cuda.get_device_name(device) if on_gpu else f"{torch.get_num_threads()}-thread CPU",
         dtype=str(dtype).removeprefix("torch."),
         kernels=kernels.name,
         speculation=drafts,

@@ -67,7 +67,7 @@ def _run(settings: Settings, requests: RequestFile, records: RecordFile) -> int 
 
     async def answer() -> int | None:
         await link.start(process)
-        announce(link.info, app.state.text)
+        announce(link.info, app.state.text, app.state.names.adapters)
         records.tidy()
         gc.freeze()
         with progress_bar(records.total, "lines", records.done) as bar:

@@ -44,7 +44,7 @@ def run(settings: Settings, listener: socket.socket) -> None:
             model = open_model(settings, weights=False)
             switchboard = _start_switchboard()
             handle, served = _deploy(settings, model, name, switchboard)
-            announce(handle.info.remote().result(), model.text)
+            announce(handle.info.remote().result(), model.text, model.names.adapters)
             front = Front(handle, switchboard)
             title = f"{settings.replicas} replicas of {served}"
             uvloop.run(hosting.host(front, front, settings, listener, title, front.metrics))

@@ -56,7 +56,7 @@ class ImageReader:
     def measure(self, source: object, deadline: float, min_pixels: int = 0, max_pixels: int = 0) -> Measured:
         """A request may ask for other areas than the operator's, but for none that is larger."""
         if not isinstance(source, str | PIL.Image.Image) or source == "":
-            raise Unusable("it has no URL and no data. Send a data URL")
+            raise Unusable("it has no URL in this route's field for one, such as image_url. Send a data URL there")
         content = self._sources.read(source, deadline) if isinstance(source, str) else source
         with _opened(content) as image:
             width, height = image.size

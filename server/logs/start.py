@@ -1,6 +1,8 @@
 """What the start settled on."""
 
 import logging
+import math
+from collections.abc import Collection
 from importlib.metadata import version
 from typing import Any
 
@@ -10,7 +12,7 @@ from pagemill.server.text import Text
 log = logging.getLogger("pagemill")
 
 
-def announce(info: EngineInfo, text: Text) -> None:
+def announce(info: EngineInfo, text: Text, adapters: Collection[str] = ()) -> None:
     length = min(1024, info.max_model_len)
     seats = min(info.max_num_seqs, info.pool_blocks // (info.state_blocks + -(-length // info.block_tokens)))
     pool = f"{_size(info.pool_blocks * info.block_bytes)} in {info.pool_blocks:,} blocks of {info.block_tokens} tokens"
@@ -24,6 +26,11 @@ def announce(info: EngineInfo, text: Text) -> None:
     log.info(f"Pool     {pool}" + (f"; a sequence's state takes {info.state_blocks}" if info.state_blocks else ""))
     log.info(f"Seats    {seats:,} at {length:,} tokens each, {info.max_num_seqs:,} at most")
     log.info(f"Context  {info.max_model_len:,} tokens at most{cap}")
+    if text.images:
+        side = math.isqrt(info.max_pixels)
+        log.info(f"Images   {text.images.most_images:,} in a request, each of at most the area of {side:,} by {side:,}")
+    if adapters:
+        log.info(f"Adapters {', '.join(adapters)}")
     for line in _sampling_lines(text):
         log.info(f"Sampling {line}")
     log.info("Start    " + ", ".join(f"{phase} {seconds:.1f} s" for phase, seconds in info.phases.items()))

@@ -13,6 +13,7 @@ from pagemill.server.logs.requests import note_error
 
 KEY_HEADERS = {b"authorization": b"bearer ", b"x-api-key": b""}  # each with what precedes the key
 _ERROR_KINDS = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+_BASE_URLS = "The base URL ends in /v1 for an OpenAI client, and not for an Anthropic one."
 
 
 class Dialect:
@@ -71,6 +72,7 @@ async def _answer(request: Request, error: Any) -> Response:
     headers = None
     if isinstance(error, HTTPException):
         headers = error.headers
-        error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}")
+        hint = f". {_BASE_URLS}" if error.status_code == 404 else ""
+        error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}{hint}")
     note_error(error)
     return dialect_of(request.scope["path"]).error_response(error, headers)

@@ -60,7 +60,7 @@ def run(settings: Settings, listener: socket.socket, process: EngineProcess) -> 
     async def serve() -> None:
         await link.start(process)
         try:
-            announce(link.info, app.state.text)
+            announce(link.info, app.state.text, app.state.names.adapters)
             await host(app, link, settings, listener, app.state.names.base[0], metrics, link.engine.task)
         finally:
             await link.stop()

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import logging
+from types import SimpleNamespace
 
 import pytest
 from checkpoints import checkpoint
@@ -99,6 +100,14 @@ def test_the_start_gives_the_sampling_defaults_and_says_auto(lines):
     assert "speculation auto (mtp)" in log and "max_new_tokens" not in log
     assert "Sampling chat without thinking: temperature 0.7, top_p 0.8, top_k 20\n" in log
     assert "Sampling completions: temperature 1.0\n" in log
+
+
+def test_the_start_names_images_and_adapters_where_they_are_served(lines):
+    announce(INFO, text := dataclasses.replace(text_of("hybrid"), images=None))
+    assert not any(line.startswith(("Images", "Adapters")) for line in lines())
+    seeing = dataclasses.replace(text, images=SimpleNamespace(most_images=7))
+    announce(dataclasses.replace(INFO, max_pixels=2**22), seeing, ["sql", "law"])
+    assert {"Images   7 in a request, each of at most the area of 2,048 by 2,048", "Adapters sql, law"} <= set(lines())
 
 
 @pytest.mark.parametrize("cap", [None, 50])

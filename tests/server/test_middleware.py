@@ -68,10 +68,10 @@ def test_the_bodys_limit(declared, size, status):
     assert reply.status_code == status and (status == 413 or reply.json()["size"] == size)
 
 
-@pytest.mark.parametrize(("path", "status", "param"), [("/nowhere", 404, None)])
-def test_the_frameworks_errors_have_openais_shape(path, status, param):
-    reply = call("POST", path, headers=KEY)
-    assert (reply.status_code, reply.json()["error"]["param"]) == (status, param)
+def test_a_wrong_path_gets_openais_error_and_a_hint():
+    reply = call("POST", "/chat/completions", headers=KEY)
+    assert (reply.status_code, reply.json()["error"]["param"]) == (404, None)
+    assert "POST /chat/completions. The base URL ends in /v1" in reply.json()["error"]["message"]
     assert set(reply.json()["error"]) == {"message", "type", "param", "code"}
 
 
