@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-# The triton that a CUDA build of this file's torch pins. A CPU build gets a newer one.
+# The triton that a CUDA build of torch 2.13.0 pins. A CPU build gets a newer one.
 TRITON ?= 3.7.1
 WITH_TRITON := PYTHONPATH=$(VENV)/triton-$(TRITON)
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile

@@ -27,10 +27,10 @@ def test_the_workloads_here_are_those_that_ship(quick):
     assert read_workloads(quick, CONFIGS / "workloads.toml") == read_workloads(quick, None)
 
 
-def test_the_image_and_ci_follow_the_makefiles_torch():
+def test_the_image_and_the_proofs_follow_the_makefiles_torch():
     def asked(name):
         return re.findall(r"torch([=>]=[\d.,<]+)", (CONFIGS.parent / name).read_text())
 
     pin, fallback = asked("Makefile")
     assert asked("configs/deploy/Dockerfile") == [pin, fallback]
-    assert f"torch {pin.removeprefix('==')}" in (CONFIGS.parent / ".ci/run").read_text(), "which triton does it pin?"
+    assert f"torch {pin.removeprefix('==')}" in (CONFIGS.parent / "Makefile").read_text(), "which triton is pinned?"
