@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+import ctypes
 import functools
 import gc
 import logging
 import math
 import signal
 import socket
+import sys
 from collections.abc import Iterable, Iterator
 from typing import Protocol
 
@@ -31,6 +33,7 @@ log = logging.getLogger("pagemill")
 
 KEEP_ALIVE = 75  # longer than the 60 s for which proxies keep an idle connection, so that they close it first
 LAST_WORDS = 2  # seconds for a client to read the error that ends its stream
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # of glibc's malloc.h
 
 
 class Backend(Protocol):
@@ -47,6 +50,14 @@ class _Server(uvicorn.Server):
     def hang_up(self) -> None:
         for connection in list(self.server_state.connections):
             connection.transport.abort()
+
+
+def _give_back_large_buffers() -> None:
+    """Left alone, glibc raises both thresholds to fit the largest body so far, and each heap keeps that much."""
+    if sys.platform == "linux":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(M_MMAP_THRESHOLD, 2**20)
+        mallopt(M_TRIM_THRESHOLD, 2**21)
 
 
 def run(settings: Settings, listener: socket.socket, process: EngineProcess) -> None:
@@ -108,6 +119,7 @@ async def host(
         loop.add_signal_handler(number, drain)
     if failure:
         failure.add_done_callback(lambda task: None if task.cancelled() else drain())
+    _give_back_large_buffers()
     gc.freeze()  # or each full collection would walk every imported module, while all streams wait
     logging.getLogger("pagemill.ready").info("Serving %s at %s", title, url_of(settings, listener.getsockname()[1]))
     meter = asyncio.create_task(log_throughput(metrics)) if metrics and not settings.disable_log_stats else None
