@@ -11,6 +11,7 @@ import ssl
 import subprocess
 import sys
 import time
+import uuid
 from pathlib import Path
 
 import httpx
@@ -43,6 +44,16 @@ def failure(*arguments):
     result = subprocess.run([*COMMAND, "serve", *map(str, arguments)], capture_output=True, text=True, timeout=120)
     assert result.returncode == 1 and "Traceback" not in result.stderr, result.stderr
     return result.stderr.splitlines()[-1]
+
+
+@contextlib.contextmanager
+def open_call(server, body):
+    """Hangs up on the way out. Gives the request's id, since the log also has the lines of other tests."""
+    request_id, text = uuid.uuid4().hex, json.dumps(body)
+    head = f"POST {COMPLETIONS} HTTP/1.1\r\nhost: a\r\nauthorization: Bearer sesame\r\nx-request-id: {request_id}\r\n"
+    with socket.create_connection((server.http.base_url.host, server.http.base_url.port)) as client:
+        client.sendall(f"{head}content-length: {len(text)}\r\n\r\n{text}".encode())
+        yield request_id
 
 
 def test_the_start_is_announced_and_the_key_is_not(server):
@@ -94,9 +105,7 @@ def test_a_hang_up_stops_a_compilation(server):
     assert len(list(server.events(COMPLETIONS, prompt="a", structured_outputs={"choice": ["b"]}))) >= 1
     [host] = server.engine().children()
     cached = set(host.children())
-    with socket.create_connection((server.http.base_url.host, server.http.base_url.port)) as client:
-        head = f"POST {COMPLETIONS} HTTP/1.1\r\nhost: a\r\nauthorization: Bearer sesame\r\n"
-        client.sendall(f"{head}content-length: {len(json.dumps(body))}\r\n\r\n{json.dumps(body)}".encode())
+    with open_call(server, body):
         [worker] = eventually(lambda: set(host.children()) - cached)
     assert eventually(lambda: not worker.is_running(), 5) and eventually(server.idle)
 
@@ -128,16 +137,17 @@ def test_every_panel_of_vllms_dashboard_has_its_series_and_the_phases_add_up(ser
     assert phases == pytest.approx(total("e2e_request_latency"))
 
 
-def test_a_client_that_leaves_frees_its_blocks_whether_it_streams_or_not(server):
-    stream = server.events(COMPLETIONS, **ENDLESS)
-    next(stream)
-    assert server.metric("vllm:kv_cache_usage_perc") > 0
-    stream.close()
-    with pytest.raises(httpx.ReadTimeout):
-        server.http.post(COMPLETIONS, json=ENDLESS, timeout=0.3)
-    assert eventually(lambda: server.log.read_text().count(" 499 ") == 2)
-    assert len(re.findall(r" 499 .* output=\d+ finish=abort", server.log.read_text())) == 2
-    assert eventually(lambda: server.idle() and server.metric("vllm:kv_cache_usage_perc") == 0)
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_frees_its_blocks_whether_it_streams_or_not(server, stream):
+    def freed():
+        return server.idle() and server.metric("vllm:kv_cache_usage_perc") == 0
+
+    assert eventually(freed)
+    with open_call(server, ENDLESS | {"stream": stream}) as request_id:
+        assert eventually(lambda: server.metric("vllm:kv_cache_usage_perc") > 0)
+    line = eventually(lambda: re.search(rf"{request_id} .*\n", server.log.read_text()))
+    assert line and re.search(r" 499 .* output=\d+ finish=abort", line[0])
+    assert eventually(freed)
 
 
 def test_a_trace_is_written(server):
