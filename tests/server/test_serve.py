@@ -143,11 +143,14 @@ def test_a_client_that_leaves_frees_its_blocks_whether_it_streams_or_not(server,
         return server.idle() and server.metric("vllm:kv_cache_usage_perc") == 0
 
     assert eventually(freed)
+    before = server.metric("vllm:iteration_tokens_total_sum")
     with open_call(server, ENDLESS | {"stream": stream}) as request_id:
         assert eventually(lambda: server.metric("vllm:kv_cache_usage_perc") > 0)
     line = eventually(lambda: re.search(rf"{request_id} .*\n", server.log.read_text()))
     assert line and re.search(r" 499 .* output=\d+ finish=abort", line[0])
     assert eventually(freed)
+    context = server.http.get("/v1/models").json()["data"][0]["max_model_len"]  # where it would have ended by itself
+    assert 0 < server.metric("vllm:iteration_tokens_total_sum") - before < context / 2
 
 
 def test_a_trace_is_written(server):
