@@ -13,7 +13,7 @@ from pagemill.server import LLM
 
 @pytest.fixture(scope="module")
 def llm():
-    flags = {"dtype": "float32", "max_model_len": 1024, "kv_cache_memory_bytes": "32MiB"}
+    flags = {"dtype": "float32", "max_model_len": 1024, "kv_cache_memory_bytes": "32MiB", "seed": 0}
     with LLM(checkpoint("hybrid"), **flags, trust_remote_code=True, tensor_parallel_size=1, port=9) as llm:
         yield llm
 

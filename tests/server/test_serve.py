@@ -57,7 +57,7 @@ def open_call(server, body):
 
 
 def test_the_start_is_announced_and_the_key_is_not(server):
-    server.ok(COMPLETIONS, prompt="a private prompt", max_tokens=1)
+    server.ok(COMPLETIONS, prompt="a private prompt", max_tokens=1, ignore_eos=True)
     assert eventually(lambda: f"POST {COMPLETIONS} 200" in server.log.read_text())
     log = server.log.read_text()
     assert all(word in log for word in ("Version  pagemill 0.", "Weights", "Pool", "Seats", "Context", "auto (mtp)"))

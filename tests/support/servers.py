@@ -15,7 +15,7 @@ import httpx
 import psutil
 
 COMMAND = [sys.executable, "-m", "pagemill.server"]
-DEFAULTS = {"--served-model-name": "m", "--dtype": "float32", "--kv-cache-memory-bytes": "64MiB"}
+DEFAULTS = {"--served-model-name": "m", "--dtype": "float32", "--kv-cache-memory-bytes": "64MiB", "--seed": "0"}
 
 
 def eventually(condition, seconds=20):
