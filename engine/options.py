@@ -23,7 +23,7 @@ class EngineOptions:
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     kv_cache_dtype: Literal["auto", "fp8"] = "auto"
     mamba_ssm_cache_dtype: Literal["auto", "float32", "float16"] = "auto"
-    kernels: Literal["auto", "triton", "cpu", "torch"] = "auto"
+    kernels: Literal["auto", "triton", "plain", "cpu", "torch"] = "auto"
     load_format: Literal["auto", "dummy"] = "auto"
     quantization: Literal["int8", "int4", "fp8"] | None = None
     tensor_parallel_size: int = 1

@@ -14,7 +14,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from pagemill.engine.errors import StartupError
+from pagemill.engine.errors import KernelFault, StartupError
 from pagemill.engine.ipc import wire
 from pagemill.engine.ipc.pixels import SentImages
 from pagemill.engine.ipc.process import end_with_parent
@@ -72,10 +72,10 @@ def _send(channel: socket.socket, report: wire.Report) -> None:
         channel.sendall(wire.frame(report))
 
 
-def _fail(channel: socket.socket, cause: str) -> None:
+def _fail(channel: socket.socket, cause: str, status: int = 1) -> None:
     with contextlib.suppress(OSError):
         _send(channel, wire.Failed(cause))
-    os._exit(1)  # a broken device can hang an orderly exit
+    os._exit(status)  # a broken device can hang an orderly exit
 
 
 def _receive(channel: socket.socket, frames: wire.Frames, wait: bool) -> list[wire.Command]:
@@ -104,6 +104,8 @@ def main() -> None:
         run(channel)
     except (BrokenPipeError, ConnectionResetError):
         return
+    except KernelFault as error:
+        _fail(channel, str(error), os.EX_TEMPFAIL)
     except StartupError as error:
         _fail(channel, str(error))
     except Exception as error:

@@ -93,7 +93,9 @@ class Settings(BaseModel):
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = _flag("auto", "of weights, activations and KV")
     kv_cache_dtype: Literal["auto", "fp8"] = _flag("auto", "fp8 keeps keys and values in 8 bits; auto is --dtype")
     mamba_ssm_cache_dtype: Literal["auto", "float32", "float16"] = _flag("auto", "of DeltaNet's state; auto is float32")
-    kernels: Literal["auto", "triton", "cpu", "torch"] = _flag("auto", "triton on a CPU runs in the interpreter")
+    kernels: Literal["auto", "triton", "plain", "cpu", "torch"] = _flag(
+        "auto", "plain is triton without autotuning or PDL. On a CPU, both run in Triton's interpreter"
+    )
     load_format: Literal["auto", "dummy"] = _flag("auto", "dummy makes random weights from the config alone")
     quantization: Literal["int8", "int4", "fp8"] | None = _flag(None, "quantise 16-bit weights while loading, or none")
     tensor_parallel_size: int = _flag(1, "split the model over this many GPUs, or processes on a CPU", ge=1)

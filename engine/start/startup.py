@@ -180,11 +180,11 @@ def choose_dtype(options: EngineOptions, device: torch.device) -> torch.dtype:
 
 def choose_kernels(options: EngineOptions, device: torch.device, notices: Notices) -> Kernels:
     name = options.kernels if options.kernels != "auto" else "triton" if device.type == "cuda" else "cpu"
-    if name == "triton":
+    if name in ("triton", "plain"):
         try:
             from pagemill.kernels.triton import TritonKernels
         except ImportError as error:
-            raise StartupError(f"--kernels triton needs the triton package ({error}). Leave the flag out.") from None
+            raise StartupError(f"--kernels {name} needs the triton package ({error}). Leave the flag out.") from None
         return TritonKernels(device, options.deterministic)
     if name == "cpu":
         if device.type != "cpu":

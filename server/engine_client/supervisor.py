@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import os
+import signal
 import time
 from dataclasses import replace
 from typing import Protocol
@@ -18,6 +20,8 @@ log = logging.getLogger("pagemill")
 MAX_DEATHS = 5  # within DEATH_WINDOW; a request that kills engines kills two, since it is run again once
 DEATH_WINDOW = 600.0
 TICK = 0.5
+# A first start that ends in one of these ways is tried again, since the next one avoids a kernel that crashed or hung.
+RETRIED_STATUSES = (os.EX_TEMPFAIL, -signal.SIGSEGV, -signal.SIGABRT)
 
 
 class Listener(Protocol):
@@ -91,7 +95,7 @@ class Supervisor:
         deaths: list[float] = []
         while True:
             cause = await self._attend(process)
-            if not self._started.is_set():
+            if not self._started.is_set() and process.child.returncode not in RETRIED_STATUSES:
                 raise StartupError(cause)
             now = time.monotonic()
             deaths = [*(death for death in deaths if now - death < DEATH_WINDOW), now]

@@ -251,3 +251,12 @@ def test_a_failed_first_start_gives_the_engines_own_words(run, tmp_path):
     (tmp_path / "broken").touch()
     with pytest.raises(StartupError, match=r"^The checkpoint is broken\.$"):
         run(None)
+
+
+def test_a_first_start_that_a_kernel_crashed_is_tried_again(run, tmp_path, caplog):
+    async def scenario(link):
+        assert await tokens(submit(link, COUNT, 2)) == [0, 1]
+
+    (tmp_path / "kernel fault").touch()
+    run(scenario)
+    assert "A kernel made the GPU fault. Starting a new one." in caplog.text

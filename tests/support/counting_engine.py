@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from pagemill.engine import process
-from pagemill.engine.errors import StartupError
+from pagemill.engine.errors import KernelFault, StartupError
 from pagemill.engine.ipc.messages import EngineInfo, EngineStats, Output
 
 COMMAND = [sys.executable, __file__]
@@ -18,6 +18,9 @@ class Engine:
         self.folder, self.seats = Path(options.folder), options.max_num_seqs or 4
         if (self.folder / "broken").exists():
             raise StartupError("The checkpoint is broken.")
+        if (fault := self.folder / "kernel fault").exists():
+            fault.unlink()
+            raise KernelFault("A kernel made the GPU fault.")
         if (self.folder / "slow").exists():
             time.sleep(0.6)
         self.info = EngineInfo(
