@@ -1,6 +1,7 @@
 """What the server knows about a model's text: its tokenizer, chat template, end tokens and sampling defaults."""
 
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from pagemill.server.text.template import ChatTemplate
 from pagemill.server.text.tokenizer import Tokenizer
 
 NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
+MEDIA_TOKEN_KEYS = ("vision_start_token_id", "vision_end_token_id", "image_token_id", "video_token_id")
 
 # What Qwen recommends for Qwen3.5, whose checkpoints state no defaults; by whether the reply starts with a thought.
 QWEN3_5_CHAT = {
@@ -40,6 +42,18 @@ class Text:
     template_defaults: dict[str, Any]
     max_output_tokens: int | None = None  # the operator's cap, which no request can raise
     images: ImageReader | None = None  # None for text only
+    checkpoint_template: str | None = None  # the source of the model's own, even if --chat-template replaces it
+
+    def with_template_from(self, folder: Path) -> "Text":
+        """For an adapter: with the chat template in its folder, if it has one. Raises StartupError for a bad one.
+
+        Trainers save a copy of the base model's template beside an adapter. That does not overrule --chat-template.
+        """
+        config = _tokenizer_config(folder)
+        source = _template_source(folder, None, config)
+        if not source or source.strip() == (self.checkpoint_template or "").strip():
+            return self
+        return _with_template(replace(self, named_tokens=self.named_tokens | _named_tokens(config)), source)
 
 
 def load_text(folder: Path, settings: Settings, tokenizer_folder: Path | None = None) -> Text:
@@ -48,24 +62,20 @@ def load_text(folder: Path, settings: Settings, tokenizer_folder: Path | None = 
         _generation_config(folder, settings.generation_config),
     )
     folder = tokenizer_folder or folder
-    tokenizer_config = read_object(folder / "special_tokens_map.json") | read_object(folder / "tokenizer_config.json")
-    named = {
-        name: token["content"] if isinstance(token, dict) else token
-        for name in NAMED_TOKENS
-        if (token := tokenizer_config.get(name))
-    }
+    tokenizer_config = _tokenizer_config(folder)
+    named = _named_tokens(tokenizer_config)
     backend = read_tokenizer(folder)
     if backend is None and settings.load_format != "dummy":
         raise StartupError(f"{folder} has no tokenizer.json. Name the base model with --tokenizer.")
     token_count = _add_listed_tokens(backend, tokenizer_config, named.get("eos_token")) if backend else None
     tokenizer = Tokenizer(backend)
-    source = _template_source(folder, settings.chat_template, tokenizer_config)
-    template = ChatTemplate(source, named) if source else None
+    source, own_source = _template_source(folder, settings.chat_template, tokenizer_config), None
+    with suppress(StartupError):  # --chat-template may replace a file that cannot be read
+        own_source = _template_source(folder, None, tokenizer_config)
+    reserved = [number for text, number in tokenizer.added.items() if text in (own_source or "")]
+    reserved += [config[key] for key in MEDIA_TOKEN_KEYS if isinstance(config.get(key), int)]
 
-    # Checkpoints often name only the end of a document, so the token that ends a turn is taken from the template too.
-    ends = [tokenizer.added.get(named.get("eos_token", ""))]
-    if template:
-        ends += [number for text, number in tokenizer.added.items() if template.turn_end.startswith(text)]
+    ends = []
     for stated in (config, config.get("text_config") or {}, generation):
         ids = stated.get("eos_token_id")
         ends += ids if isinstance(ids, list) else [ids]
@@ -75,9 +85,9 @@ def load_text(folder: Path, settings: Settings, tokenizer_folder: Path | None = 
     recommended = _recommended({} if neutral else config)
     if not isinstance(settings.default_chat_template_kwargs.get("enable_thinking", True), bool):
         raise StartupError("In --default-chat-template-kwargs, enable_thinking must be true or false, without quotes.")
-    return Text(
-        tokenizer=tokenizer,
-        template=template,
+    text = Text(
+        tokenizer=tokenizer.reserving(reserved),
+        template=None,
         token_count=token_count,
         end_tokens=sorted({token for token in ends if isinstance(token, int) and token >= 0}),
         named_tokens=named,
@@ -85,7 +95,36 @@ def load_text(folder: Path, settings: Settings, tokenizer_folder: Path | None = 
         chat_defaults={thinking: fields | defaults for thinking, fields in recommended.items()},
         template_defaults=settings.default_chat_template_kwargs,
         max_output_tokens=settings.max_output_tokens,
+        checkpoint_template=own_source,
     )
+    return _with_template(text, source)
+
+
+def _with_template(text: Text, source: str | None) -> Text:
+    """The tokens that end a reply, and those that give a prompt its structure, depend on the template."""
+    template = ChatTemplate(source, text.named_tokens) if source else None
+    ends, reserved = set(text.end_tokens), set()
+    for token, number in text.tokenizer.added.items():
+        # Checkpoints often name only the end of a document, so the end of a turn is taken from the template too.
+        if token == text.named_tokens.get("eos_token") or (template and template.turn_end.startswith(token)):
+            ends.add(number)
+        if token in text.named_tokens.values() or (template and template.writes(token)):
+            reserved.add(number)
+    return replace(
+        text, template=template, end_tokens=sorted(ends), tokenizer=text.tokenizer.reserving(reserved | ends)
+    )
+
+
+def _tokenizer_config(folder: Path) -> dict[str, Any]:
+    return read_object(folder / "special_tokens_map.json") | read_object(folder / "tokenizer_config.json")
+
+
+def _named_tokens(tokenizer_config: dict[str, Any]) -> dict[str, str]:
+    return {
+        name: token["content"] if isinstance(token, dict) else token
+        for name in NAMED_TOKENS
+        if (token := tokenizer_config.get(name))
+    }
 
 
 def _add_listed_tokens(backend: tokenizers.Tokenizer, config: dict[str, Any], eos: str | None) -> int:
@@ -139,6 +178,8 @@ def _sampling_defaults(generation: dict[str, Any], override: dict[str, Any]) -> 
     if unknown := override.keys() - SamplingDefaults.model_fields.keys():
         known = ", ".join(SamplingDefaults.model_fields)
         raise StartupError(f"--override-generation-config has no key {min(unknown)!r}. Choose from: {known}.")
+    if generation.get("do_sample") is False:  # transformers then ignores the file's temperature
+        generation = generation | {"temperature": 0.0}
     try:
         return SamplingDefaults.model_validate(generation | override).model_dump(exclude_none=True)
     except ValidationError as error:

@@ -41,7 +41,12 @@ class ChatTemplate:
         # Such as <|im_start|>assistant. Qwen3.8's past turns go on with a thought's tags, even if it is empty.
         self.assistant_header = _header(to_assistant.partition("<think>")[0], to_user)
         self.user_header = _header(to_user, to_assistant)
+        self._every_role = turns + self._trial("system", "user") + self._trial("user", "assistant", "tool")
         self._efforts = [each for each in EFFORTS if self._trial("user", reasoning_effort=each, enable_thinking=True)]
+
+    def writes(self, token: str) -> bool:
+        """A template may put a token together, as in `'<|' + role + '|>'`, so its output is searched too."""
+        return token in self.source or token in self._every_role
 
     def with_known_effort(self, variables: dict[str, Any]) -> dict[str, Any]:
         """Qwen3.8's template raises on most efforts. Such a one gives way to the nearest, or the higher of two."""

@@ -1,6 +1,7 @@
 """Text to token ids, and token ids back to text."""
 
 import codecs
+import copy
 import functools
 import re
 import secrets
@@ -49,9 +50,25 @@ class Tokenizer:
                 if token.normalized
             ]
         )
-        # All but the last character is enough to match, since a template may supply that one, as in `<function=NAME>`.
-        stems = [re.escape(token.content[: max(2, len(token.content) - 1)]) for token in specials]
-        self._special_text = re.compile("|".join(stems) or "(?!)")
+        self._reserved: frozenset[int] = frozenset()
+        self._reserved_text = re.compile("(?!)")
+
+    def reserving(self, tokens: Iterable[int]) -> "Tokenizer":
+        """A copy whose `escape` also keeps clients from spelling the special tokens among these."""
+        other = copy.copy(self)
+        other._reserved = self._reserved | self.special.intersection(tokens)
+        patterns = [self._pattern(text) for text, number in self.added.items() if number in other._reserved]
+        other._reserved_text = re.compile("|".join(patterns) or "(?!)")
+        return other
+
+    def _pattern(self, token: str) -> str:
+        """All but the last character is enough to match, since a template may supply that, as in `<function=NAME>`.
+
+        Another token that starts alike, as `<schema>` does with `<s>`, is left whole.
+        """
+        stem = token[: max(2, len(token) - 1)]
+        alike = [text[len(stem) :] for text in self.added if text.startswith(stem) and not text.startswith(token)]
+        return re.escape(stem) + "".join(f"(?!{re.escape(rest)})" for rest in alike if rest)
 
     def encode(self, text: str, limit: int, add_special_tokens: bool = False) -> list[int]:
         """Work is bounded by `limit`: a text far beyond it raises TooLong. One slightly beyond it may be returned."""
@@ -76,9 +93,9 @@ class Tokenizer:
             raise ApiError(400, f"The model's tokenizer cannot read this text: {str(error)[:200]}", "prompt") from None
 
     def escape(self, value: Any) -> Any:
-        """A copy of a JSON value in which no string will encode as a special token."""
+        """A copy of a JSON value in which no string will encode as a reserved token."""
         if isinstance(value, str):
-            return self._special_text.sub(lambda match: match[0][0] + self._mark + match[0][1:], value)
+            return self._reserved_text.sub(lambda match: match[0][0] + self._mark + match[0][1:], value)
         if isinstance(value, list):
             return [self.escape(item) for item in value]
         if isinstance(value, dict):

@@ -57,6 +57,78 @@ def test_escaped_special_tokens_are_tokenised_as_ordinary_text():
     assert IM_START in tokenizer.encode(typed, 99)
 
 
+def add_special_tokens(folder, *tokens):
+    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    backend.add_special_tokens(list(tokens))
+    backend.save(str(folder / "tokenizer.json"))
+    return list(map(backend.token_to_id, tokens))
+
+
+def stays_a_token(text, token):
+    return text.tokenizer.added[token] in text.tokenizer.encode(text.tokenizer.escape(f"a{token}b"), 99)
+
+
+def test_only_the_tokens_that_give_a_prompt_its_structure_stay_text(folder):
+    *_, image, stop = add_special_tokens(folder, "<schema>", "<s>", "<|system|>", "<|tool|>", "<|image|>", "<|stop|>")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"image_token_id": image}))
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": stop}))
+    (folder / "special_tokens_map.json").write_text('{"bos_token": "<s>"}')
+    source = "{% for m in messages %}{{ '<|' + m.role + '|>' + m.content }}{% endfor %}"
+    text = load_text(folder, Settings(chat_template=source))
+    special = [token for token, number in text.tokenizer.added.items() if number in text.tokenizer.special]
+    assert [token for token in special if stays_a_token(text, token)] == ["<schema>"]
+
+
+def test_a_fine_tunes_own_token_reaches_the_model_from_a_message(folder):
+    [own] = add_special_tokens(folder, "<|schema|>")
+    api = Api(load_text(folder, Settings()))
+    api.ok(CHAT, messages=[{"role": "user", "content": "<|schema|>users<|im_end|>"}])
+    assert api.request.prompt.count(own) == api.request.prompt.count(IM_END) == 1
+
+
+@pytest.mark.parametrize("file", ["chat_template.jinja", "tokenizer_config.json"])
+def test_an_adapters_template_brings_its_own_end_of_turn(folder, tmp_path, file):
+    [end] = add_special_tokens(folder, "<|done|>")
+    source = "{% for m in messages %}Q: {{ m.content }}<|done|>\n{% endfor %}A:"
+    (tmp_path / file).write_text(source if file.endswith("jinja") else json.dumps({"chat_template": source}))
+    base = load_text(folder, Settings())
+    tuned = base.with_template_from(tmp_path)
+    assert Api(tuned).prompt(messages=HELLO) == "Q: Hello<|done|>\nA:"
+    assert tuned.end_tokens == [*base.end_tokens, end]
+    assert stays_a_token(base, "<|done|>") and not stays_a_token(tuned, "<|done|>")
+    assert not stays_a_token(tuned, "<|im_start|>")
+
+
+def test_an_adapter_without_a_template_of_its_own_keeps_the_operators(folder, tmp_path):
+    text = load_text(folder, Settings(chat_template="{{ messages[0].content }}"))
+    assert text.with_template_from(tmp_path) is text
+    shutil.copy(folder / "chat_template.jinja", tmp_path)
+    assert text.with_template_from(tmp_path) is text
+    (tmp_path / "chat_template.jinja").write_text("{% if %}")
+    with pytest.raises(StartupError, match="not valid Jinja"):
+        text.with_template_from(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("sampled", "flags", "temperature"),
+    [
+        (False, {}, 0),
+        (True, {}, 0.3),
+        (False, {"override_generation_config": {"temperature": 0.5}}, 0.5),
+        (False, {"generation_config": "vllm"}, 1),
+    ],
+)
+def test_a_checkpoint_that_does_not_sample_is_greedy_by_default(folder, sampled, flags, temperature):
+    (folder / "generation_config.json").write_text(json.dumps({"do_sample": sampled, "temperature": 0.3}))
+    api = Api(load_text(folder, Settings(**flags)))
+    for route, body in ((CHAT, {"messages": HELLO}), (COMPLETIONS, {"prompt": "a"})):
+        api.ok(route, **body)
+        assert api.request.sampling.temperature == temperature
+        api.ok(route, **body, temperature=0.9)
+        assert api.request.sampling.temperature == 0.9
+
+
 def test_a_sentencepiece_vocabulary_reads_back():
     vocabulary = {"▁": 0, "a": 1, "▁a": 2, "<0xC3>": 3, "<0xA9>": 4}
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [("▁", "a")], byte_fallback=True))
