@@ -12,7 +12,7 @@ from pagemill.server.errors import ApiError, PromptTooLong
 from pagemill.server.logs.requests import note_error
 
 KEY_HEADERS = {b"authorization": b"bearer ", b"x-api-key": b""}  # each with what precedes the key
-_ERROR_KINDS = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+_ERROR_KINDS = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
 _BASE_URLS = "The base URL ends in /v1 for an OpenAI client, and not for an Anthropic one."
 
 

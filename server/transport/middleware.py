@@ -1,8 +1,10 @@
-"""What every request passes through: an id, the key, the bodies' limits, a watch on the client, and one log line."""
+"""What every request passes through: an id, the key, the origin, body limits, a watch on the client, a log line."""
 
 import asyncio
 import contextlib
+import hashlib
 import hmac
+import ipaddress
 import logging
 import re
 import time
@@ -21,6 +23,7 @@ from pagemill.server.settings import Settings
 log = logging.getLogger("pagemill")
 
 OPEN_PATHS = ("/health", "/ping", "/metrics", "/")
+WRONG_KEY = "The API key is missing or wrong. Send the header 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
 CLIENT_LEFT = 499  # nginx's number for it; only ever logged
 # A call keeps its body until it ends. Small ones are bounded by the queue, and are never refused for the large.
 SMALL_BODY_BYTES = 2**17
@@ -50,11 +53,11 @@ class _Reply:
 def guarded(app: ASGIApp, settings: Settings, body_paths: Container[str]) -> ASGIApp:
     """Only a POST to one of `body_paths` has its body read."""
     gate = Gate(app, settings, body_paths)
-    if not settings.allowed_origins:
+    if not gate.allowed_origins:
         return gate
     return CORSMiddleware(  # outside the gate, since a browser's preflight carries no key
         gate,
-        allow_origins=[origin.rstrip("/") for origin in settings.allowed_origins],
+        allow_origins=gate.allowed_origins,
         allow_methods=["*"],
         allow_headers=["*"],
         expose_headers=["x-request-id", "request-id", "retry-after"],
@@ -67,6 +70,7 @@ class Gate:
     def __init__(self, app: ASGIApp, settings: Settings, body_paths: Container[str]) -> None:
         self._app, self._body_paths = app, body_paths
         self._keys = [key.get_secret_value().strip().encode(errors="surrogateescape") for key in settings.api_key]
+        self.allowed_origins = [origin.rstrip("/") for origin in settings.allowed_origins]
         self._root_path, self._log = settings.root_path, RequestLog(settings)
         self._max_body = settings.max_body_bytes
         self._max_open = max(OPEN_BYTES, OPEN_BODIES * self._max_body) * (settings.replicas or 1)
@@ -82,8 +86,12 @@ class Gate:
         reply = _Reply(chosen, dialect.id_headers, send)
         request_id = scope.setdefault("state", {})["request_id"] = reply.request_id.decode()
         try:
-            if scope["path"] not in OPEN_PATHS:
-                self._check_key(headers)
+            if key := self._valid_key(headers):
+                scope["state"]["key_digest"] = hashlib.sha256(key).hexdigest()  # It selects the key's prefix cache.
+            else:
+                self._check_origin(headers)
+                if self._keys and scope["path"] not in OPEN_PATHS:
+                    raise ApiError(401, WRONG_KEY, code="invalid_api_key")
             takes_body = scope["method"] == "POST" and scope["path"] in self._body_paths
             if (body := await self._read_body(headers, receive) if takes_body else b"") is not None:
                 with self._holding(len(body)):
@@ -101,14 +109,24 @@ class Gate:
             status = reply.status if reply.complete else CLIENT_LEFT
             self._log.write(scope, request_id, status, time.monotonic() - started, reply.outcome)
 
-    def _check_key(self, headers: dict[bytes, bytes]) -> None:
+    def _valid_key(self, headers: dict[bytes, bytes]) -> bytes | None:
         values = [(headers.get(name, b""), lead) for name, lead in KEY_HEADERS.items()]
         offered = [value[len(lead) :].strip() for value, lead in values if value.lower().startswith(lead)]
-        if self._keys and not any([hmac.compare_digest(each, key) for each in offered for key in self._keys]):
-            message = (
-                "The API key is missing or wrong. Send the header 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
-            )
-            raise ApiError(401, message, code="invalid_api_key")
+        valid = [key for each in offered for key in self._keys if hmac.compare_digest(each, key)]
+        return valid[0] if valid else None
+
+    def _check_origin(self, headers: dict[bytes, bytes]) -> None:
+        """A browser lets any page send a POST to any address, and CORS only keeps the page from reading the reply."""
+        origin, host = (headers.get(name, b"").decode("latin-1") for name in (b"origin", b"host"))
+        scheme, _, address = origin.lower().partition("://")
+        if scheme not in ("http", "https", "null"):
+            return  # The client is not a web page: it sent no origin, or that of an extension or a desktop app.
+        if "*" in self.allowed_origins or origin in self.allowed_origins:
+            return
+        if address == host.lower() and _needs_no_dns(address):
+            return  # The page is the server's own.
+        message = f"Pages of this origin may not call the server, unless --allowed-origins lists it: {origin[:200]}"
+        raise ApiError(403, message, code="origin_not_allowed")
 
     async def _read_body(self, headers: dict[bytes, bytes], receive: Receive) -> bytes | None:
         """None if the client leaves meanwhile."""
@@ -160,3 +178,13 @@ class Gate:
         except TimeoutError:
             if not patience.expired():
                 raise
+
+
+def _needs_no_dns(address: str) -> bool:
+    """The owner of any other name can point it at this machine, and their page's origin then equals the Host."""
+    name = re.sub(r":\d+\Z", "", address).strip("[]")
+    try:
+        ipaddress.ip_address(name)
+    except ValueError:
+        return name == "localhost"
+    return True

@@ -12,7 +12,7 @@ from pagemill.server.transport.middleware import guarded
 KEY = {"authorization": "Bearer sesame"}
 
 
-def call(method, path, root_path="", **arguments):
+def call(method, path, root_path="", flags=None, **arguments):
     app = FastAPI()
     add_error_handlers(app)
 
@@ -25,12 +25,10 @@ def call(method, path, root_path="", **arguments):
         return {"size": len(await request.body()), "id": request.state.request_id}
 
     async def main():
-        settings = Settings(
-            api_key=["other", "sesame"],
-            max_body_bytes=100,
-            allowed_origins=["https://app.example/"],
-            root_path=root_path,
+        given = (
+            {"api_key": ["other", "sesame"], "allowed_origins": ["https://app.example/"]} if flags is None else flags
         )
+        settings = Settings(max_body_bytes=100, root_path=root_path, **given)
         transport = httpx.ASGITransport(guarded(app, settings, {"/echo"}))
         async with httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1") as client:
             return await client.request(method, path, **arguments)
@@ -91,3 +89,47 @@ def test_a_preflight_needs_no_key_but_a_listed_origin(origin, allowed):
     asking = {"access-control-request-method": "POST", "access-control-request-headers": "authorization"}
     reply = call("OPTIONS", "/echo", headers={"origin": origin, **asking})
     assert (reply.headers.get("access-control-allow-origin") == origin) is allowed
+
+
+@pytest.mark.parametrize(
+    ("origin", "host", "status"),
+    [
+        ("https://else.example", "127.0.0.1:8000", 403),
+        ("HTTP://else.example", "127.0.0.1:8000", 403),
+        ("null", "127.0.0.1:8000", 403),
+        ("null", "", 403),
+        ("http://localhost:3000", "localhost:8000", 403),
+        ("http://localhost", "localhost:8000", 403),
+        ("http://localhost:8000", "127.0.0.1:8000", 403),
+        ("http://else.example:8000", "else.example:8000", 403),
+        ("http://127.0.0.1.else.example", "127.0.0.1.else.example", 403),
+        ("http://localhost.else.example", "localhost.else.example", 403),
+        (b"http://[\xff", b"[\xff", 403),
+        ("http://localhost:8000", "LocalHost:8000", 200),
+        ("https://192.0.2.7", "192.0.2.7", 200),
+        ("http://[::1]:8000", "[::1]:8000", 200),
+        ("http://[::1]", "[::1]", 200),
+        ("chrome-extension://abc", "127.0.0.1:8000", 200),
+        ("tauri://localhost", "127.0.0.1:8000", 200),
+        (None, "llm.example", 200),
+    ],
+)
+def test_only_the_servers_own_page_may_call_it(origin, host, status):
+    reply = call("POST", "/echo", flags={}, headers={"host": host} | ({"origin": origin} if origin else {}))
+    assert reply.status_code == status and ("--allowed-origins" in reply.text) == (status == 403)
+
+
+@pytest.mark.parametrize(
+    ("flags", "origin", "key", "status"),
+    [
+        ({"allowed_origins": ["https://app.example/"]}, "https://app.example", "", 200),
+        ({"allowed_origins": ["https://app.example"]}, "https://app.example:444", "", 403),
+        ({"allowed_origins": ["*"]}, "null", "", 200),
+        ({"api_key": ["sesame"]}, "https://app.example", "sesame", 200),
+        ({"api_key": ["sesame"]}, "https://app.example", "wrong", 403),
+        ({"api_key": ["sesame"], "allowed_origins": ["*"]}, "https://app.example", "wrong", 401),
+        ({}, "https://app.example", "any", 403),
+    ],
+)
+def test_a_listed_origin_or_a_valid_key_lets_another_page_in(flags, origin, key, status):
+    assert call("POST", "/echo", flags=flags, headers={"origin": origin, "x-api-key": key}).status_code == status
