@@ -10,6 +10,7 @@ from pagemill.engine.ipc.messages import Logprob, Output
 from pagemill.server.chat.parser import ReplyParser
 from pagemill.server.chat.scanner import Piece, joined
 from pagemill.server.errors import ApiError
+from pagemill.server.repetition import RepetitionDetector
 from pagemill.server.submission import Submission
 from pagemill.server.text.stops import StopStrings
 from pagemill.server.text.tokenizer import Detokenizer, Tokenizer
@@ -24,7 +25,7 @@ class Delta:
     pieces: list[Piece] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
-    finish: str | None = None  # "stop", "length" or "tool_calls"
+    finish: str | None = None  # "stop", "length", "repetition" or "tool_calls"
     stop_string: str | None = None  # that ended the choice
 
     def extend(self, later: "Delta") -> None:
@@ -119,7 +120,9 @@ class Reply:
         return deltas
 
     def stop_reason(self, last: Delta) -> str | int | None:
-        """The client's stop string or stop token that ended a choice."""
+        """The client's stop string or stop token that ended a choice, or vLLM's word for a loop."""
+        if last.finish == "repetition":
+            return "repetition_detected"
         named = last.tokens and last.tokens[-1] in self.submission.named_stops
         return last.stop_string or (last.tokens[-1] if named else None)
 
@@ -159,6 +162,7 @@ class _Choice:
         self._detokenizer = Detokenizer(tokenizer, submission.hidden, at_start=submission.chat)
         self._parser = ReplyParser(submission.thinking, submission.tools)
         self._stops = StopStrings(submission.stop, submission.include_stop) if submission.stop else None
+        self._repetition = RepetitionDetector(submission.repetition) if submission.repetition else None
 
     def read(self, output: Output) -> Delta:
         parser, stops, before = self._parser, self._stops, self._count
@@ -174,6 +178,11 @@ class _Choice:
                 if parser.done or (stops and stops.found):
                     finish = "stop"
                     break
+            if finish and self._count == before + len(output.tokens):
+                break  # As in vLLM, an end token or the token limit wins over a loop that ends on the same token.
+            if self._repetition and self._repetition.push(token) and self._count >= self.request.min_tokens:
+                finish = "repetition"
+                break
         if finish:
             self.finished = True
             finish = self._finish(finish, pieces)

@@ -19,7 +19,7 @@ from pagemill.server.chat.truncation import truncated_prompt
 from pagemill.server.chat.values import parameter_types
 from pagemill.server.errors import ApiError, PromptTooLong
 from pagemill.server.fields.base import MAX_LISTED_IN_ALL, MAX_SEQUENCES, MAX_TOKENIZED
-from pagemill.server.fields.sampling import Generation, SamplingFields
+from pagemill.server.fields.sampling import Generation, RepetitionDetection, SamplingFields
 from pagemill.server.protocol.completions import CompletionBody
 from pagemill.server.text import Text
 from pagemill.server.text.tokenizer import TooLong
@@ -43,6 +43,8 @@ class Submission:
     thinking: Thinking = "no"
     tools: Tools | None = None
     grammar_fields: tuple[str, ...] = ()  # of the body, that its grammar was made from
+    repetition: RepetitionDetection | None = None
+    context_limited: bool = False  # True if a chat has less room in the context than its max_tokens asks for.
 
     @property
     def sequences(self) -> int:
@@ -50,6 +52,13 @@ class Submission:
 
     def through(self, adapter: Adapter | None) -> "Submission":
         return replace(self, requests=[replace(each, adapter=adapter) for each in self.requests]) if adapter else self
+
+    def for_key(self, key_digest: str) -> "Submission":
+        """The engine shares a compiled grammar by its text, so a quick reply would confirm another key's schema."""
+        if not key_digest or (grammar := self.requests[0].grammar) is None:
+            return self
+        grammar = f'{grammar.removesuffix("}")}, "key_digest": "{key_digest}"}}'
+        return replace(self, requests=[replace(each, grammar=grammar) for each in self.requests])
 
     def numbered(self, first: int) -> list[Request]:
         return [replace(each, id=first + index * each.n, group=first) for index, each in enumerate(self.requests)]
@@ -115,6 +124,7 @@ def chat_submission(source: ChatSource, text: Text, info: EngineInfo) -> Submiss
     request = _request(body, text, info, text.chat_defaults[prompt.thinking != "no"], cap, grammar)
     if chat.tools and chat.tool_choice == "none" and (opening := text.tokenizer.added.get("<tool_call>")):
         request.sampling.logit_bias[opening] = BAN
+    context_limited = len(prompt.tokens) + request.max_tokens > info.max_model_len
     request = replace(
         _with_prompt(request, prompt.tokens, info, chat.param),
         logprobs=chat.logprobs,
@@ -126,7 +136,15 @@ def chat_submission(source: ChatSource, text: Text, info: EngineInfo) -> Submiss
     submission = _submission(body, text, [request])
     hidden = submission.hidden - {text.tokenizer.added.get(tag) for tag in MARKUP}
     fields = submission.grammar_fields + ("tools",) * bool(enforced)
-    return replace(submission, hidden=hidden, chat=True, thinking=prompt.thinking, tools=tools, grammar_fields=fields)
+    return replace(
+        submission,
+        hidden=hidden,
+        chat=True,
+        thinking=prompt.thinking,
+        tools=tools,
+        grammar_fields=fields,
+        context_limited=context_limited,
+    )
 
 
 def _callable_tools(chat: ChatRequest, text: Text) -> Tools | None:
@@ -228,6 +246,7 @@ def _submission(body: Generation, text: Text, requests: list[Request]) -> Submis
         named_stops=frozenset(body.stop_token_ids).difference(() if body.ignore_eos else text.end_tokens),
         include_thought=body.include_reasoning,
         grammar_fields=answer_fields(body),
+        repetition=body.repetition_detection if body.repetition_detection.max_pattern_size else None,
     )
 
 

@@ -19,6 +19,7 @@ MAX_LISTED_TOKENS = 1024  # in stop_token_ids, and in logit_bias
 MAX_BAD_WORDS, MAX_BAD_WORD_LENGTH, MAX_BAD_TOKENS = 1024, 256, 2**14
 MAX_ALLOWED_TOKENS = 2**18
 MAX_LISTED_IN_ALL = 2**19  # listed and bad tokens, times the number of prompts, each of which gets a copy
+MAX_PATTERN_SIZE = 1024  # in repetition_detection
 MAX_SCHEMA_DEPTH = 64  # of JSON objects and lists
 MAX_GRAMMAR_BYTES = 2**21
 MAX_TOKENIZED = 2**20  # tokens in /tokenize and /detokenize, and in a prompt that is to be truncated

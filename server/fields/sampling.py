@@ -10,6 +10,7 @@ from pagemill.server.fields.base import (
     MAX_BAD_WORDS,
     MAX_CHOICES,
     MAX_LISTED_TOKENS,
+    MAX_PATTERN_SIZE,
     MAX_STOP_LENGTH,
     MAX_STOPS,
     Body,
@@ -86,6 +87,22 @@ class StructuredOutputs(Body):
         return self
 
 
+class RepetitionDetection(Body):
+    """Ends a reply whose last tokens are `min_count` copies of one pattern."""
+
+    max_pattern_size: int = Field(default=0, ge=0, le=MAX_PATTERN_SIZE, description="In tokens. 0 turns it off.")
+    min_pattern_size: int = Field(default=0, ge=0, description="0 means 1.")
+    min_count: int = Field(default=0, ge=0, lt=2**31)
+
+    @model_validator(mode="after")
+    def _can_match(self) -> Self:
+        if self.min_pattern_size > self.max_pattern_size:
+            raise ValueError("min_pattern_size is more than max_pattern_size")
+        if self.max_pattern_size and self.min_count < 2:
+            raise ValueError("min_count should be at least 2")
+        return self
+
+
 class StreamOptions(Body):
     include_usage: bool = False
     continuous_usage_stats: bool = False
@@ -120,6 +137,7 @@ class Generation(ModelBody, SamplingFields):
     stop_token_ids: list[TokenId] = Field([], max_length=MAX_LISTED_TOKENS)
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
+    repetition_detection: RepetitionDetection = RepetitionDetection()
     skip_special_tokens: bool = True
     include_reasoning: bool = True
     return_token_ids: bool = False

@@ -121,6 +121,7 @@ class Block(Content):
     input: JsonObject = {}
     tool_use_id: str = ""
     is_error: bool = False
+    status: Literal["running", "completed", "failed"] = "completed"
 
     @model_validator(mode="before")
     @classmethod
@@ -189,7 +190,7 @@ class MessagesBody(Generation):
         choice, last = self.tool_choice, messages[-1]
         configs = [self.output_config, *(turn.output_config for turn in self.messages)]
         effort = next((config.effort for config in reversed(configs) if config.effort), None)
-        thinks = self.thinking.type != "disabled" and effort != "none"
+        thinks = self.thinking.type in ("enabled", "adaptive") and effort != "none"
         functions = [replace(tool.plain(), deferred=tool.name in history.defined) for tool in tools]
         return ChatRequest(
             messages,
@@ -258,8 +259,10 @@ class _History:
 
     def _result(self, block: Block) -> Message:
         message = self._said(block.content, False)
-        if block.is_error:
+        if block.is_error or block.status == "failed":
             message["content"] = f"Error: {message['content']}"
+        elif block.status == "running":
+            message["content"] = f"Still running: {message['content']}"
         return {"role": "tool", "tool_call_id": block.tool_use_id, **message}
 
     def _said(self, content: str | Sequence[Content], latest: bool) -> Message:

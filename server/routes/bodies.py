@@ -11,6 +11,7 @@ from fastapi import Request
 from pagemill.engine.ipc.messages import EngineInfo
 from pagemill.server.errors import ApiError
 from pagemill.server.fields.base import Body, ModelBody, TooManyValues, parse, read_json
+from pagemill.server.fields.sampling import Generation
 from pagemill.server.protocol.content import shows_images
 from pagemill.server.text import Text
 from pagemill.server.threads import in_thread
@@ -30,6 +31,9 @@ async def prepare(http: Request, kind: type[B], work: Callable[[B, Text, EngineI
         body = read_body(raw, kind)
         body.model = body.model or state.names.base[0]
         state.names.adapter(body.model)  # an unknown name is refused before any work
+        if isinstance(body, Generation):
+            # Every key's digest has the same length, so no salt can reach into the cache of another key.
+            body.cache_salt = key_digest(http) + body.cache_salt
         return body, None if state.text.images and shows_images(body) else run(body)
 
     def run(body: B) -> T:
@@ -40,6 +44,11 @@ async def prepare(http: Request, kind: type[B], work: Callable[[B, Text, EngineI
 
     body, made = await in_thread(len(raw), read)
     return body, await in_thread(len(raw), lambda: run(body), images=True) if made is None else made
+
+
+def key_digest(http: Request) -> str:
+    """Identifies the request's API key. It is empty on a server that has no keys."""
+    return str(getattr(http.state, "key_digest", ""))
 
 
 def read_body(raw: bytes, kind: type[Any]) -> Any:

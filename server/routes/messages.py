@@ -20,7 +20,7 @@ from pagemill.server.text import Text
 
 router = APIRouter()
 
-STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "repetition": "max_tokens", "tool_calls": "tool_use"}
 # For each kind of text in a reply: the type of its deltas, and the field that holds it.
 DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
@@ -62,7 +62,7 @@ class MessageWriter(Writer):
                 blocks[-1]["input"] = read_arguments(text)
             else:
                 blocks.append(_block(kind, text) | ({"signature": SIGNATURE} if kind == "reasoning" else {}))
-        return self._envelope | {"content": blocks, **_ending(choices[0]), "usage": self._usage()}
+        return self._envelope | {"content": blocks, **self._ending(choices[0]), "usage": self._usage()}
 
     def events(self, delta: Delta) -> bytes:
         events = [self._start()]
@@ -72,7 +72,10 @@ class MessageWriter(Writer):
             if kind != "call":
                 events.append(self._add(*DELTAS[kind], text))
         if delta.finish:
-            events += [self._close_block(), named_event("message_delta", delta=_ending(delta), usage=self._usage())]
+            events += [
+                self._close_block(),
+                named_event("message_delta", delta=self._ending(delta), usage=self._usage()),
+            ]
         return b"".join(events)
 
     def keep_alive(self) -> bytes:
@@ -103,6 +106,14 @@ class MessageWriter(Writer):
         self._open = None
         return signature + named_event("content_block_stop", index=self._index)
 
+    def _ending(self, last: Delta) -> dict[str, Any]:
+        assert last.finish
+        if last.finish == "stop" and last.stop_string:
+            return {"stop_reason": "stop_sequence", "stop_sequence": last.stop_string}
+        if last.finish == "length" and self._reply.submission.context_limited:
+            return {"stop_reason": "model_context_window_exceeded", "stop_sequence": None}
+        return {"stop_reason": STOP_REASONS[last.finish], "stop_sequence": None}
+
     def _usage(self) -> dict[str, Any]:
         usage = self._reply.usage()
         cached = usage["prompt_tokens_details"]["cached_tokens"]
@@ -121,13 +132,6 @@ def _block(kind: Kind, text: str) -> dict[str, Any]:
     if kind == "reasoning":
         return {"type": "thinking", "thinking": text, "signature": ""}
     return {"type": "text", "text": text}
-
-
-def _ending(last: Delta) -> dict[str, Any]:
-    assert last.finish
-    if last.finish == "stop" and last.stop_string:
-        return {"stop_reason": "stop_sequence", "stop_sequence": last.stop_string}
-    return {"stop_reason": STOP_REASONS[last.finish], "stop_sequence": None}
 
 
 def _new_id(prefix: str) -> str:

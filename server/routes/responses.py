@@ -33,6 +33,8 @@ ECHOED = {
     "truncation",
 }
 
+INCOMPLETE_REASONS = {"length": "max_output_tokens", "repetition": None}  # OpenAI has no name for the second.
+
 # For each type of item: the start of its id, its events' name, and the field that holds its text.
 ITEMS = {
     "reasoning": ("rs", "reasoning_text", "text"),
@@ -89,9 +91,9 @@ class ResponseWriter(Writer):
         for kind, text in delta.pieces if len(delta.pieces) < 2 else joined(delta.pieces):
             self._add(kind, text)
         if delta.finish:
-            status = "incomplete" if delta.finish == "length" else "completed"
+            status = "incomplete" if delta.finish in INCOMPLETE_REASONS else "completed"
             self._close_item(status)
-            details = {"reason": "max_output_tokens"} if status == "incomplete" else None
+            details = {"reason": INCOMPLETE_REASONS[delta.finish]} if status == "incomplete" else None
             self._response.update(status=status, incomplete_details=details, usage=self._usage())
         return self._written()
 

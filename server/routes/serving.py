@@ -16,7 +16,7 @@ from pagemill.server.errors import ApiError
 from pagemill.server.logs.requests import note_error, note_reply
 from pagemill.server.protocol.dialects import OPENAI
 from pagemill.server.reply import Delta, Reply, failure
-from pagemill.server.routes.bodies import prepare
+from pagemill.server.routes.bodies import key_digest, prepare
 from pagemill.server.routes.sizes import bounded, token_bytes
 from pagemill.server.submission import Builder, Submission
 from pagemill.server.text.tokenizer import Tokenizer
@@ -65,6 +65,7 @@ async def respond(http: Request, kind: type[Any], build: Builder, wording: Calla
     """Reads a body of this `kind`, runs what `build` makes of it, and words the reply."""
     body, submission = await prepare(http, kind, lambda body, *model: bounded(body, build, *model))
     submission = submission.through(http.app.state.names.adapter(body.model))
+    submission = submission.for_key(key_digest(http))
     if body.stream:
         return _EventStream(http, submission, partial(wording, body))
     reply, choices = await complete(http.app.state.link, submission, http.app.state.text.tokenizer)

@@ -253,3 +253,23 @@ def test_a_failure_ends_the_events(api):
     api.link.failure = ApiError(503, "Lost.")
     assert events_of(api)[-1] == {"type": "error", "error": {"type": "overloaded_error", "message": "Lost."}}
     assert api.http.get(MESSAGES).json()["type"] == "error"
+
+
+def test_between_tools_is_thinking_turned_off(api):
+    asked = {"messages": [*HELLO, *tool_round()], "output_config": {"effort": "high"}}
+    assert api.prompt(MESSAGES, **asked, thinking={"type": "between_tools"}) == api.prompt(MESSAGES, **asked)
+
+
+@pytest.mark.parametrize(("status", "lead"), [("failed", "Error: "), ("running", "Still running: "), ("completed", "")])
+def test_the_model_sees_a_results_status(api, status, lead):
+    assert f"\n{lead}06:12" in api.prompt(MESSAGES, messages=[*HELLO, *tool_round(status=status)])
+
+
+@both
+@pytest.mark.parametrize(("spare", "reason"), [(0, "max_tokens"), (1, "model_context_window_exceeded")])
+def test_a_full_context_has_its_own_stop_reason(api, stream, spare, reason):
+    messages = [user(text("1" * 4000))]
+    room = 4096 - api.ok(f"{MESSAGES}/count_tokens", messages=messages)["input_tokens"]
+    assert create(api, stream, messages=messages, max_tokens=room + spare).stop_reason == "end_turn"
+    api.recite("1" * 200)
+    assert create(api, stream, messages=messages, max_tokens=room + spare).stop_reason == reason
