@@ -32,12 +32,17 @@ class Body(BaseModel):
     # Fields that other servers know and that cannot be honoured here, each with the values that ask for nothing.
     UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = {}
 
+    @classmethod
+    def in_own_fields(cls, data: dict[str, Any]) -> dict[str, Any]:
+        """A subclass translates other servers' fields here. `data` is a copy without nulls, which it may change."""
+        return data
+
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        data = {key: value for key, value in data.items() if value is not None}
+        data = cls.in_own_fields({key: value for key, value in data.items() if value is not None})
         for field in data.keys() & cls.UNSUPPORTED.keys():
             if data[field] not in cls.UNSUPPORTED[field]:
                 raise ApiError(400, f"{field} is not supported by this server. Leave it out.", field, "unsupported")

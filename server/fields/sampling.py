@@ -19,6 +19,7 @@ from pagemill.server.fields.base import (
     TokenId,
     read_json,
 )
+from pagemill.server.fields.foreign import translated
 
 ABOUT_A_SCHEMA = ("name", "description", "strict")
 GUIDED = ("guided_json", "guided_regex", "guided_choice", "guided_grammar")  # vLLM's older names
@@ -150,6 +151,10 @@ class Generation(ModelBody, SamplingFields):
     guided_grammar: str | None = None
     cache_salt: str = Field("", max_length=1024, description="Only requests with the same salt share cached prefixes.")
     priority: int = Field(0, ge=-(2**63), lt=2**63, description="Lower runs first.")
+
+    @classmethod
+    def in_own_fields(cls, data: dict[str, Any]) -> dict[str, Any]:
+        return translated(data, cls, generates=True)
 
     @property
     def structured_field(self) -> str:

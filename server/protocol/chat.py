@@ -1,31 +1,22 @@
 """The body of /v1/chat/completions, and its translation."""
 
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, AliasChoices, Field, ModelWrapValidatorHandler, PrivateAttr, model_validator
+from pydantic import AliasChoices, Field, ModelWrapValidatorHandler, PrivateAttr, model_validator
 
 from pagemill.engine.ipc.messages import MAX_TOP_LOGPROBS
 from pagemill.server.chat.conversation import past_call
 from pagemill.server.chat.request import ChatRequest, Function, Message
 from pagemill.server.errors import ApiError
 from pagemill.server.fields.base import MAX_MESSAGES, MAX_TOOLS, Body, JsonObject
+from pagemill.server.fields.foreign import EMPTY
 from pagemill.server.fields.sampling import Generation
-from pagemill.server.images.flags import pixel_bounds
 from pagemill.server.protocol.content import Parts, said
+from pagemill.server.protocol.prompt_fields import ChatGeneration, PromptFields
 from pagemill.server.protocol.tools import ToolName, custom_function
-from pagemill.server.text.template import Effort
 
 ROLES = {"developer": "system", "function": "tool"}
-
-
-def _template_variables(variables: dict[str, Any]) -> dict[str, Any]:
-    if not isinstance(variables.get("enable_thinking"), bool | None):
-        raise ValueError("enable_thinking should be true or false")  # templates take "false" and 0 for unset
-    return {name: value for name, value in variables.items() if value is not None}
-
-
-TemplateVariables = Annotated[JsonObject, AfterValidator(_template_variables)]
 
 
 class CalledFunction(Body):
@@ -54,6 +45,15 @@ class CustomCall(Body):
         return past_call(self.id, self.custom.name, {"input": self.custom.input})
 
 
+def _image_part(image: Any) -> dict[str, Any]:
+    """Takes bare base64, a URL, or a whole part."""
+    if isinstance(image, dict):
+        image = image.get("image_url", image)
+    elif isinstance(image, str) and ":" not in image:
+        image = f"data:;base64,{image}"
+    return {"type": "image_url", "image_url": image}
+
+
 class ChatMessage(Body):
     UNSUPPORTED: ClassVar = {"function_call": ()}
 
@@ -65,6 +65,22 @@ class ChatMessage(Body):
     reasoning: str | None = None
     tool_calls: list[ToolCall | CustomCall] = Field([], max_length=MAX_TOOLS)
     tool_call_id: str | None = None
+    prefix: bool = Field(
+        False, validation_alias=AliasChoices("prefix", "partial"), description="It is to be continued."
+    )
+
+    @classmethod
+    def in_own_fields(cls, data: dict[str, Any]) -> dict[str, Any]:
+        """Ollama keeps a message's reasoning in `thinking`, and shows its `images` before its text."""
+        if isinstance(data.get("thinking"), str):
+            data.setdefault("reasoning", data["thinking"])
+        if (images := data.get("images")) in EMPTY:
+            return data
+        if not isinstance(images, list) or len(images) > MAX_MESSAGES:
+            raise ValueError(f"images should be a list of {MAX_MESSAGES:,} at most")
+        content = data.get("content", "")
+        parts = content if isinstance(content, list) else [{"text": content}]
+        return data | {"content": [*map(_image_part, images), *parts]}
 
     @model_validator(mode="before")
     @classmethod
@@ -151,20 +167,12 @@ class AllowedTools(Body):
     allowed_tools: ToolSubset
 
 
-class Reasoning(Body):
-    effort: Effort | None = None
-
-
-class Conversation(Body):
+class Conversation(PromptFields):
     """All that decides the prompt."""
 
     messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    system: str | Parts = Field("", description="A system message that precedes the others.")
     tools: list[Tool | CustomTool] = Field([], max_length=MAX_TOOLS)
-    reasoning_effort: Effort | None = None
-    reasoning: Reasoning = Reasoning()
-    enable_thinking: bool | None = None
-    chat_template_kwargs: TemplateVariables = {}
-    mm_processor_kwargs: Annotated[JsonObject, AfterValidator(pixel_bounds)] = {}
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
@@ -172,19 +180,19 @@ class Conversation(Body):
         at = max((at for at, message in enumerate(self.messages) if message.role == "user"), default=None)
         # Agents put a tool's image in a user message after its result. Refusing that would end their loop.
         latest = None if at is None or (at and self.messages[at - 1].role == "tool") else self.messages[at]
-        switch = {} if self.enable_thinking is None else {"enable_thinking": self.enable_thinking}
+        system = [{"role": "system", **said(self.system, True, "system")}] if self.system else []
         return ChatRequest(
-            [message.plain(message is latest) for message in self.messages],
+            system + [message.plain(message is latest) for message in self.messages],
             [tool.plain() for tool in self.tools],
-            effort=self.reasoning_effort or self.reasoning.effort,
-            template_variables=switch | self.chat_template_kwargs,
+            effort=self.effort,
+            template_variables=self.template_variables,
             pixel_bounds=self.mm_processor_kwargs,
             add_generation_prompt=self.add_generation_prompt,
-            continue_final_message=self.continue_final_message,
+            continue_final_message=self.continue_final_message or any(each.prefix for each in self.messages[-1:]),
         )
 
 
-class ChatBody(Generation, Conversation):
+class ChatBody(ChatGeneration, Conversation):
     UNSUPPORTED: ClassVar = Generation.UNSUPPORTED | {
         "modalities": (["text"], []),
         "functions": ([],),
@@ -201,7 +209,6 @@ class ChatBody(Generation, Conversation):
     prompt_logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     tool_choice: Literal["none", "auto", "required"] | NamedTool | AllowedTools = "auto"
     parallel_tool_calls: bool = True
-    thinking_token_budget: int | None = Field(None, ge=-1, description="-1 is no limit.")
 
     def chat_request(self) -> ChatRequest:
         if self.top_logprobs and not self.logprobs:
@@ -218,5 +225,5 @@ class ChatBody(Generation, Conversation):
             tool_choice=choice if isinstance(choice, str) else subset.mode if subset else "required",
             allowed_tools=None if named is None else [tool.function.name for tool in named],
             parallel_calls=self.parallel_tool_calls and not isinstance(choice, NamedTool),
-            thinking_budget=self.thinking_token_budget,
+            thinking_budget=self.thinking_budget,
         )

@@ -1,11 +1,12 @@
 """The bodies of /v1/completions, /tokenize and /detokenize."""
 
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
 from pagemill.engine.ipc.messages import MAX_TOP_LOGPROBS
 from pagemill.server.fields.base import MAX_MESSAGES, MAX_SEQUENCES, MAX_TOKENIZED, ModelBody, TokenIds
+from pagemill.server.fields.foreign import translated
 from pagemill.server.fields.sampling import Generation
 from pagemill.server.protocol.chat import ChatMessage, Conversation
 
@@ -33,6 +34,10 @@ class TokenizeBody(ModelBody, Conversation):
     messages: list[ChatMessage] = Field([], max_length=MAX_MESSAGES, fail_fast=True)
     add_special_tokens: bool = Field(True, description="For a prompt. A chat template writes its own.")
     return_token_strs: bool = False
+
+    @classmethod
+    def in_own_fields(cls, data: dict[str, Any]) -> dict[str, Any]:
+        return translated(data, cls, generates=False)
 
 
 class DetokenizeBody(ModelBody):

@@ -22,9 +22,10 @@ from pagemill.server.fields.base import (
     parse,
     shallow,
 )
+from pagemill.server.fields.foreign import check_messages
 from pagemill.server.fields.sampling import Generation
-from pagemill.server.protocol.chat import TemplateVariables
 from pagemill.server.protocol.content import Part, Parts, said
+from pagemill.server.protocol.prompt_fields import ChatGeneration
 from pagemill.server.protocol.tools import ToolName, function, log_hosted
 from pagemill.server.text.template import Effort
 
@@ -156,12 +157,7 @@ class ToolChoice(Body):
     disable_parallel_tool_use: bool = False
 
 
-class Thinking(Body):
-    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
-    budget_tokens: int | None = Field(default=None, ge=0)
-
-
-class MessagesBody(Generation):
+class MessagesBody(ChatGeneration):
     UNSUPPORTED: ClassVar = Generation.UNSUPPORTED | {
         **dict.fromkeys(("container", "thread"), ()),
         "mcp_servers": ([],),
@@ -175,10 +171,14 @@ class MessagesBody(Generation):
     stop_sequences: list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]] = Field([], max_length=MAX_STOPS)
     tools: list[Tool] = Field([], max_length=MAX_TOOLS)
     tool_choice: ToolChoice = ToolChoice()
-    thinking: Thinking = Thinking(type="disabled")
     output_config: OutputConfig = OutputConfig()
     output_format: Format | None = Field(None, description="An older name for output_config.format.")
-    chat_template_kwargs: TemplateVariables = {}
+
+    @classmethod
+    def in_own_fields(cls, data: dict[str, Any]) -> dict[str, Any]:
+        data = super().in_own_fields(data)
+        check_messages(data, "messages")
+        return data
 
     def chat_request(self) -> ChatRequest:
         log_hosted(tool.type for tool in self.tools if tool.type != "custom")
@@ -189,8 +189,8 @@ class MessagesBody(Generation):
             raise ApiError(400, "messages has no content.", "messages")
         choice, last = self.tool_choice, messages[-1]
         configs = [self.output_config, *(turn.output_config for turn in self.messages)]
-        effort = next((config.effort for config in reversed(configs) if config.effort), None)
-        thinks = self.thinking.type in ("enabled", "adaptive") and effort != "none"
+        effort = next((config.effort for config in reversed(configs) if config.effort), self.effort)
+        thinks = bool(self.thinking_switch) and effort != "none"
         functions = [replace(tool.plain(), deferred=tool.name in history.defined) for tool in tools]
         return ChatRequest(
             messages,
@@ -201,8 +201,9 @@ class MessagesBody(Generation):
             allowed_tools=[choice.name] if choice.type == "tool" else None,
             parallel_calls=not choice.disable_parallel_tool_use and choice.type != "tool",
             effort=effort if thinks else None,
-            thinking_budget=self.thinking.budget_tokens if thinks else None,
+            thinking_budget=self.thinking_budget if thinks else None,
             template_variables={"enable_thinking": thinks} | self.chat_template_kwargs,
+            pixel_bounds=self.mm_processor_kwargs,
             continue_final_message=last["role"] == "assistant" and "tool_calls" not in last,
         )
 

@@ -1,19 +1,19 @@
 """The body of /v1/responses, and its translation."""
 
 from functools import cached_property
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
 from pagemill.server.chat.request import ChatRequest
 from pagemill.server.errors import ApiError
 from pagemill.server.fields.base import MAX_MESSAGES, MAX_TOOLS, Body, JsonObject, parse
+from pagemill.server.fields.foreign import check_messages
 from pagemill.server.fields.sampling import Generation
-from pagemill.server.protocol.chat import TemplateVariables
+from pagemill.server.protocol.prompt_fields import ChatGeneration
 from pagemill.server.protocol.responses_items import Item, messages_of, opening_length
 from pagemill.server.protocol.responses_tools import Toolbox, ToolOrNamespace, full_name, offered_by
 from pagemill.server.protocol.tools import log_hosted
-from pagemill.server.text.template import Effort
 
 
 class Chosen(Body):
@@ -38,10 +38,6 @@ class ToolChoice(Chosen):
         return list(dict.fromkeys(name for one in self.tools or [] for name in one.names(toolbox)))
 
 
-class Reasoning(Body):
-    effort: Effort | None = None
-
-
 class Format(Body):
     type: Literal["text", "json_object", "json_schema"] = "text"
     name: str | None = None
@@ -53,7 +49,7 @@ class TextOptions(Body):
     format: Format = Format()
 
 
-class ResponsesBody(Generation):
+class ResponsesBody(ChatGeneration):
     UNSUPPORTED: ClassVar = Generation.UNSUPPORTED | {
         **dict.fromkeys(("background", "return_token_ids"), (False,)),
         **dict.fromkeys(("previous_response_id", "conversation", "prompt", "moderation"), ()),
@@ -64,18 +60,22 @@ class ResponsesBody(Generation):
 
     input: str | Annotated[list[Item], Field(max_length=MAX_MESSAGES, fail_fast=True)]
     instructions: str | None = None
+    system: str = Field("", description="A system message that precedes the instructions.")
     max_output_tokens: int | None = Field(None, ge=1)
     max_tokens: int | None = Field(None, ge=1, description="Another name for max_output_tokens.")
     tools: list[ToolOrNamespace] = Field([], max_length=MAX_TOOLS)
     tool_choice: Literal["none", "auto", "required"] | ToolChoice = "auto"
     parallel_tool_calls: bool = True
-    reasoning: Reasoning = Reasoning()
     text: TextOptions = TextOptions()
     truncation: Literal["auto", "disabled"] = "disabled"
     include: list[str] = Field([], max_length=64)
     metadata: JsonObject = {}
-    chat_template_kwargs: TemplateVariables = {}
-    thinking_token_budget: int | None = Field(None, ge=-1)
+
+    @classmethod
+    def in_own_fields(cls, data: dict[str, Any]) -> dict[str, Any]:
+        data = super().in_own_fields(data)
+        check_messages(data, "input")
+        return data
 
     @cached_property
     def items(self) -> list[Item]:
@@ -92,7 +92,7 @@ class ResponsesBody(Generation):
     def chat_request(self) -> ChatRequest:
         if "message.output_text.logprobs" in self.include:
             raise ApiError(400, "include: logprobs are given by /v1/chat/completions only.", "include", "unsupported")
-        system = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        system = [{"role": "system", "content": text} for text in (self.system, self.instructions) if text]
         if not (messages := system + messages_of(self.items)):
             raise ApiError(400, "input is empty.", "input")
         generation: Generation = self
@@ -110,9 +110,10 @@ class ResponsesBody(Generation):
             tool_choice=choice if isinstance(choice, str) else "required" if one else choice.mode or "auto",
             allowed_tools=None if isinstance(choice, str) else choice.names(self.toolbox),
             parallel_calls=self.parallel_tool_calls and not one,
-            effort=self.reasoning.effort,
-            thinking_budget=self.thinking_token_budget,
-            template_variables=self.chat_template_kwargs,
+            effort=self.effort,
+            thinking_budget=self.thinking_budget,
+            template_variables=self.template_variables,
+            pixel_bounds=self.mm_processor_kwargs,
             truncate=self.truncation == "auto",
             param="input",
         )
