@@ -110,6 +110,8 @@ def parse(kind: type[B], data: Any) -> B:
 
 def _path(data: Any, problem: Any) -> list[str | int]:
     """pydantic's location, without the names that it gives to the branches of unions."""
+    if problem["loc"] and problem["loc"][0] not in data:
+        return [problem["loc"][0]]  # The field is missing, or the client gave it under another name.
     path = []
     missing = problem["type"] == "missing"
     for step in problem["loc"][: -1 if missing else None]:

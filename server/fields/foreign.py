@@ -98,7 +98,7 @@ CONVERTED: dict[str, Callable[[Any], Fields]] = _by_name(
         "output_format": _output_format,
         "output_config text": _output_config,
         "think": lambda think: {"reasoning_effort" if isinstance(think, str) else "enable_thinking": think},
-        "do_sample": lambda _: {"temperature": 0},
+        "do_sample": lambda sample: {} if sample else {"temperature": 0},
     }
 )
 
@@ -148,9 +148,9 @@ def translated(data: Fields, kind: type[Body], generates: bool) -> Fields:
     for name, value in data.items():
         if name in own or name in HINTS or value in EMPTY or value in NEUTRAL.get(name, ()):
             continue
-        ours = {RENAMED[name]: value} if name in RENAMED else CONVERTED[name](value) if name in CONVERTED else None
+        ours = _equivalent(name, value)
         if ours is not None and ours.keys() <= own:
-            if ours.get("structured_outputs") not in _constraints(fields):
+            if "structured_outputs" not in ours or ours["structured_outputs"] not in _constraints(fields):
                 _merge(fields, ours, name)
         elif generates and name in REFUSED:
             raise unsupported(name, REFUSED[name])
@@ -175,6 +175,12 @@ def check_messages(data: Fields, field: str) -> None:
 
 def unsupported(name: str, remedy: str) -> ApiError:
     return ApiError(400, f"{name} is not supported here. {remedy}", name, "unsupported")
+
+
+def _equivalent(name: str, value: Any) -> Fields | None:
+    if name in RENAMED:
+        return {RENAMED[name]: value}
+    return CONVERTED[name](value) if name in CONVERTED else None
 
 
 def _unwrapped(data: Fields) -> Fields:
