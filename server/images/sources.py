@@ -14,6 +14,7 @@ from yarl import URL
 
 from pagemill.server.images import limits
 from pagemill.server.images.limits import Unusable, check_bytes
+from pagemill.server.threads import move_to_threads_of
 
 REDIRECTS = (301, 302, 303, 307, 308)
 # Many hosts refuse a client that has no name. A compressed reply would hide its size.
@@ -38,7 +39,8 @@ class Sources:
             if scheme == "file":
                 return self._file(URL(url))
             if scheme in ("http", "https"):
-                return self._download(self._allowed(URL(url), "its host"), deadline)
+                move_to_threads_of(self._listed_host(URL(url), "its host"))
+                return self._download(URL(url), deadline)
         except ValueError:
             raise Unusable("its base64 is broken" if scheme == "data" else "its URL is malformed") from None
         raise Unusable("it is not given as a URL. Send a data URL, such as data:image/png;base64,iVBOR")
@@ -58,13 +60,14 @@ class Sources:
         except OSError as error:
             raise Unusable(f"its file cannot be read ({error.strerror})") from None
 
-    def _allowed(self, url: URL, subject: str) -> URL:
+    def _listed_host(self, url: URL, subject: str) -> str:
+        """The entry of `domains` that allows the URL."""
         if not self.domains:
             raise Unusable("the server fetches no URLs. Send a data URL, or set --allowed-media-domains")
         names = {name for host in (url.host, url.raw_host) if host for name in (host, f"{host}:{url.port}")}
         if url.scheme not in ("http", "https") or self.domains.isdisjoint(names):
             raise Unusable(f"{subject} is not in --allowed-media-domains. Send a data URL, or add the host")
-        return url
+        return min(self.domains & names)
 
     def _download(self, url: URL, deadline: float) -> bytes:
         import aiohttp  # slow to import, and most servers fetch nothing
@@ -74,7 +77,8 @@ class Sources:
                 for _ in range(1 + limits.MAX_REDIRECTS):
                     async with http.get(url, allow_redirects=False) as reply:
                         if reply.status in REDIRECTS and "Location" in reply.headers:
-                            url = self._allowed(url.join(URL(reply.headers["Location"])), "a host that it redirects to")
+                            url = url.join(URL(reply.headers["Location"]))
+                            self._listed_host(url, "a host that it redirects to")
                             continue
                         if reply.status != 200:
                             raise Unusable(f"its host answered with HTTP {reply.status}")

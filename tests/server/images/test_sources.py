@@ -1,5 +1,6 @@
 """Nothing is fetched or read unless it is allowed. Every host here is this test's own, on loopback."""
 
+import asyncio
 import contextlib
 import os
 import threading
@@ -11,12 +12,15 @@ import pytest
 from pagemill.server.images import limits
 from pagemill.server.images.limits import Unusable
 from pagemill.server.images.sources import Sources
+from pagemill.server.threads import in_thread
 
 
 class Host(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.asked.append(self.path)
         kind, _, target = self.path[1:].partition("?")
+        if kind == "held":
+            self.server.release.wait()
         self.send_response({"to": 302, "loop": 307, "missing": 404}.get(kind, 200))
         self.send_header("Location", target or self.path)
         if kind == "large":
@@ -35,6 +39,7 @@ class Host(BaseHTTPRequestHandler):
 def host():
     with ThreadingHTTPServer(("127.0.0.1", 0), Host) as server:
         server.asked, server.name = [], f"127.0.0.1:{server.server_port}"
+        server.release = threading.Event()
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
@@ -95,6 +100,29 @@ def test_a_download_is_bounded(hosts, monkeypatch, path, cause):
     monkeypatch.setattr(limits, "MAX_BYTES", 1000)
     with pytest.raises(Unusable, match=cause):
         read(Sources(frozenset([hosts[0].name])), f"http://{hosts[0].name}/{path}", 0.2 if path == "slow" else 20)
+
+
+@pytest.mark.parametrize("mixed", [False, True], ids=["alone", "after another host"])
+def test_a_slow_host_holds_up_neither_data_urls_nor_other_hosts(hosts, monkeypatch, mixed):
+    monkeypatch.setattr(limits, "FETCH_SECONDS", 600)
+    slow, quick = hosts
+    sources, quick_url = Sources(frozenset([slow.name, quick.name])), f"http://{quick.name}/a"
+
+    def request(*urls):
+        return asyncio.create_task(in_thread(1, lambda: [read(sources, url, 600) for url in urls], images=True))
+
+    async def main():
+        held = [request(*[quick_url] * mixed, f"http://{slow.name}/held") for _ in range(12)]
+        try:
+            async with asyncio.timeout(30):
+                while len(slow.asked) < 8:
+                    await asyncio.sleep(0.005)
+                assert await request("data:,picture") == await request(quick_url) == [b"picture"]
+        finally:
+            slow.release.set()
+        assert await asyncio.gather(*held) == [[b"picture"] * (1 + mixed)] * 12 and len(slow.asked) == 12
+
+    asyncio.run(main())
 
 
 def test_files_are_read_only_inside_the_folder(tmp_path, monkeypatch):
