@@ -95,6 +95,8 @@ class Connection(HttpToolsProtocol):
             return
         super().on_headers_complete()
         self._unanswered.append(self.cycle)
+        if self.cycle.waiting_for_100_continue:
+            self._close_after_early_reply(self.cycle)
         self._in_head, self._in_body, self._framing = False, True, 0
         self._budgets.waiting.release(self)
 
@@ -173,6 +175,18 @@ class Connection(HttpToolsProtocol):
             return head and head + piece[offer.args[0] :]  # CONNECT has no offer to take out
         return b""
 
+    def _close_after_early_reply(self, cycle: RequestResponseCycle) -> None:
+        """After a reply in place of `100 Continue`, nobody can tell whether the body or the next request will come."""
+        send = cycle.send
+
+        async def send_closing(message: Any) -> None:
+            if not (cycle.waiting_for_100_continue and cycle.more_body):
+                return await send(message)
+            await send(message | {"headers": [*message.get("headers", ()), (b"connection", b"close")]})
+            cycle.keep_alive, cycle.on_response = True, self._linger  # uvicorn would close at once
+
+        cycle.send = send_closing  # type: ignore[method-assign]
+
     def _allow(self, seconds: float) -> None:
         """A later deadline leaves the timer as it is, and is seen when that fires."""
         self._deadline = self.loop.time() + seconds
@@ -204,14 +218,19 @@ class Connection(HttpToolsProtocol):
             is_next = bool(self._unanswered) and self._unanswered[0] is self.cycle and not self.cycle.response_started
         else:
             is_next = not self._unanswered and (self._in_head or error.status in (400, 431))
-        self._abandon()
         if not is_next:
+            self._abandon()
             return self.transport.close()
         log.info("%s was refused with %d: %s", self._address, error.status, error.message)
         path = self.url.partition(b"?")[0].decode("latin-1") if self._in_head or self._in_body else ""
         response = dialect_of(path).error_response(error, {"connection": "close"})
         status = f"HTTP/1.1 {error.status} {http.HTTPStatus(error.status).phrase}".encode()
         self.transport.write(b"\r\n".join([status, *map(b": ".join, response.raw_headers), b"", bytes(response.body)]))
+        self._linger()
+
+    def _linger(self) -> None:
+        """Ends the connection after what has been written, and drops whatever the client still sends."""
+        self._abandon()
         if self.transport.can_write_eof():
             self.transport.write_eof()
         self.flow.resume_reading()

@@ -229,6 +229,36 @@ def test_no_body_is_held_for_a_client_without_the_key(run, path, status):
     run(scenario)
 
 
+EXPECT = "expect: 100-continue"
+EARLY = {
+    401: head("content-length: 1000000", EXPECT),
+    413: post(2**21, EXPECT, sent=0),
+}
+
+
+@pytest.mark.parametrize("sent", [0, 999_999], ids=["the client waits", "the client does not wait"])
+@pytest.mark.parametrize("status", EARLY)
+def test_a_refusal_before_100_continue_ends_the_connection_and_says_so(run, status, sent):
+    async def scenario(site):
+        client = await site.open(EARLY[status] + b"x" * sent)
+        reply = await client.reader.read()
+        assert reply.startswith(b"HTTP/1.1 %d" % status) and b"connection: close\r\n" in reply and reply.endswith(b"}")
+
+    run(scenario, ARRIVAL_SECONDS=600)
+
+
+def test_a_connection_stays_open_after_100_continue(run):
+    async def scenario(site):
+        client = await site.open()
+        for _ in range(2):
+            client.send(post(3, EXPECT, sent=0))
+            assert await client.reader.readuntil(b"\r\n\r\n") == b"HTTP/1.1 100 Continue\r\n\r\n"
+            client.send(b"xxx")
+            assert await client.reply() == (200, b"3")
+
+    run(scenario)
+
+
 def test_stalled_uploads_give_way_to_a_new_one_and_a_small_one_is_spared(run):
     async def scenario(site):
         small = await site.open(post(10, sent=9))
