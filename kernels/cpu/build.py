@@ -1,5 +1,6 @@
 """Compiling the native code for this processor, once."""
 
+import errno
 import hashlib
 import os
 import platform
@@ -8,7 +9,7 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 SOURCES = Path(__file__).with_name("native")
@@ -27,6 +28,7 @@ REMEDY = (
     "Install a C++17 compiler (`apt install g++`, `dnf install gcc-c++` or `xcode-select --install`), "
     "or name one in the CXX environment variable."
 )
+SPACE_REMEDY = "Free some space in the temporary folder, or set TMPDIR to a writable folder that has room."
 
 
 class Unavailable(Exception):
@@ -53,13 +55,16 @@ def library_file(path: str) -> Iterator[Path]:
     if os.access(cached, os.R_OK):
         yield cached
         return
-    with _work_folder(cache) as folder:
-        built = Path(folder, cached.name)
+    try:
+        folder = tempfile.TemporaryDirectory()
+    except OSError as error:
+        raise Unavailable(f"The CPU kernels cannot be built ({error.strerror}). {SPACE_REMEDY}") from None
+    with folder:
+        built = Path(folder.name, cached.name)
         compile_library(_compiler(), path, built)
-        # Synced and then renamed, so that neither a power cut nor a start at the same moment meets half a file.
-        with built.open("rb") as file:
-            os.fsync(file)
-        yield built.replace(cached) if built.parent.parent == cache else built
+        with suppress(OSError):
+            _store(built, cached)
+        yield cached if os.access(cached, os.R_OK) else built
 
 
 def flags(path: str) -> list[str]:
@@ -70,11 +75,15 @@ def compile_library(compiler: list[str], path: str, target: Path) -> None:
     # As one unit, because the compiler spends longer on the system's headers than on most of the files.
     unit = "".join(f'#include "{source.name}"\n' for source in sorted(SOURCES.glob("*.cpp")))
     command = [*compiler, *flags(path), "-I", str(SOURCES), "-x", "c++", "-", "-o", str(target)]
+    env = os.environ | {"LC_ALL": "C"}  # its messages are read below
     try:
-        done = subprocess.run(command, input=unit, capture_output=True, text=True, errors="replace")
+        done = subprocess.run(command, input=unit, capture_output=True, text=True, errors="replace", env=env)
     except OSError as error:
         raise Unavailable(f"The compiler {compiler[0]} cannot be run ({error.strerror}). {REMEDY}") from None
     if done.returncode:
+        for full in map(os.strerror, (errno.ENOSPC, errno.EDQUOT)):
+            if full in done.stderr:
+                raise Unavailable(f"The CPU kernels cannot be built in {target.parent.parent} ({full}). {SPACE_REMEDY}")
         lines = done.stderr.splitlines() or [f"exit status {done.returncode}"]
         cause = next((line for line in lines if "error" in line), lines[-1])
         raise Unavailable(f"{compiler[0]} cannot compile the CPU kernels ({cause.strip()}). {REMEDY}")
@@ -89,15 +98,11 @@ def _compiler() -> list[str]:
     raise Unavailable(f"No C++ compiler was found for the CPU kernels. {REMEDY}")
 
 
-def _work_folder(cache: Path) -> tempfile.TemporaryDirectory[str]:
-    try:
-        cache.mkdir(parents=True, exist_ok=True)
-        return tempfile.TemporaryDirectory(dir=cache)
-    except OSError:
-        pass
-    try:
-        return tempfile.TemporaryDirectory()
-    except OSError:
-        raise Unavailable(
-            f"The CPU kernels cannot be written to {cache}. Set XDG_CACHE_HOME to a writable folder."
-        ) from None
+def _store(built: Path, cached: Path) -> None:
+    """Synced and then renamed, so that neither a power cut nor a start at the same moment meets half a file."""
+    cached.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=cached.parent) as folder:
+        copy = Path(shutil.copy(built, folder))
+        with copy.open("rb") as file:
+            os.fsync(file)
+        copy.replace(cached)

@@ -1,4 +1,6 @@
 import ctypes
+import errno
+import os
 import platform
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -46,12 +48,22 @@ def test_a_cache_that_cannot_be_written_is_done_without(source, monkeypatch):
     assert answer() == 1
 
 
+def test_a_full_cache_is_done_without_and_keeps_no_half_file(source, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "fsync", full)
+    assert answer() == 1 and not list((source.parent / "a cache" / "pagemill").iterdir())
+
+
 @pytest.mark.parametrize(
     ("variable", "value", "message"),
     [
         ("PATH", "", r"No C\+\+ compiler.*apt install"),
         ("CXX", "no-such-compiler", "no-such-compiler cannot be run.*apt install"),
         ("CXX", "false", "false cannot compile.*apt install"),
+        ("CXX", f"sh -c 'echo ld: {os.strerror(errno.ENOSPC)} >&2; exit 1'", "No space left.*set TMPDIR[^+]*$"),
+        ("CXX", f"sh -c 'echo ld: {os.strerror(errno.EDQUOT)} >&2; exit 1'", "quota exceeded.*set TMPDIR[^+]*$"),
         (library.PATH_VARIABLE, "altivec", "no 'altivec' path.*portable"),
     ],
 )
