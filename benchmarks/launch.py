@@ -9,7 +9,7 @@ import tempfile
 import time
 import urllib.request
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +21,11 @@ from prometheus_client.parser import text_string_to_metric_families
 from pagemill.benchmarks.errors import BenchError
 
 STOP_SECONDS = 10
+# These belong to the user's own deployment. They would lock a benchmark out, or change what it measures.
+DEPLOYMENT_VARIABLES = (
+    *("PAGEMILL_API_KEY", "VLLM_API_KEY", "LLAMA_API_KEY"),
+    *("PAGEMILL_SSL_CERTFILE", "PAGEMILL_SSL_KEYFILE", "PAGEMILL_CONFIG"),
+)
 
 
 @dataclass(frozen=True)
@@ -43,16 +48,19 @@ class Server:
         return json.loads(fetch_text(f"{self.url}/live"))
 
 
+def environment() -> dict[str, str]:
+    """For any server that a benchmark starts."""
+    return {name: value for name, value in os.environ.items() if name not in DEPLOYMENT_VARIABLES}
+
+
 def serve(model: str, *flags: str, timeout: float = 900) -> AbstractContextManager[Server]:
     """`pagemill serve MODEL FLAGS`."""
     command = [sys.executable, "-m", "pagemill.server", "serve", model, *flags]
-    # The key and the file of the user's own deployment would lock the benchmark out, or change what it measures.
-    env = {name: value for name, value in os.environ.items() if name not in ("PAGEMILL_API_KEY", "PAGEMILL_CONFIG")}
-    return launch([*command, "--host", "127.0.0.1", "--port", "{port}"], env=env, timeout=timeout)
+    return launch([*command, "--host", "127.0.0.1", "--port", "{port}"], timeout=timeout)
 
 
 @contextmanager
-def launch(command: Sequence[str], *, env: Mapping[str, str] | None = None, timeout: float = 900) -> Iterator[Server]:
+def launch(command: Sequence[str], *, timeout: float = 900) -> Iterator[Server]:
     """Any server that answers /health. The argument `{port}` is replaced by the port that it must listen on."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -61,7 +69,7 @@ def launch(command: Sequence[str], *, env: Mapping[str, str] | None = None, time
     arguments = [str(port) if part == "{port}" else part for part in command]
     with tempfile.NamedTemporaryFile(prefix="pagemill-bench-", suffix=".log") as log:
         began = time.perf_counter()
-        process = subprocess.Popen(arguments, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=env)
+        process = subprocess.Popen(arguments, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment())
         try:
             while not _healthy(url):
                 if process.poll() is not None:

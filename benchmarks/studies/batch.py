@@ -18,7 +18,7 @@ import aiohttp
 import psutil
 
 from pagemill.benchmarks.errors import BenchError
-from pagemill.benchmarks.launch import serve
+from pagemill.benchmarks.launch import environment, serve
 from pagemill.benchmarks.studies.turns import choose, spread
 
 LINES, ROUNDS, SEATS = 2000, 4, 32
@@ -55,7 +55,9 @@ def through_batch(model: str, source: Path) -> Cost:
     out = source.with_suffix(".out")
     out.unlink(missing_ok=True)
     command = [sys.executable, "-m", "pagemill.server", "run-batch", model, "-i", str(source), "-o", str(out)]
-    with subprocess.Popen([*command, *FLAGS, "--log-level", "error"], stderr=subprocess.DEVNULL) as run:
+    with subprocess.Popen(
+        [*command, *FLAGS, "--log-level", "error"], stderr=subprocess.DEVNULL, env=environment()
+    ) as run:
         while not (out.exists() and out.stat().st_size):
             if run.poll() is not None:
                 raise BenchError(f"This failed: {' '.join(command)}")

@@ -26,3 +26,12 @@ def test_a_server_that_never_answers_is_given_up():
     command = [sys.executable, "-c", "import time; time.sleep(60)"]
     with pytest.raises(BenchError, match="not ready"), launch(command, timeout=0.1):
         pass
+
+
+@pytest.mark.parametrize("name", ["PAGEMILL_API_KEY", "VLLM_API_KEY", "LLAMA_API_KEY", "PAGEMILL_SSL_CERTFILE"])
+def test_a_server_gets_no_variable_that_would_lock_the_benchmark_out(monkeypatch, name):
+    monkeypatch.setenv(name, "secret")
+    monkeypatch.setenv("PAGEMILL_DEVICE", "cpu")
+    code = f"import os; raise SystemExit(repr([os.getenv({name!r}), os.getenv('PAGEMILL_DEVICE')]))"
+    with pytest.raises(BenchError, match=r"\[None, 'cpu'\]"), launch([sys.executable, "-c", code]):
+        pass
