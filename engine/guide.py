@@ -169,7 +169,7 @@ class Guides:
         if grammar is None:
             return [Guide(request, *masks, bans, None) for _ in range(request.n)]
         self.poll()  # a cached worker may have ended while the engine was idle
-        return [Guide(request, *masks, bans, self.grammars().open(grammar)) for _ in range(request.n)]
+        return [Guide(request, *masks, bans, self.grammars().open(grammar, request.priority)) for _ in range(request.n)]
 
     def flush(self) -> None:
         if self._grammars:

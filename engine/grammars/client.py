@@ -21,7 +21,7 @@ from pagemill.engine.ipc import wire
 
 COMMAND = [sys.executable, "-P", "-m", "pagemill.engine.grammars.host"]
 RESEND_SECONDS = 0.001  # until more is sent of a grammar that did not fit the socket
-LONGEST_GAP = 0.5  # seconds between two looks for a mask that count as waiting; the rest was the engine's own long step
+LONGEST_GAP = 0.5  # seconds between two looks that count as waiting; the rest was the engine's own long step
 
 
 class Channel:
@@ -55,6 +55,7 @@ class Channel:
 class Grammar:
     key: int
     source: str
+    priority: int  # the highest of its requests', which is the lowest number
     channel: Channel | None = None
     first: Mask | None = None  # set once it is compiled
     error: RequestError | None = None
@@ -134,6 +135,7 @@ class Grammars:
         self._by_key: dict[int, Grammar] = {}
         self._by_source: dict[str, Grammar] = {}  # those that a new request may share, the latest used last
         self._unflushed: set[Channel] = set()
+        self._patience, self._polled_at = limits.INDEX_SECONDS, time.monotonic()  # until the host counts as hung
         self.lost = False
 
     @property
@@ -141,12 +143,15 @@ class Grammars:
         """The host has yet to get some command, which may be to stop a compilation."""
         return bool(self._host.unsent) and not self.lost
 
-    def open(self, source: str) -> Matcher:
+    def open(self, source: str, priority: int) -> Matcher:
         grammar = self._by_source.pop(source, None)
         if grammar is None:
-            grammar = Grammar(next(self._numbers), source)
-            self.send(self._host, protocol.Compile(grammar.key, source))
+            grammar = Grammar(next(self._numbers), source, priority)
+            self.send(self._host, protocol.Compile(grammar.key, source, priority))
             self._by_key[grammar.key] = grammar
+        elif priority < grammar.priority:
+            grammar.priority = priority
+            self.send(self._host, protocol.Promote(grammar.key, priority))
         # The newest string is the key, so that the other prompts of its call match by identity, without a comparison.
         grammar.source, self._by_source[source] = source, grammar
         sequence = next(self._numbers)
@@ -156,11 +161,16 @@ class Grammars:
     def poll(self, seconds: float = 0.0) -> None:
         """Sends what was asked, waits up to `seconds` for an answer, and takes in what has come."""
         self.flush()
-        for selected, _ in self._selector.select(min(seconds, RESEND_SECONDS) if self._unflushed else seconds):
+        for selected, _ in self._selector.select(min(seconds, RESEND_SECONDS if self._unflushed else LONGEST_GAP)):
             if selected.data is None:
                 self._hear_host()
             elif selected.data.channel:
                 self._hear_worker(selected.data)
+        now = time.monotonic()
+        self._patience -= min(now - self._polled_at, LONGEST_GAP)
+        self._polled_at = now
+        if self._patience < 0 and not self.lost:
+            self._lose_host("stopped answering")
 
     def flush(self) -> None:
         for channel in self._unflushed:
@@ -189,13 +199,11 @@ class Grammars:
 
     def _hear_host(self) -> None:
         if (messages := self._host.receive()) is None:
-            self.lost = True
-            for each in list(self._by_key.values()):
-                self._fail(each, RequestError("engine", "The grammars' process was lost. Send the request again."))
-            self._selector.unregister(self._host.connection)
-            self._end_host()
-            return
+            return self._lose_host("was lost")
+        self._patience = limits.SILENT_SECONDS
         for message in messages:
+            if isinstance(message, protocol.Heartbeat):
+                continue
             grammar = self._by_key.get(message.key)
             if isinstance(message, protocol.Ended):
                 if grammar:
@@ -205,6 +213,13 @@ class Grammars:
                 self._selector.register(grammar.channel.connection, selectors.EVENT_READ, grammar)
             else:
                 os.close(self._host.descriptors.popleft())
+
+    def _lose_host(self, how: str) -> None:
+        self.lost = True
+        for each in list(self._by_key.values()):
+            self._fail(each, RequestError("engine", f"The grammars' process {how}. Send the request again."))
+        self._selector.unregister(self._host.connection)
+        self._end_host()
 
     def _hear_worker(self, grammar: Grammar) -> None:
         assert grammar.channel

@@ -8,13 +8,13 @@ import ctypes
 import gc
 import os
 import resource
-import select
 import signal
 import socket
 import sys
 import time
 import traceback
 from dataclasses import dataclass
+from multiprocessing.connection import wait
 from pathlib import Path
 
 import psutil
@@ -22,7 +22,7 @@ from llguidance import LLTokenizer
 
 from pagemill.engine.grammars import limits, worker
 from pagemill.engine.grammars.index import index_vocabulary
-from pagemill.engine.grammars.protocol import Compile, Connect, Ended, ToHost
+from pagemill.engine.grammars.protocol import Compile, Connect, Ended, Heartbeat, Promote, ToHost
 from pagemill.engine.ipc import wire
 from pagemill.engine.ipc.messages import Fault
 
@@ -30,13 +30,23 @@ TICK = 0.1
 
 
 @dataclass
+class Job:
+    key: int  # the engine counts them up, so a lower one is older
+    source: str
+    priority: int
+    long: bool = False  # it has outlasted SHORT_SECONDS
+
+    def order(self) -> tuple[int, int]:
+        return self.priority, self.key
+
+
+@dataclass
 class Child:
-    key: int
+    job: Job
     process: psutil.Process
     inherited_bytes: int
     channel: socket.socket | None  # the engine's end, which is kept here while the grammar compiles
     seconds: float = 0.0  # that it has compiled for
-    paused: bool = False
 
     @property
     def grown_bytes(self) -> int:
@@ -49,19 +59,23 @@ class Child:
 class Host:
     def __init__(self, engine: socket.socket, vocabulary: LLTokenizer | None, most_workers: int) -> None:
         self._engine, self._vocabulary, self._most_workers = engine, vocabulary, most_workers
-        self._queued: dict[int, str] = {}
+        self._queued: dict[int, Job] = {}
+        self._starts = 0
         self._children: dict[int, Child] = {}  # by key, oldest first
         self._unreaped: dict[int, int] = {}  # process id -> key
 
     def run(self) -> None:
         """Until the engine is gone."""
-        frames, checked = wire.Frames(ToHost), time.monotonic()
+        frames, checked, heartbeat_due = wire.Frames(ToHost), time.monotonic(), 0.0
         while True:
-            compiling = {child.channel: child for child in self._children.values() if child.channel}
-            readable = select.select([self._engine, *compiling], [], [], TICK if self._unreaped else None)[0]
-            for channel in readable:
-                if channel is not self._engine:
-                    self._hand_over(compiling[channel])
+            if time.monotonic() >= heartbeat_due:
+                self._engine.sendall(wire.frame(Heartbeat()))  # it blocks only after the engine has long been idle
+                heartbeat_due = time.monotonic() + limits.HEARTBEAT_SECONDS
+            channels = [child.channel for child in self._children.values() if child.channel]
+            readable = wait([self._engine, *channels], TICK if self._unreaped else limits.HEARTBEAT_SECONDS)
+            for child in self._compiling():
+                if child.channel in readable:
+                    self._hand_over(child)
             if self._engine in readable:
                 if not (data := self._engine.recv(2**20)):
                     return
@@ -72,31 +86,44 @@ class Host:
                 self._limit_time(min(now - checked, 2 * TICK))  # a machine that slept has compiled nothing
                 self._limit_memory()
                 checked = now
-            self._start_queued()
+            while job := self._next_job():
+                self._start(job)
 
     def _obey(self, command: ToHost) -> None:
+        key = command.key
         if isinstance(command, Compile):
-            self._queued[command.key] = command.source
+            self._queued[key] = Job(key, command.source, command.priority)
+        elif isinstance(command, Promote):
+            if job := self._children[key].job if key in self._children else self._queued.get(key):
+                job.priority = command.priority
         else:
-            self._queued.pop(command.key, None)
-            self._kill(command.key)
+            self._drop(key)
 
-    def _start_queued(self) -> None:
-        """Small grammars first: they are the likeliest to be quick."""
-        while self._queued and len(self._children) < self._most_workers:
-            if sum(child.seconds < limits.SHORT_SECONDS for child in self._compiling()) >= limits.SHORT_SLOTS:
-                return
-            key = min(self._queued, key=lambda key: len(self._queued[key]))
-            source = self._queued.pop(key)
-            if self._vocabulary is None:
-                self._end(key, "grammar", "this model has no tokenizer.")
-                continue
-            try:
-                self._fork(key, source, self._vocabulary)
-            except OSError as error:
-                self._end(key, "busy", f"The server cannot start a process for the grammar ({error.strerror}).")
+    def _next_job(self) -> Job | None:
+        """The first by priority and age, of those for which there is a slot and a worker."""
+        running = [child.job.long for child in self._compiling()]
+        has_slot = {False: running.count(False) < limits.SHORT_SLOTS, True: running.count(True) < limits.LONG_SLOTS}
+        jobs = [job for job in self._queued.values() if has_slot[job.long]]
+        if len(self._children) >= self._most_workers + limits.PRIORITY_WORKERS:
+            return None
+        if len(self._children) >= self._most_workers:
+            lowest = max(child.job.priority for child in self._children.values())
+            jobs = [job for job in jobs if job.priority < lowest]
+        if (self._starts + 1) % limits.OLDEST_EVERY == 0:
+            return min(jobs, key=lambda job: job.key, default=None)
+        return min(jobs, key=Job.order, default=None)
 
-    def _fork(self, key: int, source: str, vocabulary: LLTokenizer) -> None:
+    def _start(self, job: Job) -> None:
+        del self._queued[job.key]
+        self._starts += 1
+        if self._vocabulary is None:
+            return self._end(job.key, "grammar", "this model has no tokenizer.")
+        try:
+            self._fork(job, self._vocabulary)
+        except OSError as error:
+            self._end(job.key, "busy", f"The server cannot start a process for the grammar ({error.strerror}).")
+
+    def _fork(self, job: Job, vocabulary: LLTokenizer) -> None:
         ours, theirs = socket.socketpair()
         inherited = psutil.Process().memory_info().rss
         with theirs:
@@ -105,13 +132,13 @@ class Host:
                     for channel in (ours, self._engine, *(child.channel for child in self._children.values())):
                         if channel:
                             channel.close()
-                    worker.run(theirs, vocabulary, source)
+                    worker.run(theirs, vocabulary, job.source)
                 except Exception:
                     traceback.print_exc()
                 finally:
                     os._exit(1)
-        self._unreaped[pid] = key
-        self._children[key] = Child(key, psutil.Process(pid), inherited, ours)
+        self._unreaped[pid] = job.key
+        self._children[job.key] = Child(job, psutil.Process(pid), inherited, ours)
 
     def _compiling(self) -> list[Child]:
         return [child for child in self._children.values() if child.channel]
@@ -119,29 +146,36 @@ class Host:
     def _hand_over(self, child: Child) -> None:
         assert child.channel
         with child.channel:
-            socket.send_fds(self._engine, [wire.frame(Connect(child.key))], [child.channel.fileno()])
+            socket.send_fds(self._engine, [wire.frame(Connect(child.job.key))], [child.channel.fileno()])
         child.channel = None
-        self._pause(child, False)  # it may have finished just as it was paused
+        child.job.source = ""
 
     def _limit_time(self, elapsed: float) -> None:
         for child in self._compiling():
-            child.seconds += 0 if child.paused else elapsed
+            child.seconds += elapsed
             if child.seconds > limits.COMPILE_SECONDS:
-                self._end(child.key, "grammar", f"it takes more than {limits.COMPILE_SECONDS:g} s to compile.")
-        long = [child for child in self._compiling() if child.seconds >= limits.SHORT_SECONDS]
-        for place, child in enumerate(long):
-            if place < limits.LONG_SLOTS + limits.LONG_QUEUE:
-                self._pause(child, place >= limits.LONG_SLOTS)
-            else:
+                self._end(child.job.key, "grammar", f"it takes more than {limits.COMPILE_SECONDS:g} s to compile.")
+            elif child.seconds >= limits.SHORT_SECONDS and not child.job.long:
+                self._make_long(child.job)
+
+    def _make_long(self, job: Job) -> None:
+        """It goes on if a slot for long compilations is free. Otherwise it is ended, and starts again in its turn."""
+        running = sum(child.job.long for child in self._compiling())
+        waiting = [each for each in self._queued.values() if each.long]
+        job.long = True
+        if waiting or running >= limits.LONG_SLOTS:
+            self._drop(job.key)
+            self._queued[job.key] = job
+            if len(waiting) >= limits.LONG_QUEUE:
                 message = f"The server is busy: at most {limits.LONG_QUEUE} slow grammars wait to be compiled."
-                self._end(child.key, "busy", message)
+                self._end(max([*waiting, job], key=Job.order).key, "busy", message)
 
     def _limit_memory(self) -> None:
         grown = {key: child.grown_bytes for key, child in self._children.items()}
-        for child in self._compiling():
-            if grown[child.key] > limits.COMPILE_BYTES:
-                del grown[child.key]
-                self._end(child.key, "grammar", f"it takes more than {limits.COMPILE_BYTES >> 20:,} MiB to compile.")
+        for key in [child.job.key for child in self._compiling()]:
+            if grown[key] > limits.COMPILE_BYTES:
+                del grown[key]
+                self._end(key, "grammar", f"it takes more than {limits.COMPILE_BYTES >> 20:,} MiB to compile.")
         while sum(grown.values()) > limits.TOTAL_BYTES:
             del grown[largest := max(grown, key=grown.__getitem__)]
             self._end(largest, "grammar", f"all grammars share {limits.TOTAL_BYTES >> 20:,} MiB, and it took the most.")
@@ -149,7 +183,7 @@ class Host:
     def _reap(self) -> None:
         while self._unreaped and (ended := os.waitpid(-1, os.WNOHANG))[0]:
             key, status = self._unreaped.pop(ended[0]), os.waitstatus_to_exitcode(ended[1])
-            if key not in self._children:
+            if key not in self._children or self._children[key].process.pid != ended[0]:  # it was ended here
                 continue
             if -status in (signal.SIGSEGV, signal.SIGBUS):
                 self._end(key, "grammar", f"it is nested too deeply for a stack of {limits.STACK_BYTES >> 20} MiB.")
@@ -158,16 +192,12 @@ class Host:
             else:
                 self._end(key, "engine", f"The grammar's process ended with status {status}. Send the request again.")
 
-    def _pause(self, child: Child, paused: bool) -> None:
-        if child.paused != paused:
-            child.paused = paused
-            os.kill(child.process.pid, signal.SIGSTOP if paused else signal.SIGCONT)
-
     def _end(self, key: int, fault: Fault, message: str) -> None:
-        self._kill(key)
+        self._drop(key)
         self._engine.sendall(wire.frame(Ended(key, fault, message)))
 
-    def _kill(self, key: int) -> None:
+    def _drop(self, key: int) -> None:
+        self._queued.pop(key, None)
         if child := self._children.pop(key, None):
             if child.process.pid in self._unreaped:  # or the id may be another process's by now
                 os.kill(child.process.pid, signal.SIGKILL)

@@ -8,6 +8,14 @@ from pagemill.engine.ipc.messages import Fault
 class Compile(Struct, tag=True):
     key: int
     source: str
+    priority: int
+
+
+class Promote(Struct, tag=True):
+    """A request of a higher priority has come to share the grammar."""
+
+    key: int
+    priority: int
 
 
 class Stop(Struct, tag=True):
@@ -24,6 +32,10 @@ class Ended(Struct, tag=True):
     key: int
     fault: Fault
     message: str
+
+
+class Heartbeat(Struct, tag=True):
+    """The host is not hung."""
 
 
 class Consume(Struct, tag=True):
@@ -68,7 +80,7 @@ class Failed(Struct, tag=True):
     message: str
 
 
-ToHost = Compile | Stop
-FromHost = Connect | Ended
+ToHost = Compile | Promote | Stop
+FromHost = Connect | Ended | Heartbeat
 ToWorker = Consume | Peek | Forget
 FromWorker = Compiled | Consumed | Peeked | Failed

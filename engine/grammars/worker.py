@@ -1,6 +1,7 @@
 """One grammar's process: it compiles the grammar, and then follows each sequence that uses it."""
 
 import contextlib
+import itertools
 import json
 import os
 import socket
@@ -29,18 +30,18 @@ from pagemill.engine.grammars.protocol import (
 )
 from pagemill.engine.ipc import wire
 
-NICENESS, SLOW_NICENESS = 5, 10  # the engine comes first; the second is added for slow masks
+NICENESS = 5  # the engine comes first
 
 
 class Walker:
     """One sequence's place in the grammar. It counts its own processor time, so it never pays for another's."""
 
-    def __init__(self, start: LLMatcher) -> None:
+    def __init__(self, start: LLMatcher, asks: "Asks") -> None:
+        self.asks = asks  # always one thread's, so that answers keep their order
         self._matcher = start.deep_copy()
         self._overdraft = 0.0
         self.slow = False
-        self.lane: Lane | None = None  # changes only while every ask is answered, so that answers keep their order
-        self.asked = self.answered = 0
+        self.latest: Consume | Peek | None = None  # of the asks that have arrived
         self.forgotten = False
 
     def answer(self, ask: Consume | Peek) -> FromWorker:
@@ -77,23 +78,18 @@ class Walker:
         return mask
 
 
-class Lane:
-    """A thread that answers asks in order. llguidance computes a mask without the GIL."""
+Asks = SimpleQueue[tuple[Walker, Consume | Peek]]
 
-    def __init__(self, send: Callable[[FromWorker], None], niceness: int = 0) -> None:
-        self.asks: SimpleQueue[tuple[Walker, Consume | Peek]] = SimpleQueue()
-        _start_thread(self._work, send, niceness)
 
-    def _work(self, send: Callable[[FromWorker], None], niceness: int) -> None:
-        os.nice(niceness)  # on Linux, of this thread alone
-        while True:
-            walker, ask = self.asks.get()
-            if isinstance(ask, Peek) and walker.asked > walker.answered + 1:  # its step went on without the answer
-                ask = Peek(ask.sequence, [])
-            if not walker.forgotten:
-                send(walker.answer(ask))
-            walker.answered += 1
-            del walker  # or an idle lane would keep its last sequence's memory
+def _answer_in_order(asks: Asks, send: Callable[[FromWorker], None]) -> None:
+    """Several threads run this, since llguidance computes a mask without the GIL."""
+    while True:
+        walker, ask = asks.get()
+        if isinstance(ask, Peek) and ask is not walker.latest:  # its step went on without the answer
+            ask = Peek(ask.sequence, [])
+        if not walker.forgotten:
+            send(walker.answer(ask))
+        del walker  # or an idle thread would keep its last sequence's memory
 
 
 def compile_grammar(vocabulary: LLTokenizer, source: str) -> tuple[LLMatcher, Mask]:
@@ -138,9 +134,10 @@ def _serve(channel: socket.socket, vocabulary: LLTokenizer, source: str, send: C
         return send(Failed(None, _cause(str(error))))
     send(Compiled(first))
 
-    lanes = [Lane(send) for _ in range(limits.MASK_THREADS)]
-    # Other clients may use the same grammar, so a sequence whose last mask was slow gets out of their way.
-    slow_lane = Lane(send, SLOW_NICENESS)
+    queues = [Asks() for _ in range(limits.MASK_THREADS)]
+    for asks in queues:
+        _start_thread(_answer_in_order, asks, send)
+    turns = itertools.cycle(queues)
     frames = wire.Frames(ToWorker)
     walkers: dict[int, Walker] = {}
     while data := channel.recv(2**16):
@@ -149,11 +146,11 @@ def _serve(channel: socket.socket, vocabulary: LLTokenizer, source: str, send: C
                 if ask.sequence in walkers:
                     walkers.pop(ask.sequence).forgotten = True
                 continue
-            walker = walkers.get(ask.sequence) or walkers.setdefault(ask.sequence, Walker(start))
-            if walker.lane is None or walker.asked == walker.answered:
-                walker.lane = slow_lane if walker.slow else min(lanes, key=lambda lane: lane.asks.qsize())
-            walker.asked += 1
-            walker.lane.asks.put((walker, ask))
+            if ask.sequence not in walkers:
+                walkers[ask.sequence] = Walker(start, next(turns))
+            walker = walkers[ask.sequence]
+            walker.latest = ask
+            walker.asks.put((walker, ask))
     os._exit(0)
 
 
