@@ -28,6 +28,7 @@ from pagemill.server.transport import hosting
 log = logging.getLogger("pagemill")
 
 ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
+SERVE_PORT = 8000  # Ray's default for its HTTP proxy
 
 
 def run(settings: Settings, listener: socket.socket) -> None:
@@ -131,18 +132,44 @@ def _deploy(settings: Settings, model: Model, name: str, switchboard: Any) -> tu
         # A replica whose seats are all taken is overloaded, and the next on the ring takes its conversations.
         max_ongoing_requests=settings.max_num_seqs or (sizing.SMALL_GPU if on_gpu else sizing.CPU).seats,
         max_queued_requests=max(1, settings.max_queued_requests),
-        request_router_config={"request_router_class": ROUTER},
+        request_router_config=router_config(settings.replicas),
         health_check_period_s=1,
         max_constructor_retry_count=2,
         logging_config={"log_level": "WARNING", "enable_access_log": False},
     )
     try:
-        serve.start(proxy_location="Disabled", logging_config={"log_level": "CRITICAL"})
+        start_serve(shared=bool(settings.ray_address))
         return serve.run(deployment.bind(own, switchboard), name=name, route_prefix=None), own.served_model_name[0]
     except RuntimeError as error:
         if cause := re.search(r"StartupError: (.*)", str(error)):
             raise StartupError(cause[1]) from None
         raise
+
+
+def router_config(replicas: int) -> dict[str, Any]:
+    """By default, Ray offers a request to only two replicas after the one that its key hashes to."""
+    return {"request_router_class": ROUTER, "request_router_kwargs": {"num_fallback_replicas": replicas - 1}}
+
+
+def start_serve(shared: bool) -> None:
+    """Whoever starts Serve fixes its settings for the whole cluster, whose other applications need its HTTP proxy."""
+    from ray import serve
+
+    if not shared:
+        serve.start(proxy_location="Disabled", logging_config={"log_level": "CRITICAL"})
+    elif not serve.status().proxies:
+        port = next(filter(_is_free, range(SERVE_PORT, 2**16)))  # this server may have the usual one
+        serve.start(http_options={"port": port})
+        if serve.status().proxies:  # or Serve was running already, without any
+            log.info("Ray Serve was started on the cluster, with its HTTP proxy on port %d.", port)
+
+
+def _is_free(port: int) -> bool:
+    try:
+        socket.create_server(("127.0.0.1", port)).close()
+    except OSError:
+        return False
+    return True
 
 
 def _replica_settings(settings: Settings, model: Model) -> Settings:
