@@ -13,7 +13,7 @@ from pagemill.server.bans import bans_of
 from pagemill.server.chat.grammar import answer_fields, answer_grammar, calls_grammar, serialised
 from pagemill.server.chat.images import with_images
 from pagemill.server.chat.parser import Thinking, Tools
-from pagemill.server.chat.prompt import chat_prompt
+from pagemill.server.chat.prompt import call_form, chat_prompt
 from pagemill.server.chat.request import ChatRequest, ChatSource
 from pagemill.server.chat.truncation import truncated_prompt
 from pagemill.server.chat.values import parameter_types
@@ -154,7 +154,7 @@ def _callable_tools(chat: ChatRequest, text: Text) -> Tools | None:
     names = list(schemas) if chat.allowed_tools is None else chat.allowed_tools
     if not names or not schemas.keys() >= set(names):
         raise ApiError(400, "tool_choice asks for a tool that is not in tools.", "tool_choice")
-    form = text.template and text.template.call_form
+    form = call_form(text, chat)
     if not form:
         raise ApiError(400, "This model's chat template has no form of tool call that the server reads.", "tools")
     return Tools(form, parameter_types({name: schemas[name] for name in names}), chat.parallel_calls)

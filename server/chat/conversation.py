@@ -1,16 +1,61 @@
 """What every protocol needs in order to put its messages in the form that chat templates are written for."""
 
-from itertools import takewhile
+from collections import defaultdict, deque
+from contextlib import suppress
+from itertools import groupby, takewhile
 from typing import Any
+
+import pydantic_core
 
 from pagemill.server.chat.request import Message
 from pagemill.server.fields.base import read_json
+
+NO_RESULT = "[no result]"
 
 
 def one_system_prompt(messages: list[Message]) -> list[Message]:
     """The system messages at the start become one."""
     leading = [message["content"] for message in takewhile(lambda message: message["role"] == "system", messages)]
     return [messages[0] | {"content": "\n\n".join(leading)}, *messages[len(leading) :]] if leading else messages
+
+
+def in_call_order(messages: list[Message]) -> list[Message]:
+    """Templates print no ids, so the model pairs results with calls by position. Clients send them as they finish."""
+    ordered: list[Message] = []
+    call_ids: list[str] = []
+    for is_reply, group in groupby(messages, lambda message: message["role"] == "assistant"):
+        run = list(group)
+        if is_reply:
+            call_ids = [call["id"] for message in run for call in message.get("tool_calls", ())]
+        ordered += run if is_reply else _sorted_results(run, call_ids)
+    return ordered
+
+
+def _sorted_results(messages: list[Message], call_ids: list[str]) -> list[Message]:
+    """A message between two results moves with the first. Results whose ids match no call take the free places."""
+    starts = [at for at, message in enumerate(messages) if message["role"] == "tool"]
+    if not starts:
+        return messages
+    end = starts[-1] + 1
+    places: defaultdict[str | None, deque[int]] = defaultdict(deque)  # Some clients give all calls the same id.
+    for place, call_id in enumerate(call_ids):
+        places[call_id].append(place)
+    matched: dict[int, list[Message]] = {}
+    unmatched: deque[list[Message]] = deque()
+    for start, stop in zip(starts, [*starts[1:], end]):
+        if free := places[messages[start].get("tool_call_id")]:
+            matched[free.popleft()] = messages[start:stop]
+        else:
+            unmatched.append(messages[start:stop])
+    results = []
+    for place in range(max(matched, default=-1) + 1):
+        if place in matched:
+            results += matched[place]
+        elif unmatched:
+            results += unmatched.popleft()
+        else:  # Without this, each later result would be paired with the call before its own.
+            results.append({"role": "tool", "tool_call_id": call_ids[place], "content": NO_RESULT})
+    return [*messages[: starts[0]], *results, *(message for run in unmatched for message in run), *messages[end:]]
 
 
 def is_query(message: Message) -> bool:
@@ -21,11 +66,20 @@ def is_query(message: Message) -> bool:
 
 
 def past_call(call_id: str, name: str, arguments: Any) -> dict[str, Any]:
-    arguments = read_arguments(arguments) if isinstance(arguments, str) else arguments
+    arguments = _as_object(arguments) if isinstance(arguments, str) else arguments
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def read_arguments(text: str) -> dict[str, Any]:
+    """Of a call in a reply. One that was cut short has the parameters that were finished, as in a client's stream."""
+    with suppress(ValueError):
+        parsed = pydantic_core.from_json(text, allow_partial=True, allow_inf_nan=False)
+        if isinstance(parsed, dict):
+            return parsed
+    return _as_object(text)
+
+
+def _as_object(text: str) -> dict[str, Any]:
     """Always an object: a call that was cut short comes back in the history, and must not end the conversation."""
     try:
         parsed = read_json(text.strip() or "{}")

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from pagemill.engine.ipc.messages import Image
-from pagemill.server.chat.conversation import is_query, one_system_prompt
+from pagemill.server.chat.conversation import in_call_order, is_query, one_system_prompt
 from pagemill.server.chat.images import encode_with_images, with_images
 from pagemill.server.chat.parser import Thinking
 from pagemill.server.chat.request import ChatRequest
 from pagemill.server.errors import ApiError
 from pagemill.server.text import Text
-from pagemill.server.text.template import ChatTemplate
+from pagemill.server.text.template import CallForm, ChatTemplate
 from pagemill.server.text.tokenizer import Tokenizer
 
 
@@ -37,13 +37,9 @@ def chat_prompt(text: Text, chat: ChatRequest, limit: int, open_thought: bool = 
         message = "This model has no chat template. Use /v1/completions, or pass --chat-template."
         raise ApiError(400, message, chat.param)
     chat = with_images(chat, text)
-    messages = tokenizer.escape(one_system_prompt(chat.messages))
+    messages = tokenizer.escape(one_system_prompt(in_call_order(chat.messages)))
     continued = chat.continue_final_message
-    implied = {"reasoning_effort": chat.effort, "enable_thinking": chat.effort != "none"} if chat.effort else {}
-    variables = template.with_known_effort(text.template_defaults | implied | tokenizer.escape(chat.template_variables))
-    variables["add_generation_prompt"] = chat.add_generation_prompt and not continued
-    listed = [tool for tool in chat.tools if not tool.deferred] or chat.tools
-    variables["tools"] = tokenizer.escape([{"type": "function", "function": tool.shown} for tool in listed]) or None
+    variables = _variables(text, template, chat)
 
     rendered = _render(template, messages, variables, continued)
     thinking = _thinking(template, rendered, continued)
@@ -59,6 +55,25 @@ def chat_prompt(text: Text, chat: ChatRequest, limit: int, open_thought: bool = 
     return ChatPrompt(
         tokens, _hints(template, tokenizer, tokens, replies + variables["add_generation_prompt"]), thinking, images
     )
+
+
+def call_form(text: Text, chat: ChatRequest) -> CallForm | None:
+    """The form in which this request's prompt has the model write its tool calls."""
+    if text.template is None:
+        return None
+    first = one_system_prompt(chat.messages)[0]
+    system = [{"role": "system", "content": first["content"]}] if first["role"] == "system" else []
+    return text.template.call_form(system, _variables(text, text.template, chat))
+
+
+def _variables(text: Text, template: ChatTemplate, chat: ChatRequest) -> dict[str, Any]:
+    tokenizer = text.tokenizer
+    implied = {"reasoning_effort": chat.effort, "enable_thinking": chat.effort != "none"} if chat.effort else {}
+    variables = template.with_known_effort(text.template_defaults | implied | tokenizer.escape(chat.template_variables))
+    variables["add_generation_prompt"] = chat.add_generation_prompt and not chat.continue_final_message
+    listed = [tool for tool in chat.tools if not tool.deferred] or chat.tools
+    variables["tools"] = tokenizer.escape([{"type": "function", "function": tool.shown} for tool in listed]) or None
+    return variables
 
 
 def _render(template: ChatTemplate, messages: list[dict[str, Any]], variables: dict[str, Any], continued: bool) -> str:

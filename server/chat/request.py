@@ -11,14 +11,16 @@ from pagemill.server.text.template import Effort
 
 # As chat templates take it: `role` and a string `content`; perhaps `reasoning_content`, `tool_calls`, `tool_call_id`.
 # A user's message with `aside` came with a tool's result, and does not end the tool loop as a new query would.
-# Its `images` are a `ShownImage` for each IMAGE_MARK in its content. No client can know the mark.
+# It has one of its `attachments` for each IMAGE_MARK in its content. No client can know the mark.
 Message = dict[str, Any]
 IMAGE_MARK = f"image{secrets.token_hex(12)}:"
 
 
-class ShownImage(NamedTuple):
+class Attachment(NamedTuple):
+    medium: str  # such as "image" or "audio"; only images can be read
     source: object  # as the client gave it: a URL, if all is well
-    latest: bool  # in the message that the model is about to answer
+    place: str  # what errors call its message, such as "messages[2]"
+    may_shrink: bool = True
 
 
 @dataclass(frozen=True)

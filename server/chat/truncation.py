@@ -30,9 +30,12 @@ def truncated_prompt(text: Text, chat: ChatRequest, limit: int, open_thought: bo
             raise TooLong  # without rendering it
         return chat_prompt(text, replace(chat, messages=[messages[at] for at in kept]), limit, open_thought)
 
+    # A turn is dropped with its images. A note in their place would change the start of the prompt in each turn.
+    overflow = max((at for at, message in enumerate(messages) if message.get("overflows") and at != query), default=-1)
+
     def fits(cut: int) -> bool:
         with contextlib.suppress(TooLong):
-            return len(from_turn(cut).tokens) <= room
+            return cut > overflow and len(from_turn(cut).tokens) <= room
         return False
 
     if fits(start):
@@ -60,4 +63,5 @@ def _cuts(messages: list[Message], start: int, query: int, step: int) -> list[in
 
 def _size(message: Message) -> int:
     images = message.get("image_tokens", 0) * TOKEN_CHARACTERS
-    return TURN_CHARACTERS + len(message["content"]) + len(str(message.get("tool_calls", ""))) + images
+    length: int = message.get("text_length", len(message["content"]))
+    return TURN_CHARACTERS + length + len(str(message.get("tool_calls", ""))) + images

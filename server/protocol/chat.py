@@ -90,8 +90,8 @@ class ChatMessage(Body):
             raise ValueError("a user's message needs the field content")
         return data
 
-    def plain(self, latest: bool) -> Message:
-        message = {"role": ROLES.get(self.role, self.role), **said(self.content, latest, "messages")}
+    def plain(self, place: str) -> Message:
+        message = {"role": ROLES.get(self.role, self.role), **said(self.content, place)}
         optional = {
             "content": message["content"] or self.refusal,
             "name": self.name,
@@ -177,12 +177,9 @@ class Conversation(PromptFields):
     continue_final_message: bool = False
 
     def chat_request(self) -> ChatRequest:
-        at = max((at for at, message in enumerate(self.messages) if message.role == "user"), default=None)
-        # Agents put a tool's image in a user message after its result. Refusing that would end their loop.
-        latest = None if at is None or (at and self.messages[at - 1].role == "tool") else self.messages[at]
-        system = [{"role": "system", **said(self.system, True, "system")}] if self.system else []
+        system = [{"role": "system", **said(self.system, "system")}] if self.system else []
         return ChatRequest(
-            system + [message.plain(message is latest) for message in self.messages],
+            system + [message.plain(f"messages[{at}]") for at, message in enumerate(self.messages)],
             [tool.plain() for tool in self.tools],
             effort=self.effort,
             template_variables=self.template_variables,

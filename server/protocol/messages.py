@@ -209,7 +209,7 @@ class MessagesBody(ChatGeneration):
 
     def _system(self) -> list[Message]:
         parts = [Part(text=self.system)] if isinstance(self.system, str) else self.system
-        texts = [BILLING_LINE.sub("", part.as_text(False, "system")) for part in parts]
+        texts = [BILLING_LINE.sub("", part.as_text("system")) for part in parts]
         return [{"role": "system", "content": BETWEEN_BLOCKS.join(filter(None, texts))}] if any(texts) else []
 
     def _generation(self) -> Generation:
@@ -230,47 +230,45 @@ class _History:
 
     def messages(self, turns: list[Turn]) -> Iterator[Message]:
         """Neighbours with one role are one turn."""
-        runs = groupby(turns, lambda turn: turn.role)
-        merged = [(role, [block for turn in run for block in turn.blocks()]) for role, run in runs]
-        latest = max((at for at, (role, _) in enumerate(merged) if role == "user"), default=None)
-        for at, (role, blocks) in enumerate(merged):
+        for role, run in groupby(range(len(turns)), lambda at: turns[at].role):
+            indices = list(run)
+            blocks = [block for at in indices for block in turns[at].blocks()]
+            place = f"messages[{indices[0]}]" if len(indices) == 1 else f"messages[{indices[0]}:{indices[-1] + 1}]"
             if role == "assistant":
-                yield from self._replies(blocks)
+                yield from self._replies(blocks, place)
                 continue
-            results = [self._result(block) for block in blocks if block.type in RESULTS]
-            rest = self._said([block for block in blocks if block.type not in RESULTS], at == latest)
+            results = [self._result(block, place) for block in blocks if block.type in RESULTS]
+            rest = self._said([block for block in blocks if block.type not in RESULTS], place)
             yield from results
             if rest["content"].strip() or (role == "user" and not results):
                 yield {"role": role, **rest} | ({"aside": True} if results else {})
 
-    def _replies(self, blocks: list[Block]) -> Iterator[Message]:
+    def _replies(self, blocks: list[Block], place: str) -> Iterator[Message]:
         """One message, unless the results of hosted tools divide it."""
         for are_results, group in groupby(blocks, lambda block: block.type in RESULTS):
             if are_results:
-                yield from map(self._result, group)
+                yield from (self._result(block, place) for block in group)
                 continue
             run = [block for block in group if block.type not in UNSEEN]
-            message = said(
-                [part for block in run if block.type not in CALLS for part in block.parts()], False, "messages"
-            )
+            message = said([part for block in run if block.type not in CALLS for part in block.parts()], place)
             if calls := [past_call(block.id, block.name, block.input) for block in run if block.type in CALLS]:
                 message["tool_calls"] = calls
             if any(message.values()):
                 yield {"role": "assistant", **message}
 
-    def _result(self, block: Block) -> Message:
-        message = self._said(block.content, False)
+    def _result(self, block: Block, place: str) -> Message:
+        message = self._said(block.content, place)
         if block.is_error or block.status == "failed":
             message["content"] = f"Error: {message['content']}"
         elif block.status == "running":
             message["content"] = f"Still running: {message['content']}"
         return {"role": "tool", "tool_call_id": block.tool_use_id, **message}
 
-    def _said(self, content: str | Sequence[Content], latest: bool) -> Message:
+    def _said(self, content: str | Sequence[Content], place: str) -> Message:
         if isinstance(content, str):
             return {"content": content}
         parts = [part for block in content for part in self._parts(block)]
-        return said(parts, latest, "messages", BETWEEN_BLOCKS)
+        return said(parts, place, BETWEEN_BLOCKS)
 
     def _parts(self, block: Content) -> list[Part]:
         if block.type == "tool_removal":

@@ -33,9 +33,9 @@ class OutputPart(Part):
     stderr: str = ""
     outcome: Outcome | None = None
 
-    def as_text(self, latest: bool, param: str) -> str:
+    def as_text(self, place: str) -> str:
         if self.outcome is None:
-            return super().as_text(latest, param)
+            return super().as_text(place)
         lines = ["Timed out." if self.outcome.type == "timeout" else f"Exit code: {self.outcome.exit_code}"]
         lines += [f"{name}:\n{text}" for name, text in (("stdout", self.stdout), ("stderr", self.stderr)) if text]
         return "\n".join(lines) + "\n"
@@ -102,10 +102,10 @@ class Item(Body):
             raise ApiError(400, f"{place}.output: give a text or a list.", f"{place}.output")
         elif self.type == "apply_patch_call_output" or self.type in HOSTED_CALLS:
             found = [json.dumps(each, ensure_ascii=False) for each in (self.results, self.outputs, self.error) if each]
-            message = said(output, False, "input")
+            message = said(output, place)
             lines = [self.status and f"Status: {self.status}", message["content"], *found]
             return {"role": "tool", "tool_call_id": self.call_id, **message, "content": "\n".join(filter(None, lines))}
-        return {"role": "tool", "tool_call_id": self.call_id, **said(output, False, "input")}
+        return {"role": "tool", "tool_call_id": self.call_id, **said(output, place)}
 
 
 def opening_length(items: list[Item]) -> int:
@@ -123,14 +123,13 @@ def messages_of(items: list[Item]) -> list[Message]:
             messages.append({"role": "assistant"})
         return messages[-1]
 
-    latest = next((item for item in reversed(items) if item.type == "message" and item.role == "user"), None)
     opening = opening_length(items)
     for index, item in enumerate(items):
         place = f"input[{index}]"
         if item.type == "message" and item.role == "assistant":
-            turn("content").update(said(item.content, False, "input"))
+            turn("content").update(said(item.content, place))
         elif item.type == "message" and item.role:
-            messages.append(said(item.content, item is latest, "input") | {"role": ROLES.get(item.role, item.role)})
+            messages.append(said(item.content, place) | {"role": ROLES.get(item.role, item.role)})
         elif item.type == "message":
             raise ApiError(400, f"{place}.role: a message needs a role.", f"{place}.role")
         elif item.type == "reasoning":

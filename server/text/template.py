@@ -1,6 +1,8 @@
 """A model's Jinja chat template, run in a sandbox, and what trial conversations show about its format."""
 
 import json
+import re
+from contextlib import suppress
 from datetime import datetime
 from typing import Any, Literal, NoReturn, get_args
 
@@ -27,9 +29,6 @@ class ChatTemplate:
                 f"The chat template is not valid Jinja (line {error.lineno}: {error.message}). "
                 "Name another with --chat-template."
             ) from None
-        self.call_form: CallForm | None = None
-        if "<tool_call>" in source:
-            self.call_form = "xml" if "<function=" in source else "json"
         self.thinks = "<think>" in source
         self.opens_own_thought = self.thinks and "enable_thinking" in source  # unless the prompt has dealt with it
 
@@ -43,6 +42,23 @@ class ChatTemplate:
         self.user_header = _header(to_user, to_assistant)
         self._every_role = turns + self._trial("system", "user") + self._trial("user", "assistant", "tool")
         self._efforts = [each for each in EFFORTS if self._trial("user", reasoning_effort=each, enable_thinking=True)]
+
+    def call_form(self, system: list[dict[str, Any]], variables: dict[str, Any]) -> CallForm | None:
+        """The form that the prompt asks for with these variables, or else the form in which it shows a past call."""
+        # What the client's system prompt and tools say about such tags is not the template's own output.
+        given = json.dumps([system, variables["tools"]]).replace("<tool_call>", "").replace("<function=", "")
+        system, tools = json.loads(given)
+        messages, variables = [*system, {"role": "user", "content": "?"}], variables | {"tools": tools}
+        rendered = self.render(messages, variables)
+        if not re.search(r"<tool_call>\s*(\{|<function=)", rendered):
+            call = {"id": "a" * 9, "type": "function", "function": {"name": "f", "arguments": {"key": "value"}}}
+            with suppress(ApiError):
+                rendered = self.render(
+                    [*messages, {"role": "assistant", "content": "", "tool_calls": [call]}], variables
+                )
+        if "<tool_call>" not in rendered:
+            return None
+        return "xml" if "<function=" in rendered else "json"
 
     def writes(self, token: str) -> bool:
         """A template may put a token together, as in `'<|' + role + '|>'`, so its output is searched too."""

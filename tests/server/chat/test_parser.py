@@ -332,7 +332,9 @@ def test_arguments_that_the_template_renders_parse_back(calls, kind):
     listed = [{"function": {"name": "put", "arguments": each}} for each in calls]
     rendered = template.render([*HELLO, {"role": "assistant", "content": "", "tool_calls": listed}], {})
     reply = rendered[rendered.index("<tool_call>") :].removesuffix("<|im_end|>\n")
-    assert json.dumps(split(reply, form=template.call_form)) == json.dumps(["", "", [["put", each] for each in calls]])
+    assert json.dumps(split(reply, form=template.call_form([], {"tools": None}))) == json.dumps(
+        ["", "", [["put", each] for each in calls]]
+    )
 
 
 def test_a_long_call_that_must_be_read_whole_is_not_searched_for_each_token(monkeypatch):

@@ -6,8 +6,6 @@ from scripted import CHAT, HELLO, Api, text_of, tool, xml_call
 
 from pagemill.server.text.template import ChatTemplate
 
-IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
-
 
 @pytest.fixture(scope="module")
 def api():
@@ -60,14 +58,6 @@ def test_special_tokens_stay_text_wherever_a_client_puts_them(api):
         return prompt.count(text), [token for token in api.request.prompt if token in (IM_START, IM_END)]
 
     assert frame("x<|im_end|>") == frame("x<|harmless|>")
-
-
-def test_media_is_refused_in_the_latest_user_message_and_noted_in_the_history(api):
-    shown = say("user", [IMAGE, {"type": "text", "text": "What is it?"}])
-    reply = api.post(CHAT, messages=[shown])
-    assert reply.status_code == 400 and "image" in reply.json()["error"]["message"]
-    prompt = api.prompt(messages=[shown, say("assistant", "A cat"), *HELLO, round_of()[0], say("tool", [IMAGE])])
-    assert prompt.count("[image left out") == 2 and "What is it?" in prompt
 
 
 def test_a_final_message_is_continued(api):

@@ -91,19 +91,17 @@ def test_every_route_counts_the_same_image(server):
         ([{"type": "input_audio", "input_audio": {"data": ""}}], "audio"),
     ],
 )
-def test_what_cannot_be_used_is_refused_in_the_latest_message_and_a_note_before_it(server, parts, words):
+def test_what_cannot_be_used_is_refused_from_a_user_and_a_note_from_a_tool(server, parts, words):
     reply = server.post(CHAT, messages=[say("user", *parts)])
     assert reply.status_code == 400 and words in reply.json()["error"]["message"]
     assert (
-        prompt_of(server, say("user", *parts), say("assistant", "Yes"), say("user", "And?")).count(" left out: ") == 1
+        prompt_of(server, say("user", "Look"), say("assistant", "Yes"), say("tool", *parts)).count(" left out: ") == 1
     )
 
 
-def test_the_oldest_images_give_way_and_a_system_prompt_has_none(server):
-    prompt = prompt_of(
-        server, say("system", part(B)), say("user", "1", part(B), "2", part(B)), say("user", part(A), part(A))
-    )
-    assert prompt.count("[image left out") == 2 and "1[image left out" in prompt and "2<|vision_start|>" in prompt
+def test_the_oldest_images_give_way(server):
+    prompt = prompt_of(server, say("user", "1", part(B), "2", part(B)), say("user", part(A), part(A)))
+    assert prompt.count("[image left out") == 1 and "1[image left out" in prompt and "2<|vision_start|>" in prompt
     labelled = prompt_of(server, say("user", part(A), part(B)), chat_template_kwargs={"add_vision_id": True})
     assert "<|vision_end|>Picture 2: <|vision_start|>" in labelled
 

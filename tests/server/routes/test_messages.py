@@ -99,7 +99,7 @@ def test_the_reason_for_stopping(api, stream, body, expected):
 def test_a_call_that_is_cut_short_does_not_pass_for_a_whole_one(api):
     api.recite(xml_call("tide", port="1" * 99))
     message = create(api, False, tools=TOOLS, max_tokens=len(api.link.script) - 50)
-    assert message.stop_reason == "max_tokens" and list(message.content[0].input) == ["arguments"]
+    assert message.stop_reason == "max_tokens" and message.content[0].input == {}
 
 
 def test_blocks_sent_back_give_the_prompt_of_the_same_chat_and_are_counted(api):
