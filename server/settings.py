@@ -127,8 +127,10 @@ class Settings(BaseModel):
     host: str = _flag("127.0.0.1", "the address to listen on", min_length=1)
     port: int = _flag(8000, "the port to listen on; 0 takes a free one", ge=0, le=65535)
     root_path: str = _flag("", "the prefix under which a proxy offers the server, such as /qwen")
-    api_key: Annotated[list[SecretStr], BeforeValidator(_words)] = _flag([], "clients must send one of these keys")
-    allowed_origins: Words = _flag([], "the origins whose pages may call the server (CORS); * allows all")
+    api_key: Annotated[list[SecretStr], BeforeValidator(_words)] = _flag(
+        [], "clients must send one of these keys. Each has its own prefix cache"
+    )
+    allowed_origins: Words = _flag([], "origins whose pages may call the server, or *. Others get a 403 without a key")
     ssl_certfile: Path | None = _flag(None, "serve HTTPS with this PEM certificate chain")
     ssl_keyfile: Path | None = _flag(None, "the certificate's private key, if it is in a file of its own")
     max_queued_requests: Annotated[int, BeforeValidator(read_size)] = _flag(
