@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import math
-import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,20 +10,16 @@ from functools import cache
 from queue import PriorityQueue
 from typing import Any, TypeVar
 
+from pagemill.server.images.hosts import NO_HOST, WrongThread, reserve_thread
+
 T = TypeVar("T")
 
 BYTES_A_SECOND = 2**12  # work is passed by smaller work for a second for each so many bytes, and so never for ever
-NO_HOST, SEVERAL_HOSTS = "", "*"
-_THREAD = threading.local()  # `host` says which downloads the thread is for
-
-
-class _WrongThread(Exception):
-    """The work must start again in the threads of the host that this names."""
 
 
 class _Lane:
     def __init__(self, threads: int, host: str | None = None) -> None:
-        self._pool = ThreadPoolExecutor(threads, "work", lambda: setattr(_THREAD, "host", host))
+        self._pool = ThreadPoolExecutor(threads, "work", reserve_thread, (host,))
         self._queue: PriorityQueue[tuple[float, int, Future[Any]]] = PriorityQueue()
         self._work: dict[Future[Any], Callable[[], Any]] = {}
         self._arrivals = itertools.count()
@@ -60,22 +55,10 @@ def _image_lane(host: str) -> _Lane:
 
 
 async def in_thread(size: int, work: Callable[[], T], images: bool = False) -> T:
-    """Cancelling drops work that has not begun. Work with `images` may be begun again: see `move_to_threads_of`."""
+    """Cancelling drops work that has not begun. Work with `images` starts again once it meets a host to download from."""
     lane = _image_lane(NO_HOST) if images else next(lane for most, lane in _LANES.items() if size <= most)
     while True:
         try:
             return await asyncio.wrap_future(lane.submit(size, work))
-        except _WrongThread as move:
+        except WrongThread as move:
             lane = _image_lane(str(move))
-
-
-def move_to_threads_of(host: str) -> None:
-    """Call it before a download. Each host has its own threads, so a slow one holds up only the work that needs it.
-
-    Work that is in other threads starts again in those. All work that needs several hosts shares one set of threads.
-    """
-    own = getattr(_THREAD, "host", None)
-    if own == NO_HOST:
-        raise _WrongThread(host)
-    if own not in (None, host, SEVERAL_HOSTS):
-        raise _WrongThread(SEVERAL_HOSTS)

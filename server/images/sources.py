@@ -13,8 +13,8 @@ from urllib.parse import unquote, unquote_to_bytes
 from yarl import URL
 
 from pagemill.server.images import limits
+from pagemill.server.images.hosts import check_thread
 from pagemill.server.images.limits import Unusable, check_bytes
-from pagemill.server.threads import move_to_threads_of
 
 REDIRECTS = (301, 302, 303, 307, 308)
 # Many hosts refuse a client that has no name. A compressed reply would hide its size.
@@ -39,7 +39,7 @@ class Sources:
             if scheme == "file":
                 return self._file(URL(url))
             if scheme in ("http", "https"):
-                move_to_threads_of(self._listed_host(URL(url), "its host"))
+                check_thread(self._listed_host(URL(url), "its host"))
                 return self._download(URL(url), deadline)
         except ValueError:
             raise Unusable("its base64 is broken" if scheme == "data" else "its URL is malformed") from None
