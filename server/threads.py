@@ -55,7 +55,7 @@ def _image_lane(host: str) -> _Lane:
 
 
 async def in_thread(size: int, work: Callable[[], T], images: bool = False) -> T:
-    """Cancelling drops work that has not begun. Work with `images` starts again once it meets a host to download from."""
+    """Cancelling drops work that has not begun. Work with `images` starts again when it first needs a download."""
     lane = _image_lane(NO_HOST) if images else next(lane for most, lane in _LANES.items() if size <= most)
     while True:
         try:
