@@ -35,6 +35,8 @@ class Arrivals:
         )
         for sequence, guide in zip(sequences, self._guides.build(request)):
             sequence.guide, sequence.plain = guide, False
+        if request.adapter and self._adapters is not None:
+            self._adapters.enter(sequences)
         self._held.append(sequences)
         return sequences
 

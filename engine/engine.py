@@ -45,6 +45,8 @@ class Engine:
         )
         bank = self.runner.model.bank
         self.adapters = Adapters(bank, options.adapters) if bank else None
+        if bank:
+            self.info = replace(self.info, max_loras=bank.slots, max_lora_rank=bank.rank)
         self._arrivals = Arrivals(self.info, self.guides, self.adapters, options.seed, self.runner.model.config.vision)
         self._masking = Masking(self.guides, self.scheduler.cost, self._fail)
         self._sequences: dict[int, EngineSequence] = {}
@@ -98,7 +100,9 @@ class Engine:
 
     def stats(self) -> EngineStats:
         self.scheduler.report(self._stats)
-        self._stats.waiting += self.adapters.held if self.adapters else 0
+        if self.adapters is not None:
+            self._stats.waiting += self.adapters.held
+            self._stats.adapter_stall_seconds = self.adapters.stalled_seconds
         return replace(self._stats)
 
     def close(self) -> None:

@@ -10,6 +10,7 @@ from typing import Any, Literal
 class Adapter:
     id: int  # a new one for each time that a name is loaded
     folder: str
+    digest: str | None = None  # If it is given, the engine refuses files with another digest.
 
 
 @dataclass(frozen=True)

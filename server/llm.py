@@ -116,8 +116,8 @@ class LLM:
         for index, body in enumerate(bodies):
             try:
                 parsed = parse(kind, body)
-                adapter = self._names.adapter(parsed.model)
-                submissions.append(build(parsed, self._text, self._engine.info).through(adapter))
+                adapter, text = self._names.adapter(parsed.model), self._names.text(parsed.model, self._text)
+                submissions.append(build(parsed, text, self._engine.info).through(adapter))
             except ApiError as error:
                 raise _exception(error, index) from None
         return [_result(reply, choice) for _, reply, choice in self._complete(submissions, shown)]

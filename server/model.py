@@ -37,10 +37,11 @@ def open_model(settings: Settings, weights: bool = True) -> Model:
     _check_method(settings.quantization, (config.quantization or {}).get("quant_method"))
     tokenizer = find_tokenizer(settings, name) or folder
     text = load_text(folder, settings, tokenizer)
+    options = settings.engine_options(folder, text.token_count, tokenizer)
+    text = replace(text, images=_image_reader(settings, options, text))
     names = ServedNames(settings, name, _access(settings))
-    options = names.in_options(settings.engine_options(folder, text.token_count, tokenizer))
-    images = _image_reader(settings, options, text)
-    return Model(name, names, replace(text, images=images), replace(options, language_model_only=images is None))
+    names.add_modules(text)
+    return Model(name, names, text, replace(names.in_options(options), language_model_only=text.images is None))
 
 
 def find_model(settings: Settings, weights: bool = True) -> tuple[str, Path]:

@@ -7,8 +7,10 @@ from pagemill.engine.checkpoint import hub
 from pagemill.engine.errors import StartupError
 from pagemill.engine.options import Adapter, EngineOptions
 from pagemill.engine.start.sizing import ADAPTER_SLOTS
+from pagemill.server.adapters import ServedAdapter, open_adapter
 from pagemill.server.errors import ApiError
 from pagemill.server.settings import Settings
+from pagemill.server.text import Text
 
 RUNTIME_RANK = 16  # vLLM's default, for adapters that are not known at start
 
@@ -16,35 +18,49 @@ RUNTIME_RANK = 16  # vLLM's default, for adapters that are not known at start
 class ServedNames:
     def __init__(self, settings: Settings, model: str, access: hub.Access = hub.USUAL) -> None:
         self.base = settings.served_model_name or [model]
-        self.adapters: dict[str, Adapter] = {}
-        self._settings, self._access, self._ids = settings, access, count()
-        for name, _, path in (entry.partition("=") for entry in settings.lora_modules):
-            if name in self.all:
-                raise StartupError(
-                    f"--lora-modules names {name!r}, which is already the name of a model or an adapter."
-                )
-            self.adapters[name] = self.fetch(path)
+        self.adapters: dict[str, ServedAdapter] = {}
+        self._settings, self._model, self._access, self._ids = settings, model, access, count()
 
     @property
     def all(self) -> list[str]:
         return [*self.base, *self.adapters]
 
-    def fetch(self, path: str) -> Adapter:
-        """May download. Each call gives a new id, so the engine reads the folder again."""
-        return Adapter(next(self._ids), str(hub.fetch_adapter(path, self._access)))
+    def add_modules(self, text: Text) -> None:
+        """Adds the adapters of --lora-modules. Like the model, they start from the cache if there is no network."""
+        for name, _, path in (entry.partition("=") for entry in self._settings.lora_modules):
+            if name in self.all:
+                raise StartupError(
+                    f"--lora-modules names {name!r}, which is already the name of a model or an adapter."
+                )
+            self.adapters[name] = self.fetch(path, text, or_cached=True)
+
+    def fetch(self, path: str, text: Text, or_cached: bool = False) -> ServedAdapter:
+        """May download. Each call gives a new id, so the engine reads the folder again. `text` is the base model's."""
+        folder = hub.fetch_adapter(path, self._access, or_cached)
+        return open_adapter(next(self._ids), folder, text, [self._model, *self.base])
 
     def adapter(self, name: str) -> Adapter | None:
         """None is the base model."""
-        adapter = self.adapters.get(name)
-        if name and not adapter and name not in self.base:
-            message = f"The model {name[:200]!r} is not served here. Ask for: {', '.join(self.all)}."
-            raise ApiError(404, message, "model", "model_not_found")
-        return adapter
+        served = self._served(name)
+        return served.weights if served else None
+
+    def text(self, name: str, base: Text) -> Text:
+        """What builds the prompts of this model, since an adapter may have a chat template of its own."""
+        served = self._served(name)
+        return served.text if served else base
 
     def in_options(self, options: EngineOptions) -> EngineOptions:
         """The engine makes room for the adapters that it starts with, unless more may come."""
-        options = replace(options, enable_lora=self._settings.serves_adapters, adapters=tuple(self.adapters.values()))
+        adapters = tuple(served.weights for served in self.adapters.values())
+        options = replace(options, enable_lora=self._settings.serves_adapters, adapters=adapters)
         if self._settings.allow_runtime_lora_updating:
             slots, rank = options.max_loras or ADAPTER_SLOTS, options.max_lora_rank or RUNTIME_RANK
             return replace(options, max_loras=slots, max_lora_rank=rank)
         return options
+
+    def _served(self, name: str) -> ServedAdapter | None:
+        served = self.adapters.get(name)
+        if name and not served and name not in self.base:
+            message = f"The model {name[:200]!r} is not served here. Ask for: {', '.join(self.all)}."
+            raise ApiError(404, message, "model", "model_not_found")
+        return served

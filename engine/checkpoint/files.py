@@ -47,7 +47,7 @@ def refuse_gguf(model: str, files: Iterable[str]) -> None:
 def shard_files(folder: Path) -> list[str]:
     """The files that hold text tensors. As in transformers, a single file wins over an index, unless that names it."""
     single = (folder / SINGLE_FILE).exists()
-    if single and SINGLE_FILE not in _indexed(folder):
+    if single and SINGLE_FILE not in indexed_files(folder):
         return [SINGLE_FILE]
     index = folder / INDEX_FILE
     try:
@@ -71,7 +71,7 @@ def shard_files(folder: Path) -> list[str]:
 
 def tower_files(folder: Path) -> list[str]:
     """Those that should hold the vision tower's tensors."""
-    if (text := shard_files(folder)) == [SINGLE_FILE] and SINGLE_FILE not in _indexed(folder):
+    if (text := shard_files(folder)) == [SINGLE_FILE] and SINGLE_FILE not in indexed_files(folder):
         return text
     files = {str(file) for name, file in read_object(folder / INDEX_FILE)["weight_map"].items() if not text_name(name)}
     inside = (file for file in files if not file.startswith("/") and ".." not in PurePosixPath(file).parts)
@@ -80,12 +80,12 @@ def tower_files(folder: Path) -> list[str]:
 
 def stray_files(folder: Path) -> list[str]:
     """Weights that lie beside the model's, and are no part of it."""
-    read, indexed = shard_files(folder), _indexed(folder)
+    read, indexed = shard_files(folder), indexed_files(folder)
     known = set(read) | (indexed if indexed >= set(read) else set())
     return sorted({path.name for path in folder.glob("*.safetensors")} - known)
 
 
-def _indexed(folder: Path) -> set[str]:
+def indexed_files(folder: Path) -> set[str]:
     """Empty if the index is absent or broken."""
     with suppress(StartupError, LookupError, TypeError, AttributeError):
         return set(read_object(folder / INDEX_FILE)["weight_map"].values())

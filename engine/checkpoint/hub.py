@@ -23,10 +23,14 @@ from pagemill.engine.checkpoint.files import (
     shard_files,
     tower_files,
 )
+from pagemill.engine.checkpoint.identity import COMMIT
 from pagemill.engine.checkpoint.vision import PROCESSOR_FILES, has_tower
 from pagemill.engine.errors import StartupError
 
+log = logging.getLogger("pagemill")
+
 HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+REVISION = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*")
 TEXT_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
@@ -96,19 +100,38 @@ def fetch_tokenizer(name: str, revision: str | None, access: Access) -> Path:
     return folder
 
 
-def fetch_adapter(name: str, access: Access) -> Path:
-    """A LoRA adapter, as PEFT saves it."""
+def fetch_adapter(name: str, access: Access, or_cached: bool = False) -> Path:
+    """A LoRA adapter as PEFT saves it, from a folder or from NAME[@REVISION] on the hub.
+
+    The hub is asked where the revision points now. If that fails, `or_cached` lets the cached commit stand in.
+    """
     path, files = os.path.expanduser(name), [ADAPTER_CONFIG, ADAPTER_WEIGHTS]
     remedy = f"Name the folder that holds {ADAPTER_CONFIG} and {ADAPTER_WEIGHTS}."
     if os.path.isdir(path):
-        if missing := [file for file in files if not os.path.exists(os.path.join(path, file))]:
+        if missing := [file for file in files if not os.path.isfile(os.path.join(path, file))]:
             raise StartupError(f"{name} has no {missing[0]}. {remedy}")
         return Path(path).resolve()
     if os.path.exists(path):
         raise StartupError(f"{name} is a file. {remedy}")
-    if not HUB_NAME.fullmatch(name):
+    repository, at, named = name.partition("@")
+    if not HUB_NAME.fullmatch(repository) or (at and not REVISION.fullmatch(named)):
         raise StartupError(f"The adapter's folder {name!r} does not exist. {remedy}")
-    return _snapshot(name, None, access, files)
+
+    from huggingface_hub import constants
+
+    revision = named or None
+    if constants.HF_HUB_OFFLINE:
+        return _snapshot(repository, revision, access, files)
+    try:
+        # The weights come last, so a cache that has them has the chat template too.
+        wanted, refresh = [*TEXT_FILES, *files], not COMMIT.fullmatch(named)
+        folder = _snapshot(repository, revision, access, wanted, [ADAPTER_WEIGHTS], refresh)
+    except StartupError:
+        if not or_cached or not (cached := _cached(repository, revision, access, files)):
+            raise
+        log.warning("The hub did not give the adapter %s, so its cached commit %s is served.", name, cached.name)
+        return cached
+    return _snapshot(repository, folder.name, access, files)
 
 
 def _local(model: str) -> Path | None:
@@ -125,18 +148,38 @@ def _local(model: str) -> Path | None:
 
 
 def _snapshot(
-    model: str, revision: str | None, access: Access, files: Sequence[str], one_of: Sequence[str] = ()
+    model: str,
+    revision: str | None,
+    access: Access,
+    files: Sequence[str],
+    one_of: Sequence[str] = (),
+    refresh: bool = False,
 ) -> Path:
-    """Bring those of `files` that the model has into the cache.
+    """Bring those of `files` that the model has into the cache. With `refresh`, the hub is asked even if they are."""
+    if not refresh and (folder := _cached(model, revision, access, files, one_of)):
+        return folder
+    try:
+        folder = _download(model, revision, access, files)
+    except StartupError:
+        raise
+    except Exception as error:  # the HTTP and Xet clients share no base class
+        raise _explain(error, model, revision, access) from None
+    if missing := _lacking(folder, files, one_of):
+        raise StartupError(
+            f"{model} has no {missing[0]} on the hub. Check that this is a transformers model with safetensors weights."
+        )
+    return folder
+
+
+def _cached(
+    model: str, revision: str | None, access: Access, files: Sequence[str], one_of: Sequence[str] = ()
+) -> Path | None:
+    """None unless the cache has those of `files` that the model has.
 
     The hub's library knows from its cached listing what is missing. Older caches have no listing, so the files must
     also be there: all of them, or else `one_of`.
     """
     from huggingface_hub import snapshot_download
-
-    def lacking(folder: Path) -> list[str]:
-        missing = [file for file in one_of or files if not (folder / file).exists()]
-        return [] if len(missing) < len(one_of) else missing
 
     with suppress(OSError, ValueError):
         patterns = [glob.escape(file) for file in files]
@@ -145,19 +188,14 @@ def _snapshot(
                 model, revision=revision, allow_patterns=patterns, local_files_only=True, **access._asdict()
             )
         )
-        if not lacking(folder):
+        if not _lacking(folder, files, one_of):
             return folder
-    try:
-        folder = _download(model, revision, access, files)
-    except StartupError:
-        raise
-    except Exception as error:  # the HTTP and Xet clients share no base class
-        raise _explain(error, model, revision, access) from None
-    if missing := lacking(folder):
-        raise StartupError(
-            f"{model} has no {missing[0]} on the hub. Check that this is a transformers model with safetensors weights."
-        )
-    return folder
+    return None
+
+
+def _lacking(folder: Path, files: Sequence[str], one_of: Sequence[str]) -> list[str]:
+    missing = [file for file in one_of or files if not (folder / file).exists()]
+    return [] if len(missing) < len(one_of) else missing
 
 
 def _download(model: str, revision: str | None, access: Access, files: Sequence[str]) -> Path:
@@ -203,7 +241,7 @@ def _explain(error: BaseException, model: str, revision: str | None, access: Acc
         if isinstance(cause, errors.HFValidationError):
             return StartupError(f"{model!r} is neither a folder nor a valid name on the hub. Check its spelling.")
         if isinstance(cause, errors.RevisionNotFoundError):
-            return StartupError(f"{model} has no revision {revision!r} on the hub. Check --revision.")
+            return StartupError(f"{model} has no revision {revision!r} on the hub. Check its spelling.")
         if isinstance(cause, errors.GatedRepoError):
             return HubRefused(f"{model} is gated. Accept its terms on the hub, and set HF_TOKEN.")
         status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None

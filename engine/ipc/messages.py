@@ -127,6 +127,8 @@ class EngineInfo:
     step_bytes: int = 0  # of the weights that one token reads
     ranks: int = 1  # bytes and bandwidth, here and in the statistics, are those of one rank
     max_pixels: int = 0  # of an image, which a GPU with little room has lowered; 0 for text only
+    max_loras: int | None = None  # None without adapters
+    max_lora_rank: int | None = None
 
 
 @dataclass(slots=True)
@@ -139,6 +141,7 @@ class EngineStats:
     state_blocks: int = 0
     cached_blocks: int = 0  # held by the prefix cache alone
     longest_step_seconds: float = 0.0  # what the largest step could take now, by the cost model
+    adapter_stall_seconds: float = 0.0  # for which the load of an adapter has made no progress
     steps: int = 0
     step_seconds: float = 0.0
     bytes_moved: int = 0  # computed: the weights, state and KV that the steps had to touch

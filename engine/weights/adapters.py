@@ -1,9 +1,8 @@
 """Reads a LoRA adapter as PEFT saves it. All of it is used, or it is refused by name: none may serve the base model."""
 
-import hashlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,16 +11,19 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from pagemill.engine.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, text_name
+from pagemill.engine.checkpoint.identity import adapter_digest
 from pagemill.engine.errors import StartupError
 from pagemill.engine.models.lora import Factors, Target, padded
+from pagemill.engine.options import Adapter
 
 TENSOR = re.compile(r"(?:base_model\.model\.)?(.*)\.lora_([AB])\.weight")
 # Settings that change the arithmetic. PEFT names each new variant `use_*`.
 FOREIGN = re.compile(
     r"use_(?!rslora).*|lora_bias|modules_to_save|layer_replication|target_parameters|trainable_token_indices"
-    r"|alora_invocation_tokens|arrow_config"
+    r"|alora_invocation_tokens|arrow_config|kasa_config"
 )
-CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")  # of `init_lora_weights`
+# These values of `init_lora_weights` leave the base model's weights as they are. Most others subtract from them.
+HARMLESS_INITS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
 class Pair(NamedTuple):
@@ -39,10 +41,12 @@ def greatest_rank(folder: str, targets: list[Target]) -> int:
         return max(pair.rank for pair in pairs.values())
 
 
-def read_adapter(folder: str, targets: list[Target], most_rank: int, dtype: torch.dtype) -> tuple[Factors, str]:
-    """On the host, with the scale in B; and a digest of just that, which names what the adapter computes."""
-    factors, digest = [], hashlib.sha256()
-    with _opened(folder, targets) as (file, pairs):
+def read_adapter(
+    adapter: Adapter, targets: list[Target], most_rank: int, dtype: torch.dtype, on_progress: Callable[[], None]
+) -> tuple[Factors, str]:
+    """Gives the factors on the host, with the scale in B, and the digest of the files."""
+    factors = []
+    with _opened(adapter.folder, targets) as (file, pairs):
         if (rank := max(pair.rank for pair in pairs.values())) > most_rank:
             raise ValueError(f"its rank is {rank}, and --max-lora-rank allows {most_rank}")
         for _, _, modules, columns in targets:
@@ -55,11 +59,12 @@ def read_adapter(folder: str, targets: list[Target], most_rank: int, dtype: torc
                     part_b[: pair.rank] = file.get_tensor(pair.b).float().T * pair.scale
                     if not (part_a.isfinite().all() and part_b.isfinite().all()):
                         raise ValueError(f"{module} has values that are not finite in {dtype}")
-            digest.update(rank.to_bytes(4))
-            for tensor in (a, b):
-                digest.update(tensor.flatten().view(torch.uint8).numpy().data)
             factors.append((a.flatten(0, 1), b))
-    return factors, digest.hexdigest()
+            on_progress()
+        digest = adapter_digest(adapter.folder)  # taken last, so that it also shows a change during the read
+        if adapter.digest not in (None, digest):
+            raise ValueError("its files have changed since it was loaded. Load it again")
+    return factors, digest
 
 
 @contextmanager
@@ -80,8 +85,10 @@ def _check_settings(settings: dict[str, Any]) -> None:
     foreign = [key for key, value in settings.items() if value and FOREIGN.fullmatch(key)]
     if foreign := foreign + ["bias"] * (settings.get("bias", "none") != "none"):
         raise ValueError(f"{', '.join(foreign)} is not supported. Merge it into the model, and serve that")
-    if str(start := settings.get("init_lora_weights")).lower().startswith(CHANGES_THE_BASE):
-        raise ValueError(f"init_lora_weights={start} changes the base model. Have PEFT convert it to plain LoRA")
+    if str(init := settings.get("init_lora_weights")).lower() not in HARMLESS_INITS:
+        raise ValueError(
+            f"init_lora_weights={init} may have changed the base model's weights. Have PEFT convert it to plain LoRA"
+        )
 
 
 def _pairs(file: Any, settings: dict[str, Any], targets: list[Target]) -> dict[str, Pair]:

@@ -180,10 +180,11 @@ def _replica_settings(settings: Settings, model: Model) -> Settings:
         where["tokenizer"] = str(tokenizer)
     elif settings.tokenizer:
         where["tokenizer_revision"] = tokenizer.name
-    modules = [
-        f"{alias}={model.names.adapters[alias].folder if Path(path).expanduser().is_dir() else path}"
-        for alias, _, path in (entry.partition("=") for entry in settings.lora_modules)
-    ]
+    modules = []
+    for alias, _, path in (entry.partition("=") for entry in settings.lora_modules):
+        adapter = Path(model.names.adapters[alias].weights.folder)
+        source = adapter if Path(path).expanduser().is_dir() else f"{path.partition('@')[0]}@{adapter.name}"
+        modules.append(f"{alias}={source}")
     return settings.model_copy(
         update={**where, "served_model_name": model.names.base, "lora_modules": modules, "api_key": []}
     )

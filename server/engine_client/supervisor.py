@@ -8,6 +8,7 @@ import time
 from dataclasses import replace
 from typing import Protocol
 
+from pagemill.engine.checkpoint.identity import checkpoint_identity
 from pagemill.engine.errors import StartupError
 from pagemill.engine.ipc import wire
 from pagemill.engine.ipc.messages import EngineInfo
@@ -38,6 +39,7 @@ class Supervisor:
 
     def __init__(self, options: EngineOptions, stall_timeout: float, listener: Listener) -> None:
         self.options, self._stall_timeout, self._listener = options, stall_timeout, listener
+        self.checkpoint = checkpoint_identity(options.folder)  # Every engine must load these same weights.
         self._writer: asyncio.StreamWriter | None = None  # of an engine that is ready
         self._held: list[bytes] = []  # commands for the engine that is starting
         self._patience = 0.0  # seconds left for the engine to make progress
@@ -81,14 +83,13 @@ class Supervisor:
         return reply.trace
 
     async def load_adapter(self, adapter: Adapter) -> None:
-        """An engine that replaces this one reads the adapter again when a request first names it."""
+        """An engine that replaces this one reads the adapter again when a request first names it, and checks it."""
         verdict = self._loading[adapter.id] = asyncio.get_running_loop().create_future()
         self.send(wire.LoadAdapter(adapter))
         if error := await asyncio.shield(verdict):
             raise error
 
     def unload_adapter(self, adapter: Adapter) -> None:
-        self.options = replace(self.options, adapters=tuple(each for each in self.options.adapters if each != adapter))
         self.send(wire.UnloadAdapter(adapter.id))
 
     async def _supervise(self, process: EngineProcess) -> None:
@@ -122,6 +123,9 @@ class Supervisor:
                         if report.outputs or progress != before or not self._listener.busy:
                             self._patience = self._stall_timeout + report.stats.longest_step_seconds
                         self._listener.on_step(report)
+                        if report.stats.adapter_stall_seconds > self._stall_timeout + report.stats.longest_step_seconds:
+                            cause = f"The engine made no progress in loading an adapter for {self._stall_timeout:g} s."
+                            process.child.kill()
                     elif isinstance(report, wire.Ready):
                         self._welcome(report, writer)
                     elif isinstance(report, wire.Profiled):
@@ -150,9 +154,16 @@ class Supervisor:
         return cause or cause_of(status)
 
     def _welcome(self, report: wire.Ready, writer: asyncio.StreamWriter) -> None:
+        if checkpoint_identity(self.options.folder) != self.checkpoint:
+            writer.close()
+            self._listener.cut_off()
+            raise StartupError(f"The model in {self.options.folder} has changed since the start. Start pagemill again.")
         if self._started.is_set():
             log.warning("The new engine is ready.")
-        self.info, self._writer = report.info, writer
+        info = self.info = report.info
+        self._writer = writer
+        # A replacement has the same slots, and starts with them empty, so an adapter's folder cannot stop its start.
+        self.options = replace(self.options, adapters=(), max_loras=info.max_loras, max_lora_rank=info.max_lora_rank)
         self._patience = self._stall_timeout + report.stats.longest_step_seconds
         writer.writelines(self._held)
         self._held = []
@@ -167,7 +178,7 @@ class Supervisor:
         """Counts ticks instead of reading a clock, so that time in which this process did not run is not a stall."""
         while True:
             await asyncio.sleep(TICK)
-            if self.ready and self._listener.busy and not self._profiled:
+            if self.ready and (self._listener.busy or self._loading) and not self._profiled:
                 self._patience -= TICK
                 if self._patience < 0:
                     return process.child.kill()

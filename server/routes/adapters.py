@@ -36,18 +36,18 @@ async def load(http: Request) -> Response:
     names, engine = state.names, state.link.engine
     _check_free(body, names)
     try:
-        adapter = await asyncio.to_thread(names.fetch, body.lora_path)
+        adapter = await asyncio.to_thread(names.fetch, body.lora_path, state.text)
     except StartupError as error:
         raise ApiError(400, str(error), "lora_path") from None
     state.link.check_health()
     spare = adapter
     try:
-        await engine.load_adapter(adapter)
+        await engine.load_adapter(adapter.weights)
         _check_free(body, names)  # another call may have taken it meanwhile
         spare, names.adapters[body.lora_name] = names.adapters.get(body.lora_name), adapter
     finally:
         if spare:
-            engine.unload_adapter(spare)
+            engine.unload_adapter(spare.weights)
     return PlainTextResponse(f"The adapter {body.lora_name!r} is loaded.")
 
 
@@ -57,7 +57,7 @@ async def unload(http: Request) -> Response:
     name, state = (await _body(http, UnloadBody)).lora_name, http.app.state
     if not (adapter := state.names.adapters.pop(name, None)):
         raise ApiError(404, f"No adapter is named {name!r}.", "lora_name")
-    state.link.engine.unload_adapter(adapter)
+    state.link.engine.unload_adapter(adapter.weights)
     return PlainTextResponse(f"The adapter {name!r} is unloaded.")
 
 

@@ -27,23 +27,28 @@ async def prepare(http: Request, kind: type[B], work: Callable[[B, Text, EngineI
     if state.text.images:
         state.text.images.follow(info)
 
-    def read() -> tuple[B, T | None]:
+    def read() -> tuple[B, Text, T | None]:
         body = read_body(raw, kind)
         body.model = body.model or state.names.base[0]
-        state.names.adapter(body.model)  # an unknown name is refused before any work
+        text = state.names.text(body.model, state.text)  # an unknown name is refused before any work
         if isinstance(body, Generation):
             # Every key's digest has the same length, so no salt can reach into the cache of another key.
             body.cache_salt = key_digest(http) + body.cache_salt
-        return body, None if state.text.images and shows_images(body) else run(body)
+        return body, text, None if text.images and shows_images(body) else run(body, text)
 
-    def run(body: B) -> T:
+    def run(body: B, text: Text) -> T:
         try:
-            return work(body, state.text, info)
+            return work(body, text, info)
         except RecursionError:
             raise ApiError(400, "A value in the body is nested too deeply.") from None
 
-    body, made = await in_thread(len(raw), read)
-    return body, await in_thread(len(raw), lambda: run(body), images=True) if made is None else made
+    body, text, made = await in_thread(len(raw), read)
+    if made is None:
+        made = await in_thread(len(raw), lambda: run(body, text), images=True)
+    template = state.names.text(body.model, state.text).template
+    if (template and template.source) != (text.template and text.template.source):
+        return await prepare(http, kind, work)  # the adapter was replaced meanwhile, and its template with it
+    return body, made
 
 
 def key_digest(http: Request) -> str:

@@ -4,15 +4,18 @@ import json
 import random
 import shutil
 import threading
+from concurrent.futures import wait
 
 import pytest
 import torch
 from adapters import STYLES, adapted_logprobs, adapter
-from checkpoints import checkpoint
+from checkpoints import IM_END, checkpoint
 from engines import engine_for, finish, prompt_of, request_for
 from safetensors.torch import load_file, save_file
 
+from pagemill.engine import adapters as adapters_module
 from pagemill.engine.checkpoint.config import read_config
+from pagemill.engine.checkpoint.identity import adapter_digest
 from pagemill.engine.errors import StartupError
 from pagemill.engine.models.lora import targets_of
 from pagemill.engine.options import Adapter
@@ -89,7 +92,7 @@ def test_more_adapters_than_slots_take_turns_while_callers_leave():
     for _ in range(3):
         work = [(draw.choice([None, *STYLES]), prompt_of(draw.randint(1, 9))) for _ in range(7)]
         assert_serves(engine, work, each_step=churn)
-    assert leaving and not any(known.users or known.held for known in engine.adapters._known.values())
+    assert leaving and not any(known.live or known.users or known.held for known in engine.adapters._known.values())
 
 
 def test_a_busy_adapter_cannot_keep_the_only_slot():
@@ -104,6 +107,87 @@ def test_a_busy_adapter_cannot_keep_the_only_slot():
     else:
         raise AssertionError("it starved")
     assert engine.stats().waiting > 0
+
+
+class Queue:
+    """Drives the slots of an engine that runs no steps, so a request ends only when the test ends it."""
+
+    def __init__(self, max_loras=1):
+        self.engine, self.names = engine_with(*STYLES, max_loras=max_loras), {}
+
+    def add(self, name, style, priority):
+        request = request_for([1], 9, adapter=named(style), priority=priority)
+        self.names[name] = request.id
+        self.engine.add(request)
+        return self.running()
+
+    def end(self, *names):
+        self.engine.abort([self.names.pop(name) for name in names])
+        return self.running()
+
+    def running(self):
+        self.engine._admit()
+        wait([slot.copy for slot in self.engine.adapters._slots if slot.copy])
+        self.engine._admit()
+        return {name for name, id in self.names.items() if self.engine._sequences[id].queued}
+
+
+def test_only_a_higher_priority_passes_an_adapter_that_waits_for_the_slot():
+    queue = Queue()
+    queue.add("first", "all", 10)
+    queue.add("other", "attention", 5)
+    assert queue.add("equal", "all", 5) == queue.add("lower", "all", 6) == {"first"}
+    assert queue.add("higher", "all", 4) == {"first", "higher"}
+    assert queue.end("first", "higher") == {"other"}
+    assert queue.end("other") == {"equal", "lower"}
+
+
+def test_adapters_get_a_slot_by_priority_and_then_by_age():
+    queue = Queue()
+    queue.add("first", "all", 0)
+    queue.add("early", "attention", 5)
+    queue.add("urgent", "uneven", 1)
+    queue.add("late", "all", 5)
+    assert [queue.end(name) for name in ("first", "urgent", "early")] == [{"urgent"}, {"early"}, {"late"}]
+
+
+def test_higher_priorities_cannot_keep_an_adapter_from_the_slot_for_ever(monkeypatch):
+    queue = Queue()
+    queue.add("first", "all", 10)
+    queue.add("overdue", "attention", 10)
+    monkeypatch.setattr(adapters_module, "PATIENCE_SECONDS", 0)
+    assert queue.add("passes", "all", 0) == {"first", "passes"}  # the slot is not free to take in any case
+    queue.end("first")
+    assert queue.add("waits", "all", 0) == queue.add("rival", "uneven", -5) == {"passes"}
+    assert queue.end("passes") == {"overdue"}
+
+
+def test_the_oldest_request_may_be_one_for_the_slots_owner(monkeypatch):
+    queue = Queue()
+    queue.add("first", "all", -5)
+    queue.add("gone", "uneven", 0)
+    queue.add("oldest", "all", 10)
+    queue.add("other", "attention", 0)
+    assert queue.end("gone") == {"first"}
+    monkeypatch.setattr(adapters_module, "PATIENCE_SECONDS", 0)
+    assert queue.running() == {"first", "oldest"}
+
+
+@pytest.mark.parametrize("job", ["read", "copy"])
+def test_a_load_that_hangs_shows_in_the_statistics(monkeypatch, job):
+    engine, entered, gate = engine_with(), threading.Event(), threading.Event()
+    owner, name = (adapters_module, "read_adapter") if job == "read" else (engine.runner.model.bank, "put")
+    real = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args: (entered.set(), gate.wait(30), real(*args))[2])
+    stalls = []
+
+    def watch(_):
+        if entered.is_set() and not gate.is_set():
+            stalls.append(engine.stats().adapter_stall_seconds)
+            gate.set()
+
+    assert_serves(engine, [("all", prompt_of(4))], each_step=watch)
+    assert stalls[0] > 0 and engine.stats().adapter_stall_seconds == 0
 
 
 def test_steps_go_on_during_a_swap():
@@ -139,6 +223,32 @@ def test_an_unloaded_adapter_ends_its_requests_and_is_forgotten():
     assert engine.adapters._known == {}
 
 
+def test_a_request_keeps_its_adapter_while_its_grammar_compiles(tmp_path):
+    old = Adapter(0, str(shutil.copytree(adapter("all")[0], tmp_path / "tuned")))
+    engine, prompt = engine_for("hybrid", enable_lora=True, adapters=(old,)), prompt_of(5)
+    request = request_for(prompt, 3, adapter=old, grammar="start: /[a-z]{40}/", stop_tokens=[IM_END])
+    engine.add(request)
+    shutil.copytree(adapter("attention")[0], old.folder, dirs_exist_ok=True)
+    engine.adapters.unload(old.id)
+    outputs = []
+    while engine.busy:
+        outputs += engine.step()
+    tokens = [token for output in outputs for token in output.tokens]
+    values = [logprob.value for output in outputs for logprob in output.logprobs or ()]
+    assert len(tokens) == 3 and values == pytest.approx(adapted_logprobs("all", prompt, tokens), abs=5e-4)
+    assert engine.adapters._known == {}
+    engine.close()
+
+
+@pytest.mark.parametrize("changes", [{"lora_alpha": 1}, {"tensors": lambda t: {name: 2 * t[name] for name in t}}])
+def test_files_that_have_changed_are_refused_until_they_are_restored(tmp_path, changes):
+    loaded, engine = Adapter(0, str(tmp_path), adapter_digest(edited(tmp_path))), engine_with()
+    edited(tmp_path, **changes)
+    assert "have changed" in finish(engine, [request_for([1], 2, adapter=loaded)])[0].error
+    edited(tmp_path)
+    assert finish(engine, [request_for([1], 2, adapter=loaded)])[0].finish == "length"
+
+
 def test_an_adapter_that_cannot_be_read_fails_only_its_own_requests(tmp_path):
     requests = [request_for([1], 2, n=2, adapter=Adapter(5, str(tmp_path))), request_for([1], 2)]
     *failed, served = finish(engine_with(), requests)
@@ -147,7 +257,9 @@ def test_an_adapter_that_cannot_be_read_fails_only_its_own_requests(tmp_path):
 
 
 def read(folder, most_rank=32, dtype=torch.float32):
-    return read_adapter(str(folder), targets_of(read_config(checkpoint("hybrid"))), most_rank, dtype)
+    return read_adapter(
+        Adapter(0, str(folder)), targets_of(read_config(checkpoint("hybrid"))), most_rank, dtype, lambda: None
+    )
 
 
 def edited(folder, tensors=lambda tensors: tensors, encoding="utf-8", **settings):
@@ -174,10 +286,11 @@ def plus(module, b=1.0):
         {"tensors": plus("model.visual.blocks.0.attn.qkv", b=0.0)},
         {"encoding": "utf-8-sig"},
         {"encoding": "utf-16"},
+        *({"init_lora_weights": init} for init in (False, None, "gaussian", "eva", "orthogonal", "mica", "nora")),
     ],
 )
 def test_the_same_adapter_as_people_save_it(tmp_path, changes):
-    assert read(edited(tmp_path, **changes))[1] == read(adapter("attention")[0])[1]
+    torch.testing.assert_close(read(edited(tmp_path, **changes))[0], read(adapter("attention")[0])[0], atol=0, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -198,6 +311,9 @@ def test_the_same_adapter_as_people_save_it(tmp_path, changes):
         ({"target_parameters": ["mlp.experts.down_proj"]}, "target_parameters"),
         ({"bias": "all"}, "bias"),
         ({"init_lora_weights": "pissa_niter_4"}, "pissa_niter_4"),
+        ({"init_lora_weights": "astra"}, "astra"),
+        ({"init_lora_weights": "a future method"}, "a future method"),
+        ({"kasa_config": {"beta": 1}}, "kasa_config"),
         ({"peft_type": "IA3"}, "IA3"),
         ({"lora_alpha": None}, "lora_alpha"),
     ],

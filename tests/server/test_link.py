@@ -1,6 +1,9 @@
 """Admission, streams and faults, over a real child process whose engine only counts."""
 
 import asyncio
+import fcntl
+import resource
+import socket
 import time
 
 import counting_engine
@@ -10,6 +13,7 @@ from counting_engine import COMPILE, COUNT, DIE, DIE_ONCE_MIDWAY, HANG, HOLD, SL
 from pagemill.engine.errors import StartupError
 from pagemill.engine.ipc import process
 from pagemill.engine.ipc.messages import Request
+from pagemill.engine.options import Adapter
 from pagemill.server.engine_client import link as link_module
 from pagemill.server.engine_client import supervisor
 from pagemill.server.engine_client.link import EngineLink, Rerun
@@ -203,6 +207,50 @@ def test_an_engine_without_progress_is_replaced(run, caplog, mode):
         assert await tokens(submit(link, COUNT, 2)) == [0, 1] and "no progress" in caplog.text
 
     run(scenario, stall_timeout=0.5)
+
+
+@pytest.mark.parametrize("hung, beside_steps", [("engine", False), ("thread", False), ("thread", True)])
+def test_an_engine_that_hangs_in_an_adapters_load_is_replaced(run, caplog, hung, beside_steps):
+    async def scenario(link):
+        if beside_steps:
+            submit(link, HOLD)
+        with pytest.raises(ApiError, match="engine was lost"):
+            await link.engine.load_adapter(Adapter(0, hung))
+        await until(lambda: link.engine.ready)
+        assert await tokens(submit(link, COUNT, 2)) == [0, 1] and "no progress" in caplog.text
+
+    run(scenario, stall_timeout=0.5)
+
+
+def test_an_engines_socket_may_have_a_descriptor_above_1023(run, monkeypatch):
+    def high_pair(*arguments, real=socket.socketpair):
+        ours, low = real(*arguments)
+        with low:
+            return ours, socket.socket(fileno=fcntl.fcntl(low, fcntl.F_DUPFD_CLOEXEC, 1100))
+
+    async def scenario(link):
+        assert int(started[0].child.args[-1]) >= 1100 and await tokens(submit(link, COUNT, 2)) == [0, 1]
+
+    started, limits = [], resource.getrlimit(resource.RLIMIT_NOFILE)
+    monkeypatch.setattr(socket, "socketpair", high_pair)
+    monkeypatch.setattr(supervisor, "EngineProcess", lambda: started.append(process.EngineProcess()) or started[-1])
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(limits[0], 2048), limits[1]))
+    try:
+        run(scenario)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def test_a_new_engine_does_not_serve_a_checkpoint_that_has_changed(run, tmp_path):
+    (tmp_path / "model.safetensors").write_text("old")
+
+    async def scenario(link):
+        (tmp_path / "model.safetensors").write_text("newer")
+        assert await code_of(submit(link, DIE)) == "shutting_down"
+        with pytest.raises(StartupError, match="has changed since the start"):
+            await link.engine.task
+
+    run(scenario)
 
 
 def test_loading_idling_and_a_sleeping_machine_are_not_stalls(run, tmp_path):

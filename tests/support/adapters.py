@@ -28,8 +28,9 @@ def adapter(style, kind="hybrid"):
     """Its folder, and its model."""
     from peft import LoraConfig, get_peft_model
 
+    base = copy.deepcopy(oracle(kind))  # before the seed is set, since its first use draws random numbers
     torch.manual_seed(list(STYLES).index(style))
-    model = get_peft_model(copy.deepcopy(oracle(kind)), LoraConfig(**STYLES[style])).eval()
+    model = get_peft_model(base, LoraConfig(**STYLES[style])).eval()
     for name, weight in model.named_parameters():
         if "lora_B" in name:
             torch.nn.init.normal_(weight, std=0.2 / weight.shape[1] ** 0.5)

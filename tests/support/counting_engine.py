@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from concurrent.futures import Future
 from pathlib import Path
 
 from pagemill.engine import process
@@ -28,6 +29,13 @@ class Engine:
         )
         self.sequences = {}
         self.computed = self.waits = 0
+        self.adapters, self.load_began = self, None
+
+    def load(self, adapter):
+        """Never ends. The adapter's folder says whether the whole engine hangs, or only the thread that reads."""
+        time.sleep(60 if adapter.folder == "engine" else 0)
+        self.load_began = time.monotonic()
+        return Future()
 
     @property
     def busy(self):
@@ -45,8 +53,13 @@ class Engine:
 
     def stats(self):
         running = min(self.seats, len(self.sequences))
+        stalled = time.monotonic() - self.load_began if self.load_began else 0.0
         return EngineStats(
-            running, len(self.sequences) - running, computed_tokens=self.computed, grammar_waits=self.waits
+            running,
+            len(self.sequences) - running,
+            adapter_stall_seconds=stalled,
+            computed_tokens=self.computed,
+            grammar_waits=self.waits,
         )
 
     def step(self):

@@ -14,13 +14,15 @@ from types import SimpleNamespace
 import httpx2
 import huggingface_hub
 import pytest
+from checkpoints import checkpoint
 from huggingface_hub import constants, file_download
 from huggingface_hub.utils import _http
 from servers import COMMAND
 
-from pagemill.engine.checkpoint.hub import HubRefused, fetch
+from pagemill.engine.checkpoint.hub import USUAL, HubRefused, fetch, fetch_adapter
+from pagemill.engine.checkpoint.identity import checkpoint_identity
 from pagemill.engine.errors import StartupError
-from pagemill.server.model import find_model
+from pagemill.server.model import find_model, open_model
 from pagemill.server.settings import Settings
 
 MODEL = "maker/model"
@@ -97,6 +99,62 @@ def test_a_download_goes_to_the_folder_that_is_named_and_is_found_there(hub, tmp
     assert folder.is_relative_to(tmp_path / "mine") and set(os.listdir(folder)) == NEEDED
     hub.requests = 0
     assert find_model(settings)[1] == folder and not hub.requests and not (tmp_path / "cache").exists()
+
+
+def test_a_checkpoint_is_known_by_its_commit_or_else_by_its_files(hub, tmp_path):
+    assert checkpoint_identity(fetch(MODEL)) == hub.commit
+    copy = shutil.copytree(fetch(MODEL), tmp_path / "copy")
+    before = checkpoint_identity(copy)
+    (copy / "README.md").write_text("Notes")
+    assert checkpoint_identity(copy) == before
+    os.utime(copy / "mtp.safetensors", (1, 1))
+    assert checkpoint_identity(copy) != before
+
+
+def push_adapter(hub, commit):
+    hub.commit = commit * 40
+    hub.files = {"adapter_config.json": "{}", "adapter_model.safetensors": commit, "chat_template.jinja": commit}
+
+
+def test_each_load_of_an_adapter_asks_the_hub_unless_it_names_a_cached_commit(hub):
+    for commit, name in (("a", MODEL), ("b", MODEL), ("c", f"{MODEL}@refs/pr/1"), ("d", f"{MODEL}@refs/pr/1")):
+        push_adapter(hub, commit)
+        assert {path.name: path.read_text() for path in fetch_adapter(name, USUAL).iterdir()} == hub.files
+    hub.requests = 0
+    assert fetch_adapter(f"{MODEL}@{'a' * 40}", USUAL).name == "a" * 40 and not hub.requests
+
+
+def test_a_cached_adapter_stands_in_only_at_the_start_or_offline(hub, monkeypatch, caplog):
+    push_adapter(hub, "a")
+    folder = fetch_adapter(MODEL, USUAL)
+    hub.failure = httpx2.ConnectError("No route")
+    with pytest.raises(StartupError, match="No route"):
+        fetch_adapter(MODEL, USUAL)
+    assert fetch_adapter(MODEL, USUAL, or_cached=True) == folder and hub.commit in caplog.text
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert fetch_adapter(MODEL, USUAL) == folder
+
+
+def test_every_replica_gets_the_commit_of_an_adapter_that_the_front_found(hub):
+    from pagemill.server.cluster.launch import _replica_settings
+
+    push_adapter(hub, "a")
+    settings = Settings(model=str(checkpoint("hybrid")), lora_modules=[f"a={MODEL}", f"b={MODEL}@v1"])
+    pinned = _replica_settings(settings, open_model(settings)).lora_modules
+    assert pinned == [f"{name}={MODEL}@{hub.commit}" for name in "ab"]
+
+
+def test_an_adapters_name_is_checked(hub, tmp_path):
+    for name in (f"{MODEL}@", f"{MODEL}@../main", "@main"):
+        with pytest.raises(StartupError, match="does not exist"):
+            fetch_adapter(name, USUAL)
+    assert not hub.requests
+    push_adapter(hub, "a")
+    folder = shutil.copytree(fetch_adapter(MODEL, USUAL), tmp_path / "tuned@2")
+    assert fetch_adapter(str(folder), USUAL) == folder
+    hub.commit, hub.files = "b" * 40, {"adapter_model.safetensors": "b"}
+    with pytest.raises(StartupError, match=r"no adapter_config\.json"):
+        fetch_adapter(MODEL, USUAL)
 
 
 def test_dummy_weights_fetch_no_shard(hub):
