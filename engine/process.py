@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import os
-import select
 import socket
 import sys
 import threading
@@ -32,9 +31,7 @@ def run(channel: socket.socket) -> None:
 
     imports = time.perf_counter() - began
     frames = wire.Frames(wire.Command)
-    while not (first := _receive(channel, frames, wait=True)):
-        pass
-    [start] = first
+    [start] = _receive(channel, frames, wait=True)
     assert isinstance(start, wire.Start)
     engine = Engine(start.options, start_ranks(start.options, on_lost=partial(_fail, channel)))
     gc.freeze()  # a full collection over torch's modules would stop every stream for tens of milliseconds
@@ -80,11 +77,14 @@ def _fail(channel: socket.socket, cause: str, status: int = 1) -> None:
 
 def _receive(channel: socket.socket, frames: wire.Frames, wait: bool) -> list[wire.Command]:
     commands: list[wire.Command] = []
-    while select.select([channel], [], [], None if wait and not commands else 0)[0]:
-        if not (data := channel.recv(2**18)):
+    while True:
+        try:
+            data = channel.recv(2**18, 0 if wait and not commands else socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return commands
+        if not data:
             raise ConnectionResetError
         commands += frames.feed(data)
-    return commands
 
 
 def _profile(engine: "Engine", folder: str | None) -> wire.Profiled:
