@@ -7,6 +7,7 @@ import gc
 import os
 import signal
 import sys
+from functools import partial
 from pathlib import Path
 
 import uvloop
@@ -17,6 +18,7 @@ from pagemill.server.app import create_app
 from pagemill.server.batch.records import RecordFile
 from pagemill.server.batch.requests import RequestFile
 from pagemill.server.batch.runner import Runner
+from pagemill.server.batch.weights import weights_of
 from pagemill.server.flags import read_settings
 from pagemill.server.logs import start_logging
 from pagemill.server.logs.start import announce
@@ -50,8 +52,10 @@ def main(argv: list[str]) -> int:
     requests = RequestFile(files.input_file, model or "", settings.max_body_bytes)
     requests.check()
     try:
+        if files.output_file.exists() and files.output_file.samefile(files.input_file):
+            raise StartupError(f"-i and -o name the same file, {files.input_file}. Give -o another name.")
         with contextlib.closing(RecordFile(files.output_file, requests)) as records:
-            if records.done < records.total and (stopped_by := _run(settings, requests, records)):
+            if stopped_by := _run(settings, requests, records):
                 print(f"{_summary(records)} Run the same command to go on.", file=sys.stderr)
                 return 128 + stopped_by
             records.tidy()
@@ -67,11 +71,13 @@ def _run(settings: Settings, requests: RequestFile, records: RecordFile) -> int 
 
     async def answer() -> int | None:
         await link.start(process)
+        identify = partial(weights, link.info.dtype)
+        records.check_weights(identify)
         announce(link.info, app.state.text, app.state.names.adapters)
         records.tidy()
         gc.freeze()
         with progress_bar(records.total, "lines", records.done) as bar:
-            runner = Runner(gate, lambda: link.engine.ready, records, bar.update)
+            runner = Runner(gate, lambda: link.engine.ready, records, bar.update, identify)
             work = asyncio.create_task(runner.run(requests, 2 * link.info.max_num_seqs + SPARE_LINES))
             signals: asyncio.Queue[int] = asyncio.Queue()
             for number in (signal.SIGINT, signal.SIGTERM):
@@ -83,12 +89,21 @@ def _run(settings: Settings, requests: RequestFile, records: RecordFile) -> int 
             await asyncio.wait(ends)
             return max((task.result() or 0 for task in ended), default=None)
 
+    if records.done == records.total and not records.earlier_weights:
+        return None
     with contextlib.closing(EngineProcess()) as process:
         app = create_app(settings)
         link, gate = app.state.link, guarded(app, settings.model_copy(update=NO_CLIENTS), BODY_PATHS)
+        weights = partial(weights_of, link.engine.options, app.state.names, link.engine.checkpoint)
+        records.check_weights(partial(weights, settings.dtype))
+        # A finished file needs an engine only to learn whether "auto" is its dtype, as float16 is on an old GPU.
+        dtypes = {earlier.dtype for earlier in records.earlier_weights}
+        if records.done == records.total and dtypes <= {settings.dtype.replace("auto", "bfloat16")}:
+            return None
         return uvloop.run(answer())
 
 
 def _summary(records: RecordFile) -> str:
     failures = f' {records.failed:,} failed: see their "error".' if records.failed else ""
-    return f"{records.done:,} of {records.total:,} lines have their records in {records.path}.{failures}"
+    cut = f" {records.cut:,} reached the token limit, and were cut short." if records.cut else ""
+    return f"{records.done:,} of {records.total:,} lines have their records in {records.path}.{failures}{cut}"

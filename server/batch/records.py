@@ -1,7 +1,8 @@
 """The output file, which is also all that a later run needs in order to go on.
 
 A record is appended as soon as it is ready, so a long reply holds up no other and an interruption loses none. Its id
-has its line's index and digest. At the end the file is put in the order of the input.
+has its line's index and digest, and it names the weights that answered.
+At the end the file is put in the order of the input.
 """
 
 import fcntl
@@ -9,7 +10,7 @@ import os
 import re
 import shutil
 from array import array
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -17,14 +18,41 @@ import msgspec
 
 from pagemill.engine.errors import StartupError
 from pagemill.server.batch.requests import Line
+from pagemill.server.batch.weights import Weights
 
 OPENING = b'{"id":"batch_req_'
 ABSENT = -1
+ADVICE = "It is left as it is: remove it, or give -o another name."
+
+
+class _Ending(msgspec.Struct):
+    """The fields in which the three APIs say why a reply or one of its choices ended."""
+
+    choices: list["_Ending"] = []
+    finish_reason: str | None = None
+    stop_reason: Any = None
+    status: str | None = None
+
+    @property
+    def cut(self) -> bool:
+        if self.choices:
+            return any(choice.finish_reason == "length" for choice in self.choices)
+        return self.status == "incomplete" or self.stop_reason in ("max_tokens", "model_context_window_exceeded")
+
+
+class _Response(msgspec.Struct):
+    body: _Ending | None = None
 
 
 class _Record(msgspec.Struct):
     id: str
     error: dict[str, Any] | None
+    response: _Response | None = None
+    weights: Weights | None = None  # Earlier releases wrote none.
+
+    @property
+    def cut(self) -> bool:
+        return bool(self.response and self.response.body and self.response.body.cut)
 
 
 class RecordFile:
@@ -36,6 +64,8 @@ class RecordFile:
         self.path = path.resolve()
         self._digests = array("Q", (line.digest for line in lines))
         self._offsets = array("q", [ABSENT]) * len(self._digests)
+        self.cut = 0  # replies that a token limit ended
+        self.earlier_weights: dict[Weights, int] = {}  # that earlier answers name, each with its first line's number
         self._file = _locked(self.path)
         try:
             self._read()
@@ -50,14 +80,24 @@ class RecordFile:
             raise StartupError(f"The input changed while it was being read, at line {line.number}.")
         return self._offsets[line.index] == ABSENT
 
-    def add(self, line: Line, custom_id: Any, response: dict[str, Any], error: dict[str, Any] | None) -> None:
+    def check_weights(self, identify: Callable[[str], Weights]) -> None:
+        """`identify` gives the weights that would answer a model's name in this run."""
+        for earlier, number in self.earlier_weights.items():
+            if difference := earlier.difference(identify(earlier.model)):
+                raise StartupError(f"Line {number} of {self.path} was answered with {difference}. {ADVICE}")
+
+    def add(
+        self, line: Line, custom_id: Any, response: dict[str, Any], error: dict[str, Any] | None, weights: Weights
+    ) -> None:
         record = {"id": f"batch_req_{line.index}_{line.digest:016x}", "custom_id": custom_id}
+        text = msgspec.json.encode(record | {"response": response, "error": error, "weights": weights})
         offset = self._file.tell()
-        self._file.write(msgspec.json.encode(record | {"response": response, "error": error}) + b"\n")
+        self._file.write(text + b"\n")
         self._file.flush()
         self._offsets[line.index] = offset
         self.done += 1
         self.failed += error is not None
+        self.cut += msgspec.json.decode(text, type=_Record).cut
 
     def tidy(self) -> None:
         """Leaves the records that count, in order. An interruption leaves the file as it was."""
@@ -93,18 +133,20 @@ class RecordFile:
             offset += len(text)
 
     def _take(self, text: bytes, offset: int, number: int) -> None:
-        advice = "It is left as it is: remove it, or give -o another name."
         try:
             record = msgspec.json.decode(text, type=_Record)
         except ValueError:
             record = _Record("", None)
         if not (found := re.fullmatch(r"batch_req_(\d{1,18})_([0-9a-f]{16})", record.id)):
-            raise StartupError(f"Line {number} of {self.path} was not written by run-batch. {advice}")
+            raise StartupError(f"Line {number} of {self.path} was not written by run-batch. Give -o another name.")
         if record.error is None:
             index = int(found[1])
             if index >= len(self._digests) or self._digests[index] != int(found[2], 16):
-                raise StartupError(f"Line {number} of {self.path} answers another input, or another model. {advice}")
+                raise StartupError(f"Line {number} of {self.path} answers another input, or another model. {ADVICE}")
             self._offsets[index] = offset
+            self.cut += record.cut
+            if record.weights:
+                self.earlier_weights.setdefault(record.weights, number)
 
 
 def _locked(path: Path) -> BinaryIO:

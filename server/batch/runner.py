@@ -10,6 +10,7 @@ from starlette.types import ASGIApp, Message
 
 from pagemill.server.batch.records import RecordFile
 from pagemill.server.batch.requests import Line, call_of
+from pagemill.server.batch.weights import Weights
 from pagemill.server.errors import ApiError
 from pagemill.server.protocol.dialects import OPENAI
 
@@ -17,11 +18,21 @@ MAX_OPEN_CHARACTERS = 2**26  # of the lines that are being answered
 PAUSE_SECONDS = 0.25  # while the server is busy, or its engine is being replaced
 
 
+class _Reply(msgspec.Struct):
+    model: str = ""
+
+
 class Runner:
     def __init__(
-        self, app: ASGIApp, ready: Callable[[], bool], records: RecordFile, advance: Callable[[], Any]
+        self,
+        app: ASGIApp,
+        ready: Callable[[], bool],
+        records: RecordFile,
+        advance: Callable[[], Any],
+        identify: Callable[[str], Weights],
     ) -> None:
         self._app, self._ready, self._records, self._advance = app, ready, records, advance
+        self._identify = identify
         self._open = self._open_characters = 0
         self._ended = asyncio.Event()
 
@@ -53,7 +64,8 @@ class Runner:
             cause = msgspec.json.decode(reply)["error"]
             error = {"code": cause.get("code") or cause["type"], "message": f"Line {line.number}: {cause['message']}"}
         response = {"status_code": status, "request_id": request_id, "body": msgspec.Raw(reply)}
-        self._records.add(line, request.get("custom_id"), response, error)
+        weights = self._identify(msgspec.json.decode(reply, type=_Reply).model)
+        self._records.add(line, request.get("custom_id"), response, error, weights)
         self._advance()
         self._open -= 1
         self._open_characters -= len(line.text)

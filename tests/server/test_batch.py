@@ -16,9 +16,10 @@ from scripted import CHAT, COMPLETIONS, HELLO, RESPONSES, Api, text_of
 from servers import eventually
 
 from pagemill.engine.errors import StartupError
-from pagemill.server.batch import runner
+from pagemill.server.batch import cli, runner
 from pagemill.server.batch.records import RecordFile
 from pagemill.server.batch.requests import RequestFile
+from pagemill.server.batch.weights import Weights
 
 
 def line(name, url=COMPLETIONS, **body):
@@ -40,7 +41,11 @@ def texts(records):
 class Batch:
     def __init__(self, folder):
         self.source, self.out, self.api = folder / "in.jsonl", folder / "out.jsonl", Api(text_of())
-        self.calls = 0
+        self.calls, self.cut = 0, None
+        self.weights = {"checkpoint": "c", "adapter": None, "quantization": None, "dtype": "bfloat16"}
+
+    def identify(self, model):
+        return Weights(model, **self.weights)
 
     def run(self, data=None, model="m", most_open=1):
         if data is not None:
@@ -48,8 +53,12 @@ class Batch:
         requests = RequestFile(self.source, model, 999)
         requests.check()
         with contextlib.closing(RecordFile(self.out, requests)) as records:
+            records.check_weights(self.identify)
             records.tidy()
-            asyncio.run(runner.Runner(self.app, lambda: True, records, lambda: None).run(requests, most_open))
+            asyncio.run(
+                runner.Runner(self.app, lambda: True, records, lambda: None, self.identify).run(requests, most_open)
+            )
+            self.cut = records.cut
             records.tidy()
         return records_in(self.out)
 
@@ -139,6 +148,59 @@ def test_an_output_that_is_not_this_runs_is_left_alone(batch):
         assert batch.out.read_bytes() == held
 
 
+@pytest.mark.parametrize(
+    "change, words",
+    [
+        ({"checkpoint": "d"}, "the model's commit"),
+        ({"adapter": "a"}, "not the adapter"),
+        ({"quantization": "int4"}, "--quantization none, and this run has int4"),
+        ({"dtype": "float32"}, "--dtype bfloat16, and this run has float32"),
+    ],
+)
+def test_a_run_does_not_go_on_with_other_weights_unless_its_records_name_none(batch, change, words):
+    [record] = batch.run(echoes("a"))
+    assert record["weights"] == {"model": "m", **batch.weights}
+    held = batch.out.read_bytes()
+    batch.weights |= change
+    with pytest.raises(StartupError, match=f"Line 1 .*{words}"):
+        batch.run(echoes(*"ab"))
+    assert batch.out.read_bytes() == held
+    del record["weights"]
+    batch.out.write_text(json.dumps(record) + "\n")
+    assert batch.run()[0] == record and batch.calls == 2
+
+
+def test_the_weights_of_a_line_that_failed_do_not_count(batch):
+    batch.run(line("a", prompt="a", top_p=2))
+    batch.weights["checkpoint"] = "d"
+    assert batch.run(echoes("a"))[0]["weights"]["checkpoint"] == "d"
+
+
+def test_replies_that_a_token_limit_cut_are_counted_on_every_route_and_in_a_later_run(batch):
+    def lines(limit):
+        return (
+            line("a", prompt="a", max_tokens=limit, n=2)
+            + line("b", CHAT, messages=HELLO, max_tokens=limit)
+            + line("c", RESPONSES, input="a", max_output_tokens=limit)
+            + line("d", "/v1/messages", messages=HELLO, max_tokens=limit)
+        )
+
+    batch.api.recite("A reply of some length, which is more than a few tokens")
+    for data in (lines(2), lines(2) + lines(99) + line("e", "/tokenize", prompt="a")):
+        assert not any(record["error"] for record in batch.run(data)) and batch.cut == 4
+
+
+def test_the_input_is_not_taken_for_the_output(batch, monkeypatch):
+    monkeypatch.setattr(cli, "start_logging", lambda *_: None)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    batch.source.write_text(echoes("a"))
+    batch.out.hardlink_to(batch.source)
+    for output in (batch.source, batch.out):
+        with pytest.raises(StartupError, match="name the same file") as caught:
+            cli.main(["-i", str(batch.source), "-o", str(output)])
+        assert "remove" not in str(caught.value) and batch.source.read_text() == echoes("a")
+
+
 def test_two_runs_cannot_share_an_output(batch):
     with contextlib.closing(RecordFile(batch.out, [])) as records:
         records.tidy()
@@ -187,7 +249,12 @@ def test_the_command_survives_a_lost_engine_and_goes_on_after_a_signal(tmp_path)
     assert "Traceback" not in said and COMPLETIONS not in said
     before = records_in(out)
     write(COUNT)
-    subprocess.run(command, check=True)
+    said = subprocess.run(command, check=True, capture_output=True, text=True).stderr
+    assert "60 reached the token limit" in said
     after = records_in(out)
     assert [(each["custom_id"], each["error"]) for each in after] == [(str(at), None) for at in range(60)]
     assert all(each in after for each in before)
+    (model / "config.json").unlink()
+    (model / "config.json").write_bytes((checkpoint("hybrid") / "config.json").read_bytes())
+    refused = subprocess.run(command, capture_output=True, text=True)
+    assert refused.returncode == 1 and "other weights" in refused.stderr and records_in(out) == after
