@@ -75,7 +75,7 @@ def load_text(folder: Path, settings: Settings, tokenizer_folder: Path | None = 
     reserved = [number for text, number in tokenizer.added.items() if text in (own_source or "")]
     reserved += [config[key] for key in MEDIA_TOKEN_KEYS if isinstance(config.get(key), int)]
 
-    ends = []
+    ends: list[Any] = []
     for stated in (config, config.get("text_config") or {}, generation):
         ids = stated.get("eos_token_id")
         ends += ids if isinstance(ids, list) else [ids]
