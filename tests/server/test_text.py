@@ -158,7 +158,7 @@ def test_a_turn_ends_a_reply_although_no_config_says_so(folder):
 
 def test_each_default_comes_from_the_request_then_the_operator_then_the_checkpoint(folder):
     def sampling(api, route=CHAT, **body):
-        api.ok(route, messages=HELLO, prompt="a", **body)
+        api.ok(route, **({"messages": HELLO} if route == CHAT else {"prompt": "a"}), **body)
         return api.request.sampling.temperature, api.request.sampling.top_p, api.request.sampling.top_k
 
     plain = Api(text_of())
@@ -217,7 +217,7 @@ def test_dummy_weights_serve_token_ids_without_a_tokenizer(folder):
     api = Api(text_of())
     api.http.app.state.text = load_text(folder, Settings(load_format="dummy"))
     assert api.ok(COMPLETIONS, prompt=[1, 2], max_tokens=2, logprobs=1)["usage"]["total_tokens"] == 4
-    assert [api.post(route, prompt="a", messages=HELLO).status_code for route in (CHAT, COMPLETIONS)] == [400, 400]
+    assert api.post(CHAT, messages=HELLO).status_code == api.post(COMPLETIONS, prompt="a").status_code == 400
 
 
 def test_tokens_that_only_the_config_lists_are_known(folder):
