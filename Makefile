@@ -7,12 +7,17 @@ BIN := $(VENV)/bin
 TRITON ?= 3.7.1
 WITH_TRITON := PYTHONPATH=$(VENV)/triton-$(TRITON)
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
-PROOFS := tests/proofs tests/engine/runner/test_graphs.py tests/engine/check
+PROOFS := tests/proofs tests/engine/runner/test_graphs.py tests/engine/check tests/simulated
 
-.PHONY: serve test test-proofs test-compiled lint format
+.PHONY: serve gpu-report test test-proofs test-compiled lint format
 
 serve: $(VENV)/.installed
 	$(BIN)/pagemill serve --fallback-model HuggingFaceTB/SmolLM2-135M-Instruct $(MODEL) $(ARGS)
+
+# This installs nothing. It takes the project's environment if there is one, and else any Python with the engine's packages.
+gpu-report:
+	PYTHONPATH=configs/typecheck$${PYTHONPATH:+:$$PYTHONPATH} $(or $(wildcard $(BIN)/python),$(PYTHON)) \
+		-m pagemill.engine.check --report --output gpu-report.json $(ARGS)
 
 test: $(VENV)/.dev
 	$(PYTEST) $(addprefix --ignore=,$(PROOFS) tests/compiled) $(ARGS)
@@ -41,7 +46,7 @@ $(VENV)/.installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	index=$$($(BIN)/python -I engine/start/driver.py) && \
 		$(BIN)/pip install torch==2.13.0 $${index:+--index-url $$index} || \
-		$(BIN)/pip install 'torch>=2.11,<2.15' $${index:+--index-url $$index}
+		$(BIN)/pip install 'torch>=2.11,<2.14' $${index:+--index-url $$index}
 	$(BIN)/pip install -e .
 	touch $@
 

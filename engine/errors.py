@@ -10,6 +10,10 @@ class StartupError(Exception):
     """The server cannot start. The message is one line with the cause and the remedy."""
 
 
+class TooLittleMemory(StartupError):
+    """The weights, or the pool, do not fit the device."""
+
+
 class KernelFault(StartupError):
     """A kernel crashed the start. That is on record, so a new process will start without the kernel."""
 

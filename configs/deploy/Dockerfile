@@ -10,7 +10,7 @@ RUN apt-get update && apt-get install -y --no-install-recommends g++ && rm -rf /
 ARG TORCH_INDEX=
 # Not every index has that release.
 RUN pip install --no-cache-dir torch==2.13.0 ${TORCH_INDEX:+--index-url $TORCH_INDEX} || \
-    pip install --no-cache-dir 'torch>=2.11,<2.15' ${TORCH_INDEX:+--index-url $TORCH_INDEX}
+    pip install --no-cache-dir 'torch>=2.11,<2.14' ${TORCH_INDEX:+--index-url $TORCH_INDEX}
 
 COPY pyproject.toml README.md /src/
 COPY server /src/server

@@ -32,7 +32,8 @@ def main(argv: list[str]) -> int:
     model = parser.add_mutually_exclusive_group()
     model.add_argument("--model", metavar="FOLDER", help="a checkpoint")
     model.add_argument("--shape", type=str.upper, choices=PUBLISHED, help="dummy weights of this size (default: 4B)")
-    parser.add_argument("--golden", metavar="FILE", help="compare the model with these stored logprobs, and no more")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--golden", metavar="FILE", help="compare the model with these stored logprobs, and no more")
     parser.add_argument(
         "--quantization", choices=("int8", "int4", "fp8"), help="for a card that the model does not fit"
     )
@@ -40,34 +41,39 @@ def main(argv: list[str]) -> int:
     parser.add_argument(
         "--tensor-parallel-size", "-tp", type=int, default=1, metavar="N", help="test the model split over N GPUs"
     )
-    parser.add_argument("--target", choices=TARGETS, help="only compile every kernel for this GPU; needs none")
-    parser.add_argument("--tune", action="store_true", help="search tiles widely, and keep the fastest for `serve`")
+    mode.add_argument("--target", choices=TARGETS, help="only compile every kernel for this GPU; needs none")
+    mode.add_argument("--tune", action="store_true", help="search tiles widely, and keep the fastest for `serve`")
+    mode.add_argument("--profile", action="store_true", help="list each kernel's time in the usual kinds of step")
+    mode.add_argument("--report", action="store_true", help="check and time several models, most important first")
+    parser.add_argument("--only", nargs="+", metavar="NAME", help="run only these checks, such as kernels or stream")
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="cpu interprets a miniature model")
     parser.add_argument(
         "--output", metavar="FILE", type=Path, default="pagemill-check.json", help="the report (default: %(default)s)"
     )
     flags = parser.parse_args(argv)
-    if flags.golden and (flags.target or not flags.model):
-        parser.error("--golden needs --model, and does not go with --target")
+    if flags.golden and not flags.model:
+        parser.error("--golden needs --model")
     if flags.tensor_parallel_size < 1 or (flags.golden and flags.tensor_parallel_size > 1):
         parser.error("--tensor-parallel-size is at least 1, and does not go with --golden")
-    if flags.tune and (flags.target or flags.golden):
-        parser.error("--tune goes with neither --target nor --golden")
+    if flags.report and (flags.model or flags.shape or flags.quantization or flags.tensor_parallel_size > 1):
+        parser.error("--report chooses its own models, on one GPU")
+    if flags.only and flags.target:
+        parser.error("--only does not go with --target")
     try:
         with tempfile.TemporaryDirectory() as scratch:
-            return _report(_findings(flags, _options(flags, scratch)), flags)
+            return _report(_findings(flags, scratch), flags)
     except StartupError as error:
         print(f"pagemill check: {error}", file=sys.stderr)
         return 2
 
 
-def _options(flags: argparse.Namespace, scratch: str) -> EngineOptions:
+def _options(flags: argparse.Namespace, scratch: str, shape_name: str | None) -> EngineOptions:
     rehearsal = flags.device == "cpu" and not flags.target
-    shape = PUBLISHED[flags.shape or "4B"]
+    shape = PUBLISHED[shape_name or "4B"]
     if rehearsal:
-        shape = miniature_of(shape) if flags.shape else MINIATURE
+        shape = miniature_of(shape) if shape_name else MINIATURE
         shape = widened(shape, flags.tensor_parallel_size)
-    folder = flags.model or write_config(scratch, shape)
+    folder = flags.model or write_config(tempfile.mkdtemp(dir=scratch), shape)
     Share(0, flags.tensor_parallel_size).config(read_config(folder))
     options = EngineOptions(folder, device=flags.device, kernels="triton", quantization=flags.quantization)
     options = replace(options, kv_cache_dtype=flags.kv_cache_dtype, tensor_parallel_size=flags.tensor_parallel_size)
@@ -76,10 +82,11 @@ def _options(flags: argparse.Namespace, scratch: str) -> EngineOptions:
     return options if flags.model else replace(options, load_format="dummy")
 
 
-def _findings(flags: argparse.Namespace, options: EngineOptions) -> Findings:
+def _findings(flags: argparse.Namespace, scratch: str) -> Findings:
     """Refuses what cannot work before anything has run."""
+    options = _options(flags, scratch, flags.shape)
     try:
-        from pagemill.engine.check import ranks, rightness, speed, targets, tiles
+        from pagemill.engine.check import suites, targets
         from pagemill.engine.check.context import CheckContext
         from pagemill.engine.check.golden import Golden
         from pagemill.engine.check.worker import run_apart
@@ -96,17 +103,18 @@ def _findings(flags: argparse.Namespace, options: EngineOptions) -> Findings:
     except StartupError as error:
         raise StartupError(f"{error} With --target sm_86, the kernels are compiled without a GPU.") from None
 
-    right = [rightness.kernels, rightness.model, rightness.drafts, rightness.long_context]
-    fast = [speed.limits, speed.steps, tiles.products, tiles.experts, tiles.mixers, tiles.small_kernels]
-    # The flood starts an engine of its own, which sizes its pool from the whole card.
-    batches: list[list[Any]] = [[rightness.golden]] if flags.golden else [right + fast, [speed.flood]]
     if flags.tensor_parallel_size > 1:
         check_machine(flags.tensor_parallel_size, flags.device)
-        batches = [[ranks.collectives], [rightness.kernels], [ranks.split_model], [speed.flood]]
-    if flags.tune:
-        batches = [[tiles.tune], [rightness.kernels, rightness.model, speed.limits, speed.steps]]
-    found = (pair for checks in batches for pair in run_apart(CheckContext(options, flags.golden), checks))
-    return ((check.__name__, check.__doc__ or "", finding) for check, finding in found)
+    groups = suites.groups_for(flags)
+
+    def run() -> Findings:
+        for group in groups:
+            own = replace(_options(flags, scratch, group.shape or flags.shape), **group.options)
+            prefix = f"{group.label}: " if group.label else ""
+            for check, finding in run_apart(CheckContext(own, flags.golden), group.checks):
+                yield check.__name__, f"{prefix}{check.__doc__}", replace(finding, setup=group.label)
+
+    return run()
 
 
 def _report(findings: Findings, flags: argparse.Namespace) -> int:

@@ -8,11 +8,12 @@ import torch
 
 from pagemill.engine.check.findings import Finding
 from pagemill.engine.check.loaded import LoadedModel
+from pagemill.engine.engine import Engine
 from pagemill.engine.options import EngineOptions
-from pagemill.engine.runner.graphs import capture_on
+from pagemill.engine.runner.graphs import capture_briefly
 from pagemill.engine.start import memory
-from pagemill.engine.start.choosing import Chooser
 from pagemill.engine.transfer import Stopwatch
+from pagemill.engine.tuning.autotuner import Autotuner
 
 
 @dataclass(frozen=True)
@@ -21,18 +22,25 @@ class Sizes:
     reply: int = 9  # longer than a log
     chunk: int = 96
     sequences: tuple[int, ...] = (1, 8, 32, 128, 256)
+    drafting_sequences: tuple[int, ...] = (1, 32, 128)
     context: int = 320
+    long_prompt: int = 32_000
     long_context: int = 200_000
     far_item: int = 2**31
     prefill: int = 2048
     product_tokens: tuple[int, ...] = (1, 32, 256, 2048)
-    flood: tuple[int, int, int] = (512, 256, 128)  # requests, tokens in, tokens out
+    stream: tuple[int, int] = (128, 384)  # These are the tokens in and out.
+    offline: tuple[int, int, int] = (512, 256, 128)  # These are the requests, and each one's tokens in and out.
     matrix: int = 4096
     repeats: int = 14  # whole rounds of a log
 
 
 # On a CPU every kernel runs in the interpreter, which tries out the checks themselves and measures nothing of use.
-REHEARSAL = Sizes((2, 7), 1, 5, (2,), 3, 300, 2**16, 4, (1,), (2, 4, 2), 64, 1)
+REHEARSAL = Sizes(
+    prompts=(2, 7), reply=1, chunk=5, sequences=(2,), drafting_sequences=(1,), context=3, long_prompt=9,
+    long_context=300, far_item=2**16, prefill=4, product_tokens=(1,), stream=(2, 2), offline=(2, 4, 2), matrix=64,
+    repeats=1,
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -53,10 +61,14 @@ class CheckContext:
         """With the kernels that a start would choose."""
         loaded = LoadedModel(self.options, self.device)
         if self.device.type == "cuda":
-            loaded.kernels.tuning = Chooser(
+            loaded.kernels.tuning = Autotuner(
                 loaded.model, loaded.layout, loaded.limits, loaded.kernels.tuning
             ).at_start()
         return loaded
+
+    @cached_property
+    def engine(self) -> Engine:
+        return Engine(self.options)
 
     @cached_property
     def bytes_per_second(self) -> float:
@@ -66,11 +78,6 @@ class CheckContext:
     def flops_per_second(self) -> float:
         square = torch.randn((self.sizes.matrix,) * 2, dtype=self.loaded.dtype, device=self.device)
         return 2 * self.sizes.matrix**3 / self.seconds(lambda: square @ square)
-
-    @cached_property
-    def _timing_stream(self) -> torch.cuda.Stream | None:
-        """torch hands out 32 streams in turn, so a new one for each timing would come round to one that has graphs."""
-        return torch.cuda.Stream() if self.device.type == "cuda" else None
 
     def seconds(self, work: Callable[[], object]) -> float:
         """For one of several calls in a row, host and device overlapping as they do in the server."""
@@ -84,7 +91,7 @@ class CheckContext:
 
     def device_seconds(self, work: Callable[[], torch.Tensor]) -> float:
         """In a graph, so that the host's time for a launch is left out."""
-        return self.seconds(capture_on(self.device, self._timing_stream)(work))
+        return self.seconds(capture_briefly(self.device, work))
 
     def timed(self, subject: str, seconds: float, moved: float, flops: float = 0, **more: float) -> Finding:
         floor = max(moved / self.bytes_per_second, flops / self.flops_per_second)

@@ -11,6 +11,7 @@ class Finding:
     status: Literal["ok", "FAILED", "timed", "skipped"]
     figures: dict[str, float] = field(default_factory=dict)
     note: str = ""
+    setup: str = ""  # This names the model and options, in a report that has several.
 
     def line(self) -> str:
         figures = [f"{name} {value:{'.3g' if abs(value) < 100 else '.0f'}}" for name, value in self.figures.items()]
@@ -18,7 +19,8 @@ class Finding:
 
     def record(self, check: str) -> dict[str, Any]:
         figures = {name: value if math.isfinite(value) else None for name, value in self.figures.items()}
-        return {"check": check, "subject": self.subject, "status": self.status, "figures": figures, "note": self.note}
+        subject = f"{self.setup}: {self.subject}" if self.setup else self.subject
+        return {"check": check, "subject": subject, "status": self.status, "figures": figures, "note": self.note}
 
 
 def at_most(subject: str, error: float, limit: float) -> Finding:

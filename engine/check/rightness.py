@@ -14,17 +14,17 @@ from pagemill.engine.check.findings import Finding, at_most, no_room
 from pagemill.engine.check.golden import Golden
 from pagemill.engine.check.loaded import LoadedModel, ManualScheduler
 from pagemill.engine.models.lora import Bank
-from pagemill.engine.runner.graphs import capture_on
 from pagemill.engine.runner.runner import Runner
 from pagemill.engine.start import memory, warmup
-from pagemill.engine.start.contests import product_candidates, with_challengers
-from pagemill.engine.start.selftest.cases import RowCase, copied, make_matrix
-from pagemill.engine.start.selftest.expert_trials import expert_product_trials
-from pagemill.engine.start.selftest.lora_trials import MOST_SLOTS, lora_trials
-from pagemill.engine.start.selftest.products import uses_of
-from pagemill.engine.start.selftest.rounding import RoundingReference
-from pagemill.engine.start.selftest.trial import LIMITS, Errors, Trial, compare, worst
-from pagemill.engine.start.selftest.trials import (
+from pagemill.engine.tuning.candidates import product_candidates, with_candidates
+from pagemill.engine.tuning.selftest.cases import RowCase, copied, make_matrix
+from pagemill.engine.tuning.selftest.expert_trials import expert_product_trials
+from pagemill.engine.tuning.selftest.graphs import graph_errors, graph_token_counts
+from pagemill.engine.tuning.selftest.lora_trials import MOST_SLOTS, lora_trials
+from pagemill.engine.tuning.selftest.products import uses_of
+from pagemill.engine.tuning.selftest.rounding import RoundingReference
+from pagemill.engine.tuning.selftest.trial import LIMITS, Errors, Trial, compare, worst
+from pagemill.engine.tuning.selftest.trials import (
     attention_inputs,
     embed_trial,
     full_size_trials,
@@ -32,7 +32,7 @@ from pagemill.engine.start.selftest.trials import (
     model_trials,
     noise_like,
 )
-from pagemill.engine.start.selftest.verify import judge, overlap_errors, prepare
+from pagemill.engine.tuning.selftest.verify import judge, prepare
 from pagemill.kernels.reference import ReferenceKernels
 from pagemill.kernels.triton import TritonKernels
 from pagemill.kernels.triton.far_attention import Unsupported
@@ -55,7 +55,7 @@ def kernels(check: CheckContext) -> Iterator[Finding]:
     """Each kernel against its reference"""
     loaded, device = check.loaded, check.device
     shape, plain = (loaded.model, loaded.layout, loaded.limits), for_device(device)
-    challengers = with_challengers(plain, *shape)
+    challengers = with_candidates(plain, *shape)
     for setup, tuning, dtype in (
         ("bfloat16", loaded.kernels.tuning, torch.bfloat16),
         ("float16", loaded.kernels.tuning, torch.float16),
@@ -73,11 +73,9 @@ def kernels(check: CheckContext) -> Iterator[Finding]:
         every = chain(model_trials(*narrow, loaded.dtype), full_size_trials(*narrow))
         of_attention = [each for each in every if each.kernel.startswith("attention")]
         yield from _judge_all("FP8 KV", of_attention, challengers, loaded.dtype, device)
-    if challengers.overlap:
-        errors = overlap_errors(
-            TritonKernels(device, tuning=challengers), loaded.model, loaded.layout, device, capture_on(device)
-        )
-        yield _within("overlapped launches", errors, loaded.dtype)
+    for tokens in graph_token_counts(loaded.model, loaded.limits) if device.type == "cuda" else ():
+        errors = graph_errors(*shape, tokens, TritonKernels(device, tuning=challengers))
+        yield _within(f"candidates: a graph of {tokens} tokens", errors, loaded.dtype)
 
     for setup, (form, dtype) in FORMATS.items():
         uses = [
@@ -110,7 +108,7 @@ def _judge_all(
     kernels, passed = TritonKernels(device, tuning=tuning), dict[str, list[Errors]]()
     prepare(trials, kernels, device)
     for trial in trials:
-        errors, fault = judge(trial, kernels, device, dtype)
+        errors, fault = judge(trial.subject, partial(trial.errors, kernels, device), device, dtype)
         if fault or not errors:
             status: Literal["skipped", "FAILED"] = "skipped" if Unsupported.__name__ in str(fault) else "FAILED"
             yield Finding(f"{setup}: {trial.kernel}", status, note=f"{trial.label}: {fault}".lstrip(": "))

@@ -1,77 +1,109 @@
-"""Times whole steps, and the engine under a flood, against floors from the device's measured limits."""
+"""Times whole steps against floors from the device's measured limits, and lists the kernels that take the time."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from torch.profiler import DeviceType, ProfilerActivity
+from torch.profiler import profile as torch_profile
 
 from pagemill.engine.check.context import CheckContext
 from pagemill.engine.check.findings import Finding, no_room
 from pagemill.engine.check.loaded import ManualScheduler
-from pagemill.engine.engine import Engine
-from pagemill.engine.ipc.messages import Request, Sampling
-from pagemill.engine.runner.inputs import StepInput
-from pagemill.engine.runner.runner import Runner
 from pagemill.engine.start import sizing
+
+LISTED_KERNELS = 16  # A profile lists this many of each step's slowest kernels.
+
+
+class StepKind(NamedTuple):
+    subject: str
+    contexts: list[int]  # Each decode row has one.
+    drafts: int = 0
+    prompt: int = 0
+    cached: int = 0  # This many tokens come before the prompt's chunk.
+
+    @property
+    def tokens(self) -> int:
+        return len(self.contexts) * (1 + self.drafts) + self.prompt
 
 
 def limits(check: CheckContext) -> Iterator[Finding]:
     """The device's limits, which give every floor below"""
     yield Finding("copying memory", "timed", {"GB_per_s": check.bytes_per_second / 1e9})
-    yield Finding("a square product", "timed", {"TFLOP_per_s": check.flops_per_second / 1e12})
+    yield Finding("a square GEMM", "timed", {"TFLOP_per_s": check.flops_per_second / 1e12})
 
 
 def steps(check: CheckContext) -> Iterator[Finding]:
-    """Whole steps, with sampling: decoding, checking drafts, and prefill"""
-    loaded, sizes = check.loaded, check.sizes
+    """Whole steps, with sampling: decode, drafts and prefill"""
+    loaded = check.loaded
     state_bytes, token_bytes = sizing.sequence_bytes(loaded.layout)
-    work = [(f"decode, {count} sequences", [sizes.context] * count, 1) for count in sizes.sequences]
-    work.append((f"decode, 3 sequences and one of {sizes.long_context}", [sizes.long_context, *[sizes.context] * 3], 1))
-    if loaded.model.mtp:
-        work.append((f"one sequence, {loaded.limits.max_depth} drafts", [sizes.context], 1 + loaded.limits.max_depth))
-    for subject, contexts, count in work:
-        if not loaded.holds([context + 1 for context in contexts]):
-            yield no_room(subject)
+    for kind in _step_kinds(check):
+        step = _prepared(check, kind)
+        if step is None:
+            yield no_room(kind.subject)
             continue
-        scheduler = ManualScheduler(loaded.graphed, fill=0)
-        rows = [(scheduler.seat(loaded.random_tokens(context + 1), computed=context), count) for context in contexts]
-        seconds = _step_seconds(check, loaded.graphed, scheduler.step(rows), scheduler.step(rows))
-        moved = loaded.model.bytes_read(len(rows) * count) + len(rows) * state_bytes + sum(contexts) * token_bytes
-        yield check.timed(subject, seconds, moved, tokens_per_s=len(rows) * count / seconds)
+        seconds, context = check.seconds(step), sum(kind.contexts) + kind.cached
+        moved = loaded.model.bytes_read(kind.tokens) + len(kind.contexts) * state_bytes + context * token_bytes
+        flops = 2 * kind.tokens * loaded.config.layer_parameters
+        yield check.timed(kind.subject, seconds, moved, flops, tokens_per_s=kind.tokens / seconds)
 
-    tokens = min(sizes.prefill, loaded.limits.max_step_tokens, loaded.limits.max_length - 8)
-    scheduler = ManualScheduler(loaded.graphed)
-    rows = [(scheduler.seat(loaded.random_tokens(tokens)), tokens)]
-    seconds = _step_seconds(check, loaded.graphed, scheduler.step([], rows), scheduler.step([], rows))
-    flops = 2 * tokens * loaded.config.layer_parameters
-    yield check.timed(
-        f"prefill, {tokens} tokens", seconds, loaded.model.bytes_read(tokens), flops, tokens_per_s=tokens / seconds
+
+def profile(check: CheckContext) -> Iterator[Finding]:
+    """Each kernel's time in each kind of step. Under PDL, a kernel's time includes its wait for the one before"""
+    on_gpu, repeats = check.device.type == "cuda", check.sizes.repeats
+    activity, device_type = (
+        (ProfilerActivity.CUDA, DeviceType.CUDA) if on_gpu else (ProfilerActivity.CPU, DeviceType.CPU)
     )
+    for kind in _step_kinds(check):
+        step = _prepared(check, kind)
+        if step is None:
+            yield no_room(kind.subject)
+            continue
+        seconds = check.seconds(step)
+        began = time.perf_counter()
+        step()
+        host_seconds = time.perf_counter() - began
+        check.seconds(lambda: None)  # This waits for that step, so that it stays out of the profile.
+        with torch_profile(activities=[activity]) as profiler:
+            for _ in range(repeats):
+                step()
+        kernels = []
+        for event in profiler.key_averages():
+            if event.device_type == device_type:
+                micros = event.self_device_time_total if on_gpu else event.self_cpu_time_total
+                kernels.append((micros / repeats, event.count / repeats, event.key))
+        figures = {"us": 1e6 * seconds, "host_us": 1e6 * host_seconds, "kernel_us": sum(each[0] for each in kernels)}
+        yield Finding(kind.subject, "timed", figures | {"launches": sum(each[1] for each in kernels)})
+        for micros, launches, name in sorted(kernels, reverse=True)[:LISTED_KERNELS]:
+            yield Finding(f"  {name[:50]}", "timed", {"us": micros, "launches": launches, "us_each": micros / launches})
 
 
-def _step_seconds(check: CheckContext, runner: Runner, seating: StepInput, step: StepInput) -> float:
-    runner.sample(runner.forward(seating), {})
-    return check.seconds(lambda: runner.sample(runner.forward(step), {}))
+def _step_kinds(check: CheckContext) -> Iterator[StepKind]:
+    sizes, limits = check.sizes, check.loaded.limits
+    for count in sizes.sequences:
+        yield StepKind(f"decode, {count} sequences", [sizes.context] * count)
+    yield StepKind(f"decode, 3 sequences and one of {sizes.long_context}", [sizes.long_context, *[sizes.context] * 3])
+    for count in sizes.drafting_sequences if check.loaded.model.mtp else ():
+        yield StepKind(f"{limits.max_depth} drafts, {count} sequences", [sizes.context] * count, limits.max_depth)
+    prompt = min(sizes.prefill, limits.max_step_tokens, limits.max_length - 8)
+    for tokens, cached in ((prompt // 8, 0), (prompt, 0), (prompt, sizes.long_prompt)):
+        if tokens:
+            yield StepKind(f"prefill, {tokens} tokens after {cached}", [], prompt=tokens, cached=cached)
+    count, tokens = sizes.drafting_sequences[-1], prompt // 4
+    yield StepKind(f"decode, {count} sequences and a prefill of {tokens}", [sizes.context] * count, prompt=tokens)
 
 
-def flood(check: CheckContext) -> Iterator[Finding]:
-    """The engine as the server starts it, under a flood"""
-    requests, tokens_in, tokens_out = check.sizes.flood
-    began = time.perf_counter()
-    engine = Engine(check.options)
-    info, figures = engine.info, {"seconds": time.perf_counter() - began}
-    yield Finding("start, imports aside", "FAILED" if info.fallbacks else "ok", figures, " ".join(info.warnings))
-
-    began, made, errors = time.perf_counter(), 0, set()
-    for index in range(requests):
-        prompt = [(index + 7919 * position) % info.vocab_size for position in range(tokens_in)]
-        engine.add(Request(index, prompt, tokens_out, Sampling(top_k=20, top_p=0.95, seed=index)))
-    while engine.busy:
-        for output in engine.step():
-            made += len(output.tokens)
-            errors |= {output.error} if output.error else set()
-    seconds, stats = time.perf_counter() - began, engine.stats()
-    yield Finding(
-        f"{requests} requests, {tokens_in} in and {tokens_out} out",
-        "ok" if made == requests * tokens_out else "FAILED",
-        {"tokens_per_s": made / seconds, "device_busy": stats.step_seconds / seconds, "drafts": stats.draft_tokens},
-        " ".join(errors),
-    )
+def _prepared(check: CheckContext, kind: StepKind) -> Callable[[], object] | None:
+    """Returns a function that launches such a step, or None if the pool has no room for it."""
+    loaded, lengths = check.loaded, [context + 1 for context in kind.contexts]
+    if not loaded.holds([*lengths, kind.cached + kind.prompt] if kind.prompt else lengths):
+        return None
+    runner = loaded.graphed
+    scheduler = ManualScheduler(runner, fill=0)
+    decode = [(scheduler.seat(loaded.random_tokens(length), length - 1), 1 + kind.drafts) for length in lengths]
+    prefill = []
+    if kind.prompt:
+        prefill.append((scheduler.seat(loaded.random_tokens(kind.cached + kind.prompt), kind.cached), kind.prompt))
+    runner.sample(runner.forward(scheduler.step(decode, prefill)), {})  # The first step also fills the block tables.
+    step = scheduler.step(decode, prefill)
+    return lambda: runner.sample(runner.forward(step), {})

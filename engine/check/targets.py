@@ -11,9 +11,9 @@ from pagemill.engine.check.findings import Finding
 from pagemill.engine.check.loaded import LoadedModel
 from pagemill.engine.options import EngineOptions
 from pagemill.engine.start import warmup
-from pagemill.engine.start.contests import with_challengers
-from pagemill.engine.start.selftest.compiling import compile_for, distinct, recorded, side_by_side, variant
-from pagemill.engine.start.selftest.verify import cause
+from pagemill.engine.tuning.candidates import with_candidates
+from pagemill.engine.tuning.selftest.compiling import compile_for, distinct, recorded, side_by_side, variant
+from pagemill.engine.tuning.watchdog import cause
 from pagemill.kernels.triton.launch import Launch
 from pagemill.kernels.triton.tuning import for_target
 
@@ -37,7 +37,7 @@ def launches_for(options: EngineOptions, capability: int) -> list[Launch]:
     loaded = LoadedModel(replace(options, load_format="dummy"), META, for_target(capability, options.deterministic))
     launches = recorded(partial(warmup.visit_kernels, loaded.eager))
     if not options.deterministic:
-        loaded.kernels.tuning = with_challengers(loaded.kernels.tuning, loaded.model, loaded.layout, loaded.limits)
+        loaded.kernels.tuning = with_candidates(loaded.kernels.tuning, loaded.model, loaded.layout, loaded.limits)
         launches += recorded(partial(warmup.visit_kernels, loaded.eager))
     return distinct(launches)
 

@@ -19,11 +19,11 @@ from pagemill.engine.check.loaded import LoadedModel, ManualScheduler
 from pagemill.engine.ipc.messages import Sampling
 from pagemill.engine.models.layers import AttentionBlock, DeltaNetBlock, ExpertsBlock, ForwardContext, Linear, MlpBlock
 from pagemill.engine.start import sizing, warmup
-from pagemill.engine.start.choosing import Chooser
-from pagemill.engine.start.contests import LAYERS, product_candidates
-from pagemill.engine.start.selftest.compiling import compile_ahead, recorded
-from pagemill.engine.start.selftest.products import Use
-from pagemill.engine.start.selftest.verify import cause
+from pagemill.engine.tuning.autotuner import Autotuner
+from pagemill.engine.tuning.candidates import LAYERS, described, product_candidates
+from pagemill.engine.tuning.selftest.compiling import compile_ahead, recorded
+from pagemill.engine.tuning.selftest.products import Use
+from pagemill.engine.tuning.watchdog import cause
 from pagemill.engine.weights import quantize
 from pagemill.kernels.triton import TritonKernels
 from pagemill.kernels.triton.tuning import for_device
@@ -49,9 +49,9 @@ class KernelTiming:
 def tune(check: CheckContext) -> Iterator[Finding]:
     """Every candidate against the present choice; the winners are kept for later starts"""
     loaded = LoadedModel(check.options, check.device)
-    for result in Chooser(loaded.model, loaded.layout, loaded.limits, for_device(check.device)).widely():
-        note = _described(result.winner) if result.winner else "the present choice stays"
-        yield Finding(result.contest.name.partition(":")[0], "timed", {"speedup": result.speedup}, note)
+    for result in Autotuner(loaded.model, loaded.layout, loaded.limits, for_device(check.device)).widely():
+        notes = [described(result.winner) if result.winner else "the present choice stays", *result.failures]
+        yield Finding(result.case.title, "timed", {"speedup": result.speedup}, "; ".join(notes))
 
 
 def _described(change: dict[str, Any]) -> str:

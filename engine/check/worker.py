@@ -13,7 +13,8 @@ import torch
 
 from pagemill.engine.check.context import Check, CheckContext
 from pagemill.engine.check.findings import Finding
-from pagemill.engine.start.selftest.verify import cause
+from pagemill.engine.errors import TooLittleMemory
+from pagemill.engine.tuning.watchdog import cause
 
 PATIENCE = 300.0  # seconds without a finding
 
@@ -58,6 +59,8 @@ def _work(context: CheckContext, checks: list[Check], parent: Connection) -> Non
             if context.device.type == "cuda":
                 torch.cuda.synchronize()
                 torch.cuda.empty_cache()
+        except TooLittleMemory as error:
+            parent.send(Finding("the check itself", "skipped", note=str(error)))
         except Exception as error:
             traceback.print_exc()
             parent.send(Finding("the check itself", "FAILED", note=cause(error)))

@@ -123,6 +123,7 @@ class EngineInfo:
     fallbacks: list[str] = field(default_factory=list)  # kernels, or "graphs", that failed their check at start
     warnings: list[str] = field(default_factory=list)
     phases: dict[str, float] = field(default_factory=dict)  # seconds for each phase of the start, in order
+    autotuning: list[str] = field(default_factory=list)  # The log gets these lines about winners and failed candidates.
     adaptive_drafts: bool = False  # each step picks its number of drafts, none included
     step_bytes: int = 0  # of the weights that one token reads
     ranks: int = 1  # bytes and bandwidth, here and in the statistics, are those of one rank

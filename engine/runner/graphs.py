@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -45,12 +46,17 @@ class Buckets:
             return None
         return self._shape(sizes[bisect_left(sizes, exact.tokens)], exact.prefill_rows > 0)
 
-    def draft_rows(self, rows: int) -> int:
-        """At most the decode rows of any bucket that holds `rows` of them."""
+    def draft_rows(self, rows: int) -> int | None:
+        """Returns the rows of the drafter's graph for `rows` decode rows, or None if no graph has so many.
+
+        It is never more than the decode rows of a bucket that holds `rows` of them.
+        """
+        if rows > SIZES[-1]:
+            return None
         return min(SIZES[bisect_left(SIZES, rows)], self._limits.seats)
 
     def all_draft_rows(self) -> list[int]:
-        return [self.draft_rows(size) for size in reversed(_covering(SIZES, self._limits.seats))]
+        return [min(size, self._limits.seats) for size in reversed(_covering(SIZES, self._limits.seats))]
 
     def _shape(self, tokens: int, mixed: bool) -> Shape:
         return Shape(
@@ -62,9 +68,20 @@ def _covering(sizes: tuple[int, ...], most: int) -> tuple[int, ...]:
     return sizes[: bisect_left(sizes, most) + 1]
 
 
-def capture_on(device: torch.device, stream: torch.cuda.Stream | None = None) -> Capture:
+def capture_on(device: torch.device) -> Capture:
     """Only a GPU has graphs. Elsewhere the work is done anew each time."""
-    return CudaCapture(stream) if device.type == "cuda" else lambda work: work
+    return CudaCapture() if device.type == "cuda" else lambda work: work
+
+
+def capture_briefly(device: torch.device, work: Work) -> Work:
+    """Captures a graph for a timing or a test. It must not be replayed after a later one has been freed."""
+    return CudaCapture(_spare_stream(device))(work) if device.type == "cuda" else work
+
+
+@cache
+def _spare_stream(device: torch.device) -> torch.cuda.Stream:
+    """torch hands out 32 streams in turn, so a new one for each graph would come round to the runner's stream."""
+    return torch.cuda.Stream(device)
 
 
 class CudaCapture:

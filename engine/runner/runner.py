@@ -77,8 +77,8 @@ class Runner:
         self.kernels.begin_step(upload.batch, self.tables.seats)
 
         depth = max(step.counts[:decode], default=1) - 1 if self.model.mtp else 0
-        if depth and bucket:
-            self._draft_graphs[self.buckets.draft_rows(decode), depth, shifted]()
+        if depth and bucket and (draft_rows := self.buckets.draft_rows(decode)):
+            self._draft_graphs[draft_rows, depth, shifted]()
         elif depth:
             self._draft(upload.whole, decode, depth, shifted)
         drafted = Download(upload.batch.token) if depth and step.reports_drafts else None

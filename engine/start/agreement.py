@@ -23,7 +23,7 @@ def require_same(ranks: Ranks, what: str, value: object, remedy: str) -> None:
 
 @contextmanager
 def rank_0_first(ranks: Ranks) -> Iterator[None]:
-    """Cards of one kind share their records. A contest that is under way would look like one without a winner."""
+    """Cards of one kind share a cache, so the other ranks find rank 0's winners and compiled kernels there."""
     if ranks.share.rank:
         ranks.each(None)
     yield

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from pagemill.engine.errors import StartupError
+from pagemill.engine.errors import TooLittleMemory
 from pagemill.engine.options import EngineOptions
 from pagemill.engine.start.sizing import GIB, host_pool_bytes
 from pagemill.engine.transfer import Stopwatch
@@ -61,7 +61,7 @@ def pool_bytes(device: torch.device, options: EngineOptions, reserve: int) -> in
     free = free_bytes(device) // sharers
     if options.kv_cache_memory_bytes is not None:
         if options.kv_cache_memory_bytes > free - reserve:
-            raise StartupError(
+            raise TooLittleMemory(
                 f"Too little memory: --kv-cache-memory-bytes asks for {options.kv_cache_memory_bytes / GIB:.1f} GiB, "
                 f"and {max(free - reserve, 0) / GIB:.1f} GiB are left beside the weights. Lower it, or leave it out."
             )

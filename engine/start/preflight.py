@@ -80,7 +80,7 @@ def _why_unusable(built_for: str | None) -> str:
 
 def _reinstall(card: driver.Card | None) -> str:
     index = driver.torch_index(card)
-    command = "pip install --force-reinstall 'torch<2.15'" + (f" --index-url {index}" if index else "")
+    command = "pip install --force-reinstall 'torch<2.14'" + (f" --index-url {index}" if index else "")
     return f"This installs the build that fits the driver: `{command}`."
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from pagemill.engine.errors import StartupError
+from pagemill.engine.errors import StartupError, TooLittleMemory
 from pagemill.engine.models.spec import ModelConfig
 from pagemill.engine.models.vision_spec import VisionSpec
 from pagemill.engine.options import EngineOptions
@@ -100,7 +100,7 @@ def scheduler_config(
     blocks = pool_bytes // layout.block_bytes
     if not seats_at(layout, blocks, BLOCK_TOKENS) > 0:
         least = (layout.state_blocks + 2) * layout.block_bytes
-        raise StartupError(
+        raise TooLittleMemory(
             f"Too little memory: {max(pool_bytes, 0) / 2**20:.0f} MiB are left for the pool, and one sequence needs "
             f"{least / 2**20:.1f} MiB. Raise --kv-cache-memory-bytes or --gpu-memory-utilization, "
             f"or use --quantization{' or --language-model-only' * bool(config.vision)}."

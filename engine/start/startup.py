@@ -1,16 +1,15 @@
 """From options to a runner that is ready: device, kernels, weights, checks, pool and graphs, in that order."""
 
-import time
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple, cast
 
 import torch
 
 from pagemill.engine.checkpoint.config import read_config
 from pagemill.engine.checkpoint.vision import read_vision
-from pagemill.engine.errors import StartupError
+from pagemill.engine.errors import StartupError, TooLittleMemory
 from pagemill.engine.ipc.messages import EngineInfo
 from pagemill.engine.models.decoder import Decoder
 from pagemill.engine.models.lora import Bank, padded, targets_of
@@ -19,10 +18,11 @@ from pagemill.engine.models.rotary import rotary_table
 from pagemill.engine.models.share import WHOLE, Share
 from pagemill.engine.models.spec import ModelConfig
 from pagemill.engine.models.split import joined
+from pagemill.engine.notices import Notices
 from pagemill.engine.options import EngineOptions
 from pagemill.engine.runner.graphs import CudaCapture
 from pagemill.engine.runner.runner import Runner
-from pagemill.engine.start import agreement, driver, memory, sizing, warmup
+from pagemill.engine.start import agreement, memory, sizing, warmup
 from pagemill.engine.start.preflight import choose_device
 from pagemill.engine.start.sizing import GIB
 from pagemill.engine.transfer import one_thread
@@ -31,8 +31,8 @@ from pagemill.engine.weights.adapters import greatest_rank
 from pagemill.engine.weights.build import Builder
 from pagemill.engine.weights.tower import load_tower
 from pagemill.kernels.interface import Kernels
-from pagemill.kernels.layout import BLOCK_TOKENS, Capacity, Layout
-from pagemill.kernels.reference import READ_ON_THE_HOST, ReferenceKernels
+from pagemill.kernels.layout import BLOCK_TOKENS
+from pagemill.kernels.reference import ReferenceKernels
 from pagemill.scheduler.plan import SchedulerConfig
 
 
@@ -40,22 +40,6 @@ class Started(NamedTuple):
     runner: Runner
     limits: SchedulerConfig
     info: EngineInfo
-
-
-@dataclass
-class Notices:
-    warnings: list[str] = field(default_factory=list)
-    fallbacks: list[str] = field(default_factory=list)
-    phases: dict[str, float] = field(default_factory=dict)
-    _since: float = field(default_factory=time.perf_counter)
-
-    def end_phase(self, name: str) -> None:
-        now = time.perf_counter()
-        self.phases[name], self._since = now - self._since, now
-
-    def fall_back(self, name: str, message: str) -> None:
-        self.fallbacks.append(name)
-        self.warnings.append(f"{message} Please report this with the output of `pagemill check`.")
 
 
 def start(options: EngineOptions, ranks: Ranks = ALONE) -> Started:
@@ -68,7 +52,7 @@ def start(options: EngineOptions, ranks: Ranks = ALONE) -> Started:
         with one_thread() if device.type == "cuda" else nullcontext():
             return _start(options, config, device, notices, ranks)
     except torch.OutOfMemoryError:
-        raise StartupError(
+        raise TooLittleMemory(
             "Too little memory on the GPU. Free it, lower --max-num-batched-tokens and --max-num-seqs, "
             "or use --quantization."
         ) from None
@@ -99,18 +83,21 @@ def _start(
         pool = memory.make_pool(layout, blocks, dtype, device)
         return Runner(joined(model, ranks), kernels, pool, limits, token_count, graph_tokens)
 
-    if on_gpu and kernels.name == "triton":
-        with agreement.rank_0_first(ranks):  # each by itself, with no collective
-            kernels = choose_and_verify(
-                kernels, joined(model, Ranks(Share(0, ranks.share.size))), layout, limits, notices
-            )
+    graphs = on_gpu and not options.enforce_eager
+    if on_gpu and kernels.name != "torch":
+        from pagemill.engine.tuning.tune import tune
+
+        alone = joined(model, Ranks(Share(0, ranks.share.size)))  # Each rank tunes by itself, with no collective.
+        with agreement.rank_0_first(ranks):
+            graphs = tune(cast(Any, kernels), alone, layout, limits, graphs, notices)
         agreement.leave_graphs_together(ranks, kernels)
     graph_tokens, reserve, fast = 0, 0, on_gpu and all(ranks.each(kernels.graph_safe))
+    graphs = fast and all(ranks.each(graphs))
     if on_gpu:  # rehearse over a pool of one block, and give the real pool what the largest step leaves
         warmup.visit_kernels(runner_for(model.abridged(), 1))
-        if fast and not options.enforce_eager and not options.deterministic:
+        if graphs and not options.deterministic:
             graph_tokens = max(ranks.each(warmup.host_bound_tokens(runner_for(model, 1))))
-        reserve = _step_bytes(runner_for(model, 1, graph_tokens), fast and not options.enforce_eager)
+        reserve = _step_bytes(runner_for(model, 1, graph_tokens), graphs)
         model = _with_affordable_images(model, options, limits, pool_bytes(reserve), notices)
         config = replace(config, vision=model.config.vision)
         notices.end_phase("rehearsal")
@@ -119,7 +106,7 @@ def _start(
     agreement.require_same(ranks, "their pools", (layout, limits), "Please report this.")
     runner = runner_for(model, limits.blocks, graph_tokens)
     if fast:
-        if not options.enforce_eager:
+        if graphs:
             capture_graphs(runner, notices)
         warmup.claim_step_memory(runner)  # last, because each capture empties torch's cache
         notices.end_phase("graphs")
@@ -149,6 +136,7 @@ def _start(
         fallbacks=agreement.merged(ranks, notices.fallbacks),
         warnings=agreement.merged(ranks, notices.warnings),
         phases=notices.phases,
+        autotuning=notices.autotuning,
         ranks=ranks.share.size,
         max_pixels=config.vision.most_pixels if config.vision else 0,
     )
@@ -185,7 +173,9 @@ def choose_kernels(options: EngineOptions, device: torch.device, notices: Notice
             from pagemill.kernels.triton import TritonKernels
         except ImportError as error:
             raise StartupError(f"--kernels {name} needs the triton package ({error}). Leave the flag out.") from None
-        return TritonKernels(device, options.deterministic)
+        kernels = TritonKernels(device, options.deterministic)
+        kernels.name = name
+        return kernels
     if name == "cpu":
         if device.type != "cpu":
             raise StartupError("--kernels cpu does not run on a GPU. Leave out one of --kernels and --device.")
@@ -221,7 +211,7 @@ def load_model(
         needed = weights.nbytes // share.size
         if needed > (free := memory.free_bytes(device)) and device.type != "meta":
             each = " on each rank" * (share.size > 1)
-            raise StartupError(
+            raise TooLittleMemory(
                 f"Too little memory: the weights take {needed / GIB:.1f} GiB{each}, "
                 f"and {free / GIB:.1f} GiB are free. Use --quantization int4, more GPUs or a smaller model."
             )
@@ -248,42 +238,6 @@ def capture_graphs(runner: Runner, notices: Notices) -> None:
         if runner.model.ranks.share.size > 1:  # a spoilt capture may have spoilt NCCL's communicator too
             raise StartupError(f"CUDA graphs failed over several ranks ({cause}). Pass --enforce-eager.") from None
         notices.fall_back("graphs", f"CUDA graphs failed, so steps are slower: {cause}.")
-
-
-def choose_and_verify(kernels: Any, model: Decoder, layout: Layout, limits: Capacity, notices: Notices) -> Kernels:
-    """The Triton kernels that measure fastest and pass their self-test."""
-    from pagemill.engine.start.choosing import Chooser
-    from pagemill.engine.start.selftest.products import uses_of
-    from pagemill.engine.start.selftest.verify import verified
-
-    chooser = Chooser(model, layout, limits, kernels.tuning)
-    kernels.tuning, device = chooser.at_start(), chooser.device
-    notices.end_phase("choice of kernels")
-
-    # A pass holds for this very card and driver, for as long as every variant is the same.
-    card = (torch.cuda.get_device_properties(device).uuid, driver.first_card()) if device.type == "cuda" else ()
-    uses = sorted({(str(use), use.most_tokens) for use in uses_of(model, limits)})
-    bank = model.bank and (model.bank.slots, model.bank.rank)
-    subject = (
-        f"self-test of {(*map(str, card), model.config, layout, uses, model.embedding.bits, kernels.tuning, bank)}"
-    )
-    if chooser.records.get(subject):
-        return kernels
-    try:
-        verdict = verified(kernels, model, layout, limits, device)
-    except StartupError:
-        chooser.forget_winners()
-        raise
-    if not verdict.reverted and not verdict.replaced:
-        chooser.records.put(subject, "passed")
-    for name, fault in verdict.reverted.items():
-        notices.fall_back(name, f"The faster form of the Triton kernel {name} FAILED: {fault}. The plain one serves.")
-    lost = " Its results may now depend on the batch." if kernels.tuning.deterministic else ""
-    for name, fault in verdict.replaced.items():
-        slowly = "slowly and without graphs" if name in READ_ON_THE_HOST else "slowly"
-        notices.fall_back(name, f"The Triton kernel {name} FAILED: {fault}. Plain torch replaces it, {slowly}.{lost}")
-    notices.end_phase("self-test")
-    return verdict.kernels
 
 
 def _bandwidth(kernels: Kernels, device: torch.device) -> float:

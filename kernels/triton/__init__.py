@@ -1,5 +1,8 @@
 """The `triton` set: the path on a GPU. On CPU tensors it runs in Triton's interpreter, which is for finding faults."""
 
+from copy import copy
+from typing import Self
+
 import torch
 from torch import Tensor
 
@@ -30,66 +33,88 @@ class TritonKernels(ReferenceKernels):
     def __init__(self, device: torch.device, deterministic: bool = False, tuning: Tuning | None = None) -> None:
         self.tuning = tuning or for_device(device, deterministic)
 
+    def with_tuning(self, tuning: Tuning) -> Self:
+        other = copy(self)
+        other.tuning = tuning
+        return other
+
     def shuns_graphs(self, start: int, count: int) -> bool:
         return far_attention.far_keys(start, count, self.tuning) > 0
 
     def embed(self, tokens: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
-        return rowwise.embed(tokens, matrix, dtype, self.tuning)
+        return rowwise.embed(tokens, matrix, dtype, self.tuning.for_call("embed", tokens.shape[0]))
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        return rowwise.norm(x, norm, self.tuning)
+        return rowwise.norm(x, norm, self.tuning.for_call("norm", x.shape[0]))
 
     def linear(
         self, x: Tensor, matrix: Matrix, *, norm: Norm | None = None, swiglu: bool = False, add_to: Tensor | None = None
     ) -> Tensor:
-        return linear.linear(x, matrix, norm, swiglu, add_to, self.tuning)
+        return linear.linear(x, matrix, norm, swiglu, add_to, self.tuning.for_call("linear", x.shape[0]))
 
     def route(self, x: Tensor, router: Router, token_rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        return routing.route(x, router, token_rows, self.tuning)
+        return routing.route(x, router, token_rows, self.tuning.for_call("route", x.shape[0]))
 
     def experts(self, x: Tensor, ids: Tensor, weights: Tensor, stacks: tuple[Experts, ...], add_to: Tensor) -> Tensor:
-        return experts.experts(x, ids, weights, stacks, add_to, self.tuning)
+        return experts.experts(x, ids, weights, stacks, add_to, self.tuning.for_call("experts", x.shape[0]))
 
     def lora(self, x: Tensor, y: Tensor, layer: Lora, slots: Tensor, swiglu: bool) -> Tensor:
-        lora.add_update(x, y, layer, slots, self.tuning)
-        return rowwise.swiglu(y, self.tuning) if swiglu else y
+        tuning = self.tuning.for_call("lora", x.shape[0])
+        lora.add_update(x, y, layer, slots, tuning)
+        return rowwise.swiglu(y, tuning) if swiglu else y
 
     def attention_prologue(self, qkv: Tensor, layer: Attention, batch: Batch, seats: Seats, pool: Pool) -> Tensor:
-        return prologue.attention_prologue(qkv, layer, batch, seats, pool, self.tuning)
+        return prologue.attention_prologue(
+            qkv, layer, batch, seats, pool, self.tuning.for_call("attention_prologue", batch.tokens)
+        )
 
     def attention(
         self, queries: Tensor, qkv: Tensor, layer: Attention, batch: Batch, seats: Seats, pool: Pool
     ) -> Tensor:
-        return attention.attention(queries, qkv, layer, batch, seats, pool, self.tuning)
+        return attention.attention(
+            queries, qkv, layer, batch, seats, pool, self.tuning.for_call("attention", batch.tokens)
+        )
 
     def deltanet(self, mixed: Tensor, layer: DeltaNet, batch: Batch, seats: Seats, pool: Pool) -> Tensor:
-        return deltanet.deltanet(mixed, layer, batch, seats, pool, self.tuning)
+        return deltanet.deltanet(mixed, layer, batch, seats, pool, self.tuning.for_call("deltanet", batch.tokens))
 
     def mtp_input(
         self, embedded: Tensor, hidden: Tensor | None, norms: tuple[Norm, Norm], batch: Batch, seats: Seats, pool: Pool
     ) -> Tensor:
-        return step.mtp_input(embedded, hidden, norms, batch, seats, pool, self.tuning)
+        return step.mtp_input(
+            embedded, hidden, norms, batch, seats, pool, self.tuning.for_call("mtp_input", batch.tokens)
+        )
 
     def begin_step(self, batch: Batch, seats: Seats) -> None:
-        step.begin_step(batch, seats, self.tuning)
+        step.begin_step(batch, seats, self.tuning.for_call("begin_step", batch.tokens))
 
     def sample(self, logits: Tensor, picks: Tensor, batch: Batch, seats: Seats, token_count: int) -> Tensor:
-        return sampling.sample(logits, picks, batch, seats, token_count, self.tuning)
+        return sampling.sample(
+            logits, picks, batch, seats, token_count, self.tuning.for_call("sample", logits.shape[0])
+        )
 
     def begin_drafts(self, batch: Batch, rows: int, depth: int) -> Tensor:
-        return drafts.begin_drafts(batch, rows, depth, self.tuning)
+        return drafts.begin_drafts(batch, rows, depth, self.tuning.for_call("begin_drafts", rows))
 
     def norm_pair(self, left: Tensor, right: Tensor, norms: tuple[Norm, Norm]) -> Tensor:
-        return drafts.norm_pair(left, right, norms, self.tuning)
+        return drafts.norm_pair(left, right, norms, self.tuning.for_call("norm_pair", left.shape[0]))
 
     def rescore(self, logits: Tensor, x: Tensor, head: Matrix) -> None:
-        drafts.rescore(logits, x, head, self.tuning)
+        drafts.rescore(logits, x, head, self.tuning.for_call("rescore", x.shape[0]))
 
     def sample_draft(self, logits: Tensor, picks: Tensor, batch: Batch, seats: Seats, token_count: int) -> Tensor:
-        return sampling.sample(logits, picks, batch, seats, token_count, self.tuning, drafting=True)
+        return sampling.sample(
+            logits,
+            picks,
+            batch,
+            seats,
+            token_count,
+            self.tuning.for_call("sample_draft", logits.shape[0]),
+            drafting=True,
+        )
 
     def end_step(self, sampled: Tensor, hidden: Tensor, batch: Batch, seats: Seats, pool: Pool) -> None:
-        step.end_step(sampled, hidden, batch, seats, pool, self.tuning)
+        step.end_step(sampled, hidden, batch, seats, pool, self.tuning.for_call("end_step", batch.tokens))
 
     def copy_blocks(self, pairs: Tensor, pool: Pool) -> None:
         step.copy_blocks(pairs, pool, self.tuning)

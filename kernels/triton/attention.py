@@ -23,7 +23,7 @@ from pagemill.kernels.layout import BLOCK_TOKENS
 from pagemill.kernels.triton.e4m3 import widened_kv
 from pagemill.kernels.triton.far_attention import Partial, attend_far, far_keys
 from pagemill.kernels.triton.launch import cdiv, dot, launch, power_of_two
-from pagemill.kernels.triton.overlap import await_inputs
+from pagemill.kernels.triton.pdl import await_inputs
 from pagemill.kernels.triton.tuning import Tuning
 from pagemill.kernels.triton.widening import for_kv
 from pagemill.kernels.weights import Attention
@@ -82,7 +82,7 @@ def _attend(
         "lses": out.new_empty(slots, kv_heads, q_rows, dtype=torch.float32),  # and its log-sum-exp, in base 2
         "plans": out.new_empty(batch.rows, 2, dtype=torch.int32),  # each row's first slot and number of splits
         "offsets": batch.offset, "counts": batch.count, "first_row": first_row,
-        "KV_HEADS": kv_heads, "GROUP": group, "DIM": dim, "Q_ROWS": q_rows, "launch_pdl": tuning.overlap,
+        "KV_HEADS": kv_heads, "GROUP": group, "DIM": dim, "Q_ROWS": q_rows, "launch_pdl": tuning.pdl,
     }  # fmt: skip
     far_count, far_means, far_lses = far or (None, None, None)
     launch(

@@ -20,7 +20,7 @@ from pagemill.kernels.triton.deltanet_parts import (
 from pagemill.kernels.triton.deltanet_prefill import deltanet_prefill
 from pagemill.kernels.triton.deltanet_replay import can_replay, deltanet_replay
 from pagemill.kernels.triton.launch import launch
-from pagemill.kernels.triton.overlap import await_inputs
+from pagemill.kernels.triton.pdl import await_inputs
 from pagemill.kernels.triton.tuning import Tuning
 from pagemill.kernels.weights import DeltaNet
 
@@ -46,7 +46,7 @@ def deltanet(mixed: Tensor, layer: DeltaNet, batch: Batch, seats: Seats, pool: P
         layer=layer.layer, side_layer=layout.state_layers + layer.layer,
         KEY_HEADS=layout.key_heads, HEADS=layout.value_heads, DIM=layout.state_dim, BLOCK_WORDS=layout.block_words,
         RING=layout.ring, LOG=layout.log, LOG_AT=layout.log_at, DECAYS_AT=layout.decays_at,
-        STATE_BYTES=layout.state_item_bytes, launch_pdl=tuning.overlap, **options,
+        STATE_BYTES=layout.state_item_bytes, launch_pdl=tuning.pdl, **options,
     )  # fmt: skip
     if batch.prefill_rows:
         deltanet_prefill(out, mixed, layer, batch, seats, pool, tuning)

@@ -21,7 +21,7 @@ from torch import Tensor
 from pagemill.kernels.batch import Batch, Pool, Seats
 from pagemill.kernels.triton.deltanet_parts import as_stored, gates, half, piece, ring_at, silu, state_items, unit
 from pagemill.kernels.triton.launch import cdiv, dot, launch, power_of_two
-from pagemill.kernels.triton.overlap import await_inputs
+from pagemill.kernels.triton.pdl import await_inputs
 from pagemill.kernels.triton.tuning import Tuning
 from pagemill.kernels.weights import DeltaNet
 
@@ -54,12 +54,12 @@ def deltanet_prefill(
         qkv=qkv, vectors=vectors, conv=layer.conv, rates=layer.rate, dt_biases=layer.dt_bias,
         **rows, **state, side_layer=layout.state_layers + layer.layer,
         **shape, CHUNK=chunk, BLOCK_WORDS=layout.block_words, RING=layout.ring, LAST=power_of_two(layout.ring),
-        launch_pdl=tuning.overlap,
+        launch_pdl=tuning.pdl,
     )  # fmt: skip
     # One stage: the inverse's loop fetches nothing, and its products feed each other, as in `Tuning.scan_columns`.
     launch(
         solve_chunks, (heads, chunks), qkv, terms=terms, vectors=vectors, **rows,
-        **shape, CHUNK=chunk, LEVELS=chunk.bit_length() - 1, num_stages=1, launch_pdl=tuning.overlap,
+        **shape, CHUNK=chunk, LEVELS=chunk.bit_length() - 1, num_stages=1, launch_pdl=tuning.pdl,
     )  # fmt: skip
     # These programs are large, and a graph's rows are mostly padding: start no more than will fill the device twice.
     at_once = min(batch.prefill_rows, cdiv(2 * tuning.sms, heads * dim // columns))
@@ -69,12 +69,12 @@ def deltanet_prefill(
         qkv=qkv, terms=terms, vectors=vectors, **rows, **state, layer=layer.layer,
         **shape, CHUNK=chunk, BLOCK_WORDS=layout.block_words, COLUMNS=columns, STAGES=tuning.scan_stages(),
         STATE_BYTES=layout.state_item_bytes, ROUND_EACH=tuning.deterministic and layout.state_item_bytes == 2,
-        num_warps=8 if layout.item_bytes == 4 else 4, launch_pdl=tuning.overlap,
+        num_warps=8 if layout.item_bytes == 4 else 4, launch_pdl=tuning.pdl,
     )  # fmt: skip
     launch(
         gate_outputs, (batch.tokens,),
         out, mixed=mixed, norm=layer.norm.weight, eps=layer.norm.eps, token_rows=batch.row, first_row=batch.decode_rows,
-        **shape, PADDED_HEADS=power_of_two(heads), launch_pdl=tuning.overlap,
+        **shape, PADDED_HEADS=power_of_two(heads), launch_pdl=tuning.pdl,
     )  # fmt: skip
 
 

@@ -29,7 +29,7 @@ from pagemill.kernels.triton.deltanet_parts import (
     unit,
 )
 from pagemill.kernels.triton.launch import dot
-from pagemill.kernels.triton.overlap import await_inputs
+from pagemill.kernels.triton.pdl import await_inputs
 from pagemill.kernels.triton.tuning import Tuning
 
 TOKENS = tl.constexpr(8)  # of a row, and entries of a log, at most

@@ -7,7 +7,7 @@ from torch import Tensor
 from pagemill.kernels import batch as contract
 from pagemill.kernels.batch import Batch
 from pagemill.kernels.triton.launch import cdiv, launch, power_of_two
-from pagemill.kernels.triton.overlap import await_inputs
+from pagemill.kernels.triton.pdl import await_inputs
 from pagemill.kernels.triton.rowwise import matrix_items, normed, warps_for
 from pagemill.kernels.triton.tuning import Tuning
 from pagemill.kernels.weights import Matrix, Norm
@@ -23,7 +23,7 @@ def begin_drafts(batch: Batch, rows: int, depth: int, tuning: Tuning) -> Tensor:
     launch(
         _begin_drafts, (cdiv(padded, BEGIN_ROWS), depth), out,
         tokens=batch.token, offsets=batch.offset, counts=batch.count, starts=batch.start, rows=rows, padded=padded,
-        BLOCK=BEGIN_ROWS, launch_pdl=tuning.overlap,
+        BLOCK=BEGIN_ROWS, launch_pdl=tuning.pdl,
     )  # fmt: skip
     return out
 
@@ -50,7 +50,7 @@ def norm_pair(left: Tensor, right: Tensor, norms: tuple[Norm, Norm], tuning: Tun
         _norm_pair, (tokens,), out,
         left=left, left_weight=norms[0].weight, left_eps=norms[0].eps,
         right=right, right_weight=norms[1].weight, right_eps=norms[1].eps,
-        WIDTH=width, BLOCK=power_of_two(width), num_warps=warps_for(width), launch_pdl=tuning.overlap,
+        WIDTH=width, BLOCK=power_of_two(width), num_warps=warps_for(width), launch_pdl=tuning.pdl,
     )  # fmt: skip
     return out
 
@@ -74,7 +74,7 @@ def rescore(logits: Tensor, x: Tensor, head: Matrix, tuning: Tuning) -> None:
         x=x, data=head.data, scales=head.scales, zeros=head.zeros,  # [samples, width] and [vocabulary, width]
         VOCABULARY=vocabulary, WIDTH=head.columns, BITS=head.bits, FP8=head.fp8, GROUP=head.group,
         SCAN=min(1024, power_of_two(cdiv(vocabulary, RESCORED.value))), DEPTH=min(1024, power_of_two(head.columns)),
-        BLOCK_ROWS=head.block_rows, num_warps=8, launch_pdl=tuning.overlap,
+        BLOCK_ROWS=head.block_rows, num_warps=8, launch_pdl=tuning.pdl,
     )  # fmt: skip
 
 

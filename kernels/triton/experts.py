@@ -16,7 +16,7 @@ from torch import Tensor
 from pagemill.kernels.triton.fp8_product import FP8, fp8_sums, has_fp8_product, rounded
 from pagemill.kernels.triton.launch import cdiv, launch
 from pagemill.kernels.triton.narrow import LONGEST_PIECE, REGISTERS, narrow_sums
-from pagemill.kernels.triton.overlap import await_inputs
+from pagemill.kernels.triton.pdl import await_inputs
 from pagemill.kernels.triton.product import finish, tile_rows, tile_sums
 from pagemill.kernels.triton.routing import Groups, group
 from pagemill.kernels.triton.tuning import FP8_EXPERT_TILES, UNGROUPED_TOKENS, Fp8Tile, NarrowTile, ProductTile, Tuning
@@ -41,7 +41,7 @@ def experts(
         _product(inner, stack.down, results, ids, stack, groups, down, tuning)
     launch(
         _add_experts, (tokens, cdiv(width, COLUMNS)), results, ids=ids, weights=weights, out=add_to,
-        WIDTH=width, SLOTS=slots, BLOCK=COLUMNS, launch_pdl=tuning.overlap,
+        WIDTH=width, SLOTS=slots, BLOCK=COLUMNS, launch_pdl=tuning.pdl,
     )  # fmt: skip
     return add_to
 
@@ -82,7 +82,7 @@ def _product(
         COLUMNS=matrix.columns, WIDTH=out.shape[1], SWIGLU=matrix is stack.gate_up,
         BITS=matrix.bits, FP8=matrix.fp8, GROUP=matrix.group, BLOCK_ROWS=matrix.block_rows,
         TOKENS=tile.tokens, ROWS=tile.rows, STAGES=tile.stages, **loop,
-        num_warps=tile.warps, launch_pdl=tuning.overlap,
+        num_warps=tile.warps, launch_pdl=tuning.pdl,
     )  # fmt: skip
 
 

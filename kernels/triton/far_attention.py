@@ -16,7 +16,7 @@ from pagemill.kernels.batch import Chunk, Pool, Seats
 from pagemill.kernels.layout import BLOCK_TOKENS
 from pagemill.kernels.triton.e4m3 import widened_kv
 from pagemill.kernels.triton.launch import cdiv, launch, power_of_two
-from pagemill.kernels.triton.overlap import await_inputs
+from pagemill.kernels.triton.pdl import await_inputs
 from pagemill.kernels.triton.tuning import Tuning
 from pagemill.kernels.triton.widening import for_kv
 
@@ -60,7 +60,7 @@ def attend_far(queries: Tensor, chunk: Chunk, layer: int, seats: Seats, pool: Po
             pool=pool.kv_items, block_items=pool.kv_items.stride(0), layer=layer, tables=seats.kv_blocks,
             entry=chunk.seat * seats.kv_blocks.stride(0) + first_key // BLOCK_TOKENS,
             KV_HEADS=kv_heads, DIM=dim, WIDEN=for_kv(pool.layout.fp8_kv, queries.dtype),
-            num_warps=8, launch_pdl=tuning.overlap,
+            num_warps=8, launch_pdl=tuning.pdl,
         )  # fmt: skip
         for first in range(0, chunk.count, tile):
             fresh = min(tile, chunk.count - first)
@@ -72,7 +72,7 @@ def attend_far(queries: Tensor, chunk: Chunk, layer: int, seats: Seats, pool: Po
                 log_sums=partial.log_sum, first=first, found=found, found_log_sums=log_sum, skipped=tile - fresh,
                 merging=int(first_key > 0), HEADS=heads, DIM=dim, LANES=power_of_two(heads),
                 HEAD_STRIDE=found.stride(1), TOKEN_STRIDE=found.stride(2),
-                SUM_HEAD_STRIDE=log_sum.stride(1), SUM_TOKEN_STRIDE=log_sum.stride(2), launch_pdl=tuning.overlap,
+                SUM_HEAD_STRIDE=log_sum.stride(1), SUM_TOKEN_STRIDE=log_sum.stride(2), launch_pdl=tuning.pdl,
             )  # fmt: skip
     return partial
 

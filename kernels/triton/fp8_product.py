@@ -13,7 +13,7 @@ from torch.torch_version import TorchVersion
 from pagemill.kernels.triton import rowwise
 from pagemill.kernels.triton.e4m3 import LARGEST, to_e4m3
 from pagemill.kernels.triton.launch import cdiv, dot, launch, power_of_two
-from pagemill.kernels.triton.overlap import await_inputs
+from pagemill.kernels.triton.pdl import await_inputs
 from pagemill.kernels.triton.product import banded_tile, finish, tail_arguments, tail_product, tile_rows
 from pagemill.kernels.triton.tuning import Fp8Tile, ScaledMm, Tuning
 from pagemill.kernels.weights import FP8_BLOCK, Matrix
@@ -31,7 +31,9 @@ def has_fp8_product(matrix: Matrix) -> bool:
 def has_scaled_mm(matrix: Matrix, dtype: torch.dtype, tuning: Tuning) -> bool:
     """Of a matrix that `has_fp8_product`. cuBLAS takes blocks on Hopper alone, and their scales four at a time."""
     if matrix.block_rows == 1:
-        return dtype == torch.bfloat16 and matrix.rows % 16 == 0
+        # On sm_89, torch 2.11 launches this on the default stream, so a CUDA graph leaves it out (pytorch#177651).
+        escapes_graphs = tuning.capability == 89 and TorchVersion(torch.__version__) < "2.12"
+        return dtype == torch.bfloat16 and matrix.rows % 16 == 0 and not escapes_graphs
     too_old = torch.version.cuda and TorchVersion(torch.version.cuda) < "12.9"
     return tuning.capability == 90 and not too_old and matrix.columns % (4 * FP8_BLOCK) == 0
 
@@ -52,7 +54,7 @@ def rounded(x: Tensor, group: int, tuning: Tuning) -> tuple[Tensor, Tensor]:
     launch(
         _round_to_fp8, (tokens, cdiv(columns, block)), x, codes=codes, scales=scales, padded=padded,
         COLUMNS=columns, LANES=power_of_two(group), BLOCK=block, num_warps=min(block // 256, 16),
-        launch_pdl=tuning.overlap,
+        launch_pdl=tuning.pdl,
     )  # fmt: skip
     return codes.view(FP8), scales
 
@@ -99,7 +101,7 @@ def fp8_product(
         codes=codes, code_scales=code_scales, padded=len(codes),
         data=matrix.data.view(FP8), scales=matrix.scales, bias=matrix.bias, BLOCKS=matrix.block_rows > 1, **tail,
         COLUMNS=columns, SWIGLU=swiglu, ADD=add_to is not None, TOKENS=tile.tokens, ROWS=tile.rows, STAGES=tile.stages,
-        num_warps=tile.warps, launch_pdl=tuning.overlap,
+        num_warps=tile.warps, launch_pdl=tuning.pdl,
     )  # fmt: skip
     return out
 

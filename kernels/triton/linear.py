@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pagemill.kernels.reference import ReferenceKernels
 from pagemill.kernels.triton import rowwise
 from pagemill.kernels.triton.fp8_product import fp8_product, has_fp8_product, has_scaled_mm, scaled_mm
 from pagemill.kernels.triton.narrow import narrow_product
@@ -14,6 +15,7 @@ from pagemill.kernels.triton.tuning import (
     NarrowTile,
     Product,
     ScaledMm,
+    TorchGemm,
     Tuning,
     Widened,
     product_key,
@@ -24,6 +26,8 @@ from pagemill.kernels.weights import Matrix, Norm
 
 def linear(x: Tensor, matrix: Matrix, norm: Norm | None, swiglu: bool, add_to: Tensor | None, tuning: Tuning) -> Tensor:
     chosen = chosen_product(matrix, role_of(norm, swiglu, add_to), x.shape[0], x.dtype, tuning)
+    if isinstance(chosen, TorchGemm):
+        return ReferenceKernels().linear(x, matrix, norm=norm, swiglu=swiglu, add_to=add_to)
     if norm is not None:
         x = rowwise.norm(x, norm, tuning)
     if isinstance(chosen, NarrowTile):

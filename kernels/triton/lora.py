@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pagemill.kernels.triton.launch import cdiv, dot, launch
-from pagemill.kernels.triton.overlap import await_inputs
+from pagemill.kernels.triton.pdl import await_inputs
 from pagemill.kernels.triton.tuning import Tuning
 from pagemill.kernels.weights import RANK_STEP, Lora
 
@@ -27,7 +27,7 @@ def add_update(x: Tensor, y: Tensor, lora: Lora, slots: Tensor, tuning: Tuning) 
     tile, split, lanes = (16, 8, min(count, 8)) if tokens <= FEW_TOKENS or tuning.deterministic else (32, 1, 1)
     split, tiles = min(split, cdiv(columns, DEPTH)), cdiv(tokens, tile)
     shrunk = x.new_empty((split, tokens, lines), dtype=torch.float32)
-    shared = {"slots": slots, "ranks": lora.ranks, "shrunk": shrunk, "tokens": tokens, "launch_pdl": tuning.overlap}
+    shared = {"slots": slots, "ranks": lora.ranks, "shrunk": shrunk, "tokens": tokens, "launch_pdl": tuning.pdl}
     shared |= {"PARTS": len(lora.parts), "RANK": lora.b.shape[1], "TOKENS": tile, "SPLIT": split}
     launch(_shrink, (tiles, lines // RANK_STEP * split, lanes), x, a=lora.a, COLUMNS=columns, DEPTH=DEPTH, **shared)
     sizes = {f"ROWS{index}": rows for index, rows in enumerate([*lora.parts, *[0] * MOST_PARTS][:MOST_PARTS])}

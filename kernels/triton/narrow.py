@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pagemill.kernels.triton.launch import cdiv, dot, launch
-from pagemill.kernels.triton.overlap import await_inputs
+from pagemill.kernels.triton.pdl import await_inputs
 from pagemill.kernels.triton.product import finish, tail_arguments, tail_product, tile_rows, tile_rows_on
 from pagemill.kernels.triton.tuning import NarrowTile, Tuning
 from pagemill.kernels.triton.widening import ones, widening
@@ -38,7 +38,7 @@ def narrow_product(
         COLUMNS=columns, BITS=matrix.bits, GROUP=matrix.group, SWIGLU=swiglu, ADD=add_to is not None,
         WIDEN=widening(matrix.bits, matrix.fp8, x.dtype), ONES=ones(matrix.bits, x.dtype),
         TOKENS=tile.tokens, ROWS=rows, PIECES=tile.depth // piece, PIECE=piece, STAGES=tile.stages,
-        num_warps=tile.warps, maxnreg=REGISTERS, launch_pdl=tuning.overlap,
+        num_warps=tile.warps, maxnreg=REGISTERS, launch_pdl=tuning.pdl,
     )  # fmt: skip
     return out
 

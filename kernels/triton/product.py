@@ -14,7 +14,7 @@ from torch import Tensor
 
 from pagemill.kernels.triton.e4m3 import e4m3
 from pagemill.kernels.triton.launch import cdiv, dot, launch, power_of_two
-from pagemill.kernels.triton.overlap import await_inputs
+from pagemill.kernels.triton.pdl import await_inputs
 from pagemill.kernels.triton.tuning import ProductTile, Tuning
 from pagemill.kernels.weights import Matrix
 
@@ -41,7 +41,7 @@ def product(
         COLUMNS=columns, BITS=matrix.bits, FP8=matrix.fp8, GROUP=matrix.group, PIECE=math.gcd(matrix.group, tile.depth),
         SWIGLU=swiglu, ADD=add_to is not None, TOKENS=tile.tokens, ROWS=rows, DEPTH=tile.depth, SPLIT=tile.split,
         WAIT=bool(matrix.bits) and tuning.waits_for_products, num_warps=tile.warps, num_stages=tile.stages,
-        launch_pdl=tuning.overlap,
+        launch_pdl=tuning.pdl,
     )  # fmt: skip
     return out
 

@@ -8,7 +8,7 @@ from pagemill.kernels.batch import Batch, Pool, Seats
 from pagemill.kernels.layout import BLOCK_TOKENS
 from pagemill.kernels.triton.e4m3 import to_e4m3
 from pagemill.kernels.triton.launch import cdiv, launch, power_of_two
-from pagemill.kernels.triton.overlap import await_inputs
+from pagemill.kernels.triton.pdl import await_inputs
 from pagemill.kernels.triton.tuning import Tuning
 from pagemill.kernels.weights import Attention
 
@@ -32,7 +32,7 @@ def attention_prologue(qkv: Tensor, layer: Attention, batch: Batch, seats: Seats
         block_tables=seats.kv_blocks, table_width=seats.kv_blocks.stride(0),  # [seats, most blocks]
         pool=pool.kv_items, block_items=pool.kv_items.stride(0), layer=layer.layer,
         KV_HEADS=kv_heads, GROUP=group, PADDED_GROUP=padded_group, DIM=dim, PAIRS=layer.rotary.shape[2],
-        GATED=layer.gated, num_warps=cdiv(padded_group * dim, 1024), launch_pdl=tuning.overlap,
+        GATED=layer.gated, num_warps=cdiv(padded_group * dim, 1024), launch_pdl=tuning.pdl,
     )  # fmt: skip
     return queries
 

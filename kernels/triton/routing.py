@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pagemill.kernels.triton import rowwise
 from pagemill.kernels.triton.launch import cdiv, launch, power_of_two
-from pagemill.kernels.triton.overlap import await_inputs
+from pagemill.kernels.triton.pdl import await_inputs
 from pagemill.kernels.triton.product import product
 from pagemill.kernels.triton.tuning import UNGROUPED_TOKENS, Tuning
 from pagemill.kernels.weights import Experts, Router
@@ -36,7 +36,7 @@ def route(x: Tensor, router: Router, token_rows: Tensor, tuning: Tuning) -> tupl
             _router_logits, (cdiv(rows, ROUTER_ROWS), tokens),
             x, norm=router.norm.weight, eps=router.norm.eps, matrix=router.matrix.data, normed=normed, logits=logits,
             WIDTH=width, BLOCK=power_of_two(width), LOGITS=rows, ROWS=ROUTER_ROWS,
-            num_warps=rowwise.warps_for(width), launch_pdl=tuning.overlap,
+            num_warps=rowwise.warps_for(width), launch_pdl=tuning.pdl,
         )  # fmt: skip
     else:
         normed = rowwise.norm(x, router.norm, tuning)
@@ -45,7 +45,7 @@ def route(x: Tensor, router: Router, token_rows: Tensor, tuning: Tuning) -> tupl
     launch(
         _choose_experts, (tokens,), logits, token_rows=token_rows, ids=ids, weights=weights,  # each [tokens, top_k + 1]
         ROUTED=rows - 1, BLOCK=power_of_two(rows - 1), TOP_K=router.top_k, SLOTS=power_of_two(slots),
-        num_warps=1, launch_pdl=tuning.overlap,
+        num_warps=1, launch_pdl=tuning.pdl,
     )  # fmt: skip
     return normed, ids, weights
 
@@ -104,7 +104,7 @@ def group(ids: Tensor, stack: Experts, tile_tokens: int, tuning: Tuning) -> Grou
     groups = Groups(ids.new_empty(tiles), ids.new_empty(tiles), ids.new_empty((tiles, tile_tokens)))
     launch(
         _group, (stack.count,), ids, pairs=ids.numel(), first_expert=stack.first, tiles=tiles, **groups._asdict(),
-        TOKENS=tile_tokens, BLOCK=SCAN, num_warps=8, launch_pdl=tuning.overlap,
+        TOKENS=tile_tokens, BLOCK=SCAN, num_warps=8, launch_pdl=tuning.pdl,
     )  # fmt: skip
     return groups
 

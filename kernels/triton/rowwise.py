@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pagemill.kernels.triton.e4m3 import e4m3
 from pagemill.kernels.triton.launch import cdiv, launch, power_of_two
-from pagemill.kernels.triton.overlap import await_inputs
+from pagemill.kernels.triton.pdl import await_inputs
 from pagemill.kernels.triton.tuning import Tuning
 from pagemill.kernels.weights import Matrix, Norm
 
@@ -24,7 +24,7 @@ def embed(tokens: Tensor, matrix: Matrix, dtype: torch.dtype, tuning: Tuning) ->
         _embed, (len(tokens), cdiv(matrix.columns, COLUMNS)),
         tokens, data=matrix.data, scales=matrix.scales, zeros=matrix.zeros, out=out,  # [tokens] -> [tokens, columns]
         WIDTH=matrix.columns, BITS=matrix.bits, FP8=matrix.fp8, GROUP=matrix.group, BLOCK=COLUMNS,
-        BLOCK_ROWS=matrix.block_rows, launch_pdl=tuning.overlap,
+        BLOCK_ROWS=matrix.block_rows, launch_pdl=tuning.pdl,
     )  # fmt: skip
     return out
 
@@ -67,7 +67,7 @@ def norm(x: Tensor, norm: Norm, tuning: Tuning) -> Tensor:
     out = torch.empty_like(x)
     launch(
         _norm, (tokens,), x, weight=norm.weight, out=out, eps=norm.eps,
-        WIDTH=width, BLOCK=power_of_two(width), num_warps=warps_for(width), launch_pdl=tuning.overlap,
+        WIDTH=width, BLOCK=power_of_two(width), num_warps=warps_for(width), launch_pdl=tuning.pdl,
     )  # fmt: skip
     return out
 
@@ -92,7 +92,7 @@ def swiglu(gate_up: Tensor, tuning: Tuning) -> Tensor:
     out = gate_up.new_empty((tokens, width))
     launch(
         _swiglu, (tokens, cdiv(width, COLUMNS)),
-        gate_up, out=out, width=width, BLOCK=COLUMNS, launch_pdl=tuning.overlap,  # [tokens, gate | up]
+        gate_up, out=out, width=width, BLOCK=COLUMNS, launch_pdl=tuning.pdl,  # [tokens, gate | up]
     )  # fmt: skip
     return out
 

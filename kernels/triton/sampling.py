@@ -16,7 +16,7 @@ from torch import Tensor
 from pagemill.kernels import batch as contract
 from pagemill.kernels.batch import Batch, Seats
 from pagemill.kernels.triton.launch import cdiv, launch, power_of_two
-from pagemill.kernels.triton.overlap import await_inputs
+from pagemill.kernels.triton.pdl import await_inputs
 from pagemill.kernels.triton.tuning import Tuning
 
 GROUP = tl.constexpr(64)  # logits
@@ -46,7 +46,7 @@ def sample(
         "top_ks": seats.top_k, "knobs": seats.knobs, "seen": seats.seen, "seen_stride": seats.seen.stride(0),
     }  # fmt: skip
     # Both kernels must round a penalised logit alike, so neither may fuse a product into a sum.
-    options = {"WIDTH": width, "CHUNKS": room, "num_stages": 1, "enable_fp_fusion": False, "launch_pdl": tuning.overlap}
+    options = {"WIDTH": width, "CHUNKS": room, "num_stages": 1, "enable_fp_fusion": False, "launch_pdl": tuning.pdl}
     launch(_scan, (samples, chunks), logits, **shared, **options, num_warps=8)
     launch(
         _choose, (samples,), logits, **shared, listed=listed, out=out, drafting=int(drafting), **options, num_warps=16

@@ -8,7 +8,7 @@ from torch import Tensor
 from pagemill.kernels import batch as contract
 from pagemill.kernels.batch import Batch, Pool, Seats
 from pagemill.kernels.triton.launch import cdiv, launch, power_of_two
-from pagemill.kernels.triton.overlap import await_inputs
+from pagemill.kernels.triton.pdl import await_inputs
 from pagemill.kernels.triton.rowwise import normed, warps_for
 from pagemill.kernels.triton.tuning import Tuning
 from pagemill.kernels.weights import Norm
@@ -26,7 +26,7 @@ def begin_step(batch: Batch, seats: Seats, tuning: Tuning) -> None:
         batch.token, positions=batch.position, rows=batch.row,  # [tokens]
         seats=batch.seat, offsets=batch.offset, starts=batch.start,  # [rows]
         lengths=seats.length, last_tokens=seats.token,  # [seats]
-        token_count=batch.tokens, row_count=batch.rows, BLOCK=BEGIN_ITEMS, launch_pdl=tuning.overlap,
+        token_count=batch.tokens, row_count=batch.rows, BLOCK=BEGIN_ITEMS, launch_pdl=tuning.pdl,
     )  # fmt: skip
 
 
@@ -59,7 +59,7 @@ def end_step(sampled: Tensor, hidden: Tensor, batch: Batch, seats: Seats, pool: 
         lengths=seats.length, last_tokens=seats.token, logs=seats.logged, knobs=seats.knobs, seen=seats.seen,
         seen_stride=seats.seen.stride(0), decode_rows=batch.decode_rows, **_hidden_place(seats, pool),
         LOG=layout.log, SAMPLES=power_of_two(2 + layout.max_drafts), WIDTH=layout.hidden, num_warps=1,
-        launch_pdl=tuning.overlap,
+        launch_pdl=tuning.pdl,
     )  # fmt: skip
 
 
@@ -127,7 +127,7 @@ def mtp_input(
         embedded_weight=norms[0].weight, embedded_eps=norms[0].eps,
         hidden_weight=norms[1].weight, hidden_eps=norms[1].eps,
         rows=batch.row, seats=batch.seat, offsets=batch.offset, starts=batch.start, **_hidden_place(seats, pool),
-        WIDTH=width, BLOCK=power_of_two(width), num_warps=warps_for(width), launch_pdl=tuning.overlap,
+        WIDTH=width, BLOCK=power_of_two(width), num_warps=warps_for(width), launch_pdl=tuning.pdl,
     )  # fmt: skip
     return out
 
@@ -170,7 +170,7 @@ def copy_blocks(pairs: Tensor, pool: Pool, tuning: Tuning) -> None:
     launch(
         _copy, (len(pairs), cdiv(size, COPY_WORDS)),
         pool.data.view(torch.int32), pairs=pairs,  # [blocks, block_words] and [copies, 2]
-        BLOCK_WORDS=size, BLOCK=COPY_WORDS, num_warps=8, launch_pdl=tuning.overlap,
+        BLOCK_WORDS=size, BLOCK=COPY_WORDS, num_warps=8, launch_pdl=tuning.pdl,
     )  # fmt: skip
 
 

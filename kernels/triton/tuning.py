@@ -1,11 +1,13 @@
 """Which kernels and tiles a card uses. The defaults are the plain ones, and a choice replaces one by measuring faster.
 
-Choices come from `MEASURED`, or from the timings of a first start (`engine/start/contests.py`).
+Choices come from `MEASURED`, or from the timings of a first start (`engine/tuning/candidates.py`).
 """
 
+import ctypes
 from bisect import bisect_left
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -17,6 +19,9 @@ SHARED_KIB = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 110
 TARGET_SMS = {80: 108, 86: 80, 89: 58, 90: 132, 100: 148, 120: 170}
 PRODUCT_STEPS = (8, 16, 32, 64, 256, 512)  # the numbers of tokens after which a product may take another kernel or tile
 LEAST_TOKENS = (1, *(most + 1 for most in PRODUCT_STEPS))
+PDL_STEPS = (32, 256)  # PDL is chosen separately for the ranges of tokens that end at these numbers.
+LEAST_PDL_TOKENS = (1, *(most + 1 for most in PDL_STEPS))
+PDL_GRAPHS_VERSION = 12030  # Before CUDA 12.3, a graph has no programmatic edges.
 WIDENED_TOKENS = 64  # up to so many, memory limits a product, and FP8 arithmetic would only lose precision
 EXPERT_STEPS = (8, 16, 256, 512, 1536)  # the same for a mixture of experts
 LEAST_EXPERT_TOKENS = (1, *(most + 1 for most in EXPERT_STEPS))
@@ -66,13 +71,22 @@ class ScaledMm:
     """Stands for torch's product in FP8."""
 
 
-Product = ProductTile | NarrowTile | Widened | Fp8Tile | ScaledMm
+@dataclass(frozen=True)
+class TorchGemm:
+    """Stands for the reference, which replaces a GEMM that has failed its self-test."""
+
+
+Product = ProductTile | NarrowTile | Widened | Fp8Tile | ScaledMm | TorchGemm
 ProductKey = tuple[int, str, int, int]  # bits, role, columns, and the least tokens
 
 
 def product_key(bits: int, role: str, columns: int, tokens: int) -> ProductKey:
     """`role` is "plain", "norm", "swiglu" (after a norm) or "add"."""
     return bits, role, columns, LEAST_TOKENS[bisect_left(PRODUCT_STEPS, tokens)]
+
+
+def pdl_range(tokens: int) -> int:
+    return LEAST_PDL_TOKENS[bisect_left(PDL_STEPS, tokens)]
 
 
 # For each range of EXPERT_STEPS, with 8 of 256 experts. Unmeasured. From 9 tokens, those for 16-bit weights follow the
@@ -105,8 +119,8 @@ class AttentionTile:
     per_sm: int  # programs for each multiprocessor that long contexts are split into
 
 
-CHOICES = {  # the fields of `Tuning` that each kernel reads
-    "linear": ("products", "fp8_arithmetic"),
+CHOICES = {  # These are the fields of `Tuning` that each kernel reads, beside `products` and those of PDL.
+    "linear": ("fp8_arithmetic",),
     "experts": ("fp8_arithmetic",),
     "attention": ("decode_attention", "prefill_attention", "far_attention"),
     "deltanet": ("recurrence_warps", "replay_from"),
@@ -120,7 +134,10 @@ class Tuning:
     deterministic: bool = False
     decode_attention: AttentionTile | None = None  # None: by the architecture
     prefill_attention: AttentionTile | None = None
-    overlap: bool = False  # each launch's `launch_pdl`; needs sm_90
+    has_pdl: bool = False  # True if the card and its driver can use PDL.
+    pdl_ranges: frozenset[int] = frozenset()  # PDL is on in these ranges, each named by its least number of tokens.
+    without_pdl: frozenset[str] = frozenset()  # These kernels failed their self-test with PDL.
+    pdl: bool = False  # This is each launch's `launch_pdl`. `for_call` sets it.
     recurrence_warps: int = 4
     replay_from: int | None = None  # tokens in a batch from which DeltaNet decodes on the tensor cores
     products: Mapping[ProductKey, Product] = field(default_factory=dict)  # the others take cuBLAS, or `product_tile`
@@ -128,13 +145,20 @@ class Tuning:
     far_attention: tuple[int, int] | None = None  # the queries and keys in one call of cuDNN's attention
 
     def changed(self, change: Mapping[str, Any]) -> "Tuning":
-        """The change's products join those that are here."""
-        return replace(self, **{**change, "products": {**self.products, **change.get("products", {})}})
+        """The change's GEMMs and PDL ranges join those that are here. A GEMM of None restores the default one."""
+        products = {key: gemm for key, gemm in {**self.products, **change.get("products", {})}.items() if gemm}
+        pdl_ranges = self.pdl_ranges.union(change.get("pdl_ranges", ()))
+        return replace(self, **{**change, "products": products, "pdl_ranges": pdl_ranges})
 
-    def without_choices(self, kernels: Iterable[str]) -> "Tuning":
-        """With those methods of `Kernels` in their plain form."""
-        names = [name for kernel in kernels for name in CHOICES.get(kernel, ())]
-        return replace(self, **{name: getattr(Tuning(), name) for name in names})
+    def for_call(self, kernel: str, tokens: int) -> "Tuning":
+        """Sets `pdl` for one call of that method of `Kernels`."""
+        if pdl_range(tokens) in self.pdl_ranges and kernel not in self.without_pdl:
+            return self._with_pdl
+        return self
+
+    @cached_property
+    def _with_pdl(self) -> "Tuning":
+        return replace(self, pdl=True)
 
     @property
     def shared_bytes(self) -> int:
@@ -205,9 +229,10 @@ class Measured:
 
     columns: tuple[int, ...]  # of the model's products
     products: Mapping[ProductKey, Product]
+    pdl_ranges: frozenset[int]
 
 
-# By compute capability and multiprocessors. Each of these cards also gained from overlapped launches.
+# The keys are compute capability and number of SMs.
 MEASURED = {
     (90, 132): Measured(  # an H100 SXM, with the 4B
         (2560, 4096, 9216),
@@ -222,6 +247,7 @@ MEASURED = {
             (0, "norm", 2560, 17): ProductTile(32, 64, 128, 1, 4, 4),
             (0, "swiglu", 2560, 17): ProductTile(32, 64, 128, 1, 4, 4),
         },
+        frozenset({1}),
     )
 }
 
@@ -233,10 +259,19 @@ def for_target(capability: int, deterministic: bool = False) -> Tuning:
 def for_device(device: torch.device, deterministic: bool = False) -> Tuning:
     if device.type == "cuda":
         card = torch.cuda.get_device_properties(device)
-        return _for_card(card.major * 10 + card.minor, card.multi_processor_count, deterministic)
+        tuning = _for_card(card.major * 10 + card.minor, card.multi_processor_count, deterministic)
+        return tuning if cuda_driver_version(device) >= PDL_GRAPHS_VERSION else replace(tuning, has_pdl=False)
     # The interpreter runs one program at a time, so grids that fill a card would only slow it.
     return _for_card(90, 2 if device.type == "cpu" else TARGET_SMS[90], deterministic)
 
 
 def _for_card(capability: int, sms: int, deterministic: bool) -> Tuning:
-    return Tuning(capability, sms, deterministic, fp8_arithmetic=capability >= 89)
+    return Tuning(capability, sms, deterministic, has_pdl=capability >= 90, fp8_arithmetic=capability >= 89)
+
+
+def cuda_driver_version(device: torch.device) -> int:
+    """Returns the newest CUDA that the driver supports, such as 12030 for 12.3, or 0 for another kind of device."""
+    version = ctypes.c_int(0)
+    if device.type == "cuda":
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.pointer(version))
+    return version.value

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from pagemill.kernels.triton import rowwise
 from pagemill.kernels.triton.launch import cdiv, launch
-from pagemill.kernels.triton.overlap import await_inputs
+from pagemill.kernels.triton.pdl import await_inputs
 from pagemill.kernels.triton.product import dequantised
 from pagemill.kernels.triton.tuning import Tuning
 from pagemill.kernels.weights import Matrix
@@ -25,7 +25,7 @@ def widened_product(x: Tensor, matrix: Matrix, swiglu: bool, add_to: Tensor | No
             _widen, (cdiv(rows, ROWS), cdiv(matrix.columns, DEPTH)), scratch,  # [slab, columns]
             data=matrix.data, scales=matrix.scales, zeros=matrix.zeros, first=first, rows=rows,
             COLUMNS=matrix.columns, BITS=matrix.bits, FP8=matrix.fp8, GROUP=matrix.group,
-            BLOCK_ROWS=matrix.block_rows, ROWS=ROWS, DEPTH=DEPTH, launch_pdl=tuning.overlap,
+            BLOCK_ROWS=matrix.block_rows, ROWS=ROWS, DEPTH=DEPTH, launch_pdl=tuning.pdl,
         )  # fmt: skip
         out[:, first : first + rows].addmm_(x, scratch[:rows].T, beta=add_to is not None)
     if matrix.tail:

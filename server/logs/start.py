@@ -33,6 +33,8 @@ def announce(info: EngineInfo, text: Text, adapters: Collection[str] = ()) -> No
         log.info(f"Adapters {', '.join(adapters)}")
     for line in _sampling_lines(text):
         log.info(f"Sampling {line}")
+    for line in info.autotuning:
+        log.info(f"Tuning   {line}")
     log.info("Start    " + ", ".join(f"{phase} {seconds:.1f} s" for phase, seconds in info.phases.items()))
     if (default := text.defaults.get("max_new_tokens")) and not text.max_output_tokens:
         log.warning(

@@ -7,7 +7,7 @@ import torch
 from binaries import CAPABILITIES, compile_all, loop_of, widest_load
 from rigs import META, rig_of
 
-from pagemill.engine.start.selftest.compiling import distinct, recorded
+from pagemill.engine.tuning.selftest.compiling import distinct, recorded
 from pagemill.engine.weights.layout import Scheme
 from pagemill.kernels.triton import TritonKernels
 from pagemill.kernels.triton.tuning import LEAST_EXPERT_TOKENS, for_target

@@ -9,8 +9,8 @@ import torch
 from binaries import CAPABILITIES, loop_of
 from rigs import META, launches_for
 
-from pagemill.engine.start.contests import FP8_TILES
-from pagemill.engine.start.selftest.compiling import compile_for, recorded, side_by_side
+from pagemill.engine.tuning.candidates import FP8_TILES
+from pagemill.engine.tuning.selftest.compiling import compile_for, recorded, side_by_side
 from pagemill.kernels.triton.fp8_product import fp8_product, rounded
 from pagemill.kernels.triton.tuning import for_target
 from pagemill.kernels.weights import Matrix, MatrixFormat

@@ -4,7 +4,7 @@ import pytest
 from rigs import launches_for
 
 from pagemill.engine.check.cli import TARGETS
-from pagemill.engine.start.selftest.compiling import compile_for, side_by_side
+from pagemill.engine.tuning.selftest.compiling import compile_for, side_by_side
 from pagemill.kernels.triton import lora
 
 

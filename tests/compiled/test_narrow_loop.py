@@ -8,10 +8,10 @@ import torch
 from binaries import loop_of
 from rigs import META
 
-from pagemill.engine.start.contests import product_candidates
-from pagemill.engine.start.selftest.cases import copied, make_matrix
-from pagemill.engine.start.selftest.compiling import compile_for, recorded, side_by_side
-from pagemill.engine.start.selftest.products import Use
+from pagemill.engine.tuning.candidates import product_candidates
+from pagemill.engine.tuning.selftest.cases import copied, make_matrix
+from pagemill.engine.tuning.selftest.compiling import compile_for, recorded, side_by_side
+from pagemill.engine.tuning.selftest.products import Use
 from pagemill.kernels.triton.narrow import narrow_product
 from pagemill.kernels.triton.tuning import NarrowTile, for_target
 

@@ -18,8 +18,8 @@ from pagemill.engine.check.cli import main
 from pagemill.engine.check.targets import compiled
 from pagemill.engine.models.layers import ForwardContext
 from pagemill.engine.start import warmup
-from pagemill.engine.start.contests import with_challengers
-from pagemill.engine.start.selftest.compiling import compile_for, recorded
+from pagemill.engine.tuning.candidates import with_candidates
+from pagemill.engine.tuning.selftest.compiling import compile_for, recorded
 from pagemill.kernels import triton as triton_kernels
 from pagemill.kernels.triton import TritonKernels
 from pagemill.kernels.triton.launch import launch
@@ -46,7 +46,7 @@ def decode_launches(capability, tuning=None):
 
 @cache
 def decode_kernels(capability):
-    chosen = with_challengers(for_target(capability), *shape_of(rig_of(layers=4)))
+    chosen = with_candidates(for_target(capability), *shape_of(rig_of(layers=4)))
     more = products(capability, 1) + decode_launches(capability, chosen)
     return compile_all(decode_launches(capability) + more, capability)
 

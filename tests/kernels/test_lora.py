@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 import torch
+from rigs import fault_of
 
-from pagemill.engine.start.selftest.lora_trials import lora_trial, make_lora
-from pagemill.engine.start.selftest.trial import LIMITS
-from pagemill.engine.start.selftest.verify import judge
+from pagemill.engine.tuning.selftest.lora_trials import lora_trial, make_lora
+from pagemill.engine.tuning.selftest.trial import LIMITS
 from pagemill.kernels.cpu import CpuKernels
 from pagemill.kernels.reference import ReferenceKernels
 from pagemill.kernels.triton import TritonKernels
@@ -82,4 +82,4 @@ def test_the_self_test_sees(fault):
     kernels = ReferenceKernels()
     kernels.lora = lambda x, y, lora, slots, swiglu: RIGHT.lora(x, y, *MUTANTS[fault](lora, slots), swiglu)
     trial = lora_trial(make_lora(*SHAPES[0][:2], 3, 32, BF16), 21, BF16)
-    assert "differs" in judge(trial, kernels, CPU, BF16)[1]
+    assert "differs" in fault_of(trial, kernels, BF16)

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from rigs import CPU, LARGER, rig_of, trials_of
 
-from pagemill.engine.start.selftest.trial import LIMITS, Errors, Trial
+from pagemill.engine.tuning.selftest.trial import LIMITS, Errors, Trial
 from pagemill.kernels.interface import Kernels
 from pagemill.kernels.triton.interpreter import interpret
 from pagemill.kernels.triton.launch import intercepted, launch

@@ -8,8 +8,8 @@ from rigs import CPU, Operations, rig_of, trials_of
 from pagemill.engine.ipc.messages import Image
 from pagemill.engine.runner.inputs import Encode, ImageInput, ImageRows
 from pagemill.engine.start import warmup
-from pagemill.engine.start.selftest.compiling import recorded, variant
-from pagemill.engine.start.selftest.trial import LIMITS
+from pagemill.engine.tuning.selftest.compiling import recorded, variant
+from pagemill.engine.tuning.selftest.trial import LIMITS
 from pagemill.kernels.reference import ReferenceKernels
 
 IMAGE = Image(3, 8, 9, b"key", bytes(8 * 9 * 3072))

@@ -5,11 +5,10 @@ from functools import cache, partial
 
 import pytest
 import torch
-from rigs import CPU, rig_of, trials_of
+from rigs import CPU, fault_of, rig_of, trials_of
 
-from pagemill.engine.start.selftest.cases import copied
-from pagemill.engine.start.selftest.trial import compare
-from pagemill.engine.start.selftest.verify import judge
+from pagemill.engine.tuning.selftest.cases import copied
+from pagemill.engine.tuning.selftest.trial import compare
 from pagemill.kernels.reference import ReferenceKernels
 from pagemill.kernels.triton.launch import intercepted
 
@@ -27,7 +26,7 @@ def faults(kernel, mutant):
     """For each of the kernel's trials, with `mutant(the right function, *arguments)` in its place."""
     kernels = ReferenceKernels()
     setattr(kernels, kernel, lambda *args, **named: mutant(getattr(RIGHT, kernel), *args, **named))
-    found = [judge(trial, kernels, CPU, torch.bfloat16)[1] for trial in trials(kernel)]
+    found = [fault_of(trial, kernels, torch.bfloat16) for trial in trials(kernel)]
     assert not any(fault and "does not run" in fault for fault in found), found
     return found
 
@@ -133,8 +132,8 @@ def test_fp8_kv_hides_no_mutant_and_fails_no_right_kernel(mutant):
     rig, wrong = rig_of("miniature", CPU, kv_cache_dtype="fp8"), ReferenceKernels()
     wrong.attention_prologue = partial(mutant, RIGHT.attention_prologue)
     trial = next(trial for trial in trials_of(rig) if trial.kernel == "attention_prologue")
-    assert "differs" in judge(trial, wrong, CPU, torch.bfloat16)[1]
-    assert judge(trial, rig.kernels, CPU, torch.bfloat16)[1] is None
+    assert "differs" in fault_of(trial, wrong, torch.bfloat16)
+    assert fault_of(trial, rig.kernels, torch.bfloat16) is None
 
 
 @pytest.mark.parametrize(("count", "steps", "passes"), [(2, 1, True), (1, 2, False), (20, 1, False)])
@@ -166,4 +165,4 @@ def test_attention_without_its_merge_fails(label):
             launch.run()
 
     with intercepted(without_merge):
-        assert "differs" in judge(trial, kernels, CPU, torch.bfloat16)[1]
+        assert "differs" in fault_of(trial, kernels, torch.bfloat16)

@@ -15,7 +15,7 @@ import torch
 from rigs import META, Operations, rig_of
 
 from pagemill.engine.start import warmup
-from pagemill.engine.start.selftest.cases import (
+from pagemill.engine.tuning.selftest.cases import (
     RowCase,
     make_attention,
     make_case,
@@ -24,8 +24,8 @@ from pagemill.engine.start.selftest.cases import (
     make_norm,
     noise,
 )
-from pagemill.engine.start.selftest.compiling import recorded, variant
-from pagemill.engine.start.selftest.expert_trials import make_router
+from pagemill.engine.tuning.selftest.compiling import recorded, variant
+from pagemill.engine.tuning.selftest.expert_trials import make_router
 from pagemill.kernels.triton import TritonKernels, rowwise
 from pagemill.kernels.triton.interpreter import builder
 from pagemill.kernels.triton.launch import intercepted

@@ -11,8 +11,8 @@ from triton.backends.compiler import GPUTarget
 
 from pagemill.engine.runner.runner import Runner
 from pagemill.engine.start import memory, warmup
-from pagemill.engine.start.selftest.compiling import binary_for, recorded, variant
-from pagemill.engine.start.selftest.trials import full_size_trials
+from pagemill.engine.tuning.selftest.compiling import binary_for, recorded, variant
+from pagemill.engine.tuning.selftest.trials import full_size_trials
 from pagemill.kernels.triton import step
 
 INT4 = {"quantization": "int4", "speculation": "off"}
@@ -24,6 +24,10 @@ SETUPS += [{"shape": "4B", "quantization": "fp8", "kv_cache_dtype": "fp8"}]
 
 def variants(work):
     return {variant(launch) for launch in recorded(work)}
+
+
+def without_pdl(found):
+    return {(*rest, tuple(option for option in options if option[0] != "launch_pdl")) for *rest, options in found}
 
 
 def warmed_up(rig):
@@ -59,7 +63,7 @@ def met(rig, runner, steps):
 def test_random_steps_meet_only_variants_of_the_warm_up(options):
     rig = rig_of(layers=4, **options)
     known = warmed_up(rig)
-    assert len(known) < 60
+    assert len(known) < 100
     steps = 8 if "shape" in options else 30
     assert met(rig, rig.eager, steps) <= known
     if "quantization" not in options and "deterministic" not in options:
@@ -76,7 +80,8 @@ def test_an_integer_that_triton_specialises_is_caught(monkeypatch):
 def test_the_trials_at_start_are_of_exactly_the_models_variants(options):
     rig = rig_of(layers=4, **options)
     trials = [*trials_of(rig), *full_size_trials(*shape_of(rig), replace(rig.kernels.tuning, products={}))]
-    assert variants(lambda: [trial.call(rig.kernels, META) for trial in trials]) == warmed_up(rig)
+    tested = variants(lambda: [trial.call(each, META) for trial in trials for each in trial.pdl_variants(rig.kernels)])
+    assert tested >= warmed_up(rig) and without_pdl(tested) == without_pdl(warmed_up(rig))
 
 
 def test_compiling_ahead_makes_the_kernel_that_a_launch_looks_for(monkeypatch):

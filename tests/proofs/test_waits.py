@@ -7,8 +7,8 @@ from rigs import LARGER, META, Operations, rig_of, shape_of
 
 from pagemill.engine.runner.inputs import LateRow
 from pagemill.engine.start import warmup
-from pagemill.engine.start.contests import with_challengers
-from pagemill.engine.start.selftest.compiling import recorded
+from pagemill.engine.tuning.candidates import with_candidates
+from pagemill.engine.tuning.selftest.compiling import recorded
 from pagemill.kernels.triton import TritonKernels
 from pagemill.kernels.weights import Norm
 
@@ -57,7 +57,7 @@ def test_a_larger_models_step_never_waits(shape):
 
 def test_a_step_in_fp8_never_waits():
     rig = rig_of(layers=4, shape="4B", quantization="fp8", kv_cache_dtype="fp8")
-    rivals = TritonKernels(META, tuning=with_challengers(rig.kernels.tuning, *shape_of(rig)))
+    rivals = TritonKernels(META, tuning=with_candidates(rig.kernels.tuning, *shape_of(rig)))
     assert faults_of_a_step(rig.eager) == faults_of_a_step(rig.runner(rivals)) == []
 
 

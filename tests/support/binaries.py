@@ -7,7 +7,7 @@ from functools import partial
 import triton
 
 from pagemill.engine.check.cli import TARGETS
-from pagemill.engine.start.selftest.compiling import binary_for, compile_for, distinct, side_by_side
+from pagemill.engine.tuning.selftest.compiling import binary_for, compile_for, distinct, side_by_side
 
 CAPABILITIES = [int(target.removeprefix("sm_")) for target in TARGETS]
 

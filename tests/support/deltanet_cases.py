@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from mixer_cases import TOLERANCE, assert_close, in_order, with_nan_padding
 
-from pagemill.engine.start.selftest.cases import RowCase, copied, make_case, make_deltanet, noise
+from pagemill.engine.tuning.selftest.cases import RowCase, copied, make_case, make_deltanet, noise
 from pagemill.kernels.layout import Layout
 from pagemill.kernels.reference import deltanet as reference
 from pagemill.kernels.triton.deltanet import deltanet

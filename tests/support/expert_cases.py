@@ -2,7 +2,7 @@
 
 import torch
 
-from pagemill.engine.start.selftest.cases import make_matrix
+from pagemill.engine.tuning.selftest.cases import make_matrix
 from pagemill.kernels.weights import Experts
 
 ROUTED, TOP_K, WIDTH = 4, 2, 128

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from pagemill.engine.start.selftest.cases import Case
+from pagemill.engine.tuning.selftest.cases import Case
 from pagemill.kernels.batch import Pool
 from pagemill.kernels.triton.interpreter import interpret
 from pagemill.kernels.triton.launch import intercepted

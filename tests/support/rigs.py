@@ -1,7 +1,7 @@
 """The real model and runner for the proofs: at a published shape on meta tensors, or narrow enough to interpret."""
 
 import tempfile
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -13,9 +13,10 @@ from pagemill.engine.check.shapes import MINIATURE, PUBLISHED, QWEN_4B, miniatur
 from pagemill.engine.checkpoint.vision import MARKUP
 from pagemill.engine.options import EngineOptions
 from pagemill.engine.start import warmup
-from pagemill.engine.start.contests import with_challengers
-from pagemill.engine.start.selftest.compiling import distinct, recorded
-from pagemill.engine.start.selftest.trials import model_trials
+from pagemill.engine.tuning.candidates import with_candidates
+from pagemill.engine.tuning.selftest.compiling import distinct, recorded
+from pagemill.engine.tuning.selftest.trials import model_trials
+from pagemill.engine.tuning.selftest.verify import judge
 from pagemill.kernels.triton import TritonKernels
 from pagemill.kernels.triton.tuning import for_target
 
@@ -46,7 +47,7 @@ def rig_of(shape="4B", device=META, layers=None, challengers=False, **options):
         Path(folder, "preprocessor_config.json").write_text('{"patch_size": 16}')
         rig = LoadedModel(EngineOptions(write_config(folder, config), load_format="dummy", **options), device)
     if challengers:
-        rig.kernels.tuning = with_challengers(rig.kernels.tuning, *shape_of(rig))
+        rig.kernels.tuning = with_candidates(rig.kernels.tuning, *shape_of(rig))
     return rig
 
 
@@ -57,12 +58,16 @@ def shape_of(rig):
 def launches_for(capability, challengers=False, **options):
     """Every variant of a model's warm-up on that card."""
     rig, tuning = rig_of(layers=4, **options), for_target(capability)
-    tuning = with_challengers(tuning, *shape_of(rig)) if challengers else tuning
+    tuning = with_candidates(tuning, *shape_of(rig)) if challengers else tuning
     return distinct(recorded(lambda: warmup.visit_kernels(rig.runner(TritonKernels(META, tuning=tuning)))))
 
 
 def trials_of(rig):
     return list(model_trials(rig.model, rig.layout, rig.limits, rig.kernels.tuning, rig.dtype))
+
+
+def fault_of(trial, kernels, dtype):
+    return judge(trial.subject, partial(trial.errors, kernels, CPU), CPU, dtype)[1]
 
 
 class Operations(TorchDispatchMode):

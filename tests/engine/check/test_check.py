@@ -14,7 +14,7 @@ from pagemill.engine.check.cli import main
 from pagemill.engine.check.context import CheckContext
 from pagemill.engine.check.worker import run_apart
 from pagemill.engine.options import EngineOptions
-from pagemill.engine.start.choosing import Chooser
+from pagemill.engine.tuning.autotuner import Autotuner
 from pagemill.kernels.triton import TritonKernels
 
 NOT_NEEDED = ("transformers", "tokenizers", "rich", "msgspec", "pydantic", "huggingface_hub", "psutil", "llguidance")
@@ -46,7 +46,8 @@ def test_every_check_runs_with_only_the_engines_packages(tmp_path, monkeypatch):
     assert {finding["status"] for finding in report["findings"]} == {"ok", "timed"}
     assert {finding["check"] for finding in report["findings"]} == {
         *("kernels", "model", "drafts", "long_context"),
-        *("limits", "steps", "products", "mixers", "small_kernels", "flood"),
+        *("limits", "steps", "products", "mixers", "small_kernels"),
+        *("start", "stream", "long_prompt", "throughput"),
     }
 
 
@@ -80,7 +81,7 @@ def test_stored_logprobs(tmp_path, shift, statuses):
 
 def test_tuning_keeps_its_winners_and_judges_them(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(Chooser, "time", lambda self, work, graph: 1 if work.args[-1].tuning.replay_from else 2)
+    monkeypatch.setattr(Autotuner, "time", lambda self, work, graph: 1 if work.args[-1].tuning.replay_from else 2)
     monkeypatch.setattr("pagemill.engine.check.worker.run_apart", first_check_here)
     assert main(["--tune", "--device", "cpu", "--output", str(tmp_path / "out.json")]) == 0
     findings = json.loads((tmp_path / "out.json").read_text())["findings"]
@@ -99,6 +100,7 @@ def first_check_here(bench, checks):
         (["--model", "absent"], "has no config.json"),
         (["--model", "MODEL", "--golden", "absent"], "absent cannot be read"),
         (["--model", "MODEL", "--golden", __file__], "--golden takes a safetensors file"),
+        (["--device", "cpu", "--only", "speed"], "the checks are kernels, model"),
         (["--device", "cpu", "--output", "absent/out.json"], "cannot be written"),
     ],
 )

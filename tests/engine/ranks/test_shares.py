@@ -20,7 +20,7 @@ from pagemill.engine.models.share import Share
 from pagemill.engine.models.split import SummedLinear, joined
 from pagemill.engine.runner.runner import Runner
 from pagemill.engine.start import agreement, memory, sizing, startup, warmup
-from pagemill.engine.start.selftest.compiling import recorded
+from pagemill.engine.tuning.selftest.compiling import recorded
 from pagemill.engine.weights import open_weights, shards
 from pagemill.engine.weights.layout import Cut
 from pagemill.kernels.cpu import CpuKernels

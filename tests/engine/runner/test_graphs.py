@@ -1,6 +1,5 @@
 """A graph replays its launches with their arguments frozen. So does the capture here, over the same CPU buffers."""
 
-from contextlib import contextmanager, nullcontext
 from unittest.mock import Mock
 
 import pytest
@@ -17,7 +16,7 @@ from pagemill.engine.ipc.messages import Sampling
 from pagemill.engine.options import Adapter
 from pagemill.engine.runner import graphs
 from pagemill.engine.runner.upload import Shape
-from pagemill.engine.start import startup, warmup
+from pagemill.engine.start import warmup
 from pagemill.engine.transfer import Stopwatch
 from pagemill.kernels.triton.launch import intercepted
 from pagemill.scheduler.plan import SchedulerConfig
@@ -138,34 +137,6 @@ def test_the_replay_shows_a_buffer_that_has_moved():
     assert finish(engine, [request])[0].values != pytest.approx(
         finish(engine_for("llama"), [request])[0].values, abs=0.01
     )
-
-
-def test_a_failed_capture_is_reported_and_leaves_the_engine_eager(monkeypatch):
-    engine, notices, captured = engine_for("llama"), startup.Notices(), []
-
-    def capture(work):
-        if captured:
-            raise RuntimeError("operation not permitted when stream is capturing\nmore")
-        captured.append(work)
-        return lambda: pytest.fail("a graph of the failed set was replayed")
-
-    monkeypatch.setattr(startup, "CudaCapture", lambda: capture)
-    startup.capture_graphs(engine.runner, notices)
-    assert notices.fallbacks == ["graphs"] and "not permitted" in notices.warnings[0]
-    assert finish(engine, [request_for(prompt_of(1000), 2)])[0].finish == "length"
-
-
-def test_a_spoilt_capture_names_the_call_that_spoilt_it(monkeypatch):
-    @contextmanager
-    def capturing(*args, **options):
-        try:
-            yield
-        finally:
-            raise RuntimeError("operation failed due to a previous error during capture")
-
-    monkeypatch.setattr(torch, "cuda", Mock(graph=capturing, stream=nullcontext))
-    with pytest.raises(RuntimeError, match="not permitted"):
-        graphs.CudaCapture()(Mock(side_effect=[None, RuntimeError("operation not permitted")]))
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ def test_without_a_card(machine):
     [
         ({"smi": "570.86.10, 8.6"}, r"needs driver 580, and the driver is 570.*whl/cu126"),
         ({"smi": "575.51, 12.0"}, "whl/cu128"),
-        ({"smi": "580.65.06, 9.0", "built_for": None}, r"built without CUDA.*'torch<2.15'`"),
+        ({"smi": "580.65.06, 9.0", "built_for": None}, r"built without CUDA.*'torch<2.14'`"),
         ({"smi": "470.1, 8.0"}, "too old"),
         ({"smi": "NVIDIA-SMI has failed", "on_bus": True}, "--gpus all"),
         ({"smi": "580.1, 7.5", "usable": (7, 5)}, r"sm_75.*--kernels torch"),

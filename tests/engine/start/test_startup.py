@@ -126,13 +126,8 @@ def test_the_rehearsed_step_is_legal_and_as_large_as_any(seats, length, tokens):
     assert tokens - len(step.prefill_tokens) < sum(step.counts) <= tokens
 
 
-def test_a_gpus_rehearsal_reaches_the_longest_context_and_leaves_no_trace(monkeypatch):
-    engine, contexts = engine_for("hybrid", speculation="mtp", max_num_seqs=3, max_num_batched_tokens=32), []
-    limits, forward = engine.runner.limits, engine.runner.forward
-    for name, value in (("reset_peak_memory_stats", None), ("memory_reserved", 10), ("max_memory_reserved", 15)):
-        monkeypatch.setattr(torch.cuda, name, lambda device, value=value: value)
-    monkeypatch.setattr(engine.runner, "forward", lambda step: contexts.extend(step.starts) or forward(step))
-    assert warmup.step_memory(engine.runner) == 3 * 5 and max(contexts) == limits.max_length - 1
+def test_the_profile_run_leaves_no_trace():
+    engine = engine_for("hybrid", speculation="mtp", max_num_seqs=3, max_num_batched_tokens=32)
     warmup.claim_step_memory(engine.runner)
     request = request_for(prompt_of(40), 6)
     assert_greedy("hybrid", request, finish(engine, [request])[0])

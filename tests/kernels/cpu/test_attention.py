@@ -4,7 +4,7 @@ import pytest
 import torch
 from mixer_cases import hard_to_round
 
-from pagemill.engine.start.selftest.cases import RowCase, copied, make_attention, make_case, noise
+from pagemill.engine.tuning.selftest.cases import RowCase, copied, make_attention, make_case, noise
 from pagemill.kernels.layout import Layout
 from pagemill.kernels.reference import ReferenceKernels
 

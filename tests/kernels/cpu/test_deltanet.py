@@ -4,7 +4,7 @@ import pytest
 import torch
 from mixer_cases import assert_close
 
-from pagemill.engine.start.selftest.cases import RowCase, copied, make_case, make_deltanet, noise
+from pagemill.engine.tuning.selftest.cases import RowCase, copied, make_case, make_deltanet, noise
 from pagemill.kernels.layout import Layout
 from pagemill.kernels.reference import ReferenceKernels
 from pagemill.kernels.reference.deltanet import State

@@ -4,8 +4,8 @@ import pytest
 import torch
 from expert_cases import FORMATS, ROUTED, TOP_K, WIDTH, stacks_of
 
-from pagemill.engine.start.selftest.cases import copied, noise
-from pagemill.engine.start.selftest.expert_trials import clear_choices, make_router, make_routing
+from pagemill.engine.tuning.selftest.cases import copied, noise
+from pagemill.engine.tuning.selftest.expert_trials import clear_choices, make_router, make_routing
 from pagemill.kernels.reference import ReferenceKernels
 
 

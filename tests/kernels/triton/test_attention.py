@@ -6,7 +6,7 @@ import torch
 import triton.language as tl
 from mixer_cases import TOLERANCE, assert_close, hard_to_round, in_order, moved_far, stepped, with_nan_padding
 
-from pagemill.engine.start.selftest.cases import RowCase, copied, make_attention, make_case, noise
+from pagemill.engine.tuning.selftest.cases import RowCase, copied, make_attention, make_case, noise
 from pagemill.kernels.layout import Layout
 from pagemill.kernels.reference import attention as reference
 from pagemill.kernels.triton import far_attention

@@ -5,8 +5,8 @@ import torch
 from deltanet_cases import BF16, DETERMINISTIC, F16, F32, PADDING, TUNING, check, run, setup
 from mixer_cases import assert_close, moved_far, stepped
 
-from pagemill.engine.start.selftest.cases import RowCase, copied, noise
-from pagemill.engine.start.selftest.compiling import compile_for, recorded
+from pagemill.engine.tuning.selftest.cases import RowCase, copied, noise
+from pagemill.engine.tuning.selftest.compiling import compile_for, recorded
 from pagemill.kernels.reference import deltanet as reference
 from pagemill.kernels.triton.deltanet_prefill import scan_chunks
 from pagemill.kernels.triton.launch import intercepted

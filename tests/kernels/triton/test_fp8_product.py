@@ -4,12 +4,12 @@ import pytest
 import torch
 from mixer_cases import in_order
 
-from pagemill.engine.start.contests import product_candidates
-from pagemill.engine.start.selftest.cases import make_matrix, noise
-from pagemill.engine.start.selftest.compiling import recorded
-from pagemill.engine.start.selftest.products import Use
-from pagemill.engine.start.selftest.trial import LIMITS, Errors, compare
-from pagemill.engine.start.selftest.trials import linear_trials
+from pagemill.engine.tuning.candidates import product_candidates
+from pagemill.engine.tuning.selftest.cases import make_matrix, noise
+from pagemill.engine.tuning.selftest.compiling import recorded
+from pagemill.engine.tuning.selftest.products import Use
+from pagemill.engine.tuning.selftest.trial import LIMITS, Errors, compare
+from pagemill.engine.tuning.selftest.trials import linear_trials
 from pagemill.kernels.reference import ReferenceKernels
 from pagemill.kernels.triton import TritonKernels, fp8_product
 from pagemill.kernels.triton.tuning import Fp8Tile, ScaledMm, Widened, for_target, product_key

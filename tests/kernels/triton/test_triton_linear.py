@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from pagemill.engine.start.selftest.cases import make_matrix, make_norm, noise
-from pagemill.engine.start.selftest.compiling import compile_for, recorded
+from pagemill.engine.tuning.selftest.cases import make_matrix, make_norm, noise
+from pagemill.engine.tuning.selftest.compiling import compile_for, recorded
 from pagemill.kernels.reference import ReferenceKernels
 from pagemill.kernels.triton import TritonKernels, widened
 from pagemill.kernels.triton.tuning import LEAST_TOKENS, NarrowTile, ProductTile, Tuning, Widened

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from pagemill.engine.start.selftest.cases import RowCase, make_case, noise
+from pagemill.engine.tuning.selftest.cases import RowCase, make_case, noise
 from pagemill.kernels.batch import INVALID
 from pagemill.kernels.layout import Layout
 from pagemill.kernels.reference import ReferenceKernels

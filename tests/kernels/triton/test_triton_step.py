@@ -3,7 +3,7 @@ from dataclasses import fields, replace
 import pytest
 import torch
 
-from pagemill.engine.start.selftest.cases import RowCase, copied, make_case, make_norm, noise
+from pagemill.engine.tuning.selftest.cases import RowCase, copied, make_case, make_norm, noise
 from pagemill.kernels.batch import FROM_SEAT, INVALID, MAX_COUNT
 from pagemill.kernels.layout import Layout
 from pagemill.kernels.reference import ReferenceKernels

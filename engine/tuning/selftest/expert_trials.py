@@ -8,11 +8,11 @@ from torch import Tensor
 
 from pagemill.engine.models.decoder import Decoder
 from pagemill.engine.models.layers import ExpertsBlock
-from pagemill.engine.start.selftest.cases import copied, device_noise, make_matrix, make_norm, noise, uneven
-from pagemill.engine.start.selftest.trial import Trial
+from pagemill.engine.tuning.selftest.cases import copied, device_noise, make_matrix, make_norm, noise, uneven
+from pagemill.engine.tuning.selftest.trial import Trial
 from pagemill.kernels.layout import Capacity
 from pagemill.kernels.reference import ReferenceKernels
-from pagemill.kernels.triton.tuning import LEAST_EXPERT_TOKENS
+from pagemill.kernels.triton.tuning import LEAST_EXPERT_TOKENS, LEAST_PDL_TOKENS
 from pagemill.kernels.weights import Experts, Matrix, Router
 
 SPARE_EXPERTS = 3  # in a trial's stack, beside a token's: few are quick to make, and no variant depends on their number
@@ -53,7 +53,8 @@ def expert_product_trials(
 
 
 def _token_counts(limits: Capacity) -> list[int]:
-    return [max(least, 7) for least in LEAST_EXPERT_TOKENS if least <= limits.max_step_tokens]
+    ranges = sorted({*LEAST_EXPERT_TOKENS, *LEAST_PDL_TOKENS})
+    return [max(least, 7) for least in ranges if least <= limits.max_step_tokens]
 
 
 def make_router(routed: int, top_k: int, width: int, dtype: torch.dtype) -> Router:

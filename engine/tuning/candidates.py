@@ -1,4 +1,4 @@
-"""Where kernels or tiles compete, and the work on which they are timed. `choosing.py` holds the contests."""
+"""The autotuning cases: which kernels and tiles are candidates, and the work on which they are timed."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -11,15 +11,16 @@ import torch
 from pagemill.engine.models.decoder import Decoder
 from pagemill.engine.models.layers import ForwardContext
 from pagemill.engine.models.spec import input_rows
-from pagemill.engine.start.selftest.cases import RowCase, bulk_case, copied, device_noise, make_deltanet, make_norm
-from pagemill.engine.start.selftest.products import Use, uses_of
-from pagemill.engine.start.selftest.trials import attention_inputs
+from pagemill.engine.tuning.selftest.cases import RowCase, bulk_case, copied, device_noise, make_deltanet, make_norm
+from pagemill.engine.tuning.selftest.products import Use, uses_of
+from pagemill.engine.tuning.selftest.trials import attention_inputs
 from pagemill.kernels.interface import Kernels
 from pagemill.kernels.layout import Capacity, Layout
 from pagemill.kernels.triton.deltanet_replay import can_replay
 from pagemill.kernels.triton.fp8_product import has_scaled_mm
 from pagemill.kernels.triton.linear import takes_fp8_arithmetic
 from pagemill.kernels.triton.tuning import (
+    LEAST_PDL_TOKENS,
     LEAST_TOKENS,
     MEASURED,
     PRODUCT_STEPS,
@@ -32,6 +33,7 @@ from pagemill.kernels.triton.tuning import (
     ScaledMm,
     Tuning,
     Widened,
+    pdl_range,
     product_key,
 )
 
@@ -53,61 +55,107 @@ FP8_TILES = [Fp8Tile(128, 128, 8, 3), Fp8Tile(64, 128, 4, 4), Fp8Tile(64, 32, 4,
 DECODE_ATTENTION = [AttentionTile(32, 64, 4, 3, 2), AttentionTile(32, 16, 4, 5, 8)]
 PREFILL_ATTENTION = [AttentionTile(128, 32, 8, 5, 2), AttentionTile(128, 32, 8, 7, 2), AttentionTile(64, 32, 4, 5, 2)]
 FAR_QUERIES, FAR_KEYS = 2048, 8192
+PDL_TOKENS = dict(zip(LEAST_PDL_TOKENS, ((1, 16), (64, 256), (512, 2048))))  # Each range is timed at these sizes.
 
 
 @dataclass(frozen=True)
-class Contest:
-    name: str  # has every size that the result depends on, since a winner is kept under it
+class TuningCase:
+    name: str  # The winner is cached under this name, so it has every size that the result depends on.
     candidates: list[Change]
-    at_start: int  # how many of those a first start times; `pagemill check --tune` times them all
-    workloads: Callable[[], list[Workload]]  # made when they are needed, since they hold memory
+    at_start: int  # A start times this many of the candidates. `pagemill check --tune` times them all.
+    workloads: Callable[[], list[Workload]]  # They are made only when they are needed, since they hold memory.
     in_graph: bool = True
+
+    @property
+    def title(self) -> str:
+        return self.name.partition(":")[0]
+
+
+def described(change: Change) -> str:
+    parts: list[str] = []
+    for name, value in change.items():
+        if name == "products":
+            parts += dict.fromkeys(str(gemm or "the default GEMM") for gemm in value.values())
+        elif name == "pdl_ranges":
+            parts.append("PDL")
+        else:
+            parts.append(f"{name}={value}")
+    return ", ".join(parts)
 
 
 def measured(tuning: Tuning, model: Decoder) -> Tuning:
-    """With the table's choices, if the card has one. Its tiles hold for the widths that they were measured with."""
+    """Adds the table's choices, if the card has any. Its tiles were measured with PDL, and for certain sizes."""
     table = MEASURED.get((tuning.capability, tuning.sms))
-    if table is None:
+    if table is None or not tuning.has_pdl:
         return tuning
-    return tuning.changed({"overlap": True, "products": table.products if _covered(tuning, model) else {}})
+    products = table.products if _covered(tuning, model) else {}
+    return tuning.changed({"pdl_ranges": table.pdl_ranges, "products": products})
 
 
-def rounds_for(model: Decoder, layout: Layout, limits: Capacity, tuning: Tuning) -> list[list[Contest]]:
+def rounds_for(model: Decoder, layout: Layout, limits: Capacity, tuning: Tuning) -> list[list[TuningCase]]:
     """What matters most comes first. A round's winners change what the next has to compile."""
     state = f"state {layout.value_heads} x {layout.state_dim} in {layout.state_item_bytes} bytes, log {layout.log}"
     heads = f"heads {model.config.attention.heads}/{layout.kv_heads} x {layout.head_dim}{' in FP8' * layout.fp8_kv}"
     shape = f"{heads}, {state}, drafts {layout.max_drafts}"
-    step = f"{uses_of(replace(model, mtp=None), limits)[-1]}, {shape}{', with adapters' * bool(model.bank)}"
-    decode = partial(_decode_step, model, layout)
-    # Our own products overlap better than cuBLAS's, so overlap may win only once they are chosen.
-    first, again = (
-        [Contest(f"overlapped launches{when}: {step}", [{"overlap": True}], 1, decode)] * (tuning.capability >= 90)
-        for when in ("", " with the chosen products")
-    )
-    products = list(_product_contests(model, limits, tuning))
-    few = [contest for least, contest in products if least == 1]
-    many = [contest for least, contest in products if least > 1]
-    return [first, [*few, *_mixer_contests(model, layout, limits, tuning, shape), *many], again]
+    products = list(_product_cases(model, limits, tuning))
+    few = [case for least, case in products if least == 1]
+    many = [case for least, case in products if least > 1]
+    kernels = [*few, *_mixer_cases(model, layout, limits, tuning, shape), *many]
+    if not tuning.has_pdl:
+        return [kernels]
+
+    _, *uses = uses_of(replace(model, mtp=None), limits)  # The first is the output head, which these steps lack.
+    step = f"{uses[-1]}, {shape}{', with adapters' if model.bank else ''}"
+
+    def pdl_case(least: int, title: str, candidates: list[Change]) -> TuningCase:
+        counts = sorted({min(tokens, limits.max_step_tokens) for tokens in PDL_TOKENS[least]})
+        name = f"steps from {least} tokens{title}: {step}, {counts}"
+        return TuningCase(name, candidates, len(candidates), partial(_steps, model, layout, limits, counts))
+
+    # PDL overlaps our own GEMMs and not cuBLAS's, so the two may win together where neither wins alone.
+    first = []
+    if 1 not in tuning.pdl_ranges:
+        gemms = {key: tiles[0] for key, tiles, _ in product_candidates(uses, model.dtype, tuning)}
+        small = {key: gemm for key, gemm in gemms.items() if pdl_range(key[3]) == 1}
+        first.append(pdl_case(1, "", [{"pdl_ranges": (1,), "products": small}, {"pdl_ranges": (1,)}]))
+    ranges = [least for least in LEAST_PDL_TOKENS if least <= limits.max_step_tokens]
+    last = [pdl_case(least, " with the chosen GEMMs", [{"pdl_ranges": (least,)}]) for least in ranges]
+    return [first, kernels, last]
 
 
-def with_challengers(tuning: Tuning, model: Decoder, layout: Layout, limits: Capacity) -> Tuning:
-    """As if the first candidate had won each contest of a first start: for checks of what a start may choose."""
+def with_candidates(tuning: Tuning, model: Decoder, layout: Layout, limits: Capacity) -> Tuning:
+    """Takes the likeliest candidate of each case that a start times, to check what a start may choose.
+
+    PDL stays off for the largest steps, so that kernels are met both with and without it.
+    """
     tuning = measured(tuning, model)
-    for contests in rounds_for(model, layout, limits, tuning):
-        for contest in contests:
-            tuning = tuning.changed(contest.candidates[0]) if contest.at_start else tuning
-    return tuning
+    for cases in rounds_for(model, layout, limits, tuning):
+        for case in cases:
+            if case.at_start:
+                tuning = tuning.changed(case.candidates[0])
+    return replace(tuning, pdl_ranges=tuning.pdl_ranges - {LEAST_PDL_TOKENS[-1]})
 
 
 def _covered(tuning: Tuning, model: Decoder) -> bool:
     table = MEASURED.get((tuning.capability, tuning.sms))
-    return table is not None and set(table.columns) <= {matrix.columns for matrix in model.matrices}
+    if table is None or not tuning.has_pdl:
+        return False
+    return set(table.columns) <= {matrix.columns for matrix in model.matrices}
 
 
-def _decode_step(model: Decoder, layout: Layout) -> list[Workload]:
-    case = bulk_case(layout, model.dtype, [RowCase(1, 1)], [], model.head.data.device)
-    case.batch.token.zero_()
-    return [lambda kernels: model.abridged()(ForwardContext(kernels, *case.parts))]
+def _steps(model: Decoder, layout: Layout, limits: Capacity, counts: list[int]) -> list[Workload]:
+    """Returns a forward pass for each number of tokens. Up to 16 of them decode, and the others are a prompt."""
+    abridged = model.abridged()
+
+    def workload(tokens: int) -> Workload:
+        rows = min(tokens, limits.seats, 16)
+        prompt = min(tokens - rows, limits.max_length)
+        decode, prompts = [RowCase(1, 1)] * rows, [RowCase(0, prompt)] if prompt else []
+        case = bulk_case(layout, model.dtype, decode, prompts, model.head.data.device, tokens - rows - prompt)
+        case.batch.token.remainder_(model.embedding.rows)
+        return lambda kernels: abridged(ForwardContext(kernels, *case.parts))
+
+    return [workload(tokens) for tokens in counts]
 
 
 def product_candidates(
@@ -127,14 +175,22 @@ def product_candidates(
                 yield key, tiles, shared
 
 
-def _product_contests(model: Decoder, limits: Capacity, tuning: Tuning) -> Iterator[tuple[int, Contest]]:
+def _product_cases(model: Decoder, limits: Capacity, tuning: Tuning) -> Iterator[tuple[int, TuningCase]]:
     """Each with its least tokens."""
     for key, tiles, uses in product_candidates(uses_of(model, limits), model.dtype, tuning):
         bits, _, _, least = key
-        at_start = 1 if bits else 0 if _covered(tuning, model) else 1 + (least == 9)
+        if bits:
+            likeliest = 1
+        elif _covered(tuning, model):
+            likeliest = 0
+        else:
+            likeliest = 2 if least == 9 else 1
         work = partial(_products, model, uses[:LAYERS], (least, min(MOST_TOKENS[least], uses[0].most_tokens)))
         changes: list[Change] = [{"products": {key: tile}} for tile in tiles]
-        yield least, Contest(f"{uses[0]}, from {least} tokens", changes, at_start, work)
+        # The default GEMM is a candidate too, since a tile may have come in together with PDL.
+        changes.insert(likeliest, {"products": {key: None}})
+        at_start = likeliest + 1 if likeliest else 0
+        yield least, TuningCase(f"{uses[0]}, from {least} tokens", changes, at_start, work)
 
 
 def _quantised_products(use: Use, most: int, tuning: Tuning) -> list[Product]:
@@ -162,7 +218,7 @@ def _products(model: Decoder, uses: list[Use], counts: tuple[int, int]) -> list[
     return [workload(tokens) for tokens in counts]
 
 
-def _mixer_contests(model: Decoder, layout: Layout, limits: Capacity, tuning: Tuning, shape: str) -> Iterator[Contest]:
+def _mixer_cases(model: Decoder, layout: Layout, limits: Capacity, tuning: Tuning, shape: str) -> Iterator[TuningCase]:
     def attention(*batches: tuple[list[RowCase], list[RowCase]]) -> Callable[[], list[Workload]]:
         return lambda: [partial(_call, "attention", [attention_inputs(model, layout, *rows)]) for rows in batches]
 
@@ -172,17 +228,17 @@ def _mixer_contests(model: Decoder, layout: Layout, limits: Capacity, tuning: Tu
         if can_replay(layout, tuning):
             most = rows * (1 + layout.max_drafts)
             changes: list[Change] = [{"replay_from": tokens} for tokens in (1, 33, 257) if tokens <= most]
-            yield Contest(f"DeltaNet on the tensor cores: {shape}, {rows} rows", changes, len(changes), deltanet)
-        yield Contest(f"DeltaNet's warps: {shape}, {rows} rows", [{"recurrence_warps": 8}], 0, deltanet)
+            yield TuningCase(f"DeltaNet on the tensor cores: {shape}, {rows} rows", changes, len(changes), deltanet)
+        yield TuningCase(f"DeltaNet's warps: {shape}, {rows} rows", [{"recurrence_warps": 8}], 0, deltanet)
     chunk, rows = min(limits.max_step_tokens, FAR_QUERIES), min(limits.seats, 32)
     decode = attention(([RowCase(CONTEXT, 1)] * rows, []), ([RowCase(limits.max_length // 8, 1)], []))
     prefill = attention(([], [RowCase(0, chunk)]), ([], [RowCase(limits.max_length // 32, chunk)]))
     for name, tiles, work in (("decode", DECODE_ATTENTION, decode), ("prefill", PREFILL_ATTENTION, prefill)):
-        yield Contest(f"{name} attention's tile: {shape}", [{f"{name}_attention": tile} for tile in tiles], 0, work)
+        yield TuningCase(f"{name} attention's tile: {shape}", [{f"{name}_attention": tile} for tile in tiles], 0, work)
     if chunk == FAR_QUERIES and limits.max_length >= FAR_KEYS + FAR_QUERIES:
         changes = [{"far_attention": (FAR_QUERIES, keys)} for keys in (FAR_KEYS, FAR_KEYS // 2)]
         work = attention(([], [RowCase(3 * FAR_KEYS, FAR_QUERIES)]))
-        yield Contest(f"cuDNN for a far context: {shape}", changes, 1, work, in_graph=False)
+        yield TuningCase(f"cuDNN for a far context: {shape}", changes, 1, work, in_graph=False)
 
 
 def _deltanet_steps(model: Decoder, layout: Layout, seats: int) -> list[Workload]:

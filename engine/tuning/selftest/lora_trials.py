@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import torch
 
 from pagemill.engine.models.lora import Bank
-from pagemill.engine.start.selftest.cases import noise
-from pagemill.engine.start.selftest.trial import Trial
+from pagemill.engine.tuning.selftest.cases import noise
+from pagemill.engine.tuning.selftest.trial import Trial
 from pagemill.kernels.triton.lora import FEW_TOKENS
 from pagemill.kernels.weights import RANK_STEP, Lora
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from pagemill.engine.models.decoder import Decoder
 from pagemill.engine.models.layers import AttentionBlock
 from pagemill.engine.models.spec import AttentionSpec, input_rows
-from pagemill.engine.start.selftest.cases import (
+from pagemill.engine.tuning.selftest.cases import (
     Case,
     RowCase,
     bulk_case,
@@ -27,11 +27,11 @@ from pagemill.engine.start.selftest.cases import (
     noise,
     uneven,
 )
-from pagemill.engine.start.selftest.expert_trials import expert_trials
-from pagemill.engine.start.selftest.lora_trials import lora_trials
-from pagemill.engine.start.selftest.products import Use, uses_of
-from pagemill.engine.start.selftest.sampling_trials import sampling_trials
-from pagemill.engine.start.selftest.trial import Trial
+from pagemill.engine.tuning.selftest.expert_trials import expert_trials
+from pagemill.engine.tuning.selftest.lora_trials import lora_trials
+from pagemill.engine.tuning.selftest.products import Use, uses_of
+from pagemill.engine.tuning.selftest.sampling_trials import sampling_trials
+from pagemill.engine.tuning.selftest.trial import Trial
 from pagemill.kernels.batch import FROM_SEAT, MAX_COUNT
 from pagemill.kernels.layout import BLOCK_TOKENS, Capacity, Layout
 from pagemill.kernels.reference import ReferenceKernels

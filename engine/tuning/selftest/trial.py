@@ -2,17 +2,18 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from pagemill.engine.start.selftest.cases import copied
-from pagemill.engine.start.selftest.rounding import RoundingReference
+from pagemill.engine.tuning.selftest.cases import copied
+from pagemill.engine.tuning.selftest.rounding import RoundingReference
 from pagemill.kernels.interface import Kernels
 from pagemill.kernels.reference import ReferenceKernels
 from pagemill.kernels.triton import TritonKernels
+from pagemill.kernels.triton.tuning import LEAST_PDL_TOKENS
 
 
 class Errors(NamedTuple):
@@ -30,6 +31,7 @@ LIMITS = {
     torch.float32: Errors(3e-3, 3e-4),
 }
 MIDWAY_SHARE = 0.005
+TESTED_IN_EVERY_RANGE = ("linear", "route", "experts")  # These kernels have a test for each range of tokens.
 
 
 @dataclass(frozen=True)
@@ -40,15 +42,28 @@ class Trial:
     named: dict[str, Any] = field(default_factory=dict)
     effects: Callable[..., list[Tensor]] = lambda result, *args: [result]  # each is judged by itself
 
+    @property
+    def subject(self) -> str:
+        return f"the Triton kernel {self.kernel}" + (f" ({self.label})" if self.label else "")
+
+    def pdl_variants(self, kernels: Any) -> list[Any]:
+        """A kernel is compiled separately with and without PDL. Returns a set of kernels for each way that serves."""
+        if not isinstance(kernels, TritonKernels) or self.kernel in TESTED_IN_EVERY_RANGE:
+            return [kernels]
+        never, always = frozenset[int](), frozenset(LEAST_PDL_TOKENS)
+        if kernels.tuning.pdl_ranges in (never, always):
+            return [kernels]
+        return [kernels.with_tuning(replace(kernels.tuning, pdl_ranges=ranges)) for ranges in (never, always)]
+
     def call(self, kernels: Kernels, device: torch.device) -> tuple[Any, ...]:
         args, named = copied(self.args, device), {name: copied(value, device) for name, value in self.named.items()}
         return getattr(kernels, self.kernel)(*args, **named), *args
 
     def errors(self, kernels: Kernels, device: torch.device) -> Errors:
         home = getattr(self.args[0], "token", self.args[0]).device  # a tensor, or a batch
-        found = self.effects(*copied(self.call(kernels, device), home))
+        found = [self.effects(*copied(self.call(each, device), home)) for each in self.pdl_variants(kernels)]
         wanted = self.effects(*self.call(_reference_for(kernels, device), home))
-        return worst([compare(*pair) for pair in zip(found, wanted, strict=True)])
+        return worst([compare(*pair) for each in found for pair in zip(each, wanted, strict=True)])
 
 
 def _reference_for(kernels: Kernels, device: torch.device) -> Kernels:

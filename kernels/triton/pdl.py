@@ -9,12 +9,12 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 
-def _overlapped(_semantic=None):
+def _has_pdl(_semantic=None):
     """Whether this kernel is being compiled for a launch with `launch_pdl`. The interpreter passes no `_semantic`."""
     return tl.constexpr(_semantic is not None and _semantic.builder.options.launch_pdl)
 
 
-_overlapped.__triton_builtin__ = True  # type: ignore[attr-defined]
+_has_pdl.__triton_builtin__ = True  # type: ignore[attr-defined]
 
 
 @triton.jit
@@ -23,7 +23,7 @@ def await_inputs(HOLD_NEXT: tl.constexpr = False):
 
     A product passes HOLD_NEXT, so that no further kernels queue up on the multiprocessors while it is itself waiting.
     """
-    if _overlapped():
+    if _has_pdl():
         if not HOLD_NEXT:
             gdc_launch_dependents()
         gdc_wait()

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from pagemill.engine.start.selftest.cases import RowCase, make_case, noise
-from pagemill.engine.start.selftest.trial import Trial
+from pagemill.engine.tuning.selftest.cases import RowCase, make_case, noise
+from pagemill.engine.tuning.selftest.trial import Trial
 from pagemill.kernels.layout import Layout
 from pagemill.kernels.reference.sampling import gumbel
 

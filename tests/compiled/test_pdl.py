@@ -1,9 +1,10 @@
-"""Overlapped launches are safe: before its wait, a kernel writes nothing and reads only weights, and no path skips it.
+"""PDL is safe: before its wait, a kernel writes nothing and reads only weights, and no path skips it.
 
 This reads the PTX, since the compiler may move what the source has in the right order.
 """
 
 import re
+from dataclasses import replace
 from enum import Enum
 from functools import partial
 from pathlib import Path
@@ -15,12 +16,12 @@ import triton.language as tl
 from rigs import META, launches_for, rig_of
 
 from pagemill.engine.start import warmup
-from pagemill.engine.start.selftest.cases import make_matrix
-from pagemill.engine.start.selftest.compiling import binary_for, distinct, recorded, side_by_side
+from pagemill.engine.tuning.selftest.cases import make_matrix
+from pagemill.engine.tuning.selftest.compiling import binary_for, distinct, recorded, side_by_side
 from pagemill.kernels import triton as triton_kernels
 from pagemill.kernels.triton.fp8_product import fp8_product
 from pagemill.kernels.triton.launch import launch
-from pagemill.kernels.triton.overlap import await_inputs
+from pagemill.kernels.triton.pdl import await_inputs
 
 REGISTER = r"%\w+"
 SETUPS = [{}, {"quantization": "int4", "speculation": "off"}, {"enable_lora": True}]
@@ -67,8 +68,10 @@ def faults(each, weights, capability=90):
 
 @pytest.mark.parametrize("options", SETUPS, ids=str)
 def test_every_kernel_waits_before_it_depends_on_another(options):
-    launches = launches_for(90, challengers=True, **options)
-    assert all(each.options["launch_pdl"] for each in launches)
+    launches = [
+        replace(each, options=each.options | {"launch_pdl": True}) for each in launches_for(90, True, **options)
+    ]
+    launches = distinct(launches)
     found = side_by_side(partial(faults, weights=weights_of(rig_of(layers=4, **options).model)), launches)
     assert {each.kernel.fn.__name__: fault for each, fault in zip(launches, found) if fault} == {}
 
@@ -76,7 +79,7 @@ def test_every_kernel_waits_before_it_depends_on_another(options):
 def test_those_are_all_the_kernels():
     """But for those that the chosen DeltaNet kernel and torch's FP8 product displace, which are checked here."""
     rig = rig_of(layers=4, challengers=True)
-    kernels = triton_kernels.TritonKernels(META, tuning=rig.kernels.tuning.without_choices(["deltanet"]))
+    kernels = triton_kernels.TritonKernels(META, tuning=replace(rig.kernels.tuning, replay_from=None, pdl=True))
     plain = distinct(recorded(lambda: warmup.run(rig.runner(kernels), warmup.made_up_step([4], []))))
     x, matrix = (
         torch.empty(65, 256, dtype=rig.dtype),

@@ -79,10 +79,15 @@ def make_case(
 
 
 def bulk_case(
-    layout: Layout, dtype: torch.dtype, decode: list[RowCase], prompts: list[RowCase], device: torch.device
+    layout: Layout,
+    dtype: torch.dtype,
+    decode: list[RowCase],
+    prompts: list[RowCase],
+    device: torch.device,
+    padding: int = 0,
 ) -> Case:
     """For sizes that would take long on the host: the whole pool is noise, made on the device."""
-    batch, seats, blocks = _arrange(layout, decode, prompts, 0, 640)
+    batch, seats, blocks = _arrange(layout, decode, prompts, padding, 640)
     data = device_noise(blocks, layout.block_bytes // dtype.itemsize, dtype=dtype, device=device)
     pool = Pool(layout, data)
     if layout.fp8_kv:  # neither NaN nor huge, whether the bytes are read as KV or as a state

@@ -1,0 +1,64 @@
+"""Which checks each form of `pagemill check` runs, in which order, and in which processes."""
+
+from argparse import Namespace
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from pagemill.engine.check import ranks, rightness, serving, speed, tiles
+from pagemill.engine.check.context import Check
+from pagemill.engine.errors import StartupError
+
+
+class Group(NamedTuple):
+    """Checks that share a process, and so one loaded model."""
+
+    checks: list[Check]
+    label: str = ""
+    shape: str | None = None
+    options: Mapping[str, Any] = MappingProxyType({})
+
+
+CORRECTNESS: list[Check] = [rightness.kernels, rightness.model, rightness.drafts, rightness.long_context]
+TIMINGS: list[Check] = [speed.limits, speed.steps, tiles.products, tiles.experts, tiles.mixers, tiles.small_kernels]
+SERVING: list[Check] = [serving.start, serving.stream, serving.long_prompt, serving.throughput]
+ONE_STREAM: list[Check] = [serving.start, serving.stream]
+NO_DRAFTS = {"speculation": "off"}  # Dummy weights would reject every draft.
+
+# The most important groups come first, since a run may be cut short.
+REPORT = [
+    Group(CORRECTNESS, "4B"),
+    Group(ONE_STREAM, "4B, no drafts", options=NO_DRAFTS),
+    Group(ONE_STREAM, "4B in FP8, no drafts", options=NO_DRAFTS | {"quantization": "fp8"}),
+    Group(ONE_STREAM, "4B in int4, no drafts", options=NO_DRAFTS | {"quantization": "int4"}),
+    Group([speed.limits, speed.steps, speed.profile], "4B"),
+    Group([speed.steps], "4B, float16 state", options={"mamba_ssm_cache_dtype": "float16"}),
+    Group([serving.throughput], "4B, float16 state", options=NO_DRAFTS | {"mamba_ssm_cache_dtype": "float16"}),
+    Group([serving.start, serving.throughput, serving.long_prompt], "4B, no drafts", options=NO_DRAFTS),
+    Group([rightness.model, speed.steps], "27B in FP8", "27B", {"quantization": "fp8"}),
+    Group([rightness.model, speed.steps], "35B-A3B in FP8", "35B-A3B", {"quantization": "fp8"}),
+]
+
+
+def groups_for(flags: Namespace) -> list[Group]:
+    if flags.report:
+        groups = REPORT
+    elif flags.golden:
+        groups = [Group([rightness.golden])]
+    elif flags.profile:
+        groups = [Group([speed.profile])]
+    elif flags.tune:
+        groups = [Group([tiles.tune]), Group([rightness.kernels, rightness.model, speed.limits, speed.steps])]
+    elif flags.tensor_parallel_size > 1:
+        groups = [Group([check]) for check in (ranks.collectives, rightness.kernels, ranks.split_model)]
+        groups.append(Group(SERVING))
+    else:
+        groups = [Group(CORRECTNESS + TIMINGS), Group(SERVING)]
+    if not flags.only:
+        return groups
+
+    names = dict.fromkeys(check.__name__ for group in groups for check in group.checks)
+    for name in flags.only:
+        if name not in names:
+            raise StartupError(f"--only {name} names no check. With these flags, the checks are {', '.join(names)}.")
+    return [group._replace(checks=[each for each in group.checks if each.__name__ in flags.only]) for group in groups]

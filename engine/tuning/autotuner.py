@@ -1,0 +1,171 @@
+"""A kernel or a tile stays until another has measured faster. The winners are cached beside the compiled kernels."""
+
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import product
+from statistics import geometric_mean
+from typing import Any
+
+import torch
+from triton.runtime.errors import OutOfResources
+
+from pagemill.engine.models.decoder import Decoder
+from pagemill.engine.runner.graphs import capture_briefly
+from pagemill.engine.transfer import Stopwatch
+from pagemill.engine.tuning.cache import TuningCache
+from pagemill.engine.tuning.candidates import Change, TuningCase, Workload, described, measured, rounds_for
+from pagemill.engine.tuning.selftest.compiling import compile_ahead, distinct, recorded
+from pagemill.engine.tuning.watchdog import cause, raise_if_sticky, watched
+from pagemill.kernels.layout import Capacity, Layout
+from pagemill.kernels.triton import TritonKernels
+from pagemill.kernels.triton.far_attention import Unsupported
+from pagemill.kernels.triton.launch import Launch
+from pagemill.kernels.triton.tuning import Tuning, cuda_driver_version
+
+# After this many seconds of timing, a start leaves the remaining cases to the next start.
+START_SECONDS = 4.5
+# A candidate wins if it takes less than this share of the present choice's time.
+MARGIN = 0.98
+NO_WINNER = "none"
+
+
+@dataclass
+class Result:
+    case: TuningCase
+    winner: Change | None = None
+    speedup: float = 0  # This is the best candidate's, and stays 0 if none ran.
+    failures: list[str] = field(default_factory=list)
+    final: bool = True  # False if something failed that may work at the next start. Such a result is not cached.
+
+
+class Autotuner:
+    def __init__(self, model: Decoder, layout: Layout, limits: Capacity, tuning: Tuning) -> None:
+        self.device = model.head.data.device
+        self.cache = TuningCache(self.device, model.dtype)
+        self.tuning = tuning
+        self.log: list[str] = []
+        self._spent = 0.0  # These are seconds of timing, without compilation.
+        formats = sorted({matrix.kind for matrix in model.matrices})
+        self._driver = cuda_driver_version(self.device)
+        # This entry of the cache is written if a choice that is in use, rather than a candidate, crashes or hangs.
+        self.crash_entry = f"crash of {model.config}, {formats}, driver {self._driver}"
+        self._rounds: list[list[TuningCase]] = []
+        # Deterministic results rest on one tile for each kernel, and float32 does not run on the tensor cores.
+        if not tuning.deterministic and model.dtype.itemsize == 2:
+            self.tuning = measured(tuning, model)
+            self._rounds = rounds_for(model, layout, limits, self.tuning)
+
+    def at_start(self, seconds: float = START_SECONDS) -> Tuning:
+        """Takes the cached winners, and times the other cases while time is left."""
+        for cases in self._rounds:
+            left = [case for case in cases if not self.cache.get(case.name) and self._spent < seconds]
+            self._compile((case, case.candidates[: case.at_start]) for case in left)
+            for case in cases:
+                if case in left and self._spent < seconds:
+                    self._tune(case, case.candidates[: case.at_start])
+                else:
+                    self._take_cached_winner(case)
+        return self.tuning
+
+    def widely(self) -> Iterator[Result]:
+        """Times every case again, with all its candidates."""
+        for cases in self._rounds:
+            for case in cases:
+                self._compile([(case, case.candidates)])
+                if result := self._tune(case, case.candidates):
+                    yield result
+
+    def _take_cached_winner(self, case: TuningCase) -> None:
+        winner = self.cache.get(case.name)
+        for change in case.candidates:
+            if repr(change) == winner:
+                self.tuning = self.tuning.changed(change)
+                self.log.append(f"{case.title}: {described(change)} won at an earlier start")
+
+    def _crash_entry_of(self, case: TuningCase, change: Change) -> str:
+        return f"crash of {change} in {case.name}, driver {self._driver}" if change else self.crash_entry
+
+    def _new(self, candidates: list[Change]) -> list[Change]:
+        return [change for change in candidates if self.tuning.changed(change) != self.tuning]
+
+    def _kernels(self, change: Change) -> TritonKernels:
+        return TritonKernels(self.device, tuning=self.tuning.changed(change))
+
+    def _compile(self, entries: Iterable[tuple[TuningCase, list[Change]]]) -> None:
+        if self.device.type != "cuda":
+            return
+        launches: list[Launch] = []
+        for case, candidates in entries:
+            changes = [each for each in self._new(candidates) if not self.cache.get(self._crash_entry_of(case, each))]
+            if case.in_graph and changes:  # Recording the case that is not in a graph would really call cuDNN.
+                with suppress(Exception):  # The timing will meet the same error, and report it.
+                    for workload, change in product(case.workloads(), [{}, *changes]):
+                        launches = distinct(launches + recorded(partial(workload, self._kernels(change))))
+        compile_ahead(launches, self.tuning.capability)
+
+    def _tune(self, case: TuningCase, candidates: list[Change]) -> Result | None:
+        changes = self._new(candidates)
+        if not changes:
+            return None
+        began, result = time.perf_counter(), Result(case)
+        try:
+            seconds = partial(self._seconds, result, case.workloads())
+            present = seconds({})
+            times = [seconds(change) for change in changes]
+            best = min(times)
+            if best < MARGIN * present:  # The first timing may have found the card's clocks low.
+                present = min(present, seconds({}))
+            if max(best, present) < math.inf:
+                result.speedup = present / best
+                if best < MARGIN * present:
+                    result.winner = changes[times.index(best)]
+        except torch.OutOfMemoryError:
+            result.final = False
+            result.failures.append("the GPU had too little memory to time it")
+        self._spent += time.perf_counter() - began
+
+        if result.final:
+            self.cache.put(case.name, repr(result.winner) if result.winner else NO_WINNER)
+        self.log += [f"{case.title}: {failure}" for failure in result.failures]
+        if result.winner:
+            self.tuning = self.tuning.changed(result.winner)
+            self.log.append(f"{case.title}: {described(result.winner)} won, {result.speedup:.2f} times as fast")
+        return result
+
+    def _seconds(self, result: Result, workloads: list[Workload], change: Change) -> float:
+        """Returns the geometric mean over the workloads. If the kernel does not run, adds the reason to `result`."""
+        case, kernels, name = result.case, self._kernels(change), described(change) or "the present choice"
+        entry, subject = self._crash_entry_of(case, change), f"the timing of {name} for {case.title}"
+        if self.cache.get(entry):
+            result.failures.append(f"{name} is left out, since it crashed or hung at an earlier start")
+            if not change:
+                result.final = False
+            return math.inf
+        with watched(subject, self.cache.path(entry)):
+            try:
+                return geometric_mean([self.time(partial(work, kernels), case.in_graph) for work in workloads])
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as failure:  # Triton's compiler, its launcher, cuDNN and the driver raise different types.
+                raise_if_sticky(self.device, subject, failure)
+                result.failures.append(f"{name} could not run ({cause(failure)})")
+                if not isinstance(failure, OutOfResources | Unsupported):
+                    result.final = False
+                return math.inf
+
+    def time(self, work: Callable[[], Any], in_graph: bool) -> float:
+        """Returns the least of a few runs. All are queued before the first wait, or launches would be timed too."""
+        began = time.perf_counter()
+        work()  # This builds each kernel's launcher, or cuDNN's plan.
+        self._spent -= time.perf_counter() - began
+        run = capture_briefly(self.device, work) if in_graph else work
+        stopwatches = []
+        for _ in range(5 if self.device.type == "cuda" else 1):
+            stopwatches.append(Stopwatch(self.device))
+            run()
+            stopwatches[-1].stop()
+        return min(stopwatch.wait() for stopwatch in stopwatches)

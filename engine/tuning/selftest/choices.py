@@ -1,0 +1,66 @@
+"""The tuned choices that a failed test may be blamed on, and how each is undone.
+
+The self-test tries to keep them in the order in which they are listed. So the broad ones come first, and PDL comes
+last, since a race may let a test pass by chance.
+"""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from pagemill.engine.tuning.selftest.trial import Trial
+from pagemill.kernels.triton.linear import role_of
+from pagemill.kernels.triton.tuning import CHOICES, ProductKey, TorchGemm, Tuning, pdl_range, product_key
+
+
+class Choice(NamedTuple):
+    name: str
+    field: str  # This is a field of `Tuning`.
+    key: Any = None  # This picks one entry, if the field has several.
+
+
+def without(tuning: Tuning, choices: Iterable[Choice]) -> Tuning:
+    for _, field, key in choices:
+        if field == "products":
+            tuning = tuning.changed({field: {key: None}})
+        elif field == "pdl_ranges":
+            tuning = replace(tuning, pdl_ranges=tuning.pdl_ranges - {key})
+        elif field == "without_pdl":
+            tuning = replace(tuning, without_pdl=tuning.without_pdl | {key})
+        else:
+            tuning = replace(tuning, **{field: getattr(Tuning(), field)})
+    return tuning
+
+
+def key_of(trial: Trial) -> ProductKey:
+    """Returns the key under which a test of `linear` finds its GEMM."""
+    (x, matrix), named = trial.args, trial.named
+    role = role_of(named.get("norm"), named.get("swiglu", False), named.get("add_to"))
+    return product_key(matrix.bits, role, matrix.columns, len(x))
+
+
+def kernel_choices(trial: Trial, tuning: Tuning) -> list[Choice]:
+    choices = _fields(tuning, CHOICES.get(trial.kernel, ()))
+    if trial.kernel == "linear":
+        choices += _gemms(tuning, [key_of(trial)])
+    if tuning.pdl_ranges and trial.kernel not in tuning.without_pdl:
+        choices.append(Choice(f"PDL for {trial.kernel}", "without_pdl", trial.kernel))
+    return choices
+
+
+def graph_choices(tokens: int, tuning: Tuning) -> list[Choice]:
+    choices = _fields(tuning, dict.fromkeys(field for fields in CHOICES.values() for field in fields))
+    choices += _gemms(tuning, [key for key in tuning.products if key == product_key(*key[:3], tokens)])
+    if pdl_range(tokens) in tuning.pdl_ranges:
+        choices.append(Choice("PDL at this size of step", "pdl_ranges", pdl_range(tokens)))
+    return choices
+
+
+def _gemms(tuning: Tuning, keys: list[ProductKey]) -> list[Choice]:
+    chosen = [key for key in keys if tuning.products.get(key) not in (None, TorchGemm())]
+    return [Choice(f"{tuning.products[key]} for {key[2]} columns", "products", key) for key in chosen]
+
+
+def _fields(tuning: Tuning, fields: Iterable[str]) -> list[Choice]:
+    chosen = [field for field in fields if getattr(tuning, field) != getattr(Tuning(), field)]
+    return [Choice(f"{field}={getattr(tuning, field)}", field) for field in chosen]

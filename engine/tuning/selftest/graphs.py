@@ -1,0 +1,64 @@
+"""Compares a CUDA graph with the same work run eagerly. That shows a race under PDL, and work that a capture lost."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from pagemill.engine.models.decoder import Decoder
+from pagemill.engine.models.layers import ForwardContext
+from pagemill.engine.runner.graphs import capture_briefly
+from pagemill.engine.tuning.selftest.cases import RowCase, bulk_case, copied, make_norm
+from pagemill.engine.tuning.selftest.products import uses_of
+from pagemill.engine.tuning.selftest.trial import Errors, compare, worst
+from pagemill.kernels.interface import Kernels
+from pagemill.kernels.layout import Capacity, Layout
+from pagemill.kernels.triton.launch import Launch, cdiv, intercepted
+from pagemill.kernels.triton.tuning import LEAST_EXPERT_TOKENS, LEAST_TOKENS
+
+REPLAYS = 20  # A race need not show in every replay.
+
+
+def graph_token_counts(model: Decoder, limits: Capacity) -> list[int]:
+    """Returns a number of tokens from each range that has its own choice of kernels."""
+    ranges = {*LEAST_TOKENS, *LEAST_EXPERT_TOKENS} if model.config.experts else LEAST_TOKENS
+    return [max(least, 7) for least in sorted(ranges) if least <= limits.max_step_tokens]
+
+
+def graph_errors(model: Decoder, layout: Layout, limits: Capacity, tokens: int, kernels: Kernels) -> Errors:
+    """Runs a forward pass of decode and prefill rows. The eager one waits for the device before each launch."""
+    device, width, abridged = model.head.data.device, model.config.width, model.abridged()
+    decode = [RowCase(1, min(1 + layout.max_drafts, 4)), RowCase(2, 1)]
+    decode_tokens = sum(row.count for row in decode)
+    prompt = RowCase(0, min(tokens - decode_tokens, limits.max_length))
+    real = decode_tokens + prompt.count
+    case = bulk_case(layout, model.dtype, decode, [prompt], device, padding=tokens - real)
+    # The drafter's graphs hold GEMMs that a forward pass lacks, such as the output head's.
+    uses = {str(use): use for use in uses_of(model, limits) if model.mtp and tokens <= use.most_tokens}.values()
+    norms = [copied(make_norm(use.matrix.columns), device) for use in uses]
+
+    def work() -> Tensor:
+        hidden = abridged(ForwardContext(kernels, *case.parts))
+        results = [hidden]
+        for use, norm in zip(uses, norms):
+            x = hidden.repeat(1, cdiv(use.matrix.columns, width))[:, : use.matrix.columns].contiguous()
+            results.append(kernels.linear(x, use.matrix, **use.fused(norm, torch.zeros_like(hidden)))[:, :width])
+        return torch.cat(results, 1)[:real]
+
+    # The replays take two sets of tokens in turn. Otherwise a stale value would be the right one.
+    inputs = [(case.batch.token + shift) % model.embedding.rows for shift in (0, 1)]
+    pool = copied(case.pool.data)
+
+    def run(function: Callable[[], Tensor], turn: int) -> Tensor:
+        case.pool.data.copy_(pool)
+        case.batch.token.copy_(inputs[turn])
+        return function()
+
+    def launch_alone(launch: Launch) -> None:
+        torch.get_device_module(device).synchronize(device)
+        launch.run()
+
+    with intercepted(launch_alone):
+        wanted = [run(work, turn) for turn in (0, 1)]
+    replay, replays = capture_briefly(device, work), REPLAYS if device.type == "cuda" else 2
+    return worst([compare(run(replay, turn % 2), wanted[turn % 2]) for turn in range(replays)])

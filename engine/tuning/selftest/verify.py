@@ -1,0 +1,137 @@
+"""At start, each Triton kernel is compared with its reference, and CUDA graphs are compared with eager steps.
+
+A failed test costs only the tuned choices that make it fail. If it fails without any, the reference replaces the
+kernel, or steps run without graphs.
+"""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from types import MethodType
+
+import torch
+
+from pagemill.engine.models.decoder import Decoder
+from pagemill.engine.tuning.selftest.choices import Choice, graph_choices, kernel_choices, key_of, without
+from pagemill.engine.tuning.selftest.compiling import compile_ahead, recorded
+from pagemill.engine.tuning.selftest.graphs import graph_errors, graph_token_counts
+from pagemill.engine.tuning.selftest.trial import LIMITS, Errors, Trial
+from pagemill.engine.tuning.selftest.trials import full_size_trials, model_trials
+from pagemill.engine.tuning.watchdog import cause, raise_if_sticky, watched
+from pagemill.kernels.layout import Capacity, Layout
+from pagemill.kernels.reference import READ_ON_THE_HOST, ReferenceKernels
+from pagemill.kernels.triton import TritonKernels
+from pagemill.kernels.triton.tuning import TorchGemm, Tuning
+
+Measure = Callable[[TritonKernels], Errors]
+
+
+@dataclass
+class SelfTest:
+    """`run` leaves what passed in `kernels` and `graphs`."""
+
+    kernels: TritonKernels
+    model: Decoder
+    layout: Layout
+    limits: Capacity
+    graphs: bool
+    crash_record: Path | None = None
+    fallbacks: list[tuple[str, str]] = field(default_factory=list)  # Each has what failed, and a message.
+
+    def run(self) -> None:
+        tested = None
+        while tested != self.kernels.tuning:  # Undoing a choice brings in kernel variants that were not tested.
+            tested = self.kernels.tuning
+            self._test_kernels()
+            self.graphs = self.graphs and self.kernels.graph_safe
+            self._test_graphs()
+
+    def _test_kernels(self) -> None:
+        device, shape = self.model.head.data.device, (self.model, self.layout, self.limits, self.kernels.tuning)
+        trials = list(model_trials(*shape, self.model.dtype))
+        prepare(trials, self.kernels, device)
+        for trial in chain(trials, full_size_trials(*shape)):
+            if trial.kernel in vars(self.kernels):  # The reference has replaced this kernel.
+                continue
+            choices = kernel_choices(trial, self.kernels.tuning)
+            if failure := self._test(trial.kernel, trial.subject, partial(trial.errors, device=device), choices):
+                self._take_reference(trial, failure)
+
+    def _test_graphs(self) -> None:
+        for tokens in graph_token_counts(self.model, self.limits):
+            if not self.graphs:
+                return
+            measure = partial(graph_errors, self.model, self.layout, self.limits, tokens)
+            choices = graph_choices(tokens, self.kernels.tuning)
+            if failure := self._test("graphs", f"a CUDA graph of {tokens} tokens", measure, choices):
+                self.graphs = False
+                self.fallbacks.append(("graphs", f"{failure} Steps run without graphs, which is slower."))
+
+    def _test(self, name: str, subject: str, measure: Measure, choices: list[Choice]) -> str | None:
+        """Undoes the choices that make the test fail. Returns the failure if undoing them all does not help."""
+        tuning = self.kernels.tuning
+
+        def fault_without(undone: list[Choice]) -> str | None:
+            return self._fault(subject, measure, without(tuning, undone))
+
+        fault = fault_without([])
+        if fault is None:
+            return None
+        failure = f"The self-test of {subject} FAILED: {fault}."
+        if not choices or fault_without(choices):
+            return failure
+        guilty = choices
+        for choice in choices:
+            others = [each for each in guilty if each != choice]
+            if others and not fault_without(others):
+                guilty = others
+        self.kernels.tuning = without(tuning, guilty)
+        names = " and ".join(choice.name for choice in guilty)
+        self.fallbacks.append((name, f"{failure} It passes, and serves, without {names}."))
+        return None
+
+    def _fault(self, subject: str, measure: Measure, tuning: Tuning) -> str | None:
+        with watched(f"the self-test of {subject}", self.crash_record):
+            kernels = self.kernels.with_tuning(tuning)
+            return judge(subject, partial(measure, kernels), self.model.head.data.device, self.model.dtype)[1]
+
+    def _take_reference(self, trial: Trial, failure: str) -> None:
+        kernels = self.kernels
+        if trial.kernel == "linear":  # The other GEMMs stay as they are.
+            kernels.tuning = kernels.tuning.changed({"products": {key_of(trial): TorchGemm()}})
+        else:
+            setattr(kernels, trial.kernel, MethodType(getattr(ReferenceKernels, trial.kernel), kernels))
+        slowly = "slowly and without graphs" if trial.kernel in READ_ON_THE_HOST else "slowly"
+        lost = " Its results may now depend on the batch." if kernels.tuning.deterministic else ""
+        self.fallbacks.append((trial.kernel, f"{failure} Plain torch replaces it, {slowly}.{lost}"))
+
+
+def prepare(trials: Iterable[Trial], kernels: TritonKernels, device: torch.device) -> None:
+    """Compiles the tests' kernels in parallel, which makes a first start several times quicker."""
+    if device.type != "cuda":
+        return
+    launches = []
+    for trial in trials:
+        for each in trial.pdl_variants(kernels):
+            with suppress(Exception):  # `judge` will meet the same error, and report it.
+                launches += recorded(partial(trial.call, each, device))
+    compile_ahead(launches, kernels.tuning.capability)
+
+
+def judge(
+    subject: str, measure: Callable[[], Errors], device: torch.device, dtype: torch.dtype
+) -> tuple[Errors | None, str | None]:
+    """Returns the measured errors, and what is wrong if anything is. Raises if no later test could be believed."""
+    try:
+        errors = measure()
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as failure:  # Triton's compiler, its launcher and the driver raise different types.
+        raise_if_sticky(device, f"the self-test of {subject}", failure)
+        return None, f"it does not run ({cause(failure)})"
+    if errors.within(LIMITS[dtype]):
+        return errors, None
+    return errors, f"it differs from its reference by up to {errors.largest:.2g}, and by {errors.rms:.2g} in RMS"

@@ -1,0 +1,50 @@
+"""Gives the start the Triton kernels that measure fastest and pass their self-test."""
+
+import torch
+
+from pagemill.engine.models.decoder import Decoder
+from pagemill.engine.notices import Notices
+from pagemill.engine.tuning.autotuner import Autotuner
+from pagemill.engine.tuning.selftest.products import uses_of
+from pagemill.engine.tuning.selftest.verify import SelfTest
+from pagemill.kernels.layout import Capacity, Layout
+from pagemill.kernels.triton import TritonKernels
+from pagemill.kernels.triton.tuning import cuda_driver_version
+
+
+def tune(
+    kernels: TritonKernels, model: Decoder, layout: Layout, limits: Capacity, graphs: bool, notices: Notices
+) -> bool:
+    """Changes `kernels` in place. Returns whether CUDA graphs may serve, if `graphs` asks for them."""
+    plain, autotuner = kernels.tuning, Autotuner(model, layout, limits, kernels.tuning)
+    cache, device = autotuner.cache, autotuner.device
+    crash_record = cache.path(autotuner.crash_entry)
+    if kernels.name == "triton" and cache.get(autotuner.crash_entry):
+        kernels.name = "plain"
+        notices.fall_back(
+            "tuning",
+            "An earlier start crashed or hung in the tuned kernels, so this one runs with --kernels plain, which is "
+            f"slower. {crash_record} has the details. Delete that file to try the tuned kernels again.",
+        )
+    if kernels.name == "triton":
+        kernels.tuning = autotuner.at_start()
+        notices.autotuning += autotuner.log
+        notices.end_phase("autotuning")
+
+    # A pass holds for this very card and driver, for as long as every kernel variant is the same.
+    card = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
+    uses = sorted({(str(use), use.most_tokens) for use in uses_of(model, limits)})
+    bank = model.bank and (model.bank.slots, model.bank.rank)
+    variants = (model.config, layout, uses, model.embedding.bits, kernels.tuning, bank, graphs)
+    entry = f"self-test on {card}, driver {cuda_driver_version(device)}, of {variants}"
+    if cache.get(entry):
+        return graphs
+
+    test = SelfTest(kernels, model, layout, limits, graphs, crash_record if kernels.tuning != plain else None)
+    test.run()
+    for name, message in test.fallbacks:
+        notices.fall_back(name, message)
+    if not test.fallbacks:
+        cache.put(entry, "passed")
+    notices.end_phase("self-test")
+    return test.graphs
