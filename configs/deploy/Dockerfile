@@ -1,6 +1,6 @@
 # Not yet built. From the repository's root:
 #   docker build -f configs/deploy/Dockerfile -t pagemill .
-#   docker run --gpus all -p 8000:8000 -v pagemill:/cache pagemill Qwen/Qwen3.5-4B
+#   docker run --gpus all -p 127.0.0.1:8000:8000 -v pagemill:/cache pagemill Qwen/Qwen3.5-4B
 FROM python:3.12-slim
 
 # Triton compiles its launcher, and pagemill its CPU kernels, at the first start.

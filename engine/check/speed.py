@@ -54,16 +54,19 @@ def profile(check: CheckContext) -> Iterator[Finding]:
     activity, device_type = (
         (ProfilerActivity.CUDA, DeviceType.CUDA) if on_gpu else (ProfilerActivity.CPU, DeviceType.CPU)
     )
+    # All steps are timed first, since a profile leaves later launches slower.
+    timings = {}
+    for kind in _step_kinds(check):
+        if step := _prepared(check, kind):
+            seconds, began = check.seconds(step), time.perf_counter()
+            step()
+            timings[kind.subject] = {"us": 1e6 * seconds, "host_us": 1e6 * (time.perf_counter() - began)}
     for kind in _step_kinds(check):
         step = _prepared(check, kind)
         if step is None:
             yield no_room(kind.subject)
             continue
-        seconds = check.seconds(step)
-        began = time.perf_counter()
-        step()
-        host_seconds = time.perf_counter() - began
-        check.seconds(lambda: None)  # This waits for that step, so that it stays out of the profile.
+        check.seconds(lambda: None)  # This waits for the earlier steps, so that they stay out of the profile.
         with torch_profile(activities=[activity]) as profiler:
             for _ in range(repeats):
                 step()
@@ -72,8 +75,11 @@ def profile(check: CheckContext) -> Iterator[Finding]:
             if event.device_type == device_type:
                 micros = event.self_device_time_total if on_gpu else event.self_cpu_time_total
                 kernels.append((micros / repeats, event.count / repeats, event.key))
-        figures = {"us": 1e6 * seconds, "host_us": 1e6 * host_seconds, "kernel_us": sum(each[0] for each in kernels)}
-        yield Finding(kind.subject, "timed", figures | {"launches": sum(each[1] for each in kernels)})
+        if not kernels:
+            yield Finding(kind.subject, "skipped", timings[kind.subject], "torch's profiler recorded no kernel")
+            continue
+        totals = {"kernel_us": sum(each[0] for each in kernels), "launches": sum(each[1] for each in kernels)}
+        yield Finding(kind.subject, "timed", timings[kind.subject] | totals)
         for micros, launches, name in sorted(kernels, reverse=True)[:LISTED_KERNELS]:
             yield Finding(f"  {name[:50]}", "timed", {"us": micros, "launches": launches, "us_each": micros / launches})
 

@@ -16,7 +16,7 @@ from pagemill.engine.check.findings import Finding
 from pagemill.engine.errors import TooLittleMemory
 from pagemill.engine.tuning.watchdog import cause
 
-PATIENCE = 300.0  # seconds without a finding
+PATIENCE = 480.0  # A check may be silent for so many seconds. A start that compiles every kernel is the longest.
 
 
 def run_apart(
@@ -59,11 +59,12 @@ def _work(context: CheckContext, checks: list[Check], parent: Connection) -> Non
             if context.device.type == "cuda":
                 torch.cuda.synchronize()
                 torch.cuda.empty_cache()
-        except TooLittleMemory as error:
-            parent.send(Finding("the check itself", "skipped", note=str(error)))
         except Exception as error:
-            traceback.print_exc()
-            parent.send(Finding("the check itself", "FAILED", note=cause(error)))
+            if isinstance(error, TooLittleMemory | torch.OutOfMemoryError):
+                parent.send(Finding("the check itself", "skipped", note=cause(error)))
+            else:
+                traceback.print_exc()
+                parent.send(Finding("the check itself", "FAILED", note=cause(error)))
             parent.send(False)
             return
         parent.send(True)

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 
 import torch
@@ -107,6 +108,9 @@ class CudaCapture:
                 with torch.cuda.graph(graph, pool=self._memory, stream=self._stream, capture_error_mode="thread_local"):
                     result = work()
             except RuntimeError as error:  # ending a spoilt capture fails too, and blames only "a previous error"
+                # Before 2.13, torch then leaves its allocator in capture mode, in which it frees no cached memory.
+                with suppress(RuntimeError):
+                    torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self._memory)
                 raise error.__context__ if isinstance(error.__context__, RuntimeError) else error from None
         torch.cuda.current_stream().wait_stream(self._stream)
 

@@ -11,6 +11,7 @@ from statistics import geometric_mean
 from typing import Any
 
 import torch
+from triton.compiler.errors import CompilationError
 from triton.runtime.errors import OutOfResources
 
 from pagemill.engine.models.decoder import Decoder
@@ -18,7 +19,7 @@ from pagemill.engine.runner.graphs import capture_briefly
 from pagemill.engine.transfer import Stopwatch
 from pagemill.engine.tuning.cache import TuningCache
 from pagemill.engine.tuning.candidates import Change, TuningCase, Workload, described, measured, rounds_for
-from pagemill.engine.tuning.selftest.compiling import compile_ahead, distinct, recorded
+from pagemill.engine.tuning.selftest.compiling import compile_ahead, distinct, recorded_under_watch
 from pagemill.engine.tuning.watchdog import cause, raise_if_sticky, watched
 from pagemill.kernels.layout import Capacity, Layout
 from pagemill.kernels.triton import TritonKernels
@@ -86,8 +87,9 @@ class Autotuner:
                 self.tuning = self.tuning.changed(change)
                 self.log.append(f"{case.title}: {described(change)} won at an earlier start")
 
-    def _crash_entry_of(self, case: TuningCase, change: Change) -> str:
-        return f"crash of {change} in {case.name}, driver {self._driver}" if change else self.crash_entry
+    def _crash_entry_of(self, change: Change) -> str:
+        """A candidate that crashed for one shape is left out for all. Otherwise each shape would cost a start."""
+        return f"{self.crash_entry}, in {described(change)}" if change else self.crash_entry
 
     def _new(self, candidates: list[Change]) -> list[Change]:
         return [change for change in candidates if self.tuning.changed(change) != self.tuning]
@@ -100,11 +102,15 @@ class Autotuner:
             return
         launches: list[Launch] = []
         for case, candidates in entries:
-            changes = [each for each in self._new(candidates) if not self.cache.get(self._crash_entry_of(case, each))]
-            if case.in_graph and changes:  # Recording the case that is not in a graph would really call cuDNN.
-                with suppress(Exception):  # The timing will meet the same error, and report it.
-                    for workload, change in product(case.workloads(), [{}, *changes]):
-                        launches = distinct(launches + recorded(partial(workload, self._kernels(change))))
+            changes = self._new(candidates)
+            if not changes or not case.in_graph:  # Recording the case that is not in a graph would really call cuDNN.
+                continue
+            with suppress(torch.OutOfMemoryError):  # The timing will meet the same error, and report it.
+                for workload, change in product(case.workloads(), [{}, *changes]):
+                    work, entry = partial(workload, self._kernels(change)), self._crash_entry_of(change)
+                    if not self.cache.get(entry):
+                        found = recorded_under_watch(work, self.device, _subject(case, change), self.cache.path(entry))
+                        launches = distinct(launches + found)
         compile_ahead(launches, self.tuning.capability)
 
     def _tune(self, case: TuningCase, candidates: list[Change]) -> Result | None:
@@ -139,7 +145,7 @@ class Autotuner:
     def _seconds(self, result: Result, workloads: list[Workload], change: Change) -> float:
         """Returns the geometric mean over the workloads. If the kernel does not run, adds the reason to `result`."""
         case, kernels, name = result.case, self._kernels(change), described(change) or "the present choice"
-        entry, subject = self._crash_entry_of(case, change), f"the timing of {name} for {case.title}"
+        entry, subject = self._crash_entry_of(change), _subject(case, change)
         if self.cache.get(entry):
             result.failures.append(f"{name} is left out, since it crashed or hung at an earlier start")
             if not change:
@@ -153,15 +159,17 @@ class Autotuner:
             except Exception as failure:  # Triton's compiler, its launcher, cuDNN and the driver raise different types.
                 raise_if_sticky(self.device, subject, failure)
                 result.failures.append(f"{name} could not run ({cause(failure)})")
-                if not isinstance(failure, OutOfResources | Unsupported):
+                if not isinstance(failure, OutOfResources | CompilationError | Unsupported):
                     result.final = False
                 return math.inf
 
     def time(self, work: Callable[[], Any], in_graph: bool) -> float:
         """Returns the least of a few runs. All are queued before the first wait, or launches would be timed too."""
         began = time.perf_counter()
-        work()  # This builds each kernel's launcher, or cuDNN's plan.
-        self._spent -= time.perf_counter() - began
+        try:
+            work()  # This builds each kernel's launcher, or cuDNN's plan.
+        finally:
+            self._spent -= time.perf_counter() - began
         run = capture_briefly(self.device, work) if in_graph else work
         stopwatches = []
         for _ in range(5 if self.device.type == "cuda" else 1):
@@ -169,3 +177,7 @@ class Autotuner:
             run()
             stopwatches[-1].stop()
         return min(stopwatch.wait() for stopwatch in stopwatches)
+
+
+def _subject(case: TuningCase, change: Change) -> str:
+    return f"the timing of {described(change) or 'the present choice'} for {case.title}"

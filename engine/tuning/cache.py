@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 import triton
-from triton.runtime.cache import get_cache_manager
+from triton.runtime.cache import FileCacheManager
 
 from pagemill.kernels import interface
 
@@ -16,7 +16,7 @@ class TuningCache:
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         card = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-        self._files = get_cache_manager(_digest(card, dtype, torch.__version__, triton.__version__, _sources()))
+        self._files = FileCacheManager(_digest(card, dtype, torch.__version__, triton.__version__, _sources()))
 
     def path(self, name: str) -> Path:
         return Path(self._files.cache_dir, _digest(name))

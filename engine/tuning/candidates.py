@@ -23,6 +23,7 @@ from pagemill.kernels.triton.tuning import (
     LEAST_PDL_TOKENS,
     LEAST_TOKENS,
     MEASURED,
+    PDL_STEPS,
     PRODUCT_STEPS,
     AttentionTile,
     Fp8Tile,
@@ -144,11 +145,11 @@ def _covered(tuning: Tuning, model: Decoder) -> bool:
 
 
 def _steps(model: Decoder, layout: Layout, limits: Capacity, counts: list[int]) -> list[Workload]:
-    """Returns a forward pass for each number of tokens. Up to 16 of them decode, and the others are a prompt."""
+    """Returns a forward pass for each number of tokens. Small ones decode, and large ones are mostly a prompt."""
     abridged = model.abridged()
 
     def workload(tokens: int) -> Workload:
-        rows = min(tokens, limits.seats, 16)
+        rows = min(tokens if tokens <= PDL_STEPS[0] else 4, limits.seats)  # Each row holds a whole state.
         prompt = min(tokens - rows, limits.max_length)
         decode, prompts = [RowCase(1, 1)] * rows, [RowCase(0, prompt)] if prompt else []
         case = bulk_case(layout, model.dtype, decode, prompts, model.head.data.device, tokens - rows - prompt)

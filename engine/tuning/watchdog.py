@@ -16,7 +16,7 @@ import torch
 
 from pagemill.engine.errors import KernelFault, StartupError
 
-# After this long a hang is recorded, since the operator may not wait. The record is removed if the work ends after all.
+# After this long a hang is recorded, since the operator may not wait. The record is emptied if the work ends after all.
 SUSPECT_SECONDS = 30.0
 # After this much longer, the process exits.
 HUNG_SECONDS = 90.0
@@ -48,11 +48,12 @@ def watched(subject: str, record: Path | None) -> Iterator[None]:
     `record` is None for the plain kernels, where a new start would have nothing to leave out.
     """
     remedy = "The next start goes without it." if record else "To go on slowly, pass --kernels torch."
-    done, had_faulthandler = threading.Event(), faulthandler.is_enabled()
+    done, suspected, had_faulthandler = threading.Event(), threading.Event(), faulthandler.is_enabled()
 
     def exit_if_hung(file: TextIO) -> None:
         if done.wait(SUSPECT_SECONDS):
             return
+        suspected.set()
         print(f"The GPU hung in {subject}.", file=file, flush=True)
         if not done.wait(HUNG_SECONDS):
             print(f"The GPU hung in {subject}. {remedy}", file=sys.stderr, flush=True)
@@ -63,11 +64,10 @@ def watched(subject: str, record: Path | None) -> Iterator[None]:
         watcher.start()
         if record:
             faulthandler.enable(file)
-        faulted = False
         try:
             yield
         except StickyError as error:
-            faulted = True
+            suspected.clear()
             print(error, file=file)
             error_type = KernelFault if record else StartupError
             raise error_type(f"{error} {remedy}") from None
@@ -77,5 +77,5 @@ def watched(subject: str, record: Path | None) -> Iterator[None]:
             faulthandler.disable()
             if had_faulthandler and sys.__stderr__:
                 faulthandler.enable(sys.__stderr__)
-            if record and not faulted:
-                record.unlink(missing_ok=True)
+            if record and suspected.is_set():
+                file.truncate(0)

@@ -11,7 +11,7 @@ from triton.runtime.errors import OutOfResources
 from pagemill.engine.check.loaded import LoadedModel
 from pagemill.engine.errors import KernelFault
 from pagemill.engine.tuning.autotuner import Autotuner
-from pagemill.kernels.triton.tuning import MEASURED, NarrowTile
+from pagemill.kernels.triton.tuning import MEASURED, NarrowTile, ScaledMm
 
 SMALL = {"num_hidden_layers": 4, "vocab_size": 4096}
 INT8 = {"quantization": "int8", "max_num_batched_tokens": 8}
@@ -151,6 +151,17 @@ def test_a_candidate_that_makes_the_gpu_fault_is_left_out_and_no_other(tune):
     again = tune(card(), **INT8)
     assert weight_only_tiles(again) >= 4 and again.tuning.replay_from is None
     assert any("replay_from=1 is left out" in line for line in again.log)
+
+
+def test_a_candidate_of_torchs_that_faults_while_launches_are_recorded_is_the_one_that_is_blamed(tune):
+    def card():
+        return Card("L4", illegal=lambda call: call.name == "_scaled_mm")
+
+    fp8 = {"quantization": "fp8", "max_num_batched_tokens": 128, "speculation": "off"}
+    with pytest.raises(KernelFault, match=r"faulted in the timing of ScaledMm\(\)"):
+        tune(card(), **fp8)
+    again = tune(card(), **fp8)
+    assert not again.cache.get(again.crash_entry) and ScaledMm() not in again.tuning.products.values()
 
 
 def test_a_wide_search_finds_what_a_start_does_not_and_a_start_takes_it(tune):

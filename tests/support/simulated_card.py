@@ -367,6 +367,7 @@ def simulated(card):
             patch.setattr(torch.cuda, name, fake)
         for name in READ_ON_THE_HOST:
             patch.setattr(ReferenceKernels, name, reading_reference(card, name))
+        patch.setattr(torch._C, "_cuda_endAllocateToPool", lambda device, pool: None, raising=False)
         patch.setattr(torch, "Generator", HostGenerator)
         patch.setattr(triton.runtime.jit.JITFunction, "__getitem__", kernel_launcher, raising=False)
         patch.setattr(tuning, "ctypes", libraries)

@@ -10,13 +10,16 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
+from pathlib import Path
 from typing import Any, TypeVar
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
+from pagemill.engine.tuning.watchdog import raise_if_sticky, watched
 from pagemill.kernels.triton.launch import Launch, intercepted
 from pagemill.kernels.triton.tuning import Tuning
 
@@ -48,6 +51,20 @@ def recorded(work: Callable[[], object]) -> list[Launch]:
     launches: list[Launch] = []
     with intercepted(launches.append):
         work()
+    return launches
+
+
+def recorded_under_watch(
+    work: Callable[[], object], device: torch.device, subject: str, record: Path | None
+) -> list[Launch]:
+    """torch's own operations do run while launches are recorded, so they can crash. Other errors give no launches."""
+    with watched(subject, record):
+        try:
+            launches = recorded(work)
+            torch.cuda.synchronize(device)
+        except Exception as failure:  # Running the work will meet the same error, and report it.
+            raise_if_sticky(device, subject, failure)
+            return []
     return launches
 
 

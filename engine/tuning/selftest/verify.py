@@ -5,7 +5,6 @@ kernel, or steps run without graphs.
 """
 
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
@@ -16,7 +15,7 @@ import torch
 
 from pagemill.engine.models.decoder import Decoder
 from pagemill.engine.tuning.selftest.choices import Choice, graph_choices, kernel_choices, key_of, without
-from pagemill.engine.tuning.selftest.compiling import compile_ahead, recorded
+from pagemill.engine.tuning.selftest.compiling import compile_ahead, recorded_under_watch
 from pagemill.engine.tuning.selftest.graphs import graph_errors, graph_token_counts
 from pagemill.engine.tuning.selftest.trial import LIMITS, Errors, Trial
 from pagemill.engine.tuning.selftest.trials import full_size_trials, model_trials
@@ -42,6 +41,7 @@ class SelfTest:
     fallbacks: list[tuple[str, str]] = field(default_factory=list)  # Each has what failed, and a message.
 
     def run(self) -> None:
+        torch.cuda.empty_cache()  # The driver needs free memory to load kernels, and cannot take it from torch's cache.
         tested = None
         while tested != self.kernels.tuning:  # Undoing a choice brings in kernel variants that were not tested.
             tested = self.kernels.tuning
@@ -52,7 +52,7 @@ class SelfTest:
     def _test_kernels(self) -> None:
         device, shape = self.model.head.data.device, (self.model, self.layout, self.limits, self.kernels.tuning)
         trials = list(model_trials(*shape, self.model.dtype))
-        prepare(trials, self.kernels, device)
+        prepare(trials, self.kernels, device, self.crash_record)
         for trial in chain(trials, full_size_trials(*shape)):
             if trial.kernel in vars(self.kernels):  # The reference has replaced this kernel.
                 continue
@@ -109,15 +109,17 @@ class SelfTest:
         self.fallbacks.append((trial.kernel, f"{failure} Plain torch replaces it, {slowly}.{lost}"))
 
 
-def prepare(trials: Iterable[Trial], kernels: TritonKernels, device: torch.device) -> None:
+def prepare(
+    trials: Iterable[Trial], kernels: TritonKernels, device: torch.device, crash_record: Path | None = None
+) -> None:
     """Compiles the tests' kernels in parallel, which makes a first start several times quicker."""
     if device.type != "cuda":
         return
     launches = []
     for trial in trials:
         for each in trial.pdl_variants(kernels):
-            with suppress(Exception):  # `judge` will meet the same error, and report it.
-                launches += recorded(partial(trial.call, each, device))
+            work, subject = partial(trial.call, each, device), f"the self-test of {trial.subject}"
+            launches += recorded_under_watch(work, device, subject, crash_record)
     compile_ahead(launches, kernels.tuning.capability)
 
 
