@@ -2,10 +2,10 @@
 
 import random
 
-from pagemill.engine.adapters import Adapters
 from pagemill.engine.errors import RequestError
 from pagemill.engine.guide import Guides
 from pagemill.engine.ipc.messages import MAX_TOP_LOGPROBS, EngineInfo, Image, Output, Request
+from pagemill.engine.lora import Adapters
 from pagemill.engine.models.vision_spec import VisionSpec
 from pagemill.engine.sequence import EngineSequence, make_sequences
 from pagemill.scheduler.sequence import ImageSpan

@@ -9,19 +9,20 @@ from typing import cast
 
 import torch
 
-from pagemill.engine.adapters import Adapters
+from pagemill.engine import sizing
 from pagemill.engine.arrivals import Arrivals
 from pagemill.engine.errors import RequestError
+from pagemill.engine.executor import Executor
 from pagemill.engine.guide import Guides
 from pagemill.engine.ipc.messages import EngineStats, Output, Request
+from pagemill.engine.lora import Adapters
 from pagemill.engine.masking import Masking
 from pagemill.engine.options import EngineOptions
 from pagemill.engine.profiler import Profiler
-from pagemill.engine.ranks.runner import LeadingRunner, start_ranks
 from pagemill.engine.runner.inputs import LateRow
 from pagemill.engine.runner.sampler import Samples
 from pagemill.engine.sequence import EngineSequence
-from pagemill.engine.start import sizing, startup, warmup
+from pagemill.engine.start import startup, warmup
 from pagemill.engine.step_input import extras_of, step_input
 from pagemill.engine.transfer import Stopwatch
 from pagemill.scheduler.plan import Plan, Row
@@ -34,19 +35,18 @@ Late = tuple[list[EngineSequence], Samples, Stopwatch]  # rows whose masks came 
 
 
 class Engine:
-    """Not thread-safe. `started` is a runner that the caller has made, in place of the one that `options` describes."""
+    """Not thread-safe. Without an `executor`, it starts the one that `options` describes."""
 
-    def __init__(self, options: EngineOptions, started: startup.Started | None = None) -> None:
-        self.runner, limits, self.info = started or start_ranks(options)
-        self.scheduler = Scheduler(limits)
+    def __init__(self, options: EngineOptions, executor: Executor | None = None) -> None:
+        self.executor = executor or startup.start_executor(options)
+        self.runner, self.info = self.executor.runner, self.executor.info
+        self.scheduler = Scheduler(self.executor.limits)
         self.overlaps = self.runner.device.type != "cpu"  # a CPU has done a step by the time that it is launched
         self.guides = Guides(
             options.tokenizer or options.folder, self.info.vocab_size, self.runner.token_count, self.info.max_num_seqs
         )
-        bank = self.runner.model.bank
+        bank = self.executor.lora_slots
         self.adapters = Adapters(bank, options.adapters) if bank else None
-        if bank:
-            self.info = replace(self.info, max_loras=bank.slots, max_lora_rank=bank.rank)
         self._arrivals = Arrivals(self.info, self.guides, self.adapters, options.seed, self.runner.model.config.vision)
         self._masking = Masking(self.guides, self.scheduler.cost, self._fail)
         self._sequences: dict[int, EngineSequence] = {}
@@ -55,7 +55,7 @@ class Engine:
         self._stats = EngineStats()
         self._state_bytes, self._token_bytes = sizing.sequence_bytes(self.runner.pool.layout)
         self._profiler = Profiler()
-        for load, seconds in warmup.timed_steps(self.runner):
+        for load, seconds in warmup.timed_steps(self.executor):
             self.scheduler.cost.observe(load, seconds)
 
     @property
@@ -86,10 +86,10 @@ class Engine:
         plan = self.scheduler.plan()
         for sequence in cast(list[EngineSequence], plan.seated):
             sequence.seated_at = sequence.seated_at or time.monotonic()
-        launched = self.runner.forward(step_input(plan)) if plan else None
+        launched = self.executor.forward(step_input(plan)) if plan else None
         self._commit(late)  # the step before: the device has this one to go on with, and masks need its tokens
         if launched:
-            samples = self.runner.sample(launched, self._masking.gather(plan, launched, self.overlaps))
+            samples = self.executor.sample(launched, self._masking.gather(plan, launched, self.overlaps))
             self._in_flight = plan, samples, launched.stopwatch
             if not self.overlaps:
                 self._commit()
@@ -107,8 +107,8 @@ class Engine:
 
     def close(self) -> None:
         """Gives back its memory and ends the processes that it started, even if somebody still refers to it."""
-        if isinstance(runner := vars(self).get("runner"), LeadingRunner):
-            runner.close()
+        if hasattr(self, "executor"):  # The engine may have been closed before.
+            self.executor.close()
         vars(self).clear()
         gc.collect()
         torch.cuda.empty_cache()
@@ -144,7 +144,7 @@ class Engine:
     def _commit(self, late: Late | None = None) -> None:
         if self._in_flight:
             (plan, samples, stopwatch), self._in_flight = self._in_flight, None
-            seconds, rows = stopwatch.wait(), plan.decode + plan.prefill
+            seconds, rows = self.executor.wait(stopwatch), plan.decode + plan.prefill
             self._count(rows, seconds)
             for index, scored in samples.prompt_logprobs().items():
                 if not rows[index].sequence.finish:

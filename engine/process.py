@@ -27,13 +27,13 @@ _sending = threading.Lock()  # the loss of a rank is reported from another threa
 def run(channel: socket.socket) -> None:
     began = time.perf_counter()
     from pagemill.engine.engine import Engine
-    from pagemill.engine.ranks.runner import start_ranks
+    from pagemill.engine.start.startup import start_executor
 
     imports = time.perf_counter() - began
     frames = wire.Frames(wire.Command)
     [start] = _receive(channel, frames, wait=True)
     assert isinstance(start, wire.Start)
-    engine = Engine(start.options, start_ranks(start.options, on_lost=partial(_fail, channel)))
+    engine = Engine(start.options, start_executor(start.options, on_lost=partial(_fail, channel)))
     gc.freeze()  # a full collection over torch's modules would stop every stream for tens of milliseconds
     info = replace(engine.info, phases={"imports": imports, **engine.info.phases})
     _send(channel, wire.Ready(info, engine.stats()))

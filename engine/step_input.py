@@ -1,6 +1,6 @@
 """From the scheduler's plan, which points at live sequences, to the plain data that a runner takes."""
 
-from pagemill.engine.image_input import image_input
+from pagemill.engine.multimodal import image_input
 from pagemill.engine.runner.inputs import Extras, Scoring, Seating, StepInput
 from pagemill.engine.sequence import EngineSequence, sequence_of
 from pagemill.kernels.batch import FROM_SEAT

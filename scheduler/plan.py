@@ -1,7 +1,6 @@
 """What the scheduler is given, and what it hands to the runner for each step."""
 
 from dataclasses import dataclass, field
-from typing import Literal
 
 from pagemill.kernels.layout import BLOCK_TOKENS, Capacity
 from pagemill.kernels.sparsity import Sparsity
@@ -14,7 +13,7 @@ class SchedulerConfig(Capacity):
     chunked_prefill: bool = True
     target_step_seconds: float | None = None  # None derives it from the measured decode step
     deterministic: bool = False
-    drafts: Literal["off", "ngram", "mtp"] = "off"
+    drafts: str = "off"  # This is "off", "ngram", or the name of a drafter on the device.
     adaptive_drafts: bool = False  # pick each step's depth, zero included; otherwise always draft
     sparsity: Sparsity = field(default_factory=Sparsity)
     image_tokens: int = 0  # of the largest image

@@ -6,7 +6,7 @@ from itertools import count
 from pagemill.engine.checkpoint import hub
 from pagemill.engine.errors import StartupError
 from pagemill.engine.options import Adapter, EngineOptions
-from pagemill.engine.start.sizing import ADAPTER_SLOTS
+from pagemill.engine.sizing import ADAPTER_SLOTS
 from pagemill.server.adapters import ServedAdapter, open_adapter
 from pagemill.server.errors import ApiError
 from pagemill.server.settings import Settings

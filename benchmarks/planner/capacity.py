@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 from pagemill.benchmarks.planner.hardware import Hardware, Model, weight_bytes
 from pagemill.benchmarks.planner.links import link_of
 from pagemill.benchmarks.planner.simulation import Simulation
+from pagemill.engine import sizing
 from pagemill.engine.errors import StartupError
-from pagemill.engine.models.share import Share
+from pagemill.engine.models.shard import Share
 from pagemill.engine.models.spec import ModelConfig
 from pagemill.engine.options import EngineOptions
 from pagemill.engine.runner.inputs import LOGIT_ROWS
-from pagemill.engine.start import sizing
-from pagemill.engine.start.sizing import GIB
+from pagemill.engine.sizing import GIB
+from pagemill.engine.spec_decode import choose_drafts
 from pagemill.kernels.layout import Layout
 from pagemill.scheduler.cost import Load
 from pagemill.scheduler.plan import SchedulerConfig
@@ -49,9 +50,9 @@ def capacity_of(whole: ModelConfig, options: EngineOptions, hardware: Hardware) 
     if not hardware.is_gpu:  # ranks share the one machine
         rates = {name: getattr(hardware, name) / ranks for name in ("bandwidth", "pool_bandwidth", "flops")}
         hardware = replace(hardware, memory=hardware.memory // ranks, **rates)
-    drafts = sizing.draft_source(options, has_mtp=bool(config.mtp_blocks))
+    drafts = choose_drafts(options, whole, has_mtp=bool(config.mtp_blocks))
     defaults = sizing.defaults_for(hardware.memory if hardware.is_gpu else None)
-    weights = weight_bytes(config, options.quantization, with_mtp=drafts == "mtp").stored
+    weights = weight_bytes(config, options.quantization, with_mtp=drafts.method == "mtp").stored
     weights += 2 * sum(map(math.prod, whole.vision.shapes.values())) if whole.vision else 0
     if hardware.is_gpu:
         seats = options.max_num_seqs or defaults.seats

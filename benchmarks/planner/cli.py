@@ -10,12 +10,12 @@ from pagemill.benchmarks.planner import hardware
 from pagemill.benchmarks.planner.capacity import Capacity, capacity_of
 from pagemill.benchmarks.planner.links import link_of
 from pagemill.benchmarks.planner.simulation import KNEE_SLOWDOWN, Outcome
+from pagemill.engine import sizing
 from pagemill.engine.checkpoint import hub
 from pagemill.engine.checkpoint.config import read_config
 from pagemill.engine.checkpoint.files import check_quantization
 from pagemill.engine.checkpoint.vision import read_vision
 from pagemill.engine.options import EngineOptions
-from pagemill.engine.start import sizing
 from pagemill.scheduler.cost import Load
 
 WAVES = 4  # times that a simulated run fills the seats

@@ -6,8 +6,8 @@ import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from pagemill.engine import sizing
 from pagemill.engine.models.spec import DRAFT_HEAD_BITS, ModelConfig
-from pagemill.engine.start import sizing
 from pagemill.kernels.layout import Layout
 from pagemill.scheduler.cost import Load
 

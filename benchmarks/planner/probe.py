@@ -9,12 +9,12 @@ from statistics import median
 import torch
 
 from pagemill.benchmarks.planner.hardware import Hardware, Model, Work
+from pagemill.engine import memory
 from pagemill.engine.check.shapes import QWEN_4B, write_config
 from pagemill.engine.checkpoint.config import parse_config
 from pagemill.engine.engine import Engine
 from pagemill.engine.ipc.messages import Request, Sampling
 from pagemill.engine.options import EngineOptions
-from pagemill.engine.start import memory
 from pagemill.engine.start.preflight import choose_device
 from pagemill.scheduler.cost import Load
 

@@ -20,7 +20,7 @@ from pagemill.benchmarks.workloads import token_calls
 from pagemill.engine.checkpoint.config import read_config
 from pagemill.engine.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from pagemill.engine.checkpoint.hub import fetch
-from pagemill.engine.models.lora import Target, targets_of
+from pagemill.engine.lora.slots import Target, targets_of
 
 ADAPTERS, RANK, STREAMS, PROMPT_TOKENS, TOKENS, ROUNDS = 8, 16, 16, 32, 64, 5
 

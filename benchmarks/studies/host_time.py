@@ -15,16 +15,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pagemill.engine import memory, sizing
 from pagemill.engine.checkpoint import hub
 from pagemill.engine.checkpoint.config import read_config
+from pagemill.engine.distributed.executor import TensorParallelExecutor
+from pagemill.engine.distributed.group import Group
+from pagemill.engine.distributed.workers import Workers
 from pagemill.engine.engine import Engine
+from pagemill.engine.executor import Executor
 from pagemill.engine.ipc.messages import EngineInfo, Request, Sampling
+from pagemill.engine.model import load_model
 from pagemill.engine.options import EngineOptions
-from pagemill.engine.ranks.group import Group
-from pagemill.engine.ranks.runner import LeadingRunner
-from pagemill.engine.ranks.workers import Workers
-from pagemill.engine.runner.runner import Runner
-from pagemill.engine.start import memory, sizing, startup
 from pagemill.kernels.triton import TritonKernels
 from pagemill.kernels.triton.launch import intercepted
 from pagemill.kernels.weights import Matrix
@@ -53,20 +54,22 @@ def make_engine(folder: str, workers: Workers | None = None) -> Engine:
     options = EngineOptions(folder, load_format="dummy", speculation="off", max_num_seqs=STREAMS)
     config, meta = read_config(folder), torch.device("meta")
     kernels = NoDevice(meta)
-    model, drafts = startup.load_model(options, config, kernels, torch.bfloat16, meta)
+    model = load_model(options, config, kernels, torch.bfloat16, meta)
+    drafts = model.drafts
     layout = sizing.choose_layout(config, options, 2, drafts, sizing.LARGE_GPU, H100_POOL)
     limits = sizing.scheduler_config(config, options, layout, drafts, sizing.LARGE_GPU, H100_POOL)
     limits = replace(limits, max_step_tokens=1024, target_step_seconds=1.0)  # every step fits a graph
-    runner = Runner(
-        model, kernels, memory.make_pool(layout, 1, torch.bfloat16, torch.device("cpu")), limits, config.vocab_size
+    runner = model.runner(
+        kernels, memory.make_pool(layout, 1, torch.bfloat16, torch.device("cpu")), limits, config.vocab_size
     )
     hidden = torch.empty((limits.max_step_tokens, config.width), dtype=torch.bfloat16, device=meta)
     runner.capture_graphs(lambda work: lambda: hidden)
+    info = EngineInfo("cpu", "", "", "", "off", config.vocab_size, 0, 1, 0, 64, 0, limits.max_length, STREAMS, 0, 0.0)
+    executor = Executor(runner, limits, info)
     if workers:
         workers.send((discard_messages, ()))
-        runner = LeadingRunner(runner, workers)
-    info = EngineInfo("cpu", "", "", "", drafts, config.vocab_size, 0, 1, 0, 64, 0, limits.max_length, STREAMS, 0, 0.0)
-    engine = Engine(options, startup.Started(runner, limits, info))
+        executor = TensorParallelExecutor(executor, workers)
+    engine = Engine(options, executor)
     engine.overlaps = True
     return engine
 

@@ -18,7 +18,7 @@ from pagemill.benchmarks.studies.loading import peaks, runtime_bytes
 from pagemill.benchmarks.studies.turns import speed
 from pagemill.benchmarks.workloads import token_calls
 from pagemill.engine.checkpoint.hub import fetch
-from pagemill.engine.ranks.workers import Workers
+from pagemill.engine.distributed.workers import Workers
 from pagemill.kernels.triton.launch import intercepted
 
 CALLS, PROMPT_TOKENS, OUTPUT_TOKENS = 2, 256, 4

@@ -15,7 +15,7 @@ from pagemill.engine.check.findings import Finding
 from pagemill.engine.check.shapes import MINIATURE, PUBLISHED, miniature_of, widened, write_config
 from pagemill.engine.checkpoint.config import read_config
 from pagemill.engine.errors import StartupError
-from pagemill.engine.models.share import Share
+from pagemill.engine.models.shard import Share
 from pagemill.engine.options import EngineOptions
 from pagemill.engine.start import driver
 from pagemill.engine.start.preflight import choose_device
@@ -90,7 +90,7 @@ def _findings(flags: argparse.Namespace, scratch: str) -> Findings:
         from pagemill.engine.check.context import CheckContext
         from pagemill.engine.check.golden import Golden
         from pagemill.engine.check.worker import run_apart
-        from pagemill.engine.ranks.workers import check_machine
+        from pagemill.engine.distributed.workers import check_machine
     except ImportError as error:
         raise StartupError(f"{error}. Install torch, triton, safetensors and numpy; triton needs Linux.") from None
     if flags.target:

@@ -6,12 +6,12 @@ from functools import cached_property
 
 import torch
 
+from pagemill.engine import memory
 from pagemill.engine.check.findings import Finding
 from pagemill.engine.check.loaded import LoadedModel
 from pagemill.engine.engine import Engine
 from pagemill.engine.options import EngineOptions
 from pagemill.engine.runner.graphs import capture_briefly
-from pagemill.engine.start import memory
 from pagemill.engine.transfer import Stopwatch
 from pagemill.engine.tuning.autotuner import Autotuner
 

@@ -9,17 +9,18 @@ from itertools import count
 import torch
 from torch import Tensor
 
+from pagemill.engine import memory, sizing
 from pagemill.engine.checkpoint.config import read_config
 from pagemill.engine.checkpoint.vision import read_vision
+from pagemill.engine.distributed.layers import ShardedGroup
 from pagemill.engine.ipc.messages import Sampling
-from pagemill.engine.models.ranks import Ranks
-from pagemill.engine.models.share import Share
-from pagemill.engine.models.split import joined
+from pagemill.engine.model import load_model
+from pagemill.engine.models.shard import Share
 from pagemill.engine.options import EngineOptions
 from pagemill.engine.runner.graphs import capture_on
 from pagemill.engine.runner.inputs import Seating, StepInput
 from pagemill.engine.runner.runner import Runner
-from pagemill.engine.start import memory, sizing, startup, warmup
+from pagemill.engine.start import startup, warmup
 from pagemill.kernels.batch import Pool
 from pagemill.kernels.interface import Kernels
 from pagemill.kernels.layout import BLOCK_TOKENS
@@ -43,8 +44,10 @@ class LoadedModel:
         self.config = share.config(whole)
         self.dtype = startup.choose_dtype(options, device)
         self.kernels = TritonKernels(device, options.deterministic, tuning)
-        model, drafts = startup.load_model(options, whole, self.kernels, self.dtype, device, share=share)
-        self.model = joined(model, Ranks(share))
+        self.model = load_model(options, whole, self.kernels, self.dtype, device, share=share)
+        if share.size > 1:
+            self.model = self.model.with_group(ShardedGroup(share))
+        drafts = self.model.drafts
         room = options.kv_cache_memory_bytes or MOST_POOL_BYTES
         if device.type == "cuda":
             free = memory.free_bytes(device)
@@ -67,7 +70,7 @@ class LoadedModel:
         return runner
 
     def runner(self, kernels: Kernels) -> Runner:
-        return Runner(self.model, kernels, self.pool, self.limits, self.config.vocab_size)
+        return self.model.runner(kernels, self.pool, self.limits, self.config.vocab_size)
 
     def blocks_for(self, lengths: Iterable[int]) -> int:
         """With block 0."""

@@ -12,11 +12,11 @@ from pagemill.engine.check.findings import Finding, at_most, no_room
 from pagemill.engine.check.loaded import LoadedModel, ManualScheduler
 from pagemill.engine.check.rightness import SLACK, float32_runner
 from pagemill.engine.checkpoint.config import read_config
+from pagemill.engine.distributed.group import Group
+from pagemill.engine.distributed.workers import Workers
 from pagemill.engine.engine import Engine
 from pagemill.engine.errors import StartupError
 from pagemill.engine.ipc.messages import MAX_TOP_LOGPROBS, Logprob, Request
-from pagemill.engine.ranks.group import Group
-from pagemill.engine.ranks.workers import Workers
 from pagemill.engine.runner.graphs import Capture, capture_on
 from pagemill.engine.start import warmup
 from pagemill.engine.transfer import Stopwatch

@@ -9,13 +9,14 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from pagemill.engine import memory
 from pagemill.engine.check.context import CheckContext
 from pagemill.engine.check.findings import Finding, at_most, no_room
 from pagemill.engine.check.golden import Golden
 from pagemill.engine.check.loaded import LoadedModel, ManualScheduler
-from pagemill.engine.models.lora import Bank
+from pagemill.engine.lora.slots import Bank
 from pagemill.engine.runner.runner import Runner
-from pagemill.engine.start import memory, warmup
+from pagemill.engine.start import warmup
 from pagemill.engine.tuning.candidates import product_candidates, with_candidates
 from pagemill.engine.tuning.selftest.cases import RowCase, copied, make_matrix
 from pagemill.engine.tuning.selftest.expert_trials import expert_product_trials
@@ -158,7 +159,8 @@ def float32_runner(loaded: LoadedModel, lengths: list[int]) -> Runner:
     wide = replace(loaded.layout, item_bytes=4, fp8_kv=False)
     blocks = loaded.blocks_for(lengths) + len(lengths) * max(wide.state_blocks - loaded.layout.state_blocks, 0)
     pool = memory.make_pool(wide, blocks, torch.float32, loaded.device)
-    return Runner(replace(loaded.model, dtype=torch.float32), ReferenceKernels(), pool, loaded.limits, 1)
+    model = replace(loaded.model, decoder=replace(loaded.model.decoder, dtype=torch.float32))
+    return model.runner(ReferenceKernels(), pool, loaded.limits, 1)
 
 
 def _distance(found: Tensor, wanted: Tensor) -> float:
@@ -171,7 +173,7 @@ def drafts(check: CheckContext) -> Iterator[Finding]:
     loaded, rows = check.loaded, min(32, max(check.sizes.sequences))
     while rows and not loaded.holds([8] * rows):
         rows //= 2
-    if not loaded.model.mtp or not rows:
+    if not loaded.model.drafter or not rows:
         yield Finding("drafts", "skipped", note="no MTP head, or no room")
         return
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 from torch.profiler import DeviceType, ProfilerActivity
 from torch.profiler import profile as torch_profile
 
+from pagemill.engine import sizing
 from pagemill.engine.check.context import CheckContext
 from pagemill.engine.check.findings import Finding, no_room
 from pagemill.engine.check.loaded import ManualScheduler
-from pagemill.engine.start import sizing
 
 LISTED_KERNELS = 16  # A profile lists this many of each step's slowest kernels.
 
@@ -43,7 +43,7 @@ def steps(check: CheckContext) -> Iterator[Finding]:
             yield no_room(kind.subject)
             continue
         seconds, context = check.seconds(step), sum(kind.contexts) + kind.cached
-        moved = loaded.model.bytes_read(kind.tokens) + len(kind.contexts) * state_bytes + context * token_bytes
+        moved = loaded.model.decoder.bytes_read(kind.tokens) + len(kind.contexts) * state_bytes + context * token_bytes
         flops = 2 * kind.tokens * loaded.config.layer_parameters
         yield check.timed(kind.subject, seconds, moved, flops, tokens_per_s=kind.tokens / seconds)
 
@@ -89,7 +89,7 @@ def _step_kinds(check: CheckContext) -> Iterator[StepKind]:
     for count in sizes.sequences:
         yield StepKind(f"decode, {count} sequences", [sizes.context] * count)
     yield StepKind(f"decode, 3 sequences and one of {sizes.long_context}", [sizes.long_context, *[sizes.context] * 3])
-    for count in sizes.drafting_sequences if check.loaded.model.mtp else ():
+    for count in sizes.drafting_sequences if check.loaded.model.drafter else ():
         yield StepKind(f"{limits.max_depth} drafts, {count} sequences", [sizes.context] * count, limits.max_depth)
     prompt = min(sizes.prefill, limits.max_step_tokens, limits.max_length - 8)
     for tokens, cached in ((prompt // 8, 0), (prompt, 0), (prompt, sizes.long_prompt)):

@@ -13,12 +13,14 @@ import torch
 from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
+from pagemill.engine import sizing
 from pagemill.engine.check.context import CheckContext
 from pagemill.engine.check.findings import Finding
 from pagemill.engine.check.loaded import LoadedModel, ManualScheduler
 from pagemill.engine.ipc.messages import Sampling
 from pagemill.engine.models.layers import AttentionBlock, DeltaNetBlock, ExpertsBlock, ForwardContext, Linear, MlpBlock
-from pagemill.engine.start import sizing, warmup
+from pagemill.engine.spec_decode.mtp import MtpDrafter
+from pagemill.engine.start import warmup
 from pagemill.engine.tuning.autotuner import Autotuner
 from pagemill.engine.tuning.candidates import LAYERS, described, product_candidates
 from pagemill.engine.tuning.selftest.compiling import compile_ahead, recorded
@@ -62,7 +64,7 @@ def _described(change: dict[str, Any]) -> str:
 def products(check: CheckContext) -> Iterator[Finding]:
     """The MLP's two products with their norm and SwiGLU, in each weight format"""
     loaded = check.loaded
-    blocks = [block for block in loaded.model.blocks if isinstance(block, MlpBlock)][:LAYERS]
+    blocks = [block for block in loaded.model.decoder.blocks if isinstance(block, MlpBlock)][:LAYERS]
     if not blocks:
         return
     own = blocks[0].down.parts[0].format
@@ -99,7 +101,7 @@ def _mlp(x: Tensor, total: Tensor, kernels: TritonKernels, block: MlpBlock) -> N
 def experts(check: CheckContext) -> Iterator[Finding]:
     """A mixture of experts with its router, for one layer"""
     loaded, config = check.loaded, check.loaded.config
-    blocks = [block for block in loaded.model.blocks if isinstance(block, ExpertsBlock)][:LAYERS]
+    blocks = [block for block in loaded.model.decoder.blocks if isinstance(block, ExpertsBlock)][:LAYERS]
     for tokens in check.sizes.product_tokens if blocks else ():
         block, rows = blocks[0], torch.zeros(tokens, dtype=torch.int32, device=check.device)
         moved = sum(matrix.nbytes for matrix in (block.router.matrix, *block.matrices))
@@ -130,7 +132,7 @@ def mixers(check: CheckContext) -> Iterator[Finding]:
 def _mixer_timings(check: CheckContext, step: ForwardContext, context: int) -> Iterator[KernelTiming]:
     loaded, layout, (_, batch, seats, pool) = check.loaded, check.loaded.layout, step
     stream = torch.randn((batch.tokens, loaded.config.width), dtype=loaded.dtype, device=check.device)
-    attentions = [block for block in loaded.model.blocks if isinstance(block, AttentionBlock)]
+    attentions = [block for block in loaded.model.decoder.blocks if isinstance(block, AttentionBlock)]
     layers, qkv = [block.attention for block in attentions], attentions[0].qkv(step, stream)
     queries = loaded.kernels.attention_prologue(qkv, layers[0], batch, seats, pool)
     yield KernelTiming(
@@ -144,7 +146,7 @@ def _mixer_timings(check: CheckContext, step: ForwardContext, context: int) -> I
         flops=0 if context else 2 * batch.tokens * queries.numel(),
         candidates=({"deterministic": True},),
     )
-    if deltanets := [block for block in loaded.model.blocks if isinstance(block, DeltaNetBlock)]:
+    if deltanets := [block for block in loaded.model.decoder.blocks if isinstance(block, DeltaNetBlock)]:
         mixed = deltanets[0].project(step, stream)
         yield KernelTiming(  # no `end_step` follows, so the log never fills, and a decode row only reads its state
             "deltanet",
@@ -167,7 +169,11 @@ def small_kernels(check: CheckContext) -> Iterator[Finding]:
 
 
 def _small_timings(check: CheckContext, step: ForwardContext, sampling: str) -> Iterator[KernelTiming]:
-    model, (kernels, batch, seats, pool), again = check.loaded.model, step, [None] * min(LAYERS, check.sizes.repeats)
+    model, (kernels, batch, seats, pool), again = (
+        check.loaded.model.decoder,
+        step,
+        [None] * min(LAYERS, check.sizes.repeats),
+    )
     x, vocab = model.embed(step), model.head.rows
     logits = 3 * torch.randn((batch.rows, vocab), dtype=x.dtype, device=x.device)
     sampled = kernels.sample(logits, batch.offset, batch, seats, vocab)
@@ -180,10 +186,11 @@ def _small_timings(check: CheckContext, step: ForwardContext, sampling: str) -> 
         ("end_step", lambda k, _: k.end_step(sampled, x, batch, seats, pool), 3 * x.nbytes),
         ("copy_blocks", lambda k, _: k.copy_blocks(pairs, pool), batch.rows * pool.layout.block_bytes),
     ]
-    if mtp := model.mtp:
+    if isinstance(mtp := check.loaded.model.drafter, MtpDrafter):
+        head = mtp.int4_head or model.head
         calls += [
             ("mtp_input", lambda k, _: k.mtp_input(x, x, mtp.input_norms, batch, seats, pool), 5 * x.nbytes),
-            ("the draft head", lambda k, _: k.linear(x, mtp.head), mtp.head.nbytes + logits.nbytes),
+            ("the draft head", lambda k, _: k.linear(x, head), head.nbytes + logits.nbytes),
         ]
     return (KernelTiming(subject, call, again, moved) for subject, call, moved in calls)
 

@@ -6,11 +6,8 @@ import torch
 from torch import Tensor
 
 from pagemill.engine.models.layers import Block, ExpertsBlock, ForwardContext
-from pagemill.engine.models.lora import Bank
-from pagemill.engine.models.mtp import MtpHead
-from pagemill.engine.models.ranks import ALONE, Ranks
 from pagemill.engine.models.spec import ModelConfig
-from pagemill.engine.models.vision import Tower
+from pagemill.engine.models.tp_group import ALONE, Ranks
 from pagemill.kernels.weights import Matrix, Norm
 
 
@@ -21,36 +18,33 @@ class Decoder:
     blocks: list[Block]
     norm: Norm
     head: Matrix  # the embedding itself, when they are tied
-    mtp: MtpHead | None
-    dtype: torch.dtype  # of activations
-    matrices: list[Matrix]  # every one above, once
-    step_bytes: int  # of the weights that a step of one token reads
-    unchosen_bytes: int = 0  # of the experts that it passes by
-    bank: Bank | None = None  # of adapters
-    ranks: Ranks = ALONE  # with others, this is one rank's share, and `config` has that share's blocks
-    tower: Tower | None = None
+    dtype: torch.dtype  # This is the dtype of activations.
+    step_bytes: int  # A step of one token reads so many bytes of weights.
+    unchosen_bytes: int = 0  # The experts that one token does not choose have so many bytes.
+    ranks: Ranks = ALONE  # With several ranks, this decoder and its `config` are one rank's shard.
 
-    def __call__(self, step: ForwardContext, given: Tensor | None = None) -> Tensor:
-        """The batch's hidden states after the last norm, [tokens, width]. `given` stands for its embeddings."""
-        embedded = self.embed(step) if given is None else given
-        stream = embedded if self.mtp is None else self.embed(step) if given is None else given.clone()
-        for block in self.blocks:
-            block(stream, step)
-        hidden = step.kernels.norm(stream, self.norm)
-        if self.mtp is not None:
-            self.mtp.remember(embedded, hidden, step)
-        return hidden
+    def __call__(
+        self, step: ForwardContext, embedded: Tensor | None = None, layers: tuple[int, ...] = ()
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Returns the hidden states after the last norm, and those after each number of `layers`.
+
+        Each is [tokens, hidden_size]. `embedded` replaces the batch's embeddings, and is overwritten.
+        """
+        residual, kept = self.embed(step) if embedded is None else embedded, []
+        if 0 in layers:  # A second lookup is a Triton launch, which unlike a copy can use PDL.
+            kept.append(self.embed(step) if embedded is None and self.ranks.share.size == 1 else residual.clone())
+        for done, block in enumerate(self.blocks, 1):
+            block(residual, step)
+            if done / 2 in layers:  # A layer is two blocks.
+                kept.append(residual.clone())
+        kept += [residual] * (len(layers) - len(kept))  # An abridged model lacks the later layers.
+        return step.kernels.norm(residual, self.norm), kept
 
     def bytes_read(self, tokens: int) -> int:
         """Of the weights, by a step of `tokens`. Of experts, it is the number that they are expected to choose."""
         if not self.unchosen_bytes:
             return self.step_bytes
         return self.step_bytes + int(self.unchosen_bytes * self.config.sparsity.reached(tokens))
-
-    @property
-    def all_blocks(self) -> list[Block]:
-        """With the MTP head's."""
-        return [*self.blocks, self.mtp.attention, self.mtp.mlp] if self.mtp else self.blocks
 
     def abridged(self) -> "Decoder":
         """With one block of each kind. It launches the whole model's kernels in a fraction of the time."""
@@ -63,4 +57,4 @@ class Decoder:
         return replace(self, blocks=list({kind(block): block for block in self.blocks}.values()))
 
     def embed(self, step: ForwardContext) -> Tensor:
-        return step.kernels.embed(step.batch.token, self.embedding, self.dtype)
+        return self.ranks.embed(step, self.embedding, self.dtype)

@@ -1,7 +1,6 @@
 """The table of rotary angles."""
 
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,24 +20,6 @@ def rotary_table(config: ModelConfig, positions: int, device: torch.device) -> T
     table[:, 1].sin_()
     # YaRN's factor belongs to the rotated dimensions alone, so it cannot join the softmax's scale.
     return table.mul_(config.rotary["attention_factor"]) if config.rotary["rope_type"] == "yarn" else table
-
-
-class ThreeAxes(NamedTuple):
-    """M-RoPE, for sequences with images: a pair turns by a token's time, height or width, which in text are equal."""
-
-    table: Tensor
-    axes: Tensor  # int64 [pairs]
-
-    @classmethod
-    def over(cls, table: Tensor, sections: tuple[int, ...]) -> "ThreeAxes":
-        axes = [pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in range(table.shape[2])]
-        return cls(table, torch.tensor(axes, device=table.device))
-
-    def __call__(self, index: Tensor, shifts: Tensor) -> Tensor:
-        """Tokens' indexes in their sequences, and what each axis adds to those -> float32 [tokens, 2, pairs]"""
-        positions = shifts.index_select(1, self.axes) + index[:, None]
-        positions.clamp_(0, len(self.table) - 1)  # padding has any shift
-        return self.table.gather(0, positions.long()[:, None].expand(-1, 2, -1))
 
 
 def _speeds(config: ModelConfig) -> Tensor:

@@ -1,20 +1,21 @@
 """Turns a step into launches. Nothing here waits for the device."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
+from typing import Protocol
 
 from torch import Tensor
 
 from pagemill.engine.models.decoder import Decoder
 from pagemill.engine.models.layers import ForwardContext
-from pagemill.engine.runner.drafter import write_drafts
 from pagemill.engine.runner.graphs import Buckets, Capture, Work
-from pagemill.engine.runner.images import ImageRunner
-from pagemill.engine.runner.inputs import LateRow, Masks, StepInput
+from pagemill.engine.runner.inputs import ImageInput, LateRow, Masks, StepInput
 from pagemill.engine.runner.sampler import Sampler, Samples
 from pagemill.engine.runner.tables import SeatTables
 from pagemill.engine.runner.upload import Shape, Upload, Uploader
+from pagemill.engine.spec_decode.drafter import Drafter, run_model
 from pagemill.engine.transfer import Download, Stopwatch
 from pagemill.kernels.batch import Batch, Chunk, Pool
 from pagemill.kernels.interface import Kernels
@@ -39,6 +40,18 @@ class Launched:
         return self.drafted.values[offset + 1 : offset + self.step.counts[row]]
 
 
+class Images(Protocol):
+    """This is what the runner needs from `multimodal.ImageRunner`, whose docstrings explain the methods."""
+
+    def encode(self, images: ImageInput) -> None: ...
+
+    def send(self, step: StepInput, offsets: list[int], tokens: int) -> None: ...
+
+    def turned(self, batch: Batch, like: Tensor | None = None) -> Batch: ...
+
+    def placed(self, embed: Callable[[], Tensor]) -> Tensor | None: ...
+
+
 class Runner:
     def __init__(
         self,
@@ -47,26 +60,27 @@ class Runner:
         pool: Pool,
         limits: Capacity,
         token_count: int,
-        graph_tokens: int = 0,
+        buckets: Buckets,
+        drafter: Drafter | None,
+        images: Images | None,
+        with_lora: bool,
     ) -> None:
         self.model, self.kernels, self.pool, self.limits = model, kernels, pool, limits
         self.token_count, self.device = token_count, pool.data.device
         self.tables = SeatTables(pool.layout, limits, model.config.vocab_size, self.device)
-        self.buckets = Buckets(limits, graph_tokens)
-        self._uploader = Uploader(limits, self.buckets.most_tokens, self.tables.size, self.device, bool(model.bank))
+        self.buckets, self.drafter, self.images = buckets, drafter, images
+        self._uploader = Uploader(limits, self.buckets.most_tokens, self.tables.size, self.device, with_lora)
         self._sampler = Sampler(model.head, token_count, model.ranks)
-        most_tokens = max(self.buckets.most_tokens, limits.max_step_tokens)
-        self.images = ImageRunner(model.tower, most_tokens) if model.tower else None
         # A step in which some sequence has an image is `shifted`. It has graphs of its own, so text pays nothing.
-        self._forward_graphs: dict[tuple[Shape, bool], Work] = {}
-        self._draft_graphs: dict[tuple[int, int, bool], Work] = {}
+        self.forward_graphs: dict[tuple[Shape, bool], Work] = {}
+        self.draft_graphs: dict[tuple[int, int, bool], Work] = {}
 
     def forward(self, step: StepInput) -> Launched:
         stopwatch, decode = Stopwatch(self.device), step.decode_rows
         exact = Shape(sum(step.counts), decode, len(step.prefill_tokens))
         long = any(map(self.kernels.shuns_graphs, step.starts[decode:], step.counts[decode:]))
         eager = long or (step.images and (step.images.spans or not step.counts))
-        bucket = self.buckets.shape_for(exact) if self._forward_graphs and not eager else None
+        bucket = self.buckets.shape_for(exact) if self.forward_graphs and not eager else None
         upload = self._uploader.send(step, bucket or exact, *self.tables.changes(step))
         self.tables.apply(upload.places, upload.values, step.seated)
         if step.copies:
@@ -76,14 +90,14 @@ class Runner:
             return Launched(step, upload, None, stopwatch)
         self.kernels.begin_step(upload.batch, self.tables.seats)
 
-        depth = max(step.counts[:decode], default=1) - 1 if self.model.mtp else 0
+        depth = max(step.counts[:decode], default=1) - 1 if self.drafter else 0
         if depth and bucket and (draft_rows := self.buckets.draft_rows(decode)):
-            self._draft_graphs[draft_rows, depth, shifted]()
+            self.draft_graphs[draft_rows, depth, shifted]()
         elif depth:
             self._draft(upload.whole, decode, depth, shifted)
         drafted = Download(upload.batch.token) if depth and step.reports_drafts else None
         batch = _with_chunks(upload, step) if long else upload.batch
-        hidden = self._forward_graphs[bucket, shifted]() if bucket else self._run(self.model, batch, shifted)
+        hidden = self.forward_graphs[bucket, shifted]() if bucket else self._run(self.model, batch, shifted)
         return Launched(step, upload, hidden, stopwatch, drafted)
 
     def sample(self, launched: Launched, masks: Masks) -> Samples:
@@ -118,11 +132,11 @@ class Runner:
             for shifted in kinds:
                 self._run(abridged, upload.batch, shifted)  # loads the kernels that cuBLAS picks for this shape
                 forward[shape, shifted] = capture(partial(self._run, self.model, upload.batch, shifted))
-        for rows, shifted in product(self.buckets.all_draft_rows() if self.model.mtp else [], kinds):
+        for rows, shifted in product(self.buckets.all_draft_rows() if self.drafter else [], kinds):
             self._draft(upload.whole, rows, min(self.limits.max_depth, 2), shifted)
             for depth in range(self.limits.max_depth, 0, -1):
                 drafts[rows, depth, shifted] = capture(partial(self._draft, upload.whole, rows, depth, shifted))
-        self._forward_graphs, self._draft_graphs = forward, drafts
+        self.forward_graphs, self.draft_graphs = forward, drafts
 
     def _take_images(self, step: StepInput, upload: Upload) -> bool:
         """Whether the step is shifted."""
@@ -134,14 +148,15 @@ class Runner:
 
     def _run(self, model: Decoder, batch: Batch, shifted: bool) -> Tensor:
         if not (shifted and self.images):
-            return model(self._context(batch))
+            return run_model(model, self.drafter, self._context(batch))
         context = self._context(self.images.turned(batch))
-        return model(context, self.images.placed(partial(model.embed, context)))
+        return run_model(model, self.drafter, context, self.images.placed(partial(model.embed, context)))
 
     def _draft(self, whole: Batch, rows: int, depth: int, shifted: bool) -> Tensor:
         turn = partial(self.images.turned, like=whole.offset[:rows]) if shifted and self.images else None
         context = self._context(replace(whole, decode_rows=rows))
-        return write_drafts(self.model, context, rows, depth, self.token_count, turn)
+        assert self.drafter is not None
+        return self.drafter.draft(self.model, context, rows, depth, self.token_count, turn)
 
     def _context(self, batch: Batch) -> ForwardContext:
         return ForwardContext(self.kernels, batch, self.tables.seats, self.pool)

@@ -13,7 +13,7 @@ from torch.nn.functional import embedding
 
 from pagemill.engine.ipc.messages import Logprob
 from pagemill.engine.models.layers import ForwardContext
-from pagemill.engine.models.ranks import Ranks
+from pagemill.engine.models.tp_group import Ranks
 from pagemill.engine.runner.inputs import LOGIT_ROWS, Extras, LateRow, Masks, Scoring, StepInput
 from pagemill.engine.runner.logprobs import SLAB_ROWS, Scores, score
 from pagemill.engine.runner.upload import Upload

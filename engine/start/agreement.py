@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from pagemill.engine.errors import StartupError
-from pagemill.engine.models.ranks import Ranks
+from pagemill.engine.models.tp_group import Ranks
 
 
 def require_same(ranks: Ranks, what: str, value: object, remedy: str) -> None:

@@ -3,46 +3,41 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import torch
 
+from pagemill.engine import memory, sizing
 from pagemill.engine.checkpoint.config import read_config
 from pagemill.engine.checkpoint.vision import read_vision
+from pagemill.engine.distributed import start_ranks
 from pagemill.engine.errors import StartupError, TooLittleMemory
+from pagemill.engine.executor import Executor
 from pagemill.engine.ipc.messages import EngineInfo
-from pagemill.engine.models.decoder import Decoder
-from pagemill.engine.models.lora import Bank, padded, targets_of
-from pagemill.engine.models.ranks import ALONE, Ranks
-from pagemill.engine.models.rotary import rotary_table
-from pagemill.engine.models.share import WHOLE, Share
+from pagemill.engine.model import Model, load_model
 from pagemill.engine.models.spec import ModelConfig
-from pagemill.engine.models.split import joined
+from pagemill.engine.models.tp_group import ALONE, Ranks
 from pagemill.engine.notices import Notices
 from pagemill.engine.options import EngineOptions
 from pagemill.engine.runner.graphs import CudaCapture
 from pagemill.engine.runner.runner import Runner
-from pagemill.engine.start import agreement, memory, sizing, warmup
+from pagemill.engine.start import agreement, warmup
 from pagemill.engine.start.preflight import choose_device
-from pagemill.engine.start.sizing import GIB
 from pagemill.engine.transfer import one_thread
-from pagemill.engine.weights import open_weights
-from pagemill.engine.weights.adapters import greatest_rank
-from pagemill.engine.weights.build import Builder
-from pagemill.engine.weights.tower import load_tower
 from pagemill.kernels.interface import Kernels
 from pagemill.kernels.layout import BLOCK_TOKENS
 from pagemill.kernels.reference import ReferenceKernels
 from pagemill.scheduler.plan import SchedulerConfig
 
 
-class Started(NamedTuple):
-    runner: Runner
-    limits: SchedulerConfig
-    info: EngineInfo
+def start_executor(options: EngineOptions, on_lost: Callable[[str], object] | None = None) -> Executor:
+    """`on_lost` is called from another thread, with the cause, if a rank's process ends."""
+    if options.tensor_parallel_size == 1:
+        return start(options)
+    return start_ranks(options, start, choose_device(options.device, options.kernels).type, on_lost)
 
 
-def start(options: EngineOptions, ranks: Ranks = ALONE) -> Started:
+def start(options: EngineOptions, ranks: Ranks = ALONE) -> Executor:
     """Every rank runs this at the same time."""
     config, notices = read_config(options.folder, options.hf_overrides), Notices()
     config = replace(config, vision=read_vision(options, notices.warnings.append))
@@ -60,14 +55,15 @@ def start(options: EngineOptions, ranks: Ranks = ALONE) -> Started:
 
 def _start(
     options: EngineOptions, config: ModelConfig, device: torch.device, notices: Notices, ranks: Ranks
-) -> Started:
+) -> Executor:
     on_gpu = device.type == "cuda"
     dtype = choose_dtype(options, device)
     kernels = choose_kernels(options, device, notices)
     agreement.require_same(ranks, "dtype and kernels", f"{dtype}, {kernels.name}", "Name --dtype and --kernels.")
     bandwidth = _bandwidth(kernels, device)  # before the weights, so that its buffer does not add to their peak
     notices.end_phase("device")
-    model, drafts = load_model(options, config, kernels, dtype, device, notices.warnings.extend, ranks.share)
+    model = load_model(options, config, kernels, dtype, device, notices.warnings.extend, ranks.share)
+    drafts = model.drafts
     notices.end_phase("weights")
 
     def pool_bytes(reserve: int) -> int:
@@ -79,15 +75,15 @@ def _start(
     limits = sizing.scheduler_config(config, options, layout, drafts, defaults, room)
     token_count = min(options.token_count or config.vocab_size, config.vocab_size)
 
-    def runner_for(model: Decoder, blocks: int, graph_tokens: int = 0) -> Runner:
+    def runner_for(model: Model, blocks: int, graph_tokens: int = 0) -> Runner:
         pool = memory.make_pool(layout, blocks, dtype, device)
-        return Runner(joined(model, ranks), kernels, pool, limits, token_count, graph_tokens)
+        return model.with_group(ranks).runner(kernels, pool, limits, token_count, graph_tokens)
 
     graphs = on_gpu and not options.enforce_eager
     if on_gpu and kernels.name != "torch":
         from pagemill.engine.tuning.tune import tune
 
-        alone = joined(model, Ranks(Share(0, ranks.share.size)))  # Each rank tunes by itself, with no collective.
+        alone = model.with_group(ranks.without_collectives())
         with agreement.rank_0_first(ranks):
             graphs = tune(cast(Any, kernels), alone, layout, limits, graphs, notices)
         agreement.leave_graphs_together(ranks, kernels)
@@ -120,11 +116,11 @@ def _start(
         device_name=torch.cuda.get_device_name(device) if on_gpu else f"{torch.get_num_threads()}-thread CPU",
         dtype=str(dtype).removeprefix("torch."),
         kernels=kernels.name,
-        speculation=drafts,
+        speculation=drafts.method,
         adaptive_drafts=limits.adaptive_drafts,
         vocab_size=config.vocab_size,
-        weight_bytes=sum(part.nbytes for part in (*model.matrices, model.bank, model.tower) if part),
-        step_bytes=model.step_bytes,
+        weight_bytes=model.nbytes,
+        step_bytes=model.decoder.step_bytes,
         pool_blocks=limits.blocks - 1,
         block_bytes=layout.block_bytes,
         block_tokens=BLOCK_TOKENS,
@@ -138,9 +134,11 @@ def _start(
         phases=notices.phases,
         autotuning=notices.autotuning,
         ranks=ranks.share.size,
+        max_loras=model.bank.slots if model.bank else 0,
+        max_lora_rank=model.bank.rank if model.bank else 0,
         max_pixels=config.vision.most_pixels if config.vision else 0,
     )
-    return Started(runner, limits, info)
+    return Executor(runner, limits, info, model.bank)
 
 
 def _step_bytes(runner: Runner, graphs: bool) -> int:
@@ -148,8 +146,8 @@ def _step_bytes(runner: Runner, graphs: bool) -> int:
 
 
 def _with_affordable_images(
-    model: Decoder, options: EngineOptions, limits: SchedulerConfig, room: int, notices: Notices
-) -> Decoder:
+    model: Model, options: EngineOptions, limits: SchedulerConfig, room: int, notices: Notices
+) -> Model:
     if model.tower is None:
         return model
     spec = sizing.affordable_images(model.tower.spec, options, limits, model.dtype.itemsize, room)
@@ -158,7 +156,8 @@ def _with_affordable_images(
             f"Images are resized to {spec.most_pixels:,} pixels at most, so that they leave the pool its room. "
             "Set max_pixels in --mm-processor-kwargs to choose."
         )
-    return replace(model, config=replace(model.config, vision=spec), tower=replace(model.tower, spec=spec))
+    decoder = replace(model.decoder, config=replace(model.config, vision=spec))
+    return replace(model, decoder=decoder, tower=replace(model.tower, spec=spec))
 
 
 def choose_dtype(options: EngineOptions, device: torch.device) -> torch.dtype:
@@ -190,44 +189,6 @@ def choose_kernels(options: EngineOptions, device: torch.device, notices: Notice
             " ".join(["--deterministic needs the triton or cpu kernels, not torch's.", *notices.warnings])
         )
     return ReferenceKernels()
-
-
-def load_model(
-    options: EngineOptions,
-    config: ModelConfig,
-    kernels: Kernels,
-    dtype: torch.dtype,
-    device: torch.device,
-    warn: Callable[[list[str]], object] = lambda warnings: None,
-    share: Share = WHOLE,
-) -> tuple[Decoder, str]:
-    """That share of the model, and where its drafts come from."""
-    bank = _bank(options, config, dtype, device, share) if options.enable_lora else None
-    rotary = rotary_table(config, sizing.wanted_length(config, options), device)
-    dummy = options.load_format == "dummy"
-    with open_weights(
-        options.folder, config, device=device, dtype=dtype, quantization=options.quantization, dummy=dummy, share=share
-    ) as weights:
-        needed = weights.nbytes // share.size
-        if needed > (free := memory.free_bytes(device)) and device.type != "meta":
-            each = " on each rank" * (share.size > 1)
-            raise TooLittleMemory(
-                f"Too little memory: the weights take {needed / GIB:.1f} GiB{each}, "
-                f"and {free / GIB:.1f} GiB are free. Use --quantization int4, more GPUs or a smaller model."
-            )
-        drafts = sizing.draft_source(options, bool(config.mtp_blocks) and weights.has("mtp.fc"))
-        model = Builder(weights.config, weights, kernels, dtype, rotary).decoder(with_mtp=drafts == "mtp")
-        warn(weights.passed_over(options.kv_cache_dtype == "fp8"))
-    if config.vision:
-        model = replace(model, tower=load_tower(options, config.vision, kernels, dtype, rotary))
-    return (replace(model, blocks=bank.adapted(model.blocks), bank=bank) if bank else model), drafts
-
-
-def _bank(options: EngineOptions, config: ModelConfig, dtype: torch.dtype, device: torch.device, share: Share) -> Bank:
-    """Before the weights, so that a wrong adapter is refused at once."""
-    ranks = [greatest_rank(adapter.folder, targets_of(config)) for adapter in options.adapters]
-    slots = options.max_loras or min(len(ranks), sizing.ADAPTER_SLOTS) or sizing.ADAPTER_SLOTS
-    return Bank(share.config(config), slots, options.max_lora_rank or padded(max(ranks, default=1)), dtype, device)
 
 
 def capture_graphs(runner: Runner, notices: Notices) -> None:

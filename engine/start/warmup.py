@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from pagemill.engine.executor import Executor
 from pagemill.engine.ipc.messages import MAX_TOP_LOGPROBS, Image, Sampling
 from pagemill.engine.runner.inputs import Encode, Extras, ImageInput, Masks, Scoring, Seating, StepInput
 from pagemill.engine.runner.runner import Runner
@@ -128,19 +129,25 @@ def _run_masked(runner: Runner, step: StepInput) -> None:
     run(runner, step, {row: [mask] * (1 + runner.limits.max_depth) for row in step.extras})
 
 
-def timed_steps(runner: Runner) -> list[tuple[Load, float]]:
+def _seconds(executor: Executor, step: StepInput) -> float:
+    launched = executor.forward(step)
+    executor.sample(launched, {})
+    return executor.wait(launched.stopwatch)
+
+
+def timed_steps(executor: Executor) -> list[tuple[Load, float]]:
     """A few ordinary steps and their seconds, in blocks of their own, so that the cost model does not start blind."""
-    limits = runner.limits
+    runner, limits = executor.runner, executor.limits
     each, vocabulary = limits.state_blocks + 1, runner.token_count
     few = min(limits.seats, 4 if runner.device.type == "cpu" else 64, limits.max_step_tokens, limits.max_prefill_rows)
     first = made_up_step([], [1] * few)
     for seat in range(few):
         first.kv_edits.append((seat, 0, 1 + seat * each))
         first.state_edits += [(seat, index, 2 + seat * each + index) for index in range(limits.state_blocks)]
-    run(runner, first)
+    _seconds(executor, first)
 
     def decode(rows: int, depth: int = 0) -> tuple[StepInput, Load]:
-        load = Load(decode_rows=rows, drafts=depth, head_passes=depth if runner.model.mtp else 0, context=rows)
+        load = Load(decode_rows=rows, drafts=depth, head_passes=depth if runner.drafter else 0, context=rows)
         return _varied(made_up_step([1 + depth] * rows, []), vocabulary), load
 
     def prefill(most: int) -> tuple[StepInput, Load]:
@@ -155,22 +162,23 @@ def timed_steps(runner: Runner) -> list[tuple[Load, float]]:
     if runner.device.type == "cuda":  # a short prompt hides behind the weights there, and steps are cheap
         steps.append(prefill(512))
         for step, _ in steps:  # a first run also uploads its graph, and may load a cuBLAS kernel
-            run(runner, step)
+            _seconds(executor, step)
         steps *= 3
-    return [(load, run(runner, step)) for step, load in steps] + _timed_encoding(runner)
+    return [(load, _seconds(executor, step)) for step, load in steps] + _timed_encoding(executor)
 
 
-def _timed_encoding(runner: Runner) -> list[tuple[Load, float]]:
+def _timed_encoding(executor: Executor) -> list[tuple[Load, float]]:
     """The first run loads the tower's kernels, and is not counted."""
-    if runner.model.tower is None:
+    runner = executor.runner
+    spec, on_cpu = runner.model.config.vision, runner.device.type == "cpu"
+    if spec is None:
         return []
-    spec, on_cpu = runner.model.tower.spec, runner.device.type == "cpu"
     side = min(8 if on_cpu else 24, math.isqrt(min(spec.most_tokens, runner.limits.max_length)))
     work = spec.pieces(side**2, runner.device.type).gigaflops[: TIMED_PIECES if on_cpu else None]
     image = Image(0, side, side, b"", bytes(3 * (side * spec.side) ** 2))
     step = StepInput(images=ImageInput([image.key], [Encode(image.key, len(work), image)]))
-    seconds = [run(runner, step) for _ in range(4)]
-    run(runner, StepInput(images=ImageInput([image.key])))
+    seconds = [_seconds(executor, step) for _ in range(4)]
+    _seconds(executor, StepInput(images=ImageInput([image.key])))
     return [(Load(step=0, encoding=sum(work)), each) for each in seconds[1:]]
 
 

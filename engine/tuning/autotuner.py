@@ -14,7 +14,7 @@ import torch
 from triton.compiler.errors import CompilationError
 from triton.runtime.errors import OutOfResources
 
-from pagemill.engine.models.decoder import Decoder
+from pagemill.engine.model import Model
 from pagemill.engine.runner.graphs import capture_briefly
 from pagemill.engine.transfer import Stopwatch
 from pagemill.engine.tuning.cache import TuningCache
@@ -44,8 +44,8 @@ class Result:
 
 
 class Autotuner:
-    def __init__(self, model: Decoder, layout: Layout, limits: Capacity, tuning: Tuning) -> None:
-        self.device = model.head.data.device
+    def __init__(self, model: Model, layout: Layout, limits: Capacity, tuning: Tuning) -> None:
+        self.device = model.device
         self.cache = TuningCache(self.device, model.dtype)
         self.tuning = tuning
         self.log: list[str] = []

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from pagemill.engine.models.decoder import Decoder
+from pagemill.engine.model import Model
 from pagemill.engine.models.layers import ForwardContext
 from pagemill.engine.models.spec import input_rows
 from pagemill.engine.tuning.selftest.cases import RowCase, bulk_case, copied, device_noise, make_deltanet, make_norm
@@ -84,7 +84,7 @@ def described(change: Change) -> str:
     return ", ".join(parts)
 
 
-def measured(tuning: Tuning, model: Decoder) -> Tuning:
+def measured(tuning: Tuning, model: Model) -> Tuning:
     """Adds the table's choices, if the card has any. Its tiles were measured with PDL, and for certain sizes."""
     table = MEASURED.get((tuning.capability, tuning.sms))
     if table is None or not tuning.has_pdl:
@@ -93,7 +93,7 @@ def measured(tuning: Tuning, model: Decoder) -> Tuning:
     return tuning.changed({"pdl_ranges": table.pdl_ranges, "products": products})
 
 
-def rounds_for(model: Decoder, layout: Layout, limits: Capacity, tuning: Tuning) -> list[list[TuningCase]]:
+def rounds_for(model: Model, layout: Layout, limits: Capacity, tuning: Tuning) -> list[list[TuningCase]]:
     """What matters most comes first. A round's winners change what the next has to compile."""
     state = f"state {layout.value_heads} x {layout.state_dim} in {layout.state_item_bytes} bytes, log {layout.log}"
     heads = f"heads {model.config.attention.heads}/{layout.kv_heads} x {layout.head_dim}{' in FP8' * layout.fp8_kv}"
@@ -105,7 +105,7 @@ def rounds_for(model: Decoder, layout: Layout, limits: Capacity, tuning: Tuning)
     if not tuning.has_pdl:
         return [kernels]
 
-    _, *uses = uses_of(replace(model, mtp=None), limits)  # The first is the output head, which these steps lack.
+    _, *uses = uses_of(replace(model, drafter=None), limits)  # The first is the output head, which these steps lack.
     step = f"{uses[-1]}, {shape}{', with adapters' if model.bank else ''}"
 
     def pdl_case(least: int, title: str, candidates: list[Change]) -> TuningCase:
@@ -124,7 +124,7 @@ def rounds_for(model: Decoder, layout: Layout, limits: Capacity, tuning: Tuning)
     return [first, kernels, last]
 
 
-def with_candidates(tuning: Tuning, model: Decoder, layout: Layout, limits: Capacity) -> Tuning:
+def with_candidates(tuning: Tuning, model: Model, layout: Layout, limits: Capacity) -> Tuning:
     """Takes the likeliest candidate of each case that a start times, to check what a start may choose.
 
     PDL stays off for the largest steps, so that kernels are met both with and without it.
@@ -137,14 +137,14 @@ def with_candidates(tuning: Tuning, model: Decoder, layout: Layout, limits: Capa
     return replace(tuning, pdl_ranges=tuning.pdl_ranges - {LEAST_PDL_TOKENS[-1]})
 
 
-def _covered(tuning: Tuning, model: Decoder) -> bool:
+def _covered(tuning: Tuning, model: Model) -> bool:
     table = MEASURED.get((tuning.capability, tuning.sms))
     if table is None or not tuning.has_pdl:
         return False
     return set(table.columns) <= {matrix.columns for matrix in model.matrices}
 
 
-def _steps(model: Decoder, layout: Layout, limits: Capacity, counts: list[int]) -> list[Workload]:
+def _steps(model: Model, layout: Layout, limits: Capacity, counts: list[int]) -> list[Workload]:
     """Returns a forward pass for each number of tokens. Small ones decode, and large ones are mostly a prompt."""
     abridged = model.abridged()
 
@@ -152,8 +152,8 @@ def _steps(model: Decoder, layout: Layout, limits: Capacity, counts: list[int]) 
         rows = min(tokens if tokens <= PDL_STEPS[0] else 4, limits.seats)  # Each row holds a whole state.
         prompt = min(tokens - rows, limits.max_length)
         decode, prompts = [RowCase(1, 1)] * rows, [RowCase(0, prompt)] if prompt else []
-        case = bulk_case(layout, model.dtype, decode, prompts, model.head.data.device, tokens - rows - prompt)
-        case.batch.token.remainder_(model.embedding.rows)
+        case = bulk_case(layout, model.dtype, decode, prompts, model.device, tokens - rows - prompt)
+        case.batch.token.remainder_(model.decoder.embedding.rows)
         return lambda kernels: abridged(ForwardContext(kernels, *case.parts))
 
     return [workload(tokens) for tokens in counts]
@@ -176,7 +176,7 @@ def product_candidates(
                 yield key, tiles, shared
 
 
-def _product_cases(model: Decoder, limits: Capacity, tuning: Tuning) -> Iterator[tuple[int, TuningCase]]:
+def _product_cases(model: Model, limits: Capacity, tuning: Tuning) -> Iterator[tuple[int, TuningCase]]:
     """Each with its least tokens."""
     for key, tiles, uses in product_candidates(uses_of(model, limits), model.dtype, tuning):
         bits, _, _, least = key
@@ -207,19 +207,19 @@ def _quantised_products(use: Use, most: int, tuning: Tuning) -> list[Product]:
     return [NarrowTile(most, rows, depth, 4, stages) for rows, depth, stages in sizes]
 
 
-def _products(model: Decoder, uses: list[Use], counts: tuple[int, int]) -> list[Workload]:
-    device, first = model.head.data.device, uses[0]
+def _products(model: Model, uses: list[Use], counts: tuple[int, int]) -> list[Workload]:
+    device, first = model.device, uses[0]
     norm = copied(make_norm(first.matrix.columns), device)
 
     def workload(tokens: int) -> Workload:
         x = device_noise(tokens, first.matrix.columns, dtype=model.dtype, device=device)
-        named = first.fused(norm, x.new_zeros(tokens, model.head.columns))
+        named = first.fused(norm, x.new_zeros(tokens, model.decoder.head.columns))
         return lambda kernels: [kernels.linear(x, use.matrix, **named).shape for use in uses]
 
     return [workload(tokens) for tokens in counts]
 
 
-def _mixer_cases(model: Decoder, layout: Layout, limits: Capacity, tuning: Tuning, shape: str) -> Iterator[TuningCase]:
+def _mixer_cases(model: Model, layout: Layout, limits: Capacity, tuning: Tuning, shape: str) -> Iterator[TuningCase]:
     def attention(*batches: tuple[list[RowCase], list[RowCase]]) -> Callable[[], list[Workload]]:
         return lambda: [partial(_call, "attention", [attention_inputs(model, layout, *rows)]) for rows in batches]
 
@@ -242,9 +242,9 @@ def _mixer_cases(model: Decoder, layout: Layout, limits: Capacity, tuning: Tunin
         yield TuningCase(f"cuDNN for a far context: {shape}", changes, 1, work, in_graph=False)
 
 
-def _deltanet_steps(model: Decoder, layout: Layout, seats: int) -> list[Workload]:
+def _deltanet_steps(model: Model, layout: Layout, seats: int) -> list[Workload]:
     """With a log that is half full: one token is appended to it, and a row with drafts writes its state back."""
-    device, workloads = model.head.data.device, list[Workload]()
+    device, workloads = model.device, list[Workload]()
     layer = copied(make_deltanet(layout), device)
     for rows, count in product({min(rows, seats) for rows in DELTANET_ROWS}, {1, 1 + layout.max_drafts}):
         layers = min(layout.state_layers, DELTANET_ROWS[-1] // rows)  # enough that the states do not stay in L2

@@ -2,7 +2,7 @@
 
 import torch
 
-from pagemill.engine.models.decoder import Decoder
+from pagemill.engine.model import Model
 from pagemill.engine.notices import Notices
 from pagemill.engine.tuning.autotuner import Autotuner
 from pagemill.engine.tuning.selftest.products import uses_of
@@ -13,7 +13,7 @@ from pagemill.kernels.triton.tuning import cuda_driver_version
 
 
 def tune(
-    kernels: TritonKernels, model: Decoder, layout: Layout, limits: Capacity, graphs: bool, notices: Notices
+    kernels: TritonKernels, model: Model, layout: Layout, limits: Capacity, graphs: bool, notices: Notices
 ) -> bool:
     """Changes `kernels` in place. Returns whether CUDA graphs may serve, if `graphs` asks for them."""
     plain, autotuner = kernels.tuning, Autotuner(model, layout, limits, kernels.tuning)
@@ -35,7 +35,7 @@ def tune(
     card = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
     uses = sorted({(str(use), use.most_tokens) for use in uses_of(model, limits)})
     bank = model.bank and (model.bank.slots, model.bank.rank)
-    variants = (model.config, layout, uses, model.embedding.bits, kernels.tuning, bank, graphs)
+    variants = (model.config, layout, uses, model.decoder.embedding.bits, kernels.tuning, bank, graphs)
     entry = f"self-test on {card}, driver {cuda_driver_version(device)}, of {variants}"
     if cache.get(entry):
         return graphs

@@ -2,15 +2,14 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from pagemill.engine.models.decoder import Decoder
 from pagemill.engine.models.layers import AttentionBlock, Block, DeltaNetBlock, ExpertsBlock, Linear, MlpBlock
-from pagemill.engine.models.mtp import MtpHead
 from pagemill.engine.models.spec import (
-    DRAFT_HEAD_BITS,
     AttentionSpec,
     BlockSpec,
     DeltaNetSpec,
@@ -18,7 +17,7 @@ from pagemill.engine.models.spec import (
     MlpSpec,
     ModelConfig,
 )
-from pagemill.engine.weights import Weights, quantize
+from pagemill.engine.weights import Weights
 from pagemill.engine.weights.experts import load_experts, load_router
 from pagemill.engine.weights.layout import Cut, rows_of
 from pagemill.kernels.interface import Kernels
@@ -36,13 +35,13 @@ class Builder:
         self.dtype, self.share = kernels.activations(dtype), weights.share
         self.matrices: list[Matrix] = []
 
-    def decoder(self, with_mtp: bool) -> Decoder:
-        config = self.config
-        # The largest matrix comes first, while there is most room for the work of copying it.
-        head = self.vocabulary("embed_tokens" if config.tied_head else "lm_head")
-        copy = quantize(head, DRAFT_HEAD_BITS) if with_mtp and head.bits != DRAFT_HEAD_BITS else head
-        draft_head = None if copy is head else self.packed(copy)
-        head = self.packed(head)
+    @cached_property
+    def unpacked_head(self) -> Matrix:
+        """`decoder` packs the output head in place, so a drafter has to copy it before that."""
+        return self.vocabulary("embed_tokens" if self.config.tied_head else "lm_head")
+
+    def decoder(self) -> Decoder:
+        config, head = self.config, self.packed(self.unpacked_head)
         embedding = head if config.tied_head else self.packed(self.vocabulary("embed_tokens"))
         layers_from = len(self.matrices)
         blocks = [
@@ -51,19 +50,8 @@ class Builder:
         ]
         unchosen = sum(block.unchosen_bytes for block in blocks if isinstance(block, ExpertsBlock))
         step_bytes = sum(matrix.nbytes for matrix in self.matrices[layers_from:]) - unchosen + head.nbytes
-        mtp = self.mtp(draft_head or head) if with_mtp else None
-        return Decoder(
-            self.share.config(config),
-            embedding,
-            blocks,
-            self.norm("norm"),
-            head,
-            mtp,
-            self.dtype,
-            self.matrices,
-            step_bytes,
-            unchosen,
-        )
+        norm = self.norm("norm")
+        return Decoder(self.share.config(config), embedding, blocks, norm, head, self.dtype, step_bytes, unchosen)
 
     def block(self, layer: str, spec: BlockSpec, index: int) -> Block:
         """`index` counts the earlier blocks of its kind, and so is its place in the pool."""
@@ -120,25 +108,6 @@ class Builder:
         )
         norm = self.norm(f"{layer}.post_attention_layernorm")
         return ExpertsBlock(Router(norm, self.packed(load_router(*where)), spec.top_k), stacks)
-
-    def mtp(self, head: Matrix) -> MtpHead:
-        layer, width, (spec, mlp) = "mtp.layers.0", self.config.width, self.config.mtp_blocks
-        assert isinstance(spec, AttentionSpec)
-        queries, kv = (
-            self.inputs(f"{layer}.self_attn", spec, spec.qkv_bias, names)
-            for names in (["q_proj"], ["k_proj", "v_proj"])
-        )
-        block = self.attention(layer, spec, self.config.attention_layers, Linear(queries.parts + kv.parts))
-        return MtpHead(
-            input_norms=(self.norm("mtp.pre_fc_norm_embedding"), self.norm("mtp.pre_fc_norm_hidden")),
-            fc=self.linear({"mtp.fc": width}, 2 * width),
-            attention=replace(block, attention=replace(block.attention, first_position=1)),
-            mlp=self.block(layer, mlp, 0),
-            norm=self.norm("mtp.norm"),
-            kv=kv,
-            kv_only=replace(block.attention, heads=0),
-            head=head,
-        )
 
     def norm(self, name: str, width: int | None = None) -> Norm:
         weight = self.weights.vector(f"{name}.weight", (width or self.config.width,))

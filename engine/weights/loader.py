@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from pagemill.engine.checkpoint.files import check_quantization
-from pagemill.engine.models.share import WHOLE, Share
+from pagemill.engine.models.shard import WHOLE, Share
 from pagemill.engine.models.spec import ModelConfig
 from pagemill.engine.weights.dummy import dummy_vector, fill_dummy
 from pagemill.engine.weights.formats import Source, find_source

@@ -21,7 +21,7 @@ from torch import Tensor
 
 from pagemill.engine.checkpoint.files import shard_files, text_name, text_names, unsupported
 from pagemill.engine.errors import StartupError
-from pagemill.engine.models.share import WHOLE, Share
+from pagemill.engine.models.shard import WHOLE, Share
 from pagemill.engine.transfer import Stopwatch
 from pagemill.engine.weights.progress import Progress
 

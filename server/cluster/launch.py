@@ -16,8 +16,8 @@ from typing import Any
 
 import uvloop
 
+from pagemill.engine import sizing
 from pagemill.engine.errors import StartupError
-from pagemill.engine.start import sizing
 from pagemill.server.cluster.replica import Replica
 from pagemill.server.cluster.switchboard import Switchboard
 from pagemill.server.logs.start import announce

@@ -23,7 +23,7 @@ SCHEMES = {
 
 
 def block_of(name):
-    block = rig_of("35B-A3B", layers=4).model.blocks[1]
+    block = rig_of("35B-A3B", layers=4).model.decoder.blocks[1]
     gate_up, down = (SCHEMES[name].allocate(m.rows, m.columns, torch.bfloat16, META) for m in block.matrices)
     return replace(block, stacks=(replace(block.stacks[0], gate_up=gate_up, down=down),))
 

@@ -34,7 +34,10 @@ def kernels_for(capability, **changes):
 
 
 def products(capability, tokens, quantization="int4", **changes):
-    block, kernels = rig_of(layers=4, quantization=quantization).model.blocks[1], kernels_for(capability, **changes)
+    block, kernels = (
+        rig_of(layers=4, quantization=quantization).model.decoder.blocks[1],
+        kernels_for(capability, **changes),
+    )
     x = torch.empty((tokens, block.norm.weight.numel()), dtype=torch.bfloat16, device=META)
     return recorded(lambda: block.gate_up(ForwardContext(kernels, None, None, None), x, block.norm, swiglu=True))[-1:]
 

@@ -41,7 +41,7 @@ def test_the_self_test_sees_a_prologue_that_ignores_the_tokens_angles():
 def test_a_step_with_images_never_waits_and_meets_no_new_variant():
     runner = rig_of("4B seeing", layers=4).eager
     warmed = set(map(variant, recorded(lambda: warmup.visit_kernels(runner))))
-    step, pieces = warmup.made_up_step([4, 1], [80]), len(runner.model.tower.spec.pieces(72, "cuda"))
+    step, pieces = warmup.made_up_step([4, 1], [80]), len(runner.model.config.vision.pieces(72, "cuda"))
     spans = [ImageRows(2, 3, 0, 72, IMAGE.key, 8, 9)]
     step.images = ImageInput([], [Encode(IMAGE.key, pieces, IMAGE)], {0: -5, 2: 0}, spans)
     launches, seen = work_of(runner, step)

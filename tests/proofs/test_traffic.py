@@ -88,7 +88,7 @@ def kernel_bytes(rig, rows, logged, everything):
         return noise(rows, width, dtype=dtype)
 
     with intercepted(lambda launch: found.update({variant(launch): SECTOR * sectors_touched(launch)})):
-        kernels.deltanet(activations(rig.model.blocks[0].project.parts[0].rows), make_deltanet(layout), *parts)
+        kernels.deltanet(activations(rig.model.decoder.blocks[0].project.parts[0].rows), make_deltanet(layout), *parts)
         if not everything:
             return found
         x = kernels.embed(case.batch.offset, make_matrix(2, config.width, dtype), dtype)
@@ -136,7 +136,7 @@ def floor_bytes(sequences):
     config = rig.config
     state = config.recurrent_layers * config.deltanet.inner * config.deltanet.head_dim * 4
     token = config.attention_layers * 2 * config.attention.inputs["k_proj"] * 2
-    return rig.model.step_bytes + sequences * (2 * state + CONTEXT * token)
+    return rig.model.decoder.step_bytes + sequences * (2 * state + CONTEXT * token)
 
 
 @pytest.mark.parametrize("sequences", [1, 256])

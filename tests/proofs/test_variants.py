@@ -9,8 +9,8 @@ import triton
 from rigs import LARGER, META, rig_of, shape_of, trials_of
 from triton.backends.compiler import GPUTarget
 
-from pagemill.engine.runner.runner import Runner
-from pagemill.engine.start import memory, warmup
+from pagemill.engine import memory
+from pagemill.engine.start import warmup
 from pagemill.engine.tuning.selftest.compiling import binary_for, recorded, variant
 from pagemill.engine.tuning.selftest.trials import full_size_trials
 from pagemill.kernels.triton import step
@@ -33,7 +33,7 @@ def without_pdl(found):
 def warmed_up(rig):
     """As at start, over a pool of one block."""
     pool = memory.make_pool(rig.layout, 1, rig.dtype, META)
-    return variants(partial(warmup.visit_kernels, Runner(rig.model, rig.kernels, pool, rig.limits, 248_077)))
+    return variants(partial(warmup.visit_kernels, rig.model.runner(rig.kernels, pool, rig.limits, 248_077)))
 
 
 def random_plan(rng, limits):

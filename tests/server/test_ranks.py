@@ -26,7 +26,7 @@ def test_a_rank_that_dies_or_hangs_is_a_lost_engine():
         stream = server.events(COMPLETIONS, **ENDLESS)
         next(stream)
         first = server.engine()
-        [second] = [each for each in first.children() if "pagemill.engine.ranks.worker" in each.cmdline()]
+        [second] = [each for each in first.children() if "pagemill.engine.distributed.worker" in each.cmdline()]
         fault(second)
         assert list(stream)[-1]["error"]["code"] == "engine_lost"
         assert eventually(lambda: gone(first) and gone(second))

@@ -44,15 +44,17 @@ def test_row_scaled_scaled_mm_is_no_candidate_on_sm_89_under_torch_2_11(monkeypa
 
 
 def test_a_gemm_that_a_graph_loses_wins_its_timing_but_does_not_serve(start):
-    runner, _, info = start(card_that_loses_scaled_mm(), **FP8)
+    executor = start(card_that_loses_scaled_mm(), **FP8)
+    runner, info = executor.runner, executor.info
     assert any("ScaledMm() won" in line for line in info.autotuning)
     assert ScaledMm() not in runner.kernels.tuning.products.values() and runner.kernels.tuning.fp8_arithmetic
-    assert runner._forward_graphs and "a CUDA graph of 65 tokens FAILED" in info.warnings[0]
+    assert runner.forward_graphs and "a CUDA graph of 65 tokens FAILED" in info.warnings[0]
 
 
 def test_a_graph_that_is_wrong_with_no_tuned_choice_does_not_serve(start):
-    runner, _, info = start(Card("A10G", on_default_stream=lambda call: call.name == "addmm_"), kernels="plain")
-    assert info.fallbacks == ["graphs"] and not runner._forward_graphs
+    executor = start(Card("A10G", on_default_stream=lambda call: call.name == "addmm_"), kernels="plain")
+    runner, info = executor.runner, executor.info
+    assert info.fallbacks == ["graphs"] and not runner.forward_graphs
 
 
 def test_a_capture_that_fails_later_leaves_the_engine_eager(start):
@@ -60,12 +62,14 @@ def test_a_capture_that_fails_later_leaves_the_engine_eager(start):
         if call.in_graph and call.tokens == 24:
             raise RuntimeError("operation not permitted when stream is capturing\nmore")
 
-    runner, _, info = start(Card(before=refuse), kernels="plain")
-    assert info.fallbacks == ["graphs"] and "not permitted" in info.warnings[0] and not runner._forward_graphs
+    executor = start(Card(before=refuse), kernels="plain")
+    runner, info = executor.runner, executor.info
+    assert info.fallbacks == ["graphs"] and "not permitted" in info.warnings[0] and not runner.forward_graphs
 
 
 def test_a_kernel_that_fails_with_pdl_loses_it_alone_and_says_so(start):
-    runner, _, info = start(Card(wrong=lambda call: call.name == "attend_splits" and call.pdl))
+    executor = start(Card(wrong=lambda call: call.name == "attend_splits" and call.pdl))
+    runner, info = executor.runner, executor.info
     chosen = runner.kernels.tuning
     assert (chosen.without_pdl, chosen.pdl_ranges, chosen.products) == ({"attention"}, {1}, H100_TILES)
     assert info.fallbacks == ["attention"] and "without PDL for attention" in info.warnings[0]
@@ -78,16 +82,18 @@ def test_a_kernel_is_also_tested_without_pdl_where_large_steps_have_none(start):
 
 def test_a_kernel_that_the_reference_replaces_costs_no_other_its_pdl(start):
     for _ in range(2):  # A failure is never cached as a pass.
-        runner, _, info = start(Card(wrong=lambda call: call.name == "embed"))
+        executor = start(Card(wrong=lambda call: call.name == "embed"))
+        runner, info = executor.runner, executor.info
         assert info.fallbacks == ["embed"] and "Plain torch replaces it" in info.warnings[0]
     chosen = runner.kernels.tuning
     assert (chosen.without_pdl, chosen.pdl_ranges, chosen.products) == (set(), {1}, H100_TILES)
-    assert runner._forward_graphs
+    assert runner.forward_graphs
 
 
 def test_a_reference_that_reads_the_batch_on_the_host_rules_out_graphs(start):
-    runner, _, info = start(Card(wrong=lambda call: call.name == "attend_splits"))
-    assert info.fallbacks == ["attention"] and "without graphs" in info.warnings[0] and not runner._forward_graphs
+    executor = start(Card(wrong=lambda call: call.name == "attend_splits"))
+    runner, info = executor.runner, executor.info
+    assert info.fallbacks == ["attention"] and "without graphs" in info.warnings[0] and not runner.forward_graphs
 
 
 def test_a_race_in_a_graph_turns_pdl_off_for_that_size_of_step(start):
@@ -95,22 +101,25 @@ def test_a_race_in_a_graph_turns_pdl_off_for_that_size_of_step(start):
         return 1e-6 if call.pdl else 1e-5
 
     card = Card(seconds=seconds, wrong=lambda call: call.pdl and call.in_graph and call.tokens == 33)
-    runner, _, info = start(card, max_num_batched_tokens=64, speculation="off")
+    executor = start(card, max_num_batched_tokens=64, speculation="off")
+    runner, info = executor.runner, executor.info
     assert any(line.startswith("steps from 33 tokens") for line in info.autotuning)
     assert (runner.kernels.tuning.pdl_ranges, runner.kernels.tuning.products) == ({1}, H100_TILES)
-    assert info.fallbacks == ["graphs"] and runner._forward_graphs
+    assert info.fallbacks == ["graphs"] and runner.forward_graphs
 
 
 def test_a_failure_of_the_int4_gemm_keeps_every_16_bit_tile(start):
-    runner, _, info = start(Card(seconds=weight_only_wins, wrong=lambda call: call.name == "narrow_product"))
+    executor = start(Card(seconds=weight_only_wins, wrong=lambda call: call.name == "narrow_product"))
+    runner, info = executor.runner, executor.info
     assert any("NarrowTile" in line for line in info.autotuning) and info.fallbacks == ["linear"]
     assert runner.kernels.tuning.products == H100_TILES and not runner.kernels.tuning.without_pdl
 
 
 def test_the_reference_replaces_only_the_gemm_that_fails_in_every_form(start):
-    runner, _, info = start(Card(seconds=weight_only_wins, wrong=lambda call: call.options.get("BITS") == 4))
+    executor = start(Card(seconds=weight_only_wins, wrong=lambda call: call.options.get("BITS") == 4))
+    runner, info = executor.runner, executor.info
     assert runner.kernels.tuning.products == H100_TILES | {(4, "plain", 2560, 1): TorchGemm()}
-    assert info.fallbacks == ["linear"] and runner._forward_graphs
+    assert info.fallbacks == ["linear"] and runner.forward_graphs
 
 
 @pytest.mark.parametrize(
@@ -121,8 +130,9 @@ def test_the_reference_replaces_only_the_gemm_that_fails_in_every_form(start):
 def test_the_start_after_a_fault_in_the_table_takes_the_plain_kernels(start, illegal):
     with pytest.raises(KernelFault, match="illegal memory access"):
         start(Card(seconds=weight_only_wins, illegal=illegal))
-    runner, _, info = start(Card(illegal=illegal))
-    assert (info.kernels, info.fallbacks) == ("plain", ["tuning"]) and runner._forward_graphs
+    executor = start(Card(illegal=illegal))
+    runner, info = executor.runner, executor.info
+    assert (info.kernels, info.fallbacks) == ("plain", ["tuning"]) and runner.forward_graphs
     [record] = [Path(word) for word in info.warnings[0].split() if word.startswith("/")]
     assert "illegal memory access" in record.read_text()
     record.unlink()  # No candidate was blamed, so the winners are still to be had.

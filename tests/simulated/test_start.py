@@ -68,10 +68,11 @@ def test_a_second_start_neither_times_nor_tests(start):
 
 def test_plain_kernels_have_no_table_no_autotuning_and_no_pdl(start):
     card = Card(seconds=our_kernels_win)
-    runner, _, info = start(card, kernels="plain")
+    executor = start(card, kernels="plain")
+    runner, info = executor.runner, executor.info
     assert (info.kernels, info.fallbacks, runner.kernels.tuning.products) == ("plain", [], {})
     assert "autotuning" not in info.phases and "self-test" in info.phases
-    assert runner._forward_graphs and not any(call.pdl for call in card.calls)
+    assert runner.forward_graphs and not any(call.pdl for call in card.calls)
 
 
 def test_enforce_eager_captures_nothing_after_autotuning(start):

@@ -82,10 +82,10 @@ class Engine:
         return outputs
 
 
-def start_ranks(options, on_lost):
+def start_executor(options, on_lost):
     return None
 
 
 if __name__ == "__main__":
-    sys.modules["pagemill.engine.engine"] = sys.modules["pagemill.engine.ranks.runner"] = sys.modules[__name__]
+    sys.modules["pagemill.engine.engine"] = sys.modules["pagemill.engine.start.startup"] = sys.modules[__name__]
     process.main()

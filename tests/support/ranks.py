@@ -5,11 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from pagemill.engine.models.ranks import Ranks
-from pagemill.engine.models.share import Share
+from pagemill.engine.distributed.layers import ShardedGroup
+from pagemill.engine.models.shard import Share
 
 
-class Threaded(Ranks):
+class Threaded(ShardedGroup):
     def __init__(self, share, values, barrier):
         super().__init__(share)
         self._values, self._barrier = values, barrier

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from pagemill.engine.models.decoder import Decoder
+from pagemill.engine.model import Model
 from pagemill.engine.models.layers import ExpertsBlock
 from pagemill.engine.tuning.selftest.cases import copied, device_noise, make_matrix, make_norm, noise, uneven
 from pagemill.engine.tuning.selftest.trial import Trial
@@ -21,7 +21,7 @@ MARGIN = 0.004  # between their logits, which is many times what a norm's last b
 INTERPRETED_TOKENS = 40  # that are not padding, on a CPU
 
 
-def expert_trials(model: Decoder, limits: Capacity, dtype: torch.dtype) -> Iterator[Trial]:
+def expert_trials(model: Model, limits: Capacity, dtype: torch.dtype) -> Iterator[Trial]:
     blocks = [block for block in model.all_blocks if isinstance(block, ExpertsBlock)]
     if not blocks:
         return
@@ -35,12 +35,12 @@ def expert_trials(model: Decoder, limits: Capacity, dtype: torch.dtype) -> Itera
 
 
 def expert_product_trials(
-    model: Decoder, limits: Capacity, dtype: torch.dtype, in_format: Callable[[Matrix], Matrix] = lambda own: own
+    model: Model, limits: Capacity, dtype: torch.dtype, in_format: Callable[[Matrix], Matrix] = lambda own: own
 ) -> Iterator[Trial]:
     """They are on the model's device, where the reference is quick, and the larger ones fill the card."""
     blocks = [block for block in model.all_blocks if isinstance(block, ExpertsBlock)]
     for block in {tuple(matrix.form for matrix in block.matrices): block for block in blocks}.values():
-        top_k, device = block.router.top_k, model.head.data.device
+        top_k, device = block.router.top_k, model.device
         stacks = copied(_noise_like(block.stacks, top_k + SPARE_EXPERTS, dtype, in_format), device)
         name = " and ".join(dict.fromkeys(stack.gate_up.kind for stack in stacks))
         for tokens in _token_counts(limits):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from pagemill.engine.models.decoder import Decoder
+from pagemill.engine.model import Model
 from pagemill.engine.models.layers import ForwardContext
 from pagemill.engine.runner.graphs import capture_briefly
 from pagemill.engine.tuning.selftest.cases import RowCase, bulk_case, copied, make_norm
@@ -19,22 +19,22 @@ from pagemill.kernels.triton.tuning import LEAST_EXPERT_TOKENS, LEAST_TOKENS
 REPLAYS = 20  # A race need not show in every replay.
 
 
-def graph_token_counts(model: Decoder, limits: Capacity) -> list[int]:
+def graph_token_counts(model: Model, limits: Capacity) -> list[int]:
     """Returns a number of tokens from each range that has its own choice of kernels."""
     ranges = {*LEAST_TOKENS, *LEAST_EXPERT_TOKENS} if model.config.experts else LEAST_TOKENS
     return [max(least, 7) for least in sorted(ranges) if least <= limits.max_step_tokens]
 
 
-def graph_errors(model: Decoder, layout: Layout, limits: Capacity, tokens: int, kernels: Kernels) -> Errors:
+def graph_errors(model: Model, layout: Layout, limits: Capacity, tokens: int, kernels: Kernels) -> Errors:
     """Runs a forward pass of decode and prefill rows. The eager one waits for the device before each launch."""
-    device, width, abridged = model.head.data.device, model.config.width, model.abridged()
+    device, width, abridged = model.device, model.config.width, model.abridged()
     decode = [RowCase(1, min(1 + layout.max_drafts, 4)), RowCase(2, 1)]
     decode_tokens = sum(row.count for row in decode)
     prompt = RowCase(0, min(tokens - decode_tokens, limits.max_length))
     real = decode_tokens + prompt.count
     case = bulk_case(layout, model.dtype, decode, [prompt], device, padding=tokens - real)
     # The drafter's graphs hold GEMMs that a forward pass lacks, such as the output head's.
-    uses = {str(use): use for use in uses_of(model, limits) if model.mtp and tokens <= use.most_tokens}.values()
+    uses = {str(use): use for use in uses_of(model, limits) if model.drafter and tokens <= use.most_tokens}.values()
     norms = [copied(make_norm(use.matrix.columns), device) for use in uses]
 
     def work() -> Tensor:
@@ -46,7 +46,7 @@ def graph_errors(model: Decoder, layout: Layout, limits: Capacity, tokens: int, 
         return torch.cat(results, 1)[:real]
 
     # The replays take two sets of tokens in turn. Otherwise a stale value would be the right one.
-    inputs = [(case.batch.token + shift) % model.embedding.rows for shift in (0, 1)]
+    inputs = [(case.batch.token + shift) % model.decoder.embedding.rows for shift in (0, 1)]
     pool = copied(case.pool.data)
 
     def run(function: Callable[[], Tensor], turn: int) -> Tensor:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from pagemill.engine.models.lora import Bank
+from pagemill.engine.lora.slots import Bank
 from pagemill.engine.tuning.selftest.cases import noise
 from pagemill.engine.tuning.selftest.trial import Trial
 from pagemill.kernels.triton.lora import FEW_TOKENS

@@ -4,9 +4,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from pagemill.engine.models.decoder import Decoder
+from pagemill.engine.model import Model
 from pagemill.engine.models.layers import Linear
-from pagemill.engine.runner.drafter import COPY_ROWS
 from pagemill.engine.runner.inputs import LOGIT_ROWS
 from pagemill.kernels.layout import Capacity
 from pagemill.kernels.weights import Matrix, Norm
@@ -33,14 +32,10 @@ class Use(NamedTuple):
         return f"{kind}, {matrix.rows} x {matrix.columns}{' with a bias' * (matrix.bias is not None)}, {self.role}"
 
 
-def uses_of(model: Decoder, limits: Capacity) -> list[Use]:
-    mtp = model.mtp
-    linears = [product for block in model.all_blocks for product in block.products]
-    linears += [(mtp.fc, "plain"), (mtp.kv, "norm")] if mtp else []
-    uses = [Use(model.head, "plain", min(limits.max_step_tokens, LOGIT_ROWS))]
-    uses += [Use(mtp.head, "plain", min(limits.seats, COPY_ROWS))] if mtp and mtp.head is not model.head else []
-    return uses + [use for linear, role in linears for use in _parts(linear, role, limits.max_step_tokens)]
-
-
-def _parts(linear: Linear, role: str, most_tokens: int) -> list[Use]:
-    return [Use(part, linear.fuses(role), most_tokens) for part in linear.parts]
+def uses_of(model: Model, limits: Capacity) -> list[Use]:
+    gemms = [(Linear([model.decoder.head]), "plain", min(limits.max_step_tokens, LOGIT_ROWS))]
+    for block in model.all_blocks:
+        gemms += [(linear, role, limits.max_step_tokens) for linear, role in block.products]
+    if model.drafter:
+        gemms += model.drafter.gemms(limits)
+    return [Use(part, linear.fuses(role), tokens) for linear, role, tokens in gemms for part in linear.parts]

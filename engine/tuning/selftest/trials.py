@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pagemill.engine.models.decoder import Decoder
+from pagemill.engine.model import Model
 from pagemill.engine.models.layers import AttentionBlock
 from pagemill.engine.models.spec import AttentionSpec, input_rows
+from pagemill.engine.spec_decode.mtp import MtpDrafter
 from pagemill.engine.tuning.selftest.cases import (
     Case,
     RowCase,
@@ -48,11 +49,10 @@ MOST_SPLITS = 34  # of a long context: more than the merge reads at once
 FAR_BELOW = -128.0  # any product of a head with noise
 
 
-def model_trials(
-    model: Decoder, layout: Layout, limits: Capacity, tuning: Tuning, dtype: torch.dtype
-) -> Iterator[Trial]:
-    width, spec, mtp = model.config.width, model.config.attention, model.mtp
-    yield embed_trial(noise_like(model.embedding, dtype), dtype)
+def model_trials(model: Model, layout: Layout, limits: Capacity, tuning: Tuning, dtype: torch.dtype) -> Iterator[Trial]:
+    width, spec = model.config.width, model.config.attention
+    mtp = model.drafter if isinstance(model.drafter, MtpDrafter) else None
+    yield embed_trial(noise_like(model.decoder.embedding, dtype), dtype)
     yield Trial("norm", "", (uneven(3, width, dtype=dtype), make_norm(width)))
     yield from linear_trials(uses_of(model, limits), dtype)
     yield from expert_trials(model, limits, dtype)
@@ -82,15 +82,15 @@ def model_trials(
             yield Trial("deltanet", label, (*inputs, *case.parts), effects=_outputs_and_states)
     if mtp:
         yield from _attention_trials(spec, mtp.kv_only, mixed, "keys and values alone")
-        yield _attention_trials(spec, mtp.attention.attention, decode_only, "the MTP head")[-1]
-        yield from _draft_trials(model, mixed)
+        yield _attention_trials(spec, mtp.attention, decode_only, "the MTP head")[-1]
+        yield from _draft_trials(model, mtp, mixed)
     yield from sampling_trials(vocab, dtype, drafts=mtp is not None)
     yield from _step_trials(mixed, width)
 
 
-def full_size_trials(model: Decoder, layout: Layout, limits: Capacity, tuning: Tuning) -> Iterator[Trial]:
+def full_size_trials(model: Model, layout: Layout, limits: Capacity, tuning: Tuning) -> Iterator[Trial]:
     """For the kernels that are not the plain ones: on the device, with every multiprocessor at work."""
-    device, dtype = model.head.data.device, model.dtype
+    device, dtype = model.device, model.dtype
     for use in {str(use): use for use in uses_of(model, limits)}.values():
         like = use.matrix
         ranges = [least for least in LEAST_TOKENS if least <= use.most_tokens]
@@ -112,17 +112,17 @@ def full_size_trials(model: Decoder, layout: Layout, limits: Capacity, tuning: T
         yield Trial("attention", "a far context", attention_inputs(model, layout, [], rows), effects=_each_row)
 
 
-def attention_inputs(model: Decoder, layout: Layout, decode: list[RowCase], prompts: list[RowCase]) -> tuple[Any, ...]:
+def attention_inputs(model: Model, layout: Layout, decode: list[RowCase], prompts: list[RowCase]) -> tuple[Any, ...]:
     """On the model's device, for one layer."""
-    layer, device = first_attention(model), model.head.data.device
+    layer, device = first_attention(model), model.device
     case = bulk_case(replace(layout, kv_layers=1, state_layers=0, hidden=0), model.dtype, decode, prompts, device)
     qkv = device_noise(case.batch.tokens, input_rows(model.config.attention), dtype=model.dtype, device=device)
     queries = 2 * qkv[:, : layer.heads * layout.head_dim].unflatten(1, (layer.heads, -1)).contiguous()
     return queries, qkv, replace(layer, layer=0, rotary=layer.rotary[:1]), *case.parts
 
 
-def first_attention(model: Decoder) -> Attention:
-    return next(block.attention for block in model.blocks if isinstance(block, AttentionBlock))
+def first_attention(model: Model) -> Attention:
+    return next(block.attention for block in model.decoder.blocks if isinstance(block, AttentionBlock))
 
 
 def noise_like(like: Matrix, dtype: torch.dtype, most_rows: int = 32) -> Matrix:
@@ -169,16 +169,15 @@ def _image_trials(spec: AttentionSpec, layers: list[Attention], case: Case) -> I
         yield _attention_trials(spec, layer, turned, f"{layer.heads} query heads, with images")[0]
 
 
-def _draft_trials(model: Decoder, case: Case) -> Iterator[Trial]:
-    assert model.mtp is not None
-    batch, dtype, head, depth = case.batch, case.pool.data.dtype, model.head, case.pool.layout.max_drafts
+def _draft_trials(model: Model, mtp: MtpDrafter, case: Case) -> Iterator[Trial]:
+    batch, dtype, head, depth = case.batch, case.pool.data.dtype, model.decoder.head, case.pool.layout.max_drafts
     hidden = [uneven(batch.tokens, head.columns, seed, dtype) for seed in (0, 1)]
     norms = make_norm(head.columns), make_norm(head.columns, 1)
     yield Trial("mtp_input", "", (*hidden, norms, *case.parts), effects=_each_row)
     yield Trial("begin_drafts", "", (batch, batch.decode_rows - 1, depth))
     if depth > 1:
         yield Trial("norm_pair", "", (*hidden, norms))
-    if model.mtp.head is not head:  # the vocabulary's size is part of the variant, so this takes the head itself
+    if mtp.int4_head:  # the vocabulary's size is part of the variant, so this takes the head itself
         x, logits = (
             device_noise(2, width, dtype=dtype, device=head.data.device) for width in (head.columns, head.rows)
         )

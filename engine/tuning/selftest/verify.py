@@ -13,7 +13,7 @@ from types import MethodType
 
 import torch
 
-from pagemill.engine.models.decoder import Decoder
+from pagemill.engine.model import Model
 from pagemill.engine.tuning.selftest.choices import Choice, graph_choices, kernel_choices, key_of, without
 from pagemill.engine.tuning.selftest.compiling import compile_ahead, recorded_under_watch
 from pagemill.engine.tuning.selftest.graphs import graph_errors, graph_token_counts
@@ -33,7 +33,7 @@ class SelfTest:
     """`run` leaves what passed in `kernels` and `graphs`."""
 
     kernels: TritonKernels
-    model: Decoder
+    model: Model
     layout: Layout
     limits: Capacity
     graphs: bool
@@ -50,7 +50,7 @@ class SelfTest:
             self._test_graphs()
 
     def _test_kernels(self) -> None:
-        device, shape = self.model.head.data.device, (self.model, self.layout, self.limits, self.kernels.tuning)
+        device, shape = self.model.device, (self.model, self.layout, self.limits, self.kernels.tuning)
         trials = list(model_trials(*shape, self.model.dtype))
         prepare(trials, self.kernels, device, self.crash_record)
         for trial in chain(trials, full_size_trials(*shape)):
@@ -96,7 +96,7 @@ class SelfTest:
     def _fault(self, subject: str, measure: Measure, tuning: Tuning) -> str | None:
         with watched(f"the self-test of {subject}", self.crash_record):
             kernels = self.kernels.with_tuning(tuning)
-            return judge(subject, partial(measure, kernels), self.model.head.data.device, self.model.dtype)[1]
+            return judge(subject, partial(measure, kernels), self.model.device, self.model.dtype)[1]
 
     def _take_reference(self, trial: Trial, failure: str) -> None:
         kernels = self.kernels

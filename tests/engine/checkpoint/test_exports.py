@@ -14,8 +14,8 @@ from pagemill.engine.checkpoint.config import parse_config, read_config
 from pagemill.engine.checkpoint.files import check_quantization, text_name
 from pagemill.engine.checkpoint.vocabulary import read_tokenizer
 from pagemill.engine.errors import StartupError
+from pagemill.engine.model import load_model
 from pagemill.engine.options import EngineOptions
-from pagemill.engine.start.startup import load_model
 from pagemill.engine.weights import open_weights
 from pagemill.kernels.reference import ReferenceKernels
 
@@ -29,7 +29,7 @@ def loaded(folder, **options):
     """The model, and the start's warnings."""
     options, warnings = EngineOptions(str(folder), max_model_len=64, **options), []
     config = read_config(folder, options.hf_overrides)
-    model, _ = load_model(options, config, ReferenceKernels(), torch.bfloat16, torch.device("cpu"), warnings.extend)
+    model = load_model(options, config, ReferenceKernels(), torch.bfloat16, torch.device("cpu"), warnings.extend)
     return model, warnings
 
 
@@ -37,7 +37,7 @@ def loaded(folder, **options):
 def test_the_prefix_is_found_from_the_tensors(tmp_path, prefix):
     tensors = {name.replace(TEXT, prefix).replace("model.visual", prefix + "visual"): t for name, t in TENSORS.items()}
     model, warnings = loaded(rewritten("hybrid", tmp_path, tensors))
-    assert torch.equal(model.head.data, EMBEDDING) and model.mtp and not warnings
+    assert torch.equal(model.decoder.head.data, EMBEDDING) and model.drafter and not warnings
 
 
 @pytest.mark.parametrize("trained", [True, False])
@@ -45,8 +45,8 @@ def test_a_stored_head_wins_over_the_tied_flag_and_a_copy_costs_nothing(tmp_path
     head = EMBEDDING.clone()
     head[-1, -1] += trained
     model, warnings = loaded(rewritten("hybrid", tmp_path, TENSORS | {"lm_head.weight": head}))
-    assert torch.equal(model.head.data, head) and torch.equal(model.embedding.data, EMBEDDING)
-    assert (model.head is model.embedding) != trained and not warnings
+    assert torch.equal(model.decoder.head.data, head) and torch.equal(model.decoder.embedding.data, EMBEDDING)
+    assert (model.decoder.head is model.decoder.embedding) != trained and not warnings
 
 
 def test_a_second_file_is_read_if_an_index_names_both_and_is_reported_if_not(tmp_path):
@@ -57,11 +57,11 @@ def test_a_second_file_is_read_if_an_index_names_both_and_is_reported_if_not(tmp
     for index in ("{", json.dumps({"weight_map": files})):
         (tmp_path / "model.safetensors.index.json").write_text(index)
         model, (warning,) = loaded(tmp_path)
-        assert model.mtp is None and "model_mtp.safetensors" in warning
+        assert model.drafter is None and "model_mtp.safetensors" in warning
     files = dict.fromkeys(TENSORS, "model.safetensors") | files
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
     model, warnings = loaded(tmp_path)
-    assert model.mtp and not warnings
+    assert model.drafter and not warnings
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,7 @@ def test_dummy_weights_take_the_form_of_an_fp8_checkpoint():
     settings = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
     model, _ = loaded(checkpoint("hybrid"), load_format="dummy", hf_overrides=settings)
     (projection,), (down,) = model.blocks[0].project.parts, model.blocks[1].down.parts
-    assert projection.fp8 and projection.tail and not model.head.bits
+    assert projection.fp8 and projection.tail and not model.decoder.head.bits
     assert (down.block_rows, down.group) == (128, 128) and 0.5 < down.dense().norm(dim=1).mean() < 2
 
 

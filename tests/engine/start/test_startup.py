@@ -8,11 +8,13 @@ import torch
 from checkpoints import CONFIG_4B, config_of
 from engines import assert_greedy, engine_for, finish, options_for, prompt_of, request_for
 
+from pagemill.engine import memory, sizing
 from pagemill.engine.checkpoint.config import parse_config, read_config
 from pagemill.engine.engine import Engine
 from pagemill.engine.errors import StartupError
 from pagemill.engine.options import EngineOptions
-from pagemill.engine.start import memory, sizing, warmup
+from pagemill.engine.spec_decode import DraftConfig, choose_drafts
+from pagemill.engine.start import warmup
 from pagemill.scheduler.plan import SchedulerConfig
 
 GIB = 2**30
@@ -77,15 +79,16 @@ def test_without_a_compiler_the_engine_runs_and_says_that_it_is_slow(monkeypatch
 
 @pytest.mark.parametrize("drafts, gib, log, seats", [("off", 9.45, 0, 156), ("mtp", 9.45, 6, 138), ("off", 60, 6, 903)])
 def test_seats_of_the_4b(drafts, gib, log, seats):
+    config, options = parse_config(CONFIG_4B), EngineOptions("", speculation=drafts)
     layout = sizing.choose_layout(
-        parse_config(CONFIG_4B), EngineOptions(""), 2, drafts, sizing.SMALL_GPU, int(gib * GIB)
+        config, options, 2, choose_drafts(options, config, True), sizing.SMALL_GPU, int(gib * GIB)
     )
     assert (layout.log, sizing.seats_at(layout, int(gib * GIB) // layout.block_bytes, 384)) == (log, seats)
 
 
 def test_a_float16_state_seats_240_sequences_of_the_4b_in_a_small_pool():
     options, pool = EngineOptions("", mamba_ssm_cache_dtype="float16"), int(9.45 * GIB)
-    layout = sizing.choose_layout(parse_config(CONFIG_4B), options, 2, "off", sizing.SMALL_GPU, pool)
+    layout = sizing.choose_layout(parse_config(CONFIG_4B), options, 2, DraftConfig("off"), sizing.SMALL_GPU, pool)
     assert sizing.seats_at(layout, pool // layout.block_bytes, 384) >= 240
 
 

@@ -1,7 +1,7 @@
 """A model's room for adapters: a few slots beside each projection, which tokens choose from by `Batch.adapter`."""
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -65,6 +65,20 @@ class AdaptedLinear(Linear):
         assert step.batch.adapter is not None
         x = x if norm is None else step.kernels.norm(x, norm)
         return step.kernels.lora(x, super().__call__(step, x, add_to=add_to), self.lora, step.batch.adapter, swiglu)
+
+
+class SlotStore(Protocol):
+    """The slots as the manager sees them, whether they are on one rank or on several."""
+
+    targets: list[Target]
+    slots: int
+    rank: int
+    dtype: torch.dtype
+    device: torch.device
+
+    def put(self, slot: int, factors: Factors) -> None: ...
+
+    def get(self, slot: int) -> Factors: ...
 
 
 class Bank:

@@ -15,9 +15,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from pagemill.engine.distributed.layers import ShardedGroup
 from pagemill.engine.errors import StartupError
-from pagemill.engine.models.ranks import Ranks, T
-from pagemill.engine.models.share import Share
+from pagemill.engine.models.shard import Share
+from pagemill.engine.models.tp_group import T
 
 TIMEOUT = timedelta(minutes=10)  # of a collective outside a graph; at start, one may wait while another rank compiles
 FIRST_TIMEOUT = timedelta(seconds=60)
@@ -25,7 +26,7 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # renamed in torch 2.13
 
 
-class Group(Ranks):
+class Group(ShardedGroup):
     """`links` go from rank 0 to each worker, or from a worker to rank 0."""
 
     def __init__(self, share: Share, links: list[Connection], device_type: str, deterministic: bool) -> None:

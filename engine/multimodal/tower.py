@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pagemill.engine.models.rotary import ThreeAxes
 from pagemill.engine.models.vision_spec import VisionSpec
+from pagemill.engine.multimodal.mrope import ThreeAxes
 from pagemill.engine.transfer import one_thread
 from pagemill.kernels.interface import Kernels
 from pagemill.kernels.weights import Matrix

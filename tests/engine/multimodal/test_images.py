@@ -24,12 +24,12 @@ from seeing import (
 )
 from torch.profiler import ProfilerActivity, profile
 
+from pagemill.engine import memory, sizing
 from pagemill.engine.checkpoint.vision import read_vision
 from pagemill.engine.ipc.messages import Sampling
 from pagemill.engine.models import vision_spec
-from pagemill.engine.models.vision import Encoding
+from pagemill.engine.multimodal.tower import Encoding
 from pagemill.engine.options import EngineOptions
-from pagemill.engine.start import memory, sizing
 from pagemill.scheduler.plan import SchedulerConfig
 
 WIDE, TALL = picture(384, 224, 1), picture(96, 288, 2)
@@ -62,13 +62,13 @@ def encode(tower, image):
 def test_the_tower_gives_transformers_embeddings(engine, size):
     inputs = processor()(images=[picture(*size)], return_tensors="pt")
     wanted = seeing_oracle().model.visual(inputs.pixel_values, inputs.image_grid_thw).pooler_output
-    torch.testing.assert_close(encode(engine.runner.model.tower, picture(*size)), wanted, atol=2e-4, rtol=0)
+    torch.testing.assert_close(encode(engine.runner.images.tower, picture(*size)), wanted, atol=2e-4, rtol=0)
 
 
 def test_the_tower_keeps_within_the_memory_that_is_set_aside(engine, monkeypatch):
     monkeypatch.setitem(vision_spec.PIECE_BOUNDS, "cpu", (32, 2**17))
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
-        encode(engine.runner.model.tower, picture(512, 512))
+        encode(engine.runner.images.tower, picture(512, 512))
     events = sorted(
         (e.start_ns(), e.nbytes()) for e in trace.profiler.kineto_results.events() if e.name() == "[memory]"
     )
@@ -95,13 +95,14 @@ def test_positions_hold_through_chunks_drafts_and_forks_beside_text(kernels):
 
 
 def test_drafts_turn_as_the_tokens_that_they_follow(engine, monkeypatch):
-    seen, model = [], engine.runner.model
-    call = type(model.mtp).__call__
-    monkeypatch.setattr(type(model.mtp), "__call__", lambda *args: seen.append(args[-1].batch) or call(*args))
+    seen, mtp = [], type(engine.runner.drafter)
+    call = mtp.forward
+    monkeypatch.setattr(mtp, "forward", lambda *args: seen.append(args[-1].batch) or call(*args))
     finish(engine, [asking(WIDE, prompt_of(3))])
     live = [batch for batch in seen if batch.count[0]]
     assert live and all(
-        torch.equal(b.angles, model.tower.text_rotary.table[b.position.long() - (12 * 7 - 12)]) for b in live
+        torch.equal(b.angles, engine.runner.images.tower.text_rotary.table[b.position.long() - (12 * 7 - 12)])
+        for b in live
     )
 
 

@@ -140,9 +140,9 @@ def test_the_mtp_head_drafts_as_its_definition_says(monkeypatch):
     engine = engine_for(
         "hybrid", kernels="torch", speculation="mtp", num_speculative_tokens=2, max_num_batched_tokens=50
     )
-    mtp, drafted = engine.runner.model.mtp, []
-    original = type(mtp).__call__
-    monkeypatch.setattr(type(mtp), "__call__", lambda *args: drafted.append(original(*args)) or drafted[-1])
+    mtp, drafted = engine.runner.drafter, []
+    original = type(mtp).forward
+    monkeypatch.setattr(type(mtp), "forward", lambda *args: drafted.append(original(*args)) or drafted[-1])
     prompt = prompt_of(140)
     for cached in (0, 128):  # the second time, the hidden state before the first token comes from the cache
         drafted.clear()
@@ -152,6 +152,6 @@ def test_the_mtp_head_drafts_as_its_definition_says(monkeypatch):
             hidden = model(torch.tensor([prompt])).last_hidden_state[0]
         first = head(prompt[1:] + reply.tokens[:1], hidden)
         torch.testing.assert_close(drafted[0], first, atol=1e-3, rtol=0)
-        guess = int(engine.runner.kernels.linear(drafted[0], mtp.head)[0, : engine.runner.token_count].argmax())
+        guess = int(engine.runner.kernels.linear(drafted[0], mtp.int4_head)[0, : engine.runner.token_count].argmax())
         second = head([*prompt[1:], reply.tokens[0], guess], torch.cat((hidden, first)))
         torch.testing.assert_close(drafted[1], second, atol=1e-3, rtol=0)

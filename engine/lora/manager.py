@@ -18,10 +18,10 @@ import torch
 
 from pagemill.engine.errors import StartupError
 from pagemill.engine.ipc.messages import Output
-from pagemill.engine.models.lora import Bank, Factors
+from pagemill.engine.lora.loading import read_adapter
+from pagemill.engine.lora.slots import Factors, SlotStore
 from pagemill.engine.options import Adapter
 from pagemill.engine.sequence import EngineSequence
-from pagemill.engine.weights.adapters import read_adapter
 from pagemill.scheduler.waiting import PATIENCE_SECONDS
 
 
@@ -51,7 +51,7 @@ class Slot:
 
 
 class Adapters:
-    def __init__(self, bank: Bank, first: tuple[Adapter, ...]) -> None:
+    def __init__(self, bank: SlotStore, first: tuple[Adapter, ...]) -> None:
         self._bank = bank
         self._slots = [Slot(index) for index in range(bank.slots)]
         self._known: dict[int, Known] = {}

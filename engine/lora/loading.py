@@ -13,8 +13,11 @@ from safetensors import SafetensorError, safe_open
 from pagemill.engine.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, text_name
 from pagemill.engine.checkpoint.identity import adapter_digest
 from pagemill.engine.errors import StartupError
-from pagemill.engine.models.lora import Factors, Target, padded
-from pagemill.engine.options import Adapter
+from pagemill.engine.lora.slots import Bank, Factors, Target, padded, targets_of
+from pagemill.engine.models.shard import Share
+from pagemill.engine.models.spec import ModelConfig
+from pagemill.engine.options import Adapter, EngineOptions
+from pagemill.engine.sizing import ADAPTER_SLOTS
 
 TENSOR = re.compile(r"(?:base_model\.model\.)?(.*)\.lora_([AB])\.weight")
 # Settings that change the arithmetic. PEFT names each new variant `use_*`.
@@ -33,6 +36,14 @@ class Pair(NamedTuple):
     b: str
     rank: int
     scale: float
+
+
+def make_slots(
+    options: EngineOptions, config: ModelConfig, share: Share, dtype: torch.dtype, device: torch.device
+) -> Bank:
+    ranks = [greatest_rank(adapter.folder, targets_of(config)) for adapter in options.adapters]
+    slots = options.max_loras or min(len(ranks), ADAPTER_SLOTS) or ADAPTER_SLOTS
+    return Bank(share.config(config), slots, options.max_lora_rank or padded(max(ranks, default=1)), dtype, device)
 
 
 def greatest_rank(folder: str, targets: list[Target]) -> int:

@@ -14,7 +14,7 @@ def main() -> None:
     end_with_parent()
     import torch.distributed as dist
 
-    from pagemill.engine.ranks.group import Group
+    from pagemill.engine.distributed.group import Group
 
     link = Connection(int(sys.argv[1]))
     path, share, device_type, deterministic = link.recv()

@@ -12,18 +12,18 @@ from seeing import assert_sees, picture, pictures_of, prompt_with, seeing_engine
 from servers import eventually
 
 from pagemill.engine import masking
+from pagemill.engine.distributed.workers import RankLost, check_machine
 from pagemill.engine.errors import StartupError
 from pagemill.engine.guide import Guide
 from pagemill.engine.ipc.messages import Sampling
 from pagemill.engine.options import Adapter
-from pagemill.engine.ranks.workers import RankLost, check_machine
 
 SETTINGS = {"speculation": "mtp", "num_speculative_tokens": 2, "max_num_batched_tokens": 128, "deterministic": True}
 
 
 def workers():
     commands = {each: each.as_dict(["cmdline"], [])["cmdline"] for each in psutil.Process().children()}
-    return [each for each, command in commands.items() if "pagemill.engine.ranks.worker" in command]
+    return [each for each, command in commands.items() if "pagemill.engine.distributed.worker" in command]
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ import torch
 
 from pagemill.engine.errors import TooLittleMemory
 from pagemill.engine.options import EngineOptions
-from pagemill.engine.start.sizing import GIB, host_pool_bytes
+from pagemill.engine.sizing import GIB, host_pool_bytes
 from pagemill.engine.transfer import Stopwatch
 from pagemill.kernels.batch import Pool
 from pagemill.kernels.layout import Layout

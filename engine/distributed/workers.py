@@ -14,13 +14,13 @@ from typing import Any, Self
 import torch
 import torch.distributed as dist
 
+from pagemill.engine.distributed.group import Group
 from pagemill.engine.errors import StartupError
 from pagemill.engine.ipc.process import EngineProcess, cause_of
-from pagemill.engine.models.ranks import T
-from pagemill.engine.models.share import Share
-from pagemill.engine.ranks.group import Group
+from pagemill.engine.models.shard import Share
+from pagemill.engine.models.tp_group import T
 
-COMMAND = [sys.executable, "-P", "-m", "pagemill.engine.ranks.worker"]
+COMMAND = [sys.executable, "-P", "-m", "pagemill.engine.distributed.worker"]
 EXIT_SECONDS = 2.0  # that a worker may take to end, once rank 0 has seen its connection break
 OnLost = Callable[[str], object]
 

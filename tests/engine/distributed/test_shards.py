@@ -12,14 +12,15 @@ from quantised import rewritten, write_compressed, write_fp8, write_packed
 from ranks import on_ranks
 from rigs import CPU, META, rig_of
 
+from pagemill.engine import memory, sizing
 from pagemill.engine.check.loaded import ManualScheduler
 from pagemill.engine.checkpoint.config import read_config
+from pagemill.engine.distributed.layers import SummedLinear
 from pagemill.engine.errors import StartupError
-from pagemill.engine.models.ranks import ALONE
-from pagemill.engine.models.share import Share
-from pagemill.engine.models.split import SummedLinear, joined
-from pagemill.engine.runner.runner import Runner
-from pagemill.engine.start import agreement, memory, sizing, startup, warmup
+from pagemill.engine.model import load_model
+from pagemill.engine.models.shard import Share
+from pagemill.engine.models.tp_group import ALONE
+from pagemill.engine.start import agreement, startup, warmup
 from pagemill.engine.tuning.selftest.compiling import recorded
 from pagemill.engine.weights import open_weights, shards
 from pagemill.engine.weights.layout import Cut
@@ -30,11 +31,12 @@ from pagemill.kernels.triton import TritonKernels
 
 def runner_of(options, ranks, kernels=ReferenceKernels):
     config, kernels = read_config(options.folder), kernels()
-    model, drafts = startup.load_model(options, config, kernels, torch.float32, CPU, share=ranks.share)
+    model = load_model(options, config, kernels, torch.float32, CPU, share=ranks.share)
+    drafts = model.drafts
     layout = sizing.choose_layout(model.config, options, 4, drafts, sizing.CPU, 2**25)
     limits = sizing.scheduler_config(config, options, layout, drafts, sizing.CPU, 2**25)
-    return Runner(
-        joined(model, ranks), kernels, memory.make_pool(layout, limits.blocks, torch.float32, CPU), limits, 640
+    return model.with_group(ranks).runner(
+        kernels, memory.make_pool(layout, limits.blocks, torch.float32, CPU), limits, 640
     )
 
 
@@ -122,7 +124,7 @@ def test_a_rank_reads_its_own_slice(monkeypatch):
     monkeypatch.setattr(shards, "PIECE", 30_000)
     assert_splits(options, 2)
     monkeypatch.setattr(os, "preadv", lambda *args: read.append(preadv(*args)) or read[-1])
-    startup.load_model(options, read_config(options.folder), ReferenceKernels(), torch.float32, CPU, share=Share(1, 2))
+    load_model(options, read_config(options.folder), ReferenceKernels(), torch.float32, CPU, share=Share(1, 2))
     assert 0.5 <= sum(read) / sum(tensor.nbytes for tensor in tensors_of("qwen2").values()) < 0.51
 
 
@@ -150,8 +152,10 @@ def test_every_rank_takes_rank_0s_drafts_and_tokens():
 def test_a_layer_takes_two_all_reduces_and_a_rank_half_the_memory(shape, monkeypatch):
     whole, half, calls = rig_of(shape, layers=4), rig_of(shape, layers=4, tensor_parallel_size=2), Counter()
     for name in ("all_reduce", "all_gather", "broadcast"):
-        real = getattr(half.model.ranks, name)
-        monkeypatch.setattr(half.model.ranks, name, lambda x, name=name, real=real: calls.update([name]) or real(x))
+        real = getattr(half.model.decoder.ranks, name)
+        monkeypatch.setattr(
+            half.model.decoder.ranks, name, lambda x, name=name, real=real: calls.update([name]) or real(x)
+        )
     recorded(lambda: warmup.run(half.eager, warmup.made_up_step([1, 1], [9])))
     assert calls == {"all_reduce": 1 + 2 * 4, "all_gather": 1, "broadcast": 1}  # the first is the embedding's
     assert sum(each.nbytes for each in half.model.matrices) < 0.51 * sum(each.nbytes for each in whole.model.matrices)

@@ -9,25 +9,37 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from pagemill.engine.models.decoder import Decoder
 from pagemill.engine.models.layers import Block, ExpertsBlock, ForwardContext, Linear, MlpBlock
-from pagemill.engine.models.ranks import Ranks
-from pagemill.kernels.weights import Norm
+from pagemill.engine.models.shard import Share
+from pagemill.engine.models.tp_group import Ranks
+from pagemill.kernels.weights import Matrix, Norm
 
 
-def joined(model: Decoder, ranks: Ranks) -> Decoder:
-    if ranks.share.size == 1:
-        return model
+class ShardedGroup(Ranks):
+    """Runs one rank's shard with no collectives, which gives the right launches and wrong answers."""
 
-    def summed(block: Block) -> Block:
+    def __init__(self, share: Share) -> None:
+        self.share = share
+
+    def all_reduced(self, block: Block) -> Block:
         if isinstance(block, ExpertsBlock):
-            return SummedExperts(block.router, block.stacks, ranks)
+            return SummedExperts(block.router, block.stacks, self)
         if isinstance(block, MlpBlock):
-            return replace(block, down=SummedLinear(block.down.parts, block.down, ranks))
-        return replace(block, out=SummedLinear(block.out.parts, block.out, ranks))
+            return replace(block, down=SummedLinear(block.down.parts, block.down, self))
+        return replace(block, out=SummedLinear(block.out.parts, block.out, self))
 
-    mtp = model.mtp and replace(model.mtp, **{name: summed(getattr(model.mtp, name)) for name in ("attention", "mlp")})  # type: ignore[arg-type]
-    return SplitDecoder(**vars(replace(model, blocks=list(map(summed, model.blocks)), mtp=mtp, ranks=ranks)))
+    def embed(self, step: ForwardContext, embedding: Matrix, dtype: torch.dtype) -> Tensor:
+        """Each rank has one range of the vocabulary, and contributes zeros for the other tokens."""
+        tokens = step.batch.token - self.share.rank * embedding.rows
+        held = tokens.clamp(0, embedding.rows - 1)
+        embedded = step.kernels.embed(held, embedding, dtype)
+        return self.all_reduce(embedded.masked_fill_((held != tokens)[:, None], 0))
+
+    def without_collectives(self) -> Ranks:
+        return ShardedGroup(Share(0, self.share.size))
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        return x.repeat(1, self.share.size)
 
 
 @dataclass(frozen=True)
@@ -61,18 +73,3 @@ class SummedExperts(ExpertsBlock):
     def __call__(self, stream: Tensor, step: ForwardContext) -> None:
         chosen = step.kernels.route(stream, self.router, step.batch.row)
         stream.add_(self.ranks.all_reduce(step.kernels.experts(*chosen, self.stacks, torch.zeros_like(stream))))
-
-
-class SplitDecoder(Decoder):
-    """`embedding` and `head` have this rank's run of the vocabulary."""
-
-    def __call__(self, step: ForwardContext, given: Tensor | None = None) -> Tensor:
-        """The MTP head's embeddings are then a copy, and not a second all-reduce."""
-        return super().__call__(step, self.embed(step) if given is None else given)
-
-    def embed(self, step: ForwardContext) -> Tensor:
-        rows = self.embedding.rows
-        tokens = step.batch.token - self.ranks.share.rank * rows
-        held = tokens.clamp(0, rows - 1)
-        embedded = step.kernels.embed(held, self.embedding, self.dtype)
-        return self.ranks.all_reduce(embedded.masked_fill_((held != tokens)[:, None], 0))

@@ -13,13 +13,13 @@ from checkpoints import IM_END, checkpoint
 from engines import engine_for, finish, prompt_of, request_for
 from safetensors.torch import load_file, save_file
 
-from pagemill.engine import adapters as adapters_module
 from pagemill.engine.checkpoint.config import read_config
 from pagemill.engine.checkpoint.identity import adapter_digest
 from pagemill.engine.errors import StartupError
-from pagemill.engine.models.lora import targets_of
+from pagemill.engine.lora import manager as adapters_module
+from pagemill.engine.lora.loading import read_adapter
+from pagemill.engine.lora.slots import targets_of
 from pagemill.engine.options import Adapter
-from pagemill.engine.weights.adapters import read_adapter
 
 
 def named(style, kind="hybrid"):
@@ -176,7 +176,7 @@ def test_the_oldest_request_may_be_one_for_the_slots_owner(monkeypatch):
 @pytest.mark.parametrize("job", ["read", "copy"])
 def test_a_load_that_hangs_shows_in_the_statistics(monkeypatch, job):
     engine, entered, gate = engine_with(), threading.Event(), threading.Event()
-    owner, name = (adapters_module, "read_adapter") if job == "read" else (engine.runner.model.bank, "put")
+    owner, name = (adapters_module, "read_adapter") if job == "read" else (engine.executor.lora_slots, "put")
     real = getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *args: (entered.set(), gate.wait(30), real(*args))[2])
     stalls = []
@@ -192,8 +192,8 @@ def test_a_load_that_hangs_shows_in_the_statistics(monkeypatch, job):
 
 def test_steps_go_on_during_a_swap():
     engine, gate = engine_with("all", max_loras=2), threading.Event()
-    put = engine.runner.model.bank.put
-    engine.runner.model.bank.put = lambda *args: (gate.wait(30), put(*args))
+    put = engine.executor.lora_slots.put
+    engine.executor.lora_slots.put = lambda *args: (gate.wait(30), put(*args))
     seen = []
 
     def open_when_two_have_ended(replies):

@@ -10,9 +10,9 @@ from safetensors import safe_open
 from torch import Tensor
 
 from pagemill.engine.checkpoint.vision import tower_tensors
-from pagemill.engine.models.rotary import ThreeAxes
-from pagemill.engine.models.vision import LayerNorm, Tower, VisionBlock
 from pagemill.engine.models.vision_spec import VisionSpec
+from pagemill.engine.multimodal.mrope import ThreeAxes
+from pagemill.engine.multimodal.tower import LayerNorm, Tower, VisionBlock
 from pagemill.engine.options import EngineOptions
 from pagemill.engine.weights.dummy import dummy_vector
 from pagemill.kernels.interface import Kernels

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import torch
 
-from pagemill.engine.models.lora import ADAPTABLE, Bank, Factors, targets_of
-from pagemill.engine.models.share import Share
+from pagemill.engine.distributed.workers import Workers
+from pagemill.engine.lora.slots import ADAPTABLE, Factors, SlotStore, targets_of
+from pagemill.engine.models.shard import Share
 from pagemill.engine.models.spec import ExpertsSpec, ModelConfig
-from pagemill.engine.ranks.workers import Workers
 from pagemill.engine.weights.layout import rows_of
 
 
@@ -18,19 +18,20 @@ class Put(NamedTuple):
     factors: Factors
 
 
-class SplitBank(Bank):
-    """Every rank's slots, as one bank of the whole model."""
+class SplitBank:
+    """Presents every rank's LoRA slots as those of the whole model."""
 
-    def __init__(self, own: Bank, config: ModelConfig, workers: Workers) -> None:
-        vars(self).update(vars(own), targets=targets_of(config))
-        self._config, self._workers = config, workers
-        self._whole: dict[int, Factors] = {}  # by slot, since no device has all of an adapter
+    def __init__(self, own: SlotStore, config: ModelConfig, workers: Workers) -> None:
+        self.targets = targets_of(config)
+        self.slots, self.rank, self.dtype, self.device = own.slots, own.rank, own.dtype, own.device
+        self._own, self._config, self._workers = own, config, workers
+        self._whole: dict[int, Factors] = {}  # No device has all of an adapter, so each slot's is kept here.
 
     def put(self, slot: int, factors: Factors) -> None:
         size = self._workers.group.share.size
         for rank in range(1, size):
             self._workers.send(Put(slot, share_of(factors, self._config, Share(rank, size))), rank)
-        super().put(slot, share_of(factors, self._config, Share(0, size)))
+        self._own.put(slot, share_of(factors, self._config, Share(0, size)))
         self._whole[slot] = factors
 
     def get(self, slot: int) -> Factors:

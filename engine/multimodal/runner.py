@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pagemill.engine.models.vision import Encoding, Tower
+from pagemill.engine.multimodal.tower import Encoding, Tower
 from pagemill.engine.runner.inputs import ImageInput, StepInput
 from pagemill.engine.transfer import staged, to_device
 from pagemill.kernels.batch import Batch
@@ -17,7 +17,7 @@ class ImageRunner:
     """The scheduler decides what is kept, and so bounds the memory."""
 
     def __init__(self, tower: Tower, most_tokens: int) -> None:
-        self._tower, self._device = tower, tower.table.device
+        self.tower, self._device = tower, tower.table.device
         self._encodings: dict[bytes, Encoding] = {}
         self.embeddings: dict[bytes, Tensor] = {}
         # For each token of a step: its time, height and width, less its index in its sequence. Graphs know the address.
@@ -31,8 +31,8 @@ class ImageRunner:
         for work in images.encodes:
             if (image := work.image) is not None:
                 pixels = np.frombuffer(bytearray(image.pixels), np.uint8)
-                shaped = pixels.reshape(image.rows * self._tower.spec.side, -1, 3)
-                self._encodings[work.key] = Encoding(self._tower, to_device(shaped, self._device))
+                shaped = pixels.reshape(image.rows * self.tower.spec.side, -1, 3)
+                self._encodings[work.key] = Encoding(self.tower, to_device(shaped, self._device))
             self._encodings[work.key].advance(work.pieces)
             if self._encodings[work.key].finished:
                 self.embeddings[work.key] = self._encodings.pop(work.key).embeddings
@@ -55,7 +55,7 @@ class ImageRunner:
     def turned(self, batch: Batch, like: Tensor | None = None) -> Batch:
         """With the angles of its tokens. Each is shifted as the step's token of its own index, or the one in `like`."""
         shifts = self._shifts[: batch.tokens] if like is None else self._shifts.index_select(0, like)
-        return replace(batch, angles=self._tower.text_rotary(batch.position, shifts))
+        return replace(batch, angles=self.tower.text_rotary(batch.position, shifts))
 
     def placed(self, embed: Callable[[], Tensor]) -> Tensor | None:
         """The step's embeddings with the images' in place of their placeholders', or None if it has no placeholder."""

@@ -6,6 +6,7 @@ from pagemill.engine.errors import StartupError, TooLittleMemory
 from pagemill.engine.models.spec import ModelConfig
 from pagemill.engine.models.vision_spec import VisionSpec
 from pagemill.engine.options import EngineOptions
+from pagemill.engine.spec_decode import DraftConfig
 from pagemill.kernels.layout import BLOCK_TOKENS, Layout
 from pagemill.scheduler.plan import SchedulerConfig
 
@@ -41,22 +42,21 @@ def host_pool_bytes(free: int) -> int:
     return min(CPU_POOL_BYTES, int(CPU_POOL_SHARE * free))
 
 
-def draft_source(options: EngineOptions, has_mtp: bool) -> str:
-    if options.speculation == "mtp" and not has_mtp:
-        raise StartupError("The checkpoint has no MTP head (mtp.* tensors). Use --speculation auto or ngram.")
-    return options.speculation if options.speculation != "auto" else "mtp" if has_mtp else "ngram"
-
-
 def choose_layout(
-    config: ModelConfig, options: EngineOptions, item_bytes: int, drafts: str, defaults: Defaults, pool_bytes: int
+    config: ModelConfig,
+    options: EngineOptions,
+    item_bytes: int,
+    drafts: DraftConfig,
+    defaults: Defaults,
+    pool_bytes: int,
 ) -> Layout:
     """Drafts need the log. Without them it only saves traffic, and is left out if seats are worth more."""
-    depth = 0 if drafts == "off" else options.num_speculative_tokens
+    depth = 0 if drafts.method == "off" else options.num_speculative_tokens
 
     def with_log(entries: int) -> Layout:
         return Layout(
             item_bytes=item_bytes,
-            kv_layers=config.attention_layers + (drafts == "mtp"),
+            kv_layers=config.attention_layers + drafts.kv_layers,
             kv_heads=config.attention.kv_heads,
             head_dim=config.attention.head_dim,
             state_layers=config.recurrent_layers,
@@ -65,7 +65,7 @@ def choose_layout(
             state_dim=config.deltanet.head_dim,
             max_drafts=depth,
             log=entries,
-            hidden=config.width if drafts == "mtp" else 0,
+            hidden=drafts.hidden_size,
             state_item_bytes=2 if options.mamba_ssm_cache_dtype == "float16" else 4,
             fp8_kv=options.kv_cache_dtype == "fp8",
         )
@@ -94,7 +94,12 @@ def wanted_length(config: ModelConfig, options: EngineOptions) -> int:
 
 
 def scheduler_config(
-    config: ModelConfig, options: EngineOptions, layout: Layout, drafts: str, defaults: Defaults, pool_bytes: int
+    config: ModelConfig,
+    options: EngineOptions,
+    layout: Layout,
+    drafts: DraftConfig,
+    defaults: Defaults,
+    pool_bytes: int,
 ) -> SchedulerConfig:
     """The operator's limits, cut down to what the pool can hold."""
     blocks = pool_bytes // layout.block_bytes
@@ -120,7 +125,7 @@ def scheduler_config(
         chunked_prefill=options.enable_chunked_prefill,
         target_step_seconds=None if options.target_step_ms is None else options.target_step_ms / 1000,
         deterministic=options.deterministic,
-        drafts=drafts,  # type: ignore[arg-type]
+        drafts=drafts.method,
         adaptive_drafts=options.speculation == "auto",
         max_depth=layout.max_drafts,
         sparsity=config.sparsity,

@@ -1,0 +1,112 @@
+"""Loads the decoder together with the features that the options ask for: a drafter, LoRA slots and a vision tower."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from pagemill.engine import memory, sizing
+from pagemill.engine.errors import TooLittleMemory
+from pagemill.engine.lora import Bank, make_slots
+from pagemill.engine.models.decoder import Decoder
+from pagemill.engine.models.layers import Block, ForwardContext
+from pagemill.engine.models.rotary import rotary_table
+from pagemill.engine.models.shard import WHOLE, Share
+from pagemill.engine.models.spec import ModelConfig
+from pagemill.engine.models.tp_group import Ranks
+from pagemill.engine.multimodal import ImageRunner, Tower, load_tower
+from pagemill.engine.options import EngineOptions
+from pagemill.engine.runner.graphs import Buckets
+from pagemill.engine.runner.runner import Runner
+from pagemill.engine.sizing import GIB
+from pagemill.engine.spec_decode import DraftConfig, choose_drafts
+from pagemill.engine.spec_decode.drafter import DRAFTERS, Drafter, run_model
+from pagemill.engine.weights import open_weights
+from pagemill.engine.weights.build import Builder
+from pagemill.kernels.batch import Pool
+from pagemill.kernels.interface import Kernels
+from pagemill.kernels.layout import Capacity
+from pagemill.kernels.weights import Matrix
+
+
+@dataclass(frozen=True)
+class Model:
+    decoder: Decoder
+    drafts: DraftConfig
+    drafter: Drafter | None
+    bank: Bank | None
+    tower: Tower | None
+    matrices: list[Matrix]  # This has each matrix of the decoder and the drafter once.
+
+    def __call__(self, step: ForwardContext) -> Tensor:
+        return run_model(self.decoder, self.drafter, step)
+
+    @property
+    def config(self) -> ModelConfig:
+        return self.decoder.config
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.decoder.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.decoder.head.data.device
+
+    @property
+    def all_blocks(self) -> list[Block]:
+        return [*self.decoder.blocks, *(self.drafter.blocks if self.drafter else [])]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in (*self.matrices, self.bank, self.tower) if part)
+
+    def abridged(self) -> "Model":
+        return replace(self, decoder=self.decoder.abridged())
+
+    def with_group(self, group: Ranks) -> "Model":
+        """Connects this rank's shard of the model to the other ranks."""
+        blocks = [group.all_reduced(block) for block in self.decoder.blocks]
+        drafter = self.drafter.with_group(group) if self.drafter else None
+        return replace(self, decoder=replace(self.decoder, blocks=blocks, ranks=group), drafter=drafter)
+
+    def runner(self, kernels: Kernels, pool: Pool, limits: Capacity, token_count: int, graph_tokens: int = 0) -> Runner:
+        buckets = Buckets(limits, graph_tokens)
+        images = ImageRunner(self.tower, max(buckets.most_tokens, limits.max_step_tokens)) if self.tower else None
+        return Runner(self.decoder, kernels, pool, limits, token_count, buckets, self.drafter, images, bool(self.bank))
+
+
+def load_model(
+    options: EngineOptions,
+    config: ModelConfig,
+    kernels: Kernels,
+    dtype: torch.dtype,
+    device: torch.device,
+    warn: Callable[[list[str]], object] = lambda warnings: None,
+    share: Share = WHOLE,
+) -> Model:
+    # The slots come before the weights, so that a wrong adapter is refused at once.
+    bank = make_slots(options, config, share, dtype, device) if options.enable_lora else None
+    rotary = rotary_table(config, sizing.wanted_length(config, options), device)
+    dummy = options.load_format == "dummy"
+    with open_weights(
+        options.folder, config, device=device, dtype=dtype, quantization=options.quantization, dummy=dummy, share=share
+    ) as weights:
+        needed, free = weights.nbytes // share.size, memory.free_bytes(device)
+        if needed > free and device.type != "meta":
+            each = " on each rank" if share.size > 1 else ""
+            raise TooLittleMemory(
+                f"Too little memory: the weights take {needed / GIB:.1f} GiB{each}, "
+                f"and {free / GIB:.1f} GiB are free. Use --quantization int4, more GPUs or a smaller model."
+            )
+        drafts = choose_drafts(options, config, bool(config.mtp_blocks) and weights.has("mtp.fc"))
+        builder = Builder(weights.config, weights, kernels, dtype, rotary)
+        # The drafter comes first, since it may copy the output head, and there is most room for that work now.
+        drafter = DRAFTERS[drafts.method](builder) if drafts.method in DRAFTERS else None
+        decoder = builder.decoder()
+        warn(weights.passed_over(options.kv_cache_dtype == "fp8"))
+    if bank:
+        decoder = replace(decoder, blocks=bank.adapted(decoder.blocks))
+    tower = load_tower(options, config.vision, kernels, dtype, rotary) if config.vision else None
+    return Model(decoder, drafts, drafter, bank, tower, builder.matrices)

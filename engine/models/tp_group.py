@@ -1,0 +1,48 @@
+"""What the ranks of a tensor-parallel (TP) group do together. Every rank makes the same calls, in the same order."""
+
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from pagemill.engine.models.layers import Block, ForwardContext
+from pagemill.engine.models.shard import WHOLE
+from pagemill.kernels.weights import Matrix
+
+T = TypeVar("T")
+
+
+class Ranks:
+    """This is the group of a single rank, which has the whole model. `distributed` has the groups of several."""
+
+    share = WHOLE
+
+    def all_reduced(self, block: Block) -> Block:
+        """Returns a block that adds the sum of every rank's result to the residual."""
+        return block
+
+    def embed(self, step: ForwardContext, embedding: Matrix, dtype: torch.dtype) -> Tensor:
+        return step.kernels.embed(step.batch.token, embedding, dtype)
+
+    def without_collectives(self) -> "Ranks":
+        """Returns a group that launches the same kernels, and talks to no other rank."""
+        return self
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """The sum of every rank's `x`, which may be overwritten."""
+        return x
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        """[tokens, columns] -> [tokens, ranks * columns]"""
+        return x
+
+    def broadcast(self, x: Tensor) -> Tensor:
+        """Overwrites `x` with rank 0's, and returns it."""
+        return x
+
+    def each(self, value: T) -> list[T]:
+        """Every rank's value, by rank. For the start only: it waits on the host."""
+        return [value]
+
+
+ALONE = Ranks()

@@ -1,0 +1,61 @@
+"""What the runner needs from a source of drafts on the device. A new one is a class here and a line in `DRAFTERS`."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from torch import Tensor
+
+from pagemill.engine.models.decoder import Decoder
+from pagemill.engine.models.layers import Block, ForwardContext, Linear
+from pagemill.engine.models.tp_group import Ranks
+from pagemill.engine.spec_decode.mtp import load_mtp
+from pagemill.engine.weights.build import Builder
+from pagemill.kernels.batch import Batch
+from pagemill.kernels.layout import Capacity
+
+
+class Drafter(Protocol):
+    """`observe` and `draft` are captured in CUDA graphs, so they must not read a tensor's values on the host."""
+
+    @property
+    def target_layers(self) -> tuple[int, ...]:
+        """`observe` gets the model's hidden states after these numbers of layers. Those after 0 are the embeddings."""
+
+    @property
+    def blocks(self) -> list[Block]:
+        """The self-test covers these decoder blocks along with the model's."""
+
+    def gemms(self, limits: Capacity) -> list[tuple[Linear, str, int]]:
+        """Returns each other projection, with what is fused into it and its most tokens, for autotuning."""
+
+    def with_group(self, group: Ranks) -> "Drafter":
+        """Returns a copy whose blocks all-reduce their results over `group`."""
+
+    def observe(self, step: ForwardContext, hidden: Tensor, layers: list[Tensor]) -> None:
+        """Takes in the tokens that the model has just computed, whether or not this step drafted."""
+
+    def draft(
+        self,
+        model: Decoder,
+        step: ForwardContext,
+        rows: int,
+        count: int,
+        token_count: int,
+        with_mrope: Callable[[Batch], Batch] | None,
+    ) -> Tensor:
+        """Writes up to `count` drafts after the first token of each of the first `rows` rows. Returns `batch.token`.
+
+        Those rows are decode rows or padding. `with_mrope` adds M-RoPE's angles to a batch, if some row has an image.
+        """
+
+
+DRAFTERS: dict[str, Callable[[Builder], Drafter]] = {"mtp": load_mtp}
+
+
+def run_model(model: Decoder, drafter: Drafter | None, step: ForwardContext, embedded: Tensor | None = None) -> Tensor:
+    """Runs the forward pass, and shows its hidden states to the drafter."""
+    if drafter is None:
+        return model(step, embedded)[0]
+    hidden, layers = model(step, embedded, drafter.target_layers)
+    drafter.observe(step, hidden, layers)
+    return hidden
