@@ -61,6 +61,7 @@ def note_error(error: ApiError) -> None:
     """
     field = re.match(r"\w+(\[\d+\])?", error.param or "", re.ASCII)
     message = error.message.removeprefix(f"{error.param}: ")
+    message = re.sub(r"^\w+\[\d+\]: ", "", message)  # An attachment's error begins with its message's place.
     message = re.sub(r"^Input should be '.*", "Input is none of the allowed values", message)
     message = re.sub(r"""^([^'"]*)(?<!\w)'[^'"]*'([^'"]*)\Z""", r"\1*\2", message)
     words = re.split(r"""[:.] |\.$|[\n"]|(?<!\w)'""", message, maxsplit=1)[0][:200].strip()
