@@ -5,7 +5,7 @@ import random
 from pagemill.engine.errors import RequestError
 from pagemill.engine.guide import Guides
 from pagemill.engine.ipc.messages import MAX_TOP_LOGPROBS, EngineInfo, Image, Output, Request
-from pagemill.engine.lora import Adapters
+from pagemill.engine.lora import LoraManager
 from pagemill.engine.models.vision_spec import VisionSpec
 from pagemill.engine.sequence import EngineSequence, make_sequences
 from pagemill.scheduler.sequence import ImageSpan
@@ -13,7 +13,12 @@ from pagemill.scheduler.sequence import ImageSpan
 
 class Arrivals:
     def __init__(
-        self, info: EngineInfo, guides: Guides, adapters: Adapters | None, seed: int | None, vision: VisionSpec | None
+        self,
+        info: EngineInfo,
+        guides: Guides,
+        adapters: LoraManager | None,
+        seed: int | None,
+        vision: VisionSpec | None,
     ) -> None:
         self._info, self._guides, self._vision = info, guides, vision
         self._seeds = random.SystemRandom() if seed is None else random.Random(seed)
@@ -96,7 +101,7 @@ class Arrivals:
             return f"The prompt has {len(prompt)} tokens, and must have 1 to {room}."
         if request.adapter and self._adapters is None:
             return "An adapter needs --enable-lora."
-        closing = request.thought.closing if request.thought else []
+        closing = request.reasoning.closing if request.reasoning else []
         for tokens in (prompt, request.sampling.logit_bias, closing, request.stop_tokens, *request.bad_words):
             if tokens and not 0 <= min(tokens) <= max(tokens) < self._info.vocab_size:
                 return f"A token id is outside the vocabulary of {self._info.vocab_size}."

@@ -15,7 +15,7 @@ from pagemill.engine.errors import RequestError
 from pagemill.engine.executor import Executor
 from pagemill.engine.guide import Guides
 from pagemill.engine.ipc.messages import EngineStats, Output, Request
-from pagemill.engine.lora import Adapters
+from pagemill.engine.lora import LoraManager
 from pagemill.engine.masking import Masking
 from pagemill.engine.options import EngineOptions
 from pagemill.engine.profiler import Profiler
@@ -45,8 +45,8 @@ class Engine:
         self.guides = Guides(
             options.tokenizer or options.folder, self.info.vocab_size, self.runner.token_count, self.info.max_num_seqs
         )
-        bank = self.executor.lora_slots
-        self.adapters = Adapters(bank, options.adapters) if bank else None
+        lora_slots = self.executor.lora_slots
+        self.adapters = LoraManager(lora_slots, options.adapters) if lora_slots else None
         self._arrivals = Arrivals(self.info, self.guides, self.adapters, options.seed, self.runner.model.config.vision)
         self._masking = Masking(self.guides, self.scheduler.cost, self._fail)
         self._sequences: dict[int, EngineSequence] = {}
@@ -84,7 +84,7 @@ class Engine:
         self._admit()
         late = self._sample_late_rows()
         plan = self.scheduler.plan()
-        for sequence in cast(list[EngineSequence], plan.seated):
+        for sequence in cast(list[EngineSequence], plan.admitted):
             sequence.seated_at = sequence.seated_at or time.monotonic()
         launched = self.executor.forward(step_input(plan)) if plan else None
         self._commit(late)  # the step before: the device has this one to go on with, and masks need its tokens
@@ -133,7 +133,7 @@ class Engine:
     def _sample_late_rows(self) -> Late | None:
         if not self._masking.late or not (arrived := self._masking.arrived()):
             return None
-        rows = [LateRow(each.seat, len(each.tokens) - 1, masks, extras_of(each)) for each, masks in arrived.items()]
+        rows = [LateRow(each.slot, len(each.tokens) - 1, masks, extras_of(each)) for each, masks in arrived.items()]
         return list(arrived), *self.runner.sample_late(rows)
 
     def _wait_for_grammars(self) -> None:

@@ -35,13 +35,13 @@ class Guide:
     ) -> None:
         self._request, self._bans, self._matcher = request, bans, matcher
         self._stops, self._others = stops, others  # the masks of the stop tokens, and of all other real tokens
-        self._place = self._closed_if_spent(_Place(0, 0, request.thought is not None, ()))
+        self._place = self._closed_if_spent(_Place(0, 0, request.reasoning is not None, ()))
         self._ahead: list[_Place] = []  # after each draft
 
     @property
     def active(self) -> bool:
         """False for good once no mask will follow."""
-        place, thought = self._place, self._request.thought
+        place, thought = self._place, self._request.reasoning
         budgeted = place.thinking and thought is not None and thought.budget is not None
         return bool(self._matcher or self._bans or budgeted or place.forced) or place.tokens < self._request.min_tokens
 
@@ -114,7 +114,7 @@ class Guide:
 
     def _walk(self, tokens: Sequence[int]) -> tuple[list[_Place], list[int]]:
         """The place after each token up to a stop token, and those of them that the grammar has to parse."""
-        place, thought, places, parsed = self._place, self._request.thought, [], []
+        place, thought, places, parsed = self._place, self._request.reasoning, [], []
         for token in tokens:
             if token in self._request.stop_tokens:
                 break
@@ -133,7 +133,7 @@ class Guide:
         return places, parsed
 
     def _closed_if_spent(self, place: _Place) -> _Place:
-        thought = self._request.thought
+        thought = self._request.reasoning
         if place.thinking and thought and thought.budget is not None and place.tokens >= thought.budget:
             return place._replace(thinking=False, forced=tuple(thought.closing))
         return place
@@ -142,8 +142,8 @@ class Guide:
 class Guides:
     """Makes the guides of an engine's requests, and carries their traffic with the grammar processes."""
 
-    def __init__(self, folder: str, vocab_size: int, token_count: int, seats: int) -> None:
-        self._folder, self._token_count, self._seats = folder, token_count, seats
+    def __init__(self, folder: str, vocab_size: int, token_count: int, slots: int) -> None:
+        self._folder, self._token_count, self._slots = folder, token_count, slots
         self._words = -(-vocab_size // 32)
         self._grammars: Grammars | None = None
 
@@ -156,12 +156,12 @@ class Guides:
         if self._grammars is None or self._grammars.lost:
             from pagemill.engine.grammars.client import Grammars  # an engine without grammars needs no msgspec
 
-            self._grammars = Grammars(self._folder, self._words * 32, self._seats)
+            self._grammars = Grammars(self._folder, self._words * 32, self._slots)
         return self._grammars
 
     def build(self, request: Request) -> list[Guide]:
         """One guide for each choice, or none if the request needs none. Each must be closed."""
-        grammar, budgeted = request.grammar, request.thought is not None and request.thought.budget is not None
+        grammar, budgeted = request.grammar, request.reasoning is not None and request.reasoning.budget is not None
         bans = Bans(request) if request.allowed_mask or request.bad_words else None
         if grammar is None and not budgeted and not bans and not (request.min_tokens and request.stop_tokens):
             return []

@@ -8,13 +8,13 @@ from torch import Tensor
 
 from pagemill.engine import memory, sizing
 from pagemill.engine.errors import TooLittleMemory
-from pagemill.engine.lora import Bank, make_slots
+from pagemill.engine.lora import LoraSlots, make_slots
 from pagemill.engine.models.decoder import Decoder
 from pagemill.engine.models.layers import Block, ForwardContext
 from pagemill.engine.models.rotary import rotary_table
-from pagemill.engine.models.shard import WHOLE, Share
+from pagemill.engine.models.shard import WHOLE, Shard
 from pagemill.engine.models.spec import ModelConfig
-from pagemill.engine.models.tp_group import Ranks
+from pagemill.engine.models.tp_group import TpGroup
 from pagemill.engine.multimodal import ImageRunner, Tower, load_tower
 from pagemill.engine.options import EngineOptions
 from pagemill.engine.runner.graphs import Buckets
@@ -35,7 +35,7 @@ class Model:
     decoder: Decoder
     drafts: DraftConfig
     drafter: Drafter | None
-    bank: Bank | None
+    lora_slots: LoraSlots | None
     tower: Tower | None
     matrices: list[Matrix]  # This has each matrix of the decoder and the drafter once.
 
@@ -60,21 +60,23 @@ class Model:
 
     @property
     def nbytes(self) -> int:
-        return sum(part.nbytes for part in (*self.matrices, self.bank, self.tower) if part)
+        return sum(part.nbytes for part in (*self.matrices, self.lora_slots, self.tower) if part)
 
     def abridged(self) -> "Model":
         return replace(self, decoder=self.decoder.abridged())
 
-    def with_group(self, group: Ranks) -> "Model":
+    def with_group(self, group: TpGroup) -> "Model":
         """Connects this rank's shard of the model to the other ranks."""
         blocks = [group.all_reduced(block) for block in self.decoder.blocks]
         drafter = self.drafter.with_group(group) if self.drafter else None
-        return replace(self, decoder=replace(self.decoder, blocks=blocks, ranks=group), drafter=drafter)
+        return replace(self, decoder=replace(self.decoder, blocks=blocks, tp_group=group), drafter=drafter)
 
     def runner(self, kernels: Kernels, pool: Pool, limits: Capacity, token_count: int, graph_tokens: int = 0) -> Runner:
         buckets = Buckets(limits, graph_tokens)
         images = ImageRunner(self.tower, max(buckets.most_tokens, limits.max_step_tokens)) if self.tower else None
-        return Runner(self.decoder, kernels, pool, limits, token_count, buckets, self.drafter, images, bool(self.bank))
+        return Runner(
+            self.decoder, kernels, pool, limits, token_count, buckets, self.drafter, images, bool(self.lora_slots)
+        )
 
 
 def load_model(
@@ -84,18 +86,18 @@ def load_model(
     dtype: torch.dtype,
     device: torch.device,
     warn: Callable[[list[str]], object] = lambda warnings: None,
-    share: Share = WHOLE,
+    shard: Shard = WHOLE,
 ) -> Model:
     # The slots come before the weights, so that a wrong adapter is refused at once.
-    bank = make_slots(options, config, share, dtype, device) if options.enable_lora else None
+    lora_slots = make_slots(options, config, shard, dtype, device) if options.enable_lora else None
     rotary = rotary_table(config, sizing.wanted_length(config, options), device)
     dummy = options.load_format == "dummy"
     with open_weights(
-        options.folder, config, device=device, dtype=dtype, quantization=options.quantization, dummy=dummy, share=share
+        options.folder, config, device=device, dtype=dtype, quantization=options.quantization, dummy=dummy, shard=shard
     ) as weights:
-        needed, free = weights.nbytes // share.size, memory.free_bytes(device)
+        needed, free = weights.nbytes // shard.size, memory.free_bytes(device)
         if needed > free and device.type != "meta":
-            each = " on each rank" if share.size > 1 else ""
+            each = " on each rank" if shard.size > 1 else ""
             raise TooLittleMemory(
                 f"Too little memory: the weights take {needed / GIB:.1f} GiB{each}, "
                 f"and {free / GIB:.1f} GiB are free. Use --quantization int4, more GPUs or a smaller model."
@@ -106,7 +108,7 @@ def load_model(
         drafter = DRAFTERS[drafts.method](builder) if drafts.method in DRAFTERS else None
         decoder = builder.decoder()
         warn(weights.passed_over(options.kv_cache_dtype == "fp8"))
-    if bank:
-        decoder = replace(decoder, blocks=bank.adapted(decoder.blocks))
+    if lora_slots:
+        decoder = replace(decoder, blocks=lora_slots.adapted(decoder.blocks))
     tower = load_tower(options, config.vision, kernels, dtype, rotary) if config.vision else None
-    return Model(decoder, drafts, drafter, bank, tower, builder.matrices)
+    return Model(decoder, drafts, drafter, lora_slots, tower, builder.matrices)

@@ -24,14 +24,14 @@ CPU_POOL_SHARE = 0.6  # of the free memory; the rest is for activations, the HTT
 
 @dataclass(frozen=True)
 class Defaults:
-    seats: int
+    slots: int
     step_tokens: int
-    log: int  # entries in a state's log: each saves a write of the state, and costs 1.5% of its size
+    max_updates: int  # entries in a state's log: each saves a write of the state, and costs 1.5% of its size
 
 
-CPU = Defaults(seats=64, step_tokens=512, log=3)
-SMALL_GPU = Defaults(seats=256, step_tokens=2048, log=6)
-LARGE_GPU = Defaults(seats=256, step_tokens=8192, log=6)
+CPU = Defaults(slots=64, step_tokens=512, max_updates=3)
+SMALL_GPU = Defaults(slots=256, step_tokens=2048, max_updates=6)
+LARGE_GPU = Defaults(slots=256, step_tokens=8192, max_updates=6)
 
 
 def defaults_for(gpu_bytes: int | None) -> Defaults:
@@ -64,20 +64,20 @@ def choose_layout(
             value_heads=config.deltanet.value_heads,
             state_dim=config.deltanet.head_dim,
             max_drafts=depth,
-            log=entries,
+            max_updates=entries,
             hidden=drafts.hidden_size,
             state_item_bytes=2 if options.mamba_ssm_cache_dtype == "float16" else 4,
             fp8_kv=options.kv_cache_dtype == "fp8",
         )
 
-    layout = with_log(max(depth, defaults.log))
-    roomy = seats_at(layout, pool_bytes // layout.block_bytes, TYPICAL_TOKENS) >= (
-        options.max_num_seqs or defaults.seats
+    layout = with_log(max(depth, defaults.max_updates))
+    roomy = slots_at(layout, pool_bytes // layout.block_bytes, TYPICAL_TOKENS) >= (
+        options.max_num_seqs or defaults.slots
     )
     return layout if depth or roomy else with_log(0)
 
 
-def seats_at(layout: Layout, blocks: int, tokens: int) -> int:
+def slots_at(layout: Layout, blocks: int, tokens: int) -> int:
     return (blocks - 1) // (layout.state_blocks + -(-tokens // BLOCK_TOKENS))
 
 
@@ -103,7 +103,7 @@ def scheduler_config(
 ) -> SchedulerConfig:
     """The operator's limits, cut down to what the pool can hold."""
     blocks = pool_bytes // layout.block_bytes
-    if not seats_at(layout, blocks, BLOCK_TOKENS) > 0:
+    if not slots_at(layout, blocks, BLOCK_TOKENS) > 0:
         least = (layout.state_blocks + 2) * layout.block_bytes
         raise TooLittleMemory(
             f"Too little memory: {max(pool_bytes, 0) / 2**20:.0f} MiB are left for the pool, and one sequence needs "
@@ -114,20 +114,20 @@ def scheduler_config(
     step_tokens = options.max_num_batched_tokens or max(defaults.step_tokens, options.max_num_seqs or 0)
     if options.deterministic:  # its chunks are whole blocks
         step_tokens = max(step_tokens, BLOCK_TOKENS)
-    seats = min(options.max_num_seqs or defaults.seats, seats_at(layout, blocks, BLOCK_TOKENS), step_tokens)
+    slots = min(options.max_num_seqs or defaults.slots, slots_at(layout, blocks, BLOCK_TOKENS), step_tokens)
     return SchedulerConfig(
         blocks=blocks,
         state_blocks=layout.state_blocks,
-        seats=seats,
+        slots=slots,
         max_length=length,
-        max_step_tokens=step_tokens if options.enable_chunked_prefill else max(step_tokens, length + seats),
+        max_step_tokens=step_tokens if options.enable_chunked_prefill else max(step_tokens, length + slots),
         prefix_caching=options.enable_prefix_caching,
         chunked_prefill=options.enable_chunked_prefill,
         target_step_seconds=None if options.target_step_ms is None else options.target_step_ms / 1000,
         deterministic=options.deterministic,
         drafts=drafts.method,
         adaptive_drafts=options.speculation == "auto",
-        max_depth=layout.max_drafts,
+        max_drafts=layout.max_drafts,
         sparsity=config.sparsity,
         image_tokens=min(config.vision.most_tokens, length) if config.vision else 0,
     )
@@ -155,4 +155,4 @@ def affordable_images(
 def sequence_bytes(layout: Layout) -> tuple[int, int]:
     """What a decode step has to move for a sequence: for its state, and for each token of its context."""
     matrices = layout.state_layers * layout.value_heads * layout.matrix_words * 4
-    return matrices + matrices // (layout.log + 1), layout.token_bytes
+    return matrices + matrices // (layout.max_updates + 1), layout.token_bytes

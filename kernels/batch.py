@@ -8,10 +8,10 @@ from torch import Tensor
 
 from pagemill.kernels.layout import BLOCK_TOKENS, Layout
 
-FROM_SEAT = -1  # in `Batch.token` and `Batch.start`: only the device knows this value
+FROM_SLOT = -1  # in `Batch.token` and `Batch.start`: only the device knows this value
 INVALID = -1  # a sampled token whose logits held a NaN or +inf, or no finite value
 REJECTED = -2  # a sampled token that followed a wrong draft
-MAX_COUNT = 2**14 - 1  # where a token's count in `Seats.seen` stops
+MAX_COUNT = 2**14 - 1  # where a token's count in `Slots.seen` stops
 RESCORED = 64  # logits of each draft that are computed again from the model's own head
 
 
@@ -41,7 +41,7 @@ class Pool:
 
 
 @dataclass(frozen=True)
-class Seats:
+class Slots:
     """What running sequences keep on the device, so that a step never waits for the one before. int32 unless noted."""
 
     kv_blocks: Tensor  # [seats, most blocks]; entries past a sequence's length are stale
@@ -49,20 +49,22 @@ class Seats:
     pieces: Tensor  # [2 (matrix, side), state_layers, value_heads]: `Layout.pieces`
     length: Tensor  # [seats] tokens computed and kept
     token: Tensor  # [seats] the last token sampled
-    logged: Tensor  # [seats] entries in the state's log
+    num_updates: Tensor  # [seats] entries in the state's log
     seed: Tensor  # [seats, 2]
     top_k: Tensor  # [seats]; 0 is off
-    knobs: Tensor  # float32 [seats, 6]: temperature, top_p, min_p, and the presence, frequency and repetition penalties
+    sampling_params: (
+        Tensor  # float32 [seats, 6]: temperature, top_p, min_p, and the presence, frequency and repetition penalties
+    )
     # int16 [seats, vocabulary]: twice a token's count in the output, plus 1 if it is in the prompt.
     # Read and kept up only for a seat that has a penalty; the other rows hold anything.
-    seen: Tensor
+    token_counts: Tensor
 
 
 @dataclass(frozen=True)
 class Chunk:
     """A prefill row, as the host knows it."""
 
-    seat: int
+    slot: int
     offset: int
     count: int
     start: int
@@ -77,7 +79,7 @@ class DraftFields:
     row: Tensor
     count: Tensor
     index: Tensor  # 0, 1, 2 and so on
-    picks: Tensor  # the token of the whole batch that the draft follows; -1 for padding
+    logits_indices: Tensor  # the token of the whole batch that the draft follows; -1 for padding
 
 
 @dataclass(frozen=True)
@@ -94,13 +96,13 @@ class Batch:
     token: Tensor  # [tokens]
     position: Tensor  # [tokens], written by `begin_step`
     row: Tensor  # [tokens]
-    seat: Tensor  # [rows]
+    slot: Tensor  # [rows]
     offset: Tensor  # [rows] index of the row's first token
     count: Tensor  # [rows]; at most 1 + layout.max_drafts in a decode row
     start: Tensor  # [rows] position of the row's first token; at least 1 in a decode row
-    pick: Tensor  # [rows] index of the row's first sample among the step's samples; -1 if it takes none
+    first_sample: Tensor  # [rows] index of the row's first sample among the step's samples; -1 if it takes none
     adapter: Tensor | None = None  # [tokens] each one's slot in a `Lora`, or -1; None if the model has no slots
-    chunks: tuple[Chunk, ...] = ()  # one for each prefill row, but only in a step that `Kernels.shuns_graphs`
+    chunks: tuple[Chunk, ...] = ()  # one for each prefill row, but only in a step that `Kernels.needs_eager`
     # float32 [tokens, 2 (cos, sin), pairs], in place of the rotary table's at `position`. Only in a step where some
     # sequence has an image, since its tokens do not turn by their indexes.
     angles: Tensor | None = None
@@ -111,7 +113,7 @@ class Batch:
 
     @property
     def rows(self) -> int:
-        return self.seat.shape[0]
+        return self.slot.shape[0]
 
     @property
     def prefill_rows(self) -> int:

@@ -33,11 +33,11 @@ class Capacity:
 
     blocks: int  # in the pool, counting block 0, which is never handed out
     state_blocks: int  # for each sequence; 0 for a dense model
-    seats: int
+    slots: int
     max_length: int  # of a sequence, prompt and output together; one sequence of this length fits the pool
-    max_step_tokens: int  # at least `seats`; at least `max_length` when prompts are not chunked
+    max_step_tokens: int  # at least `slots`; at least `max_length` when prompts are not chunked
     max_prefill_rows: int = 32
-    max_depth: int = 0  # drafts in one row
+    max_drafts: int = 0  # drafts in one row
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Layout:
     value_heads: int = 0
     state_dim: int = 0
     max_drafts: int = 0
-    log: int = 0  # entries; at least `max_drafts`
+    max_updates: int = 0  # entries; at least `max_drafts`
     hidden: int = 0
     state_item_bytes: int = 4  # 2 for a float16 state
     fp8_kv: bool = False
@@ -64,14 +64,14 @@ class Layout:
     @cached_property
     def block_bytes(self) -> int:
         kv = BLOCK_TOKENS * self.token_bytes
-        return max(kv, 4 * self.matrix_words, 4 * self.side_words, 4 * _aligned(self.hidden))
+        return max(kv, 4 * self.matrix_words, 4 * self.aux_words, 4 * _aligned(self.hidden))
 
     @property
     def block_words(self) -> int:
         return self.block_bytes // 4
 
     @property
-    def ring(self) -> int:
+    def conv_len(self) -> int:
         """The convolution's three earlier inputs must survive the drafts that are written after them."""
         return CONV_WIDTH - 1 + self.max_drafts
 
@@ -80,24 +80,24 @@ class Layout:
         return self.state_dim**2 * self.state_item_bytes // 4
 
     @property
-    def log_at(self) -> int:
+    def updates_at(self) -> int:
         """Words from the start of a side piece."""
-        return self.ring * 3 * self.state_dim * self.item_bytes // 4
+        return self.conv_len * 3 * self.state_dim * self.item_bytes // 4
 
     @property
     def decays_at(self) -> int:
-        return self.log_at + self.log * 2 * self.state_dim * self.state_item_bytes // 4
+        return self.updates_at + self.max_updates * 2 * self.state_dim * self.state_item_bytes // 4
 
     @property
-    def side_words(self) -> int:
-        return _aligned(self.decays_at + self.log)
+    def aux_words(self) -> int:
+        return _aligned(self.decays_at + self.max_updates)
 
     @cached_property
     def pieces(self) -> tuple[int, ...]:
         """Each piece's offset: `[state_layers, value_heads]` matrices, as many sides, the hidden state, the end."""
         heads = self.state_layers * self.value_heads
         offsets, at = [], 0
-        for words in [self.matrix_words] * heads + [self.side_words] * heads + [_aligned(self.hidden)]:
+        for words in [self.matrix_words] * heads + [self.aux_words] * heads + [_aligned(self.hidden)]:
             if at % self.block_words + words > self.block_words:
                 at += -at % self.block_words
             offsets.append(at)

@@ -33,7 +33,7 @@ class Admission:
     def is_open(self, plan: Plan) -> bool:
         """Counts a step of the pause. With nothing to decode there is no reason to wait."""
         self.pause = max(0, self.pause - 1) if plan else 0
-        return bool(self._seating.free_seats) and not self.pause
+        return bool(self._seating.free_slots) and not self.pause
 
     def begin(self) -> None:
         self._forecast: Forecast | None = None
@@ -42,7 +42,7 @@ class Admission:
     def considers(self, sequence: Sequence) -> bool:
         """Nobody starts ahead of a higher priority that this step has refused."""
         in_turn = self._refusals < REFUSALS and sequence.rank.priority <= self._refused_priority
-        return in_turn and bool(self._seating.free_seats)
+        return in_turn and bool(self._seating.free_slots)
 
     def fits(self, sequence: Sequence, prefix: Prefix) -> bool:
         """Whether the pool holds it now, and by the forecast for as long as it runs."""
@@ -63,7 +63,7 @@ class Admission:
                 self.queried_tokens += sequence.prompt_length
                 self.hit_tokens += prefix.length
         self._waiting.admit(sequence)
-        self._seating.seat(sequence, prefix, plan)
+        self._seating.slot(sequence, prefix, plan)
         if self._forecast:
             self._forecast.add(sequence)
 
@@ -78,5 +78,5 @@ class Admission:
     def end(self, plan: Plan, tried: bool) -> None:
         if tried:
             self.refused = self._refusals > 0
-        if self._refusals and not plan.seated:
+        if self._refusals and not plan.admitted:
             self.pause = RETRY_STEPS

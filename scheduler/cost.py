@@ -35,7 +35,7 @@ def load_of(plan: Plan) -> Load:
         step=bool(decode or prompts),
         decode_rows=len(decode),
         drafts=sum([row.count for row in drafting]) - len(drafting),
-        head_passes=max([row.count - 1 for row in drafting if not row.guesses], default=0),
+        head_passes=max([row.count - 1 for row in drafting if not row.ngram_drafts], default=0),
         prefill_rows=len(prompts),
         prompt_tokens=sum(row.count for row in prompts),
         context=sum([row.start for row in decode]) + sum(row.start for row in prompts),

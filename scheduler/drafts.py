@@ -17,8 +17,8 @@ class Drafts:
         self._cost = cost
         self._odds = Odds()
         # For each of the MTP head's drafts: how often it was right when all before it were, and of how many checks.
-        self._rates = [0.8] * config.max_depth
-        self._checks = [1] * config.max_depth
+        self._rates = [0.8] * config.max_drafts
+        self._checks = [1] * config.max_drafts
         self._probe_seconds = 0.0
 
     def propose(self, plan: Plan, room: int) -> list[Row]:
@@ -33,7 +33,7 @@ class Drafts:
         self._probe_seconds = min(self._probe_seconds + PROBE_SHARE * plain, 2 * plain)
         if config.drafts == "ngram":
             return self._look_up(rows, room, plain, len(plan.decode))
-        depth = min(config.max_depth, room // len(rows))
+        depth = min(config.max_drafts, room // len(rows))
         if config.adaptive_drafts:
             depth = self._best_depth(depth, len(rows), plain, len(plan.decode))
         if not depth:
@@ -43,7 +43,7 @@ class Drafts:
         return rows
 
     def observe(self, row: Row, accepted: int) -> None:
-        if row.guesses:
+        if row.ngram_drafts:
             return
         for depth in range(min(accepted + 1, row.count - 1)):
             checks = self._checks[depth] = min(self._checks[depth] + 1, MEMORY)
@@ -83,11 +83,11 @@ class Drafts:
             if lookup.matched or len(tokens) >= lookup.next_search:
                 lookup.follow(tokens, self._odds, streams)
             if lookup.matched:
-                depth = min(config.max_depth, room, sequence.last - row.start - 1)
-                row.guesses = lookup.guess(tokens, row.start + 1 - len(tokens), depth, self._odds, least)
-                if row.guesses:
-                    row.count += len(row.guesses)
-                    room -= len(row.guesses)
+                depth = min(config.max_drafts, room, sequence.last - row.start - 1)
+                row.ngram_drafts = lookup.guess(tokens, row.start + 1 - len(tokens), depth, self._odds, least)
+                if row.ngram_drafts:
+                    row.count += len(row.ngram_drafts)
+                    room -= len(row.ngram_drafts)
                     grown.append(row)
         return grown
 

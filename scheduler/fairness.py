@@ -45,7 +45,7 @@ class Fairness:
             if self._ordering.still_follows(claimant):
                 continue
             prefix = seating.find(claimant)
-            if seating.free_seats and admission.fits(claimant, prefix):
+            if seating.free_slots and admission.fits(claimant, prefix):
                 self._ordering.promote(claimant, DUE)
                 return None
             if victims and seating.spare(claimant, prefix) + self._freed(victims) >= 0:
@@ -72,24 +72,24 @@ class Fairness:
             yield first, victims
 
     def _by_share(self, first: Sequence) -> Iterator[Claim]:
-        seating, seats = self._seating, self._seating.by_group
-        if len(seats) == len(seating) and first.group not in seats:
+        seating, slots = self._seating, self._seating.by_group
+        if len(slots) == len(seating) and first.group not in slots:
             return
-        ((call, held),) = seats.most_common(1)
-        coming = bool(seating.free_seats) and seats[first.group] + 1 >= held  # passing it spares a preemption later
+        ((call, held),) = slots.most_common(1)
+        coming = bool(seating.free_slots) and slots[first.group] + 1 >= held  # passing it spares a preemption later
         if coming:
-            call, held = first.group, seats[first.group]
+            call, held = first.group, slots[first.group]
         half = (held + coming) // 2
         if held + coming <= PASSED_ABOVE * (len(seating) + coming):
             return
-        if not any(seats[other] < half for other in self._waiting.groups if other != call):
+        if not any(slots[other] < half for other in self._waiting.groups if other != call):
             return
         own = [sequence for sequence in seating.running() if sequence.group == call]
         for claimant in self._waiting:
-            if claimant.group == call or seats[claimant.group] >= half:
+            if claimant.group == call or slots[claimant.group] >= half:
                 continue
             if claimant.priority <= own[0].priority and claimant.rank.priority == first.rank.priority:
-                kept = max(seats[claimant.group] + 1, int(PREEMPTED_ABOVE * len(seating)))
+                kept = max(slots[claimant.group] + 1, int(PREEMPTED_ABOVE * len(seating)))
             elif held == len(seating):
                 kept = max(1, int((1 - PASSED_ABOVE) * held))
             else:

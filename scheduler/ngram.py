@@ -51,13 +51,13 @@ class Lookup:
 
     def guess(self, tokens: Sequence[int], skip: int, depth: int, odds: Odds, least: float) -> tuple[int, ...]:
         """Up to `depth` tokens that follow the next `skip`, while the chance of all being right is at least `least`."""
-        chance, guesses = 1.0, []
+        chance, ngram_drafts = 1.0, []
         for ahead in range(skip + depth):
             chance *= odds.get(self.matched + ahead)
             if chance < least:
                 break
-            guesses.append(tokens[self.seen - self.period + ahead % self.period])
-        return tuple(guesses[skip:])
+            ngram_drafts.append(tokens[self.seen - self.period + ahead % self.period])
+        return tuple(ngram_drafts[skip:])
 
     def _search(self, tokens: Sequence[int]) -> None:
         """Find the latest occurrence of the longest suffix."""

@@ -35,7 +35,7 @@ class Ordering:
         return front
 
     def order(self, running: list[Sequence], queued: list[Sequence]) -> list[Sequence]:
-        due = [s for s in running[:1] + queued[:1] if s.passed >= DUE or (s.preempted and s.seat < 0)]
+        due = [s for s in running[:1] + queued[:1] if s.passed >= DUE or (s.preempted and s.slot < 0)]
         return due + sorted((s for s in running + queued if s not in due), key=_urgency)
 
     def follow(self, sequence: Sequence, prefix: Prefix) -> bool:
@@ -51,7 +51,7 @@ class Ordering:
         """Before a sequence's first row, which must already end where any of those behind it branch off."""
         if leader.state:
             for other in queued:
-                if other.seat < 0 and (branch := self._seating.branch(other, leader, leader.computed)):
+                if other.slot < 0 and (branch := self._seating.branch(other, leader, leader.computed)):
                     self._snapshots.request(leader, branch)
 
     def still_follows(self, sequence: Sequence) -> bool:
@@ -76,5 +76,5 @@ class Ordering:
 
 def _urgency(sequence: Sequence) -> tuple[int, int]:
     """Prompts within a factor of two of each other keep their order."""
-    left = sequence.prompt_end - sequence.computed if sequence.seat >= 0 else sequence.uncached
+    left = sequence.prompt_end - sequence.computed if sequence.slot >= 0 else sequence.uncached
     return sequence.rank.priority, (left // 128).bit_length()

@@ -45,12 +45,12 @@ class Row:
     """
 
     sequence: Sequence
-    seat: int
+    slot: int
     start: int
     count: int
     samples: bool  # a prefill row samples after its last token, a decode row after each
     known: bool = True
-    guesses: tuple[int, ...] = ()  # n-gram drafts; the MTP head's are made on the device
+    ngram_drafts: tuple[int, ...] = ()  # n-gram drafts; the MTP head's are made on the device
 
 
 @dataclass(slots=True)
@@ -73,7 +73,7 @@ class Plan:
 
     decode: list[Row] = field(default_factory=list)
     prefill: list[Row] = field(default_factory=list)
-    seated: list[Sequence] = field(default_factory=list)  # took a seat for this step, for the first time or again
+    admitted: list[Sequence] = field(default_factory=list)  # took a seat for this step, for the first time or again
     # (seat, index in the seat's table, block). No (seat, index) occurs twice in a list.
     state_edits: list[tuple[int, int, int]] = field(default_factory=list)
     kv_edits: list[tuple[int, int, int]] = field(default_factory=list)
@@ -85,4 +85,4 @@ class Plan:
     encodes: list[Encode] = field(default_factory=list)
 
     def __bool__(self) -> bool:
-        return bool(self.decode or self.prefill or self.encodes or self.seated)
+        return bool(self.decode or self.prefill or self.encodes or self.admitted)

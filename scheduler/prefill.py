@@ -37,7 +37,7 @@ class Prefill:
         for sequence in ordering.order(running, queued):
             if budget.exhausted:
                 break
-            if sequence.seat >= 0:
+            if sequence.slot >= 0:
                 self._continue(sequence, plan, budget)
             elif admission.considers(sequence):
                 start = len(sequence.tokens) - sequence.uncached
@@ -48,8 +48,8 @@ class Prefill:
         admission.end(plan, tried=bool(queued))
         if running and first:
             ordering.record(running[0], served=first is running[0])
-        if plan.seated:
-            ordering.record(queued[0], served=queued[0].seat >= 0)
+        if plan.admitted:
+            ordering.record(queued[0], served=queued[0].slot >= 0)
 
     def _continue(self, sequence: Sequence, plan: Plan, budget: Budget) -> None:
         ready = not sequence.images or self.images.prepare(sequence, plan, budget)

@@ -22,7 +22,7 @@ class Rows:
         """Up to `count` tokens."""
         start, end = sequence.computed, self._seating.cut(sequence, sequence.computed + count)
         samples = end == len(sequence.tokens) and sequence.max_tokens > 0
-        plan.prefill.append(Row(sequence, sequence.seat, start, end - start, samples))
+        plan.prefill.append(Row(sequence, sequence.slot, start, end - start, samples))
         budget.spend(start, end)
         sequence.computed = end
         self.computed_tokens += end - start
@@ -35,7 +35,7 @@ class Rows:
             start, known = sequence.computed, len(sequence.tokens)
             if start < sequence.last and start < len(sequence.blocks) * BLOCK_TOKENS and not sequence.awaits_mask:
                 samples = start + 1 >= known
-                rows.append(Row(sequence, sequence.seat, start, 1, samples, start < known))
+                rows.append(Row(sequence, sequence.slot, start, 1, samples, start < known))
                 sequence.computed = start + 1
                 if not samples:
                     self.recomputed_tokens += 1
@@ -48,7 +48,7 @@ class Rows:
             sequence = row.sequence
             fitting = len(sequence.blocks) * BLOCK_TOKENS - row.start
             if row.count > fitting and not self._seating.grow(sequence):
-                row.count, row.guesses = fitting, row.guesses[: fitting - 1]
+                row.count, row.ngram_drafts = fitting, row.ngram_drafts[: fitting - 1]
             sequence.computed = row.start + row.count
 
     def score_drafts(self, plan: Plan, sampled: list[list[int]]) -> None:

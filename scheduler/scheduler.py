@@ -97,7 +97,7 @@ class Scheduler:
     def plan(self) -> Plan:
         seating = self._seating
         all_grew = self._grow()
-        full = len(seating.free_seats) <= 1 or self._admission.refused or not all_grew
+        full = len(seating.free_slots) <= 1 or self._admission.refused or not all_grew
         if full and self._waiting and seating and (victim := self._fairness.settle()):
             self._preempt(victim)
             self._admission.pause = 0
@@ -141,7 +141,7 @@ class Scheduler:
         if not sequence.awaits_mask:
             return False
         sequence.awaits_mask = False
-        self._commit_row(Row(sequence, sequence.seat, len(sequence.tokens) - 1, 1, samples=True), tokens)
+        self._commit_row(Row(sequence, sequence.slot, len(sequence.tokens) - 1, 1, samples=True), tokens)
         return True
 
     def report(self, stats: Stats) -> None:
@@ -166,7 +166,7 @@ class Scheduler:
         """Find a block for each sequence that has filled its last. False if the pool ran out."""
         seating, all_grew, freed_soon = self._seating, True, False
         for sequence in [s for s in seating.decoding if len(s.blocks) * BLOCK_TOKENS <= s.computed < s.last]:
-            while sequence.seat >= 0 and not seating.grow(sequence):
+            while sequence.slot >= 0 and not seating.grow(sequence):
                 all_grew = False
                 freed_soon = freed_soon or any(map(_ends_soon, seating.decoding))
                 if freed_soon:
@@ -203,7 +203,7 @@ class Scheduler:
     def _room_for_drafts(self, plan: Plan) -> int:
         """Drafts leave room for a prefill chunk."""
         room = self.config.max_step_tokens - len(plan.decode)
-        if self._seating.prefilling or (self._waiting and self._seating.free_seats):
+        if self._seating.prefilling or (self._waiting and self._seating.free_slots):
             room -= max(BLOCK_TOKENS, room // 2)
         return room
 
@@ -232,7 +232,7 @@ class Scheduler:
 
     def _finish(self, sequence: Sequence, reason: Finish) -> None:
         sequence.finish = reason
-        if sequence.seat >= 0:
+        if sequence.slot >= 0:
             self._unseat(sequence)
         elif sequence in self._waiting:
             self._waiting.remove(sequence)

@@ -17,7 +17,7 @@ class Seating:
         self._cache = cache
         self._forks = forks
         self._snapshots = snapshots
-        self.free_seats = list(range(config.seats - 1, -1, -1))
+        self.free_slots = list(range(config.slots - 1, -1, -1))
         # Sets, in the order of joining.
         self.prefilling: dict[Sequence, None] = {}
         self.decoding: dict[Sequence, None] = {}
@@ -72,7 +72,7 @@ class Seating:
             own -= len(prefix.private)
         return self._cache.available - own - self._cache.count_idle(prefix.shared)
 
-    def seat(self, sequence: Sequence, prefix: Prefix, plan: Plan) -> None:
+    def slot(self, sequence: Sequence, prefix: Prefix, plan: Plan) -> None:
         """Give it a seat, and blocks for all the tokens that it has."""
         cache, state_blocks = self._cache, self._config.state_blocks
         sequence.unshelve()
@@ -91,10 +91,10 @@ class Seating:
             own = cache.allocate(count)
             plan.copies += zip(prefix.private, own)
         sequence.state, sequence.blocks = own[:state_blocks], prefix.shared + own[state_blocks:]
-        seat = sequence.seat = self.free_seats.pop()
-        plan.seated.append(sequence)
-        plan.state_edits += [(seat, index, block) for index, block in enumerate(sequence.state)]
-        self._kv_edits.update({(seat, index): block for index, block in enumerate(sequence.blocks)})
+        slot = sequence.slot = self.free_slots.pop()
+        plan.admitted.append(sequence)
+        plan.state_edits += [(slot, index, block) for index, block in enumerate(sequence.state)]
+        self._kv_edits.update({(slot, index): block for index, block in enumerate(sequence.blocks)})
         self.prefilling[sequence] = None
         self._count(sequence, 1)
         self._forks.seated(sequence, prefix.length)
@@ -104,7 +104,7 @@ class Seating:
         if not self._cache.available:
             return False
         (block,) = self._cache.allocate(1)
-        self._kv_edits[sequence.seat, len(sequence.blocks)] = block
+        self._kv_edits[sequence.slot, len(sequence.blocks)] = block
         sequence.blocks.append(block)
         return True
 
@@ -121,8 +121,8 @@ class Seating:
         self.prefilling.pop(sequence, None)
         self.decoding.pop(sequence, None)
         self._count(sequence, -1)
-        self.free_seats.append(sequence.seat)
-        sequence.seat, sequence.blocks, sequence.state, sequence.tip = -1, [], [], None
+        self.free_slots.append(sequence.slot)
+        sequence.slot, sequence.blocks, sequence.state, sequence.tip = -1, [], [], None
 
     def cut(self, sequence: Sequence, end: int) -> int:
         """Where a prefill row ends. A state can be copied only between rows, so a fork or a snapshot cuts it short."""
@@ -131,7 +131,7 @@ class Seating:
 
     def finish_plan(self, plan: Plan) -> None:
         """Add the edits and saves. Steps run in order, so the next plan can already use what the prefill rows make."""
-        plan.kv_edits = [(seat, index, block) for (seat, index), block in self._kv_edits.items()]
+        plan.kv_edits = [(slot, index, block) for (slot, index), block in self._kv_edits.items()]
         self._kv_edits.clear()
         snapshots = self._snapshots.allocate(plan)
         for row in plan.prefill:
@@ -148,10 +148,10 @@ class Seating:
                 self.decoding[sequence] = self.prefilling.pop(sequence)
 
     def _count(self, sequence: Sequence, change: int) -> None:
-        for seats, key in ((self.by_group, sequence.group), (self.by_priority, sequence.priority)):
-            seats[key] += change
-            if not seats[key]:
-                del seats[key]
+        for slots, key in ((self.by_group, sequence.group), (self.by_priority, sequence.priority)):
+            slots[key] += change
+            if not slots[key]:
+                del slots[key]
 
     def _publish(self, sequence: Sequence, length: int) -> None:
         """Index its full blocks. One that the cache has already is swapped for that one, from the next plan on."""
@@ -162,6 +162,6 @@ class Seating:
         for index in range(tip.depth, length // BLOCK_TOKENS):
             tip = self._cache.extend(tip, keys[index], sequence.blocks[index])
             if tip.block != sequence.blocks[index]:
-                sequence.blocks[index] = self._kv_edits[sequence.seat, index] = tip.block
+                sequence.blocks[index] = self._kv_edits[sequence.slot, index] = tip.block
                 sequence.inherited = index + 1
         sequence.tip = tip

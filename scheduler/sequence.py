@@ -62,7 +62,7 @@ class Sequence:
     computed: int = 0  # where its next row starts, if every draft in flight is accepted
 
     # Written by seating.py.
-    seat: int = -1  # its row in the device's tables while it runs
+    slot: int = -1  # its row in the device's tables while it runs
     prompt_end: int = 0  # where its prefill rows end
     blocks: list[int] = field(default_factory=list)  # its block table of KV
     state: list[int] = field(default_factory=list)  # the blocks of its recurrent state

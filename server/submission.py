@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from pagemill.engine.ipc.messages import EngineInfo, Request, Sampling, Thought
+from pagemill.engine.ipc.messages import EngineInfo, Reasoning, Request, Sampling
 from pagemill.engine.options import Adapter
 from pagemill.server.bans import bans_of
 from pagemill.server.chat.grammar import answer_fields, answer_grammar, calls_grammar, serialised
@@ -129,7 +129,7 @@ def chat_submission(source: ChatSource, text: Text, info: EngineInfo) -> Submiss
         _with_prompt(request, prompt.tokens, info, chat.param),
         logprobs=chat.logprobs,
         prompt_logprobs=chat.prompt_logprobs,
-        thought=_thought(text, budget) if guided and prompt.thinking != "no" else None,
+        reasoning=_thought(text, budget) if guided and prompt.thinking != "no" else None,
         hints=prompt.hints,
         images=prompt.images,
     )
@@ -160,12 +160,12 @@ def _callable_tools(chat: ChatRequest, text: Text) -> Tools | None:
     return Tools(form, parameter_types({name: schemas[name] for name in names}), chat.parallel_calls)
 
 
-def _thought(text: Text, budget: int | None) -> Thought:
+def _thought(text: Text, budget: int | None) -> Reasoning:
     end = text.tokenizer.added.get("</think>")
     if end is None:
         message = "This tokenizer has no </think> token, so a budget or a grammar needs thinking turned off."
         raise ApiError(400, message, "chat_template_kwargs")
-    return Thought(end, text.tokenizer.encode("\n</think>\n\n", 64), budget)
+    return Reasoning(end, text.tokenizer.encode("\n</think>\n\n", 64), budget)
 
 
 def _request(

@@ -8,7 +8,7 @@ from pagemill.benchmarks.planner.links import link_of
 from pagemill.benchmarks.planner.simulation import Simulation
 from pagemill.engine import sizing
 from pagemill.engine.errors import StartupError
-from pagemill.engine.models.shard import Share
+from pagemill.engine.models.shard import Shard
 from pagemill.engine.models.spec import ModelConfig
 from pagemill.engine.options import EngineOptions
 from pagemill.engine.runner.inputs import LOGIT_ROWS
@@ -46,7 +46,7 @@ class Capacity:
 def capacity_of(whole: ModelConfig, options: EngineOptions, hardware: Hardware) -> Capacity:
     """For 16-bit activations. A hybrid model is taken to have the MTP head that it is published with."""
     ranks = options.tensor_parallel_size
-    config = replace(Share(0, ranks).config(whole), vocab_size=whole.vocab_size // ranks)
+    config = replace(Shard(0, ranks).config(whole), vocab_size=whole.vocab_size // ranks)
     if not hardware.is_gpu:  # ranks share the one machine
         rates = {name: getattr(hardware, name) / ranks for name in ("bandwidth", "pool_bandwidth", "flops")}
         hardware = replace(hardware, memory=hardware.memory // ranks, **rates)
@@ -55,8 +55,8 @@ def capacity_of(whole: ModelConfig, options: EngineOptions, hardware: Hardware) 
     weights = weight_bytes(config, options.quantization, with_mtp=drafts.method == "mtp").stored
     weights += 2 * sum(map(math.prod, whole.vision.shapes.values())) if whole.vision else 0
     if hardware.is_gpu:
-        seats = options.max_num_seqs or defaults.seats
-        activations = defaults.step_tokens * (3 * config.mlp_width + 8 * config.width) * 2
+        seats = options.max_num_seqs or defaults.slots
+        activations = defaults.step_tokens * (3 * config.intermediate_size + 8 * config.hidden_size) * 2
         logits_and_counts = (4 * LOGIT_ROWS + 2 * seats) * whole.vocab_size
         scratch = sizing.GPU_MARGIN + activations + logits_and_counts
         room = int(options.gpu_memory_utilization * hardware.memory) - weights

@@ -85,14 +85,14 @@ def _describe(capacity: Capacity, prompt: int, output: int) -> Iterator[str]:
     yield _line("pool", f"{_gib(pool)}: {limits.blocks:,} blocks of {layout.block_bytes / 2**20:.2f} MiB")
     yield _line("left alone", _gib(capacity.hardware.memory - capacity.weights - capacity.scratch - pool))
 
-    seats = sizing.seats_at(layout, limits.blocks, length)
+    seats = sizing.slots_at(layout, limits.blocks, length)
     yield "\nPredicted seats"
     yield _line("a sequence", f"{layout.state_blocks} blocks of state, and one of KV for each 64 tokens")
-    capped = f"; --max-num-seqs allows {limits.seats:,}" if limits.seats < seats else ""
+    capped = f"; --max-num-seqs allows {limits.slots:,}" if limits.slots < seats else ""
     yield _line(f"of {length:,} tokens", f"{seats:,}{capped}")
     yield _line("longest context", f"{limits.max_length:,} tokens")
 
-    requests = max(8, min(max(WAVES * min(seats, limits.seats), 200), MOST_TOKENS // output))
+    requests = max(8, min(max(WAVES * min(seats, limits.slots), 200), MOST_TOKENS // output))
     alone, flood = simulation.run(1), simulation.run(requests)
     rate, at_knee = simulation.knee(requests, alone, flood)
     floor = capacity.model.work(Load()).seconds(capacity.hardware)

@@ -59,7 +59,7 @@ class WeightBytes(NamedTuple):
 
 def weight_bytes(config: ModelConfig, quantization: str | None, with_mtp: bool = False) -> WeightBytes:
     """In 16 bits, or as quantised. Quantised checkpoints and FP8 leave the embedding and the head in 16 bits."""
-    head = config.vocab_size * config.width
+    head = config.vocab_size * config.hidden_size
     each = mtp_each = BYTES_EACH[quantization]
     head_each = 2 if quantization == "fp8" else each
     if config.quantization:
@@ -101,9 +101,9 @@ class Model:
         self._weights, self._sparsity = weight_bytes(config, quantization), config.sparsity
         self._state_bytes, self._token_bytes = sizing.sequence_bytes(layout)
         self._token_flops = 2 * config.layer_parameters
-        self._state_flops = 8 * config.recurrent_layers * config.deltanet.inner * config.deltanet.head_dim
-        self._head_flops = 2 * config.vocab_size * config.width
-        self._pair_flops = 4 * config.attention_layers * config.attention.inner
+        self._state_flops = 8 * config.recurrent_layers * config.deltanet.intermediate_size * config.deltanet.head_dim
+        self._head_flops = 2 * config.vocab_size * config.hidden_size
+        self._pair_flops = 4 * config.attention_layers * config.attention.intermediate_size
 
     def work(self, load: Load) -> Work:
         rows = load.decode_rows + load.prefill_rows

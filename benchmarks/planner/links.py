@@ -16,7 +16,7 @@ class Link:
         if ranks == 1:
             return 0
         sums = 1 + len(config.blocks)
-        sent = 2 * (2 * sums * tokens * config.width + samples * config.vocab_size) * (ranks - 1) / ranks
+        sent = 2 * (2 * sums * tokens * config.hidden_size + samples * config.vocab_size) * (ranks - 1) / ranks
         return (sums + 2) * self.latency + sent / self.bandwidth
 
 

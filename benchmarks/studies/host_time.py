@@ -40,8 +40,8 @@ class NoDevice(TritonKernels):
     def linear(self, x: Tensor, matrix: Matrix, **fused: Any) -> Tensor:
         return torch.empty((len(x), matrix.outputs), dtype=x.dtype, device="meta")
 
-    def sample(self, logits: Tensor, picks: Tensor, *others: Any) -> Tensor:
-        return super().sample(logits, picks, *others).fill_(1)
+    def sample(self, logits: Tensor, logits_indices: Tensor, *others: Any) -> Tensor:
+        return super().sample(logits, logits_indices, *others).fill_(1)
 
 
 def discard_messages(group: Group) -> None:
@@ -62,7 +62,7 @@ def make_engine(folder: str, workers: Workers | None = None) -> Engine:
     runner = model.runner(
         kernels, memory.make_pool(layout, 1, torch.bfloat16, torch.device("cpu")), limits, config.vocab_size
     )
-    hidden = torch.empty((limits.max_step_tokens, config.width), dtype=torch.bfloat16, device=meta)
+    hidden = torch.empty((limits.max_step_tokens, config.hidden_size), dtype=torch.bfloat16, device=meta)
     runner.capture_graphs(lambda work: lambda: hidden)
     info = EngineInfo("cpu", "", "", "", "off", config.vocab_size, 0, 1, 0, 64, 0, limits.max_length, STREAMS, 0, 0.0)
     executor = Executor(runner, limits, info)

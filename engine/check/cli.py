@@ -15,7 +15,7 @@ from pagemill.engine.check.findings import Finding
 from pagemill.engine.check.shapes import MINIATURE, PUBLISHED, miniature_of, widened, write_config
 from pagemill.engine.checkpoint.config import read_config
 from pagemill.engine.errors import StartupError
-from pagemill.engine.models.shard import Share
+from pagemill.engine.models.shard import Shard
 from pagemill.engine.options import EngineOptions
 from pagemill.engine.start import driver
 from pagemill.engine.start.preflight import choose_device
@@ -74,7 +74,7 @@ def _options(flags: argparse.Namespace, scratch: str, shape_name: str | None) ->
         shape = miniature_of(shape) if shape_name else MINIATURE
         shape = widened(shape, flags.tensor_parallel_size)
     folder = flags.model or write_config(tempfile.mkdtemp(dir=scratch), shape)
-    Share(0, flags.tensor_parallel_size).config(read_config(folder))
+    Shard(0, flags.tensor_parallel_size).config(read_config(folder))
     options = EngineOptions(folder, device=flags.device, kernels="triton", quantization=flags.quantization)
     options = replace(options, kv_cache_dtype=flags.kv_cache_dtype, tensor_parallel_size=flags.tensor_parallel_size)
     if rehearsal:

@@ -15,10 +15,10 @@ from pagemill.engine.checkpoint.vision import read_vision
 from pagemill.engine.distributed.layers import ShardedGroup
 from pagemill.engine.ipc.messages import Sampling
 from pagemill.engine.model import load_model
-from pagemill.engine.models.shard import Share
+from pagemill.engine.models.shard import Shard
 from pagemill.engine.options import EngineOptions
 from pagemill.engine.runner.graphs import capture_on
-from pagemill.engine.runner.inputs import Seating, StepInput
+from pagemill.engine.runner.inputs import NewSequence, StepInput
 from pagemill.engine.runner.runner import Runner
 from pagemill.engine.start import startup, warmup
 from pagemill.kernels.batch import Pool
@@ -39,14 +39,14 @@ class LoadedModel:
 
     def __init__(self, options: EngineOptions, device: torch.device, tuning: Tuning | None = None) -> None:
         self.options, self.device = options, device
-        whole, share = read_config(options.folder, options.hf_overrides), Share(0, options.tensor_parallel_size)
+        whole, shard = read_config(options.folder, options.hf_overrides), Shard(0, options.tensor_parallel_size)
         whole = replace(whole, vision=read_vision(options, lambda notice: None))
-        self.config = share.config(whole)
+        self.config = shard.config(whole)
         self.dtype = startup.choose_dtype(options, device)
         self.kernels = TritonKernels(device, options.deterministic, tuning)
-        self.model = load_model(options, whole, self.kernels, self.dtype, device, share=share)
-        if share.size > 1:
-            self.model = self.model.with_group(ShardedGroup(share))
+        self.model = load_model(options, whole, self.kernels, self.dtype, device, shard=shard)
+        if shard.size > 1:
+            self.model = self.model.with_group(ShardedGroup(shard))
         drafts = self.model.drafts
         room = options.kv_cache_memory_bytes or MOST_POOL_BYTES
         if device.type == "cuda":
@@ -78,8 +78,8 @@ class LoadedModel:
 
     def holds(self, lengths: list[int]) -> bool:
         limits = self.limits
-        fits = self.blocks_for(lengths) <= limits.blocks and len(lengths) <= limits.seats
-        return fits and max(lengths) + limits.max_depth < limits.max_length
+        fits = self.blocks_for(lengths) <= limits.blocks and len(lengths) <= limits.slots
+        return fits and max(lengths) + limits.max_drafts < limits.max_length
 
     def random_tokens(self, count: int, seed: int = 0) -> list[int]:
         return torch.randint(self.config.vocab_size, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
@@ -87,7 +87,7 @@ class LoadedModel:
 
 @dataclass(eq=False)
 class Seated:
-    seat: int
+    slot: int
     tokens: list[int]
     computed: int
 
@@ -102,17 +102,17 @@ class ManualScheduler:
 
     def __post_init__(self) -> None:
         blocks = range(1, len(self.runner.pool.data))
-        self._free, self._seats, self._next = iter(reversed(blocks) if self.high else blocks), count(), StepInput()
+        self._free, self._slots, self._next = iter(reversed(blocks) if self.high else blocks), count(), StepInput()
 
-    def seat(self, tokens: list[int], computed: int = 0, sampling: Sampling = warmup.GREEDY) -> Seated:
-        layout, seat = self.runner.pool.layout, next(self._seats)
+    def slot(self, tokens: list[int], computed: int = 0, sampling: Sampling = warmup.GREEDY) -> Seated:
+        layout, slot = self.runner.pool.layout, next(self._slots)
         kv = [next(self._free) for _ in range(_kv_blocks(len(tokens), layout.max_drafts))]
         state = [next(self._free) for _ in range(layout.state_blocks)]
         self.runner.pool.data[min(kv + state) : max(kv + state) + 1] = self.fill
-        self._next.seated.append(Seating(seat, 0, sampling, None if sampling == warmup.GREEDY else (tokens, [])))
-        self._next.kv_edits += [(seat, *entry) for entry in enumerate(kv)]
-        self._next.state_edits += [(seat, *entry) for entry in enumerate(state)]
-        return Seated(seat, tokens, computed)
+        self._next.admitted.append(NewSequence(slot, 0, sampling, None if sampling == warmup.GREEDY else (tokens, [])))
+        self._next.kv_edits += [(slot, *entry) for entry in enumerate(kv)]
+        self._next.state_edits += [(slot, *entry) for entry in enumerate(state)]
+        return Seated(slot, tokens, computed)
 
     def step(self, decode: Iterable[tuple[Seated, int]], prefill: Iterable[tuple[Seated, int]] = ()) -> StepInput:
         """Rows of those many tokens, each from where its sequence has come to."""
@@ -120,7 +120,7 @@ class ManualScheduler:
         for rows, is_prefill in ((decode, False), (prefill, True)):
             for each, size in rows:
                 tokens = (each.tokens[each.computed : each.computed + size] + [0] * size)[:size]
-                step.add_row(each.seat, each.computed, tokens, is_prefill)
+                step.add_row(each.slot, each.computed, tokens, is_prefill)
         return step
 
     def logprobs(self, prompts: list[list[int]], replies: list[list[int]], chunk: int) -> Tensor:
@@ -128,15 +128,15 @@ class ManualScheduler:
 
         One prompt after another is computed in chunks, in the same steps as the replies to the earlier ones.
         """
-        runner, ends = self.runner, {self.seat(prompt + reply): len(prompt) for prompt, reply in zip(prompts, replies)}
+        runner, ends = self.runner, {self.slot(prompt + reply): len(prompt) for prompt, reply in zip(prompts, replies)}
         found: dict[Seated, list[Tensor]] = {each: [] for each in ends}
         while live := [each for each in ends if each.computed < len(each.tokens)]:
             decode = [(each, 1) for each in live if each.computed >= ends[each]]
             prefill = [(each, min(chunk, ends[each] - each.computed)) for each in live if each.computed < ends[each]]
             launched = runner.forward(self.step(decode, prefill[:1]))
             assert launched.hidden is not None
-            logits = runner.kernels.linear(launched.hidden[launched.upload.picks], runner.model.head)
-            logits = runner.model.ranks.all_gather(logits)
+            logits = runner.kernels.linear(launched.hidden[launched.upload.logits_indices], runner.model.head)
+            logits = runner.model.tp_group.all_gather(logits)
             runner.sample(launched, {})
             for (each, size), row in zip(decode + prefill, logits.float().log_softmax(-1).cpu()):
                 each.computed += size

@@ -32,7 +32,7 @@ WANTED: dict[str, Callable[[list[Tensor]], Tensor]] = {
 
 def collectives(check: CheckContext) -> Iterator[Finding]:
     """Each collective, in a graph and outside in turn"""
-    width, sizes = read_config(check.options.folder).width, check.sizes
+    width, sizes = read_config(check.options.folder).hidden_size, check.sizes
     with Workers(check.options.tensor_parallel_size, check.device.type) as workers:
         for tokens in sizes.product_tokens:
             yield from workers.run(collective_findings, (tokens, width), sizes.repeats)
@@ -54,8 +54,8 @@ def _judged(group: Group, name: str, shape: tuple[int, int], repeats: int, captu
 
     replay = capture(repeated)
     for turn, work in enumerate((replay, eager, replay)):  # new values each time, so that stale ones show
-        inputs = [_small_integers(shape, turn * group.share.size + rank) for rank in range(group.share.size)]
-        given.copy_(inputs[group.share.rank])
+        inputs = [_small_integers(shape, turn * group.shard.size + rank) for rank in range(group.shard.size)]
+        given.copy_(inputs[group.shard.rank])
         errors.append(float((work().cpu() - WANTED[name](inputs)).abs().nan_to_num(torch.inf).max()))
     error = max(group.each(max(errors)))
     replay()  # the ranks are in step when this ends

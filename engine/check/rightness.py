@@ -14,7 +14,7 @@ from pagemill.engine.check.context import CheckContext
 from pagemill.engine.check.findings import Finding, at_most, no_room
 from pagemill.engine.check.golden import Golden
 from pagemill.engine.check.loaded import LoadedModel, ManualScheduler
-from pagemill.engine.lora.slots import Bank
+from pagemill.engine.lora.slots import LoraSlots
 from pagemill.engine.runner.runner import Runner
 from pagemill.engine.start import warmup
 from pagemill.engine.tuning.candidates import product_candidates, with_candidates
@@ -90,8 +90,10 @@ def kernels(check: CheckContext) -> Iterator[Finding]:
         products = {key: tiles[0] for key, tiles, _ in product_candidates(uses, dtype, plain)}
         yield from _judge_all(f"{setup}, candidates", trials[1:], replace(plain, products=products), dtype, device)
 
-    bank = Bank(loaded.config, MOST_SLOTS, 2 * RANK_STEP, torch.bfloat16, torch.device("meta"))  # gives only shapes
-    trials = list(lora_trials(bank, loaded.limits.max_step_tokens, torch.bfloat16))
+    lora_slots = LoraSlots(
+        loaded.config, MOST_SLOTS, 2 * RANK_STEP, torch.bfloat16, torch.device("meta")
+    )  # gives only shapes
+    trials = list(lora_trials(lora_slots, loaded.limits.max_step_tokens, torch.bfloat16))
     yield from _judge_all("adapters", trials, challengers, torch.bfloat16, device)
 
 
@@ -179,14 +181,14 @@ def drafts(check: CheckContext) -> Iterator[Finding]:
 
     def drafted(runner: Runner) -> Tensor:
         scheduler = ManualScheduler(runner)
-        sequences = [scheduler.seat(loaded.random_tokens(8, seed)) for seed in range(rows)]
+        sequences = [scheduler.slot(loaded.random_tokens(8, seed)) for seed in range(rows)]
         for first in range(0, rows, 8):  # too few tokens for FP8 arithmetic, whose rounding would change many drafts
             warmup.run(runner, scheduler.step([], [(sequence, 7) for sequence in sequences[first : first + 8]]))
         for sequence in sequences:
             sequence.computed = 7
-        launched = runner.forward(scheduler.step([(sequence, 1 + loaded.limits.max_depth) for sequence in sequences]))
+        launched = runner.forward(scheduler.step([(sequence, 1 + loaded.limits.max_drafts) for sequence in sequences]))
         runner.sample(launched, {})
-        return launched.upload.batch.token[: rows * (1 + loaded.limits.max_depth)].view(rows, -1)[:, 1:].cpu().clone()
+        return launched.upload.batch.token[: rows * (1 + loaded.limits.max_drafts)].view(rows, -1)[:, 1:].cpu().clone()
 
     wanted = drafted(loaded.runner(ReferenceKernels()))
     for name, runner in (("eager", loaded.eager), ("graphs", loaded.graphed)):

@@ -90,7 +90,7 @@ def _step_kinds(check: CheckContext) -> Iterator[StepKind]:
         yield StepKind(f"decode, {count} sequences", [sizes.context] * count)
     yield StepKind(f"decode, 3 sequences and one of {sizes.long_context}", [sizes.long_context, *[sizes.context] * 3])
     for count in sizes.drafting_sequences if check.loaded.model.drafter else ():
-        yield StepKind(f"{limits.max_depth} drafts, {count} sequences", [sizes.context] * count, limits.max_depth)
+        yield StepKind(f"{limits.max_drafts} drafts, {count} sequences", [sizes.context] * count, limits.max_drafts)
     prompt = min(sizes.prefill, limits.max_step_tokens, limits.max_length - 8)
     for tokens, cached in ((prompt // 8, 0), (prompt, 0), (prompt, sizes.long_prompt)):
         if tokens:
@@ -106,10 +106,10 @@ def _prepared(check: CheckContext, kind: StepKind) -> Callable[[], object] | Non
         return None
     runner = loaded.graphed
     scheduler = ManualScheduler(runner, fill=0)
-    decode = [(scheduler.seat(loaded.random_tokens(length), length - 1), 1 + kind.drafts) for length in lengths]
+    decode = [(scheduler.slot(loaded.random_tokens(length), length - 1), 1 + kind.drafts) for length in lengths]
     prefill = []
     if kind.prompt:
-        prefill.append((scheduler.seat(loaded.random_tokens(kind.cached + kind.prompt), kind.cached), kind.prompt))
+        prefill.append((scheduler.slot(loaded.random_tokens(kind.cached + kind.prompt), kind.cached), kind.prompt))
     runner.sample(runner.forward(scheduler.step(decode, prefill)), {})  # The first step also fills the block tables.
     step = scheduler.step(decode, prefill)
     return lambda: runner.sample(runner.forward(step), {})

@@ -79,7 +79,7 @@ def products(check: CheckContext) -> Iterator[Finding]:
             candidates: list[dict[str, Any]] = [{"products": {}}, {"products": likeliest}]
             candidates += [{"products": {}, "deterministic": True}] * (not kind.bits)
             candidates += [{"products": {}, "fp8_arithmetic": False}] * (kind is MatrixFormat.FP8)
-            x, total = torch.randn((2, tokens, loaded.config.width), dtype=loaded.dtype, device=check.device)
+            x, total = torch.randn((2, tokens, loaded.config.hidden_size), dtype=loaded.dtype, device=check.device)
             subject = f"{kind.value if kind.bits else '16 bits'}, {tokens} tokens"
             yield from _timed(
                 check,
@@ -106,8 +106,11 @@ def experts(check: CheckContext) -> Iterator[Finding]:
         block, rows = blocks[0], torch.zeros(tokens, dtype=torch.int32, device=check.device)
         moved = sum(matrix.nbytes for matrix in (block.router.matrix, *block.matrices))
         unread = block.unchosen_bytes * (1 - config.sparsity.reached(tokens))
-        x, total = torch.randn((2, tokens, config.width), dtype=loaded.dtype, device=check.device)
-        subject, flops = f"{block.matrices[0].kind}, {tokens} tokens", 6 * tokens * config.mlp_width * config.width
+        x, total = torch.randn((2, tokens, config.hidden_size), dtype=loaded.dtype, device=check.device)
+        subject, flops = (
+            f"{block.matrices[0].kind}, {tokens} tokens",
+            6 * tokens * config.intermediate_size * config.hidden_size,
+        )
         yield from _timed(
             check, KernelTiming(subject, partial(_experts, x, rows, total), blocks, moved - unread, flops)
         )
@@ -130,17 +133,17 @@ def mixers(check: CheckContext) -> Iterator[Finding]:
 
 
 def _mixer_timings(check: CheckContext, step: ForwardContext, context: int) -> Iterator[KernelTiming]:
-    loaded, layout, (_, batch, seats, pool) = check.loaded, check.loaded.layout, step
-    stream = torch.randn((batch.tokens, loaded.config.width), dtype=loaded.dtype, device=check.device)
+    loaded, layout, (_, batch, slots, pool) = check.loaded, check.loaded.layout, step
+    stream = torch.randn((batch.tokens, loaded.config.hidden_size), dtype=loaded.dtype, device=check.device)
     attentions = [block for block in loaded.model.decoder.blocks if isinstance(block, AttentionBlock)]
     layers, qkv = [block.attention for block in attentions], attentions[0].qkv(step, stream)
-    queries = loaded.kernels.attention_prologue(qkv, layers[0], batch, seats, pool)
+    queries = loaded.kernels.attention_prologue(qkv, layers[0], batch, slots, pool)
     yield KernelTiming(
-        "attention_prologue", lambda k, layer: k.attention_prologue(qkv, layer, batch, seats, pool), layers, qkv.nbytes
+        "attention_prologue", lambda k, layer: k.attention_prologue(qkv, layer, batch, slots, pool), layers, qkv.nbytes
     )
     yield KernelTiming(
         "attention",
-        lambda kernels, layer: kernels.attention(queries, qkv, layer, batch, seats, pool),
+        lambda kernels, layer: kernels.attention(queries, qkv, layer, batch, slots, pool),
         layers,
         moved=(context + batch.tokens) * sizing.sequence_bytes(layout)[1] / layout.kv_layers + 3 * queries.nbytes,
         flops=0 if context else 2 * batch.tokens * queries.numel(),
@@ -150,7 +153,7 @@ def _mixer_timings(check: CheckContext, step: ForwardContext, context: int) -> I
         mixed = deltanets[0].project(step, stream)
         yield KernelTiming(  # no `end_step` follows, so the log never fills, and a decode row only reads its state
             "deltanet",
-            lambda kernels, block: kernels.deltanet(mixed, block.deltanet, batch, seats, pool),
+            lambda kernels, block: kernels.deltanet(mixed, block.deltanet, batch, slots, pool),
             deltanets,
             moved=batch.rows * layout.value_heads * layout.matrix_words * 4 + mixed.nbytes,
             candidates=({"replay_from": None}, {"replay_from": 1}) if context else (),
@@ -169,27 +172,27 @@ def small_kernels(check: CheckContext) -> Iterator[Finding]:
 
 
 def _small_timings(check: CheckContext, step: ForwardContext, sampling: str) -> Iterator[KernelTiming]:
-    model, (kernels, batch, seats, pool), again = (
+    model, (kernels, batch, slots, pool), again = (
         check.loaded.model.decoder,
         step,
         [None] * min(LAYERS, check.sizes.repeats),
     )
     x, vocab = model.embed(step), model.head.rows
     logits = 3 * torch.randn((batch.rows, vocab), dtype=x.dtype, device=x.device)
-    sampled = kernels.sample(logits, batch.offset, batch, seats, vocab)
-    pairs = torch.stack((seats.kv_blocks[batch.seat, 0], torch.zeros_like(batch.seat)), 1)
+    sampled = kernels.sample(logits, batch.offset, batch, slots, vocab)
+    pairs = torch.stack((slots.kv_blocks[batch.slot, 0], torch.zeros_like(batch.slot)), 1)
     calls: list[tuple[str, Callable[..., object], float]] = [
-        (f"sample ({sampling})", lambda k, _: k.sample(logits, batch.offset, batch, seats, vocab), logits.nbytes),
+        (f"sample ({sampling})", lambda k, _: k.sample(logits, batch.offset, batch, slots, vocab), logits.nbytes),
         ("embed", lambda k, _: k.embed(batch.token, model.embedding, x.dtype), 2 * x.nbytes),
         ("norm", lambda k, _: k.norm(x, model.norm), 2 * x.nbytes),
-        ("begin_step", lambda k, _: k.begin_step(batch, seats), 8 * batch.token.nbytes),
-        ("end_step", lambda k, _: k.end_step(sampled, x, batch, seats, pool), 3 * x.nbytes),
+        ("begin_step", lambda k, _: k.begin_step(batch, slots), 8 * batch.token.nbytes),
+        ("end_step", lambda k, _: k.end_step(sampled, x, batch, slots, pool), 3 * x.nbytes),
         ("copy_blocks", lambda k, _: k.copy_blocks(pairs, pool), batch.rows * pool.layout.block_bytes),
     ]
     if isinstance(mtp := check.loaded.model.drafter, MtpDrafter):
         head = mtp.int4_head or model.head
         calls += [
-            ("mtp_input", lambda k, _: k.mtp_input(x, x, mtp.input_norms, batch, seats, pool), 5 * x.nbytes),
+            ("mtp_input", lambda k, _: k.mtp_input(x, x, mtp.input_norms, batch, slots, pool), 5 * x.nbytes),
             ("the draft head", lambda k, _: k.linear(x, head), head.nbytes + logits.nbytes),
         ]
     return (KernelTiming(subject, call, again, moved) for subject, call, moved in calls)
@@ -199,10 +202,10 @@ def _step(check: CheckContext, starts: list[int], count: int, sampling: Sampling
     """A batch on the device, after its forward pass. Rows from position 0 are prefill rows."""
     runner = check.loaded.eager
     scheduler = ManualScheduler(runner, fill=0)
-    rows = [(scheduler.seat([0] * (start + count), start, sampling), count) for start in starts]
+    rows = [(scheduler.slot([0] * (start + count), start, sampling), count) for start in starts]
     batch = runner.forward(scheduler.step(rows) if starts[0] else scheduler.step([], rows)).upload.batch
-    runner.tables.seats.logged.zero_()
-    return ForwardContext(runner.kernels, batch, runner.tables.seats, runner.pool)
+    runner.tables.slots.num_updates.zero_()
+    return ForwardContext(runner.kernels, batch, runner.tables.slots, runner.pool)
 
 
 def _timed(check: CheckContext, timing: KernelTiming) -> Iterator[Finding]:

@@ -79,7 +79,7 @@ def parse_config(raw: dict[str, Any]) -> ModelConfig:
     heads = int(text["num_attention_heads"])
     head_dim = int(text.get("head_dim") or text["hidden_size"] // heads)
     rotary = _rotary(text)
-    share = rotary.get("partial_rotary_factor", text.get("partial_rotary_factor", 0.25 if hybrid else 1.0))
+    shard = rotary.get("partial_rotary_factor", text.get("partial_rotary_factor", 0.25 if hybrid else 1.0))
     attention = AttentionSpec(
         heads=heads,
         kv_heads=int(text.get("num_key_value_heads") or heads),
@@ -93,14 +93,14 @@ def parse_config(raw: dict[str, Any]) -> ModelConfig:
     mixers = [_deltanet(text) if recurrent else attention for recurrent in _layers(text, hybrid)]
     return ModelConfig(
         vocab_size=int(text["vocab_size"]),
-        width=int(text["hidden_size"]),
+        hidden_size=int(text["hidden_size"]),
         blocks=tuple(block for mixer in mixers for block in (mixer, mlp)),
         mtp_blocks=(attention, mlp) if hybrid else (),
         tied_head=bool(raw.get("tie_word_embeddings", text.get("tie_word_embeddings", False))),
         eps=float(text.get("rms_norm_eps", 1e-6)),
         norm_offset=1 if hybrid else 0,
         max_positions=_positions(text, rotary),
-        rotary_dim=int(head_dim * share),
+        rotary_dim=int(head_dim * shard),
         rotary=rotary,
         quantization=translated(raw.get("quantization_config") or text.get("quantization_config")),
     )
@@ -179,7 +179,7 @@ def _mlp(text: dict[str, Any]) -> MlpSpec:
 def _experts(text: dict[str, Any]) -> ExpertsSpec:
     keys = "num_experts", "num_experts_per_tok", "moe_intermediate_size", "shared_expert_intermediate_size"
     spec = ExpertsSpec(*(int(text[key]) for key in keys))
-    widths = spec.routed_inner, spec.shared_inner, int(text["hidden_size"])
+    widths = spec.routed_size, spec.shared_size, int(text["hidden_size"])
     if not 0 < spec.top_k <= spec.count or any(size < 1 or size % 32 for size in widths):
         raise StartupError(
             "A token needs from 1 to num_experts experts, and its width and theirs must be multiples of 32. "

@@ -87,9 +87,9 @@ def _spec(config: dict[str, Any], processor: dict[str, Any], options: EngineOpti
     rope = (text.get("rope_parameters") or {}) | (text.get("rope_scaling") or {})
     return VisionSpec(
         depth=int(tower["depth"]),
-        width=int(tower["hidden_size"]),
+        hidden_size=int(tower["hidden_size"]),
         heads=int(tower["num_heads"]),
-        inner=int(tower["intermediate_size"]),
+        intermediate_size=int(tower["intermediate_size"]),
         out_width=int(tower["out_hidden_size"]),
         patch=int(tower["patch_size"]),
         merge=int(tower["spatial_merge_size"]),

@@ -13,11 +13,11 @@ import torch
 
 from pagemill.engine.checkpoint.config import read_config
 from pagemill.engine.distributed.group import Group, environment
-from pagemill.engine.distributed.lora import Put, SplitBank
+from pagemill.engine.distributed.lora import Put, ShardedLoraSlots
 from pagemill.engine.distributed.workers import OnLost, Workers
 from pagemill.engine.executor import Executor
-from pagemill.engine.models.shard import Share
-from pagemill.engine.models.tp_group import Ranks
+from pagemill.engine.models.shard import Shard
+from pagemill.engine.models.tp_group import TpGroup
 from pagemill.engine.options import EngineOptions
 from pagemill.engine.runner.inputs import Masks, StepInput
 from pagemill.engine.runner.runner import Launched
@@ -25,13 +25,13 @@ from pagemill.engine.runner.sampler import Samples
 from pagemill.engine.transfer import Stopwatch
 from pagemill.kernels.cpu.cores import thread_count
 
-Start = Callable[[EngineOptions, Ranks], Executor]
+Start = Callable[[EngineOptions, TpGroup], Executor]
 
 
 def start_ranks(options: EngineOptions, start: Start, device_type: str, on_lost: OnLost | None) -> Executor:
     """Starts the workers, and runs `start` on every rank."""
     config, size = read_config(options.folder, options.hf_overrides), options.tensor_parallel_size
-    Share(0, size).config(config)  # This refuses a size that does not divide the model, before any process starts.
+    Shard(0, size).config(config)  # This refuses a size that does not divide the model, before any process starts.
     workers = Workers(size, device_type, options.deterministic, on_lost)
     try:
         with workers.watched():
@@ -42,14 +42,14 @@ def start_ranks(options: EngineOptions, start: Start, device_type: str, on_lost:
         workers.close()
         raise
     if own.lora_slots:
-        own.lora_slots = SplitBank(own.lora_slots, config, workers)
+        own.lora_slots = ShardedLoraSlots(own.lora_slots, config, workers)
     return TensorParallelExecutor(own, workers)
 
 
 def _start(group: Group, options: EngineOptions, start: Start) -> Executor:
     if group.device.type == "cuda":
         return start(options, group)
-    threads = max(thread_count() // group.share.size, 1)
+    threads = max(thread_count() // group.shard.size, 1)
     torch.set_num_threads(threads)
     with environment({"OMP_NUM_THREADS": str(threads)}):  # The CPU kernels read this variable.
         return start(options, group)

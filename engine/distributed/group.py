@@ -17,7 +17,7 @@ from torch import Tensor
 
 from pagemill.engine.distributed.layers import ShardedGroup
 from pagemill.engine.errors import StartupError
-from pagemill.engine.models.shard import Share
+from pagemill.engine.models.shard import Shard
 from pagemill.engine.models.tp_group import T
 
 TIMEOUT = timedelta(minutes=10)  # of a collective outside a graph; at start, one may wait while another rank compiles
@@ -29,16 +29,16 @@ _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  #
 class Group(ShardedGroup):
     """`links` go from rank 0 to each worker, or from a worker to rank 0."""
 
-    def __init__(self, share: Share, links: list[Connection], device_type: str, deterministic: bool) -> None:
-        super().__init__(share)
+    def __init__(self, shard: Shard, links: list[Connection], device_type: str, deterministic: bool) -> None:
+        super().__init__(shard)
         self.links = links
-        self.device = torch.device("cuda", share.rank) if device_type == "cuda" else torch.device("cpu")
+        self.device = torch.device("cuda", shard.rank) if device_type == "cuda" else torch.device("cpu")
         # An all-reduce's order of summing depends on the size of the batch, which matters from three terms.
-        self._in_order = deterministic and share.size > 2
+        self._in_order = deterministic and shard.size > 2
 
     def connect(self, store: dist.Store) -> None:
         """The communicator is made here, and used once, since a capture can do neither."""
-        on_gpu, rank, size = self.device.type == "cuda", self.share.rank, self.share.size
+        on_gpu, rank, size = self.device.type == "cuda", self.shard.rank, self.shard.size
         if on_gpu:
             torch.cuda.set_device(self.device)
         self.each(None)  # a link shows that a rank has died; the store would go on waiting for it
@@ -59,7 +59,7 @@ class Group(ShardedGroup):
         return x
 
     def all_gather(self, x: Tensor) -> Tensor:
-        return self._stacked(x).transpose(0, 1).reshape(len(x), self.share.size * x.shape[1]).contiguous()
+        return self._stacked(x).transpose(0, 1).reshape(len(x), self.shard.size * x.shape[1]).contiguous()
 
     def broadcast(self, x: Tensor) -> Tensor:
         if x.numel():
@@ -67,7 +67,7 @@ class Group(ShardedGroup):
         return x
 
     def each(self, value: T) -> list[T]:
-        if self.share.rank:
+        if self.shard.rank:
             self.links[0].send(value)
             return self.links[0].recv()
         values = [value, *(link.recv() for link in self.links)]
@@ -77,9 +77,9 @@ class Group(ShardedGroup):
 
     def _stacked(self, x: Tensor) -> Tensor:
         """[tokens, columns] -> [ranks, tokens, columns]"""
-        out = x.new_empty((self.share.size * len(x), x.shape[1]))
+        out = x.new_empty((self.shard.size * len(x), x.shape[1]))
         _all_gather(out, x)
-        return out.unflatten(0, (self.share.size, len(x)))
+        return out.unflatten(0, (self.shard.size, len(x)))
 
 
 @contextmanager

@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 
 from pagemill.engine.models.layers import Block, ExpertsBlock, ForwardContext, Linear, MlpBlock
-from pagemill.engine.models.shard import Share
-from pagemill.engine.models.tp_group import Ranks
+from pagemill.engine.models.shard import Shard
+from pagemill.engine.models.tp_group import TpGroup
 from pagemill.kernels.weights import Matrix, Norm
 
 
-class ShardedGroup(Ranks):
+class ShardedGroup(TpGroup):
     """Runs one rank's shard with no collectives, which gives the right launches and wrong answers."""
 
-    def __init__(self, share: Share) -> None:
-        self.share = share
+    def __init__(self, shard: Shard) -> None:
+        self.shard = shard
 
     def all_reduced(self, block: Block) -> Block:
         if isinstance(block, ExpertsBlock):
@@ -30,16 +30,16 @@ class ShardedGroup(Ranks):
 
     def embed(self, step: ForwardContext, embedding: Matrix, dtype: torch.dtype) -> Tensor:
         """Each rank has one range of the vocabulary, and contributes zeros for the other tokens."""
-        tokens = step.batch.token - self.share.rank * embedding.rows
+        tokens = step.batch.token - self.shard.rank * embedding.rows
         held = tokens.clamp(0, embedding.rows - 1)
         embedded = step.kernels.embed(held, embedding, dtype)
         return self.all_reduce(embedded.masked_fill_((held != tokens)[:, None], 0))
 
-    def without_collectives(self) -> Ranks:
-        return ShardedGroup(Share(0, self.share.size))
+    def without_collectives(self) -> TpGroup:
+        return ShardedGroup(Shard(0, self.shard.size))
 
     def all_gather(self, x: Tensor) -> Tensor:
-        return x.repeat(1, self.share.size)
+        return x.repeat(1, self.shard.size)
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class SummedLinear(Linear):
     """x += sum over ranks of W_rank y_rank: a projection back into the stream, of which each rank has some columns."""
 
     own: Linear
-    ranks: Ranks
+    tp_group: TpGroup
 
     def fuses(self, role: str) -> str:
         return self.own.fuses("plain")
@@ -61,15 +61,15 @@ class SummedLinear(Linear):
         add_to: Tensor | None = None,
     ) -> Tensor:
         assert add_to is not None
-        return add_to.add_(self.ranks.all_reduce(self.own(step, x)))
+        return add_to.add_(self.tp_group.all_reduce(self.own(step, x)))
 
 
 @dataclass(frozen=True)
 class SummedExperts(ExpertsBlock):
     """Every rank routes every token, and has some channels of each expert."""
 
-    ranks: Ranks
+    tp_group: TpGroup
 
-    def __call__(self, stream: Tensor, step: ForwardContext) -> None:
-        chosen = step.kernels.route(stream, self.router, step.batch.row)
-        stream.add_(self.ranks.all_reduce(step.kernels.experts(*chosen, self.stacks, torch.zeros_like(stream))))
+    def __call__(self, residual: Tensor, step: ForwardContext) -> None:
+        chosen = step.kernels.route(residual, self.router, step.batch.row)
+        residual.add_(self.tp_group.all_reduce(step.kernels.experts(*chosen, self.stacks, torch.zeros_like(residual))))

@@ -6,7 +6,7 @@ import torch
 
 from pagemill.engine.distributed.workers import Workers
 from pagemill.engine.lora.slots import ADAPTABLE, Factors, SlotStore, targets_of
-from pagemill.engine.models.shard import Share
+from pagemill.engine.models.shard import Shard
 from pagemill.engine.models.spec import ExpertsSpec, ModelConfig
 from pagemill.engine.weights.layout import rows_of
 
@@ -18,7 +18,7 @@ class Put(NamedTuple):
     factors: Factors
 
 
-class SplitBank:
+class ShardedLoraSlots:
     """Presents every rank's LoRA slots as those of the whole model."""
 
     def __init__(self, own: SlotStore, config: ModelConfig, workers: Workers) -> None:
@@ -28,25 +28,25 @@ class SplitBank:
         self._whole: dict[int, Factors] = {}  # No device has all of an adapter, so each slot's is kept here.
 
     def put(self, slot: int, factors: Factors) -> None:
-        size = self._workers.group.share.size
+        size = self._workers.group.shard.size
         for rank in range(1, size):
-            self._workers.send(Put(slot, share_of(factors, self._config, Share(rank, size))), rank)
-        self._own.put(slot, share_of(factors, self._config, Share(0, size)))
+            self._workers.send(Put(slot, shard_of(factors, self._config, Shard(rank, size))), rank)
+        self._own.put(slot, shard_of(factors, self._config, Shard(0, size)))
         self._whole[slot] = factors
 
     def get(self, slot: int) -> Factors:
         return self._whole[slot]
 
 
-def share_of(factors: Factors, config: ModelConfig, share: Share) -> Factors:
+def shard_of(factors: Factors, config: ModelConfig, shard: Shard) -> Factors:
     """B is cut where a projection is cut by rows, and A where by columns. B A x then adds no collective."""
     own = []
     for (a, b), target in zip(factors, targets_of(config), strict=True):
         spec = config.blocks[target.block]
         assert not isinstance(spec, ExpertsSpec)
         if target.field == ADAPTABLE[type(spec)][2]:
-            parts = zip(b.T.split(list(spec.inputs.values())), share.rows(spec).values())
+            parts = zip(b.T.split(list(spec.inputs.values())), shard.rows(spec).values())
             own.append((a, torch.cat([rows_of(*part) for part in parts]).T))
         else:
-            own.append((rows_of(a.T, [share.of(spec.inner)]).T, b))
+            own.append((rows_of(a.T, [shard.of(spec.intermediate_size)]).T, b))
     return own

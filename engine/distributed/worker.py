@@ -17,8 +17,8 @@ def main() -> None:
     from pagemill.engine.distributed.group import Group
 
     link = Connection(int(sys.argv[1]))
-    path, share, device_type, deterministic = link.recv()
-    store, group = dist.FileStore(path), Group(share, [link], device_type, deterministic)
+    path, shard, device_type, deterministic = link.recv()
+    store, group = dist.FileStore(path), Group(shard, [link], device_type, deterministic)
     try:
         group.connect(store)
         while True:
@@ -27,12 +27,12 @@ def main() -> None:
     except (EOFError, ConnectionError):
         os._exit(0)
     except StartupError as error:
-        cause = f"Rank {share.rank}: {error}"
+        cause = f"Rank {shard.rank}: {error}"
     except Exception as error:
         time.sleep(1)  # if another rank has died, rank 0 kills this one meanwhile, and reports the first cause alone
         traceback.print_exc()
-        cause = f"Rank {share.rank} failed with the {type(error).__name__} above."
-    store.set(f"failure of rank {share.rank}", cause)
+        cause = f"Rank {shard.rank} failed with the {type(error).__name__} above."
+    store.set(f"failure of rank {shard.rank}", cause)
     os._exit(1)  # an orderly exit would wait for the other ranks
 
 

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from pagemill.engine.distributed.group import Group
 from pagemill.engine.errors import StartupError
 from pagemill.engine.ipc.process import EngineProcess, cause_of
-from pagemill.engine.models.shard import Share
+from pagemill.engine.models.shard import Shard
 from pagemill.engine.models.tp_group import T
 
 COMMAND = [sys.executable, "-P", "-m", "pagemill.engine.distributed.worker"]
@@ -42,10 +42,10 @@ class Workers:
         self._processes: list[EngineProcess] = []
         try:
             links = [self._spawn(rank) for rank in range(1, size)]
-            self.group = Group(Share(0, size), links, device_type, deterministic)
+            self.group = Group(Shard(0, size), links, device_type, deterministic)
             with self.watched():
                 for rank, link in enumerate(links, 1):
-                    link.send((path, Share(rank, size), device_type, deterministic))
+                    link.send((path, Shard(rank, size), device_type, deterministic))
                 self.group.connect(self._store)
         except BaseException:
             self.close()

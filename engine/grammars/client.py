@@ -119,10 +119,10 @@ class Matcher:
 class Grammars:
     """Starts a host. Once that is `lost`, every grammar has failed, and this object is of no more use."""
 
-    def __init__(self, folder: str, mask_bits: int, seats: int) -> None:
+    def __init__(self, folder: str, mask_bits: int, slots: int) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
-            command = [*COMMAND, str(theirs.fileno()), folder, str(mask_bits), str(seats + limits.SPARE_WORKERS)]
+            command = [*COMMAND, str(theirs.fileno()), folder, str(mask_bits), str(slots + limits.SPARE_WORKERS)]
             # In a session of its own, Ctrl-C does not reach it while streams have yet to finish.
             self.process = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], start_new_session=True

@@ -23,7 +23,7 @@ class Sampling:
 
 
 @dataclass(frozen=True, slots=True)
-class Thought:
+class Reasoning:
     """The reply starts inside a thought. Given only when the engine has to act on its end."""
 
     end_token: int
@@ -65,7 +65,7 @@ class Request:
     logprobs: int | None = None  # how many alternatives to give beside each token's own logprob
     prompt_logprobs: int | None = None
     grammar: str | None = None  # in llguidance's form; starts after the thought, if there is one
-    thought: Thought | None = None
+    reasoning: Reasoning | None = None
     allowed_mask: bytes | None = None  # a bit for each token, lowest first, padded to whole 32-bit words
     bad_words: list[list[int]] = field(default_factory=list)  # of two tokens or more, which the output may not complete
     priority: int = 0  # lower runs first

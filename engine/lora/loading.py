@@ -13,8 +13,8 @@ from safetensors import SafetensorError, safe_open
 from pagemill.engine.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, text_name
 from pagemill.engine.checkpoint.identity import adapter_digest
 from pagemill.engine.errors import StartupError
-from pagemill.engine.lora.slots import Bank, Factors, Target, padded, targets_of
-from pagemill.engine.models.shard import Share
+from pagemill.engine.lora.slots import Factors, LoraSlots, Target, padded, targets_of
+from pagemill.engine.models.shard import Shard
 from pagemill.engine.models.spec import ModelConfig
 from pagemill.engine.options import Adapter, EngineOptions
 from pagemill.engine.sizing import ADAPTER_SLOTS
@@ -39,11 +39,11 @@ class Pair(NamedTuple):
 
 
 def make_slots(
-    options: EngineOptions, config: ModelConfig, share: Share, dtype: torch.dtype, device: torch.device
-) -> Bank:
+    options: EngineOptions, config: ModelConfig, shard: Shard, dtype: torch.dtype, device: torch.device
+) -> LoraSlots:
     ranks = [greatest_rank(adapter.folder, targets_of(config)) for adapter in options.adapters]
     slots = options.max_loras or min(len(ranks), ADAPTER_SLOTS) or ADAPTER_SLOTS
-    return Bank(share.config(config), slots, options.max_lora_rank or padded(max(ranks, default=1)), dtype, device)
+    return LoraSlots(shard.config(config), slots, options.max_lora_rank or padded(max(ranks, default=1)), dtype, device)
 
 
 def greatest_rank(folder: str, targets: list[Target]) -> int:

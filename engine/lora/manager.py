@@ -50,10 +50,10 @@ class Slot:
     copy: Future[None] | None = None  # of the owner into it, until the owner's requests have been let through
 
 
-class Adapters:
-    def __init__(self, bank: SlotStore, first: tuple[Adapter, ...]) -> None:
-        self._bank = bank
-        self._slots = [Slot(index) for index in range(bank.slots)]
+class LoraManager:
+    def __init__(self, lora_slots: SlotStore, first: tuple[Adapter, ...]) -> None:
+        self._lora_slots = lora_slots
+        self._slots = [Slot(index) for index in range(lora_slots.slots)]
         self._known: dict[int, Known] = {}
         self._unloaded: set[int] = set()
         self._waiting: dict[int, Known] = {}  # those with held requests, in the order of their oldest
@@ -63,12 +63,12 @@ class Adapters:
         self._heartbeats: dict[str, float] = {}  # When the read and the copy that are running last made progress.
         self._clock = count(1)
         self._reader, self._copier = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
-        self._stream = torch.cuda.Stream(bank.device) if bank.device.type == "cuda" else None
+        self._stream = torch.cuda.Stream(lora_slots.device) if lora_slots.device.type == "cuda" else None
         for index, adapter in enumerate(first):
             self.load(adapter).result()
-            if index < bank.slots:
+            if index < lora_slots.slots:
                 known = self._known[adapter.id]
-                self._swap(index, None, known, len(first) > bank.slots, self._mark())
+                self._swap(index, None, known, len(first) > lora_slots.slots, self._mark())
                 known.slot, self._slots[index].owner = self._slots[index], known
 
     def __bool__(self) -> bool:
@@ -88,9 +88,11 @@ class Adapters:
         """Into host memory. The future raises a StartupError for an adapter that is refused."""
 
         def read() -> None:
-            bank = self._bank
+            lora_slots = self._lora_slots
             with self._watched("read") as beat:
-                known.factors, known.digest = read_adapter(adapter, bank.targets, bank.rank, bank.dtype, beat)
+                known.factors, known.digest = read_adapter(
+                    adapter, lora_slots.targets, lora_slots.rank, lora_slots.dtype, beat
+                )
 
         if adapter.id not in self._known:
             known = self._known[adapter.id] = Known()
@@ -220,7 +222,7 @@ class Adapters:
 
     def _mark(self) -> torch.cuda.Event | None:
         """A step in flight may still compute a sequence that has ended, into blocks that the cache keeps."""
-        return torch.cuda.current_stream(self._bank.device).record_event() if self._stream else None
+        return torch.cuda.current_stream(self._lora_slots.device).record_event() if self._stream else None
 
     def _swap(self, slot: int, old: Known | None, new: Known, crowded: bool, mark: torch.cuda.Event | None) -> None:
         """Swaps run in order, so one finds on the host what an earlier one has moved there."""
@@ -228,9 +230,9 @@ class Adapters:
             if mark:
                 mark.synchronize()
             if old and old.factors is None:
-                old.factors = self._bank.get(slot)
+                old.factors = self._lora_slots.get(slot)
             assert new.factors is not None
-            self._bank.put(slot, new.factors)
+            self._lora_slots.put(slot, new.factors)
             if self._stream:
                 self._stream.synchronize()
         if not crowded:

@@ -36,8 +36,10 @@ def targets_of(config: ModelConfig) -> list[Target]:
         if type(spec) in ADAPTABLE:
             module, back, inward, outward = ADAPTABLE[type(spec)]
             name = f"layers.{index // 2}.{module}"
-            targets.append(Target(index, inward, {f"{name}.{x}": n for x, n in spec.inputs.items()}, config.width))
-            targets.append(Target(index, outward, {f"{name}.{back}": config.width}, spec.inner))
+            targets.append(
+                Target(index, inward, {f"{name}.{x}": n for x, n in spec.inputs.items()}, config.hidden_size)
+            )
+            targets.append(Target(index, outward, {f"{name}.{back}": config.hidden_size}, spec.intermediate_size))
     return targets
 
 
@@ -81,7 +83,7 @@ class SlotStore(Protocol):
     def get(self, slot: int) -> Factors: ...
 
 
-class Bank:
+class LoraSlots:
     def __init__(self, config: ModelConfig, slots: int, rank: int, dtype: torch.dtype, device: torch.device) -> None:
         self.targets, self.slots, self.rank, self.dtype, self.device = targets_of(config), slots, rank, dtype, device
         self.loras = [self._empty(tuple(target.modules.values()), target.columns) for target in self.targets]

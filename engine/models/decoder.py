@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pagemill.engine.models.layers import Block, ExpertsBlock, ForwardContext
 from pagemill.engine.models.spec import ModelConfig
-from pagemill.engine.models.tp_group import ALONE, Ranks
+from pagemill.engine.models.tp_group import SINGLE_RANK, TpGroup
 from pagemill.kernels.weights import Matrix, Norm
 
 
@@ -21,7 +21,7 @@ class Decoder:
     dtype: torch.dtype  # This is the dtype of activations.
     step_bytes: int  # A step of one token reads so many bytes of weights.
     unchosen_bytes: int = 0  # The experts that one token does not choose have so many bytes.
-    ranks: Ranks = ALONE  # With several ranks, this decoder and its `config` are one rank's shard.
+    tp_group: TpGroup = SINGLE_RANK  # With several ranks, this decoder and its `config` are one rank's shard.
 
     def __call__(
         self, step: ForwardContext, embedded: Tensor | None = None, layers: tuple[int, ...] = ()
@@ -32,7 +32,7 @@ class Decoder:
         """
         residual, kept = self.embed(step) if embedded is None else embedded, []
         if 0 in layers:  # A second lookup is a Triton launch, which unlike a copy can use PDL.
-            kept.append(self.embed(step) if embedded is None and self.ranks.share.size == 1 else residual.clone())
+            kept.append(self.embed(step) if embedded is None and self.tp_group.shard.size == 1 else residual.clone())
         for done, block in enumerate(self.blocks, 1):
             block(residual, step)
             if done / 2 in layers:  # A layer is two blocks.
@@ -50,11 +50,11 @@ class Decoder:
         """With one block of each kind. It launches the whole model's kernels in a fraction of the time."""
 
         def kind(block: Block) -> tuple[object, ...]:
-            parts = [part for linear, _ in block.products for part in linear.parts]
+            parts = [part for linear, _ in block.projections for part in linear.parts]
             parts += block.matrices if isinstance(block, ExpertsBlock) else []
             return type(block), *(part.form for part in parts)
 
         return replace(self, blocks=list({kind(block): block for block in self.blocks}.values()))
 
     def embed(self, step: ForwardContext) -> Tensor:
-        return self.ranks.embed(step, self.embedding, self.dtype)
+        return self.tp_group.embed(step, self.embedding, self.dtype)

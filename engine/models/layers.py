@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pagemill.kernels.batch import Batch, Pool, Seats
+from pagemill.kernels.batch import Batch, Pool, Slots
 from pagemill.kernels.interface import Kernels
 from pagemill.kernels.weights import Attention, DeltaNet, Experts, Matrix, Norm, Router
 
@@ -17,7 +17,7 @@ class ForwardContext(NamedTuple):
 
     kernels: Kernels
     batch: Batch
-    seats: Seats
+    slots: Slots
     pool: Pool
 
 
@@ -62,15 +62,15 @@ class AttentionBlock:
     out: Linear
 
     @property
-    def products(self) -> list[tuple[Linear, str]]:
+    def projections(self) -> list[tuple[Linear, str]]:
         """Each with what is fused into it, as `kernels/triton/tuning.py` names that."""
         return [(self.qkv, "norm"), (self.out, "add")]
 
-    def __call__(self, stream: Tensor, step: ForwardContext) -> None:
-        kernels, batch, seats, pool = step
-        qkv = self.qkv(step, stream, self.norm)
-        queries = kernels.attention_prologue(qkv, self.attention, batch, seats, pool)
-        self.out(step, kernels.attention(queries, qkv, self.attention, batch, seats, pool), add_to=stream)
+    def __call__(self, residual: Tensor, step: ForwardContext) -> None:
+        kernels, batch, slots, pool = step
+        qkv = self.qkv(step, residual, self.norm)
+        queries = kernels.attention_prologue(qkv, self.attention, batch, slots, pool)
+        self.out(step, kernels.attention(queries, qkv, self.attention, batch, slots, pool), add_to=residual)
 
 
 @dataclass(frozen=True)
@@ -86,13 +86,13 @@ class DeltaNetBlock:
     out: Linear
 
     @property
-    def products(self) -> list[tuple[Linear, str]]:
+    def projections(self) -> list[tuple[Linear, str]]:
         return [(self.project, "norm"), (self.out, "add")]
 
-    def __call__(self, stream: Tensor, step: ForwardContext) -> None:
-        kernels, batch, seats, pool = step
-        mixed = self.project(step, stream, self.norm)
-        self.out(step, kernels.deltanet(mixed, self.deltanet, batch, seats, pool), add_to=stream)
+    def __call__(self, residual: Tensor, step: ForwardContext) -> None:
+        kernels, batch, slots, pool = step
+        mixed = self.project(step, residual, self.norm)
+        self.out(step, kernels.deltanet(mixed, self.deltanet, batch, slots, pool), add_to=residual)
 
 
 @dataclass(frozen=True)
@@ -104,11 +104,11 @@ class MlpBlock:
     down: Linear
 
     @property
-    def products(self) -> list[tuple[Linear, str]]:
+    def projections(self) -> list[tuple[Linear, str]]:
         return [(self.gate_up, "swiglu"), (self.down, "add")]
 
-    def __call__(self, stream: Tensor, step: ForwardContext) -> None:
-        self.down(step, self.gate_up(step, stream, self.norm, swiglu=True), add_to=stream)
+    def __call__(self, residual: Tensor, step: ForwardContext) -> None:
+        self.down(step, self.gate_up(step, residual, self.norm, swiglu=True), add_to=residual)
 
 
 @dataclass(frozen=True)
@@ -121,7 +121,7 @@ class ExpertsBlock:
     stacks: tuple[Experts, ...]
 
     @property
-    def products(self) -> list[tuple[Linear, str]]:
+    def projections(self) -> list[tuple[Linear, str]]:
         return []
 
     @property
@@ -136,8 +136,8 @@ class ExpertsBlock:
             for stack in self.stacks
         )
 
-    def __call__(self, stream: Tensor, step: ForwardContext) -> None:
-        step.kernels.experts(*step.kernels.route(stream, self.router, step.batch.row), self.stacks, stream)
+    def __call__(self, residual: Tensor, step: ForwardContext) -> None:
+        step.kernels.experts(*step.kernels.route(residual, self.router, step.batch.row), self.stacks, residual)
 
 
 Block = AttentionBlock | DeltaNetBlock | MlpBlock | ExpertsBlock

@@ -12,32 +12,32 @@ from pagemill.engine.models.spec import ModelConfig
 def rotary_table(config: ModelConfig, positions: int, device: torch.device) -> Tensor:
     """float32 [positions, 2 (cos, sin), pairs]. Angles are rounded to float32, as they were in training."""
     try:
-        speeds = _speeds(config).to(device)
+        inv_freq = _inv_freq(config).to(device)
     except KeyError as error:
         raise StartupError(f"The rotary settings in config.json lack {error}. Add it.") from None
-    table = torch.arange(positions, dtype=torch.float32, device=device)[:, None, None] * speeds.expand(2, -1)
+    table = torch.arange(positions, dtype=torch.float32, device=device)[:, None, None] * inv_freq.expand(2, -1)
     table[:, 0].cos_()
     table[:, 1].sin_()
     # YaRN's factor belongs to the rotated dimensions alone, so it cannot join the softmax's scale.
     return table.mul_(config.rotary["attention_factor"]) if config.rotary["rope_type"] == "yarn" else table
 
 
-def _speeds(config: ModelConfig) -> Tensor:
+def _inv_freq(config: ModelConfig) -> Tensor:
     """Radians for each position, for each pair of dimensions."""
     settings = config.rotary
     slowness = settings["rope_theta"] ** (torch.arange(0, config.rotary_dim, 2).float() / config.rotary_dim)
-    speeds = 1.0 / slowness
+    inv_freq = 1.0 / slowness
     if settings["rope_type"] == "yarn":
         # Rounded as transformers rounds: at a million positions, a speed's last bit is up to 0.06 radians.
         kept = 1 - _yarn_ramp(config)
-        return 1.0 / (settings["factor"] * slowness) * (1 - kept) + speeds * kept
+        return 1.0 / (settings["factor"] * slowness) * (1 - kept) + inv_freq * kept
     if settings["rope_type"] == "linear":
-        return speeds / settings["factor"]
+        return inv_freq / settings["factor"]
     if settings["rope_type"] == "llama3":  # slow pairs are slowed further, fast ones are kept, and the rest blend
-        turns = settings["original_max_position_embeddings"] * speeds / (2 * math.pi)
+        turns = settings["original_max_position_embeddings"] * inv_freq / (2 * math.pi)
         low, high = settings["low_freq_factor"], settings["high_freq_factor"]
-        return torch.lerp(speeds / settings["factor"], speeds, ((turns - low) / (high - low)).clamp(0, 1))
-    return speeds
+        return torch.lerp(inv_freq / settings["factor"], inv_freq, ((turns - low) / (high - low)).clamp(0, 1))
+    return inv_freq
 
 
 def _yarn_ramp(config: ModelConfig) -> Tensor:

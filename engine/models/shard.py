@@ -11,7 +11,7 @@ from pagemill.engine.models.spec import AttentionSpec, BlockSpec, DeltaNetSpec, 
 
 
 @dataclass(frozen=True)
-class Share:
+class Shard:
     rank: int = 0
     size: int = 1
 
@@ -29,7 +29,7 @@ class Share:
         elif isinstance(spec, DeltaNetSpec):
             keys = spec.key_heads * spec.head_dim
             rows["in_proj_qkv"] = [self.of(keys, spec.key_heads, start) for start in (0, keys)]
-            rows["in_proj_qkv"].append(self.of(spec.inner, start=2 * keys))
+            rows["in_proj_qkv"].append(self.of(spec.intermediate_size, start=2 * keys))
         return rows
 
     def config(self, whole: ModelConfig) -> ModelConfig:
@@ -50,19 +50,19 @@ class Share:
             case DeltaNetSpec():
                 return replace(spec, key_heads=max(spec.key_heads // size, 1), value_heads=spec.value_heads // size)
             case MlpSpec():
-                return replace(spec, inner=spec.inner // size)
+                return replace(spec, intermediate_size=spec.intermediate_size // size)
             case ExpertsSpec():  # a part of every expert, so that ranks have equal work whatever the router chooses
-                return replace(spec, routed_inner=spec.routed_inner // size, shared_inner=spec.shared_inner // size)
+                return replace(spec, routed_size=spec.routed_size // size, shared_size=spec.shared_size // size)
 
 
-WHOLE = Share()
+WHOLE = Shard()
 
 
 def _indivisible(config: ModelConfig, size: int) -> str | None:
     attention, deltanet, experts = config.attention, config.deltanet, config.experts
-    inners = (experts.routed_inner, experts.shared_inner) if experts else (config.mlp_width,)
+    inners = (experts.routed_size, experts.shared_size) if experts else (config.intermediate_size,)
     cut = [(attention.heads, "attention heads"), (deltanet.value_heads, "DeltaNet value heads")]
-    cut += [*((inner, "channels of an MLP") for inner in inners), (config.vocab_size, "tokens")]
+    cut += [*((intermediate_size, "channels of an MLP") for intermediate_size in inners), (config.vocab_size, "tokens")]
     repeated = [(attention.kv_heads, "KV heads"), (deltanet.key_heads, "DeltaNet key heads")]
     cut += [(count, name) for count, name in repeated if count and size % count]
     return next((f"{count} {name}" for count, name in cut if count % size), None)

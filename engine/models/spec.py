@@ -23,10 +23,10 @@ class AttentionSpec:
     def inputs(self) -> dict[str, int]:
         """The rows of each projection of the residual stream, by its name in a checkpoint."""
         kv = self.kv_heads * self.head_dim
-        return {"q_proj": (1 + self.gated) * self.inner, "k_proj": kv, "v_proj": kv}
+        return {"q_proj": (1 + self.gated) * self.intermediate_size, "k_proj": kv, "v_proj": kv}
 
     @property
-    def inner(self) -> int:
+    def intermediate_size(self) -> int:
         """The columns of the projection back into the stream."""
         return self.heads * self.head_dim
 
@@ -39,40 +39,45 @@ class DeltaNetSpec:
 
     @property
     def inputs(self) -> dict[str, int]:
-        qkv, heads = 2 * self.key_heads * self.head_dim + self.inner, self.value_heads
-        return {"in_proj_qkv": qkv, "in_proj_z": self.inner, "in_proj_a": heads, "in_proj_b": heads}
+        qkv, heads = 2 * self.key_heads * self.head_dim + self.intermediate_size, self.value_heads
+        return {"in_proj_qkv": qkv, "in_proj_z": self.intermediate_size, "in_proj_a": heads, "in_proj_b": heads}
 
     @property
-    def inner(self) -> int:
+    def intermediate_size(self) -> int:
         return self.value_heads * self.head_dim
 
 
 @dataclass(frozen=True)
 class MlpSpec:
-    inner: int
+    intermediate_size: int
     bias: bool
 
     @property
     def inputs(self) -> dict[str, int]:
-        return {"gate_proj": self.inner, "up_proj": self.inner}
+        return {"gate_proj": self.intermediate_size, "up_proj": self.intermediate_size}
 
 
 @dataclass(frozen=True)
 class ExpertsSpec:
-    """`inputs` and `inner` count what one token goes through: `top_k` of the routed experts, and the shared one."""
+    """`inputs` and `intermediate_size` count what one token goes through: `top_k` of the routed experts, and the shared one."""
 
     count: int  # of routed experts
     top_k: int
-    routed_inner: int
-    shared_inner: int
+    routed_size: int
+    shared_size: int
 
     @property
     def inputs(self) -> dict[str, int]:
-        return {"gate": self.count, "shared_expert_gate": 1, "gate_proj": self.inner, "up_proj": self.inner}
+        return {
+            "gate": self.count,
+            "shared_expert_gate": 1,
+            "gate_proj": self.intermediate_size,
+            "up_proj": self.intermediate_size,
+        }
 
     @property
-    def inner(self) -> int:
-        return self.top_k * self.routed_inner + self.shared_inner
+    def intermediate_size(self) -> int:
+        return self.top_k * self.routed_size + self.shared_size
 
 
 BlockSpec = AttentionSpec | DeltaNetSpec | MlpSpec | ExpertsSpec
@@ -81,7 +86,7 @@ BlockSpec = AttentionSpec | DeltaNetSpec | MlpSpec | ExpertsSpec
 @dataclass(frozen=True)
 class ModelConfig:
     vocab_size: int
-    width: int  # of the residual stream
+    hidden_size: int  # of the residual stream
     blocks: tuple[BlockSpec, ...]  # two for each layer: a mixer of tokens, and then an MLP. Those of one kind are equal
     mtp_blocks: tuple[BlockSpec, ...]  # of the MTP head, if the family has one; an export may still lack it
     tied_head: bool
@@ -107,8 +112,8 @@ class ModelConfig:
         return next((block for block in self.blocks if isinstance(block, ExpertsSpec)), None)
 
     @property
-    def mlp_width(self) -> int:
-        return self.blocks[1].inner
+    def intermediate_size(self) -> int:
+        return self.blocks[1].intermediate_size
 
     @property
     def attention_layers(self) -> int:
@@ -132,20 +137,20 @@ class ModelConfig:
     def sparsity(self) -> Sparsity:
         if not (experts := self.experts):
             return Sparsity()
-        read = self.layer_parameters + self.vocab_size * self.width
+        read = self.layer_parameters + self.vocab_size * self.hidden_size
         return Sparsity(experts.top_k / experts.count, self.unchosen_parameters / read)
 
     @property
     def mtp_parameters(self) -> int:
         blocks = self.mtp_blocks
-        return self._parameters(blocks) + self._unchosen(blocks) + 2 * self.width**2 if blocks else 0
+        return self._parameters(blocks) + self._unchosen(blocks) + 2 * self.hidden_size**2 if blocks else 0
 
     def _unchosen(self, blocks: tuple[BlockSpec, ...]) -> int:
         mixtures = [block for block in blocks if isinstance(block, ExpertsSpec)]
-        return 3 * self.width * sum((block.count - block.top_k) * block.routed_inner for block in mixtures)
+        return 3 * self.hidden_size * sum((block.count - block.top_k) * block.routed_size for block in mixtures)
 
     def _parameters(self, blocks: tuple[BlockSpec, ...]) -> int:
-        return self.width * sum(input_rows(block) + block.inner for block in blocks)
+        return self.hidden_size * sum(input_rows(block) + block.intermediate_size for block in blocks)
 
 
 def input_rows(block: BlockSpec) -> int:

@@ -12,10 +12,10 @@ from pagemill.kernels.weights import Matrix
 T = TypeVar("T")
 
 
-class Ranks:
+class TpGroup:
     """This is the group of a single rank, which has the whole model. `distributed` has the groups of several."""
 
-    share = WHOLE
+    shard = WHOLE
 
     def all_reduced(self, block: Block) -> Block:
         """Returns a block that adds the sum of every rank's result to the residual."""
@@ -24,7 +24,7 @@ class Ranks:
     def embed(self, step: ForwardContext, embedding: Matrix, dtype: torch.dtype) -> Tensor:
         return step.kernels.embed(step.batch.token, embedding, dtype)
 
-    def without_collectives(self) -> "Ranks":
+    def without_collectives(self) -> "TpGroup":
         """Returns a group that launches the same kernels, and talks to no other rank."""
         return self
 
@@ -45,4 +45,4 @@ class Ranks:
         return [value]
 
 
-ALONE = Ranks()
+SINGLE_RANK = TpGroup()

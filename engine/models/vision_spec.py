@@ -12,9 +12,9 @@ LEAST_PIECE = 16
 @dataclass(frozen=True)
 class VisionSpec:
     depth: int
-    width: int
+    hidden_size: int
     heads: int
-    inner: int
+    intermediate_size: int
     out_width: int  # the text model's
     patch: int  # pixels along a side
     merge: int  # patches along a token's side
@@ -56,10 +56,14 @@ class VisionSpec:
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Of the tower's tensors, by their names after `visual.`"""
-        width, merged = self.width, self.merge**2 * self.width
+        width, merged = self.hidden_size, self.merge**2 * self.hidden_size
         block = {
             **{"norm1": (width,), "attn.qkv": (3 * width, width), "attn.proj": (width, width)},
-            **{"norm2": (width,), "mlp.linear_fc1": (self.inner, width), "mlp.linear_fc2": (width, self.inner)},
+            **{
+                "norm2": (width,),
+                "mlp.linear_fc1": (self.intermediate_size, width),
+                "mlp.linear_fc2": (width, self.intermediate_size),
+            },
         }
         modules: dict[str, tuple[int, ...]] = {
             "patch_embed.proj": (width, 3, self.frames, self.patch, self.patch),
@@ -82,9 +86,13 @@ class VisionSpec:
         patches, piece = self.merge**2, min(encoding, PIECE_BOUNDS.get(device, PIECE_BOUNDS["cuda"])[0])
         activation = 4 if device == "cpu" else item_bytes
         state = (
-            patches * (self.width * (activation + 6 * item_bytes) + 4 * self.width // self.heads + 8) + 6 * self.side**2
+            patches * (self.hidden_size * (activation + 6 * item_bytes) + 4 * self.hidden_size // self.heads + 8)
+            + 6 * self.side**2
         )
-        passing = patches * ((2 * self.inner + 4 * self.width) * activation + 12 * self.width) + 30 * self.side**2
+        passing = (
+            patches * ((2 * self.intermediate_size + 4 * self.hidden_size) * activation + 12 * self.hidden_size)
+            + 30 * self.side**2
+        )
         return kept * self.out_width * item_bytes + encoding * state + piece * passing
 
 
@@ -113,7 +121,7 @@ class Pieces:
     def gigaflops(self) -> tuple[float, ...]:
         """Of each piece."""
         spec, patches = self.spec, self.spec.merge**2
-        first = 3 * spec.patch**2 + 3 * spec.width
-        later = 4 * spec.width + 2 * spec.inner + 2 * patches * self.tokens
-        each = 2e-9 * spec.width * patches * self.tokens / self.runs
+        first = 3 * spec.patch**2 + 3 * spec.hidden_size
+        later = 4 * spec.hidden_size + 2 * spec.intermediate_size + 2 * patches * self.tokens
+        each = 2e-9 * spec.hidden_size * patches * self.tokens / self.runs
         return (each * first,) * self.runs + (each * later,) * (spec.depth * self.runs)

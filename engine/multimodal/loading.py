@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pagemill.engine.checkpoint.vision import tower_tensors
 from pagemill.engine.models.vision_spec import VisionSpec
-from pagemill.engine.multimodal.mrope import ThreeAxes
+from pagemill.engine.multimodal.mrope import MRope
 from pagemill.engine.multimodal.tower import LayerNorm, Tower, VisionBlock
 from pagemill.engine.options import EngineOptions
 from pagemill.engine.weights.dummy import dummy_vector
@@ -49,7 +49,7 @@ def load_tower(options: EngineOptions, spec: VisionSpec, kernels: Kernels, dtype
         shift=-mean / std,
         blocks=[block(f"blocks.{index}") for index in range(spec.depth)],
         merger=(norm("merger.norm"), matrix("merger.linear_fc1"), matrix("merger.linear_fc2")),
-        text_rotary=ThreeAxes.over(rotary, spec.sections),
+        mrope=MRope.over(rotary, spec.sections),
         kernels=kernels,
         dtype=dtype,
         nbytes=sum(tensor.nbytes for tensor in tensors.values()),
@@ -75,6 +75,6 @@ def _arranged(name: str, tensor: Tensor, spec: VisionSpec) -> Tensor:
     if name == "pos_embed.weight":
         return tensor.T.unflatten(1, (spec.table_side, spec.table_side))[None]
     if ".attn.qkv." in name:
-        turned = tensor[: 2 * spec.width].unflatten(0, (2 * spec.heads, 2, -1)).transpose(1, 2).flatten(0, 2)
-        return torch.cat((turned, tensor[2 * spec.width :]))
+        turned = tensor[: 2 * spec.hidden_size].unflatten(0, (2 * spec.heads, 2, -1)).transpose(1, 2).flatten(0, 2)
+        return torch.cat((turned, tensor[2 * spec.hidden_size :]))
     return tensor

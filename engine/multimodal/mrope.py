@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 
-class ThreeAxes(NamedTuple):
+class MRope(NamedTuple):
     """M-RoPE, for sequences with images: a pair turns by a token's time, height or width, which in text are equal."""
 
     table: Tensor
     axes: Tensor  # int64 [pairs]
 
     @classmethod
-    def over(cls, table: Tensor, sections: tuple[int, ...]) -> "ThreeAxes":
+    def over(cls, table: Tensor, sections: tuple[int, ...]) -> "MRope":
         axes = [pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in range(table.shape[2])]
         return cls(table, torch.tensor(axes, device=table.device))
 

@@ -52,10 +52,10 @@ class ImageRunner:
             shifts[at + span.count : end] += max(span.rows, span.columns) - span.rows * span.columns
         self._shifts[:tokens].copy_(staged(shifts, self._device), non_blocking=True)
 
-    def turned(self, batch: Batch, like: Tensor | None = None) -> Batch:
+    def with_mrope(self, batch: Batch, like: Tensor | None = None) -> Batch:
         """With the angles of its tokens. Each is shifted as the step's token of its own index, or the one in `like`."""
         shifts = self._shifts[: batch.tokens] if like is None else self._shifts.index_select(0, like)
-        return replace(batch, angles=self.tower.text_rotary(batch.position, shifts))
+        return replace(batch, angles=self.tower.mrope(batch.position, shifts))
 
     def placed(self, embed: Callable[[], Tensor]) -> Tensor | None:
         """The step's embeddings with the images' in place of their placeholders', or None if it has no placeholder."""

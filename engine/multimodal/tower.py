@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pagemill.engine.models.vision_spec import VisionSpec
-from pagemill.engine.multimodal.mrope import ThreeAxes
+from pagemill.engine.multimodal.mrope import MRope
 from pagemill.engine.transfer import one_thread
 from pagemill.kernels.interface import Kernels
 from pagemill.kernels.weights import Matrix
@@ -48,7 +48,7 @@ class Tower:
     shift: Tensor
     blocks: list[VisionBlock]
     merger: tuple[LayerNorm, Matrix, Matrix]
-    text_rotary: ThreeAxes
+    mrope: MRope
     kernels: Kernels
     dtype: torch.dtype  # of the matrices, the keys and values, and the embeddings
     nbytes: int
@@ -64,16 +64,16 @@ class Encoding:
         self._tower, self._pieces, self._done = tower, spec.pieces(rows * columns, device.type), 0
         squares = pixels.view(rows, merge, spec.patch, columns, merge, spec.patch, 3)
         self._pixels = squares.permute(0, 3, 1, 4, 2, 5, 6).reshape(-1, spec.patch**2, 3)
-        count, dim = len(self._pixels), spec.width // spec.heads
+        count, dim = len(self._pixels), spec.hidden_size // spec.heads
 
         axes = (torch.arange(merge * side, dtype=torch.float32, device=device) for side in (rows, columns))
         places = torch.cartesian_prod(*axes).view(rows, merge, columns, merge, 2).transpose(1, 2).reshape(count, 2)
-        speeds = 1 / THETA ** (torch.arange(0, dim // 2, 2, dtype=torch.float32, device=device) / (dim // 2))
-        angles = (places[:, :, None] * speeds).flatten(1)  # half of the pairs turn by row, and half by column
+        inv_freq = 1 / THETA ** (torch.arange(0, dim // 2, 2, dtype=torch.float32, device=device) / (dim // 2))
+        angles = (places[:, :, None] * inv_freq).flatten(1)  # half of the pairs turn by row, and half by column
         self._turns = torch.complex(angles.cos(), angles.sin())
         self._in_table = (2 * places / places[-1].clamp(min=1) - 1).flip(1)  # corners on corners, as (x, y)
 
-        self._stream = pixels.new_empty((count, spec.width), dtype=tower.kernels.activations(tower.dtype))
+        self._stream = pixels.new_empty((count, spec.hidden_size), dtype=tower.kernels.activations(tower.dtype))
         # A stage reads one of the two, and writes the other.
         self._qkv = pixels.new_empty((2, 3, spec.heads, count, dim), dtype=tower.dtype)
         self.embeddings = pixels.new_empty((rows * columns, spec.out_width), dtype=tower.dtype)
@@ -100,7 +100,7 @@ class Encoding:
             self._project(tower.blocks[stage], self._qkv[stage % 2], patches)
         else:
             norm, up, down = tower.merger
-            merged = norm(self._stream[patches]).view(-1, each * tower.spec.width)
+            merged = norm(self._stream[patches]).view(-1, each * tower.spec.hidden_size)
             self.embeddings[tokens] = tower.kernels.linear(F.gelu(tower.kernels.linear(merged, up)), down)
 
     def _embed(self, patches: slice) -> None:

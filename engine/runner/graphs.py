@@ -32,7 +32,7 @@ class Buckets:
     def __init__(self, limits: Capacity, graph_tokens: int = 0) -> None:
         """Steps with prefill rows have graphs past the last of `SIZES` if `graph_tokens` asks for them."""
         self._limits = limits
-        self._decode = _covering(SIZES, min(limits.seats * (1 + limits.max_depth), limits.max_step_tokens))
+        self._decode = _covering(SIZES, min(limits.slots * (1 + limits.max_drafts), limits.max_step_tokens))
         self._mixed = _covering(MIXED_SIZES, min(max(graph_tokens, SIZES[-1]), limits.max_step_tokens))
         self.most_tokens = max(self._decode[-1], self._mixed[-1])
 
@@ -54,14 +54,14 @@ class Buckets:
         """
         if rows > SIZES[-1]:
             return None
-        return min(SIZES[bisect_left(SIZES, rows)], self._limits.seats)
+        return min(SIZES[bisect_left(SIZES, rows)], self._limits.slots)
 
     def all_draft_rows(self) -> list[int]:
-        return [min(size, self._limits.seats) for size in reversed(_covering(SIZES, self._limits.seats))]
+        return [min(size, self._limits.slots) for size in reversed(_covering(SIZES, self._limits.slots))]
 
     def _shape(self, tokens: int, mixed: bool) -> Shape:
         return Shape(
-            tokens, min(tokens, self._limits.seats), min(tokens, self._limits.max_prefill_rows) if mixed else 0
+            tokens, min(tokens, self._limits.slots), min(tokens, self._limits.max_prefill_rows) if mixed else 0
         )
 
 

@@ -20,10 +20,10 @@ Masks = dict[int, RowMasks]  # by row, for rows that have `Extras`; the others a
 
 
 @dataclass(slots=True)
-class Seating:
+class NewSequence:
     """A sequence takes a seat, for the first time or again."""
 
-    seat: int
+    slot: int
     seed: int
     sampling: Sampling
     history: tuple[list[int], list[int]] | None = None  # its prompt and its output, if it has a penalty
@@ -86,11 +86,11 @@ class StepInput:
     """The runner applies `seated`, the edits and `copies`, computes the rows, and then applies `saves`."""
 
     # An entry for each row. Decode rows come first.
-    seats: list[int] = field(default_factory=list)
+    slots: list[int] = field(default_factory=list)
     starts: list[int] = field(default_factory=list)  # the first token's position
     counts: list[int] = field(default_factory=list)  # tokens; in a decode row, one and its drafts
     samples: list[bool] = field(default_factory=list)  # after each token of a decode row, or a prefill row's last
-    # An entry for each decode row: its token. With FROM_SEAT, the device knows the token and the position.
+    # An entry for each decode row: its token. With FROM_SLOT, the device knows the token and the position.
     decode_tokens: list[int] = field(default_factory=list)
     prefill_tokens: list[list[int]] = field(default_factory=list)  # an entry for each prefill row
 
@@ -100,7 +100,7 @@ class StepInput:
     scoring: list[Scoring] = field(default_factory=list)
     images: ImageInput | None = None  # a step that has some may have no rows
 
-    seated: list[Seating] = field(default_factory=list)
+    admitted: list[NewSequence] = field(default_factory=list)
     kv_edits: list[tuple[int, int, int]] = field(default_factory=list)  # (seat, index in its block table, block)
     state_edits: list[tuple[int, int, int]] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)  # (source, destination) blocks
@@ -110,9 +110,9 @@ class StepInput:
     def decode_rows(self) -> int:
         return len(self.decode_tokens)
 
-    def add_row(self, seat: int, start: int, tokens: list[int], prefill: bool) -> None:
+    def add_row(self, slot: int, start: int, tokens: list[int], prefill: bool) -> None:
         """One that samples. For steps that are made by hand: a decode row's tokens after the first only hold places."""
-        for column, value in zip((self.seats, self.starts, self.counts), (seat, start, len(tokens))):
+        for column, value in zip((self.slots, self.starts, self.counts), (slot, start, len(tokens))):
             column.append(value)
         self.samples.append(True)
         self.prefill_tokens += [tokens] * prefill
@@ -123,7 +123,7 @@ class StepInput:
 class LateRow:
     """Samples from the logits that were kept for a seat. No row has run in that seat since."""
 
-    seat: int
+    slot: int
     position: int  # of the token that the logits follow
     masks: RowMasks
     extras: Extras

@@ -13,7 +13,7 @@ from pagemill.engine.models.layers import ForwardContext
 from pagemill.engine.runner.graphs import Buckets, Capture, Work
 from pagemill.engine.runner.inputs import ImageInput, LateRow, Masks, StepInput
 from pagemill.engine.runner.sampler import Sampler, Samples
-from pagemill.engine.runner.tables import SeatTables
+from pagemill.engine.runner.tables import SlotTables
 from pagemill.engine.runner.upload import Shape, Upload, Uploader
 from pagemill.engine.spec_decode.drafter import Drafter, run_model
 from pagemill.engine.transfer import Download, Stopwatch
@@ -47,7 +47,7 @@ class Images(Protocol):
 
     def send(self, step: StepInput, offsets: list[int], tokens: int) -> None: ...
 
-    def turned(self, batch: Batch, like: Tensor | None = None) -> Batch: ...
+    def with_mrope(self, batch: Batch, like: Tensor | None = None) -> Batch: ...
 
     def placed(self, embed: Callable[[], Tensor]) -> Tensor | None: ...
 
@@ -67,10 +67,10 @@ class Runner:
     ) -> None:
         self.model, self.kernels, self.pool, self.limits = model, kernels, pool, limits
         self.token_count, self.device = token_count, pool.data.device
-        self.tables = SeatTables(pool.layout, limits, model.config.vocab_size, self.device)
+        self.tables = SlotTables(pool.layout, limits, model.config.vocab_size, self.device)
         self.buckets, self.drafter, self.images = buckets, drafter, images
         self._uploader = Uploader(limits, self.buckets.most_tokens, self.tables.size, self.device, with_lora)
-        self._sampler = Sampler(model.head, token_count, model.ranks)
+        self._sampler = Sampler(model.head, token_count, model.tp_group)
         # A step in which some sequence has an image is `shifted`. It has graphs of its own, so text pays nothing.
         self.forward_graphs: dict[tuple[Shape, bool], Work] = {}
         self.draft_graphs: dict[tuple[int, int, bool], Work] = {}
@@ -78,17 +78,17 @@ class Runner:
     def forward(self, step: StepInput) -> Launched:
         stopwatch, decode = Stopwatch(self.device), step.decode_rows
         exact = Shape(sum(step.counts), decode, len(step.prefill_tokens))
-        long = any(map(self.kernels.shuns_graphs, step.starts[decode:], step.counts[decode:]))
+        long = any(map(self.kernels.needs_eager, step.starts[decode:], step.counts[decode:]))
         eager = long or (step.images and (step.images.spans or not step.counts))
         bucket = self.buckets.shape_for(exact) if self.forward_graphs and not eager else None
         upload = self._uploader.send(step, bucket or exact, *self.tables.changes(step))
-        self.tables.apply(upload.places, upload.values, step.seated)
+        self.tables.apply(upload.places, upload.values, step.admitted)
         if step.copies:
             self.kernels.copy_blocks(upload.copies, self.pool)
         shifted = self._take_images(step, upload) if step.images else False
         if not step.counts:
             return Launched(step, upload, None, stopwatch)
-        self.kernels.begin_step(upload.batch, self.tables.seats)
+        self.kernels.begin_step(upload.batch, self.tables.slots)
 
         depth = max(step.counts[:decode], default=1) - 1 if self.drafter else 0
         if depth and bucket and (draft_rows := self.buckets.draft_rows(decode)):
@@ -121,7 +121,7 @@ class Runner:
     def graph_result_bytes(self) -> int:
         """Each graph of the forward pass keeps its hidden states for good."""
         tokens = sum(shape.tokens for shape in self.buckets.shapes()) * (2 if self.images else 1)
-        return tokens * self.model.config.width * self.model.dtype.itemsize
+        return tokens * self.model.config.hidden_size * self.model.dtype.itemsize
 
     def capture_graphs(self, capture: Capture) -> None:
         """Over batches that are all padding, so that nothing is written. If one capture fails, no graph is kept."""
@@ -133,8 +133,8 @@ class Runner:
                 self._run(abridged, upload.batch, shifted)  # loads the kernels that cuBLAS picks for this shape
                 forward[shape, shifted] = capture(partial(self._run, self.model, upload.batch, shifted))
         for rows, shifted in product(self.buckets.all_draft_rows() if self.drafter else [], kinds):
-            self._draft(upload.whole, rows, min(self.limits.max_depth, 2), shifted)
-            for depth in range(self.limits.max_depth, 0, -1):
+            self._draft(upload.whole, rows, min(self.limits.max_drafts, 2), shifted)
+            for depth in range(self.limits.max_drafts, 0, -1):
                 drafts[rows, depth, shifted] = capture(partial(self._draft, upload.whole, rows, depth, shifted))
         self.forward_graphs, self.draft_graphs = forward, drafts
 
@@ -149,19 +149,19 @@ class Runner:
     def _run(self, model: Decoder, batch: Batch, shifted: bool) -> Tensor:
         if not (shifted and self.images):
             return run_model(model, self.drafter, self._context(batch))
-        context = self._context(self.images.turned(batch))
+        context = self._context(self.images.with_mrope(batch))
         return run_model(model, self.drafter, context, self.images.placed(partial(model.embed, context)))
 
     def _draft(self, whole: Batch, rows: int, depth: int, shifted: bool) -> Tensor:
-        turn = partial(self.images.turned, like=whole.offset[:rows]) if shifted and self.images else None
+        turn = partial(self.images.with_mrope, like=whole.offset[:rows]) if shifted and self.images else None
         context = self._context(replace(whole, decode_rows=rows))
         assert self.drafter is not None
         return self.drafter.draft(self.model, context, rows, depth, self.token_count, turn)
 
     def _context(self, batch: Batch) -> ForwardContext:
-        return ForwardContext(self.kernels, batch, self.tables.seats, self.pool)
+        return ForwardContext(self.kernels, batch, self.tables.slots, self.pool)
 
 
 def _with_chunks(upload: Upload, step: StepInput) -> Batch:
-    rows = list(zip(step.seats, upload.offsets, step.counts, step.starts))[step.decode_rows :]
+    rows = list(zip(step.slots, upload.offsets, step.counts, step.starts))[step.decode_rows :]
     return replace(upload.batch, chunks=tuple(Chunk(*row) for row in rows))

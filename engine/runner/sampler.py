@@ -13,7 +13,7 @@ from torch.nn.functional import embedding
 
 from pagemill.engine.ipc.messages import Logprob
 from pagemill.engine.models.layers import ForwardContext
-from pagemill.engine.models.tp_group import Ranks
+from pagemill.engine.models.tp_group import TpGroup
 from pagemill.engine.runner.inputs import LOGIT_ROWS, Extras, LateRow, Masks, Scoring, StepInput
 from pagemill.engine.runner.logprobs import SLAB_ROWS, Scores, score
 from pagemill.engine.runner.upload import Upload
@@ -51,36 +51,38 @@ class _Special(NamedTuple):
     """A row whose logits do not go straight to the sampling kernel."""
 
     row: int
-    seat: int
+    slot: int
     span: range  # among the logits at hand
     extras: Extras
 
 
 class Sampler:
-    def __init__(self, head: Matrix, token_count: int, ranks: Ranks) -> None:
-        self._head, self._token_count, self._ranks = head, token_count, ranks
+    def __init__(self, head: Matrix, token_count: int, tp_group: TpGroup) -> None:
+        self._head, self._token_count, self._tp_group = head, token_count, tp_group
         self._late: dict[int, Tensor] = {}  # on the host, by seat: the logits of rows that had no mask
 
     def __call__(
         self, step: StepInput, upload: Upload, hidden: Tensor, context: ForwardContext, masks: Masks
     ) -> Samples:
-        kernels, batch, seats, pool = context
-        picks, counts = upload.picks, step.counts[: step.decode_rows] + [1] * len(step.prefill_tokens)
-        spans = [range(at, at + count if at >= 0 else at) for at, count in zip(upload.first_picks, counts)]
+        kernels, batch, slots, pool = context
+        logits_indices, counts = upload.logits_indices, step.counts[: step.decode_rows] + [1] * len(step.prefill_tokens)
+        spans = [range(at, at + count if at >= 0 else at) for at, count in zip(upload.first_samples, counts)]
         samples, drawn = Samples(spans), []
-        leading = not step.prefill_tokens and len(picks) == sum(counts)  # each token is sampled after: no gathering
-        for slab in _slabs(spans, len(picks)):
+        leading = not step.prefill_tokens and len(logits_indices) == sum(
+            counts
+        )  # each token is sampled after: no gathering
+        for slab in _slabs(spans, len(logits_indices)):
             special = [
-                _Special(row, step.seats[row], range(span.start - slab.start, span.stop - slab.start), extras)
+                _Special(row, step.slots[row], range(span.start - slab.start, span.stop - slab.start), extras)
                 for row, extras in step.extras.items()
                 if slab.start <= (span := spans[row]).start < slab.stop
             ]
-            logits = self._logits(hidden[slab] if leading else hidden.index_select(0, picks[slab]), context)
-            drawn.append(self._draw(logits, special, masks, picks[slab], context, samples))
+            logits = self._logits(hidden[slab] if leading else hidden.index_select(0, logits_indices[slab]), context)
+            drawn.append(self._draw(logits, special, masks, logits_indices[slab], context, samples))
             del logits  # before the next slab's are made
-        sampled = torch.cat(drawn) if len(drawn) > 1 else drawn[0] if drawn else picks
+        sampled = torch.cat(drawn) if len(drawn) > 1 else drawn[0] if drawn else logits_indices
         _void_unmasked(upload, masks, sampled, samples)
-        kernels.end_step(self._ranks.broadcast(sampled), hidden, batch, seats, pool)
+        kernels.end_step(self._tp_group.broadcast(sampled), hidden, batch, slots, pool)
         samples.sampled = to_host(sampled)
         for scoring in step.scoring:
             samples.prompt_scores += self._score_prompt(scoring, hidden[upload.offsets[scoring.row] :], context)
@@ -94,25 +96,25 @@ class Sampler:
             slab = rows[first : first + SLAB_ROWS]
             context = context_of(_one_token_each(slab, device))
             with _unthreaded(device):
-                logits = torch.stack([self._late.pop(row.seat).to(device, non_blocking=True) for row in slab])
-            special = [_Special(first + at, row.seat, range(at, at + 1), row.extras) for at, row in enumerate(slab)]
-            drawn.append(self._draw(logits, special, masks, context.batch.pick, context, samples))
-            seen = context.seats.seen
-            places = context.batch.seat.long() * seen.shape[1] + drawn[-1].clamp(min=0)
+                logits = torch.stack([self._late.pop(row.slot).to(device, non_blocking=True) for row in slab])
+            special = [_Special(first + at, row.slot, range(at, at + 1), row.extras) for at, row in enumerate(slab)]
+            drawn.append(self._draw(logits, special, masks, context.batch.first_sample, context, samples))
+            seen = context.slots.token_counts
+            places = context.batch.slot.long() * seen.shape[1] + drawn[-1].clamp(min=0)
             counts = seen.view(-1)[places]
             seen.view(-1).index_copy_(0, places, torch.where(counts >> 1 < MAX_COUNT, counts + 2, counts))
         samples.sampled = to_host(torch.cat(drawn))
         return samples
 
     def _logits(self, hidden: Tensor, context: ForwardContext) -> Tensor:
-        return self._ranks.all_gather(context.kernels.linear(hidden, self._head))
+        return self._tp_group.all_gather(context.kernels.linear(hidden, self._head))
 
     def _draw(
         self,
         logits: Tensor,
         special: list[_Special],
         masks: Masks,
-        picks: Tensor,
+        logits_indices: Tensor,
         context: ForwardContext,
         out: Samples,
     ) -> Tensor:
@@ -125,12 +127,12 @@ class Sampler:
         if wanted:
             index = to_device(np.array(wanted), logits.device)
             raw = logits[index]
-        if guided := [(seat, span, masks[row]) for row, seat, span, _ in special if row in masks]:
+        if guided := [(slot, span, masks[row]) for row, slot, span, _ in special if row in masks]:
             with _unthreaded(logits.device):
-                self._late |= {seat: to_host(logits[span.start].clone()) for seat, span, own in guided if not own}
+                self._late |= {slot: to_host(logits[span.start].clone()) for slot, span, own in guided if not own}
                 _apply_masks(logits, [pair for _, span, own in guided for pair in zip(span, own)])
         _add_biases(logits, special)  # last, since a late row comes through here again
-        sampled = context.kernels.sample(logits, picks, context.batch, context.seats, self._token_count)
+        sampled = context.kernels.sample(logits, logits_indices, context.batch, context.slots, self._token_count)
         if wanted:
             scores = score(raw, sampled[index], max(top for _, top in score_at.values()), self._token_count)
             out.scores |= {row: (scores, *place) for row, place in score_at.items()}
@@ -174,11 +176,11 @@ def _void_unmasked(upload: Upload, masks: Masks, sampled: Tensor, samples: Sampl
 def _one_token_each(rows: list[LateRow], device: torch.device) -> Batch:
     """A batch that was never computed. Sampling needs only each row's seat and position."""
     fields = {
-        "seat": [row.seat for row in rows],
+        "slot": [row.slot for row in rows],
         "token": [0] * len(rows),
         "count": [1] * len(rows),
         **dict.fromkeys(("position", "start"), tuple(row.position for row in rows)),
-        **dict.fromkeys(("row", "offset", "pick"), range(len(rows))),
+        **dict.fromkeys(("row", "offset", "first_sample"), range(len(rows))),
     }
     return Batch(len(rows), chunks=(), **{name: to_device(np.array(x, np.int32), device) for name, x in fields.items()})
 

@@ -8,44 +8,44 @@ import torch
 from torch import Tensor
 
 from pagemill.engine.ipc.messages import Sampling
-from pagemill.engine.runner.inputs import Seating, StepInput
+from pagemill.engine.runner.inputs import NewSequence, StepInput
 from pagemill.engine.transfer import to_device
-from pagemill.kernels.batch import MAX_COUNT, Seats
+from pagemill.kernels.batch import MAX_COUNT, Slots
 from pagemill.kernels.layout import BLOCK_TOKENS, Capacity, Layout
 
 GREEDY_BELOW = 1e-5  # a smaller temperature would overflow float32, and picks the best token anyway
 REPETITION_RANGE = (1e-6, 1e6)  # keeps a penalised logit finite
 
 
-class SeatTables:
+class SlotTables:
     def __init__(self, layout: Layout, limits: Capacity, vocab_size: int, device: torch.device) -> None:
         widths = {
             "kv_blocks": math.ceil(limits.max_length / BLOCK_TOKENS / 16) * 16,  # a stride that kernels can rely on
             "state_blocks": layout.state_blocks,
-            **{"length": 1, "token": 1, "logged": 1, "seed": 2, "top_k": 1, "knobs": 6},
+            **{"length": 1, "token": 1, "num_updates": 1, "seed": 2, "top_k": 1, "sampling_params": 6},
         }
         self._places: dict[str, tuple[int, int]] = {}
         size = 0
         for name, width in widths.items():
             self._places[name] = (size, width)
-            size += math.ceil(limits.seats * width / 4) * 4
+            size += math.ceil(limits.slots * width / 4) * 4
         self._array = torch.zeros(size, dtype=torch.int32, device=device)
         views = {
-            name: self._array[at : at + limits.seats * width].view(limits.seats, width)
+            name: self._array[at : at + limits.slots * width].view(limits.slots, width)
             for name, (at, width) in self._places.items()
         }
         pieces = torch.tensor(layout.pieces[:-2], dtype=torch.int32, device=device)
-        self.seats = Seats(
+        self.slots = Slots(
             kv_blocks=views["kv_blocks"],
             state_blocks=views["state_blocks"],
             pieces=pieces.view(2, layout.state_layers, layout.value_heads),
             length=views["length"].view(-1),
             token=views["token"].view(-1),
-            logged=views["logged"].view(-1),
+            num_updates=views["num_updates"].view(-1),
             seed=views["seed"],
             top_k=views["top_k"].view(-1),
-            knobs=views["knobs"].view(torch.float32),
-            seen=torch.empty((limits.seats, vocab_size), dtype=torch.int16, device=device),
+            sampling_params=views["sampling_params"].view(torch.float32),
+            token_counts=torch.empty((limits.slots, vocab_size), dtype=torch.int16, device=device),
         )
 
     @property
@@ -59,40 +59,42 @@ class SeatTables:
         for name, edits in (("kv_blocks", step.kv_edits), ("state_blocks", step.state_edits)):
             if edits:
                 at, width = self._places[name]
-                seat, index, block = np.array(edits, np.int64).T
-                places.append(at + seat * width + index)
+                slot, index, block = np.array(edits, np.int64).T
+                places.append(at + slot * width + index)
                 values.append(block.astype(np.int32))
-        for seating in step.seated:
+        for seating in step.admitted:
             sampling = seating.sampling
             settings: dict[str, np.ndarray] = {
                 "seed": np.array([seating.seed], np.uint64),
-                "top_k": np.array([sampling.top_k if 0 < sampling.top_k < self.seats.seen.shape[1] else 0], np.int32),
-                "knobs": _knobs(sampling),
+                "top_k": np.array(
+                    [sampling.top_k if 0 < sampling.top_k < self.slots.token_counts.shape[1] else 0], np.int32
+                ),
+                "sampling_params": _sampling_params(sampling),
             }
             for name, value in settings.items():
                 at, width = self._places[name]
-                places.append(at + seating.seat * width + np.arange(width))
+                places.append(at + seating.slot * width + np.arange(width))
                 values.append(value.view(np.int32))
         return np.concatenate(places), np.concatenate(values)
 
-    def apply(self, places: Tensor, values: Tensor, seated: list[Seating]) -> None:
+    def apply(self, places: Tensor, values: Tensor, seated: list[NewSequence]) -> None:
         if len(places):
             self._array.index_copy_(0, places, values)
         for seating in seated:
             if seating.history:
-                self._count_tokens(seating.seat, *seating.history)
+                self._count_tokens(seating.slot, *seating.history)
 
-    def _count_tokens(self, seat: int, prompt: list[int], output: list[int]) -> None:
+    def _count_tokens(self, slot: int, prompt: list[int], output: list[int]) -> None:
         """Only the tokens that occur are sent: a step may seat dozens of sequences, and a whole row is 0.5 MB."""
         marks = dict.fromkeys(prompt, 1)
         for token, count in Counter(output).items():
             marks[token] = marks.get(token, 0) + 2 * min(count, MAX_COUNT)
-        row = self.seats.seen[seat].zero_()
+        row = self.slots.token_counts[slot].zero_()
         tokens, values = np.fromiter(marks, np.int64), np.fromiter(marks.values(), np.int16)
         row.index_copy_(0, to_device(tokens, row.device), to_device(values, row.device))
 
 
-def _knobs(sampling: Sampling) -> np.ndarray:
+def _sampling_params(sampling: Sampling) -> np.ndarray:
     temperature = sampling.temperature if sampling.temperature >= GREEDY_BELOW else 0
     repetition = min(max(sampling.repetition_penalty, REPETITION_RANGE[0]), REPETITION_RANGE[1])
     penalties = (sampling.presence_penalty, sampling.frequency_penalty, repetition)

@@ -17,11 +17,11 @@ from torch import Tensor
 
 from pagemill.engine.runner.inputs import StepInput
 from pagemill.engine.transfer import staged
-from pagemill.kernels.batch import FROM_SEAT, Batch
+from pagemill.kernels.batch import FROM_SLOT, Batch
 from pagemill.kernels.layout import Capacity
 
 TOKEN_FIELDS = ("token", "position", "row")
-ROW_FIELDS = ("seat", "offset", "count", "start", "pick")
+ROW_FIELDS = ("slot", "offset", "count", "start", "first_sample")
 
 
 class Shape(NamedTuple):
@@ -36,13 +36,13 @@ class Shape(NamedTuple):
 class Upload:
     batch: Batch
     whole: Batch  # the same memory with all its padding, of which the last token is never a real one
-    picks: Tensor  # int32 [samples] the tokens that are sampled after
+    logits_indices: Tensor  # int32 [samples] the tokens that are sampled after
     places: Tensor  # int64 [changes] to the seats' tables
     values: Tensor  # int32 [changes]
     copies: Tensor  # int32 [copies, 2]
     saves: Tensor  # int32 [saves, 2]
     offsets: list[int]  # of each of the step's rows: its first token,
-    first_picks: list[int]  # and its first sample, or -1
+    first_samples: list[int]  # and its first sample, or -1
 
 
 class Uploader:
@@ -52,11 +52,11 @@ class Uploader:
         self, limits: Capacity, fixed_tokens: int, most_changes: int, device: torch.device, adapters: bool = False
     ) -> None:
         self._token_fields = TOKEN_FIELDS + ("adapter",) * adapters
-        self._adapters = np.full(limits.seats, -1, np.int32) if adapters else None  # each seat's slot
+        self._adapters = np.full(limits.slots, -1, np.int32) if adapters else None  # each seat's slot
         self._fixed_tokens = fixed_tokens
-        self._rows = _aligned(limits.seats + limits.max_prefill_rows)
+        self._rows = _aligned(limits.slots + limits.max_prefill_rows)
         tokens = _aligned(max(fixed_tokens, limits.max_step_tokens) + 1)
-        copies = 4 * limits.seats * (limits.state_blocks + 1)
+        copies = 4 * limits.slots * (limits.state_blocks + 1)
         size = (
             (len(self._token_fields) + 1) * tokens + len(ROW_FIELDS) * self._rows + 3 * most_changes + 2 * copies + 32
         )
@@ -66,11 +66,11 @@ class Uploader:
         capacity = _aligned(max(self._fixed_tokens, shape.tokens) + 1)
         tokens = np.zeros((len(self._token_fields), capacity), np.int32)
         rows = np.zeros((len(ROW_FIELDS), self._rows), np.int32)
-        picks, offsets, first_picks = _fill_batch(step, shape, tokens, rows)
+        logits_indices, offsets, first_samples = _fill_batch(step, shape, tokens, rows)
         if self._adapters is not None:
             _fill_adapters(step, self._adapters, tokens[-1])
         pairs = [np.array(blocks, np.int32) for blocks in (step.copies, step.saves)]
-        parts = [tokens, rows, picks, places.view(np.int32), values, *pairs]
+        parts = [tokens, rows, logits_indices, places.view(np.int32), values, *pairs]
         starts = [0, *accumulate(_aligned(part.size) for part in parts)]
         message = np.zeros(starts[-1], np.int32)
         for at, part in zip(starts, parts):
@@ -80,7 +80,7 @@ class Uploader:
         sent = [self._buffer[at : at + part.size] for at, part in zip(starts[2:], parts[2:])]
         batch, whole = self._views(shape, capacity)
         copies, saves = (blocks.view(len(blocks) // 2, 2) for blocks in sent[3:])
-        return Upload(batch, whole, sent[0], sent[1].view(torch.int64), sent[2], copies, saves, offsets, first_picks)
+        return Upload(batch, whole, sent[0], sent[1].view(torch.int64), sent[2], copies, saves, offsets, first_samples)
 
     def _views(self, shape: Shape, capacity: int) -> tuple[Batch, Batch]:
         sizes = [capacity] * len(self._token_fields) + [self._rows] * len(ROW_FIELDS)
@@ -104,9 +104,9 @@ def _fill_batch(
     samples_before = samples.cumsum() - samples
     pick = np.where(samples > 0, samples_before, -1)
     token[offset[:decode]] = step.decode_tokens
-    start[:decode][token[offset[:decode]] == FROM_SEAT] = FROM_SEAT
+    start[:decode][token[offset[:decode]] == FROM_SLOT] = FROM_SLOT
     rows[-1] = -1
-    rows[:, slot] = (step.seats, offset, count, start, pick)
+    rows[:, slot] = (step.slots, offset, count, start, pick)
 
     row_of[:] = -1
     row_of[: count.sum()] = slot.repeat(count)
@@ -116,15 +116,15 @@ def _fill_batch(
     for at, chunk in zip(offsets[decode:], step.prefill_tokens):
         token[at : at + len(chunk)] = chunk
     # A row samples after its last tokens.
-    picks = (offset + count - samples - samples_before).repeat(samples) + np.arange(samples.sum())
-    return picks.astype(np.int32), offsets, pick.tolist()
+    logits_indices = (offset + count - samples - samples_before).repeat(samples) + np.arange(samples.sum())
+    return logits_indices.astype(np.int32), offsets, pick.tolist()
 
 
-def _fill_adapters(step: StepInput, by_seat: np.ndarray, by_token: np.ndarray) -> None:
-    for seating in step.seated:
-        by_seat[seating.seat] = seating.adapter
+def _fill_adapters(step: StepInput, by_slot: np.ndarray, by_token: np.ndarray) -> None:
+    for seating in step.admitted:
+        by_slot[seating.slot] = seating.adapter
     by_token[:] = -1
-    by_token[: sum(step.counts)] = by_seat[step.seats].repeat(step.counts)
+    by_token[: sum(step.counts)] = by_slot[step.slots].repeat(step.counts)
 
 
 def _aligned(size: int) -> int:

@@ -21,4 +21,4 @@ def choose_drafts(options: EngineOptions, config: ModelConfig, has_mtp: bool) ->
         return DraftConfig(method)
     if not has_mtp:
         raise StartupError("The checkpoint has no MTP head (mtp.* tensors). Use --speculation auto or ngram.")
-    return DraftConfig("mtp", kv_layers=1, hidden_size=config.width)
+    return DraftConfig("mtp", kv_layers=1, hidden_size=config.hidden_size)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pagemill.engine.models.decoder import Decoder
 from pagemill.engine.models.layers import Block, ForwardContext, Linear
-from pagemill.engine.models.tp_group import Ranks
+from pagemill.engine.models.tp_group import TpGroup
 from pagemill.engine.spec_decode.mtp import load_mtp
 from pagemill.engine.weights.build import Builder
 from pagemill.kernels.batch import Batch
@@ -28,7 +28,7 @@ class Drafter(Protocol):
     def gemms(self, limits: Capacity) -> list[tuple[Linear, str, int]]:
         """Returns each other projection, with what is fused into it and its most tokens, for autotuning."""
 
-    def with_group(self, group: Ranks) -> "Drafter":
+    def with_group(self, group: TpGroup) -> "Drafter":
         """Returns a copy whose blocks all-reduce their results over `group`."""
 
     def observe(self, step: ForwardContext, hidden: Tensor, layers: list[Tensor]) -> None:

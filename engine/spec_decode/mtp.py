@@ -12,7 +12,7 @@ from torch import Tensor
 from pagemill.engine.models.decoder import Decoder
 from pagemill.engine.models.layers import Block, ForwardContext, Linear
 from pagemill.engine.models.spec import DRAFT_HEAD_BITS, AttentionSpec
-from pagemill.engine.models.tp_group import Ranks
+from pagemill.engine.models.tp_group import TpGroup
 from pagemill.engine.weights import quantize
 from pagemill.engine.weights.build import Builder
 from pagemill.kernels.batch import Batch, DraftFields
@@ -39,17 +39,17 @@ class MtpDrafter:
     def gemms(self, limits: Capacity) -> list[tuple[Linear, str, int]]:
         gemms = [(self.fc, "plain", limits.max_step_tokens), (self.kv, "norm", limits.max_step_tokens)]
         if self.int4_head:
-            gemms.append((Linear([self.int4_head]), "plain", min(limits.seats, INT4_HEAD_ROWS)))
+            gemms.append((Linear([self.int4_head]), "plain", min(limits.slots, INT4_HEAD_ROWS)))
         return gemms
 
-    def with_group(self, group: Ranks) -> "MtpDrafter":
+    def with_group(self, group: TpGroup) -> "MtpDrafter":
         return replace(self, blocks=[group.all_reduced(block) for block in self.blocks])
 
     def observe(self, step: ForwardContext, hidden: Tensor, layers: list[Tensor]) -> None:
         """Writes the head's KV for the step's tokens."""
-        kernels, batch, seats, pool = step
-        residual = self.fc(step, kernels.mtp_input(layers[0], hidden, self.input_norms, batch, seats, pool))
-        kernels.attention_prologue(self.kv(step, residual, self.kv_norm), self.kv_only, batch, seats, pool)
+        kernels, batch, slots, pool = step
+        residual = self.fc(step, kernels.mtp_input(layers[0], hidden, self.input_norms, batch, slots, pool))
+        kernels.attention_prologue(self.kv(step, residual, self.kv_norm), self.kv_only, batch, slots, pool)
 
     def draft(
         self,
@@ -61,7 +61,7 @@ class MtpDrafter:
         with_mrope: Callable[[Batch], Batch] | None,
     ) -> Tensor:
         """A draft is sampled with its row's own settings and noise, so it is accepted whenever the logits agree."""
-        kernels, batch, seats, _ = step
+        kernels, batch, slots, _ = step
         head = self.int4_head if self.int4_head and rows <= INT4_HEAD_ROWS else model.head
         token = hidden = None
         for table in kernels.begin_drafts(batch, rows, count):
@@ -71,26 +71,28 @@ class MtpDrafter:
                 token=fields.token if token is None else token,
                 position=fields.position,
                 row=fields.row,
-                seat=batch.seat[:rows],
+                slot=batch.slot[:rows],
                 offset=fields.index,
                 count=fields.count,
                 start=fields.position,
-                pick=fields.index,
+                first_sample=fields.index,
             )
             drafting = step._replace(batch=with_mrope(one_each) if with_mrope else one_each)
             hidden = self.forward(model.embed(drafting), hidden, drafting)
             logits = kernels.linear(hidden, head)
             if head is not model.head:  # Without rescoring, int4 would lose about one accepted draft in twelve.
                 kernels.rescore(logits, hidden, model.head)
-            logits = model.ranks.all_gather(logits)
-            token = model.ranks.broadcast(kernels.sample_draft(logits, fields.picks, batch, seats, token_count))
-        return model.ranks.broadcast(batch.token)
+            logits = model.tp_group.all_gather(logits)
+            token = model.tp_group.broadcast(
+                kernels.sample_draft(logits, fields.logits_indices, batch, slots, token_count)
+            )
+        return model.tp_group.broadcast(batch.token)
 
     def forward(self, embedded: Tensor, previous: Tensor | None, step: ForwardContext) -> Tensor:
         """Runs one token for each row. `previous` is this head's last result. A first draft reads the pool instead."""
-        kernels, batch, seats, pool = step
+        kernels, batch, slots, pool = step
         if previous is None:
-            pair = kernels.mtp_input(embedded, None, self.input_norms, batch, seats, pool)
+            pair = kernels.mtp_input(embedded, None, self.input_norms, batch, slots, pool)
         else:
             pair = kernels.norm_pair(embedded, previous, self.input_norms)
         residual = self.fc(step, pair)
@@ -110,7 +112,7 @@ def load_mtp(builder: Builder) -> MtpDrafter:
     attention = replace(block.attention, first_position=1)
     return MtpDrafter(
         input_norms=(builder.norm("mtp.pre_fc_norm_embedding"), builder.norm("mtp.pre_fc_norm_hidden")),
-        fc=builder.linear({"mtp.fc": config.width}, 2 * config.width),
+        fc=builder.linear({"mtp.fc": config.hidden_size}, 2 * config.hidden_size),
         blocks=[replace(block, attention=attention), builder.block(layer, mlp, 0)],
         norm=builder.norm("mtp.norm"),
         attention=attention,

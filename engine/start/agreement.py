@@ -10,11 +10,11 @@ from dataclasses import replace
 from typing import Any
 
 from pagemill.engine.errors import StartupError
-from pagemill.engine.models.tp_group import Ranks
+from pagemill.engine.models.tp_group import TpGroup
 
 
-def require_same(ranks: Ranks, what: str, value: object, remedy: str) -> None:
-    values = ranks.each(value)
+def require_same(tp_group: TpGroup, what: str, value: object, remedy: str) -> None:
+    values = tp_group.each(value)
     if other := next((rank for rank, each in enumerate(values) if each != values[0]), None):
         raise StartupError(
             f"The ranks differ in {what}: rank 0 has {values[0]}, and rank {other} {values[other]}. {remedy}"
@@ -22,21 +22,21 @@ def require_same(ranks: Ranks, what: str, value: object, remedy: str) -> None:
 
 
 @contextmanager
-def rank_0_first(ranks: Ranks) -> Iterator[None]:
+def rank_0_first(tp_group: TpGroup) -> Iterator[None]:
     """Cards of one kind share a cache, so the other ranks find rank 0's winners and compiled kernels there."""
-    if ranks.share.rank:
-        ranks.each(None)
+    if tp_group.shard.rank:
+        tp_group.each(None)
     yield
-    if not ranks.share.rank:
-        ranks.each(None)
+    if not tp_group.shard.rank:
+        tp_group.each(None)
 
 
-def leave_graphs_together(ranks: Ranks, kernels: Any) -> None:
+def leave_graphs_together(tp_group: TpGroup, kernels: Any) -> None:
     """Far attention takes a step out of the graphs, so the Triton kernels keep it only if all have chosen it alike."""
-    if len(set(ranks.each(kernels.tuning.far_attention))) > 1:
+    if len(set(tp_group.each(kernels.tuning.far_attention))) > 1:
         kernels.tuning = replace(kernels.tuning, far_attention=None)
 
 
-def merged(ranks: Ranks, own: list[str]) -> list[str]:
+def merged(tp_group: TpGroup, own: list[str]) -> list[str]:
     """Every rank's lines, each once."""
-    return list(dict.fromkeys(line for lines in ranks.each(own) for line in lines))
+    return list(dict.fromkeys(line for lines in tp_group.each(own) for line in lines))

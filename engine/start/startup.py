@@ -16,7 +16,7 @@ from pagemill.engine.executor import Executor
 from pagemill.engine.ipc.messages import EngineInfo
 from pagemill.engine.model import Model, load_model
 from pagemill.engine.models.spec import ModelConfig
-from pagemill.engine.models.tp_group import ALONE, Ranks
+from pagemill.engine.models.tp_group import SINGLE_RANK, TpGroup
 from pagemill.engine.notices import Notices
 from pagemill.engine.options import EngineOptions
 from pagemill.engine.runner.graphs import CudaCapture
@@ -37,7 +37,7 @@ def start_executor(options: EngineOptions, on_lost: Callable[[str], object] | No
     return start_ranks(options, start, choose_device(options.device, options.kernels).type, on_lost)
 
 
-def start(options: EngineOptions, ranks: Ranks = ALONE) -> Executor:
+def start(options: EngineOptions, tp_group: TpGroup = SINGLE_RANK) -> Executor:
     """Every rank runs this at the same time."""
     config, notices = read_config(options.folder, options.hf_overrides), Notices()
     config = replace(config, vision=read_vision(options, notices.warnings.append))
@@ -45,7 +45,7 @@ def start(options: EngineOptions, ranks: Ranks = ALONE) -> Executor:
     try:
         # The references do many small operations, and torch's threads take no notice of a container's share of cores.
         with one_thread() if device.type == "cuda" else nullcontext():
-            return _start(options, config, device, notices, ranks)
+            return _start(options, config, device, notices, tp_group)
     except torch.OutOfMemoryError:
         raise TooLittleMemory(
             "Too little memory on the GPU. Free it, lower --max-num-batched-tokens and --max-num-seqs, "
@@ -54,22 +54,22 @@ def start(options: EngineOptions, ranks: Ranks = ALONE) -> Executor:
 
 
 def _start(
-    options: EngineOptions, config: ModelConfig, device: torch.device, notices: Notices, ranks: Ranks
+    options: EngineOptions, config: ModelConfig, device: torch.device, notices: Notices, tp_group: TpGroup
 ) -> Executor:
     on_gpu = device.type == "cuda"
     dtype = choose_dtype(options, device)
     kernels = choose_kernels(options, device, notices)
-    agreement.require_same(ranks, "dtype and kernels", f"{dtype}, {kernels.name}", "Name --dtype and --kernels.")
+    agreement.require_same(tp_group, "dtype and kernels", f"{dtype}, {kernels.name}", "Name --dtype and --kernels.")
     bandwidth = _bandwidth(kernels, device)  # before the weights, so that its buffer does not add to their peak
     notices.end_phase("device")
-    model = load_model(options, config, kernels, dtype, device, notices.warnings.extend, ranks.share)
+    model = load_model(options, config, kernels, dtype, device, notices.warnings.extend, tp_group.shard)
     drafts = model.drafts
     notices.end_phase("weights")
 
     def pool_bytes(reserve: int) -> int:
-        return min(ranks.each(memory.pool_bytes(device, options, reserve)))
+        return min(tp_group.each(memory.pool_bytes(device, options, reserve)))
 
-    defaults = sizing.defaults_for(min(ranks.each(torch.cuda.mem_get_info(device)[1])) if on_gpu else None)
+    defaults = sizing.defaults_for(min(tp_group.each(torch.cuda.mem_get_info(device)[1])) if on_gpu else None)
     room = pool_bytes(reserve=0)
     layout = sizing.choose_layout(model.config, options, dtype.itemsize, drafts, defaults, room)
     limits = sizing.scheduler_config(config, options, layout, drafts, defaults, room)
@@ -77,29 +77,29 @@ def _start(
 
     def runner_for(model: Model, blocks: int, graph_tokens: int = 0) -> Runner:
         pool = memory.make_pool(layout, blocks, dtype, device)
-        return model.with_group(ranks).runner(kernels, pool, limits, token_count, graph_tokens)
+        return model.with_group(tp_group).runner(kernels, pool, limits, token_count, graph_tokens)
 
     graphs = on_gpu and not options.enforce_eager
     if on_gpu and kernels.name != "torch":
         from pagemill.engine.tuning.tune import tune
 
-        alone = model.with_group(ranks.without_collectives())
-        with agreement.rank_0_first(ranks):
+        alone = model.with_group(tp_group.without_collectives())
+        with agreement.rank_0_first(tp_group):
             graphs = tune(cast(Any, kernels), alone, layout, limits, graphs, notices)
-        agreement.leave_graphs_together(ranks, kernels)
-    graph_tokens, reserve, fast = 0, 0, on_gpu and all(ranks.each(kernels.graph_safe))
-    graphs = fast and all(ranks.each(graphs))
+        agreement.leave_graphs_together(tp_group, kernels)
+    graph_tokens, reserve, fast = 0, 0, on_gpu and all(tp_group.each(kernels.graph_safe))
+    graphs = fast and all(tp_group.each(graphs))
     if on_gpu:  # rehearse over a pool of one block, and give the real pool what the largest step leaves
         warmup.visit_kernels(runner_for(model.abridged(), 1))
         if graphs and not options.deterministic:
-            graph_tokens = max(ranks.each(warmup.host_bound_tokens(runner_for(model, 1))))
+            graph_tokens = max(tp_group.each(warmup.host_bound_tokens(runner_for(model, 1))))
         reserve = _step_bytes(runner_for(model, 1, graph_tokens), graphs)
         model = _with_affordable_images(model, options, limits, pool_bytes(reserve), notices)
         config = replace(config, vision=model.config.vision)
         notices.end_phase("rehearsal")
     if reserve := reserve + sizing.image_bytes(config.vision, limits, device.type, dtype.itemsize):
         limits = sizing.scheduler_config(config, options, layout, drafts, defaults, pool_bytes(reserve))
-    agreement.require_same(ranks, "their pools", (layout, limits), "Please report this.")
+    agreement.require_same(tp_group, "their pools", (layout, limits), "Please report this.")
     runner = runner_for(model, limits.blocks, graph_tokens)
     if fast:
         if graphs:
@@ -126,19 +126,19 @@ def _start(
         block_tokens=BLOCK_TOKENS,
         state_blocks=layout.state_blocks,
         max_model_len=limits.max_length,
-        max_num_seqs=limits.seats,
+        max_num_seqs=limits.slots,
         max_num_batched_tokens=limits.max_step_tokens,
         bandwidth=bandwidth,
-        fallbacks=agreement.merged(ranks, notices.fallbacks),
-        warnings=agreement.merged(ranks, notices.warnings),
+        fallbacks=agreement.merged(tp_group, notices.fallbacks),
+        warnings=agreement.merged(tp_group, notices.warnings),
         phases=notices.phases,
         autotuning=notices.autotuning,
-        ranks=ranks.share.size,
-        max_loras=model.bank.slots if model.bank else 0,
-        max_lora_rank=model.bank.rank if model.bank else 0,
+        ranks=tp_group.shard.size,
+        max_loras=model.lora_slots.slots if model.lora_slots else 0,
+        max_lora_rank=model.lora_slots.rank if model.lora_slots else 0,
         max_pixels=config.vision.most_pixels if config.vision else 0,
     )
-    return Executor(runner, limits, info, model.bank)
+    return Executor(runner, limits, info, model.lora_slots)
 
 
 def _step_bytes(runner: Runner, graphs: bool) -> int:
@@ -196,7 +196,7 @@ def capture_graphs(runner: Runner, notices: Notices) -> None:
         runner.capture_graphs(CudaCapture())
     except RuntimeError as error:
         cause = str(error).splitlines()[0]
-        if runner.model.ranks.share.size > 1:  # a spoilt capture may have spoilt NCCL's communicator too
+        if runner.model.tp_group.shard.size > 1:  # a spoilt capture may have spoilt NCCL's communicator too
             raise StartupError(f"CUDA graphs failed over several ranks ({cause}). Pass --enforce-eager.") from None
         notices.fall_back("graphs", f"CUDA graphs failed, so steps are slower: {cause}.")
 

@@ -95,7 +95,9 @@ def measured(tuning: Tuning, model: Model) -> Tuning:
 
 def rounds_for(model: Model, layout: Layout, limits: Capacity, tuning: Tuning) -> list[list[TuningCase]]:
     """What matters most comes first. A round's winners change what the next has to compile."""
-    state = f"state {layout.value_heads} x {layout.state_dim} in {layout.state_item_bytes} bytes, log {layout.log}"
+    state = (
+        f"state {layout.value_heads} x {layout.state_dim} in {layout.state_item_bytes} bytes, log {layout.max_updates}"
+    )
     heads = f"heads {model.config.attention.heads}/{layout.kv_heads} x {layout.head_dim}{' in FP8' * layout.fp8_kv}"
     shape = f"{heads}, {state}, drafts {layout.max_drafts}"
     products = list(_product_cases(model, limits, tuning))
@@ -106,7 +108,7 @@ def rounds_for(model: Model, layout: Layout, limits: Capacity, tuning: Tuning) -
         return [kernels]
 
     _, *uses = uses_of(replace(model, drafter=None), limits)  # The first is the output head, which these steps lack.
-    step = f"{uses[-1]}, {shape}{', with adapters' if model.bank else ''}"
+    step = f"{uses[-1]}, {shape}{', with adapters' if model.lora_slots else ''}"
 
     def pdl_case(least: int, title: str, candidates: list[Change]) -> TuningCase:
         counts = sorted({min(tokens, limits.max_step_tokens) for tokens in PDL_TOKENS[least]})
@@ -149,7 +151,7 @@ def _steps(model: Model, layout: Layout, limits: Capacity, counts: list[int]) ->
     abridged = model.abridged()
 
     def workload(tokens: int) -> Workload:
-        rows = min(tokens if tokens <= PDL_STEPS[0] else 4, limits.seats)  # Each row holds a whole state.
+        rows = min(tokens if tokens <= PDL_STEPS[0] else 4, limits.slots)  # Each row holds a whole state.
         prompt = min(tokens - rows, limits.max_length)
         decode, prompts = [RowCase(1, 1)] * rows, [RowCase(0, prompt)] if prompt else []
         case = bulk_case(layout, model.dtype, decode, prompts, model.device, tokens - rows - prompt)
@@ -224,14 +226,14 @@ def _mixer_cases(model: Model, layout: Layout, limits: Capacity, tuning: Tuning,
         return lambda: [partial(_call, "attention", [attention_inputs(model, layout, *rows)]) for rows in batches]
 
     if layout.state_layers:
-        deltanet = partial(_deltanet_steps, model, layout, limits.seats)
-        rows = min(limits.seats, DELTANET_ROWS[-1])
+        deltanet = partial(_deltanet_steps, model, layout, limits.slots)
+        rows = min(limits.slots, DELTANET_ROWS[-1])
         if can_replay(layout, tuning):
             most = rows * (1 + layout.max_drafts)
             changes: list[Change] = [{"replay_from": tokens} for tokens in (1, 33, 257) if tokens <= most]
             yield TuningCase(f"DeltaNet on the tensor cores: {shape}, {rows} rows", changes, len(changes), deltanet)
         yield TuningCase(f"DeltaNet's warps: {shape}, {rows} rows", [{"recurrence_warps": 8}], 0, deltanet)
-    chunk, rows = min(limits.max_step_tokens, FAR_QUERIES), min(limits.seats, 32)
+    chunk, rows = min(limits.max_step_tokens, FAR_QUERIES), min(limits.slots, 32)
     decode = attention(([RowCase(CONTEXT, 1)] * rows, []), ([RowCase(limits.max_length // 8, 1)], []))
     prefill = attention(([], [RowCase(0, chunk)]), ([], [RowCase(limits.max_length // 32, chunk)]))
     for name, tiles, work in (("decode", DECODE_ATTENTION, decode), ("prefill", PREFILL_ATTENTION, prefill)):
@@ -242,14 +244,18 @@ def _mixer_cases(model: Model, layout: Layout, limits: Capacity, tuning: Tuning,
         yield TuningCase(f"cuDNN for a far context: {shape}", changes, 1, work, in_graph=False)
 
 
-def _deltanet_steps(model: Model, layout: Layout, seats: int) -> list[Workload]:
+def _deltanet_steps(model: Model, layout: Layout, slots: int) -> list[Workload]:
     """With a log that is half full: one token is appended to it, and a row with drafts writes its state back."""
     device, workloads = model.device, list[Workload]()
     layer = copied(make_deltanet(layout), device)
-    for rows, count in product({min(rows, seats) for rows in DELTANET_ROWS}, {1, 1 + layout.max_drafts}):
+    for rows, count in product({min(rows, slots) for rows in DELTANET_ROWS}, {1, 1 + layout.max_drafts}):
         layers = min(layout.state_layers, DELTANET_ROWS[-1] // rows)  # enough that the states do not stay in L2
         case = bulk_case(
-            replace(layout, state_layers=layers), model.dtype, [RowCase(3, count, layout.log // 2)] * rows, [], device
+            replace(layout, state_layers=layers),
+            model.dtype,
+            [RowCase(3, count, layout.max_updates // 2)] * rows,
+            [],
+            device,
         )
         mixed = device_noise(case.batch.tokens, input_rows(model.config.deltanet), dtype=model.dtype, device=device)
         workloads.append(

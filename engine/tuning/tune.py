@@ -34,8 +34,8 @@ def tune(
     # A pass holds for this very card and driver, for as long as every kernel variant is the same.
     card = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
     uses = sorted({(str(use), use.most_tokens) for use in uses_of(model, limits)})
-    bank = model.bank and (model.bank.slots, model.bank.rank)
-    variants = (model.config, layout, uses, model.decoder.embedding.bits, kernels.tuning, bank, graphs)
+    lora_slots = model.lora_slots and (model.lora_slots.slots, model.lora_slots.rank)
+    variants = (model.config, layout, uses, model.decoder.embedding.bits, kernels.tuning, lora_slots, graphs)
     entry = f"self-test on {card}, driver {cuda_driver_version(device)}, of {variants}"
     if cache.get(entry):
         return graphs

@@ -19,7 +19,7 @@ from pagemill.engine.models.spec import (
 )
 from pagemill.engine.weights import Weights
 from pagemill.engine.weights.experts import load_experts, load_router
-from pagemill.engine.weights.layout import Cut, rows_of
+from pagemill.engine.weights.layout import Slice, rows_of
 from pagemill.kernels.interface import Kernels
 from pagemill.kernels.layout import CONV_WIDTH
 from pagemill.kernels.weights import Attention, DeltaNet, Matrix, Norm, Router
@@ -32,7 +32,7 @@ class Builder:
         self, config: ModelConfig, weights: Weights, kernels: Kernels, dtype: torch.dtype, rotary: Tensor
     ) -> None:
         self.config, self.weights, self.kernels, self.rotary = config, weights, kernels, rotary
-        self.dtype, self.share = kernels.activations(dtype), weights.share
+        self.dtype, self.shard = kernels.activations(dtype), weights.shard
         self.matrices: list[Matrix] = []
 
     @cached_property
@@ -51,7 +51,7 @@ class Builder:
         unchosen = sum(block.unchosen_bytes for block in blocks if isinstance(block, ExpertsBlock))
         step_bytes = sum(matrix.nbytes for matrix in self.matrices[layers_from:]) - unchosen + head.nbytes
         norm = self.norm("norm")
-        return Decoder(self.share.config(config), embedding, blocks, norm, head, self.dtype, step_bytes, unchosen)
+        return Decoder(self.shard.config(config), embedding, blocks, norm, head, self.dtype, step_bytes, unchosen)
 
     def block(self, layer: str, spec: BlockSpec, index: int) -> Block:
         """`index` counts the earlier blocks of its kind, and so is its place in the pool."""
@@ -71,14 +71,14 @@ class Builder:
         return AttentionBlock(
             self.norm(f"{layer}.input_layernorm"),
             qkv or self.inputs(name, spec, spec.qkv_bias),
-            Attention(index, spec.heads // self.share.size, spec.gated, query_norm, key_norm, self.rotary),
-            self.output(f"{name}.o_proj", spec.inner, spec.out_bias),
+            Attention(index, spec.heads // self.shard.size, spec.gated, query_norm, key_norm, self.rotary),
+            self.output(f"{name}.o_proj", spec.intermediate_size, spec.out_bias),
         )
 
     def deltanet(self, layer: str, spec: DeltaNetSpec, index: int) -> DeltaNetBlock:
         name, vector, heads = f"{layer}.linear_attn", self.weights.vector, spec.value_heads
         conv = vector(f"{name}.conv1d.weight", (spec.inputs["in_proj_qkv"], 1, CONV_WIDTH))[:, 0]
-        own = self.share.rows(spec)
+        own = self.shard.rows(spec)
         deltanet = DeltaNet(
             index,
             conv=rows_of(conv, own["in_proj_qkv"]).T.contiguous(),
@@ -90,18 +90,18 @@ class Builder:
             self.norm(f"{layer}.input_layernorm"),
             self.inputs(name, spec),
             deltanet,
-            self.output(f"{name}.out_proj", spec.inner),
+            self.output(f"{name}.out_proj", spec.intermediate_size),
         )
 
     def mlp(self, layer: str, spec: MlpSpec) -> MlpBlock:
         return MlpBlock(
             self.norm(f"{layer}.post_attention_layernorm"),
             self.inputs(f"{layer}.mlp", spec, spec.bias),
-            self.output(f"{layer}.mlp.down_proj", spec.inner, spec.bias),
+            self.output(f"{layer}.mlp.down_proj", spec.intermediate_size, spec.bias),
         )
 
     def experts(self, layer: str, spec: ExpertsSpec) -> ExpertsBlock:
-        where = self.weights, f"{layer}.mlp", spec, self.config.width
+        where = self.weights, f"{layer}.mlp", spec, self.config.hidden_size
         stacks = tuple(
             replace(stack, gate_up=self.packed(stack.gate_up), down=self.packed(stack.down))
             for stack in load_experts(*where)
@@ -110,29 +110,33 @@ class Builder:
         return ExpertsBlock(Router(norm, self.packed(load_router(*where)), spec.top_k), stacks)
 
     def norm(self, name: str, width: int | None = None) -> Norm:
-        weight = self.weights.vector(f"{name}.weight", (width or self.config.width,))
+        weight = self.weights.vector(f"{name}.weight", (width or self.config.hidden_size,))
         return Norm(self.config.norm_offset + weight, self.config.eps)
 
     def vocabulary(self, module: str) -> Matrix:
         """Not yet packed."""
-        rows, width = self.config.vocab_size, self.config.width
-        return self.weights.matrices({module: rows}, width, cuts={module: Cut([self.share.of(rows)], range(width))})[0]
+        rows, width = self.config.vocab_size, self.config.hidden_size
+        return self.weights.matrices({module: rows}, width, cuts={module: Slice([self.shard.of(rows)], range(width))})[
+            0
+        ]
 
     def inputs(
         self, module: str, spec: AttentionSpec | DeltaNetSpec | MlpSpec, bias: bool = False, only: Iterable[str] = ()
     ) -> Linear:
         """A block's projections of the residual stream."""
-        names, own, width = list(only or spec.inputs), self.share.rows(spec), self.config.width
-        cuts = {f"{module}.{name}": Cut(own[name], range(width)) for name in names}
+        names, own, width = list(only or spec.inputs), self.shard.rows(spec), self.config.hidden_size
+        cuts = {f"{module}.{name}": Slice(own[name], range(width)) for name in names}
         return self.linear({f"{module}.{name}": spec.inputs[name] for name in names}, width, bias, cuts)
 
-    def output(self, module: str, inner: int, bias: bool = False) -> Linear:
+    def output(self, module: str, intermediate_size: int, bias: bool = False) -> Linear:
         """A block's projection back into the stream."""
-        width = self.config.width
-        return self.linear({module: width}, inner, bias, {module: Cut([range(width)], self.share.of(inner))})
+        width = self.config.hidden_size
+        return self.linear(
+            {module: width}, intermediate_size, bias, {module: Slice([range(width)], self.shard.of(intermediate_size))}
+        )
 
     def linear(
-        self, rows: dict[str, int], columns: int, bias: bool = False, cuts: dict[str, Cut] | None = None
+        self, rows: dict[str, int], columns: int, bias: bool = False, cuts: dict[str, Slice] | None = None
     ) -> Linear:
         parts = self.weights.matrices(rows, columns, bias=self.dtype if bias else None, cuts=cuts)
         return Linear([self.packed(part) for part in parts])

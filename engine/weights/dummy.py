@@ -5,7 +5,7 @@ import zlib
 import torch
 from torch import Tensor
 
-from pagemill.engine.weights.layout import Cut
+from pagemill.engine.weights.layout import Slice
 from pagemill.kernels.weights import FP8_MAX, Matrix
 
 PERIOD = 262_147  # a prime above any vocabulary: tiling this many values is quick, and repeats no row
@@ -15,7 +15,7 @@ def dummy_vector(name: str, shape: tuple[int, ...]) -> Tensor:
     return _noise(name, torch.Size(shape).numel()).view(shape) * 0.25 + ("norm" in name)
 
 
-def fill_dummy(name: str, shape: tuple[int, int], cut: Cut, out: Matrix) -> None:
+def fill_dummy(name: str, shape: tuple[int, int], cut: Slice, out: Matrix) -> None:
     """With that cut of a matrix of `shape`, whose product keeps the size of its input."""
     bound, packing = (3 / shape[1]) ** 0.5, out.columns // out.data.shape[1]
     width, stride = out.data.shape[1], shape[1] // packing

@@ -7,7 +7,7 @@ import torch
 from pagemill.engine.checkpoint.files import unsupported
 from pagemill.engine.models.spec import ExpertsSpec
 from pagemill.engine.weights.formats import Source
-from pagemill.engine.weights.layout import Cut, Scheme
+from pagemill.engine.weights.layout import Scheme, Slice
 from pagemill.engine.weights.loader import Weights
 from pagemill.kernels.weights import Experts, Matrix
 
@@ -25,30 +25,34 @@ def load_router(weights: Weights, mlp: str, spec: ExpertsSpec, width: int) -> Ma
 def load_experts(weights: Weights, mlp: str, spec: ExpertsSpec, width: int) -> list[Experts]:
     """The shared expert is the last of the others' stack, unless it has another size or format."""
 
-    def inward(module: str, matrices: int, inner: int) -> Source:
-        runs = [weights.share.of(inner, start=index * inner) for index in range(matrices)]
-        runs = runs if weights.share.size > 1 else [range(matrices * inner)]  # in one long read
-        return weights.source(module, matrices * inner, width, Cut(runs, range(width)))
+    def inward(module: str, matrices: int, intermediate_size: int) -> Source:
+        runs = [weights.shard.of(intermediate_size, start=index * intermediate_size) for index in range(matrices)]
+        runs = runs if weights.shard.size > 1 else [range(matrices * intermediate_size)]  # in one long read
+        return weights.source(module, matrices * intermediate_size, width, Slice(runs, range(width)))
 
-    def outward(module: str, rows: int, inner: int) -> Source:
-        return weights.source(module, rows, inner, Cut([range(rows)], weights.share.of(inner)))
+    def outward(module: str, rows: int, intermediate_size: int) -> Source:
+        return weights.source(
+            module, rows, intermediate_size, Slice([range(rows)], weights.shard.of(intermediate_size))
+        )
 
-    def separate(modules: list[str], inner: int) -> tuple[Parts, Parts]:
-        gate_up = [inward(f"{module}.{name}", 1, inner) for module in modules for name in ("gate_proj", "up_proj")]
-        return gate_up, [outward(f"{module}.down_proj", width, inner) for module in modules]
+    def separate(modules: list[str], intermediate_size: int) -> tuple[Parts, Parts]:
+        gate_up = [
+            inward(f"{module}.{name}", 1, intermediate_size) for module in modules for name in ("gate_proj", "up_proj")
+        ]
+        return gate_up, [outward(f"{module}.down_proj", width, intermediate_size) for module in modules]
 
     def stack(first: int, count: int, slots: range, gate_up: Parts, down: Parts) -> Experts:
         return Experts(first, count, slots, _stacked(weights, gate_up), _stacked(weights, down))
 
-    count, top_k, inner = spec.count, spec.top_k, spec.routed_inner
+    count, top_k, intermediate_size = spec.count, spec.top_k, spec.routed_size
     if weights.has(f"{mlp}.experts.gate_up_proj"):
-        gate_up = [inward(f"{mlp}.experts.gate_up_proj", 2 * count, inner)]
-        down = [outward(f"{mlp}.experts.down_proj", count * width, inner)]
+        gate_up = [inward(f"{mlp}.experts.gate_up_proj", 2 * count, intermediate_size)]
+        down = [outward(f"{mlp}.experts.down_proj", count * width, intermediate_size)]
     else:
-        gate_up, down = separate([f"{mlp}.experts.{index}" for index in range(count)], inner)
-    shared = separate([f"{mlp}.shared_expert"], spec.shared_inner)
+        gate_up, down = separate([f"{mlp}.experts.{index}" for index in range(count)], intermediate_size)
+    shared = separate([f"{mlp}.shared_expert"], spec.shared_size)
     joined = gate_up + shared[0], down + shared[1]
-    if spec.shared_inner == inner and all(map(_scheme, joined)):
+    if spec.shared_size == intermediate_size and all(map(_scheme, joined)):
         return [stack(0, count + 1, range(top_k + 1), *joined)]
     if not all(map(_scheme, (gate_up, down, *shared))):
         raise unsupported(f"experts of different formats in one layer ({mlp})")

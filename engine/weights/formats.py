@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pagemill.engine.checkpoint.files import gptq_layout, unsupported
 from pagemill.engine.errors import StartupError
-from pagemill.engine.weights.layout import Cut, Scheme, each_slab, row_view
+from pagemill.engine.weights.layout import Scheme, Slice, each_slab, row_view
 from pagemill.engine.weights.rounding import round_into
 from pagemill.engine.weights.shards import Shards, Stored
 from pagemill.kernels.weights import FP8_BLOCK, Matrix, MatrixFormat
@@ -23,11 +23,11 @@ class Source:
     """A cut of one module's weight: the scheme that it will have, and how to write it into a matrix of that scheme."""
 
     scheme: Scheme
-    cut: Cut
+    cut: Slice
     fill: Callable[[Matrix], None]
 
     @classmethod
-    def by_runs(cls, scheme: Scheme, cut: Cut, fill_run: Callable[[range, Matrix], None]) -> "Source":
+    def by_runs(cls, scheme: Scheme, cut: Slice, fill_run: Callable[[range, Matrix], None]) -> "Source":
         """`fill_run` writes one run of stored rows."""
 
         def fill(out: Matrix) -> None:
@@ -40,7 +40,7 @@ class Source:
 
 
 def find_source(
-    shards: Shards, settings: dict[str, Any], module: str, rows: int, columns: int, target: Scheme, cut: Cut
+    shards: Shards, settings: dict[str, Any], module: str, rows: int, columns: int, target: Scheme, cut: Slice
 ) -> Source:
     """A module is known by its tensors, not by the config's list of exceptions. One in 16 bits gets `target`."""
     method, weight = settings.get("quant_method"), shards.tensors.get(f"{module}.weight")
@@ -62,7 +62,7 @@ def find_source(
     return _plain(shards, shards.find(f"{module}.weight", (rows, columns)), target, cut)
 
 
-def _plain(shards: Shards, whole: Stored, target: Scheme, cut: Cut) -> Source:
+def _plain(shards: Shards, whole: Stored, target: Scheme, cut: Slice) -> Source:
     def fill(run: range, out: Matrix) -> None:
         weight = whole.window(run, cut.columns)
         if out.data.dtype == weight.dtype:
@@ -75,7 +75,7 @@ def _plain(shards: Shards, whole: Stored, target: Scheme, cut: Cut) -> Source:
     return Source.by_runs(target, cut, fill)
 
 
-def _fp8(shards: Shards, module: str, rows: int, columns: int, cut: Cut) -> Source:
+def _fp8(shards: Shards, module: str, rows: int, columns: int, cut: Slice) -> Source:
     """E4M3 codes, with a scale for each block, row, group or tensor. Despite its name, `weight_scale_inv` multiplies.
 
     A stored `input_scale` is not needed, since activations are scaled as they come.
@@ -106,7 +106,7 @@ def _fp8(shards: Shards, module: str, rows: int, columns: int, cut: Cut) -> Sour
     return Source.by_runs(Scheme(MatrixFormat.FP8, _cut_group(group, cut), block_rows=block_rows), cut, fill)
 
 
-def _compressed(shards: Shards, module: str, rows: int, columns: int, cut: Cut) -> Source:
+def _compressed(shards: Shards, module: str, rows: int, columns: int, cut: Slice) -> Source:
     """Signed codes, either in int8 or offset and packed along the columns. Zeros are packed along the rows."""
     packed = f"{module}.weight_packed" in shards.tensors
     if packed:
@@ -140,7 +140,7 @@ def _compressed(shards: Shards, module: str, rows: int, columns: int, cut: Cut) 
     return _quantised(bits, columns, cut, scales, zeros, fill_codes)
 
 
-def _gptq(shards: Shards, module: str, rows: int, columns: int, cut: Cut, layout: str) -> Source:
+def _gptq(shards: Shards, module: str, rows: int, columns: int, cut: Slice, layout: str) -> Source:
     """Everything is transposed. Codes are packed along the columns, and zeros along the rows."""
     bits = _packed_bits(shards.find(f"{module}.qweight"), 0, columns)
     weight = _words(shards, f"{module}.qweight", (columns * bits // 32, rows))
@@ -156,7 +156,7 @@ def _gptq(shards: Shards, module: str, rows: int, columns: int, cut: Cut, layout
     return _quantised(bits, columns, cut, scales, _unpack(zero_words, bits).T, fill_codes)
 
 
-def _awq(shards: Shards, module: str, rows: int, columns: int, cut: Cut) -> Source:
+def _awq(shards: Shards, module: str, rows: int, columns: int, cut: Slice) -> Source:
     """Everything is transposed, and both codes and zeros are packed along the rows, out of order."""
     weight = _words(shards, f"{module}.qweight", (columns, rows // 8))
     scales, zero_words = _transposed_groups(shards, module, rows, 4)
@@ -178,7 +178,12 @@ def _awq(shards: Shards, module: str, rows: int, columns: int, cut: Cut) -> Sour
 
 
 def _quantised(
-    bits: int, columns: int, cut: Cut, scales: Tensor, zeros: Tensor | None, fill_codes: Callable[[range, Matrix], None]
+    bits: int,
+    columns: int,
+    cut: Slice,
+    scales: Tensor,
+    zeros: Tensor | None,
+    fill_codes: Callable[[range, Matrix], None],
 ) -> Source:
     """`scales` and `zeros` are [rows, groups]. Zeros that all lie in the middle are dropped: kernels run faster."""
     groups = scales.shape[1]
@@ -195,7 +200,7 @@ def _quantised(
     return Source.by_runs(Scheme(MatrixFormat.integer(bits), _cut_group(columns // groups, cut), offset), cut, fill)
 
 
-def _cut_group(stored: int, cut: Cut) -> int:
+def _cut_group(stored: int, cut: Slice) -> int:
     """A cut through a group makes all groups smaller, and repeats their scales."""
     if len(cut.columns) % 32:
         raise StartupError(

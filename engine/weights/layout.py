@@ -43,14 +43,14 @@ class Scheme:
 
 
 @dataclass(frozen=True)
-class Cut:
+class Slice:
     """The part of a stored matrix that is loaded: some runs of its rows, one after another, and a run of columns."""
 
     rows: list[range]
     columns: range
 
     @classmethod
-    def whole(cls, rows: int, columns: int) -> "Cut":
+    def whole(cls, rows: int, columns: int) -> "Slice":
         return cls([range(rows)], range(columns))
 
     @property

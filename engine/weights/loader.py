@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from pagemill.engine.checkpoint.files import check_quantization
-from pagemill.engine.models.shard import WHOLE, Share
+from pagemill.engine.models.shard import WHOLE, Shard
 from pagemill.engine.models.spec import ModelConfig
 from pagemill.engine.weights.dummy import dummy_vector, fill_dummy
 from pagemill.engine.weights.formats import Source, find_source
-from pagemill.engine.weights.layout import Cut, Scheme, row_view, rows_of
+from pagemill.engine.weights.layout import Scheme, Slice, row_view, rows_of
 from pagemill.engine.weights.leftovers import leftovers
 from pagemill.engine.weights.rounding import GROUP, rounded_format
 from pagemill.engine.weights.shards import Shards
@@ -40,9 +40,9 @@ class Weights:
         device: torch.device,
         dtype: torch.dtype,
         target: MatrixFormat,
-        share: Share = WHOLE,
+        shard: Shard = WHOLE,
     ) -> None:
-        self._shards, self.config, self.share = shards, config, share
+        self._shards, self.config, self.shard = shards, config, shard
         self._device, self._dtype, self._target = device, dtype, target
 
     @property
@@ -51,12 +51,12 @@ class Weights:
 
         def each(module: str) -> float:
             target = self._target_of(module)
-            scales = 4 / self.config.width if target is MatrixFormat.FP8 else 2 / GROUP
+            scales = 4 / self.config.hidden_size if target is MatrixFormat.FP8 else 2 / GROUP
             return target.bits / 8 + scales if target.bits else self._dtype.itemsize
 
         if self._shards is None:
             config = self.config
-            embeddings = (2 - config.tied_head) * config.vocab_size * config.width
+            embeddings = (2 - config.tied_head) * config.vocab_size * config.hidden_size
             layers = config.layer_parameters + config.unchosen_parameters + config.mtp_parameters
             return int(layers * each("layers") + embeddings * each("lm_head"))
         return sum(
@@ -83,14 +83,14 @@ class Weights:
         columns: int,
         *,
         bias: torch.dtype | None = None,
-        cuts: dict[str, Cut] | None = None,
+        cuts: dict[str, Slice] | None = None,
     ) -> list[Matrix]:
         """The modules in `parts`, each with its number of rows, stacked: one matrix for each run of one format.
 
         Gates that do not stack with the quantised modules before them stay in 16 bits, as that matrix's tail.
         `cuts` has the part of each module that is loaded, if not all.
         """
-        cuts = cuts or {module: Cut.whole(rows, columns) for module, rows in parts.items()}
+        cuts = cuts or {module: Slice.whole(rows, columns) for module, rows in parts.items()}
         sources = {module: self.source(module, rows, columns, cuts[module]) for module, rows in parts.items()}
         if len({source.scheme for source in sources.values()}) > 1:
             gates = [module for module in parts if module.endswith(GATES)]
@@ -126,7 +126,7 @@ class Weights:
 
     def unrounded(self) -> "Weights":
         """The same weights, which `--quantization` leaves alone."""
-        return Weights(self._shards, self.config, self._device, self._dtype, MatrixFormat.DENSE, self.share)
+        return Weights(self._shards, self.config, self._device, self._dtype, MatrixFormat.DENSE, self.shard)
 
     def allocate(self, scheme: Scheme, rows: int, columns: int) -> Matrix:
         return scheme.allocate(rows, columns, self._dtype, self._device)
@@ -135,11 +135,11 @@ class Weights:
         spared = self._target is MatrixFormat.FP8 and module.endswith(SPARED_BY_FP8)
         return MatrixFormat.DENSE if spared else self._target
 
-    def _bias(self, module: str, rows: int, cut: Cut) -> Tensor:
+    def _bias(self, module: str, rows: int, cut: Slice) -> Tensor:
         """Products over the runs of columns are added up, so only the first has the bias."""
         return rows_of(self.vector(f"{module}.bias", (rows,)), cut.rows) * (cut.columns.start == 0)
 
-    def source(self, module: str, rows: int, columns: int, cut: Cut) -> Source:
+    def source(self, module: str, rows: int, columns: int, cut: Slice) -> Source:
         target = rounded_format(self._target_of(module), len(cut.columns))
         if self._shards is None:
             in_blocks = target.format is MatrixFormat.FP8 and (self.config.quantization or {}).get("weight_block_size")
@@ -160,7 +160,7 @@ def open_weights(
     dtype: torch.dtype,
     quantization: Literal["int8", "int4", "fp8"] | None = None,
     dummy: bool = False,
-    share: Share = WHOLE,
+    shard: Shard = WHOLE,
 ) -> Iterator[Weights]:
     """Check every shard's header, and keep the files open. `quantization` applies to what is not yet quantised."""
     check_quantization(config.quantization)
@@ -168,10 +168,10 @@ def open_weights(
     if dummy and (config.quantization or {}).get("quant_method") == "fp8":
         quantization = quantization or "fp8"
     with ExitStack() as resources:
-        shards = None if dummy else Shards(Path(folder), device, resources, share)
+        shards = None if dummy else Shards(Path(folder), device, resources, shard)
         if shards and config.tied_head and _has_own_head(shards):
             config = replace(config, tied_head=False)
-        yield Weights(shards, config, device, dtype, TARGETS[quantization], share)
+        yield Weights(shards, config, device, dtype, TARGETS[quantization], shard)
 
 
 def _has_own_head(shards: Shards) -> bool:

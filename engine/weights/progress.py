@@ -20,9 +20,9 @@ class Progress:
     def advance(self, count: int) -> None:
         self._done += count
         if monotonic() - self._last >= self._interval:
-            share = min(self._done / self._total, 1.0)
-            bar = "#" * round(share * WIDTH)
-            line = f"Loading weights [{bar:<{WIDTH}}] {share:4.0%} of {self._total / 1e9:.2f} GB"
+            shard = min(self._done / self._total, 1.0)
+            bar = "#" * round(shard * WIDTH)
+            line = f"Loading weights [{bar:<{WIDTH}}] {shard:4.0%} of {self._total / 1e9:.2f} GB"
             print(line, end="\r" if self._terminal else "\n", file=sys.stderr, flush=True)
             self._last, self._drawn = monotonic(), True
 

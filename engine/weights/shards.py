@@ -21,7 +21,7 @@ from torch import Tensor
 
 from pagemill.engine.checkpoint.files import shard_files, text_name, text_names, unsupported
 from pagemill.engine.errors import StartupError
-from pagemill.engine.models.shard import WHOLE, Share
+from pagemill.engine.models.shard import WHOLE, Shard
 from pagemill.engine.transfer import Stopwatch
 from pagemill.engine.weights.progress import Progress
 
@@ -75,7 +75,7 @@ class Stored:
 class Shards:
     """A checkpoint's text tensors, by their names without a prefix. `resources` closes what is opened here."""
 
-    def __init__(self, folder: Path, device: torch.device, resources: ExitStack, share: Share = WHOLE) -> None:
+    def __init__(self, folder: Path, device: torch.device, resources: ExitStack, shard: Shard = WHOLE) -> None:
         self.folder, self.device = folder, device
         self.used: set[str] = set()  # the `Stored.name` of each tensor that has been read
         found: dict[str, Stored] = {}
@@ -85,7 +85,7 @@ class Shards:
             except OSError as error:
                 raise _unreadable(folder / name, error) from None
         self.tensors = dict(_as_matrix((short, found[name])) for name, short in text_names(found).items())
-        self._progress = Progress(sum(stored.nbytes for stored in self.tensors.values()) // share.size, not share.rank)
+        self._progress = Progress(sum(stored.nbytes for stored in self.tensors.values()) // shard.size, not shard.rank)
         resources.callback(self._progress.close)
         self._readers = resources.enter_context(ThreadPoolExecutor(READERS))
         self._staging: list[tuple[Tensor, Stopwatch]] = []

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from pagemill.kernels.batch import RESCORED, Batch, Pool, Seats
+from pagemill.kernels.batch import RESCORED, Batch, Pool, Slots
 from pagemill.kernels.cpu import packing, structs
 from pagemill.kernels.cpu.build import Unavailable
 from pagemill.kernels.cpu.library import load
@@ -103,20 +103,20 @@ class CpuKernels(ReferenceKernels):
         self._native.lora(*given, address(y), out.data_ptr() if swiglu else None)
         return out
 
-    def attention_prologue(self, qkv: Tensor, layer: Attention, batch: Batch, seats: Seats, pool: Pool) -> Tensor:
+    def attention_prologue(self, qkv: Tensor, layer: Attention, batch: Batch, slots: Slots, pool: Pool) -> Tensor:
         if pool.layout.head_dim % self._lanes:
-            return super().attention_prologue(qkv, layer, batch, seats, pool)
-        step = structs.of_step(batch, seats, pool)
+            return super().attention_prologue(qkv, layer, batch, slots, pool)
+        step = structs.of_step(batch, slots, pool)
         out = qkv.new_empty(qkv.shape[0], layer.heads, pool.layout.head_dim)
         self._native.attention_prologue(*step, structs.of_attention(layer), address(qkv), out.data_ptr())
         return out
 
     def attention(
-        self, queries: Tensor, qkv: Tensor, layer: Attention, batch: Batch, seats: Seats, pool: Pool
+        self, queries: Tensor, qkv: Tensor, layer: Attention, batch: Batch, slots: Slots, pool: Pool
     ) -> Tensor:
         if pool.layout.head_dim % self._lanes:
-            return super().attention(queries, qkv, layer, batch, seats, pool)
-        step = structs.of_step(batch, seats, pool)
+            return super().attention(queries, qkv, layer, batch, slots, pool)
+        step = structs.of_step(batch, slots, pool)
         out = qkv.new_empty(qkv.shape[0], layer.heads * pool.layout.head_dim)
         self._native.attention(*step, structs.of_attention(layer), address(queries), address(qkv), out.data_ptr())
         return out
@@ -132,22 +132,22 @@ class CpuKernels(ReferenceKernels):
         )
         return out
 
-    def deltanet(self, mixed: Tensor, layer: DeltaNet, batch: Batch, seats: Seats, pool: Pool) -> Tensor:
+    def deltanet(self, mixed: Tensor, layer: DeltaNet, batch: Batch, slots: Slots, pool: Pool) -> Tensor:
         layout = pool.layout
         if layout.state_dim % STRIP:
-            return super().deltanet(mixed, layer, batch, seats, pool)
-        step = structs.of_step(batch, seats, pool)
+            return super().deltanet(mixed, layer, batch, slots, pool)
+        step = structs.of_step(batch, slots, pool)
         out = mixed.new_empty(mixed.shape[0], layout.value_heads * layout.state_dim)
         self._native.deltanet(*step, structs.of_deltanet(layer), address(mixed), out.data_ptr())
         return out
 
-    def begin_step(self, batch: Batch, seats: Seats) -> None:
-        self._native.begin_step(structs.of_batch(batch), structs.of_seats(seats))
+    def begin_step(self, batch: Batch, slots: Slots) -> None:
+        self._native.begin_step(structs.of_batch(batch), structs.of_slots(slots))
 
-    def sample(self, logits: Tensor, picks: Tensor, batch: Batch, seats: Seats, token_count: int) -> Tensor:
-        (samples, width), out = logits.shape, torch.empty_like(picks)
-        rows = address(logits), samples, width, min(token_count, width), address(picks, torch.int32)
-        self._native.sample(structs.of_batch(batch), structs.of_seats(seats), *rows, out.data_ptr())
+    def sample(self, logits: Tensor, logits_indices: Tensor, batch: Batch, slots: Slots, token_count: int) -> Tensor:
+        (samples, width), out = logits.shape, torch.empty_like(logits_indices)
+        rows = address(logits), samples, width, min(token_count, width), address(logits_indices, torch.int32)
+        self._native.sample(structs.of_batch(batch), structs.of_slots(slots), *rows, out.data_ptr())
         return out
 
     def rescore(self, logits: Tensor, x: Tensor, head: Matrix) -> None:
@@ -158,8 +158,8 @@ class CpuKernels(ReferenceKernels):
             raise ValueError(f"The activations do not fit a head of {head.rows} rows and {head.columns} columns.")
         self._native.rescore(structs.of_matrix(head), address(x), len(x), RESCORED, address(logits))
 
-    def end_step(self, sampled: Tensor, hidden: Tensor, batch: Batch, seats: Seats, pool: Pool) -> None:
-        self._native.end_step(*structs.of_step(batch, seats, pool), address(sampled, torch.int32), address(hidden))
+    def end_step(self, sampled: Tensor, hidden: Tensor, batch: Batch, slots: Slots, pool: Pool) -> None:
+        self._native.end_step(*structs.of_step(batch, slots, pool), address(sampled, torch.int32), address(hidden))
 
     def copy_blocks(self, pairs: Tensor, pool: Pool) -> None:
         self._native.copy_blocks(structs.of_pool(pool), address(pairs, torch.int32), pairs.shape[0])

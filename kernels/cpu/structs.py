@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from pagemill.kernels.batch import Batch, Pool, Seats
+from pagemill.kernels.batch import Batch, Pool, Slots
 from pagemill.kernels.weights import Attention, DeltaNet, Experts, Lora, Matrix, MatrixFormat, Norm
 
 T = TypeVar("T")
@@ -25,10 +25,10 @@ FORMATS = {
 }
 LAYOUT = (
     "block_words kv_heads head_dim state_layers key_heads value_heads state_dim "
-    "ring log log_at decays_at side_words hidden hidden_at state_blocks state_item_bytes fp8_kv"
+    "conv_len max_updates updates_at decays_at aux_words hidden hidden_at state_blocks state_item_bytes fp8_kv"
 )
-BATCH = "token position row seat offset count start pick"
-SEATS = "kv_blocks state_blocks pieces length token logged seed top_k"
+BATCH = "token position row slot offset count start first_sample"
+SLOTS = "kv_blocks state_blocks pieces length token num_updates seed top_k"
 
 
 def address(tensor: Tensor, dtype: torch.dtype = torch.float32) -> int:
@@ -48,7 +48,7 @@ _Lora = _struct("format slots rank columns rows parts edge0 edge1 edge2 edge3 ed
 _Attention = _struct("layer heads gated first_position pairs", "query_norm key_norm rotary", "query_eps key_eps")
 _DeltaNet = _struct("layer", "conv rate dt_bias norm", "eps")
 _Pool = _struct(f"format {LAYOUT}", "data")
-_Seats = _struct("most_blocks vocabulary", f"{SEATS} knobs seen")
+_Slots = _struct("most_blocks vocabulary", f"{SLOTS} sampling_params token_counts")
 _Batch = _struct("decode_rows tokens rows", f"{BATCH} angles")
 
 
@@ -109,10 +109,10 @@ def of_pool(pool: Pool) -> Structure:
 
 
 @_kept
-def of_seats(seats: Seats) -> Structure:
-    tables = (address(getattr(seats, name), torch.int32) for name in SEATS.split())
-    others = address(seats.knobs), address(seats.seen, torch.int16)
-    return _Seats(seats.kv_blocks.shape[1], seats.seen.shape[1], *tables, *others)
+def of_slots(slots: Slots) -> Structure:
+    tables = (address(getattr(slots, name), torch.int32) for name in SLOTS.split())
+    others = address(slots.sampling_params), address(slots.token_counts, torch.int16)
+    return _Slots(slots.kv_blocks.shape[1], slots.token_counts.shape[1], *tables, *others)
 
 
 @_kept
@@ -123,8 +123,8 @@ def of_batch(batch: Batch) -> Structure:
     )
 
 
-def of_step(batch: Batch, seats: Seats, pool: Pool) -> tuple[int, int, int]:
-    return of_batch(batch), of_seats(seats), of_pool(pool)
+def of_step(batch: Batch, slots: Slots, pool: Pool) -> tuple[int, int, int]:
+    return of_batch(batch), of_slots(slots), of_pool(pool)
 
 
 def norm_parts(norm: Norm | None) -> tuple[int | None, float]:

@@ -7,7 +7,7 @@ may join the parts of a split sum in 16 bits, as it does for any torch program.
 import torch
 from torch import Tensor
 
-from pagemill.kernels.batch import Batch, Pool, Seats
+from pagemill.kernels.batch import Batch, Pool, Slots
 from pagemill.kernels.reference import attention, deltanet, dense, drafts, experts, lora, sampling, step
 from pagemill.kernels.weights import Attention, DeltaNet, Experts, Lora, Matrix, Norm, Router
 
@@ -28,7 +28,7 @@ class ReferenceKernels:
     """A new operation starts here. It then works in every set, until that set overrides it with a faster one."""
 
     name = "torch"
-    # Token counts that warm-up must visit: with the chunks that `shuns_graphs`, they compile every kernel variant.
+    # Token counts that warm-up must visit: with the chunks that `needs_eager`, they compile every kernel variant.
     row_counts: tuple[int, ...] = ()
     expert_row_counts: tuple[int, ...] = ()  # and these too, for a mixture of experts
 
@@ -42,7 +42,7 @@ class ReferenceKernels:
         """The dtype of activations and logits, for weights and a pool of `dtype`."""
         return dtype
 
-    def shuns_graphs(self, start: int, count: int) -> bool:
+    def needs_eager(self, start: int, count: int) -> bool:
         """Whether this prefill row is faster with launches that depend on its length, which no graph can replay."""
         return False
 
@@ -96,18 +96,18 @@ class ReferenceKernels:
         """
         return add_to.add_(experts.mix(x, ids, weights, stacks))
 
-    def attention_prologue(self, qkv: Tensor, layer: Attention, batch: Batch, seats: Seats, pool: Pool) -> Tensor:
+    def attention_prologue(self, qkv: Tensor, layer: Attention, batch: Batch, slots: Slots, pool: Pool) -> Tensor:
         """Norm and rotate queries and keys, and write keys and values to the pool.
 
         [tokens, queries (with their gates) | keys | values] -> queries [tokens, heads, head_dim]
         """
-        return attention.prologue(qkv, layer, batch, seats, pool)
+        return attention.prologue(qkv, layer, batch, slots, pool)
 
     def attention(
-        self, queries: Tensor, qkv: Tensor, layer: Attention, batch: Batch, seats: Seats, pool: Pool
+        self, queries: Tensor, qkv: Tensor, layer: Attention, batch: Batch, slots: Slots, pool: Pool
     ) -> Tensor:
         """Causal attention over the pool, for rows of both kinds, gated from `qkv` -> [tokens, heads * head_dim]"""
-        return attention.attend(queries, qkv, layer, batch, seats, pool)
+        return attention.attend(queries, qkv, layer, batch, slots, pool)
 
     def full_attention(self, qkv: Tensor, queries: slice) -> Tensor:
         """For the vision tower: those queries attend to every key. `qkv` has the weights' dtype.
@@ -116,40 +116,40 @@ class ReferenceKernels:
         """
         return attention.attend_to_all(qkv, queries)
 
-    def deltanet(self, mixed: Tensor, layer: DeltaNet, batch: Batch, seats: Seats, pool: Pool) -> Tensor:
+    def deltanet(self, mixed: Tensor, layer: DeltaNet, batch: Batch, slots: Slots, pool: Pool) -> Tensor:
         """Convolution, gates, recurrence and gated norm for rows of both kinds, with the state updated in place.
 
         [tokens, queries | keys | values | z | a | b] -> [tokens, value_heads * dim]
 
-        A prefill row finds an empty log and leaves one. A decode row first applies `seats.logged` entries. If its
+        A prefill row finds an empty log and leaves one. A decode row first applies `slots.num_updates` entries. If its
         tokens fit behind those, it appends them and leaves the matrix alone. If not, it writes back the matrix as it is
         after the row's first token, and starts the log again with the drafts. Both ways give the same bits.
 
         A float16 matrix is rounded when it is written. So that its bits do not depend on when that is, a deterministic
         set also rounds it after every decode token, and after every prefill chunk, whose size divides a block.
         """
-        return deltanet.deltanet(mixed, layer, batch, seats, pool)
+        return deltanet.deltanet(mixed, layer, batch, slots, pool)
 
     def mtp_input(
-        self, embedded: Tensor, hidden: Tensor | None, norms: tuple[Norm, Norm], batch: Batch, seats: Seats, pool: Pool
+        self, embedded: Tensor, hidden: Tensor | None, norms: tuple[Norm, Norm], batch: Batch, slots: Slots, pool: Pool
     ) -> Tensor:
         """Each token's normed embedding, beside the normed hidden state of the token before -> [tokens, 2 * width]
 
         A row's first token takes the hidden state from the pool, or zeros at position 0. `hidden` is [tokens, width],
         and may be None when no row has a second token.
         """
-        return self.norm_pair(embedded, step.hidden_before(embedded, hidden, batch, seats, pool), norms)
+        return self.norm_pair(embedded, step.hidden_before(embedded, hidden, batch, slots, pool), norms)
 
-    def begin_step(self, batch: Batch, seats: Seats) -> None:
-        """Replace each FROM_SEAT in the batch by the seat's length or token, and write every token's position."""
-        step.begin(batch, seats)
+    def begin_step(self, batch: Batch, slots: Slots) -> None:
+        """Replace each FROM_SLOT in the batch by the seat's length or token, and write every token's position."""
+        step.begin(batch, slots)
 
-    def sample(self, logits: Tensor, picks: Tensor, batch: Batch, seats: Seats, token_count: int) -> Tensor:
+    def sample(self, logits: Tensor, logits_indices: Tensor, batch: Batch, slots: Slots, token_count: int) -> Tensor:
         """[samples, vocabulary] -> int32 [samples], each below `token_count`, or INVALID. Leaves `logits` as they are.
 
-        `picks` (int32 [samples]) names the batch's token that each row of logits follows; -1 is padding, and gives 0.
+        `logits_indices` (int32 [samples]) names the batch's token that each row of logits follows; -1 is padding, and gives 0.
         """
-        return sampling.sample(logits, picks, batch, seats, token_count)
+        return sampling.sample(logits, logits_indices, batch, slots, token_count)
 
     def begin_drafts(self, batch: Batch, rows: int, depth: int) -> Tensor:
         """What the MTP head needs for each draft of the first `rows` rows -> int32 [depth, 6, rows rounded up to 4]
@@ -171,19 +171,21 @@ class ReferenceKernels:
         weights = self.embed(tokens.flatten().int(), head, x.dtype).unflatten(0, tokens.shape)
         logits.scatter_(1, tokens, (weights @ x[:, :, None])[:, :, 0])
 
-    def sample_draft(self, logits: Tensor, picks: Tensor, batch: Batch, seats: Seats, token_count: int) -> Tensor:
+    def sample_draft(
+        self, logits: Tensor, logits_indices: Tensor, batch: Batch, slots: Slots, token_count: int
+    ) -> Tensor:
         """As `sample`, with 0 for INVALID. Each sample also becomes the batch's token after its pick.
 
         The batch's last token has to be a spare one, and may be overwritten with 0.
         """
-        return drafts.keep(self.sample(logits, picks, batch, seats, token_count), picks, batch)
+        return drafts.keep(self.sample(logits, logits_indices, batch, slots, token_count), logits_indices, batch)
 
-    def end_step(self, sampled: Tensor, hidden: Tensor, batch: Batch, seats: Seats, pool: Pool) -> None:
+    def end_step(self, sampled: Tensor, hidden: Tensor, batch: Batch, slots: Slots, pool: Pool) -> None:
         """Accept the drafts that equal their samples, mark later samples REJECTED, and bring the seats up to date.
 
         Also keeps each row's last accepted `hidden` state in the pool, if the layout has room for one.
         """
-        step.end(sampled, hidden, batch, seats, pool)
+        step.end(sampled, hidden, batch, slots, pool)
 
     def copy_blocks(self, pairs: Tensor, pool: Pool) -> None:
         """int32 [copies, 2 (source, destination)], copied bit for bit and in any order."""

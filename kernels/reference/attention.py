@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from pagemill.kernels.batch import Batch, Pool, Seats
+from pagemill.kernels.batch import Batch, Pool, Slots
 from pagemill.kernels.layout import BLOCK_TOKENS
 from pagemill.kernels.reference.dense import rms_norm
 from pagemill.kernels.reference.rows import real_rows
@@ -16,25 +16,25 @@ SCORE_ITEMS = 2**24  # bounds the memory for scores, however long the context
 BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-def prologue(qkv: Tensor, layer: Attention, batch: Batch, seats: Seats, pool: Pool) -> Tensor:
+def prologue(qkv: Tensor, layer: Attention, batch: Batch, slots: Slots, pool: Pool) -> Tensor:
     queries, _, keys, values = _split(qkv, layer, pool)
     angles = layer.rotary[batch.position.long()] if batch.angles is None else batch.angles
     keys = _rotated(keys, layer.key_norm, angles)
     real = batch.row >= 0
     position = batch.position[real].long()
-    block = seats.kv_blocks[batch.seat[batch.row[real].long()].long(), position // BLOCK_TOKENS].long()
+    block = slots.kv_blocks[batch.slot[batch.row[real].long()].long(), position // BLOCK_TOKENS].long()
     new = torch.stack((keys, values.float()), 1)[real]
     new = new.clamp(-FP8_MAX, FP8_MAX) if pool.layout.fp8_kv else new
     pool.kv[:, layer.layer][block, :, :, position % BLOCK_TOKENS] = new.to(pool.kv.dtype)
     return _rotated(queries, layer.query_norm, angles).to(qkv.dtype).contiguous()
 
 
-def attend(queries: Tensor, qkv: Tensor, layer: Attention, batch: Batch, seats: Seats, pool: Pool) -> Tensor:
+def attend(queries: Tensor, qkv: Tensor, layer: Attention, batch: Batch, slots: Slots, pool: Pool) -> Tensor:
     out = torch.zeros_like(queries, dtype=torch.float32)
     grouped = queries.float().unflatten(1, (pool.layout.kv_heads, -1)) * pool.layout.head_dim**-0.5
     for row in real_rows(batch):
         seen = torch.arange(layer.first_position, row.start + row.size, device=queries.device)
-        blocks = seats.kv_blocks[row.seat, seen // BLOCK_TOKENS].long()
+        blocks = slots.kv_blocks[row.slot, seen // BLOCK_TOKENS].long()
         keys, values = pool.kv[:, layer.layer][blocks, :, :, seen % BLOCK_TOKENS].float().unbind(1)
         stride = max(1, SCORE_ITEMS // (layer.heads * (row.start + row.size)))
         for first in range(row.offset, row.offset + row.size, stride):

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pagemill.kernels.batch import Batch, Pool, Seats
+from pagemill.kernels.batch import Batch, Pool, Slots
 from pagemill.kernels.layout import CONV_WIDTH, FLOAT16_MAX
 from pagemill.kernels.reference.dense import rms_norm
 from pagemill.kernels.reference.rows import Row, piece, real_rows
@@ -16,30 +16,34 @@ L2_EPS = 1e-6
 class State:
     """One sequence's state in one layer, taken out of the pool with the value heads first."""
 
-    def __init__(self, layer: int, seat: int, seats: Seats, pool: Pool) -> None:
-        layout, blocks, dim = pool.layout, seats.state_blocks[seat].tolist(), pool.layout.state_dim
-        matrices, sides = seats.pieces[:, layer].tolist()
+    def __init__(self, layer: int, slot: int, slots: Slots, pool: Pool) -> None:
+        layout, blocks, dim = pool.layout, slots.state_blocks[slot].tolist(), pool.layout.state_dim
+        matrices, sides = slots.pieces[:, layer].tolist()
         dtype = torch.float32 if layout.state_item_bytes == 4 else torch.float16
         self._matrices = [piece(blocks, at, layout.matrix_words, pool).view(dtype).view(dim, dim) for at in matrices]
-        self._sides = [piece(blocks, at, layout.side_words, pool) for at in sides]
+        self._sides = [piece(blocks, at, layout.aux_words, pool) for at in sides]
         self._side = side = torch.stack(self._sides)
         self.matrix = torch.stack(self._matrices)
-        self.ring = side[:, : layout.log_at].view(pool.data.dtype).unflatten(1, (layout.ring, 3, dim))
-        log = side[:, layout.log_at : layout.decays_at].view(dtype)
+        self.conv_state = side[:, : layout.updates_at].view(pool.data.dtype).unflatten(1, (layout.conv_len, 3, dim))
+        log = side[:, layout.updates_at : layout.decays_at].view(dtype)
         paired = dtype == torch.float16
-        self.log = log.unflatten(1, (layout.log, dim, 2)).mT if paired else log.unflatten(1, (layout.log, 2, dim))
-        self.decays = side[:, layout.decays_at : layout.decays_at + layout.log]
+        self.updates = (
+            log.unflatten(1, (layout.max_updates, dim, 2)).mT
+            if paired
+            else log.unflatten(1, (layout.max_updates, 2, dim))
+        )
+        self.decays = side[:, layout.decays_at : layout.decays_at + layout.max_updates]
 
     def rounded(self, x: Tensor) -> Tensor:
         """float32 `x`, as the state would hold it."""
-        return x if self.log.dtype == torch.float32 else x.clamp(-FLOAT16_MAX, FLOAT16_MAX).half().float()
+        return x if self.updates.dtype == torch.float32 else x.clamp(-FLOAT16_MAX, FLOAT16_MAX).half().float()
 
     def put_back(self) -> None:
         for target, value in zip(self._matrices + self._sides, [*self.matrix, *self._side]):
             target.copy_(value)
 
 
-def deltanet(mixed: Tensor, layer: DeltaNet, batch: Batch, seats: Seats, pool: Pool) -> Tensor:
+def deltanet(mixed: Tensor, layer: DeltaNet, batch: Batch, slots: Slots, pool: Pool) -> Tensor:
     heads, dim, channels = pool.layout.value_heads, pool.layout.state_dim, layer.conv.shape[1]
     qkv, z, a, b = mixed.split((channels, heads * dim, heads, heads), 1)
     # Rounded as the ring will hold them, so that it makes no difference where a prompt is cut.
@@ -49,9 +53,9 @@ def deltanet(mixed: Tensor, layer: DeltaNet, batch: Batch, seats: Seats, pool: P
     beta = b.float().sigmoid()
     out = torch.zeros_like(z, dtype=torch.float32).unflatten(1, (heads, dim))
     for row in real_rows(batch):
-        state = State(layer.layer, row.seat, seats, pool)
+        state = State(layer.layer, row.slot, slots, pool)
         q, k, v = _convolved(inputs[row.tokens], taps, state, row.start).unbind(2)
-        logged = int(seats.logged[row.seat]) if row.decoding else 0
+        logged = int(slots.num_updates[row.slot]) if row.decoding else 0
         out[row.tokens] = _recur(
             _unit(q) * dim**-0.5, _unit(k), v, decay[row.tokens], beta[row.tokens], state, row, logged
         )
@@ -67,12 +71,12 @@ def _by_value_head(x: Tensor, pool: Pool) -> Tensor:
 
 
 def _convolved(inputs: Tensor, taps: Tensor, state: State, start: int) -> Tensor:
-    size, count = state.ring.shape[1], len(inputs)
+    size, count = state.conv_state.shape[1], len(inputs)
     positions = range(start - CONV_WIDTH + 1, start)
-    earlier = [state.ring[:, at % size] if at >= 0 else torch.zeros_like(inputs[0]) for at in positions]
+    earlier = [state.conv_state[:, at % size] if at >= 0 else torch.zeros_like(inputs[0]) for at in positions]
     window = torch.cat((torch.stack(earlier), inputs)).float()
     for index in range(max(0, count - size), count):
-        state.ring[:, (start + index) % size] = inputs[index]
+        state.conv_state[:, (start + index) % size] = inputs[index]
     return F.silu(torch.stack([window[tap : tap + count] * taps[tap] for tap in range(CONV_WIDTH)]).sum(0))
 
 
@@ -83,11 +87,11 @@ def _unit(x: Tensor) -> Tensor:
 def _recur(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, state: State, row: Row, logged: int) -> Tensor:
     matrix = state.matrix.float() if row.start else torch.zeros_like(state.matrix, dtype=torch.float32)
     for entry in range(logged):
-        key, correction = state.log[:, entry].float().unbind(1)
+        key, correction = state.updates[:, entry].float().unbind(1)
         matrix = matrix * state.decays[:, entry, None, None] + key[:, :, None] * correction[:, None]
 
     # The row's first `settled` tokens go into the matrix, and the rest into the log from `logged` on.
-    settled = row.size if not row.decoding else int(logged + row.size > state.log.shape[1])
+    settled = row.size if not row.decoding else int(logged + row.size > state.updates.shape[1])
     if settled:
         logged = 0
     # A generated token's update is rounded as the log would hold it, whether or not it goes there.
@@ -102,5 +106,5 @@ def _recur(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, state: 
             state.matrix = state.rounded(matrix)
         elif t >= settled:
             entry = logged + t - settled
-            state.log[:, entry, 0], state.log[:, entry, 1], state.decays[:, entry] = k[t], correction, decay[t]
+            state.updates[:, entry, 0], state.updates[:, entry, 1], state.decays[:, entry] = k[t], correction, decay[t]
     return out

@@ -18,7 +18,7 @@ def begin(batch: Batch, rows: int, depth: int) -> Tensor:
         row=torch.where(live, index, -1),
         count=live,
         index=index,
-        picks=torch.where(live, offset + ahead, -1),
+        logits_indices=torch.where(live, offset + ahead, -1),
     )
     return torch.stack([field.int() for field in vars(fields).values()], 1)
 
@@ -30,7 +30,7 @@ def likeliest(logits: Tensor) -> Tensor:
     return (classes.argmax(1) * RESCORED + torch.arange(RESCORED, device=logits.device)).clamp(max=width - 1)
 
 
-def keep(sampled: Tensor, picks: Tensor, batch: Batch) -> Tensor:
+def keep(sampled: Tensor, logits_indices: Tensor, batch: Batch) -> Tensor:
     drafts = sampled.clamp(min=0)
-    batch.token.index_copy_(0, torch.where(picks >= 0, picks + 1, batch.tokens - 1).long(), drafts)
+    batch.token.index_copy_(0, torch.where(logits_indices >= 0, logits_indices + 1, batch.tokens - 1).long(), drafts)
     return drafts

@@ -4,15 +4,15 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from pagemill.kernels.batch import Batch, Pool, Seats
+from pagemill.kernels.batch import Batch, Pool, Slots
 
 
 class Row(NamedTuple):
-    seat: int
+    slot: int
     offset: int
     size: int
     start: int
-    pick: int
+    first_sample: int
     decoding: bool
 
     @property
@@ -21,10 +21,10 @@ class Row(NamedTuple):
 
 
 def real_rows(batch: Batch) -> list[Row]:
-    columns = (column.tolist() for column in (batch.seat, batch.offset, batch.count, batch.start, batch.pick))
+    columns = (column.tolist() for column in (batch.slot, batch.offset, batch.count, batch.start, batch.first_sample))
     return [
-        Row(seat, offset, count, start, pick, index < batch.decode_rows)
-        for index, (seat, offset, count, start, pick) in enumerate(zip(*columns))
+        Row(slot, offset, count, start, first_sample, index < batch.decode_rows)
+        for index, (slot, offset, count, start, first_sample) in enumerate(zip(*columns))
         if count
     ]
 
@@ -35,5 +35,5 @@ def piece(blocks: list[int], at: int, words: int, pool: Pool) -> Tensor:
     return pool.words[blocks[index], first : first + words]
 
 
-def saved_hidden(seat: int, seats: Seats, pool: Pool) -> Tensor:
-    return piece(seats.state_blocks[seat].tolist(), pool.layout.hidden_at, pool.layout.hidden, pool)
+def saved_hidden(slot: int, slots: Slots, pool: Pool) -> Tensor:
+    return piece(slots.state_blocks[slot].tolist(), pool.layout.hidden_at, pool.layout.hidden, pool)

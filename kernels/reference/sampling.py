@@ -9,35 +9,35 @@ import math
 import torch
 from torch import Tensor
 
-from pagemill.kernels.batch import INVALID, MAX_COUNT, Batch, Seats
+from pagemill.kernels.batch import INVALID, MAX_COUNT, Batch, Slots
 
 WORD = 0xFFFFFFFF
 NO_PENALTY = [0.0, 0.0, 1.0]
 
 
-def sample(logits: Tensor, picks: Tensor, batch: Batch, seats: Seats, token_count: int) -> Tensor:
+def sample(logits: Tensor, logits_indices: Tensor, batch: Batch, slots: Slots, token_count: int) -> Tensor:
     tokens = [
-        _one(row[:token_count].float(), pick, batch, seats) if pick >= 0 else 0
-        for row, pick in zip(logits, picks.tolist())
+        _one(row[:token_count].float(), pick, batch, slots) if pick >= 0 else 0
+        for row, pick in zip(logits, logits_indices.tolist())
     ]
     return torch.tensor(tokens, dtype=torch.int32, device=logits.device)
 
 
-def _one(logits: Tensor, pick: int, batch: Batch, seats: Seats) -> int:
+def _one(logits: Tensor, pick: int, batch: Batch, slots: Slots) -> int:
     row = int(batch.row[pick])
-    seat = int(batch.seat[row])
-    temperature, top_p, min_p, *penalties = seats.knobs[seat].tolist()
+    slot = int(batch.slot[row])
+    temperature, top_p, min_p, *penalties = slots.sampling_params[slot].tolist()
     if penalties != NO_PENALTY:
         # This token follows the drafts before it in its row, which `seen` does not count yet.
         drafts = batch.token[int(batch.offset[row]) + 1 : pick + 1].tolist() if row < batch.decode_rows else []
-        logits = _penalised(logits, seats.seen[seat], drafts, *penalties)
+        logits = _penalised(logits, slots.token_counts[slot], drafts, *penalties)
     best = float(logits.max())
     if not math.isfinite(best):
         return INVALID
     if temperature == 0:
         return int(logits.argmax())
-    kept = _kept((logits - best) / temperature, int(seats.top_k[seat]), top_p, min_p)
-    noise = gumbel(seats.seed[seat].tolist(), int(batch.position[pick]), torch.arange(len(kept), device=kept.device))
+    kept = _kept((logits - best) / temperature, int(slots.top_k[slot]), top_p, min_p)
+    noise = gumbel(slots.seed[slot].tolist(), int(batch.position[pick]), torch.arange(len(kept), device=kept.device))
     return int((kept + noise).argmax())
 
 

@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from pagemill.kernels.batch import Batch, Pool, Seats
+from pagemill.kernels.batch import Batch, Pool, Slots
 from pagemill.kernels.reference import ReferenceKernels
 from pagemill.kernels.triton import (
     attention,
@@ -38,7 +38,7 @@ class TritonKernels(ReferenceKernels):
         other.tuning = tuning
         return other
 
-    def shuns_graphs(self, start: int, count: int) -> bool:
+    def needs_eager(self, start: int, count: int) -> bool:
         return far_attention.far_keys(start, count, self.tuning) > 0
 
     def embed(self, tokens: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
@@ -63,34 +63,34 @@ class TritonKernels(ReferenceKernels):
         lora.add_update(x, y, layer, slots, tuning)
         return rowwise.swiglu(y, tuning) if swiglu else y
 
-    def attention_prologue(self, qkv: Tensor, layer: Attention, batch: Batch, seats: Seats, pool: Pool) -> Tensor:
+    def attention_prologue(self, qkv: Tensor, layer: Attention, batch: Batch, slots: Slots, pool: Pool) -> Tensor:
         return prologue.attention_prologue(
-            qkv, layer, batch, seats, pool, self.tuning.for_call("attention_prologue", batch.tokens)
+            qkv, layer, batch, slots, pool, self.tuning.for_call("attention_prologue", batch.tokens)
         )
 
     def attention(
-        self, queries: Tensor, qkv: Tensor, layer: Attention, batch: Batch, seats: Seats, pool: Pool
+        self, queries: Tensor, qkv: Tensor, layer: Attention, batch: Batch, slots: Slots, pool: Pool
     ) -> Tensor:
         return attention.attention(
-            queries, qkv, layer, batch, seats, pool, self.tuning.for_call("attention", batch.tokens)
+            queries, qkv, layer, batch, slots, pool, self.tuning.for_call("attention", batch.tokens)
         )
 
-    def deltanet(self, mixed: Tensor, layer: DeltaNet, batch: Batch, seats: Seats, pool: Pool) -> Tensor:
-        return deltanet.deltanet(mixed, layer, batch, seats, pool, self.tuning.for_call("deltanet", batch.tokens))
+    def deltanet(self, mixed: Tensor, layer: DeltaNet, batch: Batch, slots: Slots, pool: Pool) -> Tensor:
+        return deltanet.deltanet(mixed, layer, batch, slots, pool, self.tuning.for_call("deltanet", batch.tokens))
 
     def mtp_input(
-        self, embedded: Tensor, hidden: Tensor | None, norms: tuple[Norm, Norm], batch: Batch, seats: Seats, pool: Pool
+        self, embedded: Tensor, hidden: Tensor | None, norms: tuple[Norm, Norm], batch: Batch, slots: Slots, pool: Pool
     ) -> Tensor:
         return step.mtp_input(
-            embedded, hidden, norms, batch, seats, pool, self.tuning.for_call("mtp_input", batch.tokens)
+            embedded, hidden, norms, batch, slots, pool, self.tuning.for_call("mtp_input", batch.tokens)
         )
 
-    def begin_step(self, batch: Batch, seats: Seats) -> None:
-        step.begin_step(batch, seats, self.tuning.for_call("begin_step", batch.tokens))
+    def begin_step(self, batch: Batch, slots: Slots) -> None:
+        step.begin_step(batch, slots, self.tuning.for_call("begin_step", batch.tokens))
 
-    def sample(self, logits: Tensor, picks: Tensor, batch: Batch, seats: Seats, token_count: int) -> Tensor:
+    def sample(self, logits: Tensor, logits_indices: Tensor, batch: Batch, slots: Slots, token_count: int) -> Tensor:
         return sampling.sample(
-            logits, picks, batch, seats, token_count, self.tuning.for_call("sample", logits.shape[0])
+            logits, logits_indices, batch, slots, token_count, self.tuning.for_call("sample", logits.shape[0])
         )
 
     def begin_drafts(self, batch: Batch, rows: int, depth: int) -> Tensor:
@@ -102,19 +102,21 @@ class TritonKernels(ReferenceKernels):
     def rescore(self, logits: Tensor, x: Tensor, head: Matrix) -> None:
         drafts.rescore(logits, x, head, self.tuning.for_call("rescore", x.shape[0]))
 
-    def sample_draft(self, logits: Tensor, picks: Tensor, batch: Batch, seats: Seats, token_count: int) -> Tensor:
+    def sample_draft(
+        self, logits: Tensor, logits_indices: Tensor, batch: Batch, slots: Slots, token_count: int
+    ) -> Tensor:
         return sampling.sample(
             logits,
-            picks,
+            logits_indices,
             batch,
-            seats,
+            slots,
             token_count,
             self.tuning.for_call("sample_draft", logits.shape[0]),
             drafting=True,
         )
 
-    def end_step(self, sampled: Tensor, hidden: Tensor, batch: Batch, seats: Seats, pool: Pool) -> None:
-        step.end_step(sampled, hidden, batch, seats, pool, self.tuning.for_call("end_step", batch.tokens))
+    def end_step(self, sampled: Tensor, hidden: Tensor, batch: Batch, slots: Slots, pool: Pool) -> None:
+        step.end_step(sampled, hidden, batch, slots, pool, self.tuning.for_call("end_step", batch.tokens))
 
     def copy_blocks(self, pairs: Tensor, pool: Pool) -> None:
         step.copy_blocks(pairs, pool, self.tuning)

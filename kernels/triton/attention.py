@@ -18,7 +18,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pagemill.kernels.batch import Batch, Pool, Seats
+from pagemill.kernels.batch import Batch, Pool, Slots
 from pagemill.kernels.layout import BLOCK_TOKENS
 from pagemill.kernels.triton.e4m3 import widened_kv
 from pagemill.kernels.triton.far_attention import Partial, attend_far, far_keys
@@ -36,23 +36,23 @@ FIXED_PROGRAMS = 64  # for one long decode row in deterministic mode, where ever
 
 
 def attention(
-    queries: Tensor, qkv: Tensor, layer: Attention, batch: Batch, seats: Seats, pool: Pool, tuning: Tuning
+    queries: Tensor, qkv: Tensor, layer: Attention, batch: Batch, slots: Slots, pool: Pool, tuning: Tuning
 ) -> Tensor:
     out = torch.empty_like(queries)
-    attend = partial(_attend, out, queries, qkv, layer, batch, seats, pool, tuning)
+    attend = partial(_attend, out, queries, qkv, layer, batch, slots, pool, tuning)
     attend(range(batch.decode_rows))
     first = batch.decode_rows
     for row, chunk in enumerate(batch.chunks, first):
         if far_keys(chunk.start, chunk.count, tuning) and not layer.first_position:
             attend(range(first, row))
-            attend(range(row, row + 1), attend_far(queries, chunk, layer.layer, seats, pool, tuning))
+            attend(range(row, row + 1), attend_far(queries, chunk, layer.layer, slots, pool, tuning))
             first = row + 1
     attend(range(first, batch.rows))
     return out.flatten(1)
 
 
 def _attend(
-    out: Tensor, queries: Tensor, qkv: Tensor, layer: Attention, batch: Batch, seats: Seats, pool: Pool, tuning: Tuning,
+    out: Tensor, queries: Tensor, qkv: Tensor, layer: Attention, batch: Batch, slots: Slots, pool: Pool, tuning: Tuning,
     span: range, far: Partial | None = None,
 ) -> None:  # fmt: skip
     """The rows in `span`, all decode or all prefill. `far` is one prefill row's attention to its distant context."""
@@ -72,14 +72,14 @@ def _attend(
     # A work item is one split of one tile. It takes a slot of scratch, unless it is that tile's only split.
     if tuning.deterministic:
         fixed = cdiv(FIXED_PROGRAMS, kv_heads) if decoding else 1
-        items, slots = tiles * fixed, tiles * fixed if fixed > 1 else 1
+        items, max_partials = tiles * fixed, tiles * fixed if fixed > 1 else 1
     else:
-        fixed, slots = 0, cdiv(tile.per_sm * tuning.sms, kv_heads)
-        items = tiles + slots
+        fixed, max_partials = 0, cdiv(tile.per_sm * tuning.sms, kv_heads)
+        items = tiles + max_partials
     shared = {
         "qkv": qkv if layer.gated else None,  # [tokens, queries with their gates | keys | values]
-        "partials": out.new_empty(slots, kv_heads, q_rows, dim, dtype=torch.float32),  # each split's output
-        "lses": out.new_empty(slots, kv_heads, q_rows, dtype=torch.float32),  # and its log-sum-exp, in base 2
+        "partials": out.new_empty(max_partials, kv_heads, q_rows, dim, dtype=torch.float32),  # each split's output
+        "lses": out.new_empty(max_partials, kv_heads, q_rows, dtype=torch.float32),  # and its log-sum-exp, in base 2
         "plans": out.new_empty(batch.rows, 2, dtype=torch.int32),  # each row's first slot and number of splits
         "offsets": batch.offset, "counts": batch.count, "first_row": first_row,
         "KV_HEADS": kv_heads, "GROUP": group, "DIM": dim, "Q_ROWS": q_rows, "launch_pdl": tuning.pdl,
@@ -88,8 +88,8 @@ def _attend(
     launch(
         attend_splits, (items * kv_heads,),
         out, queries=queries,  # [tokens, heads, head_dim]
-        **shared, rows=rows, slots=slots, starts=batch.start, row_seats=batch.seat,
-        block_tables=seats.kv_blocks, table_width=seats.kv_blocks.stride(0),  # [seats, most blocks]
+        **shared, rows=rows, max_partials=max_partials, starts=batch.start, row_slots=batch.slot,
+        block_tables=slots.kv_blocks, table_width=slots.kv_blocks.stride(0),  # [seats, most blocks]
         pool=pool.kv_items, block_items=pool.kv_items.stride(0), layer=layer.layer,
         first_position=layer.first_position, far_count=far_count, far_means=far_means, far_lses=far_lses,
         WIDEN=for_kv(layout.fp8_kv, queries.dtype),
@@ -104,9 +104,11 @@ def _attend(
         launch(merge_splits, (rows, programs), out, **shared, TILE=together, SPLITS=splits, num_stages=1)
 
 
-@triton.jit(do_not_specialize=["first_row", "rows", "slots", "table_width", "layer", "first_position", "far_count"])
+@triton.jit(
+    do_not_specialize=["first_row", "rows", "max_partials", "table_width", "layer", "first_position", "far_count"]
+)
 def attend_splits(
-    out, qkv, partials, lses, plans, offsets, counts, first_row, rows, slots, starts, row_seats,
+    out, qkv, partials, lses, plans, offsets, counts, first_row, rows, max_partials, starts, row_slots,
     queries, block_tables, table_width, pool, block_items, layer, first_position, far_count, far_means, far_lses,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, Q_ROWS: tl.constexpr, TILE: tl.constexpr,
     KEYS: tl.constexpr, SEGMENT: tl.constexpr, FIXED: tl.constexpr, SCALE: tl.constexpr, WIDEN: tl.constexpr,
@@ -119,18 +121,18 @@ def attend_splits(
     await_inputs()
     # Find this program's row, tile and split. The grid is an upper bound, so some programs have none.
     item, head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
-    row, item, first_slot, work = _find(
-        item, starts + first_row, counts + first_row, rows, slots, GROUP, Q_ROWS, SEGMENT, FIXED
+    row, item, first_partial, work = _find(
+        item, starts + first_row, counts + first_row, rows, max_partials, GROUP, Q_ROWS, SEGMENT, FIXED
     )
     if row >= rows:
         return
     row += first_row
     start, count = tl.load(starts + row), tl.load(counts + row)
-    block_table = block_tables + tl.load(row_seats + row) * table_width
+    block_table = block_tables + tl.load(row_slots + row) * table_width
     tiles, segments = _extent(start, count, GROUP, Q_ROWS, SEGMENT)
-    splits = _splits(segments, work, slots, FIXED)
+    splits = _splits(segments, work, max_partials, FIXED)
     if item == 0 and head == 0:  # for `merge_splits`
-        tl.store(plans + 2 * row, first_slot)
+        tl.store(plans + 2 * row, first_partial)
         tl.store(plans + 2 * row + 1, splits)
     tile, split = tiles - 1 - item // splits, item % splits  # the last tile sees most keys, so it starts first
     if far_means is not None:  # cuDNN has covered the first `far_count` keys, so count positions from there
@@ -179,7 +181,7 @@ def attend_splits(
     if splits == 1:  # there is nothing to merge
         _finish(out, qkv, mean, token, query_head, real, KV_HEADS, GROUP, DIM)
     else:
-        at = ((first_slot + tile * splits + split).to(tl.int64) * KV_HEADS + head) * Q_ROWS + within
+        at = ((first_partial + tile * splits + split).to(tl.int64) * KV_HEADS + head) * Q_ROWS + within
         tl.store(partials + at[:, None] * DIM + d, mean, mask=real[:, None])
         tl.store(lses + at, row_max + tl.log2(row_sum), mask=real)
 
@@ -195,15 +197,15 @@ def merge_splits(
     await_inputs()
     row = first_row + tl.program_id(0)
     count, offset = tl.load(counts + row), tl.load(offsets + row).to(tl.int64)
-    first_slot, splits = tl.load(plans + 2 * row), tl.load(plans + 2 * row + 1)
+    first_partial, splits = tl.load(plans + 2 * row), tl.load(plans + 2 * row + 1)
     if count == 0 or splits == 1:
         return
     for first in range(tl.program_id(1) * TILE, count * HEADS, tl.num_programs(1) * TILE):
         index = first + tl.arange(0, TILE)
         token, head, real = index // HEADS, index % HEADS, index < count * HEADS
         q_row = token * GROUP + head % GROUP
-        slot = (first_slot + q_row // Q_ROWS * splits).to(tl.int64)
-        q_row_at = (slot * KV_HEADS + head // GROUP) * Q_ROWS + q_row % Q_ROWS
+        partial = (first_partial + q_row // Q_ROWS * splits).to(tl.int64)
+        q_row_at = (partial * KV_HEADS + head // GROUP) * Q_ROWS + q_row % Q_ROWS
         row_max, row_sum = tl.full([TILE], LOWEST, tl.float32), tl.zeros([TILE], tl.float32)
         acc = tl.zeros([TILE, DIM], tl.float32)
         for first_split in range(0, splits, SPLITS):
@@ -220,7 +222,7 @@ def merge_splits(
 
 @triton.jit
 def _find(
-    item, starts, counts, rows, slots,
+    item, starts, counts, rows, max_partials,
     GROUP: tl.constexpr, Q_ROWS: tl.constexpr, SEGMENT: tl.constexpr, FIXED: tl.constexpr,
 ):  # fmt: skip
     """Locate a work item, by a prefix sum of each row's tiles times its splits.
@@ -232,17 +234,17 @@ def _find(
         for first in range(0, rows, ROWS):
             tiles, segments = _extents(starts, counts, first, rows, GROUP, Q_ROWS, SEGMENT)
             work += tl.sum(tiles * segments)
-    row, first_item, first_slot, counted = 0, 0, 0, 0
+    row, first_item, first_partial, counted = 0, 0, 0, 0
     for first in range(0, rows, ROWS):
         tiles, segments = _extents(starts, counts, first, rows, GROUP, Q_ROWS, SEGMENT)
-        splits = _splits(segments, work, slots, FIXED)
+        splits = _splits(segments, work, max_partials, FIXED)
         items = tiles * splits
         earlier = counted + tl.cumsum(items, 0) <= item
         row += tl.sum(earlier.to(tl.int32))
         first_item += tl.sum(tl.where(earlier, items, 0))
-        first_slot += tl.sum(tl.where(earlier & (splits > 1), items, 0))
+        first_partial += tl.sum(tl.where(earlier & (splits > 1), items, 0))
         counted += tl.sum(items)
-    return row, item - first_item, first_slot, work
+    return row, item - first_item, first_partial, work
 
 
 @triton.jit
@@ -259,9 +261,9 @@ def _extent(start, count, GROUP: tl.constexpr, Q_ROWS: tl.constexpr, SEGMENT: tl
 
 
 @triton.jit
-def _splits(segments, work, slots, FIXED: tl.constexpr):
-    """Shares of the work are rounded down, so together they fit the slots."""
-    most = FIXED if FIXED > 0 else segments * slots // tl.maximum(work, 1)
+def _splits(segments, work, max_partials, FIXED: tl.constexpr):
+    """Shares of the work are rounded down, so together they fit the max_partials."""
+    most = FIXED if FIXED > 0 else segments * max_partials // tl.maximum(work, 1)
     return tl.maximum(tl.minimum(segments, most), 1)
 
 

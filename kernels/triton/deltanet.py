@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pagemill.kernels.batch import Batch, Pool, Seats
+from pagemill.kernels.batch import Batch, Pool, Slots
 from pagemill.kernels.triton.deltanet_parts import (
     as_stored,
     gates,
@@ -25,7 +25,7 @@ from pagemill.kernels.triton.tuning import Tuning
 from pagemill.kernels.weights import DeltaNet
 
 
-def deltanet(mixed: Tensor, layer: DeltaNet, batch: Batch, seats: Seats, pool: Pool, tuning: Tuning) -> Tensor:
+def deltanet(mixed: Tensor, layer: DeltaNet, batch: Batch, slots: Slots, pool: Pool, tuning: Tuning) -> Tensor:
     layout = pool.layout
     out = mixed.new_empty(batch.tokens, layout.value_heads * layout.state_dim)
     # Four waves of two programs on each multiprocessor: a program for each of a graph's padding rows would cost more.
@@ -40,22 +40,22 @@ def deltanet(mixed: Tensor, layer: DeltaNet, batch: Batch, seats: Seats, pool: P
         mixed,  # [tokens, queries | keys | values | z | a | b]
         out=out,  # [tokens, value_heads * dim]
         conv=layer.conv, rates=layer.rate, dt_biases=layer.dt_bias, norm=layer.norm.weight, eps=layer.norm.eps,
-        offsets=batch.offset, counts=batch.count, starts=batch.start, row_seats=batch.seat, rows=batch.decode_rows,
-        seats_logged=seats.logged, words=pool.words, tables=seats.state_blocks,
-        table_width=seats.state_blocks.stride(0), pieces=seats.pieces,
+        offsets=batch.offset, counts=batch.count, starts=batch.start, row_slots=batch.slot, rows=batch.decode_rows,
+        slots_num_updates=slots.num_updates, words=pool.words, tables=slots.state_blocks,
+        table_width=slots.state_blocks.stride(0), pieces=slots.pieces,
         layer=layer.layer, side_layer=layout.state_layers + layer.layer,
         KEY_HEADS=layout.key_heads, HEADS=layout.value_heads, DIM=layout.state_dim, BLOCK_WORDS=layout.block_words,
-        RING=layout.ring, LOG=layout.log, LOG_AT=layout.log_at, DECAYS_AT=layout.decays_at,
+        RING=layout.conv_len, LOG=layout.max_updates, LOG_AT=layout.updates_at, DECAYS_AT=layout.decays_at,
         STATE_BYTES=layout.state_item_bytes, launch_pdl=tuning.pdl, **options,
     )  # fmt: skip
     if batch.prefill_rows:
-        deltanet_prefill(out, mixed, layer, batch, seats, pool, tuning)
+        deltanet_prefill(out, mixed, layer, batch, slots, pool, tuning)
     return out
 
 
 @triton.jit(do_not_specialize=["rows", "table_width", "layer", "side_layer"])
 def deltanet_generate(
-    mixed, out, conv, rates, dt_biases, norm, eps, offsets, counts, starts, row_seats, rows, seats_logged,
+    mixed, out, conv, rates, dt_biases, norm, eps, offsets, counts, starts, row_slots, rows, slots_num_updates,
     words, tables, table_width, pieces, layer, side_layer,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_WORDS: tl.constexpr,
     RING: tl.constexpr, LOG: tl.constexpr, LOG_AT: tl.constexpr, DECAYS_AT: tl.constexpr,
@@ -79,10 +79,10 @@ def deltanet_generate(
     matrix_word, side_word = tl.load(pieces + layer * HEADS + head), tl.load(pieces + side_layer * HEADS + head)
 
     for row in tl.range(tl.program_id(1), rows, tl.num_programs(1), num_stages=1):
-        count, start, seat = tl.load(counts + row), tl.load(starts + row), tl.load(row_seats + row)
+        count, start, slot = tl.load(counts + row), tl.load(starts + row), tl.load(row_slots + row)
         offset = tl.load(offsets + row).to(tl.int64)
         if count > 0:
-            logged, table = tl.load(seats_logged + seat), tables + seat * table_width
+            logged, table = tl.load(slots_num_updates + slot), tables + slot * table_width
             matrix_at = state_items(piece(words, table, matrix_word, BLOCK_WORDS), STATE_BYTES)
             matrix_at += d[:, None] * DIM + d[None, :]
             side = piece(words, table, side_word, BLOCK_WORDS)

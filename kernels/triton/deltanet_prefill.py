@@ -18,7 +18,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pagemill.kernels.batch import Batch, Pool, Seats
+from pagemill.kernels.batch import Batch, Pool, Slots
 from pagemill.kernels.triton.deltanet_parts import as_stored, gates, half, piece, ring_at, silu, state_items, unit
 from pagemill.kernels.triton.launch import cdiv, dot, launch, power_of_two
 from pagemill.kernels.triton.pdl import await_inputs
@@ -32,7 +32,7 @@ BETA, WHOLES, FRACTIONS, SINCE_START, UNTIL_END, VECTORS = (tl.constexpr(index) 
 
 
 def deltanet_prefill(
-    out: Tensor, mixed: Tensor, layer: DeltaNet, batch: Batch, seats: Seats, pool: Pool, tuning: Tuning
+    out: Tensor, mixed: Tensor, layer: DeltaNet, batch: Batch, slots: Slots, pool: Pool, tuning: Tuning
 ) -> None:
     layout = pool.layout
     heads, dim, sources = layout.value_heads, layout.state_dim, 2 * layout.key_heads + layout.value_heads
@@ -44,8 +44,8 @@ def deltanet_prefill(
     vectors = mixed.new_empty(chunks, heads, VECTORS.value, chunk, dtype=torch.float32)
     rows = {"offsets": batch.offset, "counts": batch.count, "first_row": batch.decode_rows, "rows": batch.rows}
     state = {
-        "starts": batch.start, "row_seats": batch.seat, "words": pool.words, "pieces": seats.pieces,
-        "tables": seats.state_blocks, "table_width": seats.state_blocks.stride(0),  # [seats, state_blocks]
+        "starts": batch.start, "row_slots": batch.slot, "words": pool.words, "pieces": slots.pieces,
+        "tables": slots.state_blocks, "table_width": slots.state_blocks.stride(0),  # [seats, state_blocks]
     }  # fmt: skip
     shape = {"KEY_HEADS": layout.key_heads, "HEADS": heads, "DIM": dim}
     launch(
@@ -53,7 +53,7 @@ def deltanet_prefill(
         mixed,  # [tokens, queries | keys | values | z | a | b]
         qkv=qkv, vectors=vectors, conv=layer.conv, rates=layer.rate, dt_biases=layer.dt_bias,
         **rows, **state, side_layer=layout.state_layers + layer.layer,
-        **shape, CHUNK=chunk, BLOCK_WORDS=layout.block_words, RING=layout.ring, LAST=power_of_two(layout.ring),
+        **shape, CHUNK=chunk, BLOCK_WORDS=layout.block_words, RING=layout.conv_len, LAST=power_of_two(layout.conv_len),
         launch_pdl=tuning.pdl,
     )  # fmt: skip
     # One stage: the inverse's loop fetches nothing, and its products feed each other, as in `Tuning.scan_columns`.
@@ -81,7 +81,7 @@ def deltanet_prefill(
 @triton.jit(do_not_specialize=["first_row", "rows", "table_width", "side_layer"])
 def convolve_chunks(
     mixed, qkv, vectors, conv, rates, dt_biases, offsets, counts, first_row, rows,
-    starts, row_seats, words, tables, table_width, pieces, side_layer,
+    starts, row_slots, words, tables, table_width, pieces, side_layer,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, CHUNK: tl.constexpr,
     BLOCK_WORDS: tl.constexpr, RING: tl.constexpr, LAST: tl.constexpr,
 ):  # fmt: skip
@@ -97,7 +97,7 @@ def convolve_chunks(
     part = tl.minimum(source // KEY_HEADS, 2)
     sharing = tl.where(part < 2, HEADS // KEY_HEADS, 1)  # value heads, each with a copy of these channels in its ring
     head = (source - part * KEY_HEADS) * sharing
-    table, pieces = tables + tl.load(row_seats + row) * table_width, pieces + side_layer * HEADS + head
+    table, pieces = tables + tl.load(row_slots + row) * table_width, pieces + side_layer * HEADS + head
     side = piece(words, table, tl.load(pieces), BLOCK_WORDS)
 
     d = tl.arange(0, DIM)[None, :]
@@ -171,7 +171,7 @@ def solve_chunks(
 @triton.jit(do_not_specialize=["first_row", "rows", "table_width", "layer"])
 def scan_chunks(
     out, qkv, terms, vectors, offsets, counts, first_row, rows,
-    starts, row_seats, words, tables, table_width, pieces, layer,
+    starts, row_slots, words, tables, table_width, pieces, layer,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, CHUNK: tl.constexpr,
     BLOCK_WORDS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
     STATE_BYTES: tl.constexpr, ROUND_EACH: tl.constexpr,
@@ -186,7 +186,7 @@ def scan_chunks(
     for row in tl.range(first_row + tl.program_id(2), rows, tl.num_programs(2), num_stages=1):
         count = tl.load(counts + row)
         if count > 0:
-            offset, table = tl.load(offsets + row), tables + tl.load(row_seats + row) * table_width
+            offset, table = tl.load(offsets + row), tables + tl.load(row_slots + row) * table_width
             matrix_at = piece(words, table, tl.load(pieces + layer * HEADS + head), BLOCK_WORDS)
             matrix_at = state_items(matrix_at, STATE_BYTES) + (d * DIM + column[:, None])
             matrix = tl.load(matrix_at, mask=tl.load(starts + row) > 0, other=0.0).to(tl.float32)

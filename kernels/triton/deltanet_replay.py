@@ -39,13 +39,15 @@ SLAB = tl.constexpr(32)  # rows of the matrix that are written back together
 
 def can_replay(layout: Layout, tuning: Tuning) -> bool:
     """Whether `Tuning.replay_from` has any effect. The kernel's bits depend on where the log ends."""
-    fits = 0 < layout.log <= TOKENS.value and layout.max_drafts < TOKENS.value and layout.state_dim >= SLAB.value
+    fits = (
+        0 < layout.max_updates <= TOKENS.value and layout.max_drafts < TOKENS.value and layout.state_dim >= SLAB.value
+    )
     return fits and layout.item_bytes == 2 and not tuning.deterministic
 
 
 @triton.jit(do_not_specialize=["rows", "table_width", "layer", "side_layer"])
 def deltanet_replay(
-    mixed, out, conv, rates, dt_biases, norm, eps, offsets, counts, starts, row_seats, rows, seats_logged,
+    mixed, out, conv, rates, dt_biases, norm, eps, offsets, counts, starts, row_slots, rows, slots_num_updates,
     words, tables, table_width, pieces, layer, side_layer,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_WORDS: tl.constexpr,
     RING: tl.constexpr, LOG: tl.constexpr, LOG_AT: tl.constexpr, DECAYS_AT: tl.constexpr, STATE_BYTES: tl.constexpr,
@@ -72,10 +74,10 @@ def deltanet_replay(
 
     # Addresses that were hoisted out of this loop would fill the registers.
     for row in tl.range(tl.program_id(1), rows, tl.num_programs(1), num_stages=1, disable_licm=True):
-        count, start, seat = tl.load(counts + row), tl.load(starts + row), tl.load(row_seats + row)
+        count, start, slot = tl.load(counts + row), tl.load(starts + row), tl.load(row_slots + row)
         offset = tl.load(offsets + row).to(tl.int64)
         if count > 0:
-            logged, table = tl.load(seats_logged + seat), tables + seat * table_width
+            logged, table = tl.load(slots_num_updates + slot), tables + slot * table_width
             matrix_at = state_items(piece(words, table, matrix_word, BLOCK_WORDS), STATE_BYTES)
             side = piece(words, table, side_word, BLOCK_WORDS)
             inputs, real = mixed + offset * WIDTH, token < count

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pagemill.kernels.batch import Chunk, Pool, Seats
+from pagemill.kernels.batch import Chunk, Pool, Slots
 from pagemill.kernels.layout import BLOCK_TOKENS
 from pagemill.kernels.triton.e4m3 import widened_kv
 from pagemill.kernels.triton.launch import cdiv, launch, power_of_two
@@ -48,7 +48,7 @@ def far_keys(start: int, count: int, tuning: Tuning) -> int:
     return start // keys * keys if count >= max(queries, LEAST_USE * cdiv(count, queries) * queries) else 0
 
 
-def attend_far(queries: Tensor, chunk: Chunk, layer: int, seats: Seats, pool: Pool, tuning: Tuning) -> Partial:
+def attend_far(queries: Tensor, chunk: Chunk, layer: int, slots: Slots, pool: Pool, tuning: Tuning) -> Partial:
     assert tuning.far_attention is not None
     (tile, slab), (_, heads, dim), kv_heads = tuning.far_attention, queries.shape, pool.layout.kv_heads
     mean = queries.new_empty((chunk.count, heads, dim), dtype=torch.float32)
@@ -57,8 +57,8 @@ def attend_far(queries: Tensor, chunk: Chunk, layer: int, seats: Seats, pool: Po
     for first_key in range(0, partial.keys, slab):
         launch(
             _gather, (slab // BLOCK_TOKENS, 2 * kv_heads), gathered,
-            pool=pool.kv_items, block_items=pool.kv_items.stride(0), layer=layer, tables=seats.kv_blocks,
-            entry=chunk.seat * seats.kv_blocks.stride(0) + first_key // BLOCK_TOKENS,
+            pool=pool.kv_items, block_items=pool.kv_items.stride(0), layer=layer, tables=slots.kv_blocks,
+            entry=chunk.slot * slots.kv_blocks.stride(0) + first_key // BLOCK_TOKENS,
             KV_HEADS=kv_heads, DIM=dim, WIDEN=for_kv(pool.layout.fp8_kv, queries.dtype),
             num_warps=8, launch_pdl=tuning.pdl,
         )  # fmt: skip

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pagemill.kernels.batch import Batch, Pool, Seats
+from pagemill.kernels.batch import Batch, Pool, Slots
 from pagemill.kernels.layout import BLOCK_TOKENS
 from pagemill.kernels.triton.e4m3 import to_e4m3
 from pagemill.kernels.triton.launch import cdiv, launch, power_of_two
@@ -15,7 +15,7 @@ from pagemill.kernels.weights import Attention
 BLOCK = tl.constexpr(BLOCK_TOKENS)
 
 
-def attention_prologue(qkv: Tensor, layer: Attention, batch: Batch, seats: Seats, pool: Pool, tuning: Tuning) -> Tensor:
+def attention_prologue(qkv: Tensor, layer: Attention, batch: Batch, slots: Slots, pool: Pool, tuning: Tuning) -> Tensor:
     kv_heads, dim = pool.layout.kv_heads, pool.layout.head_dim
     queries = qkv.new_empty(batch.tokens, layer.heads, dim)
     group = layer.heads // kv_heads
@@ -28,8 +28,8 @@ def attention_prologue(qkv: Tensor, layer: Attention, batch: Batch, seats: Seats
         queries=queries if group else None,  # [tokens, heads, head_dim]
         query_norm=query_norm, query_eps=query_eps, key_norm=key_norm, key_eps=key_eps,
         rotary=layer.rotary if batch.angles is None else batch.angles, BY_TOKEN=batch.angles is not None,
-        token_rows=batch.row, positions=batch.position, row_seats=batch.seat,
-        block_tables=seats.kv_blocks, table_width=seats.kv_blocks.stride(0),  # [seats, most blocks]
+        token_rows=batch.row, positions=batch.position, row_slots=batch.slot,
+        block_tables=slots.kv_blocks, table_width=slots.kv_blocks.stride(0),  # [seats, most blocks]
         pool=pool.kv_items, block_items=pool.kv_items.stride(0), layer=layer.layer,
         KV_HEADS=kv_heads, GROUP=group, PADDED_GROUP=padded_group, DIM=dim, PAIRS=layer.rotary.shape[2],
         GATED=layer.gated, num_warps=cdiv(padded_group * dim, 1024), launch_pdl=tuning.pdl,
@@ -40,7 +40,7 @@ def attention_prologue(qkv: Tensor, layer: Attention, batch: Batch, seats: Seats
 @triton.jit(do_not_specialize=["table_width", "layer"])
 def rotate_and_keep(
     qkv, queries, query_norm, query_eps, key_norm, key_eps, rotary,
-    token_rows, positions, row_seats, block_tables, table_width, pool, block_items, layer,
+    token_rows, positions, row_slots, block_tables, table_width, pool, block_items, layer,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, PADDED_GROUP: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr,
     GATED: tl.constexpr, BY_TOKEN: tl.constexpr,
 ):  # fmt: skip
@@ -53,7 +53,7 @@ def rotate_and_keep(
     row, position = tl.load(token_rows + token), tl.load(positions + token)
     if row < 0:
         return
-    block = tl.load(block_tables + tl.load(row_seats + row) * table_width + position // BLOCK)
+    block = tl.load(block_tables + tl.load(row_slots + row) * table_width + position // BLOCK)
     angles = rotary + (token if BY_TOKEN else position.to(tl.int64)) * (2 * PAIRS)
     STEP: tl.constexpr = 2 if GATED else 1
     d = tl.arange(0, DIM)[None, :]

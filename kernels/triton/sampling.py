@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pagemill.kernels import batch as contract
-from pagemill.kernels.batch import Batch, Seats
+from pagemill.kernels.batch import Batch, Slots
 from pagemill.kernels.triton.launch import cdiv, launch, power_of_two
 from pagemill.kernels.triton.pdl import await_inputs
 from pagemill.kernels.triton.tuning import Tuning
@@ -28,7 +28,7 @@ MAX_COUNT = tl.constexpr(contract.MAX_COUNT)
 
 
 def sample(
-    logits: Tensor, picks: Tensor, batch: Batch, seats: Seats, token_count: int, tuning: Tuning, drafting: bool = False
+    logits: Tensor, picks: Tensor, batch: Batch, slots: Slots, token_count: int, tuning: Tuning, drafting: bool = False
 ) -> Tensor:
     samples, width = logits.shape
     chunks = cdiv(width, SPAN.value * GROUP.value)
@@ -41,9 +41,9 @@ def sample(
         "picks": picks,  # [samples]
         "peaks": peaks,  # [samples, groups]: each group's greatest logit
         "summaries": summaries,  # [samples, 4 (greatest logit, sum of exp, winner's logit, winner), chunks]
-        "tokens": batch.token, "positions": batch.position, "rows": batch.row, "seats": batch.seat,
-        "offsets": batch.offset, "decode_rows": batch.decode_rows, "token_count": token_count, "seeds": seats.seed,
-        "top_ks": seats.top_k, "knobs": seats.knobs, "seen": seats.seen, "seen_stride": seats.seen.stride(0),
+        "tokens": batch.token, "positions": batch.position, "rows": batch.row, "slots": batch.slot,
+        "offsets": batch.offset, "decode_rows": batch.decode_rows, "token_count": token_count, "seeds": slots.seed,
+        "top_ks": slots.top_k, "sampling_params": slots.sampling_params, "seen": slots.token_counts, "seen_stride": slots.token_counts.stride(0),
     }  # fmt: skip
     # Both kernels must round a penalised logit alike, so neither may fuse a product into a sum.
     options = {"WIDTH": width, "CHUNKS": room, "num_stages": 1, "enable_fp_fusion": False, "launch_pdl": tuning.pdl}
@@ -56,8 +56,8 @@ def sample(
 
 @triton.jit(do_not_specialize=["decode_rows", "token_count"], do_not_specialize_on_alignment=["picks"])
 def _scan(
-    logits, picks, peaks, summaries, tokens, positions, rows, seats, offsets,
-    seeds, top_ks, knobs, seen, seen_stride, decode_rows, token_count,
+    logits, picks, peaks, summaries, tokens, positions, rows, slots, offsets,
+    seeds, top_ks, sampling_params, seen, seen_stride, decode_rows, token_count,
     WIDTH: tl.constexpr, CHUNKS: tl.constexpr,
 ):  # fmt: skip
     await_inputs()
@@ -65,11 +65,11 @@ def _scan(
     pick = tl.load(picks + sample)
     if pick < 0:
         return
-    seat, source = _source(
-        logits + sample * WIDTH, pick, tokens, rows, seats, offsets, knobs, seen, seen_stride, decode_rows
+    slot, source = _source(
+        logits + sample * WIDTH, pick, tokens, rows, slots, offsets, sampling_params, seen, seen_stride, decode_rows
     )
-    temperature = tl.load(knobs + seat * 6)
-    top_k = tl.load(top_ks + seat)
+    temperature = tl.load(sampling_params + slot * 6)
+    top_k = tl.load(top_ks + slot)
 
     groups = chunk * SPAN + tl.arange(0, SPAN)
     ids, x = _read(source, groups, token_count, WIDTH)
@@ -84,7 +84,7 @@ def _scan(
         tl.store(peaks + sample * CHUNKS * SPAN + groups, group_peaks)
         if (top_k <= 0) | (top_k >= token_count):
             scaled = _scaled(x, peak, temperature)
-            score = scaled + _gumbel(_key(seeds + seat * 2, positions + pick), ids)
+            score = scaled + _gumbel(_key(seeds + slot * 2, positions + pick), ids)
             winner = _first(score == tl.max(score), ids)
             tl.store(summary + CHUNKS, tl.sum(tl.exp(scaled)))
             tl.store(summary + 2 * CHUNKS, tl.max(tl.where(ids == winner, x, -INF)))
@@ -93,8 +93,8 @@ def _scan(
 
 @triton.jit(do_not_specialize=["decode_rows", "token_count", "drafting"], do_not_specialize_on_alignment=["picks"])
 def _choose(
-    logits, picks, peaks, summaries, tokens, positions, rows, seats, offsets,
-    seeds, top_ks, knobs, seen, seen_stride, decode_rows, token_count, listed, out, drafting,
+    logits, picks, peaks, summaries, tokens, positions, rows, slots, offsets,
+    seeds, top_ks, sampling_params, seen, seen_stride, decode_rows, token_count, listed, out, drafting,
     WIDTH: tl.constexpr, CHUNKS: tl.constexpr,
 ):  # fmt: skip
     await_inputs()
@@ -103,10 +103,10 @@ def _choose(
     if pick < 0:
         tl.store(out + sample, 0)
         return
-    seat, source = _source(
-        logits + sample * WIDTH, pick, tokens, rows, seats, offsets, knobs, seen, seen_stride, decode_rows
+    slot, source = _source(
+        logits + sample * WIDTH, pick, tokens, rows, slots, offsets, sampling_params, seen, seen_stride, decode_rows
     )
-    temperature = tl.load(knobs + seat * 6)
+    temperature = tl.load(sampling_params + slot * 6)
     chunks = tl.arange(0, CHUNKS)
     real = chunks * SPAN * GROUP < WIDTH
     summary = summaries + sample * 4 * CHUNKS + chunks
@@ -120,10 +120,10 @@ def _choose(
         _keep(_first(chunk_peaks == best, winners), out + sample, tokens + pick, drafting)
         return
 
-    top_k = tl.load(top_ks + seat)
-    top_p = tl.load(knobs + seat * 6 + 1)
-    least = tl.log(tl.load(knobs + seat * 6 + 2))  # min_p, as a floor on the scaled logit
-    key = _key(seeds + seat * 2, positions + pick)
+    top_k = tl.load(top_ks + slot)
+    top_p = tl.load(sampling_params + slot * 6 + 1)
+    least = tl.log(tl.load(sampling_params + slot * 6 + 2))  # min_p, as a floor on the scaled logit
+    key = _key(seeds + slot * 2, positions + pick)
     groups = tl.arange(0, CHUNKS * SPAN)
     group_peaks = tl.load(peaks + sample * CHUNKS * SPAN + groups, groups * GROUP < WIDTH, -INF)
     listed += sample * CHUNKS * SPAN
@@ -163,15 +163,15 @@ def _keep(token, out, picked, drafting):
 
 
 @triton.jit
-def _source(logits, pick, tokens, rows, seats, offsets, knobs, seen, seen_stride, decode_rows):
+def _source(logits, pick, tokens, rows, slots, offsets, sampling_params, seen, seen_stride, decode_rows):
     """The seat, and all that `_read` needs. The drafts before `pick` in its row are not in `seen` yet."""
     row = tl.load(rows + pick)
-    seat = tl.load(seats + row).to(tl.int64)
+    slot = tl.load(slots + row).to(tl.int64)
     offset = tl.load(offsets + row)
     drafts = tl.where(row < decode_rows, pick - offset, 0)
-    presence, frequency = tl.load(knobs + seat * 6 + 3), tl.load(knobs + seat * 6 + 4)
-    repetition = tl.load(knobs + seat * 6 + 5)
-    return seat, (logits, seen + seat * seen_stride, tokens + offset + 1, drafts, presence, frequency, repetition)
+    presence, frequency = tl.load(sampling_params + slot * 6 + 3), tl.load(sampling_params + slot * 6 + 4)
+    repetition = tl.load(sampling_params + slot * 6 + 5)
+    return slot, (logits, seen + slot * seen_stride, tokens + offset + 1, drafts, presence, frequency, repetition)
 
 
 @triton.jit

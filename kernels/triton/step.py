@@ -6,67 +6,67 @@ import triton.language as tl
 from torch import Tensor
 
 from pagemill.kernels import batch as contract
-from pagemill.kernels.batch import Batch, Pool, Seats
+from pagemill.kernels.batch import Batch, Pool, Slots
 from pagemill.kernels.triton.launch import cdiv, launch, power_of_two
 from pagemill.kernels.triton.pdl import await_inputs
 from pagemill.kernels.triton.rowwise import normed, warps_for
 from pagemill.kernels.triton.tuning import Tuning
 from pagemill.kernels.weights import Norm
 
-FROM_SEAT = tl.constexpr(contract.FROM_SEAT)
+FROM_SLOT = tl.constexpr(contract.FROM_SLOT)
 REJECTED = tl.constexpr(contract.REJECTED)
 MAX_COUNT = tl.constexpr(contract.MAX_COUNT)
 BEGIN_ITEMS = 256
 COPY_WORDS = 4096
 
 
-def begin_step(batch: Batch, seats: Seats, tuning: Tuning) -> None:
+def begin_step(batch: Batch, slots: Slots, tuning: Tuning) -> None:
     launch(
         _begin, (cdiv(max(batch.tokens, batch.rows), BEGIN_ITEMS),),
         batch.token, positions=batch.position, rows=batch.row,  # [tokens]
-        seats=batch.seat, offsets=batch.offset, starts=batch.start,  # [rows]
-        lengths=seats.length, last_tokens=seats.token,  # [seats]
+        slots=batch.slot, offsets=batch.offset, starts=batch.start,  # [rows]
+        lengths=slots.length, last_tokens=slots.token,  # [seats]
         token_count=batch.tokens, row_count=batch.rows, BLOCK=BEGIN_ITEMS, launch_pdl=tuning.pdl,
     )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["token_count", "row_count"])
 def _begin(
-    tokens, positions, rows, seats, offsets, starts, lengths, last_tokens, token_count, row_count, BLOCK: tl.constexpr
+    tokens, positions, rows, slots, offsets, starts, lengths, last_tokens, token_count, row_count, BLOCK: tl.constexpr
 ):
     await_inputs()
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     row = tl.load(rows + at, at < token_count, -1)
     real = row >= 0
-    seat = tl.load(seats + row, real, 0)
+    slot = tl.load(slots + row, real, 0)
     start = tl.load(starts + row, real, 0)  # another program may have replaced it already, by the same value
-    start = tl.where(start == FROM_SEAT, tl.load(lengths + seat), start)
+    start = tl.where(start == FROM_SLOT, tl.load(lengths + slot), start)
     tl.store(positions + at, tl.where(real, start + at - tl.load(offsets + row, real, 0), 0), at < token_count)
-    tl.store(tokens + at, tl.load(last_tokens + seat), tl.load(tokens + at, real, 0) == FROM_SEAT)
+    tl.store(tokens + at, tl.load(last_tokens + slot), tl.load(tokens + at, real, 0) == FROM_SLOT)
 
-    unknown = tl.load(starts + at, at < row_count, 0) == FROM_SEAT
-    tl.store(starts + at, tl.load(lengths + tl.load(seats + at, unknown, 0)), unknown)
+    unknown = tl.load(starts + at, at < row_count, 0) == FROM_SLOT
+    tl.store(starts + at, tl.load(lengths + tl.load(slots + at, unknown, 0)), unknown)
 
 
-def end_step(sampled: Tensor, hidden: Tensor, batch: Batch, seats: Seats, pool: Pool, tuning: Tuning) -> None:
+def end_step(sampled: Tensor, hidden: Tensor, batch: Batch, slots: Slots, pool: Pool, tuning: Tuning) -> None:
     layout = pool.layout
     # One warp: the kernel overwrites values that it has read, and a second warp might read them late.
     launch(
         _end, (batch.rows,),
         sampled,  # [samples]
         hidden=hidden, tokens=batch.token,  # [tokens, width] and [tokens]
-        seats=batch.seat, offsets=batch.offset, counts=batch.count, starts=batch.start, picks=batch.pick,  # [rows]
-        lengths=seats.length, last_tokens=seats.token, logs=seats.logged, knobs=seats.knobs, seen=seats.seen,
-        seen_stride=seats.seen.stride(0), decode_rows=batch.decode_rows, **_hidden_place(seats, pool),
-        LOG=layout.log, SAMPLES=power_of_two(2 + layout.max_drafts), WIDTH=layout.hidden, num_warps=1,
+        slots=batch.slot, offsets=batch.offset, counts=batch.count, starts=batch.start, picks=batch.first_sample,  # [rows]
+        lengths=slots.length, last_tokens=slots.token, logs=slots.num_updates, sampling_params=slots.sampling_params, seen=slots.token_counts,
+        seen_stride=slots.token_counts.stride(0), decode_rows=batch.decode_rows, **_hidden_place(slots, pool),
+        LOG=layout.max_updates, SAMPLES=power_of_two(2 + layout.max_drafts), WIDTH=layout.hidden, num_warps=1,
         launch_pdl=tuning.pdl,
     )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["decode_rows", "table_width", "entry"], do_not_specialize_on_alignment=["sampled"])
 def _end(
-    sampled, hidden, tokens, seats, offsets, counts, starts, picks,
-    lengths, last_tokens, logs, knobs, seen, seen_stride, decode_rows,
+    sampled, hidden, tokens, slots, offsets, counts, starts, picks,
+    lengths, last_tokens, logs, sampling_params, seen, seen_stride, decode_rows,
     words, tables, table_width, entry, block_words, within,
     LOG: tl.constexpr, SAMPLES: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
@@ -75,7 +75,7 @@ def _end(
     count = tl.load(counts + row)
     if count == 0:
         return
-    seat, offset, pick = tl.load(seats + row).to(tl.int64), tl.load(offsets + row), tl.load(picks + row)
+    slot, offset, pick = tl.load(slots + row).to(tl.int64), tl.load(offsets + row), tl.load(picks + row)
     decoding = row < decode_rows
     at = tl.arange(0, SAMPLES)
     taken = tl.where(pick < 0, 0, tl.where(decoding, count, 1))
@@ -86,24 +86,24 @@ def _end(
     kept = tl.where(decoding, 1 + accepted, count)
     tl.store(sampled + pick + at, REJECTED, (at > accepted) & (at < taken))
 
-    logged = tl.load(logs + seat)
+    logged = tl.load(logs + slot)
     logged = tl.where(logged + count <= LOG, logged + kept, kept - 1)
-    tl.store(logs + seat, tl.where(decoding, logged, 0))
-    tl.store(lengths + seat, tl.load(starts + row) + kept)
+    tl.store(logs + slot, tl.where(decoding, logged, 0))
+    tl.store(lengths + slot, tl.load(starts + row) + kept)
     # The next step is already queued and will embed this token, so INVALID is stored as 0.
-    tl.store(last_tokens + seat, tl.max(tl.where(at == accepted, samples, 0)), taken > 0)
+    tl.store(last_tokens + slot, tl.max(tl.where(at == accepted, samples, 0)), taken > 0)
 
-    penalties = knobs + seat * 6 + 3
+    penalties = sampling_params + slot * 6 + 3
     if (tl.load(penalties) != 0) | (tl.load(penalties + 1) != 0) | (tl.load(penalties + 2) != 1):
         new = (at <= accepted) & (samples >= 0)
         # A token that occurs twice is stored twice, with the same value.
         times = tl.sum(((samples[:, None] == samples[None, :]) & new[None, :]).to(tl.int32), 1)
-        marks = tl.load(seen + seat * seen_stride + samples, new, 0).to(tl.int32)
+        marks = tl.load(seen + slot * seen_stride + samples, new, 0).to(tl.int32)
         marks = 2 * tl.minimum((marks >> 1) + times, MAX_COUNT) + (marks & 1)
-        tl.store(seen + seat * seen_stride + samples, marks.to(tl.int16), new)
+        tl.store(seen + slot * seen_stride + samples, marks.to(tl.int16), new)
 
     if WIDTH > 0:
-        saved = words + tl.load(tables + seat * table_width + entry).to(tl.int64) * block_words + within
+        saved = words + tl.load(tables + slot * table_width + entry).to(tl.int64) * block_words + within
         for first in tl.static_range(0, WIDTH, 1024):
             column = first + tl.arange(0, 1024)
             last = tl.load(hidden + (offset + kept - 1).to(tl.int64) * WIDTH + column, column < WIDTH)
@@ -115,7 +115,7 @@ def mtp_input(
     hidden: Tensor | None,
     norms: tuple[Norm, Norm],
     batch: Batch,
-    seats: Seats,
+    slots: Slots,
     pool: Pool,
     tuning: Tuning,
 ) -> Tensor:
@@ -126,7 +126,7 @@ def mtp_input(
         embedded, hidden=embedded if hidden is None else hidden, out=out,  # [tokens, width]; `out` is twice as wide
         embedded_weight=norms[0].weight, embedded_eps=norms[0].eps,
         hidden_weight=norms[1].weight, hidden_eps=norms[1].eps,
-        rows=batch.row, seats=batch.seat, offsets=batch.offset, starts=batch.start, **_hidden_place(seats, pool),
+        rows=batch.row, slots=batch.slot, offsets=batch.offset, starts=batch.start, **_hidden_place(slots, pool),
         WIDTH=width, BLOCK=power_of_two(width), num_warps=warps_for(width), launch_pdl=tuning.pdl,
     )  # fmt: skip
     return out
@@ -134,7 +134,7 @@ def mtp_input(
 
 @triton.jit(do_not_specialize=["table_width", "entry"])
 def _mtp_input(
-    embedded, hidden, out, embedded_weight, hidden_weight, rows, seats, offsets, starts, embedded_eps, hidden_eps,
+    embedded, hidden, out, embedded_weight, hidden_weight, rows, slots, offsets, starts, embedded_eps, hidden_eps,
     words, tables, table_width, entry, block_words, within, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     await_inputs()
@@ -150,17 +150,17 @@ def _mtp_input(
         if token > tl.load(offsets + row):
             before = tl.load(hidden + (token - 1) * WIDTH + column, inside, 0.0).to(tl.float32)
         elif tl.load(starts + row) > 0:
-            block = tl.load(tables + tl.load(seats + row) * table_width + entry).to(tl.int64)
+            block = tl.load(tables + tl.load(slots + row) * table_width + entry).to(tl.int64)
             before = tl.load(words + block * block_words + within + column, inside, 0.0)
     tl.store(out + (token * 2 + 1) * WIDTH + column, normed(before, hidden_weight, hidden_eps, column, WIDTH), inside)
 
 
-def _hidden_place(seats: Seats, pool: Pool) -> dict[str, Tensor | int]:
+def _hidden_place(slots: Slots, pool: Pool) -> dict[str, Tensor | int]:
     """Where a sequence's last hidden state lies: in the block at `entry` of its block table, from the word `within`."""
     layout = pool.layout
     entry, within = divmod(layout.hidden_at, layout.block_words) if layout.hidden else (0, 0)
     return {
-        "words": pool.words, "tables": seats.state_blocks, "table_width": layout.state_blocks,
+        "words": pool.words, "tables": slots.state_blocks, "table_width": layout.state_blocks,
         "entry": entry, "block_words": layout.block_words, "within": within,
     }  # fmt: skip
 

@@ -130,7 +130,7 @@ def _deploy(settings: Settings, model: Model, name: str, switchboard: Any) -> tu
         num_replicas=settings.replicas,
         ray_actor_options=resources,
         # A replica whose seats are all taken is overloaded, and the next on the ring takes its conversations.
-        max_ongoing_requests=settings.max_num_seqs or (sizing.SMALL_GPU if on_gpu else sizing.CPU).seats,
+        max_ongoing_requests=settings.max_num_seqs or (sizing.SMALL_GPU if on_gpu else sizing.CPU).slots,
         max_queued_requests=max(1, settings.max_queued_requests),
         request_router_config=router_config(settings.replicas),
         health_check_period_s=1,

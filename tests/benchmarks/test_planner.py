@@ -47,7 +47,7 @@ def test_a_vision_tower_takes_its_room_from_the_pool():
 
 def test_a_quantised_checkpoint_keeps_its_head_in_16_bits():
     stored = replace(CONFIG, quantization={"quant_method": "gptq", "bits": 4})
-    head = CONFIG.vocab_size * CONFIG.width
+    head = CONFIG.vocab_size * CONFIG.hidden_size
     assert weight_bytes(stored, None)[0] - weight_bytes(CONFIG, "int4")[0] == pytest.approx(head * (2 - 0.5625))
 
 

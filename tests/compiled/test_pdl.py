@@ -80,7 +80,7 @@ def test_those_are_all_the_kernels():
     """But for those that the chosen DeltaNet kernel and torch's FP8 product displace, which are checked here."""
     rig = rig_of(layers=4, challengers=True)
     kernels = triton_kernels.TritonKernels(META, tuning=replace(rig.kernels.tuning, replay_from=None, pdl=True))
-    plain = distinct(recorded(lambda: warmup.run(rig.runner(kernels), warmup.made_up_step([4], []))))
+    plain = distinct(recorded(lambda: warmup.run(rig.runner(kernels), warmup.dummy_step([4], []))))
     x, matrix = (
         torch.empty(65, 256, dtype=rig.dtype),
         make_matrix(256, 256, rig.dtype, 8, 256, floating=True, tail_rows=16),

@@ -44,7 +44,7 @@ def products(capability, tokens, quantization="int4", **changes):
 
 def decode_launches(capability, tuning=None):
     runner = rig_of(layers=4).runner(TritonKernels(META, tuning=tuning or for_target(capability)))
-    return recorded(partial(warmup.run, runner, warmup.made_up_step([4], [])))
+    return recorded(partial(warmup.run, runner, warmup.dummy_step([4], [])))
 
 
 @cache

@@ -11,7 +11,7 @@ from guiding import build, masks_of, new_guides
 from scripted import text_of
 
 from pagemill.engine.errors import RequestError
-from pagemill.engine.ipc.messages import Sampling, Thought
+from pagemill.engine.ipc.messages import Reasoning, Sampling
 
 FEW = [31, 32, 63]  # on both sides of a word's edge, and its sign bit
 
@@ -39,7 +39,7 @@ def test_each_mask_leaves_out_just_the_tokens_that_would_complete_a_word():
 
 def test_a_thought_still_closes_and_a_dead_end_stops_the_reply():
     guides = new_guides()
-    [guide] = build(guides, allowed_mask=mask_of([31]), bad_words=[[31, 31]], thought=Thought(595, [595], budget=1))
+    [guide] = build(guides, allowed_mask=mask_of([31]), bad_words=[[31, 31]], reasoning=Reasoning(595, [595], budget=1))
     assert masks_of(guides, guide, [31, 595, 31]) == [{31}, {595}, {31}, {IM_END}]
 
 

@@ -127,8 +127,8 @@ def test_nan_logits_fail_that_request_alone_and_leave_the_cache(overlaps):
 
     def strike(replies):
         if len(replies[struck.id].tokens) == 2 and not replies[struck.id].finish:
-            seat = engine._sequences[struck.id].seat
-            engine.runner.pool.words[int(engine.runner.tables.seats.kv_blocks[seat, 0])] = torch.nan
+            slot = engine._sequences[struck.id].slot
+            engine.runner.pool.words[int(engine.runner.tables.slots.kv_blocks[slot, 0])] = torch.nan
 
     failed, right = finish(engine, [struck, spared], strike)
     assert failed.finish == "error" and "finite" in failed.error

@@ -4,7 +4,7 @@ from guiding import allowed, build, masks_of, new_guides
 
 from pagemill.engine.checkpoint.vocabulary import read_tokenizer
 from pagemill.engine.errors import RequestError
-from pagemill.engine.ipc.messages import Thought
+from pagemill.engine.ipc.messages import Reasoning
 
 END, CLOSING = 595, [7, 595, 8]
 NO_STOP = {*range(TOKEN_COUNT)} - {IM_END}
@@ -42,17 +42,17 @@ def test_stop_tokens_are_banned_until_min_tokens(guides):
 
 @pytest.mark.parametrize("budget", [0, 2])
 def test_a_spent_budget_forces_the_closing(guides, budget):
-    [guide] = build(guides, thought=Thought(END, CLOSING, budget))
+    [guide] = build(guides, reasoning=Reasoning(END, CLOSING, budget))
     assert walk(guides, guide, [1] * budget + CLOSING) == [None] * budget + [{7}, {END}, {8}, None] and not guide.active
 
 
 def test_a_thought_that_ends_in_time_is_left_alone(guides):
-    [guide] = build(guides, thought=Thought(END, CLOSING, 2))
+    [guide] = build(guides, reasoning=Reasoning(END, CLOSING, 2))
     assert walk(guides, guide, [1, END, 1]) == [None] * 4 and not guide.active
 
 
 def test_a_grammar_starts_after_the_thought_and_ends_with_a_stop(guides, letter):
-    [guide] = build(guides, grammar='start: "1" | "2"', thought=Thought(END, CLOSING))
+    [guide] = build(guides, grammar='start: "1" | "2"', reasoning=Reasoning(END, CLOSING))
     assert walk(guides, guide, [END, 8, letter("1")]) == [NO_STOP, {8}, {letter("1"), letter("2")}, {IM_END}]
 
 

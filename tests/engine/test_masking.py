@@ -11,19 +11,19 @@ from guiding import workers
 from pagemill.engine import masking
 from pagemill.engine.checkpoint.vocabulary import read_tokenizer
 from pagemill.engine.guide import Guide
-from pagemill.engine.ipc.messages import Sampling, Thought
+from pagemill.engine.ipc.messages import Reasoning, Sampling
 
 PATTERN = "([a-z ]{9}[0-9]){99}"
 GRAMMAR = {"grammar": f"start: /{PATTERN}/", "stop_tokens": [IM_END]}
-THOUGHT = Thought(595, [7, 595, 8], budget=9)
+THOUGHT = Reasoning(595, [7, 595, 8], budget=9)
 HOT = Sampling(temperature=30, seed=1)  # the noise decides, so even a random MTP head guesses right
 PENALISED = Sampling(temperature=0.9, top_k=30, top_p=0.9, presence_penalty=1.5, frequency_penalty=0.3, seed=5)
 LOOPING = Sampling(temperature=1, seed=2, logit_bias={70: 30.0, 71: 30.0})  # for n-gram drafts
 REQUESTS = [
     request_for(prompt_of(58), 30, PENALISED, **GRAMMAR),
     request_for(prompt_of(5), 30, HOT, grammar="start: /[^0-9]{500}/", stop_tokens=[IM_END], n=2),
-    request_for([70, 71] * 9, 30, LOOPING, thought=THOUGHT, **GRAMMAR),
-    request_for([70, 71] * 8, 30, LOOPING, thought=THOUGHT),
+    request_for([70, 71] * 9, 30, LOOPING, reasoning=THOUGHT, **GRAMMAR),
+    request_for([70, 71] * 8, 30, LOOPING, reasoning=THOUGHT),
     request_for(
         prompt_of(7), 30, Sampling(30, seed=3, logit_bias={IM_END: 900.0}), min_tokens=11, stop_tokens=[IM_END]
     ),

@@ -15,7 +15,7 @@ from pagemill.kernels.triton.interpreter import interpret
 from pagemill.kernels.triton.launch import intercepted, launch
 
 METHODS = {name for name, value in vars(Kernels).items() if callable(value)}
-KERNELS = METHODS - {"activations", "shuns_graphs", "pack", "full_attention"}  # on a GPU, the last is torch's own
+KERNELS = METHODS - {"activations", "needs_eager", "pack", "full_attention"}  # on a GPU, the last is torch's own
 OF_EXPERTS = {"route", "experts"}
 
 

@@ -24,7 +24,7 @@ def work_of(runner, step):
 @pytest.mark.parametrize("prompts", [[], [70]])
 def test_a_step_of_text_launches_the_same_with_a_tower(prompts):
     (launches, seen), (plain_launches, plain_seen) = (
-        work_of(rig_of(shape, layers=4).eager, warmup.made_up_step([4, 1], prompts)) for shape in ("4B seeing", "4B")
+        work_of(rig_of(shape, layers=4).eager, warmup.dummy_step([4, 1], prompts)) for shape in ("4B seeing", "4B")
     )
     assert launches == plain_launches and [each[0] for each in seen] == [each[0] for each in plain_seen]
 
@@ -41,11 +41,11 @@ def test_the_self_test_sees_a_prologue_that_ignores_the_tokens_angles():
 def test_a_step_with_images_never_waits_and_meets_no_new_variant():
     runner = rig_of("4B seeing", layers=4).eager
     warmed = set(map(variant, recorded(lambda: warmup.visit_kernels(runner))))
-    step, pieces = warmup.made_up_step([4, 1], [80]), len(runner.model.config.vision.pieces(72, "cuda"))
+    step, pieces = warmup.dummy_step([4, 1], [80]), len(runner.model.config.vision.pieces(72, "cuda"))
     spans = [ImageRows(2, 3, 0, 72, IMAGE.key, 8, 9)]
     step.images = ImageInput([], [Encode(IMAGE.key, pieces, IMAGE)], {0: -5, 2: 0}, spans)
     launches, seen = work_of(runner, step)
-    text, _ = work_of(runner, warmup.made_up_step([4, 1], [80]))
+    text, _ = work_of(runner, warmup.dummy_step([4, 1], [80]))
     assert set(dict(text)) != set(dict(launches)) <= warmed
     for name, given, _, named in seen:
         assert named.get("non_blocking") or not (name == "lift_fresh" or any(t.is_cpu and t.dim() for t in given)), name

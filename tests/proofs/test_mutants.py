@@ -13,7 +13,7 @@ from pagemill.kernels.reference import ReferenceKernels
 from pagemill.kernels.triton.launch import intercepted
 
 RIGHT = ReferenceKernels()
-KNOBS = {"temperature": 0, "top_p": 1, "min_p": 2, "presence": 3, "frequency": 4, "repetition": 5}
+SAMPLING_PARAMS = {"temperature": 0, "top_p": 1, "min_p": 2, "presence": 3, "frequency": 4, "repetition": 5}
 
 
 @cache
@@ -61,18 +61,18 @@ def new_values_off(right, qkv, layer, *parts):
     return right(torch.cat((qkv[:, :-width], scaled(qkv[:, -width:], 1.03)), 1), layer, *parts)
 
 
-def a_state_that_is_kept_off(right, mixed, layer, batch, seats, pool):
-    before, out = pool.words.clone(), right(mixed, layer, batch, seats, pool)
+def a_state_that_is_kept_off(right, mixed, layer, batch, slots, pool):
+    before, out = pool.words.clone(), right(mixed, layer, batch, slots, pool)
     pool.words[(pool.words != before) & pool.words.isfinite()] *= 1.03
     return out
 
 
-def drafts_not_counted(right, logits, picks, batch, *rest):
-    return right(logits, picks, replace(batch, decode_rows=0), *rest)
+def drafts_not_counted(right, logits, logits_indices, batch, *rest):
+    return right(logits, logits_indices, replace(batch, decode_rows=0), *rest)
 
 
-def no_counts_kept(right, sampled, hidden, batch, seats, pool):
-    right(sampled, hidden, batch, replace(seats, seen=seats.seen.clone()), pool)
+def no_counts_kept(right, sampled, hidden, batch, slots, pool):
+    right(sampled, hidden, batch, replace(slots, token_counts=slots.token_counts.clone()), pool)
 
 
 def routed(change):
@@ -111,13 +111,17 @@ MUTANTS = {
     "sample": [
         lambda right, logits, *rest: right(scaled(logits, 1.03), *rest),
         lambda right, logits, *rest: right(scaled(logits, 0.97), *rest),
-        lambda right, logits, picks, batch, seats, count: right(logits, picks, batch, seats, count + 1),
-        lambda right, logits, picks, batch, seats, count: right(
-            logits, picks, batch, replace(seats, top_k=seats.top_k * 0), count
+        lambda right, logits, logits_indices, batch, slots, count: right(
+            logits, logits_indices, batch, slots, count + 1
+        ),
+        lambda right, logits, logits_indices, batch, slots, count: right(
+            logits, logits_indices, batch, replace(slots, top_k=slots.top_k * 0), count
         ),
         drafts_not_counted,
     ],
-    "sample_draft": [lambda right, logits, picks, batch, *rest: right(logits, picks, copied(batch), *rest)],
+    "sample_draft": [
+        lambda right, logits, logits_indices, batch, *rest: right(logits, logits_indices, copied(batch), *rest)
+    ],
     "end_step": [lambda right, sampled, hidden, *parts: right(sampled, scaled(hidden, 1.03), *parts), no_counts_kept],
 }
 
@@ -144,13 +148,13 @@ def test_only_a_few_fp8_codes_may_be_their_neighbours(count, steps, passes):
 
 
 @pytest.mark.parametrize("off_by", [None, 0.97, 1.03])
-@pytest.mark.parametrize("knob", KNOBS)
+@pytest.mark.parametrize("knob", SAMPLING_PARAMS)
 def test_a_sampler_that_ignores_or_bends_a_setting_fails(knob, off_by):
-    def mutant(right, logits, picks, batch, seats, count):
-        knobs, neutral = seats.knobs.clone(), float(knob in ("top_p", "repetition"))
-        values = knobs[:, KNOBS[knob]]
+    def mutant(right, logits, logits_indices, batch, slots, count):
+        sampling_params, neutral = slots.sampling_params.clone(), float(knob in ("top_p", "repetition"))
+        values = sampling_params[:, SAMPLING_PARAMS[knob]]
         values.copy_(torch.where(values == neutral, neutral, values * off_by) if off_by else torch.tensor(neutral))
-        return right(logits, picks, batch, replace(seats, knobs=knobs), count)
+        return right(logits, logits_indices, batch, replace(slots, sampling_params=sampling_params), count)
 
     assert any(faults("sample", mutant))
 

@@ -40,8 +40,8 @@ EXPERTS = {"experts": {"shape": "35B-A3B"}}
 
 
 def decode_step(runner, sequences):
-    plan = warmup.made_up_step([1] * sequences, [], context=CONTEXT - 1)
-    plan.seated, plan.kv_edits = [], [(0, 4, 9)]
+    plan = warmup.dummy_step([1] * sequences, [], context=CONTEXT - 1)
+    plan.admitted, plan.kv_edits = [], [(0, 4, 9)]
     with Operations() as operations:
         launches = recorded(lambda: warmup.run(runner, plan))
     return launches, operations.seen
@@ -72,7 +72,7 @@ def run_experts(kernels, spec, x):
     """For one token, in a stack of twice as many experts as it takes. No variant depends on their number."""
     width, count = x.shape[1], 2 * spec.top_k + 1
     kernels.route(x, make_router(spec.count, spec.top_k, width, x.dtype), torch.zeros(1, dtype=torch.int32))
-    shapes = (count * 2 * spec.routed_inner, width), (count * width, spec.routed_inner)
+    shapes = (count * 2 * spec.routed_size, width), (count * width, spec.routed_size)
     stack = Experts(0, count, range(spec.top_k + 1), *(Matrix(x.new_zeros(shape)) for shape in shapes))
     ids = torch.arange(0, count, 2, dtype=torch.int32)[None]
     kernels.experts(x, ids, ids.float(), (stack,), x.clone())
@@ -82,7 +82,7 @@ def kernel_bytes(rig, rows, logged, everything):
     config, dtype, kernels = rig.config, rig.dtype, rig.kernels
     layout = replace(rig.layout, state_layers=1)
     case = make_case(layout, dtype, [RowCase(CONTEXT - 1, 1, logged)] * rows, [], vocab=config.vocab_size)
-    parts, norm, found = (case.batch, case.seats, case.pool), make_norm(config.width), {}
+    parts, norm, found = (case.batch, case.slots, case.pool), make_norm(config.hidden_size), {}
 
     def activations(width):
         return noise(rows, width, dtype=dtype)
@@ -91,11 +91,11 @@ def kernel_bytes(rig, rows, logged, everything):
         kernels.deltanet(activations(rig.model.decoder.blocks[0].project.parts[0].rows), make_deltanet(layout), *parts)
         if not everything:
             return found
-        x = kernels.embed(case.batch.offset, make_matrix(2, config.width, dtype), dtype)
+        x = kernels.embed(case.batch.offset, make_matrix(2, config.hidden_size, dtype), dtype)
         kernels.norm(x, norm)
         if config.experts:
             run_experts(kernels, config.experts, x)
-        rowwise.swiglu(activations(2 * config.mlp_width), kernels.tuning)
+        rowwise.swiglu(activations(2 * config.intermediate_size), kernels.tuning)
         for heads in (0, config.attention.heads):
             layer = make_attention(layout, heads, config.rotary_dim // 2, gated=True, normed=True)
             qkv = activations(2 * (heads + layout.kv_heads) * layout.head_dim)
@@ -104,7 +104,10 @@ def kernel_bytes(rig, rows, logged, everything):
         if layout.hidden:
             kernels.mtp_input(x, x, (norm, norm), *parts)
         kernels.begin_step(*parts[:2])
-        case.seats.knobs[:], case.seats.top_k[:] = torch.tensor([1, 0.95, 0, 1.5, 0, 1]), 20  # as the model's card says
+        case.slots.sampling_params[:], case.slots.top_k[:] = (
+            torch.tensor([1, 0.95, 0, 1.5, 0, 1]),
+            20,
+        )  # as the model's card says
         sampled = kernels.sample(activations(config.vocab_size), case.batch.offset, *parts[:2], config.vocab_size)
         kernels.end_step(sampled, x, *parts)
     return found
@@ -114,7 +117,7 @@ def kernel_bytes(rig, rows, logged, everything):
 def mean_kernel_bytes(setup, rows):
     """Over a round of the log: it is half full on average, and one step of the round writes the state back."""
     rig = rig_of(**(SETUPS | EXPERTS)[setup])
-    log = rig.layout.log
+    log = rig.layout.max_updates
     found = kernel_bytes(rig, rows, log, everything=True)
     for key, appending in kernel_bytes(rig, rows, log // 2, everything=False).items() if log else ():
         found[key] = (found[key] + log * appending) / (log + 1)
@@ -134,7 +137,7 @@ def floor_bytes(sequences):
     """The weights once, each state read and written, and each token's keys and values."""
     rig = rig_of()
     config = rig.config
-    state = config.recurrent_layers * config.deltanet.inner * config.deltanet.head_dim * 4
+    state = config.recurrent_layers * config.deltanet.intermediate_size * config.deltanet.head_dim * 4
     token = config.attention_layers * 2 * config.attention.inputs["k_proj"] * 2
     return rig.model.decoder.step_bytes + sequences * (2 * state + CONTEXT * token)
 
@@ -148,7 +151,7 @@ def test_a_decode_step_takes_at_most_290_launches(sequences, record_property):
 
 def test_a_draft_takes_at_most_22_launches():
     def count(tokens):
-        plan = warmup.made_up_step([tokens], [])
+        plan = warmup.dummy_step([tokens], [])
         with Operations() as operations:
             return len(recorded(lambda: warmup.run(rig_of(layers=4).eager, plan))) + len(operations.seen)
 
@@ -172,21 +175,21 @@ def test_one_sequence_of_the_35b_a3b_takes_at_most_14_launches_a_layer(layers, o
 
 def test_one_sequence_of_the_35b_a3b_moves_little_more_than_the_weights_that_it_needs(record_property):
     config = rig_of(**EXPERTS["experts"]).config
-    moved, needed = step_bytes("experts", 1), 2 * (config.layer_parameters + config.vocab_size * config.width)
+    moved, needed = step_bytes("experts", 1), 2 * (config.layer_parameters + config.vocab_size * config.hidden_size)
     record_property("gigabytes", (moved / 1e9, needed / 1e9))
     assert needed == pytest.approx(5.9e9, rel=0.01) and 1 <= moved / needed <= 1.10
 
 
 def test_the_log_saves_a_quarter_of_the_bytes():
-    assert rig_of(**SETUPS["no log"]).layout.log == 0
+    assert rig_of(**SETUPS["no log"]).layout.max_updates == 0
     assert step_bytes("default", 256) <= 0.75 * step_bytes("no log", 256)
 
 
 def test_a_gathered_state_is_caught_by_both_counts():
     class Gathering(TritonKernels):
-        def deltanet(self, mixed, layer, batch, seats, pool):
+        def deltanet(self, mixed, layer, batch, slots, pool):
             pool.data[: batch.rows].clone()  # a layer's state fills one block
-            return super().deltanet(mixed, layer, batch, seats, pool)
+            return super().deltanet(mixed, layer, batch, slots, pool)
 
     runner = rig_of(**SETUPS["no log"]).runner(Gathering(META))
     assert sum(map(len, decode_step(runner, 32))) > 290

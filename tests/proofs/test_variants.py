@@ -40,12 +40,12 @@ def random_plan(rng, limits):
     def size(most):
         return min(most, rng.choice([1, 2, 16, 17, int(most ** rng.random()), most]))
 
-    depth = rng.choice([0, limits.max_depth])
-    decode = [1 + rng.randint(0, depth) for _ in range(rng.choice([0, 1, 1]) * size(limits.seats // 2))]
+    depth = rng.choice([0, limits.max_drafts])
+    decode = [1 + rng.randint(0, depth) for _ in range(rng.choice([0, 1, 1]) * size(limits.slots // 2))]
     rows = rng.choice([0, 1, size(limits.max_prefill_rows)]) or int(not decode)
     prompts = [size((limits.max_step_tokens - sum(decode)) // rows) for _ in range(rows)]
     demanding = sum(prompts) < 200 and len(decode) < 20
-    plan = warmup.made_up_step(decode, prompts, demanding, context=size(300))
+    plan = warmup.dummy_step(decode, prompts, demanding, context=size(300))
     for row in range(len(decode), len(plan.counts)):
         plan.samples[row], plan.starts[row] = rng.random() < 0.7, rng.choice([0, 0, 0, 64, 9000, 40_000])
         if not plan.samples[row]:
@@ -97,5 +97,5 @@ def test_compiling_ahead_makes_the_kernel_that_a_launch_looks_for(monkeypatch):
 
     monkeypatch.setattr(triton.runtime.driver, "_active", Driver())
     rig = rig_of(layers=4)
-    launch = recorded(partial(warmup.run, rig.eager, warmup.made_up_step([1], [])))[0]
+    launch = recorded(partial(warmup.run, rig.eager, warmup.dummy_step([1], [])))[0]
     assert launch.kernel.warmup(*launch.args, grid=launch.grid, **launch.options).hash == binary_for(launch, 86).hash

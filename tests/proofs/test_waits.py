@@ -20,7 +20,7 @@ def faults_of_a_step(runner, plan=None):
     masks, mask = {}, np.full(runner.model.head.rows // 32, -1, np.int32)
     if plan is None:
         plan, masks = (
-            warmup.made_up_step([4, 1, 2], [70, 3], demanding=True),
+            warmup.dummy_step([4, 1, 2], [70, 3], demanding=True),
             {0: [mask, None], 1: [mask], 2: [], 3: []},
         )
     plan.copies, plan.saves, plan.kv_edits, plan.reports_drafts = [(1, 2)], [(3, 4)], [(0, 0, 5)], True

@@ -89,7 +89,7 @@ def test_a_chunk_pays_for_the_experts_that_it_adds(rows):
 
 
 def limits(**changes):
-    return SchedulerConfig(blocks=99, state_blocks=1, seats=8, max_length=9999, max_step_tokens=8192, **changes)
+    return SchedulerConfig(blocks=99, state_blocks=1, slots=8, max_length=9999, max_step_tokens=8192, **changes)
 
 
 def test_beside_one_stream_a_chunk_is_long_enough_to_repay_reading_every_expert():
@@ -101,7 +101,7 @@ def test_beside_one_stream_a_chunk_is_long_enough_to_repay_reading_every_expert(
 
 def test_drafts_that_would_read_too_many_experts_are_left_out():
     def depth(sparsity):
-        config = limits(drafts="mtp", adaptive_drafts=True, max_depth=3)
+        config = limits(drafts="mtp", adaptive_drafts=True, max_drafts=3)
         plan = Plan([Row(SimpleNamespace(last=999), 0, 300, 1, True)])
         Drafts(config, CostModel(SPARSE_PRICES._replace(experts=0.01), sparsity)).propose(plan, room=99)
         return plan.decode[0].count - 1

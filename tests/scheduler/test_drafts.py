@@ -20,8 +20,8 @@ class Reciter:
     def say(self, row, drafts=None):
         at, drafts, accepted = self.said.get(row.sequence, 0), row.count - 1 if drafts is None else drafts, 0
         while accepted < drafts and (
-            row.guesses[accepted] == self.script[at + accepted]
-            if row.guesses
+            row.ngram_drafts[accepted] == self.script[at + accepted]
+            if row.ngram_drafts
             else self.random.random() < self.acceptance
         ):
             accepted += 1
@@ -31,7 +31,7 @@ class Reciter:
 
 
 def run(drafts, script, acceptance=0.0, streams=1, prices=GPU_PRICES, overlap=False, adaptive=True):
-    settings = config(drafts=drafts, adaptive_drafts=adaptive, max_depth=3, seats=streams, prefix_caching=False)
+    settings = config(drafts=drafts, adaptive_drafts=adaptive, max_drafts=3, slots=streams, prefix_caching=False)
     rig = Rig(settings, overlap, prices, Reciter(script, acceptance))
     for _ in range(streams):
         rig.add(text(20), len(script))

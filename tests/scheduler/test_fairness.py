@@ -9,15 +9,15 @@ from simulated_device import CPU_PRICES, BlindDevice, Rig, config, text
 
 from pagemill.scheduler.tokens import Shelved
 
-SHORT_OF = {"seats": {"seats": 12}, "blocks": {"seats": 64, "blocks": 200, "max_length": 2200}}
+SHORT_OF = {"slots": {"slots": 12}, "blocks": {"slots": 64, "blocks": 200, "max_length": 2200}}
 
 
 def blind(overlap=False, **changes):
     return Rig(settings := config(**changes), overlap, CPU_PRICES, BlindDevice(settings))
 
 
-def seats(sequences):
-    return sum(sequence.seat >= 0 for sequence in sequences)
+def slots(sequences):
+    return sum(sequence.slot >= 0 for sequence in sequences)
 
 
 def steps_to_start(rig, sequence, most=500):
@@ -35,25 +35,25 @@ def test_a_large_call_makes_room_whatever_its_priority(priority, short_of, overl
     rig = blind(overlap, **SHORT_OF[short_of])
     large = rig.add(text(100), 2000, n=128, priority=priority)
     rig.step(100)
-    before = seats(large)
+    before = slots(large)
     assert before >= 12 and rig.stats.preemptions == 0
     for seed in range(3):
         other = rig.add(text(50, seed + 1), 20)
         assert steps_to_start(rig, other) < 12
         rig.step(25)
-    assert seats(large) >= before - 2 and rig.stats.preemptions <= 6
+    assert slots(large) >= before - 2 and rig.stats.preemptions <= 6
 
 
 def test_two_large_calls_make_room_for_a_third():
-    rig = blind(seats=12)
+    rig = blind(slots=12)
     calls = []
     for seed in range(2):
         calls.append(rig.add(text(100, seed), 2000, n=64))
         rig.step(50)
-    assert [seats(call) for call in calls] == [8, 4]
+    assert [slots(call) for call in calls] == [8, 4]
     others = [rig.add(text(50, 10 + seed), 2000) for seed in range(8)]
     rig.step(200)
-    assert [seats(call) for call in (*calls, others)] == [5, 4, 3] and rig.stats.preemptions == 7
+    assert [slots(call) for call in (*calls, others)] == [5, 4, 3] and rig.stats.preemptions == 7
 
 
 @pytest.mark.parametrize("short_of", SHORT_OF)
@@ -78,7 +78,7 @@ def test_nobody_is_preempted_for_a_prompt_that_would_still_not_fit():
 
 @pytest.mark.parametrize(("n", "max_tokens"), [(1, 60), (4, 60), (40, 10)], ids=["single", "choices", "short replies"])
 def test_an_ordinary_flood_is_not_preempted(n, max_tokens):
-    rig = blind(overlap=True, seats=16)
+    rig = blind(overlap=True, slots=16)
     for seed in range(200 // n):
         rig.add(text(100, seed), max_tokens + seed % 5, n=n)
     rig.drain()
@@ -87,7 +87,7 @@ def test_an_ordinary_flood_is_not_preempted(n, max_tokens):
 
 @pytest.mark.parametrize("rest", [0, 3], ids=["without a break", "with breaks too short to resume in"])
 def test_a_preempted_sequence_ends_although_higher_priorities_keep_coming(rest):
-    rig = blind(seats=1, deterministic=True, max_step_tokens=64)
+    rig = blind(slots=1, deterministic=True, max_step_tokens=64)
     low = rig.add(text(500), 600, priority=9)
     rig.step(20)
     for call in range(1, 500):
@@ -103,7 +103,7 @@ def test_a_preempted_sequence_ends_although_higher_priorities_keep_coming(rest):
 @pytest.mark.parametrize("seed", range(12))
 def test_in_random_traffic_no_call_keeps_every_seat_and_no_priority_waits_for_a_lower(seed):
     rng = random.Random(seed)
-    rig = blind(rng.random() < 0.5, seats=rng.choice([2, 3, 8]), state_blocks=rng.choice([0, 3]))
+    rig = blind(rng.random() < 0.5, slots=rng.choice([2, 3, 8]), state_blocks=rng.choice([0, 3]))
     sequences, unfair = [], Counter()
     for step in range(5000):
         if step < 400 and rng.random() < 0.03:
@@ -123,12 +123,12 @@ def test_in_random_traffic_no_call_keeps_every_seat_and_no_priority_waits_for_a_
 
 
 def test_choices_without_a_seat_hold_no_copy_of_their_prompt():
-    rig, length = blind(seats=8, max_length=30_000, drafts="ngram", max_depth=2), 20_000
+    rig, length = blind(slots=8, max_length=30_000, drafts="ngram", max_drafts=2), 20_000
     prompts = [text(length, seed) for seed in range(3)]
     tracemalloc.start()
     for priority, prompt in enumerate(prompts):
         call = rig.add(prompt, 3000, n=128, priority=-priority)
-        while seats(call) < 7:
+        while slots(call) < 7:
             rig.step()
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()

@@ -32,15 +32,15 @@ def largest_batch(rig):
 
 
 @pytest.mark.parametrize(
-    ("layout", "seats"),
+    ("layout", "slots"),
     [(Layout(2, 8, 4, 256, 24, 16, 32, 128), 155), (Layout(2, 9, 4, 256, 24, 16, 32, 128, 3, 6, 2560), 135)],
     ids=["plain", "mtp"],
 )
-def test_seats_of_384_tokens_in_the_4b_pool(layout, seats):
+def test_seats_of_384_tokens_in_the_4b_pool(layout, slots):
     blocks = int(9.45 * 2**30) // layout.block_bytes
     settings = {"blocks": blocks, "state_blocks": layout.state_blocks, "max_step_tokens": 8192}
-    rig = flood([128] * 200, seats=256, target_step_seconds=10, **settings)
-    assert largest_batch(rig) >= seats
+    rig = flood([128] * 200, slots=256, target_step_seconds=10, **settings)
+    assert largest_batch(rig) >= slots
     assert rig.stats.preemptions == 0
 
 
@@ -49,14 +49,14 @@ def test_seats_of_384_tokens_in_the_4b_pool(layout, seats):
 def test_a_starved_pool_wastes_little_and_matches_the_best_fixed_batch(state_blocks, max_tokens):
     lengths = random.Random(0).choices(range(30, 400), k=72)
     pool = {"state_blocks": state_blocks, "blocks": 12 * (state_blocks + 8), "max_length": 3300}
-    rig = flood(lengths, max_tokens, seats=64, **pool)
+    rig = flood(lengths, max_tokens, slots=64, **pool)
     assert rig.stats.recomputed_tokens < 0.05 * rig.stats.computed_tokens
-    assert 0.9 * rig.clock < min(flood(lengths, max_tokens, seats=seats, **pool).clock for seats in (10, 12))
+    assert 0.9 * rig.clock < min(flood(lengths, max_tokens, slots=slots, **pool).clock for slots in (10, 12))
 
 
 @pytest.mark.parametrize("state_blocks", [0, 25])
 def test_huge_caps_with_short_answers_reach_the_same_batch(state_blocks):
-    pool = {"state_blocks": state_blocks, "blocks": 1 + 20 * (state_blocks + 5), "seats": 64, "max_length": 6000}
+    pool = {"state_blocks": state_blocks, "blocks": 1 + 20 * (state_blocks + 5), "slots": 64, "max_length": 6000}
     assert largest_batch(flood([40] * 60, 5000, **pool)) == largest_batch(flood([40] * 60, **pool)) == 20
 
 
@@ -105,8 +105,8 @@ def lines_run(action):
 
 
 def test_a_steps_work_follows_the_batch_and_not_the_queue_or_the_cache():
-    def work(seats, queued, blocks):
-        rig = Rig(settings := config(seats=seats, blocks=blocks, max_length=4000), device=BlindDevice(settings))
+    def work(slots, queued, blocks):
+        rig = Rig(settings := config(slots=slots, blocks=blocks, max_length=4000), device=BlindDevice(settings))
         for seed in range(blocks // 50):
             rig.ask([seed] * 3300, hints=(3300,))
         assert rig.stats.cached_blocks > blocks - 20

@@ -9,14 +9,14 @@ from simulated_device import CPU_PRICES, GPU_PRICES, POISON, Device, Rig, config
 
 def random_rig(rng):
     state_blocks, max_length = rng.choice([0, 1, 3]), rng.choice([130, 320, 500])
-    seats, deterministic, chunked = rng.choice([1, 2, 5, 12]), rng.random() < 0.3, rng.random() < 0.85
+    slots, deterministic, chunked = rng.choice([1, 2, 5, 12]), rng.random() < 0.3, rng.random() < 0.85
     drafts = rng.choice(["off", "ngram", "mtp"])
     settings = config(
         blocks=1 + state_blocks + -(-max_length // 64) + rng.choice([0, 1, 3, 6, 12, 25, 200]),
         state_blocks=state_blocks,
-        seats=seats,
+        slots=slots,
         max_length=max_length,
-        max_step_tokens=rng.choice([64 if deterministic else max(seats, 7), 100, 600]) if chunked else max_length,
+        max_step_tokens=rng.choice([64 if deterministic else max(slots, 7), 100, 600]) if chunked else max_length,
         max_prefill_rows=rng.choice([1, 3, 32]),
         prefix_caching=rng.random() < 0.8,
         chunked_prefill=chunked,
@@ -24,7 +24,7 @@ def random_rig(rng):
         deterministic=deterministic,
         drafts=drafts,
         adaptive_drafts=rng.random() < 0.4,
-        max_depth=0 if drafts == "off" else rng.choice([1, 3, 7]),
+        max_drafts=0 if drafts == "off" else rng.choice([1, 3, 7]),
     )
     device = Device(settings, vocabulary=rng.choice([3, 30, 500]))
     return Rig(settings, rng.random() < 0.5, rng.choice([CPU_PRICES, GPU_PRICES]), device)

@@ -79,7 +79,7 @@ def test_a_salt_keeps_callers_apart():
 
 
 def test_saved_states_take_no_seat():
-    def seats(rig):
+    def slots(rig):
         for seed in range(12):
             rig.add(text(100, seed), 20)
         rig.drain()
@@ -89,7 +89,7 @@ def test_saved_states_take_no_seat():
     for seed in range(20):
         used.ask(text(100, f"earlier {seed}"), hints=(100,))
     assert used.stats.cached_blocks > 27 * 4
-    assert seats(used) == seats(Rig(settings)) == 6
+    assert slots(used) == slots(Rig(settings)) == 6
 
 
 def test_a_prompt_without_hints_is_not_cut():
@@ -108,10 +108,10 @@ def test_an_aborted_prompt_leaves_its_work_in_the_cache():
 
 @pytest.mark.parametrize("state_blocks", [0, 4])
 @pytest.mark.parametrize("caching", [False, True])
-@pytest.mark.parametrize("seats", [1, 16])
+@pytest.mark.parametrize("slots", [1, 16])
 @pytest.mark.parametrize(("deterministic", "again"), [(False, 1), (True, 44)])
-def test_the_choices_of_a_prompt_compute_it_once(deterministic, again, seats, caching, state_blocks):
-    rig = Rig(config(state_blocks=state_blocks, prefix_caching=caching, seats=seats, deterministic=deterministic), True)
+def test_the_choices_of_a_prompt_compute_it_once(deterministic, again, slots, caching, state_blocks):
+    rig = Rig(config(state_blocks=state_blocks, prefix_caching=caching, slots=slots, deterministic=deterministic), True)
     choices = rig.add(text(300), 10, n=5, reads_cache=False)
     rig.drain()
     assert sum(row.count for plan in rig.plans for row in plan.prefill) == 300 + 4 * again

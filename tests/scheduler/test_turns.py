@@ -91,7 +91,7 @@ def test_a_prompt_that_needs_most_of_the_pool_is_passed_but_not_for_ever():
 
 
 def test_a_chat_is_not_stuck_behind_a_call_with_5000_prompts():
-    rig = Rig(settings := config(seats=4), device=BlindDevice(settings))
+    rig = Rig(settings := config(slots=4), device=BlindDevice(settings))
     batch = [rig.add([seed, 1, 2], 8, group=-1) for seed in range(5000)]
     rig.step(30)
     before = len(rig.times)
@@ -100,14 +100,14 @@ def test_a_chat_is_not_stuck_behind_a_call_with_5000_prompts():
 
 
 def test_lower_priority_numbers_run_first_and_equals_in_order():
-    rig = Rig(config(seats=1))
+    rig = Rig(config(slots=1))
     requests = [rig.add(text(10, seed), 3, priority=priority) for seed, priority in enumerate([1, 0, 1, -2, 0])]
     rig.drain()
     assert [requests.index(sequence) for sequence in rig.times] == [3, 1, 4, 0, 2]
 
 
 def test_a_low_priority_does_not_starve():
-    rig = Rig(config(seats=1), prices=CPU_PRICES)
+    rig = Rig(config(slots=1), prices=CPU_PRICES)
     low = rig.add(text(10), priority=9)
     while not low.finish:
         rig.add(text(50, rig.clock))

@@ -57,7 +57,7 @@ def test_a_line_has_the_tokens_and_finish_reasons_that_the_client_got(lines, str
         ({"model": "it's secret"}, "code=model_not_found"),
         ({"logit_bias": {"secret": 1}}, "param=logit_bias "),
         ({"messages": [{"role": "secret", "content": "secret"}]}, 'param=messages[0] error="Input is none of the'),
-        ({"messages": [{"role": "user", "content": [{"type": "secret"}]}]}, "type * is not known"),
+        ({"messages": [{"role": "user", "content": [{"type": "secret"}]}]}, "type * cannot be read here"),
         ({"messages": [{"role": "user", "content": "secret " * 9999}]}, "code=context_length_exceeded"),
     ],
 )

@@ -9,7 +9,7 @@ from simulated_card import Card, simulated
 from pagemill.engine.engine import Engine
 from pagemill.engine.errors import TooLittleMemory
 from pagemill.engine.ipc.messages import Sampling
-from pagemill.engine.runner.inputs import Seating
+from pagemill.engine.runner.inputs import NewSequence
 from pagemill.engine.runner.runner import Runner
 from pagemill.engine.start import startup, warmup
 
@@ -50,8 +50,8 @@ def test_a_start_and_requests(options_of, name, config, changes):
             requests.append(request_for(prompt, 5, images=images))
         assert {(reply.finish, len(reply.tokens)) for reply in finish(engine, requests)} == {("length", 5)}
         if "enable_lora" in changes:
-            step = warmup.made_up_step([1, 4], [70])
-            step.seated[0] = Seating(0, 0, warmup.GREEDY, adapter=1)
+            step = warmup.dummy_step([1, 4], [70])
+            step.admitted[0] = NewSequence(0, 0, warmup.GREEDY, adapter=1)
             warmup.run(engine.runner, step)
         assert card.replays > replays and card.variants == variants, "a request met a compilation"
         assert 0.7 * card.total_bytes < card.peak_bytes <= 0.9 * card.total_bytes
@@ -86,7 +86,7 @@ def test_a_mixed_step_with_drafts_for_over_1024_rows(options_of, monkeypatch):
     options = options_of(config, max_num_seqs=1100, num_speculative_tokens=1, kernels="plain")
     with simulated(Card()) as card:
         runner, replays = startup.start(options).runner, card.replays
-        warmup.run(runner, warmup.made_up_step([2] * 1030, [5]))
+        warmup.run(runner, warmup.dummy_step([2] * 1030, [5]))
     assert card.replays == replays + 1  # The forward pass has a graph, and the drafter runs eagerly.
 
 

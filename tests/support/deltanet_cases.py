@@ -25,12 +25,12 @@ def setup(generation, prompts, dtype=F32, key_heads=1, heads=2, drafts=3, log=8,
 
 
 def run(mixed, layer, case, tuning=TUNING):
-    return deltanet(mixed, layer, case.batch, case.seats, case.pool, tuning)
+    return deltanet(mixed, layer, case.batch, case.slots, case.pool, tuning)
 
 
 def check(mixed, layer, case, order=iter, tuning=TUNING):
     wanted, real, layout = copied(case), case.batch.row >= 0, case.pool.layout
-    expected = reference.deltanet(mixed, layer, wanted.batch, wanted.seats, wanted.pool)
+    expected = reference.deltanet(mixed, layer, wanted.batch, wanted.slots, wanted.pool)
     before = case.pool.words.view(torch.int32).clone()
     with in_order(order):
         found = run(mixed, layer, case, tuning)
@@ -43,12 +43,12 @@ def check(mixed, layer, case, order=iter, tuning=TUNING):
     # By cache line, since a rounded value may happen to stay as it was.
     written = [(each.pool.words.view(torch.int32) != before).view(-1, 16).any(1) for each in (case, wanted)]
     assert torch.equal(*written)
-    for row, seat in enumerate(case.batch.seat.tolist()):
-        ours, theirs = (reference.State(layer.layer, seat, each.seats, each.pool) for each in (case, wanted))
+    for row, slot in enumerate(case.batch.slot.tolist()):
+        ours, theirs = (reference.State(layer.layer, slot, each.slots, each.pool) for each in (case, wanted))
         tolerance = max(least, TOLERANCE[F32 if row < case.batch.decode_rows else mixed.dtype])
-        assert_close(ours.ring, theirs.ring, 0)
+        assert_close(ours.conv_state, theirs.conv_state, 0)
         for head in range(layout.value_heads):
             assert_close(ours.matrix[head], theirs.matrix[head], tolerance)
-        if layout.log:
-            assert_close(ours.log, theirs.log, tolerance)
+        if layout.max_updates:
+            assert_close(ours.updates, theirs.updates, tolerance)
             assert_close(ours.decays, theirs.decays, tolerance)

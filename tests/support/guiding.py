@@ -14,7 +14,7 @@ AMBIGUOUS = "start: x\nx: x x | /[a-z ]/"  # each mask is slower than the last
 
 
 def new_guides(kind="hybrid"):
-    return Guides(str(checkpoint(kind)), VOCAB_SIZE, TOKEN_COUNT, seats=4)
+    return Guides(str(checkpoint(kind)), VOCAB_SIZE, TOKEN_COUNT, slots=4)
 
 
 def host_command(**limits):

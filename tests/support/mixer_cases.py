@@ -47,10 +47,10 @@ def moved_far(case, folder):
     far = far.view(-1, data.shape[1])
     far[skipped:] = data
     (folder / "pool").unlink()
-    seats = replace(
-        case.seats, kv_blocks=case.seats.kv_blocks + skipped, state_blocks=case.seats.state_blocks + skipped
+    slots = replace(
+        case.slots, kv_blocks=case.slots.kv_blocks + skipped, state_blocks=case.slots.state_blocks + skipped
     )
-    return Case(case.batch, seats, Pool(layout, far))
+    return Case(case.batch, slots, Pool(layout, far))
 
 
 def stepped(case, rows, generating):
@@ -66,9 +66,9 @@ def stepped(case, rows, generating):
         token=ints([0] * int(counts.sum())),
         position=ints([start + index for _, start, count in rows for index in range(count)]),
         row=torch.arange(len(rows)).repeat_interleave(counts).int(),
-        seat=case.batch.seat[[row for row, _, _ in rows]],
+        slot=case.batch.slot[[row for row, _, _ in rows]],
         offset=(counts.cumsum(0) - counts).int(),
         count=counts,
         start=ints([start for _, start, _ in rows]),
     )
-    return Case(batch, case.seats, case.pool)
+    return Case(batch, case.slots, case.pool)

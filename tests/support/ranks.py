@@ -6,16 +6,16 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from pagemill.engine.distributed.layers import ShardedGroup
-from pagemill.engine.models.shard import Share
+from pagemill.engine.models.shard import Shard
 
 
 class Threaded(ShardedGroup):
-    def __init__(self, share, values, barrier):
-        super().__init__(share)
+    def __init__(self, shard, values, barrier):
+        super().__init__(shard)
         self._values, self._barrier = values, barrier
 
     def each(self, value):
-        self._values[self.share.rank] = value
+        self._values[self.shard.rank] = value
         self._barrier.wait()
         values = list(self._values)
         self._barrier.wait()
@@ -37,7 +37,7 @@ def on_ranks(size, work):
 
     def run(rank):
         try:
-            return work(Threaded(Share(rank, size), values, barrier))
+            return work(Threaded(Shard(rank, size), values, barrier))
         except threading.BrokenBarrierError:
             return None  # another rank has the cause
         except BaseException:

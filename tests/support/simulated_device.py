@@ -20,7 +20,7 @@ POISON = 999_999  # a token after which all logits are NaN
 
 
 def config(**changes):
-    usual = {"blocks": 2000, "state_blocks": 4, "seats": 16, "max_length": 16384, "max_step_tokens": 2048}
+    usual = {"blocks": 2000, "state_blocks": 4, "slots": 16, "max_length": 16384, "max_step_tokens": 2048}
     return SchedulerConfig(**usual | changes)
 
 
@@ -53,7 +53,7 @@ class Device:
         self.config, self.vocabulary, self.acceptance = config, vocabulary, acceptance
         self.random = random.Random(0)
         self.memory = {}  # block -> ("state", index, digest, has a log) or a tuple of (digest, by a prefill row)
-        self.kv, self.states, self.seats = {}, {}, {}
+        self.kv, self.states, self.slots = {}, {}, {}
         self.expected = {}  # sequence -> what each of its KV entries must hold
 
     def sample(self, sequence, digest):
@@ -71,19 +71,19 @@ class Device:
         config, rows = self.config, plan.decode + plan.prefill
         assert sum(row.count for row in rows) <= config.max_step_tokens
         assert len(plan.prefill) <= config.max_prefill_rows
-        assert len({row.seat for row in rows}) == len(rows)
-        assert {each for each in plan.seated if not each.images} <= {row.sequence for row in plan.prefill}
-        for sequence in plan.seated:
-            assert 0 <= sequence.seat < config.seats
-            self.seats[sequence.seat] = Seat(sequence)
+        assert len({row.slot for row in rows}) == len(rows)
+        assert {each for each in plan.admitted if not each.images} <= {row.sequence for row in plan.prefill}
+        for sequence in plan.admitted:
+            assert 0 <= sequence.slot < config.slots
+            self.slots[sequence.slot] = Seat(sequence)
         for table, edits in ((self.states, plan.state_edits), (self.kv, plan.kv_edits)):
             assert len({edit[:2] for edit in edits}) == len(edits)
             assert all(0 < block < config.blocks for _, _, block in edits)
-            table.update({(seat, index): block for seat, index, block in edits})
+            table.update({(slot, index): block for slot, index, block in edits})
         self.copy(plan.copies)
         self.writers, reads = {}, []
         sampled = [self.generate(row, reads) for row in plan.decode] + [self.prompt(r, reads) for r in plan.prefill]
-        assert all(self.writers.get(block, seat) == seat for seat, block in reads), "a block is shared while written"
+        assert all(self.writers.get(block, slot) == slot for slot, block in reads), "a block is shared while written"
         self.copy(plan.saves)
         return sampled
 
@@ -94,77 +94,79 @@ class Device:
         self.memory.update({destination: self.memory[source] for source, destination in pairs})
 
     def prompt(self, row, reads):
-        sequence, seat, end = row.sequence, self.seats[row.seat], row.start + row.count
-        assert row.count > 0 and end <= len(sequence.tokens) and not seat.generating
+        sequence, slot, end = row.sequence, self.slots[row.slot], row.start + row.count
+        assert row.count > 0 and end <= len(sequence.tokens) and not slot.generating
         if self.config.deterministic:
             assert row.start % 64 == 0 and end <= sequence.prompt_length
             assert end % 64 == 0 or end == sequence.prompt_length
-        if seat.length < 0:
+        if slot.length < 0:
             assert sequence.reads_cache or row.start == 0 or len(sequence.tokens) > sequence.prompt_length
-            seat.length, seat.digest = 0, digest_of(sequence, 0)
-            self.expected[row.seat] = []
+            slot.length, slot.digest = 0, digest_of(sequence, 0)
+            self.expected[row.slot] = []
             for token in sequence.tokens[: row.start]:
-                self.keep(row.seat, token, True)
-        assert row.start == seat.length
+                self.keep(row.slot, token, True)
+        assert row.start == slot.length
         self.read(row, reads)
         for token in sequence.tokens[row.start : end]:
-            self.write(row.seat, seat.length, self.keep(row.seat, token, True))
-        self.write_state(row.seat)
+            self.write(row.slot, slot.length, self.keep(row.slot, token, True))
+        self.write_state(row.slot)
         assert row.samples == (end == len(sequence.tokens) and sequence.max_tokens > 0)
-        seat.token = self.sample(sequence, seat.digest) if row.samples else None
-        return [seat.token] if row.samples else []
+        slot.token = self.sample(sequence, slot.digest) if row.samples else None
+        return [slot.token] if row.samples else []
 
     def generate(self, row, reads):
-        sequence, seat = row.sequence, self.seats[row.seat]
-        assert sequence.prompt_length <= seat.length <= row.start and row.start + row.count <= self.config.max_length
-        assert 1 <= row.count <= 1 + self.config.max_depth * row.samples
-        assert len(row.guesses) == (row.count - 1 if self.config.drafts == "ngram" else 0)
+        sequence, slot = row.sequence, self.slots[row.slot]
+        assert sequence.prompt_length <= slot.length <= row.start and row.start + row.count <= self.config.max_length
+        assert 1 <= row.count <= 1 + self.config.max_drafts * row.samples
+        assert len(row.ngram_drafts) == (row.count - 1 if self.config.drafts == "ngram" else 0)
         assert row.samples or self.config.deterministic
-        assert not row.known or row.start == seat.length
+        assert not row.known or row.start == slot.length
         self.read(row, reads)
-        seat.generating = True
-        for position in range(seat.length, seat.length + row.count):
-            self.write(row.seat, position, "a rejected draft")
-        token, tokens = sequence.tokens[row.start] if row.known else seat.token, []
+        slot.generating = True
+        for position in range(slot.length, slot.length + row.count):
+            self.write(row.slot, position, "a rejected draft")
+        token, tokens = sequence.tokens[row.start] if row.known else slot.token, []
         for depth in range(row.count):
-            self.write(row.seat, seat.length, self.keep(row.seat, token, False))
-            tokens.append(token := self.sample(sequence, seat.digest))
+            self.write(row.slot, slot.length, self.keep(row.slot, token, False))
+            tokens.append(token := self.sample(sequence, slot.digest))
             right = (
-                row.guesses[depth : depth + 1] == (token,) if row.guesses else self.random.random() < self.acceptance
+                row.ngram_drafts[depth : depth + 1] == (token,)
+                if row.ngram_drafts
+                else self.random.random() < self.acceptance
             )
             if token < 0 or not right:
                 break
-        self.write_state(row.seat)
-        seat.token = token if row.samples else None
+        self.write_state(row.slot)
+        slot.token = token if row.samples else None
         return tokens if row.samples else []
 
     def keep(self, index, token, by_prompt):
-        seat = self.seats[index]
-        seat.digest, seat.length = advance(seat.digest, token), seat.length + 1
-        self.expected[index].append(entry := (seat.digest, by_prompt and self.config.deterministic))
+        slot = self.slots[index]
+        slot.digest, slot.length = advance(slot.digest, token), slot.length + 1
+        self.expected[index].append(entry := (slot.digest, by_prompt and self.config.deterministic))
         return entry
 
     def read(self, row, reads):
-        seat, expected = self.seats[row.seat], self.expected[row.seat]
-        assert seat.sequence is row.sequence
-        for at in range(0, seat.length, 64):
-            block, wanted = self.kv[row.seat, at // 64], expected[at : at + 64]
+        slot, expected = self.slots[row.slot], self.expected[row.slot]
+        assert slot.sequence is row.sequence
+        for at in range(0, slot.length, 64):
+            block, wanted = self.kv[row.slot, at // 64], expected[at : at + 64]
             assert list(self.memory[block][: len(wanted)]) == wanted, "stale KV"
-            reads.append((row.seat, block))
-        for index in range(self.config.state_blocks if seat.length else 0):
-            assert self.memory[self.states[row.seat, index]] == ("state", index, seat.digest, seat.generating)
+            reads.append((row.slot, block))
+        for index in range(self.config.state_blocks if slot.length else 0):
+            assert self.memory[self.states[row.slot, index]] == ("state", index, slot.digest, slot.generating)
 
-    def write(self, seat, position, entry):
-        block, at = self.kv[seat, position // 64], position % 64
-        assert self.writers.setdefault(block, seat) == seat
+    def write(self, slot, position, entry):
+        block, at = self.kv[slot, position // 64], position % 64
+        assert self.writers.setdefault(block, slot) == slot
         self.memory[block] = (*self.memory.get(block, ())[:at], entry)
 
     def write_state(self, index):
-        seat = self.seats[index]
+        slot = self.slots[index]
         for piece in range(self.config.state_blocks):
             block = self.states[index, piece]
             assert self.writers.setdefault(block, index) == index
-            self.memory[block] = ("state", piece, seat.digest, seat.generating)
+            self.memory[block] = ("state", piece, slot.digest, slot.generating)
 
 
 class BlindDevice:
@@ -205,7 +207,7 @@ class Rig:
             self.plans.append(plan)
             self.in_flight.append((plan, self.device.run(plan)))
         else:
-            assert not (plan.seated or plan.kv_edits or plan.state_edits or plan.copies or plan.saves)
+            assert not (plan.admitted or plan.kv_edits or plan.state_edits or plan.copies or plan.saves)
             assert self.in_flight or not self.scheduler.busy, "deadlock"
         return plan
 

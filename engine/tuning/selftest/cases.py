@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from pagemill.kernels.batch import Batch, Chunk, Pool, Seats
+from pagemill.kernels.batch import Batch, Chunk, Pool, Slots
 from pagemill.kernels.layout import BLOCK_TOKENS, CONV_WIDTH, Layout
 from pagemill.kernels.reference.deltanet import State
 from pagemill.kernels.reference.rows import saved_hidden
@@ -19,7 +19,7 @@ T = TypeVar("T")
 class RowCase:
     start: int
     count: int  # 0 makes a padding row
-    logged: int = 0
+    num_updates: int = 0
 
 
 @dataclass(frozen=True)
@@ -27,13 +27,13 @@ class Case:
     """A batch after `begin_step`. Each row's past holds random values, and it samples greedily."""
 
     batch: Batch
-    seats: Seats
+    slots: Slots
     pool: Pool
 
     @property
-    def parts(self) -> tuple[Batch, Seats, Pool]:
+    def parts(self) -> tuple[Batch, Slots, Pool]:
         """The last arguments of most kernels."""
-        return self.batch, self.seats, self.pool
+        return self.batch, self.slots, self.pool
 
 
 def copied(value: T, device: torch.device | str | None = None) -> T:
@@ -69,13 +69,13 @@ def make_case(
     vocab: int = 640,
 ) -> Case:
     """`padding` tokens follow the real ones."""
-    batch, seats, blocks = _arrange(layout, decode, prompts, padding, vocab)
+    batch, slots, blocks = _arrange(layout, decode, prompts, padding, vocab)
     data = torch.full((blocks, layout.block_bytes), 0xFF, dtype=torch.uint8)  # NaN in every float type
     pool = Pool(layout, data.view(dtype))
-    for seat, row in zip(batch.seat.tolist(), decode + prompts):
+    for slot, row in zip(batch.slot.tolist(), decode + prompts):
         if row.start:
-            _write_past(row, seat, seats, pool)
-    return Case(batch, seats, pool)
+            _write_past(row, slot, slots, pool)
+    return Case(batch, slots, pool)
 
 
 def bulk_case(
@@ -87,13 +87,13 @@ def bulk_case(
     padding: int = 0,
 ) -> Case:
     """For sizes that would take long on the host: the whole pool is noise, made on the device."""
-    batch, seats, blocks = _arrange(layout, decode, prompts, padding, 640)
+    batch, slots, blocks = _arrange(layout, decode, prompts, padding, 640)
     data = device_noise(blocks, layout.block_bytes // dtype.itemsize, dtype=dtype, device=device)
     pool = Pool(layout, data)
     if layout.fp8_kv:  # neither NaN nor huge, whether the bytes are read as KV or as a state
         pool.kv_items.bitwise_and_(0b10111111)
     batch = replace(batch, adapter=torch.zeros_like(batch.token))  # so that a model with slots can run it too
-    return Case(copied(batch, device), copied(seats, device), pool)
+    return Case(copied(batch, device), copied(slots, device), pool)
 
 
 def device_noise(*shape: int, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -103,18 +103,18 @@ def device_noise(*shape: int, dtype: torch.dtype, device: torch.device) -> Tenso
 
 def _arrange(
     layout: Layout, decode: list[RowCase], prompts: list[RowCase], padding: int, vocab: int
-) -> tuple[Batch, Seats, int]:
+) -> tuple[Batch, Slots, int]:
     """Also gives the number of blocks."""
     rows, generator = decode + prompts, torch.Generator().manual_seed(0)
     needs = [-(-(row.start + row.count) // BLOCK_TOKENS) for row in rows]
     blocks = 2 + sum(needs) + len(rows) * layout.state_blocks
     free = iter((1 + torch.randperm(blocks - 1, generator=generator)).tolist())
-    seats = _seats(layout, len(rows) + 1, max(needs) + 1, vocab)
+    slots = _slots(layout, len(rows) + 1, max(needs) + 1, vocab)
     order = torch.randperm(len(rows) + 1, generator=generator).tolist()[1:]
-    for seat, row, need in zip(order, rows, needs):
-        seats.kv_blocks[seat, :need] = _ints([next(free) for _ in range(need)])
-        seats.state_blocks[seat] = _ints([next(free) for _ in range(layout.state_blocks)])
-        seats.length[seat], seats.logged[seat] = row.start, row.logged
+    for slot, row, need in zip(order, rows, needs):
+        slots.kv_blocks[slot, :need] = _ints([next(free) for _ in range(need)])
+        slots.state_blocks[slot] = _ints([next(free) for _ in range(layout.state_blocks)])
+        slots.length[slot], slots.num_updates[slot] = row.start, row.num_updates
 
     counts = _ints([row.count for row in rows])
     samples = _ints([row.count for row in decode] + [min(row.count, 1) for row in prompts])
@@ -124,14 +124,14 @@ def _arrange(
         token=_ints(torch.randint(vocab // 2, (real,), generator=generator).tolist() + [0] * padding),
         position=_ints([row.start + index for row in rows for index in range(row.count)] + [0] * padding),
         row=_ints([index for index, row in enumerate(rows) for _ in range(row.count)] + [-1] * padding),
-        seat=_ints(order),
+        slot=_ints(order),
         offset=(counts.cumsum(0) - counts).int() * (counts > 0),
         count=counts,
         start=_ints([row.start for row in rows]),
-        pick=(samples.cumsum(0) - samples).int() * (counts > 0),
+        first_sample=(samples.cumsum(0) - samples).int() * (counts > 0),
     )
-    chunks = [Chunk(seat, at, row.count, row.start) for seat, at, row in zip(order, batch.offset.tolist(), rows)]
-    return replace(batch, chunks=tuple(chunks[len(decode) :])), seats, blocks
+    chunks = [Chunk(slot, at, row.count, row.start) for slot, at, row in zip(order, batch.offset.tolist(), rows)]
+    return replace(batch, chunks=tuple(chunks[len(decode) :])), slots, blocks
 
 
 def make_norm(width: int, seed: int = 0) -> Norm:
@@ -188,38 +188,42 @@ def _ints(values: list[int]) -> Tensor:
     return torch.tensor(values, dtype=torch.int32)
 
 
-def _seats(layout: Layout, count: int, kv_blocks: int, vocab: int) -> Seats:
+def _slots(layout: Layout, count: int, kv_blocks: int, vocab: int) -> Slots:
     def zeros(*shape: int) -> Tensor:
         return torch.zeros((count, *shape), dtype=torch.int32)
 
-    return Seats(
+    return Slots(
         kv_blocks=zeros(kv_blocks),
         state_blocks=zeros(layout.state_blocks),
         pieces=_ints(list(layout.pieces[:-2])).view(2, layout.state_layers, layout.value_heads),
         length=zeros(),
         token=zeros(),
-        logged=zeros(),
+        num_updates=zeros(),
         seed=torch.arange(2 * count, dtype=torch.int32).view(count, 2) * -77777,
         top_k=zeros(),
-        knobs=torch.tensor([0.0, 1.0, 0.0, 0.0, 0.0, 1.0]).repeat(count, 1),
-        seen=zeros(vocab).short(),
+        sampling_params=torch.tensor([0.0, 1.0, 0.0, 0.0, 0.0, 1.0]).repeat(count, 1),
+        token_counts=zeros(vocab).short(),
     )
 
 
-def _write_past(row: RowCase, seat: int, seats: Seats, pool: Pool) -> None:
+def _write_past(row: RowCase, slot: int, slots: Slots, pool: Pool) -> None:
     layout, dtype = pool.layout, pool.data.dtype
     for index, first in enumerate(range(0, row.start, BLOCK_TOKENS)):
-        past = pool.kv[int(seats.kv_blocks[seat, index]), :, :, :, : row.start - first]
-        past.copy_(noise(*past.shape, seed=1000 * seat + index))
+        past = pool.kv[int(slots.kv_blocks[slot, index]), :, :, :, : row.start - first]
+        past.copy_(noise(*past.shape, seed=1000 * slot + index))
     for layer in range(layout.state_layers):
-        state, seed = State(layer, seat, seats, pool), 1000 * seat + layer
+        state, seed = State(layer, slot, slots, pool), 1000 * slot + layer
         state.matrix = 0.1 * noise(*state.matrix.shape, seed=seed)
         for position in range(max(0, row.start - CONV_WIDTH + 1), row.start):
-            state.ring[:, position % layout.ring] = noise(*state.ring[:, 0].shape, seed=seed + position, dtype=dtype)
+            state.conv_state[:, position % layout.conv_len] = noise(
+                *state.conv_state[:, 0].shape, seed=seed + position, dtype=dtype
+            )
         ratio = layout.value_heads // layout.key_heads  # heads that share a key head hold equal copies of its channels
-        state.ring[:, :, :2] = state.ring[::ratio, :, :2].repeat_interleave(ratio, 0)
-        state.log[:, : row.logged] = 0.1 * noise(layout.value_heads, row.logged, 2, layout.state_dim, seed=seed + 1)
-        state.decays[:, : row.logged] = (2 + noise(layout.value_heads, row.logged, seed=seed + 2)).sigmoid()
+        state.conv_state[:, :, :2] = state.conv_state[::ratio, :, :2].repeat_interleave(ratio, 0)
+        state.updates[:, : row.num_updates] = 0.1 * noise(
+            layout.value_heads, row.num_updates, 2, layout.state_dim, seed=seed + 1
+        )
+        state.decays[:, : row.num_updates] = (2 + noise(layout.value_heads, row.num_updates, seed=seed + 2)).sigmoid()
         state.put_back()
     if layout.hidden:
-        saved_hidden(seat, seats, pool).copy_(noise(layout.hidden, seed=seat, dtype=dtype))
+        saved_hidden(slot, slots, pool).copy_(noise(layout.hidden, seed=slot, dtype=dtype))

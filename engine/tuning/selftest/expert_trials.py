@@ -46,7 +46,7 @@ def expert_product_trials(
         for tokens in _token_counts(limits):
             real = INTERPRETED_TOKENS if device.type == "cpu" else tokens
             routing = copied(make_routing(tokens, top_k + SPARE_EXPERTS, top_k, real), device)
-            x = device_noise(tokens, model.config.width, dtype=dtype, device=device)
+            x = device_noise(tokens, model.config.hidden_size, dtype=dtype, device=device)
             yield Trial(
                 "experts", f"{name}, {tokens} tokens", (x, *routing, stacks, x.flip(1) / 8), effects=_real_tokens
             )

@@ -27,7 +27,7 @@ def graph_token_counts(model: Model, limits: Capacity) -> list[int]:
 
 def graph_errors(model: Model, layout: Layout, limits: Capacity, tokens: int, kernels: Kernels) -> Errors:
     """Runs a forward pass of decode and prefill rows. The eager one waits for the device before each launch."""
-    device, width, abridged = model.device, model.config.width, model.abridged()
+    device, width, abridged = model.device, model.config.hidden_size, model.abridged()
     decode = [RowCase(1, min(1 + layout.max_drafts, 4)), RowCase(2, 1)]
     decode_tokens = sum(row.count for row in decode)
     prompt = RowCase(0, min(tokens - decode_tokens, limits.max_length))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from pagemill.engine.lora.slots import Bank
+from pagemill.engine.lora.slots import LoraSlots
 from pagemill.engine.tuning.selftest.cases import noise
 from pagemill.engine.tuning.selftest.trial import Trial
 from pagemill.kernels.triton.lora import FEW_TOKENS
@@ -38,9 +38,12 @@ def lora_trial(lora: Lora, tokens: int, dtype: torch.dtype, swiglu: bool = False
     return Trial("lora", label, (x, y, lora, slots, swiglu), effects=effects)
 
 
-def lora_trials(bank: Bank, most_tokens: int, dtype: torch.dtype) -> Iterator[Trial]:
-    shapes = {(lora.parts, target.columns, target.field == "gate_up") for target, lora in zip(bank.targets, bank.loras)}
+def lora_trials(lora_slots: LoraSlots, most_tokens: int, dtype: torch.dtype) -> Iterator[Trial]:
+    shapes = {
+        (lora.parts, target.columns, target.field == "gate_up")
+        for target, lora in zip(lora_slots.targets, lora_slots.loras)
+    }
     for parts, columns, swiglu in sorted(shapes):
-        lora = make_lora(parts, columns, min(bank.slots, MOST_SLOTS), bank.loras[0].b.shape[1], dtype)
+        lora = make_lora(parts, columns, min(lora_slots.slots, MOST_SLOTS), lora_slots.loras[0].b.shape[1], dtype)
         for tokens in [21] + [FEW_TOKENS + 1] * (most_tokens > FEW_TOKENS):
             yield lora_trial(lora, tokens, dtype, swiglu)

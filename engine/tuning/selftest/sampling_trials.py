@@ -24,7 +24,7 @@ class Duel:
     frequency: float = 0
     repetition: float = 1
     top_k: int = 0
-    seen: int = 0  # the leader's entry in `Seats.seen`
+    seen: int = 0  # the leader's entry in `Slots.seen`
     drafted: bool = False  # the leader is also the draft before this sample
     logits: tuple[float, float] = (4, 2)
     crowd: bool = False  # every token matters, and has a count of its own
@@ -52,22 +52,24 @@ def sampling_trials(vocab: int, dtype: torch.dtype, drafts: bool) -> Iterator[Tr
     pair = [int(luck.argmin()), int(luck.argmax())]
     duels = list(_duels(float(luck.max() - luck.min()) or 1))
     case = make_case(Layout(dtype.itemsize, 1, 1, 16), dtype, [RowCase(1, 3)] * len(duels), [], 1, vocab)
-    batch, seats = case.batch, case.seats
-    picks = torch.cat((batch.offset + 1, torch.tensor([-1], dtype=torch.int32)))
+    batch, slots = case.batch, case.slots
+    logits_indices = torch.cat((batch.offset + 1, torch.tensor([-1], dtype=torch.int32)))
     crowd, counts = 3 * noise(vocab), (4 * noise(vocab, seed=1)).clamp(min=0).short()
-    logits = (crowd - 80).repeat(len(picks), 1)
-    for row, (duel, seat, pick) in enumerate(zip(duels, batch.seat.tolist(), picks.tolist())):
+    logits = (crowd - 80).repeat(len(logits_indices), 1)
+    for row, (duel, slot, pick) in enumerate(zip(duels, batch.slot.tolist(), logits_indices.tolist())):
         penalties = duel.presence, duel.frequency, duel.repetition
-        seats.knobs[seat] = torch.tensor([duel.temperature, duel.top_p, duel.min_p, *penalties])
-        seats.seed[seat], seats.top_k[seat] = torch.tensor(seed), duel.top_k
+        slots.sampling_params[slot] = torch.tensor([duel.temperature, duel.top_p, duel.min_p, *penalties])
+        slots.seed[slot], slots.top_k[slot] = torch.tensor(seed), duel.top_k
         # The token before the drafts is counted already, and the one after this sample not yet.
         batch.token[pick - 1 : pick + 2] = torch.tensor([pair[0], pair[0] if duel.drafted else vocab - 1, pair[0]])
         if duel.crowd:
-            logits[row], seats.seen[seat] = crowd, counts
+            logits[row], slots.token_counts[slot] = crowd, counts
         else:
-            logits[row, pair], seats.seen[seat, pair[0]] = torch.tensor(duel.logits).float(), duel.seen
+            logits[row, pair], slots.token_counts[slot, pair[0]] = torch.tensor(duel.logits).float(), duel.seen
     logits[:, token_count:] = 90
-    trial = Trial("sample", "", (logits.to(dtype), picks, batch, seats, token_count), effects=_samples_and_tokens)
+    trial = Trial(
+        "sample", "", (logits.to(dtype), logits_indices, batch, slots, token_count), effects=_samples_and_tokens
+    )
     yield trial
     if drafts:
         yield replace(trial, kernel="sample_draft", args=(*(part[-6:] for part in trial.args[:2]), *trial.args[2:]))

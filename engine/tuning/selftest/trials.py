@@ -33,7 +33,7 @@ from pagemill.engine.tuning.selftest.lora_trials import lora_trials
 from pagemill.engine.tuning.selftest.products import Use, uses_of
 from pagemill.engine.tuning.selftest.sampling_trials import sampling_trials
 from pagemill.engine.tuning.selftest.trial import Trial
-from pagemill.kernels.batch import FROM_SEAT, MAX_COUNT
+from pagemill.kernels.batch import FROM_SLOT, MAX_COUNT
 from pagemill.kernels.layout import BLOCK_TOKENS, Capacity, Layout
 from pagemill.kernels.reference import ReferenceKernels
 from pagemill.kernels.reference.deltanet import State
@@ -50,19 +50,24 @@ FAR_BELOW = -128.0  # any product of a head with noise
 
 
 def model_trials(model: Model, layout: Layout, limits: Capacity, tuning: Tuning, dtype: torch.dtype) -> Iterator[Trial]:
-    width, spec = model.config.width, model.config.attention
+    width, spec = model.config.hidden_size, model.config.attention
     mtp = model.drafter if isinstance(model.drafter, MtpDrafter) else None
     yield embed_trial(noise_like(model.decoder.embedding, dtype), dtype)
     yield Trial("norm", "", (uneven(3, width, dtype=dtype), make_norm(width)))
     yield from linear_trials(uses_of(model, limits), dtype)
     yield from expert_trials(model, limits, dtype)
-    yield from lora_trials(model.bank, limits.max_step_tokens, dtype) if model.bank else ()
+    yield from lora_trials(model.lora_slots, limits.max_step_tokens, dtype) if model.lora_slots else ()
 
     # No variant depends on the number of layers, and few are quick to make.
     layout = replace(layout, state_layers=min(layout.state_layers, 1))
     # The first decode row writes its state back, and the others append to their logs where those have room.
     full = 1 + layout.max_drafts
-    decode = [RowCase(140, full, layout.log), RowCase(0, 0), RowCase(2, 1), RowCase(9, full, min(layout.log, 1))]
+    decode = [
+        RowCase(140, full, layout.max_updates),
+        RowCase(0, 0),
+        RowCase(2, 1),
+        RowCase(9, full, min(layout.max_updates, 1)),
+    ]
     prompts, vocab = [RowCase(0, 67), RowCase(60, 5)], model.config.vocab_size
     decode_only = make_case(layout, dtype, decode, [], 1)
     mixed = make_case(layout, dtype, decode, prompts, max(2, tuning.replay_from or 0), vocab)
@@ -102,7 +107,9 @@ def full_size_trials(model: Model, layout: Layout, limits: Capacity, tuning: Tun
             yield Trial("linear", f"{use}, {tokens} tokens", (x, matrix), use.fused(norm, residual / 2))
     if tuning.replay_from is not None and layout.state_layers:  # more rows than the grid takes at once
         one_layer, indices = replace(layout, state_layers=1), range(8 * tuning.sms // layout.value_heads + 2)
-        decode = [RowCase(3 + row, 1 + row % (1 + layout.max_drafts), row % (1 + layout.log)) for row in indices]
+        decode = [
+            RowCase(3 + row, 1 + row % (1 + layout.max_drafts), row % (1 + layout.max_updates)) for row in indices
+        ]
         case = make_case(one_layer, dtype, decode, [], tuning.replay_from)
         inputs = noise(case.batch.tokens, input_rows(model.config.deltanet), dtype=dtype), make_deltanet(one_layer)
         yield Trial("deltanet", "many rows", (*inputs, *case.parts), effects=_outputs_and_states)
@@ -186,21 +193,21 @@ def _draft_trials(model: Model, mtp: MtpDrafter, case: Case) -> Iterator[Trial]:
 
 
 def _step_trials(case: Case, width: int) -> Iterator[Trial]:
-    batch, seats, pool = case.batch, copied(case.seats), case.pool
+    batch, slots, pool = case.batch, copied(case.slots), case.pool
     unknown = copied(batch)
-    unknown.start[0] = unknown.token[0] = FROM_SEAT
+    unknown.start[0] = unknown.token[0] = FROM_SLOT
     unknown.position.fill_(7)
-    seats.token.fill_(11)
-    yield Trial("begin_step", "", (unknown, seats), effects=lambda _, b, __: [b.start, b.token, b.position])
+    slots.token.fill_(11)
+    yield Trial("begin_step", "", (unknown, slots), effects=lambda _, b, __: [b.start, b.token, b.position])
 
     # The first row's second draft is wrong, and every other draft is right. All but the last row count their tokens.
-    sampled = batch.token[1 : int(batch.pick[-1]) + 2].clone()
+    sampled = batch.token[1 : int(batch.first_sample[-1]) + 2].clone()
     sampled[1] += 1
-    seats.knobs[batch.seat[:-1].long(), 3] = 1
-    seats.seen[:, 0::2], seats.seen[:, 1::4] = 3, 2 * MAX_COUNT
+    slots.sampling_params[batch.slot[:-1].long(), 3] = 1
+    slots.token_counts[:, 0::2], slots.token_counts[:, 1::4] = 3, 2 * MAX_COUNT
     hidden = noise(batch.tokens, width, dtype=pool.data.dtype)
-    yield Trial("end_step", "", (sampled, hidden, batch, seats, pool), effects=_seats_after)
-    pairs = seats.kv_blocks[int(batch.seat[0]), :2].clone()[None]
+    yield Trial("end_step", "", (sampled, hidden, batch, slots, pool), effects=_slots_after)
+    pairs = slots.kv_blocks[int(batch.slot[0]), :2].clone()[None]
     yield Trial("copy_blocks", "", (pairs, pool), effects=lambda _, __, after: [after.data.view(torch.int32)])
 
 
@@ -211,17 +218,17 @@ def _each_row(result: Tensor, *args: Any) -> list[Tensor]:
 
 def _outputs_and_kv(result: Tensor, *args: Any) -> list[Tensor]:
     """The new keys and values stand apart too, since a fault in them would be lost among the old."""
-    layer, batch, seats, pool = args[-4:]
+    layer, batch, slots, pool = args[-4:]
     real, kv = batch.row >= 0, pool.kv[:, layer.layer]
     position = batch.position[real].long()
-    blocks = seats.kv_blocks[batch.seat[batch.row[real].long()].long(), position // BLOCK_TOKENS].long()
-    return [result[real], *kv[blocks, :, :, position % BLOCK_TOKENS].unbind(1), kv[seats.kv_blocks.unique()]]
+    blocks = slots.kv_blocks[batch.slot[batch.row[real].long()].long(), position // BLOCK_TOKENS].long()
+    return [result[real], *kv[blocks, :, :, position % BLOCK_TOKENS].unbind(1), kv[slots.kv_blocks.unique()]]
 
 
 def _outputs_and_states(result: Tensor, *args: Any) -> list[Tensor]:
-    batch, seats, pool = args[-3:]
-    states = [State(0, row.seat, seats, pool) for row in real_rows(batch)]
-    parts = [part for state in states for part in (state.matrix, state.ring, state.log, state.decays)]
+    batch, slots, pool = args[-3:]
+    states = [State(0, row.slot, slots, pool) for row in real_rows(batch)]
+    parts = [part for state in states for part in (state.matrix, state.conv_state, state.updates, state.decays)]
     return _each_row(result, *args) + parts
 
 
@@ -230,6 +237,6 @@ def _rescored(_: None, logits: Tensor, *args: Any) -> list[Tensor]:
     return [changed.int(), logits[changed]]
 
 
-def _seats_after(_: None, sampled: Tensor, __: Tensor, batch: Any, seats: Any, pool: Any) -> list[Tensor]:
-    hidden = [saved_hidden(row.seat, seats, pool) for row in real_rows(batch) if pool.layout.hidden]
-    return [sampled, seats.length, seats.token, seats.logged, seats.seen, *hidden]
+def _slots_after(_: None, sampled: Tensor, __: Tensor, batch: Any, slots: Any, pool: Any) -> list[Tensor]:
+    hidden = [saved_hidden(row.slot, slots, pool) for row in real_rows(batch) if pool.layout.hidden]
+    return [sampled, slots.length, slots.token, slots.num_updates, slots.token_counts, *hidden]

@@ -119,7 +119,7 @@ struct Attend {
         for (int64_t quad = 0; quad < span.quads(); quad++) partial(partials, quad).top = splat(-1e30f);
         int64_t end = step.batch.position[token(span, span.count - 1)] + 1;
         if (split + 1 < span.splits) end = lesser(end, (split + 1) * SPLIT_TOKENS);
-        auto keys = [&](int64_t at) { return step.keys<T>(step.batch.seat[span.row], layer.layer, span.kv_head, at); };
+        auto keys = [&](int64_t at) { return step.keys<T>(step.batch.slot[span.row], layer.layer, span.kv_head, at); };
         for (int64_t at = split * SPLIT_TOKENS; at < end; at += BLOCK_TOKENS) {
             const T *here = keys(at), *next = keys(lesser(at + BLOCK_TOKENS, end - 1));
             for (int64_t quad = 0; quad < span.quads(); quad++)
@@ -154,14 +154,14 @@ struct Attend {
 
 }  // namespace
 
-EXPORT void attention(const Batch& batch, const Seats& seats, const Layout& layout, const Attention& layer,
+EXPORT void attention(const Batch& batch, const Slots& slots, const Layout& layout, const Attention& layer,
                       const float* queries, const float* qkv, float* out) {
     static thread_local Scratch split_scratch;
     struct Task {
         Span span;
         int64_t split;
     };
-    const Step step{batch, seats, layout};
+    const Step step{batch, slots, layout};
     const Attend attend{step, layer, queries, qkv, out};
     std::vector<Task> tasks;
     int64_t bytes = 0;

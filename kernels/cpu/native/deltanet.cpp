@@ -99,7 +99,7 @@ template <class Item> struct Head {
     const DeltaNet& layer;
     const int64_t row, head;
     const Layout& layout = step.layout;
-    const int64_t dim = layout.state_dim, seat = step.batch.seat[row];
+    const int64_t dim = layout.state_dim, slot = step.batch.slot[row];
     const int64_t channels = (2 * layout.key_heads + layout.value_heads) * dim;
     const int64_t width = channels + layout.value_heads * (dim + 2);  // of a token's inputs
     Item* const matrix = (Item*)piece(0);
@@ -107,13 +107,13 @@ template <class Item> struct Head {
 
     float* piece(int64_t kind) const {
         const int64_t index = (kind * layout.state_layers + layer.layer) * layout.value_heads + head;
-        return step.state(seat, step.seats.pieces[index]);
+        return step.state(slot, step.slots.pieces[index]);
     }
-    Item* log_entry(int64_t entry) const { return (Item*)(side + layout.log_at) + 2 * entry * dim; }
+    Item* log_entry(int64_t entry) const { return (Item*)(side + layout.updates_at) + 2 * entry * dim; }
 
     // The log as float32 [entries, 2 (key, correction), dim]. A float16 one is widened into `memory`.
     const float* read_log(int64_t entries, float* memory) const {
-        if (!NARROW) return side + layout.log_at;
+        if (!NARROW) return side + layout.updates_at;
         for (int64_t entry = 0; entry < entries; entry++) {
             float* key = memory + 2 * entry * dim;
             for (int64_t i = 0; i < dim; i += LANES) {
@@ -129,18 +129,18 @@ template <class Item> struct Head {
     template <class T> void convolve(const Token& token, const float* x, int64_t position) const {
         const int64_t key_head = head / (layout.value_heads / layout.key_heads), size = dim, taps = channels;
         const int64_t heads[] = {key_head, layout.key_heads + key_head, 2 * layout.key_heads + head};
-        T* slots[CONV_WIDTH];
+        T* conv_inputs[CONV_WIDTH];
         for (int back = 0; back < CONV_WIDTH; back++)
-            slots[back] = (T*)side + (position + layout.ring - back) % layout.ring * 3 * dim;
+            conv_inputs[back] = (T*)side + (position + layout.ring - back) % layout.ring * 3 * dim;
         for (int part = 0; part < 3; part++) {
             const float *input = x + heads[part] * size, *conv = layer.conv + heads[part] * size;
             for (int64_t i = 0, at = part * size; i < size; i += LANES, at += LANES) {
                 prefetch(input + 2 * width + i);
                 Floats total{};
                 FOR_UNROLLED (int back = CONV_WIDTH - 1; back >= 0; back--) {
-                    if (!back) store(slots[0] + at, load(input + i));
+                    if (!back) store(conv_inputs[0] + at, load(input + i));
                     if (back <= position)
-                        total = fma(load(slots[back] + at), load(conv + (CONV_WIDTH - 1 - back) * taps + i), total);
+                        total = fma(load(conv_inputs[back] + at), load(conv + (CONV_WIDTH - 1 - back) * taps + i), total);
                 }
                 store(token.query + at, silu(total));
             }
@@ -236,7 +236,7 @@ template <class Item> struct Head {
         float* const memory = scratch.get<float>((STRIP + 4 * CHUNK_TOKENS + 2 * layout.log) * dim);
         const Batch& batch = step.batch;
         const bool decoding = row < batch.decode_rows;
-        const int64_t entries = decoding ? step.seats.logged[seat] : 0;
+        const int64_t entries = decoding ? step.slots.logged[slot] : 0;
         const float* log = read_log(entries, memory + (STRIP + 4 * CHUNK_TOKENS) * dim);
         if (!batch.start[row]) memset(matrix, 0, dim * dim * sizeof(Item));
         for (int64_t done = 0; done < batch.count[row]; done += CHUNK_TOKENS) {
@@ -265,7 +265,7 @@ template <class Item> void run_heads(const Step& step, const DeltaNet& layer, co
     parallel(tasks, true, [&](int64_t task) {
         if (!step.batch.count[task / heads]) return;
         const Head<Item> next = head(lesser(task + 1, tasks - 1));
-        for (int64_t i = 0; i < step.layout.side_words; i += CACHE_LINE / sizeof(float)) prefetch(next.side + i);
+        for (int64_t i = 0; i < step.layout.aux_words; i += CACHE_LINE / sizeof(float)) prefetch(next.side + i);
         if (task / heads < step.batch.decode_rows)
             head(task).template run<Item>(mixed, out, next.matrix);
         else
@@ -275,8 +275,8 @@ template <class Item> void run_heads(const Step& step, const DeltaNet& layer, co
 
 }  // namespace
 
-EXPORT void deltanet(const Batch& batch, const Seats& seats, const Layout& layout, const DeltaNet& layer,
+EXPORT void deltanet(const Batch& batch, const Slots& slots, const Layout& layout, const DeltaNet& layer,
                      const float* mixed, float* out) {
-    const Step step{batch, seats, layout};
+    const Step step{batch, slots, layout};
     (layout.state_item_bytes == 2 ? run_heads<Float16> : run_heads<float>)(step, layer, mixed, out);
 }

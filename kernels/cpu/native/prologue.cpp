@@ -21,14 +21,14 @@ void norm_and_rotate(float* out, const float* x, int64_t dim, const float* norm,
 
 }  // namespace
 
-EXPORT void attention_prologue(const Batch& batch, const Seats& seats, const Layout& layout, const Attention& layer,
+EXPORT void attention_prologue(const Batch& batch, const Slots& slots, const Layout& layout, const Attention& layer,
                                const float* qkv, float* queries) {
-    const Step step{batch, seats, layout};
+    const Step step{batch, slots, layout};
     const int64_t dim = layout.head_dim, kv_heads = layout.kv_heads;
     parallel(batch.tokens, true, [&](int64_t token) {
         static thread_local Scratch scratch;
         if (batch.row[token] < 0) return;
-        const int64_t position = batch.position[token], seat = batch.seat[batch.row[token]];
+        const int64_t position = batch.position[token], slot = batch.slot[batch.row[token]];
         const float* x = qkv + token * layer.row_heads(layout) * dim;
         const float* angles =
             batch.angles ? batch.angles + token * 2 * layer.pairs : layer.rotary + position * 2 * layer.pairs;
@@ -42,11 +42,11 @@ EXPORT void attention_prologue(const Batch& batch, const Seats& seats, const Lay
         for (int64_t head = 0; head < kv_heads; head++, x += dim) {
             norm_and_rotate(key, x, dim, layer.key_norm, layer.key_eps, angles, layer.pairs);
             layout.with_kv_type([&](auto item) {
-                auto* slot =
-                    step.keys<decltype(item)>(seat, layer.layer, head, position) + position % BLOCK_TOKENS * dim;
+                auto* target =
+                    step.keys<decltype(item)>(slot, layer.layer, head, position) + position % BLOCK_TOKENS * dim;
                 for (int64_t i = 0; i < dim; i += LANES) {
-                    store(slot + i, load(key + i));
-                    store(slot + step.values_at() + i, load(x + kv_heads * dim + i));
+                    store(target + i, load(key + i));
+                    store(target + step.values_at() + i, load(x + kv_heads * dim + i));
                 }
             });
         }

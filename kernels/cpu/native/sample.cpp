@@ -79,36 +79,36 @@ struct Candidates {
     }
 };
 
-INLINE Floats penalised(Floats logits, Ints seen, const Knobs& knobs) {
+INLINE Floats penalised(Floats logits, Ints seen, const SamplingParams& sampling_params) {
     Floats count = to_floats(lesser(seen >> 1, Ints{} + MAX_COUNT));
-    logits = seen > 0 ? (logits > 0 ? logits / knobs.repetition : logits * knobs.repetition) : logits;
-    return logits - knobs.frequency * count - (count > 0 ? splat(knobs.presence) : Floats{});
+    logits = seen > 0 ? (logits > 0 ? logits / sampling_params.repetition : logits * sampling_params.repetition) : logits;
+    return logits - sampling_params.frequency * count - (count > 0 ? splat(sampling_params.presence) : Floats{});
 }
 
-void penalise(float* out, const float* logits, int64_t count, const int16_t* seen, const Knobs& knobs,
+void penalise(float* out, const float* logits, int64_t count, const int16_t* seen, const SamplingParams& sampling_params,
               const int32_t* drafts, int64_t draft_count) {
     auto one = [&](int64_t token) {
         int32_t times = seen[token];
         for (int64_t i = 0; i < draft_count; i++) times += 2 * (drafts[i] == token);
-        out[token] = penalised(splat(logits[token]), Ints{} + times, knobs)[0];
+        out[token] = penalised(splat(logits[token]), Ints{} + times, sampling_params)[0];
     };
     int64_t i = 0;
     for (; i + LANES <= count; i += LANES)
-        store(out + i, penalised(load(logits + i), (Ints)widen(read<Shorts>(seen + i)), knobs));
+        store(out + i, penalised(load(logits + i), (Ints)widen(read<Shorts>(seen + i)), sampling_params));
     for (; i < count; i++) one(i);
     for (i = 0; i < draft_count; i++)
         if (drafts[i] < count) one(drafts[i]);
 }
 
-int32_t sample_one(const float* logits, int64_t count, int64_t pick, const Batch& batch, const Seats& seats) {
+int32_t sample_one(const float* logits, int64_t count, int64_t pick, const Batch& batch, const Slots& slots) {
     static thread_local Scratch scratch;
-    const int64_t row = batch.row[pick], seat = batch.seat[row], room = ceil_div(count, LANES) * LANES;
-    const Knobs knobs = seats.knobs[seat];
+    const int64_t row = batch.row[pick], slot = batch.slot[row], room = ceil_div(count, LANES) * LANES;
+    const SamplingParams sampling_params = slots.sampling_params[slot];
     float* memory = scratch.get<float>(3 * room);
-    if (knobs.penalised()) {
+    if (sampling_params.penalised()) {
         // This token follows the drafts before it in its row, which `seen` does not count yet.
         const int64_t drafts = row < batch.decode_rows ? pick - batch.offset[row] : 0;
-        penalise(memory, logits, count, seats.seen + seat * seats.vocabulary, knobs, batch.token + pick + 1 - drafts,
+        penalise(memory, logits, count, slots.seen + slot * slots.vocabulary, sampling_params, batch.token + pick + 1 - drafts,
                  drafts);
         logits = memory;
     }
@@ -127,7 +127,7 @@ int32_t sample_one(const float* logits, int64_t count, int64_t pick, const Batch
     }
     const float best = largest(top);
     if (any(faulty) || !std::isfinite(best)) return INVALID;
-    if (knobs.temperature == 0) {
+    if (sampling_params.temperature == 0) {
         int32_t first = INT32_MAX;
         for (int lane = 0; lane < LANES; lane++)
             if (top[lane] == best) first = lesser(first, top_at[lane] + lane);
@@ -136,24 +136,24 @@ int32_t sample_one(const float* logits, int64_t count, int64_t pick, const Batch
 
     Candidates candidates{memory, memory + room, (uint32_t*)memory + 2 * room, count};
     for (int64_t i = 0; i < count; i += LANES) {
-        Floats gap = magnitude((best - logits_at(i)) / knobs.temperature);
+        Floats gap = magnitude((best - logits_at(i)) / sampling_params.temperature);
         store(candidates.gap + i, gap);
         store(candidates.mass + i, exp(-gap));
         write(candidates.token + i, lane_numbers() + (int32_t)i);
     }
     float limit = 80;  // further down, a token has no mass worth counting and no noise can lift it to the top
-    if (seats.top_k[seat] > 0) limit = candidates.limit_for(&Candidates::Measure::count, seats.top_k[seat], limit);
-    if (knobs.top_p < 1)
-        limit = candidates.limit_for(&Candidates::Measure::mass, knobs.top_p * candidates.within(limit).mass, limit);
-    if (knobs.min_p > 0) limit = lesser(limit, (float)-log((double)knobs.min_p));
-    return candidates.draw(limit, seats.seed + 2 * seat, batch.position[pick]);
+    if (slots.top_k[slot] > 0) limit = candidates.limit_for(&Candidates::Measure::count, slots.top_k[slot], limit);
+    if (sampling_params.top_p < 1)
+        limit = candidates.limit_for(&Candidates::Measure::mass, sampling_params.top_p * candidates.within(limit).mass, limit);
+    if (sampling_params.min_p > 0) limit = lesser(limit, (float)-log((double)sampling_params.min_p));
+    return candidates.draw(limit, slots.seed + 2 * slot, batch.position[pick]);
 }
 
 }  // namespace
 
-EXPORT void sample(const Batch& batch, const Seats& seats, const float* logits, int64_t samples, int64_t stride,
+EXPORT void sample(const Batch& batch, const Slots& slots, const float* logits, int64_t samples, int64_t stride,
                    int64_t count, const int32_t* picks, int32_t* out) {
     parallel(samples, true, [&](int64_t i) {
-        out[i] = picks[i] < 0 ? 0 : sample_one(logits + i * stride, count, picks[i], batch, seats);
+        out[i] = picks[i] < 0 ? 0 : sample_one(logits + i * stride, count, picks[i], batch, slots);
     });
 }

@@ -4,12 +4,12 @@
 #include "simd.h"
 
 constexpr int BLOCK_TOKENS = 64, CONV_WIDTH = 4;
-constexpr int32_t FROM_SEAT = -1, INVALID = -1, REJECTED = -2, MAX_COUNT = (1 << 14) - 1;
+constexpr int32_t FROM_SLOT = -1, INVALID = -1, REJECTED = -2, MAX_COUNT = (1 << 14) - 1;
 
 struct Layout {
     Format format;
     int64_t block_words, kv_heads, head_dim, state_layers, key_heads, value_heads, state_dim;
-    int64_t ring, log, log_at, decays_at, side_words, hidden, hidden_at, state_blocks, state_item_bytes, fp8_kv;
+    int64_t ring, log, updates_at, decays_at, aux_words, hidden, hidden_at, state_blocks, state_item_bytes, fp8_kv;
     float* pool;
 
     // Calls `body` with a value of the type that keys and values have.
@@ -18,42 +18,42 @@ struct Layout {
     }
 };
 
-struct Knobs {
+struct SamplingParams {
     float temperature, top_p, min_p, presence, frequency, repetition;
     bool penalised() const { return presence != 0 || frequency != 0 || repetition != 1; }
 };
 
-struct Seats {
+struct Slots {
     int64_t most_blocks, vocabulary;
     int32_t *kv_blocks, *state_blocks, *pieces, *length, *token, *logged;
     uint32_t* seed;
     int32_t* top_k;
-    Knobs* knobs;
+    SamplingParams* sampling_params;
     int16_t* seen;
 };
 
 struct Batch {
     int64_t decode_rows, tokens, rows;
-    int32_t *token, *position, *row, *seat, *offset, *count, *start, *pick;
+    int32_t *token, *position, *row, *slot, *offset, *count, *start, *pick;
     const float* angles;  // or null
 };
 
 struct Step {
     const Batch& batch;
-    const Seats& seats;
+    const Slots& slots;
     const Layout& layout;
 
     // The keys [BLOCK_TOKENS, head_dim] of the block that holds `position`. Its values lie `values_at()` further on.
-    template <class T> T* keys(int64_t seat, int64_t layer, int64_t head, int64_t position) const {
-        int64_t block = seats.kv_blocks[seat * seats.most_blocks + position / BLOCK_TOKENS];
+    template <class T> T* keys(int64_t slot, int64_t layer, int64_t head, int64_t position) const {
+        int64_t block = slots.kv_blocks[slot * slots.most_blocks + position / BLOCK_TOKENS];
         return (T*)(layout.pool + block * layout.block_words) + 2 * layer * values_at() +
                head * BLOCK_TOKENS * layout.head_dim;
     }
     int64_t values_at() const { return layout.kv_heads * BLOCK_TOKENS * layout.head_dim; }
 
     // Word `at` of a seat's state.
-    float* state(int64_t seat, int64_t at) const {
-        int64_t block = seats.state_blocks[seat * layout.state_blocks + at / layout.block_words];
+    float* state(int64_t slot, int64_t at) const {
+        int64_t block = slots.state_blocks[slot * layout.state_blocks + at / layout.block_words];
         return layout.pool + block * layout.block_words + at % layout.block_words;
     }
 };

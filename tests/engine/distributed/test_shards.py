@@ -18,12 +18,12 @@ from pagemill.engine.checkpoint.config import read_config
 from pagemill.engine.distributed.layers import SummedLinear
 from pagemill.engine.errors import StartupError
 from pagemill.engine.model import load_model
-from pagemill.engine.models.shard import Share
-from pagemill.engine.models.tp_group import ALONE
+from pagemill.engine.models.shard import Shard
+from pagemill.engine.models.tp_group import SINGLE_RANK
 from pagemill.engine.start import agreement, startup, warmup
 from pagemill.engine.tuning.selftest.compiling import recorded
 from pagemill.engine.weights import open_weights, shards
-from pagemill.engine.weights.layout import Cut
+from pagemill.engine.weights.layout import Slice
 from pagemill.kernels.cpu import CpuKernels
 from pagemill.kernels.reference import ReferenceKernels
 from pagemill.kernels.triton import TritonKernels
@@ -31,7 +31,7 @@ from pagemill.kernels.triton import TritonKernels
 
 def runner_of(options, ranks, kernels=ReferenceKernels):
     config, kernels = read_config(options.folder), kernels()
-    model = load_model(options, config, kernels, torch.float32, CPU, share=ranks.share)
+    model = load_model(options, config, kernels, torch.float32, CPU, shard=ranks.shard)
     drafts = model.drafts
     layout = sizing.choose_layout(model.config, options, 4, drafts, sizing.CPU, 2**25)
     limits = sizing.scheduler_config(config, options, layout, drafts, sizing.CPU, 2**25)
@@ -45,7 +45,7 @@ def logprobs(options, ranks, kernels=ReferenceKernels):
 
 
 def assert_splits(options, size, kernels=ReferenceKernels, tolerance=2e-4):
-    whole = logprobs(options, ALONE, kernels)
+    whole = logprobs(options, SINGLE_RANK, kernels)
     for found in on_ranks(size, lambda ranks: logprobs(options, ranks, kernels)):
         torch.testing.assert_close(found, whole, atol=tolerance, rtol=0)
 
@@ -104,13 +104,13 @@ def test_awq_rows_that_start_inside_a_word(tmp_path):
     module, settings = "layers.0.self_attn.k_proj", {"quant_method": "awq", "bits": 4, "group_size": 128}
     expected = write_packed("qwen2", tmp_path, settings, lambda name: module in name)[f"model.{module}.weight"]
     with open_weights(tmp_path, read_config(tmp_path), device=CPU, dtype=torch.float32) as weights:
-        (part,) = weights.matrices({module: 128}, 256, cuts={module: Cut([range(12, 24)], range(256))})
+        (part,) = weights.matrices({module: 128}, 256, cuts={module: Slice([range(12, 24)], range(256))})
     assert torch.equal(part.dense(), expected[12:24])
 
 
 def test_a_residual_that_every_rank_added_would_show(monkeypatch):
     def wrongly(self, step, x, add_to):
-        return add_to.copy_(self.ranks.all_reduce(add_to + self.own(step, x)))
+        return add_to.copy_(self.tp_group.all_reduce(add_to + self.own(step, x)))
 
     monkeypatch.setattr(SummedLinear, "__call__", wrongly)
     with pytest.raises(AssertionError, match="not close"):
@@ -124,7 +124,7 @@ def test_a_rank_reads_its_own_slice(monkeypatch):
     monkeypatch.setattr(shards, "PIECE", 30_000)
     assert_splits(options, 2)
     monkeypatch.setattr(os, "preadv", lambda *args: read.append(preadv(*args)) or read[-1])
-    load_model(options, read_config(options.folder), ReferenceKernels(), torch.float32, CPU, share=Share(1, 2))
+    load_model(options, read_config(options.folder), ReferenceKernels(), torch.float32, CPU, shard=Shard(1, 2))
     assert 0.5 <= sum(read) / sum(tensor.nbytes for tensor in tensors_of("qwen2").values()) < 0.51
 
 
@@ -137,26 +137,26 @@ def test_every_rank_takes_rank_0s_drafts_and_tokens():
 
     def run(ranks):
         options = options_for("hybrid-moe", speculation="mtp")
-        runner = runner_of(options, ranks, Contrary if ranks.share.rank else ReferenceKernels)
+        runner = runner_of(options, ranks, Contrary if ranks.shard.rank else ReferenceKernels)
         scheduler = ManualScheduler(runner)
-        sequence = scheduler.seat(prompt_of(8))
+        sequence = scheduler.slot(prompt_of(8))
         warmup.run(runner, scheduler.step([], [(sequence, 7)]))
         sequence.computed = 7
         launched = runner.forward(scheduler.step([(sequence, 4)]))
         return runner.sample(launched, {}).tokens(), launched.upload.batch.token.tolist()
 
-    assert on_ranks(2, run) == [run(ALONE)] * 2
+    assert on_ranks(2, run) == [run(SINGLE_RANK)] * 2
 
 
 @pytest.mark.parametrize("shape", ["4B", "35B-A3B"])
 def test_a_layer_takes_two_all_reduces_and_a_rank_half_the_memory(shape, monkeypatch):
     whole, half, calls = rig_of(shape, layers=4), rig_of(shape, layers=4, tensor_parallel_size=2), Counter()
     for name in ("all_reduce", "all_gather", "broadcast"):
-        real = getattr(half.model.decoder.ranks, name)
+        real = getattr(half.model.decoder.tp_group, name)
         monkeypatch.setattr(
-            half.model.decoder.ranks, name, lambda x, name=name, real=real: calls.update([name]) or real(x)
+            half.model.decoder.tp_group, name, lambda x, name=name, real=real: calls.update([name]) or real(x)
         )
-    recorded(lambda: warmup.run(half.eager, warmup.made_up_step([1, 1], [9])))
+    recorded(lambda: warmup.run(half.eager, warmup.dummy_step([1, 1], [9])))
     assert calls == {"all_reduce": 1 + 2 * 4, "all_gather": 1, "broadcast": 1}  # the first is the embedding's
     assert sum(each.nbytes for each in half.model.matrices) < 0.51 * sum(each.nbytes for each in whole.model.matrices)
     assert [2 * size for size in sizing.sequence_bytes(half.layout)] == pytest.approx(
@@ -174,23 +174,23 @@ def test_a_layer_takes_two_all_reduces_and_a_rank_half_the_memory(shape, monkeyp
 )
 def test_a_size_that_does_not_divide_the_model(kind, size, message):
     with pytest.raises(StartupError) as refusal:
-        Share(0, size).config(read_config(checkpoint(kind)))
+        Shard(0, size).config(read_config(checkpoint(kind)))
     assert str(refusal.value).endswith(message)
 
 
 def test_ranks_settle_on_the_smallest_pool_and_share_their_warnings(monkeypatch):
     def start(ranks):
-        sizes = {"kv_cache_memory_bytes": 2**24 >> ranks.share.rank, "max_model_len": 20_000}
+        sizes = {"kv_cache_memory_bytes": 2**24 >> ranks.shard.rank, "max_model_len": 20_000}
         return startup.start(options_for("llama", kernels="torch", **sizes), ranks)
 
     monkeypatch.setattr(memory, "copy_bandwidth", lambda device: 1.0)
     first, second = on_ranks(2, start)
     assert first.limits == second.limits and first.limits.blocks * first.info.block_bytes == 2**23
-    assert on_ranks(2, lambda ranks: agreement.merged(ranks, ["a", str(ranks.share.rank)]))[0] == ["a", "0", "1"]
+    assert on_ranks(2, lambda ranks: agreement.merged(ranks, ["a", str(ranks.shard.rank)]))[0] == ["a", "0", "1"]
     with pytest.raises(StartupError, match=r"rank 0 has torch\.float32, torch, and rank 1 torch\.float16"):
         dtypes = ["float32", "float16"]
         on_ranks(
-            2, lambda ranks: startup.start(options_for("llama", kernels="torch", dtype=dtypes[ranks.share.rank]), ranks)
+            2, lambda ranks: startup.start(options_for("llama", kernels="torch", dtype=dtypes[ranks.shard.rank]), ranks)
         )
 
 
@@ -207,9 +207,9 @@ def test_a_failed_capture_ends_the_start(monkeypatch):
 def test_ranks_leave_the_graphs_for_the_same_steps():
     def shuns(ranks, choices):
         kernels = TritonKernels(META)
-        kernels.tuning = replace(kernels.tuning, far_attention=choices[ranks.share.rank])
+        kernels.tuning = replace(kernels.tuning, far_attention=choices[ranks.shard.rank])
         agreement.leave_graphs_together(ranks, kernels)
-        return kernels.shuns_graphs(30_000, 2048)
+        return kernels.needs_eager(30_000, 2048)
 
     assert on_ranks(2, lambda ranks: shuns(ranks, [(2048, 8192)] * 2)) == [True, True]
     assert on_ranks(2, lambda ranks: shuns(ranks, [(2048, 8192), None])) == [False, False]

@@ -1,14 +1,14 @@
 import pytest
 
 from pagemill.engine.ipc import wire
-from pagemill.engine.ipc.messages import Request, Sampling, Thought
+from pagemill.engine.ipc.messages import Reasoning, Request, Sampling
 from pagemill.engine.options import EngineOptions
 
 
 @pytest.mark.parametrize("piece", [1, 3, 50, 10**6])
 def test_messages_survive_however_the_bytes_are_cut(piece):
     sampling = Sampling(seed=2**64 - 1, logit_bias={7: -100.0})
-    request = Request(1, list(range(300)), 5, sampling, thought=Thought(2, [3, 2]), cache_salt="é")
+    request = Request(1, list(range(300)), 5, sampling, reasoning=Reasoning(2, [3, 2]), cache_salt="é")
     sent = [wire.Start(EngineOptions("folder")), wire.Add([request]), wire.Abort([]), wire.Profile(None)]
     data, frames = b"".join(map(wire.frame, sent)), wire.Frames(wire.Command)
     assert [message for at in range(0, len(data), piece) for message in frames.feed(data[at : at + piece])] == sent

@@ -101,8 +101,7 @@ def test_drafts_turn_as_the_tokens_that_they_follow(engine, monkeypatch):
     finish(engine, [asking(WIDE, prompt_of(3))])
     live = [batch for batch in seen if batch.count[0]]
     assert live and all(
-        torch.equal(b.angles, engine.runner.images.tower.text_rotary.table[b.position.long() - (12 * 7 - 12)])
-        for b in live
+        torch.equal(b.angles, engine.runner.images.tower.mrope.table[b.position.long() - (12 * 7 - 12)]) for b in live
     )
 
 
@@ -138,7 +137,9 @@ def test_a_preempted_sequence_comes_back_with_its_positions(deterministic):
 )
 def test_images_shrink_on_a_gpu_that_they_would_leave_no_pool(gib, options, pixels):
     """The 9B's tower. Beside its weights, a card of 24 GB has about 1.3 GiB."""
-    published = replace(spec(max_pixels=2**24), depth=27, width=1152, heads=16, inner=4304, out_width=4096)
+    published = replace(
+        spec(max_pixels=2**24), depth=27, hidden_size=1152, heads=16, intermediate_size=4304, out_width=4096
+    )
     limits, room = SchedulerConfig(10**4, 25, 256, 262144, 2048), int(gib * 2**30)
     assert sizing.image_bytes(published, limits, "cuda", 2) > 2 * 2**30
     assert sizing.affordable_images(published, EngineOptions("", **options), limits, 2, room).most_pixels == pixels

@@ -140,15 +140,15 @@ def test_the_replay_shows_a_buffer_that_has_moved():
 
 
 @pytest.mark.parametrize(
-    "seats, depth, step_tokens", [(256, 3, 8192), (5, 0, 100), (1, 7, 8), (1500, 3, 2048), (37, 2, 40)]
+    "slots, depth, step_tokens", [(256, 3, 8192), (5, 0, 100), (1, 7, 8), (1500, 3, 2048), (37, 2, 40)]
 )
-def test_every_step_of_moderate_size_has_a_graph_that_holds_it(seats, depth, step_tokens):
-    limits = SchedulerConfig(10**4, 0, seats, 4096, step_tokens, max_depth=depth)
+def test_every_step_of_moderate_size_has_a_graph_that_holds_it(slots, depth, step_tokens):
+    limits = SchedulerConfig(10**4, 0, slots, 4096, step_tokens, max_drafts=depth)
     buckets = graphs.Buckets(limits)
     shapes, draft_rows = set(buckets.shapes()), buckets.all_draft_rows()
     for tokens in range(1, min(step_tokens, 1024) + 1):
-        for prompts in {0, 1, min(tokens, seats, limits.max_prefill_rows)}:
-            rows = min(tokens, seats) - prompts
+        for prompts in {0, 1, min(tokens, slots, limits.max_prefill_rows)}:
+            rows = min(tokens, slots) - prompts
             if not prompts and tokens > rows * (1 + depth):
                 continue
             shape = buckets.shape_for(Shape(tokens, rows, prompts))

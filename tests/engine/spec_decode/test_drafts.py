@@ -19,33 +19,35 @@ PROMPT = prompt_of(58)  # the block's edge comes after six tokens
 SEEDED = Sampling(temperature=0.9, top_k=30, top_p=0.95, presence_penalty=1.5, frequency_penalty=0.3, seed=5)
 
 
-class OneSeat:
+class OneSlot:
     """Runs a sequence without the scheduler, so that a test can dictate the drafts."""
 
     def __init__(self, kernels):
-        self.runner, *_ = startup.start(
+        self.runner = startup.start(
             options_for("hybrid", kernels=kernels, speculation="ngram", kv_cache_memory_bytes=2**24)
-        )
+        ).runner
 
     def begin(self, sampling):
         self.runner.pool.words.fill_(torch.nan)
         (self.sequence,) = make_sequences(request_for(PROMPT, 99, sampling), 1024, random.Random(0))
-        self.sequence.seat, self.logprobs = 0, []
+        self.sequence.slot, self.logprobs = 0, []
         states = [(0, index, 3 + index) for index in range(self.runner.limits.state_blocks)]
         row = Row(self.sequence, 0, 0, len(PROMPT), samples=True)
-        self._run(Plan(prefill=[row], seated=[self.sequence], state_edits=states, kv_edits=[(0, 0, 2), (0, 1, 1)]))
+        self._run(Plan(prefill=[row], admitted=[self.sequence], state_edits=states, kv_edits=[(0, 0, 2), (0, 1, 1)]))
 
-    def decode(self, guesses=()):
-        row = Row(self.sequence, 0, 10**6, 1 + len(guesses), samples=True, known=False, guesses=tuple(guesses))
+    def decode(self, ngram_drafts=()):
+        row = Row(
+            self.sequence, 0, 10**6, 1 + len(ngram_drafts), samples=True, known=False, ngram_drafts=tuple(ngram_drafts)
+        )
         return self._run(Plan(decode=[row]))
 
     def state(self):
         """The last layer's matrix, with its log applied."""
-        seats, pool = self.runner.tables.seats, self.runner.pool
-        state = State(pool.layout.state_layers - 1, 0, seats, pool)
+        slots, pool = self.runner.tables.slots, self.runner.pool
+        state = State(pool.layout.state_layers - 1, 0, slots, pool)
         matrix = state.matrix
-        for entry in range(int(seats.logged[0])):
-            key, correction = state.log[:, entry].unbind(1)
+        for entry in range(int(slots.num_updates[0])):
+            key, correction = state.updates[:, entry].unbind(1)
             matrix = matrix * state.decays[:, entry, None, None] + key[:, :, None] * correction[:, None]
         return matrix
 
@@ -59,21 +61,21 @@ class OneSeat:
 
 @pytest.mark.parametrize("kernels", ["torch", "cpu", "triton"])
 def test_every_count_of_accepted_drafts_leaves_the_state_and_logits_of_plain_decoding(kernels):
-    plain, states = OneSeat("torch"), {}
+    plain, states = OneSlot("torch"), {}
     plain.begin(SEEDED)
     for _ in range(64):
         plain.decode()
         states[len(plain.sequence.tokens)] = plain.state()
 
-    drafted = OneSeat(kernels)
+    drafted = OneSlot(kernels)
     drafted.begin(SEEDED)
     rounds = [(3, 2), (0, 0), (3, 3), (3, 0), (1, 1), (3, 1)]
     if kernels != "triton":  # the interpreter is slow
         rounds += [(0, 0)] * 5 + [(depth, right) for depth in (1, 2, 3) for right in range(depth + 1)] * 2
     for depth, right in rounds:
         truth = plain.sequence.tokens[len(drafted.sequence.tokens) :][: depth + 1]
-        guesses = [token + (index == right) for index, token in enumerate(truth[:depth])]
-        assert drafted.decode(guesses) == truth[: right + 1]
+        ngram_drafts = [token + (index == right) for index, token in enumerate(truth[:depth])]
+        assert drafted.decode(ngram_drafts) == truth[: right + 1]
         torch.testing.assert_close(drafted.state(), states[len(drafted.sequence.tokens)], atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(drafted.logprobs, plain.logprobs[: len(drafted.logprobs)], atol=2e-4, rtol=0)
 

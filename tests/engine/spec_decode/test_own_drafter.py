@@ -5,6 +5,7 @@ import torch
 from checkpoints import oracle
 from engines import assert_greedy, engine_for, finish, prompt_of, request_for
 
+from pagemill.engine.ipc.messages import Sampling
 from pagemill.engine.spec_decode.drafter import DRAFTERS
 
 
@@ -45,8 +46,7 @@ def test_its_drafts_are_checked_and_never_change_the_text(engine):
 
 
 def test_its_right_drafts_are_accepted(engine):
-    request = request_for(prompt_of(5), 13)
-    request.sampling = type(request.sampling)(temperature=0, logit_bias={7: 100})
+    request = request_for(prompt_of(5), 13, Sampling(temperature=0, logit_bias={7: 100}))
     assert finish(engine, [request])[0].tokens == [7] * 13 and engine.stats().accepted_tokens == 9
 
 

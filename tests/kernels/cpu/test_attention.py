@@ -28,8 +28,8 @@ def setting(shape, generation, prompts, fp8=False):
 
 
 def run(kernels, case, layer, qkv):
-    queries = kernels.attention_prologue(qkv, layer, case.batch, case.seats, case.pool)
-    return kernels.attention(queries, qkv, layer, case.batch, case.seats, case.pool)
+    queries = kernels.attention_prologue(qkv, layer, case.batch, case.slots, case.pool)
+    return kernels.attention(queries, qkv, layer, case.batch, case.slots, case.pool)
 
 
 @pytest.mark.parametrize("shape", [*SHAPES, (torch.float32, 4, 2, 10, 5, False)], ids=str)
@@ -37,7 +37,7 @@ def test_attention_matches_the_reference(kernels, shape):
     generation = [RowCase(1, 1), RowCase(0, 0), RowCase(62, 4), RowCase(1022, 4), RowCase(512, 1)]
     case, layer, qkv = setting(shape, generation, [RowCase(0, 1), RowCase(0, 67), RowCase(590, 21)])
     expected = copied(case)
-    step, expected_step = ((each.batch, each.seats, each.pool) for each in (case, expected))
+    step, expected_step = ((each.batch, each.slots, each.pool) for each in (case, expected))
     queries = kernels.attention_prologue(qkv, layer, *step)
     torch.testing.assert_close(queries[:-2], REFERENCE.attention_prologue(qkv, layer, *expected_step)[:-2])
     torch.testing.assert_close(case.pool.data, expected.pool.data, equal_nan=True)
@@ -47,9 +47,9 @@ def test_attention_matches_the_reference(kernels, shape):
 
 def test_positions_before_the_first_are_never_read(kernels):
     case, layer, qkv = setting(SHAPES[1], [RowCase(70, 2)], [RowCase(0, 5)])
-    layer, step = replace(layer, first_position=1), (case.batch, case.seats, case.pool)
+    layer, step = replace(layer, first_position=1), (case.batch, case.slots, case.pool)
     queries = kernels.attention_prologue(qkv, layer, *step)
-    case.pool.kv[case.seats.kv_blocks[:, 0].long(), :, :, :, 0] = torch.nan
+    case.pool.kv[case.slots.kv_blocks[:, 0].long(), :, :, :, 0] = torch.nan
     out, real = kernels.attention(queries, qkv, layer, *step), case.batch.position > 0
     torch.testing.assert_close(out[real], REFERENCE.attention(queries, qkv, layer, *step)[real])
     assert not out[2].any()
@@ -61,8 +61,8 @@ def test_a_pass_without_queries_writes_values_rounded_as_torch_does(kernels, dty
     values = qkv[:64, 256:]
     values *= 2.0 ** torch.linspace(-28, 18, 256).round()
     values[0, :6] = torch.tensor([torch.nan, -torch.inf, 65519, 65520, 1 + 2**-8, 1 + 2**-11])
-    assert kernels.attention_prologue(qkv, layer, case.batch, case.seats, case.pool).shape == (66, 0, 256)
-    written = case.pool.kv[case.seats.kv_blocks[case.batch.seat[0], 0], layer.layer, 1, 0]
+    assert kernels.attention_prologue(qkv, layer, case.batch, case.slots, case.pool).shape == (66, 0, 256)
+    written = case.pool.kv[case.slots.kv_blocks[case.batch.slot[0], 0], layer.layer, 1, 0]
     torch.testing.assert_close(written, values.to(dtype), rtol=0, atol=0, equal_nan=True)
 
 

@@ -41,12 +41,12 @@ def test_outputs_and_state_match_the_reference(kernels, dtype, drafts, log, key_
     case, layer = make_case(layout, dtype, [*generation, RowCase(0, 0)], prompts, padding=1), make_deltanet(layout)
     mixed, expected = inputs(layout, case.batch.tokens), copied(case)
     mixed[-1] = torch.nan
-    out = kernels.deltanet(mixed, layer, case.batch, case.seats, case.pool)
-    wanted = REFERENCE.deltanet(mixed, layer, expected.batch, expected.seats, expected.pool)
+    out = kernels.deltanet(mixed, layer, case.batch, case.slots, case.pool)
+    wanted = REFERENCE.deltanet(mixed, layer, expected.batch, expected.slots, expected.pool)
     torch.testing.assert_close(out[:-1], wanted[:-1], rtol=1e-4, atol=1e-4)
     torch.testing.assert_close(case.pool.words, expected.pool.words, equal_nan=True)
-    for seat in case.batch.seat.tolist():
-        rings = (State(layer.layer, seat, each.seats, each.pool).ring for each in (case, expected))
+    for slot in case.batch.slot.tolist():
+        rings = (State(layer.layer, slot, each.slots, each.pool).conv_state for each in (case, expected))
         torch.testing.assert_close(*rings, rtol=0, atol=0, equal_nan=True)
 
 
@@ -55,12 +55,12 @@ def test_a_float16_state_matches_the_reference(kernels):
     generation = [RowCase(9, count, logged) for logged in (0, 2, 6) for count in (1, 4)]
     case = make_case(layout, torch.bfloat16, generation, [RowCase(0, 70), RowCase(5, 2)])
     mixed, expected, layer = inputs(layout, case.batch.tokens), copied(case), make_deltanet(layout)
-    out = kernels.deltanet(mixed, layer, case.batch, case.seats, case.pool)
-    assert_close(out, REFERENCE.deltanet(mixed, layer, expected.batch, expected.seats, expected.pool), 2e-3)
-    for seat in case.batch.seat.tolist():
-        ours, theirs = (State(layer.layer, seat, each.seats, each.pool) for each in (case, expected))
+    out = kernels.deltanet(mixed, layer, case.batch, case.slots, case.pool)
+    assert_close(out, REFERENCE.deltanet(mixed, layer, expected.batch, expected.slots, expected.pool), 2e-3)
+    for slot in case.batch.slot.tolist():
+        ours, theirs = (State(layer.layer, slot, each.slots, each.pool) for each in (case, expected))
         assert_close(ours.matrix, theirs.matrix, 2e-3)
-        assert_close(ours.log, theirs.log, 2e-3)
+        assert_close(ours.updates, theirs.updates, 2e-3)
 
 
 def test_a_float16_state_saturates(kernels):
@@ -69,9 +69,9 @@ def test_a_float16_state_saturates(kernels):
         case = make_case(layout, torch.bfloat16, [RowCase(9, 4, 6)], [RowCase(0, 5)])
         mixed = inputs(layout, 9)
         mixed[:, 4 * 128 : 8 * 128] *= 1e8
-        assert each.deltanet(mixed, make_deltanet(layout), case.batch, case.seats, case.pool).isfinite().all()
-        generated, prompted = (State(1, seat, case.seats, case.pool) for seat in case.batch.seat.tolist())
-        assert generated.log.abs().max() == prompted.matrix.abs().max() == 65504
+        assert each.deltanet(mixed, make_deltanet(layout), case.batch, case.slots, case.pool).isfinite().all()
+        generated, prompted = (State(1, slot, case.slots, case.pool) for slot in case.batch.slot.tolist())
+        assert generated.updates.abs().max() == prompted.matrix.abs().max() == 65504
         assert generated.matrix.isfinite().all()
 
 
@@ -91,8 +91,8 @@ def in_steps(kernels, layout, mixed, steps):
             start=zeros[:1] + start,
         )
         x = torch.cat((mixed[start : start + kept], -mixed[:wrong]))
-        outputs.append(kernels.deltanet(x, layer, batch, case.seats, case.pool)[:kept])
-        kernels.end_step((torch.arange(count) >= kept - 1).int(), x, batch, case.seats, case.pool)
+        outputs.append(kernels.deltanet(x, layer, batch, case.slots, case.pool)[:kept])
+        kernels.end_step((torch.arange(count) >= kept - 1).int(), x, batch, case.slots, case.pool)
         start += kept
     return torch.cat(outputs)
 

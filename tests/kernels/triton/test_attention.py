@@ -30,9 +30,9 @@ def setup(generation, prompts, dtype=BF16, dim=256, kv_heads=1, group=4, gated=T
 
 
 def check_attention(qkv, layer, case, tuning, order=iter):
-    state = (case.batch, case.seats, case.pool)
+    state = (case.batch, case.slots, case.pool)
     queries = reference.prologue(qkv, layer, *state)
-    case.pool.kv[case.seats.kv_blocks[:, 0].long(), ..., : layer.first_position, :] = torch.nan
+    case.pool.kv[case.slots.kv_blocks[:, 0].long(), ..., : layer.first_position, :] = torch.nan
     with in_order(order):
         found = attention(queries, qkv, layer, *state, tuning)
     expected = reference.attend(queries, qkv, layer, *state)
@@ -48,9 +48,9 @@ def check_attention(qkv, layer, case, tuning, order=iter):
 def test_prologue_matches_the_reference(dtype, dim, group, gated):
     qkv, layer, case = setup([RowCase(63, 2), PADDING], [RowCase(0, 1), RowCase(127, 2)], dtype, dim, 2, group, gated)
     wanted, real = copied(case), case.batch.row >= 0
-    expected = reference.prologue(qkv, layer, wanted.batch, wanted.seats, wanted.pool)
+    expected = reference.prologue(qkv, layer, wanted.batch, wanted.slots, wanted.pool)
     with in_order(reversed):
-        found = attention_prologue(qkv, layer, case.batch, case.seats, case.pool, Tuning())
+        found = attention_prologue(qkv, layer, case.batch, case.slots, case.pool, Tuning())
     assert found.shape == expected.shape
     if group:
         assert_close(found[real], expected[real], TOLERANCE[dtype])
@@ -142,7 +142,7 @@ def test_blocks_past_the_reach_of_32_bits(tmp_path):
     qkv, layer, near = setup([RowCase(70, 1)], [RowCase(3, 2)])
     results = []
     for case in (moved_far(near, tmp_path), near):
-        state = (case.batch, case.seats, case.pool, Tuning(90, 2))
+        state = (case.batch, case.slots, case.pool, Tuning(90, 2))
         results.append(attention(attention_prologue(qkv, layer, *state), qkv, layer, *state)[:3])
     assert torch.equal(*results)
 
@@ -151,21 +151,21 @@ def test_blocks_past_the_reach_of_32_bits(tmp_path):
 def test_deterministic_drafts_have_the_bits_of_single_tokens(start, monkeypatch):
     monkeypatch.setattr("pagemill.kernels.triton.attention.FIXED_PROGRAMS", 4)
     qkv, layer, case = setup([RowCase(start, 4), RowCase(200, 1)], [], F32, dim=64)
-    queries, tuning = reference.prologue(qkv, layer, case.batch, case.seats, case.pool), Tuning(90, 2, True)
-    together = attention(queries, qkv, layer, case.batch, case.seats, case.pool, tuning)
+    queries, tuning = reference.prologue(qkv, layer, case.batch, case.slots, case.pool), Tuning(90, 2, True)
+    together = attention(queries, qkv, layer, case.batch, case.slots, case.pool, tuning)
     for index in range(4):
         alone, token = stepped(case, [(0, start + index, 1)], generating=True), slice(index, index + 1)
-        found = attention(queries[token], qkv[token], layer, alone.batch, case.seats, case.pool, tuning)
+        found = attention(queries[token], qkv[token], layer, alone.batch, case.slots, case.pool, tuning)
         assert torch.equal(found, together[token])
 
 
 def test_deterministic_prompts_have_the_same_bits_wherever_they_are_cut():
     qkv, layer, case = setup([RowCase(9, 1)], [RowCase(0, 75), RowCase(0, 3)], F32, dim=64, group=3)
-    queries, tuning = reference.prologue(qkv, layer, case.batch, case.seats, case.pool), Tuning(90, 2, True)
-    together = attention(queries, qkv, layer, case.batch, case.seats, case.pool, tuning)
+    queries, tuning = reference.prologue(qkv, layer, case.batch, case.slots, case.pool), Tuning(90, 2, True)
+    together = attention(queries, qkv, layer, case.batch, case.slots, case.pool, tuning)
     for start, count in [(0, 64), (64, 11)]:
         alone, tokens = stepped(case, [(1, start, count)], generating=False), slice(1 + start, 1 + start + count)
-        found = attention(queries[tokens], qkv[tokens], layer, alone.batch, case.seats, case.pool, tuning)
+        found = attention(queries[tokens], qkv[tokens], layer, alone.batch, case.slots, case.pool, tuning)
         assert torch.equal(found, together[tokens])
 
 
@@ -175,7 +175,7 @@ def test_decoding_takes_two_launches_that_lengths_do_not_change(deterministic):
         qkv, layer, case = setup([RowCase(length, 1), RowCase(1, 1)], [])
         queries, launches = torch.empty(case.batch.tokens, 4, 256, dtype=BF16), []
         with intercepted(launches.append):
-            attention(queries, qkv, layer, case.batch, case.seats, case.pool, for_target(90, deterministic))
+            attention(queries, qkv, layer, case.batch, case.slots, case.pool, for_target(90, deterministic))
         scratch = [[tensor.shape for tensor in each.tensors if tensor.dtype == F32] for each in launches]
         return [(each.grid, scalars(each.options)) for each in launches], scratch
 

@@ -81,8 +81,8 @@ def test_a_float16_state_saturates(tuning):
     mixed, layer, case = setup([RowCase(9, 2, 7), RowCase(9, 2)], [RowCase(0, 3)], BF16, heads=1, state=F16)
     mixed[:, 2 * 128 : 3 * 128] *= 1e8
     assert run(mixed, layer, case, tuning)[:7].isfinite().all()
-    written, logged, prompted = (reference.State(1, seat, case.seats, case.pool) for seat in case.batch.seat.tolist())
-    assert logged.log[:, :2].abs().max() == prompted.matrix.abs().max() == 65504
+    written, logged, prompted = (reference.State(1, slot, case.slots, case.pool) for slot in case.batch.slot.tolist())
+    assert logged.updates[:, :2].abs().max() == prompted.matrix.abs().max() == 65504
     assert written.matrix.isfinite().all()
 
 
@@ -95,7 +95,7 @@ def test_a_prompt_has_the_same_bits_wherever_it_is_cut_between_blocks(dtype, sta
     whole = run(mixed, layer, case, tuning)
     parts = [run(mixed[a:b], layer, stepped(cut, [(0, a, b - a)], False), tuning) for a, b in [(0, 64), (64, 70)]]
     assert torch.equal(torch.cat(parts), whole[:70])
-    states = [reference.State(layer.layer, int(case.batch.seat[0]), each.seats, each.pool) for each in (case, cut)]
+    states = [reference.State(layer.layer, int(case.batch.slot[0]), each.slots, each.pool) for each in (case, cut)]
     assert torch.equal(states[0].matrix, states[1].matrix)
 
 
@@ -111,7 +111,7 @@ def test_drafts_and_write_backs_leave_the_bits_of_plain_decoding(state, tuning):
     done, logged = 0, 0
     for accepted in (1, 4, 2, 1, 3, 2, 1):
         drafted = torch.cat((mixed[done : done + accepted], noise(4 - accepted, mixed.shape[1], seed=1 + done)))
-        case.seats.logged[:] = logged
+        case.slots.num_updates[:] = logged
         found = run(drafted, layer, stepped(case, [(0, 5 + done, 4)], generating=True), tuning)
         assert torch.equal(found[:accepted], expected[done : done + accepted])
         done, logged = done + accepted, logged + accepted if logged + 4 <= 4 else accepted - 1

@@ -48,7 +48,7 @@ def test_every_fill_of_the_log(drafts, log, state):
 def test_extreme_rates_and_gates():
     mixed, layer, case = setup([RowCase(9, 4), RowCase(9, 4, 7)], [], F16, heads=3)
     mixed[:, -6:] = 100 * noise(case.batch.tokens, 6, seed=1).sign()
-    state = reference.State(layer.layer, int(case.batch.seat[1]), case.seats, case.pool)
+    state = reference.State(layer.layer, int(case.batch.slot[1]), case.slots, case.pool)
     state.decays[:, 2] = 0
     state.put_back()
     check(mixed, replace(layer, rate=-torch.tensor([-10.0, 0.0, 5.0]).exp()), case, tuning=REPLAY)
@@ -66,7 +66,7 @@ def test_values_past_float16_stay_finite(state):
     mixed, layer, case = setup([RowCase(9, 4, 7)], [], BF16, heads=1, state=state)
     mixed[:, 2 * 128 : 3 * 128] *= 1e8
     for start, logged in [(9, 7), (13, 3), (17, 7)]:
-        case.seats.logged[:] = logged
+        case.slots.num_updates[:] = logged
         assert run(mixed[:4], layer, stepped(case, [(0, start, 4)], True), REPLAY).isfinite().all()
 
 
@@ -76,11 +76,11 @@ def test_steps_may_alternate_with_the_recurrence(state):
     _, layer, case = setup([RowCase(5, 1)], [], F16, heads=1, log=6, state=state)
     mixed, plain = noise(24, 4 * 128 + 2, dtype=F16), copied(case)
     whole = stepped(plain, [(0, 5, 24)], generating=False)
-    expected = reference.deltanet(mixed, layer, whole.batch, whole.seats, whole.pool)
+    expected = reference.deltanet(mixed, layer, whole.batch, whole.slots, whole.pool)
     done, logged = 0, 0
     for step, accepted in enumerate((1, 4, 2, 1, 3, 2, 1, 4, 4, 1)):
         wrong = noise(4 - accepted, mixed.shape[1], seed=1 + done, dtype=F16)
-        case.seats.logged[:] = logged
+        case.slots.num_updates[:] = logged
         drafted, batch = torch.cat((mixed[done : done + accepted], wrong)), stepped(case, [(0, 5 + done, 4)], True)
         found = run(drafted, layer, batch, TUNING if step % 3 == 1 else REPLAY)
         assert_close(found[:accepted], expected[done : done + accepted], 2e-3)

@@ -102,7 +102,7 @@ def test_fp8_arithmetic_is_for_many_tokens_from_sm_89():
         (in_blocks(), 65, for_target(86)),
         (in_blocks(), 65, for_target(90, deterministic=True)),
         (in_blocks(), 65, for_target(90), torch.float32),
-        (in_blocks(), 65, chosen.without_choices(["linear"])),
+        (in_blocks(), 65, chosen.changed({"fp8_arithmetic": False})),
         (replace(by_rows(512), scales=torch.ones(48, 16)), 65, chosen),
         (make_matrix(32, 512, BF16, 8, 512), 65, chosen),
     ):

@@ -7,7 +7,7 @@ from pagemill.kernels.layout import Layout
 from pagemill.kernels.reference import ReferenceKernels
 from pagemill.kernels.triton import TritonKernels
 
-LAYOUT = Layout(item_bytes=4, kv_layers=1, kv_heads=1, head_dim=16, max_drafts=3, log=3)
+LAYOUT = Layout(item_bytes=4, kv_layers=1, kv_heads=1, head_dim=16, max_drafts=3, max_updates=3)
 KERNELS, REFERENCE = TritonKernels(torch.device("cpu")), ReferenceKernels()
 SETTINGS = [
     {"temperature": 0},
@@ -47,17 +47,17 @@ def both(logits, token_count, temperature=1, top_k=0, top_p=1, min_p=0, presence
     """The samples follow the last tokens of a row of drafts, and then a prompt."""
     width = logits.shape[1]
     case = make_case(LAYOUT, torch.float32, [RowCase(70, 4)], [RowCase(0, 3)], vocab=width)
-    batch, seats = case.batch, case.seats
-    seats.knobs[:] = torch.tensor([temperature, top_p, min_p, presence, frequency, repetition])
-    seats.top_k[:] = top_k
-    seats.seed[:, 0] += seed
-    seats.seen[:] = noise(*seats.seen.shape).clamp(min=0) * 2
+    batch, slots = case.batch, case.slots
+    slots.sampling_params[:] = torch.tensor([temperature, top_p, min_p, presence, frequency, repetition])
+    slots.top_k[:] = top_k
+    slots.seed[:, 0] += seed
+    slots.token_counts[:] = noise(*slots.token_counts.shape).clamp(min=0) * 2
     batch.token[1:4] = logits[0, :token_count].float().topk(2).indices[[0, 0, 1]]
-    picks = torch.tensor([3, 6, 1, -1], dtype=torch.int32)[: len(logits)]
+    logits_indices = torch.tensor([3, 6, 1, -1], dtype=torch.int32)[: len(logits)]
     before = logits.clone()
-    got = KERNELS.sample(logits, picks, batch, seats, token_count)
+    got = KERNELS.sample(logits, logits_indices, batch, slots, token_count)
     torch.testing.assert_close(logits, before, rtol=0, atol=0, equal_nan=True)
-    return got.tolist(), REFERENCE.sample(logits, picks, batch, seats, token_count).tolist()
+    return got.tolist(), REFERENCE.sample(logits, logits_indices, batch, slots, token_count).tolist()
 
 
 @pytest.mark.parametrize("shape", SHAPES)

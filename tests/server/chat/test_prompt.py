@@ -118,6 +118,6 @@ def test_the_next_turn_goes_on_from_the_last_hint_whatever_becomes_of_thoughts(q
 def test_a_model_that_opens_its_own_thought_is_helped_to_when_the_engine_must_follow():
     api = Api(text_of("qwen3"))
     api.recite("<think>\nHm\n</think>\n\nYes")
-    assert api.ok(CHAT, messages=HELLO)["choices"][0]["message"]["reasoning"] == "Hm" and api.request.thought is None
+    assert api.ok(CHAT, messages=HELLO)["choices"][0]["message"]["reasoning"] == "Hm" and api.request.reasoning is None
     assert api.prompt(messages=HELLO, thinking_token_budget=5).endswith("assistant\n<think>\n")
-    assert api.request.thought.budget == 5
+    assert api.request.reasoning.budget == 5

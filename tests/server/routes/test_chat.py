@@ -93,7 +93,7 @@ def test_the_chunks_have_the_shape_that_load_testers_read(api):
 )
 def test_effort_and_budget_bound_the_thought(api, body, budget):
     api.ok(CHAT, messages=HELLO, **body)
-    thought = api.request.thought
+    thought = api.request.reasoning
     assert (thought.budget, api.text.tokenizer.decode(thought.closing)) == (budget, "\n</think>\n\n")
 
 

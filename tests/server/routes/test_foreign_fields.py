@@ -126,7 +126,7 @@ def test_every_budget_for_reasoning_works_on_every_route(api, route):
         {"think": "minimal"},
         {"output_config": {"effort": "minimal"}},
     ):
-        assert submitted(api, route, ON | fields).thought.budget == 256
+        assert submitted(api, route, ON | fields).reasoning.budget == 256
     assert "'Hi'" in str(api.ok(route, **BODIES[route], **ON))
     assert "'Hi'" not in str(api.ok(route, **BODIES[route], **ON, reasoning={"exclude": True}))
 

@@ -203,9 +203,9 @@ def test_a_thought_is_asked_for_and_may_have_a_budget(api):
     assert api.prompt(MESSAGES, messages=HELLO, output_config={"effort": "high"}).endswith("</think>\n\n")
     assert api.prompt(MESSAGES, messages=HELLO, output_config={"effort": "high"}, **THINK).endswith("<think>\n")
     api.ok(MESSAGES, messages=HELLO, thinking={"type": "enabled", "budget_tokens": 1024})
-    assert api.request.thought.budget == 1024
+    assert api.request.reasoning.budget == 1024
     api.ok(MESSAGES, messages=[*HELLO, {"role": "system", "output_config": {"effort": "minimal"}}], **THINK)
-    assert api.request.thought.budget == 256
+    assert api.request.reasoning.budget == 256
 
 
 def test_formats_and_tool_choices_become_grammars(api):
