@@ -3,11 +3,11 @@
 import random
 
 from pagemill.engine.errors import RequestError
-from pagemill.engine.guide import Guides
 from pagemill.engine.ipc.messages import MAX_TOP_LOGPROBS, EngineInfo, Image, Output, Request
 from pagemill.engine.lora import LoraManager
 from pagemill.engine.models.vision_spec import VisionSpec
 from pagemill.engine.sequence import EngineSequence, make_sequences
+from pagemill.engine.structured_output.manager import StructuredOutputManager
 from pagemill.scheduler.sequence import ImageSpan
 
 
@@ -15,7 +15,7 @@ class Arrivals:
     def __init__(
         self,
         info: EngineInfo,
-        guides: Guides,
+        guides: StructuredOutputManager,
         adapters: LoraManager | None,
         seed: int | None,
         vision: VisionSpec | None,

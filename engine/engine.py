@@ -13,7 +13,6 @@ from pagemill.engine import sizing
 from pagemill.engine.arrivals import Arrivals
 from pagemill.engine.errors import RequestError
 from pagemill.engine.executor import Executor
-from pagemill.engine.guide import Guides
 from pagemill.engine.ipc.messages import EngineStats, Output, Request
 from pagemill.engine.lora import LoraManager
 from pagemill.engine.masking import Masking
@@ -24,6 +23,7 @@ from pagemill.engine.runner.sampler import Samples
 from pagemill.engine.sequence import EngineSequence
 from pagemill.engine.start import startup, warmup
 from pagemill.engine.step_input import extras_of, step_input
+from pagemill.engine.structured_output.manager import StructuredOutputManager
 from pagemill.engine.transfer import Stopwatch
 from pagemill.scheduler.plan import Plan, Row
 from pagemill.scheduler.scheduler import Scheduler
@@ -42,7 +42,7 @@ class Engine:
         self.runner, self.info = self.executor.runner, self.executor.info
         self.scheduler = Scheduler(self.executor.limits)
         self.overlaps = self.runner.device.type != "cpu"  # a CPU has done a step by the time that it is launched
-        self.guides = Guides(
+        self.guides = StructuredOutputManager(
             options.tokenizer or options.folder, self.info.vocab_size, self.runner.token_count, self.info.max_num_seqs
         )
         lora_slots = self.executor.lora_slots

@@ -7,10 +7,10 @@ sits out until its mask comes. A token's noise depends only on its seed and posi
 from collections.abc import Callable
 
 from pagemill.engine.errors import RequestError
-from pagemill.engine.guide import Guides
 from pagemill.engine.runner.inputs import Masks, RowMasks
 from pagemill.engine.runner.runner import Launched
 from pagemill.engine.sequence import EngineSequence, sequence_of
+from pagemill.engine.structured_output.manager import StructuredOutputManager
 from pagemill.scheduler.cost import CostModel, load_of
 from pagemill.scheduler.plan import Plan
 
@@ -20,7 +20,9 @@ LEAST_WAIT_SECONDS = 0.002
 
 
 class Masking:
-    def __init__(self, guides: Guides, cost: CostModel, fail: Callable[[EngineSequence, RequestError], None]) -> None:
+    def __init__(
+        self, guides: StructuredOutputManager, cost: CostModel, fail: Callable[[EngineSequence, RequestError], None]
+    ) -> None:
         self._guides, self._cost, self._fail = guides, cost, fail
         self.late: list[EngineSequence] = []  # that await their masks
 

@@ -4,8 +4,8 @@ import random
 from dataclasses import dataclass
 from typing import cast
 
-from pagemill.engine.guide import Guide
 from pagemill.engine.ipc.messages import Request
+from pagemill.engine.structured_output.manager import GrammarState
 from pagemill.scheduler.plan import Encode, Row
 from pagemill.scheduler.sequence import ImageSpan, Sequence
 
@@ -16,7 +16,7 @@ CHOICE_STRIDE = 0x9E3779B97F4A7C15  # odd and large, so that choice 1 of a seed 
 class EngineSequence(Sequence):
     request: Request
     seed: int
-    guide: Guide | None = None
+    guide: GrammarState | None = None
     plain: bool = True  # its logits go straight to the sampling kernel: no guide, bias or logprobs
     scored: int | None = None  # prompt tokens whose logprobs are on their way; None if none are wanted
     adapter_slot: int = -1

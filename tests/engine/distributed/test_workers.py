@@ -14,9 +14,9 @@ from servers import eventually
 from pagemill.engine import masking
 from pagemill.engine.distributed.workers import RankLost, check_machine
 from pagemill.engine.errors import StartupError
-from pagemill.engine.guide import Guide
 from pagemill.engine.ipc.messages import Sampling
 from pagemill.engine.options import Adapter
+from pagemill.engine.structured_output.manager import GrammarState
 
 SETTINGS = {"speculation": "mtp", "num_speculative_tokens": 2, "max_num_batched_tokens": 128, "deterministic": True}
 
@@ -53,9 +53,9 @@ def test_grammars_drafts_and_forks_give_one_ranks_tokens(engine, monkeypatch):
     hot = Sampling(temperature=30, seed=1, presence_penalty=1)  # the noise decides, so drafts are accepted
     requests = [request_for(prompt_of(5), 7, hot, grammar="start: /[a-z ]{500}/", stop_tokens=[IM_END], n=2)]
     requests.append(request_for(prompt_of(3), 7, hot))
-    before, alone, masks, calls = engine.stats().accepted_tokens, engine_for("hybrid"), Guide.masks, count()
+    before, alone, masks, calls = engine.stats().accepted_tokens, engine_for("hybrid"), GrammarState.masks, count()
     # Some masks are late, and some are missing after a draft.
-    monkeypatch.setattr(Guide, "masks", lambda guide: masks(guide)[: (9, 0, 1, 9, 9)[next(calls) % 5]])
+    monkeypatch.setattr(GrammarState, "masks", lambda guide: masks(guide)[: (9, 0, 1, 9, 9)[next(calls) % 5]])
     for reply, right in zip(finish(engine, requests), finish(alone, requests), strict=True):
         assert reply.tokens == right.tokens and reply.values == pytest.approx(right.values, abs=1e-3)
     assert engine.stats().accepted_tokens > before and engine.stats().late_masks

@@ -6,7 +6,7 @@ import random
 
 import pytest
 from checkpoints import IM_END, VOCAB_SIZE
-from guiding import allowed, new_guides
+from grammar_states import allowed, new_guides
 from scripted import CHAT, HELLO, INFO, Api, text_of, tool, xml_call
 
 from pagemill.engine.errors import RequestError

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from llguidance import LLTokenizer, TokenizerWrapper
 from pydantic import BaseModel, Field, SecretStr
 
-from pagemill.engine.grammars.worker import compile_grammar
+from pagemill.engine.structured_output.grammars.worker import compile_grammar
 from pagemill.server.chat.grammar import answer_grammar, calls_grammar, serialised
 from pagemill.server.chat.parser import ReplyParser, Tools
 from pagemill.server.chat.request import ChatRequest, Function

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from pagemill.engine.bans import NOTHING_BEGUN, Bans
 from pagemill.engine.errors import RequestError
 from pagemill.engine.ipc.messages import Request
 from pagemill.engine.runner.inputs import RowMasks
+from pagemill.engine.structured_output.bad_words import NOTHING_BEGUN, BadWords
 
 if TYPE_CHECKING:
-    from pagemill.engine.grammars.client import Grammars, Matcher
-    from pagemill.engine.grammars.protocol import Mask
+    from pagemill.engine.structured_output.grammars.client import Grammars, Matcher
+    from pagemill.engine.structured_output.grammars.protocol import Mask
 
 
 class _Place(NamedTuple):
@@ -27,11 +27,11 @@ class _Place(NamedTuple):
     begun: np.ndarray = NOTHING_BEGUN  # of the bad words
 
 
-class Guide:
-    """Follows one sequence. Nothing here waits: a grammar's masks are asked for, and come in `Guides.poll`."""
+class GrammarState:
+    """Follows one sequence. Nothing here waits: a grammar's masks are asked for, and come in `StructuredOutputManager.poll`."""
 
     def __init__(
-        self, request: Request, stops: np.ndarray, others: np.ndarray, bans: Bans | None, matcher: "Matcher | None"
+        self, request: Request, stops: np.ndarray, others: np.ndarray, bans: BadWords | None, matcher: "Matcher | None"
     ) -> None:
         self._request, self._bans, self._matcher = request, bans, matcher
         self._stops, self._others = stops, others  # the masks of the stop tokens, and of all other real tokens
@@ -139,7 +139,7 @@ class Guide:
         return place
 
 
-class Guides:
+class StructuredOutputManager:
     """Makes the guides of an engine's requests, and carries their traffic with the grammar processes."""
 
     def __init__(self, folder: str, vocab_size: int, token_count: int, slots: int) -> None:
@@ -154,22 +154,27 @@ class Guides:
     def grammars(self) -> "Grammars":
         """The first call starts to index the vocabulary, in another process."""
         if self._grammars is None or self._grammars.lost:
-            from pagemill.engine.grammars.client import Grammars  # an engine without grammars needs no msgspec
+            from pagemill.engine.structured_output.grammars.client import (
+                Grammars,  # an engine without grammars needs no msgspec
+            )
 
             self._grammars = Grammars(self._folder, self._words * 32, self._slots)
         return self._grammars
 
-    def build(self, request: Request) -> list[Guide]:
+    def build(self, request: Request) -> list[GrammarState]:
         """One guide for each choice, or none if the request needs none. Each must be closed."""
         grammar, budgeted = request.grammar, request.reasoning is not None and request.reasoning.budget is not None
-        bans = Bans(request) if request.allowed_mask or request.bad_words else None
+        bans = BadWords(request) if request.allowed_mask or request.bad_words else None
         if grammar is None and not budgeted and not bans and not (request.min_tokens and request.stop_tokens):
             return []
         masks = _stop_masks(tuple(request.stop_tokens), self._token_count, self._words)
         if grammar is None:
-            return [Guide(request, *masks, bans, None) for _ in range(request.n)]
+            return [GrammarState(request, *masks, bans, None) for _ in range(request.n)]
         self.poll()  # a cached worker may have ended while the engine was idle
-        return [Guide(request, *masks, bans, self.grammars().open(grammar, request.priority)) for _ in range(request.n)]
+        return [
+            GrammarState(request, *masks, bans, self.grammars().open(grammar, request.priority))
+            for _ in range(request.n)
+        ]
 
     def flush(self) -> None:
         if self._grammars:
@@ -182,7 +187,7 @@ class Guides:
         elif seconds:
             time.sleep(seconds)
 
-    def wait(self, guides: Collection[Guide], seconds: float) -> None:
+    def wait(self, guides: Collection[GrammarState], seconds: float) -> None:
         """Until they all have their masks, or for that long."""
         deadline, left = time.monotonic() + seconds, 0.0
         while left >= 0 and any(guide.pending for guide in guides):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from checkpoints import IM_END, TOKEN_COUNT, VOCAB_SIZE
 from engines import engine_for, finish, request_for
-from guiding import build, masks_of, new_guides
+from grammar_states import build, masks_of, new_guides
 from scripted import text_of
 
 from pagemill.engine.errors import RequestError

@@ -7,12 +7,12 @@ import resource
 
 import pytest
 from checkpoints import IM_END, checkpoint
-from guiding import AMBIGUOUS, ENDLESS, allowed, build, host_command, new_guides, workers
+from grammar_states import AMBIGUOUS, ENDLESS, allowed, build, host_command, new_guides, workers
 from servers import eventually
 
 from pagemill.engine.checkpoint.vocabulary import read_tokenizer
 from pagemill.engine.errors import RequestError
-from pagemill.engine.grammars import client, limits
+from pagemill.engine.structured_output.grammars import client, limits
 
 CHAIN = "start: r0\n" + "".join(f'r{i}: "a" r{i + 1}\n' for i in range(5000)) + 'r5000: "b"'
 SIMPLE = "start: /[a-z ]*/"

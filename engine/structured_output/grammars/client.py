@@ -15,11 +15,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pagemill.engine.errors import RequestError
-from pagemill.engine.grammars import limits, protocol
-from pagemill.engine.grammars.protocol import Mask
 from pagemill.engine.ipc import wire
+from pagemill.engine.structured_output.grammars import limits, protocol
+from pagemill.engine.structured_output.grammars.protocol import Mask
 
-COMMAND = [sys.executable, "-P", "-m", "pagemill.engine.grammars.host"]
+COMMAND = [sys.executable, "-P", "-m", "pagemill.engine.structured_output.grammars.host"]
 RESEND_SECONDS = 0.001  # until more is sent of a grammar that did not fit the socket
 LONGEST_GAP = 0.5  # seconds between two looks that count as waiting; the rest was the engine's own long step
 

@@ -8,7 +8,7 @@ GAP = -1
 NOTHING_BEGUN = np.zeros(0, np.intp)
 
 
-class Bans:
+class BadWords:
     """Of one request. All its bad words lie in one array, with a gap after each.
 
     What a reply has `begun` is the places in that array of the tokens that would go on with a word. So a token costs

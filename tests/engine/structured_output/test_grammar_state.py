@@ -1,6 +1,6 @@
 import pytest
 from checkpoints import IM_END, TOKEN_COUNT, VOCAB_SIZE, checkpoint
-from guiding import allowed, build, masks_of, new_guides
+from grammar_states import allowed, build, masks_of, new_guides
 
 from pagemill.engine.checkpoint.vocabulary import read_tokenizer
 from pagemill.engine.errors import RequestError

@@ -6,12 +6,12 @@ import re
 import pytest
 from checkpoints import IM_END, checkpoint
 from engines import engine_for, finish, prompt_of, request_for
-from guiding import workers
+from grammar_states import workers
 
 from pagemill.engine import masking
 from pagemill.engine.checkpoint.vocabulary import read_tokenizer
-from pagemill.engine.guide import Guide
 from pagemill.engine.ipc.messages import Reasoning, Sampling
+from pagemill.engine.structured_output.manager import GrammarState
 
 PATTERN = "([a-z ]{9}[0-9]){99}"
 GRAMMAR = {"grammar": f"start: /{PATTERN}/", "stop_tokens": [IM_END]}
@@ -60,8 +60,8 @@ def assert_same(replies, expected):
 
 def make_masks_late(monkeypatch):
     """Some never come in their step, and some rows get only the first few."""
-    chance, masks = random.Random(0), Guide.masks
-    monkeypatch.setattr(Guide, "masks", lambda guide: masks(guide)[: chance.choice([0, 0, 1, 2, 9, 9])])
+    chance, masks = random.Random(0), GrammarState.masks
+    monkeypatch.setattr(GrammarState, "masks", lambda guide: masks(guide)[: chance.choice([0, 0, 1, 2, 9, 9])])
 
 
 @pytest.mark.parametrize("overlaps", [False, True])

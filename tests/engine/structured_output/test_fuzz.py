@@ -2,7 +2,7 @@
 
 The suite runs a few, always the same. For a long run with new ones, under a cap on memory and time:
 
-    (ulimit -v 16000000; FUZZ_EXAMPLES=3000 timeout 900 pytest tests/engine/grammars/test_fuzz.py)
+    (ulimit -v 16000000; FUZZ_EXAMPLES=3000 timeout 900 pytest tests/engine/structured_output/test_fuzz.py)
 """
 
 import contextlib
@@ -12,13 +12,13 @@ import random
 
 import pytest
 from checkpoints import TOKEN_COUNT
-from guiding import allowed, host_command, masks_of, new_guides
+from grammar_states import allowed, host_command, masks_of, new_guides
 from hypothesis import HealthCheck, event, example, given, settings
 from hypothesis import strategies as st
 from scripted import HELLO, INFO, text_of, tool
 
 from pagemill.engine.errors import RequestError
-from pagemill.engine.grammars import client
+from pagemill.engine.structured_output.grammars import client
 from pagemill.server.errors import ApiError
 from pagemill.server.fields.base import parse
 from pagemill.server.protocol.chat import ChatBody

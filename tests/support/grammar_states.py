@@ -6,20 +6,20 @@ import numpy as np
 import psutil
 from checkpoints import IM_END, TOKEN_COUNT, VOCAB_SIZE, checkpoint
 
-from pagemill.engine.guide import Guides
 from pagemill.engine.ipc.messages import Request
+from pagemill.engine.structured_output.manager import StructuredOutputManager
 
 ENDLESS = "start: /" + "a?" * 100_000 + "/"  # compiles for minutes, and grows all the while
 AMBIGUOUS = "start: x\nx: x x | /[a-z ]/"  # each mask is slower than the last
 
 
 def new_guides(kind="hybrid"):
-    return Guides(str(checkpoint(kind)), VOCAB_SIZE, TOKEN_COUNT, slots=4)
+    return StructuredOutputManager(str(checkpoint(kind)), VOCAB_SIZE, TOKEN_COUNT, slots=4)
 
 
 def host_command(**limits):
     """For `client.COMMAND`: the real host, with other limits."""
-    code = f"from pagemill.engine.grammars import host, limits; vars(limits).update({limits!r}); host.main()"
+    code = f"from pagemill.engine.structured_output.grammars import host, limits; vars(limits).update({limits!r}); host.main()"
     return [sys.executable, "-P", "-c", code]
 
 

@@ -15,8 +15,9 @@ from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
 
-from pagemill.engine.grammars import limits
-from pagemill.engine.grammars.protocol import (
+from pagemill.engine.ipc import wire
+from pagemill.engine.structured_output.grammars import limits
+from pagemill.engine.structured_output.grammars.protocol import (
     Compiled,
     Consume,
     Consumed,
@@ -28,7 +29,6 @@ from pagemill.engine.grammars.protocol import (
     Peeked,
     ToWorker,
 )
-from pagemill.engine.ipc import wire
 
 NICENESS = 5  # the engine comes first
 

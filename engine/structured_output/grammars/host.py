@@ -20,11 +20,11 @@ from pathlib import Path
 import psutil
 from llguidance import LLTokenizer
 
-from pagemill.engine.grammars import limits, worker
-from pagemill.engine.grammars.index import index_vocabulary
-from pagemill.engine.grammars.protocol import Compile, Connect, Ended, Heartbeat, Promote, ToHost
 from pagemill.engine.ipc import wire
 from pagemill.engine.ipc.messages import Fault
+from pagemill.engine.structured_output.grammars import limits, worker
+from pagemill.engine.structured_output.grammars.index import index_vocabulary
+from pagemill.engine.structured_output.grammars.protocol import Compile, Connect, Ended, Heartbeat, Promote, ToHost
 
 TICK = 0.1
 
