@@ -96,7 +96,7 @@ def _start(
         reserve = _step_bytes(runner_for(model, 1, graph_tokens), graphs)
         model = _with_affordable_images(model, options, limits, pool_bytes(reserve), notices)
         config = replace(config, vision=model.config.vision)
-        notices.end_phase("rehearsal")
+        notices.end_phase("profile run")
     if reserve := reserve + sizing.image_bytes(config.vision, limits, device.type, dtype.itemsize):
         limits = sizing.scheduler_config(config, options, layout, drafts, defaults, pool_bytes(reserve))
     agreement.require_same(tp_group, "their pools", (layout, limits), "Please report this.")

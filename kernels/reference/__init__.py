@@ -66,7 +66,7 @@ class ReferenceKernels:
         `norm` is applied to `x` first. With `swiglu`, the result is silu(first half) * second half. With `add_to`,
         which never comes with the other two, the result is added to that tensor in place, and it is returned.
         """
-        y = dense.product(x if norm is None else self.norm(x, norm), matrix)
+        y = dense.gemm(x if norm is None else self.norm(x, norm), matrix)
         if swiglu:
             return dense.swiglu(y)
         return y if add_to is None else add_to.add_(y)
@@ -87,7 +87,7 @@ class ReferenceKernels:
         distinct and in range whatever it holds, but all -1 if it is padding (`token_rows` is `Batch.row`).
         """
         x = self.norm(x, router.norm)
-        return x, *experts.choose(dense.product(x.float(), router.matrix), router.top_k, token_rows)
+        return x, *experts.choose(dense.gemm(x.float(), router.matrix), router.top_k, token_rows)
 
     def experts(self, x: Tensor, ids: Tensor, weights: Tensor, stacks: tuple[Experts, ...], add_to: Tensor) -> Tensor:
         """Add the weighted sum of each token's experts to `add_to` in place, and return that. `route` gives the rest.

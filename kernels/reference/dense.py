@@ -15,12 +15,12 @@ def rms_norm(x: Tensor, norm: Norm) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
 
 
-def product(x: Tensor, matrix: Matrix) -> Tensor:
+def gemm(x: Tensor, matrix: Matrix) -> Tensor:
     if matrix.data.dtype == x.dtype:
         return F.linear(x, matrix.data, matrix.bias)
     rows = max(1, SLAB_ITEMS // matrix.columns)
     slabs = (matrix.dense(slice(first, first + rows)).to(x.dtype) for first in range(0, matrix.rows, rows))
-    tail = [product(x, matrix.tail)] if matrix.tail else []
+    tail = [gemm(x, matrix.tail)] if matrix.tail else []
     y = torch.cat([F.linear(x, slab) for slab in slabs] + tail, -1)
     return y if matrix.bias is None else y + matrix.bias
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from pagemill.kernels.reference.dense import product, swiglu
+from pagemill.kernels.reference.dense import gemm, swiglu
 from pagemill.kernels.weights import Experts
 
 
@@ -23,5 +23,5 @@ def mix(x: Tensor, ids: Tensor, weights: Tensor, stacks: tuple[Experts, ...]) ->
             if expert >= 0:
                 tokens, slots = (ids == expert).nonzero(as_tuple=True)
                 gate_up, down = stack.matrices(expert)
-                results[tokens, slots] = product(swiglu(product(x[tokens], gate_up)), down)
+                results[tokens, slots] = gemm(swiglu(gemm(x[tokens], gate_up)), down)
     return (results * weights[..., None]).sum(1)
