@@ -28,9 +28,9 @@ class RoundingReference(ReferenceKernels):
             return super().linear(x, matrix, norm=norm, swiglu=swiglu, add_to=add_to)
         x = x if norm is None else self._norm(x, norm)
         inputs = torch.cat([_rounded(group) for group in x.float().split(activation_group(matrix, chosen), 1)], 1)
-        y = dense.product(inputs, replace(matrix, tail=None)).to(x.dtype)
+        y = dense.gemm(inputs, replace(matrix, tail=None)).to(x.dtype)
         if matrix.tail:
-            return torch.cat((y, dense.product(x, matrix.tail)), 1)
+            return torch.cat((y, dense.gemm(x, matrix.tail)), 1)
         return dense.swiglu(y) if swiglu else y if add_to is None else add_to.add_(y)
 
     def experts(self, x: Tensor, ids: Tensor, weights: Tensor, stacks: tuple[Experts, ...], add_to: Tensor) -> Tensor:
