@@ -4,10 +4,11 @@ from importlib.metadata import version
 
 from fastapi import FastAPI
 
-from pagemill.server import page, routes
+from pagemill.server import page
+from pagemill.server.api.errors import add_error_handlers
+from pagemill.server.api.router import router
 from pagemill.server.engine_client.link import EngineLink
 from pagemill.server.model import open_model
-from pagemill.server.protocol.dialects import add_error_handlers
 from pagemill.server.settings import Settings
 
 
@@ -26,7 +27,7 @@ def create_app(settings: Settings) -> FastAPI:
     app.state.names = model.names
     app.state.text = model.text
     app.state.link = EngineLink(model.options, settings)
-    for router in (routes.router, page.router):
-        app.include_router(router)
+    app.include_router(router)
+    app.include_router(page.router)
     add_error_handlers(app)
     return app

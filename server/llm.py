@@ -9,15 +9,16 @@ from typing import Any, Self
 from pagemill.engine.engine import Engine
 from pagemill.engine.errors import StartupError
 from pagemill.engine.ipc.messages import Logprob
+from pagemill.server.api.chat_completions.body import ChatBody
+from pagemill.server.api.completions.body import CompletionBody
+from pagemill.server.api.completions.submission import completion_submission
 from pagemill.server.errors import ApiError
 from pagemill.server.fields.base import Body, ModelBody, parse
 from pagemill.server.flags import settings_of
 from pagemill.server.model import open_model
 from pagemill.server.progress import progress_bar
-from pagemill.server.protocol.chat import ChatBody
-from pagemill.server.protocol.completions import CompletionBody
 from pagemill.server.reply import Delta, Reply, message
-from pagemill.server.submission import Builder, Submission, chat_submission, completion_submission
+from pagemill.server.submission import Builder, Submission, chat_submission
 
 log = logging.getLogger("pagemill")
 

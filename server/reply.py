@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pagemill.engine.ipc.messages import Logprob, Output
-from pagemill.server.chat.parser import ReplyParser
-from pagemill.server.chat.scanner import Piece, joined
+from pagemill.server.chat.parsing.parser import ReplyParser
+from pagemill.server.chat.parsing.scanner import Piece, joined
 from pagemill.server.errors import ApiError
 from pagemill.server.repetition import RepetitionDetector
 from pagemill.server.submission import Submission

@@ -9,22 +9,20 @@ from typing import Any
 
 from pagemill.engine.ipc.messages import EngineInfo, Reasoning, Request, Sampling
 from pagemill.engine.options import Adapter
-from pagemill.server.bans import bans_of
-from pagemill.server.chat.grammar import answer_fields, answer_grammar, calls_grammar, serialised
-from pagemill.server.chat.images import with_images
-from pagemill.server.chat.parser import Thinking, Tools
-from pagemill.server.chat.prompt import call_form, chat_prompt
-from pagemill.server.chat.request import ChatRequest, ChatSource
-from pagemill.server.chat.truncation import truncated_prompt
-from pagemill.server.chat.values import parameter_types
+from pagemill.server.bad_words import bans_of
+from pagemill.server.chat.prompts.images import with_images
+from pagemill.server.chat.prompts.render import call_form, chat_prompt
+from pagemill.server.chat.prompts.truncation import truncated_prompt
+from pagemill.server.chat.request import ChatRequest, ChatSource, Thinking
+from pagemill.server.chat.schemas.grammar import answer_fields, answer_grammar, calls_grammar, serialised
+from pagemill.server.chat.schemas.signatures import Tools, parameter_types
 from pagemill.server.errors import ApiError, PromptTooLong
-from pagemill.server.fields.base import MAX_LISTED_IN_ALL, MAX_SEQUENCES, MAX_TOKENIZED
+from pagemill.server.fields.base import MAX_TOKENIZED
 from pagemill.server.fields.sampling import Generation, RepetitionDetection, SamplingFields
-from pagemill.server.protocol.completions import CompletionBody
 from pagemill.server.text import Text
 from pagemill.server.text.tokenizer import TooLong
 
-CHAT_TOKENS, COMPLETION_TOKENS = 32768, 16  # the caps when none is given
+CHAT_TOKENS = 32768  # This is a chat's max_tokens if neither the request nor the operator sets one.
 EFFORT_BUDGETS = {"minimal": 256, "low": 2048}  # tokens of thought; higher efforts have no limit
 GREEDY_BELOW = 1e-5  # a temperature so low would overflow the logits
 BAN = -1e4  # a logit bias that no sampling overcomes
@@ -67,38 +65,6 @@ class Submission:
 Builder = Callable[[Any, Text, EngineInfo], Submission]  # from a protocol's body
 
 
-def completion_submission(body: CompletionBody, text: Text, info: EngineInfo) -> Submission:
-    given = body.prompts()
-    if len(given) * body.n > MAX_SEQUENCES:
-        raise ApiError(400, f"The number of prompts times n may be {MAX_SEQUENCES} at most.", "prompt")
-    cap = text.defaults.get("max_new_tokens", COMPLETION_TOKENS) if body.max_tokens is None else body.max_tokens
-    answer = answer_grammar(body)
-    shared = _request(body, text, info, text.defaults, cap, serialised(answer) if answer else None)
-    scores = [count for count in (body.logprobs if body.echo else None, body.prompt_logprobs) if count is not None]
-    shared = replace(shared, logprobs=body.logprobs, prompt_logprobs=max(scores, default=None))
-    listed = len(body.logit_bias) + len(body.stop_token_ids) + sum(map(len, shared.bad_words))
-    if len(given) * listed > MAX_LISTED_IN_ALL:
-        message = "The number of prompts times the tokens in logit_bias, stop_token_ids and bad_words"
-        raise ApiError(400, f"{message} may be {MAX_LISTED_IN_ALL:,} at most.", "prompt")
-    kept = _kept_tokens(body, cap, info)
-
-    def request_for(prompt: str | list[int]) -> Request:
-        if isinstance(prompt, str):
-            try:
-                prompt = text.tokenizer.encode(prompt, _read_limit(kept, info), body.add_special_tokens)
-            except TooLong:
-                raise PromptTooLong(info.max_model_len, "prompt") from None
-        return _with_prompt(shared, prompt[-kept:] if kept else prompt, info, "prompt")
-
-    requests = []
-    for index, prompt in enumerate(given):
-        try:
-            requests.append(request_for(prompt))
-        except ApiError as error:
-            raise error.of_prompt(index) if len(given) > 1 else error from None
-    return _submission(body, text, requests)
-
-
 def chat_submission(source: ChatSource, text: Text, info: EngineInfo) -> Submission:
     chat = source.chat_request()
     body = chat.generation
@@ -111,29 +77,29 @@ def chat_submission(source: ChatSource, text: Text, info: EngineInfo) -> Submiss
     if enforced:
         tools = replace(enforced, guided=True)
     guided = bool(enforced or answer) or budget is not None
-    kept = _kept_tokens(body, chat.max_tokens or 1, info)
+    kept = kept_tokens(body, chat.max_tokens or 1, info)
     render = truncated_prompt if chat.truncate else chat_prompt
     try:
         chat = with_images(chat, text, info.max_model_len, drops=chat.truncate or bool(kept))
-        prompt = render(text, chat, _read_limit(kept, info), open_thought=guided)
+        prompt = render(text, chat, tokenize_limit(kept, info), open_thought=guided)
     except TooLong:
         raise PromptTooLong(info.max_model_len, chat.param) from None
     prompt = prompt.last(kept) if kept else prompt
 
     grammar = calls_grammar(chat, enforced, answer) if enforced else serialised(answer) if answer else None
-    request = _request(body, text, info, text.chat_defaults[prompt.thinking != "no"], cap, grammar)
+    request = base_request(body, text, info, text.chat_defaults[prompt.thinking != "no"], cap, grammar)
     if chat.tools and chat.tool_choice == "none" and (opening := text.tokenizer.added.get("<tool_call>")):
         request.sampling.logit_bias[opening] = BAN
     context_limited = len(prompt.tokens) + request.max_tokens > info.max_model_len
     request = replace(
-        _with_prompt(request, prompt.tokens, info, chat.param),
+        with_prompt(request, prompt.tokens, info, chat.param),
         logprobs=chat.logprobs,
         prompt_logprobs=chat.prompt_logprobs,
         reasoning=_thought(text, budget) if guided and prompt.thinking != "no" else None,
         hints=prompt.hints,
         images=prompt.images,
     )
-    submission = _submission(body, text, [request])
+    submission = new_submission(body, text, [request])
     hidden = submission.hidden - {text.tokenizer.added.get(tag) for tag in MARKUP}
     fields = submission.grammar_fields + ("tools",) * bool(enforced)
     return replace(
@@ -168,7 +134,7 @@ def _thought(text: Text, budget: int | None) -> Reasoning:
     return Reasoning(end, text.tokenizer.encode("\n</think>\n\n", 64), budget)
 
 
-def _request(
+def base_request(
     body: Generation, text: Text, info: EngineInfo, defaults: dict[str, Any], cap: int, grammar: str | None
 ) -> Request:
     """All but the prompt."""
@@ -209,7 +175,7 @@ def _request(
     )
 
 
-def _kept_tokens(body: Generation, reply_tokens: int, info: EngineInfo) -> int | None:
+def kept_tokens(body: Generation, reply_tokens: int, info: EngineInfo) -> int | None:
     """How many of a prompt's last tokens `truncate_prompt_tokens` keeps."""
     asked = body.truncate_prompt_tokens
     kept = info.max_model_len - reply_tokens if asked == -1 else asked
@@ -219,11 +185,11 @@ def _kept_tokens(body: Generation, reply_tokens: int, info: EngineInfo) -> int |
     return kept
 
 
-def _read_limit(kept: int | None, info: EngineInfo) -> int:
+def tokenize_limit(kept: int | None, info: EngineInfo) -> int:
     return max(MAX_TOKENIZED, info.max_model_len) if kept else info.max_model_len
 
 
-def _with_prompt(request: Request, prompt: list[int], info: EngineInfo, field: str) -> Request:
+def with_prompt(request: Request, prompt: list[int], info: EngineInfo, field: str) -> Request:
     room = info.max_model_len - len(prompt)
     if not prompt:
         raise ApiError(400, f"{field} is empty.", field)
@@ -235,7 +201,7 @@ def _with_prompt(request: Request, prompt: list[int], info: EngineInfo, field: s
     )
 
 
-def _submission(body: Generation, text: Text, requests: list[Request]) -> Submission:
+def new_submission(body: Generation, text: Text, requests: list[Request]) -> Submission:
     stop = [each for each in ([body.stop] if isinstance(body.stop, str) else body.stop) if each]
     hidden = text.tokenizer.special if body.skip_special_tokens else frozenset()
     return Submission(

@@ -14,6 +14,7 @@ import uvloop
 
 from pagemill.engine.errors import StartupError
 from pagemill.engine.ipc.process import EngineProcess
+from pagemill.server.api.router import BODY_PATHS
 from pagemill.server.app import create_app
 from pagemill.server.batch.records import RecordFile
 from pagemill.server.batch.requests import RequestFile
@@ -23,7 +24,6 @@ from pagemill.server.flags import read_settings
 from pagemill.server.logs import start_logging
 from pagemill.server.logs.start import announce
 from pagemill.server.progress import progress_bar
-from pagemill.server.routes import BODY_PATHS
 from pagemill.server.settings import Settings
 from pagemill.server.transport.middleware import guarded
 

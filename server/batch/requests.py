@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from pagemill.engine.errors import StartupError
+from pagemill.server.api.router import BODY_PATHS
 from pagemill.server.errors import ApiError
 from pagemill.server.fields.base import read_json
-from pagemill.server.routes import BODY_PATHS
 
 EXAMPLE = '{"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": {...}}'
 # Lines run side by side, and a later run skips some, so none may change the server for those after it.

@@ -8,11 +8,11 @@ from typing import Any
 import msgspec
 from starlette.types import ASGIApp, Message
 
+from pagemill.server.api.common.dialect import OPENAI
 from pagemill.server.batch.records import RecordFile
 from pagemill.server.batch.requests import Line, call_of
 from pagemill.server.batch.weights import Weights
 from pagemill.server.errors import ApiError
-from pagemill.server.protocol.dialects import OPENAI
 
 MAX_OPEN_CHARACTERS = 2**26  # of the lines that are being answered
 PAUSE_SECONDS = 0.25  # while the server is busy, or its engine is being replaced

@@ -1,1 +1,1 @@
-"""Conversations on their way in, and thoughts and tool calls on their way out."""
+"""Conversations: `prompts/` renders them, `schemas/` constrains the reply, and `parsing/` reads the reply."""

@@ -15,6 +15,9 @@ from pagemill.server.text.template import Effort
 Message = dict[str, Any]
 IMAGE_MARK = f"image{secrets.token_hex(12)}:"
 
+# Where a reply starts: outside any thought, at the start of one, in the middle of one, or where the model may open one.
+Thinking = Literal["no", "open", "resumed", "maybe"]
+
 
 class Attachment(NamedTuple):
     medium: str  # such as "image" or "audio"; only images can be read

@@ -8,8 +8,8 @@ from typing import Any
 
 import msgspec
 
+from pagemill.server.api.anthropic.body import BILLING_LINE
 from pagemill.server.fields.base import check_values
-from pagemill.server.protocol.messages import BILLING_LINE
 
 PROMPT_HEAD = 1024  # characters or tokens
 

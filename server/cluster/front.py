@@ -13,10 +13,11 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from pagemill.server import page
+from pagemill.server.api.common.dialect import KEY_HEADERS
+from pagemill.server.api.errors import dialect_of
+from pagemill.server.api.operations.routes import exposition
 from pagemill.server.cluster.affinity import conversation_key
 from pagemill.server.errors import ApiError
-from pagemill.server.protocol.dialects import KEY_HEADERS, dialect_of
-from pagemill.server.routes.operations import exposition
 from pagemill.server.threads import in_thread
 
 log = logging.getLogger("pagemill")

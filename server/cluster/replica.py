@@ -11,11 +11,11 @@ from pagemill.engine.ipc import wire
 from pagemill.engine.ipc.messages import EngineInfo
 from pagemill.engine.ipc.process import EngineProcess
 from pagemill.server import page
+from pagemill.server.api.operations.routes import metric_families
 from pagemill.server.app import create_app
 from pagemill.server.cluster.switchboard import attend
 from pagemill.server.engine_client.link import EngineLink
 from pagemill.server.logs import requests
-from pagemill.server.routes.operations import metric_families
 from pagemill.server.settings import Settings
 
 MAX_BATCH = 256

@@ -156,6 +156,14 @@ class Generation(ModelBody, SamplingFields):
     def in_own_fields(cls, data: dict[str, Any]) -> dict[str, Any]:
         return translated(data, cls, generates=True)
 
+    def echoed_prompts(self) -> list[str | list[int]]:
+        """Returns the prompts that the reply repeats."""
+        return []
+
+    def prompt_top_logprobs(self) -> tuple[int | None, int | None]:
+        """Returns how many top logprobs each prompt token gets through `echo`, and through `prompt_logprobs`."""
+        return None, None
+
     @property
     def structured_field(self) -> str:
         """The name under which the client gave `structured_outputs`."""

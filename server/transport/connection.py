@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
+from pagemill.server.api.errors import dialect_of
 from pagemill.server.errors import ApiError
-from pagemill.server.protocol.dialects import dialect_of
 from pagemill.server.transport.budget import Budget
 
 log = logging.getLogger("pagemill")

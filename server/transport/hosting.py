@@ -19,11 +19,11 @@ from prometheus_client.core import Metric
 from starlette.types import ASGIApp
 
 from pagemill.engine.ipc.process import EngineProcess
+from pagemill.server.api.operations.routes import metric_families
+from pagemill.server.api.router import BODY_PATHS
 from pagemill.server.app import create_app
 from pagemill.server.logs.start import announce
 from pagemill.server.logs.throughput import ReadMetrics, log_throughput
-from pagemill.server.routes import BODY_PATHS
-from pagemill.server.routes.operations import metric_families
 from pagemill.server.settings import Settings
 from pagemill.server.transport.connection import Budgets, Connection
 from pagemill.server.transport.listener import BACKLOG, url_of

@@ -15,9 +15,10 @@ from dataclasses import dataclass, field
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from pagemill.server.api.common.dialect import KEY_HEADERS
+from pagemill.server.api.errors import dialect_of
 from pagemill.server.errors import ApiError
 from pagemill.server.logs.requests import Outcome, RequestLog, begin, note_error
-from pagemill.server.protocol.dialects import KEY_HEADERS, dialect_of
 from pagemill.server.settings import Settings
 
 log = logging.getLogger("pagemill")

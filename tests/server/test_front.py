@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
-from pagemill.server.routes import BODY_PATHS
+from pagemill.server.api.router import BODY_PATHS
 from pagemill.server.settings import Settings
 from pagemill.server.transport.middleware import guarded
 

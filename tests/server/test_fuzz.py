@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 from scripted import CHAT, COMPLETIONS, HELLO, MESSAGES, RESPONSES, Api, text_of, xml_call
 from servers import serve
 
-from pagemill.server.chat.parser import ReplyParser, Tools
-from pagemill.server.chat.values import parameter_types
+from pagemill.server.chat.parsing.parser import ReplyParser
+from pagemill.server.chat.schemas.signatures import Tools, parameter_types
 from pagemill.server.cluster.affinity import conversation_key
 from pagemill.server.text.stops import StopStrings
 

@@ -14,11 +14,11 @@ from pagemill.engine.errors import StartupError
 from pagemill.engine.ipc import process
 from pagemill.engine.ipc.messages import Request
 from pagemill.engine.options import Adapter
+from pagemill.server.api.common.dialect import OPENAI
 from pagemill.server.engine_client import link as link_module
 from pagemill.server.engine_client import supervisor
 from pagemill.server.engine_client.link import EngineLink, Rerun
 from pagemill.server.errors import ApiError
-from pagemill.server.protocol.dialects import OPENAI
 from pagemill.server.settings import Settings
 
 

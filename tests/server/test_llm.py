@@ -19,7 +19,7 @@ def llm():
 
 
 def test_the_routes_import_no_torch():
-    code = "import sys, pagemill.server.routes; sys.exit(bool({'torch', 'transformers'} & set(sys.modules)))"
+    code = "import sys, pagemill.server.api.router; sys.exit(bool({'torch', 'transformers'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

@@ -11,11 +11,11 @@ from fastapi.testclient import TestClient
 from scripted import CHAT, COMPLETIONS, HELLO, Api, text_of
 
 from pagemill.engine.ipc.messages import EngineInfo, EngineStats
+from pagemill.server.api.router import BODY_PATHS
 from pagemill.server.errors import ApiError
 from pagemill.server.logs import requests, throughput
 from pagemill.server.logs.start import announce
 from pagemill.server.metrics import Metrics
-from pagemill.server.routes import BODY_PATHS
 from pagemill.server.settings import Settings
 from pagemill.server.text import load_text
 from pagemill.server.transport.middleware import guarded

@@ -5,7 +5,7 @@ import httpx
 import pytest
 from fastapi import FastAPI, Request
 
-from pagemill.server.protocol.dialects import add_error_handlers
+from pagemill.server.api.errors import add_error_handlers
 from pagemill.server.settings import Settings
 from pagemill.server.transport.middleware import guarded
 

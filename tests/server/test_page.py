@@ -22,9 +22,9 @@ from servers import eventually, serve
 
 from pagemill.engine.ipc.messages import EngineInfo, EngineStats
 from pagemill.server import page as live_page
+from pagemill.server.api.router import BODY_PATHS
 from pagemill.server.metrics import Metrics
 from pagemill.server.names import ServedNames
-from pagemill.server.routes import BODY_PATHS
 from pagemill.server.settings import Settings
 from pagemill.server.transport.middleware import Gate
 

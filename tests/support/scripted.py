@@ -12,9 +12,9 @@ from fastapi import FastAPI
 from fastapi.testclient import TestClient
 
 from pagemill.engine.ipc.messages import Logprob, Output
+from pagemill.server.api.errors import add_error_handlers
+from pagemill.server.api.router import router
 from pagemill.server.names import ServedNames
-from pagemill.server.protocol.dialects import add_error_handlers
-from pagemill.server.routes import router
 from pagemill.server.settings import Settings
 from pagemill.server.text import load_text
 

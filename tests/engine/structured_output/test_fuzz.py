@@ -19,9 +19,9 @@ from scripted import HELLO, INFO, text_of, tool
 
 from pagemill.engine.errors import RequestError
 from pagemill.engine.structured_output.grammars import client
+from pagemill.server.api.chat_completions.body import ChatBody
 from pagemill.server.errors import ApiError
 from pagemill.server.fields.base import parse
-from pagemill.server.protocol.chat import ChatBody
 from pagemill.server.submission import chat_submission
 
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 0))

@@ -10,8 +10,8 @@ from grammar_states import allowed, new_guides
 from scripted import CHAT, HELLO, INFO, Api, text_of, tool, xml_call
 
 from pagemill.engine.errors import RequestError
+from pagemill.server.api.chat_completions.body import ChatBody
 from pagemill.server.fields.base import parse
-from pagemill.server.protocol.chat import ChatBody
 from pagemill.server.submission import chat_submission
 
 SEATS = {"type": "integer", "minimum": 1, "maximum": 9}

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from scripted import HELLO, text_of, xml_call
 
-from pagemill.server.chat.parser import ReplyParser, Tools
-from pagemill.server.chat.scanner import Scanner, joined
-from pagemill.server.chat.values import parameter_types
+from pagemill.server.chat.parsing.parser import ReplyParser
+from pagemill.server.chat.parsing.scanner import Scanner, joined
+from pagemill.server.chat.schemas.signatures import Tools, parameter_types
 from pagemill.server.reply import Delta
 
 STRING, NULL = {"type": "string"}, {"type": "null"}

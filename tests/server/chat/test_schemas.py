@@ -19,11 +19,11 @@ from llguidance import LLTokenizer, TokenizerWrapper
 from pydantic import BaseModel, Field, SecretStr
 
 from pagemill.engine.structured_output.grammars.worker import compile_grammar
-from pagemill.server.chat.grammar import answer_grammar, calls_grammar, serialised
-from pagemill.server.chat.parser import ReplyParser, Tools
+from pagemill.server.chat.parsing.parser import ReplyParser
+from pagemill.server.chat.parsing.scanner import joined
 from pagemill.server.chat.request import ChatRequest, Function
-from pagemill.server.chat.scanner import joined
-from pagemill.server.chat.values import parameter_types
+from pagemill.server.chat.schemas.grammar import answer_grammar, calls_grammar, serialised
+from pagemill.server.chat.schemas.signatures import Tools, parameter_types
 from pagemill.server.errors import ApiError
 from pagemill.server.fields.sampling import Generation
 from pagemill.server.reply import Delta

@@ -1,0 +1,1 @@
+"""Splits generated text into reasoning, content and tool calls while it streams."""

@@ -1,0 +1,1 @@
+"""Turns a conversation into the tokens and images of a prompt."""

@@ -1,0 +1,137 @@
+"""Renders a conversation and tokenises it, once."""
+
+import secrets
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pagemill.engine.ipc.messages import Image
+from pagemill.server.chat.prompts.conversation import in_call_order, is_query, one_system_prompt
+from pagemill.server.chat.prompts.images import encode_with_images, with_images
+from pagemill.server.chat.request import ChatRequest, Thinking
+from pagemill.server.errors import ApiError
+from pagemill.server.text import Text
+from pagemill.server.text.template import CallForm, ChatTemplate
+from pagemill.server.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class ChatPrompt:
+    tokens: list[int]
+    hints: list[int]  # see Request.hints
+    thinking: Thinking
+    images: list[Image]
+
+    def last(self, count: int) -> "ChatPrompt":
+        """Its last tokens. An image that the cut would pass through is left out whole."""
+        cut = max(len(self.tokens) - count, 0)
+        cut = next((image.end for image in self.images if image.start < cut < image.end), cut)
+        images = [replace(image, start=image.start - cut) for image in self.images if image.start >= cut]
+        return ChatPrompt(self.tokens[cut:], [hint - cut for hint in self.hints if hint > cut], self.thinking, images)
+
+
+def chat_prompt(text: Text, chat: ChatRequest, limit: int, open_thought: bool = False) -> ChatPrompt:
+    """Raises TooLong far beyond `limit` tokens. `open_thought` starts a thought that the model would start."""
+    template, tokenizer = text.template, text.tokenizer
+    if template is None or not tokenizer.present:
+        message = "This model has no chat template. Use /v1/completions, or pass --chat-template."
+        raise ApiError(400, message, chat.param)
+    chat = with_images(chat, text)
+    messages = tokenizer.escape(one_system_prompt(in_call_order(chat.messages)))
+    continued = chat.continue_final_message
+    variables = _variables(text, template, chat)
+
+    rendered = _render(template, messages, variables, continued)
+    thinking = _thinking(template, rendered, continued)
+    if thinking == "maybe" and open_thought:
+        rendered, thinking = rendered + "<think>\n", "open"
+    if chat.images:
+        tokens, images = encode_with_images(rendered, chat, text, limit, bool(variables.get("add_vision_id")))
+    else:
+        tokens, images = tokenizer.encode(rendered, limit), []
+
+    last_query = max((index for index, message in enumerate(messages) if is_query(message)), default=0)
+    replies = sum(message["role"] == "assistant" for message in messages[last_query:])
+    return ChatPrompt(
+        tokens, _hints(template, tokenizer, tokens, replies + variables["add_generation_prompt"]), thinking, images
+    )
+
+
+def call_form(text: Text, chat: ChatRequest) -> CallForm | None:
+    """The form in which this request's prompt has the model write its tool calls."""
+    if text.template is None:
+        return None
+    first = one_system_prompt(chat.messages)[0]
+    system = [{"role": "system", "content": first["content"]}] if first["role"] == "system" else []
+    return text.template.call_form(system, _variables(text, text.template, chat))
+
+
+def _variables(text: Text, template: ChatTemplate, chat: ChatRequest) -> dict[str, Any]:
+    tokenizer = text.tokenizer
+    implied = {"reasoning_effort": chat.effort, "enable_thinking": chat.effort != "none"} if chat.effort else {}
+    variables = template.with_known_effort(text.template_defaults | implied | tokenizer.escape(chat.template_variables))
+    variables["add_generation_prompt"] = chat.add_generation_prompt and not chat.continue_final_message
+    listed = [tool for tool in chat.tools if not tool.deferred] or chat.tools
+    variables["tools"] = tokenizer.escape([{"type": "function", "function": tool.shown} for tool in listed]) or None
+    return variables
+
+
+def _render(template: ChatTemplate, messages: list[dict[str, Any]], variables: dict[str, Any], continued: bool) -> str:
+    mark = secrets.token_hex(8)
+    messages = [dict(message) for message in messages]
+    if continued:
+        last = messages[-1]
+        last["reasoning_content" if not last["content"] and "reasoning_content" in last else "content"] += f"{mark} "
+    if template.needs_user and not any(map(is_query, messages)):
+        messages.insert(messages[0]["role"] == "system", {"role": "user", "content": ""})
+
+    rendered = _render_in_place(template, messages, variables)
+
+    if not continued:
+        return rendered
+    start, found, rest = rendered.partition(mark)
+    if not found:
+        raise ApiError(400, "The chat template leaves out the message to be continued.", "continue_final_message")
+    return start if rest.startswith(" ") else start.rstrip()  # as the template would have trimmed it
+
+
+def _render_in_place(template: ChatTemplate, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
+    """An aside or a late system message passes the template as a tool's result, so earlier turns stay as they were."""
+    mark = secrets.token_hex(8)
+    openings = {role: f"<tool_response>{role}{mark}" for role in ("system", "user")}
+    closing = f"{mark}</tool_response>"
+    late = not template.takes_late_system
+    wrapped = [message for message in messages[1:] if message.get("aside") or (late and message["role"] == "system")]
+    for message in wrapped:
+        message.update(role="user", content=openings[message["role"]] + message["content"].strip() + closing)
+    rendered = template.render(messages, variables)
+    if wrapped:
+        header = template.user_header
+        rendered = rendered.replace(f"{header}\n{openings['system']}", header.replace("user", "system") + "\n")
+        for tag in (*openings.values(), closing):
+            rendered = rendered.replace(tag, "")
+    return rendered
+
+
+def _thinking(template: ChatTemplate, rendered: str, continued: bool) -> Thinking:
+    if not template.thinks:
+        return "no"
+    if continued:
+        turn = rendered.rpartition(template.assistant_header or "\0")[2]
+        return "resumed" if turn.rfind("<think>") > turn.rfind("</think>") else "no"
+    end = rendered[-64:].rstrip()
+    if end.endswith("<think>"):
+        return "open"
+    return "maybe" if template.opens_own_thought and not end.endswith("</think>") else "no"
+
+
+def _hints(template: ChatTemplate, tokenizer: Tokenizer, tokens: list[int], replies: int) -> list[int]:
+    """Where the system prompt and tools end, and the first and last of the `replies` headers since the last query."""
+    user, assistant = (tokenizer.encode(header, 1024) for header in (template.user_header, template.assistant_header))
+    headers = [start + len(assistant) for start in _find(tokens, assistant)][-max(replies, 1) :] or [len(tokens)]
+    return sorted({*_find(tokens, user)[:1], headers[0], headers[-1]} - {0})
+
+
+def _find(tokens: list[int], header: list[int]) -> list[int]:
+    """A header starts with a special token, which no message can hold."""
+    first = header[0] if header else None
+    return [at for at, token in enumerate(tokens) if token == first and tokens[at : at + len(header)] == header]
