@@ -12,7 +12,7 @@ COMMANDS = {
     "run-batch": ("pagemill.server.batch.cli", "answer a file of requests in OpenAI's batch format"),
     "bench": ("pagemill.benchmarks.cli", "load-test a server, or run the experiments"),
     "plan": ("pagemill.benchmarks.planner", "predict seats and speed on a device, without the weights"),
-    "check": ("pagemill.engine.check.cli", "check the GPU's kernels for rightness and speed"),
+    "check": ("pagemill.engine.check.cli", "check the GPU's kernels for correctness and speed"),
 }
 USAGE = "\n".join(
     [

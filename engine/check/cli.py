@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from pagemill.engine.check.findings import Finding
-from pagemill.engine.check.shapes import MINIATURE, PUBLISHED, miniature_of, widened, write_config
+from pagemill.engine.check.shapes import MINIATURE, PUBLISHED, miniature_of, scaled_for_ranks, write_config
 from pagemill.engine.checkpoint.config import read_config
 from pagemill.engine.errors import StartupError
 from pagemill.engine.models.shard import Shard
@@ -68,16 +68,16 @@ def main(argv: list[str]) -> int:
 
 
 def _options(flags: argparse.Namespace, scratch: str, shape_name: str | None) -> EngineOptions:
-    rehearsal = flags.device == "cpu" and not flags.target
+    interpreted = flags.device == "cpu" and not flags.target
     shape = PUBLISHED[shape_name or "4B"]
-    if rehearsal:
+    if interpreted:
         shape = miniature_of(shape) if shape_name else MINIATURE
-        shape = widened(shape, flags.tensor_parallel_size)
+        shape = scaled_for_ranks(shape, flags.tensor_parallel_size)
     folder = flags.model or write_config(tempfile.mkdtemp(dir=scratch), shape)
     Shard(0, flags.tensor_parallel_size).config(read_config(folder))
     options = EngineOptions(folder, device=flags.device, kernels="triton", quantization=flags.quantization)
     options = replace(options, kv_cache_dtype=flags.kv_cache_dtype, tensor_parallel_size=flags.tensor_parallel_size)
-    if rehearsal:
+    if interpreted:
         options = replace(options, max_num_seqs=4, max_num_batched_tokens=32, kv_cache_memory_bytes=2**25)
     return options if flags.model else replace(options, load_format="dummy")
 
@@ -89,7 +89,7 @@ def _findings(flags: argparse.Namespace, scratch: str) -> Findings:
         from pagemill.engine.check import suites, targets
         from pagemill.engine.check.context import CheckContext
         from pagemill.engine.check.golden import Golden
-        from pagemill.engine.check.worker import run_apart
+        from pagemill.engine.check.worker import run_isolated
         from pagemill.engine.distributed.workers import check_machine
     except ImportError as error:
         raise StartupError(f"{error}. Install torch, triton, safetensors and numpy; triton needs Linux.") from None
@@ -111,7 +111,7 @@ def _findings(flags: argparse.Namespace, scratch: str) -> Findings:
         for group in groups:
             own = replace(_options(flags, scratch, group.shape or flags.shape), **group.options)
             prefix = f"{group.label}: " if group.label else ""
-            for check, finding in run_apart(CheckContext(own, flags.golden), group.checks):
+            for check, finding in run_isolated(CheckContext(own, flags.golden), group.checks):
                 yield check.__name__, f"{prefix}{check.__doc__}", replace(finding, setup=group.label)
 
     return run()

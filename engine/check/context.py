@@ -26,9 +26,9 @@ class Sizes:
     context: int = 320
     long_prompt: int = 32_000
     long_context: int = 200_000
-    far_item: int = 2**31
+    high_offset: int = 2**31
     prefill: int = 2048
-    product_tokens: tuple[int, ...] = (1, 32, 256, 2048)
+    gemm_tokens: tuple[int, ...] = (1, 32, 256, 2048)
     stream: tuple[int, int] = (128, 384)  # These are the tokens in and out.
     offline: tuple[int, int, int] = (512, 256, 128)  # These are the requests, and each one's tokens in and out.
     matrix: int = 4096
@@ -36,9 +36,9 @@ class Sizes:
 
 
 # On a CPU every kernel runs in the interpreter, which tries out the checks themselves and measures nothing of use.
-REHEARSAL = Sizes(
+INTERPRETED = Sizes(
     prompts=(2, 7), reply=1, chunk=5, sequences=(2,), drafting_sequences=(1,), context=3, long_prompt=9,
-    long_context=300, far_item=2**16, prefill=4, product_tokens=(1,), stream=(2, 2), offline=(2, 4, 2), matrix=64,
+    long_context=300, high_offset=2**16, prefill=4, gemm_tokens=(1,), stream=(2, 2), offline=(2, 4, 2), matrix=64,
     repeats=1,
 )  # fmt: skip
 
@@ -54,7 +54,7 @@ class CheckContext:
 
     @property
     def sizes(self) -> Sizes:
-        return REHEARSAL if self.options.device == "cpu" else Sizes()
+        return INTERPRETED if self.options.device == "cpu" else Sizes()
 
     @cached_property
     def loaded(self) -> LoadedModel:

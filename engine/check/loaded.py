@@ -86,7 +86,7 @@ class LoadedModel:
 
 
 @dataclass(eq=False)
-class Seated:
+class ManualSequence:
     slot: int
     tokens: list[int]
     computed: int
@@ -104,7 +104,7 @@ class ManualScheduler:
         blocks = range(1, len(self.runner.pool.data))
         self._free, self._slots, self._next = iter(reversed(blocks) if self.high else blocks), count(), StepInput()
 
-    def slot(self, tokens: list[int], computed: int = 0, sampling: Sampling = warmup.GREEDY) -> Seated:
+    def slot(self, tokens: list[int], computed: int = 0, sampling: Sampling = warmup.GREEDY) -> ManualSequence:
         layout, slot = self.runner.pool.layout, next(self._slots)
         kv = [next(self._free) for _ in range(_kv_blocks(len(tokens), layout.max_drafts))]
         state = [next(self._free) for _ in range(layout.state_blocks)]
@@ -112,9 +112,11 @@ class ManualScheduler:
         self._next.admitted.append(NewSequence(slot, 0, sampling, None if sampling == warmup.GREEDY else (tokens, [])))
         self._next.kv_edits += [(slot, *entry) for entry in enumerate(kv)]
         self._next.state_edits += [(slot, *entry) for entry in enumerate(state)]
-        return Seated(slot, tokens, computed)
+        return ManualSequence(slot, tokens, computed)
 
-    def step(self, decode: Iterable[tuple[Seated, int]], prefill: Iterable[tuple[Seated, int]] = ()) -> StepInput:
+    def step(
+        self, decode: Iterable[tuple[ManualSequence, int]], prefill: Iterable[tuple[ManualSequence, int]] = ()
+    ) -> StepInput:
         """Rows of those many tokens, each from where its sequence has come to."""
         step, self._next = self._next, StepInput()
         for rows, is_prefill in ((decode, False), (prefill, True)):
@@ -129,7 +131,7 @@ class ManualScheduler:
         One prompt after another is computed in chunks, in the same steps as the replies to the earlier ones.
         """
         runner, ends = self.runner, {self.slot(prompt + reply): len(prompt) for prompt, reply in zip(prompts, replies)}
-        found: dict[Seated, list[Tensor]] = {each: [] for each in ends}
+        found: dict[ManualSequence, list[Tensor]] = {each: [] for each in ends}
         while live := [each for each in ends if each.computed < len(each.tokens)]:
             decode = [(each, 1) for each in live if each.computed >= ends[each]]
             prefill = [(each, min(chunk, ends[each] - each.computed)) for each in live if each.computed < ends[each]]

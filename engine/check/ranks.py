@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from pagemill.engine.check.context import CheckContext
+from pagemill.engine.check.correctness import SLACK, float32_runner
 from pagemill.engine.check.findings import Finding, at_most, no_room
 from pagemill.engine.check.loaded import LoadedModel, ManualScheduler
-from pagemill.engine.check.rightness import SLACK, float32_runner
 from pagemill.engine.checkpoint.config import read_config
 from pagemill.engine.distributed.group import Group
 from pagemill.engine.distributed.workers import Workers
@@ -34,7 +34,7 @@ def collectives(check: CheckContext) -> Iterator[Finding]:
     """Each collective, in a graph and outside in turn"""
     width, sizes = read_config(check.options.folder).hidden_size, check.sizes
     with Workers(check.options.tensor_parallel_size, check.device.type) as workers:
-        for tokens in sizes.product_tokens:
+        for tokens in sizes.gemm_tokens:
             yield from workers.run(collective_findings, (tokens, width), sizes.repeats)
 
 

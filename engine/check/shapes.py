@@ -46,7 +46,7 @@ QWEN_35B_A3B = QWEN_4B | {
 PUBLISHED = {"4B": QWEN_4B, "27B": QWEN_27B, "35B-A3B": QWEN_35B_A3B}
 
 # Small enough for Triton's interpreter.
-_NARROW = {
+_SMALL = {
     "vocab_size": 128,
     "hidden_size": 32,
     "intermediate_size": 32,
@@ -65,7 +65,7 @@ _NARROW = {
     "linear_value_head_dim": 32,
     "max_position_embeddings": 1024,
 }
-MINIATURE = QWEN_4B | _NARROW
+MINIATURE = QWEN_4B | _SMALL
 
 
 def miniature_of(shape: dict[str, Any]) -> dict[str, Any]:
@@ -74,10 +74,10 @@ def miniature_of(shape: dict[str, Any]) -> dict[str, Any]:
         "num_attention_heads": shape["num_attention_heads"] // shape["num_key_value_heads"],
         "linear_num_value_heads": shape["linear_num_value_heads"] // shape["linear_num_key_heads"],
     }
-    return shape | _NARROW | ratios
+    return shape | _SMALL | ratios
 
 
-def widened(shape: dict[str, Any], ranks: int) -> dict[str, Any]:
+def scaled_for_ranks(shape: dict[str, Any], ranks: int) -> dict[str, Any]:
     """Each of that many ranks gets the shape's heads, channels and tokens."""
     return {
         name: value * ranks if name.endswith(("_heads", "intermediate_size", "vocab_size")) else value

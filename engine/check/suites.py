@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from pagemill.engine.check import ranks, rightness, serving, speed, tiles
+from pagemill.engine.check import correctness, ranks, serving, speed, tiles
 from pagemill.engine.check.context import Check
 from pagemill.engine.errors import StartupError
 
@@ -19,8 +19,8 @@ class Group(NamedTuple):
     options: Mapping[str, Any] = MappingProxyType({})
 
 
-CORRECTNESS: list[Check] = [rightness.kernels, rightness.model, rightness.drafts, rightness.long_context]
-TIMINGS: list[Check] = [speed.limits, speed.steps, tiles.products, tiles.experts, tiles.mixers, tiles.small_kernels]
+CORRECTNESS: list[Check] = [correctness.kernels, correctness.model, correctness.drafts, correctness.long_context]
+TIMINGS: list[Check] = [speed.limits, speed.steps, tiles.gemms, tiles.experts, tiles.mixers, tiles.small_kernels]
 SERVING: list[Check] = [serving.start, serving.stream, serving.long_prompt, serving.throughput]
 ONE_STREAM: list[Check] = [serving.start, serving.stream]
 NO_DRAFTS = {"speculation": "off"}  # Dummy weights would reject every draft.
@@ -35,8 +35,8 @@ REPORT = [
     Group([speed.steps], "4B, float16 state", options={"mamba_ssm_cache_dtype": "float16"}),
     Group([serving.throughput], "4B, float16 state", options=NO_DRAFTS | {"mamba_ssm_cache_dtype": "float16"}),
     Group([serving.start, serving.throughput, serving.long_prompt], "4B, no drafts", options=NO_DRAFTS),
-    Group([rightness.model, speed.steps], "27B in FP8", "27B", {"quantization": "fp8"}),
-    Group([rightness.model, speed.steps], "35B-A3B in FP8", "35B-A3B", {"quantization": "fp8"}),
+    Group([correctness.model, speed.steps], "27B in FP8", "27B", {"quantization": "fp8"}),
+    Group([correctness.model, speed.steps], "35B-A3B in FP8", "35B-A3B", {"quantization": "fp8"}),
 ]
 
 
@@ -44,13 +44,13 @@ def groups_for(flags: Namespace) -> list[Group]:
     if flags.report:
         groups = REPORT
     elif flags.golden:
-        groups = [Group([rightness.golden])]
+        groups = [Group([correctness.golden])]
     elif flags.profile:
         groups = [Group([speed.profile])]
     elif flags.tune:
-        groups = [Group([tiles.tune]), Group([rightness.kernels, rightness.model, speed.limits, speed.steps])]
+        groups = [Group([tiles.tune]), Group([correctness.kernels, correctness.model, speed.limits, speed.steps])]
     elif flags.tensor_parallel_size > 1:
-        groups = [Group([check]) for check in (ranks.collectives, rightness.kernels, ranks.split_model)]
+        groups = [Group([check]) for check in (ranks.collectives, correctness.kernels, ranks.split_model)]
         groups.append(Group(SERVING))
     else:
         groups = [Group(CORRECTNESS + TIMINGS), Group(SERVING)]

@@ -12,7 +12,7 @@ from pagemill.engine.check.loaded import LoadedModel
 from pagemill.engine.options import EngineOptions
 from pagemill.engine.start import warmup
 from pagemill.engine.tuning.candidates import with_candidates
-from pagemill.engine.tuning.selftest.compiling import compile_for, distinct, recorded, side_by_side, variant
+from pagemill.engine.tuning.selftest.compiling import compile_for, distinct, parallel_map, recorded, variant
 from pagemill.engine.tuning.watchdog import cause
 from pagemill.kernels.triton.launch import Launch
 from pagemill.kernels.triton.tuning import for_target
@@ -49,7 +49,7 @@ def compile_all(options: EngineOptions, capability: int) -> Iterator[Finding]:
             launch for launch in launches_for(replace(options, **changes), capability) if variant(launch) not in seen
         ]
         seen.update(map(variant, new))
-        yield from side_by_side(partial(compiled, setup, capability=capability), new)
+        yield from parallel_map(partial(compiled, setup, capability=capability), new)
 
 
 def compiled(setup: str, launch: Launch, capability: int) -> Finding:

@@ -22,9 +22,9 @@ from pagemill.engine.models.layers import AttentionBlock, DeltaNetBlock, Experts
 from pagemill.engine.spec_decode.mtp import MtpDrafter
 from pagemill.engine.start import warmup
 from pagemill.engine.tuning.autotuner import Autotuner
-from pagemill.engine.tuning.candidates import LAYERS, described, product_candidates
+from pagemill.engine.tuning.candidates import LAYERS, described, gemm_candidates
 from pagemill.engine.tuning.selftest.compiling import compile_ahead, recorded
-from pagemill.engine.tuning.selftest.products import Use
+from pagemill.engine.tuning.selftest.gemms import GemmUse
 from pagemill.engine.tuning.watchdog import cause
 from pagemill.engine.weights import quantize
 from pagemill.kernels.triton import TritonKernels
@@ -57,11 +57,11 @@ def tune(check: CheckContext) -> Iterator[Finding]:
 
 
 def _described(change: dict[str, Any]) -> str:
-    values = {name: set(value.values()) or "plain" if name == "products" else value for name, value in change.items()}
+    values = {name: set(value.values()) or "plain" if name == "gemms" else value for name, value in change.items()}
     return " ".join(f"{name}={value}" for name, value in values.items())
 
 
-def products(check: CheckContext) -> Iterator[Finding]:
+def gemms(check: CheckContext) -> Iterator[Finding]:
     """The MLP's two products with their norm and SwiGLU, in each weight format"""
     loaded = check.loaded
     blocks = [block for block in loaded.model.decoder.blocks if isinstance(block, MlpBlock)][:LAYERS]
@@ -72,13 +72,16 @@ def products(check: CheckContext) -> Iterator[Finding]:
         layers = [replace(b, gate_up=_rounded(b.gate_up, kind), down=_rounded(b.down, kind)) for b in blocks]
         matrices = layers[0].gate_up.parts + layers[0].down.parts
         moved, weights = sum(m.nbytes for m in matrices), sum(m.rows * m.columns for m in matrices)
-        for tokens in check.sizes.product_tokens:
-            uses = [Use(layers[0].gate_up.parts[0], "swiglu", tokens), Use(layers[0].down.parts[0], "add", tokens)]
-            rivals = product_candidates(uses, loaded.dtype, loaded.kernels.tuning)
+        for tokens in check.sizes.gemm_tokens:
+            uses = [
+                GemmUse(layers[0].gate_up.parts[0], "swiglu", tokens),
+                GemmUse(layers[0].down.parts[0], "add", tokens),
+            ]
+            rivals = gemm_candidates(uses, loaded.dtype, loaded.kernels.tuning)
             likeliest = {key: tiles[0] for key, tiles, _ in rivals}
-            candidates: list[dict[str, Any]] = [{"products": {}}, {"products": likeliest}]
-            candidates += [{"products": {}, "deterministic": True}] * (not kind.bits)
-            candidates += [{"products": {}, "fp8_arithmetic": False}] * (kind is MatrixFormat.FP8)
+            candidates: list[dict[str, Any]] = [{"gemms": {}}, {"gemms": likeliest}]
+            candidates += [{"gemms": {}, "deterministic": True}] * (not kind.bits)
+            candidates += [{"gemms": {}, "fp8_arithmetic": False}] * (kind is MatrixFormat.FP8)
             x, total = torch.randn((2, tokens, loaded.config.hidden_size), dtype=loaded.dtype, device=check.device)
             subject = f"{kind.value if kind.bits else '16 bits'}, {tokens} tokens"
             yield from _timed(
@@ -102,7 +105,7 @@ def experts(check: CheckContext) -> Iterator[Finding]:
     """A mixture of experts with its router, for one layer"""
     loaded, config = check.loaded, check.loaded.config
     blocks = [block for block in loaded.model.decoder.blocks if isinstance(block, ExpertsBlock)][:LAYERS]
-    for tokens in check.sizes.product_tokens if blocks else ():
+    for tokens in check.sizes.gemm_tokens if blocks else ():
         block, rows = blocks[0], torch.zeros(tokens, dtype=torch.int32, device=check.device)
         moved = sum(matrix.nbytes for matrix in (block.router.matrix, *block.matrices))
         unread = block.unchosen_bytes * (1 - config.sparsity.reached(tokens))
@@ -134,9 +137,9 @@ def mixers(check: CheckContext) -> Iterator[Finding]:
 
 def _mixer_timings(check: CheckContext, step: ForwardContext, context: int) -> Iterator[KernelTiming]:
     loaded, layout, (_, batch, slots, pool) = check.loaded, check.loaded.layout, step
-    stream = torch.randn((batch.tokens, loaded.config.hidden_size), dtype=loaded.dtype, device=check.device)
+    residual = torch.randn((batch.tokens, loaded.config.hidden_size), dtype=loaded.dtype, device=check.device)
     attentions = [block for block in loaded.model.decoder.blocks if isinstance(block, AttentionBlock)]
-    layers, qkv = [block.attention for block in attentions], attentions[0].qkv(step, stream)
+    layers, qkv = [block.attention for block in attentions], attentions[0].qkv(step, residual)
     queries = loaded.kernels.attention_prologue(qkv, layers[0], batch, slots, pool)
     yield KernelTiming(
         "attention_prologue", lambda k, layer: k.attention_prologue(qkv, layer, batch, slots, pool), layers, qkv.nbytes
@@ -150,7 +153,7 @@ def _mixer_timings(check: CheckContext, step: ForwardContext, context: int) -> I
         candidates=({"deterministic": True},),
     )
     if deltanets := [block for block in loaded.model.decoder.blocks if isinstance(block, DeltaNetBlock)]:
-        mixed = deltanets[0].project(step, stream)
+        mixed = deltanets[0].project(step, residual)
         yield KernelTiming(  # no `end_step` follows, so the log never fills, and a decode row only reads its state
             "deltanet",
             lambda kernels, block: kernels.deltanet(mixed, block.deltanet, batch, slots, pool),

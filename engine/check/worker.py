@@ -19,7 +19,7 @@ from pagemill.engine.tuning.watchdog import cause
 PATIENCE = 480.0  # A check may be silent for so many seconds. A start that compiles every kernel is the longest.
 
 
-def run_apart(
+def run_isolated(
     context: CheckContext, checks: list[Check], patience: float = PATIENCE
 ) -> Iterator[tuple[Check, Finding]]:
     spawn, left = multiprocessing.get_context("spawn"), list(checks)

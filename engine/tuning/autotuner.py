@@ -23,8 +23,8 @@ from pagemill.engine.tuning.selftest.compiling import compile_ahead, distinct, r
 from pagemill.engine.tuning.watchdog import cause, raise_if_sticky, watched
 from pagemill.kernels.layout import Capacity, Layout
 from pagemill.kernels.triton import TritonKernels
-from pagemill.kernels.triton.far_attention import Unsupported
 from pagemill.kernels.triton.launch import Launch
+from pagemill.kernels.triton.long_context import Unsupported
 from pagemill.kernels.triton.tuning import Tuning, cuda_driver_version
 
 # After this many seconds of timing, a start leaves the remaining cases to the next start.

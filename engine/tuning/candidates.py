@@ -12,30 +12,30 @@ from pagemill.engine.model import Model
 from pagemill.engine.models.layers import ForwardContext
 from pagemill.engine.models.spec import input_rows
 from pagemill.engine.tuning.selftest.cases import RowCase, bulk_case, copied, device_noise, make_deltanet, make_norm
-from pagemill.engine.tuning.selftest.products import Use, uses_of
-from pagemill.engine.tuning.selftest.trials import attention_inputs
+from pagemill.engine.tuning.selftest.gemms import GemmUse, uses_of
+from pagemill.engine.tuning.selftest.model_tests import attention_inputs
 from pagemill.kernels.interface import Kernels
 from pagemill.kernels.layout import Capacity, Layout
 from pagemill.kernels.triton.deltanet_replay import can_replay
-from pagemill.kernels.triton.fp8_product import has_scaled_mm
+from pagemill.kernels.triton.fp8_gemm import has_scaled_mm
 from pagemill.kernels.triton.linear import takes_fp8_arithmetic
 from pagemill.kernels.triton.tuning import (
+    GEMM_STEPS,
     LEAST_PDL_TOKENS,
     LEAST_TOKENS,
     MEASURED,
     PDL_STEPS,
-    PRODUCT_STEPS,
     AttentionTile,
+    DequantGemm,
     Fp8Tile,
-    NarrowTile,
-    Product,
-    ProductKey,
-    ProductTile,
+    Gemm,
+    GemmKey,
+    GemmTile,
     ScaledMm,
     Tuning,
-    Widened,
+    WeightOnlyTile,
+    gemm_key,
     pdl_range,
-    product_key,
 )
 
 Change = dict[str, Any]  # for `Tuning.changed`
@@ -44,18 +44,18 @@ Workload = Callable[[Kernels], object]
 LAYERS = 6  # whose matrices are multiplied in turn, so that none stays in L2
 CONTEXT = 320
 DELTANET_ROWS = (1, 16, 128)
-MOST_TOKENS = dict(zip(LEAST_TOKENS, (*PRODUCT_STEPS, 2048)))  # a product is timed at both ends of its range
+MOST_TOKENS = dict(zip(LEAST_TOKENS, (*GEMM_STEPS, 2048)))  # a product is timed at both ends of its range
 # For 16-bit weights, by the least tokens. From 64 tokens, no tile gained more than 2% on cuBLAS on an H100.
-TILES: dict[int, list[Product]] = {
-    1: [ProductTile(8, 16, 128, 4, 4, 4), ProductTile(8, 32, 128, 4, 4, 3), ProductTile(8, 16, 64, 8, 8, 4)],
-    9: [ProductTile(16, 16, 128, 4, 4, 4), ProductTile(16, 64, 128, 1, 4, 4), ProductTile(16, 32, 64, 4, 4, 4)],
-    17: [ProductTile(32, 64, 128, 1, 4, 4), ProductTile(32, 32, 64, 4, 4, 3)],
+TILES: dict[int, list[Gemm]] = {
+    1: [GemmTile(8, 16, 128, 4, 4, 4), GemmTile(8, 32, 128, 4, 4, 3), GemmTile(8, 16, 64, 8, 8, 4)],
+    9: [GemmTile(16, 16, 128, 4, 4, 4), GemmTile(16, 64, 128, 1, 4, 4), GemmTile(16, 32, 64, 4, 4, 4)],
+    17: [GemmTile(32, 64, 128, 1, 4, 4), GemmTile(32, 32, 64, 4, 4, 3)],
 }
-MANY_TOKEN_TILES = [ProductTile(64, 64, 128, 1, 4, 3), ProductTile(128, 128, 64, 1, 8, 3)]
+MANY_TOKEN_TILES = [GemmTile(64, 64, 128, 1, 4, 3), GemmTile(128, 128, 64, 1, 8, 3)]
 FP8_TILES = [Fp8Tile(128, 128, 8, 3), Fp8Tile(64, 128, 4, 4), Fp8Tile(64, 32, 4, 4)]
 DECODE_ATTENTION = [AttentionTile(32, 64, 4, 3, 2), AttentionTile(32, 16, 4, 5, 8)]
 PREFILL_ATTENTION = [AttentionTile(128, 32, 8, 5, 2), AttentionTile(128, 32, 8, 7, 2), AttentionTile(64, 32, 4, 5, 2)]
-FAR_QUERIES, FAR_KEYS = 2048, 8192
+CUDNN_QUERIES, CUDNN_KEYS = 2048, 8192
 PDL_TOKENS = dict(zip(LEAST_PDL_TOKENS, ((1, 16), (64, 256), (512, 2048))))  # Each range is timed at these sizes.
 
 
@@ -75,7 +75,7 @@ class TuningCase:
 def described(change: Change) -> str:
     parts: list[str] = []
     for name, value in change.items():
-        if name == "products":
+        if name == "gemms":
             parts += dict.fromkeys(str(gemm or "the default GEMM") for gemm in value.values())
         elif name == "pdl_ranges":
             parts.append("PDL")
@@ -89,8 +89,8 @@ def measured(tuning: Tuning, model: Model) -> Tuning:
     table = MEASURED.get((tuning.capability, tuning.sms))
     if table is None or not tuning.has_pdl:
         return tuning
-    products = table.products if _covered(tuning, model) else {}
-    return tuning.changed({"pdl_ranges": table.pdl_ranges, "products": products})
+    gemms = table.gemms if _covered(tuning, model) else {}
+    return tuning.changed({"pdl_ranges": table.pdl_ranges, "gemms": gemms})
 
 
 def rounds_for(model: Model, layout: Layout, limits: Capacity, tuning: Tuning) -> list[list[TuningCase]]:
@@ -100,9 +100,9 @@ def rounds_for(model: Model, layout: Layout, limits: Capacity, tuning: Tuning) -
     )
     heads = f"heads {model.config.attention.heads}/{layout.kv_heads} x {layout.head_dim}{' in FP8' * layout.fp8_kv}"
     shape = f"{heads}, {state}, drafts {layout.max_drafts}"
-    products = list(_product_cases(model, limits, tuning))
-    few = [case for least, case in products if least == 1]
-    many = [case for least, case in products if least > 1]
+    gemms = list(_gemm_cases(model, limits, tuning))
+    few = [case for least, case in gemms if least == 1]
+    many = [case for least, case in gemms if least > 1]
     kernels = [*few, *_mixer_cases(model, layout, limits, tuning, shape), *many]
     if not tuning.has_pdl:
         return [kernels]
@@ -118,9 +118,9 @@ def rounds_for(model: Model, layout: Layout, limits: Capacity, tuning: Tuning) -
     # PDL overlaps our own GEMMs and not cuBLAS's, so the two may win together where neither wins alone.
     first = []
     if 1 not in tuning.pdl_ranges:
-        gemms = {key: tiles[0] for key, tiles, _ in product_candidates(uses, model.dtype, tuning)}
+        gemms = {key: tiles[0] for key, tiles, _ in gemm_candidates(uses, model.dtype, tuning)}
         small = {key: gemm for key, gemm in gemms.items() if pdl_range(key[3]) == 1}
-        first.append(pdl_case(1, "", [{"pdl_ranges": (1,), "products": small}, {"pdl_ranges": (1,)}]))
+        first.append(pdl_case(1, "", [{"pdl_ranges": (1,), "gemms": small}, {"pdl_ranges": (1,)}]))
     ranges = [least for least in LEAST_PDL_TOKENS if least <= limits.max_step_tokens]
     last = [pdl_case(least, " with the chosen GEMMs", [{"pdl_ranges": (least,)}]) for least in ranges]
     return [first, kernels, last]
@@ -161,26 +161,26 @@ def _steps(model: Model, layout: Layout, limits: Capacity, counts: list[int]) ->
     return [workload(tokens) for tokens in counts]
 
 
-def product_candidates(
-    uses: list[Use], dtype: torch.dtype, tuning: Tuning
-) -> Iterator[tuple[ProductKey, list[Product], list[Use]]]:
+def gemm_candidates(
+    uses: list[GemmUse], dtype: torch.dtype, tuning: Tuning
+) -> Iterator[tuple[GemmKey, list[Gemm], list[GemmUse]]]:
     """For each key that has any, with the uses that share the key."""
     for least, most in MOST_TOKENS.items():
-        sharing: dict[ProductKey, list[Use]] = {}
+        sharing: dict[GemmKey, list[GemmUse]] = {}
         for use in uses:
             if least <= use.most_tokens:
-                sharing.setdefault(product_key(use.matrix.bits, use.role, use.matrix.columns, least), []).append(use)
+                sharing.setdefault(gemm_key(use.matrix.bits, use.role, use.matrix.columns, least), []).append(use)
         for key, shared in sharing.items():
             if all(takes_fp8_arithmetic(use.matrix, least, dtype, tuning) for use in shared):
                 torchs = all(has_scaled_mm(use.matrix, dtype, tuning) for use in shared)
-                yield key, [*[ScaledMm()] * torchs, Widened(), *FP8_TILES], shared
-            elif tiles := _quantised_products(shared[0], most, tuning) if key[0] else TILES.get(least):
+                yield key, [*[ScaledMm()] * torchs, DequantGemm(), *FP8_TILES], shared
+            elif tiles := _quantised_gemms(shared[0], most, tuning) if key[0] else TILES.get(least):
                 yield key, tiles, shared
 
 
-def _product_cases(model: Model, limits: Capacity, tuning: Tuning) -> Iterator[tuple[int, TuningCase]]:
+def _gemm_cases(model: Model, limits: Capacity, tuning: Tuning) -> Iterator[tuple[int, TuningCase]]:
     """Each with its least tokens."""
-    for key, tiles, uses in product_candidates(uses_of(model, limits), model.dtype, tuning):
+    for key, tiles, uses in gemm_candidates(uses_of(model, limits), model.dtype, tuning):
         bits, _, _, least = key
         if bits:
             likeliest = 1
@@ -188,28 +188,28 @@ def _product_cases(model: Model, limits: Capacity, tuning: Tuning) -> Iterator[t
             likeliest = 0
         else:
             likeliest = 2 if least == 9 else 1
-        work = partial(_products, model, uses[:LAYERS], (least, min(MOST_TOKENS[least], uses[0].most_tokens)))
-        changes: list[Change] = [{"products": {key: tile}} for tile in tiles]
+        work = partial(_gemm_workloads, model, uses[:LAYERS], (least, min(MOST_TOKENS[least], uses[0].most_tokens)))
+        changes: list[Change] = [{"gemms": {key: tile}} for tile in tiles]
         # The default GEMM is a candidate too, since a tile may have come in together with PDL.
-        changes.insert(likeliest, {"products": {key: None}})
+        changes.insert(likeliest, {"gemms": {key: None}})
         at_start = likeliest + 1 if likeliest else 0
         yield least, TuningCase(f"{uses[0]}, from {least} tokens", changes, at_start, work)
 
 
-def _quantised_products(use: Use, most: int, tuning: Tuning) -> list[Product]:
+def _quantised_gemms(use: GemmUse, most: int, tuning: Tuning) -> list[Gemm]:
     """For up to `most` tokens. The likeliest comes first."""
     if most > 64:
-        return [Widened(), *MANY_TOKEN_TILES]
+        return [DequantGemm(), *MANY_TOKEN_TILES]
     if most > 32:
-        return [MANY_TOKEN_TILES[0], Widened()]
+        return [MANY_TOKEN_TILES[0], DequantGemm()]
     # Tall tiles share each token's load among more rows, if that leaves programs for every multiprocessor.
     tall = use.matrix.rows >= 64 * tuning.sms and (use.matrix.zeros is None or use.matrix.group > 32)
     depths = (512, 256, 1024) if most == 8 else (256, 512)
     sizes = product((32, 16, 64) if tall else (16, 32), depths, (4, 3))
-    return [NarrowTile(most, rows, depth, 4, stages) for rows, depth, stages in sizes]
+    return [WeightOnlyTile(most, rows, depth, 4, stages) for rows, depth, stages in sizes]
 
 
-def _products(model: Model, uses: list[Use], counts: tuple[int, int]) -> list[Workload]:
+def _gemm_workloads(model: Model, uses: list[GemmUse], counts: tuple[int, int]) -> list[Workload]:
     device, first = model.device, uses[0]
     norm = copied(make_norm(first.matrix.columns), device)
 
@@ -233,14 +233,14 @@ def _mixer_cases(model: Model, layout: Layout, limits: Capacity, tuning: Tuning,
             changes: list[Change] = [{"replay_from": tokens} for tokens in (1, 33, 257) if tokens <= most]
             yield TuningCase(f"DeltaNet on the tensor cores: {shape}, {rows} rows", changes, len(changes), deltanet)
         yield TuningCase(f"DeltaNet's warps: {shape}, {rows} rows", [{"recurrence_warps": 8}], 0, deltanet)
-    chunk, rows = min(limits.max_step_tokens, FAR_QUERIES), min(limits.slots, 32)
+    chunk, rows = min(limits.max_step_tokens, CUDNN_QUERIES), min(limits.slots, 32)
     decode = attention(([RowCase(CONTEXT, 1)] * rows, []), ([RowCase(limits.max_length // 8, 1)], []))
     prefill = attention(([], [RowCase(0, chunk)]), ([], [RowCase(limits.max_length // 32, chunk)]))
     for name, tiles, work in (("decode", DECODE_ATTENTION, decode), ("prefill", PREFILL_ATTENTION, prefill)):
         yield TuningCase(f"{name} attention's tile: {shape}", [{f"{name}_attention": tile} for tile in tiles], 0, work)
-    if chunk == FAR_QUERIES and limits.max_length >= FAR_KEYS + FAR_QUERIES:
-        changes = [{"far_attention": (FAR_QUERIES, keys)} for keys in (FAR_KEYS, FAR_KEYS // 2)]
-        work = attention(([], [RowCase(3 * FAR_KEYS, FAR_QUERIES)]))
+    if chunk == CUDNN_QUERIES and limits.max_length >= CUDNN_KEYS + CUDNN_QUERIES:
+        changes = [{"long_context": (CUDNN_QUERIES, keys)} for keys in (CUDNN_KEYS, CUDNN_KEYS // 2)]
+        work = attention(([], [RowCase(3 * CUDNN_KEYS, CUDNN_QUERIES)]))
         yield TuningCase(f"cuDNN for a far context: {shape}", changes, 1, work, in_graph=False)
 
 

@@ -5,7 +5,7 @@ import torch
 from pagemill.engine.model import Model
 from pagemill.engine.notices import Notices
 from pagemill.engine.tuning.autotuner import Autotuner
-from pagemill.engine.tuning.selftest.products import uses_of
+from pagemill.engine.tuning.selftest.gemms import uses_of
 from pagemill.engine.tuning.selftest.verify import SelfTest
 from pagemill.kernels.layout import Capacity, Layout
 from pagemill.kernels.triton import TritonKernels

@@ -13,8 +13,8 @@ from pagemill.kernels.triton import (
     deltanet,
     drafts,
     experts,
-    far_attention,
     linear,
+    long_context,
     lora,
     prologue,
     routing,
@@ -39,7 +39,7 @@ class TritonKernels(ReferenceKernels):
         return other
 
     def needs_eager(self, start: int, count: int) -> bool:
-        return far_attention.far_keys(start, count, self.tuning) > 0
+        return long_context.cudnn_keys(start, count, self.tuning) > 0
 
     def embed(self, tokens: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
         return rowwise.embed(tokens, matrix, dtype, self.tuning.for_call("embed", tokens.shape[0]))

@@ -1,4 +1,4 @@
-"""Runs inline PTX for the interpreter, so that the assembly itself is tested. It knows what `widening.py` uses."""
+"""Runs inline PTX for the interpreter, so that the assembly itself is tested. It knows what `dequant_ptx.py` uses."""
 
 import re
 
@@ -48,9 +48,9 @@ def _execute(name: str, *sources: np.ndarray) -> np.ndarray:
                     result |= (a if row & 4 else ~a) & (b if row & 2 else ~b) & (c if row & 1 else ~c)
             return result
         case "prmt.b32", (a, b, selectors):  # each nibble picks one of eight bytes; with 8 added, that byte's sign
-            picks = [int(selectors[0]) >> 4 * byte & 15 for byte in range(4)]
-            chosen = np.stack((a, b), 1).view(np.uint8)[:, [pick & 7 for pick in picks]]
-            chosen = np.where([pick > 7 for pick in picks], (chosen >> 7) * np.uint8(255), chosen)
+            nibbles = [int(selectors[0]) >> 4 * byte & 15 for byte in range(4)]
+            chosen = np.stack((a, b), 1).view(np.uint8)[:, [nibble & 7 for nibble in nibbles]]
+            chosen = np.where([nibble > 7 for nibble in nibbles], (chosen >> 7) * np.uint8(255), chosen)
             return np.ascontiguousarray(chosen).view(np.uint32)[:, 0]
         case "fma.rn.f16x2" | "fma.rn.bf16x2", (_, _, _):
             kind = torch.bfloat16 if "bf16" in name else torch.float16

@@ -20,12 +20,12 @@ from torch import Tensor
 
 from pagemill.kernels.batch import Batch, Pool, Slots
 from pagemill.kernels.layout import BLOCK_TOKENS
-from pagemill.kernels.triton.e4m3 import widened_kv
-from pagemill.kernels.triton.far_attention import Partial, attend_far, far_keys
+from pagemill.kernels.triton.dequant_ptx import kv_upcast_ptx
+from pagemill.kernels.triton.e4m3 import upcast_kv
 from pagemill.kernels.triton.launch import cdiv, dot, launch, power_of_two
+from pagemill.kernels.triton.long_context import Partial, attend_prefix, cudnn_keys
 from pagemill.kernels.triton.pdl import await_inputs
 from pagemill.kernels.triton.tuning import Tuning
-from pagemill.kernels.triton.widening import for_kv
 from pagemill.kernels.weights import Attention
 
 BLOCK = tl.constexpr(BLOCK_TOKENS)
@@ -43,9 +43,9 @@ def attention(
     attend(range(batch.decode_rows))
     first = batch.decode_rows
     for row, chunk in enumerate(batch.chunks, first):
-        if far_keys(chunk.start, chunk.count, tuning) and not layer.first_position:
+        if cudnn_keys(chunk.start, chunk.count, tuning) and not layer.first_position:
             attend(range(first, row))
-            attend(range(row, row + 1), attend_far(queries, chunk, layer.layer, slots, pool, tuning))
+            attend(range(row, row + 1), attend_prefix(queries, chunk, layer.layer, slots, pool, tuning))
             first = row + 1
     attend(range(first, batch.rows))
     return out.flatten(1)
@@ -53,7 +53,7 @@ def attention(
 
 def _attend(
     out: Tensor, queries: Tensor, qkv: Tensor, layer: Attention, batch: Batch, slots: Slots, pool: Pool, tuning: Tuning,
-    span: range, far: Partial | None = None,
+    span: range, prefix: Partial | None = None,
 ) -> None:  # fmt: skip
     """The rows in `span`, all decode or all prefill. `far` is one prefill row's attention to its distant context."""
     if not span:
@@ -84,15 +84,15 @@ def _attend(
         "offsets": batch.offset, "counts": batch.count, "first_row": first_row,
         "KV_HEADS": kv_heads, "GROUP": group, "DIM": dim, "Q_ROWS": q_rows, "launch_pdl": tuning.pdl,
     }  # fmt: skip
-    far_count, far_means, far_lses = far or (None, None, None)
+    prefix_len, prefix_means, prefix_lses = prefix or (None, None, None)
     launch(
         attend_splits, (items * kv_heads,),
         out, queries=queries,  # [tokens, heads, head_dim]
         **shared, rows=rows, max_partials=max_partials, starts=batch.start, row_slots=batch.slot,
         block_tables=slots.kv_blocks, table_width=slots.kv_blocks.stride(0),  # [seats, most blocks]
         pool=pool.kv_items, block_items=pool.kv_items.stride(0), layer=layer.layer,
-        first_position=layer.first_position, far_count=far_count, far_means=far_means, far_lses=far_lses,
-        WIDEN=for_kv(layout.fp8_kv, queries.dtype),
+        first_position=layer.first_position, prefix_len=prefix_len, prefix_means=prefix_means, prefix_lses=prefix_lses,
+        UPCAST=kv_upcast_ptx(layout.fp8_kv, queries.dtype),
         TILE=max(16, power_of_two(q_rows)), KEYS=tile.keys, SEGMENT=segment, FIXED=fixed,
         SCALE=math.log2(math.e) * dim**-0.5, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
@@ -105,13 +105,13 @@ def _attend(
 
 
 @triton.jit(
-    do_not_specialize=["first_row", "rows", "max_partials", "table_width", "layer", "first_position", "far_count"]
+    do_not_specialize=["first_row", "rows", "max_partials", "table_width", "layer", "first_position", "prefix_len"]
 )
 def attend_splits(
     out, qkv, partials, lses, plans, offsets, counts, first_row, rows, max_partials, starts, row_slots,
-    queries, block_tables, table_width, pool, block_items, layer, first_position, far_count, far_means, far_lses,
+    queries, block_tables, table_width, pool, block_items, layer, first_position, prefix_len, prefix_means, prefix_lses,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, Q_ROWS: tl.constexpr, TILE: tl.constexpr,
-    KEYS: tl.constexpr, SEGMENT: tl.constexpr, FIXED: tl.constexpr, SCALE: tl.constexpr, WIDEN: tl.constexpr,
+    KEYS: tl.constexpr, SEGMENT: tl.constexpr, FIXED: tl.constexpr, SCALE: tl.constexpr, UPCAST: tl.constexpr,
 ):  # fmt: skip
     """Flash attention for one tile over one split's segments, with keys and values read through the block table.
 
@@ -135,8 +135,8 @@ def attend_splits(
         tl.store(plans + 2 * row, first_partial)
         tl.store(plans + 2 * row + 1, splits)
     tile, split = tiles - 1 - item // splits, item % splits  # the last tile sees most keys, so it starts first
-    if far_means is not None:  # cuDNN has covered the first `far_count` keys, so count positions from there
-        start, block_table = start - far_count, block_table + far_count // BLOCK
+    if prefix_means is not None:  # cuDNN has covered the first `prefix_len` keys, so count positions from there
+        start, block_table = start - prefix_len, block_table + prefix_len // BLOCK
 
     within, d = tl.arange(0, TILE), tl.arange(0, DIM)[None, :]
     q_row = tile * Q_ROWS + within
@@ -152,10 +152,10 @@ def attend_splits(
     pool += (layer * 2 * KV_HEADS + head) * (BLOCK * DIM)
     row_max, row_sum = tl.full([TILE], LOWEST, tl.float32), tl.zeros([TILE], tl.float32)
     acc = tl.zeros([TILE, DIM], tl.float32)
-    if far_means is not None:  # the first split resumes from cuDNN's result
-        far_at, resumes = q_row // GROUP * (KV_HEADS * GROUP) + query_head, real & (split == 0)
-        row_max, row_sum = tl.load(far_lses + far_at, resumes, LOWEST), resumes.to(tl.float32)
-        acc = tl.load(far_means + far_at.to(tl.int64)[:, None] * DIM + d, resumes[:, None], 0.0)
+    if prefix_means is not None:  # the first split resumes from cuDNN's result
+        prefix_at, resumes = q_row // GROUP * (KV_HEADS * GROUP) + query_head, real & (split == 0)
+        row_max, row_sum = tl.load(prefix_lses + prefix_at, resumes, LOWEST), resumes.to(tl.float32)
+        acc = tl.load(prefix_means + prefix_at.to(tl.int64)[:, None] * DIM + d, resumes[:, None], 0.0)
     # This split has segments `split`, `split + splits` and so on: one from each full round, then its part of the last.
     keys = end // (splits * SEGMENT) * SEGMENT
     keys += tl.minimum(tl.maximum(end % (splits * SEGMENT) - split * SEGMENT, 0), SEGMENT)
@@ -168,13 +168,13 @@ def attend_splits(
         written = ((position >= first_position) & (position < end))[:, None]
         key = tl.load(key_at, mask=written, other=0.0)
         value = tl.load(key_at + KV_HEADS * BLOCK * DIM, mask=written, other=0.0)
-        scores = dot(query, tl.trans(widened_kv(key, WIDEN, out)))
+        scores = dot(query, tl.trans(upcast_kv(key, UPCAST, out)))
         if (first < first_position) | (first + KEYS > seen_by_all):  # only steps at the edges need a mask
-            seen = (position[None, :] >= first_position) & (position[None, :] <= last[:, None])
-            scores = tl.where(seen, scores, float("-inf"))
+            visible = (position[None, :] >= first_position) & (position[None, :] <= last[:, None])
+            scores = tl.where(visible, scores, float("-inf"))
         new_max = tl.maximum(row_max, tl.max(scores, 1) * SCALE)
         probs, rescale = tl.exp2(tl.fma(scores, SCALE, -new_max[:, None])), tl.exp2(row_max - new_max)
-        acc = dot(probs.to(query.dtype), widened_kv(value, WIDEN, out), acc * rescale[:, None])
+        acc = dot(probs.to(query.dtype), upcast_kv(value, UPCAST, out), acc * rescale[:, None])
         row_max, row_sum = new_max, row_sum * rescale + tl.sum(probs, 1)
 
     mean = acc * _inverse(row_sum)[:, None]

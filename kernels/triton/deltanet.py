@@ -7,11 +7,11 @@ from torch import Tensor
 from pagemill.kernels.batch import Batch, Pool, Slots
 from pagemill.kernels.triton.deltanet_parts import (
     as_stored,
+    conv_at,
     gates,
     half,
     load_update,
     piece,
-    ring_at,
     silu,
     state_items,
     store_update,
@@ -43,9 +43,9 @@ def deltanet(mixed: Tensor, layer: DeltaNet, batch: Batch, slots: Slots, pool: P
         offsets=batch.offset, counts=batch.count, starts=batch.start, row_slots=batch.slot, rows=batch.decode_rows,
         slots_num_updates=slots.num_updates, words=pool.words, tables=slots.state_blocks,
         table_width=slots.state_blocks.stride(0), pieces=slots.pieces,
-        layer=layer.layer, side_layer=layout.state_layers + layer.layer,
+        layer=layer.layer, aux_layer=layout.state_layers + layer.layer,
         KEY_HEADS=layout.key_heads, HEADS=layout.value_heads, DIM=layout.state_dim, BLOCK_WORDS=layout.block_words,
-        RING=layout.conv_len, LOG=layout.max_updates, LOG_AT=layout.updates_at, DECAYS_AT=layout.decays_at,
+        CONV_LEN=layout.conv_len, UPDATES=layout.max_updates, UPDATES_AT=layout.updates_at, DECAYS_AT=layout.decays_at,
         STATE_BYTES=layout.state_item_bytes, launch_pdl=tuning.pdl, **options,
     )  # fmt: skip
     if batch.prefill_rows:
@@ -53,12 +53,12 @@ def deltanet(mixed: Tensor, layer: DeltaNet, batch: Batch, slots: Slots, pool: P
     return out
 
 
-@triton.jit(do_not_specialize=["rows", "table_width", "layer", "side_layer"])
+@triton.jit(do_not_specialize=["rows", "table_width", "layer", "aux_layer"])
 def deltanet_generate(
     mixed, out, conv, rates, dt_biases, norm, eps, offsets, counts, starts, row_slots, rows, slots_num_updates,
-    words, tables, table_width, pieces, layer, side_layer,
+    words, tables, table_width, pieces, layer, aux_layer,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_WORDS: tl.constexpr,
-    RING: tl.constexpr, LOG: tl.constexpr, LOG_AT: tl.constexpr, DECAYS_AT: tl.constexpr,
+    CONV_LEN: tl.constexpr, UPDATES: tl.constexpr, UPDATES_AT: tl.constexpr, DECAYS_AT: tl.constexpr,
     STATE_BYTES: tl.constexpr, ROUND_EACH: tl.constexpr,
 ):  # fmt: skip
     """One value head of some rows. A matrix fills the registers, so there are few programs to hide each other's waits:
@@ -76,33 +76,33 @@ def deltanet_generate(
     taps = [tl.load(conv + tap * CHANNELS + column, mask=convolved, other=0.0) for tap in (0, 1, 2, 3)]
     scales = tl.load(norm + d)
     await_inputs()
-    matrix_word, side_word = tl.load(pieces + layer * HEADS + head), tl.load(pieces + side_layer * HEADS + head)
+    matrix_word, aux_word = tl.load(pieces + layer * HEADS + head), tl.load(pieces + aux_layer * HEADS + head)
 
     for row in tl.range(tl.program_id(1), rows, tl.num_programs(1), num_stages=1):
         count, start, slot = tl.load(counts + row), tl.load(starts + row), tl.load(row_slots + row)
         offset = tl.load(offsets + row).to(tl.int64)
         if count > 0:
-            logged, table = tl.load(slots_num_updates + slot), tables + slot * table_width
+            buffered, table = tl.load(slots_num_updates + slot), tables + slot * table_width
             matrix_at = state_items(piece(words, table, matrix_word, BLOCK_WORDS), STATE_BYTES)
             matrix_at += d[:, None] * DIM + d[None, :]
-            side = piece(words, table, side_word, BLOCK_WORDS)
+            aux = piece(words, table, aux_word, BLOCK_WORDS)
             matrix = tl.load(matrix_at).to(tl.float32)
             earlier = tl.where(convolved, start, 0)
-            oldest = tl.load(ring_at(side, start - 3, mixed, RING, DIM) + inside, mask=earlier >= 3, other=0.0)
-            older = tl.load(ring_at(side, start - 2, mixed, RING, DIM) + inside, mask=earlier >= 2, other=0.0)
-            old = tl.load(ring_at(side, start - 1, mixed, RING, DIM) + inside, mask=earlier >= 1, other=0.0)
+            oldest = tl.load(conv_at(aux, start - 3, mixed, CONV_LEN, DIM) + inside, mask=earlier >= 3, other=0.0)
+            older = tl.load(conv_at(aux, start - 2, mixed, CONV_LEN, DIM) + inside, mask=earlier >= 2, other=0.0)
+            old = tl.load(conv_at(aux, start - 1, mixed, CONV_LEN, DIM) + inside, mask=earlier >= 1, other=0.0)
             x, a, b = _inputs(mixed + offset * WIDTH, column, GATES_AT + head, HEADS)
 
             # With a stage for each entry, the whole log is on its way before the first is applied.
-            for index in tl.range(logged, num_stages=LOG + 1):
-                faded = matrix * tl.load(side + DECAYS_AT + index)
-                key, correction = load_update(side + LOG_AT, index, d, None, DIM, STATE_BYTES)
+            for index in tl.range(buffered, num_stages=UPDATES + 1):
+                faded = matrix * tl.load(aux + DECAYS_AT + index)
+                key, correction = load_update(aux + UPDATES_AT, index, d, None, DIM, STATE_BYTES)
                 matrix = _written(faded, key, correction, ROUND_EACH)
             tl.debug_barrier()  # every warp has read the ring and the log before any overwrites them
 
-            first_entry = tl.where(logged + count > LOG, -1, logged)  # -1 stands for the matrix itself
+            first_entry = tl.where(buffered + count > UPDATES, -1, buffered)  # -1 stands for the matrix itself
             for t in tl.range(count, num_stages=1):
-                tl.store(ring_at(side, start + t, mixed, RING, DIM) + inside, x, mask=convolved)
+                tl.store(conv_at(aux, start + t, mixed, CONV_LEN, DIM) + inside, x, mask=convolved)
                 summed = oldest * taps[0] + older * taps[1] + old * taps[2] + x * taps[3]
                 parts = silu(tl.where(convolved, summed, x.to(tl.float32)))
                 parts = tl.where(part < 2, unit(parts), parts)
@@ -120,8 +120,8 @@ def deltanet_generate(
                 if entry < 0:
                     tl.store(matrix_at, as_stored(matrix, STATE_BYTES))
                 else:
-                    store_update(side + LOG_AT, entry, d, key, correction, None, DIM, STATE_BYTES)
-                    tl.store(side + DECAYS_AT + entry, decay)
+                    store_update(aux + UPDATES_AT, entry, d, key, correction, None, DIM, STATE_BYTES)
+                    tl.store(aux + DECAYS_AT + entry, decay)
                 query = _apart(parts * DIM**-0.5, DIM)[0]  # only now: the registers would not hold it beside the key
                 read = tl.sum(matrix * query[:, None], 0)
                 normed = read * tl.rsqrt(tl.sum(read * read) / DIM + eps) * scales

@@ -46,34 +46,34 @@ def as_stored(x, STATE_BYTES: tl.constexpr):
 
 
 @triton.jit
-def load_update(log, entry, d, mask, DIM: tl.constexpr, STATE_BYTES: tl.constexpr):
+def load_update(updates, entry, d, mask, DIM: tl.constexpr, STATE_BYTES: tl.constexpr):
     """Channels `d` of a log entry's key and corrected value, in the state's dtype. Zeros where `mask` is false."""
     other: tl.constexpr = None if mask is None else 0.0
     if STATE_BYTES == 2:
-        pair = tl.load(log + entry * DIM + d, mask=mask, other=other).to(tl.int32, bitcast=True)
+        pair = tl.load(updates + entry * DIM + d, mask=mask, other=other).to(tl.int32, bitcast=True)
         key = pair.to(tl.int16).to(tl.float16, bitcast=True)
         correction = (pair >> 16).to(tl.int16).to(tl.float16, bitcast=True)
     else:
-        at = log + entry * (2 * DIM) + d
+        at = updates + entry * (2 * DIM) + d
         key, correction = tl.load(at, mask=mask, other=other), tl.load(at + DIM, mask=mask, other=other)
     return key, correction
 
 
 @triton.jit
-def store_update(log, entry, d, key, correction, mask, DIM: tl.constexpr, STATE_BYTES: tl.constexpr):
+def store_update(updates, entry, d, key, correction, mask, DIM: tl.constexpr, STATE_BYTES: tl.constexpr):
     if STATE_BYTES == 2:
         low = half(key).to(tl.uint16, bitcast=True).to(tl.uint32)
         high = half(correction).to(tl.uint16, bitcast=True).to(tl.uint32)
-        tl.store(log + entry * DIM + d, (high << 16 | low).to(tl.float32, bitcast=True), mask=mask)
+        tl.store(updates + entry * DIM + d, (high << 16 | low).to(tl.float32, bitcast=True), mask=mask)
     else:
-        tl.store(log + entry * (2 * DIM) + d, key, mask=mask)
-        tl.store(log + entry * (2 * DIM) + DIM + d, correction, mask=mask)
+        tl.store(updates + entry * (2 * DIM) + d, key, mask=mask)
+        tl.store(updates + entry * (2 * DIM) + DIM + d, correction, mask=mask)
 
 
 @triton.jit
-def ring_at(side, position, like, RING: tl.constexpr, DIM: tl.constexpr):
+def conv_at(aux, position, like, CONV_LEN: tl.constexpr, DIM: tl.constexpr):
     """The convolution's inputs at `position`, through a pointer of the same type as `like`."""
-    return side.to(like.dtype) + position % RING * (3 * DIM)
+    return aux.to(like.dtype) + position % CONV_LEN * (3 * DIM)
 
 
 @triton.jit

@@ -19,7 +19,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pagemill.kernels.batch import Batch, Pool, Slots
-from pagemill.kernels.triton.deltanet_parts import as_stored, gates, half, piece, ring_at, silu, state_items, unit
+from pagemill.kernels.triton.deltanet_parts import as_stored, conv_at, gates, half, piece, silu, state_items, unit
 from pagemill.kernels.triton.launch import cdiv, dot, launch, power_of_two
 from pagemill.kernels.triton.pdl import await_inputs
 from pagemill.kernels.triton.tuning import Tuning
@@ -52,8 +52,9 @@ def deltanet_prefill(
         convolve_chunks, (sources, chunks),
         mixed,  # [tokens, queries | keys | values | z | a | b]
         qkv=qkv, vectors=vectors, conv=layer.conv, rates=layer.rate, dt_biases=layer.dt_bias,
-        **rows, **state, side_layer=layout.state_layers + layer.layer,
-        **shape, CHUNK=chunk, BLOCK_WORDS=layout.block_words, RING=layout.conv_len, LAST=power_of_two(layout.conv_len),
+        **rows, **state, aux_layer=layout.state_layers + layer.layer,
+        **shape, CHUNK=chunk, BLOCK_WORDS=layout.block_words,
+        CONV_LEN=layout.conv_len, LAST=power_of_two(layout.conv_len),
         launch_pdl=tuning.pdl,
     )  # fmt: skip
     # One stage: the inverse's loop fetches nothing, and its products feed each other, as in `Tuning.scan_columns`.
@@ -78,12 +79,12 @@ def deltanet_prefill(
     )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["first_row", "rows", "table_width", "side_layer"])
+@triton.jit(do_not_specialize=["first_row", "rows", "table_width", "aux_layer"])
 def convolve_chunks(
     mixed, qkv, vectors, conv, rates, dt_biases, offsets, counts, first_row, rows,
-    starts, row_slots, words, tables, table_width, pieces, side_layer,
+    starts, row_slots, words, tables, table_width, pieces, aux_layer,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, CHUNK: tl.constexpr,
-    BLOCK_WORDS: tl.constexpr, RING: tl.constexpr, LAST: tl.constexpr,
+    BLOCK_WORDS: tl.constexpr, CONV_LEN: tl.constexpr, LAST: tl.constexpr,
 ):  # fmt: skip
     """One head of queries, keys or values in one chunk. A head of values also takes care of its gates."""
     CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * DIM
@@ -97,8 +98,8 @@ def convolve_chunks(
     part = tl.minimum(source // KEY_HEADS, 2)
     sharing = tl.where(part < 2, HEADS // KEY_HEADS, 1)  # value heads, each with a copy of these channels in its ring
     head = (source - part * KEY_HEADS) * sharing
-    table, pieces = tables + tl.load(row_slots + row) * table_width, pieces + side_layer * HEADS + head
-    side = piece(words, table, tl.load(pieces), BLOCK_WORDS)
+    table, pieces = tables + tl.load(row_slots + row) * table_width, pieces + aux_layer * HEADS + head
+    aux = piece(words, table, tl.load(pieces), BLOCK_WORDS)
 
     d = tl.arange(0, DIM)[None, :]
     inputs = mixed + offset * WIDTH + source * DIM
@@ -110,8 +111,8 @@ def convolve_chunks(
         summed = tl.zeros([STEP, DIM], tl.float32)
         for tap in tl.static_range(4):
             back = t + (tap - 3)
-            in_ring = ring_at(side, start + back, mixed, RING, DIM) + part * DIM
-            at = tl.where(back >= 0, inputs + back.to(tl.int64) * WIDTH, in_ring)
+            in_conv_state = conv_at(aux, start + back, mixed, CONV_LEN, DIM) + part * DIM
+            at = tl.where(back >= 0, inputs + back.to(tl.int64) * WIDTH, in_conv_state)
             if WIDTH % 8 == 0:
                 at = tl.multiple_of(at, [16, 16])  # bytes; the compiler loses track of them in the choice
             x = tl.load(at + d, mask=(t < count) & (start + back >= 0), other=0.0)
@@ -123,11 +124,11 @@ def convolve_chunks(
     if first == 0:  # no other chunk reads the ring, so this one may put the row's last inputs there
         tl.debug_barrier()
         last = count - 1 - tl.arange(0, LAST)[:, None]
-        kept = (last >= 0) & (last >= count - RING)
+        kept = (last >= 0) & (last >= count - CONV_LEN)
         latest = tl.load(inputs + last.to(tl.int64) * WIDTH + d, mask=kept)
         for copy in range(sharing):
             owner = piece(words, table, tl.load(pieces + copy), BLOCK_WORDS)
-            tl.store(ring_at(owner, start + last, mixed, RING, DIM) + part * DIM + d, latest, mask=kept)
+            tl.store(conv_at(owner, start + last, mixed, CONV_LEN, DIM) + part * DIM + d, latest, mask=kept)
 
     if part == 2:
         token = first + tl.arange(0, CHUNK)
@@ -299,7 +300,7 @@ def _inverse(below, kind: tl.constexpr, CHUNK: tl.constexpr, LEVELS: tl.constexp
 def _fine_dot(left, right):
     """float32 `left` goes in as two halves. Where a token repeats, these sums cancel and magnify its rounding."""
     high = left.to(right.dtype)
-    product = dot(high, right)
+    total = dot(high, right)
     if right.dtype != tl.float32:
-        product = dot((left - high).to(right.dtype), right, product)
-    return product
+        total = dot((left - high).to(right.dtype), right, total)
+    return total

@@ -18,11 +18,11 @@ import triton.language as tl
 from pagemill.kernels.layout import Layout
 from pagemill.kernels.triton.deltanet_parts import (
     as_stored,
+    conv_at,
     gates,
     half,
     load_update,
     piece,
-    ring_at,
     silu,
     state_items,
     store_update,
@@ -45,12 +45,13 @@ def can_replay(layout: Layout, tuning: Tuning) -> bool:
     return fits and layout.item_bytes == 2 and not tuning.deterministic
 
 
-@triton.jit(do_not_specialize=["rows", "table_width", "layer", "side_layer"])
+@triton.jit(do_not_specialize=["rows", "table_width", "layer", "aux_layer"])
 def deltanet_replay(
     mixed, out, conv, rates, dt_biases, norm, eps, offsets, counts, starts, row_slots, rows, slots_num_updates,
-    words, tables, table_width, pieces, layer, side_layer,
+    words, tables, table_width, pieces, layer, aux_layer,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_WORDS: tl.constexpr,
-    RING: tl.constexpr, LOG: tl.constexpr, LOG_AT: tl.constexpr, DECAYS_AT: tl.constexpr, STATE_BYTES: tl.constexpr,
+    CONV_LEN: tl.constexpr, UPDATES: tl.constexpr, UPDATES_AT: tl.constexpr,
+    DECAYS_AT: tl.constexpr, STATE_BYTES: tl.constexpr,
 ):  # fmt: skip
     """One value head of some rows. A row is held in [TILE, DIM] tiles, whose halves are:
 
@@ -70,34 +71,38 @@ def deltanet_replay(
     probe_slot, value_slot = is_key.to(tl.int32) * DIM, 2 * DIM
     rate, dt_bias = tl.load(rates + head), tl.load(dt_biases + head)
     await_inputs()
-    matrix_word, side_word = tl.load(pieces + layer * HEADS + head), tl.load(pieces + side_layer * HEADS + head)
+    matrix_word, aux_word = tl.load(pieces + layer * HEADS + head), tl.load(pieces + aux_layer * HEADS + head)
 
     # Addresses that were hoisted out of this loop would fill the registers.
     for row in tl.range(tl.program_id(1), rows, tl.num_programs(1), num_stages=1, disable_licm=True):
         count, start, slot = tl.load(counts + row), tl.load(starts + row), tl.load(row_slots + row)
         offset = tl.load(offsets + row).to(tl.int64)
         if count > 0:
-            logged, table = tl.load(slots_num_updates + slot), tables + slot * table_width
+            buffered, table = tl.load(slots_num_updates + slot), tables + slot * table_width
             matrix_at = state_items(piece(words, table, matrix_word, BLOCK_WORDS), STATE_BYTES)
-            side = piece(words, table, side_word, BLOCK_WORDS)
+            aux = piece(words, table, aux_word, BLOCK_WORDS)
             inputs, real = mixed + offset * WIDTH, token < count
 
-            probe_window = _window(inputs, probe_column, side, probe_slot, start, token, real, real, WIDTH, RING, DIM)
+            probe_window = _window(
+                inputs, probe_column, aux, probe_slot, start, token, real, real, WIDTH, CONV_LEN, DIM
+            )
             value_window = _window(
-                inputs, value_column, side, value_slot, start, token, real, real & is_key, WIDTH, RING, DIM
+                inputs, value_column, aux, value_slot, start, token, real, real & is_key, WIDTH, CONV_LEN, DIM
             )
             gates_at = inputs + token * WIDTH + GATES_AT + head
             a, b = tl.load(gates_at, mask=real, other=0.0), tl.load(gates_at + HEADS, mask=real, other=0.0)
-            in_log = ~is_key & (token < logged)
-            log_decays = tl.load(side + DECAYS_AT + token, mask=in_log, other=1.0)
-            log_keys, log_corrections = load_update(side + LOG_AT, token[:, None], d, in_log[:, None], DIM, STATE_BYTES)
+            in_buffer = ~is_key & (token < buffered)
+            old_decays = tl.load(aux + DECAYS_AT + token, mask=in_buffer, other=1.0)
+            old_keys, old_corrections = load_update(
+                aux + UPDATES_AT, token[:, None], d, in_buffer[:, None], DIM, STATE_BYTES
+            )
 
             probes = unit(silu(_convolved(probe_window, conv + probe_column[:, None] + d, CHANNELS)))
             value_taps = conv + tl.broadcast_to((2 * KEY_HEADS + head) * DIM + d, [TILE, DIM])
             values = _convolved(value_window, value_taps, CHANNELS)
             values = silu(tl.where(is_key[:, None], values, value_window[3].to(tl.float32)))  # z is not convolved
             tl.debug_barrier()  # every warp has read the ring and the log before any overwrites them
-            slots = ring_at(side, start + token, mixed, RING, DIM)
+            slots = conv_at(aux, start + token, mixed, CONV_LEN, DIM)
             tl.store((slots + probe_slot)[:, None] + d, probe_window[3], mask=real[:, None])
             tl.store((slots + value_slot)[:, None] + d, value_window[3], mask=(real & is_key)[:, None])
 
@@ -108,7 +113,7 @@ def deltanet_replay(
 
             fading, beta = gates(a, b, rate, dt_bias)
             # The floor forgets everything too, and keeps the sums small enough for their differences to be precise.
-            steps = tl.maximum(tl.where(is_key, fading, tl.log(log_decays)), -32.0)
+            steps = tl.maximum(tl.where(is_key, fading, tl.log(old_decays)), -32.0)
             order = tl.where(is_key, token + TOKENS, token)  # of the updates in time: the log's come first
             now = (token + TOKENS)[:, None]  # of each probe
             at_update = tl.sum(tl.where(order[None, :] <= order[:, None], steps[None, :], 0.0), 1)
@@ -117,27 +122,27 @@ def deltanet_replay(
             between = tl.exp(tl.where(sees, at_probe[:, None] - at_update[None, :], float("-inf")))
 
             # The first product's shape decides how the warps share them all, so the wide one comes first.
-            narrow = probes.to(tl.float16)
-            keys = tl.where(is_key[:, None], narrow, log_keys.to(tl.float16))
-            from_matrix = dot(narrow, matrix) * tl.exp(at_probe)[:, None]
-            overlaps = (dot(narrow, tl.trans(keys)) * between).to(tl.float16)
-            settled = half(log_corrections)
-            corrections, read = tl.zeros([TILE, DIM], tl.float32), dot(overlaps, settled, from_matrix)
+            probes16 = probes.to(tl.float16)
+            keys = tl.where(is_key[:, None], probes16, old_keys.to(tl.float16))
+            from_matrix = dot(probes16, matrix) * tl.exp(at_probe)[:, None]
+            scores = (dot(probes16, tl.trans(keys)) * between).to(tl.float16)
+            settled = half(old_corrections)
+            corrections, read = tl.zeros([TILE, DIM], tl.float32), dot(scores, settled, from_matrix)
             for _ in tl.range(count, num_stages=1):  # each round settles one more token
                 corrections = tl.where(real, beta, 0.0)[:, None] * (values - read)
                 settled = tl.where(is_key[:, None], half(corrections), settled)
-                read = dot(overlaps, settled, from_matrix)
+                read = dot(scores, settled, from_matrix)
 
             read *= DIM**-0.5
             normed = read * tl.rsqrt(tl.sum(read * read, 1) / DIM + eps)[:, None] * tl.load(norm + d)
             out_at = out + ((offset + token[:, None]) * HEADS + head) * DIM + d
             tl.store(out_at, normed * values, mask=(real & ~is_key)[:, None])
 
-            full = logged + count > LOG
-            entry = tl.where(full, -1, logged) + token  # -1 stands for the matrix itself
+            full = buffered + count > UPDATES
+            entry = tl.where(full, -1, buffered) + token  # -1 stands for the matrix itself
             appended = real & is_key & (entry >= 0)
-            store_update(side + LOG_AT, entry[:, None], d, probes, corrections, appended[:, None], DIM, STATE_BYTES)
-            tl.store(side + DECAYS_AT + entry, tl.exp(fading), mask=appended)
+            store_update(aux + UPDATES_AT, entry[:, None], d, probes, corrections, appended[:, None], DIM, STATE_BYTES)
+            tl.store(aux + DECAYS_AT + entry, tl.exp(fading), mask=appended)
             if full:
                 tl.debug_barrier()  # every warp has read the matrix
                 at_first = tl.sum(tl.where(i == 0, at_update, 0.0))
@@ -148,14 +153,16 @@ def deltanet_replay(
 
 @triton.jit
 def _window(
-    inputs, column, side, slot, start, token, real, convolved,
-    WIDTH: tl.constexpr, RING: tl.constexpr, DIM: tl.constexpr,
+    inputs, column, aux, slot, start, token, real, convolved,
+    WIDTH: tl.constexpr, CONV_LEN: tl.constexpr, DIM: tl.constexpr,
 ):  # fmt: skip
     """The convolution's four inputs for each row of a tile, oldest first. Those before the step are in the ring."""
     window = ()  # type: tuple
     for tap in tl.static_range(4):
         back = token + (tap - 3)
-        at = tl.where(back >= 0, inputs + back * WIDTH + column, ring_at(side, start + back, inputs, RING, DIM) + slot)
+        at = tl.where(
+            back >= 0, inputs + back * WIDTH + column, conv_at(aux, start + back, inputs, CONV_LEN, DIM) + slot
+        )
         if WIDTH % 8 == 0:
             at = tl.multiple_of(at, 16)  # bytes; the compiler loses track of them in the choice
         wanted = real if tap == 3 else convolved & (start + back >= 0)

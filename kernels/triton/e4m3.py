@@ -26,14 +26,14 @@ def to_e4m3(x):
 
 
 @triton.jit
-def widened_kv(items, WIDEN: tl.constexpr, out):
+def upcast_kv(items, UPCAST: tl.constexpr, out):
     """Keys or values as `Pool.kv_items` has them -> the type that `out` points to, exactly.
 
-    WIDEN is `widening.for_kv`. Called impure, it stays where the bytes were loaded 16 at a time. Triton would otherwise
+    Called impure, it stays where the bytes were loaded 16 at a time. Triton would otherwise
     move it to the tensor cores' operands, and fetch those a byte at a time.
     """
-    if WIDEN is not None:
-        items = tl.inline_asm_elementwise(WIDEN, "=r,=r,r", [items], out.dtype.element_ty, False, 4)
+    if UPCAST is not None:
+        items = tl.inline_asm_elementwise(UPCAST, "=r,=r,r", [items], out.dtype.element_ty, False, 4)
     elif items.dtype == tl.uint8:
         items = e4m3(items.to(tl.int32))
     return items

@@ -13,18 +13,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pagemill.kernels.triton.fp8_product import FP8, fp8_sums, has_fp8_product, rounded
+from pagemill.kernels.triton.dequant_ptx import ones_ptx, upcast_ptx
+from pagemill.kernels.triton.fp8_gemm import FP8, fp8_sums, has_fp8_gemm, rounded
+from pagemill.kernels.triton.gemm import finish, tile_rows, tile_sums
 from pagemill.kernels.triton.launch import cdiv, launch
-from pagemill.kernels.triton.narrow import LONGEST_PIECE, REGISTERS, narrow_sums
 from pagemill.kernels.triton.pdl import await_inputs
-from pagemill.kernels.triton.product import finish, tile_rows, tile_sums
 from pagemill.kernels.triton.routing import Groups, group
-from pagemill.kernels.triton.tuning import FP8_EXPERT_TILES, UNGROUPED_TOKENS, Fp8Tile, NarrowTile, ProductTile, Tuning
-from pagemill.kernels.triton.widening import ones, widening
+from pagemill.kernels.triton.tuning import FP8_EXPERT_TILES, UNGROUPED_TOKENS, Fp8Tile, GemmTile, Tuning, WeightOnlyTile
+from pagemill.kernels.triton.weight_only_gemm import LONGEST_PIECE, REGISTERS, weight_only_sums
 from pagemill.kernels.weights import FP8_BLOCK, Experts, Matrix
 
 COLUMNS = 1024  # that a program adds up: 16 bytes a thread
-Tile = ProductTile | NarrowTile | Fp8Tile
+Tile = GemmTile | WeightOnlyTile | Fp8Tile
 
 
 def experts(
@@ -37,8 +37,8 @@ def experts(
         down = tuning.expert_tile(stack.down.bits, False, tokens, x.element_size())
         groups = group(ids, stack, up.tokens, tuning) if tokens > UNGROUPED_TOKENS else None
         inner = x.new_empty((tokens * slots, stack.down.columns))
-        _product(x, stack.gate_up, inner, ids, stack, groups, up, tuning)
-        _product(inner, stack.down, results, ids, stack, groups, down, tuning)
+        _gemm(x, stack.gate_up, inner, ids, stack, groups, up, tuning)
+        _gemm(inner, stack.down, results, ids, stack, groups, down, tuning)
     launch(
         _add_experts, (tokens, cdiv(width, COLUMNS)), results, ids=ids, weights=weights, out=add_to,
         WIDTH=width, SLOTS=slots, BLOCK=COLUMNS, launch_pdl=tuning.pdl,
@@ -51,10 +51,10 @@ def gate_up_tile(stack: Experts, tokens: int, dtype: torch.dtype, tuning: Tuning
     matrix, tile = stack.gate_up, tuning.expert_tile(stack.gate_up.bits, True, tokens, dtype.itemsize)
     within_blocks = stack.down.columns % matrix.block_rows == 0
     wanted = tuning.fp8_arithmetic and not tuning.deterministic and dtype.itemsize == 2
-    return FP8_EXPERT_TILES.get(tile.tokens, tile) if wanted and has_fp8_product(matrix) and within_blocks else tile
+    return FP8_EXPERT_TILES.get(tile.tokens, tile) if wanted and has_fp8_gemm(matrix) and within_blocks else tile
 
 
-def _product(
+def _gemm(
     x: Tensor, matrix: Matrix, out: Tensor, ids: Tensor, stack: Experts, groups: Groups | None,
     tile: Tile, tuning: Tuning,
 ) -> None:  # fmt: skip
@@ -62,20 +62,20 @@ def _product(
     tokens, slots = ids.shape
     assert tile.tokens == groups.tile_pairs.shape[1] if groups else tile.tokens >= tokens
     tiles = len(groups.tile_sizes) if groups else tokens * len(stack.slots)
-    loop: dict[str, Any] = dict.fromkeys(("code_scales", "DEPTH", "PIECE", "WIDEN", "ONES", "SPLIT", "WAIT"))
+    loop: dict[str, Any] = dict.fromkeys(("code_scales", "DEPTH", "PIECE", "UPCAST", "ONES", "SPLIT", "WAIT"))
     loop |= {"data": matrix.data, "padded": 0}
     if isinstance(tile, Fp8Tile):
         x, code_scales = rounded(x, FP8_BLOCK, tuning)
         loop |= {"data": matrix.data.view(FP8), "code_scales": code_scales, "padded": len(x)}
-    elif isinstance(tile, NarrowTile):
-        loop |= {"WIDEN": widening(matrix.bits, matrix.fp8, x.dtype), "ONES": ones(matrix.bits, x.dtype)}
+    elif isinstance(tile, WeightOnlyTile):
+        loop |= {"UPCAST": upcast_ptx(matrix.bits, matrix.fp8, x.dtype), "ONES": ones_ptx(matrix.bits, x.dtype)}
         piece = math.gcd(matrix.group, LONGEST_PIECE, tile.depth // tile.warps)
         loop |= {"DEPTH": tile.depth, "PIECE": piece, "maxnreg": REGISTERS}
     else:
         loop |= {"DEPTH": tile.depth, "PIECE": math.gcd(matrix.group, tile.depth), "SPLIT": tile.split}
-        loop |= {"WAIT": bool(matrix.bits) and tuning.waits_for_products, "num_stages": tile.stages}
+        loop |= {"WAIT": bool(matrix.bits) and tuning.waits_for_dots, "num_stages": tile.stages}
     launch(
-        _expert_product, (tiles * cdiv(matrix.rows // stack.count, tile.rows),),
+        _expert_gemm, (tiles * cdiv(matrix.rows // stack.count, tile.rows),),
         x, scales=matrix.scales, zeros=matrix.zeros, out=out, ids=ids, tokens=tokens,
         first_expert=stack.first, **(groups._asdict() if groups else dict.fromkeys(Groups._fields)),
         SLOTS=slots, FIRST_SLOT=stack.slots.start, STOP_SLOT=stack.slots.stop,
@@ -87,13 +87,13 @@ def _product(
 
 
 @triton.jit(do_not_specialize=["tokens", "first_expert", "padded"])
-def _expert_product(
+def _expert_gemm(
     x, data, scales, zeros, out, ids, tokens, first_expert, tile_experts, tile_sizes, tile_pairs, code_scales, padded,
     SLOTS: tl.constexpr, FIRST_SLOT: tl.constexpr, STOP_SLOT: tl.constexpr,
     COLUMNS: tl.constexpr, WIDTH: tl.constexpr, SWIGLU: tl.constexpr,
     BITS: tl.constexpr, FP8: tl.constexpr, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr,
-    WIDEN: tl.constexpr, ONES: tl.constexpr, PIECE: tl.constexpr, SPLIT: tl.constexpr, WAIT: tl.constexpr,
+    UPCAST: tl.constexpr, ONES: tl.constexpr, PIECE: tl.constexpr, SPLIT: tl.constexpr, WAIT: tl.constexpr,
 ):  # fmt: skip
     OUTPUTS: tl.constexpr = ROWS // 2 if SWIGLU else ROWS
     ROW_TILES: tl.constexpr = (WIDTH + OUTPUTS - 1) // OUTPUTS
@@ -123,15 +123,15 @@ def _expert_product(
             x, code_scales, padded, data, scales, row, before + first, WIDTH, token, inputs,
             COLUMNS, BLOCK_ROWS > 1, SWIGLU, STAGES,
         )  # fmt: skip
-    elif WIDEN is None:
+    elif UPCAST is None:
         total = tile_sums(
             x, data, scales, zeros, row, token, inputs,
             COLUMNS, BITS, FP8, GROUP, BLOCK_ROWS, PIECE, DEPTH, SPLIT, WAIT,
         )  # fmt: skip
     else:
-        total = narrow_sums(
+        total = weight_only_sums(
             x, data, scales, zeros, row, token, inputs,
-            COLUMNS, BITS, GROUP, BLOCK_ROWS, WIDEN, ONES, DEPTH // PIECE, PIECE, STAGES, AWAIT=False,
+            COLUMNS, BITS, GROUP, BLOCK_ROWS, UPCAST, ONES, DEPTH // PIECE, PIECE, STAGES, AWAIT=False,
         )  # fmt: skip
     finish(total, None, out, row, first, pair.to(tl.int64), pairs, WIDTH, SWIGLU, False)
 

@@ -59,7 +59,7 @@ def _patches() -> list[tuple[Any, str, Any]]:
         (triton.JITFunction, "__get__", lambda self, tensor, _: self if tensor is None else partial(self, tensor)),
         (tl.tensor, "__index__", lambda self: self.handle.data.item()),  # triton 3.6 has one that numpy now refuses
         (builder, "options", replace(builder.options, sanitize_overflow=False)),
-        (builder, "get_bf16", lambda value: _narrow(np.array([value]), tl.bfloat16)),
+        (builder, "get_bf16", lambda value: _downcast(np.array([value]), tl.bfloat16)),
         (builder, "cast_impl", _cast),
         (builder, "create_fp_to_fp", lambda source, kind, _: _cast(source, kind)),
         (builder, "binary_op", _binary),
@@ -81,14 +81,14 @@ def _interpreting() -> Iterator[None]:
             scope.restore()
 
 
-def _wide(value: Any) -> np.ndarray:
+def _upcast(value: Any) -> np.ndarray:
     """The interpreter holds bfloat16 as its bits, and FP8 too."""
     if value.dtype.scalar.is_fp8e4nv():
         return torch.tensor(value.data).view(torch.float8_e4m3fn).float().numpy()
     return (value.data.astype(np.uint32) << 16).view(np.float32) if value.dtype.scalar.is_bf16() else value.data
 
 
-def _narrow(data: np.ndarray, kind: Any) -> Any:
+def _downcast(data: np.ndarray, kind: Any) -> Any:
     if kind.is_fp8e4nv():
         return Handle(torch.tensor(data).to(torch.float8_e4m3fn).view(torch.uint8).numpy(), kind)
     if not kind.is_bf16():
@@ -99,14 +99,14 @@ def _narrow(data: np.ndarray, kind: Any) -> Any:
 
 
 def _cast(source: Any, kind: Any) -> Any:
-    return _narrow(_wide(source), kind.scalar)
+    return _downcast(_upcast(source), kind.scalar)
 
 
 def _binary(left: Any, right: Any, operation: Callable) -> Any:
     if left.dtype.scalar.is_int1():
         return type(builder).binary_op(builder, left, right, operation)
-    result = operation(_wide(left), _wide(right))
-    return _narrow(result, tl.int1 if result.dtype == bool else left.dtype.scalar)
+    result = operation(_upcast(left), _upcast(right))
+    return _downcast(result, tl.int1 if result.dtype == bool else left.dtype.scalar)
 
 
 def _assembly(text: str, constraints: str, values: list[Any], kinds: list[Any], pure: bool, pack: int) -> Any:
@@ -116,9 +116,9 @@ def _assembly(text: str, constraints: str, values: list[Any], kinds: list[Any], 
 
 
 def _dot(left: Any, right: Any, total: Any, precision: Any, _: Any) -> Any:
-    operands = [_wide(side).astype(total.data.dtype) for side in (left, right)]
+    operands = [_upcast(operand).astype(total.data.dtype) for operand in (left, right)]
     if left.dtype.scalar.is_fp32() and precision.name == "TF32":
-        operands = [(side.view(np.uint32) & 0xFFFFE000).view(np.float32) for side in operands]
+        operands = [(operand.view(np.uint32) & 0xFFFFE000).view(np.float32) for operand in operands]
     # Not matmul: unlike a tensor core, a BLAS may sum a row in another order when it lies elsewhere in the tile.
-    product = np.einsum("...ik,...kj->...ij", *map(np.ascontiguousarray, operands))
-    return Handle(product + total.data, total.dtype.scalar)
+    total = np.einsum("...ik,...kj->...ij", *map(np.ascontiguousarray, operands))
+    return Handle(total + total.data, total.dtype.scalar)

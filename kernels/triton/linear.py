@@ -6,41 +6,41 @@ from torch import Tensor
 
 from pagemill.kernels.reference import ReferenceKernels
 from pagemill.kernels.triton import rowwise
-from pagemill.kernels.triton.fp8_product import fp8_product, has_fp8_product, has_scaled_mm, scaled_mm
-from pagemill.kernels.triton.narrow import narrow_product
-from pagemill.kernels.triton.product import product
+from pagemill.kernels.triton.dequant_gemm import dequant_gemm
+from pagemill.kernels.triton.fp8_gemm import fp8_gemm, has_fp8_gemm, has_scaled_mm, scaled_mm
+from pagemill.kernels.triton.gemm import gemm
 from pagemill.kernels.triton.tuning import (
-    WIDENED_TOKENS,
+    MEMORY_BOUND_TOKENS,
+    DequantGemm,
     Fp8Tile,
-    NarrowTile,
-    Product,
+    Gemm,
     ScaledMm,
     TorchGemm,
     Tuning,
-    Widened,
-    product_key,
+    WeightOnlyTile,
+    gemm_key,
 )
-from pagemill.kernels.triton.widened import widened_product
+from pagemill.kernels.triton.weight_only_gemm import weight_only_gemm
 from pagemill.kernels.weights import Matrix, Norm
 
 
 def linear(x: Tensor, matrix: Matrix, norm: Norm | None, swiglu: bool, add_to: Tensor | None, tuning: Tuning) -> Tensor:
-    chosen = chosen_product(matrix, role_of(norm, swiglu, add_to), x.shape[0], x.dtype, tuning)
+    chosen = chosen_gemm(matrix, role_of(norm, swiglu, add_to), x.shape[0], x.dtype, tuning)
     if isinstance(chosen, TorchGemm):
         return ReferenceKernels().linear(x, matrix, norm=norm, swiglu=swiglu, add_to=add_to)
     if norm is not None:
         x = rowwise.norm(x, norm, tuning)
-    if isinstance(chosen, NarrowTile):
-        return narrow_product(x, matrix, swiglu, add_to, chosen, tuning)
-    if isinstance(chosen, Widened):
-        return widened_product(x, matrix, swiglu, add_to, tuning)
+    if isinstance(chosen, WeightOnlyTile):
+        return weight_only_gemm(x, matrix, swiglu, add_to, chosen, tuning)
+    if isinstance(chosen, DequantGemm):
+        return dequant_gemm(x, matrix, swiglu, add_to, tuning)
     if isinstance(chosen, Fp8Tile):
-        return fp8_product(x, matrix, swiglu, add_to, chosen, tuning)
+        return fp8_gemm(x, matrix, swiglu, add_to, chosen, tuning)
     if isinstance(chosen, ScaledMm):
         return scaled_mm(x, matrix, swiglu, add_to, tuning)
     # cuBLAS picks its order of summing by the number of tokens, so it cannot be deterministic.
     if chosen or matrix.bits or tuning.deterministic:
-        return product(x, matrix, swiglu, add_to, chosen or tuning.product_tile(len(x), x.element_size()), tuning)
+        return gemm(x, matrix, swiglu, add_to, chosen or tuning.gemm_tile(len(x), x.element_size()), tuning)
     if add_to is not None:
         add_to.addmm_(x, matrix.data.T)
         return add_to if matrix.bias is None else add_to.add_(matrix.bias)
@@ -52,9 +52,9 @@ def role_of(norm: Norm | None, swiglu: bool, add_to: Tensor | None) -> str:
     return "swiglu" if swiglu else "add" if add_to is not None else "plain" if norm is None else "norm"
 
 
-def chosen_product(matrix: Matrix, role: str, tokens: int, dtype: torch.dtype, tuning: Tuning) -> Product | None:
+def chosen_gemm(matrix: Matrix, role: str, tokens: int, dtype: torch.dtype, tuning: Tuning) -> Gemm | None:
     """None stands for the plain one."""
-    chosen = tuning.products.get(product_key(matrix.bits, role, matrix.columns, tokens))
+    chosen = tuning.gemms.get(gemm_key(matrix.bits, role, matrix.columns, tokens))
     if takes_fp8_arithmetic(matrix, tokens, dtype, tuning):
         unfit = isinstance(chosen, ScaledMm) and not has_scaled_mm(matrix, dtype, tuning)
         return tuning.fp8_tile(tokens) if chosen is None or unfit else chosen
@@ -63,5 +63,5 @@ def chosen_product(matrix: Matrix, role: str, tokens: int, dtype: torch.dtype, t
 
 def takes_fp8_arithmetic(matrix: Matrix, tokens: int, dtype: torch.dtype, tuning: Tuning) -> bool:
     """Never in deterministic mode, where a token's rounding must not depend on the size of its batch."""
-    wanted = tuning.fp8_arithmetic and not tuning.deterministic and tokens > WIDENED_TOKENS
-    return wanted and has_fp8_product(matrix) and dtype.itemsize == 2
+    wanted = tuning.fp8_arithmetic and not tuning.deterministic and tokens > MEMORY_BOUND_TOKENS
+    return wanted and has_fp8_gemm(matrix) and dtype.itemsize == 2

@@ -15,7 +15,7 @@ from pagemill.kernels.triton.pdl import await_inputs
 from pagemill.kernels.triton.tuning import Tuning
 from pagemill.kernels.weights import RANK_STEP, Lora
 
-FEW_TOKENS = 256  # one of PRODUCT_STEPS, so that the warm-up meets both variants
+FEW_TOKENS = 256  # one of GEMM_STEPS, so that the warm-up meets both variants
 MOST_PARTS, DEPTH, ROWS = 4, 128, 128
 REGISTERS = 168  # with no limit named, the assembler may spill a few words to fit one more program
 STEP = tl.constexpr(RANK_STEP)

@@ -8,9 +8,9 @@ import triton.language as tl
 from torch import Tensor
 
 from pagemill.kernels.triton import rowwise
+from pagemill.kernels.triton.gemm import gemm
 from pagemill.kernels.triton.launch import cdiv, launch, power_of_two
 from pagemill.kernels.triton.pdl import await_inputs
-from pagemill.kernels.triton.product import product
 from pagemill.kernels.triton.tuning import UNGROUPED_TOKENS, Tuning
 from pagemill.kernels.weights import Experts, Router
 
@@ -40,7 +40,7 @@ def route(x: Tensor, router: Router, token_rows: Tensor, tuning: Tuning) -> tupl
         )  # fmt: skip
     else:
         normed = rowwise.norm(x, router.norm, tuning)
-        product(normed, router.matrix, False, None, tuning.router_tile(tokens, x.element_size()), tuning, out=logits)
+        gemm(normed, router.matrix, False, None, tuning.router_tile(tokens, x.element_size()), tuning, out=logits)
     ids, weights = (x.new_empty((tokens, slots), dtype=dtype) for dtype in (torch.int32, torch.float32))
     launch(
         _choose_experts, (tokens,), logits, token_rows=token_rows, ids=ids, weights=weights,  # each [tokens, top_k + 1]

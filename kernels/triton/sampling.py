@@ -28,7 +28,13 @@ MAX_COUNT = tl.constexpr(contract.MAX_COUNT)
 
 
 def sample(
-    logits: Tensor, picks: Tensor, batch: Batch, slots: Slots, token_count: int, tuning: Tuning, drafting: bool = False
+    logits: Tensor,
+    logits_indices: Tensor,
+    batch: Batch,
+    slots: Slots,
+    token_count: int,
+    tuning: Tuning,
+    drafting: bool = False,
 ) -> Tensor:
     samples, width = logits.shape
     chunks = cdiv(width, SPAN.value * GROUP.value)
@@ -36,14 +42,15 @@ def sample(
     peaks = logits.new_empty((samples, room * SPAN.value), dtype=torch.float32)
     summaries = logits.new_empty((samples, 4, room), dtype=torch.float32)
     listed = torch.empty_like(peaks, dtype=torch.int32)
-    out = picks.new_empty(samples)
+    out = logits_indices.new_empty(samples)
     shared = {
-        "picks": picks,  # [samples]
+        "logits_indices": logits_indices,  # [samples]
         "peaks": peaks,  # [samples, groups]: each group's greatest logit
         "summaries": summaries,  # [samples, 4 (greatest logit, sum of exp, winner's logit, winner), chunks]
         "tokens": batch.token, "positions": batch.position, "rows": batch.row, "slots": batch.slot,
         "offsets": batch.offset, "decode_rows": batch.decode_rows, "token_count": token_count, "seeds": slots.seed,
-        "top_ks": slots.top_k, "sampling_params": slots.sampling_params, "seen": slots.token_counts, "seen_stride": slots.token_counts.stride(0),
+        "top_ks": slots.top_k, "sampling_params": slots.sampling_params, "token_counts": slots.token_counts,
+        "counts_stride": slots.token_counts.stride(0),
     }  # fmt: skip
     # Both kernels must round a penalised logit alike, so neither may fuse a product into a sum.
     options = {"WIDTH": width, "CHUNKS": room, "num_stages": 1, "enable_fp_fusion": False, "launch_pdl": tuning.pdl}
@@ -54,19 +61,28 @@ def sample(
     return out
 
 
-@triton.jit(do_not_specialize=["decode_rows", "token_count"], do_not_specialize_on_alignment=["picks"])
+@triton.jit(do_not_specialize=["decode_rows", "token_count"], do_not_specialize_on_alignment=["logits_indices"])
 def _scan(
-    logits, picks, peaks, summaries, tokens, positions, rows, slots, offsets,
-    seeds, top_ks, sampling_params, seen, seen_stride, decode_rows, token_count,
+    logits, logits_indices, peaks, summaries, tokens, positions, rows, slots, offsets,
+    seeds, top_ks, sampling_params, token_counts, counts_stride, decode_rows, token_count,
     WIDTH: tl.constexpr, CHUNKS: tl.constexpr,
 ):  # fmt: skip
     await_inputs()
     sample, chunk = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    pick = tl.load(picks + sample)
-    if pick < 0:
+    index = tl.load(logits_indices + sample)
+    if index < 0:
         return
     slot, source = _source(
-        logits + sample * WIDTH, pick, tokens, rows, slots, offsets, sampling_params, seen, seen_stride, decode_rows
+        logits + sample * WIDTH,
+        index,
+        tokens,
+        rows,
+        slots,
+        offsets,
+        sampling_params,
+        token_counts,
+        counts_stride,
+        decode_rows,
     )
     temperature = tl.load(sampling_params + slot * 6)
     top_k = tl.load(top_ks + slot)
@@ -84,27 +100,38 @@ def _scan(
         tl.store(peaks + sample * CHUNKS * SPAN + groups, group_peaks)
         if (top_k <= 0) | (top_k >= token_count):
             scaled = _scaled(x, peak, temperature)
-            score = scaled + _gumbel(_key(seeds + slot * 2, positions + pick), ids)
+            score = scaled + _gumbel(_key(seeds + slot * 2, positions + index), ids)
             winner = _first(score == tl.max(score), ids)
             tl.store(summary + CHUNKS, tl.sum(tl.exp(scaled)))
             tl.store(summary + 2 * CHUNKS, tl.max(tl.where(ids == winner, x, -INF)))
             tl.store(summary + 3 * CHUNKS, winner.to(tl.float32))  # exact: a vocabulary is under 2**24
 
 
-@triton.jit(do_not_specialize=["decode_rows", "token_count", "drafting"], do_not_specialize_on_alignment=["picks"])
+@triton.jit(
+    do_not_specialize=["decode_rows", "token_count", "drafting"], do_not_specialize_on_alignment=["logits_indices"]
+)
 def _choose(
-    logits, picks, peaks, summaries, tokens, positions, rows, slots, offsets,
-    seeds, top_ks, sampling_params, seen, seen_stride, decode_rows, token_count, listed, out, drafting,
+    logits, logits_indices, peaks, summaries, tokens, positions, rows, slots, offsets,
+    seeds, top_ks, sampling_params, token_counts, counts_stride, decode_rows, token_count, listed, out, drafting,
     WIDTH: tl.constexpr, CHUNKS: tl.constexpr,
 ):  # fmt: skip
     await_inputs()
     sample = tl.program_id(0).to(tl.int64)
-    pick = tl.load(picks + sample)
-    if pick < 0:
+    index = tl.load(logits_indices + sample)
+    if index < 0:
         tl.store(out + sample, 0)
         return
     slot, source = _source(
-        logits + sample * WIDTH, pick, tokens, rows, slots, offsets, sampling_params, seen, seen_stride, decode_rows
+        logits + sample * WIDTH,
+        index,
+        tokens,
+        rows,
+        slots,
+        offsets,
+        sampling_params,
+        token_counts,
+        counts_stride,
+        decode_rows,
     )
     temperature = tl.load(sampling_params + slot * 6)
     chunks = tl.arange(0, CHUNKS)
@@ -113,17 +140,17 @@ def _choose(
     chunk_peaks = tl.load(summary, real, -INF)
     best = tl.max(chunk_peaks)
     if tl.abs(best) == INF:
-        _keep(tl.where(drafting != 0, 0, INVALID), out + sample, tokens + pick, drafting)
+        _keep(tl.where(drafting != 0, 0, INVALID), out + sample, tokens + index, drafting)
         return
     if temperature == 0:
         winners = tl.load(summary + 3 * CHUNKS, real, 0).to(tl.int32)
-        _keep(_first(chunk_peaks == best, winners), out + sample, tokens + pick, drafting)
+        _keep(_first(chunk_peaks == best, winners), out + sample, tokens + index, drafting)
         return
 
     top_k = tl.load(top_ks + slot)
     top_p = tl.load(sampling_params + slot * 6 + 1)
     least = tl.log(tl.load(sampling_params + slot * 6 + 2))  # min_p, as a floor on the scaled logit
-    key = _key(seeds + slot * 2, positions + pick)
+    key = _key(seeds + slot * 2, positions + index)
     groups = tl.arange(0, CHUNKS * SPAN)
     group_peaks = tl.load(peaks + sample * CHUNKS * SPAN + groups, groups * GROUP < WIDTH, -INF)
     listed += sample * CHUNKS * SPAN
@@ -143,45 +170,53 @@ def _choose(
         token = _first(score == tl.max(score), ids)
         logit = tl.max(tl.where(ids == token, x, -INF))
 
-    doubtful = (logit < best) & ((top_p < 1) | (_scaled(logit, best, temperature) < least))
-    while doubtful:
+    unchecked = (logit < best) & ((top_p < 1) | (_scaled(logit, best, temperature) < least))
+    while unchecked:
         count = _list(listed, group_peaks > logit, groups)
-        doubtful = _scaled(logit, best, temperature) < least
-        if not doubtful:
-            doubtful = _mass(row, count, logit, WIDTH) >= top_p * total
-        if doubtful:
+        unchecked = _scaled(logit, best, temperature) < least
+        if not unchecked:
+            unchecked = _mass(row, count, logit, WIDTH) >= top_p * total
+        if unchecked:
             token, logit = _winner(row, count, logit, least, key, WIDTH)
-            doubtful = (logit < best) & (top_p < 1)
-    _keep(token, out + sample, tokens + pick, drafting)
+            unchecked = (logit < best) & (top_p < 1)
+    _keep(token, out + sample, tokens + index, drafting)
 
 
 @triton.jit
-def _keep(token, out, picked, drafting):
+def _keep(token, out, batch_token, drafting):
     """A draft is also the batch's next token. No other program reads that, since a row drafts one token at a time."""
     tl.store(out, token)
-    tl.store(picked + 1, token, drafting != 0)
+    tl.store(batch_token + 1, token, drafting != 0)
 
 
 @triton.jit
-def _source(logits, pick, tokens, rows, slots, offsets, sampling_params, seen, seen_stride, decode_rows):
+def _source(logits, index, tokens, rows, slots, offsets, sampling_params, token_counts, counts_stride, decode_rows):
     """The seat, and all that `_read` needs. The drafts before `pick` in its row are not in `seen` yet."""
-    row = tl.load(rows + pick)
+    row = tl.load(rows + index)
     slot = tl.load(slots + row).to(tl.int64)
     offset = tl.load(offsets + row)
-    drafts = tl.where(row < decode_rows, pick - offset, 0)
+    drafts = tl.where(row < decode_rows, index - offset, 0)
     presence, frequency = tl.load(sampling_params + slot * 6 + 3), tl.load(sampling_params + slot * 6 + 4)
     repetition = tl.load(sampling_params + slot * 6 + 5)
-    return slot, (logits, seen + slot * seen_stride, tokens + offset + 1, drafts, presence, frequency, repetition)
+    return slot, (
+        logits,
+        token_counts + slot * counts_stride,
+        tokens + offset + 1,
+        drafts,
+        presence,
+        frequency,
+        repetition,
+    )
 
 
 @triton.jit
 def _read(source, groups, token_count, WIDTH: tl.constexpr):
     """The groups' token ids and penalised logits, each [groups, GROUP]. What is no token reads as -inf."""
-    logits, seen, draft_tokens, drafts, presence, frequency, repetition = source
+    logits, token_counts, draft_tokens, drafts, presence, frequency, repetition = source
     ids = groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
     x = tl.load(logits + ids, ids < WIDTH, 0.0).to(tl.float32)  # a mask by `token_count` would narrow the loads
     if (presence != 0) | (frequency != 0) | (repetition != 1):
-        marks = tl.load(seen + ids, ids < WIDTH, 0).to(tl.int32)
+        marks = tl.load(token_counts + ids, ids < WIDTH, 0).to(tl.int32)
         for draft in range(drafts):
             marks += tl.where(ids == tl.load(draft_tokens + draft), 2, 0)
         count = tl.minimum(marks >> 1, MAX_COUNT)

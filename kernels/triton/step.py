@@ -55,40 +55,41 @@ def end_step(sampled: Tensor, hidden: Tensor, batch: Batch, slots: Slots, pool: 
         _end, (batch.rows,),
         sampled,  # [samples]
         hidden=hidden, tokens=batch.token,  # [tokens, width] and [tokens]
-        slots=batch.slot, offsets=batch.offset, counts=batch.count, starts=batch.start, picks=batch.first_sample,  # [rows]
-        lengths=slots.length, last_tokens=slots.token, logs=slots.num_updates, sampling_params=slots.sampling_params, seen=slots.token_counts,
-        seen_stride=slots.token_counts.stride(0), decode_rows=batch.decode_rows, **_hidden_place(slots, pool),
-        LOG=layout.max_updates, SAMPLES=power_of_two(2 + layout.max_drafts), WIDTH=layout.hidden, num_warps=1,
+        slots=batch.slot, offsets=batch.offset, counts=batch.count, starts=batch.start, first_samples=batch.first_sample,
+        lengths=slots.length, last_tokens=slots.token, num_updates=slots.num_updates,
+        sampling_params=slots.sampling_params, token_counts=slots.token_counts,
+        counts_stride=slots.token_counts.stride(0), decode_rows=batch.decode_rows, **_hidden_place(slots, pool),
+        UPDATES=layout.max_updates, SAMPLES=power_of_two(2 + layout.max_drafts), WIDTH=layout.hidden, num_warps=1,
         launch_pdl=tuning.pdl,
     )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["decode_rows", "table_width", "entry"], do_not_specialize_on_alignment=["sampled"])
 def _end(
-    sampled, hidden, tokens, slots, offsets, counts, starts, picks,
-    lengths, last_tokens, logs, sampling_params, seen, seen_stride, decode_rows,
+    sampled, hidden, tokens, slots, offsets, counts, starts, first_samples,
+    lengths, last_tokens, num_updates, sampling_params, token_counts, counts_stride, decode_rows,
     words, tables, table_width, entry, block_words, within,
-    LOG: tl.constexpr, SAMPLES: tl.constexpr, WIDTH: tl.constexpr,
+    UPDATES: tl.constexpr, SAMPLES: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     await_inputs()
     row = tl.program_id(0)
     count = tl.load(counts + row)
     if count == 0:
         return
-    slot, offset, pick = tl.load(slots + row).to(tl.int64), tl.load(offsets + row), tl.load(picks + row)
+    slot, offset, first_sample = tl.load(slots + row).to(tl.int64), tl.load(offsets + row), tl.load(first_samples + row)
     decoding = row < decode_rows
     at = tl.arange(0, SAMPLES)
-    taken = tl.where(pick < 0, 0, tl.where(decoding, count, 1))
-    samples = tl.load(sampled + pick + at, at < taken, -1)
+    taken = tl.where(first_sample < 0, 0, tl.where(decoding, count, 1))
+    samples = tl.load(sampled + first_sample + at, at < taken, -1)
     drafted = at + 1 < taken
     right = drafted & (samples == tl.load(tokens + offset + 1 + at, drafted, 0))
     accepted = tl.min(tl.where(right, SAMPLES, at))
     kept = tl.where(decoding, 1 + accepted, count)
-    tl.store(sampled + pick + at, REJECTED, (at > accepted) & (at < taken))
+    tl.store(sampled + first_sample + at, REJECTED, (at > accepted) & (at < taken))
 
-    logged = tl.load(logs + slot)
-    logged = tl.where(logged + count <= LOG, logged + kept, kept - 1)
-    tl.store(logs + slot, tl.where(decoding, logged, 0))
+    buffered = tl.load(num_updates + slot)
+    buffered = tl.where(buffered + count <= UPDATES, buffered + kept, kept - 1)
+    tl.store(num_updates + slot, tl.where(decoding, buffered, 0))
     tl.store(lengths + slot, tl.load(starts + row) + kept)
     # The next step is already queued and will embed this token, so INVALID is stored as 0.
     tl.store(last_tokens + slot, tl.max(tl.where(at == accepted, samples, 0)), taken > 0)
@@ -98,9 +99,9 @@ def _end(
         new = (at <= accepted) & (samples >= 0)
         # A token that occurs twice is stored twice, with the same value.
         times = tl.sum(((samples[:, None] == samples[None, :]) & new[None, :]).to(tl.int32), 1)
-        marks = tl.load(seen + slot * seen_stride + samples, new, 0).to(tl.int32)
+        marks = tl.load(token_counts + slot * counts_stride + samples, new, 0).to(tl.int32)
         marks = 2 * tl.minimum((marks >> 1) + times, MAX_COUNT) + (marks & 1)
-        tl.store(seen + slot * seen_stride + samples, marks.to(tl.int16), new)
+        tl.store(token_counts + slot * counts_stride + samples, marks.to(tl.int16), new)
 
     if WIDTH > 0:
         saved = words + tl.load(tables + slot * table_width + entry).to(tl.int64) * block_words + within

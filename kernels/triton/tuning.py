@@ -17,12 +17,12 @@ import triton
 SHARED_KIB = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 110: 227, 120: 99, 121: 99}
 # The multiprocessors of each target's best-known card: A100, A10G, L4, H100, B200, RTX 5090.
 TARGET_SMS = {80: 108, 86: 80, 89: 58, 90: 132, 100: 148, 120: 170}
-PRODUCT_STEPS = (8, 16, 32, 64, 256, 512)  # the numbers of tokens after which a product may take another kernel or tile
-LEAST_TOKENS = (1, *(most + 1 for most in PRODUCT_STEPS))
+GEMM_STEPS = (8, 16, 32, 64, 256, 512)  # the numbers of tokens after which a product may take another kernel or tile
+LEAST_TOKENS = (1, *(most + 1 for most in GEMM_STEPS))
 PDL_STEPS = (32, 256)  # PDL is chosen separately for the ranges of tokens that end at these numbers.
 LEAST_PDL_TOKENS = (1, *(most + 1 for most in PDL_STEPS))
 PDL_GRAPHS_VERSION = 12030  # Before CUDA 12.3, a graph has no programmatic edges.
-WIDENED_TOKENS = 64  # up to so many, memory limits a product, and FP8 arithmetic would only lose precision
+MEMORY_BOUND_TOKENS = 64  # up to so many, memory limits a product, and FP8 arithmetic would only lose precision
 EXPERT_STEPS = (8, 16, 256, 512, 1536)  # the same for a mixture of experts
 LEAST_EXPERT_TOKENS = (1, *(most + 1 for most in EXPERT_STEPS))
 UNGROUPED_TOKENS = 16  # so many fit one tile, and need no launch that groups them by expert
@@ -31,7 +31,7 @@ EARLY_REUSE = tuple(map(int, triton.__version__.split(".")[:2])) < (3, 9)
 
 
 @dataclass(frozen=True)
-class ProductTile:
+class GemmTile:
     tokens: int
     rows: int  # of the matrix
     depth: int  # columns in one step
@@ -41,8 +41,8 @@ class ProductTile:
 
 
 @dataclass(frozen=True)
-class NarrowTile:
-    """For `narrow.py`."""
+class WeightOnlyTile:
+    """For `weight_only_gemm.py`."""
 
     tokens: int
     rows: int
@@ -52,13 +52,13 @@ class NarrowTile:
 
 
 @dataclass(frozen=True)
-class Widened:
-    """Stands for `widened.py`, which has no tile to choose."""
+class DequantGemm:
+    """Stands for `dequant_gemm.py`, which has no tile to choose."""
 
 
 @dataclass(frozen=True)
 class Fp8Tile:
-    """For `fp8_product.py`."""
+    """For `fp8_gemm.py`."""
 
     tokens: int
     rows: int  # at most 128
@@ -76,13 +76,13 @@ class TorchGemm:
     """Stands for the reference, which replaces a GEMM that has failed its self-test."""
 
 
-Product = ProductTile | NarrowTile | Widened | Fp8Tile | ScaledMm | TorchGemm
-ProductKey = tuple[int, str, int, int]  # bits, role, columns, and the least tokens
+Gemm = GemmTile | WeightOnlyTile | DequantGemm | Fp8Tile | ScaledMm | TorchGemm
+GemmKey = tuple[int, str, int, int]  # bits, role, columns, and the least tokens
 
 
-def product_key(bits: int, role: str, columns: int, tokens: int) -> ProductKey:
+def gemm_key(bits: int, role: str, columns: int, tokens: int) -> GemmKey:
     """`role` is "plain", "norm", "swiglu" (after a norm) or "add"."""
-    return bits, role, columns, LEAST_TOKENS[bisect_left(PRODUCT_STEPS, tokens)]
+    return bits, role, columns, LEAST_TOKENS[bisect_left(GEMM_STEPS, tokens)]
 
 
 def pdl_range(tokens: int) -> int:
@@ -92,22 +92,22 @@ def pdl_range(tokens: int) -> int:
 # For each range of EXPERT_STEPS, with 8 of 256 experts. Unmeasured. From 9 tokens, those for 16-bit weights follow the
 # tunings that vLLM publishes for the 35B-A3B's shape on an H100. For one token, all of its 288 programs run at once.
 EXPERT_TILES = (
-    ProductTile(8, 32, 64, 4, 4, 4),
-    ProductTile(16, 64, 128, 1, 4, 3),
-    ProductTile(16, 64, 128, 1, 4, 3),
-    ProductTile(32, 128, 128, 1, 8, 3),
-    ProductTile(64, 128, 64, 1, 4, 3),
-    ProductTile(128, 128, 64, 1, 8, 3),
+    GemmTile(8, 32, 64, 4, 4, 4),
+    GemmTile(16, 64, 128, 1, 4, 3),
+    GemmTile(16, 64, 128, 1, 4, 3),
+    GemmTile(32, 128, 128, 1, 8, 3),
+    GemmTile(64, 128, 64, 1, 4, 3),
+    GemmTile(128, 128, 64, 1, 8, 3),
 )
-NARROW_EXPERT_TILES = (  # for quantised weights, while memory is the limit
-    NarrowTile(8, 32, 512, 4, 3),
-    NarrowTile(16, 64, 256, 4, 3),
-    NarrowTile(16, 64, 256, 4, 3),
-    NarrowTile(32, 32, 256, 4, 3),
+WEIGHT_ONLY_EXPERT_TILES = (  # for quantised weights, while memory is the limit
+    WeightOnlyTile(8, 32, 512, 4, 3),
+    WeightOnlyTile(16, 64, 256, 4, 3),
+    WeightOnlyTile(16, 64, 256, 4, 3),
+    WeightOnlyTile(32, 32, 256, 4, 3),
 )
 # For `gate_up`, by the tokens in a tile. With fewer than these for each expert, memory is the limit.
 FP8_EXPERT_TILES = {64: Fp8Tile(64, 128, 4, 3), 128: Fp8Tile(128, 128, 8, 3)}
-SHORT_ROW_TILES = ProductTile(8, 64, 128, 1, 4, 4), NarrowTile(8, 64, 256, 4, 3)  # for few tokens' `down`
+SHORT_ROW_TILES = GemmTile(8, 64, 128, 1, 4, 4), WeightOnlyTile(8, 64, 256, 4, 3)  # for few tokens' `down`
 
 
 @dataclass(frozen=True)
@@ -122,7 +122,7 @@ class AttentionTile:
 CHOICES = {  # These are the fields of `Tuning` that each kernel reads, beside `products` and those of PDL.
     "linear": ("fp8_arithmetic",),
     "experts": ("fp8_arithmetic",),
-    "attention": ("decode_attention", "prefill_attention", "far_attention"),
+    "attention": ("decode_attention", "prefill_attention", "long_context"),
     "deltanet": ("recurrence_warps", "replay_from"),
 }
 
@@ -140,15 +140,15 @@ class Tuning:
     pdl: bool = False  # This is each launch's `launch_pdl`. `for_call` sets it.
     recurrence_warps: int = 4
     replay_from: int | None = None  # tokens in a batch from which DeltaNet decodes on the tensor cores
-    products: Mapping[ProductKey, Product] = field(default_factory=dict)  # the others take cuBLAS, or `product_tile`
+    gemms: Mapping[GemmKey, Gemm] = field(default_factory=dict)  # the others take cuBLAS, or `gemm_tile`
     fp8_arithmetic: bool = False  # for FP8 weights and many tokens; needs sm_89
-    far_attention: tuple[int, int] | None = None  # the queries and keys in one call of cuDNN's attention
+    long_context: tuple[int, int] | None = None  # the queries and keys in one call of cuDNN's attention
 
     def changed(self, change: Mapping[str, Any]) -> "Tuning":
         """The change's GEMMs and PDL ranges join those that are here. A GEMM of None restores the default one."""
-        products = {key: gemm for key, gemm in {**self.products, **change.get("products", {})}.items() if gemm}
+        gemms = {key: gemm for key, gemm in {**self.gemms, **change.get("gemms", {})}.items() if gemm}
         pdl_ranges = self.pdl_ranges.union(change.get("pdl_ranges", ()))
-        return replace(self, **{**change, "products": products, "pdl_ranges": pdl_ranges})
+        return replace(self, **{**change, "gemms": gemms, "pdl_ranges": pdl_ranges})
 
     def for_call(self, kernel: str, tokens: int) -> "Tuning":
         """Sets `pdl` for one call of that method of `Kernels`."""
@@ -165,39 +165,39 @@ class Tuning:
         return SHARED_KIB.get(self.capability, min(SHARED_KIB.values())) * 1024
 
     @property
-    def waits_for_products(self) -> bool:
+    def waits_for_dots(self) -> bool:
         """Whether a step of the quantised product must end before the next one's weights are dequantised."""
         return self.capability == 90 and EARLY_REUSE
 
-    def product_tile(self, tokens: int, item_bytes: int) -> ProductTile:
+    def gemm_tile(self, tokens: int, item_bytes: int) -> GemmTile:
         if item_bytes == 4:  # not on the tensor cores
-            return ProductTile(64, 64, 32, 1, 4, 2)
+            return GemmTile(64, 64, 32, 1, 4, 2)
         if self.deterministic:  # one tile, and so one order of summing, for every number of tokens
-            return ProductTile(64, 64, 128, 1, 4, 3)
+            return GemmTile(64, 64, 128, 1, 4, 3)
         if tokens <= 64:
-            return ProductTile(8, 16, 128, 4, 4, 4) if tokens <= 8 else ProductTile(32, 32, 64, 4, 4, 3)
+            return GemmTile(8, 16, 128, 4, 4, 4) if tokens <= 8 else GemmTile(32, 32, 64, 4, 4, 3)
         if tokens <= 512:
-            return ProductTile(128, 64, 64, 1, 4, 3)
-        return ProductTile(256 if self.capability == 90 else 128, 128, 64, 1, 8, 3)
+            return GemmTile(128, 64, 64, 1, 4, 3)
+        return GemmTile(256 if self.capability == 90 else 128, 128, 64, 1, 8, 3)
 
     def fp8_tile(self, tokens: int) -> Fp8Tile:
         """Unmeasured. A tile holds its sums twice, so these leave registers for two programs on a multiprocessor."""
         return Fp8Tile(64, 64, 4, 4) if tokens <= 256 else Fp8Tile(64, 128, 4, 3)
 
-    def router_tile(self, tokens: int, item_bytes: int) -> ProductTile:
+    def router_tile(self, tokens: int, item_bytes: int) -> GemmTile:
         """The router has few rows, so low tiles keep more multiprocessors at work."""
         if item_bytes == 4 or self.deterministic:
-            return self.product_tile(tokens, item_bytes)
-        return ProductTile(16, 16, 128, 4, 4, 3) if tokens <= 512 else ProductTile(64, 64, 128, 1, 4, 3)
+            return self.gemm_tile(tokens, item_bytes)
+        return GemmTile(16, 16, 128, 4, 4, 3) if tokens <= 512 else GemmTile(64, 64, 128, 1, 4, 3)
 
-    def expert_tile(self, bits: int, gate_up: bool, tokens: int, item_bytes: int) -> ProductTile | NarrowTile:
+    def expert_tile(self, bits: int, gate_up: bool, tokens: int, item_bytes: int) -> GemmTile | WeightOnlyTile:
         """An expert's two products share their groups of tokens, so their tiles hold equally many."""
         if item_bytes == 4 or self.deterministic:
-            return self.product_tile(tokens, item_bytes)
+            return self.gemm_tile(tokens, item_bytes)
         step = bisect_left(EXPERT_STEPS, tokens)
         if step == 0 and not gate_up:
             return SHORT_ROW_TILES[bits > 0]
-        return NARROW_EXPERT_TILES[step] if bits and step < len(NARROW_EXPERT_TILES) else EXPERT_TILES[step]
+        return WEIGHT_ONLY_EXPERT_TILES[step] if bits and step < len(WEIGHT_ONLY_EXPERT_TILES) else EXPERT_TILES[step]
 
     def attention_tile(self, decoding: bool, head_dim: int, item_bytes: int, fp8_kv: bool) -> AttentionTile:
         if chosen := self.decode_attention if decoding else self.prefill_attention:
@@ -228,7 +228,7 @@ class Measured:
     """What a card has measured for 16-bit weights. It found no gain for the widths and counts that are left out."""
 
     columns: tuple[int, ...]  # of the model's products
-    products: Mapping[ProductKey, Product]
+    gemms: Mapping[GemmKey, Gemm]
     pdl_ranges: frozenset[int]
 
 
@@ -237,15 +237,15 @@ MEASURED = {
     (90, 132): Measured(  # an H100 SXM, with the 4B
         (2560, 4096, 9216),
         {
-            (0, "swiglu", 2560, 1): ProductTile(8, 16, 128, 4, 4, 4),
-            (0, "add", 4096, 1): ProductTile(8, 16, 128, 4, 4, 4),
-            (0, "add", 9216, 1): ProductTile(8, 16, 128, 4, 4, 4),
-            (0, "norm", 2560, 9): ProductTile(16, 64, 128, 1, 4, 4),
-            (0, "swiglu", 2560, 9): ProductTile(16, 32, 64, 4, 4, 4),
-            (0, "add", 4096, 9): ProductTile(16, 16, 64, 4, 4, 6),
-            (0, "add", 9216, 9): ProductTile(16, 16, 128, 4, 4, 4),
-            (0, "norm", 2560, 17): ProductTile(32, 64, 128, 1, 4, 4),
-            (0, "swiglu", 2560, 17): ProductTile(32, 64, 128, 1, 4, 4),
+            (0, "swiglu", 2560, 1): GemmTile(8, 16, 128, 4, 4, 4),
+            (0, "add", 4096, 1): GemmTile(8, 16, 128, 4, 4, 4),
+            (0, "add", 9216, 1): GemmTile(8, 16, 128, 4, 4, 4),
+            (0, "norm", 2560, 9): GemmTile(16, 64, 128, 1, 4, 4),
+            (0, "swiglu", 2560, 9): GemmTile(16, 32, 64, 4, 4, 4),
+            (0, "add", 4096, 9): GemmTile(16, 16, 64, 4, 4, 6),
+            (0, "add", 9216, 9): GemmTile(16, 16, 128, 4, 4, 4),
+            (0, "norm", 2560, 17): GemmTile(32, 64, 128, 1, 4, 4),
+            (0, "swiglu", 2560, 17): GemmTile(32, 64, 128, 1, 4, 4),
         },
         frozenset({1}),
     )

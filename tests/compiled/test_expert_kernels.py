@@ -47,14 +47,14 @@ def test_every_variant_fits_and_multiplies_on_the_tensor_cores(name, capability)
     kernels = compile_all(launches(block, for_target(capability)), capability)
     kernels += compile_all(launches(block, for_target(capability, deterministic=True), [1, 17]), capability)
     assert [kernel for kernel in kernels if not kernel.fits or kernel.tf32] == []
-    products = [kernel for kernel in kernels if kernel.name == "expert_product"]
-    assert len(products) >= 12 and all(kernel.tensor_cores and widest_load(kernel) == 16 for kernel in products)
+    gemms = [kernel for kernel in kernels if kernel.name == "expert_gemm"]
+    assert len(gemms) >= 12 and all(kernel.tensor_cores and widest_load(kernel) == 16 for kernel in gemms)
     assert [kernel for kernel in kernels if kernel.spilled_bytes and capability in (86, 90)] == []
 
 
 @pytest.mark.parametrize("name", SCHEMES)
 def test_a_decode_steps_loops_fetch_every_load_ahead(name, tmp_path):
     for each in launches(block_of(name), for_target(90), [1, 16, 256]):
-        if each.kernel.fn.__name__ == "_expert_product":
+        if each.kernel.fn.__name__ == "_expert_gemm":
             loop = loop_of(each, 90, tmp_path)
             assert "LDGSTS" in loop and "LDG" not in loop, each.options

@@ -10,15 +10,15 @@ from binaries import CAPABILITIES, loop_of
 from rigs import META, launches_for
 
 from pagemill.engine.tuning.candidates import FP8_TILES
-from pagemill.engine.tuning.selftest.compiling import compile_for, recorded, side_by_side
-from pagemill.kernels.triton.fp8_product import fp8_product, rounded
+from pagemill.engine.tuning.selftest.compiling import compile_for, parallel_map, recorded
+from pagemill.kernels.triton.fp8_gemm import fp8_gemm, rounded
 from pagemill.kernels.triton.tuning import for_target
 from pagemill.kernels.weights import Matrix, MatrixFormat
 
 ATTENTION = ("rotate_and_keep", "attend_splits", "_gather")
 
 
-def products(tile, tuning):
+def gemms(tile, tuning):
     """DeltaNet's projection and the MLP's first in blocks, and the MLP's second by rows."""
     found = []
     for rows, columns, block_rows, role in (
@@ -31,7 +31,7 @@ def products(tile, tuning):
         matrix = Matrix(x.new_empty(rows, columns, dtype=torch.uint8), MatrixFormat.FP8, scales, block_rows=block_rows)
         matrix = matrix if role else replace(matrix, tail=Matrix(x[:96]))
         add_to = x.new_empty(600, rows) if role == "add" else None
-        found += recorded(partial(fp8_product, x, matrix, role == "swiglu", add_to, tile, tuning))[1:]
+        found += recorded(partial(fp8_gemm, x, matrix, role == "swiglu", add_to, tile, tuning))[1:]
     return found
 
 
@@ -43,8 +43,8 @@ def test_every_tile_multiplies_in_fp8_and_fetches_ahead(capability, tmp_path):
         assert "LDGSTS" in loop and "LDL" not in loop, kernel
 
     tuning = for_target(capability)
-    others = [products(tile, tuning)[0] for tile in (tuning.fp8_tile(65), *FP8_TILES)]
-    side_by_side(check, products(tuning.fp8_tile(600), tuning) + others)
+    others = [gemms(tile, tuning)[0] for tile in (tuning.fp8_tile(65), *FP8_TILES)]
+    parallel_map(check, gemms(tuning.fp8_tile(600), tuning) + others)
 
 
 @pytest.mark.parametrize("group", [128, 17408])
@@ -62,5 +62,5 @@ def test_fp8_kv_fits_and_is_read_in_whole_vectors(capability, tmp_path):
             loop = loop_of(launch, capability, tmp_path)
             assert "LDGSTS" in loop and "LDL" not in loop and loop.count("LDS") < 32, kernel
 
-    launches = launches_for(capability, challengers=True, shape="27B", kv_cache_dtype="fp8")
-    side_by_side(check, [each for each in launches if each.kernel.fn.__name__ in ATTENTION])
+    launches = launches_for(capability, candidates=True, shape="27B", kv_cache_dtype="fp8")
+    parallel_map(check, [each for each in launches if each.kernel.fn.__name__ in ATTENTION])

@@ -4,7 +4,7 @@ import pytest
 from rigs import launches_for
 
 from pagemill.engine.check.cli import TARGETS
-from pagemill.engine.tuning.selftest.compiling import compile_for, side_by_side
+from pagemill.engine.tuning.selftest.compiling import compile_for, parallel_map
 from pagemill.kernels.triton import lora
 
 
@@ -13,6 +13,6 @@ def test_they_compile_fit_and_use_the_tensor_cores(capability):
     rank = 64 if capability == 90 else 16
     launches = launches_for(capability, enable_lora=True, max_lora_rank=rank)
     own = [each for each in launches if each.kernel.fn.__module__ == lora.__name__]
-    kernels = side_by_side(lambda each: compile_for(each, capability), own)
+    kernels = parallel_map(lambda each: compile_for(each, capability), own)
     assert {kernel.name for kernel in kernels} == {"shrink", "expand"}
     assert [each for each in kernels if not each.fits or each.tf32 or each.spilled_bytes or not each.tensor_cores] == []

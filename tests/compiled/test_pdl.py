@@ -17,9 +17,9 @@ from rigs import META, launches_for, rig_of
 
 from pagemill.engine.start import warmup
 from pagemill.engine.tuning.selftest.cases import make_matrix
-from pagemill.engine.tuning.selftest.compiling import binary_for, distinct, recorded, side_by_side
+from pagemill.engine.tuning.selftest.compiling import binary_for, distinct, parallel_map, recorded
 from pagemill.kernels import triton as triton_kernels
-from pagemill.kernels.triton.fp8_product import fp8_product
+from pagemill.kernels.triton.fp8_gemm import fp8_gemm
 from pagemill.kernels.triton.launch import launch
 from pagemill.kernels.triton.pdl import await_inputs
 
@@ -72,22 +72,22 @@ def test_every_kernel_waits_before_it_depends_on_another(options):
         replace(each, options=each.options | {"launch_pdl": True}) for each in launches_for(90, True, **options)
     ]
     launches = distinct(launches)
-    found = side_by_side(partial(faults, weights=weights_of(rig_of(layers=4, **options).model)), launches)
+    found = parallel_map(partial(faults, weights=weights_of(rig_of(layers=4, **options).model)), launches)
     assert {each.kernel.fn.__name__: fault for each, fault in zip(launches, found) if fault} == {}
 
 
 def test_those_are_all_the_kernels():
     """But for those that the chosen DeltaNet kernel and torch's FP8 product displace, which are checked here."""
-    rig = rig_of(layers=4, challengers=True)
+    rig = rig_of(layers=4, candidates=True)
     kernels = triton_kernels.TritonKernels(META, tuning=replace(rig.kernels.tuning, replay_from=None, pdl=True))
     plain = distinct(recorded(lambda: warmup.run(rig.runner(kernels), warmup.dummy_step([4], []))))
     x, matrix = (
         torch.empty(65, 256, dtype=rig.dtype),
         make_matrix(256, 256, rig.dtype, 8, 256, floating=True, tail_rows=16),
     )
-    plain += recorded(lambda: fp8_product(x, matrix, False, None, kernels.tuning.fp8_tile(65), kernels.tuning))
-    assert not any(side_by_side(partial(faults, weights=weights_of(rig.model)), plain))
-    launches = plain + [each for options in SETUPS for each in launches_for(90, challengers=True, **options)]
+    plain += recorded(lambda: fp8_gemm(x, matrix, False, None, kernels.tuning.fp8_tile(65), kernels.tuning))
+    assert not any(parallel_map(partial(faults, weights=weights_of(rig.model)), plain))
+    launches = plain + [each for options in SETUPS for each in launches_for(90, candidates=True, **options)]
     sources = "".join(path.read_text() for path in Path(triton_kernels.__file__).parent.glob("*.py"))
     named = set(re.findall(r"(?:\blaunch\(\s*|kernel, options = )(\w+),", sources)) - {"kernel"}
     assert {each.kernel.fn.__name__ for each in launches} == named

@@ -23,17 +23,17 @@ from pagemill.engine.tuning.selftest.compiling import compile_for, recorded
 from pagemill.kernels import triton as triton_kernels
 from pagemill.kernels.triton import TritonKernels
 from pagemill.kernels.triton.launch import launch
-from pagemill.kernels.triton.tuning import ProductTile, for_target
+from pagemill.kernels.triton.tuning import GemmTile, for_target
 
 # The kernels that move weights, state, KV or logits in a decode step.
-BULK = {"deltanet_generate", "attend_splits", "product", "scan", "norm", "swiglu"}
+BULK = {"deltanet_generate", "attend_splits", "gemm", "scan", "norm", "swiglu"}
 
 
 def kernels_for(capability, **changes):
     return TritonKernels(META, tuning=replace(for_target(capability), **changes))
 
 
-def products(capability, tokens, quantization="int4", **changes):
+def gemms(capability, tokens, quantization="int4", **changes):
     block, kernels = (
         rig_of(layers=4, quantization=quantization).model.decoder.blocks[1],
         kernels_for(capability, **changes),
@@ -50,30 +50,30 @@ def decode_launches(capability, tuning=None):
 @cache
 def decode_kernels(capability):
     chosen = with_candidates(for_target(capability), *shape_of(rig_of(layers=4)))
-    more = products(capability, 1) + decode_launches(capability, chosen)
+    more = gemms(capability, 1) + decode_launches(capability, chosen)
     return compile_all(decode_launches(capability) + more, capability)
 
 
 @pytest.mark.parametrize("capability", CAPABILITIES)
 def test_every_kernel_compiles_and_fits(capability):
-    launches = launches_for(capability, shape="4B seeing") + launches_for(capability, challengers=True)
-    launches += products(capability, 1) + products(capability, 4096)
-    launches += products(capability, 1, None, deterministic=True)
+    launches = launches_for(capability, shape="4B seeing") + launches_for(capability, candidates=True)
+    launches += gemms(capability, 1) + gemms(capability, 4096)
+    launches += gemms(capability, 1, None, deterministic=True)
     kernels = compile_all(launches, capability)
     assert [kernel for kernel in kernels if not kernel.fits] == []
     assert [kernel for kernel in kernels if kernel.tf32] == []
-    assert all(kernel.tensor_cores for kernel in kernels if kernel.name in ("attend_splits", "product", "scan_chunks"))
+    assert all(kernel.tensor_cores for kernel in kernels if kernel.name in ("attend_splits", "gemm", "scan_chunks"))
     assert any("griddepcontrol" in kernel.ptx for kernel in kernels) == (capability >= 90)
     # Dequantising reads small integers as subnormal floats.
     assert not any(
-        re.search(r"(mul|fma)\S*\.ftz", kernel.ptx) for kernel in kernels if kernel.name in ("product", "widen")
+        re.search(r"(mul|fma)\S*\.ftz", kernel.ptx) for kernel in kernels if kernel.name in ("gemm", "dequantise")
     )
 
 
 @pytest.mark.parametrize("capability", [86, 90])
 def test_the_27b_compiles_and_fits(capability):
     """Its ratios of heads are not powers of two, so its tiles are padded."""
-    launches = launches_for(capability, shape="27B") + launches_for(capability, challengers=True, shape="27B")
+    launches = launches_for(capability, shape="27B") + launches_for(capability, candidates=True, shape="27B")
     assert [kernel for kernel in compile_all(launches, capability) if not kernel.fits or kernel.tf32] == []
 
 
@@ -86,7 +86,7 @@ def test_a_target_needs_no_gpu(tmp_path, monkeypatch, capsys):
 
 
 def test_a_tile_too_large_for_a_card_is_caught():
-    (oversized,) = products(86, 1, None, products={(0, "swiglu", 2560, 1): ProductTile(32, 32, 128, 1, 4, 9)})
+    (oversized,) = gemms(86, 1, None, gemms={(0, "swiglu", 2560, 1): GemmTile(32, 32, 128, 1, 4, 9)})
     assert compiled("", oversized, 86).status == "FAILED"
 
 
@@ -112,7 +112,7 @@ def square(x, size, **options):
     return compile_for(recorded(lambda: launch(_square, (1,), x, SIZE=size, **options))[0], 86)
 
 
-def test_spills_narrow_loads_and_tf32_are_caught():
+def test_spills_small_loads_and_tf32_are_caught():
     x = torch.empty(2**14, device=META)
     assert square(x.half(), 64, num_warps=1, maxnreg=32).spilled_bytes
     assert widest_load(square(x[1:], 32)) == 4
@@ -127,6 +127,6 @@ def test_float32_loses_no_precision_on_a_gpu():
     assert not any(kernel.tensor_cores for kernel in compile_all(dotting.values(), 80))
 
 
-def test_every_product_names_its_precision():
+def test_every_gemm_names_its_precision():
     sources = Path(triton_kernels.__file__).parent.glob("*.py")
     assert [path.name for path in sources if "tl.dot(" in path.read_text()] == ["launch.py"]

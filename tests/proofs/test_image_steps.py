@@ -3,13 +3,13 @@
 from dataclasses import replace
 
 import pytest
-from rigs import CPU, Operations, rig_of, trials_of
+from rigs import CPU, Operations, kernel_tests_of, rig_of
 
 from pagemill.engine.ipc.messages import Image
 from pagemill.engine.runner.inputs import Encode, ImageInput, ImageRows
 from pagemill.engine.start import warmup
+from pagemill.engine.tuning.selftest.comparison import LIMITS
 from pagemill.engine.tuning.selftest.compiling import recorded, variant
-from pagemill.engine.tuning.selftest.trial import LIMITS
 from pagemill.kernels.reference import ReferenceKernels
 
 IMAGE = Image(3, 8, 9, b"key", bytes(8 * 9 * 3072))
@@ -33,9 +33,9 @@ def test_the_self_test_sees_a_prologue_that_ignores_the_tokens_angles():
     rig, wrong = rig_of("miniature seeing", CPU), ReferenceKernels()
     right = wrong.attention_prologue
     wrong.attention_prologue = lambda qkv, layer, batch, *rest: right(qkv, layer, replace(batch, angles=None), *rest)
-    trials = [trial for trial in trials_of(rig) if "images" in trial.label]
+    tests = [test for test in kernel_tests_of(rig) if "images" in test.label]
     for kernels, passes in ((rig.kernels, True), (wrong, False)):
-        assert [trial.errors(kernels, CPU).within(LIMITS[rig.dtype]) for trial in trials] == [passes] * 2
+        assert [test.errors(kernels, CPU).within(LIMITS[rig.dtype]) for test in tests] == [passes] * 2
 
 
 def test_a_step_with_images_never_waits_and_meets_no_new_variant():

@@ -5,10 +5,10 @@ from functools import cache, partial
 
 import pytest
 import torch
-from rigs import CPU, fault_of, rig_of, trials_of
+from rigs import CPU, fault_of, kernel_tests_of, rig_of
 
 from pagemill.engine.tuning.selftest.cases import copied
-from pagemill.engine.tuning.selftest.trial import compare
+from pagemill.engine.tuning.selftest.comparison import compare
 from pagemill.kernels.reference import ReferenceKernels
 from pagemill.kernels.triton.launch import intercepted
 
@@ -17,16 +17,16 @@ SAMPLING_PARAMS = {"temperature": 0, "top_p": 1, "min_p": 2, "presence": 3, "fre
 
 
 @cache
-def trials(kernel):
+def cases_of(kernel):
     shape = "miniature 35B-A3B" if kernel in ("route", "experts") else "4B heads"
-    return [trial for trial in trials_of(rig_of(shape, CPU)) if trial.kernel == kernel]
+    return [test for test in kernel_tests_of(rig_of(shape, CPU)) if test.kernel == kernel]
 
 
 def faults(kernel, mutant):
     """For each of the kernel's trials, with `mutant(the right function, *arguments)` in its place."""
     kernels = ReferenceKernels()
     setattr(kernels, kernel, lambda *args, **named: mutant(getattr(RIGHT, kernel), *args, **named))
-    found = [fault_of(trial, kernels, torch.bfloat16) for trial in trials(kernel)]
+    found = [fault_of(test, kernels, torch.bfloat16) for test in cases_of(kernel)]
     assert not any(fault and "does not run" in fault for fault in found), found
     return found
 
@@ -39,12 +39,12 @@ def scaled(x, factor):
 @pytest.mark.parametrize(
     "kernel", ["embed", "norm", "linear", "attention_prologue", "attention", "deltanet", "mtp_input", "norm_pair"]
 )
-def test_a_result_that_is_3_percent_off_fails_every_trial(kernel, factor):
+def test_a_result_that_is_3_percent_off_fails_every_test_case(kernel, factor):
     found = faults(kernel, lambda right, *args, **named: scaled(right(*args, **named), factor))
-    assert found and all(fault for fault, trial in zip(found, trials(kernel)) if "values alone" not in trial.label)
+    assert found and all(fault for fault, test in zip(found, cases_of(kernel)) if "values alone" not in test.label)
 
 
-def a_product_off_beside_its_residual(right, x, matrix, **named):
+def a_gemm_off_beside_its_residual(right, x, matrix, **named):
     return right(scaled(x, 1.03) if "add_to" in named else x, matrix, **named)
 
 
@@ -96,7 +96,7 @@ MUTANTS = {
         lambda right, *args: right(*args[:-1], args[-1] * 0),
     ],
     "norm": [a_norm_that_never_divides, lambda right, x, norm: right(x, replace(norm, eps=0))],
-    "linear": [a_product_off_beside_its_residual, a_fused_norm_that_never_divides],
+    "linear": [a_gemm_off_beside_its_residual, a_fused_norm_that_never_divides],
     "attention_prologue": [
         new_values_off,
         lambda right, qkv, layer, *parts: right(qkv, replace(layer, key_norm=None), *parts),
@@ -135,9 +135,9 @@ def test_a_mutant_fails(kernel, mutant):
 def test_fp8_kv_hides_no_mutant_and_fails_no_right_kernel(mutant):
     rig, wrong = rig_of("miniature", CPU, kv_cache_dtype="fp8"), ReferenceKernels()
     wrong.attention_prologue = partial(mutant, RIGHT.attention_prologue)
-    trial = next(trial for trial in trials_of(rig) if trial.kernel == "attention_prologue")
-    assert "differs" in fault_of(trial, wrong, torch.bfloat16)
-    assert fault_of(trial, rig.kernels, torch.bfloat16) is None
+    test = next(test for test in kernel_tests_of(rig) if test.kernel == "attention_prologue")
+    assert "differs" in fault_of(test, wrong, torch.bfloat16)
+    assert fault_of(test, rig.kernels, torch.bfloat16) is None
 
 
 @pytest.mark.parametrize(("count", "steps", "passes"), [(2, 1, True), (1, 2, False), (20, 1, False)])
@@ -148,11 +148,11 @@ def test_only_a_few_fp8_codes_may_be_their_neighbours(count, steps, passes):
 
 
 @pytest.mark.parametrize("off_by", [None, 0.97, 1.03])
-@pytest.mark.parametrize("knob", SAMPLING_PARAMS)
-def test_a_sampler_that_ignores_or_bends_a_setting_fails(knob, off_by):
+@pytest.mark.parametrize("setting", SAMPLING_PARAMS)
+def test_a_sampler_that_ignores_or_bends_a_setting_fails(setting, off_by):
     def mutant(right, logits, logits_indices, batch, slots, count):
-        sampling_params, neutral = slots.sampling_params.clone(), float(knob in ("top_p", "repetition"))
-        values = sampling_params[:, SAMPLING_PARAMS[knob]]
+        sampling_params, neutral = slots.sampling_params.clone(), float(setting in ("top_p", "repetition"))
+        values = sampling_params[:, SAMPLING_PARAMS[setting]]
         values.copy_(torch.where(values == neutral, neutral, values * off_by) if off_by else torch.tensor(neutral))
         return right(logits, logits_indices, batch, replace(slots, sampling_params=sampling_params), count)
 
@@ -161,7 +161,7 @@ def test_a_sampler_that_ignores_or_bends_a_setting_fails(knob, off_by):
 
 @pytest.mark.parametrize("label", ["a long context", "a prompt that is split"])
 def test_attention_without_its_merge_fails(label):
-    (trial,), kernels = (each for each in trials("attention") if each.label == label), rig_of("4B heads", CPU).kernels
+    (test,), kernels = (each for each in cases_of("attention") if each.label == label), rig_of("4B heads", CPU).kernels
 
     def without_merge(launch):
         if launch.kernel.fn.__name__ != "merge_splits":
@@ -169,4 +169,4 @@ def test_attention_without_its_merge_fails(label):
             launch.run()
 
     with intercepted(without_merge):
-        assert "differs" in fault_of(trial, kernels, torch.bfloat16)
+        assert "differs" in fault_of(test, kernels, torch.bfloat16)

@@ -25,7 +25,7 @@ from pagemill.engine.tuning.selftest.cases import (
     noise,
 )
 from pagemill.engine.tuning.selftest.compiling import recorded, variant
-from pagemill.engine.tuning.selftest.expert_trials import make_router
+from pagemill.engine.tuning.selftest.expert_tests import make_router
 from pagemill.kernels.triton import TritonKernels, rowwise
 from pagemill.kernels.triton.interpreter import builder
 from pagemill.kernels.triton.launch import intercepted
@@ -34,7 +34,7 @@ from pagemill.kernels.weights import Experts, Matrix
 CONTEXT, SECTOR = 320, 32
 SETUPS = {
     "default": {},  # a log, and the MTP head's KV kept up
-    "no log": {"speculation": "off", "kv_cache_memory_bytes": 2**34, "max_num_seqs": 300},
+    "no update buffer": {"speculation": "off", "kv_cache_memory_bytes": 2**34, "max_num_seqs": 300},
 }
 EXPERTS = {"experts": {"shape": "35B-A3B"}}
 
@@ -58,7 +58,7 @@ def sectors_touched(launch):
 
         return patch.object(builder, name, watch)
 
-    if launch.kernel.fn.__name__ == "_expert_product" and launch.options["tokens"] == 1:
+    if launch.kernel.fn.__name__ == "_expert_gemm" and launch.options["tokens"] == 1:
         slots = launch.options["SLOTS"]  # each expert has its own run of programs, and the first stands for them all
         launch = replace(launch, grid=(launch.grid[0] // slots,))
     else:
@@ -78,10 +78,10 @@ def run_experts(kernels, spec, x):
     kernels.experts(x, ids, ids.float(), (stack,), x.clone())
 
 
-def kernel_bytes(rig, rows, logged, everything):
+def kernel_bytes(rig, rows, buffered, everything):
     config, dtype, kernels = rig.config, rig.dtype, rig.kernels
     layout = replace(rig.layout, state_layers=1)
-    case = make_case(layout, dtype, [RowCase(CONTEXT - 1, 1, logged)] * rows, [], vocab=config.vocab_size)
+    case = make_case(layout, dtype, [RowCase(CONTEXT - 1, 1, buffered)] * rows, [], vocab=config.vocab_size)
     parts, norm, found = (case.batch, case.slots, case.pool), make_norm(config.hidden_size), {}
 
     def activations(width):
@@ -117,10 +117,10 @@ def kernel_bytes(rig, rows, logged, everything):
 def mean_kernel_bytes(setup, rows):
     """Over a round of the log: it is half full on average, and one step of the round writes the state back."""
     rig = rig_of(**(SETUPS | EXPERTS)[setup])
-    log = rig.layout.max_updates
-    found = kernel_bytes(rig, rows, log, everything=True)
-    for key, appending in kernel_bytes(rig, rows, log // 2, everything=False).items() if log else ():
-        found[key] = (found[key] + log * appending) / (log + 1)
+    updates = rig.layout.max_updates
+    found = kernel_bytes(rig, rows, updates, everything=True)
+    for key, appending in kernel_bytes(rig, rows, updates // 2, everything=False).items() if updates else ():
+        found[key] = (found[key] + updates * appending) / (updates + 1)
     return found
 
 
@@ -163,7 +163,7 @@ def test_a_draft_takes_at_most_22_launches():
 def test_a_decode_step_moves_little_more_than_its_floor(setup, sequences, record_property):
     moved = step_bytes(setup, sequences)
     record_property("gigabytes", (moved / 1e9, floor_bytes(sequences) / 1e9))
-    assert (1 if setup == "no log" else 0.7) <= moved / floor_bytes(sequences) <= 1.10
+    assert (1 if setup == "no update buffer" else 0.7) <= moved / floor_bytes(sequences) <= 1.10
 
 
 @pytest.mark.parametrize(("layers", "options"), [(40, {}), (4, {"layers": 4, "quantization": "fp8"})])
@@ -181,8 +181,8 @@ def test_one_sequence_of_the_35b_a3b_moves_little_more_than_the_weights_that_it_
 
 
 def test_the_log_saves_a_quarter_of_the_bytes():
-    assert rig_of(**SETUPS["no log"]).layout.max_updates == 0
-    assert step_bytes("default", 256) <= 0.75 * step_bytes("no log", 256)
+    assert rig_of(**SETUPS["no update buffer"]).layout.max_updates == 0
+    assert step_bytes("default", 256) <= 0.75 * step_bytes("no update buffer", 256)
 
 
 def test_a_gathered_state_is_caught_by_both_counts():
@@ -191,6 +191,6 @@ def test_a_gathered_state_is_caught_by_both_counts():
             pool.data[: batch.rows].clone()  # a layer's state fills one block
             return super().deltanet(mixed, layer, batch, slots, pool)
 
-    runner = rig_of(**SETUPS["no log"]).runner(Gathering(META))
+    runner = rig_of(**SETUPS["no update buffer"]).runner(Gathering(META))
     assert sum(map(len, decode_step(runner, 32))) > 290
-    assert step_bytes("no log", 32, runner) > 1.10 * floor_bytes(32)
+    assert step_bytes("no update buffer", 32, runner) > 1.10 * floor_bytes(32)

@@ -6,19 +6,19 @@ from functools import partial
 
 import pytest
 import triton
-from rigs import LARGER, META, rig_of, shape_of, trials_of
+from rigs import LARGER, META, kernel_tests_of, rig_of, shape_of
 from triton.backends.compiler import GPUTarget
 
 from pagemill.engine import memory
 from pagemill.engine.start import warmup
 from pagemill.engine.tuning.selftest.compiling import binary_for, recorded, variant
-from pagemill.engine.tuning.selftest.trials import full_size_trials
+from pagemill.engine.tuning.selftest.model_tests import full_size_tests
 from pagemill.kernels.triton import step
 
 INT4 = {"quantization": "int4", "speculation": "off"}
-SETUPS = [{}, INT4, {"challengers": True}, INT4 | {"challengers": True}]
+SETUPS = [{}, INT4, {"candidates": True}, INT4 | {"candidates": True}]
 SETUPS += [{"enable_lora": True, "max_loras": 2}]
-SETUPS += [{"shape": shape, "challengers": True} for shape in LARGER]
+SETUPS += [{"shape": shape, "candidates": True} for shape in LARGER]
 SETUPS += [{"shape": "4B", "quantization": "fp8", "kv_cache_dtype": "fp8"}]
 
 
@@ -77,10 +77,10 @@ def test_an_integer_that_triton_specialises_is_caught(monkeypatch):
 
 
 @pytest.mark.parametrize("options", SETUPS, ids=str)
-def test_the_trials_at_start_are_of_exactly_the_models_variants(options):
+def test_the_self_tests_at_start_are_of_exactly_the_models_variants(options):
     rig = rig_of(layers=4, **options)
-    trials = [*trials_of(rig), *full_size_trials(*shape_of(rig), replace(rig.kernels.tuning, products={}))]
-    tested = variants(lambda: [trial.call(each, META) for trial in trials for each in trial.pdl_variants(rig.kernels)])
+    tests = [*kernel_tests_of(rig), *full_size_tests(*shape_of(rig), replace(rig.kernels.tuning, gemms={}))]
+    tested = variants(lambda: [test.call(each, META) for test in tests for each in test.pdl_variants(rig.kernels)])
     assert tested >= warmed_up(rig) and without_pdl(tested) == without_pdl(warmed_up(rig))
 
 

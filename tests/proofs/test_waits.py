@@ -40,7 +40,7 @@ def faults_of_a_step(runner, plan=None):
     return faults
 
 
-@pytest.mark.parametrize("options", [{}, INT4, {"challengers": True}, INT4 | {"challengers": True}], ids=str)
+@pytest.mark.parametrize("options", [{}, INT4, {"candidates": True}, INT4 | {"candidates": True}], ids=str)
 @pytest.mark.parametrize("mode", ["eager", "graphed"])
 def test_a_step_never_waits(options, mode):
     assert faults_of_a_step(getattr(rig_of(layers=4, **options), mode)) == []
@@ -52,17 +52,17 @@ def test_a_step_with_adapters_never_waits():
 
 @pytest.mark.parametrize("shape", LARGER)
 def test_a_larger_models_step_never_waits(shape):
-    assert faults_of_a_step(rig_of(layers=4, shape=shape, challengers=True).graphed) == []
+    assert faults_of_a_step(rig_of(layers=4, shape=shape, candidates=True).graphed) == []
 
 
 def test_a_step_in_fp8_never_waits():
     rig = rig_of(layers=4, shape="4B", quantization="fp8", kv_cache_dtype="fp8")
-    rivals = TritonKernels(META, tuning=with_candidates(rig.kernels.tuning, *shape_of(rig)))
-    assert faults_of_a_step(rig.eager) == faults_of_a_step(rig.runner(rivals)) == []
+    candidates = TritonKernels(META, tuning=with_candidates(rig.kernels.tuning, *shape_of(rig)))
+    assert faults_of_a_step(rig.eager) == faults_of_a_step(rig.runner(candidates)) == []
 
 
-def test_a_chunk_with_a_far_context_leaves_the_graphs_and_never_waits():
-    runner = rig_of(layers=4, challengers=True).graphed
+def test_a_chunk_with_a_long_context_leaves_the_graphs_and_never_waits():
+    runner = rig_of(layers=4, candidates=True).graphed
     (plan,) = warmup._far_steps(runner)
     assert "_gather" in {each.kernel.fn.__name__ for each in recorded(lambda: warmup.run(runner, plan))}
     assert faults_of_a_step(runner, plan) == []

@@ -11,7 +11,7 @@ from triton.runtime.errors import OutOfResources
 from pagemill.engine.check.loaded import LoadedModel
 from pagemill.engine.errors import KernelFault
 from pagemill.engine.tuning.autotuner import Autotuner
-from pagemill.kernels.triton.tuning import MEASURED, NarrowTile, ScaledMm
+from pagemill.kernels.triton.tuning import MEASURED, ScaledMm, WeightOnlyTile
 
 SMALL = {"num_hidden_layers": 4, "vocab_size": 4096}
 INT8 = {"quantization": "int8", "max_num_batched_tokens": 8}
@@ -31,7 +31,7 @@ def tune(options_of):
 
 
 def is_weight_only(call):
-    return call.name == "narrow_product"
+    return call.name == "weight_only_gemm"
 
 
 def weight_only_wins(call):
@@ -39,7 +39,7 @@ def weight_only_wins(call):
 
 
 def weight_only_tiles(autotuner):
-    return sum(isinstance(tile, NarrowTile) for tile in autotuner.tuning.products.values())
+    return sum(isinstance(tile, WeightOnlyTile) for tile in autotuner.tuning.gemms.values())
 
 
 def raising(error):
@@ -55,8 +55,8 @@ def test_only_what_is_clearly_faster_is_chosen_and_later_starts_time_nothing(tun
     assert not weight_only_tiles(tune(barely, **INT8))
     first, card = tune(Card("A10G", seconds=weight_only_wins), **INT8), Card("A10G")
     assert weight_only_tiles(first) >= 4 and tune(card, **INT8).tuning == first.tuning and not card.calls
-    assert sum("NarrowTile" in line and "times as fast" in line for line in first.log) == weight_only_tiles(first)
-    assert not tune(card, deterministic=True, **INT8).tuning.products and not card.calls
+    assert sum("WeightOnlyTile" in line and "times as fast" in line for line in first.log) == weight_only_tiles(first)
+    assert not tune(card, deterministic=True, **INT8).tuning.gemms and not card.calls
 
 
 def test_a_start_stops_at_its_budget_and_the_next_goes_on(tune):
@@ -69,22 +69,22 @@ def test_a_start_stops_at_its_budget_and_the_next_goes_on(tune):
 
 def test_pdl_and_our_gemms_win_as_a_pair_where_neither_wins_alone(tune):
     def seconds(call):
-        if call.name == "product":
+        if call.name == "gemm":
             return 0.5e-5 if call.pdl else 3e-5
         return 1e-5
 
     tuning = tune(Card("RTX 5090", seconds=seconds), speculation="off").tuning
-    assert tuning.pdl_ranges == {1} and {key[3] for key in tuning.products} == {1, 9, 17}
+    assert tuning.pdl_ranges == {1} and {key[3] for key in tuning.gemms} == {1, 9, 17}
 
 
 def test_a_gemm_that_came_in_with_pdl_gives_way_to_a_faster_cublas(tune):
     def seconds(call):
-        if call.name == "product":
+        if call.name == "gemm":
             return 2e-5 if call.options["COLUMNS"] == 4096 else 0.1e-5 if call.pdl else 3e-5
         return 1e-5
 
-    products = tune(Card("RTX 5090", seconds=seconds), speculation="off").tuning.products
-    assert {key[2] for key in products} == {2560, 9216}
+    gemms = tune(Card("RTX 5090", seconds=seconds), speculation="off").tuning.gemms
+    assert {key[2] for key in gemms} == {2560, 9216}
 
 
 @pytest.mark.parametrize(("name", "ranges"), [("H100", {1, 33}), ("RTX 5090", {1, 33}), ("L4", set())])
@@ -98,17 +98,17 @@ def test_pdl_is_on_only_at_the_sizes_where_it_wins(tune, name, ranges):
 
 
 def test_a_driver_before_cuda_12_3_gets_no_pdl_and_none_of_the_tiles_that_were_measured_with_it(tune):
-    card = Card(cuda_version=12020, seconds=lambda call: 1e-6 if call.pdl else 1e-4 if "product" in call.name else 1e-5)
+    card = Card(cuda_version=12020, seconds=lambda call: 1e-6 if call.pdl else 1e-4 if "gemm" in call.name else 1e-5)
     tuning = tune(card, speculation="off").tuning
-    assert not tuning.pdl_ranges and not tuning.products and not any(call.pdl for call in card.calls)
+    assert not tuning.pdl_ranges and not tuning.gemms and not any(call.pdl for call in card.calls)
 
 
 def test_what_an_h100_has_measured_is_taken_and_not_timed_again(tune):
     card = Card()
     tuning = tune(card, speculation="off", max_num_batched_tokens=32).tuning
-    assert (tuning.products, tuning.pdl_ranges) == (MEASURED[90, 132].products, {1})
-    assert not [call for call in card.calls if "product" in call.name]
-    assert tune(Card(), shape="27B", max_num_batched_tokens=8).tuning.products.keys().isdisjoint(tuning.products)
+    assert (tuning.gemms, tuning.pdl_ranges) == (MEASURED[90, 132].gemms, {1})
+    assert not [call for call in card.calls if "gemm" in call.name]
+    assert tune(Card(), shape="27B", max_num_batched_tokens=8).tuning.gemms.keys().isdisjoint(tuning.gemms)
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt(), torch.OutOfMemoryError(), OSError("No space left")], ids=repr)
@@ -138,7 +138,7 @@ def test_a_second_replica_is_not_misled_by_a_case_that_is_being_timed(tune):
 
 def test_a_candidate_that_cannot_fit_the_card_loses_for_good_and_the_log_says_why(tune):
     log = tune(Card("A10G", before=raising(OutOfResources(200, 100, "shared memory"))), **INT8).log
-    assert any("NarrowTile" in line and "could not run (OutOfResources: out of resource" in line for line in log)
+    assert any("WeightOnlyTile" in line and "could not run (OutOfResources: out of resource" in line for line in log)
     assert not weight_only_tiles(tune(Card("A10G", seconds=weight_only_wins), **INT8))
 
 
@@ -161,7 +161,7 @@ def test_a_candidate_of_torchs_that_faults_while_launches_are_recorded_is_the_on
     with pytest.raises(KernelFault, match=r"faulted in the timing of ScaledMm\(\)"):
         tune(card(), **fp8)
     again = tune(card(), **fp8)
-    assert not again.cache.get(again.crash_entry) and ScaledMm() not in again.tuning.products.values()
+    assert not again.cache.get(again.crash_entry) and ScaledMm() not in again.tuning.gemms.values()
 
 
 def test_a_wide_search_finds_what_a_start_does_not_and_a_start_takes_it(tune):
@@ -171,9 +171,9 @@ def test_a_wide_search_finds_what_a_start_does_not_and_a_start_takes_it(tune):
     def card():
         return Card("A10G", seconds=lambda call: 1e-6 if is_deep(call) else 1e-5)
 
-    assert not tune(card(), **INT8).tuning.products
+    assert not tune(card(), **INT8).tuning.gemms
     wide = tune(card(), lambda autotuner: list(autotuner.widely()), **INT8)
-    assert {tile.depth for tile in wide.tuning.products.values()} == {1024}
+    assert {tile.depth for tile in wide.tuning.gemms.values()} == {1024}
     assert tune(Card("A10G"), **INT8).tuning == wide.tuning
 
 

@@ -14,15 +14,15 @@ from simulated_card import Card
 from pagemill.engine.errors import KernelFault, StartupError
 from pagemill.engine.tuning import watchdog
 from pagemill.engine.tuning.selftest.cases import make_matrix
-from pagemill.kernels.triton import fp8_product, tuning
-from pagemill.kernels.triton.tuning import MEASURED, NarrowTile, ScaledMm, TorchGemm
+from pagemill.kernels.triton import fp8_gemm, tuning
+from pagemill.kernels.triton.tuning import MEASURED, ScaledMm, TorchGemm, WeightOnlyTile
 
-H100_TILES = MEASURED[90, 132].products
+H100_TILES = MEASURED[90, 132].gemms
 FP8 = {"quantization": "fp8", "max_num_batched_tokens": 128, "speculation": "off"}
 
 
 def weight_only_wins(call):
-    return 1e-6 if call.name == "narrow_product" else 1e-5
+    return 1e-6 if call.name == "weight_only_gemm" else 1e-5
 
 
 def is_scaled_mm(call):
@@ -38,7 +38,7 @@ def test_row_scaled_scaled_mm_is_no_candidate_on_sm_89_under_torch_2_11(monkeypa
 
     def offered(capability, version):
         monkeypatch.setattr(torch, "__version__", version)
-        return fp8_product.has_scaled_mm(by_rows, torch.bfloat16, tuning.for_target(capability))
+        return fp8_gemm.has_scaled_mm(by_rows, torch.bfloat16, tuning.for_target(capability))
 
     assert [offered(89, "2.11.0+cu130"), offered(89, "2.12.0"), offered(90, "2.11.0")] == [False, True, True]
 
@@ -47,7 +47,7 @@ def test_a_gemm_that_a_graph_loses_wins_its_timing_but_does_not_serve(start):
     executor = start(card_that_loses_scaled_mm(), **FP8)
     runner, info = executor.runner, executor.info
     assert any("ScaledMm() won" in line for line in info.autotuning)
-    assert ScaledMm() not in runner.kernels.tuning.products.values() and runner.kernels.tuning.fp8_arithmetic
+    assert ScaledMm() not in runner.kernels.tuning.gemms.values() and runner.kernels.tuning.fp8_arithmetic
     assert runner.forward_graphs and "a CUDA graph of 65 tokens FAILED" in info.warnings[0]
 
 
@@ -71,7 +71,7 @@ def test_a_kernel_that_fails_with_pdl_loses_it_alone_and_says_so(start):
     executor = start(Card(wrong=lambda call: call.name == "attend_splits" and call.pdl))
     runner, info = executor.runner, executor.info
     chosen = runner.kernels.tuning
-    assert (chosen.without_pdl, chosen.pdl_ranges, chosen.products) == ({"attention"}, {1}, H100_TILES)
+    assert (chosen.without_pdl, chosen.pdl_ranges, chosen.gemms) == ({"attention"}, {1}, H100_TILES)
     assert info.fallbacks == ["attention"] and "without PDL for attention" in info.warnings[0]
 
 
@@ -86,7 +86,7 @@ def test_a_kernel_that_the_reference_replaces_costs_no_other_its_pdl(start):
         runner, info = executor.runner, executor.info
         assert info.fallbacks == ["embed"] and "Plain torch replaces it" in info.warnings[0]
     chosen = runner.kernels.tuning
-    assert (chosen.without_pdl, chosen.pdl_ranges, chosen.products) == (set(), {1}, H100_TILES)
+    assert (chosen.without_pdl, chosen.pdl_ranges, chosen.gemms) == (set(), {1}, H100_TILES)
     assert runner.forward_graphs
 
 
@@ -104,21 +104,21 @@ def test_a_race_in_a_graph_turns_pdl_off_for_that_size_of_step(start):
     executor = start(card, max_num_batched_tokens=64, speculation="off")
     runner, info = executor.runner, executor.info
     assert any(line.startswith("steps from 33 tokens") for line in info.autotuning)
-    assert (runner.kernels.tuning.pdl_ranges, runner.kernels.tuning.products) == ({1}, H100_TILES)
+    assert (runner.kernels.tuning.pdl_ranges, runner.kernels.tuning.gemms) == ({1}, H100_TILES)
     assert info.fallbacks == ["graphs"] and runner.forward_graphs
 
 
 def test_a_failure_of_the_int4_gemm_keeps_every_16_bit_tile(start):
-    executor = start(Card(seconds=weight_only_wins, wrong=lambda call: call.name == "narrow_product"))
+    executor = start(Card(seconds=weight_only_wins, wrong=lambda call: call.name == "weight_only_gemm"))
     runner, info = executor.runner, executor.info
-    assert any("NarrowTile" in line for line in info.autotuning) and info.fallbacks == ["linear"]
-    assert runner.kernels.tuning.products == H100_TILES and not runner.kernels.tuning.without_pdl
+    assert any("WeightOnlyTile" in line for line in info.autotuning) and info.fallbacks == ["linear"]
+    assert runner.kernels.tuning.gemms == H100_TILES and not runner.kernels.tuning.without_pdl
 
 
 def test_the_reference_replaces_only_the_gemm_that_fails_in_every_form(start):
     executor = start(Card(seconds=weight_only_wins, wrong=lambda call: call.options.get("BITS") == 4))
     runner, info = executor.runner, executor.info
-    assert runner.kernels.tuning.products == H100_TILES | {(4, "plain", 2560, 1): TorchGemm()}
+    assert runner.kernels.tuning.gemms == H100_TILES | {(4, "plain", 2560, 1): TorchGemm()}
     assert info.fallbacks == ["linear"] and runner.forward_graphs
 
 
@@ -136,7 +136,7 @@ def test_the_start_after_a_fault_in_the_table_takes_the_plain_kernels(start, ill
     [record] = [Path(word) for word in info.warnings[0].split() if word.startswith("/")]
     assert "illegal memory access" in record.read_text()
     record.unlink()  # No candidate was blamed, so the winners are still to be had.
-    assert NarrowTile in map(type, start(Card(seconds=weight_only_wins)).runner.kernels.tuning.products.values())
+    assert WeightOnlyTile in map(type, start(Card(seconds=weight_only_wins)).runner.kernels.tuning.gemms.values())
 
 
 def test_a_fault_in_a_plain_kernel_names_it_and_is_not_tried_again(start):

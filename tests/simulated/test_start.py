@@ -20,7 +20,7 @@ FEW_ROWS = {"max_num_seqs": 32}
 def our_kernels_win(call):
     if call.name in ("linear", "addmm_"):
         return 1e-4
-    if call.name in ("narrow_product", "_scaled_mm", "deltanet_replay"):
+    if call.name in ("weight_only_gemm", "_scaled_mm", "deltanet_replay"):
         return 1e-6
     return 0.8e-5 if call.pdl else 1e-5
 
@@ -59,7 +59,7 @@ def test_a_start_and_requests(options_of, name, config, changes):
 
 def test_a_second_start_neither_times_nor_tests(start):
     first, second = (start(Card("RTX 5090", seconds=our_kernels_win)) for _ in range(2))
-    assert second.runner.kernels.tuning == first.runner.kernels.tuning and second.runner.kernels.tuning.products
+    assert second.runner.kernels.tuning == first.runner.kernels.tuning and second.runner.kernels.tuning.gemms
     assert "self-test" in first.info.phases and "self-test" not in second.info.phases
     assert len(second.info.autotuning) == len(first.info.autotuning) > 0
     assert all(line.endswith("won at an earlier start") for line in second.info.autotuning)
@@ -70,7 +70,7 @@ def test_plain_kernels_have_no_table_no_autotuning_and_no_pdl(start):
     card = Card(seconds=our_kernels_win)
     executor = start(card, kernels="plain")
     runner, info = executor.runner, executor.info
-    assert (info.kernels, info.fallbacks, runner.kernels.tuning.products) == ("plain", [], {})
+    assert (info.kernels, info.fallbacks, runner.kernels.tuning.gemms) == ("plain", [], {})
     assert "autotuning" not in info.phases and "self-test" in info.phases
     assert runner.forward_graphs and not any(call.pdl for call in card.calls)
 

@@ -7,13 +7,13 @@ from functools import partial
 import triton
 
 from pagemill.engine.check.cli import TARGETS
-from pagemill.engine.tuning.selftest.compiling import binary_for, compile_for, distinct, side_by_side
+from pagemill.engine.tuning.selftest.compiling import binary_for, compile_for, distinct, parallel_map
 
 CAPABILITIES = [int(target.removeprefix("sm_")) for target in TARGETS]
 
 
 def compile_all(launches, capability):
-    return side_by_side(partial(compile_for, capability=capability), distinct(launches))
+    return parallel_map(partial(compile_for, capability=capability), distinct(launches))
 
 
 def widest_load(kernel):

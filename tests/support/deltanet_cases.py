@@ -16,8 +16,10 @@ PADDING = RowCase(0, 0)
 TUNING, DETERMINISTIC = Tuning(90, 2), Tuning(90, 2, deterministic=True)
 
 
-def setup(generation, prompts, dtype=F32, key_heads=1, heads=2, drafts=3, log=8, state=F32):
-    layout = Layout(dtype.itemsize, 2, 1, 256, 2, key_heads, heads, 128, drafts, log, state_item_bytes=state.itemsize)
+def setup(generation, prompts, dtype=F32, key_heads=1, heads=2, drafts=3, updates=8, state=F32):
+    layout = Layout(
+        dtype.itemsize, 2, 1, 256, 2, key_heads, heads, 128, drafts, updates, state_item_bytes=state.itemsize
+    )
     case = make_case(layout, dtype, generation, prompts, padding=2)
     mixed = noise(case.batch.tokens, 2 * (key_heads + heads) * 128 + 2 * heads, dtype=dtype)
     layer = replace(make_deltanet(layout), rate=-torch.linspace(-5, 0, heads).exp())
@@ -34,8 +36,8 @@ def check(mixed, layer, case, order=iter, tuning=TUNING):
     before = case.pool.words.view(torch.int32).clone()
     with in_order(order):
         found = run(mixed, layer, case, tuning)
-    narrow = layout.state_item_bytes == 2
-    least = TOLERANCE[F16 if narrow or tuning.replay_from else F32]
+    is_half = layout.state_item_bytes == 2
+    least = TOLERANCE[F16 if is_half or tuning.replay_from else F32]
     for head in range(layout.value_heads):
         columns = slice(head * 128, head * 128 + 128)
         assert_close(found[real, columns], expected[real, columns], max(least, TOLERANCE[mixed.dtype]))

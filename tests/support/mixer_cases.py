@@ -37,20 +37,20 @@ def hard_to_round():
     return torch.cat((sizes, -sizes, torch.full((256,), torch.nan)))
 
 
-def moved_far(case, folder):
+def moved_high(case, folder):
     """The same case with its blocks past word 2**31 of the pool, in a file that is otherwise a hole."""
     layout, data = case.pool.layout, case.pool.data
     skipped = 2**31 // layout.block_words + 1
     with open(folder / "pool", "wb") as file:
         file.truncate((skipped + len(data)) * layout.block_bytes)
-    far = torch.from_file(file.name, True, (skipped + len(data)) * data.shape[1], dtype=data.dtype)
-    far = far.view(-1, data.shape[1])
-    far[skipped:] = data
+    high = torch.from_file(file.name, True, (skipped + len(data)) * data.shape[1], dtype=data.dtype)
+    high = high.view(-1, data.shape[1])
+    high[skipped:] = data
     (folder / "pool").unlink()
     slots = replace(
         case.slots, kv_blocks=case.slots.kv_blocks + skipped, state_blocks=case.slots.state_blocks + skipped
     )
-    return Case(case.batch, slots, Pool(layout, far))
+    return Case(case.batch, slots, Pool(layout, high))
 
 
 def stepped(case, rows, generating):

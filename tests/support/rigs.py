@@ -15,7 +15,7 @@ from pagemill.engine.options import EngineOptions
 from pagemill.engine.start import warmup
 from pagemill.engine.tuning.candidates import with_candidates
 from pagemill.engine.tuning.selftest.compiling import distinct, recorded
-from pagemill.engine.tuning.selftest.trials import model_trials
+from pagemill.engine.tuning.selftest.model_tests import model_tests
 from pagemill.engine.tuning.selftest.verify import judge
 from pagemill.kernels.triton import TritonKernels
 from pagemill.kernels.triton.tuning import for_target
@@ -38,15 +38,15 @@ EVERYTHING |= {"enable_lora": True, "max_loras": 2}
 
 
 @cache
-def rig_of(shape="4B", device=META, layers=None, challengers=False, **options):
-    """With `challengers`, as if every new kernel had won its contest."""
+def rig_of(shape="4B", device=META, layers=None, candidates=False, **options):
+    """With `candidates`, as if every new kernel had won its contest."""
     config = SHAPES[shape] | ({"num_hidden_layers": layers} if layers else {})
     if device == CPU:
         options = {"max_num_seqs": 4, "max_num_batched_tokens": 64, "kv_cache_memory_bytes": 2**25} | options
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "preprocessor_config.json").write_text('{"patch_size": 16}')
         rig = LoadedModel(EngineOptions(write_config(folder, config), load_format="dummy", **options), device)
-    if challengers:
+    if candidates:
         rig.kernels.tuning = with_candidates(rig.kernels.tuning, *shape_of(rig))
     return rig
 
@@ -55,19 +55,19 @@ def shape_of(rig):
     return rig.model, rig.layout, rig.limits
 
 
-def launches_for(capability, challengers=False, **options):
+def launches_for(capability, candidates=False, **options):
     """Every variant of a model's warm-up on that card."""
     rig, tuning = rig_of(layers=4, **options), for_target(capability)
-    tuning = with_candidates(tuning, *shape_of(rig)) if challengers else tuning
+    tuning = with_candidates(tuning, *shape_of(rig)) if candidates else tuning
     return distinct(recorded(lambda: warmup.visit_kernels(rig.runner(TritonKernels(META, tuning=tuning)))))
 
 
-def trials_of(rig):
-    return list(model_trials(rig.model, rig.layout, rig.limits, rig.kernels.tuning, rig.dtype))
+def kernel_tests_of(rig):
+    return list(model_tests(rig.model, rig.layout, rig.limits, rig.kernels.tuning, rig.dtype))
 
 
-def fault_of(trial, kernels, dtype):
-    return judge(trial.subject, partial(trial.errors, kernels, CPU), CPU, dtype)[1]
+def fault_of(test, kernels, dtype):
+    return judge(test.subject, partial(test.errors, kernels, CPU), CPU, dtype)[1]
 
 
 class Operations(TorchDispatchMode):

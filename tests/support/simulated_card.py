@@ -22,10 +22,10 @@ import triton
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from pagemill.engine.check import rightness, speed
+from pagemill.engine.check import correctness, speed
 from pagemill.engine.start import preflight, warmup
 from pagemill.engine.tuning import autotuner
-from pagemill.engine.tuning.selftest import cases, compiling, graphs, trial, trials
+from pagemill.engine.tuning.selftest import cases, comparison, compiling, graphs, model_tests
 from pagemill.kernels.reference import READ_ON_THE_HOST, ReferenceKernels
 from pagemill.kernels.triton import TritonKernels, tuning
 from pagemill.kernels.triton.launch import Launch, intercepted
@@ -149,7 +149,7 @@ class Card:
     def errors(self, *found):
         self.wait()
         error = math.inf if any(self.state(each).wrong for each in tensors_in(found)) else 0
-        return trial.Errors(error, error)
+        return comparison.Errors(error, error)
 
 
 def is_output(tensor, state, options):
@@ -356,7 +356,7 @@ def simulated(card):
     def kernel_launcher(kernel, grid):
         return lambda *args, **options: card.launch(kernel, grid, args, options)
 
-    def trial_errors(self, kernels, device):
+    def kernel_errors(self, kernels, device):
         return card.errors(*(self.call(each, device) for each in self.pdl_variants(kernels)))
 
     libraries = SimpleNamespace(
@@ -376,9 +376,9 @@ def simulated(card):
         patch.setattr(speed, "torch_profile", fake_profile(card))
         patch.setattr(autotuner, "time", SimpleNamespace(perf_counter=lambda: card.clock))
         patch.setattr(warmup, "time", SimpleNamespace(perf_counter=lambda: card.host_clock))
-        patch.setattr(trial.Trial, "errors", trial_errors)
-        patch.setattr(trials, "make_matrix", unfilled_matrix)
+        patch.setattr(comparison.KernelTest, "errors", kernel_errors)
+        patch.setattr(model_tests, "make_matrix", unfilled_matrix)
         patch.setattr(graphs, "compare", card.errors)
-        patch.setattr(rightness, "compare", lambda found, wanted: trial.Errors(0, 0))
+        patch.setattr(correctness, "compare", lambda found, wanted: comparison.Errors(0, 0))
         with OnCard(card):
             yield card

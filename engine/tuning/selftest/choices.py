@@ -8,9 +8,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from pagemill.engine.tuning.selftest.trial import Trial
+from pagemill.engine.tuning.selftest.comparison import KernelTest
 from pagemill.kernels.triton.linear import role_of
-from pagemill.kernels.triton.tuning import CHOICES, ProductKey, TorchGemm, Tuning, pdl_range, product_key
+from pagemill.kernels.triton.tuning import CHOICES, GemmKey, TorchGemm, Tuning, gemm_key, pdl_range
 
 
 class Choice(NamedTuple):
@@ -21,7 +21,7 @@ class Choice(NamedTuple):
 
 def without(tuning: Tuning, choices: Iterable[Choice]) -> Tuning:
     for _, field, key in choices:
-        if field == "products":
+        if field == "gemms":
             tuning = tuning.changed({field: {key: None}})
         elif field == "pdl_ranges":
             tuning = replace(tuning, pdl_ranges=tuning.pdl_ranges - {key})
@@ -32,33 +32,33 @@ def without(tuning: Tuning, choices: Iterable[Choice]) -> Tuning:
     return tuning
 
 
-def key_of(trial: Trial) -> ProductKey:
+def key_of(test: KernelTest) -> GemmKey:
     """Returns the key under which a test of `linear` finds its GEMM."""
-    (x, matrix), named = trial.args, trial.named
+    (x, matrix), named = test.args, test.named
     role = role_of(named.get("norm"), named.get("swiglu", False), named.get("add_to"))
-    return product_key(matrix.bits, role, matrix.columns, len(x))
+    return gemm_key(matrix.bits, role, matrix.columns, len(x))
 
 
-def kernel_choices(trial: Trial, tuning: Tuning) -> list[Choice]:
-    choices = _fields(tuning, CHOICES.get(trial.kernel, ()))
-    if trial.kernel == "linear":
-        choices += _gemms(tuning, [key_of(trial)])
-    if tuning.pdl_ranges and trial.kernel not in tuning.without_pdl:
-        choices.append(Choice(f"PDL for {trial.kernel}", "without_pdl", trial.kernel))
+def kernel_choices(test: KernelTest, tuning: Tuning) -> list[Choice]:
+    choices = _fields(tuning, CHOICES.get(test.kernel, ()))
+    if test.kernel == "linear":
+        choices += _gemms(tuning, [key_of(test)])
+    if tuning.pdl_ranges and test.kernel not in tuning.without_pdl:
+        choices.append(Choice(f"PDL for {test.kernel}", "without_pdl", test.kernel))
     return choices
 
 
 def graph_choices(tokens: int, tuning: Tuning) -> list[Choice]:
     choices = _fields(tuning, dict.fromkeys(field for fields in CHOICES.values() for field in fields))
-    choices += _gemms(tuning, [key for key in tuning.products if key == product_key(*key[:3], tokens)])
+    choices += _gemms(tuning, [key for key in tuning.gemms if key == gemm_key(*key[:3], tokens)])
     if pdl_range(tokens) in tuning.pdl_ranges:
         choices.append(Choice("PDL at this size of step", "pdl_ranges", pdl_range(tokens)))
     return choices
 
 
-def _gemms(tuning: Tuning, keys: list[ProductKey]) -> list[Choice]:
-    chosen = [key for key in keys if tuning.products.get(key) not in (None, TorchGemm())]
-    return [Choice(f"{tuning.products[key]} for {key[2]} columns", "products", key) for key in chosen]
+def _gemms(tuning: Tuning, keys: list[GemmKey]) -> list[Choice]:
+    chosen = [key for key in keys if tuning.gemms.get(key) not in (None, TorchGemm())]
+    return [Choice(f"{tuning.gemms[key]} for {key[2]} columns", "gemms", key) for key in chosen]
 
 
 def _fields(tuning: Tuning, fields: Iterable[str]) -> list[Choice]:

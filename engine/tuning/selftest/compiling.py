@@ -85,10 +85,10 @@ def compile_ahead(launches: Iterable[Launch], capability: int) -> None:
         with suppress(Exception):
             binary_for(launch, capability)
 
-    side_by_side(attempt, distinct(launches))
+    parallel_map(attempt, distinct(launches))
 
 
-def side_by_side(function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
+def parallel_map(function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
     gc.disable()  # in early Python 3.11, a collection inside `ast.parse` lets another thread spoil that parse
     try:
         with ThreadPoolExecutor(THREADS) as threads:

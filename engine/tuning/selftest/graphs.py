@@ -9,8 +9,8 @@ from pagemill.engine.model import Model
 from pagemill.engine.models.layers import ForwardContext
 from pagemill.engine.runner.graphs import capture_briefly
 from pagemill.engine.tuning.selftest.cases import RowCase, bulk_case, copied, make_norm
-from pagemill.engine.tuning.selftest.products import uses_of
-from pagemill.engine.tuning.selftest.trial import Errors, compare, worst
+from pagemill.engine.tuning.selftest.comparison import Errors, compare, worst
+from pagemill.engine.tuning.selftest.gemms import uses_of
 from pagemill.kernels.interface import Kernels
 from pagemill.kernels.layout import Capacity, Layout
 from pagemill.kernels.triton.launch import Launch, cdiv, intercepted

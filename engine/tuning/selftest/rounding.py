@@ -8,8 +8,8 @@ from torch import Tensor
 
 from pagemill.kernels.reference import ReferenceKernels, dense
 from pagemill.kernels.triton.experts import gate_up_tile
-from pagemill.kernels.triton.fp8_product import LEAST_PEAK, activation_group
-from pagemill.kernels.triton.linear import chosen_product, role_of
+from pagemill.kernels.triton.fp8_gemm import LEAST_PEAK, activation_group
+from pagemill.kernels.triton.linear import chosen_gemm, role_of
 from pagemill.kernels.triton.tuning import Fp8Tile, ScaledMm, Tuning
 from pagemill.kernels.weights import FP8_BLOCK, FP8_MAX, Experts, Matrix, Norm
 
@@ -23,7 +23,7 @@ class RoundingReference(ReferenceKernels):
     def linear(
         self, x: Tensor, matrix: Matrix, *, norm: Norm | None = None, swiglu: bool = False, add_to: Tensor | None = None
     ) -> Tensor:
-        chosen = chosen_product(matrix, role_of(norm, swiglu, add_to), len(x), x.dtype, self._tuning)
+        chosen = chosen_gemm(matrix, role_of(norm, swiglu, add_to), len(x), x.dtype, self._tuning)
         if not isinstance(chosen, Fp8Tile | ScaledMm):
             return super().linear(x, matrix, norm=norm, swiglu=swiglu, add_to=add_to)
         x = x if norm is None else self._norm(x, norm)

@@ -15,10 +15,10 @@ import torch
 
 from pagemill.engine.model import Model
 from pagemill.engine.tuning.selftest.choices import Choice, graph_choices, kernel_choices, key_of, without
+from pagemill.engine.tuning.selftest.comparison import LIMITS, Errors, KernelTest
 from pagemill.engine.tuning.selftest.compiling import compile_ahead, recorded_under_watch
 from pagemill.engine.tuning.selftest.graphs import graph_errors, graph_token_counts
-from pagemill.engine.tuning.selftest.trial import LIMITS, Errors, Trial
-from pagemill.engine.tuning.selftest.trials import full_size_trials, model_trials
+from pagemill.engine.tuning.selftest.model_tests import full_size_tests, model_tests
 from pagemill.engine.tuning.watchdog import cause, raise_if_sticky, watched
 from pagemill.kernels.layout import Capacity, Layout
 from pagemill.kernels.reference import READ_ON_THE_HOST, ReferenceKernels
@@ -51,14 +51,14 @@ class SelfTest:
 
     def _test_kernels(self) -> None:
         device, shape = self.model.device, (self.model, self.layout, self.limits, self.kernels.tuning)
-        trials = list(model_trials(*shape, self.model.dtype))
-        prepare(trials, self.kernels, device, self.crash_record)
-        for trial in chain(trials, full_size_trials(*shape)):
-            if trial.kernel in vars(self.kernels):  # The reference has replaced this kernel.
+        tests = list(model_tests(*shape, self.model.dtype))
+        prepare(tests, self.kernels, device, self.crash_record)
+        for test in chain(tests, full_size_tests(*shape)):
+            if test.kernel in vars(self.kernels):  # The reference has replaced this kernel.
                 continue
-            choices = kernel_choices(trial, self.kernels.tuning)
-            if failure := self._test(trial.kernel, trial.subject, partial(trial.errors, device=device), choices):
-                self._take_reference(trial, failure)
+            choices = kernel_choices(test, self.kernels.tuning)
+            if failure := self._test(test.kernel, test.subject, partial(test.errors, device=device), choices):
+                self._take_reference(test, failure)
 
     def _test_graphs(self) -> None:
         for tokens in graph_token_counts(self.model, self.limits):
@@ -98,27 +98,27 @@ class SelfTest:
             kernels = self.kernels.with_tuning(tuning)
             return judge(subject, partial(measure, kernels), self.model.device, self.model.dtype)[1]
 
-    def _take_reference(self, trial: Trial, failure: str) -> None:
+    def _take_reference(self, test: KernelTest, failure: str) -> None:
         kernels = self.kernels
-        if trial.kernel == "linear":  # The other GEMMs stay as they are.
-            kernels.tuning = kernels.tuning.changed({"products": {key_of(trial): TorchGemm()}})
+        if test.kernel == "linear":  # The other GEMMs stay as they are.
+            kernels.tuning = kernels.tuning.changed({"gemms": {key_of(test): TorchGemm()}})
         else:
-            setattr(kernels, trial.kernel, MethodType(getattr(ReferenceKernels, trial.kernel), kernels))
-        slowly = "slowly and without graphs" if trial.kernel in READ_ON_THE_HOST else "slowly"
+            setattr(kernels, test.kernel, MethodType(getattr(ReferenceKernels, test.kernel), kernels))
+        slowly = "slowly and without graphs" if test.kernel in READ_ON_THE_HOST else "slowly"
         lost = " Its results may now depend on the batch." if kernels.tuning.deterministic else ""
-        self.fallbacks.append((trial.kernel, f"{failure} Plain torch replaces it, {slowly}.{lost}"))
+        self.fallbacks.append((test.kernel, f"{failure} Plain torch replaces it, {slowly}.{lost}"))
 
 
 def prepare(
-    trials: Iterable[Trial], kernels: TritonKernels, device: torch.device, crash_record: Path | None = None
+    tests: Iterable[KernelTest], kernels: TritonKernels, device: torch.device, crash_record: Path | None = None
 ) -> None:
     """Compiles the tests' kernels in parallel, which makes a first start several times quicker."""
     if device.type != "cuda":
         return
     launches = []
-    for trial in trials:
-        for each in trial.pdl_variants(kernels):
-            work, subject = partial(trial.call, each, device), f"the self-test of {trial.subject}"
+    for test in tests:
+        for each in test.pdl_variants(kernels):
+            work, subject = partial(test.call, each, device), f"the self-test of {test.subject}"
             launches += recorded_under_watch(work, device, subject, crash_record)
     compile_ahead(launches, kernels.tuning.capability)
 

@@ -9,10 +9,10 @@ import torch
 from checkpoints import checkpoint, oracle
 from safetensors.torch import save_file
 
-from pagemill.engine.check import rightness
+from pagemill.engine.check import correctness
 from pagemill.engine.check.cli import main
 from pagemill.engine.check.context import CheckContext
-from pagemill.engine.check.worker import run_apart
+from pagemill.engine.check.worker import run_isolated
 from pagemill.engine.options import EngineOptions
 from pagemill.engine.tuning.autotuner import Autotuner
 from pagemill.kernels.triton import TritonKernels
@@ -46,14 +46,14 @@ def test_every_check_runs_with_only_the_engines_packages(tmp_path, monkeypatch):
     assert {finding["status"] for finding in report["findings"]} == {"ok", "timed"}
     assert {finding["check"] for finding in report["findings"]} == {
         *("kernels", "model", "drafts", "long_context"),
-        *("limits", "steps", "products", "mixers", "small_kernels"),
+        *("limits", "steps", "gemms", "mixers", "small_kernels"),
         *("start", "stream", "long_prompt", "throughput"),
     }
 
 
 def test_the_checks_go_on_after_an_error_and_a_crash():
     checks = [failing_checks.raises, failing_checks.dies, failing_checks.passes]
-    assert [(check.__name__, found.status, found.note) for check, found in run_apart(bench_of(), checks)] == [
+    assert [(check.__name__, found.status, found.note) for check, found in run_isolated(bench_of(), checks)] == [
         ("raises", "ok", ""),
         ("raises", "FAILED", "RuntimeError: an illegal memory access was encountered"),
         ("dies", "ok", ""),
@@ -63,26 +63,26 @@ def test_the_checks_go_on_after_an_error_and_a_crash():
 
 
 def test_a_check_that_hangs_is_ended():
-    ((_, finding),) = run_apart(bench_of(), [failing_checks.hangs], patience=0.1)
+    ((_, finding),) = run_isolated(bench_of(), [failing_checks.hangs], patience=0.1)
     assert finding.status == "FAILED" and "silent" in finding.note
 
 
 def test_a_wrong_kernel_fails_the_whole_model(monkeypatch):
     right = TritonKernels.attention
     monkeypatch.setattr(TritonKernels, "attention", lambda *args: 1.01 * right(*args))
-    assert next(rightness.model(bench_of())).status == "FAILED"
+    assert next(correctness.model(bench_of())).status == "FAILED"
 
 
 @pytest.mark.parametrize(("shift", "statuses"), [(0, ["ok", "ok"]), (0.1, ["FAILED", "ok"]), (0.3, ["FAILED"] * 2)])
 def test_stored_logprobs(tmp_path, shift, statuses):
     bench = bench_of(write_golden(tmp_path / "golden.safetensors", shift))
-    assert [finding.status for finding in rightness.golden(bench)] == statuses
+    assert [finding.status for finding in correctness.golden(bench)] == statuses
 
 
 def test_tuning_keeps_its_winners_and_judges_them(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(Autotuner, "time", lambda self, work, graph: 1 if work.args[-1].tuning.replay_from else 2)
-    monkeypatch.setattr("pagemill.engine.check.worker.run_apart", first_check_here)
+    monkeypatch.setattr("pagemill.engine.check.worker.run_isolated", first_check_here)
     assert main(["--tune", "--device", "cpu", "--output", str(tmp_path / "out.json")]) == 0
     findings = json.loads((tmp_path / "out.json").read_text())["findings"]
     assert [found["note"] for found in findings if found["figures"].get("speedup", 0) > 1.5] == ["replay_from=1"]

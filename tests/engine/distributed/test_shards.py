@@ -207,7 +207,7 @@ def test_a_failed_capture_ends_the_start(monkeypatch):
 def test_ranks_leave_the_graphs_for_the_same_steps():
     def shuns(ranks, choices):
         kernels = TritonKernels(META)
-        kernels.tuning = replace(kernels.tuning, far_attention=choices[ranks.shard.rank])
+        kernels.tuning = replace(kernels.tuning, long_context=choices[ranks.shard.rank])
         agreement.leave_graphs_together(ranks, kernels)
         return kernels.needs_eager(30_000, 2048)
 

@@ -95,7 +95,7 @@ def test_a_sequence_with_an_image_goes_on_in_graphs_of_its_own():
 @pytest.mark.parametrize("shape", [f"miniature {shape}" for shape in LARGER])
 def test_graphs_hold_the_kernels_that_a_start_may_choose(shape):
     sizes = {"max_num_seqs": 1, "max_num_batched_tokens": 4, "num_speculative_tokens": 1}
-    rig = rig_of(shape, CPU, challengers=True, quantization="int8", **sizes)
+    rig = rig_of(shape, CPU, candidates=True, quantization="int8", **sizes)
     graphed = rig.runner(rig.kernels)
     graphed.capture_graphs(frozen)
     found, wanted = (ManualScheduler(runner).logprobs([[5, 6, 7]], [[8, 9]], 8) for runner in (graphed, rig.graphed))

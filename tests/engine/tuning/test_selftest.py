@@ -8,7 +8,7 @@ from pagemill.engine.check.loaded import ManualScheduler
 from pagemill.engine.notices import Notices
 from pagemill.engine.start import warmup
 from pagemill.engine.tuning.selftest import graphs
-from pagemill.engine.tuning.selftest.trial import LIMITS
+from pagemill.engine.tuning.selftest.comparison import LIMITS
 from pagemill.engine.tuning.tune import tune
 from pagemill.kernels.reference import READ_ON_THE_HOST, ReferenceKernels
 from pagemill.kernels.triton import TritonKernels
@@ -67,7 +67,7 @@ def test_a_faulty_graph_differs_from_the_eager_pass(monkeypatch, fault):
 
         return replay
 
-    rig = rig_of("miniature", CPU, quantization="int8", challengers=True, **SMALL)
+    rig = rig_of("miniature", CPU, quantization="int8", candidates=True, **SMALL)
     monkeypatch.setattr(graphs, "capture_briefly", capture)
     monkeypatch.setattr(
         torch, "cat", lambda tensors, dim=0, cat=torch.cat: cat(tensors, dim) if tensors[1:] else tensors[0]

@@ -5,7 +5,7 @@ import torch
 from expert_cases import FORMATS, ROUTED, TOP_K, WIDTH, stacks_of
 
 from pagemill.engine.tuning.selftest.cases import copied, noise
-from pagemill.engine.tuning.selftest.expert_trials import clear_choices, make_router, make_routing
+from pagemill.engine.tuning.selftest.expert_tests import clear_choices, make_router, make_routing
 from pagemill.kernels.reference import ReferenceKernels
 
 

@@ -4,12 +4,12 @@ from unittest.mock import Mock
 import pytest
 import torch
 import triton.language as tl
-from mixer_cases import TOLERANCE, assert_close, hard_to_round, in_order, moved_far, stepped, with_nan_padding
+from mixer_cases import TOLERANCE, assert_close, hard_to_round, in_order, moved_high, stepped, with_nan_padding
 
 from pagemill.engine.tuning.selftest.cases import RowCase, copied, make_attention, make_case, noise
 from pagemill.kernels.layout import Layout
 from pagemill.kernels.reference import attention as reference
-from pagemill.kernels.triton import far_attention
+from pagemill.kernels.triton import long_context
 from pagemill.kernels.triton.attention import attention
 from pagemill.kernels.triton.launch import intercepted
 from pagemill.kernels.triton.prologue import attention_prologue
@@ -77,7 +77,7 @@ def test_a_mixed_batch_matches_the_reference(dtype, dim, kv_heads, group, gated,
 def test_fp8_kv_is_read_exactly(dtype):
     rows = [RowCase(200, 2)], [RowCase(61, 6), RowCase(130, 8)]
     case = setup(*rows, dtype, 64, 2, 3, fp8=True, first_position=int(dtype == F16))
-    check_attention(*case, Tuning(90, 2, far_attention=(8, 64)), reversed)
+    check_attention(*case, Tuning(90, 2, long_context=(8, 64)), reversed)
 
 
 def test_fp8_kv_is_rounded_as_torch_does_and_saturates():
@@ -94,26 +94,26 @@ def test_a_short_prompt_over_a_long_context_is_split():
 
 
 @pytest.mark.parametrize(("dtype", "group", "sms"), [(F32, 4, 2), (BF16, 3, 40)])
-def test_a_far_context_is_covered_by_tiles_of_one_shape(dtype, group, sms, monkeypatch):
+def test_a_long_context_is_covered_by_tiles_of_one_shape(dtype, group, sms, monkeypatch):
     """With 40 multiprocessors, what is left of the long row is split too."""
-    shapes, right = [], far_attention._dense_attention
+    shapes, right = [], long_context._dense_attention
     monkeypatch.setattr(
-        far_attention, "_dense_attention", lambda q, k, v: shapes.append((q.shape, q.stride())) or right(q, k, v)
+        long_context, "_dense_attention", lambda q, k, v: shapes.append((q.shape, q.stride())) or right(q, k, v)
     )
     prompts = [RowCase(3, 2), RowCase(1100, 15), RowCase(600, 9), RowCase(512, 8), RowCase(0, 8)]
     case = setup([RowCase(70, 1)], prompts, dtype, 64, 2, group)
-    check_attention(*case, Tuning(90, sms, far_attention=(8, 512)), reversed)
-    check_attention(*setup([], [RowCase(512, 8)], dtype, 64, 2, group), Tuning(90, sms, far_attention=(8, 512)))
+    check_attention(*case, Tuning(90, sms, long_context=(8, 512)), reversed)
+    check_attention(*setup([], [RowCase(512, 8)], dtype, 64, 2, group), Tuning(90, sms, long_context=(8, 512)))
     assert len(shapes) == 2 * 2 + 1 + 1 and len(set(shapes)) == 1
 
 
 def test_cudnn_is_not_asked_again_after_a_refusal(monkeypatch):
     cudnn, part = Mock(side_effect=RuntimeError("No execution plans")), torch.empty(1, device="meta")
     monkeypatch.setattr(torch.ops.aten, "_scaled_dot_product_cudnn_attention", cudnn)
-    monkeypatch.setattr(far_attention, "_refusals", [])
+    monkeypatch.setattr(long_context, "_refusals", [])
     for _ in range(2):
-        with pytest.raises(far_attention.Unsupported, match="No execution plans"):
-            far_attention._dense_attention(part, part, part)
+        with pytest.raises(long_context.Unsupported, match="No execution plans"):
+            long_context._dense_attention(part, part, part)
     assert cudnn.call_count == 1
 
 
@@ -141,7 +141,7 @@ def test_scores_far_from_zero_stay_finite():
 def test_blocks_past_the_reach_of_32_bits(tmp_path):
     qkv, layer, near = setup([RowCase(70, 1)], [RowCase(3, 2)])
     results = []
-    for case in (moved_far(near, tmp_path), near):
+    for case in (moved_high(near, tmp_path), near):
         state = (case.batch, case.slots, case.pool, Tuning(90, 2))
         results.append(attention(attention_prologue(qkv, layer, *state), qkv, layer, *state)[:3])
     assert torch.equal(*results)

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 from deltanet_cases import BF16, DETERMINISTIC, F16, F32, PADDING, TUNING, check, run, setup
-from mixer_cases import assert_close, moved_far, stepped
+from mixer_cases import assert_close, moved_high, stepped
 
 from pagemill.engine.tuning.selftest.cases import RowCase, copied, noise
 from pagemill.engine.tuning.selftest.compiling import compile_for, recorded
@@ -23,8 +23,8 @@ def test_a_mixed_batch_matches_the_reference(dtype, state, key_heads, heads, ord
     check(*setup(generation, prompts, dtype, key_heads, heads, state=state), order)
 
 
-def test_every_count_of_drafts_at_every_fill_of_the_log():
-    rows = [RowCase(20 + logged + count, count, logged) for logged in range(9) for count in range(1, 5)]
+def test_every_count_of_drafts_at_every_fill_of_the_update_buffer():
+    rows = [RowCase(20 + buffered + count, count, buffered) for buffered in range(9) for count in range(1, 5)]
     check(*setup(rows, [], heads=1))
 
 
@@ -42,12 +42,12 @@ def test_the_scan_keeps_out_of_tensor_memory():
 
 
 def test_a_float16_log_is_fetched_ahead():
-    (generate,) = recorded(lambda: run(*setup([RowCase(5, 1)], [], BF16, log=6, state=F16)))
+    (generate,) = recorded(lambda: run(*setup([RowCase(5, 1)], [], BF16, updates=6, state=F16)))
     assert compile_for(generate, 90).shared_bytes >= 6 * 2 * 128 * 2
 
 
 def test_without_a_log_the_matrix_is_always_written():
-    check(*setup([RowCase(5, 1), RowCase(1, 1)], [RowCase(4, 5)], drafts=0, log=0))
+    check(*setup([RowCase(5, 1), RowCase(1, 1)], [RowCase(4, 5)], drafts=0, updates=0))
 
 
 @pytest.mark.parametrize("dtype", [F32, F16, BF16])
@@ -81,8 +81,8 @@ def test_a_float16_state_saturates(tuning):
     mixed, layer, case = setup([RowCase(9, 2, 7), RowCase(9, 2)], [RowCase(0, 3)], BF16, heads=1, state=F16)
     mixed[:, 2 * 128 : 3 * 128] *= 1e8
     assert run(mixed, layer, case, tuning)[:7].isfinite().all()
-    written, logged, prompted = (reference.State(1, slot, case.slots, case.pool) for slot in case.batch.slot.tolist())
-    assert logged.updates[:, :2].abs().max() == prompted.matrix.abs().max() == 65504
+    written, buffered, prompted = (reference.State(1, slot, case.slots, case.pool) for slot in case.batch.slot.tolist())
+    assert buffered.updates[:, :2].abs().max() == prompted.matrix.abs().max() == 65504
     assert written.matrix.isfinite().all()
 
 
@@ -102,26 +102,26 @@ def test_a_prompt_has_the_same_bits_wherever_it_is_cut_between_blocks(dtype, sta
 @pytest.mark.parametrize(("state", "tuning"), [(F32, TUNING), (F16, DETERMINISTIC)])
 def test_drafts_and_write_backs_leave_the_bits_of_plain_decoding(state, tuning):
     """Every step checks three drafts, of which none to all are right."""
-    _, layer, case = setup([RowCase(5, 1)], [], heads=1, log=4, state=state)
-    plain = setup([RowCase(5, 1)], [], heads=1, drafts=0, log=0, state=state)[2]
+    _, layer, case = setup([RowCase(5, 1)], [], heads=1, updates=4, state=state)
+    plain = setup([RowCase(5, 1)], [], heads=1, drafts=0, updates=0, state=state)[2]
     mixed = noise(16, 4 * 128 + 2)
     expected = torch.cat(
         [run(mixed[t : t + 1], layer, stepped(plain, [(0, 5 + t, 1)], True), tuning) for t in range(14)]
     )
-    done, logged = 0, 0
+    done, buffered = 0, 0
     for accepted in (1, 4, 2, 1, 3, 2, 1):
         drafted = torch.cat((mixed[done : done + accepted], noise(4 - accepted, mixed.shape[1], seed=1 + done)))
-        case.slots.num_updates[:] = logged
+        case.slots.num_updates[:] = buffered
         found = run(drafted, layer, stepped(case, [(0, 5 + done, 4)], generating=True), tuning)
         assert torch.equal(found[:accepted], expected[done : done + accepted])
-        done, logged = done + accepted, logged + accepted if logged + 4 <= 4 else accepted - 1
+        done, buffered = done + accepted, buffered + accepted if buffered + 4 <= 4 else accepted - 1
 
 
 def test_blocks_past_the_reach_of_32_bits(tmp_path):
-    mixed, layer, near = setup([RowCase(9, 2, 7)], [RowCase(3, 2)], BF16, heads=1)
-    far = moved_far(near, tmp_path)
-    assert torch.equal(run(mixed, layer, far)[:4], run(mixed, layer, near)[:4])
-    assert_close(far.pool.words[-len(near.pool.words) :], near.pool.words, 0)
+    mixed, layer, low = setup([RowCase(9, 2, 7)], [RowCase(3, 2)], BF16, heads=1)
+    high = moved_high(low, tmp_path)
+    assert torch.equal(run(mixed, layer, high)[:4], run(mixed, layer, low)[:4])
+    assert_close(high.pool.words[-len(low.pool.words) :], low.pool.words, 0)
 
 
 def test_decoding_takes_one_launch():

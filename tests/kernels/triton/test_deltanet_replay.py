@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 import torch
 from deltanet_cases import BF16, F16, F32, PADDING, TUNING, check, run, setup
-from mixer_cases import assert_close, moved_far, stepped
+from mixer_cases import assert_close, moved_high, stepped
 
 from pagemill.engine.tuning.selftest.cases import RowCase, copied, noise
 from pagemill.engine.tuning.selftest.compiling import compile_for, recorded
@@ -26,7 +26,9 @@ def test_it_is_used_only_where_it_is_asked_for_and_can_be():
 
     assert chosen() is chosen(replace(REPLAY, replay_from=3), F16) is deltanet_replay
     others = [TUNING, replace(REPLAY, replay_from=4), replace(REPLAY, deterministic=True)]
-    assert {*map(chosen, others), chosen(dtype=F32), chosen(drafts=0, log=0), chosen(log=9)} == {deltanet_generate}
+    assert {*map(chosen, others), chosen(dtype=F32), chosen(drafts=0, updates=0), chosen(updates=9)} == {
+        deltanet_generate
+    }
 
 
 @pytest.mark.parametrize(
@@ -38,11 +40,11 @@ def test_a_mixed_batch_matches_the_reference(dtype, state, key_heads, heads, ord
     check(*setup(generation, [RowCase(9, 2)], dtype, key_heads, heads, state=state), order, REPLAY)
 
 
-@pytest.mark.parametrize(("drafts", "log", "state"), [(3, 6, F32), (7, 7, F16), (0, 6, F16)])
-def test_every_fill_of_the_log(drafts, log, state):
+@pytest.mark.parametrize(("drafts", "updates", "state"), [(3, 6, F32), (7, 7, F16), (0, 6, F16)])
+def test_every_fill_of_the_update_buffer(drafts, updates, state):
     counts = sorted({1, 1 + drafts // 2, 1 + drafts})
-    rows = [RowCase(20 + logged + count, count, logged) for logged in range(log + 1) for count in counts]
-    check(*setup(rows, [], F16, heads=1, drafts=drafts, log=log, state=state), tuning=REPLAY)
+    rows = [RowCase(20 + buffered + count, count, buffered) for buffered in range(updates + 1) for count in counts]
+    check(*setup(rows, [], F16, heads=1, drafts=drafts, updates=updates, state=state), tuning=REPLAY)
 
 
 def test_extreme_rates_and_gates():
@@ -65,38 +67,38 @@ def test_a_run_of_the_same_token():
 def test_values_past_float16_stay_finite(state):
     mixed, layer, case = setup([RowCase(9, 4, 7)], [], BF16, heads=1, state=state)
     mixed[:, 2 * 128 : 3 * 128] *= 1e8
-    for start, logged in [(9, 7), (13, 3), (17, 7)]:
-        case.slots.num_updates[:] = logged
+    for start, buffered in [(9, 7), (13, 3), (17, 7)]:
+        case.slots.num_updates[:] = buffered
         assert run(mixed[:4], layer, stepped(case, [(0, start, 4)], True), REPLAY).isfinite().all()
 
 
 @pytest.mark.parametrize("state", [F32, F16])
 def test_steps_may_alternate_with_the_recurrence(state):
     """Every step checks three drafts, of which none to all are right."""
-    _, layer, case = setup([RowCase(5, 1)], [], F16, heads=1, log=6, state=state)
+    _, layer, case = setup([RowCase(5, 1)], [], F16, heads=1, updates=6, state=state)
     mixed, plain = noise(24, 4 * 128 + 2, dtype=F16), copied(case)
     whole = stepped(plain, [(0, 5, 24)], generating=False)
     expected = reference.deltanet(mixed, layer, whole.batch, whole.slots, whole.pool)
-    done, logged = 0, 0
+    done, buffered = 0, 0
     for step, accepted in enumerate((1, 4, 2, 1, 3, 2, 1, 4, 4, 1)):
         wrong = noise(4 - accepted, mixed.shape[1], seed=1 + done, dtype=F16)
-        case.slots.num_updates[:] = logged
+        case.slots.num_updates[:] = buffered
         drafted, batch = torch.cat((mixed[done : done + accepted], wrong)), stepped(case, [(0, 5 + done, 4)], True)
         found = run(drafted, layer, batch, TUNING if step % 3 == 1 else REPLAY)
         assert_close(found[:accepted], expected[done : done + accepted], 2e-3)
-        done, logged = done + accepted, logged + accepted if logged + 4 <= 6 else accepted - 1
+        done, buffered = done + accepted, buffered + accepted if buffered + 4 <= 6 else accepted - 1
 
 
 def test_blocks_past_the_reach_of_32_bits(tmp_path):
-    mixed, layer, near = setup([RowCase(9, 2, 7)], [], BF16, heads=1, state=F16)
-    far = moved_far(near, tmp_path)
-    assert torch.equal(run(mixed, layer, far, REPLAY)[:2], run(mixed, layer, near, REPLAY)[:2])
-    assert torch.equal(far.pool.words[-len(near.pool.words) :].view(torch.int32), near.pool.words.view(torch.int32))
+    mixed, layer, low = setup([RowCase(9, 2, 7)], [], BF16, heads=1, state=F16)
+    high = moved_high(low, tmp_path)
+    assert torch.equal(run(mixed, layer, high, REPLAY)[:2], run(mixed, layer, low, REPLAY)[:2])
+    assert torch.equal(high.pool.words[-len(low.pool.words) :].view(torch.int32), low.pool.words.view(torch.int32))
 
 
 @pytest.mark.parametrize(("capability", "state"), [(90, F32), (100, F16)])
-def test_its_products_are_shared_among_warps_and_spill_nothing(capability, state):
-    inputs = setup([RowCase(5, 1)], [], BF16, 16, 32, log=6, state=state)
+def test_its_gemms_are_shared_among_warps_and_spill_nothing(capability, state):
+    inputs = setup([RowCase(5, 1)], [], BF16, 16, 32, updates=6, state=state)
     compiled = compile_for(kernel_of(inputs, replace(REPLAY, capability=capability)), capability)
     assert (compiled.spilled_bytes, compiled.tf32) == (0, False) and compiled.shared_bytes < 48 * 1024
     assert not re.search("wgmma|tcgen05", compiled.ptx)

@@ -3,9 +3,9 @@ import torch
 from expert_cases import FORMATS, ROUTED, TOP_K, WIDTH, stacks_of
 
 from pagemill.engine.tuning.selftest.cases import make_matrix, noise
-from pagemill.engine.tuning.selftest.expert_trials import clear_choices, make_router, make_routing
+from pagemill.engine.tuning.selftest.comparison import LIMITS, compare
+from pagemill.engine.tuning.selftest.expert_tests import clear_choices, make_router, make_routing
 from pagemill.engine.tuning.selftest.rounding import RoundingReference
-from pagemill.engine.tuning.selftest.trial import LIMITS, compare
 from pagemill.kernels.reference import ReferenceKernels
 from pagemill.kernels.triton import TritonKernels, routing
 from pagemill.kernels.triton.interpreter import interpret

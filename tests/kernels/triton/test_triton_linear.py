@@ -8,21 +8,21 @@ import torch
 from pagemill.engine.tuning.selftest.cases import make_matrix, make_norm, noise
 from pagemill.engine.tuning.selftest.compiling import compile_for, recorded
 from pagemill.kernels.reference import ReferenceKernels
-from pagemill.kernels.triton import TritonKernels, widened
-from pagemill.kernels.triton.tuning import LEAST_TOKENS, NarrowTile, ProductTile, Tuning, Widened
+from pagemill.kernels.triton import TritonKernels, dequant_gemm
+from pagemill.kernels.triton.tuning import LEAST_TOKENS, DequantGemm, GemmTile, Tuning, WeightOnlyTile
 from pagemill.kernels.weights import Matrix, MatrixFormat
 
 CPU, REFERENCE = torch.device("cpu"), ReferenceKernels()
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 FORMATS = [(4, 32, False), (4, 96, True), (8, 32, False), (8, 192, True), (8, 576, False)]  # bits, group, zeros
 
-NARROW, SPLIT = NarrowTile(8, 16, 256, 4, 3), ProductTile(8, 16, 128, 4, 4, 4)
+WEIGHT_ONLY, SPLIT = WeightOnlyTile(8, 16, 256, 4, 3), GemmTile(8, 16, 128, 4, 4, 4)
 
 
-def choosing(product):
+def choosing(gemm):
     """For every product in this file."""
     roles, widths = ("plain", "norm", "swiglu", "add"), (32, 128, 256, 576, 600, 1024)
-    return Tuning(products=dict.fromkeys(itertools.product((0, 4, 8), roles, widths, LEAST_TOKENS), product))
+    return Tuning(gemms=dict.fromkeys(itertools.product((0, 4, 8), roles, widths, LEAST_TOKENS), gemm))
 
 
 def assert_like_reference(tuning, tokens, matrix, dtype):
@@ -39,41 +39,43 @@ def assert_like_reference(tuning, tokens, matrix, dtype):
 @pytest.mark.parametrize("dtype", TOLERANCE)
 @pytest.mark.parametrize("tuning", [Tuning(), Tuning(deterministic=True), choosing(SPLIT)])
 @pytest.mark.parametrize("bias", [False, True])
-def test_unquantised_products(tuning, dtype, bias):
+def test_unquantised_gemms(tuning, dtype, bias):
     assert_like_reference(tuning, 2, make_matrix(42, 600, dtype, bias=bias), dtype)
 
 
 @pytest.mark.parametrize("tokens", [1, 9, 65, 513])
 @pytest.mark.parametrize(("bits", "group", "zeros"), FORMATS)
 def test_each_tile_dequantises_exactly(bits, group, zeros, tokens):
-    tuning = choosing(Tuning().product_tile(tokens, 2))
+    tuning = choosing(Tuning().gemm_tile(tokens, 2))
     matrix = make_matrix(42, 576, torch.float32, bits, group, zeros, bias=zeros)
     assert_like_reference(tuning, min(tokens, 65), matrix, torch.float32)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("bits", [4, 8])
-def test_quantised_products_in_16_bits(bits, dtype):
+def test_quantised_gemms_in_16_bits(bits, dtype):
     assert_like_reference(Tuning(), 3, make_matrix(48, 1024, dtype, bits, 128), dtype)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("product", [NARROW, Widened()])
+@pytest.mark.parametrize("gemm", [WEIGHT_ONLY, DequantGemm()])
 @pytest.mark.parametrize(("bits", "group", "zeros"), FORMATS)
-def test_the_other_products_of_quantised_weights(bits, group, zeros, product, dtype):
-    assert_like_reference(choosing(product), 5, make_matrix(44, 576, dtype, bits, group, zeros, bias=zeros), dtype)
+def test_the_other_gemms_of_quantised_weights(bits, group, zeros, gemm, dtype):
+    assert_like_reference(choosing(gemm), 5, make_matrix(44, 576, dtype, bits, group, zeros, bias=zeros), dtype)
 
 
-@pytest.mark.parametrize("tuning", [Tuning(), choosing(NARROW), choosing(Widened())])
+@pytest.mark.parametrize("tuning", [Tuning(), choosing(WEIGHT_ONLY), choosing(DequantGemm())])
 @pytest.mark.parametrize(("rows", "group", "block_rows"), [(44, 256, 1), (256, 128, 128)])
-def test_fp8_products(tuning, rows, group, block_rows):
+def test_fp8_gemms(tuning, rows, group, block_rows):
     matrix = make_matrix(rows, 256, torch.float16, 8, group, floating=True, block_rows=block_rows)
     assert_like_reference(tuning, 3, matrix, torch.float16)
     tokens = torch.tensor([0, rows - 1], dtype=torch.int32)
     assert torch.equal(TritonKernels(CPU).embed(tokens, matrix, torch.float32), matrix.dense(tokens.long()))
 
 
-@pytest.mark.parametrize(("tuning", "tokens"), [(Tuning(), 40), (choosing(NARROW), 3), (choosing(Widened()), 3)])
+@pytest.mark.parametrize(
+    ("tuning", "tokens"), [(Tuning(), 40), (choosing(WEIGHT_ONLY), 3), (choosing(DequantGemm()), 3)]
+)
 def test_a_dense_tail_takes_no_launch_of_its_own(tuning, tokens):
     matrix = make_matrix(44, 576, torch.float16, 4, 32, tail_rows=38)
     kernels, x = TritonKernels(CPU, tuning=tuning), noise(tokens, 576, dtype=torch.float16)
@@ -83,24 +85,24 @@ def test_a_dense_tail_takes_no_launch_of_its_own(tuning, tokens):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("kind", [MatrixFormat.INT8, MatrixFormat.INT4, MatrixFormat.FP8])
-def test_the_assembly_widens_every_byte_exactly_in_every_place(kind, dtype):
+def test_the_assembly_upcasts_every_byte_exactly_in_every_place(kind, dtype):
     """A token that is 1 in one column reads that column's weights."""
     data = ((torch.arange(256)[:, None] + 37 * torch.arange(4 * kind.bits)) % 256).byte()
     data = data * (data & 127 < 127) if kind is MatrixFormat.FP8 else data
     matrix = Matrix(data, kind, torch.ones(256, 1, dtype=torch.float32 if kind is MatrixFormat.FP8 else torch.float16))
-    kernels = TritonKernels(CPU, tuning=choosing(NarrowTile(32, 256, 128, 4, 3)))
+    kernels = TritonKernels(CPU, tuning=choosing(WeightOnlyTile(32, 256, 128, 4, 3)))
     assert torch.equal(kernels.linear(torch.eye(32, dtype=dtype), matrix).float().T, matrix.dense())
 
 
-def test_a_matrix_larger_than_the_scratch_is_widened_in_slabs(monkeypatch):
-    monkeypatch.setattr(widened, "SCRATCH_ITEMS", 256 * 32)
+def test_a_matrix_larger_than_the_scratch_is_dequantised_in_slabs(monkeypatch):
+    monkeypatch.setattr(dequant_gemm, "SCRATCH_ITEMS", 256 * 32)
     matrix, x = make_matrix(600, 32, torch.float32, 4, 32), noise(3, 32)
-    assert len(recorded(lambda: TritonKernels(CPU, tuning=choosing(Widened())).linear(x, matrix))) == 3
-    assert_like_reference(choosing(Widened()), 3, matrix, torch.float32)
+    assert len(recorded(lambda: TritonKernels(CPU, tuning=choosing(DequantGemm())).linear(x, matrix))) == 3
+    assert_like_reference(choosing(DequantGemm()), 3, matrix, torch.float32)
 
 
 @pytest.mark.parametrize("early_reuse", [False, True])
-def test_no_product_stays_in_flight_where_its_registers_would_be_reused(early_reuse, monkeypatch):
+def test_no_gemm_stays_in_flight_where_its_registers_would_be_reused(early_reuse, monkeypatch):
     monkeypatch.setattr("pagemill.kernels.triton.tuning.EARLY_REUSE", early_reuse)
     matrix, x = make_matrix(64, 256, torch.bfloat16, 4, 32), noise(65, 256, dtype=torch.bfloat16)
     (launch,) = recorded(lambda: TritonKernels(CPU).linear(x, matrix))
@@ -121,11 +123,11 @@ def test_deterministic_bits_do_not_depend_on_the_other_tokens(bits, dtype):
     x, norm = noise(130, 256, dtype=dtype), make_norm(256)
     alone = kernels.linear(x[77:78], matrix, norm=norm, swiglu=True)
     assert torch.equal(kernels.linear(x, matrix, norm=norm, swiglu=True)[77:78], alone)
-    assert len({kernels.tuning.product_tile(tokens, dtype.itemsize) for tokens in range(1, 9000)}) == 1
+    assert len({kernels.tuning.gemm_tile(tokens, dtype.itemsize) for tokens in range(1, 9000)}) == 1
 
 
 @pytest.mark.parametrize(
-    ("tuning", "bits"), [(Tuning(), 0), (Tuning(), 4), (choosing(SPLIT), 0), (choosing(NARROW), 4)]
+    ("tuning", "bits"), [(Tuning(), 0), (Tuning(), 4), (choosing(SPLIT), 0), (choosing(WEIGHT_ONLY), 4)]
 )
 def test_a_padding_token_of_nan_stays_in_its_row(tuning, bits):
     x = noise(2, 128, dtype=torch.bfloat16)

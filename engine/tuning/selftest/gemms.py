@@ -11,7 +11,7 @@ from pagemill.kernels.layout import Capacity
 from pagemill.kernels.weights import Matrix, Norm
 
 
-class Use(NamedTuple):
+class GemmUse(NamedTuple):
     matrix: Matrix
     role: str  # "plain", "norm", "swiglu" (after a norm) or "add"
     most_tokens: int
@@ -32,10 +32,10 @@ class Use(NamedTuple):
         return f"{kind}, {matrix.rows} x {matrix.columns}{' with a bias' * (matrix.bias is not None)}, {self.role}"
 
 
-def uses_of(model: Model, limits: Capacity) -> list[Use]:
+def uses_of(model: Model, limits: Capacity) -> list[GemmUse]:
     gemms = [(Linear([model.decoder.head]), "plain", min(limits.max_step_tokens, LOGIT_ROWS))]
     for block in model.all_blocks:
         gemms += [(linear, role, limits.max_step_tokens) for linear, role in block.projections]
     if model.drafter:
         gemms += model.drafter.gemms(limits)
-    return [Use(part, linear.fuses(role), tokens) for linear, role, tokens in gemms for part in linear.parts]
+    return [GemmUse(part, linear.fuses(role), tokens) for linear, role, tokens in gemms for part in linear.parts]

@@ -17,26 +17,26 @@ from pagemill.engine.check.loaded import LoadedModel, ManualScheduler
 from pagemill.engine.lora.slots import LoraSlots
 from pagemill.engine.runner.runner import Runner
 from pagemill.engine.start import warmup
-from pagemill.engine.tuning.candidates import product_candidates, with_candidates
+from pagemill.engine.tuning.candidates import gemm_candidates, with_candidates
 from pagemill.engine.tuning.selftest.cases import RowCase, copied, make_matrix
-from pagemill.engine.tuning.selftest.expert_trials import expert_product_trials
+from pagemill.engine.tuning.selftest.comparison import LIMITS, Errors, KernelTest, compare, worst
+from pagemill.engine.tuning.selftest.expert_tests import expert_gemm_tests
+from pagemill.engine.tuning.selftest.gemms import uses_of
 from pagemill.engine.tuning.selftest.graphs import graph_errors, graph_token_counts
-from pagemill.engine.tuning.selftest.lora_trials import MOST_SLOTS, lora_trials
-from pagemill.engine.tuning.selftest.products import uses_of
-from pagemill.engine.tuning.selftest.rounding import RoundingReference
-from pagemill.engine.tuning.selftest.trial import LIMITS, Errors, Trial, compare, worst
-from pagemill.engine.tuning.selftest.trials import (
+from pagemill.engine.tuning.selftest.lora_tests import MOST_SLOTS, lora_tests
+from pagemill.engine.tuning.selftest.model_tests import (
     attention_inputs,
-    embed_trial,
-    full_size_trials,
-    linear_trials,
-    model_trials,
+    embed_test,
+    full_size_tests,
+    linear_tests,
+    model_tests,
     noise_like,
 )
+from pagemill.engine.tuning.selftest.rounding import RoundingReference
 from pagemill.engine.tuning.selftest.verify import judge, prepare
 from pagemill.kernels.reference import ReferenceKernels
 from pagemill.kernels.triton import TritonKernels
-from pagemill.kernels.triton.far_attention import Unsupported
+from pagemill.kernels.triton.long_context import Unsupported
 from pagemill.kernels.triton.tuning import CHOICES, Tuning, for_device
 from pagemill.kernels.weights import RANK_STEP, Matrix
 
@@ -56,26 +56,26 @@ def kernels(check: CheckContext) -> Iterator[Finding]:
     """Each kernel against its reference"""
     loaded, device = check.loaded, check.device
     shape, plain = (loaded.model, loaded.layout, loaded.limits), for_device(device)
-    challengers = with_candidates(plain, *shape)
+    candidates = with_candidates(plain, *shape)
     for setup, tuning, dtype in (
         ("bfloat16", loaded.kernels.tuning, torch.bfloat16),
         ("float16", loaded.kernels.tuning, torch.float16),
         ("deterministic", replace(plain, deterministic=True), torch.bfloat16),
-        ("candidates", challengers, loaded.dtype if loaded.dtype.itemsize == 2 else torch.bfloat16),
+        ("candidates", candidates, loaded.dtype if loaded.dtype.itemsize == 2 else torch.bfloat16),
     ):
-        trials = list(model_trials(*shape, tuning, dtype))
-        trials += full_size_trials(*shape, tuning) if dtype == loaded.dtype else []
+        tests = list(model_tests(*shape, tuning, dtype))
+        tests += full_size_tests(*shape, tuning) if dtype == loaded.dtype else []
         wanted = FIXED_ORDER if tuning.deterministic else CHOICES if setup == "candidates" else None
         yield from _judge_all(
-            setup, [each for each in trials if not wanted or each.kernel in wanted], tuning, dtype, device
+            setup, [each for each in tests if not wanted or each.kernel in wanted], tuning, dtype, device
         )
     if not loaded.layout.fp8_kv:
-        narrow = loaded.model, replace(loaded.layout, fp8_kv=True), loaded.limits, challengers
-        every = chain(model_trials(*narrow, loaded.dtype), full_size_trials(*narrow))
+        with_fp8_kv = loaded.model, replace(loaded.layout, fp8_kv=True), loaded.limits, candidates
+        every = chain(model_tests(*with_fp8_kv, loaded.dtype), full_size_tests(*with_fp8_kv))
         of_attention = [each for each in every if each.kernel.startswith("attention")]
-        yield from _judge_all("FP8 KV", of_attention, challengers, loaded.dtype, device)
+        yield from _judge_all("FP8 KV", of_attention, candidates, loaded.dtype, device)
     for tokens in graph_token_counts(loaded.model, loaded.limits) if device.type == "cuda" else ():
-        errors = graph_errors(*shape, tokens, TritonKernels(device, tuning=challengers))
+        errors = graph_errors(*shape, tokens, TritonKernels(device, tuning=candidates))
         yield _within(f"candidates: a graph of {tokens} tokens", errors, loaded.dtype)
 
     for setup, (form, dtype) in FORMATS.items():
@@ -84,17 +84,17 @@ def kernels(check: CheckContext) -> Iterator[Finding]:
         ]
         in_format = partial(_in_format, form=form)
         uses = [use._replace(matrix=in_format(use.matrix)) for use in uses]
-        trials = [embed_trial(noise_like(uses[0].matrix, dtype), dtype), *linear_trials(uses, dtype)]
-        experts = expert_product_trials(loaded.model, loaded.limits, dtype, in_format)
-        yield from _judge_all(setup, [*trials, *experts], plain, dtype, device)
-        products = {key: tiles[0] for key, tiles, _ in product_candidates(uses, dtype, plain)}
-        yield from _judge_all(f"{setup}, candidates", trials[1:], replace(plain, products=products), dtype, device)
+        tests = [embed_test(noise_like(uses[0].matrix, dtype), dtype), *linear_tests(uses, dtype)]
+        experts = expert_gemm_tests(loaded.model, loaded.limits, dtype, in_format)
+        yield from _judge_all(setup, [*tests, *experts], plain, dtype, device)
+        gemms = {key: tiles[0] for key, tiles, _ in gemm_candidates(uses, dtype, plain)}
+        yield from _judge_all(f"{setup}, candidates", tests[1:], replace(plain, gemms=gemms), dtype, device)
 
     lora_slots = LoraSlots(
         loaded.config, MOST_SLOTS, 2 * RANK_STEP, torch.bfloat16, torch.device("meta")
     )  # gives only shapes
-    trials = list(lora_trials(lora_slots, loaded.limits.max_step_tokens, torch.bfloat16))
-    yield from _judge_all("adapters", trials, challengers, torch.bfloat16, device)
+    tests = list(lora_tests(lora_slots, loaded.limits.max_step_tokens, torch.bfloat16))
+    yield from _judge_all("adapters", tests, candidates, torch.bfloat16, device)
 
 
 def _in_format(matrix: Matrix, form: dict[str, Any]) -> Matrix:
@@ -106,17 +106,17 @@ def _in_format(matrix: Matrix, form: dict[str, Any]) -> Matrix:
 
 
 def _judge_all(
-    setup: str, trials: list[Trial], tuning: Tuning, dtype: torch.dtype, device: torch.device
+    setup: str, tests: list[KernelTest], tuning: Tuning, dtype: torch.dtype, device: torch.device
 ) -> Iterator[Finding]:
     kernels, passed = TritonKernels(device, tuning=tuning), dict[str, list[Errors]]()
-    prepare(trials, kernels, device)
-    for trial in trials:
-        errors, fault = judge(trial.subject, partial(trial.errors, kernels, device), device, dtype)
+    prepare(tests, kernels, device)
+    for test in tests:
+        errors, fault = judge(test.subject, partial(test.errors, kernels, device), device, dtype)
         if fault or not errors:
             status: Literal["skipped", "FAILED"] = "skipped" if Unsupported.__name__ in str(fault) else "FAILED"
-            yield Finding(f"{setup}: {trial.kernel}", status, note=f"{trial.label}: {fault}".lstrip(": "))
+            yield Finding(f"{setup}: {test.kernel}", status, note=f"{test.label}: {fault}".lstrip(": "))
         else:
-            passed.setdefault(trial.kernel, []).append(errors)
+            passed.setdefault(test.kernel, []).append(errors)
     yield from (_within(f"{setup}: {name}", worst(errors), dtype) for name, errors in passed.items())
 
 
@@ -145,10 +145,10 @@ def model(check: CheckContext) -> Iterator[Finding]:
     yield at_most("logprobs against float32", _distance(eager, exact), SLACK * rounding)
     if loaded.kernels.tuning.fp8_arithmetic and any(matrix.fp8 for matrix in loaded.model.matrices):
         # FP8 arithmetic rounds so much that the limit above would hide a fault elsewhere.
-        widening = TritonKernels(check.device, tuning=replace(loaded.kernels.tuning, fp8_arithmetic=False))
-        found, usual = (_distance(logprobs(loaded.runner(each)), exact) for each in (widening, ReferenceKernels()))
+        upcasting = TritonKernels(check.device, tuning=replace(loaded.kernels.tuning, fp8_arithmetic=False))
+        found, usual = (_distance(logprobs(loaded.runner(each)), exact) for each in (upcasting, ReferenceKernels()))
         yield at_most("the same without FP8 arithmetic", found, SLACK * usual)
-    if (len(loaded.pool.data) - loaded.blocks_for(lengths)) * loaded.pool.data.shape[1] >= sizes.far_item:
+    if (len(loaded.pool.data) - loaded.blocks_for(lengths)) * loaded.pool.data.shape[1] >= sizes.high_offset:
         yield at_most("blocks past element 2**31 of the pool", _distance(logprobs(loaded.eager, high=True), eager), 0)
     else:
         yield no_room("blocks past element 2**31 of the pool")
@@ -158,9 +158,9 @@ def model(check: CheckContext) -> Iterator[Finding]:
 
 def float32_runner(loaded: LoadedModel, lengths: list[int]) -> Runner:
     """For sequences of those lengths. The reference widens the weights a slab at a time, so needs no copy of them."""
-    wide = replace(loaded.layout, item_bytes=4, fp8_kv=False)
-    blocks = loaded.blocks_for(lengths) + len(lengths) * max(wide.state_blocks - loaded.layout.state_blocks, 0)
-    pool = memory.make_pool(wide, blocks, torch.float32, loaded.device)
+    layout = replace(loaded.layout, item_bytes=4, fp8_kv=False)
+    blocks = loaded.blocks_for(lengths) + len(lengths) * max(layout.state_blocks - loaded.layout.state_blocks, 0)
+    pool = memory.make_pool(layout, blocks, torch.float32, loaded.device)
     model = replace(loaded.model, decoder=replace(loaded.model.decoder, dtype=torch.float32))
     return model.runner(ReferenceKernels(), pool, loaded.limits, 1)
 

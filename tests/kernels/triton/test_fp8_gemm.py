@@ -4,15 +4,15 @@ import pytest
 import torch
 from mixer_cases import in_order
 
-from pagemill.engine.tuning.candidates import product_candidates
+from pagemill.engine.tuning.candidates import gemm_candidates
 from pagemill.engine.tuning.selftest.cases import make_matrix, noise
+from pagemill.engine.tuning.selftest.comparison import LIMITS, Errors, compare
 from pagemill.engine.tuning.selftest.compiling import recorded
-from pagemill.engine.tuning.selftest.products import Use
-from pagemill.engine.tuning.selftest.trial import LIMITS, Errors, compare
-from pagemill.engine.tuning.selftest.trials import linear_trials
+from pagemill.engine.tuning.selftest.gemms import GemmUse
+from pagemill.engine.tuning.selftest.model_tests import linear_tests
 from pagemill.kernels.reference import ReferenceKernels
-from pagemill.kernels.triton import TritonKernels, fp8_product
-from pagemill.kernels.triton.tuning import Fp8Tile, ScaledMm, Widened, for_target, product_key
+from pagemill.kernels.triton import TritonKernels, fp8_gemm
+from pagemill.kernels.triton.tuning import DequantGemm, Fp8Tile, ScaledMm, for_target, gemm_key
 
 CPU, BF16, F16 = torch.device("cpu"), torch.bfloat16, torch.float16
 TOKENS = 65
@@ -26,12 +26,12 @@ def by_rows(columns=160, dtype=BF16, **more):
     return make_matrix(48, columns, dtype, 8, columns, floating=True, **more)
 
 
-def judged(matrix, role, product=None, dtype=BF16):
+def judged(matrix, role, gemm=None, dtype=BF16):
     """The self-test's own trial."""
-    *_, trial = linear_trials([Use(matrix, role, TOKENS)], dtype)
-    tuning = for_target(90).changed({"products": {product_key(8, role, matrix.columns, TOKENS): product}})
+    *_, test = linear_tests([GemmUse(matrix, role, TOKENS)], dtype)
+    tuning = for_target(90).changed({"gemms": {gemm_key(8, role, matrix.columns, TOKENS): gemm}})
     with in_order(reversed):
-        return trial.errors(TritonKernels(CPU, tuning=tuning), CPU)
+        return test.errors(TritonKernels(CPU, tuning=tuning), CPU)
 
 
 def kernels_launched(matrix, tokens, tuning, dtype=BF16):
@@ -43,17 +43,17 @@ def kernels_launched(matrix, tokens, tuning, dtype=BF16):
 def blocks_as_on_hopper(monkeypatch):
     """On a CPU, torch has only the product by rows. This one demands the strides that cuBLAS does."""
 
-    def product(codes, weights, scales, weight_scales, out_dtype):
+    def gemm(codes, weights, scales, weight_scales, out_dtype):
         assert len(codes) % 4 == 0 and scales.stride() == (1, len(codes))
         assert weights.T.is_contiguous() and weight_scales.T.is_contiguous() and len(weight_scales) % 4 == 0
         weight_scales = weight_scales.repeat_interleave(128, 0).repeat_interleave(128, 1)
         return ((codes.float() * scales.repeat_interleave(128, 1)) @ (weights.float() * weight_scales)).to(out_dtype)
 
-    monkeypatch.setattr(torch, "_scaled_mm", product)
+    monkeypatch.setattr(torch, "_scaled_mm", gemm)
 
 
 @pytest.mark.parametrize(
-    ("matrix", "role", "product", "dtype"),
+    ("matrix", "role", "gemm", "dtype"),
     [
         (in_blocks(256), "swiglu", None, BF16),
         (in_blocks(256, F16, tail_rows=20), "norm", Fp8Tile(128, 128, 8, 3), F16),
@@ -64,23 +64,23 @@ def blocks_as_on_hopper(monkeypatch):
         (by_rows(1184), "add", ScaledMm(), BF16),
     ],
 )
-def test_right_products_pass_with_room_to_spare(matrix, role, product, dtype):
-    assert judged(matrix, role, product, dtype).within(Errors(*(limit / 2 for limit in LIMITS[dtype])))
+def test_right_gemms_pass_with_room_to_spare(matrix, role, gemm, dtype):
+    assert judged(matrix, role, gemm, dtype).within(Errors(*(limit / 2 for limit in LIMITS[dtype])))
 
 
 def test_torch_gets_blocks_as_cublas_wants_them(blocks_as_on_hopper):
-    tuning = for_target(90).changed({"products": {product_key(8, "plain", 512, TOKENS): ScaledMm()}})
+    tuning = for_target(90).changed({"gemms": {gemm_key(8, "plain", 512, TOKENS): ScaledMm()}})
     assert kernels_launched(in_blocks(), TOKENS, tuning) == ["_round_to_fp8"]
     assert judged(in_blocks(), "plain", ScaledMm()).within(LIMITS[BF16])
 
 
 @pytest.mark.parametrize("bend", [lambda scales: scales * 1.03, lambda scales: scales.roll(1, 0)])
 def test_wrong_scales_fail_the_self_test(bend, monkeypatch):
-    def wrong(*args, right=fp8_product.rounded):
+    def wrong(*args, right=fp8_gemm.rounded):
         codes, scales = right(*args)
         return codes, bend(scales)
 
-    monkeypatch.setattr(fp8_product, "rounded", wrong)
+    monkeypatch.setattr(fp8_gemm, "rounded", wrong)
     assert not judged(by_rows(), "plain").within(LIMITS[BF16])
 
 
@@ -95,9 +95,9 @@ def test_each_token_is_as_close_as_fp8_allows_whatever_its_neighbours_hold():
 
 
 def test_fp8_arithmetic_is_for_many_tokens_from_sm_89():
-    assert kernels_launched(in_blocks(), 65, for_target(89)) == ["_round_to_fp8", "_fp8_product"]
-    chosen = for_target(90).changed({"products": {product_key(8, "plain", 512, 65): ScaledMm()}})
-    for widened in (
+    assert kernels_launched(in_blocks(), 65, for_target(89)) == ["_round_to_fp8", "_fp8_gemm"]
+    chosen = for_target(90).changed({"gemms": {gemm_key(8, "plain", 512, 65): ScaledMm()}})
+    for in_16_bits in (
         (in_blocks(), 64, for_target(90)),
         (in_blocks(), 65, for_target(86)),
         (in_blocks(), 65, for_target(90, deterministic=True)),
@@ -106,13 +106,18 @@ def test_fp8_arithmetic_is_for_many_tokens_from_sm_89():
         (replace(by_rows(512), scales=torch.ones(48, 16)), 65, chosen),
         (make_matrix(32, 512, BF16, 8, 512), 65, chosen),
     ):
-        assert kernels_launched(*widened) == ["_product"]
+        assert kernels_launched(*in_16_bits) == ["_gemm"]
 
 
 @pytest.mark.parametrize(
     ("matrix", "capability", "first"),
-    [(in_blocks(), 90, ScaledMm), (in_blocks(256), 90, Widened), (in_blocks(), 89, Widened), (by_rows(), 89, ScaledMm)],
+    [
+        (in_blocks(), 90, ScaledMm),
+        (in_blocks(256), 90, DequantGemm),
+        (in_blocks(), 89, DequantGemm),
+        (by_rows(), 89, ScaledMm),
+    ],
 )
-def test_torchs_product_is_a_rival_where_it_exists(matrix, capability, first):
-    *_, (_, tiles, _) = product_candidates([Use(matrix, "plain", TOKENS)], BF16, for_target(capability))
+def test_torchs_gemm_is_a_candidate_where_it_exists(matrix, capability, first):
+    *_, (_, tiles, _) = gemm_candidates([GemmUse(matrix, "plain", TOKENS)], BF16, for_target(capability))
     assert isinstance(tiles[0], first)

@@ -8,12 +8,12 @@ import torch
 from binaries import loop_of
 from rigs import META
 
-from pagemill.engine.tuning.candidates import product_candidates
+from pagemill.engine.tuning.candidates import gemm_candidates
 from pagemill.engine.tuning.selftest.cases import copied, make_matrix
-from pagemill.engine.tuning.selftest.compiling import compile_for, recorded, side_by_side
-from pagemill.engine.tuning.selftest.products import Use
-from pagemill.kernels.triton.narrow import narrow_product
-from pagemill.kernels.triton.tuning import NarrowTile, for_target
+from pagemill.engine.tuning.selftest.compiling import compile_for, parallel_map, recorded
+from pagemill.engine.tuning.selftest.gemms import GemmUse
+from pagemill.kernels.triton.tuning import WeightOnlyTile, for_target
+from pagemill.kernels.triton.weight_only_gemm import weight_only_gemm
 
 FORMATS = {
     "int8": {"bits": 8},
@@ -33,10 +33,10 @@ def launches(form, tuning, dtype=torch.bfloat16, **changes):
         parts = {name: part for name, part in vars(small).items() if torch.is_tensor(part)}
         matrix = replace(small, **{name: part.new_empty(rows, part.shape[1]) for name, part in parts.items()})
         matrix = replace(matrix, tail=None) if swiglu else matrix
-        for _, (tile, *_), _ in product_candidates([Use(matrix, "plain", 32)], dtype, tuning):
-            assert isinstance(tile, NarrowTile)
+        for _, (tile, *_), _ in gemm_candidates([GemmUse(matrix, "plain", 32)], dtype, tuning):
+            assert isinstance(tile, WeightOnlyTile)
             x, tile = torch.empty(tile.tokens, 2560, dtype=dtype, device=META), replace(tile, **changes)
-            found += recorded(partial(narrow_product, x, matrix, swiglu, None, tile, tuning))
+            found += recorded(partial(weight_only_gemm, x, matrix, swiglu, None, tile, tuning))
     return found
 
 
@@ -49,14 +49,14 @@ def test_the_loop_spills_nothing_and_fetches_every_load_ahead(form, capability, 
         assert "LDGSTS" in loop and "LDG" not in loop, kernel  # copies to shared memory, and no load that is waited for
         assert loop.count("STS") <= 2, kernel  # a scale and a zero may change threads there, but no weight
 
-    side_by_side(check, launches(FORMATS[form], for_target(capability)))
+    parallel_map(check, launches(FORMATS[form], for_target(capability)))
 
 
 @pytest.mark.parametrize("capability", [80, 100, 120])
 def test_the_assembly_compiles_for_the_other_cards(capability):
     for dtype in (torch.bfloat16, torch.float16):
         first = [launches(FORMATS[form], for_target(capability), dtype)[0] for form in ("int8", "AWQ", "FP8")]
-        assert all(kernel.fits for kernel in side_by_side(partial(compile_for, capability=capability), first))
+        assert all(kernel.fits for kernel in parallel_map(partial(compile_for, capability=capability), first))
 
 
 def test_a_loop_that_waits_for_its_loads_is_caught(tmp_path):

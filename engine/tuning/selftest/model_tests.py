@@ -28,35 +28,37 @@ from pagemill.engine.tuning.selftest.cases import (
     noise,
     uneven,
 )
-from pagemill.engine.tuning.selftest.expert_trials import expert_trials
-from pagemill.engine.tuning.selftest.lora_trials import lora_trials
-from pagemill.engine.tuning.selftest.products import Use, uses_of
-from pagemill.engine.tuning.selftest.sampling_trials import sampling_trials
-from pagemill.engine.tuning.selftest.trial import Trial
+from pagemill.engine.tuning.selftest.comparison import KernelTest
+from pagemill.engine.tuning.selftest.expert_tests import expert_tests
+from pagemill.engine.tuning.selftest.gemms import GemmUse, uses_of
+from pagemill.engine.tuning.selftest.lora_tests import lora_tests
+from pagemill.engine.tuning.selftest.sampling_tests import sampling_tests
 from pagemill.kernels.batch import FROM_SLOT, MAX_COUNT
 from pagemill.kernels.layout import BLOCK_TOKENS, Capacity, Layout
 from pagemill.kernels.reference import ReferenceKernels
 from pagemill.kernels.reference.deltanet import State
 from pagemill.kernels.reference.rows import real_rows, saved_hidden
 from pagemill.kernels.triton.attention import DECODE_SEGMENT, PREFILL_SEGMENT
-from pagemill.kernels.triton.linear import chosen_product
+from pagemill.kernels.triton.linear import chosen_gemm
 from pagemill.kernels.triton.tuning import LEAST_TOKENS, Tuning
 from pagemill.kernels.weights import Attention, Matrix
 
 CPU = torch.device("cpu")
 FULL_ROWS = 2**16  # of an output head: a race in Hopper's products was reported at this size, and not at 8,192
 MOST_SPLITS = 34  # of a long context: more than the merge reads at once
-FAR_BELOW = -128.0  # any product of a head with noise
+BELOW_ANY_LOGIT = -128.0  # any product of a head with noise
 
 
-def model_trials(model: Model, layout: Layout, limits: Capacity, tuning: Tuning, dtype: torch.dtype) -> Iterator[Trial]:
+def model_tests(
+    model: Model, layout: Layout, limits: Capacity, tuning: Tuning, dtype: torch.dtype
+) -> Iterator[KernelTest]:
     width, spec = model.config.hidden_size, model.config.attention
     mtp = model.drafter if isinstance(model.drafter, MtpDrafter) else None
-    yield embed_trial(noise_like(model.decoder.embedding, dtype), dtype)
-    yield Trial("norm", "", (uneven(3, width, dtype=dtype), make_norm(width)))
-    yield from linear_trials(uses_of(model, limits), dtype)
-    yield from expert_trials(model, limits, dtype)
-    yield from lora_trials(model.lora_slots, limits.max_step_tokens, dtype) if model.lora_slots else ()
+    yield embed_test(noise_like(model.decoder.embedding, dtype), dtype)
+    yield KernelTest("norm", "", (uneven(3, width, dtype=dtype), make_norm(width)))
+    yield from linear_tests(uses_of(model, limits), dtype)
+    yield from expert_tests(model, limits, dtype)
+    yield from lora_tests(model.lora_slots, limits.max_step_tokens, dtype) if model.lora_slots else ()
 
     # No variant depends on the number of layers, and few are quick to make.
     layout = replace(layout, state_layers=min(layout.state_layers, 1))
@@ -71,40 +73,40 @@ def model_trials(model: Model, layout: Layout, limits: Capacity, tuning: Tuning,
     prompts, vocab = [RowCase(0, 67), RowCase(60, 5)], model.config.vocab_size
     decode_only = make_case(layout, dtype, decode, [], 1)
     mixed = make_case(layout, dtype, decode, prompts, max(2, tuning.replay_from or 0), vocab)
-    yield from _attention_trials(spec, first_attention(model), mixed, "short rows")
+    yield from _attention_tests(spec, first_attention(model), mixed, "short rows")
     if model.tower:
-        yield from _image_trials(spec, [first_attention(model), *([mtp.kv_only] if mtp else [])], mixed)
+        yield from _image_tests(spec, [first_attention(model), *([mtp.kv_only] if mtp else [])], mixed)
     kv_only = replace(layout, kv_layers=min(layout.kv_layers, 2), state_layers=0, hidden=0)
     long_context = min(MOST_SPLITS, 2 * tuning.sms) * DECODE_SEGMENT - 40
     for label, rows in (
         ("a long context", make_case(kv_only, dtype, [RowCase(long_context, full)], [])),
         ("a prompt that is split", make_case(kv_only, dtype, [], [RowCase(PREFILL_SEGMENT + 90, 7)])),
     ):
-        yield _attention_trials(spec, first_attention(model), rows, label)[-1]
+        yield _attention_tests(spec, first_attention(model), rows, label)[-1]
     if layout.state_layers:
         for label, case in (("decode", decode_only), ("with prompts", mixed)):
             inputs = noise(case.batch.tokens, input_rows(model.config.deltanet), dtype=dtype), make_deltanet(layout)
-            yield Trial("deltanet", label, (*inputs, *case.parts), effects=_outputs_and_states)
+            yield KernelTest("deltanet", label, (*inputs, *case.parts), effects=_outputs_and_states)
     if mtp:
-        yield from _attention_trials(spec, mtp.kv_only, mixed, "keys and values alone")
-        yield _attention_trials(spec, mtp.attention, decode_only, "the MTP head")[-1]
-        yield from _draft_trials(model, mtp, mixed)
-    yield from sampling_trials(vocab, dtype, drafts=mtp is not None)
-    yield from _step_trials(mixed, width)
+        yield from _attention_tests(spec, mtp.kv_only, mixed, "keys and values alone")
+        yield _attention_tests(spec, mtp.attention, decode_only, "the MTP head")[-1]
+        yield from _draft_tests(model, mtp, mixed)
+    yield from sampling_tests(vocab, dtype, drafts=mtp is not None)
+    yield from _step_tests(mixed, width)
 
 
-def full_size_trials(model: Model, layout: Layout, limits: Capacity, tuning: Tuning) -> Iterator[Trial]:
+def full_size_tests(model: Model, layout: Layout, limits: Capacity, tuning: Tuning) -> Iterator[KernelTest]:
     """For the kernels that are not the plain ones: on the device, with every multiprocessor at work."""
     device, dtype = model.device, model.dtype
     for use in {str(use): use for use in uses_of(model, limits)}.values():
         like = use.matrix
         ranges = [least for least in LEAST_TOKENS if least <= use.most_tokens]
-        if counts := [max(least, 7) for least in ranges if chosen_product(like, use.role, least, dtype, tuning)]:
+        if counts := [max(least, 7) for least in ranges if chosen_gemm(like, use.role, least, dtype, tuning)]:
             matrix = copied(noise_like(like, dtype, FULL_ROWS), device)
             norm = copied(make_norm(like.columns), device)
         for tokens in counts:
             x, residual = (device_noise(tokens, n, dtype=dtype, device=device) for n in (like.columns, matrix.rows))
-            yield Trial("linear", f"{use}, {tokens} tokens", (x, matrix), use.fused(norm, residual / 2))
+            yield KernelTest("linear", f"{use}, {tokens} tokens", (x, matrix), use.fused(norm, residual / 2))
     if tuning.replay_from is not None and layout.state_layers:  # more rows than the grid takes at once
         one_layer, indices = replace(layout, state_layers=1), range(8 * tuning.sms // layout.value_heads + 2)
         decode = [
@@ -112,11 +114,11 @@ def full_size_trials(model: Model, layout: Layout, limits: Capacity, tuning: Tun
         ]
         case = make_case(one_layer, dtype, decode, [], tuning.replay_from)
         inputs = noise(case.batch.tokens, input_rows(model.config.deltanet), dtype=dtype), make_deltanet(one_layer)
-        yield Trial("deltanet", "many rows", (*inputs, *case.parts), effects=_outputs_and_states)
-    if tuning.far_attention:
-        queries, slab = tuning.far_attention
+        yield KernelTest("deltanet", "many rows", (*inputs, *case.parts), effects=_outputs_and_states)
+    if tuning.long_context:
+        queries, slab = tuning.long_context
         rows = [RowCase(3, 2), RowCase(2 * slab + 70, 2 * queries - 5), RowCase(0, 4)]
-        yield Trial("attention", "a far context", attention_inputs(model, layout, [], rows), effects=_each_row)
+        yield KernelTest("attention", "a far context", attention_inputs(model, layout, [], rows), effects=_each_row)
 
 
 def attention_inputs(model: Model, layout: Layout, decode: list[RowCase], prompts: list[RowCase]) -> tuple[Any, ...]:
@@ -140,11 +142,11 @@ def noise_like(like: Matrix, dtype: torch.dtype, most_rows: int = 32) -> Matrix:
     return make_matrix(rows, like.columns, dtype, *form)
 
 
-def embed_trial(matrix: Matrix, dtype: torch.dtype) -> Trial:
-    return Trial("embed", "", (torch.tensor([31, 0, 7], dtype=torch.int32), matrix, dtype))
+def embed_test(matrix: Matrix, dtype: torch.dtype) -> KernelTest:
+    return KernelTest("embed", "", (torch.tensor([31, 0, 7], dtype=torch.int32), matrix, dtype))
 
 
-def linear_trials(uses: list[Use], dtype: torch.dtype) -> Iterator[Trial]:
+def linear_tests(uses: list[GemmUse], dtype: torch.dtype) -> Iterator[KernelTest]:
     for name, use in {str(use): use for use in uses}.items():
         matrix, norm = noise_like(use.matrix, dtype), make_norm(use.matrix.columns)
         # One token would have too few values for an RMS to settle.
@@ -152,53 +154,53 @@ def linear_trials(uses: list[Use], dtype: torch.dtype) -> Iterator[Trial]:
         x = (uneven if use.role in ("norm", "swiglu") else noise)(max(counts), matrix.columns, dtype=dtype)
         for tokens in counts:
             named = use.fused(norm, noise(tokens, matrix.rows, seed=1, dtype=dtype) / 2)
-            yield Trial("linear", f"{name}, {tokens} tokens", (x[:tokens], matrix), named)
+            yield KernelTest("linear", f"{name}, {tokens} tokens", (x[:tokens], matrix), named)
 
 
-def _attention_trials(spec: AttentionSpec, like: Attention, case: Case, label: str) -> list[Trial]:
+def _attention_tests(spec: AttentionSpec, like: Attention, case: Case, label: str) -> list[KernelTest]:
     """The prologue's, and then attention's if the layer has queries."""
     layout, positions = case.pool.layout, int(case.batch.position.max()) + 1
     layer = make_attention(layout, like.heads, like.rotary.shape[2], like.gated, like.key_norm is not None, positions)
     layer = replace(layer, first_position=like.first_position)
     qkv = noise(case.batch.tokens, input_rows(replace(spec, heads=like.heads)), dtype=case.pool.data.dtype)
     qkv *= 2 if like.key_norm else 1
-    prologue = Trial("attention_prologue", label, (qkv, layer, *case.parts), effects=_outputs_and_kv)
+    prologue = KernelTest("attention_prologue", label, (qkv, layer, *case.parts), effects=_outputs_and_kv)
     if not like.heads:
         return [prologue]
-    return [prologue, Trial("attention", label, prologue.call(ReferenceKernels(), CPU), effects=_each_row)]
+    return [prologue, KernelTest("attention", label, prologue.call(ReferenceKernels(), CPU), effects=_each_row)]
 
 
-def _image_trials(spec: AttentionSpec, layers: list[Attention], case: Case) -> Iterator[Trial]:
+def _image_tests(spec: AttentionSpec, layers: list[Attention], case: Case) -> Iterator[KernelTest]:
     """The prologue with angles that are the tokens' own."""
     turns = 3 * noise(case.batch.tokens, layers[0].rotary.shape[2], seed=4)
     turned = replace(case, batch=replace(case.batch, angles=torch.stack((turns.cos(), turns.sin()), 1)))
     for layer in layers:
-        yield _attention_trials(spec, layer, turned, f"{layer.heads} query heads, with images")[0]
+        yield _attention_tests(spec, layer, turned, f"{layer.heads} query heads, with images")[0]
 
 
-def _draft_trials(model: Model, mtp: MtpDrafter, case: Case) -> Iterator[Trial]:
+def _draft_tests(model: Model, mtp: MtpDrafter, case: Case) -> Iterator[KernelTest]:
     batch, dtype, head, depth = case.batch, case.pool.data.dtype, model.decoder.head, case.pool.layout.max_drafts
     hidden = [uneven(batch.tokens, head.columns, seed, dtype) for seed in (0, 1)]
     norms = make_norm(head.columns), make_norm(head.columns, 1)
-    yield Trial("mtp_input", "", (*hidden, norms, *case.parts), effects=_each_row)
-    yield Trial("begin_drafts", "", (batch, batch.decode_rows - 1, depth))
+    yield KernelTest("mtp_input", "", (*hidden, norms, *case.parts), effects=_each_row)
+    yield KernelTest("begin_drafts", "", (batch, batch.decode_rows - 1, depth))
     if depth > 1:
-        yield Trial("norm_pair", "", (*hidden, norms))
+        yield KernelTest("norm_pair", "", (*hidden, norms))
     if mtp.int4_head:  # the vocabulary's size is part of the variant, so this takes the head itself
         x, logits = (
             device_noise(2, width, dtype=dtype, device=head.data.device) for width in (head.columns, head.rows)
         )
         head = head if head.bits else replace(head, data=head.data.to(dtype))
-        yield Trial("rescore", "", (FAR_BELOW * (7 + logits).clamp(min=1), x, head), effects=_rescored)
+        yield KernelTest("rescore", "", (BELOW_ANY_LOGIT * (7 + logits).clamp(min=1), x, head), effects=_rescored)
 
 
-def _step_trials(case: Case, width: int) -> Iterator[Trial]:
+def _step_tests(case: Case, width: int) -> Iterator[KernelTest]:
     batch, slots, pool = case.batch, copied(case.slots), case.pool
     unknown = copied(batch)
     unknown.start[0] = unknown.token[0] = FROM_SLOT
     unknown.position.fill_(7)
     slots.token.fill_(11)
-    yield Trial("begin_step", "", (unknown, slots), effects=lambda _, b, __: [b.start, b.token, b.position])
+    yield KernelTest("begin_step", "", (unknown, slots), effects=lambda _, b, __: [b.start, b.token, b.position])
 
     # The first row's second draft is wrong, and every other draft is right. All but the last row count their tokens.
     sampled = batch.token[1 : int(batch.first_sample[-1]) + 2].clone()
@@ -206,9 +208,9 @@ def _step_trials(case: Case, width: int) -> Iterator[Trial]:
     slots.sampling_params[batch.slot[:-1].long(), 3] = 1
     slots.token_counts[:, 0::2], slots.token_counts[:, 1::4] = 3, 2 * MAX_COUNT
     hidden = noise(batch.tokens, width, dtype=pool.data.dtype)
-    yield Trial("end_step", "", (sampled, hidden, batch, slots, pool), effects=_slots_after)
+    yield KernelTest("end_step", "", (sampled, hidden, batch, slots, pool), effects=_slots_after)
     pairs = slots.kv_blocks[int(batch.slot[0]), :2].clone()[None]
-    yield Trial("copy_blocks", "", (pairs, pool), effects=lambda _, __, after: [after.data.view(torch.int32)])
+    yield KernelTest("copy_blocks", "", (pairs, pool), effects=lambda _, __, after: [after.data.view(torch.int32)])
 
 
 def _each_row(result: Tensor, *args: Any) -> list[Tensor]:
@@ -233,7 +235,7 @@ def _outputs_and_states(result: Tensor, *args: Any) -> list[Tensor]:
 
 
 def _rescored(_: None, logits: Tensor, *args: Any) -> list[Tensor]:
-    changed = logits > FAR_BELOW
+    changed = logits > BELOW_ANY_LOGIT
     return [changed.int(), logits[changed]]
 
 

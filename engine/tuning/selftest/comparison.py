@@ -35,7 +35,7 @@ TESTED_IN_EVERY_RANGE = ("linear", "route", "experts")  # These kernels have a t
 
 
 @dataclass(frozen=True)
-class Trial:
+class KernelTest:
     kernel: str  # a method of `Kernels`
     label: str
     args: tuple[Any, ...]  # the reference runs on their device

@@ -14,11 +14,11 @@ from torch import Tensor
 
 from pagemill.kernels.batch import Chunk, Pool, Slots
 from pagemill.kernels.layout import BLOCK_TOKENS
-from pagemill.kernels.triton.e4m3 import widened_kv
+from pagemill.kernels.triton.dequant_ptx import kv_upcast_ptx
+from pagemill.kernels.triton.e4m3 import upcast_kv
 from pagemill.kernels.triton.launch import cdiv, launch, power_of_two
 from pagemill.kernels.triton.pdl import await_inputs
 from pagemill.kernels.triton.tuning import Tuning
-from pagemill.kernels.triton.widening import for_kv
 
 BLOCK = tl.constexpr(BLOCK_TOKENS)
 LOG2_E = tl.constexpr(math.log2(math.e))
@@ -40,26 +40,26 @@ class Partial(NamedTuple):
     log_sum: Tensor  # float32 [chunk tokens, heads]: the scores' log-sum-exp, in base 2
 
 
-def far_keys(start: int, count: int, tuning: Tuning) -> int:
+def cudnn_keys(start: int, count: int, tuning: Tuning) -> int:
     """How many of a chunk's keys cuDNN takes."""
-    if tuning.far_attention is None:
+    if tuning.long_context is None:
         return 0
-    queries, keys = tuning.far_attention
+    queries, keys = tuning.long_context
     return start // keys * keys if count >= max(queries, LEAST_USE * cdiv(count, queries) * queries) else 0
 
 
-def attend_far(queries: Tensor, chunk: Chunk, layer: int, slots: Slots, pool: Pool, tuning: Tuning) -> Partial:
-    assert tuning.far_attention is not None
-    (tile, slab), (_, heads, dim), kv_heads = tuning.far_attention, queries.shape, pool.layout.kv_heads
+def attend_prefix(queries: Tensor, chunk: Chunk, layer: int, slots: Slots, pool: Pool, tuning: Tuning) -> Partial:
+    assert tuning.long_context is not None
+    (tile, slab), (_, heads, dim), kv_heads = tuning.long_context, queries.shape, pool.layout.kv_heads
     mean = queries.new_empty((chunk.count, heads, dim), dtype=torch.float32)
-    partial = Partial(far_keys(chunk.start, chunk.count, tuning), mean, mean.new_empty(mean.shape[:2]))
+    partial = Partial(cudnn_keys(chunk.start, chunk.count, tuning), mean, mean.new_empty(mean.shape[:2]))
     gathered = queries.new_empty((2, 1, kv_heads, slab, dim))
     for first_key in range(0, partial.keys, slab):
         launch(
             _gather, (slab // BLOCK_TOKENS, 2 * kv_heads), gathered,
             pool=pool.kv_items, block_items=pool.kv_items.stride(0), layer=layer, tables=slots.kv_blocks,
             entry=chunk.slot * slots.kv_blocks.stride(0) + first_key // BLOCK_TOKENS,
-            KV_HEADS=kv_heads, DIM=dim, WIDEN=for_kv(pool.layout.fp8_kv, queries.dtype),
+            KV_HEADS=kv_heads, DIM=dim, UPCAST=kv_upcast_ptx(pool.layout.fp8_kv, queries.dtype),
             num_warps=8, launch_pdl=tuning.pdl,
         )  # fmt: skip
         for first in range(0, chunk.count, tile):
@@ -93,13 +93,13 @@ def _dense_attention(queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Ten
 
 @triton.jit(do_not_specialize=["layer", "entry"])
 def _gather(
-    out, pool, block_items, layer, tables, entry, KV_HEADS: tl.constexpr, DIM: tl.constexpr, WIDEN: tl.constexpr
+    out, pool, block_items, layer, tables, entry, KV_HEADS: tl.constexpr, DIM: tl.constexpr, UPCAST: tl.constexpr
 ):
     await_inputs()
     index, part = tl.program_id(0), tl.program_id(1)  # a part is one head's keys, or its values
     block, item = tl.load(tables + entry + index).to(tl.int64), tl.arange(0, BLOCK * DIM)
     items = tl.load(pool + block * block_items + (layer * 2 * KV_HEADS + part) * (BLOCK * DIM) + item)
-    tl.store(out + (part * tl.num_programs(0) + index) * (BLOCK * DIM) + item, widened_kv(items, WIDEN, out))
+    tl.store(out + (part * tl.num_programs(0) + index) * (BLOCK * DIM) + item, upcast_kv(items, UPCAST, out))
 
 
 @triton.jit(do_not_specialize=["first", "skipped", "merging"])

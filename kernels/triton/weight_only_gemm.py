@@ -1,7 +1,7 @@
 """A few tokens times int8, int4 or FP8 weights, with so few instructions a weight that memory is the limit.
 
 A *piece* is consecutive columns that share a scale. The scale multiplies its sum and not each weight, so a weight
-only has to be widened (`widening.py`). A step's pieces are a batch of small products, which the warps share out.
+only has to be widened (`dequant_ptx.py`). A step's pieces are a batch of small products, which the warps share out.
 """
 
 import math
@@ -10,19 +10,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from pagemill.kernels.triton.dequant_ptx import ones_ptx, upcast_ptx
+from pagemill.kernels.triton.gemm import finish, tail_arguments, tail_gemm, tile_rows, tile_rows_on
 from pagemill.kernels.triton.launch import cdiv, dot, launch
 from pagemill.kernels.triton.pdl import await_inputs
-from pagemill.kernels.triton.product import finish, tail_arguments, tail_product, tile_rows, tile_rows_on
-from pagemill.kernels.triton.tuning import NarrowTile, Tuning
-from pagemill.kernels.triton.widening import ones, widening
+from pagemill.kernels.triton.tuning import Tuning, WeightOnlyTile
 from pagemill.kernels.weights import Matrix
 
 LONGEST_PIECE = 128
 REGISTERS = 232  # with no limit named, the assembler spills a few words to fit one more program
 
 
-def narrow_product(
-    x: Tensor, matrix: Matrix, swiglu: bool, add_to: Tensor | None, tile: NarrowTile, tuning: Tuning
+def weight_only_gemm(
+    x: Tensor, matrix: Matrix, swiglu: bool, add_to: Tensor | None, tile: WeightOnlyTile, tuning: Tuning
 ) -> Tensor:
     """`x` is 16-bit [tokens, columns], and the tile holds all its tokens."""
     tokens, columns = x.shape
@@ -31,12 +31,12 @@ def narrow_product(
     piece, rows = math.gcd(matrix.group, LONGEST_PIECE, tile.depth // tile.warps), tile_rows_on(x, matrix, tile.rows)
     tail_tiles, tail = tail_arguments(matrix, 16, tile.tokens)
     launch(
-        _narrow_product, (tail_tiles + cdiv(matrix.rows, rows),),
+        _weight_only_gemm, (tail_tiles + cdiv(matrix.rows, rows),),
         x, out=out, tokens=tokens, width=matrix.rows // (1 + swiglu),  # [tokens, columns] -> [tokens, width | tail]
         data=matrix.data, scales=matrix.scales, zeros=matrix.zeros, bias=matrix.bias,
         BLOCK_ROWS=matrix.block_rows, **tail,
         COLUMNS=columns, BITS=matrix.bits, GROUP=matrix.group, SWIGLU=swiglu, ADD=add_to is not None,
-        WIDEN=widening(matrix.bits, matrix.fp8, x.dtype), ONES=ones(matrix.bits, x.dtype),
+        UPCAST=upcast_ptx(matrix.bits, matrix.fp8, x.dtype), ONES=ones_ptx(matrix.bits, x.dtype),
         TOKENS=tile.tokens, ROWS=rows, PIECES=tile.depth // piece, PIECE=piece, STAGES=tile.stages,
         num_warps=tile.warps, maxnreg=REGISTERS, launch_pdl=tuning.pdl,
     )  # fmt: skip
@@ -44,10 +44,10 @@ def narrow_product(
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _narrow_product(
+def _weight_only_gemm(
     x, data, scales, zeros, bias, out, tokens, width, tail,
     TAIL: tl.constexpr, TAIL_ROWS: tl.constexpr, TAIL_DEPTH: tl.constexpr, BLOCK_ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, WIDEN: tl.constexpr,
+    COLUMNS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, UPCAST: tl.constexpr,
     ONES: tl.constexpr, SWIGLU: tl.constexpr, ADD: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, PIECES: tl.constexpr, PIECE: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
@@ -57,19 +57,19 @@ def _narrow_product(
     if TAIL > 0:
         await_inputs(HOLD_NEXT=True)
         if first < 0:
-            tail_product(x, tail, out, tl.program_id(0), token, tokens, width, COLUMNS, TAIL, TAIL_ROWS, TAIL_DEPTH)
+            tail_gemm(x, tail, out, tl.program_id(0), token, tokens, width, COLUMNS, TAIL, TAIL_ROWS, TAIL_DEPTH)
             return
-    total = narrow_sums(
+    total = weight_only_sums(
         x, data, scales, zeros, row, token, tokens,
-        COLUMNS, BITS, GROUP, BLOCK_ROWS, WIDEN, ONES, PIECES, PIECE, STAGES, AWAIT=TAIL == 0,
+        COLUMNS, BITS, GROUP, BLOCK_ROWS, UPCAST, ONES, PIECES, PIECE, STAGES, AWAIT=TAIL == 0,
     )  # fmt: skip
     finish(total, bias, out, row, first, token, tokens, width, SWIGLU, ADD, TAIL)
 
 
 @triton.jit
-def narrow_sums(
+def weight_only_sums(
     x, data, scales, zeros, row, token, tokens,
-    COLUMNS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr, WIDEN: tl.constexpr,
+    COLUMNS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr, UPCAST: tl.constexpr,
     ONES: tl.constexpr, PIECES: tl.constexpr, PIECE: tl.constexpr, STAGES: tl.constexpr, AWAIT: tl.constexpr,
 ):  # fmt: skip
     """The matrix's `row` [rows, 1] times each `token` [1, lanes] of `x` below `tokens` -> float32 [rows, lanes]"""
@@ -92,17 +92,17 @@ def narrow_sums(
         else:
             scale = _of_group(scales, row, step, piece, inside, COLUMNS, GROUP, DEPTH, 2)
             scale = scale.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
-        sums = dot(_widened(codes, WIDEN, inputs, BITS), inputs)
+        sums = dot(_upcast(codes, UPCAST, inputs, BITS), inputs)
         if zeros is not None:  # taken off each weight, a zero would send the weights through shared memory
             zero = _of_group(zeros, row, step, piece, inside, COLUMNS, GROUP, DEPTH, 4) & 255
             shift = (zero | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + 2.0 ** (BITS - 1))
-            sums -= shift * dot(_widened(codes, ONES, inputs, BITS), inputs)
+            sums -= shift * dot(_upcast(codes, ONES, inputs, BITS), inputs)
         total += sums * scale
     return tl.sum(total, 0)
 
 
 @triton.jit
-def _widened(codes, ASSEMBLY: tl.constexpr, like, BITS: tl.constexpr):
+def _upcast(codes, ASSEMBLY: tl.constexpr, like, BITS: tl.constexpr):
     if BITS == 4:
         low, high = tl.inline_asm_elementwise(ASSEMBLY, "=r,=r,=r,=r,r", [codes], (like.dtype, like.dtype), True, 4)
         weights = tl.reshape(tl.join(low, high), (codes.shape[0], codes.shape[1], 2 * codes.shape[2]))

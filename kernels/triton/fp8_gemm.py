@@ -12,9 +12,9 @@ from torch.torch_version import TorchVersion
 
 from pagemill.kernels.triton import rowwise
 from pagemill.kernels.triton.e4m3 import LARGEST, to_e4m3
+from pagemill.kernels.triton.gemm import banded_tile, finish, tail_arguments, tail_gemm, tile_rows
 from pagemill.kernels.triton.launch import cdiv, dot, launch, power_of_two
 from pagemill.kernels.triton.pdl import await_inputs
-from pagemill.kernels.triton.product import banded_tile, finish, tail_arguments, tail_product, tile_rows
 from pagemill.kernels.triton.tuning import Fp8Tile, ScaledMm, Tuning
 from pagemill.kernels.weights import FP8_BLOCK, Matrix
 
@@ -23,13 +23,13 @@ LEAST_PEAK = tl.constexpr(2.0**-100)  # so that a group of zeros has a scale
 FP8 = torch.float8_e4m3fn
 
 
-def has_fp8_product(matrix: Matrix) -> bool:
+def has_fp8_gemm(matrix: Matrix) -> bool:
     """It has a scale for each block, or for each row."""
     return matrix.fp8 and (matrix.block_rows, matrix.group) in ((FP8_BLOCK, FP8_BLOCK), (1, matrix.columns))
 
 
 def has_scaled_mm(matrix: Matrix, dtype: torch.dtype, tuning: Tuning) -> bool:
-    """Of a matrix that `has_fp8_product`. cuBLAS takes blocks on Hopper alone, and their scales four at a time."""
+    """Of a matrix that `has_fp8_gemm`. cuBLAS takes blocks on Hopper alone, and their scales four at a time."""
     if matrix.block_rows == 1:
         # On sm_89, torch 2.11 launches this on the default stream, so a CUDA graph leaves it out (pytorch#177651).
         escapes_graphs = tuning.capability == 89 and TorchVersion(torch.__version__) < "2.12"
@@ -38,8 +38,8 @@ def has_scaled_mm(matrix: Matrix, dtype: torch.dtype, tuning: Tuning) -> bool:
     return tuning.capability == 90 and not too_old and matrix.columns % (4 * FP8_BLOCK) == 0
 
 
-def activation_group(matrix: Matrix, product: Fp8Tile | ScaledMm) -> int:
-    return matrix.group if isinstance(product, ScaledMm) else FP8_BLOCK
+def activation_group(matrix: Matrix, gemm: Fp8Tile | ScaledMm) -> int:
+    return matrix.group if isinstance(gemm, ScaledMm) else FP8_BLOCK
 
 
 def rounded(x: Tensor, group: int, tuning: Tuning) -> tuple[Tensor, Tensor]:
@@ -88,15 +88,13 @@ def scaled_mm(x: Tensor, matrix: Matrix, swiglu: bool, add_to: Tensor | None, tu
     return rowwise.swiglu(y, tuning) if swiglu else y
 
 
-def fp8_product(
-    x: Tensor, matrix: Matrix, swiglu: bool, add_to: Tensor | None, tile: Fp8Tile, tuning: Tuning
-) -> Tensor:
+def fp8_gemm(x: Tensor, matrix: Matrix, swiglu: bool, add_to: Tensor | None, tile: Fp8Tile, tuning: Tuning) -> Tensor:
     tokens, columns = x.shape
     codes, code_scales = rounded(x, FP8_BLOCK, tuning)
     out = x.new_empty((tokens, matrix.outputs // (1 + swiglu))) if add_to is None else add_to
     tail_tiles, tail = tail_arguments(matrix, tile.rows, tile.tokens)
     launch(
-        _fp8_product, (cdiv(tokens, tile.tokens) * (tail_tiles + cdiv(matrix.rows, tile.rows)),),
+        _fp8_gemm, (cdiv(tokens, tile.tokens) * (tail_tiles + cdiv(matrix.rows, tile.rows)),),
         x, out=out, tokens=tokens, width=matrix.rows // (1 + swiglu),  # [tokens, columns] -> [tokens, width | tail]
         codes=codes, code_scales=code_scales, padded=len(codes),
         data=matrix.data.view(FP8), scales=matrix.scales, bias=matrix.bias, BLOCKS=matrix.block_rows > 1, **tail,
@@ -107,7 +105,7 @@ def fp8_product(
 
 
 @triton.jit(do_not_specialize=["tokens", "padded"])
-def _fp8_product(
+def _fp8_gemm(
     x, codes, code_scales, padded, data, scales, bias, out, tokens, width, tail,
     TAIL: tl.constexpr, TAIL_ROWS: tl.constexpr, TAIL_DEPTH: tl.constexpr, BLOCKS: tl.constexpr, COLUMNS: tl.constexpr,
     SWIGLU: tl.constexpr, ADD: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr,
@@ -120,7 +118,7 @@ def _fp8_product(
     await_inputs(HOLD_NEXT=True)
     if TAIL > 0:  # noqa: SIM102
         if tile < TAIL_TILES:
-            tail_product(x, tail, out, tile, token, tokens, width, COLUMNS, TAIL, TAIL_ROWS, TAIL_DEPTH)
+            tail_gemm(x, tail, out, tile, token, tokens, width, COLUMNS, TAIL, TAIL_ROWS, TAIL_DEPTH)
             return
     total = fp8_sums(
         codes, code_scales, padded, data, scales, row, first, width, token, tokens, COLUMNS, BLOCKS, SWIGLU, STAGES

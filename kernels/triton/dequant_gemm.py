@@ -5,9 +5,9 @@ import triton.language as tl
 from torch import Tensor
 
 from pagemill.kernels.triton import rowwise
+from pagemill.kernels.triton.gemm import dequantised
 from pagemill.kernels.triton.launch import cdiv, launch
 from pagemill.kernels.triton.pdl import await_inputs
-from pagemill.kernels.triton.product import dequantised
 from pagemill.kernels.triton.tuning import Tuning
 from pagemill.kernels.weights import Matrix
 
@@ -15,14 +15,14 @@ SCRATCH_ITEMS = 2**26  # holds any of the 4B's matrices but its head
 ROWS, DEPTH = 16, 256  # for each program
 
 
-def widened_product(x: Tensor, matrix: Matrix, swiglu: bool, add_to: Tensor | None, tuning: Tuning) -> Tensor:
+def dequant_gemm(x: Tensor, matrix: Matrix, swiglu: bool, add_to: Tensor | None, tuning: Tuning) -> Tensor:
     out = x.new_empty((len(x), matrix.outputs)) if add_to is None else add_to
     slab = min(matrix.rows, SCRATCH_ITEMS // matrix.columns // 256 * 256)
     scratch = x.new_empty((slab, matrix.columns))
     for first in range(0, matrix.rows, slab):
         rows = min(slab, matrix.rows - first)
         launch(
-            _widen, (cdiv(rows, ROWS), cdiv(matrix.columns, DEPTH)), scratch,  # [slab, columns]
+            _dequantise, (cdiv(rows, ROWS), cdiv(matrix.columns, DEPTH)), scratch,  # [slab, columns]
             data=matrix.data, scales=matrix.scales, zeros=matrix.zeros, first=first, rows=rows,
             COLUMNS=matrix.columns, BITS=matrix.bits, FP8=matrix.fp8, GROUP=matrix.group,
             BLOCK_ROWS=matrix.block_rows, ROWS=ROWS, DEPTH=DEPTH, launch_pdl=tuning.pdl,
@@ -36,7 +36,7 @@ def widened_product(x: Tensor, matrix: Matrix, swiglu: bool, add_to: Tensor | No
 
 
 @triton.jit(do_not_specialize=["first", "rows"])
-def _widen(
+def _dequantise(
     scratch, data, scales, zeros, first, rows,
     COLUMNS: tl.constexpr, BITS: tl.constexpr, FP8: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr,
     DEPTH: tl.constexpr, BLOCK_ROWS: tl.constexpr,

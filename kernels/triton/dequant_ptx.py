@@ -13,7 +13,7 @@ AND_OR, AND_XOR = "0xea", "0x6a"  # as truth tables for `lop3`
 
 
 @cache
-def widening(bits: int, fp8: bool, dtype: torch.dtype) -> str:
+def upcast_ptx(bits: int, fp8: bool, dtype: torch.dtype) -> str:
     """From four bytes in the last operand to their codes less `Matrix.middle`; in int4, low nibbles and high."""
     half = dtype == torch.float16
     fma = f"fma.rn.{'f16x2' if half else 'bf16x2'} a, a, factor, b"
@@ -52,13 +52,13 @@ def widening(bits: int, fp8: bool, dtype: torch.dtype) -> str:
     return _block(lines)
 
 
-def for_kv(fp8: bool, dtype: torch.dtype) -> str | None:
+def kv_upcast_ptx(fp8: bool, dtype: torch.dtype) -> str | None:
     """None where keys and values need no widening, or are wanted as float32."""
-    return widening(8, True, dtype) if fp8 and dtype.itemsize == 2 else None
+    return upcast_ptx(8, True, dtype) if fp8 and dtype.itemsize == 2 else None
 
 
 @cache
-def ones(bits: int, dtype: torch.dtype) -> str:
+def ones_ptx(bits: int, dtype: torch.dtype) -> str:
     """Like `widening`, but gives 1 for every code. Triton lays a constant out otherwise than it does widened codes, and
     does not fetch ahead what is multiplied by both."""
     return _block([f"mov.b32 ${index}, {_twice(1, dtype)}" for index in range(16 // bits)])

@@ -9,7 +9,7 @@ from torch import Tensor
 from pagemill.engine.model import Model
 from pagemill.engine.models.layers import ExpertsBlock
 from pagemill.engine.tuning.selftest.cases import copied, device_noise, make_matrix, make_norm, noise, uneven
-from pagemill.engine.tuning.selftest.trial import Trial
+from pagemill.engine.tuning.selftest.comparison import KernelTest
 from pagemill.kernels.layout import Capacity
 from pagemill.kernels.reference import ReferenceKernels
 from pagemill.kernels.triton.tuning import LEAST_EXPERT_TOKENS, LEAST_PDL_TOKENS
@@ -21,7 +21,7 @@ MARGIN = 0.004  # between their logits, which is many times what a norm's last b
 INTERPRETED_TOKENS = 40  # that are not padding, on a CPU
 
 
-def expert_trials(model: Model, limits: Capacity, dtype: torch.dtype) -> Iterator[Trial]:
+def expert_tests(model: Model, limits: Capacity, dtype: torch.dtype) -> Iterator[KernelTest]:
     blocks = [block for block in model.all_blocks if isinstance(block, ExpertsBlock)]
     if not blocks:
         return
@@ -30,13 +30,15 @@ def expert_trials(model: Model, limits: Capacity, dtype: torch.dtype) -> Iterato
     x = clear_choices(router, dtype)
     for tokens in _token_counts(limits):
         rows = torch.arange(tokens, dtype=torch.int32) % 5 - 1
-        yield Trial("route", f"{tokens} tokens", (x[torch.arange(tokens) % len(x)], router, rows), effects=_choices)
-    yield from expert_product_trials(model, limits, dtype)
+        yield KernelTest(
+            "route", f"{tokens} tokens", (x[torch.arange(tokens) % len(x)], router, rows), effects=_choices
+        )
+    yield from expert_gemm_tests(model, limits, dtype)
 
 
-def expert_product_trials(
+def expert_gemm_tests(
     model: Model, limits: Capacity, dtype: torch.dtype, in_format: Callable[[Matrix], Matrix] = lambda own: own
-) -> Iterator[Trial]:
+) -> Iterator[KernelTest]:
     """They are on the model's device, where the reference is quick, and the larger ones fill the card."""
     blocks = [block for block in model.all_blocks if isinstance(block, ExpertsBlock)]
     for block in {tuple(matrix.form for matrix in block.matrices): block for block in blocks}.values():
@@ -47,7 +49,7 @@ def expert_product_trials(
             real = INTERPRETED_TOKENS if device.type == "cpu" else tokens
             routing = copied(make_routing(tokens, top_k + SPARE_EXPERTS, top_k, real), device)
             x = device_noise(tokens, model.config.hidden_size, dtype=dtype, device=device)
-            yield Trial(
+            yield KernelTest(
                 "experts", f"{name}, {tokens} tokens", (x, *routing, stacks, x.flip(1) / 8), effects=_real_tokens
             )
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from pagemill.kernels.triton.e4m3 import e4m3
 from pagemill.kernels.triton.launch import cdiv, dot, launch, power_of_two
 from pagemill.kernels.triton.pdl import await_inputs
-from pagemill.kernels.triton.tuning import ProductTile, Tuning
+from pagemill.kernels.triton.tuning import GemmTile, Tuning
 from pagemill.kernels.weights import Matrix
 
 BAND = tl.constexpr(8)  # tiles of tokens that pass over the weights together, so that both operands stay in L2
@@ -23,8 +23,8 @@ TAIL_BYTES = 8192  # of either operand, in one step over a matrix's tail
 INTERPRETED_ROWS = 2048  # the interpreter pays by the program: in a GPU's tiles, an output head takes it minutes
 
 
-def product(
-    x: Tensor, matrix: Matrix, swiglu: bool, add_to: Tensor | None, tile: ProductTile, tuning: Tuning,
+def gemm(
+    x: Tensor, matrix: Matrix, swiglu: bool, add_to: Tensor | None, tile: GemmTile, tuning: Tuning,
     out: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """`out` may have another dtype than `x`."""
@@ -34,13 +34,13 @@ def product(
         out = x.new_empty((tokens, matrix.outputs // (1 + swiglu))) if add_to is None else add_to
     tail_tiles, tail = tail_arguments(matrix, rows, tile.tokens)
     launch(
-        _product, (cdiv(tokens, tile.tokens) * (tail_tiles + cdiv(matrix.rows, rows)),),
+        _gemm, (cdiv(tokens, tile.tokens) * (tail_tiles + cdiv(matrix.rows, rows)),),
         x, out=out, tokens=tokens, width=matrix.rows // (1 + swiglu),  # [tokens, columns] -> [tokens, width | tail]
         data=matrix.data, scales=matrix.scales, zeros=matrix.zeros, bias=matrix.bias,
         BLOCK_ROWS=matrix.block_rows, **tail,
         COLUMNS=columns, BITS=matrix.bits, FP8=matrix.fp8, GROUP=matrix.group, PIECE=math.gcd(matrix.group, tile.depth),
         SWIGLU=swiglu, ADD=add_to is not None, TOKENS=tile.tokens, ROWS=rows, DEPTH=tile.depth, SPLIT=tile.split,
-        WAIT=bool(matrix.bits) and tuning.waits_for_products, num_warps=tile.warps, num_stages=tile.stages,
+        WAIT=bool(matrix.bits) and tuning.waits_for_dots, num_warps=tile.warps, num_stages=tile.stages,
         launch_pdl=tuning.pdl,
     )  # fmt: skip
     return out
@@ -51,7 +51,7 @@ def tile_rows_on(x: Tensor, matrix: Matrix, rows: int) -> int:
 
 
 def tail_arguments(matrix: Matrix, rows: int, tokens: int) -> tuple[int, dict[str, Any]]:
-    """For tiles of `rows` by `tokens`: the tiles that cover `Matrix.tail`, and what `tail_product` takes."""
+    """For tiles of `rows` by `tokens`: the tiles that cover `Matrix.tail`, and what `tail_gemm` takes."""
     if matrix.tail is None:
         return 0, {"tail": None, "TAIL": 0, "TAIL_ROWS": 0, "TAIL_DEPTH": 0}
     rows = max(16, min(rows, power_of_two(matrix.tail_rows)))
@@ -61,7 +61,7 @@ def tail_arguments(matrix: Matrix, rows: int, tokens: int) -> tuple[int, dict[st
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _product(
+def _gemm(
     x, data, scales, zeros, bias, out, tokens, width, tail,
     TAIL: tl.constexpr, TAIL_ROWS: tl.constexpr, TAIL_DEPTH: tl.constexpr, BLOCK_ROWS: tl.constexpr,
     COLUMNS: tl.constexpr, BITS: tl.constexpr, FP8: tl.constexpr, GROUP: tl.constexpr, PIECE: tl.constexpr,
@@ -76,7 +76,7 @@ def _product(
     await_inputs(HOLD_NEXT=True)
     if TAIL > 0:  # noqa: SIM102
         if tile < TAIL_TILES:
-            tail_product(x, tail, out, tile, token, tokens, width, COLUMNS, TAIL, TAIL_ROWS, TAIL_DEPTH)
+            tail_gemm(x, tail, out, tile, token, tokens, width, COLUMNS, TAIL, TAIL_ROWS, TAIL_DEPTH)
             return
     total = tile_sums(
         x, data, scales, zeros, row, token, tokens, COLUMNS, BITS, FP8, GROUP, BLOCK_ROWS, PIECE, DEPTH, SPLIT, WAIT
@@ -127,7 +127,7 @@ def banded_tile(tokens, row_tiles, TOKENS: tl.constexpr):
 
 
 @triton.jit
-def tail_product(
+def tail_gemm(
     x, tail, out, tile, token, tokens, width,
     COLUMNS: tl.constexpr, TAIL: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip

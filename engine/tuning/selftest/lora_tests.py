@@ -6,7 +6,7 @@ import torch
 
 from pagemill.engine.lora.slots import LoraSlots
 from pagemill.engine.tuning.selftest.cases import noise
-from pagemill.engine.tuning.selftest.trial import Trial
+from pagemill.engine.tuning.selftest.comparison import KernelTest
 from pagemill.kernels.triton.lora import FEW_TOKENS
 from pagemill.kernels.weights import RANK_STEP, Lora
 
@@ -24,7 +24,7 @@ def make_lora(parts: tuple[int, ...], columns: int, slots: int, rank: int, dtype
     return Lora(a.to(dtype), b.to(dtype), torch.tensor(ranks, dtype=torch.int32), parts)
 
 
-def lora_trial(lora: Lora, tokens: int, dtype: torch.dtype, swiglu: bool = False) -> Trial:
+def lora_test(lora: Lora, tokens: int, dtype: torch.dtype, swiglu: bool = False) -> KernelTest:
     """A run of one adapter, as in a prefill row, and then each slot and none in turn."""
     count = len(lora.ranks)
     slots = (torch.arange(tokens, dtype=torch.int32).flip(0) % (count + 1) - 1).contiguous()
@@ -35,10 +35,10 @@ def lora_trial(lora: Lora, tokens: int, dtype: torch.dtype, swiglu: bool = False
         return [result, *args[1].split(list(lora.parts), 1)]  # a fault in a narrow part would be lost in the whole
 
     label = f"{' + '.join(map(str, lora.parts))} x {x.shape[1]}, {tokens} tokens"
-    return Trial("lora", label, (x, y, lora, slots, swiglu), effects=effects)
+    return KernelTest("lora", label, (x, y, lora, slots, swiglu), effects=effects)
 
 
-def lora_trials(lora_slots: LoraSlots, most_tokens: int, dtype: torch.dtype) -> Iterator[Trial]:
+def lora_tests(lora_slots: LoraSlots, most_tokens: int, dtype: torch.dtype) -> Iterator[KernelTest]:
     shapes = {
         (lora.parts, target.columns, target.field == "gate_up")
         for target, lora in zip(lora_slots.targets, lora_slots.loras)
@@ -46,4 +46,4 @@ def lora_trials(lora_slots: LoraSlots, most_tokens: int, dtype: torch.dtype) -> 
     for parts, columns, swiglu in sorted(shapes):
         lora = make_lora(parts, columns, min(lora_slots.slots, MOST_SLOTS), lora_slots.loras[0].b.shape[1], dtype)
         for tokens in [21] + [FEW_TOKENS + 1] * (most_tokens > FEW_TOKENS):
-            yield lora_trial(lora, tokens, dtype, swiglu)
+            yield lora_test(lora, tokens, dtype, swiglu)
