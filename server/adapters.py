@@ -21,7 +21,8 @@ log = logging.getLogger("pagemill")
 @dataclass(frozen=True)
 class ServedAdapter:
     weights: Adapter
-    text: Text  # the base model's, unless the adapter has a chat template of its own
+    # This is the base model's `Text`, unless the adapter has its own chat template.
+    text: Text
 
 
 class _Token(msgspec.Struct):
@@ -30,14 +31,16 @@ class _Token(msgspec.Struct):
 
 
 class _TokenLists(msgspec.Struct):
-    """Only these fields are decoded. A whole vocabulary would hold the GIL, and so every stream, for too long."""
+    """The added tokens in a tokenizer file. Decoding the whole vocabulary would hold the GIL and stall all streams."""
 
-    added_tokens: list[_Token] = []  # in tokenizer.json
-    added_tokens_decoder: dict[int, _Token] = {}  # in tokenizer_config.json
+    # tokenizer.json has this field.
+    added_tokens: list[_Token] = []
+    # tokenizer_config.json has this field.
+    added_tokens_decoder: dict[int, _Token] = {}
 
 
 def open_adapter(id: int, folder: Path, base: Text, base_names: list[str]) -> ServedAdapter:
-    """Raises StartupError for one that is refused. The engine checks its settings and tensors."""
+    """Raises StartupError if the adapter's files do not fit the base model. The engine checks its tensors later."""
     try:
         served = ServedAdapter(Adapter(id, str(folder), adapter_digest(folder)), base.with_template_from(folder))
         if base.tokenizer.present:
@@ -70,7 +73,7 @@ def _check_tokens(folder: Path, base: Tokenizer) -> None:
 
 
 def _short_name(model: str) -> str:
-    """A model's name without its owner or its parent folders, which differ between copies of the same model."""
+    """Returns a model's name without its owner or parent folders, which differ between copies of the same model."""
     if cached := re.search(r"models--(?:[^/]+?--)?([^/]+)/snapshots/", model):
         return cached[1].lower()
     return Path(model).name.lower()

@@ -1,4 +1,4 @@
-"""Puts a server together: the model's files, its text side, the link to its engine, and the routes."""
+"""Assembles the FastAPI app from the model's files, the link to its engine, and the routes."""
 
 from importlib.metadata import version
 
@@ -13,7 +13,7 @@ from pagemill.server.settings import Settings
 
 
 def create_app(settings: Settings) -> FastAPI:
-    """The engine is not yet started: await `app.state.link.start()`."""
+    """Creates the app without starting its engine. Await `app.state.link.start()` for that."""
     model = open_model(settings)
     app = FastAPI(
         title="pagemill",

@@ -1,10 +1,10 @@
-"""A refusal or a failure, before a dialect words it."""
+"""The errors that a client is told about. Each API formats them in its own way."""
 
 
 class ApiError(Exception):
-    """The client is told about it. `param` names the field at fault.
+    """An error for the client. `param` names the field at fault.
 
-    A message gives the client's words only in quotes or after a colon, because what comes before those is logged.
+    A message may include the client's text only in quotes or after a colon, because what precedes those is logged.
     """
 
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
@@ -14,14 +14,14 @@ class ApiError(Exception):
         super().__init__(self.message)
 
     def of_prompt(self, index: int) -> "ApiError":
-        """Says which of a batch's prompts it is about. That comes last, since clients match a message's start."""
+        """Appends the index of the prompt at fault. It goes last, since clients match the start of a message."""
         self.message += f" (The prompt at index {index}.)"
         self.args = (self.message,)
         return self
 
 
 class PromptTooLong(ApiError):
-    """`length` is None for a prompt that was not tokenised to its end."""
+    """The prompt does not fit the context. `length` is None if tokenising stopped before its end."""
 
     def __init__(self, limit: int, param: str, length: int | None = None) -> None:
         size = f"has {length} tokens, which leaves no room for a reply" if length else "is far longer than that"

@@ -1,4 +1,4 @@
-"""Generation without HTTP."""
+"""The `LLM` class, which generates in this process, without HTTP."""
 
 import logging
 from collections.abc import Iterable, Mapping
@@ -26,28 +26,35 @@ Fields = Mapping[str, Any]
 Prompt = str | list[int]
 Conversation = list[dict[str, Any]]
 
-# Fields that only shape an HTTP reply.
+# These fields only shape an HTTP reply, so `LLM` refuses them.
 _HTTP_FIELDS = {"stream", "stream_options", "echo", "return_token_ids", "return_tokens_as_token_ids"}
 
 
 @dataclass(frozen=True)
 class Result:
-    """A list of logprobs is empty unless it was asked for. Otherwise it has an entry for each token."""
+    """One generated choice. A list of logprobs has an entry for each token if it was asked for, and is empty if not."""
 
-    text: str  # the answer, without the thought and the tool calls
-    message: dict[str, Any]  # the whole reply as an assistant's message, to be appended to a conversation
+    # The text is the answer, without the reasoning and the tool calls.
+    text: str
+    # This is the whole reply as an assistant message, which can be appended to a conversation.
+    message: dict[str, Any]
     finish_reason: str
     token_ids: list[int]
     logprobs: list[float]
-    top_logprobs: list[dict[int, float]]  # the alternatives by token id, the likeliest first
+    # Each entry maps token ids to logprobs, the likeliest first.
+    top_logprobs: list[dict[int, float]]
     stop_reason: str | int | None
     prompt_token_ids: list[int]
-    prompt_logprobs: list[float | None]  # the first token has none
+    # The first entry is None, since the first token has no logprob.
+    prompt_logprobs: list[float | None]
     prompt_top_logprobs: list[dict[int, float]]
 
 
 class LLM:
-    """A model in this process. Options are `pagemill serve`'s flags, and fields are the routes'. Not thread-safe."""
+    """A model that runs in this process. It is not thread-safe.
+
+    The options are the flags of `pagemill serve`, and the methods' fields are those of the HTTP routes.
+    """
 
     def __init__(self, model: str | Path | None = None, **options: Any) -> None:
         try:
@@ -70,7 +77,7 @@ class LLM:
         self.close()
 
     def close(self) -> None:
-        """Frees the weights and the pool, and ends the grammars' processes."""
+        """Frees the weights and the KV cache, and ends the grammar processes."""
         self._closed = True
         self._engine.close()
 
@@ -82,9 +89,9 @@ class LLM:
         use_tqdm: bool = True,
         **fields: Any,
     ) -> list[Result]:
-        """Continues each text, or list of token ids. Gives `n` results for each, in order.
+        """Completes each prompt, which is a text or a list of token ids. Returns `n` results for each, in order.
 
-        `sampling_params` are fields that win over the keywords: a dict for all prompts, or a list of one for each.
+        `sampling_params` overrides the keywords. It is one dict for all prompts, or a list with one for each.
         """
         listed = _listed(prompts, int, "prompts is a text, a list of token ids, or a list of those.")
         settings = _settings(CompletionBody, len(listed), sampling_params, fields)
@@ -103,7 +110,8 @@ class LLM:
         listed = _listed(conversations, dict | str, "conversations is a list of messages, or a list of those.")
         settings = _settings(ChatBody, len(listed), sampling_params, fields)
         for own in settings:
-            if type(own.get("logprobs")) is int:  # as `generate` takes it
+            # An integer counts top logprobs, as it does in `generate`.
+            if type(own.get("logprobs")) is int:
                 own |= {"top_logprobs": own.get("top_logprobs", own["logprobs"]), "logprobs": True}
         bodies = [own | {"messages": messages} for messages, own in zip(listed, settings)]
         return self._run(ChatBody, chat_submission, bodies, use_tqdm)
@@ -112,20 +120,21 @@ class LLM:
         if self._closed:
             raise RuntimeError("This LLM has been closed.")
         if self._text.images:
-            self._text.images.follow(self._engine.info)
+            self._text.images.limit_to(self._engine.info)
         submissions = []
         for index, body in enumerate(bodies):
             try:
                 parsed = parse(kind, body)
                 adapter, text = self._names.adapter(parsed.model), self._names.text(parsed.model, self._text)
-                submissions.append(build(parsed, text, self._engine.info).through(adapter))
+                submissions.append(build(parsed, text, self._engine.info).with_adapter(adapter))
             except ApiError as error:
                 raise _exception(error, index) from None
         return [_result(reply, choice) for _, reply, choice in self._complete(submissions, shown)]
 
     def _complete(self, submissions: list[Submission], shown: bool) -> Iterable[tuple[int, Reply, Delta]]:
         engine = self._engine
-        sequences: dict[int, tuple[int, Reply, Delta]] = {}  # each with the index of its prompt
+        # This maps a sequence's id to its prompt's index, its reply and its choice.
+        sequences: dict[int, tuple[int, Reply, Delta]] = {}
         try:
             for index, submission in enumerate(submissions):
                 first, self._next_id = self._next_id, self._next_id + submission.sequences
@@ -135,9 +144,11 @@ class LLM:
             with progress_bar(len(sequences), "replies", shown=shown) as bar:
                 while engine.busy:
                     for output in engine.step():
-                        if output.id in sequences:  # not one that an interrupted call left
+                        # An interrupted earlier run may have left outputs of other sequences.
+                        if output.id in sequences:
                             index, reply, choice = sequences[output.id]
-                            for delta in reply.take(output):  # an output may release those of other choices
+                            # One output may also release the held deltas of other choices.
+                            for delta in reply.take(output):
                                 sequences[output.id - choice.index + delta.index][2].extend(delta)
                                 if delta.finish:
                                     bar.update()
@@ -149,7 +160,7 @@ class LLM:
 
 
 def _listed(entries: Any, part: Any, rule: str) -> list[Any]:
-    """`part` is what a single entry is made of: a list of those is one entry, not several."""
+    """Returns a list of entries. A list whose items have the type `part` is a single entry."""
     if isinstance(entries, Mapping):
         raise TypeError(rule)
     listed = [entries] if isinstance(entries, str) else list(entries)
@@ -162,7 +173,7 @@ def _listed(entries: Any, part: Any, rule: str) -> list[Any]:
 def _settings(
     kind: type[Body], count: int, given: Fields | Iterable[Fields] | None, shared: dict[str, Any]
 ) -> list[dict[str, Any]]:
-    """The fields of each prompt."""
+    """Returns the request fields of each prompt, with its own settings merged over the shared ones."""
     each = [given or {}] * count if given is None or isinstance(given, Mapping) else list(given)
     if len(each) != count:
         raise ValueError(f"There are {count} prompts, but {len(each)} entries in sampling_params.")

@@ -1,4 +1,4 @@
-"""From settings to a model on this machine: its name, its text side, and what its engine starts with."""
+"""Finds the model that the settings name, and loads its tokenizer, its adapters and its engine options."""
 
 import logging
 from dataclasses import dataclass, replace
@@ -31,9 +31,10 @@ class Model:
 
 
 def open_model(settings: Settings, weights: bool = True) -> Model:
-    """Fetches what is missing."""
+    """Opens the model, and downloads any of its files that are missing."""
     name, folder = find_model(settings, weights)
-    config = read_config(folder, settings.hf_overrides)  # says more of a wrong folder than its missing tokenizer
+    # The config is read first, because its error explains a wrong folder better than a missing tokenizer does.
+    config = read_config(folder, settings.hf_overrides)
     _check_method(settings.quantization, (config.quantization or {}).get("quant_method"))
     tokenizer = find_tokenizer(settings, name) or folder
     text = load_text(folder, settings, tokenizer)
@@ -45,7 +46,7 @@ def open_model(settings: Settings, weights: bool = True) -> Model:
 
 
 def find_model(settings: Settings, weights: bool = True) -> tuple[str, Path]:
-    """The model's name, and its folder on this machine."""
+    """Returns the model's name and its local folder, downloading it if needed."""
 
     def fetch(name: str, revision: str | None) -> tuple[str, Path]:
         wanted = weights and settings.load_format != "dummy"
@@ -68,7 +69,7 @@ def find_model(settings: Settings, weights: bool = True) -> tuple[str, Path]:
 
 
 def find_tokenizer(settings: Settings, model: str) -> Path | None:
-    """None if it is the model's own."""
+    """Returns the folder of a separate tokenizer, or None if the model's own is used."""
     if not settings.tokenizer and not settings.tokenizer_revision:
         return None
     name = settings.tokenizer or model

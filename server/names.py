@@ -1,4 +1,4 @@
-"""What a request's `model` may be: a name of the base model, or of a LoRA adapter, which the engine knows by its id."""
+"""Resolves a request's `model`, which names either the base model or a LoRA adapter."""
 
 from dataclasses import replace
 from itertools import count
@@ -12,7 +12,8 @@ from pagemill.server.errors import ApiError
 from pagemill.server.settings import Settings
 from pagemill.server.text import Text
 
-RUNTIME_RANK = 16  # vLLM's default, for adapters that are not known at start
+# This is vLLM's default for --max-lora-rank. It applies when adapters may be loaded at run time.
+RUNTIME_RANK = 16
 
 
 class ServedNames:
@@ -29,28 +30,29 @@ class ServedNames:
         """Adds the adapters of --lora-modules. Like the model, they start from the cache if there is no network."""
         for name, _, path in (entry.partition("=") for entry in self._settings.lora_modules):
             if name in self.all:
-                raise StartupError(
-                    f"--lora-modules names {name!r}, which is already the name of a model or an adapter."
-                )
+                raise StartupError(f"--lora-modules names {name!r}, which already names a model or an adapter.")
             self.adapters[name] = self.fetch(path, text, or_cached=True)
 
     def fetch(self, path: str, text: Text, or_cached: bool = False) -> ServedAdapter:
-        """May download. Each call gives a new id, so the engine reads the folder again. `text` is the base model's."""
+        """Opens an adapter for the base model's `text`, and downloads it if needed.
+
+        It gets a new id each time, so the engine reads its folder again.
+        """
         folder = hub.fetch_adapter(path, self._access, or_cached)
         return open_adapter(next(self._ids), folder, text, [self._model, *self.base])
 
     def adapter(self, name: str) -> Adapter | None:
-        """None is the base model."""
+        """Returns the adapter with this name, or None for the base model."""
         served = self._served(name)
         return served.weights if served else None
 
     def text(self, name: str, base: Text) -> Text:
-        """What builds the prompts of this model, since an adapter may have a chat template of its own."""
+        """Returns the `Text` that builds this model's prompts, since an adapter may have its own chat template."""
         served = self._served(name)
         return served.text if served else base
 
     def in_options(self, options: EngineOptions) -> EngineOptions:
-        """The engine makes room for the adapters that it starts with, unless more may come."""
+        """Adds the adapters to the engine's options. LoRA slots are sized for them, unless more may be loaded later."""
         adapters = tuple(served.weights for served in self.adapters.values())
         options = replace(options, enable_lora=self._settings.serves_adapters, adapters=adapters)
         if self._settings.allow_runtime_lora_updating:

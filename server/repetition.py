@@ -6,7 +6,7 @@ from pagemill.server.fields.sampling import RepetitionDetection
 
 
 class RepetitionDetector:
-    """Takes a token at a time, at a cost that grows with neither the reply nor `min_count`."""
+    """Checks one token at a time, at a cost that depends on neither the reply's length nor `min_count`."""
 
     def __init__(self, params: RepetitionDetection) -> None:
         self._min_size = max(params.min_pattern_size, 1)

@@ -1,4 +1,4 @@
-"""Reads the engine's outputs for one submission as text, thoughts and tool calls. Serves streamed and whole replies."""
+"""Turns the engine's outputs for one submission into text, reasoning and tool calls, streamed or not."""
 
 import secrets
 from collections import Counter
@@ -18,15 +18,17 @@ from pagemill.server.text.tokenizer import Detokenizer, Tokenizer
 
 @dataclass(slots=True)
 class Delta:
-    """What was added to one choice. A whole choice is the sum of its deltas."""
+    """The output that one step added to one choice. A whole choice is the sum of its deltas."""
 
     index: int
     first: bool = True
     pieces: list[Piece] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
-    finish: str | None = None  # "stop", "length", "repetition" or "tool_calls"
-    stop_string: str | None = None  # that ended the choice
+    # A finished choice has "stop", "length", "repetition" or "tool_calls" here.
+    finish: str | None = None
+    # This is the stop string that ended the choice, if one did.
+    stop_string: str | None = None
 
     def extend(self, later: "Delta") -> None:
         self.pieces += later.pieces
@@ -38,7 +40,7 @@ class Delta:
         return "".join([text for each, text in self.pieces if each == kind])
 
     def calls(self) -> list[tuple[str, str]]:
-        """Of a whole choice: each tool's name and its arguments."""
+        """Returns the name and the arguments of each tool call in a whole choice."""
         calls: list[tuple[str, str]] = []
         for kind, text in joined(self.pieces):
             if kind == "call":
@@ -49,23 +51,23 @@ class Delta:
 
 
 def message(choice: Delta) -> dict[str, Any]:
-    """A whole choice, as an assistant's message."""
+    """Formats a whole choice as an OpenAI assistant message."""
     calls, reasoning = choice.calls(), choice.text("reasoning") or None
-    worded = {
+    formatted = {
         "role": "assistant",
         "content": choice.text() or (None if calls else ""),
         "reasoning_content": reasoning,
         "reasoning": reasoning,
     }
-    return worded | {"tool_calls": [tool_call(*call) for call in calls]} if calls else worded
+    return formatted | {"tool_calls": [tool_call(*call) for call in calls]} if calls else formatted
 
 
 def tool_call(name: str, arguments: str) -> dict[str, Any]:
-    return {
-        "id": f"call_{secrets.token_hex(12)}",
-        "type": "function",
-        "function": {"name": name, "arguments": arguments},
-    }
+    return {"id": new_id("call"), "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def new_id(prefix: str, nbytes: int = 12) -> str:
+    return f"{prefix}_{secrets.token_hex(nbytes)}"
 
 
 def failure(output: Output, submission: Submission) -> ApiError:
@@ -82,21 +84,23 @@ class Reply:
     def __init__(
         self, submission: Submission, tokenizer: Tokenizer, first_id: int, end_early: Callable[[int], None]
     ) -> None:
-        """`end_early` gets the id of a sequence that the engine would go on with, such as one at a stop string."""
+        """`end_early` is called with the id of a sequence that the server ends, as it does at a stop string."""
         self.submission, self.tokenizer = submission, tokenizer
         requests, self.n = submission.requests, submission.requests[0].n
-        self.prompt_logprobs: list[list[Logprob]] = [[] for _ in requests]  # from each prompt's second token on
+        # A prompt's first token has no logprob, so each list starts at its second.
+        self.prompt_logprobs: list[list[Logprob]] = [[] for _ in requests]
         self.choices, self.finishes = submission.sequences, Counter[str]()
         self._first_id = first_id
         self._end_early = end_early
         self._prompt_tokens = sum(len(request.prompt) for request in requests)
         self._cached = [0] * len(requests)
-        self._tokens = self._thought_tokens = 0
-        self._early: list[Output] = []  # of choices whose prompt has not been scored to its end
+        self._tokens = self._reasoning_tokens = 0
+        # Outputs wait here until all logprobs of their prompt have arrived.
+        self._early: list[Output] = []
         self._choices = [_Choice(index, submission, tokenizer) for index in range(submission.sequences)]
 
     def take(self, output: Output) -> list[Delta]:
-        """Raises ApiError if the sequence failed."""
+        """Returns the deltas that this output makes ready. Raises ApiError if the sequence failed."""
         index = output.id - self._first_id
         choice = self._choices[index]
         if choice.finished:
@@ -120,7 +124,7 @@ class Reply:
         return deltas
 
     def stop_reason(self, last: Delta) -> str | int | None:
-        """The client's stop string or stop token that ended a choice, or vLLM's word for a loop."""
+        """Returns vLLM's `stop_reason`: the client's stop string or stop token, or "repetition_detected"."""
         if last.finish == "repetition":
             return "repetition_detected"
         named = last.tokens and last.tokens[-1] in self.submission.named_stops
@@ -132,16 +136,16 @@ class Reply:
             "completion_tokens": self._tokens,
             "total_tokens": self._prompt_tokens + self._tokens,
             "prompt_tokens_details": {"cached_tokens": sum(self._cached)},
-            "completion_tokens_details": {"reasoning_tokens": self._thought_tokens},
+            "completion_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
         }
 
     def _read(self, choice: "_Choice", output: Output) -> list[Delta]:
         if choice.finished or not (output.tokens or output.finish):
             return []
-        before = choice.thought_tokens
+        before = choice.reasoning_tokens
         delta = choice.read(output)
         self._tokens += len(delta.tokens)
-        self._thought_tokens += choice.thought_tokens - before
+        self._reasoning_tokens += choice.reasoning_tokens - before
         if delta.finish:
             self.finishes[delta.finish] += 1
             if not output.finish:
@@ -150,15 +154,15 @@ class Reply:
 
 
 class _Choice:
-    """Reads a token at a time, so that the result is the same however many tokens a step brings."""
+    """Reads one sequence a token at a time, so that the result does not depend on how many tokens a step brings."""
 
     def __init__(self, index: int, submission: Submission, tokenizer: Tokenizer) -> None:
         self.index, self.request = index, submission.requests[index // submission.requests[0].n]
         self.finished = False
-        self.thought_tokens = 0
+        self.reasoning_tokens = 0
         self._count = 0
         self._show_stop = submission.include_stop
-        self._show_thought = submission.include_thought
+        self._show_reasoning = submission.include_reasoning
         self._detokenizer = Detokenizer(tokenizer, submission.hidden, at_start=submission.chat)
         self._parser = ReplyParser(submission.thinking, submission.tools)
         self._stops = StopStrings(submission.stop, submission.include_stop) if submission.stop else None
@@ -172,7 +176,7 @@ class _Choice:
         for token in output.tokens:
             self._count += 1
             if self._count != stop_at:
-                self.thought_tokens += parser.thinking
+                self.reasoning_tokens += parser.thinking
                 new = parser.feed(self._detokenizer.push(token))
                 pieces += self._until_stop(new, stops) if stops else new
                 if parser.done or (stops and stops.found):
@@ -186,7 +190,7 @@ class _Choice:
         if finish:
             self.finished = True
             finish = self._finish(finish, pieces)
-        if not self._show_thought:
+        if not self._show_reasoning:
             pieces = [piece for piece in pieces if piece[0] != "reasoning"]
         taken = self._count - before
         logprobs = output.logprobs[:taken] if output.logprobs else []
@@ -203,13 +207,14 @@ class _Choice:
         return "tool_calls" if finish == "stop" and parser.calls else finish
 
     def _until_stop(self, pieces: list[Piece], stops: StopStrings) -> list[Piece]:
-        """Stop strings apply to the answer's text alone."""
+        """Passes pieces through until a stop string. Stop strings apply only to content, not to reasoning or tools."""
         if self._count <= self.request.min_tokens:
             return pieces
         passed: list[Piece] = []
         for kind, text in pieces:
-            if said := stops.push(text) if kind == "content" else stops.flush():
-                passed.append(("content", said))
+            content = stops.push(text) if kind == "content" else stops.flush()
+            if content:
+                passed.append(("content", content))
             if stops.found:
                 break
             if kind != "content":

@@ -1,6 +1,6 @@
-"""Turns a request into a submission: the engine's requests, and the rules for reading what they produce.
+"""Turns a request into a submission: the engine's requests, and the rules for reading their outputs.
 
-Everything that the engine could choke on is refused here. These functions may take long, so they run in a thread.
+Any input that the engine could not handle is refused here. These functions may be slow, so they run in a thread.
 """
 
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from typing import Any
 
 from pagemill.engine.ipc.messages import EngineInfo, Reasoning, Request, Sampling
 from pagemill.engine.options import Adapter
-from pagemill.server.bad_words import bans_of
+from pagemill.server.bad_words import token_filters
 from pagemill.server.chat.prompts.images import with_images
 from pagemill.server.chat.prompts.render import call_form, chat_prompt
 from pagemill.server.chat.prompts.truncation import truncated_prompt
@@ -23,36 +23,44 @@ from pagemill.server.text import Text
 from pagemill.server.text.tokenizer import TooLong
 
 CHAT_TOKENS = 32768  # This is a chat's max_tokens if neither the request nor the operator sets one.
-EFFORT_BUDGETS = {"minimal": 256, "low": 2048}  # tokens of thought; higher efforts have no limit
-GREEDY_BELOW = 1e-5  # a temperature so low would overflow the logits
-BAN = -1e4  # a logit bias that no sampling overcomes
+# These efforts limit the reasoning to so many tokens. Higher efforts have no limit.
+EFFORT_BUDGETS = {"minimal": 256, "low": 2048}
+# Sampling is greedy below this temperature or top_p, since dividing by such a temperature overflows the logits.
+GREEDY_BELOW = 1e-5
+# A token with this logit bias is never sampled.
+FORBIDDEN_BIAS = -1e4
 MARKUP = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 
 
 @dataclass(frozen=True)
 class Submission:
-    requests: list[Request]  # all with the same `n`; their ids are given when they are submitted
+    # There is one request per prompt, and all have the same `n`. `numbered` gives them their ids.
+    requests: list[Request]
     stop: list[str] = field(default_factory=list)
     include_stop: bool = False
-    hidden: frozenset[int] = frozenset()  # tokens that leave no text
-    named_stops: frozenset[int] = frozenset()  # stop tokens that are the client's, and not the model's
-    include_thought: bool = True
+    # These tokens are left out of the text.
+    hidden: frozenset[int] = frozenset()
+    # These are the stop tokens that the client added to the model's own.
+    named_stops: frozenset[int] = frozenset()
+    include_reasoning: bool = True
     chat: bool = False
     thinking: Thinking = "no"
     tools: Tools | None = None
-    grammar_fields: tuple[str, ...] = ()  # of the body, that its grammar was made from
+    # The grammar was built from these fields of the body, which an error about it names.
+    grammar_fields: tuple[str, ...] = ()
     repetition: RepetitionDetection | None = None
-    context_limited: bool = False  # True if a chat has less room in the context than its max_tokens asks for.
+    # This is true if a chat has less room in the context than its max_tokens asks for.
+    context_limited: bool = False
 
     @property
     def sequences(self) -> int:
         return len(self.requests) * self.requests[0].n
 
-    def through(self, adapter: Adapter | None) -> "Submission":
+    def with_adapter(self, adapter: Adapter | None) -> "Submission":
         return replace(self, requests=[replace(each, adapter=adapter) for each in self.requests]) if adapter else self
 
     def for_key(self, key_digest: str) -> "Submission":
-        """The engine shares a compiled grammar by its text, so a quick reply would confirm another key's schema."""
+        """Salts the grammar with the API key, since a hit in the grammar cache would reveal another key's schema."""
         if not key_digest or (grammar := self.requests[0].grammar) is None:
             return self
         grammar = f'{grammar.removesuffix("}")}, "key_digest": "{key_digest}"}}'
@@ -62,7 +70,8 @@ class Submission:
         return [replace(each, id=first + index * each.n, group=first) for index, each in enumerate(self.requests)]
 
 
-Builder = Callable[[Any, Text, EngineInfo], Submission]  # from a protocol's body
+# A builder turns one API's body into a submission.
+Builder = Callable[[Any, Text, EngineInfo], Submission]
 
 
 def chat_submission(source: ChatSource, text: Text, info: EngineInfo) -> Submission:
@@ -81,27 +90,29 @@ def chat_submission(source: ChatSource, text: Text, info: EngineInfo) -> Submiss
     render = truncated_prompt if chat.truncate else chat_prompt
     try:
         chat = with_images(chat, text, info.max_model_len, drops=chat.truncate or bool(kept))
-        prompt = render(text, chat, tokenize_limit(kept, info), open_thought=guided)
+        prompt = render(text, chat, tokenize_limit(kept, info), open_reasoning=guided)
     except TooLong:
         raise PromptTooLong(info.max_model_len, chat.param) from None
     prompt = prompt.last(kept) if kept else prompt
 
-    grammar = calls_grammar(chat, enforced, answer) if enforced else serialised(answer) if answer else None
+    grammar = serialised(answer) if answer else None
+    if enforced:
+        grammar = calls_grammar(chat, enforced, answer)
     request = base_request(body, text, info, text.chat_defaults[prompt.thinking != "no"], cap, grammar)
     if chat.tools and chat.tool_choice == "none" and (opening := text.tokenizer.added.get("<tool_call>")):
-        request.sampling.logit_bias[opening] = BAN
+        request.sampling.logit_bias[opening] = FORBIDDEN_BIAS
     context_limited = len(prompt.tokens) + request.max_tokens > info.max_model_len
     request = replace(
         with_prompt(request, prompt.tokens, info, chat.param),
         logprobs=chat.logprobs,
         prompt_logprobs=chat.prompt_logprobs,
-        reasoning=_thought(text, budget) if guided and prompt.thinking != "no" else None,
+        reasoning=_reasoning(text, budget) if guided and prompt.thinking != "no" else None,
         hints=prompt.hints,
         images=prompt.images,
     )
     submission = new_submission(body, text, [request])
     hidden = submission.hidden - {text.tokenizer.added.get(tag) for tag in MARKUP}
-    fields = submission.grammar_fields + ("tools",) * bool(enforced)
+    fields = (*submission.grammar_fields, "tools") if enforced else submission.grammar_fields
     return replace(
         submission,
         hidden=hidden,
@@ -126,7 +137,7 @@ def _callable_tools(chat: ChatRequest, text: Text) -> Tools | None:
     return Tools(form, parameter_types({name: schemas[name] for name in names}), chat.parallel_calls)
 
 
-def _thought(text: Text, budget: int | None) -> Reasoning:
+def _reasoning(text: Text, budget: int | None) -> Reasoning:
     end = text.tokenizer.added.get("</think>")
     if end is None:
         message = "This tokenizer has no </think> token, so a budget or a grammar needs thinking turned off."
@@ -137,7 +148,7 @@ def _thought(text: Text, budget: int | None) -> Reasoning:
 def base_request(
     body: Generation, text: Text, info: EngineInfo, defaults: dict[str, Any], cap: int, grammar: str | None
 ) -> Request:
-    """All but the prompt."""
+    """Builds an engine request from the sampling fields. `with_prompt` adds the prompt."""
     check_tokens(list(body.logit_bias), info, "logit_bias")
     check_tokens(body.stop_token_ids, info, "stop_token_ids")
     check_tokens(body.allowed_token_ids or [], info, "allowed_token_ids")
@@ -150,7 +161,8 @@ def base_request(
 
     given = {name: getattr(body, name) for name in SamplingFields.model_fields}
     settings = {name: defaults.get(name) if value is None else value for name, value in given.items()}
-    settings["top_k"] = min(settings["top_k"] or 0, 2**31)  # JSON's integers have no limit, and the wire's do
+    # JSON integers are unbounded, but those in the engine's messages are not.
+    settings["top_k"] = min(settings["top_k"] or 0, 2**31)
     sampling = Sampling(
         **{name: value for name, value in settings.items() if value is not None},
         seed=None if body.seed is None else body.seed % 2**64,
@@ -158,7 +170,7 @@ def base_request(
     )
     if sampling.temperature < GREEDY_BELOW or sampling.top_p < GREEDY_BELOW:
         sampling = replace(sampling, temperature=0.0, top_p=1.0)
-    allowed_mask, bad_words = bans_of(body, text, info.vocab_size)
+    allowed_mask, bad_words = token_filters(body, text, info.vocab_size)
     return Request(
         id=0,
         prompt=[],
@@ -176,7 +188,7 @@ def base_request(
 
 
 def kept_tokens(body: Generation, reply_tokens: int, info: EngineInfo) -> int | None:
-    """How many of a prompt's last tokens `truncate_prompt_tokens` keeps."""
+    """Returns how many of a prompt's last tokens `truncate_prompt_tokens` keeps, or None to keep all."""
     asked = body.truncate_prompt_tokens
     kept = info.max_model_len - reply_tokens if asked == -1 else asked
     if kept is not None and kept < 1:
@@ -196,9 +208,8 @@ def with_prompt(request: Request, prompt: list[int], info: EngineInfo, field: st
     if room < min(request.max_tokens, 1):
         raise PromptTooLong(info.max_model_len, field, len(prompt))
     check_tokens(prompt, info, field)
-    return replace(
-        request, prompt=prompt, max_tokens=min(request.max_tokens, room), min_tokens=min(request.min_tokens, room)
-    )
+    max_tokens, min_tokens = min(request.max_tokens, room), min(request.min_tokens, room)
+    return replace(request, prompt=prompt, max_tokens=max_tokens, min_tokens=min_tokens)
 
 
 def new_submission(body: Generation, text: Text, requests: list[Request]) -> Submission:
@@ -210,7 +221,7 @@ def new_submission(body: Generation, text: Text, requests: list[Request]) -> Sub
         body.include_stop_str_in_output,
         hidden,
         named_stops=frozenset(body.stop_token_ids).difference(() if body.ignore_eos else text.end_tokens),
-        include_thought=body.include_reasoning,
+        include_reasoning=body.include_reasoning,
         grammar_fields=answer_fields(body),
         repetition=body.repetition_detection if body.repetition_detection.max_pattern_size else None,
     )

@@ -1,4 +1,4 @@
-"""From the command line to the last record."""
+"""The command line of `pagemill run-batch`, and its main loop."""
 
 import argparse
 import asyncio
@@ -27,7 +27,8 @@ from pagemill.server.progress import progress_bar
 from pagemill.server.settings import Settings
 from pagemill.server.transport.middleware import guarded
 
-SPARE_LINES = 32  # open beyond two for each seat, so that the scheduler always has a queue to choose from
+# Two lines per slot are in flight, plus this many, so that the scheduler always has a queue to choose from.
+SPARE_LINES = 32
 NO_CLIENTS = {"api_key": [], "root_path": "", "disable_uvicorn_access_log": True}
 
 
@@ -58,23 +59,23 @@ def main(argv: list[str]) -> int:
             if stopped_by := _run(settings, requests, records):
                 print(f"{_summary(records)} Run the same command to go on.", file=sys.stderr)
                 return 128 + stopped_by
-            records.tidy()
+            records.compact()
     except OSError as error:
-        advice = "Mend that, and run the same command to go on."
+        advice = "Fix that, and run the same command to go on."
         raise StartupError(f"{files.output_file} cannot be written: {error.strerror}. {advice}") from None
     print(_summary(records), file=sys.stderr)
     return 0
 
 
 def _run(settings: Settings, requests: RequestFile, records: RecordFile) -> int | None:
-    """Gives the signal that ended it early."""
+    """Answers the pending lines. Returns the number of the signal that interrupted the run, if one did."""
 
     async def answer() -> int | None:
         await link.start(process)
         identify = partial(weights, link.info.dtype)
         records.check_weights(identify)
         announce(link.info, app.state.text, app.state.names.adapters)
-        records.tidy()
+        records.compact()
         gc.freeze()
         with progress_bar(records.total, "lines", records.done) as bar:
             runner = Runner(gate, lambda: link.engine.ready, records, bar.update, identify)
@@ -96,7 +97,7 @@ def _run(settings: Settings, requests: RequestFile, records: RecordFile) -> int 
         link, gate = app.state.link, guarded(app, settings.model_copy(update=NO_CLIENTS), BODY_PATHS)
         weights = partial(weights_of, link.engine.options, app.state.names, link.engine.checkpoint)
         records.check_weights(partial(weights, settings.dtype))
-        # A finished file needs an engine only to learn whether "auto" is its dtype, as float16 is on an old GPU.
+        # For a finished file, the engine is started only to learn what the dtype "auto" means on this device.
         dtypes = {earlier.dtype for earlier in records.earlier_weights}
         if records.done == records.total and dtypes <= {settings.dtype.replace("auto", "bfloat16")}:
             return None

@@ -1,8 +1,8 @@
-"""The output file, which is also all that a later run needs in order to go on.
+"""The output file, which also holds all that a later run needs in order to resume.
 
-A record is appended as soon as it is ready, so a long reply holds up no other and an interruption loses none. Its id
-has its line's index and digest, and it names the weights that answered.
-At the end the file is put in the order of the input.
+A record is appended as soon as it is ready, so a long reply delays no other and an interruption loses none. Its id has
+the input line's index and digest, and it names the weights that answered. At the end, the file is sorted into the order
+of the input.
 """
 
 import fcntl
@@ -56,7 +56,7 @@ class _Record(msgspec.Struct):
 
 
 class RecordFile:
-    """Holds 16 bytes for each line. The failures of earlier runs count as absent, so they are tried again."""
+    """Indexes the output file with 16 bytes of memory per line. Lines that failed in earlier runs are retried."""
 
     def __init__(self, path: Path, lines: Iterable[Line]) -> None:
         if path.exists() and not path.is_file():
@@ -64,8 +64,10 @@ class RecordFile:
         self.path = path.resolve()
         self._digests = array("Q", (line.digest for line in lines))
         self._offsets = array("q", [ABSENT]) * len(self._digests)
-        self.cut = 0  # replies that a token limit ended
-        self.earlier_weights: dict[Weights, int] = {}  # that earlier answers name, each with its first line's number
+        # This counts the replies that reached a token limit.
+        self.cut = 0
+        # This maps the weights that earlier runs used to the first line of the output that names them.
+        self.earlier_weights: dict[Weights, int] = {}
         self._file = _locked(self.path)
         try:
             self._read()
@@ -75,13 +77,13 @@ class RecordFile:
         self.total = len(self._offsets)
         self.done, self.failed = self.total - self._offsets.count(ABSENT), 0
 
-    def lacks(self, line: Line) -> bool:
+    def is_pending(self, line: Line) -> bool:
         if line.index >= self.total or line.digest != self._digests[line.index]:
             raise StartupError(f"The input changed while it was being read, at line {line.number}.")
         return self._offsets[line.index] == ABSENT
 
     def check_weights(self, identify: Callable[[str], Weights]) -> None:
-        """`identify` gives the weights that would answer a model's name in this run."""
+        """Refuses to resume with other weights. `identify` returns this run's weights for a model name."""
         for earlier, number in self.earlier_weights.items():
             if difference := earlier.difference(identify(earlier.model)):
                 raise StartupError(f"Line {number} of {self.path} was answered with {difference}. {ADVICE}")
@@ -99,8 +101,8 @@ class RecordFile:
         self.failed += error is not None
         self.cut += msgspec.json.decode(text, type=_Record).cut
 
-    def tidy(self) -> None:
-        """Leaves the records that count, in order. An interruption leaves the file as it was."""
+    def compact(self) -> None:
+        """Atomically rewrites the file with one record per answered line, in the order of the input."""
         draft = self.path.with_name(f".{self.path.name}.tmp")
         ordered = _locked(draft)
         try:

@@ -1,4 +1,4 @@
-"""The input file, which is read a line at a time."""
+"""Reads the input file a line at a time."""
 
 import itertools
 import json
@@ -15,18 +15,22 @@ from pagemill.server.errors import ApiError
 from pagemill.server.fields.base import read_json
 
 EXAMPLE = '{"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": {...}}'
-# Lines run side by side, and a later run skips some, so none may change the server for those after it.
+# Lines run concurrently, and a resumed run skips some, so routes that change the server are left out.
 ROUTES = sorted(BODY_PATHS - {"/v1/load_lora_adapter", "/v1/unload_lora_adapter"})
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 @dataclass(frozen=True)
 class Line:
-    index: int  # among the lines that are not blank
-    number: int  # as an editor shows it
+    # The index counts from 0, and skips blank lines.
+    index: int
+    # The number counts from 1, as an editor does.
+    number: int
     text: str
-    digest: int  # of the text and the model, by which a later run knows its answer
-    cut: bool  # it was too long, and this is its start
+    # A resumed run recognises the line by this hash of its text and the model.
+    digest: int
+    # If this is true, the line was too long and `text` is only its start.
+    cut: bool
 
     def parsed(self) -> dict[str, Any]:
         if self.cut:
@@ -42,8 +46,8 @@ class Line:
         return request
 
 
-def call_of(request: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    """The route and the body. A record holds a whole reply, so `stream` is dropped."""
+def route_and_body(request: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """Returns a line's route and body. A record holds a whole reply, so `stream` is dropped."""
     if not isinstance(request.get("custom_id"), str | int):
         raise ApiError(400, "It needs a custom_id, as a string.", "custom_id", "invalid_request")
     if str(request.get("method") or "POST").upper() != "POST":
@@ -56,7 +60,7 @@ def call_of(request: dict[str, Any]) -> tuple[str, dict[str, Any]]:
 
 
 class RequestFile:
-    """Each iteration reads it from its start."""
+    """The lines of the input file. Each iteration reads the file from its start."""
 
     def __init__(self, path: Path, model: str, longest: int) -> None:
         if not path.is_file():
@@ -68,7 +72,8 @@ class RequestFile:
         indexes = itertools.count()
         try:
             for number, (text, cut) in enumerate(self._texts(), 1):
-                if text := text.lstrip("\ufeff").strip():  # files that were joined have marks in the middle
+                # Concatenated files may have a byte-order mark at the start of any line.
+                if text := text.lstrip("\ufeff").strip():
                     digest = self._hash.copy()
                     digest.update(text.encode(errors="surrogatepass"))
                     yield Line(next(indexes), number, text, int.from_bytes(digest.digest()), cut)
@@ -76,11 +81,11 @@ class RequestFile:
             raise StartupError(f"{self.path} cannot be read: {error}.") from None
 
     def check(self) -> None:
-        """A file without one good line is in some other format, and not worth loading a model for."""
+        """Refuses a file that has no valid line, before a model is loaded for it."""
         first = None
         for line in self:
             try:
-                call_of(line.parsed())
+                route_and_body(line.parsed())
                 return
             except ApiError as error:
                 first = first or f" Line {line.number}: {error.message}"
@@ -91,7 +96,8 @@ class RequestFile:
             encoding = json.detect_encoding(start.read(4))
         with self.path.open(encoding=encoding, errors="surrogateescape") as file:
             while text := file.readline(self._longest + 1):
-                rest = text if (cut := len(text.removesuffix("\n")) > self._longest) else ""
+                cut = len(text.removesuffix("\n")) > self._longest
+                rest = text if cut else ""
                 while rest and not rest.endswith("\n"):
                     rest = file.readline(self._longest)
                 yield text, cut

@@ -10,12 +10,14 @@ from starlette.types import ASGIApp, Message
 
 from pagemill.server.api.common.dialect import OPENAI
 from pagemill.server.batch.records import RecordFile
-from pagemill.server.batch.requests import Line, call_of
+from pagemill.server.batch.requests import Line, route_and_body
 from pagemill.server.batch.weights import Weights
 from pagemill.server.errors import ApiError
 
-MAX_OPEN_CHARACTERS = 2**26  # of the lines that are being answered
-PAUSE_SECONDS = 0.25  # while the server is busy, or its engine is being replaced
+# This limits the total length of the lines in flight.
+MAX_OPEN_CHARACTERS = 2**26
+# A line waits this long before a retry, while the server is busy or its engine is being replaced.
+PAUSE_SECONDS = 0.25
 
 
 class _Reply(msgspec.Struct):
@@ -39,7 +41,7 @@ class Runner:
     async def run(self, lines: Iterable[Line], most_open: int) -> None:
         try:
             async with asyncio.TaskGroup() as tasks:
-                for line in filter(self._records.lacks, lines):
+                for line in filter(self._records.is_pending, lines):
                     while self._open >= most_open or self._open_characters > MAX_OPEN_CHARACTERS:
                         self._ended.clear()
                         await self._ended.wait()
@@ -54,11 +56,11 @@ class Runner:
         request_id = uuid.uuid4().hex
         try:
             request = line.parsed()
-            url, body = call_of(request)
+            url, body = route_and_body(request)
         except ApiError as refusal:
             status, reply = refusal.status, msgspec.json.encode(OPENAI.error_body(refusal))
         else:
-            status, reply = await self._post_when_taken(url, msgspec.json.encode(body), request_id)
+            status, reply = await self._post_with_retries(url, msgspec.json.encode(body), request_id)
         error = None
         if status != 200:
             cause = msgspec.json.decode(reply)["error"]
@@ -71,7 +73,7 @@ class Runner:
         self._open_characters -= len(line.text)
         self._ended.set()
 
-    async def _post_when_taken(self, url: str, body: bytes, request_id: str) -> tuple[int, bytes]:
+    async def _post_with_retries(self, url: str, body: bytes, request_id: str) -> tuple[int, bytes]:
         while True:
             if self._ready():
                 status, reply = await self._post(url, body, request_id)

@@ -1,4 +1,4 @@
-"""Which weights answered a line. A run that goes on from an earlier one must have the same."""
+"""Identifies the weights that answered a line. A resumed run must use the same weights."""
 
 import msgspec
 
@@ -7,11 +7,15 @@ from pagemill.server.names import ServedNames
 
 
 class Weights(msgspec.Struct, frozen=True):
-    model: str  # as the reply names it
-    checkpoint: str  # the hub commit, or a hash of the files' sizes and times
-    adapter: str | None  # its digest
+    # This is the model's name in the reply.
+    model: str
+    # This is the hub commit, or a hash of the files' sizes and modification times.
+    checkpoint: str
+    # This is the digest of the LoRA adapter, if one was used.
+    adapter: str | None
     quantization: str | None
-    dtype: str  # It is "auto" only in a check before the engine has chosen one.
+    # The dtype is "auto" only in a check before the engine has chosen one.
+    dtype: str
 
     def difference(self, now: "Weights") -> str | None:
         if self.checkpoint != now.checkpoint:
@@ -27,10 +31,7 @@ class Weights(msgspec.Struct, frozen=True):
 
 def weights_of(options: EngineOptions, names: ServedNames, checkpoint: str, dtype: str, model: str) -> Weights:
     served = names.adapters.get(model)
-    return Weights(
-        model,
-        "dummy" if options.load_format == "dummy" else checkpoint,
-        served.weights.digest if served else None,
-        options.quantization,
-        dtype,
-    )
+    adapter = served.weights.digest if served else None
+    if options.load_format == "dummy":
+        checkpoint = "dummy"
+    return Weights(model, checkpoint, adapter, options.quantization, dtype)

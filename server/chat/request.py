@@ -1,42 +1,51 @@
-"""A chat request that belongs to no protocol. Each protocol translates its body into one."""
+"""A chat request that is independent of the API. Each API translates its body into one."""
 
-import json
 import secrets
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
 from pagemill.engine.ipc.messages import Image
+from pagemill.server.fields.base import to_json
 from pagemill.server.fields.sampling import Generation
 from pagemill.server.text.template import Effort
 
-# As chat templates take it: `role` and a string `content`; perhaps `reasoning_content`, `tool_calls`, `tool_call_id`.
-# A user's message with `aside` came with a tool's result, and does not end the tool loop as a new query would.
-# It has one of its `attachments` for each IMAGE_MARK in its content. No client can know the mark.
+# A message is in the form that chat templates take. It has `role` and a string `content`, and may have
+# `reasoning_content`, `tool_calls` and `tool_call_id`. A user message marked `aside` came with a tool result, and does
+# not count as a new query. `attachments` has one entry for each IMAGE_MARK in the content. The mark is random, so that
+# no client can forge it.
 Message = dict[str, Any]
+ToolMode = Literal["none", "auto", "required"]
 IMAGE_MARK = f"image{secrets.token_hex(12)}:"
 
-# Where a reply starts: outside any thought, at the start of one, in the middle of one, or where the model may open one.
+# A reply starts outside reasoning ("no"), at its start ("open"), in its middle ("resumed"), or where the model may open
+# it ("maybe").
 Thinking = Literal["no", "open", "resumed", "maybe"]
 
 
 class Attachment(NamedTuple):
-    medium: str  # such as "image" or "audio"; only images can be read
-    source: object  # as the client gave it: a URL, if all is well
-    place: str  # what errors call its message, such as "messages[2]"
+    # The medium is a word such as "image" or "audio". Only images can be read.
+    medium: str
+    # This is the client's unchecked value, which should be a URL.
+    source: object
+    # Errors name the attachment's message by this, as in "messages[2]".
+    place: str
     may_shrink: bool = True
 
 
 @dataclass(frozen=True)
 class Function:
     name: str
-    parameters: dict[str, Any]  # a JSON schema
+    # The parameters are a JSON schema.
+    parameters: dict[str, Any]
     strict: bool
-    shown: dict[str, Any]  # what the template prints of it
-    deferred: bool = False  # a message of the conversation defines it, so the system prompt need not change
+    # The chat template prints this definition of the tool.
+    shown: dict[str, Any]
+    # A deferred tool is defined in a later message, so that the system prompt need not change.
+    deferred: bool = False
 
     def definition(self) -> str:
-        """As such a message shows it."""
-        return json.dumps({"type": "function", "function": self.shown}, ensure_ascii=False)
+        """Returns the text with which a message defines a deferred tool."""
+        return to_json({"type": "function", "function": self.shown})
 
 
 @dataclass(frozen=True)
@@ -45,20 +54,27 @@ class ChatRequest:
     tools: list[Function]
     generation: Generation = field(default_factory=Generation.model_construct)
     max_tokens: int | None = None
-    logprobs: int | None = None  # how many alternatives to give beside each token's own logprob
+    # This is the number of top logprobs for each token, or None for no logprobs.
+    logprobs: int | None = None
     prompt_logprobs: int | None = None
-    tool_choice: Literal["none", "auto", "required"] = "auto"
-    allowed_tools: list[str] | None = None  # the model is shown all tools, but may call only these
+    tool_choice: ToolMode = "auto"
+    # The model is shown all tools, but may call only these.
+    allowed_tools: list[str] | None = None
     parallel_calls: bool = True
     effort: Effort | None = None
-    thinking_budget: int | None = None  # in tokens; -1 is no limit, and None leaves it to the effort
+    # The budget is in tokens. -1 means no limit, and None leaves it to the effort.
+    thinking_budget: int | None = None
     template_variables: dict[str, Any] = field(default_factory=dict)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
-    truncate: bool = False  # whether the oldest turns may be dropped to fit the context
-    pixel_bounds: dict[str, int] = field(default_factory=dict)  # its own `min_pixels` and `max_pixels`
-    images: dict[int, Image] = field(default_factory=dict)  # once they have been read; see `chat/images.py`
-    param: str = "messages"  # what errors call the conversation
+    # If this is true, the oldest turns may be dropped to fit the context.
+    truncate: bool = False
+    # These are the request's own `min_pixels` and `max_pixels`.
+    pixel_bounds: dict[str, int] = field(default_factory=dict)
+    # `with_images` fills this in, keyed by the number in each image's mark.
+    images: dict[int, Image] = field(default_factory=dict)
+    # Errors about the conversation name this field of the body.
+    param: str = "messages"
 
 
 class ChatSource(Protocol):

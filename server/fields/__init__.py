@@ -1,1 +1,1 @@
-"""What the bodies of all protocols share: how one is read, the sampling fields, and the limits."""
+"""The request fields that all APIs share, their validation, and their limits."""

@@ -1,4 +1,4 @@
-"""How a body is read, what all bodies share, and the limits on them."""
+"""The base class of request bodies, JSON parsing, and the limits that several APIs share."""
 
 import json
 from typing import Annotated, Any, ClassVar, TypeVar
@@ -8,32 +8,27 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictInt, Va
 
 from pagemill.server.errors import ApiError
 
-# Objects and lists, keys, and values in a body, counted cheaply by their punctuation.
+# These limit the containers, keys and values in a body, which are counted cheaply by their punctuation.
 MAX_MARKS = {"opening brackets": ("{[", 2**18), "colons": (":", 2**21), "commas": (",", 2**23)}
-MAX_CHOICES = 128  # n
-MAX_SEQUENCES = 4096  # prompts times n
+# This limits the number of prompts times n.
+MAX_SEQUENCES = 4096
 MAX_MESSAGES = 16384
 MAX_TOOLS = 1024
-MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
-MAX_LISTED_TOKENS = 1024  # in stop_token_ids, and in logit_bias
-MAX_BAD_WORDS, MAX_BAD_WORD_LENGTH, MAX_BAD_TOKENS = 1024, 256, 2**14
-MAX_ALLOWED_TOKENS = 2**18
-MAX_LISTED_IN_ALL = 2**19  # listed and bad tokens, times the number of prompts, each of which gets a copy
-MAX_PATTERN_SIZE = 1024  # in repetition_detection
-MAX_SCHEMA_DEPTH = 64  # of JSON objects and lists
-MAX_GRAMMAR_BYTES = 2**21
-MAX_TOKENIZED = 2**20  # tokens in /tokenize and /detokenize, and in a prompt that is to be truncated
+# This limits how deeply objects and lists nest in a JSON schema or any other free-form value.
+MAX_SCHEMA_DEPTH = 64
+# This limits the tokens in /tokenize and /detokenize, and in a prompt that is to be truncated.
+MAX_TOKENIZED = 2**20
 
 
 class Body(BaseModel):
-    """`null` means absent, and an unknown field is ignored."""
+    """The base of all request models. A `null` field counts as absent, and an unknown field is ignored."""
 
     model_config = ConfigDict(allow_inf_nan=False, populate_by_name=True)
-    # Fields that other servers know and that cannot be honoured here, each with the values that ask for nothing.
+    # This maps each field that other servers support, and this one does not, to its values that have no effect.
     UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = {}
 
     @classmethod
-    def in_own_fields(cls, data: dict[str, Any]) -> dict[str, Any]:
+    def translate_fields(cls, data: dict[str, Any]) -> dict[str, Any]:
         """A subclass translates other servers' fields here. `data` is a copy without nulls, which it may change."""
         return data
 
@@ -42,7 +37,7 @@ class Body(BaseModel):
     def _drop_nulls(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        data = cls.in_own_fields({key: value for key, value in data.items() if value is not None})
+        data = cls.translate_fields({key: value for key, value in data.items() if value is not None})
         for field in data.keys() & cls.UNSUPPORTED.keys():
             if data[field] not in cls.UNSUPPORTED[field]:
                 raise ApiError(400, f"{field} is not supported by this server. Leave it out.", field, "unsupported")
@@ -53,7 +48,7 @@ class ModelBody(Body):
     model: str = Field("", description="May be left out.")
 
 
-def shallow(schema: Any) -> Any:
+def check_depth(schema: Any) -> Any:
     level = [schema]
     for _ in range(MAX_SCHEMA_DEPTH + 1):
         nests = [each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list)]
@@ -63,7 +58,11 @@ def shallow(schema: Any) -> Any:
     raise ValueError(f"is nested more than {MAX_SCHEMA_DEPTH} levels deep")
 
 
-JsonObject = Annotated[dict[str, Any], AfterValidator(shallow)]
+def to_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+JsonObject = Annotated[dict[str, Any], AfterValidator(check_depth)]
 TokenId = Annotated[StrictInt, Field(ge=0, lt=2**31)]
 TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
 B = TypeVar("B", bound=Body)
@@ -74,7 +73,7 @@ class TooManyValues(ValueError):
 
 
 def check_values(source: bytes | str) -> None:
-    """A value costs far more time and memory than its few bytes, and an object or a list most."""
+    """Refuses JSON with too many values before it is parsed, since a value costs far more memory than its bytes."""
     for name, (marks, most) in MAX_MARKS.items():
         counts = (source.count(mark) if isinstance(source, str) else source.count(ord(mark)) for mark in marks)
         if len(source) > most and sum(counts) > most:
@@ -82,7 +81,10 @@ def check_values(source: bytes | str) -> None:
 
 
 def read_json(source: bytes | str) -> Any:
-    """Also takes a byte-order mark, UTF-16, and half a surrogate pair, which a cut emoji leaves in JavaScript."""
+    """Parses JSON.
+
+    It accepts a byte-order mark, UTF-16, and the lone surrogate that a cut emoji leaves in JavaScript.
+    """
     check_values(source)
     try:
         try:
@@ -100,7 +102,7 @@ def parse(kind: type[B], data: Any) -> B:
     try:
         return kind.model_validate(data)
     except ValidationError as error:
-        # Each branch of a union reports a problem. The one that got furthest into the data is the one that was meant.
+        # Each branch of a union reports an error. The deepest error comes from the branch that the client meant.
         problems = [(_path(data, problem), problem) for problem in error.errors(include_url=False)[:32]]
         path, problem = max(problems, key=lambda each: (len(each[0]), not each[1]["type"].endswith("_type")))
         place = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:64]}" for step in path).lstrip(".")
@@ -109,12 +111,12 @@ def parse(kind: type[B], data: Any) -> B:
 
 
 def _path(data: Any, problem: Any) -> list[str | int]:
-    """pydantic's location, without the names that it gives to the branches of unions."""
+    """Returns the location of a pydantic error, without the names that pydantic gives to the branches of unions."""
     if problem["loc"] and problem["loc"][0] not in data:
         return [problem["loc"][0]]  # The field is missing, or the client gave it under another name.
     path = []
     missing = problem["type"] == "missing"
-    for step in problem["loc"][: -1 if missing else None]:
+    for step in problem["loc"][:-1] if missing else problem["loc"]:
         if (isinstance(data, dict) and step in data) or (isinstance(data, list) and isinstance(step, int)):
             data = data[step]
             path.append(step)

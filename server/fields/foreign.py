@@ -1,7 +1,7 @@
-"""The fields of other servers, and of this server's other routes. None that changes the answer is dropped in silence.
+"""Translates the fields of other servers, and of this server's other routes.
 
-They come from llama.cpp, Ollama, SGLang, TGI, NIM, transformers and hosted APIs. Each becomes the route's own field,
-or gets a 400 that says what to send instead.
+They come from llama.cpp, Ollama, SGLang, TGI, NIM, transformers and hosted APIs. A field that would change the answer
+is never dropped silently: it becomes the route's own field, or gets a 400 that says what to send instead.
 """
 
 import logging
@@ -12,15 +12,15 @@ from itertools import islice
 from typing import Any
 
 from pagemill.server.errors import ApiError
-from pagemill.server.fields.base import MAX_MESSAGES, Body, shallow
+from pagemill.server.fields.base import MAX_MESSAGES, Body, check_depth
 
 log = logging.getLogger("pagemill")
 
 Fields = dict[str, Any]
 EMPTY: tuple[Any, ...] = (None, "", [], {})
-# These hold further fields. An SDK merges extra_body into the body, but a client that builds its own JSON may not.
+# These fields wrap further fields. An SDK merges extra_body into the body, but other clients may not.
 WRAPPERS = ("extra_body", "options", "sampling_params", "parameters", "generation_config", "nvext")
-# These are known to change nothing, so they are not logged.
+# These fields are known to have no effect on the answer, so they are not logged as unknown.
 HINTS = frozenset(
     {"user", "metadata", "prediction", "verbosity", "service_tier", "store", "safety_identifier", "client_metadata"}
     | {"prompt_cache_key", "prompt_cache_retention", "cache_control", "context_management"}
@@ -32,7 +32,7 @@ def _by_name(groups: dict[str, Any]) -> dict[str, Any]:
     return {name: value for names, value in groups.items() for name in names.split()}
 
 
-# The values that ask for nothing, beside the empty ones.
+# A field with one of these values has no effect, and is ignored like an empty one.
 NEUTRAL: dict[str, tuple[Any, ...]] = _by_name(
     {
         "n_predict num_predict": (-1, -2),
@@ -74,7 +74,7 @@ def _json_schema(schema: Any) -> Fields:
 
 
 def _output_format(wanted: Any) -> Fields:
-    """Responses and Messages put the schema beside the type."""
+    """Converts the output format of Responses or Messages, which has its schema beside its type."""
     if isinstance(wanted, dict) and "schema" in wanted:
         return {"structured_outputs": {"json": wanted["schema"]}}
     return {"response_format": wanted}
@@ -102,7 +102,7 @@ CONVERTED: dict[str, Callable[[Any], Fields]] = _by_name(
     }
 )
 
-# What to send instead, for a field that the route neither has nor can translate.
+# This gives the advice in the error for each field that the route neither has nor can translate.
 REFUSED: dict[str, str] = _by_name(
     {
         "lora_path lora lora_request adapter_id adapters": "Name a loaded adapter in model.",
@@ -135,12 +135,12 @@ REFUSED: dict[str, str] = _by_name(
 )
 MESSAGE_REFUSED = {
     "images": REFUSED["images"],
-    "tool_calls": "Send each call in this route's own form, or use /v1/chat/completions.",
+    "tool_calls": "Send each tool call in this route's own form, or use /v1/chat/completions.",
 }
 
 
 def translated(data: Fields, kind: type[Body], generates: bool) -> Fields:
-    """Gives the body in the fields of `kind`. A body that is only tokenised may hold what generation refuses."""
+    """Returns the body in the fields of `kind`. A field in `REFUSED` is an error only if the route `generates`."""
     data = _unwrapped(data)
     own = kind.model_fields.keys() | kind.UNSUPPORTED.keys()
     fields = {name: value for name, value in data.items() if name in own}
@@ -165,7 +165,7 @@ def translated(data: Fields, kind: type[Body], generates: bool) -> Fields:
 
 
 def check_messages(data: Fields, field: str) -> None:
-    """Refuses a message of Responses or Messages that holds content where only a chat's message can."""
+    """Refuses a Responses or Messages body whose messages have fields that only Chat Completions reads."""
     messages = data.get(field)
     for index, message in enumerate(messages[:MAX_MESSAGES] if isinstance(messages, list) else ()):
         for name, remedy in MESSAGE_REFUSED.items():
@@ -184,7 +184,7 @@ def _equivalent(name: str, value: Any) -> Fields | None:
 
 
 def _unwrapped(data: Fields) -> Fields:
-    """The wrappers are opened in order, so extra_body may hold any of the others."""
+    """Merges the wrappers' fields into the body. extra_body is opened first, so it may hold any other wrapper."""
     for wrapper in WRAPPERS:
         if (inner := data.pop(wrapper, None)) in EMPTY:
             continue
@@ -201,25 +201,25 @@ def _unwrapped(data: Fields) -> Fields:
 
 def _merge(fields: Fields, more: Fields, source: str) -> None:
     for name, value in more.items():
-        if fields.get(name) not in EMPTY and fields[name] != shallow(value):
+        if fields.get(name) not in EMPTY and fields[name] != check_depth(value):
             message = f"{source} contradicts another field. Give only one value for: {name[:64]}"
             raise ApiError(400, message, source)
         fields[name] = value
 
 
 def _constraints(fields: Fields) -> list[Fields]:
-    """The constraints that a body has, as `structured_outputs`. A client of several servers spells one many ways."""
+    """Returns a body's constraints as `structured_outputs` values. Some clients send one under several names."""
     found = [{key: fields[f"guided_{key}"]} for key in ("json", "regex", "grammar") if f"guided_{key}" in fields]
     match fields.get("response_format"):
         case {"json_schema": {"schema": schema}}:
             found.append({"json": schema})
         case {"type": "json_object"}:
             found.append({"json_object": True})
-    return list(map(shallow, found))
+    return list(map(check_depth, found))
 
 
 class _UnknownNames:
-    """Logs each name once, up to a limit for the process and a lower one for a request."""
+    """Logs each unknown field name once, up to one limit per process and a lower one per request."""
 
     def __init__(self) -> None:
         self._logged: set[str] = set()

@@ -4,28 +4,26 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from pagemill.server.fields.base import (
-    MAX_ALLOWED_TOKENS,
-    MAX_BAD_WORD_LENGTH,
-    MAX_BAD_WORDS,
-    MAX_CHOICES,
-    MAX_LISTED_TOKENS,
-    MAX_PATTERN_SIZE,
-    MAX_STOP_LENGTH,
-    MAX_STOPS,
-    Body,
-    JsonObject,
-    ModelBody,
-    TokenId,
-    read_json,
-)
+from pagemill.server.fields.base import Body, JsonObject, ModelBody, TokenId, parse, read_json
 from pagemill.server.fields.foreign import translated
 
+MAX_CHOICES = 128
+MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
+# This limits the entries of stop_token_ids, and those of logit_bias.
+MAX_LISTED_TOKENS = 1024
+MAX_BAD_WORDS, MAX_BAD_WORD_LENGTH = 1024, 256
+MAX_ALLOWED_TOKENS = 2**18
+MAX_PATTERN_SIZE = 1024
+
 ABOUT_A_SCHEMA = ("name", "description", "strict")
-GUIDED = ("guided_json", "guided_regex", "guided_choice", "guided_grammar")  # vLLM's older names
+# These are vLLM's older names for `structured_outputs`.
+GUIDED = ("guided_json", "guided_regex", "guided_choice", "guided_grammar")
 
 Schema = Annotated[JsonObject, BeforeValidator(lambda schema: read_json(schema) if isinstance(schema, str) else schema)]
 Choices = Annotated[list[str], Field(min_length=1, max_length=2**16, fail_fast=True)]
+StopString = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
+StopStrings = Annotated[list[StopString], Field(max_length=MAX_STOPS)]
+BadWord = Annotated[str, Field(min_length=1, max_length=MAX_BAD_WORD_LENGTH)]
 
 
 class SamplingFields(Body):
@@ -39,7 +37,7 @@ class SamplingFields(Body):
 
 
 class SamplingDefaults(SamplingFields):
-    """What the operator and `generation_config.json` may set."""
+    """The sampling defaults that the operator and `generation_config.json` may set."""
 
     max_new_tokens: int | None = Field(None, ge=1)
 
@@ -70,7 +68,7 @@ class ResponseFormat(Body):
 
 
 class StructuredOutputs(Body):
-    """Exactly one of these."""
+    """A constraint on the reply. Exactly one of its fields must be given."""
 
     UNSUPPORTED: ClassVar = {"structural_tag": (), "whitespace_pattern": (), "disable_additional_properties": (False,)}
 
@@ -126,15 +124,10 @@ class Generation(ModelBody, SamplingFields):
         {}, max_length=MAX_LISTED_TOKENS, fail_fast=True
     )
     allowed_token_ids: list[TokenId] | None = Field(None, min_length=1, max_length=MAX_ALLOWED_TOKENS, fail_fast=True)
-    bad_words: list[Annotated[str, Field(min_length=1, max_length=MAX_BAD_WORD_LENGTH)]] = Field(
-        [], max_length=MAX_BAD_WORDS, fail_fast=True
-    )
+    bad_words: list[BadWord] = Field([], max_length=MAX_BAD_WORDS, fail_fast=True)
     truncate_prompt_tokens: int | None = Field(None, ge=-1, description="Keeps the last tokens; -1 is all that fit.")
     min_tokens: int = Field(0, ge=0)
-    stop: (
-        Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
-        | Annotated[list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]], Field(max_length=MAX_STOPS)]
-    ) = []
+    stop: StopString | StopStrings = []
     stop_token_ids: list[TokenId] = Field([], max_length=MAX_LISTED_TOKENS)
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
@@ -153,8 +146,14 @@ class Generation(ModelBody, SamplingFields):
     priority: int = Field(0, ge=-(2**63), lt=2**63, description="Lower runs first.")
 
     @classmethod
-    def in_own_fields(cls, data: dict[str, Any]) -> dict[str, Any]:
+    def translate_fields(cls, data: dict[str, Any]) -> dict[str, Any]:
         return translated(data, cls, generates=True)
+
+    def with_response_format(self, kind: str, schema: dict[str, Any] | None) -> Self:
+        """Returns a copy whose `response_format` comes from another API's field for the output format."""
+        given = {"type": kind, "json_schema": None if schema is None else {"schema": schema}}
+        answer = parse(Generation, {"response_format": given})
+        return self.model_copy(update={"response_format": answer.response_format})
 
     def echoed_prompts(self) -> list[str | list[int]]:
         """Returns the prompts that the reply repeats."""

@@ -1,1 +1,1 @@
-"""From what a message says of an image to the pixels that the engine takes. It blocks, so it runs in threads."""
+"""Turns an image's URL into the pixels that the engine takes. This code blocks, so it runs in threads."""

@@ -1,4 +1,4 @@
-"""Which threads may download from which host. Each host has its own, so a slow one holds up only its own requests."""
+"""Ties download threads to hosts. Each host has its own threads, so a slow one delays only its own requests."""
 
 import threading
 
@@ -7,16 +7,16 @@ _THREAD = threading.local()
 
 
 class WrongThread(Exception):
-    """The work must start again in the threads of the host that this names."""
+    """Tells the caller to run the work again in the threads of the host that the exception names."""
 
 
 def reserve_thread(host: str | None) -> None:
-    """The calling thread is for this host's downloads. A thread that was never reserved may download from any."""
+    """Reserves the calling thread for this host's downloads. An unreserved thread may download from any host."""
     _THREAD.host = host
 
 
 def check_thread(host: str) -> None:
-    """Call it before a download. All work that needs several hosts shares one set of threads."""
+    """Raises WrongThread unless this thread may download from `host`. Requests to several hosts share one pool."""
     own = getattr(_THREAD, "host", None)
     if own == NO_HOST:
         raise WrongThread(host)

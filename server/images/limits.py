@@ -1,14 +1,17 @@
-"""What is refused before it can cost much."""
+"""Limits on images, which are checked before any costly work."""
 
-MAX_BYTES = 2**25  # of one file
-MAX_PIXELS = 2**26  # of one image, as its header states them
-MAX_BYTES_IN_ALL, MAX_PIXELS_IN_ALL = 2**28, 2**31  # of a request's images
+# This limits one file.
+MAX_BYTES = 2**25
+# This limits one image, by the size that its header states.
+MAX_PIXELS = 2**26
+# These limit all the images of a request together.
+MAX_BYTES_IN_ALL, MAX_PIXELS_IN_ALL = 2**28, 2**31
 FETCH_SECONDS, FETCH_SECONDS_IN_ALL = 10.0, 30.0
 MAX_REDIRECTS = 5
 
 
 class Unusable(Exception):
-    """Why an image cannot be used, as a clause. It quotes nothing of the client's, since a model may be shown it."""
+    """An image cannot be used. The message is a clause that quotes no client input, since the model may see it."""
 
 
 def check_bytes(count: int) -> None:

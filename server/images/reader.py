@@ -22,7 +22,8 @@ UPRIGHT = {
     **{2: Transpose.FLIP_LEFT_RIGHT, 3: Transpose.ROTATE_180, 4: Transpose.FLIP_TOP_BOTTOM, 5: Transpose.TRANSPOSE},
     **{6: Transpose.ROTATE_270, 7: Transpose.TRANSVERSE, 8: Transpose.ROTATE_90},
 }
-LARGE_PIXELS, LARGE_AT_ONCE = 2**22, 2  # a pixel takes up to 12 bytes while it is decoded
+# Only a few large images are decoded at once, since decoding takes up to 12 bytes per pixel.
+LARGE_PIXELS, LARGE_AT_ONCE = 2**22, 2
 TOO_MANY_PIXELS = f"it has more than {MAX_PIXELS:,} pixels"
 
 
@@ -30,8 +31,10 @@ TOO_MANY_PIXELS = f"it has more than {MAX_PIXELS:,} pixels"
 class Measured:
     """An image whose header has passed the limits."""
 
-    content: bytes | PIL.Image.Image  # the second only from Python
-    spec: VisionSpec  # with the areas that its request asks for
+    # Only the `LLM` class can pass a Pillow image.
+    content: bytes | PIL.Image.Image
+    # This spec has the request's own min_pixels and max_pixels.
+    spec: VisionSpec
     pixels: int
     tokens: int
 
@@ -41,20 +44,20 @@ class Measured:
 
 
 class ImageReader:
-    """Safe to use from several threads. Pillow and the hashes release the GIL."""
+    """Measures and decodes images. It is thread-safe, and Pillow and hashlib release the GIL."""
 
     def __init__(self, spec: VisionSpec, sources: Sources, most_images: int) -> None:
         self.spec, self.most_images, self._sources = spec, most_images, sources
         self._recent, self._lock = RecentImages(), threading.Lock()
         self._large = threading.Semaphore(LARGE_AT_ONCE)
 
-    def follow(self, info: EngineInfo) -> None:
-        """The engine may have room only for smaller images than the model's settings allow."""
+    def limit_to(self, info: EngineInfo) -> None:
+        """Lowers the largest image size to what the engine has memory for."""
         if 0 < info.max_pixels < self.spec.most_pixels:
             self.spec = self.spec.within(info.max_pixels)
 
     def measure(self, source: object, deadline: float, min_pixels: int = 0, max_pixels: int = 0) -> Measured:
-        """A request may ask for other areas than the operator's, but for none that is larger."""
+        """Fetches an image and checks its header. A request may lower the operator's max_pixels, but not raise it."""
         if not isinstance(source, str | PIL.Image.Image) or source == "":
             raise Unusable("it has no URL in this route's field for one, such as image_url. Send a data URL there")
         content = self._sources.read(source, deadline) if isinstance(source, str) else source
@@ -72,7 +75,7 @@ class ImageReader:
         return Measured(content, spec, width * height, rows * columns)
 
     def decode(self, measured: Measured, salt: str) -> Image:
-        """At the start of a prompt. Requests with different salts share nothing, so that none can time another's."""
+        """Returns the image, placed at position 0. The cache is salted, so timing reveals nothing across salts."""
         salted = hashlib.sha256(salt.encode(errors="surrogatepass")).digest()
         if not isinstance(measured.content, bytes):
             return self._decode(measured, salted)
@@ -99,20 +102,22 @@ class ImageReader:
 
 @contextmanager
 def _opened(content: bytes | PIL.Image.Image) -> Iterator[PIL.Image.Image]:
-    """At its first frame, with only its header read."""
+    """Opens an image at its first frame, reading only the header. Any decoding error becomes `Unusable`."""
     try:
         yield PIL.Image.open(io.BytesIO(content), formats=FORMATS) if isinstance(content, bytes) else content
     except PIL.UnidentifiedImageError:
         raise Unusable("it is not a PNG, JPEG, WebP or GIF file") from None
     except PIL.Image.DecompressionBombError:
         raise Unusable(TOO_MANY_PIXELS) from None
-    except Exception:  # the decoders share no class of error
+    # Pillow's decoders have no common exception class.
+    except Exception:
         raise Unusable("its file is damaged or cut short") from None
 
 
 def _rgb(image: PIL.Image.Image) -> PIL.Image.Image:
-    """What is transparent becomes white."""
-    if image.mode.startswith("I;16"):  # `convert` would cut the values off at 255
+    """Converts an image to RGB. Transparent pixels become white."""
+    # A plain `convert` would clip 16-bit values at 255.
+    if image.mode.startswith("I;16"):
         return image.convert("I").point(lambda value: value / 257 + 0.5).convert("RGB")
     if not image.has_transparency_data:
         return image if image.mode == "RGB" else image.convert("RGB")
@@ -122,6 +127,7 @@ def _rgb(image: PIL.Image.Image) -> PIL.Image.Image:
 
 def _upright(image: PIL.Image.Image, original: PIL.Image.Image) -> PIL.Image.Image:
     turn = None
-    with suppress(Exception):  # cameras and editors write all kinds of broken EXIF, round pixels that are fine
+    # Cameras and editors often write broken EXIF data beside valid pixels.
+    with suppress(Exception):
         turn = UPRIGHT.get(original.getexif().get(ORIENTATION, 1))
     return image if turn is None else image.transpose(turn)

@@ -1,4 +1,4 @@
-"""The bytes behind an image's URL. No host is asked and no file is read unless the operator has allowed it."""
+"""Reads the bytes behind an image's URL. Only the hosts and the folder that the operator has allowed are read."""
 
 import asyncio
 import base64
@@ -17,7 +17,7 @@ from pagemill.server.images.hosts import check_thread
 from pagemill.server.images.limits import Unusable, check_bytes
 
 REDIRECTS = (301, 302, 303, 307, 308)
-# Many hosts refuse a client that has no name. A compressed reply would hide its size.
+# Many hosts refuse a client without a User-Agent. Compression is refused because it would hide a file's size.
 HEADERS = {
     "User-Agent": "pagemill",
     "Accept": "image/png,image/jpeg,image/webp,image/gif",
@@ -27,11 +27,13 @@ HEADERS = {
 
 @dataclass(frozen=True)
 class Sources:
-    domains: frozenset[str] = frozenset()  # in lower case: `host`, or `host:port`
-    folder: Path | None = None  # resolved
+    # Each allowed domain is `host` or `host:port`, in lower case.
+    domains: frozenset[str] = frozenset()
+    # The allowed folder is an absolute path with its links resolved.
+    folder: Path | None = None
 
     def read(self, url: str, deadline: float) -> bytes:
-        """No download goes on past `deadline`, which is by the monotonic clock."""
+        """Returns the file's bytes. A download stops at `deadline`, which is a `time.monotonic` value."""
         scheme = url[:8].partition(":")[0].lower()
         try:
             if scheme == "data":
@@ -61,7 +63,7 @@ class Sources:
             raise Unusable(f"its file cannot be read ({error.strerror})") from None
 
     def _listed_host(self, url: URL, subject: str) -> str:
-        """The entry of `domains` that allows the URL."""
+        """Returns the entry of `domains` that allows the URL. `subject` names the host in the error if none does."""
         if not self.domains:
             raise Unusable("the server fetches no URLs. Send a data URL, or set --allowed-media-domains")
         names = {name for host in (url.host, url.raw_host) if host for name in (host, f"{host}:{url.port}")}
@@ -70,7 +72,8 @@ class Sources:
         return min(self.domains & names)
 
     def _download(self, url: URL, deadline: float) -> bytes:
-        import aiohttp  # slow to import, and most servers fetch nothing
+        # aiohttp is slow to import, and most servers never download an image.
+        import aiohttp
 
         async def follow(url: URL) -> bytes:
             async with asyncio.timeout(seconds), aiohttp.ClientSession(headers=HEADERS, auto_decompress=False) as http:
@@ -93,7 +96,8 @@ class Sources:
         if (seconds := min(limits.FETCH_SECONDS, deadline - time.monotonic())) <= 0:
             raise Unusable("the request's other downloads took too long")
         try:
-            with ThreadPoolExecutor(1) as thread:  # the caller's may have a loop of its own, as a notebook's has
+            # The calling thread may already run an event loop, as a notebook's does.
+            with ThreadPoolExecutor(1) as thread:
                 return thread.submit(asyncio.run, follow(url)).result()
         except TimeoutError:
             raise Unusable("its download took too long") from None
@@ -102,7 +106,7 @@ class Sources:
 
 
 def _inline(url: str) -> bytes:
-    """Whatever type it claims. base64 may come in lines, in the alphabet for URLs, and without its padding."""
+    """Decodes a data URL, ignoring its media type. The base64 may be wrapped, URL-safe or unpadded."""
     header, _, payload = url.partition(",")
     check_bytes(len(payload) * 2 // 3)
     if header.lower().endswith(";base64"):

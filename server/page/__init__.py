@@ -1,4 +1,4 @@
-"""The live page at `/`, and the figures that it polls. Only counts leave here, never a request's text."""
+"""The live page at `/`, and the figures that it polls. They are only counts, and never a request's text."""
 
 import base64
 import dataclasses
@@ -14,10 +14,12 @@ router = APIRouter()
 
 
 def _assemble() -> tuple[str, str]:
-    """One document, so that a proxy or a key needs no rule for assets, and a policy that lets nothing else run."""
-    html, style, script = (
-        files(__name__).joinpath(f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
-    )
+    """Returns the page as one document, with a Content-Security-Policy that allows only its own style and script.
+
+    With no separate assets, neither a proxy nor the API key check needs a rule for them.
+    """
+    folder = files(__name__)
+    html, style, script = (folder.joinpath(f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js"))
     policy = (
         f"default-src 'none'; style-src {_hash(style)}; script-src {_hash(script)}; connect-src 'self'; "
         "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
@@ -48,12 +50,13 @@ def reply(reading: dict[str, Any]) -> JSONResponse:
 
 
 def reading(app: FastAPI) -> dict[str, Any]:
-    """Counters only grow, so the page makes rates from two readings and the server keeps no history."""
+    """Returns the current counters. The page computes rates from two readings, so the server keeps no history."""
     link = app.state.link
     metrics = link.metrics
     latencies = {"first_token": metrics.first_token, "gap": metrics.inter_token, "total": metrics.end_to_end}
+    status = "live" if link.engine.ready else "engine down"
     return {
-        "status": "shutting down" if link.draining else "live" if link.engine.ready else "engine down",
+        "status": "shutting down" if link.draining else status,
         "time": time.monotonic(),
         "model": app.state.names.base[0],
         "info": dataclasses.asdict(link.info),

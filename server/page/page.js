@@ -6,20 +6,24 @@ const element = (tag, className, textContent = "") =>
 
 const number = (value) => value.toLocaleString("en", { maximumFractionDigits: value < 10 ? 1 : 0 });
 const percent = (share) => `${Math.round(share * 100)}%`;
-const duration = (s) => (s === null ? "–" : s < 1 ? `${number(s * 1000)} ms` : `${number(s)} s`);
+function duration(seconds) {
+  if (seconds === null) return "–";
+  return seconds < 1 ? `${number(seconds * 1000)} ms` : `${number(seconds)} s`;
+}
 const size = (bytes) => (bytes < 2 ** 30 ? `${number(bytes / 2 ** 20)} MiB` : `${number(bytes / 2 ** 30)} GiB`);
 
 // Paths are relative, so the page also works under a proxy's prefix.
-function call(path, options = {}) {
+function request(path, options = {}) {
   const key = sessionStorage.getItem("key");
   // A header holds bytes, so a key beyond ASCII is sent as UTF-8.
   const headers = key ? { Authorization: `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}` } : {};
   return fetch(path, { ...options, headers: { ...headers, "Content-Type": "application/json" } });
 }
 
-// The figures
+// This part polls the server and draws its figures.
 
-const WINDOW = 4; // readings that a rate spans, since one step on a CPU can outlast a poll
+// A rate spans this many readings, since one step on a CPU can outlast a poll.
+const WINDOW = 4;
 const TRACE = 61;
 const CELLS = 12 * 50;
 let readings = [];
@@ -29,7 +33,7 @@ let timer;
 async function poll() {
   let status = "no answer";
   try {
-    const response = await call("live", { signal: AbortSignal.timeout(5000) });
+    const response = await request("live", { signal: AbortSignal.timeout(5000) });
     if (response.status === 401) return lock();
     if (response.ok) {
       const reading = await response.json();
@@ -83,16 +87,17 @@ function draw(now) {
   put("speed", number(speed));
   put("prompt-speed", number(rate((reading) => reading.stats.prefilled_tokens)));
   for (const name of ["running", "waiting", "preemptions"]) put(name, number(stats[name]));
-  put("seats", number(info.max_num_seqs));
+  put("slots", number(info.max_num_seqs));
   for (const [name, values] of Object.entries(now.latency)) {
     values.forEach((value, index) => ($(name).cells[index + 1].textContent = duration(value)));
   }
 
-  if (history.push({ speed, running: stats.running, all: stats.running + stats.waiting }) > TRACE) history.shift();
+  history.push({ speed, running: stats.running, all: stats.running + stats.waiting });
+  if (history.length > TRACE) history.shift();
   trace("speed-trace", "speed", "speed");
   trace("running-trace", "running", "all");
   trace("waiting-trace", "all", "all");
-  drawWall(now, rate((reading) => reading.stats.bytes_moved), rate((reading) => reading.stats.step_seconds));
+  drawBandwidth(now, rate((reading) => reading.stats.bytes_moved), rate((reading) => reading.stats.step_seconds));
   drawPool(now);
 }
 
@@ -103,7 +108,7 @@ function trace(id, name, scale) {
   $(id).setAttribute("d", `M${left},100${line}V100Z`);
 }
 
-function drawWall({ status, info, stats }, moved, busy) {
+function drawBandwidth({ status, info, stats }, moved, busy) {
   const share = info.bandwidth ? moved / info.bandwidth : 0;
   put("share", percent(share));
   put("bandwidth", `${number(moved / 1e9)} GB/s computed, of ${number(info.bandwidth / 1e9)} GB/s measured at start`);
@@ -124,7 +129,7 @@ function drawPool({ info, stats }) {
   let cell = 0;
   for (const [use, count] of Object.entries(blocks)) {
     counted += count;
-    // Anything in use shows, however large the pool.
+    // Each kind of block that is in use gets at least one cell, however large the pool is.
     const end = Math.min(CELLS, Math.max(Math.round((CELLS * counted) / info.pool_blocks), cell + (count > 0)));
     while (cell < end) $("pool").children[cell++].className = use;
     put(use, size(count * info.block_bytes));
@@ -133,11 +138,13 @@ function drawPool({ info, stats }) {
   put("hits", stats.prefix_queries ? `${percent(stats.prefix_hits / stats.prefix_queries)} of prompt tokens reused` : "");
 }
 
-// The chat
+// This part runs the chat.
 
 const DOUBLE_CLICK_MS = 500;
-let messages = []; // always the questions and answers that are on the screen
-let replying = null; // the AbortController of the reply in progress
+// The history always matches the questions and answers on the screen.
+let messages = [];
+// This is the AbortController of the reply in progress, if there is one.
+let replying = null;
 
 async function* events(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
@@ -161,7 +168,7 @@ function attach(url) {
   $("pictures").append(button);
 }
 
-// Files go as they are, so the server judges them and says what is wrong. False if there is no image among them.
+// Files are sent unchanged, so the server validates them. This returns false if none of them is an image.
 function attachFiles(files) {
   const images = [...files].filter((file) => file.type.startsWith("image/"));
   const read = (file) =>
@@ -173,7 +180,8 @@ function attachFiles(files) {
 $("attach").onclick = () => $("files").click();
 $("files").onchange = () => {
   attachFiles($("files").files);
-  $("files").value = ""; // so that the same file can be chosen again
+  // Clearing the input lets the same file be chosen again.
+  $("files").value = "";
 };
 $("message").onpaste = (event) => {
   // Cells copied from a spreadsheet come as text and as a picture of it.
@@ -191,10 +199,10 @@ for (const name of ["dragover", "drop"]) {
 async function ask(text, urls) {
   const parts = [...urls.map((url) => ({ type: "image_url", image_url: { url } })), { type: "text", text }];
   const [log, chat, question] = [$("log"), messages, { role: "user", content: urls.length ? parts : text }];
-  const [thought, answer, note] = [element("p", "thought"), element("p", "answer"), element("p", "quiet", "…")];
+  const [reasoning, answer, note] = [element("p", "reasoning"), element("p", "answer"), element("p", "quiet", "…")];
   const [asked, reply] = [element("div", "user", text), element("div", "assistant")];
   asked.prepend(...urls.map(picture));
-  reply.append(thought, answer, note);
+  reply.append(reasoning, answer, note);
   log.querySelector(".unanswered")?.remove();
   log.append(asked, reply);
   log.scrollTop = log.scrollHeight;
@@ -209,7 +217,7 @@ async function ask(text, urls) {
   put("send", "Stop");
   try {
     const body = JSON.stringify({ messages: [...chat, question], stream: true, stream_options: { include_usage: true } });
-    const response = await call("v1/chat/completions", { method: "POST", body, signal: replying.signal });
+    const response = await request("v1/chat/completions", { method: "POST", body, signal: replying.signal });
     if (!response.ok) {
       throw new Error((await response.json().catch(() => null))?.error?.message ?? `HTTP ${response.status}`);
     }
@@ -220,13 +228,13 @@ async function ask(text, urls) {
       const delta = event.choices[0]?.delta ?? {};
       if (delta.reasoning_content || delta.content) first ??= performance.now();
       follow(() => {
-        if (delta.reasoning_content) thought.append(delta.reasoning_content);
+        if (delta.reasoning_content) reasoning.append(delta.reasoning_content);
         if (delta.content) answer.append(delta.content);
       });
     }
     const tokens = usage.completion_tokens;
     ending = `${number(tokens)} tokens`;
-    if (first) ending += ` · first after ${duration((first - began) / 1000)}`;
+    if (first) ending += ` · TTFT ${duration((first - began) / 1000)}`;
     if (first && tokens > 1) ending += ` · ${number((1000 * (tokens - 1)) / (performance.now() - first))} tokens/s`;
     if (finish === "length") ending = `Cut off at the token limit · ${ending}`;
     note.classList.toggle("error", finish === "length");
@@ -237,7 +245,7 @@ async function ask(text, urls) {
   follow(() => (note.textContent = ending));
   if (first) chat.push(question, { role: "assistant", content: answer.textContent });
   else if (chat === messages) {
-    // A question that got nothing goes back to the box, so that one which is too long does not fail every later one.
+    // An unanswered question returns to the input box, so that an overlong one does not fail every later request.
     asked.remove();
     reply.classList.add("unanswered");
     $("message").value = `${text}\n\n${$("message").value}`.trim();
@@ -255,7 +263,7 @@ $("ask").onsubmit = (event) => {
   $("pictures").replaceChildren();
   if (text || urls.length) ask(text, urls);
 };
-// Send turns into Stop and back, so a double click's second half would undo its first. Not every phone counts taps.
+// Send turns into Stop, so a double click would cancel itself. Some phones do not count taps, so time is checked too.
 let clicked = -Infinity;
 $("send").onclick = (event) => {
   if (event.detail > 1 || event.timeStamp - clicked < DOUBLE_CLICK_MS) event.preventDefault();

@@ -21,33 +21,41 @@ from pagemill.server.text.tokenizer import Tokenizer
 NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
 MEDIA_TOKEN_KEYS = ("vision_start_token_id", "vision_end_token_id", "image_token_id", "video_token_id")
 
-# What Qwen recommends for Qwen3.5, whose checkpoints state no defaults; by whether the reply starts with a thought.
+# Qwen recommends these settings for Qwen3.5, whose checkpoints state none. The key is whether the model reasons.
 QWEN3_5_CHAT = {
     True: {"temperature": 1.0, "top_p": 0.95, "top_k": 20},
     False: {"temperature": 0.7, "top_p": 0.8, "top_k": 20},
 }
 QWEN3_5_SMALL_CHAT = QWEN3_5_CHAT | {False: {"temperature": 1.0, "top_p": 1.0, "top_k": 20}}
-QWEN3_5_SMALL = ((1024, 24), (2048, 24))  # the width and depth of the 0.8B and the 2B
+# These are the hidden size and the number of layers of the 0.8B and the 2B.
+QWEN3_5_SMALL = ((1024, 24), (2048, 24))
 
 
 @dataclass(frozen=True)
 class Text:
     tokenizer: Tokenizer
     template: ChatTemplate | None
-    token_count: int | None  # ids from here up are never sampled; None without a tokenizer
+    # Ids from this number up are never sampled. It is None without a tokenizer.
+    token_count: int | None
     end_tokens: list[int]
-    named_tokens: dict[str, str]  # such as `eos_token`
-    defaults: dict[str, Any]  # the fields of SamplingDefaults that the operator or the checkpoint gives
-    chat_defaults: dict[bool, dict[str, Any]]  # the same for chat, by whether the model thinks
+    # This maps names such as `eos_token` to their text.
+    named_tokens: dict[str, str]
+    # These are the fields of `SamplingDefaults` that the operator or the checkpoint sets.
+    defaults: dict[str, Any]
+    # These are the sampling defaults for chat, keyed by whether the model reasons.
+    chat_defaults: dict[bool, dict[str, Any]]
     template_defaults: dict[str, Any]
-    max_output_tokens: int | None = None  # the operator's cap, which no request can raise
-    images: ImageReader | None = None  # None for text only
-    checkpoint_template: str | None = None  # the source of the model's own, even if --chat-template replaces it
+    # No request can raise this cap, which the operator sets.
+    max_output_tokens: int | None = None
+    # This is None for a text-only model.
+    images: ImageReader | None = None
+    # This is the source of the model's own template, even if --chat-template replaces it.
+    checkpoint_template: str | None = None
 
     def with_template_from(self, folder: Path) -> "Text":
-        """For an adapter: with the chat template in its folder, if it has one. Raises StartupError for a bad one.
+        """Returns a copy with the chat template in an adapter's folder, if any. Raises StartupError for a bad one.
 
-        Trainers save a copy of the base model's template beside an adapter. That does not overrule --chat-template.
+        Trainers save a copy of the base model's template beside an adapter. That does not override --chat-template.
         """
         config = _tokenizer_config(folder)
         source = _template_source(folder, None, config)
@@ -57,10 +65,8 @@ class Text:
 
 
 def load_text(folder: Path, settings: Settings, tokenizer_folder: Path | None = None) -> Text:
-    config, generation = (
-        raw_config(folder, settings.hf_overrides),
-        _generation_config(folder, settings.generation_config),
-    )
+    config = raw_config(folder, settings.hf_overrides)
+    generation = _generation_config(folder, settings.generation_config)
     folder = tokenizer_folder or folder
     tokenizer_config = _tokenizer_config(folder)
     named = _named_tokens(tokenizer_config)
@@ -70,7 +76,8 @@ def load_text(folder: Path, settings: Settings, tokenizer_folder: Path | None = 
     token_count = _add_listed_tokens(backend, tokenizer_config, named.get("eos_token")) if backend else None
     tokenizer = Tokenizer(backend)
     source, own_source = _template_source(folder, settings.chat_template, tokenizer_config), None
-    with suppress(StartupError):  # --chat-template may replace a file that cannot be read
+    # The model's own template may be unreadable if --chat-template replaces it.
+    with suppress(StartupError):
         own_source = _template_source(folder, None, tokenizer_config)
     reserved = [number for text, number in tokenizer.added.items() if text in (own_source or "")]
     reserved += [config[key] for key in MEDIA_TOKEN_KEYS if isinstance(config.get(key), int)]
@@ -101,7 +108,7 @@ def load_text(folder: Path, settings: Settings, tokenizer_folder: Path | None = 
 
 
 def _with_template(text: Text, source: str | None) -> Text:
-    """The tokens that end a reply, and those that give a prompt its structure, depend on the template."""
+    """Returns a copy with this template, and with the end tokens and reserved tokens that it implies."""
     template = ChatTemplate(source, text.named_tokens) if source else None
     ends, reserved = set(text.end_tokens), set()
     for token, number in text.tokenizer.added.items():
@@ -110,9 +117,8 @@ def _with_template(text: Text, source: str | None) -> Text:
             ends.add(number)
         if token in text.named_tokens.values() or (template and template.writes(token)):
             reserved.add(number)
-    return replace(
-        text, template=template, end_tokens=sorted(ends), tokenizer=text.tokenizer.reserving(reserved | ends)
-    )
+    tokenizer = text.tokenizer.reserving(reserved | ends)
+    return replace(text, template=template, end_tokens=sorted(ends), tokenizer=tokenizer)
 
 
 def _tokenizer_config(folder: Path) -> dict[str, Any]:
@@ -120,11 +126,8 @@ def _tokenizer_config(folder: Path) -> dict[str, Any]:
 
 
 def _named_tokens(tokenizer_config: dict[str, Any]) -> dict[str, str]:
-    return {
-        name: token["content"] if isinstance(token, dict) else token
-        for name in NAMED_TOKENS
-        if (token := tokenizer_config.get(name))
-    }
+    tokens = {name: tokenizer_config[name] for name in NAMED_TOKENS if tokenizer_config.get(name)}
+    return {name: token["content"] if isinstance(token, dict) else token for name, token in tokens.items()}
 
 
 def _add_listed_tokens(backend: tokenizers.Tokenizer, config: dict[str, Any], eos: str | None) -> int:
@@ -166,7 +169,7 @@ def _recommended(config: dict[str, Any]) -> dict[bool, dict[str, Any]]:
 
 
 def _generation_config(folder: Path, source: str) -> dict[str, Any]:
-    """With `vllm` the model's own is still read, for its end tokens."""
+    """Reads generation_config.json. With `vllm`, the model's file is still read for its end tokens."""
     if source in ("auto", "vllm"):
         return read_object(folder / "generation_config.json")
     if not (path := Path(source).expanduser() / "generation_config.json").is_file():
@@ -178,13 +181,12 @@ def _sampling_defaults(generation: dict[str, Any], override: dict[str, Any]) -> 
     if unknown := override.keys() - SamplingDefaults.model_fields.keys():
         known = ", ".join(SamplingDefaults.model_fields)
         raise StartupError(f"--override-generation-config has no key {min(unknown)!r}. Choose from: {known}.")
-    if generation.get("do_sample") is False:  # transformers then ignores the file's temperature
+    # transformers ignores the file's temperature when do_sample is false.
+    if generation.get("do_sample") is False:
         generation = generation | {"temperature": 0.0}
     try:
         return SamplingDefaults.model_validate(generation | override).model_dump(exclude_none=True)
     except ValidationError as error:
         problem = error.errors()[0]
-        raise StartupError(
-            f"The default for {problem['loc'][0]} is wrong ({problem['msg']}). "
-            "Set it with --override-generation-config."
-        ) from None
+        cause = f"The default for {problem['loc'][0]} is wrong ({problem['msg']})."
+        raise StartupError(f"{cause} Set it with --override-generation-config.") from None

@@ -1,20 +1,21 @@
-"""Stop strings, found in text that arrives in pieces."""
+"""Finds stop strings in text that arrives in pieces."""
 
 from bisect import bisect_left
 
 
 class StopStrings:
-    """Passes text through, but holds back an end that may yet grow into a stop string."""
+    """Passes text through, but holds back a suffix that may still grow into a stop string."""
 
     def __init__(self, stops: list[str], include: bool = False) -> None:
         self._stops = sorted(stops)
         self._include = include
         self._starts = {stop[0] for stop in stops}
         self._held = ""
-        self.found: str | None = None  # the one that matched
+        # This is the stop string that matched, once one has.
+        self.found: str | None = None
 
     def push(self, text: str) -> str:
-        """After a stop string has been `found`, nothing more passes."""
+        """Returns the text that can be sent. Nothing more is returned once a stop string has been `found`."""
         if self.found:
             return ""
         text = self._held + text

@@ -1,4 +1,4 @@
-"""Text to token ids, and token ids back to text."""
+"""Converts text to token ids, and token ids back to text."""
 
 import codecs
 import copy
@@ -14,9 +14,12 @@ from tokenizers import AddedToken, normalizers
 from pagemill.engine.checkpoint.vocabulary import byte_reader
 from pagemill.server.errors import ApiError
 
-MAX_CHARACTERS_A_TOKEN = 32  # on average over a whole prompt; prose has about 4
-MAX_CHARACTERS = 2**23  # in any text. A word of ten million is more than the tokenizer's regex engine will match.
-_SLICE, _COUNTED_ABOVE = 2**17, 2**20  # characters
+# A prompt that averages more characters per token than this counts as too long. Prose has about 4.
+MAX_CHARACTERS_PER_TOKEN = 32
+# No text may be longer, because the tokenizer's regex engine fails on a word of ten million characters.
+MAX_CHARACTERS = 2**23
+# A long text is first counted in slices of _SLICE characters, and always if it has more than _COUNTED_ABOVE.
+_SLICE, _COUNTED_ABOVE = 2**17, 2**20
 
 
 class TooLong(Exception):
@@ -24,7 +27,7 @@ class TooLong(Exception):
 
 
 class Tokenizer:
-    """Safe to use from several threads, and releases the GIL while it encodes."""
+    """Wraps a Hugging Face tokenizer. It is thread-safe, and releases the GIL while it encodes."""
 
     def __init__(self, backend: tokenizers.Tokenizer | None) -> None:
         """Without a backend, every token reads as empty and no text can be encoded."""
@@ -42,19 +45,17 @@ class Tokenizer:
         self._mark = f"x{secrets.token_hex(8)}"
         unmark = normalizers.Replace(self._mark, "")
         backend.normalizer = normalizers.Sequence([unmark, backend.normalizer]) if backend.normalizer else unmark
-        specials = [added[number] for number in self.special]
-        backend.add_special_tokens(
-            [
-                AddedToken(token.content, lstrip=token.lstrip, rstrip=token.rstrip, special=True, normalized=False)
-                for token in specials
-                if token.normalized
-            ]
-        )
+        for token in added.values():
+            if token.special and token.normalized:
+                raw = AddedToken(
+                    token.content, lstrip=token.lstrip, rstrip=token.rstrip, special=True, normalized=False
+                )
+                backend.add_special_tokens([raw])
         self._reserved: frozenset[int] = frozenset()
         self._reserved_text = re.compile("(?!)")
 
     def reserving(self, tokens: Iterable[int]) -> "Tokenizer":
-        """A copy whose `escape` also keeps clients from spelling the special tokens among these."""
+        """Returns a copy whose `escape` also covers the special tokens among `tokens`."""
         other = copy.copy(self)
         other._reserved = self._reserved | self.special.intersection(tokens)
         patterns = [self._pattern(text) for text, number in self.added.items() if number in other._reserved]
@@ -62,24 +63,26 @@ class Tokenizer:
         return other
 
     def _pattern(self, token: str) -> str:
-        """All but the last character is enough to match, since a template may supply that, as in `<function=NAME>`.
+        """Returns a regex for a token without its last character, which a template may supply, as in `<function=NAME>`.
 
-        Another token that starts alike, as `<schema>` does with `<s>`, is left whole.
+        It does not match another token with the same start, so `<s>` leaves `<schema>` alone.
         """
         stem = token[: max(2, len(token) - 1)]
         alike = [text[len(stem) :] for text in self.added if text.startswith(stem) and not text.startswith(token)]
         return re.escape(stem) + "".join(f"(?!{re.escape(rest)})" for rest in alike if rest)
 
     def encode(self, text: str, limit: int, add_special_tokens: bool = False) -> list[int]:
-        """Work is bounded by `limit`: a text far beyond it raises TooLong. One slightly beyond it may be returned."""
+        """Raises TooLong for a text far beyond `limit` tokens, which bounds the work. A few more may be returned."""
         if not self.present:
             raise ApiError(400, "This model has no tokenizer. Send token ids to /v1/completions.", "prompt")
-        if len(text) > min(limit * MAX_CHARACTERS_A_TOKEN, MAX_CHARACTERS):
+        if len(text) > min(limit * MAX_CHARACTERS_PER_TOKEN, MAX_CHARACTERS):
             raise TooLong
-        if len(text) > max(_SLICE, min(6 * limit, _COUNTED_ABOVE)):  # a token takes hundreds of bytes while it is found
+        # Encoding takes hundreds of bytes per token, so a long text is first counted in slices.
+        if len(text) > max(_SLICE, min(6 * limit, _COUNTED_ABOVE)):
             count = 0
             for start in range(0, len(text), _SLICE):
-                count += len(self._encode(text[start : start + _SLICE], False)) - 16  # a cut may add a few tokens
+                # Slicing may add a few tokens at each cut.
+                count += len(self._encode(text[start : start + _SLICE], False)) - 16
                 if count > limit:
                     raise TooLong
         return self._encode(text, add_special_tokens)
@@ -87,13 +90,14 @@ class Tokenizer:
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         try:
             return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
-        except BaseException as error:  # a panic in Rust is no Exception, and its class cannot be imported
+        # A Rust panic does not derive from Exception, and its class cannot be imported.
+        except BaseException as error:
             if type(error).__name__ not in ("PanicException", "Exception"):
                 raise
             raise ApiError(400, f"The model's tokenizer cannot read this text: {str(error)[:200]}", "prompt") from None
 
     def escape(self, value: Any) -> Any:
-        """A copy of a JSON value in which no string will encode as a reserved token."""
+        """Returns a copy of a JSON value in which no string will encode as a reserved token."""
         if isinstance(value, str):
             return self._reserved_text.sub(lambda match: match[0][0] + self._mark + match[0][1:], value)
         if isinstance(value, list):
@@ -110,7 +114,7 @@ class Tokenizer:
         return sum(map(len, map(self.bytes_of, tokens)))
 
     def label(self, token: int) -> str:
-        """One token's name in logprobs. Parts of a character are told apart as OpenAI does it."""
+        """Returns a token's name in logprobs. A partial UTF-8 character is written as bytes, as OpenAI does."""
         spelling = self.bytes_of(token)
         try:
             return spelling.decode() or f"token_id:{token}"
@@ -119,7 +123,7 @@ class Tokenizer:
 
 
 class Detokenizer:
-    """One sequence's text, a token at a time. The bytes of an unfinished character wait for the rest."""
+    """Decodes one sequence a token at a time. The bytes of an unfinished character wait for the rest."""
 
     def __init__(self, tokenizer: Tokenizer, hidden: frozenset[int] = frozenset(), at_start: bool = False) -> None:
         self._bytes_of = tokenizer.bytes_of

@@ -1,4 +1,4 @@
-"""Adapters by name: flags, routes and LLM. tests/engine/test_adapters.py has the arithmetic."""
+"""Selecting LoRA adapters by name, through flags, routes and LLM. The engine's tests check the arithmetic."""
 
 import json
 import shutil
@@ -92,7 +92,7 @@ def test_a_refused_adapter_leaves_the_old_one(server, tmp_path):
     cached_after_checking(server, "team/a", "all")
 
 
-def test_a_new_engine_has_the_adapters_of_now(server):
+def test_a_new_engine_gets_the_current_adapters(server):
     assert server.post(LOAD, lora_name="late", lora_path=str(adapter("attention")[0])).status_code == 200
     assert server.post(UNLOAD, lora_name="doomed").status_code == 200
     shutil.rmtree(server.doomed)

@@ -1,4 +1,4 @@
-"""`pagemill run-batch`: its files over the scripted engine, and the command over the counting one."""
+"""`pagemill run-batch`: file handling runs on the scripted engine, and the whole command on the counting engine."""
 
 import asyncio
 import contextlib
@@ -54,12 +54,12 @@ class Batch:
         requests.check()
         with contextlib.closing(RecordFile(self.out, requests)) as records:
             records.check_weights(self.identify)
-            records.tidy()
+            records.compact()
             asyncio.run(
                 runner.Runner(self.app, lambda: True, records, lambda: None, self.identify).run(requests, most_open)
             )
             self.cut = records.cut
-            records.tidy()
+            records.compact()
         return records_in(self.out)
 
     async def app(self, *arguments):
@@ -98,7 +98,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(batch, name):
     assert batch.run(CLEAN) == records and batch.calls == 2
 
 
-def test_a_bad_line_gets_an_error_record_and_is_tried_again_once_mended(batch):
+def test_a_bad_line_gets_an_error_record_and_is_tried_again_once_fixed(batch):
     bad = {
         "not valid JSON": b'{"custom_id": "a",\n',
         "not a JSON object": b"[]\n",
@@ -116,8 +116,8 @@ def test_a_bad_line_gets_an_error_record_and_is_tried_again_once_mended(batch):
         assert record["error"]["message"].startswith(f"Line {number}: ") and words in record["error"]["message"]
         assert record["response"]["status_code"] >= 400 and words in record["response"]["body"]["error"]["message"]
     assert failed[-1]["custom_id"] == "hot" and texts([good]) == ["zHi"]
-    *mended, kept = batch.run(echoes(*"abcdefghijz"))
-    assert texts(mended) == [f"{each}Hi" for each in "abcdefghij"] and kept == good
+    *fixed, kept = batch.run(echoes(*"abcdefghijz"))
+    assert texts(fixed) == [f"{each}Hi" for each in "abcdefghij"] and kept == good
 
 
 def test_a_run_goes_on_from_wherever_its_output_was_cut(batch):
@@ -203,7 +203,7 @@ def test_the_input_is_not_taken_for_the_output(batch, monkeypatch):
 
 def test_two_runs_cannot_share_an_output(batch):
     with contextlib.closing(RecordFile(batch.out, [])) as records:
-        records.tidy()
+        records.compact()
         with pytest.raises(StartupError, match="Another run"):
             batch.run(echoes("a"))
 

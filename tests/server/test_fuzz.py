@@ -1,4 +1,4 @@
-"""Made-up bodies and replies against the routes and the parsers: each gets an answer or a clear refusal.
+"""Fuzzes the routes and the parsers with generated bodies and replies. Each gets an answer or a clear refusal.
 
 The suite runs a few, always the same. For a long run with new ones, under a cap on memory and time:
 
@@ -68,7 +68,7 @@ def rarely(odd, usual):
 
 
 def some_of(fields, required=()):
-    """Few fields at once, or nearly every object would have one that is refused."""
+    """Draws only a few fields, since otherwise nearly every object would have one that is refused."""
     chosen = st.lists(st.sampled_from(sorted(fields)), max_size=4)
     return chosen.flatmap(lambda more: st.fixed_dictionaries({name: fields[name] for name in [*required, *more]}))
 
@@ -96,7 +96,7 @@ tool_schemas = st.builds(lambda rest, a: rest | {"properties": {"a": a}}, schema
 
 
 def values_of(described):
-    """Mostly what the OpenAPI document allows for a field."""
+    """Draws values for a field, most of which its OpenAPI schema allows."""
     kind = described.get("type")
     if "anyOf" in described:
         usual = st.one_of([values_of(each) for each in described["anyOf"] if each.get("type") != "null"])
@@ -130,7 +130,7 @@ def api():
 
 @pytest.fixture(scope="module")
 def server():
-    """A real engine, which is what compiles grammars. Its short context keeps replies short."""
+    """Serves a real engine, since only that compiles grammars. Its short context keeps replies short."""
     cap = json.dumps({"max_new_tokens": 6})
     with serve(checkpoint("hybrid"), "--max-model-len", 1536, "--override-generation-config", cap) as server:
         yield server
@@ -231,7 +231,7 @@ ODD += [functools.reduce(lambda inner, _: {"a": inner}, range(depth), {}) for de
 
 
 def variants(value):
-    """With one value, anywhere in it, replaced by an odd one, or with an odd one added under an unknown key."""
+    """Replaces one value anywhere in the body with an odd one, or adds an odd one under an unknown key."""
     yield from ODD
     if isinstance(value, dict):
         yield from (value | {"unknown": odd} for odd in ODD)

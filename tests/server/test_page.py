@@ -1,4 +1,4 @@
-"""The live page in Chromium, behind the real gate, with a scripted engine and scripted replies."""
+"""The live page in Chromium, behind the real middleware, with a scripted engine and scripted replies."""
 
 import asyncio
 import base64
@@ -160,7 +160,7 @@ def test_html_in_a_chat_stays_text(page, site):
     expect(page.locator("#log .error")).to_have_text(HTML)
     enter(page, "#message", HTML)
     expect(page.locator("#log")).to_contain_text("3 tokens")
-    for part, text in {"user": HTML, "thought": "<i>hm</i>", "answer": HTML}.items():
+    for part, text in {"user": HTML, "reasoning": "<i>hm</i>", "answer": HTML}.items():
         expect(page.locator(f"#log .{part}").last).to_have_text(text)
     assert page.locator("#log :is(b, i, img, script)").count() == 0
     assert page.evaluate("window.ran") is None
@@ -224,7 +224,7 @@ def test_a_double_click_sends_once_and_stops_nothing(page):
 def test_after_a_stop_the_history_is_what_the_screen_shows(page, site, question, kept):
     enter(page, "#key", KEY)
     enter(page, "#message", question)
-    expect(page.locator("#log .thought")).to_have_text("<i>hm</i>" if kept else "")
+    expect(page.locator("#log .reasoning")).to_have_text("<i>hm</i>" if kept else "")
     page.dblclick("#send")
     expect(page.locator("#log")).to_contain_text("Stopped")
     expect(page.locator("#message")).to_have_value("" if kept else question)

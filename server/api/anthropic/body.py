@@ -1,6 +1,5 @@
-"""The bodies of Anthropic's /v1/messages and /v1/messages/count_tokens, and their translation."""
+"""The body of Anthropic's /v1/messages and /v1/messages/count_tokens, and its translation into a `ChatRequest`."""
 
-import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -9,32 +8,24 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from pagemill.server.api.common.content import Part, Parts, said
+from pagemill.server.api.common.content import Part, Parts, message_fields
 from pagemill.server.api.common.prompt_fields import ChatGeneration
 from pagemill.server.api.common.tools import ToolName, function, log_hosted
 from pagemill.server.chat.prompts.conversation import past_call
 from pagemill.server.chat.request import ChatRequest, Function, Message
 from pagemill.server.errors import ApiError
-from pagemill.server.fields.base import (
-    MAX_MESSAGES,
-    MAX_STOP_LENGTH,
-    MAX_STOPS,
-    MAX_TOOLS,
-    Body,
-    JsonObject,
-    parse,
-    shallow,
-)
+from pagemill.server.fields.base import MAX_MESSAGES, MAX_TOOLS, Body, JsonObject, check_depth, to_json
 from pagemill.server.fields.foreign import check_messages
-from pagemill.server.fields.sampling import Generation
+from pagemill.server.fields.sampling import Generation, StopStrings
 from pagemill.server.text.template import Effort
 
 # Claude Code starts its system prompt with this line. It may change with each request, which would defeat the cache.
 BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 BETWEEN_BLOCKS = "\n\n"
 CALLS, RESULTS = ("tool_use", "server_tool_use", "mcp_tool_use"), ("tool_result", "mcp_tool_result")
-UNSEEN = ("redacted_thinking", "fallback", "mcp_tool_listing")  # only Anthropic's servers can use these
-# The client runs these, but only Anthropic's models know their schemas.
+# Only Anthropic's servers can use these blocks, so they are left out of the prompt.
+IGNORED_BLOCKS = ("redacted_thinking", "fallback", "mcp_tool_listing")
+# The client runs these tools, but only Anthropic's models know their schemas.
 UNDESCRIBED_TOOLS = ("bash_", "text_editor_", "memory_", "computer_", "browser_")
 
 
@@ -55,15 +46,15 @@ class Tool(Body):
             raise ValueError("a tool needs a name")
         return self
 
-    def plain(self) -> Function:
+    def converted(self) -> Function:
         assert self.name
-        examples = [f"Example input: {json.dumps(each, ensure_ascii=False)}" for each in self.input_examples]
+        examples = [f"Example input: {to_json(each)}" for each in self.input_examples]
         description = "\n".join(filter(None, [self.description, *examples]))
         return function(self.name, description or None, self.input_schema, self.strict)
 
 
 class ChangedTool(Body):
-    """What a `tool_addition` or a `tool_removal` means: a tool by its name, or a new one."""
+    """The subject of a `tool_addition` or `tool_removal` block: an existing tool's name, or a new tool."""
 
     name: str = ""
     definition: Tool | None = None
@@ -102,7 +93,7 @@ class Content(Part):
         return f"data:;base64,{self.source.data}" if self.source.type == "base64" else self.source.url
 
     def parts(self) -> list[Part]:
-        """A document, a search result or a summary that is made of text is opened."""
+        """Expands a text document, a search result or a compaction summary into text parts."""
         source = self.source
         if self.type == "search_result":
             about, body = [self.title, source if isinstance(source, str) else None], self.content
@@ -112,7 +103,8 @@ class Content(Part):
             about, body = [], self.content
         else:
             return [self]
-        return [*(Part(text=line) for line in about if line), *([Part(text=body)] if isinstance(body, str) else body)]
+        parts = [Part(text=body)] if isinstance(body, str) else body
+        return [Part(text=line) for line in about if line] + parts
 
 
 class Block(Content):
@@ -127,22 +119,23 @@ class Block(Content):
     @model_validator(mode="before")
     @classmethod
     def _hosted_result_as_text(cls, data: Any) -> Any:
-        """Each hosted tool has its own form of result, which is met in conversations that began at Anthropic."""
+        """Turns a hosted tool's result into JSON text. Conversations that began at Anthropic may hold one."""
         if isinstance(data, dict) and (kind := str(data.get("type"))).endswith("_tool_result") and kind not in RESULTS:
             found = data.get("content")
             entries = [each for each in (found if isinstance(found, list) else [found]) if isinstance(each, dict)]
             readable = [{key: each[key] for key in each if not key.startswith("encrypted_")} for each in entries]
-            return data | {"type": "tool_result", "content": json.dumps(shallow(readable), ensure_ascii=False)}
+            return data | {"type": "tool_result", "content": to_json(check_depth(readable))}
         return data
 
 
 class Turn(Body):
     role: Literal["user", "assistant", "system"]
     content: str | Annotated[list[Block], Field(max_length=MAX_MESSAGES, fail_fast=True)] = ""
-    output_config: OutputConfig = OutputConfig()  # a system message may change the effort
+    # A system message may change the reasoning effort.
+    output_config: OutputConfig = OutputConfig()
 
     @model_validator(mode="after")
-    def _says_something(self) -> Self:
+    def _requires_content(self) -> Self:
         if not self.model_fields_set & {"content", "output_config"}:
             raise ValueError("a message needs content")
         return self
@@ -168,22 +161,22 @@ class MessagesBody(ChatGeneration):
     messages: list[Turn] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     system: str | Parts = ""
     max_tokens: int | None = Field(None, ge=0, description="0 only fills the prefix cache.")
-    stop_sequences: list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]] = Field([], max_length=MAX_STOPS)
+    stop_sequences: StopStrings = []
     tools: list[Tool] = Field([], max_length=MAX_TOOLS)
     tool_choice: ToolChoice = ToolChoice()
     output_config: OutputConfig = OutputConfig()
     output_format: Format | None = Field(None, description="An older name for output_config.format.")
 
     @classmethod
-    def in_own_fields(cls, data: dict[str, Any]) -> dict[str, Any]:
-        data = super().in_own_fields(data)
+    def translate_fields(cls, data: dict[str, Any]) -> dict[str, Any]:
+        data = super().translate_fields(data)
         check_messages(data, "messages")
         return data
 
     def chat_request(self) -> ChatRequest:
         log_hosted(tool.type for tool in self.tools if tool.type != "custom")
         tools = [tool for tool in self.tools if tool.type == "custom"]
-        history = _History({each.name: each for each in (tool.plain() for tool in tools if tool.defer_loading)})
+        history = _History({each.name: each for each in (tool.converted() for tool in tools if tool.defer_loading)})
         messages = [*self._system(), *history.messages(self.messages)]
         if not messages:
             raise ApiError(400, "messages has no content.", "messages")
@@ -191,7 +184,7 @@ class MessagesBody(ChatGeneration):
         configs = [self.output_config, *(turn.output_config for turn in self.messages)]
         effort = next((config.effort for config in reversed(configs) if config.effort), self.effort)
         thinks = bool(self.thinking_switch) and effort != "none"
-        functions = [replace(tool.plain(), deferred=tool.name in history.defined) for tool in tools]
+        functions = [replace(tool.converted(), deferred=tool.name in history.defined) for tool in tools]
         return ChatRequest(
             messages,
             [*functions, *history.added.values()],
@@ -213,23 +206,24 @@ class MessagesBody(ChatGeneration):
         return [{"role": "system", "content": BETWEEN_BLOCKS.join(filter(None, texts))}] if any(texts) else []
 
     def _generation(self) -> Generation:
-        update: dict[str, Any] = {"stop": self.stop_sequences or self.stop}
+        generation = self.model_copy(update={"stop": self.stop_sequences or self.stop})
         if wanted := self.output_config.format or self.output_format:
-            answer = {"type": "json_schema", "json_schema": {"schema": wanted.json_schema}}
-            update["response_format"] = parse(Generation, {"response_format": answer}).response_format
-        return self.model_copy(update=update)
+            return generation.with_response_format("json_schema", wanted.json_schema)
+        return generation
 
 
 class _History:
-    """Turns of blocks, as the messages that chat templates take."""
+    """Converts Anthropic's turns and content blocks into the messages that chat templates take."""
 
     def __init__(self, deferred: dict[str, Function]) -> None:
         self._deferred = deferred
-        self.defined: set[str] = set()  # the deferred tools that a message has referred to, and so shown
-        self.added: dict[str, Function] = {}  # the tools that only the messages define
+        # These are the deferred tools whose definitions a message has already shown to the model.
+        self.defined: set[str] = set()
+        # These are the tools that are defined in a message, and not in `tools`.
+        self.added: dict[str, Function] = {}
 
     def messages(self, turns: list[Turn]) -> Iterator[Message]:
-        """Neighbours with one role are one turn."""
+        """Yields the converted messages. Consecutive turns with the same role are merged."""
         for role, run in groupby(range(len(turns)), lambda at: turns[at].role):
             indices = list(run)
             blocks = [block for at in indices for block in turns[at].blocks()]
@@ -238,37 +232,39 @@ class _History:
                 yield from self._replies(blocks, place)
                 continue
             results = [self._result(block, place) for block in blocks if block.type in RESULTS]
-            rest = self._said([block for block in blocks if block.type not in RESULTS], place)
+            rest = self._message_fields([block for block in blocks if block.type not in RESULTS], place)
             yield from results
             if rest["content"].strip() or (role == "user" and not results):
                 yield {"role": role, **rest} | ({"aside": True} if results else {})
 
     def _replies(self, blocks: list[Block], place: str) -> Iterator[Message]:
-        """One message, unless the results of hosted tools divide it."""
+        """Yields an assistant turn as one message, or as several if the results of hosted tools divide it."""
         for are_results, group in groupby(blocks, lambda block: block.type in RESULTS):
             if are_results:
                 yield from (self._result(block, place) for block in group)
                 continue
-            run = [block for block in group if block.type not in UNSEEN]
-            message = said([part for block in run if block.type not in CALLS for part in block.parts()], place)
+            run = [block for block in group if block.type not in IGNORED_BLOCKS]
+            message = message_fields(
+                [part for block in run if block.type not in CALLS for part in block.parts()], place
+            )
             if calls := [past_call(block.id, block.name, block.input) for block in run if block.type in CALLS]:
                 message["tool_calls"] = calls
             if any(message.values()):
                 yield {"role": "assistant", **message}
 
     def _result(self, block: Block, place: str) -> Message:
-        message = self._said(block.content, place)
+        message = self._message_fields(block.content, place)
         if block.is_error or block.status == "failed":
             message["content"] = f"Error: {message['content']}"
         elif block.status == "running":
             message["content"] = f"Still running: {message['content']}"
         return {"role": "tool", "tool_call_id": block.tool_use_id, **message}
 
-    def _said(self, content: str | Sequence[Content], place: str) -> Message:
+    def _message_fields(self, content: str | Sequence[Content], place: str) -> Message:
         if isinstance(content, str):
             return {"content": content}
         parts = [part for block in content for part in self._parts(block)]
-        return said(parts, place, BETWEEN_BLOCKS)
+        return message_fields(parts, place, BETWEEN_BLOCKS)
 
     def _parts(self, block: Content) -> list[Part]:
         if block.type == "tool_removal":
@@ -287,7 +283,7 @@ class _History:
         if tool.type != "custom":
             log_hosted([tool.type])
             return []
-        added = replace(tool.plain(), deferred=True)
+        added = replace(tool.converted(), deferred=True)
         self.added[added.name] = added
         if len(self.added) > MAX_TOOLS:
             raise ApiError(400, f"messages: they may define {MAX_TOOLS} tools at most.", "messages")

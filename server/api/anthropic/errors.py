@@ -14,7 +14,8 @@ class _Anthropic(Dialect):
         kinds = ERROR_TYPES | {408: "timeout_error", 413: "request_too_large", 503: "overloaded_error"}
         kind = kinds.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
         message = error.message
-        if isinstance(error, PromptTooLong):  # Claude Code compacts its conversation on these words and numbers
+        # Claude Code compacts its conversation when it sees these exact words and numbers.
+        if isinstance(error, PromptTooLong):
             sizes = f"{error.length} tokens > {error.limit - 1} maximum. " if error.length else ""
             message = f"prompt is too long: {sizes}{message}"
         return {"type": "error", "error": {"type": kind, "message": message}}

@@ -1,6 +1,5 @@
-"""Anthropic's /v1/messages: a chat whose reply is worded as blocks."""
+"""Anthropic's /v1/messages routes, and the writer that formats a reply as content blocks."""
 
-import secrets
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -8,41 +7,42 @@ from fastapi import APIRouter, Request, Response
 from pagemill.engine.ipc.messages import EngineInfo
 from pagemill.server.api.anthropic.body import MessagesBody
 from pagemill.server.api.anthropic.errors import ANTHROPIC
-from pagemill.server.api.common.bodies import described, prepare
+from pagemill.server.api.common.bodies import openapi_body, prepare
 from pagemill.server.api.common.dialect import named_event
 from pagemill.server.api.common.serving import Writer, json_response, respond
-from pagemill.server.api.common.sizes import counted
+from pagemill.server.api.common.sizes import tokenize_within_limit
 from pagemill.server.chat.parsing.scanner import Kind, joined
 from pagemill.server.chat.prompts.conversation import read_arguments
 from pagemill.server.chat.prompts.render import chat_prompt
-from pagemill.server.reply import Delta, Reply
+from pagemill.server.reply import Delta, Reply, new_id
 from pagemill.server.submission import chat_submission
 from pagemill.server.text import Text
 
 router = APIRouter()
 
 STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "repetition": "max_tokens", "tool_calls": "tool_use"}
-# For each kind of text in a reply: the type of its deltas, and the field that holds it.
+# This maps each kind of text in a reply to the type of its delta events and the field that holds the text.
 DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
     "content": ("text_delta", "text"),
     "arguments": ("input_json_delta", "partial_json"),
 }
-SIGNATURE = "unsigned"  # Nothing checks it, but clients drop a thought that has none.
+# Nothing checks this signature, but clients drop a thinking block that has none.
+SIGNATURE = "unsigned"
 
 
-@router.post("/v1/messages", openapi_extra=described(MessagesBody))
+@router.post("/v1/messages", openapi_extra=openapi_body(MessagesBody))
 async def messages(http: Request) -> Response:
     return await respond(http, MessagesBody, chat_submission, MessageWriter)
 
 
-@router.post("/v1/messages/count_tokens", openapi_extra=described(MessagesBody))
+@router.post("/v1/messages/count_tokens", openapi_extra=openapi_body(MessagesBody))
 async def count_tokens(http: Request) -> Response:
     return (await prepare(http, MessagesBody, _count))[1]
 
 
 def _count(body: MessagesBody, text: Text, info: EngineInfo) -> Response:
-    tokens = counted(lambda limit: chat_prompt(text, body.chat_request(), limit).tokens, "messages")
+    tokens = tokenize_within_limit(lambda limit: chat_prompt(text, body.chat_request(), limit).tokens, "messages")
     return json_response({"input_tokens": len(tokens)})
 
 
@@ -51,10 +51,11 @@ class MessageWriter(Writer):
 
     def __init__(self, body: MessagesBody, reply: Reply) -> None:
         self._reply = reply
-        self._envelope = {"id": _new_id("msg"), "type": "message", "role": "assistant", "model": body.model}
+        self._envelope = {"id": new_id("msg"), "type": "message", "role": "assistant", "model": body.model}
         self._started = False
-        self._open: Kind | None = None  # what the last block takes, while it grows
-        self._index = -1  # of that block
+        # This is the kind of text that the open content block takes, or None if no block is open.
+        self._open: Kind | None = None
+        self._index = -1
 
     def whole(self, choices: list[Delta]) -> Any:
         blocks: list[dict[str, Any]] = []
@@ -62,21 +63,19 @@ class MessageWriter(Writer):
             if kind == "arguments":
                 blocks[-1]["input"] = read_arguments(text)
             else:
-                blocks.append(_block(kind, text) | ({"signature": SIGNATURE} if kind == "reasoning" else {}))
+                blocks.append(_block(kind, text, SIGNATURE))
         return self._envelope | {"content": blocks, **self._ending(choices[0]), "usage": self._usage()}
 
     def events(self, delta: Delta) -> bytes:
         events = [self._start()]
-        for kind, text in delta.pieces if len(delta.pieces) < 2 else joined(delta.pieces):
+        for kind, text in joined(delta.pieces):
             if kind != self._open:
                 events.append(self._close_block() + self._open_block(kind, text if kind == "call" else ""))
             if kind != "call":
                 events.append(self._add(*DELTAS[kind], text))
         if delta.finish:
-            events += [
-                self._close_block(),
-                named_event("message_delta", delta=self._ending(delta), usage=self._usage()),
-            ]
+            events.append(self._close_block())
+            events.append(named_event("message_delta", delta=self._ending(delta), usage=self._usage()))
         return b"".join(events)
 
     def keep_alive(self) -> bytes:
@@ -86,7 +85,7 @@ class MessageWriter(Writer):
         return named_event("message_stop")
 
     def _start(self) -> bytes:
-        """Held until there is more to send, since only the first token tells how much of the prompt was cached."""
+        """Returns `message_start` once. It waits for the first token, which brings the count of cached tokens."""
         if self._started:
             return b""
         self._started = True
@@ -94,7 +93,8 @@ class MessageWriter(Writer):
         return named_event("message_start", message=self._envelope | empty)
 
     def _open_block(self, kind: Kind, text: str) -> bytes:
-        self._open, self._index = "arguments" if kind == "call" else kind, self._index + 1
+        self._open = "arguments" if kind == "call" else kind
+        self._index += 1
         return named_event("content_block_start", index=self._index, content_block=_block(kind, text))
 
     def _add(self, delta_type: str, field: str, text: str) -> bytes:
@@ -127,13 +127,9 @@ class MessageWriter(Writer):
         }
 
 
-def _block(kind: Kind, text: str) -> dict[str, Any]:
+def _block(kind: Kind, text: str, signature: str = "") -> dict[str, Any]:
     if kind == "call":
-        return {"type": "tool_use", "id": _new_id("toolu"), "name": text, "input": {}}
+        return {"type": "tool_use", "id": new_id("toolu"), "name": text, "input": {}}
     if kind == "reasoning":
-        return {"type": "thinking", "thinking": text, "signature": ""}
+        return {"type": "thinking", "thinking": text, "signature": signature}
     return {"type": "text", "text": text}
-
-
-def _new_id(prefix: str) -> str:
-    return f"{prefix}_{secrets.token_hex(12)}"

@@ -1,4 +1,4 @@
-"""The body of /v1/chat/completions, and its translation."""
+"""The body of /v1/chat/completions, and its translation into a `ChatRequest`."""
 
 from dataclasses import replace
 from typing import Any, ClassVar, Literal, Self
@@ -6,11 +6,11 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import AliasChoices, Field, ModelWrapValidatorHandler, PrivateAttr, model_validator
 
 from pagemill.engine.ipc.messages import MAX_TOP_LOGPROBS
-from pagemill.server.api.common.content import ROLES, Parts, said
+from pagemill.server.api.common.content import ROLES, Parts, message_fields
 from pagemill.server.api.common.prompt_fields import ChatGeneration, PromptFields
 from pagemill.server.api.common.tools import ToolName, custom_function
 from pagemill.server.chat.prompts.conversation import past_call
-from pagemill.server.chat.request import ChatRequest, Function, Message
+from pagemill.server.chat.request import ChatRequest, Function, Message, ToolMode
 from pagemill.server.errors import ApiError
 from pagemill.server.fields.base import MAX_MESSAGES, MAX_TOOLS, Body, JsonObject
 from pagemill.server.fields.foreign import EMPTY
@@ -31,7 +31,7 @@ class ToolCall(Body):
     id: str = ""
     function: CalledFunction
 
-    def plain(self) -> dict[str, Any]:
+    def converted(self) -> dict[str, Any]:
         return past_call(self.id, self.function.name, self.function.arguments)
 
 
@@ -39,12 +39,12 @@ class CustomCall(Body):
     id: str = ""
     custom: CalledCustom
 
-    def plain(self) -> dict[str, Any]:
+    def converted(self) -> dict[str, Any]:
         return past_call(self.id, self.custom.name, {"input": self.custom.input})
 
 
 def _image_part(image: Any) -> dict[str, Any]:
-    """Takes bare base64, a URL, or a whole part."""
+    """Converts an entry of Ollama's `images` into a content part. It may be bare base64, a URL, or a part."""
     if isinstance(image, dict):
         image = image.get("image_url", image)
     elif isinstance(image, str) and ":" not in image:
@@ -68,8 +68,8 @@ class ChatMessage(Body):
     )
 
     @classmethod
-    def in_own_fields(cls, data: dict[str, Any]) -> dict[str, Any]:
-        """Ollama keeps a message's reasoning in `thinking`, and shows its `images` before its text."""
+    def translate_fields(cls, data: dict[str, Any]) -> dict[str, Any]:
+        """Translates Ollama's fields: `thinking` holds a message's reasoning, and `images` go before its text."""
         if isinstance(data.get("thinking"), str):
             data.setdefault("reasoning", data["thinking"])
         if (images := data.get("images")) in EMPTY:
@@ -82,20 +82,23 @@ class ChatMessage(Body):
 
     @model_validator(mode="before")
     @classmethod
-    def _asks_something(cls, data: Any) -> Any:
-        """Sees the nulls, which are dropped later. A misspelt key would else be answered as an empty question."""
+    def _requires_content(cls, data: Any) -> Any:
+        """Refuses a user message without `content`, so that a misspelt key is not answered as an empty question.
+
+        This runs before nulls are dropped, so `"content": null` is accepted.
+        """
         if isinstance(data, dict) and data.get("role") == "user" and "content" not in data:
             raise ValueError("a user's message needs the field content")
         return data
 
-    def plain(self, place: str) -> Message:
-        message = {"role": ROLES.get(self.role, self.role), **said(self.content, place)}
+    def converted(self, place: str) -> Message:
+        message = {"role": ROLES.get(self.role, self.role), **message_fields(self.content, place)}
         optional = {
             "content": message["content"] or self.refusal,
             "name": self.name,
             "tool_call_id": self.tool_call_id,
             "reasoning_content": self.reasoning_content or self.reasoning,
-            "tool_calls": [call.plain() for call in self.tool_calls],
+            "tool_calls": [call.converted() for call in self.tool_calls],
         }
         return message | {key: value for key, value in optional.items() if value}
 
@@ -110,9 +113,10 @@ class FunctionTool(Body):
 class Tool(Body):
     type: Literal["function"] = "function"
     function: FunctionTool
-    _shown: dict[str, Any] = PrivateAttr()  # the client's own keys in their order, as transformers would show them
+    # This keeps the client's keys in their order, so that the prompt matches the one that transformers renders.
+    _shown: dict[str, Any] = PrivateAttr()
 
-    def plain(self) -> Function:
+    def converted(self) -> Function:
         return Function(self.function.name, self.function.parameters, self.function.strict, self._shown)
 
     @model_validator(mode="wrap")
@@ -142,7 +146,7 @@ class CustomTool(Body):
     type: Literal["custom"] = "custom"
     custom: Custom
 
-    def plain(self) -> Function:
+    def converted(self) -> Function:
         return custom_function(self.custom.name, self.custom.description, self.custom.format.grammar.definition)
 
 
@@ -166,7 +170,7 @@ class AllowedTools(Body):
 
 
 class Conversation(PromptFields):
-    """All that decides the prompt."""
+    """The fields that determine the prompt. /tokenize takes them too."""
 
     messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     system: str | Parts = Field("", description="A system message that precedes the others.")
@@ -175,10 +179,10 @@ class Conversation(PromptFields):
     continue_final_message: bool = False
 
     def chat_request(self) -> ChatRequest:
-        system = [{"role": "system", **said(self.system, "system")}] if self.system else []
+        system = [{"role": "system", **message_fields(self.system, "system")}] if self.system else []
         return ChatRequest(
-            system + [message.plain(f"messages[{at}]") for at, message in enumerate(self.messages)],
-            [tool.plain() for tool in self.tools],
+            system + [message.converted(f"messages[{at}]") for at, message in enumerate(self.messages)],
+            [tool.converted() for tool in self.tools],
             effort=self.effort,
             template_variables=self.template_variables,
             pixel_bounds=self.mm_processor_kwargs,
@@ -202,7 +206,7 @@ class ChatBody(ChatGeneration, Conversation):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     prompt_logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
-    tool_choice: Literal["none", "auto", "required"] | NamedTool | AllowedTools = "auto"
+    tool_choice: ToolMode | NamedTool | AllowedTools = "auto"
     parallel_tool_calls: bool = True
 
     def prompt_top_logprobs(self) -> tuple[int | None, int | None]:
@@ -212,15 +216,20 @@ class ChatBody(ChatGeneration, Conversation):
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
         choice = self.tool_choice
-        subset = choice.allowed_tools if isinstance(choice, AllowedTools) else None
-        named = subset.tools if subset else [choice] if isinstance(choice, NamedTool) else None
+        mode: ToolMode
+        if isinstance(choice, AllowedTools):
+            mode, named = choice.allowed_tools.mode, choice.allowed_tools.tools
+        elif isinstance(choice, NamedTool):
+            mode, named = "required", [choice]
+        else:
+            mode, named = choice, None
         return replace(
             super().chat_request(),
             generation=self,
             max_tokens=self.max_completion_tokens or self.max_tokens,
             logprobs=self.top_logprobs if self.logprobs else None,
             prompt_logprobs=self.prompt_logprobs,
-            tool_choice=choice if isinstance(choice, str) else subset.mode if subset else "required",
+            tool_choice=mode,
             allowed_tools=None if named is None else [tool.function.name for tool in named],
             parallel_calls=self.parallel_tool_calls and not isinstance(choice, NamedTool),
             thinking_budget=self.thinking_budget,

@@ -1,4 +1,4 @@
-"""Chat's wording of a call to a `custom` tool, which the model writes as a call to a function of one string."""
+"""Formats calls to `custom` tools, which the model writes as calls to a function with one string parameter."""
 
 from typing import Any
 
@@ -6,21 +6,30 @@ from pagemill.server.api.common.tools import custom_input
 
 
 class CustomCalls:
-    """Of one choice. The string is known only when the arguments are whole, so a stream gets the call in one piece."""
+    """Rewrites the custom tool calls of one choice.
+
+    The input string is known only when the arguments are complete, so a stream gets each such call in one piece.
+    """
 
     def __init__(self, names: set[str]) -> None:
         self._names = names
-        self._held: list[dict[str, Any]] = []  # the deltas of an unfinished call
+        # These are the deltas of the unfinished custom tool call.
+        self._held: list[dict[str, Any]] = []
 
-    def reword(self, message: dict[str, Any], last: bool) -> None:
+    def rewrite(self, message: dict[str, Any], last: bool) -> None:
         """Changes a whole message, or a delta of one, in place."""
         calls = []
         for call in message.pop("tool_calls", ()):
             name = call["function"].get("name")
             if name is not None:
                 calls += self._release()
-            (self._held if self._held or name in self._names else calls).append(call)
-        if calls := calls + (self._release() if last else []):
+            if self._held or name in self._names:
+                self._held.append(call)
+            else:
+                calls.append(call)
+        if last:
+            calls += self._release()
+        if calls:
             message["tool_calls"] = calls
 
     def _release(self) -> list[dict[str, Any]]:

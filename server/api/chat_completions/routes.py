@@ -1,4 +1,4 @@
-"""/v1/chat/completions."""
+"""The route /v1/chat/completions, and the writer of its replies."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from fastapi import APIRouter, Request, Response
 
 from pagemill.server.api.chat_completions.body import ChatBody, CustomTool
 from pagemill.server.api.chat_completions.custom_calls import CustomCalls
-from pagemill.server.api.common.bodies import described
+from pagemill.server.api.common.bodies import openapi_body
 from pagemill.server.api.common.choices import ChoicesWriter
 from pagemill.server.api.common.logprobs import chat_logprobs, prompt_logprobs
 from pagemill.server.api.common.serving import respond
@@ -17,7 +17,7 @@ from pagemill.server.submission import chat_submission
 router = APIRouter()
 
 
-@router.post("/v1/chat/completions", openapi_extra=described(ChatBody))
+@router.post("/v1/chat/completions", openapi_extra=openapi_body(ChatBody))
 async def chat_completions(http: Request) -> Response:
     return await respond(http, ChatBody, chat_submission, ChatWriter)
 
@@ -25,27 +25,29 @@ async def chat_completions(http: Request) -> Response:
 class ChatWriter(ChoicesWriter[ChatBody]):
     def __init__(self, body: ChatBody, reply: Reply) -> None:
         super().__init__(body, reply, "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion")
-        self._calls = [0] * body.n  # begun so far, in each choice
+        # This counts the tool calls that each choice has begun.
+        self._calls = [0] * body.n
         self._started = 0
         custom = {tool.custom.name for tool in body.tools if isinstance(tool, CustomTool)}
         self._custom = [CustomCalls(custom) for _ in range(body.n)] if custom else []
 
     def events(self, delta: Delta) -> bytes:
-        """The openai package fails unless choices first appear in the order of their indexes."""
+        """Announces any skipped choices first, since the openai package needs them to appear in index order."""
         if not delta.first:
             return super().events(delta)
         earlier = [Delta(index) for index in range(self._started, delta.index)]
-        delta.first, self._started = delta.index >= self._started, max(self._started, delta.index + 1)
+        delta.first = delta.index >= self._started
+        self._started = max(self._started, delta.index + 1)
         return b"".join(map(super().events, [*earlier, delta]))
 
     def choice(self, delta: Delta) -> dict[str, Any]:
         body = self._body
-        worded = self._delta(delta) if body.stream else message(delta)
+        formatted = self._delta(delta) if body.stream else message(delta)
         if self._custom:
-            self._custom[delta.index].reword(worded, last=bool(delta.finish))
+            self._custom[delta.index].rewrite(formatted, last=bool(delta.finish))
         choice: dict[str, Any] = {
             "index": delta.index,
-            "delta" if body.stream else "message": worded,
+            "delta" if body.stream else "message": formatted,
             "logprobs": None,
             **self.ending(delta),
         }
@@ -64,16 +66,18 @@ class ChatWriter(ChoicesWriter[ChatBody]):
         return about
 
     def _delta(self, delta: Delta) -> dict[str, Any]:
-        worded: dict[str, Any] = {"role": "assistant", "content": ""} if delta.first else {}
-        for kind, text in delta.pieces if len(delta.pieces) < 2 else joined(delta.pieces):
+        formatted: dict[str, Any] = {"role": "assistant", "content": ""} if delta.first else {}
+        for kind, text in joined(delta.pieces):
             if kind == "content":
-                worded["content"] = worded.get("content", "") + text
+                formatted["content"] = formatted.get("content", "") + text
             elif kind == "reasoning":
-                worded["reasoning_content"] = worded["reasoning"] = text
+                formatted["reasoning_content"] = formatted["reasoning"] = text
             elif kind == "call":
-                worded.setdefault("tool_calls", []).append({"index": self._calls[delta.index], **tool_call(text, "")})
+                formatted.setdefault("tool_calls", []).append(
+                    {"index": self._calls[delta.index], **tool_call(text, "")}
+                )
                 self._calls[delta.index] += 1
             else:
-                calls = worded.setdefault("tool_calls", [{"index": self._calls[delta.index] - 1, "function": {}}])
+                calls = formatted.setdefault("tool_calls", [{"index": self._calls[delta.index] - 1, "function": {}}])
                 calls[-1]["function"]["arguments"] = text
-        return worded
+        return formatted

@@ -21,20 +21,24 @@ T = TypeVar("T")
 
 
 async def prepare(http: Request, kind: type[B], work: Callable[[B, Text, EngineInfo], T]) -> tuple[B, T]:
-    """The checked body, and what `work` makes of it."""
+    """Validates the body as `kind` and runs `work` on it, both in a thread. Returns the body and the result."""
     raw, state = await http.body(), http.app.state
     info = state.link.info
     if state.text.images:
-        state.text.images.follow(info)
+        state.text.images.limit_to(info)
 
     def read() -> tuple[B, Text, T | None]:
         body = read_body(raw, kind)
         body.model = body.model or state.names.base[0]
-        text = state.names.text(body.model, state.text)  # an unknown name is refused before any work
+        # This refuses an unknown model name before any work is done.
+        text = state.names.text(body.model, state.text)
         if isinstance(body, Generation):
             # Every key's digest has the same length, so no salt can reach into the cache of another key.
             body.cache_salt = key_digest(http) + body.cache_salt
-        return body, text, None if text.images and shows_images(body) else run(body, text)
+        if text.images and shows_images(body):
+            # Images may be slow to download, so their requests go to a separate thread pool.
+            return body, text, None
+        return body, text, run(body, text)
 
     def run(body: B, text: Text) -> T:
         try:
@@ -47,7 +51,8 @@ async def prepare(http: Request, kind: type[B], work: Callable[[B, Text, EngineI
         made = await in_thread(len(raw), lambda: run(body, text), images=True)
     template = state.names.text(body.model, state.text).template
     if (template and template.source) != (text.template and text.template.source):
-        return await prepare(http, kind, work)  # the adapter was replaced meanwhile, and its template with it
+        # The adapter and its chat template were replaced while the prompt was being built.
+        return await prepare(http, kind, work)
     return body, made
 
 
@@ -60,14 +65,14 @@ def read_body(raw: bytes, kind: type[Any]) -> Any:
     try:
         data = read_json(raw)
     except TooManyValues as error:
-        raise ApiError(400, f"The body {error}. Send less in one call.") from None
+        raise ApiError(400, f"The body {error}. Send less in one request.") from None
     except ValueError as error:
         raise ApiError(400, f"The body is not valid JSON: {error}.") from None
     return parse(kind, data)
 
 
-def described(kind: type[Body]) -> dict[str, Any]:
-    """For a route's `openapi_extra`."""
+def openapi_body(kind: type[Body]) -> dict[str, Any]:
+    """Returns a route's `openapi_extra`, which documents its body with every `$ref` inlined."""
     schema = kind.model_json_schema()
     definitions = schema.pop("$defs", {})
 

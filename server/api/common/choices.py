@@ -1,4 +1,4 @@
-"""What chat and completions word alike: a list of choices in an envelope, with usage."""
+"""The reply format that chat completions and completions share: a list of choices, with usage."""
 
 import secrets
 import time
@@ -28,19 +28,20 @@ class ChoicesWriter(Writer, Generic[B]):
             "created": int(time.time()),
             "model": body.model,
         }
-        self._head = b'data: %b,"choices":[' % encode(self._envelope)[:-1]  # the same in every event, so encoded once
+        # Every event starts with these bytes, so they are encoded only once.
+        self._head = b'data: %b,"choices":[' % encode(self._envelope)[:-1]
 
     @abstractmethod
     def choice(self, delta: Delta) -> dict[str, Any]: ...
 
     def ending(self, delta: Delta) -> dict[str, Any]:
-        """A choice's `finish_reason` and, once it has one, the client's stop string or stop token that ended it."""
+        """Returns a choice's `finish_reason`, and its `stop_reason` once it has finished."""
         if not delta.finish:
             return {"finish_reason": None}
         return {"finish_reason": delta.finish, "stop_reason": self.reply.stop_reason(delta)}
 
     def about_prompt(self) -> dict[str, Any]:
-        """Further fields of the whole reply, and of each choice's first event."""
+        """Returns the fields about the prompt that go in a whole reply, or in each choice's first event."""
         return {}
 
     def prompt_bytes(self, index: int) -> int:
@@ -49,15 +50,16 @@ class ChoicesWriter(Writer, Generic[B]):
         return len(request.prompt) * token_bytes(request.prompt_logprobs) if echoed else 0
 
     def whole(self, choices: list[Delta]) -> Any:
-        # One at a time: a choice takes less memory as JSON, and no other thread runs while it is encoded.
-        worded = [msgspec.Raw(encode(self.choice(choice))) for choice in choices]
-        return self._envelope | {"choices": worded, "usage": self.reply.usage()} | self.about_prompt()
+        # Choices are encoded one at a time, because the encoder holds the GIL and JSON is smaller than objects.
+        formatted = [msgspec.Raw(encode(self.choice(choice))) for choice in choices]
+        return self._envelope | {"choices": formatted, "usage": self.reply.usage()} | self.about_prompt()
 
     def events(self, delta: Delta) -> bytes:
         extra = self.about_prompt() if delta.first else {}
         if self._options.continuous_usage_stats:
             extra["usage"] = self.reply.usage()
-        return b"%b%b]%b\n\n" % (self._head, encode(self.choice(delta)), b"," + encode(extra)[1:] if extra else b"}")
+        tail = b"," + encode(extra)[1:] if extra else b"}"
+        return b"%b%b]%b\n\n" % (self._head, encode(self.choice(delta)), tail)
 
     def closing(self) -> bytes:
         return b'%b],"usage":%b}\n\n' % (self._head, encode(self.reply.usage())) if self._options.include_usage else b""

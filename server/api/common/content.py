@@ -1,4 +1,4 @@
-"""The parts of a message's content. The text and media of every protocol pass through `said`."""
+"""The parts of a message's content. Every API converts its text and media with `message_fields`."""
 
 from collections.abc import Sequence
 from itertools import groupby
@@ -12,9 +12,10 @@ from pagemill.server.fields.base import MAX_MESSAGES, Body
 
 ROLES = {"developer": "system", "function": "tool"}
 TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
-THOUGHT_PARTS = ("thinking", "reasoning")
+REASONING_PARTS = ("thinking", "reasoning")
 IMAGE_PARTS = ("image_url", "input_image", "image", "image_pil", "computer_screenshot")
-NESTS = ("messages", "input", "content", "output", "source")  # the keys under which parts lie
+# Content parts may be nested under these keys of a body.
+NESTING_KEYS = ("messages", "input", "content", "output", "source")
 MEDIA = ("image", "audio", "video", "file", "document", "screenshot")
 
 
@@ -27,17 +28,18 @@ class Part(Body):
     text: str | None = None
     refusal: str | None = None
     thinking: str | None = None
-    # Of any kind, since an image that cannot be used is not refused in a tool's result.
+    # This takes any type, since an unusable image in a tool result becomes a note for the model instead of an error.
     image_url: Any = Field(default=None, validation_alias=AliasChoices("image_url", "image", "image_pil", "url"))
     transformations: Transformations = Transformations()
 
     @property
     def medium(self) -> str | None:
-        """None unless the part is an attachment."""
+        """The kind of attachment, such as "image" or "audio", or None if the part is not an attachment."""
         if self.type in IMAGE_PARTS:
             return "image"
         medium = next((medium for medium in MEDIA if medium in self.type), None)
-        return "attachment" if medium == "image" else medium  # such as image_embeds, which holds no image to read
+        # A type such as image_embeds holds no image that can be read.
+        return "attachment" if medium == "image" else medium
 
     def image_source(self) -> object:
         return self.image_url.get("url") if isinstance(self.image_url, dict) else self.image_url
@@ -54,36 +56,39 @@ class Part(Body):
 Parts = Annotated[list[Part], Field(max_length=MAX_MESSAGES, fail_fast=True)]
 
 
-def said(content: str | Sequence[Part], place: str, between: str = "") -> Message:
-    """The fields of a message that its content gives. `place` is what errors call the message.
+def message_fields(content: str | Sequence[Part], place: str, between: str = "") -> Message:
+    """Converts content into a message's text, reasoning and attachments. `place` names the message in errors.
 
-    `between` separates texts only: as in the chat template, nothing stands between an image and its neighbours.
+    `between` separates only text parts. As in the chat template, nothing separates an image from its neighbours.
     """
     if isinstance(content, str):
         return {"content": content}
-    spoken = [part for part in content if part.type not in THOUGHT_PARTS]
-    text = "".join(
-        IMAGE_MARK * len(list(run)) if attached else between.join(part.as_text(place) for part in run)
-        for attached, run in groupby(spoken, lambda part: part.medium is not None)
-    )
-    attachments = [
-        Attachment(medium, part.image_source(), place, part.transformations.oversized_image == "downsize")
-        for part in spoken
-        if (medium := part.medium)
-    ]
-    thought = "\n".join(part.thinking or part.text or "" for part in content if part.type in THOUGHT_PARTS)
-    return {"content": text} | {
-        key: value for key, value in (("reasoning_content", thought), ("attachments", attachments)) if value
-    }
+    visible = [part for part in content if part.type not in REASONING_PARTS]
+    texts = []
+    for attached, group in groupby(visible, lambda part: part.medium is not None):
+        run = list(group)
+        texts.append(IMAGE_MARK * len(run) if attached else between.join(part.as_text(place) for part in run))
+    message: Message = {"content": "".join(texts)}
+    if reasoning := "\n".join(part.thinking or part.text or "" for part in content if part.type in REASONING_PARTS):
+        message["reasoning_content"] = reasoning
+    for part in visible:
+        if part.medium:
+            may_shrink = part.transformations.oversized_image == "downsize"
+            attachment = Attachment(part.medium, part.image_source(), place, may_shrink)
+            message.setdefault("attachments", []).append(attachment)
+    return message
 
 
 def shows_images(body: Body) -> bool:
-    """Whether a body of any protocol has an image part anywhere."""
-    level: list[Any] = [body]
-    while level := [
-        vars(each) if isinstance(each, Body) else each for each in level if isinstance(each, Body | dict | list)
-    ]:
-        if any(isinstance(each, dict) and each.get("type") in IMAGE_PARTS for each in level):
-            return True
-        level = [inner for each in level for inner in (map(each.get, NESTS) if isinstance(each, dict) else each)]
+    """Returns whether the body of any API has an image part, at any depth."""
+    waiting: list[Any] = [body]
+    while waiting:
+        each = waiting.pop()
+        if isinstance(each, list):
+            waiting += each
+        elif isinstance(each, Body | dict):
+            fields = each if isinstance(each, dict) else vars(each)
+            if fields.get("type") in IMAGE_PARTS:
+                return True
+            waiting += [fields[key] for key in NESTING_KEYS if key in fields]
     return False

@@ -1,4 +1,4 @@
-"""What differs between families of routes outside their bodies: the key's header, an error's shape, a stream's end."""
+"""What an API defines outside its bodies: its headers, its error format, and the end of its streams."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,12 +8,13 @@ from starlette.responses import Response
 
 from pagemill.server.errors import ApiError
 
-KEY_HEADERS = {b"authorization": b"bearer ", b"x-api-key": b""}  # each with what precedes the key
+# An API key may come in any of these headers, after the given prefix.
+KEY_HEADERS = {b"authorization": b"bearer ", b"x-api-key": b""}
 ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
 
 
 class Dialect:
-    """OpenAI's, which every route speaks unless it has its own."""
+    """OpenAI's conventions, which every route follows unless its API overrides them."""
 
     id_headers: tuple[bytes, ...] = (b"x-request-id",)
     stream_end = b"data: [DONE]\n\n"
@@ -26,7 +27,8 @@ class Dialect:
         return b"data: %b\n\n" % msgspec.json.encode(self.error_body(error))
 
     def error_response(self, error: ApiError, headers: Mapping[str, str] | None = None) -> Response:
-        headers = {**({"retry-after": "1"} if error.status in (429, 503) else {}), **(headers or {})}
+        retry = {"retry-after": "1"} if error.status in (429, 503) else {}
+        headers = {**retry, **(headers or {})}
         return Response(msgspec.json.encode(self.error_body(error)), error.status, headers, "application/json")
 
 
@@ -34,5 +36,5 @@ OPENAI = Dialect()
 
 
 def named_event(name: str, /, **fields: Any) -> bytes:
-    """A server-sent event whose data repeats its name, as Messages and Responses have them."""
+    """Encodes a server-sent event whose data repeats its name as `type`, as the Messages and Responses APIs do."""
     return b"event: %b\ndata: %b\n\n" % (name.encode(), msgspec.json.encode({"type": name, **fields}))

@@ -1,4 +1,4 @@
-"""Logprobs in their three wordings: chat's, completions', and vLLM's `prompt_logprobs`."""
+"""Formats logprobs for chat completions, for completions, and for vLLM's `prompt_logprobs`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,10 +6,12 @@ from typing import Any
 from pagemill.engine.ipc.messages import Logprob
 from pagemill.server.text.tokenizer import Detokenizer, Tokenizer
 
-FLOOR = -9999.0  # JSON has no infinity; OpenAI writes this
+# JSON has no infinity, so OpenAI reports this as the lowest logprob.
+FLOOR = -9999.0
 
 
-Label = Callable[[int], str]  # a token's name
+# A label function gives the text by which logprobs name a token id.
+Label = Callable[[int], str]
 
 
 def id_label(token: int) -> str:
@@ -28,7 +30,7 @@ def chat_logprobs(tokenizer: Tokenizer, label: Label, tokens: list[int], logprob
 
 
 class CompletionLogprobs:
-    """Of one choice. Keeps count of where each token starts in the text."""
+    """Formats the logprobs of one choice, and tracks the offset at which each token starts in the text."""
 
     def __init__(self, tokenizer: Tokenizer, label: Label, hidden: frozenset[int], alternatives: int) -> None:
         self._label = label
@@ -38,7 +40,7 @@ class CompletionLogprobs:
         self._offset = 0
 
     def next(self, tokens: list[int], logprobs: Sequence[Logprob | None], echoed: int) -> dict[str, Any]:
-        """The first `echoed` tokens are the prompt's, whose special tokens are always shown."""
+        """Formats the next tokens. The first `echoed` are the prompt's, whose special tokens are always shown."""
         offsets = []
         for index, token in enumerate(tokens):
             offsets.append(self._offset)
@@ -53,7 +55,7 @@ class CompletionLogprobs:
 
     def _top(self, token: int, logprob: Logprob) -> dict[str, float]:
         top: dict[str, float] = {}
-        for each, value in _best_and_own(token, logprob, self._alternatives):
+        for each, value in _top_and_actual(token, logprob, self._alternatives):
             top.setdefault(self._label(each), max(value, FLOOR))
         return top
 
@@ -61,15 +63,13 @@ class CompletionLogprobs:
 def prompt_logprobs(tokenizer: Tokenizer, prompt: list[int], logprobs: list[Logprob], alternatives: int) -> list[Any]:
     def position(token: int, logprob: Logprob) -> dict[int, Any]:
         entries: dict[int, Any] = {}
-        for rank, (each, value) in enumerate(_best_and_own(token, logprob, alternatives), 1):
-            known = rank if rank <= alternatives else None
-            entries.setdefault(
-                each, {"logprob": max(value, FLOOR), "rank": known, "decoded_token": tokenizer.label(each)}
-            )
+        for rank, (each, value) in enumerate(_top_and_actual(token, logprob, alternatives), 1):
+            entry = {"logprob": max(value, FLOOR), "rank": rank if rank <= alternatives else None}
+            entries.setdefault(each, entry | {"decoded_token": tokenizer.label(each)})
         return entries
 
     return [None, *map(position, prompt[1:], logprobs)]
 
 
-def _best_and_own(token: int, logprob: Logprob, alternatives: int) -> list[tuple[int, float]]:
+def _top_and_actual(token: int, logprob: Logprob, alternatives: int) -> list[tuple[int, float]]:
     return [*zip(logprob.top_tokens[:alternatives], logprob.top_values), (token, logprob.value)]

@@ -13,7 +13,8 @@ from pagemill.server.text.template import Effort
 
 def _template_variables(variables: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(variables.get("enable_thinking"), bool | None):
-        raise ValueError("enable_thinking should be true or false")  # templates take "false" and 0 for unset
+        # Templates would treat "false" and 0 as if the variable were not set.
+        raise ValueError("enable_thinking should be true or false")
     return {name: value for name, value in variables.items() if value is not None}
 
 
@@ -24,14 +25,14 @@ def _thinking_object(given: Any) -> Any:
 
 
 class Thinking(Body):
-    """Anthropic's switch. Its `between_tools` means that the model does not reason."""
+    """Anthropic's `thinking` field. The type `between_tools` turns reasoning off here."""
 
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     budget_tokens: int | None = Field(default=None, ge=0)
 
 
 class Reasoning(Body):
-    """OpenAI's `effort`, and the fields that OpenRouter adds."""
+    """OpenAI's `reasoning` field, with the keys that OpenRouter adds."""
 
     effort: Effort | None = None
     enabled: bool | None = None
@@ -53,7 +54,7 @@ class PromptFields(Body):
 
     @property
     def thinking_switch(self) -> bool | None:
-        """None leaves it to the effort and the template."""
+        """Whether the client turned reasoning on or off. None leaves that to the effort and the template."""
         if self.enable_thinking is not None:
             return self.enable_thinking
         if self.thinking:
@@ -68,7 +69,7 @@ class PromptFields(Body):
 
 
 class ChatGeneration(Generation, PromptFields):
-    """What the three routes that answer a conversation share."""
+    """The fields that Chat Completions, Responses and Messages share."""
 
     thinking_token_budget: int | None = Field(None, ge=-1, description="-1 is no limit.")
 

@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from pagemill.server.api.common.bodies import key_digest, prepare
 from pagemill.server.api.common.dialect import OPENAI
-from pagemill.server.api.common.sizes import bounded, token_bytes
+from pagemill.server.api.common.sizes import build_within_limits, token_bytes
 from pagemill.server.engine_client.link import EngineLink, Rerun, Stream
 from pagemill.server.errors import ApiError
 from pagemill.server.logs.requests import note_error, note_reply
@@ -23,14 +23,15 @@ from pagemill.server.text.tokenizer import Tokenizer
 from pagemill.server.threads import in_thread
 
 KEEP_ALIVE_SECONDS = 15.0
-LARGE_BYTES = 2**16  # a reply or an event of about this size or more is worded in a thread
+# A reply or an event of at least this size is serialised in a thread, off the event loop.
+LARGE_BYTES = 2**16
 _HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
 
 encode = msgspec.json.Encoder().encode
 
 
 class Writer(ABC):
-    """One route's wording of a reply."""
+    """Formats a reply for one API, either whole or as server-sent events."""
 
     dialect = OPENAI
 
@@ -41,7 +42,7 @@ class Writer(ABC):
     def events(self, delta: Delta) -> bytes: ...
 
     def prompt_bytes(self, index: int) -> int:
-        """Roughly how much a choice says about its prompt."""
+        """Estimates how many bytes of a choice are about its prompt, such as echoed text and prompt logprobs."""
         return 0
 
     def opening(self) -> bytes:
@@ -61,15 +62,16 @@ def json_response(data: Any) -> Response:
     return Response(encode(data), media_type="application/json")
 
 
-async def respond(http: Request, kind: type[Any], build: Builder, wording: Callable[[Any, Reply], Writer]) -> Response:
-    """Reads a body of this `kind`, runs what `build` makes of it, and words the reply."""
-    body, submission = await prepare(http, kind, lambda body, *model: bounded(body, build, *model))
-    submission = submission.through(http.app.state.names.adapter(body.model))
-    submission = submission.for_key(key_digest(http))
+async def respond(
+    http: Request, kind: type[Any], build: Builder, writer_class: Callable[[Any, Reply], Writer]
+) -> Response:
+    """Reads a body of this `kind`, runs the submission that `build` makes of it, and sends the reply."""
+    body, submission = await prepare(http, kind, lambda body, *model: build_within_limits(body, build, *model))
+    submission = submission.with_adapter(http.app.state.names.adapter(body.model)).for_key(key_digest(http))
     if body.stream:
-        return _EventStream(http, submission, partial(wording, body))
+        return _EventStream(http, submission, partial(writer_class, body))
     reply, choices = await complete(http.app.state.link, submission, http.app.state.text.tokenizer)
-    writer = wording(body, reply)
+    writer = writer_class(body, reply)
     each_token = token_bytes(submission.requests[0].logprobs)
     size = sum(writer.prompt_bytes(choice.index) + each_token * len(choice.tokens) for choice in choices)
     if size >= LARGE_BYTES:
@@ -78,7 +80,7 @@ async def respond(http: Request, kind: type[Any], build: Builder, wording: Calla
 
 
 async def complete(link: EngineLink, submission: Submission, tokenizer: Tokenizer) -> tuple[Reply, list[Delta]]:
-    """Every choice, whole."""
+    """Runs a submission to its end, and returns every choice. It starts over if the engine is replaced meanwhile."""
     first = link.new_ids(submission.sequences)
     stream = link.submit(submission.numbered(first), streamed=False)
     try:
@@ -99,7 +101,7 @@ async def complete(link: EngineLink, submission: Submission, tokenizer: Tokenize
 
 
 class _EventStream(Response):
-    """Plain ASGI, with one write for all that a step brought. The middleware cancels it when the client leaves."""
+    """Streams events over plain ASGI, in one write per engine step. The middleware cancels it on a disconnect."""
 
     def __init__(self, http: Request, submission: Submission, writer_of: Callable[[Reply], Writer]) -> None:
         self._link, self._tokenizer = http.app.state.link, http.app.state.text.tokenizer
@@ -108,15 +110,17 @@ class _EventStream(Response):
         self.init_headers(_HEADERS)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # Submitted only here, next to the `finally` that frees it. A refusal still precedes the first byte.
+        # The request is submitted next to the `finally` that frees it. A refusal still precedes the first byte.
         first = self._link.new_ids(self._submission.sequences)
         stream = self._link.submit(self._submission.numbered(first))
         try:
             reply = Reply(self._submission, self._tokenizer, first, stream.finish)
             note_reply(reply)
-            for output in await stream.verdict() if self._submission.grammar_fields else ():
-                if output.finish == "error":
-                    raise failure(output, self._submission)
+            if self._submission.grammar_fields:
+                # Waiting for the grammar to compile lets a bad one get an HTTP error status.
+                for output in await stream.verdict():
+                    if output.finish == "error":
+                        raise failure(output, self._submission)
             writer = self._writer_of(reply)
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
             keeper = asyncio.create_task(_keep_alive(send, writer))
@@ -129,7 +133,7 @@ class _EventStream(Response):
         await send({"type": "http.response.body", "body": last + writer.dialect.stream_end})
 
     async def _relay(self, stream: Stream, reply: Reply, writer: Writer, send: Send) -> bytes:
-        """Gives the last events."""
+        """Sends events as the engine produces outputs, and returns the closing events without sending them."""
         if opening := writer.opening():
             await send({"type": "http.response.body", "body": opening, "more_body": True})
         events: list[bytes] = []
@@ -151,7 +155,7 @@ class _EventStream(Response):
 
 
 async def _keep_alive(send: Send, writer: Writer) -> None:
-    """Proxies close a connection that stays silent, as one does while its request waits."""
+    """Sends keep-alive events, since proxies close a connection that is silent while its request is queued."""
     while True:
         await asyncio.sleep(KEEP_ALIVE_SECONDS)
         await send({"type": "http.response.body", "body": writer.keep_alive(), "more_body": True})

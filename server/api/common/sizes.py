@@ -1,7 +1,7 @@
-"""How large a reply may become, which is settled before the engine does any work for it.
+"""Limits on a reply's size, which are checked before the engine does any work.
 
-What a reply says about a prompt costs the client nothing to ask for again, once for each choice. What is generated is
-held until the end, unless it is streamed.
+A small request can ask for its prompt, or the prompt's logprobs, to be repeated in every choice. Generated tokens are
+limited only if the reply is not streamed, because the server then holds them all until the end.
 """
 
 import contextlib
@@ -16,30 +16,41 @@ from pagemill.server.submission import Builder, Submission
 from pagemill.server.text import Text
 from pagemill.server.text.tokenizer import MAX_CHARACTERS, TooLong
 
-MAX_PROMPT_LOGPROBS, MAX_REPEATED_LOGPROBS = 2**21, 2**19  # values, alternatives included; the second with n above 1
-MAX_ECHOED_BYTES = 2**26  # of prompts' text and ids
-MAX_HELD_TOKENS, MAX_HELD_LOGPROBS = 2**24, 2**22  # generated, in a reply that is not streamed
-ID_BYTES, LOGPROB_BYTES = 8, 80  # about what each takes in JSON
+# These count the prompts' logprob values, top logprobs included. The second limit applies when n is above 1.
+MAX_PROMPT_LOGPROBS, MAX_REPEATED_LOGPROBS = 2**21, 2**19
+# This limits the prompt text and token ids that a reply repeats.
+MAX_ECHOED_BYTES = 2**26
+# These limit the generated tokens and logprobs in a reply that is not streamed.
+MAX_HELD_TOKENS, MAX_HELD_LOGPROBS = 2**24, 2**22
+# A token id and a logprob take about this many bytes in JSON.
+ID_BYTES, LOGPROB_BYTES = 8, 80
 
 
-def bounded(body: Generation, build: Builder, text: Text, info: EngineInfo) -> Submission:
-    """Refuses a call whose reply could be too large. A cap on tokens that the client did not set is lowered instead."""
+def build_within_limits(body: Generation, build: Builder, text: Text, info: EngineInfo) -> Submission:
+    """Builds the submission, and refuses it if its reply could be too large.
+
+    A default max_tokens is lowered instead.
+    """
     submission = build(body, text, info)
     prompt_tokens = sum(len(request.prompt) for request in submission.requests)
-    copies = 1 if submission.chat and not body.stream else body.n  # chat tells once, or in each choice's first event
-    echoed = ID_BYTES * prompt_tokens * body.return_token_ids * copies
+    # A whole chat reply describes its prompt once. Any other reply does so for each choice.
+    copies = 1 if submission.chat and not body.stream else body.n
+    echoed = ID_BYTES * prompt_tokens * copies if body.return_token_ids else 0
     _check_prompt_logprobs(prompt_tokens, copies, *body.prompt_top_logprobs())
     for prompt in body.echoed_prompts():
         size = len(prompt.encode()) if isinstance(prompt, str) else text.tokenizer.decoded_bytes(prompt)
         echoed += body.n * size
     if echoed > MAX_ECHOED_BYTES:
-        message = f"The reply would repeat more than {MAX_ECHOED_BYTES:,} bytes of prompts. Ask for less in one call."
+        message = f"The reply would repeat more than {MAX_ECHOED_BYTES:,} bytes of prompts. Ask for less at a time."
         raise ApiError(400, message, "return_token_ids" if body.return_token_ids else "echo")
     return submission if body.stream else _fit_generated(body, submission)
 
 
-def counted(encode: Callable[[int], list[int]], param: str) -> list[int]:
-    """`encode` is given a limit. A text longer than the context is fine: clients count tokens in order to cut it."""
+def tokenize_within_limit(encode: Callable[[int], list[int]], param: str) -> list[int]:
+    """Runs `encode` under the tokenizer routes' limit.
+
+    A text may be longer than the context, because clients count tokens in order to truncate it.
+    """
     with contextlib.suppress(TooLong):
         if len(tokens := encode(MAX_TOKENIZED)) <= MAX_TOKENIZED:
             return tokens
@@ -48,12 +59,12 @@ def counted(encode: Callable[[int], list[int]], param: str) -> list[int]:
 
 
 def token_bytes(alternatives: int | None) -> int:
-    """Roughly what a token adds to a reply, with so many alternatives in its logprobs, or with no logprobs."""
+    """Estimates the bytes that a token adds to a reply. `alternatives` counts top logprobs, or is None without any."""
     return ID_BYTES if alternatives is None else LOGPROB_BYTES * (alternatives + 1)
 
 
 def _check_prompt_logprobs(prompt_tokens: int, copies: int, echoed: int | None, asked: int | None) -> None:
-    """`echoed` and `asked` are the alternatives in the two wordings."""
+    """`echoed` and `asked` are the numbers of top logprobs that `echo` and `prompt_logprobs` give each token."""
     values = prompt_tokens * copies * sum(count + 1 for count in (echoed, asked) if count is not None)
     limit, rule = (MAX_REPEATED_LOGPROBS, " with n above 1") if copies > 1 else (MAX_PROMPT_LOGPROBS, "")
     if values > limit:

@@ -1,4 +1,4 @@
-"""What the protocols' tools share. A `custom` tool takes free text, which the model writes as one parameter."""
+"""Tool helpers that the APIs share. A `custom` tool takes free text, which the model writes as one parameter."""
 
 import logging
 from collections.abc import Iterable
@@ -29,7 +29,7 @@ def custom_function(name: str, description: str | None, grammar: Any) -> Functio
 
 
 def custom_input(arguments: str) -> str:
-    """The one string of a custom tool, even if the model gave it another name."""
+    """Extracts a custom tool's input string from its arguments, even if the model gave the parameter another name."""
     try:
         values = read_json(arguments)
     except ValueError:

@@ -1,10 +1,10 @@
-"""/v1/completions."""
+"""The route /v1/completions, and the writer of its replies."""
 
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from pagemill.server.api.common.bodies import described
+from pagemill.server.api.common.bodies import openapi_body
 from pagemill.server.api.common.choices import ChoicesWriter
 from pagemill.server.api.common.logprobs import CompletionLogprobs, prompt_logprobs
 from pagemill.server.api.common.serving import respond
@@ -15,7 +15,7 @@ from pagemill.server.reply import Delta, Reply
 router = APIRouter()
 
 
-@router.post("/v1/completions", openapi_extra=described(CompletionBody))
+@router.post("/v1/completions", openapi_extra=openapi_body(CompletionBody))
 async def completions(http: Request) -> Response:
     return await respond(http, CompletionBody, completion_submission, CompletionWriter)
 
@@ -37,7 +37,7 @@ class CompletionWriter(ChoicesWriter[CompletionBody]):
         return choice
 
     def _start(self, delta: Delta, choice: dict[str, Any]) -> None:
-        """Adds all that concerns the prompt."""
+        """Adds the echoed prompt, its token ids and its logprobs to a choice's first delta."""
         body, tokenizer, submission = self._body, self.reply.tokenizer, self.reply.submission
         index = delta.index // body.n
         prompt, scores = submission.requests[index].prompt, self.reply.prompt_logprobs[index]
@@ -50,8 +50,7 @@ class CompletionWriter(ChoicesWriter[CompletionBody]):
         if body.prompt_logprobs is not None:
             choice["prompt_logprobs"] = prompt_logprobs(tokenizer, prompt, scores, body.prompt_logprobs)
         if body.logprobs is not None:
-            logprobs = self._logprobs[delta.index] = CompletionLogprobs(
-                tokenizer, self._label, submission.hidden, body.logprobs
-            )
+            logprobs = CompletionLogprobs(tokenizer, self._label, submission.hidden, body.logprobs)
+            self._logprobs[delta.index] = logprobs
             echoed, echoed_scores = (prompt, [None, *scores]) if body.echo else ([], [])
             choice["logprobs"] = logprobs.next(echoed + delta.tokens, [*echoed_scores, *delta.logprobs], len(echoed))

@@ -6,7 +6,7 @@ from pagemill.engine.ipc.messages import EngineInfo, Request
 from pagemill.server.api.completions.body import CompletionBody
 from pagemill.server.chat.schemas.grammar import answer_grammar, serialised
 from pagemill.server.errors import ApiError, PromptTooLong
-from pagemill.server.fields.base import MAX_LISTED_IN_ALL, MAX_SEQUENCES
+from pagemill.server.fields.base import MAX_SEQUENCES
 from pagemill.server.submission import (
     Submission,
     base_request,
@@ -18,7 +18,10 @@ from pagemill.server.submission import (
 from pagemill.server.text import Text
 from pagemill.server.text.tokenizer import TooLong
 
-COMPLETION_TOKENS = 16  # This is OpenAI's default for max_tokens.
+# This is OpenAI's default for max_tokens.
+COMPLETION_TOKENS = 16
+# Each prompt gets a copy of logit_bias, stop_token_ids and bad_words. This limits the tokens in all the copies.
+MAX_LISTED_IN_ALL = 2**19
 
 
 def completion_submission(body: CompletionBody, text: Text, info: EngineInfo) -> Submission:

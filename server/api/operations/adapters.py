@@ -8,7 +8,7 @@ from fastapi.responses import PlainTextResponse
 from pydantic import Field
 
 from pagemill.engine.errors import StartupError
-from pagemill.server.api.common.bodies import described, read_body
+from pagemill.server.api.common.bodies import openapi_body, read_body
 from pagemill.server.errors import ApiError
 from pagemill.server.fields.base import Body
 from pagemill.server.names import ServedNames
@@ -29,9 +29,9 @@ class LoadBody(UnloadBody):
 B = TypeVar("B", bound=UnloadBody)
 
 
-@router.post("/v1/load_lora_adapter", openapi_extra=described(LoadBody))
+@router.post("/v1/load_lora_adapter", openapi_extra=openapi_body(LoadBody))
 async def load(http: Request) -> Response:
-    """Answers once the adapter has been read and checked. Until then its name means what it did."""
+    """Answers once the adapter has been read and checked. Until then, its name refers to the previous adapter."""
     body, state = await _body(http, LoadBody), http.app.state
     names, engine = state.names, state.link.engine
     _check_free(body, names)
@@ -40,20 +40,22 @@ async def load(http: Request) -> Response:
     except StartupError as error:
         raise ApiError(400, str(error), "lora_path") from None
     state.link.check_health()
-    spare = adapter
+    to_unload = adapter
     try:
         await engine.load_adapter(adapter.weights)
-        _check_free(body, names)  # another call may have taken it meanwhile
-        spare, names.adapters[body.lora_name] = names.adapters.get(body.lora_name), adapter
+        # Another request may have taken the name while the adapter was loading.
+        _check_free(body, names)
+        to_unload = names.adapters.get(body.lora_name)
+        names.adapters[body.lora_name] = adapter
     finally:
-        if spare:
-            engine.unload_adapter(spare.weights)
+        if to_unload:
+            engine.unload_adapter(to_unload.weights)
     return PlainTextResponse(f"The adapter {body.lora_name!r} is loaded.")
 
 
-@router.post("/v1/unload_lora_adapter", openapi_extra=described(UnloadBody))
+@router.post("/v1/unload_lora_adapter", openapi_extra=openapi_body(UnloadBody))
 async def unload(http: Request) -> Response:
-    """Requests that have begun are still served."""
+    """Unloads an adapter. Requests that already use it run to their end."""
     name, state = (await _body(http, UnloadBody)).lora_name, http.app.state
     if not (adapter := state.names.adapters.pop(name, None)):
         raise ApiError(404, f"No adapter is named {name!r}.", "lora_name")

@@ -1,4 +1,4 @@
-"""/v1/models."""
+"""The /v1/models routes, which list the base model and its LoRA adapters."""
 
 import time
 from typing import Any
@@ -30,7 +30,8 @@ def _card(name: str, state: State) -> dict[str, Any]:
         "object": "model",
         "created": _STARTED,
         "owned_by": "pagemill",
-        "root": state.settings.model or base,  # load testers fetch the tokenizer from here
+        # Load generators fetch the tokenizer by this name.
+        "root": state.settings.model or base,
         "parent": base if state.names.adapter(name) else None,
         "max_model_len": state.link.info.max_model_len,
     }

@@ -17,7 +17,8 @@ VERSION = metadata.version("pagemill")
 
 
 @router.api_route("/health", methods=["GET", "HEAD"])
-@router.api_route("/ping", methods=["GET", "HEAD", "POST"])  # SageMaker's name for it
+# SageMaker checks health at /ping.
+@router.api_route("/ping", methods=["GET", "HEAD", "POST"])
 async def health(request: Request) -> Response:
     request.app.state.link.check_health()
     return Response()
@@ -30,7 +31,7 @@ async def version() -> Response:
 
 @router.post("/reset_prefix_cache")
 async def reset_prefix_cache(request: Request) -> Response:
-    """The engine takes its commands in order, so any call that follows finds the cache empty."""
+    """The engine runs its commands in order, so any later request finds the cache empty."""
     request.app.state.link.check_health()
     request.app.state.link.engine.send(wire.ResetPrefixCache())
     return JSONResponse({"success": True})

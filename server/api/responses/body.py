@@ -1,4 +1,4 @@
-"""The body of /v1/responses, and its translation."""
+"""The body of /v1/responses, and its translation into a `ChatRequest`."""
 
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal
@@ -9,9 +9,9 @@ from pagemill.server.api.common.prompt_fields import ChatGeneration
 from pagemill.server.api.common.tools import log_hosted
 from pagemill.server.api.responses.items import Item, messages_of, opening_length
 from pagemill.server.api.responses.tools import Toolbox, ToolOrNamespace, full_name, offered_by
-from pagemill.server.chat.request import ChatRequest
+from pagemill.server.chat.request import ChatRequest, ToolMode
 from pagemill.server.errors import ApiError
-from pagemill.server.fields.base import MAX_MESSAGES, MAX_TOOLS, Body, JsonObject, parse
+from pagemill.server.fields.base import MAX_MESSAGES, MAX_TOOLS, Body, JsonObject
 from pagemill.server.fields.foreign import check_messages
 from pagemill.server.fields.sampling import Generation
 
@@ -64,7 +64,7 @@ class ResponsesBody(ChatGeneration):
     max_output_tokens: int | None = Field(None, ge=1)
     max_tokens: int | None = Field(None, ge=1, description="Another name for max_output_tokens.")
     tools: list[ToolOrNamespace] = Field([], max_length=MAX_TOOLS)
-    tool_choice: Literal["none", "auto", "required"] | ToolChoice = "auto"
+    tool_choice: ToolMode | ToolChoice = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     truncation: Literal["auto", "disabled"] = "disabled"
@@ -72,8 +72,8 @@ class ResponsesBody(ChatGeneration):
     metadata: JsonObject = {}
 
     @classmethod
-    def in_own_fields(cls, data: dict[str, Any]) -> dict[str, Any]:
-        data = super().in_own_fields(data)
+    def translate_fields(cls, data: dict[str, Any]) -> dict[str, Any]:
+        data = super().translate_fields(data)
         check_messages(data, "input")
         return data
 
@@ -95,19 +95,17 @@ class ResponsesBody(ChatGeneration):
         system = [{"role": "system", "content": text} for text in (self.system, self.instructions) if text]
         if not (messages := system + messages_of(self.items)):
             raise ApiError(400, "input is empty.", "input")
-        generation: Generation = self
-        if (wanted := self.text.format).type != "text":
-            schema = None if wanted.json_schema is None else {"schema": wanted.json_schema}
-            answer = parse(Generation, {"response_format": {"type": wanted.type, "json_schema": schema}})
-            generation = self.model_copy(update={"response_format": answer.response_format})
+        wanted = self.text.format
+        generation = self if wanted.type == "text" else self.with_response_format(wanted.type, wanted.json_schema)
         choice = self.tool_choice
         one = isinstance(choice, ToolChoice) and choice.type != "allowed_tools"
+        mode = choice if isinstance(choice, str) else choice.mode or "auto"
         return ChatRequest(
             messages,
             [tool.function for tool in self.toolbox.tools.values()],
             generation,
             max_tokens=self.max_output_tokens or self.max_tokens,
-            tool_choice=choice if isinstance(choice, str) else "required" if one else choice.mode or "auto",
+            tool_choice="required" if one else mode,
             allowed_tools=None if isinstance(choice, str) else choice.names(self.toolbox),
             parallel_calls=self.parallel_tool_calls and not one,
             effort=self.effort,

@@ -1,23 +1,22 @@
-"""The items of a Responses request, as the messages that chat templates take."""
+"""Converts the input items of a Responses request into the messages that chat templates take."""
 
-import json
 from itertools import takewhile
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, model_validator
 
-from pagemill.server.api.common.content import ROLES, Part, Parts, said
+from pagemill.server.api.common.content import ROLES, Part, Parts, message_fields
 from pagemill.server.api.responses.tools import BUILT_IN, ToolOrNamespace, full_name, offered_by
 from pagemill.server.chat.prompts.conversation import past_call
 from pagemill.server.chat.request import Message
 from pagemill.server.errors import ApiError
-from pagemill.server.fields.base import MAX_MESSAGES, MAX_TOOLS, Body, JsonObject, shallow
+from pagemill.server.fields.base import MAX_MESSAGES, MAX_TOOLS, Body, JsonObject, check_depth, to_json
 
-# Of hosted tools, and met in conversations that began at OpenAI. Each holds its own result.
+# Conversations that began at OpenAI may hold these calls to hosted tools. Each item includes its own result.
 HOSTED_CALLS = ("web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call", "mcp_call")
 HOSTED_ITEMS = ("mcp_list_tools", "mcp_approval_request", "mcp_approval_response")
 
-Json = Annotated[Any, AfterValidator(shallow)]
+Json = Annotated[Any, AfterValidator(check_depth)]
 
 
 class Outcome(Body):
@@ -26,7 +25,7 @@ class Outcome(Body):
 
 
 class OutputPart(Part):
-    """A content part, or what one command of a shell's call gave."""
+    """A content part, or the output of one command in a shell tool call."""
 
     stdout: str = ""
     stderr: str = ""
@@ -41,7 +40,7 @@ class OutputPart(Part):
 
 
 class Item(Body):
-    """A message, a thought, a call, a call's output, or further tools."""
+    """One input item: a message, reasoning, a tool call, a tool's output, or additional tools."""
 
     type: str = "message"
     role: Literal["system", "developer", "user", "assistant"] | None = None
@@ -81,9 +80,8 @@ class Item(Body):
         elif tool in BUILT_IN and isinstance(given := self.operation or self.action, dict):
             arguments = {key: given[key] for key in BUILT_IN[tool].model_fields if given.get(key) not in (None, {})}
         elif not arguments:
-            given = {"queries": self.queries, "code": self.code} | (
-                self.action if isinstance(self.action, dict) else {}
-            )
+            action = self.action if isinstance(self.action, dict) else {}
+            given = {"queries": self.queries, "code": self.code} | action
             arguments = {key: value for key, value in given.items() if value is not None}
         return past_call(self.call_id, full_name(self.name or tool, self.namespace), arguments)
 
@@ -92,29 +90,29 @@ class Item(Body):
         if self.type == "tool_search_output":
             output = self.definitions() or "No tool was found."
         elif self.type == "computer_call_output":
-            output = [
-                Part(
-                    type="computer_screenshot", image_url=output.get("image_url") if isinstance(output, dict) else None
-                )
-            ]
+            url = output.get("image_url") if isinstance(output, dict) else None
+            output = [Part(type="computer_screenshot", image_url=url)]
         elif isinstance(output, dict):
             raise ApiError(400, f"{place}.output: give a text or a list.", f"{place}.output")
         elif self.type == "apply_patch_call_output" or self.type in HOSTED_CALLS:
-            found = [json.dumps(each, ensure_ascii=False) for each in (self.results, self.outputs, self.error) if each]
-            message = said(output, place)
+            found = [to_json(each) for each in (self.results, self.outputs, self.error) if each]
+            message = message_fields(output, place)
             lines = [self.status and f"Status: {self.status}", message["content"], *found]
             return {"role": "tool", "tool_call_id": self.call_id, **message, "content": "\n".join(filter(None, lines))}
-        return {"role": "tool", "tool_call_id": self.call_id, **said(output, place)}
+        return {"role": "tool", "tool_call_id": self.call_id, **message_fields(output, place)}
 
 
 def opening_length(items: list[Item]) -> int:
-    """How many items precede the model's first reply. Tools that come later must leave the system prompt as it was."""
+    """Counts the items before the model's first reply.
+
+    Tools that are added after it stay out of the system prompt, so that the cached prefix remains valid.
+    """
     given = (item.role != "assistant" and item.type in ("message", "additional_tools") for item in items)
     return len(list(takewhile(bool, given)))
 
 
 def messages_of(items: list[Item]) -> list[Message]:
-    """One reply of the model comes back as several items: a thought, a text and calls. They become one message."""
+    """Converts items into messages. The reasoning, text and tool call items of one reply become one message."""
     messages: list[Message] = []
 
     def turn(*later_keys: str) -> Message:
@@ -126,15 +124,15 @@ def messages_of(items: list[Item]) -> list[Message]:
     for index, item in enumerate(items):
         place = f"input[{index}]"
         if item.type == "message" and item.role == "assistant":
-            turn("content").update(said(item.content, place))
+            turn("content").update(message_fields(item.content, place))
         elif item.type == "message" and item.role:
-            messages.append(said(item.content, place) | {"role": ROLES.get(item.role, item.role)})
+            messages.append(message_fields(item.content, place) | {"role": ROLES.get(item.role, item.role)})
         elif item.type == "message":
             raise ApiError(400, f"{place}.role: a message needs a role.", f"{place}.role")
         elif item.type == "reasoning":
             parts = item.content or item.summary
-            thought = parts if isinstance(parts, str) else "\n".join(part.text or "" for part in parts)
-            turn("reasoning_content", "content", "tool_calls")["reasoning_content"] = thought
+            reasoning = parts if isinstance(parts, str) else "\n".join(part.text or "" for part in parts)
+            turn("reasoning_content", "content", "tool_calls")["reasoning_content"] = reasoning
         elif item.type.endswith("_call"):
             turn().setdefault("tool_calls", []).append(item.call())
             if item.type in HOSTED_CALLS:

@@ -1,13 +1,13 @@
-"""/v1/responses, without stored state: a chat whose reply is worded as items."""
+"""The route /v1/responses, and the writer that formats a reply as output items."""
 
 import contextlib
-import secrets
 import time
+from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from pagemill.server.api.common.bodies import described
+from pagemill.server.api.common.bodies import openapi_body
 from pagemill.server.api.common.dialect import named_event
 from pagemill.server.api.common.serving import Writer, respond
 from pagemill.server.api.common.tools import custom_input
@@ -16,10 +16,11 @@ from pagemill.server.api.responses.tools import Offered, call_fields
 from pagemill.server.chat.parsing.scanner import Kind, joined
 from pagemill.server.chat.prompts.conversation import read_arguments
 from pagemill.server.errors import ApiError
-from pagemill.server.reply import Delta, Reply
+from pagemill.server.reply import Delta, Reply, new_id
 from pagemill.server.submission import chat_submission
 
 router = APIRouter()
+_new_id = partial(new_id, nbytes=16)
 
 ECHOED = {
     "instructions",
@@ -33,9 +34,10 @@ ECHOED = {
     "truncation",
 }
 
-INCOMPLETE_REASONS = {"length": "max_output_tokens", "repetition": None}  # OpenAI has no name for the second.
+# OpenAI has no reason that stands for a repetition loop.
+INCOMPLETE_REASONS = {"length": "max_output_tokens", "repetition": None}
 
-# For each type of item: the start of its id, its events' name, and the field that holds its text.
+# This maps each type of item to the prefix of its id, the name of its events, and the field that holds its text.
 ITEMS = {
     "reasoning": ("rs", "reasoning_text", "text"),
     "message": ("msg", "output_text", "text"),
@@ -44,22 +46,26 @@ ITEMS = {
 }
 
 
-@router.post("/v1/responses", openapi_extra=described(ResponsesBody))
+@router.post("/v1/responses", openapi_extra=openapi_body(ResponsesBody))
 async def responses(http: Request) -> Response:
     return await respond(http, ResponsesBody, chat_submission, ResponseWriter)
 
 
 class ResponseWriter(Writer):
-    """The whole reply is what is left after writing its events."""
+    """Builds the response object while it writes the events. A reply that is not streamed discards the events."""
 
     def __init__(self, body: ResponsesBody, reply: Reply) -> None:
         self._reply = reply
         self._toolbox = body.toolbox
         self._items: list[dict[str, Any]] = []
-        self._open: str | None = None  # the type of the last item, while it grows
-        self._built_in: Offered | None = None  # whose call is held: its item has no place for unfinished arguments
-        self._texts: list[str] = []  # of the open item
-        self._place: dict[str, Any] = {}  # the fields with which events point at it
+        # This is the type of the item that is being written, if there is one.
+        self._open: str | None = None
+        # A call to a built-in tool is held until it is complete, since its item cannot hold partial arguments.
+        self._built_in: Offered | None = None
+        # These are the pieces of the open item's text.
+        self._texts: list[str] = []
+        # Events identify the open item by these fields.
+        self._place: dict[str, Any] = {}
         self._events: list[bytes] = []
         self._sent = 0
         sampling = reply.submission.requests[0].sampling
@@ -88,7 +94,7 @@ class ResponseWriter(Writer):
         return self._written()
 
     def events(self, delta: Delta) -> bytes:
-        for kind, text in delta.pieces if len(delta.pieces) < 2 else joined(delta.pieces):
+        for kind, text in joined(delta.pieces):
             self._add(kind, text)
         if delta.finish:
             status = "incomplete" if delta.finish in INCOMPLETE_REASONS else "completed"
@@ -110,16 +116,18 @@ class ResponseWriter(Writer):
         if kind == "call":
             tool = self._toolbox.called(text)
             if tool.type in ("function", "custom"):
-                return self._open_call(tool)
-            self._close_item("completed")
-            self._built_in, self._texts = tool, []
-            return None
+                self._open_call(tool)
+            else:
+                self._close_item("completed")
+                self._built_in, self._texts = tool, []
+            return
         if kind == "reasoning" and self._open != "reasoning":
             self._open_item("reasoning", {"summary": [], "content": []})
         elif kind == "content" and self._open != "message":
             self._open_item("message", {"role": "assistant", "content": []})
         self._texts.append(text)
-        if self._open not in (None, "custom_tool_call"):  # whose one string is known only when its arguments are whole
+        # A custom tool's input is known only when its arguments are complete, so it is not streamed.
+        if self._open not in (None, "custom_tool_call"):
             self._emit_text("delta", delta=text)
 
     def _open_call(self, tool: Offered) -> None:
@@ -128,7 +136,7 @@ class ResponseWriter(Writer):
         self._open_item(item_type, fields | ({"namespace": tool.namespace} if tool.namespace else {}))
 
     def _add_built_in(self, tool: Offered, arguments: str, whole: bool) -> None:
-        """Arguments that do not fit the tool's own item go out as a function's call, which the client can refuse."""
+        """Emits a built-in tool's call. If the arguments do not fit its item, it is sent as a function call instead."""
         with contextlib.suppress(ValueError):
             if whole:
                 fields = {"call_id": _new_id("call"), **call_fields(tool.type, read_arguments(arguments))}
@@ -136,7 +144,8 @@ class ResponseWriter(Writer):
                 place = {"output_index": len(self._items)}
                 self._emit("response.output_item.added", **place, item=item | {"status": "in_progress"})
                 self._emit("response.output_item.done", **place, item=item)
-                return self._items.append(item)
+                self._items.append(item)
+                return
         self._open_call(tool)
         self._add("arguments", arguments)
 
@@ -195,7 +204,3 @@ class ResponseWriter(Writer):
             "output_tokens_details": usage["completion_tokens_details"],
             "total_tokens": usage["total_tokens"],
         }
-
-
-def _new_id(prefix: str) -> str:
-    return f"{prefix}_{secrets.token_hex(16)}"

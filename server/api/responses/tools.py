@@ -1,4 +1,4 @@
-"""The tools of a Responses request, as the functions that the model is offered."""
+"""Converts the tools of a Responses request into the functions that the model is offered."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from pagemill.server.api.common.tools import ToolName, custom_function, function
 from pagemill.server.chat.request import Function
 from pagemill.server.errors import ApiError
-from pagemill.server.fields.base import MAX_TOOLS, Body, JsonObject, shallow
+from pagemill.server.fields.base import MAX_TOOLS, Body, JsonObject, check_depth
 
 
 class _ApplyPatch(BaseModel):
@@ -42,7 +42,7 @@ class _LocalShell(BaseModel):
     timeout_ms: int | None = None
 
 
-# The client runs these, but sends no schema: OpenAI's models were trained on them.
+# The client runs these tools but sends no schema, since OpenAI's models were trained on them.
 BUILT_IN: dict[str, type[BaseModel]] = {"apply_patch": _ApplyPatch, "shell": _Shell, "local_shell": _LocalShell}
 SEARCH_PARAMETERS = {"type": "object", "properties": {"query": {"type": "string"}}, "required": ["query"]}
 
@@ -64,7 +64,7 @@ class FlatTool(Body):
 
     @model_validator(mode="after")
     def _can_be_echoed(self) -> Self:
-        shallow(self.model_extra)
+        check_depth(self.model_extra)
         return self
 
 
@@ -84,7 +84,7 @@ class ToolOrNamespace(FlatTool):
 
 @dataclass(frozen=True)
 class Offered:
-    """A tool as the client knows it, and as the model does."""
+    """A tool's type, name and namespace as the client knows them, with the function that the model sees."""
 
     type: str
     name: str
@@ -97,7 +97,8 @@ def offered_by(entries: Iterable[ToolOrNamespace]) -> list[Offered]:
     for entry in entries:
         if entry.type == "namespace":
             members = [tool for tool in entry.tools or [] if tool.type in ("function", "custom")]
-            if members and entry.description:  # said once, with the first
+            # The namespace's description is shown once, with its first tool.
+            if members and entry.description:
                 about = f"{members[0].description or ''}\n\nAbout all tools of {entry.name}: {entry.description}"
                 members[0] = members[0].model_copy(update={"description": about.lstrip()})
             offered += [_named(tool, entry.name) for tool in members]
@@ -109,10 +110,10 @@ def offered_by(entries: Iterable[ToolOrNamespace]) -> list[Offered]:
 
 
 class Toolbox:
-    """All that a request offers, by the name that the model is shown."""
+    """All the tools of a request, keyed by the name that the model is shown."""
 
     def __init__(self, listed: list[Offered], found: list[Offered]) -> None:
-        """`found` are defined later in the conversation, by a search's result or by `additional_tools`."""
+        """The `found` tools are defined later in the conversation, by a tool search or by `additional_tools`."""
         self.tools = {each.function.name: each for each in listed}
         for each in found:
             self.tools.setdefault(each.function.name, replace(each, function=replace(each.function, deferred=True)))
@@ -120,13 +121,19 @@ class Toolbox:
             raise ApiError(400, f"tools: there may be {MAX_TOOLS} at most.", "tools")
 
     def meant_by(self, name: str) -> list[str]:
-        """Clients and models leave out a namespace. A name that means no tool is given back."""
+        """Returns the tools that a name may refer to, or the name itself if there are none.
+
+        Clients and models often leave out the namespace.
+        """
         if name in self.tools:
             return [name]
         return [shown for shown, tool in self.tools.items() if name in (tool.name, tool.namespace)] or [name]
 
     def called(self, name: str) -> Offered:
-        """A call to a tool that was not offered passes as a function's, and the client tells the model so."""
+        """Returns the tool that the model called.
+
+        An unknown one is passed on as a function for the client to refuse.
+        """
         [shown, *others] = self.meant_by(name)
         if not others and (tool := self.tools.get(shown)) and name in (shown, tool.name):
             return tool
@@ -138,7 +145,7 @@ def full_name(name: str, namespace: str | None) -> str:
 
 
 def call_fields(tool_type: str, arguments: dict[str, Any]) -> dict[str, Any]:
-    """What the item of a built-in tool's call holds. Raises ValueError for arguments that do not fit it."""
+    """Returns the fields of a built-in tool's call item. Raises ValueError if the arguments do not fit the tool."""
     if tool_type == "tool_search":
         return {"execution": "client", "arguments": arguments}
     values = BUILT_IN[tool_type].model_validate(arguments).model_dump(exclude_none=True)
@@ -170,7 +177,7 @@ def _built_in(tool: ToolOrNamespace) -> Function:
 
 
 def _schema(arguments: type[BaseModel]) -> dict[str, Any]:
-    """Without the titles and defaults, which would only cost tokens."""
+    """Returns the JSON schema of a built-in tool, without titles and defaults, which would only cost tokens."""
     schema = arguments.model_json_schema()
     properties = {
         name: {key: value for key, value in each.items() if key not in ("title", "default")}

@@ -10,7 +10,7 @@ from pagemill.server.fields.foreign import translated
 
 
 class TokenizeBody(ModelBody, Conversation):
-    """Either a prompt or messages."""
+    """Takes either a prompt or messages."""
 
     prompt: str | None = None
     messages: list[ChatMessage] = Field([], max_length=MAX_MESSAGES, fail_fast=True)
@@ -18,7 +18,7 @@ class TokenizeBody(ModelBody, Conversation):
     return_token_strs: bool = False
 
     @classmethod
-    def in_own_fields(cls, data: dict[str, Any]) -> dict[str, Any]:
+    def translate_fields(cls, data: dict[str, Any]) -> dict[str, Any]:
         return translated(data, cls, generates=False)
 
 

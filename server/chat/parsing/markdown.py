@@ -1,4 +1,4 @@
-"""Follows a reply's Markdown just far enough to tell whether a tag stands in code, by CommonMark's rules."""
+"""Parses just enough of a reply's Markdown to tell whether a tag is inside code, by CommonMark's rules."""
 
 import re
 
@@ -7,29 +7,35 @@ _TICKS = re.compile(r"(\\*+)(`*+)")
 
 
 class Markdown:
-    """Text is read only when a tag comes, and only once."""
+    """Tracks code blocks and inline code. Text is parsed only when a tag arrives, and only once."""
 
     def __init__(self) -> None:
         self._unread: list[str] = []
-        self._begun = False  # the unread text continues a line
-        self._fence = ""  # that opened the block of code
-        self._in_info = False  # on that fence's own line
-        self._margin = 0  # where the text of the current list item starts
-        self._span = 0  # how many backticks opened the inline code
-        self._quoting = False  # the last tag was in inline code
+        # This is true if the unread text continues a line that was partly parsed.
+        self._begun = False
+        # This is the fence that opened the current code block, if there is one.
+        self._fence = ""
+        # This is true on the opening fence's own line.
+        self._in_info = False
+        # The text of the current list item starts at this column.
+        self._margin = 0
+        # This many backticks opened the current inline code.
+        self._span = 0
+        # This is true if the last tag was inside inline code.
+        self._quoting = False
 
     def add(self, text: str) -> None:
         self._unread.append(text)
 
     def quotes(self, lead: str) -> bool:
-        """Adds `lead`, which is the space before a tag and its `<`, and says whether that tag is in code."""
+        """Returns whether the next tag is inside code. `lead` is the whitespace before the tag, and its `<`."""
         lines = "".join([*self._unread, lead]).split("\n")
         if self._begun:
             self._continue_line(lines.pop(0))
         for line in lines:
             self._start_line(line.expandtabs(4))
         self._unread, self._begun = [], True
-        # A backtick that is never closed is plain text. That is known too late, so a tag that starts a line wins.
+        # An unclosed backtick is plain text, but that is known too late. So a tag that starts a line counts as real.
         self._quoting = bool(self._span) and (self._quoting or "\n" not in lead)
         return bool(self._fence) or self._quoting
 
@@ -56,7 +62,8 @@ class Markdown:
     def _continue_line(self, text: str) -> None:
         if "`" not in text:
             return
-        if self._in_info and self._fence.startswith("`"):  # no fence after all
+        # A backtick later on the opening line means that the fence was inline code.
+        if self._in_info and self._fence.startswith("`"):
             self._fence, self._span = "", len(self._fence)
         if not self._fence:
             for slashes, ticks in _TICKS.findall(text):

@@ -1,4 +1,4 @@
-"""Splits a reply into thought, answer and tool calls. How the text is cut into pieces never changes the result."""
+"""Splits a reply into reasoning, content and tool calls. The result never depends on how the text is chunked."""
 
 from dataclasses import replace
 
@@ -10,18 +10,20 @@ from pagemill.server.chat.parsing.tool_calls import GuidedXmlCall, JsonCall, Xml
 from pagemill.server.chat.request import Thinking
 from pagemill.server.chat.schemas.signatures import Tools
 
-_OWN_THOUGHT = regex.compile(r"\A\s{0,64}<think>")
-_THOUGHT_END = regex.compile(rf"\n{{0,64}}(?:(?P<closed></think>)|{END})")
+_OWN_REASONING = regex.compile(r"\A\s{0,64}<think>")
+_REASONING_END = regex.compile(rf"\n{{0,64}}(?:(?P<closed></think>)|{END})")
 _NO_ANSWER = regex.compile(rf"{GAP}{END}")
 _TOOL_NAME = regex.compile(r"\w[\w.:/-]{0,255}")
-_LONGEST_OPENING = 1024  # characters. Only a JSON call that must be read whole is held for longer.
+# A tool call's opening has at most this many characters, unless it is JSON that must be read whole.
+_LONGEST_OPENING = 1024
 
 
 class ReplyParser:
     def __init__(self, thinking: Thinking = "no", tools: Tools | None = None) -> None:
         self.thinking = thinking in ("open", "resumed")
         self._undecided = thinking == "maybe"
-        self._after_tag = thinking == "open"  # newlines here belong to the format
+        # Newlines right after <think> or </think> belong to the format, and are dropped.
+        self._after_tag = thinking == "open"
         self._scanner = Scanner()
         self._answer = _Answer(tools)
         self._last_calls = _LastCalls(tools) if tools and not tools.guided else None
@@ -32,7 +34,7 @@ class ReplyParser:
 
     @property
     def done(self) -> bool:
-        """The one call that was allowed is complete, so the sequence can end."""
+        """Whether the only allowed tool call is complete, so that the sequence can end."""
         return self._answer.done
 
     def feed(self, text: str) -> list[Piece]:
@@ -41,7 +43,7 @@ class ReplyParser:
         scanner = self._scanner
         scanner.text += text
         if self._undecided:
-            match = _OWN_THOUGHT.match(scanner.text, partial=True, concurrent=False)
+            match = _OWN_REASONING.match(scanner.text, partial=True, concurrent=False)
             if match and match.partial:
                 return []
             self._undecided = False
@@ -57,13 +59,14 @@ class ReplyParser:
         return pieces
 
     def finish(self, complete: bool) -> list[Piece]:
-        """Gives what was held back. `complete`: the model ended the reply, so what it left open can be closed."""
+        """Returns the buffered text. If the model ended the reply itself (`complete`), open tags are closed."""
         if complete:
             return self.feed(END)
-        thought, text = self._last_calls.rest() if self._last_calls else "", self._scanner.text
+        reasoning = self._last_calls.rest() if self._last_calls else ""
+        text = self._scanner.text
         if self.thinking:
-            thought, text = thought + text, ""
-        pieces: list[Piece] = [("reasoning", thought)] if thought else []
+            reasoning, text = reasoning + text, ""
+        pieces: list[Piece] = [("reasoning", reasoning)] if reasoning else []
         pieces += self._answer.feed(text.lstrip("\n") if self._after_tag else text)
         return pieces + self._answer.cut_short()
 
@@ -74,17 +77,18 @@ class ReplyParser:
 
     def _think(self, pieces: list[Piece]) -> None:
         self._skip_newlines()
-        text, match = self._scanner.until(_THOUGHT_END)
+        text, match = self._scanner.until(_REASONING_END)
         if self._last_calls:
             text = self._last_calls.feed(text) + (self._last_calls.feed(END) if match else "")
         if text:
             pieces.append(("reasoning", text))
         if match:
             self.thinking, self._after_tag = False, True
-            self._scanner.text += "" if match["closed"] else END
+            if not match["closed"]:
+                self._scanner.text += END
 
     def _settle_calls(self, pieces: list[Piece]) -> bool:
-        """Calls that end a thought are real only if no answer follows. False while that is not yet known."""
+        """Treats tool calls at the end of reasoning as real if no answer follows. Returns False until that is known."""
         if self._last_calls and self._last_calls.found:
             match = _NO_ANSWER.match(self._scanner.text, partial=True, concurrent=False)
             if match and match.partial:
@@ -98,12 +102,13 @@ class ReplyParser:
 
 
 class _LastCalls:
-    """Passes a thought on, but holds back a run of calls until something follows it."""
+    """Passes reasoning through, but buffers a run of tool calls until other text follows it."""
 
     def __init__(self, tools: Tools) -> None:
         self._reader = _Answer(replace(tools, parallel=True))
         self._held: list[str] = []
-        self._passed = 0  # characters
+        # This counts the characters that have been passed through.
+        self._passed = 0
 
     @property
     def found(self) -> bool:
@@ -125,35 +130,41 @@ class _LastCalls:
 
 
 class _Answer:
-    """Text with calls in it."""
+    """Parses the text after the reasoning into content and tool calls."""
 
     def __init__(self, tools: Tools | None) -> None:
         self.calls = 0
         self.done = False
-        self.run_start: int | None = None  # the position of the first call that no text has followed yet
+        # This is the position of the first tool call that no content has followed yet.
+        self.run_start: int | None = None
         self._tools = tools
-        self._form = (GuidedXmlCall if tools.guided else XmlCall) if tools and tools.form == "xml" else JsonCall
+        self._form: type[XmlCall | JsonCall] = JsonCall
+        if tools and tools.form == "xml":
+            self._form = GuidedXmlCall if tools.guided else XmlCall
         self._scanner = Scanner()
         self._length = 0
         self._call: XmlCall | JsonCall | None = None
-        self._after_call = False  # where closing tags are strays
+        # Stray closing tags are dropped right after a tool call.
+        self._after_call = False
         self._markdown = Markdown()
-        self._spoke = False
+        self._has_content = False
 
     @property
     def position(self) -> int:
-        """How many characters have been taken."""
+        """The number of characters that have been consumed."""
         return self._length - len(self._scanner.text)
 
     def feed(self, text: str) -> list[Piece]:
         if self._tools is None:
-            return [("content", text)] if (text := text.removesuffix(END)) else []
+            text = text.removesuffix(END)
+            return [("content", text)] if text else []
         scanner = self._scanner
         latest, held = scanner.text[-len("tool_call>") :] + text, len(scanner.text)
         scanner.text += text
         self._length += len(text)
         if held > _LONGEST_OPENING and not self._call and "tool_call>" not in latest and END not in latest:
-            return []  # nothing else can end it, and a search for each token would be quadratic
+            # Only a tool_call tag or END can finish the buffered text, and a search per token would be quadratic.
+            return []
         pieces: list[Piece] = []
         while not self.done:
             if self._call:
@@ -167,45 +178,48 @@ class _Answer:
                 break
             self._after_call = False
             text, match = scanner.until(self._form.OPENING)
-            self._say(text, pieces)
+            self._add_content(text, pieces)
             self._markdown.add(text)
             if match is None:
                 break
             if match.lastgroup == "end":
-                self._say(match[0].removesuffix(END), pieces)
+                self._add_content(match[0].removesuffix(END), pieces)
             elif call := self._open(match, self._tools):
                 pieces.append(("call", call.name))
                 self._call, self._markdown, self.calls = call, Markdown(), self.calls + 1
                 if self.run_start is None:
                     self.run_start = self.position - len(match[0])
             else:
-                self._say(scanner.reject(match), pieces)
+                self._add_content(scanner.reject(match), pieces)
         return pieces
 
     def cut_short(self) -> list[Piece]:
-        """An unfinished call keeps its unfinished JSON, so that no client takes it for a whole one."""
+        """Flushes a truncated reply. An unfinished tool call keeps its invalid JSON, so that no client runs it."""
         pieces: list[Piece] = []
         if not self._call and not self.done:
-            self._say(self._scanner.text, pieces)
+            self._add_content(self._scanner.text, pieces)
         return pieces
 
-    def _say(self, text: str, pieces: list[Piece]) -> None:
-        if self.run_start is not None:  # the space after a call is the format's
-            text = ("\n\n" if self._spoke else "") + text.lstrip() if text.strip() else ""
+    def _add_content(self, text: str, pieces: list[Piece]) -> None:
+        if self.run_start is not None:
+            # Whitespace after a tool call belongs to the format.
+            text = text.lstrip()
+            if text and self._has_content:
+                text = "\n\n" + text
         if text:
-            self._spoke, self.run_start = True, None
+            self._has_content, self.run_start = True, None
             pieces.append(("content", text))
 
     def _open(self, match: regex.Match[str], tools: Tools) -> XmlCall | JsonCall | None:
-        """The call that this markup starts, unless it is only talked about."""
+        """Returns the tool call that this markup starts, or None if the model only mentions the markup."""
         lead = match[0][: match[0].index("<") + 1]
         wrapped = match[0].lstrip().startswith("<tool_call>\n" if tools.guided else "<tool_call>")
-        # Models do forget the outer tag, but in the middle of a line the inner one alone is talk.
-        starts_line = lead.endswith("\n<") or not self._spoke or self.run_start is not None
+        # Models do forget <tool_call>, so <function=...> alone opens a tool call, but only at the start of a line.
+        starts_line = lead.endswith("\n<") or not self._has_content or self.run_start is not None
         if self._markdown.quotes(lead) or not (wrapped or (starts_line and not tools.guided)):
             return None
         call = self._form.open(match, tools.schemas)
         if call is None or call.name in tools.schemas:
             return call
-        # The client tells the model that there is no such tool, and the model can try again.
+        # A call to an unknown tool is passed on, so that the client can report it and the model can try again.
         return call if wrapped and not tools.guided and _TOOL_NAME.fullmatch(call.name) else None

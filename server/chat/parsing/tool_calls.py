@@ -1,22 +1,23 @@
-"""Readers of one tool call, in Qwen3.5's XML-like form and in the JSON form of Qwen2 and Qwen3.
+"""Streaming parsers of one tool call, in Qwen3.5's XML-like format and in the JSON format of Qwen2 and Qwen3.
 
-Each gives the call's arguments as JSON text, as early as it can, and supplies the closing tags that a model forgets.
-A search gives a whole match in preference to an earlier partial one, so within a pattern no alternative may be complete
-while one that starts before it still waits for text.
+Each emits the arguments as JSON text as early as it can, and supplies the closing tags that a model forgets. A regex
+search prefers a complete match to an earlier partial one. So within a pattern, no alternative may be complete while one
+that starts before it is still waiting for text.
 """
 
-import json
 from typing import Self
 
 import regex
 
 from pagemill.server.chat.parsing.scanner import END, GAP, Scanner
-from pagemill.server.chat.parsing.values import as_json, read_untidy_json, surely_string
+from pagemill.server.chat.parsing.values import as_json, read_lenient_json, surely_string
 from pagemill.server.chat.schemas.signatures import ANY, OTHERS, Signature
+from pagemill.server.fields.base import to_json
 
 _NAME = rf"[^<>\n{END}]{{1,256}}"
 _KEY = rf"<parameter=(?P<key>{_NAME})>"
-_TELLING = 1024  # characters. A value that is not known to be a string by then is held to its end, and not read again.
+# A value that is not known to be a string after this many characters is buffered to its end without more checks.
+_MAX_TYPE_LOOKAHEAD = 1024
 _TAG = r"[\w:=.-]{1,64}"
 _CLOSER = regex.compile(rf"</{_TAG}>")
 _STRAY = rf"{GAP}</(?!parameter>){_TAG}>"
@@ -38,7 +39,7 @@ class XmlCall:
         rf"|(?P<element><parameter[ >])"
         rf"|(?P<example><function={_NAME}>)(?={GAP}(?:<parameter=|</function>))"
     )
-    # Example calls in a value end at the closing tag after which the value goes on.
+    # A tool call that a value quotes ends at the closing tag after which the value continues.
     _EXAMPLE_END = regex.compile(
         rf"</(?:function|tool_call)>(?={GAP}+(?!</?tool_call>|<function=)[^{END}]{{12}})|(?P<end>{END})"
     )
@@ -48,12 +49,18 @@ class XmlCall:
         self.closed = False
         self._parameters = parameters
         self._seen: set[str] = set()
-        self._key: str | None = None  # whose value is being read
-        self._types = ANY  # that it may have
-        self._value: list[str] | None = []  # held until its type is known; None while it streams as a string
-        self._start = ""  # of that
-        self._has_element = False  # it has opened a <parameter> of its own
-        self._example: list[str] | None = None  # a call that it quotes, held until that is known to be whole
+        # This is the parameter whose value is being read.
+        self._key: str | None = None
+        # These are the JSON types that the current value may have.
+        self._types = ANY
+        # The value is buffered here until its type is known. This is None while it streams as a string.
+        self._value: list[str] | None = []
+        # These are the first characters of the buffered value.
+        self._start = ""
+        # This is true if the value contains a <parameter> tag of its own.
+        self._has_element = False
+        # A tool call that the value quotes is buffered here until it is known to be complete.
+        self._example: list[str] | None = None
 
     @classmethod
     def open(cls, match: regex.Match[str], schemas: dict[str, Signature]) -> Self | None:
@@ -66,8 +73,10 @@ class XmlCall:
         while going and not self.closed:
             if self._example is not None:
                 going = self._read_example(self._example, scanner, written)
+            elif self._key is None:
+                going = self._read_between(scanner, written)
             else:
-                going = (self._read_between if self._key is None else self._read_value)(scanner, written)
+                going = self._read_value(scanner, written)
         return "".join(written)
 
     def _read_between(self, scanner: Scanner, written: list[str]) -> bool:
@@ -75,11 +84,12 @@ class XmlCall:
         match = self._NEXT.match(scanner.text, partial=True, concurrent=False)
         if match and match.partial:
             return False
-        scanner.text = scanner.text[match.end() if match else 0 :]
+        if match:
+            scanner.text = scanner.text[match.end() :]
         if match and match["key"]:
             self._key, self._value, self._start, self._has_element = match["key"].strip(), [], "", False
             self._types = self._parameters.get(self._key) or self._parameters.get(OTHERS, ANY)
-            written.append(f"{', ' if self._seen else '{'}{_quote(self._key)}: ")
+            written.append(f"{', ' if self._seen else '{'}{to_json(self._key)}: ")
             self._seen.add(self._key)
         elif not (match and match["stray"]):
             written.append("}" if self._seen else "{}")
@@ -116,7 +126,8 @@ class XmlCall:
         if match is None:
             return False
         text, self._example = "".join(held) + match[0], None
-        if match["end"]:  # it was part of a call only, and the closing tags were the real ones
+        # The value quoted only the start of a tool call, so the closing tags were real. Parse the text again.
+        if match["end"]:
             scanner.text, scanner.replaying = text, True
         else:
             self._write(text, written)
@@ -124,24 +135,24 @@ class XmlCall:
 
     def _write(self, text: str, written: list[str]) -> None:
         if self._value is None:
-            written.append(_quote(text)[1:-1])
+            written.append(to_json(text)[1:-1])
             return
         self._value.append(text)
-        self._start += text[: _TELLING - len(self._start)]
+        self._start += text[: _MAX_TYPE_LOOKAHEAD - len(self._start)]
         if surely_string(self._start, self._types):
-            written.append(_quote("".join(self._value))[:-1])
+            written.append(to_json("".join(self._value))[:-1])
             self._value = None
 
 
 class GuidedXmlCall(XmlCall):
-    """Under a grammar nothing is guessed: a value ends exactly where the grammar ended it."""
+    """Parses a tool call that a grammar has constrained, so a value ends exactly where the grammar ends it."""
 
     _IN_VALUE = regex.compile(rf"\n</parameter>\n|(?={END})|(?P<example><function={_NAME}>\n<parameter=)")
     _EXAMPLE_END = regex.compile(rf"</function>|(?P<end>{END})")
 
 
 class JsonCall:
-    # In the usual order the arguments can stream. In any other, the whole call has to be read first.
+    # The arguments can stream if the name precedes them. Otherwise, the whole tool call must be read first.
     OPENING = regex.compile(
         rf'{GAP}(?:<tool_call>{GAP}(?:\{{{GAP}"name"{GAP}:{GAP}"(?P<name>[^"{END}]{{1,256}})"{GAP},'
         rf'{GAP}"(?:arguments|parameters)"{GAP}:{GAP}(?=\{{)'
@@ -154,21 +165,23 @@ class JsonCall:
         self.name = name
         self.closed = False
         self._whole = whole
-        self._closers: list[str] = []  # of the brackets and the string that are open
-        self._trailer: list[str] = []  # what follows the arguments, once they are complete
+        # This stack holds the closing character of each open bracket and string.
+        self._closers: list[str] = []
+        # These closing tags are still expected after the arguments.
+        self._trailer: list[str] = []
 
     @classmethod
     def open(cls, match: regex.Match[str], schemas: dict[str, Signature]) -> Self | None:
         if match["name"]:
             return cls(match["name"])
         try:
-            call = read_untidy_json(match["whole"])
+            call = read_lenient_json(match["whole"])
             arguments = call.get("arguments") or call.get("parameters") or {}
-            arguments = read_untidy_json(arguments) if isinstance(arguments, str) else arguments
+            arguments = read_lenient_json(arguments) if isinstance(arguments, str) else arguments
         except ValueError:
             return None
         sound = isinstance(call.get("name"), str) and isinstance(arguments, dict)
-        return cls(call["name"], json.dumps(arguments, ensure_ascii=False)) if sound else None
+        return cls(call["name"], to_json(arguments)) if sound else None
 
     def read(self, scanner: Scanner) -> str:
         if self._whole:
@@ -193,15 +206,17 @@ class JsonCall:
         closers = self._closers
         if in_string and mark not in ('"', "\\", ""):
             escape = mark[0] == "\\" and mark[1] in '"\\/bfnrtu'
-            return mark if escape else _quote(mark)[1:-1]  # JSON forbids a raw line break or a lone backslash here
+            # JSON forbids a raw line break or a lone backslash in a string, so those are escaped.
+            return mark if escape else to_json(mark)[1:-1]
         if not in_string and mark in ('"', "{", "["):
             closers.append({'"': '"', "{": "}", "[": "]"}[mark])
             return mark
-        return closers.pop()  # its closer, or else the end of the call, which closes all in turn
+        # The mark is either the matching closer or the end of the tool call, which closes everything in turn.
+        return closers.pop()
 
 
 def skip_closers(scanner: Scanner) -> bool:
-    """Drops the closing tags that come next. False while more of them may follow."""
+    """Drops any closing tags that come next. Returns False while more of them may follow."""
     while match := _CLOSER.match(text := scanner.text.lstrip(), partial=True, concurrent=False):
         if match.partial:
             scanner.text = text
@@ -212,13 +227,9 @@ def skip_closers(scanner: Scanner) -> bool:
 
 
 def _skip(scanner: Scanner, tag: str) -> bool:
-    """Drops a closing tag if it comes next. False while that is not yet known."""
+    """Drops `tag` if it comes next. Returns False while too little text has arrived to tell."""
     text = scanner.text = scanner.text.lstrip()
     if len(text) < len(tag) and tag.startswith(text):
         return False
     scanner.text = text.removeprefix(tag)
     return True
-
-
-def _quote(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)

@@ -1,4 +1,4 @@
-"""The XML-like form writes every value as bare text. A tool's schema says which JSON type the text stands for."""
+"""Converts the unquoted values of an XML-like tool call into JSON, by the types that the tool's schema allows."""
 
 import ast
 import json
@@ -7,14 +7,15 @@ import warnings
 from typing import Any
 
 from pagemill.server.chat.schemas.signatures import SPELLINGS, Types, type_of
-from pagemill.server.fields.base import check_values, read_json
+from pagemill.server.fields.base import check_values, read_json, to_json
 
-_WORDS = {"true": True, "false": False, "null": None, "none": None}  # Qwen's template writes True, False and None
+# Qwen's template writes True, False and None, so these words are matched in any case.
+_WORDS = {"true": True, "false": False, "null": None, "none": None}
 _NUMBER = re.compile(r"[-+.\deE]*")
 
 
 def surely_string(start: str, types: Types) -> bool:
-    """Whether every value that starts like this is a string, so that it can stream."""
+    """Returns whether every value with this start is a string, so that it can be streamed."""
     start = start.strip()
     return "string" in types and not (
         ("object" in types and "{".startswith(start[:1]))
@@ -25,18 +26,18 @@ def surely_string(start: str, types: Types) -> bool:
 
 
 def as_json(text: str, types: Types) -> str:
-    """Text that is no value of an allowed type stays a string, and the tool can say what is wrong with it."""
+    """Converts a value to JSON. Text that fits no allowed type stays a string, so that the tool can report it."""
     try:
         if "string" in types:
-            value = _WORDS[text.lower()] if text.lower() in _WORDS else read_untidy_json(text)
-            return _dump(value if type_of(value) in types - {"string"} else text)
-        return _dump(_lenient(text.strip()))
+            value = _WORDS[text.lower()] if text.lower() in _WORDS else read_lenient_json(text)
+            return to_json(value if type_of(value) in types - {"string"} else text)
+        return to_json(_lenient(text.strip()))
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        return _dump(text)
+        return to_json(text)
 
 
-def read_untidy_json(text: str) -> Any:
-    """Also takes raw line breaks and other control characters in strings."""
+def read_lenient_json(text: str) -> Any:
+    """Parses JSON whose strings may hold raw line breaks and other control characters."""
     try:
         return read_json(text)
     except ValueError:
@@ -53,11 +54,8 @@ def _lenient(text: str) -> Any:
     if re.fullmatch(r"[-+]?\d+", text):
         return int(text)
     try:
-        return read_untidy_json(text)
+        return read_lenient_json(text)
     except ValueError:
         with warnings.catch_warnings(action="ignore"):
-            return read_json(json.dumps(ast.literal_eval(text)))  # Python's spelling: single quotes, True, None
-
-
-def _dump(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+            # Models also write Python literals, with single quotes, True and None.
+            return read_json(json.dumps(ast.literal_eval(text)))

@@ -1,4 +1,4 @@
-"""What every protocol needs in order to put its messages in the form that chat templates are written for."""
+"""Puts a conversation's messages into the form that chat templates expect."""
 
 from collections import defaultdict, deque
 from contextlib import suppress
@@ -14,13 +14,16 @@ NO_RESULT = "[no result]"
 
 
 def one_system_prompt(messages: list[Message]) -> list[Message]:
-    """The system messages at the start become one."""
+    """Merges the system messages at the start into one."""
     leading = [message["content"] for message in takewhile(lambda message: message["role"] == "system", messages)]
     return [messages[0] | {"content": "\n\n".join(leading)}, *messages[len(leading) :]] if leading else messages
 
 
 def in_call_order(messages: list[Message]) -> list[Message]:
-    """Templates print no ids, so the model pairs results with calls by position. Clients send them as they finish."""
+    """Sorts tool results into the order of their tool calls.
+
+    Templates print no ids, so the model pairs them by position, but clients send results as they finish.
+    """
     ordered: list[Message] = []
     call_ids: list[str] = []
     for is_reply, group in groupby(messages, lambda message: message["role"] == "assistant"):
@@ -32,7 +35,10 @@ def in_call_order(messages: list[Message]) -> list[Message]:
 
 
 def _sorted_results(messages: list[Message], call_ids: list[str]) -> list[Message]:
-    """A message between two results moves with the first. Results whose ids match no call take the free places."""
+    """Sorts one round of results.
+
+    A message between two results moves with the first. Results whose ids match no tool call fill the free places.
+    """
     starts = [at for at, message in enumerate(messages) if message["role"] == "tool"]
     if not starts:
         return messages
@@ -53,13 +59,14 @@ def _sorted_results(messages: list[Message], call_ids: list[str]) -> list[Messag
             results += matched[place]
         elif unmatched:
             results += unmatched.popleft()
-        else:  # Without this, each later result would be paired with the call before its own.
+        # Without a placeholder, each later result would be paired with the tool call before its own.
+        else:
             results.append({"role": "tool", "tool_call_id": call_ids[place], "content": NO_RESULT})
     return [*messages[: starts[0]], *results, *(message for run in unmatched for message in run), *messages[end:]]
 
 
 def is_query(message: Message) -> bool:
-    """Whether this is a new task. Some frameworks send a tool's result as a user message, in the template's tags."""
+    """Returns whether a message is a new user query. Some frameworks send tool results as tagged user messages."""
     content = message["content"].strip()
     wrapped = content.startswith("<tool_response>") and content.endswith("</tool_response>")
     return message["role"] == "user" and not wrapped and not message.get("aside")
@@ -71,7 +78,7 @@ def past_call(call_id: str, name: str, arguments: Any) -> dict[str, Any]:
 
 
 def read_arguments(text: str) -> dict[str, Any]:
-    """Of a call in a reply. One that was cut short has the parameters that were finished, as in a client's stream."""
+    """Parses a generated tool call's arguments. A truncated call keeps only its complete parameters."""
     with suppress(ValueError):
         parsed = pydantic_core.from_json(text, allow_partial=True, allow_inf_nan=False)
         if isinstance(parsed, dict):
@@ -80,9 +87,11 @@ def read_arguments(text: str) -> dict[str, Any]:
 
 
 def _as_object(text: str) -> dict[str, Any]:
-    """Always an object: a call that was cut short comes back in the history, and must not end the conversation."""
+    """Parses arguments leniently into an object, so that a truncated tool call in the history causes no error."""
     try:
         parsed = read_json(text.strip() or "{}")
     except ValueError:
         parsed = text
-    return parsed if isinstance(parsed, dict) else {} if parsed is None else {"arguments": text}
+    if parsed is None:
+        return {}
+    return parsed if isinstance(parsed, dict) else {"arguments": text}

@@ -1,7 +1,8 @@
-"""Which of a conversation's images the model sees, and where they lie in its prompt.
+"""Decides which of a conversation's images the model sees, and places them in the prompt.
 
-A message's text has an IMAGE_MARK for each of its `attachments`. `with_images` turns each mark into a numbered one or
-into a note. The numbered marks pass through the chat template as text, and then become the model's placeholders.
+A message's text has an IMAGE_MARK for each of its `attachments`. `with_images` turns each mark into a numbered mark, or
+into a note that says why it was left out. The numbered marks pass through the chat template as text, and then become
+the model's placeholder tokens.
 """
 
 import io
@@ -28,35 +29,40 @@ from pagemill.server.text.tokenizer import TooLong
 NUMBERED = re.compile(rf"{IMAGE_MARK}(\d+);")
 TEXT_ONLY = "this model reads text only"
 CONTEXT_FULL = "the context is full"
-LIMIT_STEPS = 4  # With truncation, the oldest images give way by one part in so many of --limit-mm-per-prompt.
+# With truncation, the oldest images are dropped in batches of --limit-mm-per-prompt divided by this.
+LIMIT_STEPS = 4
 
 
 @dataclass
-class _Shown:
+class _Item:
     attachment: Attachment
     role: str
-    number: int  # among its message's attachments of this medium, from 1
-    latest: bool  # It is in the latest query, so it never gives way to another image.
-    optional: bool  # If it cannot be used, the model gets a note, and the client gets no error.
+    # This counts from 1 among the message's attachments of the same medium.
+    number: int
+    # An attachment in the latest query is never dropped to make room for another.
+    latest: bool
+    # If an optional attachment is unusable, the model gets a note and the client gets no error.
+    optional: bool
     measured: Measured | None = None
     image: Image | None = None
     fault: str = ""
 
 
 class _OverLimit(Unusable):
-    """The images that come first have used up one of a request's limits."""
+    """Images of higher priority have used up one of the request's limits."""
 
 
 def with_images(chat: ChatRequest, text: Text, room: int | None = None, drops: bool = False) -> ChatRequest:
-    """Images are decoded only if they take fewer than `room` tokens. With `drops`, the oldest give way until they do.
+    """Reads a conversation's images. They are decoded only if they take fewer than `room` tokens.
 
-    Otherwise they are merely measured, which is all that counting tokens needs.
+    With `drops`, the oldest are dropped until the rest fit. Images that are not decoded are still measured, which is
+    all that counting tokens needs.
     """
     if not any("attachments" in message for message in chat.messages):
         return chat
     shown, reader = _attachments(chat.messages, text_only=text.images is None), text.images
     for each in shown:
-        with _judged(each, chat.param):
+        with _handle_unusable(each, chat.param):
             if each.attachment.medium != "image":
                 raise Unusable("this server cannot read it")
             if reader is None:
@@ -65,18 +71,19 @@ def with_images(chat: ChatRequest, text: Text, room: int | None = None, drops: b
                 raise Unusable("only users and tools can show images")
     if reader:
         images = [each for each in shown if not each.fault]
-        by_claim = [each for each in images if each.latest] + [each for each in reversed(images) if not each.latest]
-        _measure(by_claim, reader, chat)
-        _decode(by_claim, reader, chat, room, drops)
+        by_priority = [each for each in images if each.latest] + [each for each in reversed(images) if not each.latest]
+        _measure(by_priority, reader, chat)
+        _decode(by_priority, reader, chat, room, drops)
     numbered = iter(enumerate(shown))
     messages = [_marked(message, numbered) if "attachments" in message else message for message in chat.messages]
     return replace(chat, messages=messages, images={at: each.image for at, each in enumerate(shown) if each.image})
 
 
-def _attachments(messages: list[Message], text_only: bool) -> list[_Shown]:
-    """What a tool gave is optional, since an error would end an agent's loop, and the model can try another way.
+def _attachments(messages: list[Message], text_only: bool) -> list[_Item]:
+    """Lists the attachments, and marks those that are optional.
 
-    So is all that was answered before a conversation came to a text-only model.
+    A tool's attachments are optional, since an error would end an agent's loop and the model can try another way. For a
+    text-only model, so are those in turns that were already answered.
     """
     roles = [message["role"] for message in messages]
     query = max((at for at, message in enumerate(messages) if is_query(message)), default=-1)
@@ -89,20 +96,20 @@ def _attachments(messages: list[Message], text_only: bool) -> list[_Shown]:
         counts: Counter[str] = Counter()
         for attachment in message.get("attachments", ()):
             counts[attachment.medium] += 1
-            shown.append(_Shown(attachment, role, counts[attachment.medium], at == query, optional))
+            shown.append(_Item(attachment, role, counts[attachment.medium], at == query, optional))
     return shown
 
 
-def _measure(shown: list[_Shown], reader: ImageReader, chat: ChatRequest) -> None:
+def _measure(shown: list[_Item], reader: ImageReader, chat: ChatRequest) -> None:
     deadline = time.monotonic() + limits.FETCH_SECONDS_IN_ALL
     most = reader.most_images
     if chat.truncate and len(shown) > most:
-        # If one image gave way in each turn, the prompt would change at an early place in each turn.
+        # Dropping one image per turn would invalidate the cached prefix every turn, so several go at once.
         spare = (most - len(shown)) % max(most // LIMIT_STEPS, 1)
         most = min(most, max(most - spare, sum(each.latest for each in shown)))
     nbytes = pixels = 0
     for index, each in enumerate(shown):
-        with _judged(each, chat.param):
+        with _handle_unusable(each, chat.param):
             if index >= most:
                 raise _OverLimit(f"a request may have {reader.most_images} at most (--limit-mm-per-prompt)")
             if nbytes <= limits.MAX_BYTES_IN_ALL:
@@ -116,7 +123,7 @@ def _measure(shown: list[_Shown], reader: ImageReader, chat: ChatRequest) -> Non
             each.measured = measured
 
 
-def _check_size(shown: _Shown, measured: Measured, param: str) -> None:
+def _check_size(shown: _Item, measured: Measured, param: str) -> None:
     content, spec = measured.content, measured.spec
     width, height = (PIL.Image.open(io.BytesIO(content)) if isinstance(content, bytes) else content).size
     rows, columns = spec.grid(height, width)
@@ -125,7 +132,7 @@ def _check_size(shown: _Shown, measured: Measured, param: str) -> None:
         raise _refusal(shown, f"{sizes}. Scale it down, or set oversized_image to downsize", param)
 
 
-def _decode(shown: list[_Shown], reader: ImageReader, chat: ChatRequest, room: int | None, drops: bool) -> None:
+def _decode(shown: list[_Item], reader: ImageReader, chat: ChatRequest, room: int | None, drops: bool) -> None:
     fitting, tokens = [], 0
     for each in shown:
         if each.measured is None:
@@ -138,7 +145,7 @@ def _decode(shown: list[_Shown], reader: ImageReader, chat: ChatRequest, room: i
         else:
             each.fault = CONTEXT_FULL
     for each, measured in fitting:
-        with _judged(each, chat.param):
+        with _handle_unusable(each, chat.param):
             if room is not None and (drops or tokens < room):
                 each.image = reader.decode(measured, chat.generation.cache_salt)
             else:
@@ -146,29 +153,31 @@ def _decode(shown: list[_Shown], reader: ImageReader, chat: ChatRequest, room: i
 
 
 @contextmanager
-def _judged(shown: _Shown, param: str) -> Iterator[None]:
-    """Turns a fault into an error for the client, or into a note for the model."""
+def _handle_unusable(shown: _Item, param: str) -> Iterator[None]:
+    """Turns `Unusable` into an error for the client, or into a note for the model."""
     try:
         yield
     except Unusable as error:
-        gives_way = isinstance(error, _OverLimit) and not shown.latest
-        if not (shown.optional or gives_way):
+        can_drop = isinstance(error, _OverLimit) and not shown.latest
+        if not (shown.optional or can_drop):
             raise _refusal(shown, str(error), param) from None
-        shown.fault = str(error).partition(". ")[0]  # the remedy is not for the model
+        # The model sees only the first sentence, since the advice after it is for the client.
+        shown.fault = str(error).partition(". ")[0]
 
 
-def _refusal(shown: _Shown, cause: str, param: str) -> ApiError:
+def _refusal(shown: _Item, cause: str, param: str) -> ApiError:
     medium, place = shown.attachment.medium, shown.attachment.place
     message = f"In {place}, {medium} {shown.number} cannot be used, since {cause}."
     return ApiError(400, message, param, "invalid_image" if medium == "image" else None)
 
 
-def _marked(message: Message, numbered: Iterator[tuple[int, _Shown]]) -> Message:
-    """For truncation, it also gets a size that stays the same when its images no longer fit the context."""
+def _marked(message: Message, numbered: Iterator[tuple[int, _Item]]) -> Message:
+    """Replaces a message's marks, and records sizes for truncation that do not change when its images are dropped."""
     content, *rest = message["content"].split(IMAGE_MARK)
     parts, tokens, overflows = [content], 0, False
     for after, (at, each) in zip(rest, numbered):
-        parts += f"{IMAGE_MARK}{at};" if each.image else f"[{each.attachment.medium} left out: {each.fault}]\n", after
+        parts.append(f"{IMAGE_MARK}{at};" if each.image else f"[{each.attachment.medium} left out: {each.fault}]\n")
+        parts.append(after)
         tokens += each.measured.tokens if each.measured else 0
         overflows |= each.fault == CONTEXT_FULL
     others = {key: value for key, value in message.items() if key != "attachments"}
@@ -179,13 +188,13 @@ def _marked(message: Message, numbered: Iterator[tuple[int, _Shown]]) -> Message
 def encode_with_images(
     rendered: str, chat: ChatRequest, text: Text, limit: int, labelled: bool
 ) -> tuple[list[int], list[Image]]:
-    """The prompt's tokens, and its images in their places. `labelled` numbers them, as Qwen's `add_vision_id` does."""
+    """Returns the prompt's tokens and its placed images. `labelled` numbers them, as Qwen's `add_vision_id` does."""
     assert text.images is not None
     markup, images = text.tokenizer.decode(text.images.spec.markup), []
 
     def placeholder(mark: re.Match[str]) -> str:
         images.append(chat.images[int(mark[1])])
-        return f"Picture {len(images)}: " * labelled + markup
+        return f"Picture {len(images)}: {markup}" if labelled else markup
 
     short, pad = text.tokenizer.encode(NUMBERED.sub(placeholder, rendered), limit), text.images.spec.markup[1]
     places = [at for at, token in enumerate(short) if token == pad]

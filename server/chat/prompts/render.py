@@ -17,20 +17,24 @@ from pagemill.server.text.tokenizer import Tokenizer
 @dataclass(frozen=True)
 class ChatPrompt:
     tokens: list[int]
-    hints: list[int]  # see Request.hints
+    # Later prompts are likely to share the prefixes that end at these positions. See `Request.hints`.
+    hints: list[int]
     thinking: Thinking
     images: list[Image]
 
     def last(self, count: int) -> "ChatPrompt":
-        """Its last tokens. An image that the cut would pass through is left out whole."""
+        """Keeps the last `count` tokens. An image that the cut would split is dropped whole."""
         cut = max(len(self.tokens) - count, 0)
         cut = next((image.end for image in self.images if image.start < cut < image.end), cut)
         images = [replace(image, start=image.start - cut) for image in self.images if image.start >= cut]
         return ChatPrompt(self.tokens[cut:], [hint - cut for hint in self.hints if hint > cut], self.thinking, images)
 
 
-def chat_prompt(text: Text, chat: ChatRequest, limit: int, open_thought: bool = False) -> ChatPrompt:
-    """Raises TooLong far beyond `limit` tokens. `open_thought` starts a thought that the model would start."""
+def chat_prompt(text: Text, chat: ChatRequest, limit: int, open_reasoning: bool = False) -> ChatPrompt:
+    """Renders and tokenises a conversation. Raises TooLong if it is far beyond `limit` tokens.
+
+    If the model would open its own reasoning, `open_reasoning` puts <think> in the prompt instead.
+    """
     template, tokenizer = text.template, text.tokenizer
     if template is None or not tokenizer.present:
         message = "This model has no chat template. Use /v1/completions, or pass --chat-template."
@@ -42,7 +46,7 @@ def chat_prompt(text: Text, chat: ChatRequest, limit: int, open_thought: bool = 
 
     rendered = _render(template, messages, variables, continued)
     thinking = _thinking(template, rendered, continued)
-    if thinking == "maybe" and open_thought:
+    if thinking == "maybe" and open_reasoning:
         rendered, thinking = rendered + "<think>\n", "open"
     if chat.images:
         tokens, images = encode_with_images(rendered, chat, text, limit, bool(variables.get("add_vision_id")))
@@ -51,13 +55,12 @@ def chat_prompt(text: Text, chat: ChatRequest, limit: int, open_thought: bool = 
 
     last_query = max((index for index, message in enumerate(messages) if is_query(message)), default=0)
     replies = sum(message["role"] == "assistant" for message in messages[last_query:])
-    return ChatPrompt(
-        tokens, _hints(template, tokenizer, tokens, replies + variables["add_generation_prompt"]), thinking, images
-    )
+    hints = _hints(template, tokenizer, tokens, replies + variables["add_generation_prompt"])
+    return ChatPrompt(tokens, hints, thinking, images)
 
 
 def call_form(text: Text, chat: ChatRequest) -> CallForm | None:
-    """The form in which this request's prompt has the model write its tool calls."""
+    """Returns the tool call format that this request's prompt asks the model for."""
     if text.template is None:
         return None
     first = one_system_prompt(chat.messages)[0]
@@ -80,9 +83,10 @@ def _render(template: ChatTemplate, messages: list[dict[str, Any]], variables: d
     messages = [dict(message) for message in messages]
     if continued:
         last = messages[-1]
-        last["reasoning_content" if not last["content"] and "reasoning_content" in last else "content"] += f"{mark} "
+        field = "reasoning_content" if not last["content"] and "reasoning_content" in last else "content"
+        last[field] += f"{mark} "
     if template.needs_user and not any(map(is_query, messages)):
-        messages.insert(messages[0]["role"] == "system", {"role": "user", "content": ""})
+        messages.insert(1 if messages[0]["role"] == "system" else 0, {"role": "user", "content": ""})
 
     rendered = _render_in_place(template, messages, variables)
 
@@ -91,11 +95,15 @@ def _render(template: ChatTemplate, messages: list[dict[str, Any]], variables: d
     start, found, rest = rendered.partition(mark)
     if not found:
         raise ApiError(400, "The chat template leaves out the message to be continued.", "continue_final_message")
-    return start if rest.startswith(" ") else start.rstrip()  # as the template would have trimmed it
+    # If the template trimmed the space after the mark, the message's own trailing whitespace is trimmed too.
+    return start if rest.startswith(" ") else start.rstrip()
 
 
 def _render_in_place(template: ChatTemplate, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
-    """An aside or a late system message passes the template as a tool's result, so earlier turns stay as they were."""
+    """Renders asides and late system messages disguised as tool results.
+
+    The template then does not take them for a new query, so earlier turns render as they did before.
+    """
     mark = secrets.token_hex(8)
     openings = {role: f"<tool_response>{role}{mark}" for role in ("system", "user")}
     closing = f"{mark}</tool_response>"
@@ -121,17 +129,21 @@ def _thinking(template: ChatTemplate, rendered: str, continued: bool) -> Thinkin
     end = rendered[-64:].rstrip()
     if end.endswith("<think>"):
         return "open"
-    return "maybe" if template.opens_own_thought and not end.endswith("</think>") else "no"
+    return "maybe" if template.opens_own_reasoning and not end.endswith("</think>") else "no"
 
 
 def _hints(template: ChatTemplate, tokenizer: Tokenizer, tokens: list[int], replies: int) -> list[int]:
-    """Where the system prompt and tools end, and the first and last of the `replies` headers since the last query."""
+    """Returns the positions at which the prefix cache should save a state snapshot.
+
+    They are the end of the system prompt and tools, and the ends of the first and the last of the `replies` assistant
+    headers since the latest query.
+    """
     user, assistant = (tokenizer.encode(header, 1024) for header in (template.user_header, template.assistant_header))
     headers = [start + len(assistant) for start in _find(tokens, assistant)][-max(replies, 1) :] or [len(tokens)]
     return sorted({*_find(tokens, user)[:1], headers[0], headers[-1]} - {0})
 
 
 def _find(tokens: list[int], header: list[int]) -> list[int]:
-    """A header starts with a special token, which no message can hold."""
+    """Returns each position of a role header. It starts with a special token, so no message can forge one."""
     first = header[0] if header else None
     return [at for at, token in enumerate(tokens) if token == first and tokens[at : at + len(header)] == header]

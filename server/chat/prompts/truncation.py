@@ -9,26 +9,32 @@ from pagemill.server.chat.prompts.conversation import is_query
 from pagemill.server.chat.prompts.render import ChatPrompt, chat_prompt
 from pagemill.server.chat.request import ChatRequest, Message
 from pagemill.server.text import Text
-from pagemill.server.text.tokenizer import MAX_CHARACTERS, MAX_CHARACTERS_A_TOKEN, TooLong
+from pagemill.server.text.tokenizer import MAX_CHARACTERS, MAX_CHARACTERS_PER_TOKEN, TooLong
 
-REPLY_SHARE = 8  # one part in so many of the context is left for the reply, unless its cap is lower
-TURN_CHARACTERS = 32  # about what a template puts round a message
+# The context length divided by this is left free for the reply, unless max_tokens is lower.
+REPLY_DIVISOR = 8
+# A template adds about this many characters around each message.
+TURN_CHARACTERS = 32
 TOKEN_CHARACTERS = 4
 
 
-def truncated_prompt(text: Text, chat: ChatRequest, limit: int, open_thought: bool = False) -> ChatPrompt:
-    """The system prompt, the latest query and the latest turn always stay, so the result may still be too long."""
+def truncated_prompt(text: Text, chat: ChatRequest, limit: int, open_reasoning: bool = False) -> ChatPrompt:
+    """Renders the turns that fit.
+
+    The system prompt, the latest query and the latest turn always stay, so the result may still be too long.
+    """
     messages = chat.messages
-    room = limit - min(chat.max_tokens or limit, limit // REPLY_SHARE)
+    room = limit - min(chat.max_tokens or limit, limit // REPLY_DIVISOR)
     start = next((at for at, message in enumerate(messages) if message["role"] != "system"), len(messages))
     query = max((at for at, message in enumerate(messages) if is_query(message)), default=-1)
 
     @cache
     def from_turn(cut: int) -> ChatPrompt:
         kept = [at for at in range(len(messages)) if not start <= at < cut or at == query]
-        if sum(len(messages[at]["content"]) for at in kept) > min(limit * MAX_CHARACTERS_A_TOKEN, MAX_CHARACTERS):
-            raise TooLong  # without rendering it
-        return chat_prompt(text, replace(chat, messages=[messages[at] for at in kept]), limit, open_thought)
+        if sum(len(messages[at]["content"]) for at in kept) > min(limit * MAX_CHARACTERS_PER_TOKEN, MAX_CHARACTERS):
+            # The text is certainly too long, so it is not rendered.
+            raise TooLong
+        return chat_prompt(text, replace(chat, messages=[messages[at] for at in kept]), limit, open_reasoning)
 
     # A turn is dropped with its images. A note in their place would change the start of the prompt in each turn.
     overflow = max((at for at, message in enumerate(messages) if message.get("overflows") and at != query), default=-1)
@@ -45,7 +51,7 @@ def truncated_prompt(text: Text, chat: ChatRequest, limit: int, open_thought: bo
 
 
 def _cuts(messages: list[Message], start: int, query: int, step: int) -> list[int]:
-    """Where the kept turns may begin: at a query, or at a step of the latest tool loop.
+    """Returns the indexes at which the kept turns may begin: at a query, or at a step of the latest tool loop.
 
     They lie `step` characters apart, counted from the start. So a growing conversation keeps its cut, and with it its
     cached prefix, for several turns.

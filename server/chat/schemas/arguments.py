@@ -1,4 +1,4 @@
-"""The grammar of one tool's call. Parameters come in any order, and `calls.py` reads back what it allowed."""
+"""The grammar of a call to one tool. Parameters may come in any order, and `parsing/tool_calls.py` reads the result."""
 
 import re
 from itertools import product
@@ -17,23 +17,26 @@ from pagemill.server.chat.schemas.schema import (
 )
 from pagemill.server.chat.schemas.signatures import ANY, OTHERS, SPELLINGS, Signature, Types, type_of
 
-_BITS = 63  # for parameters that were written. The 64th is for all others.
-_MAX_PATTERNS, _MAX_FORMS = 4, 256  # of a tool's `patternProperties`, and of the alternatives at its root
-_MAX_MIN_LENGTH = 1000  # the lexer proves that a bare string can exist by spelling one
+# A parametric rule has 64 bits. Each of 63 records that one parameter was written, and the last covers the rest.
+_BITS = 63
+# These limit a tool's `patternProperties`, and the alternatives at the root of its schema.
+_MAX_PATTERNS, _MAX_FORMS = 4, 256
+# llguidance's lexer checks that a string can match by constructing one, so minLength must be small.
+_MAX_MIN_LENGTH = 1000
 _NAME = re.compile(r"(?!\s)[^<>\n]{1,256}(?<!\s)")
 _OTHER_NAME = regex(r'[^<>"\\\s\x00-\x1f](?:[^<>"\\\x00-\x1f]{0,254}[^<>"\\\s\x00-\x1f])?')
 
-# A bare value runs to the first closing tag that is not part of a call that it quotes, as in `GuidedXmlCall`.
+# An unquoted value ends at the first closing tag outside any tool call that it quotes, as in `GuidedXmlCall`.
 XML_TERMINALS = [
     r'CLOSE: "\n</parameter>\n"',
     r"QUOTE: /<function=[^<>\n]+>\n<parameter=/",
     "PLAIN: TEXT & ~(TEXT (QUOTE | CLOSE) TEXT)",
     'BARE: (PLAIN QUOTE (TEXT & ~(TEXT "</function>" TEXT)) "</function>")* PLAIN CLOSE',
-    # Bounds and BARE together are too much for the lexer, so a string with bounds quotes no call.
+    # The lexer cannot intersect BARE with a pattern or a length, so a constrained string may not quote a tool call.
     r'UNTAGGED: ~(TEXT ("\n</parameter>" | "\n<parameter=") TEXT)',
 ]
 _WORDS = {None: ("null", "None"), True: ("true", "True"), False: ("false", "False")}
-# Bare text that is read as another type than a string, or that starts as if it would be.
+# These match unquoted text that the parser reads as another type than string, or that starts like such text.
 _READ_AS = {kind: rf"\s*(?:{'|'.join(words)})\s*" for kind, words in SPELLINGS.items()} | {
     "number": r"\s*-?(?:0|[1-9]\d*)(?:\.\d+)?(?:[eE][-+]?\d+)?(?:\s*|\n(?s:.*))",
     "array": r'\s*\[\s*[-\d"\[\]{tfn](?s:.*)',
@@ -42,18 +45,20 @@ _READ_AS = {kind: rf"\s*(?:{'|'.join(words)})\s*" for kind, words in SPELLINGS.i
 
 
 class _Call:
-    """What the two forms share: which parameters may be written, and which must."""
+    """The logic that the XML and JSON formats share: which parameters may be written, and which are required."""
 
-    KEY: tuple[str, str]  # around a parameter's name
+    # These strings go before and after a parameter's name.
+    KEY: tuple[str, str]
     SEPARATOR = ""
 
     def __init__(self, tool: Function, signature: Signature, rules: Rules) -> None:
         self._tool, self._signature, self._rules = tool, signature, rules
         self._schema = Schema(tool.parameters, tool.strict, rules.spend)
-        self._forked = False  # the root has alternatives
+        # This is true if the schema's root has several alternatives.
+        self._forked = False
 
     def _value(self, nodes: list[Node], types: Types) -> str | None:
-        """`types` are those that the reader knows the parameter to have. None if no value fits."""
+        """Returns a value's grammar, or None if no value fits. `types` are those that the parser expects."""
         raise NotImplementedError
 
     def _key(self, name: str) -> str | None:
@@ -81,12 +86,15 @@ class _Call:
             return None
         others = self._member(None, nodes, list(names)) if self._is_open(nodes) else None
         tracked, extra = list(members)[:_BITS], list(members)[_BITS:]
-        # Beyond the bits, a required parameter has its place at the end, and an optional one may come twice.
+        # A parameter without a bit is not tracked: a required one goes at the end, and an optional one may repeat.
         last = [f"{literal(self.SEPARATOR)} {members[name]}" for name in extra if name in needed]
-        free = [members[name] for name in extra if name not in needed] + ([others] if others else [])
+        free = [members[name] for name in extra if name not in needed]
+        if others:
+            free.append(others)
 
         count = sum(name in needed for name in tracked)
-        complete, room = f"is_ones([0:{count}])" if count else "true", "true"
+        complete = f"is_ones([0:{count}])" if count else "true"
+        room = "true"
         least = max(node.get("minProperties", 0) for node in nodes)
         most = min((node["maxProperties"] for node in nodes if "maxProperties" in node), default=None)
         if (least > 1 and free) or (most is not None and (free or last)):
@@ -109,24 +117,28 @@ class _Call:
         return " ".join([f"{rules.parametric(options)}::0x0", *last]) if members or free else '""'
 
     def _is_open(self, nodes: list[Node]) -> bool:
-        """JSON Schema allows any other name by default, but a tool that lists its parameters expects no more."""
+        """Returns whether unlisted parameters are allowed.
+
+        JSON Schema allows them by default, but a tool that lists its parameters expects no others.
+        """
         if any("additionalProperties" in node or "patternProperties" in node for node in nodes):
             return True
         return bool(self._tool.parameters) and not any("properties" in node for node in nodes)
 
     def _member(self, name: str | None, nodes: list[Node], named: list[str] | None = None) -> str | None:
-        """A name with its value. Without a `name`, any but the `named`."""
+        """Returns the rule for one parameter and its value. If `name` is None, it matches any name not in `named`."""
         self._rules.spend(len(nodes))
         keys = [_OTHER_NAME if name is None else self._key(name)]
         if keys == [None]:
             return None
-        keys += [f"~({any_of(named)})"] if named else []
+        if named:
+            keys.append(f"~({any_of(named)})")
         patterns = list({pattern: None for node in nodes for pattern in node.get("patternProperties", ())})
         if len(patterns) > _MAX_PATTERNS:
             raise Unenforceable("patternProperties", f"it has more than {_MAX_PATTERNS} patterns")
         types = self._signature.get(name or OTHERS) or self._signature.get(OTHERS, ANY)
         options = []
-        # A client's regex is never run here, so the grammar gets each way that a name might match the patterns.
+        # The server never runs a client's regex, so the grammar covers each subset of patterns that a name may match.
         for hits in product((True, False), repeat=len(patterns)):
             matched = dict(zip(patterns, hits, strict=True))
             fitting = [each for node in nodes for each in _schemas_of(name, node, matched)]
@@ -147,7 +159,8 @@ class JsonCallGrammar(_Call):
     def body(self) -> str:
         try:
             arguments = f'"{{" {self._arguments()} "}}"'
-        except Unenforceable:  # llguidance may yet manage it, in the schema's order
+        # llguidance may still enforce the schema, with the parameters in their declared order.
+        except Unenforceable:
             arguments = self._json([self._schema.root], ["object"])
         return literal(f'{{"name": "{self._tool.name}", "arguments": ') + f' {arguments} "}}"'
 
@@ -174,9 +187,10 @@ class XmlCallGrammar(_Call):
         return literal(name) if _NAME.fullmatch(name) else None
 
     def _value(self, nodes: list[Node], types: Types) -> str | None:
-        """With its closing tag. Strings are bare, and all else is JSON."""
+        """Returns the grammar of a value and its closing tag. Strings are unquoted, and other types are JSON."""
         rules, strict = self._rules, self._tool.strict
-        strings: list[str] = []  # terminals, of which "" is any string
+        # These are the terminals of the allowed strings, where "" stands for any string.
+        strings: list[str] = []
         words: set[str] = set()
         as_json: set[str] = set()
         for parts in self._schema.alternatives(nodes):
@@ -184,7 +198,8 @@ class XmlCallGrammar(_Call):
                 return rules.rule("BARE", "[lazy]")
             values = common_values(parts)
             allowed = common_types(parts) & types & (ANY if values is None else set(map(type_of, values)))
-            strings += [self._string(parts, values)] if "string" in allowed else []
+            if "string" in allowed:
+                strings.append(self._string(parts, values))
             for value, spellings in _WORDS.items():
                 if type_of(value) in allowed and (values is None or any(each is value for each in values)):
                     words.update(spellings)
@@ -192,7 +207,7 @@ class XmlCallGrammar(_Call):
         if not (strings or words or as_json):
             return None if strict else rules.rule("BARE", "[lazy]")
 
-        # A string must not be mistaken for a value that the schema refuses, nor hide another form from the lexer.
+        # A string must not parse as a value that the schema refuses, nor hide another alternative from the lexer.
         mistaken = types - {"string"} - {kind for kind in SPELLINGS if words.issuperset(SPELLINGS[kind])}
         unlike = [regex(_READ_AS[kind]) for kind in sorted(mistaken) if strict or self._forked]
         if "" in strings and not unlike:
@@ -202,9 +217,10 @@ class XmlCallGrammar(_Call):
             texts.append(f"BARE & ~(({' | '.join(unlike)}) CLOSE)")
         elif strings:
             texts.append(f"(({' | '.join(strings)}){''.join(f' & ~{each}' for each in unlike)}) CLOSE")
-        # With the closing tag in each, the lexer can follow the terminals of several forms to the same end.
+        # Each terminal includes the closing tag, so the lexer can follow several alternatives to the same end.
         options = [rules.rule(rules.terminal(" | ".join(texts)), "[lazy]")] if texts else []
-        options += [f"{self._json(nodes, sorted(as_json))} CLOSE"] if as_json else []
+        if as_json:
+            options.append(f"{self._json(nodes, sorted(as_json))} CLOSE")
         return f"({' | '.join(options)})"
 
     def _string(self, nodes: list[Node], values: list[Any] | None) -> str:
@@ -217,7 +233,7 @@ class XmlCallGrammar(_Call):
 
 
 def _schemas_of(name: str | None, node: Node, matched: dict[str, bool]) -> list[Node]:
-    """Those that one node gives to a property."""
+    """Returns the schemas that `node` applies to a property, given which patterns its name has `matched`."""
     found = [each for pattern, each in node.get("patternProperties", {}).items() if matched[pattern]]
     if name in node.get("properties", ()):
         found.append(node["properties"][name])

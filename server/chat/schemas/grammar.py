@@ -1,6 +1,5 @@
-"""Response formats and enforced tool calls, as grammars in llguidance's form. The engine has them compiled."""
+"""Builds the llguidance grammars for response formats and enforced tool calls. The engine compiles them."""
 
-import json
 from typing import Any
 
 from llguidance import regex_to_lark
@@ -11,11 +10,12 @@ from pagemill.server.chat.schemas.lark import Grammar, Rules, any_of, check_size
 from pagemill.server.chat.schemas.schema import Schema, Unenforceable
 from pagemill.server.chat.schemas.signatures import Tools
 from pagemill.server.errors import ApiError
+from pagemill.server.fields.base import to_json
 from pagemill.server.fields.sampling import Generation
 
 
 def answer_fields(body: Generation) -> tuple[str, ...]:
-    """The field that `answer_grammar` reads, if there is one."""
+    """Returns the name of the field that `answer_grammar` reads, if the body has one."""
     if body.response_format and body.response_format.type != "text":
         return ("response_format",)
     return (body.structured_field,) if body.structured_outputs else ()
@@ -41,7 +41,7 @@ def answer_grammar(body: Generation) -> Grammar | None:
 
 
 def calls_grammar(chat: ChatRequest, tools: Tools, answer: Grammar | None) -> str:
-    """Calls to `tools`. Unless one is required, the reply may instead be the `answer`, or else any text."""
+    """Returns the grammar of calls to `tools`. Unless a call is required, it also allows `answer`, or else any text."""
     required = chat.tool_choice == "required"
     functions = {tool.name: tool for tool in chat.tools}
     rules, form = Rules("tools"), XmlCallGrammar if tools.form == "xml" else JsonCallGrammar
@@ -67,7 +67,7 @@ def calls_grammar(chat: ChatRequest, tools: Tools, answer: Grammar | None) -> st
 
 
 def serialised(*grammars: Grammar) -> str:
-    return json.dumps({"grammars": grammars}, ensure_ascii=False)
+    return to_json({"grammars": grammars})
 
 
 def _json_answer(source: dict[str, Any] | None, field: str) -> Grammar:

@@ -1,23 +1,28 @@
 """Builds llguidance's list of grammars: rules in Lark's syntax, and the JSON schemas that they refer to."""
 
-import json
 from collections.abc import Iterable
 from typing import Any
 
 from llguidance import regex_to_lark
 
 from pagemill.server.errors import ApiError
-from pagemill.server.fields.base import MAX_GRAMMAR_BYTES
+from pagemill.server.fields.base import to_json
 
-Grammar = dict[str, Any]  # one entry of the list
+# A grammar is one entry in llguidance's list of grammars.
+Grammar = dict[str, Any]
 
-MAX_WORK = 2**20  # keywords, listed values and characters of patterns, counted each time that they are read
+MAX_GRAMMAR_BYTES = 2**21
+# This limits the keywords, enum values and pattern characters that are read, counting each time that one is read.
+MAX_WORK = 2**20
 # With fixed separators there is no free whitespace for a model to loop on.
 _JSON_STYLE = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
 
 
 class Rules:
-    """Whatever is added twice is defined once. Errors name the request's `field`."""
+    """Collects the rules of a Lark grammar, and defines identical rules only once.
+
+    Errors name the request's `field`.
+    """
 
     def __init__(self, field: str) -> None:
         self.lines: list[str] = []
@@ -39,14 +44,15 @@ class Rules:
         return self._line("TERMINAL", f": {body}")
 
     def parametric(self, options: Iterable[str]) -> str:
-        """A rule that carries 64 bits. An option names the rule itself as `SELF`."""
+        """Adds a parametric rule, which carries 64 bits of state. Its options refer to the rule itself as `SELF`."""
         return self._line("parametric", "::_: " + " | ".join(options))
 
     def json(self, schema: dict[str, Any], or_else: dict[str, Any] | None = None) -> str:
-        """With `or_else`, a schema that does not compile gives way to that one."""
+        """Adds a JSON schema as a subgrammar. If it does not compile, the engine falls back to `or_else`."""
         grammar = json_grammar(schema, lenient=or_else is not None)
-        grammar |= {} if or_else is None else {"or_else": json_grammar(or_else)}
-        text = json.dumps(grammar, ensure_ascii=False)
+        if or_else is not None:
+            grammar["or_else"] = json_grammar(or_else)
+        text = to_json(grammar)
         if text not in self._names:
             self.grammars.append({"name": self._new("json", text), **grammar})
         return "@" + self._names[text]
@@ -70,7 +76,7 @@ def json_grammar(schema: dict[str, Any], lenient: bool = False) -> Grammar:
 
 
 def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+    return to_json(text).replace("\x7f", r"\u007f")
 
 
 def any_of(texts: Iterable[str]) -> str:
@@ -78,7 +84,7 @@ def any_of(texts: Iterable[str]) -> str:
 
 
 def regex(source: str) -> str:
-    r"""As in a JSON schema, `\d` and `\w` are ASCII."""
+    r"""Returns a Lark regex literal in which `\d` and `\w` match only ASCII, as they do in a JSON schema."""
     return f"/{regex_to_lark(source, 'dw')}/"
 
 

@@ -1,9 +1,10 @@
-"""A schema's `pattern` and `format`, as regexes in Rust's syntax that match the whole of a string."""
+"""Converts a schema's `pattern` and `format` into regexes in Rust's syntax that match a whole string."""
 
 import re
 
 ANY_TEXT = "(?s:.*)"
-_DEEPEST = 64  # groups within groups
+# Groups in a pattern may nest this deeply.
+_MAX_DEPTH = 64
 
 _DAY = r"(?:0[1-9]|1[0-2])-(?:0[1-9]|[12][0-9])|(?:0[13-9]|1[0-2])-30|(?:0[13578]|1[02])-31"
 _DATE = rf"[0-9]{{4}}-(?:{_DAY})"
@@ -21,7 +22,7 @@ def _hextets(most: int, least: int = 1) -> str:
     return f"(?:{_HEX}{{1,4}}(?::{_HEX}{{1,4}}){{{least - 1},{most - 1}}})" if most else "(?:)"
 
 
-# The formats that llguidance enforces inside JSON. These regexes serve for bare text and for the names of properties.
+# llguidance enforces these formats inside JSON. The regexes here serve for unquoted values and property names.
 FORMATS = {
     "date": _DATE,
     "time": _TIME,
@@ -55,10 +56,11 @@ class _Group:
     def __init__(self, flags: str = "") -> None:
         self.flags = flags
         self.options: list[list[_Group | str]] = [[]]
-        self.anchored = False  # somewhere inside
+        # This is true if the group contains an anchor at any depth.
+        self.anchored = False
 
     def extend_to(self, anchor: str) -> None:
-        """Takes away the anchors on one side, and lets any text stand where there was none."""
+        """Removes this anchor from each alternative, and pads those that lack it so that any text matches there."""
         side = 0 if anchor == "^" else -1
         for items in self.options:
             edge = items[side] if items else None
@@ -76,13 +78,13 @@ class _Group:
 
 
 def whole_match(pattern: str) -> str:
-    """A pattern may match anywhere unless it is anchored. Raises ValueError for what no automaton here can follow."""
+    """Converts a search pattern into a full-match regex. Raises ValueError for syntax that llguidance lacks."""
     flags = _FLAGS.match(pattern)
     assert flags
     groups, position, repeatable = [_Group(flags[1] or "")], flags.end(), False
     while position < len(pattern):
         token = _TOKEN.match(pattern, position)
-        if token is None or len(groups) > _DEEPEST or (token["repeat"] and not repeatable):
+        if token is None or len(groups) > _MAX_DEPTH or (token["repeat"] and not repeatable):
             raise ValueError(f"it has {pattern[position : position + 4]!r}")
         position, items = token.end(), groups[-1].options[-1]
         repeatable = token.lastgroup in (None, "members") and token[0] != "|"
@@ -112,13 +114,14 @@ def _atom(token: re.Match[str]) -> str:
     if token["members"] is None:
         return _character(token[0], "{}])")
     members = "".join(_character(member, "[]&~") for member in _IN_CLASS.findall(token["members"]))
-    if not members:  # JavaScript's [^] is any character, and its [] is none
+    # In JavaScript, [^] matches any character and [] matches none.
+    if not members:
         return r"[\s\S]" if token["negated"] else r"[^\s\S]"
     return f"[{token['negated']}{members}]"
 
 
 def _character(text: str, operators: str) -> str:
-    """`operators` are plain characters in JavaScript, but not in Rust."""
+    """Escapes one character for Rust. The `operators` are literal in JavaScript, but special in Rust."""
     if text == r"\0":
         return r"\x00"
     if text[0] == "\\" and (text[1] in "<>" or not text.isascii()):

@@ -1,4 +1,4 @@
-"""A client's JSON schema, rewritten in the keywords that a grammar can enforce."""
+"""Rewrites a client's JSON schema in the keywords that a grammar can enforce."""
 
 import json
 import math
@@ -8,18 +8,21 @@ from functools import cached_property
 from typing import Any
 
 from pagemill.server.chat.schemas.patterns import FORMATS, whole_match
-from pagemill.server.chat.schemas.signatures import listed_values, resolve
+from pagemill.server.chat.schemas.walk import listed_values, resolve, walk
 
-Node = dict[str, Any]  # a rewritten schema. Its `$ref`s are keys of `Schema.definitions`, after `_DEFINED`.
+# A node is a rewritten schema. Each of its `$ref`s is `_DEFINED` followed by a key of `Schema.definitions`.
+Node = dict[str, Any]
 NOTHING: Node = {"enum": []}
 
 MAX_ALTERNATIVES = 4096
 _DEFINED = "#/$defs/"
 _TYPES = ("string", "number", "integer", "boolean", "null", "object", "array")
 _COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
-_LONG = ("enum", "const", "required", "pattern")  # which are read again for each alternative
-_BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}  # and which way is outwards
-# llguidance holds a bound as a float, and spells its digits through an int64.
+# These keywords may be long, so each alternative that reads them is charged for their size.
+_LONG = ("enum", "const", "required", "pattern")
+# This maps each numeric bound to the direction in which it loosens.
+_BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
+# llguidance stores a bound as a float, and formats its digits through an int64.
 _EXACT, _LARGEST, _SMALLEST = 2**53, 2**63 - 1024, 1e-50
 _UNENFORCEABLE = {"not", "if", "contains", "uniqueItems", "$dynamicRef", "$recursiveRef"}
 _UNENFORCEABLE |= {"dependencies", "dependentRequired", "dependentSchemas", "unevaluatedItems", "unevaluatedProperties"}
@@ -31,14 +34,19 @@ class Unenforceable(Exception):
 
 
 class Schema:
-    """What cannot be enforced raises `Unenforceable` if `strict`, and is left out if not. `spend` is told of work."""
+    """A rewritten JSON schema. `spend` is told of the work done, and raises when there is too much.
+
+    A keyword that cannot be enforced raises `Unenforceable` if `strict` is set, and is dropped otherwise.
+    """
 
     def __init__(self, source: dict[str, Any], strict: bool, spend: Callable[[int], None]) -> None:
         self.strict = strict
         self.definitions: dict[str, Node] = {}
         self._source, self._spend = source, spend
-        self._names: dict[int, str] = {}  # of the definitions, by the `id` of their sources
-        self._waiting: list[Any] = []  # a chain of references may be far longer than the stack is deep
+        # This maps the `id` of each referenced subschema to the name of its definition.
+        self._names: dict[int, str] = {}
+        # Referenced subschemas are queued here, since a chain of references could overflow the stack.
+        self._waiting: list[Any] = []
         self._with_names: list[Node] = []
         self.root = self._node(source)
         while self._waiting:
@@ -48,10 +56,10 @@ class Schema:
             try:
                 node.setdefault("allOf", []).append(self._only_names(names, node))
             except (ValueError, Unenforceable) as error:
-                self._pass_over("propertyNames", error)
+                self._drop_keyword("propertyNames", error)
 
     def standalone(self, node: Node) -> Node:
-        """With the definitions that it leads to."""
+        """Returns `node` with the `$defs` that it refers to, directly or indirectly."""
         reached: dict[str, Node] = {}
         waiting = [node]
         while waiting:
@@ -64,31 +72,16 @@ class Schema:
         return node | {"$defs": reached} if reached else node
 
     def alternatives(self, nodes: Iterable[Node]) -> list[list[Node]]:
-        """A value fits all `nodes` if it fits the plain keywords of every node in one of these lists."""
+        """Expands `anyOf`: a value fits all `nodes` if it fits the plain keywords of each node in one returned list."""
         found: list[list[Node]] = []
-        paths: list[tuple[dict[int, Node], list[Node]]] = [({}, list(nodes)[::-1])]
-        while paths:
-            met, waiting = paths.pop()
-            while waiting:
-                self._spend(1)
-                if id(node := waiting.pop()) in met:
-                    continue
-                met[id(node)] = node
-                waiting += node.get("allOf", [])[::-1]
-                if "$ref" in node:
-                    waiting.append(self.definitions[node["$ref"].removeprefix(_DEFINED)])
-                if "anyOf" in node:
-                    self._spend(len(node["anyOf"]) * (len(met) + len(waiting)))
-                    paths += [(dict(met), [*waiting, option]) for option in node["anyOf"][::-1]]
-                    break
-            else:
-                found.append(list(met.values()))
-                self._spend(sum(1 + len(repr(list(map(each.get, _LONG)))) // 8 for each in met.values()))
+        for path in walk(nodes, lambda name: self.definitions[name.removeprefix(_DEFINED)], self._spend):
+            found.append(path)
+            self._spend(sum(1 + len(repr(list(map(each.get, _LONG)))) // 8 for each in path))
             if len(found) > MAX_ALTERNATIVES:
                 raise Unenforceable("anyOf", f"it leads to more than {MAX_ALTERNATIVES:,} alternatives")
         return found
 
-    def _pass_over(self, keyword: str, cause: object) -> None:
+    def _drop_keyword(self, keyword: str, cause: object) -> None:
         if self.strict:
             raise Unenforceable(keyword, cause)
 
@@ -98,7 +91,8 @@ class Schema:
         if not isinstance(source, dict):
             raise ValueError("a schema must be an object or a boolean")
         self._spend(1 + len(source))
-        if source.get("not") in ({}, True):  # zod's `never`
+        # zod writes its type `never` in this way.
+        if source.get("not") in ({}, True):
             return NOTHING
         node: Node = {}
         dropped = set()
@@ -107,7 +101,7 @@ class Schema:
                 if value is not None or keyword == "const":
                     node |= self._keyword(keyword, value, source)
             except ValueError as error:
-                self._pass_over(keyword, error)
+                self._drop_keyword(keyword, error)
                 dropped.add(keyword)
         if dropped & {"properties", "patternProperties"}:
             node.pop("additionalProperties", None)
@@ -115,12 +109,13 @@ class Schema:
             node.setdefault("allOf", []).append({"anyOf": node.pop("oneOf")})
         if "propertyNames" in node:
             self._with_names.append(node)
-        if node.get("minimum", 0) >= _EXACT or node.get("maximum", 0) <= -_EXACT:  # such a range needs both its ends
+        # llguidance needs both ends of a range that lies beyond the exact integers of a float.
+        if node.get("minimum", 0) >= _EXACT or node.get("maximum", 0) <= -_EXACT:
             node = {"minimum": -_LARGEST, "maximum": _LARGEST} | node
         return {"anyOf": [node, {"type": ["null"]}]} if source.get("nullable") is True else node
 
     def _keyword(self, keyword: str, value: Any, source: dict[str, Any]) -> Node:
-        """Raises ValueError."""
+        """Rewrites one keyword. Raises ValueError if it is malformed or cannot be enforced."""
         match keyword:
             case "type":
                 types = value if isinstance(value, list) else [value]
@@ -140,7 +135,8 @@ class Schema:
             case "anyOf" | "oneOf" | "allOf" | "prefixItems":
                 _expect(isinstance(value, list), "a list")
                 return {keyword: [self._node(each) for each in value]}
-            case "items" if isinstance(value, list):  # a tuple, before draft 2020
+            # Drafts before 2020 write a tuple as a list of items.
+            case "items" if isinstance(value, list):
                 rest = self._node(source.get("additionalItems", True))
                 return {"prefixItems": [self._node(each) for each in value], "items": rest}
             case "items" | "additionalProperties" | "propertyNames":
@@ -151,7 +147,8 @@ class Schema:
                 return {keyword: {key_of(key): self._node(each) for key, each in value.items()}}
             case "pattern":
                 return {keyword: self._pattern(value)}
-            case "format":  # one that is not known is an annotation
+            # An unknown format is only an annotation.
+            case "format":
                 return {keyword: value} if isinstance(value, str) and value in FORMATS else {}
             case "multipleOf":
                 _expect(type(value) in (int, float) and value > 0, "a positive number")
@@ -161,7 +158,7 @@ class Schema:
                 return {} if keyword.startswith("max") and value >= 2**31 - 1 else {keyword: int(value)}
             case _ if keyword in _BOUNDS:
                 return self._bound(keyword, value, source)
-            case _ if keyword in _UNENFORCEABLE and not _asks_nothing(keyword, value):
+            case _ if keyword in _UNENFORCEABLE and not _has_no_effect(keyword, value):
                 raise ValueError
         return {}
 
@@ -171,10 +168,11 @@ class Schema:
         return f"^{whole_match(pattern)}$"
 
     def _bound(self, keyword: str, value: Any, source: dict[str, Any]) -> Node:
-        """A bound that llguidance cannot hold moves inwards, so that what is written always fits."""
+        """Rewrites a numeric bound. One that llguidance cannot represent is tightened, so every output is valid."""
         outwards = _BOUNDS[keyword]
         inclusive = "maximum" if outwards > 0 else "minimum"
-        if isinstance(value, bool) and keyword != inclusive:  # draft 4
+        # In draft 4, an exclusive bound is a flag on the inclusive one.
+        if isinstance(value, bool) and keyword != inclusive:
             return self._bound(keyword, source[inclusive], {}) if value and source.get(inclusive) is not None else {}
         _expect(type(value) in (int, float), "a number")
         if abs(value) > _LARGEST:
@@ -204,7 +202,7 @@ class Schema:
 
     @cached_property
     def _labelled(self) -> dict[str, Any]:
-        """The parts that have an `$id` or an `$anchor`."""
+        """The subschemas that have an `$id` or an `$anchor`, keyed by that label."""
         found = {}
         waiting: list[Any] = [self._source]
         while waiting:
@@ -219,7 +217,7 @@ class Schema:
         return found
 
     def _only_names(self, names: Node, node: Node) -> Node:
-        """`propertyNames`, as a closed object. Raises ValueError."""
+        """Rewrites `propertyNames` as an object with no additional properties. Raises ValueError if it cannot."""
         listed: dict[str, Node] = {}
         patterns = []
         for nodes in self.alternatives([names]):
@@ -237,7 +235,7 @@ class Schema:
 
 
 def common_types(nodes: list[Node]) -> set[str]:
-    """An integer counts as a number."""
+    """Returns the JSON types that all nodes allow. An integer counts as a number."""
     types = set(_TYPES) - {"integer"}
     for node in nodes:
         types &= {"number" if name == "integer" else name for name in node.get("type", _TYPES)}
@@ -245,7 +243,7 @@ def common_types(nodes: list[Node]) -> set[str]:
 
 
 def common_values(nodes: list[Node]) -> list[Any] | None:
-    """Those that every `enum` and `const` allows, if there is one."""
+    """Returns the values that every `enum` and `const` allows, or None if no node has either keyword."""
     lists = [listed_values({key: node[key]}) for node in nodes for key in ("const", "enum") if key in node]
     if not lists:
         return None
@@ -254,14 +252,16 @@ def common_values(nodes: list[Node]) -> list[Any] | None:
 
 
 def string_bounds(nodes: list[Node]) -> list[str]:
-    """Regexes that a string must all match."""
+    """Returns the regexes for the nodes' patterns, formats and lengths. A string must match them all."""
     bounds = [node["pattern"][1:-1] for node in nodes if "pattern" in node]
     bounds += [f"(?:{FORMATS[node['format']]})" for node in nodes if "format" in node]
     least = max((node.get("minLength", 0) for node in nodes), default=0)
     most = min((node["maxLength"] for node in nodes if "maxLength" in node), default=None)
     if most is not None and least > most:
         return [r"[^\s\S]"]
-    return bounds + [f"(?s:.{{{least},{'' if most is None else most}}})"] * (least > 0 or most is not None)
+    if least > 0 or most is not None:
+        bounds.append(f"(?s:.{{{least},{'' if most is None else most}}})")
+    return bounds
 
 
 def _identity(value: Any) -> Any:
@@ -274,7 +274,7 @@ def _is_exact(value: Any) -> bool:
     return not isinstance(value, int) or (abs(value) <= _LARGEST and float(value) == value)
 
 
-def _asks_nothing(keyword: str, value: Any) -> bool:
+def _has_no_effect(keyword: str, value: Any) -> bool:
     if keyword in ("uniqueItems", "not"):
         return value is False
     return keyword.startswith(("dependen", "unevaluated")) and value in ({}, True)

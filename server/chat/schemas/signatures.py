@@ -1,39 +1,41 @@
 """The JSON types that each parameter of a tool may have."""
 
-import re
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import unquote
 
+from pagemill.server.chat.schemas.walk import listed_values, resolve, walk
 from pagemill.server.errors import ApiError
 from pagemill.server.text.template import CallForm
 
 Types = frozenset[str]
-Signature = dict[str, Types]  # what each parameter of a tool may be
+# A signature maps each parameter of a tool to the JSON types that it may have.
+Signature = dict[str, Types]
 ANY: Types = frozenset({"string", "number", "boolean", "null", "object", "array"})
 
-# Of all tools' parameters. Through references, each parameter may lead to every branch of its tool's schema.
+# This limit covers all tools. Through references, each parameter may reach every branch of its tool's schema.
 MAX_BRANCHES, VALUES_A_BRANCH = 2**17, 8
 
-OTHERS = "<others>"  # in a signature, stands for every parameter that it does not name
+# In a signature, this key stands for every parameter that is not listed.
+OTHERS = "<others>"
 
 _TYPE_OF = {str: "string", int: "number", float: "number", bool: "boolean", dict: "object", list: "array"}
 SPELLINGS = {"boolean": ("true", "false", "True", "False"), "null": ("null", "None")}
 _COMBINERS = ("anyOf", "oneOf", "allOf")
-_INDEX = re.compile(r"0|[1-9][0-9]{0,8}")
 
 
 @dataclass(frozen=True)
 class Tools:
     form: CallForm
-    schemas: dict[str, Signature]  # by the tool's name
+    # This maps each tool's name to the types of its parameters.
+    schemas: dict[str, Signature]
     parallel: bool = True
-    guided: bool = False  # a grammar shapes the calls, so only what it has checked may be read as one
+    # If a grammar constrains the tool calls, only text that it has checked may be parsed as one.
+    guided: bool = False
 
 
 def parameter_types(schemas: dict[str, dict[str, Any]]) -> dict[str, Signature]:
-    """For each tool. Worked out ahead, since a reply is read on the event loop."""
+    """Returns each tool's signature. It is computed in advance, because replies are parsed on the event loop."""
     signatures: dict[str, Signature] = {}
     visits = 0
     for tool, root in schemas.items():
@@ -49,14 +51,14 @@ def parameter_types(schemas: dict[str, dict[str, Any]]) -> dict[str, Signature]:
 
 
 def _visits(branch: dict[str, Any]) -> int:
-    """In units of a listed value."""
+    """Returns the cost of reading one branch, where an enum value costs 1."""
     lists = [branch.get(key) for key in ("enum", "type", *_COMBINERS)]
     steps = len(branch["$ref"]) // 8 if isinstance(branch.get("$ref"), str) else 0
     return VALUES_A_BRANCH + steps + sum(len(each) for each in lists if isinstance(each, list))
 
 
 def _parameters(root: dict[str, Any]) -> dict[str, list[Any]]:
-    """Each parameter's schemas, from all the branches of the tool's schema that name it."""
+    """Returns each parameter's schemas, gathered from all branches of the tool's schema."""
     found: dict[str, list[Any]] = defaultdict(list)
     for branch in _branches([root], root):
         if isinstance(branch.get("properties"), dict):
@@ -69,11 +71,6 @@ def _parameters(root: dict[str, Any]) -> dict[str, list[Any]]:
     return found
 
 
-def listed_values(schema: dict[str, Any]) -> list[Any]:
-    values = [schema["const"]] if "const" in schema else schema.get("enum")
-    return values if isinstance(values, list) else []
-
-
 def _types_in(found: list[dict[str, Any]]) -> Types:
     types: set[str] = set()
     for branch in found:
@@ -81,37 +78,14 @@ def _types_in(found: list[dict[str, Any]]) -> Types:
         names = stated if isinstance(stated, list) else [stated]
         types.update("number" if name == "integer" else name for name in names if isinstance(name, str))
         types.update(map(type_of, listed_values(branch)))
-        types.update(["null"] if branch.get("nullable") is True else ())
+        if branch.get("nullable") is True:
+            types.add("null")
     return ANY & types or ANY
 
 
-def resolve(reference: Any, root: Any) -> Any:
-    """What a `$ref` within the schema points to. Nothing outside the schema is ever fetched."""
-    if not isinstance(reference, str) or reference[:2] not in ("#", "#/"):
-        return None
-    target: Any = root
-    for step in unquote(reference).split("/")[1:]:
-        if isinstance(target, list):
-            target = target[int(step)] if _INDEX.fullmatch(step) and int(step) < len(target) else None
-        elif isinstance(target, dict):
-            target = target.get(step.replace("~1", "/").replace("~0", "~"))
-        else:
-            return None
-    return target
-
-
 def _branches(schemas: list[Any], root: dict[str, Any]) -> list[dict[str, Any]]:
-    """The schemas and all that they refer to or combine, each once."""
-    found: dict[int, dict[str, Any]] = {}
-    waiting = schemas[::-1]
-    while waiting:
-        branch = waiting.pop()
-        if isinstance(branch, dict) and id(branch) not in found:
-            found[id(branch)] = branch
-            waiting.append(resolve(branch.get("$ref"), root))
-            for key in _COMBINERS:
-                waiting += reversed(branch[key]) if isinstance(branch.get(key), list) else []
-    return list(found.values())
+    """Returns the schemas and every subschema that they refer to or combine, each once."""
+    return next(walk(schemas, lambda reference: resolve(reference, root), merged=_COMBINERS))
 
 
 def type_of(value: Any) -> str:

@@ -105,7 +105,7 @@ def test_tools_are_refused_for_a_model_that_would_not_see_them():
 def test_others_are_served_while_a_prompt_is_tokenised(monkeypatch):
     api, started, released = Api(text_of()), threading.Event(), threading.Event()
     monkeypatch.setattr(Tokenizer, "_encode", lambda *_: [started.set() or int(released.wait(60))])
-    with api.http:  # one event loop for both calls
+    with api.http:  # Both requests share one event loop.
         slow = threading.Thread(target=api.ok, args=[COMPLETIONS], kwargs={"prompt": "a"})
         slow.start()
         assert started.wait(60) and api.events(COMPLETIONS, prompt=[5]) and slow.is_alive()

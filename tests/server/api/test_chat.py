@@ -18,7 +18,7 @@ def api():
 
 
 def ask(api, stream, **body):
-    """The reply as the official client puts it together."""
+    """Returns the reply as the official client assembles it."""
     if not stream:
         return api.sdk.chat.completions.create(model="m", messages=HELLO, **body)
     with api.sdk.chat.completions.stream(
@@ -28,7 +28,7 @@ def ask(api, stream, **body):
 
 
 @pytest.mark.parametrize(("stream", "stride"), [(False, 1), (True, 1), (True, 4), (True, 999)])
-def test_thought_text_and_calls_reach_the_client(api, stream, stride):
+def test_reasoning_text_and_calls_reach_the_client(api, stream, stride):
     api.recite(CALLS, stride)
     reply = ask(api, stream, tools=TOOLS, n=2, stop=["up", "Öban"])
     for choice in reply.choices:
@@ -38,9 +38,9 @@ def test_thought_text_and_calls_reach_the_client(api, stream, stride):
         calls = [(call.function.name, json.loads(call.function.arguments)) for call in message.tool_calls]
         assert calls == [("tide", {"port": "Öban", "days": 2}), ("ping", {})]
         assert len({call.id for call in message.tool_calls}) == 2
-    usage, thought = reply.usage, api.text.tokenizer.encode("Look it up.\n</think>", 99)
+    usage, reasoning = reply.usage, api.text.tokenizer.encode("Look it up.\n</think>", 99)
     assert (usage.prompt_tokens, usage.completion_tokens) == (len(api.request.prompt), 2 * len(api.link.script))
-    assert usage.completion_tokens_details.reasoning_tokens == 2 * len(thought)
+    assert usage.completion_tokens_details.reasoning_tokens == 2 * len(reasoning)
     assert usage.prompt_tokens_details.cached_tokens == 1 and api.link.closed
 
 
@@ -51,7 +51,7 @@ def test_without_parallel_calls_the_sequence_ends_after_the_first(api):
     assert choice.finish_reason == "tool_calls" and api.link.ended == [100]
 
 
-def test_tool_choice_none_keeps_the_prompt_and_bans_the_call(api):
+def test_tool_choice_none_keeps_the_prompt_and_forbids_tool_calls(api):
     offered = api.prompt(messages=HELLO, tools=TOOLS)
     assert api.request.grammar is None and not api.request.sampling.logit_bias
     assert api.prompt(messages=HELLO, tools=TOOLS, tool_choice="none") == offered
@@ -91,10 +91,10 @@ def test_the_chunks_have_the_shape_that_load_testers_read(api):
     ("body", "budget"),
     [({"reasoning_effort": "low"}, 2048), ({"reasoning_effort": "low", "thinking_token_budget": 0}, 0)],
 )
-def test_effort_and_budget_bound_the_thought(api, body, budget):
+def test_effort_and_budget_bound_the_reasoning(api, body, budget):
     api.ok(CHAT, messages=HELLO, **body)
-    thought = api.request.reasoning
-    assert (thought.budget, api.text.tokenizer.decode(thought.closing)) == (budget, "\n</think>\n\n")
+    reasoning = api.request.reasoning
+    assert (reasoning.budget, api.text.tokenizer.decode(reasoning.closing)) == (budget, "\n</think>\n\n")
 
 
 def test_a_cap_is_cut_down_to_the_room_that_is_left(api):

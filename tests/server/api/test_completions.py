@@ -8,7 +8,7 @@ def api():
     return Api(text_of())
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # the openai package's, for this route
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # The openai package warns about this route.
 def test_a_batch_gives_n_choices_for_each_prompt_in_order(api):
     reply = api.sdk.completions.create(model="m", prompt=["one", "two"], n=2, echo=True)
     assert [(choice.index, choice.text) for choice in reply.choices] == [*enumerate(["oneHi"] * 2 + ["twoHi"] * 2)]

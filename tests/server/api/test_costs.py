@@ -1,4 +1,4 @@
-"""What a small or a large body can make the server do is bounded before the engine hears of it."""
+"""The work and memory that a body can cause are limited before its request reaches the engine."""
 
 import json
 import tracemalloc
@@ -27,7 +27,7 @@ def api(monkeypatch):
 
 REFUSED = {
     "repeated logprobs": (COMPLETIONS, SCORED | {"n": 120}, "524,288 with n above 1"),
-    "both wordings count": (COMPLETIONS, SCORED | {"prompt": [1] * 60_000, "prompt_logprobs": 20}, "2,097,152"),
+    "both formats count": (COMPLETIONS, SCORED | {"prompt": [1] * 60_000, "prompt_logprobs": 20}, "2,097,152"),
     "echoed text": (COMPLETIONS, {"prompt": "<|endoftext|>" * 41_000, "echo": True, "n": 128}, "67,108,864 bytes"),
     "echoed ids": (COMPLETIONS, {"prompt": [1] * 66_000, "return_token_ids": True, "n": 128}, "67,108,864 bytes"),
     "ids in each first event": (
@@ -74,7 +74,7 @@ def test_a_reply_of_many_choices_takes_little_more_memory_than_its_text(api):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_large_echo_is_worded_off_the_event_loop_and_a_plain_reply_on_it(api, monkeypatch, stream):
+def test_a_large_echo_is_serialised_off_the_event_loop_and_a_plain_reply_on_it(api, monkeypatch, stream):
     sizes, in_thread = [], serving.in_thread
     monkeypatch.setattr(serving, "in_thread", lambda size, work: sizes.append(size) or in_thread(size, work))
     for echo in (False, True):
@@ -107,7 +107,7 @@ def test_a_text_of_too_many_tokens_is_never_tokenised_whole(api, monkeypatch):
 
 
 def test_system_messages_are_joined_once():
-    """Joining them one by one would hold the text twice over at the last."""
+    """Joining the messages one by one would hold two copies of the text during the last join."""
     messages = [{"role": "system", "content": f"{index:50000}"} for index in range(100)]
     tracemalloc.start()
     [merged] = one_system_prompt(messages)

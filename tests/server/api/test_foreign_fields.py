@@ -92,7 +92,7 @@ def test_empty_and_neutral_values_are_absent(api):
         (MESSAGES, {"logprobs": True}, None, "/v1/completions"),
     ],
 )
-def test_any_other_gets_a_400_that_names_our_field(api, route, fields, param, ours):
+def test_a_field_without_an_equivalent_gets_a_400_that_names_our_field(api, route, fields, param, ours):
     reply = api.post(route, **BODIES[route] | fields)
     error = reply.json()["error"]
     assert reply.status_code == 400 and ours in error["message"] and param in (None, error.get("param"))

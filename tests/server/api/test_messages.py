@@ -28,12 +28,12 @@ def user(*blocks):
 
 
 def tool_round(content="06:12", *beside, **fields):
-    thought, call = (
+    reasoning, call = (
         {"type": "thinking", "thinking": "Hm."},
         {"type": "tool_use", "id": "c", "name": "tide", "input": {}},
     )
     result = {"type": "tool_result", "tool_use_id": "c", "content": content, **fields}
-    return [{"role": "assistant", "content": [thought, call]}, user(result, *beside)]
+    return [{"role": "assistant", "content": [reasoning, call]}, user(result, *beside)]
 
 
 def create(api, stream, **body):
@@ -56,9 +56,9 @@ def events_of(api, **body):
 def test_a_reply_becomes_blocks(api, stream, stride):
     api.recite(f"Hm.\n</think>\n\nWait.\n\n{xml_call('tide', port='Oban')}\n{xml_call('tide')}", stride)
     message = create(api, stream, tools=TOOLS, **THINK)
-    thought, answer, first, second = message.content
-    assert (thought.thinking, answer.text, first.input, second.input) == ("Hm.", "Wait.", {"port": "Oban"}, {})
-    assert thought.signature and first.id != second.id and message.stop_reason == "tool_use"
+    reasoning, answer, first, second = message.content
+    assert (reasoning.thinking, answer.text, first.input, second.input) == ("Hm.", "Wait.", {"port": "Oban"}, {})
+    assert reasoning.signature and first.id != second.id and message.stop_reason == "tool_use"
     usage = message.usage
     assert (usage.input_tokens + 1, usage.cache_read_input_tokens) == (len(api.request.prompt), 1)
     assert usage.output_tokens == len(api.link.script) > usage.output_tokens_details.thinking_tokens > 0
@@ -67,8 +67,8 @@ def test_a_reply_becomes_blocks(api, stream, stride):
 def test_events_come_in_order_and_the_first_knows_what_was_cached(api):
     api.recite("Hm.\n</think>\n\nHi", stride=99)
     events = events_of(api, **THINK)
-    thought, answer = (["content_block_start", *["content_block_delta"] * n, "content_block_stop"] for n in (2, 1))
-    assert [each["type"] for each in events] == ["message_start", *thought, *answer, "message_delta", "message_stop"]
+    reasoning, answer = (["content_block_start", *["content_block_delta"] * n, "content_block_stop"] for n in (2, 1))
+    assert [each["type"] for each in events] == ["message_start", *reasoning, *answer, "message_delta", "message_stop"]
     assert events[0]["message"]["usage"]["cache_read_input_tokens"] == 1
 
 
@@ -199,7 +199,7 @@ def test_a_last_assistant_message_is_continued_unless_it_is_empty(api):
     assert api.prompt(MESSAGES, messages=[*HELLO, empty]) == api.prompt(MESSAGES, messages=HELLO)
 
 
-def test_a_thought_is_asked_for_and_may_have_a_budget(api):
+def test_reasoning_is_asked_for_and_may_have_a_budget(api):
     assert api.prompt(MESSAGES, messages=HELLO, output_config={"effort": "high"}).endswith("</think>\n\n")
     assert api.prompt(MESSAGES, messages=HELLO, output_config={"effort": "high"}, **THINK).endswith("<think>\n")
     api.ok(MESSAGES, messages=HELLO, thinking={"type": "enabled", "budget_tokens": 1024})

@@ -36,8 +36,8 @@ def test_a_reply_becomes_items(api, stream, caplog):
     api.recite("Hm.\n</think>\n\nWait.\n\n" + "\n".join(calls))
     with caplog.at_level("INFO", "pagemill"):
         response = respond(api, stream, input="Hello", tools=TOOLS)
-    thought, _, call, custom, nested = response.output
-    assert (thought.content[0].text, response.output_text, response.status) == ("Hm.", "Wait.", "completed")
+    reasoning, _, call, custom, nested = response.output
+    assert (reasoning.content[0].text, response.output_text, response.status) == ("Hm.", "Wait.", "completed")
     assert (call.name, call.arguments, custom.name, custom.input) == ("tide", '{"port": "Oban"}', "patch", '+ "a"\n')
     assert (nested.namespace, nested.name) == ("sea", "tide")
     assert response.usage.output_tokens == len(api.link.script) and "web_search" in caplog.text

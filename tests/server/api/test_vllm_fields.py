@@ -96,7 +96,7 @@ def test_a_truncated_conversation_keeps_its_hints_on_their_tokens(api):
     assert (len(api.request.prompt), api.request.max_tokens) == (4095, 1)
 
 
-def test_a_thought_can_be_left_out(api):
+def test_reasoning_can_be_left_out(api):
     api.recite("Hmm.\n</think>\n\nHi")
     reply = api.ok(CHAT, messages=HELLO, include_reasoning=False)
     assert reply["usage"]["completion_tokens_details"]["reasoning_tokens"] > 0

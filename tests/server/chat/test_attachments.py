@@ -63,7 +63,7 @@ def test_an_unusable_attachment_gets_an_error_that_names_its_message(api, role, 
 
 
 @pytest.mark.parametrize("part", UNUSABLE.values(), ids=UNUSABLE)
-def test_from_a_tool_it_is_a_note(api, part):
+def test_an_unusable_attachment_from_a_tool_becomes_a_note(api, part):
     for shown in ([say("tool", part)], [RESULT, say("user", part)], [RESULT, say("user", part), ANSWER, *HELLO]):
         assert api.prompt(messages=[*HELLO, CALL, *shown]).count(" left out: ") == 1
     assert "messages[4]" in refusal(api, messages=[*HELLO, CALL, RESULT, *HELLO, say("user", part)])

@@ -1,4 +1,4 @@
-"""Bodies become grammars, and the engine's guides walk them."""
+"""Bodies become grammars, and the engine's grammar states accept or refuse texts."""
 
 import contextlib
 import json
@@ -14,23 +14,23 @@ from pagemill.server.api.chat_completions.body import ChatBody
 from pagemill.server.fields.base import parse
 from pagemill.server.submission import chat_submission
 
-SEATS = {"type": "integer", "minimum": 1, "maximum": 9}
+NIGHTS = {"type": "integer", "minimum": 1, "maximum": 9}
 BOOK = tool(
     "book",
-    ["cabin", "seats", "code"],
+    ["cabin", "nights", "code"],
     strict=True,
     cabin={"$ref": "#/$defs/Cabin"},
-    seats={"$ref": "#/$defs/Seats"},
+    nights={"$ref": "#/$defs/Nights"},
     code={"type": "string", "pattern": "^[A-Z]+$", "maxLength": 3},
     meal={"anyOf": [{"type": "boolean"}, {"type": "null"}]},
-    bags={"type": "array", "items": {"$ref": "#/$defs/Seats"}, "maxItems": 2},
+    bags={"type": "array", "items": {"$ref": "#/$defs/Nights"}, "maxItems": 2},
 )
 BOOK["function"]["parameters"] |= {
-    "$defs": {"Cabin": {"enum": ["a", "ab"]}, "Seats": SEATS},
+    "$defs": {"Cabin": {"enum": ["a", "ab"]}, "Nights": NIGHTS},
     "additionalProperties": False,
 }
 NOTE = tool("note", ["text"], text={"type": "string"}, tags={"type": "array", "uniqueItems": True})
-LEGS = {"type": "object", "properties": {"legs": SEATS}, "required": ["legs"], "additionalProperties": False}
+LEGS = {"type": "object", "properties": {"legs": NIGHTS}, "required": ["legs"], "additionalProperties": False}
 SCHEMA = {"type": "json_schema", "json_schema": {"name": "s", "schema": LEGS}}
 ONLY_NOTE = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [{"function": {"name": "note"}}]}}
 HI = xml_call("note", text="hi\n<b>")
@@ -76,7 +76,7 @@ def accepts(guides, body, reply):
         (
             {"tools": [BOOK, NOTE], "tool_choice": ONLY_NOTE},
             ["Hi", HI],
-            [xml_call("book", cabin="a", seats=1, code="A")],
+            [xml_call("book", cabin="a", nights=1, code="A")],
         ),
         ({"tools": [NOTE], "response_format": SCHEMA}, [HI, '{"legs": 8}'], ["Hi"]),
         (
@@ -104,7 +104,7 @@ def test_any_reply_under_a_strict_tool_parses_to_valid_arguments(guides, kind, s
     for call in choice["message"]["tool_calls"]:
         values = json.loads(call["function"]["arguments"])
         assert values["cabin"] in ("a", "ab") and values["code"].isupper() and len(values["code"]) <= 3
-        assert {values["seats"], *values.get("bags", [])} <= {*range(1, 10)}
+        assert {values["nights"], *values.get("bags", [])} <= {*range(1, 10)}
         assert isinstance(values.get("meal"), bool | None)
 
 

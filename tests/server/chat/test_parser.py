@@ -39,14 +39,14 @@ def pieces_of(parts, thinking="no", form="xml", complete=True, parallel=True, gu
 
 
 def split(text, *arguments, **options):
-    """The thought, the answer and the calls, which must not depend on how the text arrives."""
+    """Returns the reasoning, the answer and the tool calls, and checks that chunking does not change them."""
     whole = Delta(0, pieces=pieces_of([text], *arguments, **options))
     assert whole.pieces == pieces_of(text, *arguments, **options)
     return whole.text("reasoning"), whole.text(), [(name, json.loads(values)) for name, values in whole.calls()]
 
 
 @pytest.mark.parametrize(
-    ("thinking", "text", "thought", "answer"),
+    ("thinking", "text", "reasoning", "answer"),
     [
         ("open", "\nOne.\n\nTwo.\n</think>\n\n  Three.\n", "One.\n\nTwo.", "  Three.\n"),
         ("open", "Never closed", "Never closed", ""),
@@ -58,8 +58,8 @@ def split(text, *arguments, **options):
     ],
 )
 @pytest.mark.parametrize("form", [None, "xml"])
-def test_a_thought_is_split_from_the_answer(thinking, text, thought, answer, form):
-    assert split(text, thinking, form) == (thought, answer, [])
+def test_reasoning_is_split_from_the_answer(thinking, text, reasoning, answer, form):
+    assert split(text, thinking, form) == (reasoning, answer, [])
 
 
 @pytest.mark.parametrize(
@@ -128,7 +128,7 @@ def test_a_reply_that_ends_inside_a_value_is_closed_only_if_the_model_ended_it()
         "<function=absent>\n</function>",
     ],
 )
-def test_markup_that_is_talked_about_stays_text(text):
+def test_markup_that_is_only_mentioned_stays_text(text):
     assert split(text) == ("", text, [])
     assert split(text + "\n\n" + PING) == ("", text.rstrip(), [("ping", {})])
 
@@ -155,7 +155,7 @@ def test_fences_are_commonmarks(lines):
         ("json", '<tool_call>\n{"arguments": {"path": "a", "line": 2}, "name": "fs.open"}\n</tool_call>'),
     ],
 )
-def test_a_call_to_a_tool_that_was_not_offered_is_kept_unless_a_grammar_rules(form, text):
+def test_a_call_to_a_tool_that_was_not_offered_is_kept_unless_a_grammar_applies(form, text):
     assert split(text, form=form) == ("", "", [("fs.open", {"path": "a", "line": 2})])
     assert split(text, form=form, guided=True) == ("", text, [])
 
@@ -203,22 +203,22 @@ def test_a_value_may_quote_the_start_of_a_call():
         ("a\n</parameter>", "a\n</parameter>\n</function>"),
     ],
 )
-def test_stray_and_wrong_closing_tags_are_passed_over(right, wrong):
+def test_stray_and_wrong_closing_tags_are_ignored(right, wrong):
     text = xml_call("put", path="a", count=2).replace(right, wrong)
     assert split(f"{text}\n{text}") == ("", "", [("put", {"path": "a", "count": 2})] * 2)
 
 
 @pytest.mark.parametrize("end", ["\n</think>\n\n", "</think>", "\n</function>\n</think>\n \n"])
-def test_calls_that_end_a_thought_count_if_no_answer_follows(end):
+def test_calls_that_end_reasoning_count_if_no_answer_follows(end):
     assert split(f"Go.\n\n{PUT}\n{PING}{end}", "open") == ("Go.", "", [("put", {"path": "a"}), ("ping", {})])
     assert split(f"Go.\n\n{PUT}{end}{PING}", "open")[2] == [("ping", {})]
     assert split(f"Go.\n```\n{PUT}{end}", "open")[2] == []
     for options in ({"complete": False}, {"guided": True}):
-        thought, _, calls = split(f"Go.\n\n{PUT}{end}", "open", **options)
-        assert thought.startswith(f"Go.\n\n{PUT}") and not calls
+        reasoning, _, calls = split(f"Go.\n\n{PUT}{end}", "open", **options)
+        assert reasoning.startswith(f"Go.\n\n{PUT}") and not calls
 
 
-def test_calls_in_a_thought_count_only_at_its_very_end():
+def test_calls_in_reasoning_count_only_at_its_very_end():
     assert split(f"Go.\n\n{PUT}\n{PING}\n", "open") == ("Go.", "", [("put", {"path": "a"}), ("ping", {})])
     assert split(f"Not {PUT} but\n{PING}", "open") == (f"Not {PUT} but", "", [("ping", {})])
     assert split(f"Say {PING}\n</think>\n\nNo.", "open") == (f"Say {PING}", "No.", [])
@@ -306,7 +306,7 @@ def test_how_a_reply_is_cut_never_matters(text, cuts, thinking, form, complete, 
         assert all(isinstance(json.loads(values), dict) for _, values in Delta(0, pieces=whole).calls())
 
 
-# Any text, with tags in it, short of a run of them that spells the end of a value exactly.
+# A value is any text, and may hold tags unless they spell the exact end of a value.
 strings = st.text() | st.lists(st.sampled_from([tag + "." for tag in TAGS[:7]] + BITS)).map("".join)
 numbers = st.integers() | st.floats(allow_nan=False, allow_infinity=False)
 values = st.recursive(st.none() | st.booleans() | numbers | strings, lambda inner: st.lists(inner, max_size=3))
@@ -378,6 +378,6 @@ def test_a_long_value_that_looks_like_a_number_until_its_end_is_a_string():
     assert split(xml_call("put", loop="1" * 2000 + "x"))[2] == [("put", {"loop": "1" * 2000 + "x"})]
 
 
-def test_fences_are_counted_across_markup_that_was_passed_over():
+def test_fences_are_counted_across_markup_that_was_ignored():
     quoted = f"   ``` {PING} and {PING}\n{PING}\n```"
     assert split(f"{quoted}\n{PUT}") == ("", quoted, [("put", {"path": "a"})])

@@ -36,7 +36,7 @@ def test_broken_arguments_in_the_history_do_not_end_the_conversation(api, argume
 
 @pytest.mark.parametrize("kind", ["hybrid", "llama"])
 def test_a_late_system_message_is_rendered_in_place(kind):
-    # As in Qwen's templates, a tool's result is no query, so the thoughts before it are kept.
+    # As in Qwen's templates, a tool's result is no query, so the reasoning before it is kept.
     query = "{% set asked.at = loop.index0 %}"
     source = text_of(kind).template.source.replace(
         query, "{% if not message.content.startswith('<tool_response>') %}" + query + "{% endif %}"
@@ -84,7 +84,7 @@ def test_hints_mark_the_system_prompt_and_the_first_and_last_reply_since_the_que
 
 @pytest.fixture(scope="module")
 def qwen3_8():
-    """It knows three efforts, states the effort in a system turn, and keeps every thought unless it is told not to."""
+    """This template accepts three efforts, states the effort in a system turn, and keeps past reasoning by default."""
     opening = """{% if enable_thinking is not false %}{% set effort = reasoning_effort | default('xhigh') %}
         {%- if effort not in ['low', 'medium', 'xhigh'] %}{{ raise_exception('No such effort.') }}{% endif %}
         {{- '<|im_start|>system\\nEffort: ' + effort + '<|im_end|>\\n' }}{% endif %}"""
@@ -103,19 +103,19 @@ def test_an_effort_that_the_template_refuses_becomes_its_nearest(qwen3_8, asked,
 
 
 @pytest.mark.parametrize("preserve", [True, False])
-@pytest.mark.parametrize("thought", [None, "Hm"])
-def test_the_next_turn_goes_on_from_the_last_hint_whatever_becomes_of_thoughts(qwen3_8, thought, preserve):
+@pytest.mark.parametrize("reasoning", [None, "Hm"])
+def test_the_next_turn_goes_on_from_the_last_hint_whatever_becomes_of_reasoning(qwen3_8, reasoning, preserve):
     messages, fields = [*HELLO], {"chat_template_kwargs": {"preserve_thinking": preserve}}
     for _ in range(3):
         prompt = qwen3_8.prompt(messages=messages, **fields)
         saved = qwen3_8.request.prompt[: qwen3_8.request.hints[-1]]
         assert qwen3_8.text.tokenizer.decode(saved) == prompt.removesuffix("\n<think>\n")
-        messages += [say("assistant", "Hi", reasoning=thought), *HELLO]
+        messages += [say("assistant", "Hi", reasoning=reasoning), *HELLO]
         qwen3_8.prompt(messages=messages, **fields)
         assert qwen3_8.request.prompt[: len(saved)] == saved
 
 
-def test_a_model_that_opens_its_own_thought_is_helped_to_when_the_engine_must_follow():
+def test_a_model_that_opens_its_own_reasoning_gets_the_tag_under_a_grammar_or_a_budget():
     api = Api(text_of("qwen3"))
     api.recite("<think>\nHm\n</think>\n\nYes")
     assert api.ok(CHAT, messages=HELLO)["choices"][0]["message"]["reasoning"] == "Hm" and api.request.reasoning is None

@@ -1,4 +1,4 @@
-"""Grammars mean their schemas. The judge is jsonschema, and the grammars are walked a byte at a time."""
+"""A grammar accepts what its schema allows. jsonschema is the oracle, and grammars are walked a byte at a time."""
 
 import json
 import os
@@ -30,7 +30,7 @@ from pagemill.server.reply import Delta
 
 FORMS = ["xml", "json"]
 STRING, INTEGER, NULL = {"type": "string"}, {"type": "integer"}, {"type": "null"}
-# So that a random walk ends its values, and meets the texts that a reader could mistake.
+# These texts help a random walk to end its values, and to write text that the parser could misread.
 WORDS = ["\n</parameter>\n", "</function>", ">\n", '"', "}", "]"]
 WORDS += ["<function=a>\n<parameter=", "None", "true", "12", "[1]", "{}"]
 
@@ -59,7 +59,7 @@ def matching(pattern):
 
 
 class Guided:
-    """A required call of the tool `f` in one of the forms, or else an answer."""
+    """The grammar of a required call to the tool `f` in one format, or of a JSON answer."""
 
     def __init__(self, schema, form, strict=True):
         self.form, self.tools = form, Tools(form, parameter_types({"f": schema}), False, True)
@@ -95,7 +95,7 @@ class Guided:
         return self.allows(arguments.items()) and self.read(self.written(arguments.items())) == arguments
 
     def walk(self, chance):
-        """What the client gets from a random reply, or None if that is too long."""
+        """Returns what the client gets from a random reply, or None if the reply grows too long."""
         matcher, text = self.start.deep_copy(), b""
         for _ in range(120):
             text += (forced := matcher.compute_ff_bytes())
@@ -104,7 +104,9 @@ class Guided:
                 return self.read(text.decode())
             options = [token for token, bias in enumerate(matcher.compute_logit_bias()) if bias]
             assert not matcher.is_error(), text
-            options = [token for token in options if token not in (ord("e"), ord("E"))] or options  # 1e999 is no float
+            options = [
+                token for token in options if token not in (ord("e"), ord("E"))
+            ] or options  # 1e999 would overflow a float.
             words = [token for token in options if token > 255 or token in b"\na"]
             token = chance.choice(words if words and chance.random() < 0.6 else options)
             matcher.consume_token(token)
@@ -218,7 +220,7 @@ def test_a_strict_tool_takes_what_its_schema_does(case, form):
 
 
 @pytest.mark.parametrize("case", [case for case, (schema, _, _) in CASES.items() if "$defs" in schema])
-def test_so_does_an_answer(case):
+def test_a_json_answer_takes_what_its_schema_does(case):
     schema, good, bad = CASES[case]
     guided = Guided(schema, "answer")
     assert [each for each in good + bad if guided.allows(each.items())] == good
@@ -259,7 +261,7 @@ UNENFORCEABLE = [
     ("type", {"type": "str"}, "a"),
     ("required", {"type": "object", "required": True}, {}),
     ("$ref", {"$ref": "other.json"}, 1),
-    # llguidance is the one to refuse these.
+    # These schemas pass the server's checks, and llguidance refuses them.
     ("multipleOf", {"type": "number", "multipleOf": 1e-12}, 1),
     ("minProperties", optional(a=INTEGER, b=INTEGER, c=INTEGER) | {"minProperties": 2}, {"a": 1, "b": 1}),
     ("patternPropert", {"type": "object", "patternProperties": {"^a": INTEGER, "b$": INTEGER}}, {"ab": 1}),
@@ -267,7 +269,7 @@ UNENFORCEABLE = [
 
 
 @pytest.mark.parametrize(("keyword", "schema", "value"), UNENFORCEABLE)
-def test_what_cannot_be_enforced_is_named_or_else_passed_over(keyword, schema, value):
+def test_what_cannot_be_enforced_is_named_or_else_ignored(keyword, schema, value):
     schema = closed(a=schema, b=INTEGER | {"maximum": 3})
     for form in [*FORMS, "answer"]:
         with pytest.raises((ApiError, ValueError), match=re.escape(keyword).replace("minP", "(min|max)P")):
@@ -285,7 +287,7 @@ def test_a_bare_string_cannot_be_closed_short_of_its_length():
         Guided(closed(a=STRING | {"minLength": 1001}), "xml")
 
 
-def test_a_keyword_is_passed_over_alone():
+def test_a_keyword_is_ignored_alone():
     guided = Guided(closed(a={"type": "array", "items": matching("(?=a)"), "maxItems": 1}), "xml", strict=False)
     assert guided.keeps({"a": ["a"]}) and not guided.allows([("a", ["a", "a"])])
 
@@ -300,7 +302,7 @@ def test_a_keyword_is_passed_over_alone():
         ("anyOf", {"allOf": [{"anyOf": [{}, {"required": ["a"]}]} for _ in range(9)]}),
     ],
 )
-def test_so_it_is_at_the_root_of_a_tool(keyword, schema):
+def test_an_unenforceable_keyword_is_ignored_alone_at_the_root_of_a_tool(keyword, schema):
     schema = json.loads(json.dumps(schema))
     with pytest.raises(ApiError, match=f"strict tool f, .*{keyword}"):
         Guided(schema, "xml")

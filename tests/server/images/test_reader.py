@@ -1,4 +1,4 @@
-"""Pixels against transformers' processor, for files as people really save them."""
+"""Compares pixels with those of transformers' processor, for many kinds of image file."""
 
 import base64
 import io
@@ -95,7 +95,7 @@ def test_exif_turns_it_as_pillow_would(reader, orientation):
     assert (orientation in UPRIGHT) == (2 <= orientation <= 8)
 
 
-def test_broken_exif_is_passed_over(reader):
+def test_broken_exif_is_ignored(reader):
     assert read(reader, saved(PHOTO, exif=b"Exif\0\0nonsense")).pixels == PHOTO.tobytes()
 
 

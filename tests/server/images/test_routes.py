@@ -99,7 +99,7 @@ def test_what_cannot_be_used_is_refused_from_a_user_and_a_note_from_a_tool(serve
     )
 
 
-def test_the_oldest_images_give_way(server):
+def test_the_oldest_images_are_dropped(server):
     prompt = prompt_of(server, say("user", "1", part(B), "2", part(B)), say("user", part(A), part(A)))
     assert prompt.count("[image left out") == 1 and "1[image left out" in prompt and "2<|vision_start|>" in prompt
     labelled = prompt_of(server, say("user", part(A), part(B)), chat_template_kwargs={"add_vision_id": True})
@@ -133,7 +133,7 @@ def test_llm_takes_pillow_images_and_allowed_files(tmp_path):
     with LLM(sighted(), allowed_local_media_path=tmp_path, **options) as llm:
         [result] = llm.chat([message], use_tqdm=False, **ASKED)
         assert llm._engine.info.max_pixels == 2**19
-        llm._engine.info = replace(llm._engine.info, max_pixels=2**14)  # as on a GPU with little room
+        llm._engine.info = replace(llm._engine.info, max_pixels=2**14)  # A GPU with little memory does this.
         [small] = llm.chat([say("user", part(picture(700, 700)))], use_tqdm=False, **ASKED)
     assert small.prompt_token_ids.count(PAD) == 16
     assert_sees(result.prompt_token_ids, [A, B], result.token_ids, result.logprobs)
