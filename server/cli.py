@@ -11,7 +11,7 @@ COMMANDS = {
     "serve": ("pagemill.server.serve", "serve a model over OpenAI's and Anthropic's APIs"),
     "run-batch": ("pagemill.server.batch.cli", "answer a file of requests in OpenAI's batch format"),
     "bench": ("pagemill.benchmarks.cli", "load-test a server, or run the experiments"),
-    "plan": ("pagemill.benchmarks.planner", "predict seats and speed on a device, without the weights"),
+    "plan": ("pagemill.server.plan", "predict memory and speed on a device, without the weights"),
     "check": ("pagemill.engine.check.cli", "check the GPU's kernels for correctness and speed"),
 }
 USAGE = "\n".join(
@@ -38,7 +38,8 @@ def main(argv: list[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:  # as after `| head`. Python would meet it again when it flushes at exit
+    except BrokenPipeError:
+        # The reader has gone, as after `| head`. Redirect stdout, or the flush at exit would raise again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     return status

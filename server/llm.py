@@ -9,6 +9,7 @@ from typing import Any, Self
 from pagemill.engine.engine import Engine
 from pagemill.engine.errors import StartupError
 from pagemill.engine.ipc.messages import Logprob
+from pagemill.engine.progress import Progress
 from pagemill.server.api.chat_completions.body import ChatBody
 from pagemill.server.api.completions.body import CompletionBody
 from pagemill.server.api.completions.submission import completion_submission
@@ -16,7 +17,6 @@ from pagemill.server.errors import ApiError
 from pagemill.server.fields.base import Body, ModelBody, parse
 from pagemill.server.flags import settings_of
 from pagemill.server.model import open_model
-from pagemill.server.progress import progress_bar
 from pagemill.server.reply import Delta, Reply, message
 from pagemill.server.submission import Builder, Submission, chat_submission
 
@@ -141,7 +141,7 @@ class LLM:
                 reply = Reply(submission, self._text.tokenizer, first, lambda sequence_id: engine.abort([sequence_id]))
                 sequences.update((first + each, (index, reply, Delta(each))) for each in range(submission.sequences))
                 engine.add(submission.numbered(first)[0])
-            with progress_bar(len(sequences), "replies", shown=shown) as bar:
+            with Progress(len(sequences), "replies", shown=shown) as bar:
                 while engine.busy:
                     for output in engine.step():
                         # An interrupted earlier run may have left outputs of other sequences.

@@ -1,4 +1,7 @@
-"""Prometheus metrics, under vLLM's names where it has them. Plain counts, turned into samples only when scraped."""
+"""Prometheus metrics, under vLLM's names where it has them.
+
+They are kept as plain counters, and turned into samples only when scraped.
+"""
 
 import bisect
 import dataclasses
@@ -15,7 +18,7 @@ SECONDS = [round(digit * 10.0**power, 5) for power in range(-3, 4) for digit in 
 TOKENS = [digit * 10.0**power for power in range(7) for digit in (1, 2, 5)]
 
 ENGINE_COUNTERS = {
-    "preemptions": ("vllm:num_preemptions", "Sequences that lost their blocks for a while."),
+    "preemptions": ("vllm:num_preemptions", "Sequences that were preempted."),
     "prefix_queries": ("vllm:prefix_cache_queries", "Prompt tokens looked up in the prefix cache."),
     "prefix_hits": ("vllm:prefix_cache_hits", "Prompt tokens found in the prefix cache."),
     "drafts": ("vllm:spec_decode_num_drafts", "Times that a sequence's drafts were checked."),
@@ -24,42 +27,43 @@ ENGINE_COUNTERS = {
     "steps": ("pagemill:steps", "Steps run."),
     "step_seconds": ("pagemill:step_seconds", "Time spent in steps."),
     "bytes_moved": ("pagemill:moved_bytes", "Weights, state and KV that the steps had to touch (computed)."),
-    "computed_tokens": ("pagemill:computed_tokens", "Tokens put through the model, drafts aside."),
-    "prefilled_tokens": ("pagemill:prefilled_tokens", "Those of them that were in prompt chunks."),
+    "computed_tokens": ("pagemill:computed_tokens", "Tokens put through the model, excluding drafts."),
+    "prefilled_tokens": ("pagemill:prefilled_tokens", "Tokens computed in prefill chunks."),
     "encoded_images": ("pagemill:encoded_images", "Images put through the vision tower."),
     "recomputed_tokens": ("pagemill:recomputed_tokens", "Tokens lost to preemption and computed again."),
 }
-HISTOGRAMS = {  # by the attribute of Metrics
-    "first_token": ("time_to_first_token_seconds", "From admission to the first token."),
-    "inter_token": ("inter_token_latency_seconds", "Between a sequence's outputs."),
+# The keys are the names of attributes of `Metrics`.
+HISTOGRAMS = {
+    "first_token": ("time_to_first_token_seconds", "TTFT: from admission to the first token."),
+    "inter_token": ("inter_token_latency_seconds", "ITL: the time between a sequence's outputs."),
     "end_to_end": ("e2e_request_latency_seconds", "From admission to the last token."),
-    "queue": ("request_queue_time_seconds", "From admission to the first seat."),
-    "prefill": ("request_prefill_time_seconds", "From the first seat to the first token."),
+    "queue": ("request_queue_time_seconds", "From admission to first being scheduled."),
+    "prefill": ("request_prefill_time_seconds", "From first being scheduled to the first token."),
     "decode": ("request_decode_time_seconds", "From the first token to the last."),
-    "inference": ("request_inference_time_seconds", "From the first seat to the last token."),
-    "per_token": ("request_time_per_output_token_seconds", "A sequence's mean time for a token after its first."),
+    "inference": ("request_inference_time_seconds", "From first being scheduled to the last token."),
+    "per_token": ("request_time_per_output_token_seconds", "TPOT: a sequence's mean time per later token."),
     "prompt_length": ("request_prompt_tokens", "The length of a sequence's prompt."),
     "output_length": ("request_generation_tokens", "The length of a sequence's output."),
     "longest_choice": ("request_max_num_generation_tokens", "The longest output among a prompt's choices."),
-    "step_tokens": ("iteration_tokens_total", "Tokens in a step, drafts aside."),
+    "step_tokens": ("iteration_tokens_total", "Tokens in a step, excluding drafts."),
 }
 FINISHES = ("stop", "length", "abort", "error")
 
 
 @dataclasses.dataclass(slots=True)
-class Course:
-    """How far a sequence has come. Times are the monotonic clock's."""
+class Timeline:
+    """A sequence's token counts, and the times of its milestones on the monotonic clock."""
 
     admitted_at: float
     prompt_tokens: int
     output_tokens: int = 0
-    seated_at: float = 0.0
+    scheduled_at: float = 0.0
     first_token_at: float = 0.0
     last_token_at: float = 0.0
 
 
 class Histogram:
-    """Since the start, with the latest values for percentiles."""
+    """Counts all values since the start in buckets, and keeps the latest ones for percentiles."""
 
     def __init__(self, bounds: Sequence[float] = SECONDS) -> None:
         self.bounds = bounds
@@ -73,14 +77,16 @@ class Histogram:
         self.latest.append(value)
 
     def percentile(self, share: float) -> float | None:
-        """The least value that at least this share of the latest ones do not exceed."""
+        """Returns the nearest-rank percentile of the latest values. `share` is between 0 and 1."""
         return sorted(self.latest)[math.ceil(share * len(self.latest)) - 1] if self.latest else None
 
 
 class Metrics:
     def __init__(self) -> None:
-        self.stats = EngineStats()  # of the present engine
-        self._earlier: Counter[str] = Counter()  # what lost engines had counted
+        # These are the current engine's statistics.
+        self.stats = EngineStats()
+        # These are the totals of engines that died, so that counters never go down after a restart.
+        self._earlier: Counter[str] = Counter()
         self.prompt_tokens = self.generation_tokens = self.restarts = self.refused = 0
         self.finished = dict.fromkeys(FINISHES, 0)
         self.first_token, self.inter_token, self.end_to_end = (Histogram() for _ in range(3))
@@ -93,27 +99,27 @@ class Metrics:
             self.step_tokens.observe(tokens)
         self.stats = stats
 
-    def advanced(self, course: Course, output: Output, now: float) -> None:
-        if course.first_token_at:
-            self.inter_token.observe(now - course.last_token_at)
+    def advanced(self, timeline: Timeline, output: Output, now: float) -> None:
+        if timeline.first_token_at:
+            self.inter_token.observe(now - timeline.last_token_at)
         else:
-            self.first_token.observe(now - course.admitted_at)
-            course.seated_at, course.first_token_at = now - output.prefill_seconds, now
-        course.last_token_at = now
-        course.output_tokens += len(output.tokens)
+            self.first_token.observe(now - timeline.admitted_at)
+            timeline.scheduled_at, timeline.first_token_at = now - output.prefill_seconds, now
+        timeline.last_token_at = now
+        timeline.output_tokens += len(output.tokens)
         self.generation_tokens += len(output.tokens)
 
-    def completed(self, course: Course, now: float) -> None:
-        """Not for a sequence that was aborted or failed."""
-        decode = course.last_token_at - course.first_token_at
-        self.end_to_end.observe(now - course.admitted_at)
-        self.queue.observe(course.seated_at - course.admitted_at)
-        self.prefill.observe(course.first_token_at - course.seated_at)
+    def completed(self, timeline: Timeline, now: float) -> None:
+        """Records a sequence that finished normally. Aborted and failed sequences are left out of the histograms."""
+        decode = timeline.last_token_at - timeline.first_token_at
+        self.end_to_end.observe(now - timeline.admitted_at)
+        self.queue.observe(timeline.scheduled_at - timeline.admitted_at)
+        self.prefill.observe(timeline.first_token_at - timeline.scheduled_at)
         self.decode.observe(decode)
-        self.inference.observe(course.last_token_at - course.seated_at)
-        self.per_token.observe(decode / max(course.output_tokens - 1, 1))
-        self.prompt_length.observe(course.prompt_tokens)
-        self.output_length.observe(course.output_tokens)
+        self.inference.observe(timeline.last_token_at - timeline.scheduled_at)
+        self.per_token.observe(decode / max(timeline.output_tokens - 1, 1))
+        self.prompt_length.observe(timeline.prompt_tokens)
+        self.output_length.observe(timeline.output_tokens)
 
     def engine_lost(self) -> None:
         self._earlier.update(dataclasses.asdict(self.stats))
@@ -139,8 +145,8 @@ class Metrics:
             family.add_metric([model_name], list(buckets), values.total)
             return family
 
-        yield gauge("vllm:num_requests_running", "Sequences that have a seat.", stats.running)
-        yield gauge("vllm:num_requests_waiting", "Sequences that wait for a seat.", stats.waiting)
+        yield gauge("vllm:num_requests_running", "Sequences that are running.", stats.running)
+        yield gauge("vllm:num_requests_waiting", "Sequences that wait for a slot.", stats.waiting)
         used = (stats.kv_blocks + stats.state_blocks) / info.pool_blocks
         yield gauge("vllm:kv_cache_usage_perc", "The share of the pool that live sequences hold, 0 to 1.", used)
         pool = {"block_size": info.block_tokens, "num_gpu_blocks": info.pool_blocks}
@@ -152,7 +158,7 @@ class Metrics:
         yield counter("vllm:prompt_tokens", "Prompt tokens, cached ones included.", self.prompt_tokens)
         yield counter("vllm:generation_tokens", "Tokens generated.", self.generation_tokens)
         yield counter("pagemill:engine_restarts", "Engines that died or stalled.", self.restarts)
-        yield counter("pagemill:refused_requests", "Calls that got a 429.", self.refused)
+        yield counter("pagemill:refused_requests", "Requests that got a 429.", self.refused)
         for field, (name, text) in ENGINE_COUNTERS.items():
             yield counter(name, text, self._earlier[field] + getattr(stats, field))
         ended = CounterMetricFamily("vllm:request_success", "Sequences ended.", labels=[*labels, "finished_reason"])

@@ -1,4 +1,4 @@
-"""`pagemill serve`, from the flags to the last stream. Slow imports wait until the engine has begun its own."""
+"""`pagemill serve`. Slow imports are deferred until the engine process has started, so that the two overlap."""
 
 import contextlib
 import os
@@ -16,7 +16,8 @@ from pagemill.server.transport.listener import listen
 def main(argv: list[str]) -> int:
     settings, notices = read_settings(argv, os.environ)
     start_logging(settings, notices)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # until there are streams to wait for
+    # This handler applies during startup. Once the server runs, SIGTERM drains the open requests first.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     _raise_open_file_limit()
     if settings.ray_address and not settings.replicas:
         raise StartupError("--ray-address needs --replicas. Say how many engines to run.")
@@ -36,7 +37,10 @@ def main(argv: list[str]) -> int:
 
 
 def _raise_open_file_limit() -> None:
-    """Each connection is a file, and the usual soft limit is 1,024. macOS refuses an unlimited one."""
+    """Each connection needs a file descriptor, and the usual soft limit is 1,024.
+
+    macOS refuses an unlimited one, hence the second attempt.
+    """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     for wanted in (hard, 10240):
         with contextlib.suppress(ValueError, OSError):

@@ -13,14 +13,15 @@ from pagemill.engine.options import EngineOptions, read_size
 from pagemill.server.images.flags import image_count, pixel_bounds
 
 MAX_DRAFTS = 7
-# vLLM's values of --quantization that only name a checkpoint's format, each with the `quant_method`s that it fits.
+# These values of --quantization only name a checkpoint's format. Each maps to the `quant_method`s that match it.
 CHECKPOINT_METHODS = {
     **dict.fromkeys(("awq", "awq_marlin", "auto_awq"), ("awq",)),
     **dict.fromkeys(("gptq", "gptq_marlin", "auto_gptq", "marlin"), ("gptq",)),
     **dict.fromkeys(("moe_wna16", "auto-round", "inc"), ("awq", "gptq")),
     "compressed-tensors": ("compressed-tensors",),
 }
-VLLM_VALUES: dict[str, dict[str, Any]] = {  # what vLLM's words for a value mean here
+# This maps vLLM's spellings of a setting's values to ours.
+VLLM_VALUES: dict[str, dict[str, Any]] = {
     "dtype": {"half": "float16", "float": "float32"},
     "kv_cache_dtype": {"fp8_e4m3": "fp8"},
     "load_format": dict.fromkeys(("safetensors", "fastsafetensors", "instanttensor", "runai_streamer", "hf"), "auto"),
@@ -31,7 +32,7 @@ VLLM_VALUES: dict[str, dict[str, Any]] = {  # what vLLM's words for a value mean
 
 
 def _words(value: Any) -> Any:
-    """A list, from a variable or a key that holds one string: JSON, or words between spaces."""
+    """Parses a list that was given as one string: either a JSON array, or words separated by spaces."""
     if not isinstance(value, str):
         return value
     return _json(value) if value.lstrip().startswith("[") else value.split()
@@ -45,16 +46,19 @@ def _json(value: Any) -> Any:
 
 
 def _modules(value: Any) -> Any:
-    """One entry in vLLM's JSON form may hold spaces."""
+    """Parses --lora-modules. A single entry in vLLM's JSON form may contain spaces, so it is not split."""
     lone = isinstance(value, dict) or (isinstance(value, str) and value.lstrip().startswith("{"))
     return [value] if lone else _words(value)
 
 
 def _module(value: Any) -> str:
-    """NAME=PATH, also from vLLM's {"name": NAME, "path": PATH}."""
+    """Normalises a LoRA module to NAME=PATH. It also accepts vLLM's {"name": NAME, "path": PATH}."""
     if isinstance(value, str) and value.lstrip().startswith("{"):
         value = _json(value)
-    name, path = (value.get("name"), value.get("path")) if isinstance(value, dict) else str(value).partition("=")[::2]
+    if isinstance(value, dict):
+        name, path = value.get("name"), value.get("path")
+    else:
+        name, _, path = str(value).partition("=")
     if not (name and path) or "=" in str(name):
         raise ValueError('should be NAME=PATH, or JSON with a "name" and a "path"')
     return f"{name}={path}"
@@ -105,9 +109,9 @@ class Settings(BaseModel):
     gpu_memory_utilization: float = _flag(0.9, "the share of the GPU's memory to use", gt=0, le=1)
     kv_cache_memory_bytes: Size | None = _flag(None, "the size of the pool, for KV and state (default: what is free)")
     enable_prefix_caching: bool = _flag(True, "reuse the work of earlier prompts")
-    enable_chunked_prefill: bool = _flag(True, "cut long prompts, so that live streams keep moving")
+    enable_chunked_prefill: bool = _flag(True, "prefill long prompts in chunks, between decode steps")
     enforce_eager: bool = _flag(False, "use no CUDA graphs")
-    target_step_ms: float | None = _flag(None, "a step's time while streams are live (default: measured)", gt=0)
+    target_step_ms: float | None = _flag(None, "the target ITL during prefills (default: measured)", gt=0)
     deterministic: bool = _flag(False, "the same bits for a request in any batch")
     speculation: Literal["auto", "off", "ngram", "mtp"] = _flag("auto", "auto adapts; a named method always drafts")
     num_speculative_tokens: int = _flag(3, "the most drafts in a step", ge=1, le=MAX_DRAFTS)
@@ -184,7 +188,7 @@ class Settings(BaseModel):
     @field_validator("allowed_local_media_path", mode="before")
     @classmethod
     def _empty_is_none(cls, path: Any) -> Any:
-        """vLLM's default, which as a path would be the working folder."""
+        """An empty string is vLLM's default for "no folder". As a path, it would mean the working directory."""
         return None if path == "" else path
 
     @property
@@ -199,7 +203,10 @@ class Settings(BaseModel):
     @field_validator("api_key")
     @classmethod
     def _usable_keys(cls, keys: list[SecretStr]) -> list[SecretStr]:
-        """Only called on what the operator gave, where no key at all is a mistake that would leave the server open."""
+        """Rejects an empty list of keys, which would leave the server open.
+
+        Pydantic does not run this on the default.
+        """
         if not keys or not all(key.get_secret_value().strip() for key in keys):
             raise ValueError("should not be empty")
         return keys
@@ -216,5 +223,6 @@ class Settings(BaseModel):
         options["tokenizer"] = tokenizer and str(tokenizer)
         options |= {"language_model_only": not self.takes_images, **pixel_bounds(self.mm_processor_kwargs)}
         if self.quantization in CHECKPOINT_METHODS:
-            options["quantization"] = None  # the loader goes by the checkpoint
+            # The loader reads the format from the checkpoint.
+            options["quantization"] = None
         return EngineOptions(str(folder), token_count, **options)

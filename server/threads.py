@@ -1,4 +1,7 @@
-"""Work that is too slow for the event loop. It waits only for work of about its own size, and seldom for larger."""
+"""Thread pools for work that would block the event loop.
+
+Each size class has its own, so small jobs do not wait behind large ones.
+"""
 
 import asyncio
 import itertools
@@ -14,7 +17,9 @@ from pagemill.server.images.hosts import NO_HOST, WrongThread, reserve_thread
 
 T = TypeVar("T")
 
-BYTES_A_SECOND = 2**12  # work is passed by smaller work for a second for each so many bytes, and so never for ever
+# A job is queued as if it had arrived one second later for each this many bytes. Smaller jobs can overtake it, but
+# cannot starve it.
+BYTES_PER_SECOND = 2**12
 
 
 class _Lane:
@@ -27,8 +32,9 @@ class _Lane:
     def submit(self, size: int, work: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()
         self._work[future] = work
-        future.add_done_callback(self._work.pop)  # a client that leaves must not leave its body in the queue
-        self._queue.put((time.monotonic() + size / BYTES_A_SECOND, next(self._arrivals), future))
+        # Cancelling a job frees its closure at once, which may hold a large request body.
+        future.add_done_callback(self._work.pop)
+        self._queue.put((time.monotonic() + size / BYTES_PER_SECOND, next(self._arrivals), future))
         self._pool.submit(self._run_next)
         return future
 
@@ -39,23 +45,29 @@ class _Lane:
                 future.set_result(self._work[future]())
             except Exception as error:
                 future.set_exception(error)
-            except BaseException as error:  # a panic in a Rust library, which handlers of Exception would let through
+            except BaseException as error:
+                # A panic in a Rust library is a BaseException, which the callers' handlers would not catch.
                 future.set_exception(RuntimeError(f"{type(error).__name__}: {error}"))
-        del future  # an error's traceback holds this frame, and the cycle would keep the body until a collection
+        # An error's traceback refers to this frame. That cycle would keep the request body alive until the next GC.
+        del future
 
 
-# By the most bytes that a piece of work reads or writes. Few run at once where each takes much memory.
+# The keys are the most bytes that a job reads or writes. Large jobs take much memory, so few of them run at once.
 _LANES = {2**17: _Lane(8), 2**20: _Lane(2), 2**22: _Lane(2), math.inf: _Lane(1)}
 
 
 @cache
 def _image_lane(host: str) -> _Lane:
-    """Images have threads of their own, since a few bytes may name a slow host, or unpack to millions of pixels."""
+    """Image jobs have their own threads, since a small request can name a slow host or decode to millions of pixels."""
     return _Lane(8, host)
 
 
 async def in_thread(size: int, work: Callable[[], T], images: bool = False) -> T:
-    """Cancelling drops work that has not begun. Work with `images` starts again when it first needs a download."""
+    """Runs `work` in a thread.
+
+    Cancelling drops a job that has not started. A job with `images` restarts in its host's pool when it first needs a
+    download.
+    """
     lane = _image_lane(NO_HOST) if images else next(lane for most, lane in _LANES.items() if size <= most)
     while True:
         try:

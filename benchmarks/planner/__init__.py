@@ -1,5 +1,1 @@
-"""`pagemill plan`: what a model will do on a device, from its config.json alone."""
-
-from pagemill.benchmarks.planner.cli import main
-
-__all__ = ["main"]
+"""The planner behind `pagemill plan`: predicts memory and speed on a device from a config.json alone."""

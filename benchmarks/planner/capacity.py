@@ -1,4 +1,4 @@
-"""How a device's memory would be split, by the engine's own rules."""
+"""Splits a device's memory between weights, activations and the pool, by the engine's own sizing rules."""
 
 import math
 from dataclasses import dataclass, replace
@@ -21,14 +21,17 @@ from pagemill.scheduler.plan import SchedulerConfig
 
 @dataclass(frozen=True)
 class Capacity:
+    """Sizes are in bytes and describe one rank. Only `config` describes the whole model."""
+
     hardware: Hardware
     model: Model
-    weights: int  # bytes
-    scratch: int  # bytes, estimated; a server measures them at start
+    weights: int
+    # This estimates the bytes for activations and CUDA graphs, which a real server measures at start.
+    scratch: int
     layout: Layout
     limits: SchedulerConfig
     config: ModelConfig
-    ranks: int  # all the above is one rank's, the config aside
+    ranks: int
 
     def step_seconds(self, load: Load) -> float:
         link, rows = link_of(self.hardware.name, self.hardware.is_gpu), load.decode_rows + load.prefill_rows
@@ -44,20 +47,22 @@ class Capacity:
 
 
 def capacity_of(whole: ModelConfig, options: EngineOptions, hardware: Hardware) -> Capacity:
-    """For 16-bit activations. A hybrid model is taken to have the MTP head that it is published with."""
+    """Assumes 16-bit activations, and that a hybrid model has the MTP head that it is published with."""
     ranks = options.tensor_parallel_size
     config = replace(Shard(0, ranks).config(whole), vocab_size=whole.vocab_size // ranks)
-    if not hardware.is_gpu:  # ranks share the one machine
+    if not hardware.is_gpu:
+        # On a CPU, the ranks share one machine's memory and cores.
         rates = {name: getattr(hardware, name) / ranks for name in ("bandwidth", "pool_bandwidth", "flops")}
         hardware = replace(hardware, memory=hardware.memory // ranks, **rates)
     drafts = choose_drafts(options, whole, has_mtp=bool(config.mtp_blocks))
     defaults = sizing.defaults_for(hardware.memory if hardware.is_gpu else None)
     weights = weight_bytes(config, options.quantization, with_mtp=drafts.method == "mtp").stored
-    weights += 2 * sum(map(math.prod, whole.vision.shapes.values())) if whole.vision else 0
+    if whole.vision:
+        weights += 2 * sum(map(math.prod, whole.vision.shapes.values()))
     if hardware.is_gpu:
-        seats = options.max_num_seqs or defaults.slots
+        slots = options.max_num_seqs or defaults.slots
         activations = defaults.step_tokens * (3 * config.intermediate_size + 8 * config.hidden_size) * 2
-        logits_and_counts = (4 * LOGIT_ROWS + 2 * seats) * whole.vocab_size
+        logits_and_counts = (4 * LOGIT_ROWS + 2 * slots) * whole.vocab_size
         scratch = sizing.GPU_MARGIN + activations + logits_and_counts
         room = int(options.gpu_memory_utilization * hardware.memory) - weights
         if whole.vision:
@@ -70,11 +75,13 @@ def capacity_of(whole: ModelConfig, options: EngineOptions, hardware: Hardware) 
         scratch, pool = 0, sizing.host_pool_bytes(ranks * (hardware.memory - weights)) // ranks
     if pool <= 0:
         raise StartupError(
-            f"The weights take {weights / GIB:.1f} GiB{' on each rank' * (ranks > 1)}, "
+            f"The weights take {weights / GIB:.1f} GiB{' on each rank' if ranks > 1 else ''}, "
             f"which leaves no pool in {hardware.memory / GIB:.1f} GiB. "
             "Try --quantization int4, a larger device or a greater --tensor-parallel-size."
         )
     pool = options.kv_cache_memory_bytes or pool
+    if pool > hardware.memory - weights - scratch:
+        raise StartupError(f"A pool of {pool / GIB:.1f} GiB does not fit. Lower --kv-cache-memory-bytes.")
     layout = sizing.choose_layout(config, options, 2, drafts, defaults, pool)
     limits = sizing.scheduler_config(config, options, layout, drafts, defaults, pool)
     return Capacity(

@@ -1,4 +1,4 @@
-"""A device as a few rates, a model as bytes and operations, and the time of a step that follows from the two."""
+"""A roofline model: predicts a step's time from the model's bytes and FLOPs and the device's rates."""
 
 import json
 import math
@@ -11,7 +11,7 @@ from pagemill.engine.models.spec import DRAFT_HEAD_BITS, ModelConfig
 from pagemill.kernels.layout import Layout
 from pagemill.scheduler.cost import Load
 
-# The makers' figures: GiB that a program sees, GB/s, and dense 16-bit TFLOP/s with 32-bit sums.
+# These are the makers' figures: usable GiB, GB/s, and dense 16-bit TFLOP/s with 32-bit accumulation.
 GPUS = {
     "l4": (22.0, 300, 121),
     "a10g": (22.0, 600, 70),
@@ -26,20 +26,24 @@ GPUS = {
     "rtx4090": (23.5, 1008, 165),
     "rtx5090": (31.4, 1792, 209),
 }
-# The shares of those peaks that a GPU is assumed to reach.
+# A GPU is assumed to reach these fractions of its peak bandwidth and its peak FLOP/s.
 BANDWIDTH_SHARE = 0.8
 MATRIX_SHARE = 0.6
-BYTES_EACH = {None: 2, "fp8": 1, "int8": 1 + 2 / 32, "int4": 0.5 + 2 / 32}  # integers have a 16-bit scale for each 32
+# These are the bytes per weight. The integer formats add a 16-bit scale for each group of 32.
+BYTES_PER_WEIGHT = {None: 2, "fp8": 1, "int8": 1 + 2 / 32, "int4": 0.5 + 2 / 32}
 
 
 @dataclass(frozen=True)
 class Hardware:
     name: str
     is_gpu: bool
-    memory: int  # bytes: all of a GPU's, or what is free on the host
-    bandwidth: float  # bytes a second, reading weights
-    pool_bandwidth: float  # the same for states and KV, with the arithmetic on them
-    flops: float  # a second
+    # This is all of a GPU's memory, or the free memory of the host, in bytes.
+    memory: int
+    # Weights are read at this many bytes per second.
+    bandwidth: float
+    # State and KV are processed at this many bytes per second, including their arithmetic.
+    pool_bandwidth: float
+    flops: float
 
 
 def named_gpu(name: str) -> Hardware:
@@ -53,22 +57,24 @@ def gpu(name: str, gib: float, gigabytes: float, teraflops: float) -> Hardware:
 
 class WeightBytes(NamedTuple):
     stored: int
-    read: int  # by a step of one token
-    unchosen: int  # of the experts that it passes by
+    # A decode step of one token reads this many bytes.
+    read: int
+    # These bytes belong to the experts that such a step does not route to.
+    unchosen: int
 
 
 def weight_bytes(config: ModelConfig, quantization: str | None, with_mtp: bool = False) -> WeightBytes:
-    """In 16 bits, or as quantised. Quantised checkpoints and FP8 leave the embedding and the head in 16 bits."""
+    """Counts the bytes of a model's weights. Quantised checkpoints and FP8 keep the embedding and head in 16 bits."""
     head = config.vocab_size * config.hidden_size
-    each = mtp_each = BYTES_EACH[quantization]
+    each = mtp_each = BYTES_PER_WEIGHT[quantization]
     head_each = 2 if quantization == "fp8" else each
     if config.quantization:
-        each = BYTES_EACH[stored := _stored_format(config.quantization)]
+        each = BYTES_PER_WEIGHT[stored := _stored_format(config.quantization)]
         mtp_each = each if stored == "fp8" else mtp_each
     read, unchosen = config.layer_parameters * each + head * head_each, config.unchosen_parameters * each
     unread = 0 if config.tied_head else head * head_each
     if with_mtp:
-        copy_each = BYTES_EACH[f"int{DRAFT_HEAD_BITS}"]
+        copy_each = BYTES_PER_WEIGHT[f"int{DRAFT_HEAD_BITS}"]
         unread += config.mtp_parameters * mtp_each + (0 if head_each == copy_each else head * copy_each)
     return WeightBytes(int(read + unchosen + unread), int(read), int(unchosen))
 
@@ -82,14 +88,14 @@ def _stored_format(settings: dict[str, Any]) -> str:
 
 @dataclass(frozen=True)
 class Work:
-    """What one step asks of any device."""
+    """The bytes and FLOPs of one step, which do not depend on the device."""
 
     weight_bytes: float
     pool_bytes: float
     flops: float
 
     def matrix_seconds(self, hardware: Hardware) -> float:
-        """Reading and multiplying overlap, though never perfectly."""
+        """Returns the time of the GEMMs. Memory traffic and arithmetic overlap, though never perfectly."""
         return math.hypot(self.weight_bytes / hardware.bandwidth, self.flops / hardware.flops)
 
     def seconds(self, hardware: Hardware) -> float:

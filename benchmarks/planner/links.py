@@ -1,4 +1,4 @@
-"""What the collectives of a split model add to a step."""
+"""Predicts the time that tensor parallelism's collectives add to a step."""
 
 from dataclasses import dataclass
 
@@ -8,11 +8,13 @@ from pagemill.engine.models.spec import ModelConfig
 @dataclass(frozen=True)
 class Link:
     name: str
-    latency: float  # seconds for a collective of any size
-    bandwidth: float  # bytes a second, each way
+    # A collective of any size takes at least this many seconds.
+    latency: float
+    # The link carries this many bytes per second in each direction.
+    bandwidth: float
 
     def seconds(self, config: ModelConfig, ranks: int, tokens: float, samples: float) -> float:
-        """In 16 bits, round a ring: an all-reduce for the embedding and for each block, and the logits gathered."""
+        """Counts a 16-bit ring all-reduce for the embedding and for each block, and an all-gather of the logits."""
         if ranks == 1:
             return 0
         sums = 1 + len(config.blocks)
@@ -20,11 +22,13 @@ class Link:
         return (sums + 2) * self.latency + sent / self.bandwidth
 
 
-# Assumed. `pagemill check --tensor-parallel-size N` measures a machine's own.
+# These figures are assumptions. `pagemill check --tensor-parallel-size N` measures a machine's own.
 NVLINK = Link("NVLink", 15e-6, 200e9)
 PCIE = Link("PCIe", 25e-6, 12e9)
 LOOPBACK = Link("loopback", 200e-6, 1e9)
 
 
 def link_of(name: str, is_gpu: bool) -> Link:
-    return LOOPBACK if not is_gpu else NVLINK if any(card in name for card in ("A100", "H100", "H200")) else PCIE
+    if not is_gpu:
+        return LOOPBACK
+    return NVLINK if any(card in name for card in ("A100", "H100", "H200")) else PCIE

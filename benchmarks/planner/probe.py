@@ -1,4 +1,4 @@
-"""Measure this machine's rates, by timing the engine on a small made-up model that is the same for every plan."""
+"""Measures this machine's rates by timing the engine on a small, fixed model with random weights."""
 
 import math
 import tempfile
@@ -27,20 +27,22 @@ SHAPE = QWEN_4B | {
     "linear_num_value_heads": 16,
     "max_position_embeddings": 4096,
 }
-ROWS, CONTEXT = 32, 16  # of the batch that is timed
+# The timed decode batch has this many sequences, each with this many tokens of context.
+ROWS, CONTEXT = 32, 16
 
 
 def measure(options: EngineOptions) -> Hardware:
-    """With the quantisation that `options` names."""
-    device = choose_device("auto", "auto")
+    """Times three kinds of step, with the device and the quantisation that `options` names."""
+    device = choose_device(options.device, "auto")
     on_gpu = device.type == "cuda"
     size = torch.cuda.mem_get_info(device)[1] if on_gpu else memory.free_bytes(device)
-    # Enough weights that no cache holds them, and enough tokens that arithmetic is the limit.
+    # The weights must exceed every cache, and the prompt must be long enough to be compute-bound.
     shape, prompt = SHAPE | {"num_hidden_layers": 32 if on_gpu else 8}, 2048 if on_gpu else 256
     with tempfile.TemporaryDirectory() as folder:
         engine = Engine(
             EngineOptions(
                 write_config(folder, shape),
+                device=options.device,
                 load_format="dummy",
                 quantization=options.quantization,
                 kv_cache_dtype=options.kv_cache_dtype,

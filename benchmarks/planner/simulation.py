@@ -1,4 +1,4 @@
-"""Run the real scheduler on a clock that each step moves on by its predicted time."""
+"""Runs the real scheduler on a simulated clock, which each step advances by its predicted time."""
 
 from collections import deque
 from collections.abc import Callable
@@ -11,7 +11,8 @@ from pagemill.scheduler.plan import SchedulerConfig
 from pagemill.scheduler.scheduler import Scheduler
 from pagemill.scheduler.sequence import Sequence
 
-KNEE_SLOWDOWN = 3  # at the knee, the median request takes so many times as long as it does alone
+# The knee is the rate at which the median request takes this many times as long as on an idle server.
+KNEE_SLOWDOWN = 3
 
 
 @dataclass(frozen=True)
@@ -19,8 +20,8 @@ class Outcome:
     """The times are medians, in seconds."""
 
     requests_per_second: float
-    first_token: float
-    total: float
+    ttft: float
+    e2e: float
     largest_batch: int
 
 
@@ -32,11 +33,11 @@ class Simulation:
     output_tokens: int
 
     def run(self, requests: int, rate: float | None = None) -> Outcome:
-        """Distinct prompts, with no drafts, at a Poisson `rate` or else all at once."""
+        """Simulates distinct prompts without speculation. They arrive at a Poisson `rate`, or else all at once."""
         scheduler = Scheduler(replace(self.limits, prefix_caching=False, drafts="off"))
         due = arrivals(requests, rate, seed=0)
         unsent, clock, batch = deque(range(requests)), 0.0, 0
-        first_tokens, totals = [], []
+        ttfts, totals = [], []
         while unsent or scheduler.busy:
             if not scheduler.busy:
                 clock = max(clock, due[unsent[0]])
@@ -47,18 +48,18 @@ class Simulation:
             clock, batch = clock + seconds, max(batch, len(rows))
             for sequence, _ in scheduler.commit(plan, [[0] * row.samples for row in rows], seconds):
                 if len(sequence.tokens) == self.prompt_tokens + 1:
-                    first_tokens.append(clock - due[sequence.id])
+                    ttfts.append(clock - due[sequence.id])
                 if sequence.finish:
                     totals.append(clock - due[sequence.id])
-        return Outcome(requests / clock, median(first_tokens), median(totals), batch)
+        return Outcome(requests / clock, median(ttfts), median(totals), batch)
 
-    def knee(self, requests: int, alone: Outcome, flood: Outcome) -> tuple[float, Outcome]:
-        """The highest rate below the flood's that stays within `KNEE_SLOWDOWN`, and how requests fare there."""
-        low, high, outcome = 0.0, flood.requests_per_second, alone
+    def knee(self, requests: int, alone: Outcome, offline: Outcome) -> tuple[float, Outcome]:
+        """Bisects for the highest arrival rate that stays within `KNEE_SLOWDOWN`, and returns it with its outcome."""
+        low, high, outcome = 0.0, offline.requests_per_second, alone
         for _ in range(6):
             rate = (low + high) / 2
             tried = self.run(requests, rate)
-            if tried.total <= KNEE_SLOWDOWN * alone.total:
+            if tried.e2e <= KNEE_SLOWDOWN * alone.e2e:
                 low, outcome = rate, tried
             else:
                 high = rate

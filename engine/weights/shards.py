@@ -22,8 +22,8 @@ from torch import Tensor
 from pagemill.engine.checkpoint.files import shard_files, text_name, text_names, unsupported
 from pagemill.engine.errors import StartupError
 from pagemill.engine.models.shard import WHOLE, Shard
+from pagemill.engine.progress import Progress
 from pagemill.engine.transfer import Stopwatch
-from pagemill.engine.weights.progress import Progress
 
 DTYPES = {
     "BF16": torch.bfloat16,
@@ -85,8 +85,8 @@ class Shards:
             except OSError as error:
                 raise _unreadable(folder / name, error) from None
         self.tensors = dict(_as_matrix((short, found[name])) for name, short in text_names(found).items())
-        self._progress = Progress(sum(stored.nbytes for stored in self.tensors.values()) // shard.size, not shard.rank)
-        resources.callback(self._progress.close)
+        megabytes = sum(stored.nbytes for stored in self.tensors.values()) / shard.size / 1e6
+        self._progress = resources.enter_context(Progress(megabytes, "MB of weights", shown=shard.rank == 0))
         self._readers = resources.enter_context(ThreadPoolExecutor(READERS))
         self._staging: list[tuple[Tensor, Stopwatch]] = []
 
@@ -128,7 +128,7 @@ class Shards:
                 self._fill(part, stored, first + start)
             else:
                 self._stage(part, stored, first + start)
-            self._progress.advance(len(part))
+            self._progress.update(len(part) / 1e6)
 
     def _stage(self, target: Tensor, stored: Stored, first: int) -> None:
         """Through two buffers in turn, so that one is read from the file while the other goes to the device."""

@@ -14,6 +14,7 @@ import uvloop
 
 from pagemill.engine.errors import StartupError
 from pagemill.engine.ipc.process import EngineProcess
+from pagemill.engine.progress import Progress
 from pagemill.server.api.router import BODY_PATHS
 from pagemill.server.app import create_app
 from pagemill.server.batch.records import RecordFile
@@ -23,7 +24,6 @@ from pagemill.server.batch.weights import weights_of
 from pagemill.server.flags import read_settings
 from pagemill.server.logs import start_logging
 from pagemill.server.logs.start import announce
-from pagemill.server.progress import progress_bar
 from pagemill.server.settings import Settings
 from pagemill.server.transport.middleware import guarded
 
@@ -77,7 +77,7 @@ def _run(settings: Settings, requests: RequestFile, records: RecordFile) -> int 
         announce(link.info, app.state.text, app.state.names.adapters)
         records.compact()
         gc.freeze()
-        with progress_bar(records.total, "lines", records.done) as bar:
+        with Progress(records.total, "lines", records.done) as bar:
             runner = Runner(gate, lambda: link.engine.ready, records, bar.update, identify)
             work = asyncio.create_task(runner.run(requests, 2 * link.info.max_num_seqs + SPARE_LINES))
             signals: asyncio.Queue[int] = asyncio.Queue()

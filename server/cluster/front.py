@@ -1,4 +1,4 @@
-"""The one address of a cluster: passes each request to a replica through Ray's router, and its reply back."""
+"""A cluster's front end, which proxies each request to a replica through Ray's router."""
 
 import asyncio
 import logging
@@ -23,13 +23,16 @@ from pagemill.server.threads import in_thread
 log = logging.getLogger("pagemill")
 
 FORWARDED = ("type", "asgi", "http_version", "method", "scheme", "path", "raw_path", "query_string", "state")
-SLOW_CLIENT_SECONDS = 60  # Ray buffers a reply without limit, so a client that stops reading is dropped
+# Ray buffers a response without limit, so a client that stops reading for this long is dropped.
+SLOW_CLIENT_SECONDS = 60
 
 
 class Front:
     def __init__(self, handle: Any, switchboard: Any) -> None:
-        self._handle, self._switchboard = handle, switchboard  # Ray's handles of Replica and of Switchboard
-        self._polls: dict[str, asyncio.Future[Any]] = {}  # the latest, by question
+        # These are Ray's handles to the `Replica` deployment and the `Switchboard` actor.
+        self._handle, self._switchboard = handle, switchboard
+        # This holds the latest poll of each replica method.
+        self._polls: dict[str, asyncio.Future[Any]] = {}
         self.draining = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -41,7 +44,7 @@ class Front:
             await self._forward(Request(scope, receive), send)
 
     async def _own_response(self, method: str, path: str) -> Response | None:
-        """For the routes that must neither wait in Ray's queue nor take a place there."""
+        """Answers the operational routes, which must not wait in Ray's request queue or count against its limit."""
         match method, path:
             case _, "/health" | "/ping":
                 _unless_empty(await self._poll(self._switchboard.ask_any, "ready"))
@@ -62,11 +65,11 @@ class Front:
     async def metrics(self) -> list[Metric]:
         return merged((await self._poll(self._switchboard.ask_all, "metrics")).items())
 
-    async def _poll(self, ask: Any, question: str) -> Any:
-        """Anyone may ask, so all who ask at once share one round of the replicas."""
-        if question not in self._polls or self._polls[question].done():
-            self._polls[question] = asyncio.ensure_future(ask.remote(question))
-        return await asyncio.shield(self._polls[question])
+    async def _poll(self, ask: Any, query: str) -> Any:
+        """Polls the replicas. These routes need no API key, so concurrent callers share one poll to bound the load."""
+        if query not in self._polls or self._polls[query].done():
+            self._polls[query] = asyncio.ensure_future(ask.remote(query))
+        return await asyncio.shield(self._polls[query])
 
     def cut_off(self) -> None:
         self._switchboard.ask_all.remote("cut_off")
@@ -76,7 +79,8 @@ class Front:
         key = request.headers.get("x-session-id") or await in_thread(len(body), lambda: conversation_key(body))
         scope = {name: request.scope[name] for name in FORWARDED}
         scope["headers"] = [pair for pair in request.scope["headers"] if pair[0] not in KEY_HEADERS]
-        streaming: bool | None = None  # known once the reply has begun
+        # This stays None until the response's headers have arrived.
+        streaming: bool | None = None
         for last_try in (False, True):
             reply = self._handle.options(stream=True, session_id=key).answer.remote(scope, body)
             try:
@@ -111,7 +115,7 @@ def _unless_empty(answers: Any) -> Any:
 
 
 def merged(replicas: Iterable[tuple[str, list[Metric]]]) -> list[Metric]:
-    """Each family once, with every replica's samples under a label of its own."""
+    """Merges the replicas' metrics into one set of families, with a `replica` label on each sample."""
     families: dict[str, Metric] = {}
     for replica, own in replicas:
         for family in own:

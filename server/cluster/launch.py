@@ -28,7 +28,8 @@ from pagemill.server.transport import hosting
 log = logging.getLogger("pagemill")
 
 ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
-SERVE_PORT = 8000  # Ray's default for its HTTP proxy
+# This is the default port of Ray Serve's HTTP proxy.
+SERVE_PORT = 8000
 
 
 def run(settings: Settings, listener: socket.socket) -> None:
@@ -51,7 +52,8 @@ def run(settings: Settings, listener: socket.socket) -> None:
             uvloop.run(hosting.host(front, front, settings, listener, title, front.metrics))
         finally:
             if settings.ray_address:
-                serve.delete(name)  # the cluster and its other applications stay
+                # The cluster and its other applications keep running.
+                serve.delete(name)
 
 
 @contextlib.contextmanager
@@ -62,7 +64,8 @@ def _cluster(address: str | None) -> Iterator[None]:
             _join(address)
         else:
             _start_private_cluster(Path(home))
-        signal.signal(signal.SIGTERM, on_sigterm)  # Ray puts in its own
+        # `ray.init` installs its own handler, so ours is restored.
+        signal.signal(signal.SIGTERM, on_sigterm)
         import ray
 
         try:
@@ -82,9 +85,10 @@ def _join(address: str) -> None:
 
 
 def _start_private_cluster(home: Path) -> None:
-    """On loopback, behind a token that only these processes know. Ray reads these settings when it is imported."""
+    """Starts Ray on loopback, with a token that only its own processes know. Ray reads these variables at import."""
     os.environ |= {
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps a node on loopback
+        # Despite its name, this keeps a node on loopback on every operating system.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
@@ -100,13 +104,16 @@ def _start_private_cluster(home: Path) -> None:
 
 
 def quiet_home(folder: Path) -> Path:
-    """Without this file in its home, a Ray head asks the clouds' metadata services where it is, statistics or not."""
+    """Prepares a home folder for the Ray head.
+
+    Without this file, the head queries cloud metadata services, even with usage statistics off.
+    """
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
     return folder
 
 
 def _start_switchboard() -> Any:
-    """On the front's node, so that the loss of another does not take it along."""
+    """Starts the actor on the front end's node, so that it survives the loss of any other node."""
     import ray
 
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
@@ -129,7 +136,7 @@ def _deploy(settings: Settings, model: Model, name: str, switchboard: Any) -> tu
         Replica,
         num_replicas=settings.replicas,
         ray_actor_options=resources,
-        # A replica whose seats are all taken is overloaded, and the next on the ring takes its conversations.
+        # When all of a replica's slots are taken, the next replica on the hash ring gets its new requests.
         max_ongoing_requests=settings.max_num_seqs or (sizing.SMALL_GPU if on_gpu else sizing.CPU).slots,
         max_queued_requests=max(1, settings.max_queued_requests),
         request_router_config=router_config(settings.replicas),
@@ -152,15 +159,20 @@ def router_config(replicas: int) -> dict[str, Any]:
 
 
 def start_serve(shared: bool) -> None:
-    """Whoever starts Serve fixes its settings for the whole cluster, whose other applications need its HTTP proxy."""
+    """The first client to start Serve fixes its settings.
+
+    On a shared cluster, other applications need its HTTP proxy.
+    """
     from ray import serve
 
     if not shared:
         serve.start(proxy_location="Disabled", logging_config={"log_level": "CRITICAL"})
     elif not serve.status().proxies:
-        port = next(filter(_is_free, range(SERVE_PORT, 2**16)))  # this server may have the usual one
+        # This server itself may be listening on Serve's default port.
+        port = next(filter(_is_free, range(SERVE_PORT, 2**16)))
         serve.start(http_options={"port": port})
-        if serve.status().proxies:  # or Serve was running already, without any
+        # There is still no proxy if Serve was already running without one.
+        if serve.status().proxies:
             log.info("Ray Serve was started on the cluster, with its HTTP proxy on port %d.", port)
 
 
@@ -173,7 +185,10 @@ def _is_free(port: int) -> bool:
 
 
 def _replica_settings(settings: Settings, model: Model) -> Settings:
-    """Every replica, now or later, loads the same commit. The keys stay with the front."""
+    """Pins the model, tokenizer and adapters, so that every replica loads the same commits.
+
+    Only the front end checks API keys, so the replicas get none.
+    """
     name, folder, tokenizer = model.name, Path(model.options.folder), Path(model.options.tokenizer or "")
     where = {"model": str(folder)} if Path(name).expanduser().is_dir() else {"model": name, "revision": folder.name}
     if settings.tokenizer and Path(settings.tokenizer).expanduser().is_dir():
@@ -191,16 +206,17 @@ def _replica_settings(settings: Settings, model: Model) -> Settings:
 
 
 def gpus_each(settings: Settings, gpus: int) -> int:
-    """Ray takes an actor's GPUs from one machine, and shows it only those."""
+    """Returns the GPUs per replica. Ray takes an actor's GPUs from one machine, and makes only those visible to it."""
     replicas, each = settings.replicas or 1, settings.tensor_parallel_size
-    if gpus < replicas * each and not settings.ray_address:  # a cluster of the operator's may yet grow
+    # An external cluster may still scale up, so only a private one is checked.
+    if gpus < replicas * each and not settings.ray_address:
         needed = f"{each} GPUs" if each > 1 else "a GPU"
         raise StartupError(f"{replicas} replicas need {needed} each, and there are {gpus}. Lower --replicas.")
     return each
 
 
 def _cores_each(nodes: list[dict[str, float]], replicas: int) -> float:
-    """Ray gives a replica as many threads as it has cores."""
+    """Returns the CPU cores per replica. Ray sets the replica's thread count to this."""
     cores = [node["CPU"] for node in nodes if node.get("CPU")] or [1]
     share = min(cores) / math.ceil(replicas / len(cores))
-    return math.floor(share) or math.floor(share * 100) / 100
+    return math.floor(share) if share >= 1 else math.floor(share * 100) / 100

@@ -22,7 +22,8 @@ MAX_BATCH = 256
 
 
 class Replica:
-    async def __init__(self, settings: Settings, switchboard: Any) -> None:  # type: ignore[misc]  # Ray awaits it
+    async def __init__(self, settings: Settings, switchboard: Any) -> None:  # type: ignore[misc]
+        """Ray Serve awaits an asynchronous constructor."""
         from ray import serve
 
         process = EngineProcess()
@@ -37,8 +38,9 @@ class Replica:
         self._attending = asyncio.create_task(attend(switchboard, name, self))
 
     async def answer(self, scope: Scope, body: bytes) -> AsyncIterator[list[Message]]:
-        """The reply's ASGI messages. Whatever has gathered travels together, since each trip through Ray is dear."""
-        while not self._link.engine.ready:  # Ray still routes here while a new engine loads
+        """Yields the response's ASGI messages in batches, because each message through Ray has a high fixed cost."""
+        # Ray keeps routing requests here while a restarted engine loads.
+        while not self._link.engine.ready:
             await self.check_health()
             await asyncio.sleep(0.1)
         pending: list[Message] = [{"type": "http.request", "body": body}]
@@ -53,7 +55,8 @@ class Replica:
             async def send(message: Message) -> None:
                 if message["type"] == "http.response.body" and not message.get("more_body"):
                     outcome.settle()
-                    message["outcome"] = outcome  # for the front's log
+                    # The front end writes the request's log line from this.
+                    message["outcome"] = outcome
                 await messages.put(message)
 
             try:
@@ -82,7 +85,7 @@ class Replica:
             if task.done():
                 task.result()
 
-    # The switchboard's questions
+    # The front end calls the methods below through the switchboard.
 
     def ready(self) -> bool:
         return self._link.engine.ready

@@ -1,7 +1,7 @@
-"""The front's questions to its replicas, outside Ray Serve.
+"""A control channel from the front end to its replicas, which bypasses Ray Serve's request queue.
 
-Any call through Serve, even a broadcast, takes a request's place in a replica, so a full one would seem dead.
-Here each replica asks a small actor for the next question instead.
+Any call through Serve, even a broadcast, counts against a replica's request limit, so a full replica would seem dead.
+Instead, each replica long-polls this small actor for the next query.
 """
 
 import asyncio
@@ -12,58 +12,60 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-ANSWER_SECONDS = 3.0  # a replica that takes longer is asked nothing more until it has answered
+# A replica that takes longer than this to answer gets no more queries until it has answered.
+ANSWER_SECONDS = 3.0
 
 
 @dataclass
-class _Line:
-    questions: asyncio.Queue[tuple[str, asyncio.Future[Any]]] = field(default_factory=asyncio.Queue)
+class _Mailbox:
+    queries: asyncio.Queue[tuple[str, asyncio.Future[Any]]] = field(default_factory=asyncio.Queue)
     answer: asyncio.Future[Any] | None = None
-    due: float = math.inf  # of its next answer
+    # The replica's next answer is due at this monotonic time.
+    due: float = math.inf
 
 
 class Switchboard:
-    """A Ray actor. A question is the name of a replica's method."""
+    """A Ray actor that relays queries. A query is the name of a method of `Replica`."""
 
     def __init__(self) -> None:
-        self._lines: defaultdict[str, _Line] = defaultdict(_Line)
+        self._mailboxes: defaultdict[str, _Mailbox] = defaultdict(_Mailbox)
 
-    async def next_question(self, replica: str, last_answer: Any) -> str:
-        line = self._lines[replica]
-        if line.answer:
-            line.answer.set_result(last_answer)
-        line.answer, line.due = None, math.inf
-        question, line.answer = await line.questions.get()
-        line.due = time.monotonic() + ANSWER_SECONDS
-        return question
+    async def next_query(self, replica: str, last_answer: Any) -> str:
+        mailbox = self._mailboxes[replica]
+        if mailbox.answer:
+            mailbox.answer.set_result(last_answer)
+        mailbox.answer, mailbox.due = None, math.inf
+        query, mailbox.answer = await mailbox.queries.get()
+        mailbox.due = time.monotonic() + ANSWER_SECONDS
+        return query
 
-    async def ask_all(self, question: str) -> dict[str, Any]:
-        """The answers of the replicas that are alive."""
-        if answers := self._put(question):
+    async def ask_all(self, query: str) -> dict[str, Any]:
+        """Returns the answers of all replicas that respond in time."""
+        if answers := self._put(query):
             await asyncio.wait(answers.values(), timeout=ANSWER_SECONDS)
         return {replica: answer.result() for replica, answer in answers.items() if answer.done()}
 
-    async def ask_any(self, question: str) -> bool:
-        """Ends at the first yes, so that a replica which has just died delays nothing."""
+    async def ask_any(self, query: str) -> bool:
+        """Returns at the first true answer, so that a replica which has just died causes no delay."""
         with contextlib.suppress(TimeoutError):
-            for answer in asyncio.as_completed(self._put(question).values(), timeout=ANSWER_SECONDS):
+            for answer in asyncio.as_completed(self._put(query).values(), timeout=ANSWER_SECONDS):
                 if await answer:
                     return True
         return False
 
-    def _put(self, question: str) -> dict[str, asyncio.Future[Any]]:
+    def _put(self, query: str) -> dict[str, asyncio.Future[Any]]:
         answers: dict[str, asyncio.Future[Any]] = {}
         now = time.monotonic()
-        for replica, line in self._lines.items():
-            if now < line.due:
-                line.due = min(line.due, now + ANSWER_SECONDS)
+        for replica, mailbox in self._mailboxes.items():
+            if now < mailbox.due:
+                mailbox.due = min(mailbox.due, now + ANSWER_SECONDS)
                 answers[replica] = asyncio.Future()
-                line.questions.put_nowait((question, answers[replica]))
+                mailbox.queries.put_nowait((query, answers[replica]))
         return answers
 
 
 async def attend(switchboard: Any, name: str, replica: object) -> None:
-    """A replica's side, with a handle of the actor."""
+    """Answers queries on behalf of a replica, forever. `switchboard` is a Ray handle to the actor."""
     answer = None
     while True:
-        answer = getattr(replica, await switchboard.next_question.remote(name, answer))()
+        answer = getattr(replica, await switchboard.next_query.remote(name, answer))()

@@ -1,4 +1,4 @@
-"""The server's side of the engine: admission, each call's stream of outputs, and what becomes of them in a crash."""
+"""The server's engine client: admission control, each request's output stream, and recovery from engine crashes."""
 
 import asyncio
 import time
@@ -11,35 +11,38 @@ from pagemill.engine.ipc.process import EngineProcess
 from pagemill.engine.options import EngineOptions
 from pagemill.server.engine_client.supervisor import Supervisor
 from pagemill.server.errors import ApiError
-from pagemill.server.metrics import Course, Metrics
+from pagemill.server.metrics import Metrics, Timeline
 from pagemill.server.settings import Settings
 
-MAX_UNREAD = 2**16  # tokens and logprobs that may wait for one client, beyond what the sockets hold
-MAX_PIXEL_BYTES = 2**32  # of all open calls' images, which are kept in case they must be encoded again
+# This many tokens and logprobs may be buffered for one slow client, in addition to the socket buffers.
+MAX_UNREAD = 2**16
+# This limits the images of all open requests, which are kept in case they must be encoded again.
+MAX_PIXEL_BYTES = 2**32
 
 
 class Rerun(Exception):
-    """The engine was lost, and an unstreamed call starts again: drop what was read, and iterate once more."""
+    """The engine died and a non-streaming request was resubmitted. Discard its outputs so far, and iterate again."""
 
 
 @dataclass(slots=True)
 class _Choices:
-    """Of one prompt."""
+    """Tracks the `n` choices of one prompt: how many have yet to finish, and the longest output so far."""
 
-    left: int  # that have not completed
+    left: int
     longest: int = 0
 
 
 @dataclass(slots=True)
 class _Sequence:
     stream: "Stream"
-    course: Course
+    timeline: Timeline
     choices: _Choices
-    queued_tokens: int  # the first choice carries its prompt, until that has been computed
+    # A prompt's tokens count against the queue limit through its first choice, until they have been prefilled.
+    queued_tokens: int
 
 
 class Stream:
-    """The outputs of one call. Each iteration gives all that has arrived, until every sequence has ended."""
+    """The outputs of one HTTP request. Each iteration returns all that has arrived, until every sequence has ended."""
 
     def __init__(self, link: "EngineLink", requests: list[Request], streamed: bool) -> None:
         self.link, self.requests, self.streamed = link, requests, streamed
@@ -62,26 +65,29 @@ class Stream:
                 raise error
             if not self.live:
                 raise StopAsyncIteration
-            await self._news()
+            await self._wait()
         outputs, self._unread, self._unread_size, self.read = self._unread, [], 0, True
         return outputs
 
     async def verdict(self) -> list[Output]:
-        """Waits until the call's grammar has compiled or was refused. Gives the outputs so far, which stay unread."""
+        """Waits until the request's grammar has compiled or failed.
+
+        Returns the outputs so far without consuming them.
+        """
         while self.live and not self._answered:
-            await self._news()
+            await self._wait()
         if self._error:
             raise self._error
         return self._unread
 
     def finish(self, sequence_id: int) -> None:
-        """Ends one sequence early, at a stop string. No later iteration gives an output of it."""
+        """Ends one sequence early, at a stop string. Later iterations return none of its outputs."""
         self._unread = [output for output in self._unread if output.id != sequence_id]
         self.link.abort(self.live & {sequence_id}, "stop")
         self._wake()
 
     def close(self) -> None:
-        """Aborts what is left. Every stream must be read to its end or closed."""
+        """Aborts the remaining sequences. Every stream must be read to its end or closed."""
         self._unread = []
         self.link.abort(self.live, "abort")
         self._wake()
@@ -108,7 +114,7 @@ class Stream:
             self._error = Rerun()
             self._wake()
 
-    async def _news(self) -> None:
+    async def _wait(self) -> None:
         self._reader = asyncio.get_running_loop().create_future()
         try:
             await self._reader
@@ -121,7 +127,7 @@ class Stream:
 
 
 class EngineLink:
-    """Lives on one event loop. Nothing in it blocks, so one call never waits for another's client."""
+    """Runs on one event loop and never blocks, so a slow client cannot delay another request."""
 
     def __init__(self, options: EngineOptions, settings: Settings) -> None:
         self.metrics = Metrics()
@@ -154,7 +160,7 @@ class EngineLink:
         return bool(self._sequences)
 
     def new_ids(self, count: int) -> int:
-        """Reserves `count` sequence ids, and gives the first."""
+        """Reserves `count` consecutive sequence ids, and returns the first."""
         self._next_id += count
         return self._next_id - count
 
@@ -165,7 +171,10 @@ class EngineLink:
             raise ApiError(503, "The engine is starting. Try again shortly.", code="engine_starting")
 
     def submit(self, requests: list[Request], streamed: bool = True) -> Stream:
-        """Admits all of a call's prompts or none. Only a stream that is not `streamed` can raise Rerun."""
+        """Admits all the prompts of an HTTP request, or none.
+
+        The stream can raise Rerun only if `streamed` is false.
+        """
         self.check_health()
         self._check_room(requests)
         stream = Stream(self, requests, streamed)
@@ -191,10 +200,11 @@ class EngineLink:
         metrics.stepped(step.stats)
         for output in step.outputs:
             if not (sequence := self._sequences.get(output.id)):
-                continue  # aborted while the step ran
+                # The sequence was aborted while the step ran.
+                continue
             stream = sequence.stream
             if output.tokens or output.finish == "length":
-                metrics.advanced(sequence.course, output, now)
+                metrics.advanced(sequence.timeline, output, now)
                 if sequence.queued_tokens:
                     metrics.prompt_tokens += sequence.queued_tokens
                     self._queued_tokens -= sequence.queued_tokens
@@ -204,7 +214,10 @@ class EngineLink:
             stream.put(output)
 
     def on_lost(self) -> None:
-        """A call whose client has seen nothing waits for the next engine, but only once: it may be the killer."""
+        """Resubmits each request whose client has received nothing yet, and fails the others.
+
+        A request is retried only once, because it may be the cause of the crash.
+        """
         self.metrics.engine_lost()
         self._sent_images = SentImages()
         for stream in self._streams():
@@ -223,8 +236,9 @@ class EngineLink:
             self._queued_tokens += len(request.prompt)
             choices = _Choices(request.n)
             for choice in range(request.n):
-                course, queued = Course(stream.admitted_at, len(request.prompt)), 0 if choice else len(request.prompt)
-                self._sequences[request.id + choice] = _Sequence(stream, course, choices, queued)
+                timeline = Timeline(stream.admitted_at, len(request.prompt))
+                queued = len(request.prompt) if choice == 0 else 0
+                self._sequences[request.id + choice] = _Sequence(stream, timeline, choices, queued)
                 stream.live.add(request.id + choice)
 
     def _end(self, sequence_id: int, reason: str, now: float) -> None:
@@ -232,10 +246,11 @@ class EngineLink:
         sequence.stream.live.remove(sequence_id)
         self._queued_tokens -= sequence.queued_tokens
         self.metrics.finished[reason] += 1
-        if reason in ("stop", "length") and sequence.course.first_token_at:
-            self.metrics.completed(sequence.course, now)
+        if reason in ("stop", "length") and sequence.timeline.first_token_at:
+            self.metrics.completed(sequence.timeline, now)
             choices = sequence.choices
-            choices.left, choices.longest = choices.left - 1, max(choices.longest, sequence.course.output_tokens)
+            choices.left -= 1
+            choices.longest = max(choices.longest, sequence.timeline.output_tokens)
             if not choices.left:
                 self.metrics.longest_choice.observe(choices.longest)
 
@@ -250,10 +265,11 @@ class EngineLink:
 
     def _check_room(self, requests: list[Request]) -> None:
         if not self._sequences:
-            return  # a call that an idle server refused could never be served
-        # If some wait although seats are free, the pool is what is full, and no more will be seated for now.
-        seats = self.stats.running if self.stats.waiting and self.stats.running else self.info.max_num_seqs
-        waiting = len(self._sequences) + sum(request.n for request in requests) - seats
+            # An idle server admits anything, since a request that it refused could never be served.
+            return
+        # If sequences are waiting while slots are free, the pool is full, and no more can run than are running now.
+        slots = self.stats.running if self.stats.waiting and self.stats.running else self.info.max_num_seqs
+        waiting = len(self._sequences) + sum(request.n for request in requests) - slots
         tokens = self._queued_tokens + sum(len(request.prompt) for request in requests)
         for count, limit, unit in (
             (waiting, self._settings.max_queued_requests, "requests"),

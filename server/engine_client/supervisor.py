@@ -18,10 +18,12 @@ from pagemill.server.errors import ApiError
 
 log = logging.getLogger("pagemill")
 
-MAX_DEATHS = 5  # within DEATH_WINDOW; a request that kills engines kills two, since it is run again once
+# The supervisor gives up after this many deaths in DEATH_WINDOW seconds. A request that crashes the engine causes two,
+# since it is retried once.
+MAX_DEATHS = 5
 DEATH_WINDOW = 600.0
 TICK = 0.5
-# A first start that ends in one of these ways is tried again, since the next one avoids a kernel that crashed or hung.
+# A first start that exits with one of these is retried, since the next start avoids the kernel that crashed or hung.
 RETRIED_STATUSES = (os.EX_TEMPFAIL, -signal.SIGSEGV, -signal.SIGABRT)
 
 
@@ -35,16 +37,21 @@ class Listener(Protocol):
 
 class Supervisor:
     info: EngineInfo
-    task: asyncio.Task[None]  # ends only by raising StartupError, once the supervisor has given up
+    # The task ends only by raising StartupError, when the supervisor gives up.
+    task: asyncio.Task[None]
 
     def __init__(self, options: EngineOptions, stall_timeout: float, listener: Listener) -> None:
         self.options, self._stall_timeout, self._listener = options, stall_timeout, listener
         self.checkpoint = checkpoint_identity(options.folder)  # Every engine must load these same weights.
-        self._writer: asyncio.StreamWriter | None = None  # of an engine that is ready
-        self._held: list[bytes] = []  # commands for the engine that is starting
-        self._patience = 0.0  # seconds left for the engine to make progress
+        # The writer is None unless an engine is ready.
+        self._writer: asyncio.StreamWriter | None = None
+        # Commands are buffered here while an engine is starting.
+        self._held: list[bytes] = []
+        # The engine is killed if it makes no progress for this many more seconds.
+        self._seconds_left = 0.0
         self._profiled: asyncio.Future[wire.Profiled] | None = None
-        self._loading: dict[int, asyncio.Future[ApiError | None]] = {}  # by the adapter's id
+        # The adapter loads in progress are keyed by the adapter's id.
+        self._loading: dict[int, asyncio.Future[ApiError | None]] = {}
         self._started = asyncio.Event()
         self.profiling = False
 
@@ -70,7 +77,7 @@ class Supervisor:
             self._writer.write(wire.frame(command))
 
     async def profile(self, folder: str | None) -> str | None:
-        """Starts a trace, or ends it into `folder` and gives its file."""
+        """Starts a trace if `folder` is None. Otherwise stops the trace, writes it there and returns its path."""
         if self._profiled or self.profiling == (folder is None):
             raise ApiError(409, "A trace is already running." if self.profiling else "No trace is running.")
         self._profiled = asyncio.get_running_loop().create_future()
@@ -83,10 +90,13 @@ class Supervisor:
         return reply.trace
 
     async def load_adapter(self, adapter: Adapter) -> None:
-        """An engine that replaces this one reads the adapter again when a request first names it, and checks it."""
-        verdict = self._loading[adapter.id] = asyncio.get_running_loop().create_future()
+        """Loads an adapter into the current engine.
+
+        After a restart, the new engine reloads and verifies the adapter when a request first names it.
+        """
+        loaded = self._loading[adapter.id] = asyncio.get_running_loop().create_future()
         self.send(wire.LoadAdapter(adapter))
-        if error := await asyncio.shield(verdict):
+        if error := await asyncio.shield(loaded):
             raise error
 
     def unload_adapter(self, adapter: Adapter) -> None:
@@ -95,7 +105,7 @@ class Supervisor:
     async def _supervise(self, process: EngineProcess) -> None:
         deaths: list[float] = []
         while True:
-            cause = await self._attend(process)
+            cause = await self._run_engine(process)
             if not self._started.is_set() and process.child.returncode not in RETRIED_STATUSES:
                 raise StartupError(cause)
             now = time.monotonic()
@@ -106,8 +116,8 @@ class Supervisor:
             log.error("%s Starting a new one.", cause)
             process = EngineProcess()
 
-    async def _attend(self, process: EngineProcess) -> str:
-        """One engine, from its start to its end. Gives the cause of that."""
+    async def _run_engine(self, process: EngineProcess) -> str:
+        """Handles one engine process's messages until it ends, and returns the reason that it ended."""
         cause, progress = None, 0
         watchdog = asyncio.create_task(self._watch(process))
         try:
@@ -117,17 +127,17 @@ class Supervisor:
             while data := await reader.read(2**20):
                 for report in frames.feed(data):
                     if isinstance(report, wire.StepReport):
-                        # A wait for a grammar counts as progress, since a grammar's time has limits of its own.
+                        # Waiting for a grammar counts as progress, since grammar compilation has its own time limits.
                         done = report.stats.computed_tokens + report.stats.encoded_pieces
                         before, progress = progress, done + report.stats.grammar_waits
                         if report.outputs or progress != before or not self._listener.busy:
-                            self._patience = self._stall_timeout + report.stats.longest_step_seconds
+                            self._seconds_left = self._stall_timeout + report.stats.longest_step_seconds
                         self._listener.on_step(report)
                         if report.stats.adapter_stall_seconds > self._stall_timeout + report.stats.longest_step_seconds:
                             cause = f"The engine made no progress in loading an adapter for {self._stall_timeout:g} s."
                             process.child.kill()
                     elif isinstance(report, wire.Ready):
-                        self._welcome(report, writer)
+                        self._on_ready(report, writer)
                     elif isinstance(report, wire.Profiled):
                         self._answer_profile(report)
                     elif isinstance(report, wire.AdapterLoaded):
@@ -137,7 +147,8 @@ class Supervisor:
                         cause = report.message
             writer.close()
         except ConnectionError:
-            pass  # it died with commands unread
+            # The engine died before it had read all commands.
+            pass
         finally:
             stalled = watchdog.done()
             watchdog.cancel()
@@ -153,7 +164,7 @@ class Supervisor:
             return f"The engine made no progress for {self._stall_timeout:g} s beyond a step's expected time."
         return cause or cause_of(status)
 
-    def _welcome(self, report: wire.Ready, writer: asyncio.StreamWriter) -> None:
+    def _on_ready(self, report: wire.Ready, writer: asyncio.StreamWriter) -> None:
         if checkpoint_identity(self.options.folder) != self.checkpoint:
             writer.close()
             self._listener.cut_off()
@@ -162,9 +173,10 @@ class Supervisor:
             log.warning("The new engine is ready.")
         info = self.info = report.info
         self._writer = writer
-        # A replacement has the same slots, and starts with them empty, so an adapter's folder cannot stop its start.
+        # A restarted engine gets the same LoRA slots but starts with them empty, so a broken adapter cannot stop its
+        # start.
         self.options = replace(self.options, adapters=(), max_loras=info.max_loras, max_lora_rank=info.max_lora_rank)
-        self._patience = self._stall_timeout + report.stats.longest_step_seconds
+        self._seconds_left = self._stall_timeout + report.stats.longest_step_seconds
         writer.writelines(self._held)
         self._held = []
         self._started.set()
@@ -175,10 +187,13 @@ class Supervisor:
             self._profiled = None
 
     async def _watch(self, process: EngineProcess) -> None:
-        """Counts ticks instead of reading a clock, so that time in which this process did not run is not a stall."""
+        """Kills a stalled engine.
+
+        It counts ticks instead of reading a clock, so time in which this process was suspended is not a stall.
+        """
         while True:
             await asyncio.sleep(TICK)
             if self.ready and (self._listener.busy or self._loading) and not self._profiled:
-                self._patience -= TICK
-                if self._patience < 0:
+                self._seconds_left -= TICK
+                if self._seconds_left < 0:
                     return process.child.kill()

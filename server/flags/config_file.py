@@ -1,4 +1,4 @@
-"""Settings from a file: vLLM's YAML, or TOML."""
+"""Reads settings from a config file, in vLLM's YAML format or in TOML."""
 
 import re
 import tomllib
@@ -67,7 +67,7 @@ def _toml_table(text: str) -> dict[str, Any]:
 
 class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        """PyYAML would let the later of two equal keys win in silence."""
+        """Rejects a duplicate key, which PyYAML would silently overwrite."""
         keys = [key.value for key, _ in node.value]
         for index, (key, _) in enumerate(node.value):
             if key.value in keys[:index]:
@@ -87,7 +87,8 @@ def _yaml_table(text: str) -> dict[str, Any]:
             key.tag = TEXT
             _keep_as_text(value)
         table: dict[str, Any] = loader.construct_document(root)
-    except yaml.MarkedYAMLError as error:  # its own message would quote the line, which may hold a key
+    except yaml.MarkedYAMLError as error:
+        # PyYAML's own message quotes the line, which may contain an API key.
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = re.sub(r"(alias|tag|handle) '.*", r"\1", str(error.problem))
         raise ValueError(f"is not YAML: {problem} (at line {line}). {form}") from None
@@ -100,7 +101,10 @@ def _yaml_table(text: str) -> dict[str, Any]:
 
 
 def _keep_as_text(node: yaml.Node) -> None:
-    """A value is read as its flag's would be. YAML's guesses make False of `off`, 83 of `0123` and 3.1 of `3.10`."""
+    """Keeps scalars as strings, like the values of flags.
+
+    YAML's implicit typing would turn `off` into False, `0123` into 83 and `3.10` into 3.1.
+    """
     for each in node.value if isinstance(node, yaml.SequenceNode) else [node]:
         if isinstance(each, yaml.ScalarNode) and each.tag.rpartition(":")[2] in ("bool", "int", "float", "timestamp"):
             each.tag = TEXT

@@ -1,16 +1,17 @@
-"""What the operator gave, and what there is to say about it."""
+"""The raw values that the operator gave, and the errors and notices that reading them produced."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
-Given = dict[str, tuple[Any, str]]  # a setting's value, and where the operator wrote it
+# This maps a setting's name to its value and to its source, such as a flag or a variable, for error messages.
+Given = dict[str, tuple[Any, str]]
 
 
 @dataclass
 class Remarks:
-    """None quotes a value, since it may be a key."""
+    """Mistakes stop the start, and notices are logged. Neither may quote a value, since it could be an API key."""
 
-    mistakes: list[str] = field(default_factory=list)  # they stop the start
+    mistakes: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
     _ignored: dict[str, list[str]] = field(default_factory=dict)
 

@@ -1,4 +1,4 @@
-"""Settings from the environment."""
+"""Reads settings from environment variables."""
 
 import difflib
 import re
@@ -35,7 +35,8 @@ def from_vllm_variables(environ: Mapping[str, str], remarks: Remarks) -> Given:
         if not value:
             remarks.ignore(variable, "an empty variable counts as not set")
         elif variable == "VLLM_API_KEY":
-            given["api_key"] = ([value], variable)  # one key, spaces and all
+            # The whole value is one key, even if it contains spaces.
+            given["api_key"] = ([value], variable)
         elif variable in VLLM_VARIABLES:
             given[VLLM_VARIABLES[variable]] = (value, variable)
         elif variable == "VLLM_USE_MODELSCOPE":
@@ -46,7 +47,7 @@ def from_vllm_variables(environ: Mapping[str, str], remarks: Remarks) -> Given:
 
 
 def _starting_with(prefix: str, environ: Mapping[str, str]) -> dict[str, str]:
-    """Less what Kubernetes sets for a Service of that name, such as PAGEMILL_PORT=tcp://..."""
+    """Leaves out the variables that Kubernetes sets for a Service of that name, such as PAGEMILL_PORT=tcp://..."""
     return {
         variable: value
         for variable, value in environ.items()

@@ -16,8 +16,10 @@ from pagemill.server.flags.remarks import Given, Remarks
 from pagemill.server.settings import MAX_DRAFTS, Object, Words
 
 Takes = Literal["nothing", "value", "list"]
-Ignore = Callable[[str], None]  # tells the operator why
-Translation = Callable[[Any, Ignore], dict[str, Any]]  # from a value to settings; a ValueError says why it cannot
+# A translation calls this with a reason, to tell the operator that a flag or a part of it is ignored.
+Ignore = Callable[[str], None]
+# A translation turns a flag's value into settings, or raises a ValueError that says why it cannot.
+Translation = Callable[[Any, Ignore], dict[str, Any]]
 
 SHORT_FLAGS = {
     "-q": "quantization",
@@ -36,7 +38,7 @@ SHORT_FLAGS = {
 }
 INTERNAL = "only vLLM's internals are tuned that way"
 IGNORED = {
-    "thoughts are always split from the answer": "reasoning_parser= enable_reasoning",
+    "reasoning is always split from the answer": "reasoning_parser= enable_reasoning",
     "tools are always on, in the format that the chat template shows": "enable_auto_tool_choice tool_call_parser=",
     "a checkpoint's code is never run": "trust_remote_code code_revision=",
     "replies always have that": "enable_prompt_tokens_details enable_request_id_headers",
@@ -91,7 +93,8 @@ IGNORED = {
         mm_encoder_tp_mode= mm_encoder_attn_backend= mm_processor_cache_type= mm_processor_cache_gb=
         mm_shm_cache_max_object_size_mb= disable_mm_preprocessor_cache skip_mm_profiling disable_chunked_mm_input""",
 }
-# By the reason. After a `=` come the values that ask for what happens anyway, and so are only ignored.
+# The keys are the reasons for refusal. The values listed after a `=` match pagemill's behaviour, so they are only
+# ignored.
 REFUSED = {
     "for more GPUs, use --tensor-parallel-size or --replicas": """
         pipeline_parallel_size=1 prefill_context_parallel_size=1""",
@@ -130,13 +133,15 @@ class Flag:
 
 
 def translate(name: str, value: Any, place: str, remarks: Remarks) -> Given:
-    """The settings that one of vLLM's flags stands for."""
+    """Returns the settings that one of vLLM's flags translates to."""
     flag = FLAGS[name]
     if value is None:
         return {}
-    if flag.takes == "nothing" and (value := is_on(value)) is None:
-        remarks.mistakes.append(f"{place} should be true or false.")
-        return {}
+    if flag.takes == "nothing":
+        value = is_on(value)
+        if value is None:
+            remarks.mistakes.append(f"{place} should be true or false.")
+            return {}
     try:
         settings = flag.translation(value, lambda why: remarks.ignore(place, why))
     except ValidationError as error:
@@ -149,7 +154,7 @@ def translate(name: str, value: Any, place: str, remarks: Remarks) -> Given:
 
 
 def is_on(value: Any) -> bool | None:
-    """None if it is no switch's value."""
+    """Parses a boolean, and returns None if the value is not one."""
     with contextlib.suppress(ValidationError):
         return TypeAdapter(bool).validate_python(value)
     return None
@@ -178,7 +183,7 @@ def _renamed(name: str) -> Translation:
 
 
 def _speculative_config(value: Any, ignore: Ignore) -> dict[str, Any]:
-    """Drafts never change an answer, so a method that is missing here is no reason to stop."""
+    """Speculation never changes the output, so an unsupported method gets a notice instead of an error."""
     config = dict(TypeAdapter(Object).validate_python(value))
     if config.get("rejection_sample_method") == "synthetic":
         raise ValueError("a draft is accepted only if the model would have written it")
@@ -248,8 +253,11 @@ def _structured_outputs_config(value: Any, ignore: Ignore) -> dict[str, Any]:
 
 def _listed(table: dict[str, str], treatment: Callable[[str, list[str]], Translation]) -> Iterator[tuple[str, Flag]]:
     for why, entries in table.items():
-        for name, sign, values in (entry.partition("=") for entry in entries.split()):
-            takes: Takes = "list" if values == "*" else "value" if sign else "nothing"
+        for entry in entries.split():
+            name, equals, values = entry.partition("=")
+            takes: Takes = "value" if equals else "nothing"
+            if values == "*":
+                takes = "list"
             yield name, Flag(takes, treatment(why, values.strip("*").split(",")))
 
 

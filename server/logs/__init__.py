@@ -1,4 +1,4 @@
-"""What an operator reads: the start's summary, a line for each request, and the throughput. Never a request's text."""
+"""The server's log: the startup summary, a line for each request, and throughput. It never has a request's text."""
 
 import logging
 
@@ -12,6 +12,7 @@ def start_logging(settings: Settings, notices: list[str]) -> None:
         logger = logging.getLogger(name)
         logger.handlers, logger.propagate = [handler], False
         logger.setLevel(level)
-    logging.getLogger("pagemill.ready").setLevel("INFO")  # at any level, say when and where the server is up
+    # The line that says where the server is listening is logged at every log level.
+    logging.getLogger("pagemill.ready").setLevel("INFO")
     for notice in notices:
         logging.getLogger("pagemill").warning(notice)

@@ -14,7 +14,8 @@ from pagemill.server.settings import Settings
 
 log = logging.getLogger("pagemill")
 
-POLLED_PATHS = ("/health", "/ping", "/metrics", "/live")  # logged only when they fail
+# Requests to these paths are logged only when they fail.
+POLLED_PATHS = ("/health", "/ping", "/metrics", "/live")
 
 
 class Counted(Protocol):
@@ -31,7 +32,10 @@ class Outcome:
     cause: str = ""
 
     def settle(self) -> None:
-        """Leaves only words: a replica sends them on, and a connection's timers keep the context alive."""
+        """Replaces the reply with a summary string.
+
+        A replica has to serialise the outcome, and a connection's timers would otherwise keep the reply in memory.
+        """
         if self.reply is None:
             return
         usage, finishes, choices = self.reply.usage(), self.reply.finishes, self.reply.choices
@@ -45,7 +49,7 @@ _outcome: ContextVar[Outcome] = ContextVar("outcome")
 
 
 def begin() -> Outcome:
-    """Of the request that this task handles."""
+    """Creates the outcome of the request that the current task handles."""
     _outcome.set(outcome := Outcome())
     return outcome
 
@@ -55,18 +59,24 @@ def note_reply(reply: Counted) -> None:
 
 
 def note_error(error: ApiError) -> None:
-    """Keeps the server's own words: a message's first sentence up to a colon, and a field without its keys.
+    """Records an error for the log, without any text that came from the client.
 
-    A lone quotation becomes a star. With more quotes its end is in doubt, so the message ends where it begins.
+    It keeps the message's first sentence up to a colon, and the field's name without its keys. A single quotation is
+    replaced by a star. With more quotes its end is ambiguous, so the message is cut at the first.
     """
     field = re.match(r"\w+(\[\d+\])?", error.param or "", re.ASCII)
     message = error.message.removeprefix(f"{error.param}: ")
-    message = re.sub(r"^\w+\[\d+\]: ", "", message)  # An attachment's error begins with its message's place.
+    # An attachment's error starts with the index of its message.
+    message = re.sub(r"^\w+\[\d+\]: ", "", message)
     message = re.sub(r"^Input should be '.*", "Input is none of the allowed values", message)
     message = re.sub(r"""^([^'"]*)(?<!\w)'[^'"]*'([^'"]*)\Z""", r"\1*\2", message)
     words = re.split(r"""[:.] |\.$|[\n"]|(?<!\w)'""", message, maxsplit=1)[0][:200].strip()
-    parts = (error.code and f"code={error.code}", field and f"param={field[0]}", f'error="{_escaped(words)}"')
-    _outcome.get(Outcome()).cause = " ".join(filter(None, parts))
+    cause = f'error="{_escaped(words)}"'
+    if field:
+        cause = f"param={field[0]} {cause}"
+    if error.code:
+        cause = f"code={error.code} {cause}"
+    _outcome.get(Outcome()).cause = cause
 
 
 class RequestLog:
@@ -83,12 +93,13 @@ class RequestLog:
             return
         if self._every_request or (self._counts_asked_for and outcome.counts):
             client = (scope.get("client") or ["-"])[0]
-            details = "".join(f" {part}" for part in (self._counts and outcome.counts, outcome.cause) if part)
+            counts = outcome.counts if self._counts else ""
+            details = "".join(f" {part}" for part in (counts, outcome.cause) if part)
             # The query is left out, since it may hold a secret.
             call = f"{scope['method']} {_escaped(path[:200])}"
             log.info("%s %s %s %d %.3f s%s", request_id, client, call, status, seconds, details)
 
 
 def _escaped(text: str) -> str:
-    """So that no client can forge a line."""
+    """Escapes control characters, so that a client cannot forge a log line."""
     return text.encode("unicode_escape").decode()

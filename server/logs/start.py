@@ -1,4 +1,4 @@
-"""What the start settled on."""
+"""Logs the configuration and sizes that the engine chose at startup."""
 
 import logging
 import math
@@ -14,7 +14,7 @@ log = logging.getLogger("pagemill")
 
 def announce(info: EngineInfo, text: Text, adapters: Collection[str] = ()) -> None:
     length = min(1024, info.max_model_len)
-    seats = min(info.max_num_seqs, info.pool_blocks // (info.state_blocks + -(-length // info.block_tokens)))
+    slots = min(info.max_num_seqs, info.pool_blocks // (info.state_blocks + math.ceil(length / info.block_tokens)))
     pool = f"{_size(info.pool_blocks * info.block_bytes)} in {info.pool_blocks:,} blocks of {info.block_tokens} tokens"
     speculation = f"auto ({info.speculation})" if info.adaptive_drafts else info.speculation
     cap = f"; a reply is cut at {text.max_output_tokens:,}" if text.max_output_tokens else ""
@@ -24,7 +24,7 @@ def announce(info: EngineInfo, text: Text, adapters: Collection[str] = ()) -> No
         log.info(f"Ranks    {info.ranks}; the sizes below are those of each")
     log.info(f"Weights  {_size(info.weight_bytes)}")
     log.info(f"Pool     {pool}" + (f"; a sequence's state takes {info.state_blocks}" if info.state_blocks else ""))
-    log.info(f"Seats    {seats:,} at {length:,} tokens each, {info.max_num_seqs:,} at most")
+    log.info(f"Slots    {slots:,} at {length:,} tokens each, {info.max_num_seqs:,} at most")
     log.info(f"Context  {info.max_model_len:,} tokens at most{cap}")
     if text.images:
         side = math.isqrt(info.max_pixels)
@@ -46,15 +46,15 @@ def announce(info: EngineInfo, text: Text, adapters: Collection[str] = ()) -> No
 
 
 def _sampling_lines(text: Text) -> list[str]:
-    def worded(defaults: dict[str, Any]) -> str:
+    def describe(defaults: dict[str, Any]) -> str:
         return ", ".join(
             f"{name} {value}" for name, value in ({"temperature": Sampling().temperature} | defaults).items()
         )
 
     kinds = {
-        "chat with thinking": worded(text.chat_defaults[True]),
-        "chat without thinking": worded(text.chat_defaults[False]),
-        "completions": worded(text.defaults),
+        "chat with thinking": describe(text.chat_defaults[True]),
+        "chat without thinking": describe(text.chat_defaults[False]),
+        "completions": describe(text.defaults),
     }
     if len(set(kinds.values())) == 1:
         return [kinds["completions"]]

@@ -27,11 +27,12 @@ async def log_throughput(read: ReadMetrics) -> None:
 
 class Meter:
     def __init__(self) -> None:
-        self._counts: dict[Any, float] = {}  # by sample, since replicas come and go
+        # Previous values are kept for each label set, because replicas come and go.
+        self._counts: dict[Any, float] = {}
 
     def line(self, families: Iterable[Metric], seconds: float) -> str | None:
-        """About the time since the last call. None if that was idle."""
-        grown: dict[str, float] = defaultdict(float)
+        """Returns the log line for the interval since the last call, or None if the server was idle."""
+        increase: dict[str, float] = defaultdict(float)
         gauges: dict[str, list[float]] = defaultdict(list)
         for family in families:
             name = family.name.partition(":")[2]
@@ -40,15 +41,15 @@ class Meter:
                     gauges[name].append(sample.value)
                 elif family.type == "counter":
                     key = (name, *sample.labels.values())
-                    grown[name] += sample.value - self._counts.get(key, 0)
+                    increase[name] += sample.value - self._counts.get(key, 0)
                     self._counts[key] = sample.value
         running, waiting = sum(gauges["num_requests_running"]), sum(gauges["num_requests_waiting"])
-        if not (running or waiting or grown["steps"]):
+        if not (running or waiting or increase["steps"]):
             return None
         pools = gauges["kv_cache_usage_perc"]
         parts = [
-            f"prompt {grown['prefilled_tokens'] / seconds:,.1f} tokens/s",
-            f"output {grown['generation_tokens'] / seconds:,.1f} tokens/s",
+            f"prompt {increase['prefilled_tokens'] / seconds:,.1f} tokens/s",
+            f"output {increase['generation_tokens'] / seconds:,.1f} tokens/s",
             f"running {running:,.0f}",
             f"waiting {waiting:,.0f}",
             f"pool {sum(pools) / len(pools):.0%}",
@@ -57,9 +58,9 @@ class Meter:
             ("cache hits", "prefix_cache_hits", "prefix_cache_queries"),
             ("drafts accepted", "spec_decode_num_accepted_tokens", "spec_decode_num_draft_tokens"),
         ):
-            if grown[whole]:
-                parts.append(f"{label} {grown[part] / grown[whole]:.0%}")
+            if increase[whole]:
+                parts.append(f"{label} {increase[part] / increase[whole]:.0%}")
         for label, name in (("preempted", "num_preemptions"), ("refused", "refused_requests")):
-            if grown[name]:
-                parts.append(f"{label} {grown[name]:,.0f}")
+            if increase[name]:
+                parts.append(f"{label} {increase[name]:,.0f}")
         return "Throughput: " + ", ".join(parts)

@@ -1,1 +1,1 @@
-"""From the listening socket to the app: connections, their limits, and what every request passes through."""
+"""The HTTP transport: the listening socket, connections and their limits, and the middleware around the app."""

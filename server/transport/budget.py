@@ -1,4 +1,4 @@
-"""Memory that clients hold by being slow. When it runs out, the holders give way and not the newcomer."""
+"""Limits the memory that slow clients hold. When it runs out, existing holders are evicted to admit new ones."""
 
 import time
 from collections.abc import Callable, Hashable
@@ -6,17 +6,22 @@ from typing import Generic, TypeVar
 
 H = TypeVar("H", bound=Hashable)
 
-REFILL = 7 / 8  # evictions go down to this share of the limit, so that one sort serves many
+# Eviction continues down to this fraction of the limit, so that the sort is amortised over many calls.
+REFILL = 7 / 8
 
 
 class Budget(Generic[H]):
     def __init__(self, limit: int, evict: Callable[[H], None]) -> None:
         self.limit, self.used = limit, 0
         self._evict = evict
-        self._held: dict[H, tuple[int, float]] = {}  # bytes, and since when
+        # Each holder maps to its bytes and to the time when it first held any.
+        self._held: dict[H, tuple[int, float]] = {}
 
     def add(self, holder: H, size: int) -> None:
-        """May evict any holder, this one included. Bytes times seconds spares both the small and the quick."""
+        """Charges `size` bytes to a holder, which may evict any holder, even this one.
+
+        The largest bytes times seconds goes first, which spares both small and quick clients.
+        """
         now = time.monotonic()
         held, since = self._held.get(holder, (0, now))
         self._held[holder] = held + size, since

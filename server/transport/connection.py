@@ -16,23 +16,35 @@ from pagemill.server.transport.budget import Budget
 
 log = logging.getLogger("pagemill")
 
-MAX_HEAD_BYTES, MAX_HEADERS = 2**16, 256  # the request line and headers. Also bounds trailers and chunk extensions.
-MAX_CHUNKS = 2**18  # of a chunked body; each costs a call, however small it is
-MAX_PIPELINED = 32  # requests on one connection that have had no reply yet
-ARRIVAL_SECONDS = 30.0  # from a request's first byte to its last,
-SLOWEST_UPLOAD = 2**14  # and a second more for so many bytes of body
-LINGER_SECONDS = 2.0  # after a refusal. Closing on unread input would reset the connection, and lose the error.
+# These limit the request line and headers. The byte limit also applies to trailers and chunk extensions.
+MAX_HEAD_BYTES, MAX_HEADERS = 2**16, 256
+# A chunked body may have this many chunks. Each costs a Python callback, however small it is.
+MAX_CHUNKS = 2**18
+# One connection may have this many unanswered requests.
+MAX_PIPELINED = 32
+# A request must arrive in full within ARRIVAL_SECONDS, plus one second for each SLOWEST_UPLOAD bytes of its body.
+ARRIVAL_SECONDS = 30.0
+SLOWEST_UPLOAD = 2**14
+# A refused connection stays open this long. Closing with unread input would reset it, and lose the error response.
+LINGER_SECONDS = 2.0
 
-WAITING_BYTES, CONNECTION_BYTES = 2**28, 2**14  # for all connections that await a request; what one counts as at least
-UNFINISHED_BYTES, UNFINISHED_BODIES = 2**28, 8  # the larger of these, with bodies of the largest size
+# Connections that wait for a request share WAITING_BYTES, and each is charged at least CONNECTION_BYTES.
+WAITING_BYTES, CONNECTION_BYTES = 2**28, 2**14
+# Partly received bodies share UNFINISHED_BYTES, or room for UNFINISHED_BODIES of the largest size if that is more.
+UNFINISHED_BYTES, UNFINISHED_BODIES = 2**28, 8
+# Responses that their clients have yet to read share this many bytes.
 UNREAD_BYTES = 2**30
 
 
 class Budgets:
-    """Shared by a server's connections. They are separate, so that clients without a key cannot evict one with it."""
+    """The memory budgets that all connections share.
+
+    They are separate, so that unauthenticated clients cannot evict authenticated ones.
+    """
 
     def __init__(self, max_body_bytes: int) -> None:
-        files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)  # idle connections must not take the last of them
+        # Idle connections must not use up all file descriptors.
+        files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         self.waiting = Budget(min(WAITING_BYTES, CONNECTION_BYTES * files * 3 // 4), Connection.evict_waiting)
         self.unfinished = Budget(max(UNFINISHED_BYTES, UNFINISHED_BODIES * max_body_bytes), Connection.evict_unfinished)
         self.unread = Budget(UNREAD_BYTES, Connection.evict_unread)
@@ -42,17 +54,20 @@ class Connection(HttpToolsProtocol):
     def __init__(self, budgets: Budgets, **uvicorns: Any) -> None:
         super().__init__(**uvicorns)
         self._budgets = budgets
-        self._unanswered: deque[RequestResponseCycle] = deque()  # oldest first
+        # The requests without a complete response are kept oldest first.
+        self._unanswered: deque[RequestResponseCycle] = deque()
         self._in_head = self._in_body = self._refused = False
-        self._framing = 0  # bytes since the last head, piece of a body, or request ended
+        # This counts the bytes received since the end of the last head, body chunk or request.
+        self._framing = 0
         self._chunks = 0
-        self._plain_head = b""  # of a request that offered an upgrade, without the offer
+        # After a request offers a protocol upgrade, this holds its head without the Upgrade header.
+        self._plain_head = b""
         self._deadline = self._timer_due = 0.0
         self._timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._allow(self.timeout_keep_alive)
+        self._set_deadline(self.timeout_keep_alive)
         self._budgets.waiting.add(self, CONNECTION_BYTES)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -61,7 +76,7 @@ class Connection(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        """The parser gathers a header whole before it reports it, so it is fed no more than the limit leaves."""
+        """The parser buffers a whole header before reporting it, so it is only fed as much as the limit allows."""
         while data and not self._refused:
             room = MAX_HEAD_BYTES - self._framing
             piece, data = data[:room], data[room:]
@@ -77,12 +92,13 @@ class Connection(HttpToolsProtocol):
     def on_message_begin(self) -> None:
         super().on_message_begin()
         self._in_head, self._chunks = True, 0
-        self._allow(ARRIVAL_SECONDS)
+        self._set_deadline(ARRIVAL_SECONDS)
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if len(self.headers) == MAX_HEADERS and self._in_head:
             self._stop(ApiError(431, f"The request has more than {MAX_HEADERS} headers.", code="headers_too_large"))
-        if self._in_head:  # a trailer is dropped
+        # Trailers are dropped.
+        if self._in_head:
             super().on_header(name, value)
 
     def on_headers_complete(self) -> None:
@@ -107,7 +123,8 @@ class Connection(HttpToolsProtocol):
 
     def on_body(self, body: bytes) -> None:
         self._framing = 0
-        if not self.cycle.response_complete and not self._refused:  # or else it is dropped, and earns no time
+        # After a response or a refusal, the rest of the body is dropped and does not extend the deadline.
+        if not self.cycle.response_complete and not self._refused:
             super().on_body(body)
             self._deadline += len(body) / SLOWEST_UPLOAD
             self._budgets.unfinished.add(self, len(body))
@@ -118,7 +135,7 @@ class Connection(HttpToolsProtocol):
         super().on_message_complete()
         self._in_body, self._framing = False, 0
         self._budgets.unfinished.release(self)
-        self._allow(self.timeout_keep_alive)
+        self._set_deadline(self.timeout_keep_alive)
 
     def on_response_complete(self) -> None:
         self._unanswered.popleft()
@@ -126,7 +143,7 @@ class Connection(HttpToolsProtocol):
         if self.transport.is_closing():
             return
         # A pipelined request was not read while it waited, so its time starts again.
-        self._allow(ARRIVAL_SECONDS if self._in_head or self._in_body else self.timeout_keep_alive)
+        self._set_deadline(ARRIVAL_SECONDS if self._in_head or self._in_body else self.timeout_keep_alive)
         if not self._unanswered:
             self._budgets.unfinished.release(self)
             self._budgets.waiting.add(self, CONNECTION_BYTES)
@@ -141,7 +158,8 @@ class Connection(HttpToolsProtocol):
 
     def evict_waiting(self) -> None:
         self._refuse(ApiError(429, "Too many connections have yet to send a whole request.", code="too_many_waiting"))
-        self.transport.close()  # its file is wanted now
+        # The connection closes without lingering, because its file descriptor is needed now.
+        self.transport.close()
 
     def evict_unfinished(self) -> None:
         limit = self._budgets.unfinished.limit
@@ -158,10 +176,11 @@ class Connection(HttpToolsProtocol):
         return self.client[0] if self.client else "-"
 
     def _parse(self, piece: bytes) -> bytes:
-        """Gives what has to be parsed again.
+        """Feeds the parser, and returns any bytes that must be parsed again.
 
-        Java's client offers `Upgrade: h2c` with every request. The parser then takes the body for the new protocol's,
-        and cannot be told that the offer is declined. So a new parser reads the same request without it.
+        Java's HTTP client sends `Upgrade: h2c` with every request. The parser then treats the body as data of the new
+        protocol, and cannot be told that the upgrade is declined. So a new parser reads the request without that
+        header.
         """
         self._unset_keepalive_if_required()
         try:
@@ -171,24 +190,31 @@ class Connection(HttpToolsProtocol):
         except httptools.HttpParserUpgrade as offer:
             head, self._plain_head = self._plain_head, b""
             self.parser = httptools.HttpRequestParser(self)
-            self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn has its own
-            return head and head + piece[offer.args[0] :]  # CONNECT has no offer to take out
+            # uvicorn configures its own parser in the same way.
+            self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
+            # CONNECT also raises this exception, but has no Upgrade header to remove.
+            if head:
+                return head + piece[offer.args[0] :]
         return b""
 
     def _close_after_early_reply(self, cycle: RequestResponseCycle) -> None:
-        """After a reply in place of `100 Continue`, nobody can tell whether the body or the next request will come."""
+        """Closes the connection if a response is sent instead of `100 Continue`.
+
+        The server could not tell whether the next bytes are the body or a new request.
+        """
         send = cycle.send
 
         async def send_closing(message: Any) -> None:
             if not (cycle.waiting_for_100_continue and cycle.more_body):
                 return await send(message)
             await send(message | {"headers": [*message.get("headers", ()), (b"connection", b"close")]})
-            cycle.keep_alive, cycle.on_response = True, self._linger  # uvicorn would close at once
+            # Without keep_alive, uvicorn would close at once instead of lingering.
+            cycle.keep_alive, cycle.on_response = True, self._linger
 
         cycle.send = send_closing  # type: ignore[method-assign]
 
-    def _allow(self, seconds: float) -> None:
-        """A later deadline leaves the timer as it is, and is seen when that fires."""
+    def _set_deadline(self, seconds: float) -> None:
+        """Sets the deadline to `seconds` from now. The timer is replaced only if it would fire too late."""
         self._deadline = self.loop.time() + seconds
         if not self._refused and (self._timer is None or self._timer_due > self._deadline):
             if self._timer:
@@ -198,20 +224,21 @@ class Connection(HttpToolsProtocol):
     def _check_deadline(self) -> None:
         self._timer = None
         if (left := self._deadline - self.loop.time()) > 0:
-            self._allow(left)
+            self._set_deadline(left)
         elif self._unanswered and not (self._in_body and self._unanswered[0] is self.cycle):
-            self._allow(ARRIVAL_SECONDS)  # the client is the one who waits
+            # The client is waiting for the server's response, so it is not late.
+            self._set_deadline(ARRIVAL_SECONDS)
         else:
             limit = f"{ARRIVAL_SECONDS:g} s, and 1 s more for each {SLOWEST_UPLOAD:,} bytes of its body"
             self._refuse(ApiError(408, f"The request did not arrive within {limit}.", code="request_timeout"))
 
     def _stop(self, error: ApiError) -> NoReturn:
-        """From one of the parser's callbacks, where only an exception keeps it from going on."""
+        """Refuses the request from inside a parser callback, where only an exception stops the parsing."""
         self._refuse(error)
         raise error
 
     def _refuse(self, error: ApiError) -> None:
-        """Ends the connection. The error is sent only where the client will take it for its request's reply."""
+        """Ends the connection. The error is sent only if the client will read it as the response to the bad request."""
         if self._refused or self.transport.is_closing():
             return
         if self._in_body:
@@ -237,7 +264,10 @@ class Connection(HttpToolsProtocol):
         self._timer = self.loop.call_later(LINGER_SECONDS, self.transport.abort)
 
     def _abandon(self) -> None:
-        """uvicorn tells only the latest request that its client has gone, and a pipelined one may be running."""
+        """Marks every unanswered request as disconnected.
+
+        uvicorn only marks the latest, while an earlier pipelined one may be running.
+        """
         self._refused = True
         for cycle in self._unanswered:
             cycle.disconnected = True

@@ -1,4 +1,4 @@
-"""Runs an app under uvicorn, to a graceful end."""
+"""Runs an ASGI app under uvicorn, with graceful shutdown."""
 
 import asyncio
 import contextlib
@@ -31,9 +31,12 @@ from pagemill.server.transport.middleware import guarded
 
 log = logging.getLogger("pagemill")
 
-KEEP_ALIVE = 75  # longer than the 60 s for which proxies keep an idle connection, so that they close it first
-LAST_WORDS = 2  # seconds for a client to read the error that ends its stream
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # of glibc's malloc.h
+# Proxies keep an idle connection for 60 s. A longer timeout here makes the proxy close it first.
+KEEP_ALIVE = 75
+# At shutdown, a client gets this long to read the error that ends its stream.
+FLUSH_SECONDS = 2
+# These constants come from glibc's malloc.h.
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
 class Backend(Protocol):
@@ -45,7 +48,8 @@ class Backend(Protocol):
 class _Server(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # uvicorn's own handling would end the process by the signal, not with status 0
+        # uvicorn's own handlers would re-raise the signal, so the process would not exit with status 0.
+        yield
 
     def hang_up(self) -> None:
         for connection in list(self.server_state.connections):
@@ -53,7 +57,10 @@ class _Server(uvicorn.Server):
 
 
 def _give_back_large_buffers() -> None:
-    """Left alone, glibc raises both thresholds to fit the largest body so far, and each heap keeps that much."""
+    """Fixes glibc's mmap and trim thresholds.
+
+    By default it raises them to fit the largest request body so far, and each heap then retains that much.
+    """
     if sys.platform == "linux":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(M_MMAP_THRESHOLD, 2**20)
@@ -101,26 +108,27 @@ async def host(
         server_header=False,
         backlog=BACKLOG,
         timeout_keep_alive=KEEP_ALIVE,
-        timeout_graceful_shutdown=math.ceil(settings.shutdown_timeout) + 2 * LAST_WORDS,
+        timeout_graceful_shutdown=math.ceil(settings.shutdown_timeout) + 2 * FLUSH_SECONDS,
         ssl_certfile=settings.ssl_certfile,
         ssl_keyfile=settings.ssl_keyfile,
     )
     server = _Server(config)
 
     def drain() -> None:
-        """Neither a second signal nor a failure waits."""
+        """Starts the shutdown. Open requests get no grace period after a second signal or an engine failure."""
         grace = 0 if backend.draining or (failure and failure.done()) else settings.shutdown_timeout
         log.info("Shutting down. Open requests have %g s to finish.", grace)
         backend.draining = server.should_exit = True
         loop.call_later(grace, backend.cut_off)
-        loop.call_later(grace + LAST_WORDS, server.hang_up)
+        loop.call_later(grace + FLUSH_SECONDS, server.hang_up)
 
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, drain)
     if failure:
         failure.add_done_callback(lambda task: None if task.cancelled() else drain())
     _give_back_large_buffers()
-    gc.freeze()  # or each full collection would walk every imported module, while all streams wait
+    # Without this, each full garbage collection would walk every imported module while all streams wait.
+    gc.freeze()
     logging.getLogger("pagemill.ready").info("Serving %s at %s", title, url_of(settings, listener.getsockname()[1]))
     meter = asyncio.create_task(log_throughput(metrics)) if metrics and not settings.disable_log_stats else None
     await server.serve([listener])

@@ -8,7 +8,7 @@ from pagemill.engine.errors import StartupError
 from pagemill.server.settings import Settings
 
 BACKLOG = 4096
-DEAF_CLIENT_MS = 600_000
+UNRESPONSIVE_CLIENT_MS = 600_000
 
 
 def listen(settings: Settings) -> socket.socket:
@@ -28,7 +28,7 @@ def listen(settings: Settings) -> socket.socket:
     # Connections inherit these: the kernel drops a client that has vanished, or has read nothing for ten minutes.
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     if hasattr(socket, "TCP_USER_TIMEOUT"):
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, DEAF_CLIENT_MS)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, UNRESPONSIVE_CLIENT_MS)
     return listener
 
 

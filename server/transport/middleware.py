@@ -1,4 +1,4 @@
-"""What every request passes through: an id, the key, the origin, body limits, a watch on the client, a log line."""
+"""The middleware: request ids, API keys, origin checks, body limits, disconnect detection and the access log."""
 
 import asyncio
 import contextlib
@@ -25,15 +25,17 @@ log = logging.getLogger("pagemill")
 
 OPEN_PATHS = ("/health", "/ping", "/metrics", "/")
 WRONG_KEY = "The API key is missing or wrong. Send the header 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
-CLIENT_LEFT = 499  # nginx's number for it; only ever logged
-# A call keeps its body until it ends. Small ones are bounded by the queue, and are never refused for the large.
+# This is nginx's status for a client that disconnected. It is only logged, and never sent.
+CLIENT_LEFT = 499
+# A request keeps its body until it ends. Small bodies are bounded by the queue's length, so the limit below skips them.
 SMALL_BODY_BYTES = 2**17
-OPEN_BYTES, OPEN_BODIES = 2**30, 32  # for each engine, the larger of these, with bodies of the largest size
+# For each engine, larger bodies share OPEN_BYTES, or room for OPEN_BODIES of the largest size if that is more.
+OPEN_BYTES, OPEN_BODIES = 2**30, 32
 
 
 @dataclass(slots=True)
 class _Reply:
-    """Stands between the app and the client, to stamp the id and to see how the reply ends."""
+    """Wraps ASGI's `send`, to add the request id to the headers and to record how the response ends."""
 
     request_id: bytes
     id_headers: tuple[bytes, ...]
@@ -47,7 +49,8 @@ class _Reply:
             self.status = message["status"]
             message["headers"] = [*message.get("headers", ()), *((name, self.request_id) for name in self.id_headers)]
         elif not message.get("more_body"):
-            self.complete, self.outcome = True, message.pop("outcome", self.outcome)  # a replica sends its own
+            # In a cluster, the replica attaches its outcome to the last message.
+            self.complete, self.outcome = True, message.pop("outcome", self.outcome)
         await self.client(message)
 
 
@@ -56,7 +59,8 @@ def guarded(app: ASGIApp, settings: Settings, body_paths: Container[str]) -> ASG
     gate = Gate(app, settings, body_paths)
     if not gate.allowed_origins:
         return gate
-    return CORSMiddleware(  # outside the gate, since a browser's preflight carries no key
+    # CORS wraps the gate, because a browser's preflight request carries no API key.
+    return CORSMiddleware(
         gate,
         allow_origins=gate.allowed_origins,
         allow_methods=["*"],
@@ -75,11 +79,13 @@ class Gate:
         self._root_path, self._log = settings.root_path, RequestLog(settings)
         self._max_body = settings.max_body_bytes
         self._max_open = max(OPEN_BYTES, OPEN_BODIES * self._max_body) * (settings.replicas or 1)
-        self._open = 0  # bytes in the large bodies of calls that have not ended
+        # This counts the bytes in the large bodies of open requests.
+        self._open = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started, headers = time.monotonic(), dict(scope["headers"])
-        if self._root_path and f"{scope['path']}/".startswith(f"{self._root_path}/"):  # the proxy has left it on
+        # The proxy may or may not have stripped the root path.
+        if self._root_path and f"{scope['path']}/".startswith(f"{self._root_path}/"):
             scope["path"] = scope["path"].removeprefix(self._root_path) or "/"
         offered = headers.get(b"x-request-id", b"")
         chosen = offered if re.fullmatch(rb"[\w.:-]{1,128}", offered) else uuid.uuid4().hex.encode()
@@ -88,13 +94,15 @@ class Gate:
         request_id = scope.setdefault("state", {})["request_id"] = reply.request_id.decode()
         try:
             if key := self._valid_key(headers):
-                scope["state"]["key_digest"] = hashlib.sha256(key).hexdigest()  # It selects the key's prefix cache.
+                # The digest selects this key's own prefix cache.
+                scope["state"]["key_digest"] = hashlib.sha256(key).hexdigest()
             else:
                 self._check_origin(headers)
                 if self._keys and scope["path"] not in OPEN_PATHS:
                     raise ApiError(401, WRONG_KEY, code="invalid_api_key")
             takes_body = scope["method"] == "POST" and scope["path"] in self._body_paths
-            if (body := await self._read_body(headers, receive) if takes_body else b"") is not None:
+            body = await self._read_body(headers, receive) if takes_body else b""
+            if body is not None:
                 with self._holding(len(body)):
                     await self._run(scope, body, receive, reply)
         except Exception as error:
@@ -130,7 +138,7 @@ class Gate:
         raise ApiError(403, message, code="origin_not_allowed")
 
     async def _read_body(self, headers: dict[bytes, bytes], receive: Receive) -> bytes | None:
-        """None if the client leaves meanwhile."""
+        """Returns the request's body, or None if the client disconnects first."""
         body, declared = bytearray(), int(headers.get(b"content-length", 0))
         while max(declared, len(body)) <= self._max_body:
             message = await receive()
@@ -143,11 +151,10 @@ class Gate:
 
     @contextlib.contextmanager
     def _holding(self, size: int) -> Iterator[None]:
-        size = size if size > SMALL_BODY_BYTES else 0
+        if size <= SMALL_BODY_BYTES:
+            size = 0
         if self._open + size > self._max_open:
-            message = (
-                f"The server is busy: open calls' bodies hold at most {self._max_open:,} bytes. Try again shortly."
-            )
+            message = f"The server is busy: open requests hold at most {self._max_open:,} bytes. Try again shortly."
             raise ApiError(429, message, code="too_many_bodies")
         self._open += size
         try:
@@ -156,7 +163,10 @@ class Gate:
             self._open -= size
 
     async def _run(self, scope: Scope, body: bytes, receive: Receive, reply: _Reply) -> None:
-        """Cancels the handler when its client leaves, which frees its sequences whether it streams or not."""
+        """Runs the app, and cancels it if the client disconnects.
+
+        That frees the sequences, with or without streaming.
+        """
         pending: list[Message] = [{"type": "http.request", "body": body}]
 
         async def replay() -> Message:
@@ -166,23 +176,26 @@ class Gate:
             while (await receive())["type"] != "http.disconnect":
                 pass
             if not reply.complete:
-                patience.reschedule(0)
+                disconnect.reschedule(0)
 
-        patience = asyncio.timeout(None)
+        disconnect = asyncio.timeout(None)
         try:
-            async with patience:
+            async with disconnect:
                 watcher = asyncio.create_task(watch())
                 try:
                     await self._app(scope, replay, reply.send)
                 finally:
                     watcher.cancel()
         except TimeoutError:
-            if not patience.expired():
+            if not disconnect.expired():
                 raise
 
 
 def _needs_no_dns(address: str) -> bool:
-    """The owner of any other name can point it at this machine, and their page's origin then equals the Host."""
+    """Returns whether the host is an IP address or localhost.
+
+    Any other name could be pointed at this machine by its owner (DNS rebinding), which makes Origin equal Host.
+    """
     name = re.sub(r":\d+\Z", "", address).strip("[]")
     try:
         ipaddress.ip_address(name)

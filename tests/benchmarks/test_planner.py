@@ -9,7 +9,7 @@ import pytest
 from checkpoints import CONFIG_4B
 from seeing import spec
 
-from pagemill.benchmarks.planner import main, probe
+from pagemill.benchmarks.planner import probe
 from pagemill.benchmarks.planner.capacity import capacity_of
 from pagemill.benchmarks.planner.hardware import Hardware, named_gpu, weight_bytes
 from pagemill.engine.check.shapes import QWEN_27B, QWEN_35B_A3B, write_config
@@ -17,6 +17,7 @@ from pagemill.engine.checkpoint.config import parse_config
 from pagemill.engine.errors import StartupError
 from pagemill.engine.options import EngineOptions
 from pagemill.scheduler.cost import CostModel, Load
+from pagemill.server.plan import main
 
 CONFIG = parse_config(CONFIG_4B)
 PLAIN = EngineOptions("", speculation="off")
@@ -65,9 +66,9 @@ def test_a_mixture_stores_every_expert_and_reads_those_that_its_tokens_choose(fl
 
 
 def test_fp8_kv_halves_a_long_context(folder, capsys):
-    plain, narrow = (capacity_of(CONFIG, replace(PLAIN, kv_cache_dtype=kv), named_gpu("l4")) for kv in ("auto", "fp8"))
-    assert [each.model.work(Load(context=1)).pool_bytes for each in (plain, narrow)] == [32768, 16384]
-    assert narrow.limits.blocks // 2 == plain.limits.blocks
+    plain, fp8 = (capacity_of(CONFIG, replace(PLAIN, kv_cache_dtype=kv), named_gpu("l4")) for kv in ("auto", "fp8"))
+    assert [each.model.work(Load(context=1)).pool_bytes for each in (plain, fp8)] == [32768, 16384]
+    assert fp8.limits.blocks // 2 == plain.limits.blocks
     assert main([folder, "--gpu", "l4", "--speculation", "off", "--kv-cache-dtype", "fp8", *SHORT]) == 0
     assert "blocks of 1.00 MiB" in capsys.readouterr().out
 
@@ -78,14 +79,14 @@ def test_yarn_lets_a_million_tokens_be_planned(folder, capsys):
     assert re.search(r"longest context +1,010,000 tokens", capsys.readouterr().out)
 
 
-def test_a_flood_matches_the_arithmetic_and_the_knee_lies_below_it():
+def test_offline_throughput_matches_the_arithmetic_and_the_knee_lies_below_it():
     simulation = capacity_of(CONFIG, replace(PLAIN, max_num_seqs=16), named_gpu("a10g")).simulation(100, 20)
     simulation = replace(simulation, step_seconds=CostModel(Load(0.02, 0.001, prompt_tokens=1e-4)).seconds)
-    alone, flood = simulation.run(1), simulation.run(160)
-    assert (alone.first_token, alone.total) == pytest.approx((0.03, 0.03 + 19 * 0.021))
-    assert flood.requests_per_second == pytest.approx(1 / (20 * 0.02 / 16 + 19 * 0.001 + 0.01), rel=0.03)
-    rate, outcome = simulation.knee(160, alone, flood)
-    assert 0.7 * flood.requests_per_second < rate < flood.requests_per_second and outcome.total <= 3 * alone.total
+    alone, offline = simulation.run(1), simulation.run(160)
+    assert (alone.ttft, alone.e2e) == pytest.approx((0.03, 0.03 + 19 * 0.021))
+    assert offline.requests_per_second == pytest.approx(1 / (20 * 0.02 / 16 + 19 * 0.001 + 0.01), rel=0.03)
+    rate, outcome = simulation.knee(160, alone, offline)
+    assert 0.7 * offline.requests_per_second < rate < offline.requests_per_second and outcome.e2e <= 3 * alone.e2e
 
 
 def test_a_named_gpu_needs_neither_weights_nor_torch(folder):
@@ -93,7 +94,7 @@ def test_a_named_gpu_needs_neither_weights_nor_torch(folder):
     command = [sys.executable, "-c", code, "plan", folder, "--gpu", "A10G", *SHORT]
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert output.startswith("Predictions") and "with the MTP head" in output
-    assert re.search(r"floor for a token +17\.5 ms", output) and re.search(r"knee +[\d.]+ requests/s", output)
+    assert re.search(r"TPOT floor +17\.5 ms", output) and re.search(r"knee +[\d.]+ requests/s", output)
 
 
 def test_a_float16_state_takes_fewer_blocks(folder, capsys):
@@ -104,6 +105,15 @@ def test_a_float16_state_takes_fewer_blocks(folder, capsys):
 def test_sizes_are_read_as_serve_reads_them(folder, capsys):
     assert main([folder, "--gpu", "h100", "--prompt-tokens", "1k", "--max-model-len", "32K", *SHORT]) == 0
     assert re.search(r"longest context +32,768 tokens.* 1,000 tokens in", capsys.readouterr().out, re.S)
+
+
+def test_the_config_file_of_serve_gives_the_same_plan_as_flags(folder, tmp_path, capsys):
+    (tmp_path / "c.yaml").write_text(f"model: {folder}\nquantization: int4\nport: 9\n")
+    plans = []
+    for flags in (["--config", str(tmp_path / "c.yaml")], [folder, "-q", "int4"], [folder]):
+        assert main(["--gpu", "l4", *flags, *SHORT]) == 0
+        plans.append(capsys.readouterr().out)
+    assert plans[0] == plans[1] != plans[2]
 
 
 def test_a_custom_card_is_planned_as_a_listed_one_with_its_figures(folder, capsys):
@@ -126,7 +136,7 @@ def test_without_a_gpu_it_measures_this_machine(folder, monkeypatch, capsys):
 
 
 def test_the_probe_recovers_the_rates_that_made_its_times():
-    truth = Hardware("made up", False, 0, 40e9, 15e9, 300e9)
+    truth = Hardware("synthetic", False, 0, 40e9, 15e9, 300e9)
     model = capacity_of(CONFIG, PLAIN, named_gpu("h100")).model
     loads = [Load(decode_rows=1), Load(prefill_rows=1, prompt_tokens=256), Load(decode_rows=32)]
     steps = [(work, work.seconds(truth)) for work in map(model.work, loads)]
@@ -136,16 +146,19 @@ def test_the_probe_recovers_the_rates_that_made_its_times():
 
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [(["--gpu-memory-utilization", "0.3"], "leaves no pool"), (["--prompt-tokens", "300000"], "longest context")],
+    [
+        (["--gpu-memory-utilization", "0.3"], "leaves no pool"),
+        (["--gpu-memory-utilization", "nan"], "--gpu-memory-utilization should be"),
+        (["--kv-cache-memory-bytes", "20GiB"], "does not fit"),
+        (["--prompt-tokens", "300000"], "longest context"),
+    ],
 )
 def test_what_cannot_fit_is_one_message(folder, flags, message):
     with pytest.raises(StartupError, match=message):
         main([folder, "--gpu", "l4", *flags])
 
 
-@pytest.mark.parametrize(
-    "flags", ["--gpu a11", "--output-tokens 0", "--gpu-memory-utilization nan", "--gpu-memory 48", "--gpu-tflops 70"]
-)
+@pytest.mark.parametrize("flags", ["--gpu a11", "--output-tokens 0", "--gpu-memory 48", "--gpu-tflops 70"])
 def test_a_bad_flag_is_named(folder, flags, capsys):
     with pytest.raises(SystemExit):
         main([folder, *flags.split()])

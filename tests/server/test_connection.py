@@ -52,7 +52,7 @@ class Client:
 
 
 class Site:
-    """Answers with the size of the body that it was given. The header `wait` holds a call, and `size` pads a reply."""
+    """Answers with the size of the body that it was given. The header `wait` blocks it, and `size` pads a reply."""
 
     def __init__(self):
         self.clients, self.waiting, self.release = [], 0, asyncio.Event()
@@ -84,7 +84,7 @@ async def until(condition):
 
 @pytest.fixture
 def run(monkeypatch, caplog):
-    """Runs a scenario against a server, and then checks that its budgets are whole again."""
+    """Runs a scenario against a server, and then checks that its budgets were all released."""
 
     def run(scenario, max_body_bytes=2**20, **limits):
         for name, value in limits.items():
@@ -205,7 +205,7 @@ def test_a_request_must_arrive_in_time_but_its_reply_may_take_any(run):
     run(scenario, ARRIVAL_SECONDS=0.3, KEEP_ALIVE=0.5)
 
 
-def test_a_body_earns_time_as_it_comes_unless_nobody_reads_it(run):
+def test_a_body_earns_time_as_it_comes_unless_it_is_discarded(run):
     async def scenario(site):
         steady = await site.open(post(2**20, sent=2**20 - 1))
         unread = await site.open(post(2**20, sent=0, path="/health"))
@@ -259,7 +259,7 @@ def test_a_connection_stays_open_after_100_continue(run):
     run(scenario)
 
 
-def test_stalled_uploads_give_way_to_a_new_one_and_a_small_one_is_spared(run):
+def test_stalled_uploads_are_evicted_for_a_new_one_and_a_small_one_is_spared(run):
     async def scenario(site):
         small = await site.open(post(10, sent=9))
         stalled = [await site.open(post(2**20, sent=2**20 - 100)) for _ in range(3)]
@@ -272,7 +272,7 @@ def test_stalled_uploads_give_way_to_a_new_one_and_a_small_one_is_spared(run):
     run(scenario, UNFINISHED_BYTES=0, UNFINISHED_BODIES=3)
 
 
-def test_half_sent_heads_give_way_and_evict_no_upload(run):
+def test_half_sent_heads_are_evicted_and_evict_no_upload(run):
     async def scenario(site):
         upload = await site.open(post(2**20, sent=2**20 - 1))
         await until(lambda: site.budgets.unfinished.used)
@@ -287,7 +287,7 @@ def test_half_sent_heads_give_way_and_evict_no_upload(run):
     run(scenario, WAITING_BYTES=16 * 2**14)
 
 
-def test_open_calls_bound_large_bodies_and_never_keep_out_a_small_one(run):
+def test_open_requests_bound_large_bodies_and_never_keep_out_a_small_one(run):
     async def scenario(site):
         held = [await site.open(post(2**20, "wait: 1")) for _ in range(2)]
         await until(lambda: site.waiting == 2)
@@ -299,7 +299,7 @@ def test_open_calls_bound_large_bodies_and_never_keep_out_a_small_one(run):
     run(scenario, OPEN_BYTES=0, OPEN_BODIES=2)
 
 
-def test_unread_replies_give_way_to_one_that_is_read(run):
+def test_unread_replies_are_evicted_for_one_that_is_read(run):
     async def scenario(site):
         deaf = await site.open(post(0, f"size: {2**25}"))
         await until(lambda: site.budgets.unread.used)

@@ -53,6 +53,21 @@ def test_sizes(text, value):
     assert read("--kv-cache-memory-bytes", text).kv_cache_memory_bytes == value
 
 
+def test_a_value_may_start_with_a_dash_and_repeated_flags_add_up():
+    line = "--api-key -x_1 --api-key=--b --hf-overrides.a-b+ 1 --hf_overrides.a-b+=2 --port 1 --port 2 -- org/name"
+    settings = read(*line.split())
+    assert [key.get_secret_value() for key in settings.api_key] == ["-x_1", "--b"]
+    assert (settings.hf_overrides, settings.port, settings.model) == ({"a-b": ["1", "2"]}, 2, "org/name")
+
+
+def test_the_help_lists_the_settings_and_hides_vllms_other_flags(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        read("--help")
+    text = capsys.readouterr().out
+    assert "--device {auto,cuda,cpu}" in text and "--no-enforce-eager" in text
+    assert "--swap-space" not in text and "--trust-remote-code" not in text and "SUPPRESS" not in text
+
+
 def test_variables():
     kubernetes = {"PAGEMILL_PORT": "tcp://10.0.0.1:8000", "PAGEMILL_SERVICE_PORT": "8000", "PAGEMILL_SERVICE_HOST": "x"}
     given = {"PAGEMILL_API_KEY": "one two\n", "PAGEMILL_DTYPE": "", "PAGEMILL_DETERMINISTIC": "1"}

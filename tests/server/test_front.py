@@ -33,9 +33,9 @@ class Switchboard:
         self.asked, self._answers = [], answers
         self.ask_all = self.ask_any = self
 
-    def remote(self, question):
-        self.asked.append(question)
-        return asyncio.sleep(0.2, self._answers[question])
+    def remote(self, query):
+        self.asked.append(query)
+        return asyncio.sleep(0.2, self._answers[query])
 
 
 def ask(*requests, switchboard=None):

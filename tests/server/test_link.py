@@ -114,7 +114,7 @@ def test_finish_ends_one_sequence_and_close_the_rest(run):
     run(scenario)
 
 
-def test_the_queue_is_bounded_in_requests_beyond_the_seats(run):
+def test_the_queue_is_bounded_in_requests_beyond_the_slots(run):
     async def scenario(link):
         held = submit(link, HOLD, prompts=3)
         with pytest.raises(ApiError) as caught:
@@ -141,7 +141,7 @@ def test_the_queue_is_bounded_in_tokens_not_yet_computed(run):
     run(scenario, max_queued_tokens=100)
 
 
-def test_an_idle_server_takes_a_call_beyond_both_bounds(run):
+def test_an_idle_server_takes_a_request_beyond_both_bounds(run):
     async def scenario(link):
         assert len(await tokens(submit(link, COUNT, 1, prompts=20, length=50))) == 20
 
@@ -159,7 +159,7 @@ def test_a_value_that_the_wire_cannot_carry_is_refused_alone(run):
     run(scenario)
 
 
-def test_a_client_that_does_not_read_is_cut_off_and_slows_nobody(run, monkeypatch):
+def test_a_client_that_does_not_read_is_cut_off_and_slows_no_other(run, monkeypatch):
     monkeypatch.setattr(link_module, "MAX_UNREAD", 20)
 
     async def scenario(link):
@@ -259,7 +259,8 @@ def test_loading_idling_and_a_sleeping_machine_are_not_stalls(run, tmp_path):
     async def scenario(link):
         await asyncio.sleep(0.6)
         stream = submit(link, HANG)
-        time.sleep(0.6)  # both processes stand still, while the clock runs on
+        # This blocks the event loop while the clock runs on, as when the machine sleeps.
+        time.sleep(0.6)
         await asyncio.sleep(0.06)
         assert link.metrics.restarts == 0
         stream.close()

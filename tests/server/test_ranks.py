@@ -36,7 +36,8 @@ def test_a_rank_that_dies_or_hangs_is_a_lost_engine():
         lose(psutil.Process.kill)
         assert eventually(server.healthy, 120)
         assert server.ok(COMPLETIONS, **SHORT)["choices"][0]["token_ids"] == answer
-        lose(psutil.Process.suspend)  # it can do nothing about its own end, so the same holds when the server is killed
+        # A suspended worker cannot exit by itself, so this also covers a server that is killed.
+        lose(psutil.Process.suspend)
         assert eventually(lambda: "made no progress" in server.log.read_text())
         assert "Rank 1 was killed" in server.log.read_text() and "Traceback" not in server.log.read_text()
 

@@ -48,7 +48,7 @@ def failure(*arguments):
 
 @contextlib.contextmanager
 def open_call(server, body):
-    """Hangs up on the way out. Gives the request's id, since the log also has the lines of other tests."""
+    """Disconnects when the block ends. Yields the request's id, since the log also has the lines of other tests."""
     request_id, text = uuid.uuid4().hex, json.dumps(body)
     head = f"POST {COMPLETIONS} HTTP/1.1\r\nhost: a\r\nauthorization: Bearer sesame\r\nx-request-id: {request_id}\r\n"
     with socket.create_connection((server.http.base_url.host, server.http.base_url.port)) as client:
@@ -60,7 +60,7 @@ def test_the_start_is_announced_and_the_key_is_not(server):
     server.ok(COMPLETIONS, prompt="a private prompt", max_tokens=1, ignore_eos=True)
     assert eventually(lambda: f"POST {COMPLETIONS} 200" in server.log.read_text())
     log = server.log.read_text()
-    assert all(word in log for word in ("Version  pagemill 0.", "Weights", "Pool", "Seats", "Context", "auto (mtp)"))
+    assert all(word in log for word in ("Version  pagemill 0.", "Weights", "Pool", "Slots", "Context", "auto (mtp)"))
     assert re.search(r"200 [\d.]+ s prompt=\d+ cached=0 output=1 finish=length\n", log)
     assert "sesame" not in log and "private" not in log
 
@@ -149,7 +149,8 @@ def test_a_client_that_leaves_frees_its_blocks_whether_it_streams_or_not(server,
     line = eventually(lambda: re.search(rf"{request_id} .*\n", server.log.read_text()))
     assert line and re.search(r" 499 .* output=\d+ finish=abort", line[0])
     assert eventually(freed)
-    context = server.http.get("/v1/models").json()["data"][0]["max_model_len"]  # where it would have ended by itself
+    # Without an abort, the reply would run until it filled this context.
+    context = server.http.get("/v1/models").json()["data"][0]["max_model_len"]
     assert 0 < server.metric("vllm:iteration_tokens_total_sum") - before < context / 2
 
 
@@ -181,7 +182,8 @@ def test_sigterm_lets_streams_finish_and_a_second_signal_does_not():
         silent.sendall(b"POST /v1/completions HTTP/1.1\r\nhost: localhost\r\ncontent-length: 9\r\n\r\n{")
         assert server.healthy()
         engine = server.engine()
-        for process in (engine, server.process):  # as a service manager does it
+        # A service manager sends the signal to every process of the service.
+        for process in (engine, server.process):
             process.send_signal(signal.SIGTERM)
         assert list(short)[-1]["choices"][0]["finish_reason"] == "length"
         server.process.send_signal(signal.SIGINT)

@@ -8,11 +8,12 @@ import pytest
 
 from pagemill.server.threads import in_thread
 
-HUGE = 2**23  # one such runs at a time
+# Only one job of this size runs at a time.
+HUGE = 2**23
 
 
 def blocked(scenario, size=HUGE, count=1):
-    """Runs a scenario while `count` pieces of work of that size cannot end, and then awaits what it returns."""
+    """Runs a scenario while `count` jobs of that size are blocked, and then awaits what the scenario returns."""
 
     async def main():
         release = threading.Event()
@@ -88,7 +89,8 @@ def test_refused_work_is_freed_without_a_collection():
     async def main():
         with contextlib.suppress(ValueError):
             await in_thread(HUGE, refuse)
-        await in_thread(HUGE, list)  # the same thread, so it has let go of the first
+        # This runs on the same thread, which has therefore released the first job.
+        await in_thread(HUGE, list)
 
     gc.disable()
     try:

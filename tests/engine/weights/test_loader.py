@@ -7,10 +7,11 @@ import torch
 from checkpoints import CONFIG_4B, KINDS, checkpoint, tensors_of
 from quantised import rewritten
 
+from pagemill.engine import progress
 from pagemill.engine.checkpoint.config import parse_config, read_config
 from pagemill.engine.checkpoint.files import text_name
 from pagemill.engine.errors import StartupError
-from pagemill.engine.weights import layout, open_weights, progress, quantize, shards
+from pagemill.engine.weights import layout, open_weights, quantize, shards
 from pagemill.kernels.weights import Matrix
 
 SHARD = "model.safetensors-00001-of-00002.safetensors"
@@ -218,12 +219,11 @@ def test_progress_is_quiet_in_a_log_and_cleans_up_on_a_terminal(monkeypatch, cap
         clock = iter(range(1000))
         monkeypatch.setattr(progress, "monotonic", lambda: next(clock))
         monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
-        bar = progress.Progress(20)
-        for _ in range(20):
-            bar.advance(1)
-        bar.close()
+        with progress.Progress(30, "lines", done=10) as bar:
+            for _ in range(20):
+                bar.update()
         return capsys.readouterr().err
 
     log, screen = output(False), output(True)
-    assert log.count("\n") == 2 and "50%" in log and "\r" not in log
+    assert log.count("\n") == 2 and "67% of 30 lines, 1.0/s, 0:00:10 left" in log and "\r" not in log
     assert screen.count("\r") == 20 and "100%" in screen and screen.endswith("\x1b[K")
