@@ -1,8 +1,8 @@
-// Causal attention over the pool, with a running softmax from block to block.
+// Causal attention over the pool, with an online softmax from block to block.
 //
-// The queries of a row that share a KV head are numbered token by token, and taken four at a time, as a quad. In a
+// The queries of a row that weight a KV head are numbered token by token, and processed four at a time, as a quad. In a
 // vector of scores, lane i belongs to query i % 4 and key i / 4. Blocks and splits lie at fixed positions, and a masked
-// key adds exactly 0, so a query's bits do not depend on the others.
+// key adds exactly 0, so a query's result is bitwise independent of the other queries.
 #include "attention.h"
 
 #include <vector>
@@ -12,20 +12,24 @@
 namespace {
 
 constexpr int QUAD = 4, KEYS = LANES / QUAD;
-constexpr int VALUE_VECTORS = LANES == 16 ? 4 : 2;  // as many as the registers allow
-constexpr int64_t SPAN_QUERIES = 64;                // share one reading of the keys and values
-constexpr int64_t SPLIT_TOKENS = 512;               // of a decode row's context, so that one row fills many cores
+// This many vectors of values fit in the registers for each query.
+constexpr int VALUE_VECTORS = LANES == 16 ? 4 : 2;
+// Up to this many queries weight one read of the keys and values.
+constexpr int64_t SPAN_QUERIES = 64;
+// A decode row's context is split into parts of this length, so that one row can use many cores.
+constexpr int64_t SPLIT_TOKENS = 512;
 
-// A quad's running result, followed in memory by its weighted values [QUAD, head_dim].
+// The online softmax's maximum and sum for a quad. Its weighted values [QUAD, head_dim] follow it in memory.
 struct Partial {
     Floats top, total;
     float* values() { return (float*)(this + 1); }
 };
 
-// Some queries of one row and KV head.
+// A range of the queries of one row and KV head.
 struct Span {
     int64_t row, kv_head, first, count;
-    int64_t splits, partials_at;  // where its [splits, quads] partials lie, if it has several splits
+    // With several splits, `partials_at` is the byte offset of the span's [splits, quads] partial results.
+    int64_t splits, partials_at;
     int64_t quads() const { return ceil_div(count, QUAD); }
 };
 
@@ -43,12 +47,12 @@ template <class T> INLINE Floats scores(const float* const* queries, const T* ke
     return sums(parts);
 }
 
-// out [QUAD, dim] = out * fade + weights [count, QUAD]' values [count, dim], for the first V vectors of each row.
-template <int V, class T> INLINE void add_values(float* out, Floats fade, const float* weights, const T* values,
+// out [QUAD, dim] = out * rescale + weights [count, QUAD]' values [count, dim], for the first V vectors of each row.
+template <int V, class T> INLINE void add_values(float* out, Floats rescale, const float* weights, const T* values,
                                                  int64_t count, int64_t dim, const T* ahead) {
     Floats totals[QUAD][V];
     FOR_UNROLLED (int q = 0; q < QUAD; q++)
-        FOR_UNROLLED (int v = 0; v < V; v++) totals[q][v] = load(out + q * dim + v * LANES) * fade[q];
+        FOR_UNROLLED (int v = 0; v < V; v++) totals[q][v] = load(out + q * dim + v * LANES) * rescale[q];
     for (int64_t key = 0; key < count; key++) {
         FOR_UNROLLED (int v = 0; v < V; v++) {
             if (v % 2 == 0) prefetch(ahead + (key * V + v) * LANES);
@@ -75,7 +79,7 @@ struct Attend {
     }
     int64_t head(const Span& span, int64_t query) const { return span.kv_head * group + (span.first + query) % group; }
 
-    // Takes in one block, whose first key is at `at`. Its values, and then the `next` keys, are fetched meanwhile.
+    // Accumulates one block, whose first key is at position `at`. Prefetches its values, and then the `next` keys.
     template <class T>
     void add_block(Partial& result, const Span& span, int64_t quad, const T* keys, int64_t at, const T* next) const {
         const float* query[QUAD];
@@ -99,19 +103,19 @@ struct Attend {
         }
         if constexpr (KEYS > 1) top = greater(top, swap_lanes<QUAD>(top));
         if constexpr (KEYS > 2) top = greater(top, swap_lanes<2 * QUAD>(top));
-        const Floats fade = exp(result.top - top);
+        const Floats rescale = exp(result.top - top);
         result.top = top;
-        result.total *= fade;
+        result.total *= rescale;
         for (int32_t i = 0; i * KEYS < end; i++) result.total += weights[i] = exp(weights[i] - top);
 
         const float* weight = (const float*)weights + first * QUAD;
         const T* values = keys + step.values_at() + first * dim;
         int64_t i = 0;
         for (; i + VALUE_VECTORS * LANES <= dim; i += VALUE_VECTORS * LANES)
-            add_values<VALUE_VECTORS>(result.values() + i, fade, weight, values + i, end - first, dim,
+            add_values<VALUE_VECTORS>(result.values() + i, rescale, weight, values + i, end - first, dim,
                                       next + i * BLOCK_TOKENS);
         for (; i < dim; i += LANES)
-            add_values<1>(result.values() + i, fade, weight, values + i, end - first, dim, next);
+            add_values<1>(result.values() + i, rescale, weight, values + i, end - first, dim, next);
     }
 
     template <class T> void accumulate(const Span& span, int64_t split, char* partials) const {
@@ -138,10 +142,10 @@ struct Attend {
             for (int64_t split = 0; split < span.splits; split++) top = greater(top, part(split).top[q]);
             memset(y, 0, dim * sizeof(float));
             for (int64_t split = 0; split < span.splits; split++) {
-                const Floats share = exp(splat(part(split).top[q] - top));
-                for (int k = 0; k < KEYS; k++) total += share[0] * part(split).total[k * QUAD + q];
+                const Floats weight = exp(splat(part(split).top[q] - top));
+                for (int k = 0; k < KEYS; k++) total += weight[0] * part(split).total[k * QUAD + q];
                 for (int64_t i = 0; i < dim; i += LANES)
-                    store(y + i, fma(share, load(part(split).values() + q * dim + i), load(y + i)));
+                    store(y + i, fma(weight, load(part(split).values() + q * dim + i), load(y + i)));
             }
             const float* gate =
                 qkv + (owner * layer.row_heads(step.layout) + layer.query_at(head(span, query)) + 1) * dim;

@@ -1,4 +1,4 @@
-// An attention layer, as in kernels/weights.py. The head size is a multiple of LANES.
+// The parameters of an attention layer, as in kernels/weights.py. The head size is a multiple of LANES.
 #pragma once
 
 #include "step.h"
@@ -8,7 +8,7 @@ struct Attention {
     const float *query_norm, *key_norm, *rotary;
     float query_eps, key_eps;
 
-    // In a token's row of queries (with their gates), keys and values, counted in heads.
+    // These count heads within a token's projection, which holds queries (with their gates), keys and values.
     int64_t query_at(int64_t head) const { return head * (1 + gated); }
     int64_t row_heads(const Layout& layout) const { return query_at(heads) + 2 * layout.kv_heads; }
 };

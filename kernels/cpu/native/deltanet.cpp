@@ -1,13 +1,13 @@
 // Gated DeltaNet: convolution, gates, recurrence and gated norm, with one task for each row and value head.
 //
 // Prefill uses the plain recurrence too. In float32 it takes four operations for each token and element of the state,
-// where the chunked form takes three and a triangle, and it gives the same bits wherever a sequence is cut.
-// The state's columns are independent, so it is taken a strip at a time, which stays in the first-level cache.
-// A float16 state is widened there. It is rounded after each decode token, and after each prefill chunk.
+// while the chunked form takes three plus a triangular solve. It also gives bitwise the same result wherever a sequence
+// is split. The state's columns are independent, so they are processed in strips that fit the L1 cache. A float16 strip
+// is upcast to float32. It is rounded after each decode token, and after each prefill chunk.
 #include "step.h"
 #include "threads.h"
 
-// As in kernels/weights.py. The head size is a multiple of 32.
+// The parameters of a DeltaNet layer, as in kernels/weights.py. The head size is a multiple of 32.
 struct DeltaNet {
     int64_t layer;
     const float *conv, *rate, *dt_bias, *norm;
@@ -17,17 +17,18 @@ struct DeltaNet {
 namespace {
 
 constexpr int STRIP_VECTORS = LANES == 16 ? 2 : 4, STRIP = STRIP_VECTORS * LANES;
-constexpr int CHUNK_TOKENS = 32;  // more than a decode row has
+// This exceeds the tokens of any decode row, so a decode row is always one chunk.
+constexpr int CHUNK_TOKENS = 32;
 constexpr float L2_EPS = 1e-6f;
 
-// Saturates, and keeps NaN.
+// Stores a float16 state with saturation at the largest finite value. NaN stays NaN.
 INLINE void store_state(Float16* to, Floats x) {
     constexpr float MOST = 65504;
     store(to, greater(splat(-MOST), lesser(splat(MOST), x)));
 }
 INLINE void store_state(float* to, Floats x) { store(to, x); }
 
-// `x` as a state of `Item` would hold it.
+// Rounds `x` to the precision of `Item`.
 template <class Item> INLINE Floats rounded(Floats x) {
     Item items[LANES];
     store_state(items, x);
@@ -46,30 +47,32 @@ struct Update {
 
 struct Token {
     float *query, *key, *value, *correction;
-    float decay, beta, overlap;  // overlap: query . key
+    // `query_dot_key` is the dot product of the query and the key.
+    float decay, beta, query_dot_key;
 };
 
-// [dim, STRIP] of a state, in the pool or in scratch memory.
+// A [dim, STRIP] slice of a state matrix, in the pool or in scratch memory.
 struct Strip {
     float* data;
     int64_t stride;
 };
 
-// Passes over one strip, each of which may apply an update and then read what the state holds for a token.
-// An updated state is rounded to `Kept`.
+// Makes passes over one strip. A pass can apply an update (UPDATE), and then multiply a token's key and query by the
+// strip (RECALL). An updated state is rounded to the precision of `Kept`.
 template <class Kept> struct Sweeper {
     int64_t dim, column;
     Strip now;
-    const char* ahead;  // the next task's state, which is fetched at `pace` bytes a row
+    // The next task's state is prefetched from here on, at `pace` bytes for each row.
+    const char* ahead;
     int64_t pace;
-    Floats for_key[STRIP_VECTORS],
-        for_query[STRIP_VECTORS];  // the last recall: the token's key and query times the strip
+    // These hold the token's key and query times the strip, from the last pass with RECALL.
+    Floats for_key[STRIP_VECTORS], for_query[STRIP_VECTORS];
 
     template <bool UPDATE, bool RECALL> void sweep(const Update* update, Strip to, const Token* token) {
         Floats correction[STRIP_VECTORS], keyed[STRIP_VECTORS] = {}, queried[STRIP_VECTORS] = {};
         FOR_UNROLLED (int v = 0; v < STRIP_VECTORS; v++)
             correction[v] = UPDATE ? load(update->correction + column + v * LANES) : Floats{};
-        // Copies, because the compiler must assume that the stores below change anything in memory.
+        // These are copied to locals, because the compiler must assume that the stores below can alias any memory.
         const Update u = UPDATE ? *update : Update{};
         const Token t = RECALL ? *token : Token{};
         const int64_t rows = dim, step = pace;
@@ -92,32 +95,33 @@ template <class Kept> struct Sweeper {
     }
 };
 
-// One value head of one row, whose matrix and log hold `Item`.
+// Computes one value head of one row. `Item` is the type of its state matrix and update buffer.
 template <class Item> struct Head {
-    static constexpr bool NARROW = !std::is_same_v<Item, float>;
+    static constexpr bool IS_HALF = !std::is_same_v<Item, float>;
     const Step& step;
     const DeltaNet& layer;
     const int64_t row, head;
     const Layout& layout = step.layout;
     const int64_t dim = layout.state_dim, slot = step.batch.slot[row];
     const int64_t channels = (2 * layout.key_heads + layout.value_heads) * dim;
-    const int64_t width = channels + layout.value_heads * (dim + 2);  // of a token's inputs
+    // This is the length of one token's input projection.
+    const int64_t width = channels + layout.value_heads * (dim + 2);
     Item* const matrix = (Item*)piece(0);
-    float* const side = piece(1);
+    float* const aux = piece(1);
 
     float* piece(int64_t kind) const {
         const int64_t index = (kind * layout.state_layers + layer.layer) * layout.value_heads + head;
         return step.state(slot, step.slots.pieces[index]);
     }
-    Item* log_entry(int64_t entry) const { return (Item*)(side + layout.updates_at) + 2 * entry * dim; }
+    Item* update_at(int64_t entry) const { return (Item*)(aux + layout.updates_at) + 2 * entry * dim; }
 
-    // The log as float32 [entries, 2 (key, correction), dim]. A float16 one is widened into `memory`.
-    const float* read_log(int64_t entries, float* memory) const {
-        if (!NARROW) return side + layout.updates_at;
+    // Returns the update buffer as float32 [entries, 2 (key, correction), dim]. A float16 one is upcast into `memory`.
+    const float* read_updates(int64_t entries, float* memory) const {
+        if (!IS_HALF) return aux + layout.updates_at;
         for (int64_t entry = 0; entry < entries; entry++) {
             float* key = memory + 2 * entry * dim;
             for (int64_t i = 0; i < dim; i += LANES) {
-                const Floats a = load(log_entry(entry) + 2 * i), b = load(log_entry(entry) + 2 * i + LANES);
+                const Floats a = load(update_at(entry) + 2 * i), b = load(update_at(entry) + 2 * i + LANES);
                 store(key + i, shuffle(a, b, [](int lane) { return 2 * lane; }));
                 store(key + dim + i, shuffle(a, b, [](int lane) { return 2 * lane + 1; }));
             }
@@ -125,13 +129,13 @@ template <class Item> struct Head {
         return memory;
     }
 
-    // Each input goes through the ring, and so is rounded in the same way whether or not a step ends after it.
+    // Every input passes through the conv state, so it is rounded in the same way whether or not a step ends after it.
     template <class T> void convolve(const Token& token, const float* x, int64_t position) const {
         const int64_t key_head = head / (layout.value_heads / layout.key_heads), size = dim, taps = channels;
         const int64_t heads[] = {key_head, layout.key_heads + key_head, 2 * layout.key_heads + head};
         T* conv_inputs[CONV_WIDTH];
         for (int back = 0; back < CONV_WIDTH; back++)
-            conv_inputs[back] = (T*)side + (position + layout.ring - back) % layout.ring * 3 * dim;
+            conv_inputs[back] = (T*)aux + (position + layout.conv_len - back) % layout.conv_len * 3 * dim;
         for (int part = 0; part < 3; part++) {
             const float *input = x + heads[part] * size, *conv = layer.conv + heads[part] * size;
             for (int64_t i = 0, at = part * size; i < size; i += LANES, at += LANES) {
@@ -140,7 +144,8 @@ template <class Item> struct Head {
                 FOR_UNROLLED (int back = CONV_WIDTH - 1; back >= 0; back--) {
                     if (!back) store(conv_inputs[0] + at, load(input + i));
                     if (back <= position)
-                        total = fma(load(conv_inputs[back] + at), load(conv + (CONV_WIDTH - 1 - back) * taps + i), total);
+                        total =
+                            fma(load(conv_inputs[back] + at), load(conv + (CONV_WIDTH - 1 - back) * taps + i), total);
                 }
                 store(token.query + at, silu(total));
             }
@@ -153,12 +158,12 @@ template <class Item> struct Head {
         with_float_type(layout.format, [&](auto item) { convolve<decltype(item)>(token, x, position); });
         const float query_scale = 1 / sqrtf((sum_of_squares(token.query, dim) + L2_EPS) * dim);
         const float key_scale = 1 / sqrtf(sum_of_squares(token.key, dim) + L2_EPS);
-        Floats overlap{};
+        Floats query_dot_key{};
         for (int64_t i = 0; i < dim; i += LANES) {
             Floats query = load(token.query + i) * query_scale, key = rounded<Kept>(load(token.key + i) * key_scale);
             store(token.query + i, query);
             store(token.key + i, key);
-            overlap = fma(query, key, overlap);
+            query_dot_key = fma(query, key, query_dot_key);
             prefetch(x + channels + head * dim + i);
         }
         const float* gates = x + channels + layout.value_heads * dim + head;
@@ -167,29 +172,28 @@ template <class Item> struct Head {
         const float a = gates[0] + layer.dt_bias[head];
         token.decay = expf(layer.rate[head] * (a > 20 ? a : log1pf(expf(a))));
         token.beta = 1 / (1 + expf(-gates[layout.value_heads]));
-        token.overlap = sum(overlap);
+        token.query_dot_key = sum(query_dot_key);
         return token;
     }
 
-    // Applies `entries` of `log` and then the tokens, leaving each token's output in place of its value.
-    // The state is written back as it is after `settled` tokens, unless that is 0.
-    template <class Kept>
-    void recur(const Token* tokens, int64_t count, const float* log, int64_t entries, int64_t settled, float* scratch,
-               const Item* next) const {
+    // Applies `entries` buffered updates and then the tokens. Each token's output overwrites its value. The state is
+    // written back as it is after `settled` tokens, unless that is 0.
+    template <class Kept> void recur(const Token* tokens, int64_t count, const float* updates, int64_t entries,
+                                     int64_t settled, float* scratch, const Item* next) const {
         const int64_t sweeps = greater<int64_t>(entries - 1, 0) + count + (settled == count);
         const int64_t pace = ceil_div(STRIP * sizeof(Item), sweeps);
         for (int64_t column = 0; column < dim; column += STRIP) {
-            const Strip spare{scratch, STRIP}, home = NARROW ? spare : Strip{(float*)matrix + column, dim};
+            const Strip spare{scratch, STRIP}, home = IS_HALF ? spare : Strip{(float*)matrix + column, dim};
             auto write_back = [&] {
-                for (int64_t i = 0; NARROW && i < dim; i++)
+                for (int64_t i = 0; IS_HALF && i < dim; i++)
                     convert(matrix + i * dim + column, scratch + i * STRIP, STRIP);
             };
-            for (int64_t i = 0; NARROW && i < dim; i++) convert(scratch + i * STRIP, matrix + i * dim + column, STRIP);
+            for (int64_t i = 0; IS_HALF && i < dim; i++) convert(scratch + i * STRIP, matrix + i * dim + column, STRIP);
             Sweeper<Kept> strip{dim, column, home, (const char*)(next + column * dim), pace, {}, {}};
             Update pending{};
             for (int64_t entry = 0; entry < entries; entry++) {
                 if (entry) strip.template sweep<true, false>(&pending, spare, nullptr);
-                pending = {log + 2 * entry * dim, log + (2 * entry + 1) * dim, side[layout.decays_at + entry]};
+                pending = {updates + 2 * entry * dim, updates + (2 * entry + 1) * dim, aux[layout.decays_at + entry]};
             }
             for (int64_t t = 0; t < count; t++) {
                 const Token& token = tokens[t];
@@ -203,8 +207,9 @@ template <class Item> struct Head {
                     Floats missing = load(token.value + at) - strip.for_key[v] * token.decay;
                     Floats correction = rounded<Kept>(missing * token.beta);
                     store(token.correction + at, correction);
-                    // The query times the updated state, without a pass over that state.
-                    store(token.value + at, fma(correction, splat(token.overlap), strip.for_query[v] * token.decay));
+                    // This equals the query times the updated state, and needs no further pass over that state.
+                    store(token.value + at,
+                          fma(correction, splat(token.query_dot_key), strip.for_query[v] * token.decay));
                 }
                 pending = {token.key, token.correction, token.decay};
             }
@@ -216,10 +221,10 @@ template <class Item> struct Head {
     }
 
     void append(int64_t entry, const Token& token) const {
-        Item* const to = log_entry(entry);
+        Item* const to = update_at(entry);
         for (int64_t i = 0; i < dim; i += LANES) {
             const Floats key = load(token.key + i), correction = load(token.correction + i);
-            if (NARROW) {
+            if (IS_HALF) {
                 store(to + 2 * i, shuffle(key, correction, [](int lane) { return lane / 2 + lane % 2 * LANES; }));
                 store(to + 2 * i + LANES,
                       shuffle(key, correction, [](int lane) { return (LANES + lane) / 2 + lane % 2 * LANES; }));
@@ -228,16 +233,16 @@ template <class Item> struct Head {
                 store(to + dim + i, correction);
             }
         }
-        side[layout.decays_at + entry] = token.decay;
+        aux[layout.decays_at + entry] = token.decay;
     }
 
     template <class Kept> void run(const float* mixed, float* out, const Item* next) const {
         static thread_local Scratch scratch;
-        float* const memory = scratch.get<float>((STRIP + 4 * CHUNK_TOKENS + 2 * layout.log) * dim);
+        float* const memory = scratch.get<float>((STRIP + 4 * CHUNK_TOKENS + 2 * layout.max_updates) * dim);
         const Batch& batch = step.batch;
         const bool decoding = row < batch.decode_rows;
-        const int64_t entries = decoding ? step.slots.logged[slot] : 0;
-        const float* log = read_log(entries, memory + (STRIP + 4 * CHUNK_TOKENS) * dim);
+        const int64_t entries = decoding ? step.slots.num_updates[slot] : 0;
+        const float* updates = read_updates(entries, memory + (STRIP + 4 * CHUNK_TOKENS) * dim);
         if (!batch.start[row]) memset(matrix, 0, dim * dim * sizeof(Item));
         for (int64_t done = 0; done < batch.count[row]; done += CHUNK_TOKENS) {
             const int64_t count = lesser<int64_t>(CHUNK_TOKENS, batch.count[row] - done);
@@ -246,8 +251,8 @@ template <class Item> struct Head {
             for (int64_t t = 0; t < count; t++)
                 tokens[t] = prepare<Kept>(memory + (STRIP + 4 * t) * dim, mixed + (first + t) * width,
                                           batch.start[row] + done + t);
-            const int64_t settled = decoding ? entries + count > layout.log : count;
-            recur<Kept>(tokens, count, log, entries, settled, memory, next);
+            const int64_t settled = decoding ? entries + count > layout.max_updates : count;
+            recur<Kept>(tokens, count, updates, entries, settled, memory, next);
             for (int64_t t = settled; t < count; t++) append(settled ? t - settled : entries + t, tokens[t]);
             for (int64_t t = 0; t < count; t++) {
                 float* y = out + ((first + t) * layout.value_heads + head) * dim;
@@ -265,7 +270,7 @@ template <class Item> void run_heads(const Step& step, const DeltaNet& layer, co
     parallel(tasks, true, [&](int64_t task) {
         if (!step.batch.count[task / heads]) return;
         const Head<Item> next = head(lesser(task + 1, tasks - 1));
-        for (int64_t i = 0; i < step.layout.aux_words; i += CACHE_LINE / sizeof(float)) prefetch(next.side + i);
+        for (int64_t i = 0; i < step.layout.aux_words; i += CACHE_LINE / sizeof(float)) prefetch(next.aux + i);
         if (task / heads < step.batch.decode_rows)
             head(task).template run<Item>(mixed, out, next.matrix);
         else

@@ -1,4 +1,4 @@
-// A mixture of experts. Tokens are sorted by expert, so that each chosen expert is read once, by one product.
+// A mixture of experts. Tokens are sorted by expert, so that each chosen expert is read once, by one GEMM.
 #include "tiling.h"
 
 struct Experts {
@@ -8,11 +8,14 @@ struct Experts {
 
 namespace {
 
-constexpr int64_t SORTED_TOKENS = 1024;  // at a time, which bounds the memory for their experts' results
-constexpr int64_t RUN_TOKENS = 48;       // whole passes of every format, whose inputs stay in a core's own cache
-constexpr int64_t LEAST_TASKS = 256;     // few runs are cut into parts, so that many cores end together
+// Tokens are sorted this many at a time, which bounds the memory for their experts' results.
+constexpr int64_t SORTED_TOKENS = 1024;
+// This is a multiple of every format's tile height, and so many inputs stay in a core's private cache.
+constexpr int64_t RUN_TOKENS = 48;
+// Runs are split until there are about this many tasks, which balances the load over many cores.
+constexpr int64_t LEAST_TASKS = 256;
 
-// A pair is a token and one of its experts. A run is consecutive sorted pairs of one expert.
+// A pair is a token and one of its experts. A run is a range of sorted pairs that have the same expert.
 struct Run {
     int64_t expert, first, count;
 };
@@ -20,8 +23,10 @@ struct Run {
 struct Sorted {
     int64_t pairs = 0, run_count = 0;
     Run* runs;
-    int32_t* token;  // of each sorted pair
-    int32_t* place;  // [tokens, slots]: among the sorted pairs, or -1 for what is not this stack's
+    // This holds the token of each sorted pair.
+    int32_t* token;
+    // [tokens, slots]: each pair's index in sorted order, or -1 if its expert is in another stack.
+    int32_t* place;
 };
 
 Sorted sort_by_expert(const Experts& stack, const int32_t* ids, int64_t tokens, int64_t slots) {
@@ -48,7 +53,7 @@ Sorted sort_by_expert(const Experts& stack, const int32_t* ids, int64_t tokens, 
 }
 
 // `whole.out` has a row for each sorted pair. So has `whole.x`, except with SwiGLU, where it has one for each token.
-template <class P> void multiply_runs(const Product& whole, int64_t experts, const Sorted& sorted) {
+template <class P> void multiply_runs(const Gemm& whole, int64_t experts, const Sorted& sorted) {
     using Input = typename P::Input;
     static thread_local Scratch shared;
     const int64_t groups = whole.matrix.groups, rows = whole.matrix.rows / experts;
@@ -62,11 +67,11 @@ template <class P> void multiply_runs(const Product& whole, int64_t experts, con
         const Run& run = sorted.runs[task / parts];
         const Matrix matrix = whole.matrix.slice(run.expert * rows, rows);
         float* out = whole.out + run.first * whole.stride;
-        const Product product{matrix, nullptr, run.count, nullptr, 0, whole.ending, out, whole.stride};
-        const Tiling<P> tiling{product};
+        const Gemm gemm{matrix, nullptr, run.count, nullptr, 0, whole.epilogue, out, whole.stride};
+        const Tiling<P> tiling{gemm};
         Input* inputs = own.get<Input>(tiling.passes * tiling.pass_inputs);
         for (int64_t i = 0; i < run.count; i++) {
-            const int64_t pair = run.first + i, row = whole.ending == SWIGLU ? sorted.token[pair] : pair;
+            const int64_t pair = run.first + i, row = whole.epilogue == SWIGLU ? sorted.token[pair] : pair;
             Input* to = inputs + tiling.first_input(i);
             for (int64_t group = 0; group < groups; group++)
                 memcpy(to + group * P::TOKENS, prepared + row * groups + group, sizeof(Input));
@@ -81,19 +86,19 @@ void mix(const Experts& stack, const float* x, const int32_t* ids, const float* 
     static thread_local Scratch scratch;
     const Sorted sorted = sort_by_expert(stack, ids, tokens, slots);
     if (!sorted.pairs) return;
-    const int64_t width = stack.gate_up->columns, inner = stack.down->columns;
-    float *results = scratch.get<float>(sorted.pairs * (width + inner)), *gated = results + sorted.pairs * width;
-    const Product products[] = {{*stack.gate_up, x, tokens, nullptr, 0, SWIGLU, gated, inner},
-                                {*stack.down, gated, sorted.pairs, nullptr, 0, PLAIN, results, width}};
-    for (const Product& product : products)
-        with_product(product.matrix.format,
-                     [&](auto kind) { multiply_runs<decltype(kind)>(product, stack.count, sorted); });
-    parallel(tokens, tokens * width >= SHARED_ITEMS, [&](int64_t token) {
-        float* total = out + token * width;
+    const int64_t hidden_size = stack.gate_up->columns, intermediate_size = stack.down->columns;
+    float *results = scratch.get<float>(sorted.pairs * (hidden_size + intermediate_size)),
+          *gated = results + sorted.pairs * hidden_size;
+    const Gemm gemms[] = {{*stack.gate_up, x, tokens, nullptr, 0, SWIGLU, gated, intermediate_size},
+                          {*stack.down, gated, sorted.pairs, nullptr, 0, PLAIN, results, hidden_size}};
+    for (const Gemm& gemm : gemms)
+        with_gemm(gemm.matrix.format, [&](auto kind) { multiply_runs<decltype(kind)>(gemm, stack.count, sorted); });
+    parallel(tokens, tokens * hidden_size >= SHARED_ITEMS, [&](int64_t token) {
+        float* total = out + token * hidden_size;
         for (int64_t pair = token * slots; pair < (token + 1) * slots; pair++) {
             if (sorted.place[pair] < 0) continue;
-            const float* result = results + sorted.place[pair] * width;
-            for (int64_t i = 0; i < width; i += LANES)
+            const float* result = results + sorted.place[pair] * hidden_size;
+            for (int64_t i = 0; i < hidden_size; i += LANES)
                 store(total + i, fma(splat(weights[pair]), load(result + i), load(total + i)));
         }
     });
@@ -108,7 +113,8 @@ EXPORT void choose_experts(const float* logits, const int32_t* token_rows, int64
         const float* own = logits + token * (routed + 1);
         int32_t* id = ids + token * (top_k + 1);
         float* weight = weights + token * (top_k + 1);
-        for (int64_t expert = 0; expert < routed; expert++) {  // the slot after the best takes the one that drops out
+        // This is an insertion sort. Index `top_k` is scratch for the expert that drops out.
+        for (int64_t expert = 0; expert < routed; expert++) {
             int64_t rank = lesser(expert, top_k);
             for (; rank && own[expert] > weight[rank - 1]; rank--)
                 id[rank] = id[rank - 1], weight[rank] = weight[rank - 1];
@@ -122,11 +128,11 @@ EXPORT void choose_experts(const float* logits, const int32_t* token_rows, int64
     });
 }
 
-// Adds this stack's part of each token's sum to `out`. An expert's rows must be whole panels, in each half of `gate_up`.
+// Adds this stack's part of each token's sum to `out`. Each half of an expert's `gate_up` must be whole panels.
 EXPORT void experts(const Experts& stack, const float* x, const int32_t* ids, const float* weights, int64_t tokens,
                     int64_t slots, float* out) {
-    const int64_t width = stack.gate_up->columns;
+    const int64_t hidden_size = stack.gate_up->columns;
     for (int64_t at = 0; at < tokens; at += SORTED_TOKENS)
-        mix(stack, x + at * width, ids + at * slots, weights + at * slots, lesser(SORTED_TOKENS, tokens - at), slots,
-            out + at * width);
+        mix(stack, x + at * hidden_size, ids + at * slots, weights + at * slots, lesser(SORTED_TOKENS, tokens - at),
+            slots, out + at * hidden_size);
 }

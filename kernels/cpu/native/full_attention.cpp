@@ -1,34 +1,38 @@
 // The vision tower's attention, in which every query sees every key.
 //
-// Both of its products go through the tiles of a linear layer: a stretch of keys, and its values transposed, are packed
-// as two small matrices. Stretches lie at fixed places, so a query's bits do not depend on the others.
-#include "product_float.h"
+// Both of its GEMMs use the tiles of a linear layer: a block of keys, and its values transposed, are packed as two
+// small matrices. Blocks lie at fixed positions, so a query's result is bitwise independent of the other queries.
+#include "gemm_float.h"
 #include "threads.h"
 
 namespace {
 
-constexpr int64_t STRETCH = 256;  // keys
+// Keys are processed in blocks of this many.
+constexpr int64_t KEY_BLOCK = 256;
 
-// Some queries of one head.
+// Computes attention for a range of one head's queries.
 template <class T> struct FullSpan {
-    using P = FloatProduct<T>;
+    using P = FloatGemm<T>;
     using Input = typename P::Input;
     static constexpr int M = P::TOKENS;
 
     const int64_t dim, count;
     const int64_t groups = ceil_div(dim, GROUP), wide = groups * GROUP, passes = ceil_div(count, M);
-    Input* queries;       // [passes, groups, M]
-    Floats* totals;       // [passes * M]: each query's sum of weights, lane by lane
-    float *tops, *means;  // [passes * M] and [passes * M, wide]: its greatest score, and its weighted values
-    T *keys, *values;     // the packed stretch
+    Input* queries;  // [passes, groups, M]
+    // [passes * M]: each query's sum of softmax weights, kept separately for each lane.
+    Floats* totals;
+    // [passes * M] and [passes * M, wide]: each query's maximum score, and its weighted sum of values.
+    float *tops, *means;
+    // These hold the current block, packed.
+    T *keys, *values;
 
     FullSpan(const T* from, int64_t count, int64_t dim) : dim(dim), count(count) {
-        static thread_local Scratch for_queries, for_sums, for_stretch;
+        static thread_local Scratch for_queries, for_sums, for_key_block;
         const int64_t lines = passes * M;
         queries = for_queries.get<Input>(lines * groups);
         means = for_sums.get<float>(lines * (wide + LANES + 1));
         totals = (Floats*)(means + lines * wide), tops = (float*)(totals + lines);
-        keys = for_stretch.get<T>(2 * STRETCH * wide), values = keys + STRETCH * wide;
+        keys = for_key_block.get<T>(2 * KEY_BLOCK * wide), values = keys + KEY_BLOCK * wide;
         memset(means, 0, lines * (wide + LANES) * sizeof(float));
         for (int64_t line = 0; line < lines; line++) {
             tops[line] = -1e30f;
@@ -43,25 +47,26 @@ template <class T> struct FullSpan {
         }
     }
 
-    // Where matrix.h puts an item of a matrix with that many columns.
+    // Returns an item's index in the packed layout of matrix.h, for a matrix with `columns` columns.
     static int64_t place(uint64_t row, uint64_t column, int64_t columns) {
         return (row / LANES * columns + column - column % P::STEP) * LANES + row % LANES * P::STEP + column % P::STEP;
     }
 
     void pack(const T* key, const T* value, int64_t real) {
-        if (real < STRETCH || dim < wide) memset(keys, 0, 2 * STRETCH * wide * sizeof(T));
+        if (real < KEY_BLOCK || dim < wide) memset(keys, 0, 2 * KEY_BLOCK * wide * sizeof(T));
         for (int64_t index = 0; index < real; index++, key += dim, value += dim) {
             for (int64_t d = 0; d < dim; d += P::STEP)
                 memcpy(keys + place(index, d, wide), key + d, P::STEP * sizeof(T));
-            for (int64_t d = 0; d < dim; d++) values[place(d, index, STRETCH)] = value[d];
+            for (int64_t d = 0; d < dim; d++) values[place(d, index, KEY_BLOCK)] = value[d];
         }
     }
 
-    // Calls `take(line, vector, products)` for M lines of inputs times each vector of the matrix's rows.
+    // Multiplies M lines of inputs by the matrix, and calls `take(line, vector, results)` for each vector of outputs.
     template <class Take>
     static INLINE void multiply(const T* data, int64_t rows, int64_t columns, const Input* x, Take take) {
         Matrix matrix{};
-        matrix.format = std::is_same_v<T, float> ? FLOAT32 : BFLOAT16;  // of which only the size is read
+        // The tile reads only the item size from the format.
+        matrix.format = std::is_same_v<T, float> ? FLOAT32 : BFLOAT16;
         matrix.groups = columns / GROUP, matrix.data = (const char*)data;
         for (int64_t panel = 0; panel < rows / LANES; panel += 2) {
             Floats out[2 * M];
@@ -70,33 +75,33 @@ template <class T> struct FullSpan {
         }
     }
 
-    // One step of a running softmax, over the `real` keys of the packed stretch.
-    void add_stretch(int64_t pass, int32_t real) {
-        Floats scores[M][STRETCH / LANES];
-        alignas(CACHE_LINE) Input weights[STRETCH / GROUP][M];
-        float fades[M];
+    // Runs one step of the online softmax, over the first `real` keys of the packed block.
+    void add_key_block(int64_t pass, int32_t real) {
+        Floats scores[M][KEY_BLOCK / LANES];
+        alignas(CACHE_LINE) Input weights[KEY_BLOCK / GROUP][M];
+        float rescales[M];
         const float scale = 1 / sqrtf(dim);
-        multiply(keys, STRETCH, wide, queries + pass * groups * M,
-                 [&](int m, int64_t v, Floats products) { scores[m][v] = products * scale; });
+        multiply(keys, KEY_BLOCK, wide, queries + pass * groups * M,
+                 [&](int m, int64_t v, Floats results) { scores[m][v] = results * scale; });
         for (int m = 0; m < M; m++) {
             const int64_t line = pass * M + m;
-            for (int32_t v = real / LANES; v < STRETCH / LANES; v++)
+            for (int32_t v = real / LANES; v < KEY_BLOCK / LANES; v++)
                 scores[m][v] = lane_numbers() + v * LANES < real ? scores[m][v] : splat(-INFINITY);
             Floats most = splat(tops[line]);
             for (const Floats& score : scores[m]) most = greater(most, score);
             const float top = largest(most);
-            fades[m] = exp(splat(tops[line] - top))[0];
-            Floats total = totals[line] * fades[m];
-            for (int key = 0; key < STRETCH; key += LANES) {
+            rescales[m] = exp(splat(tops[line] - top))[0];
+            Floats total = totals[line] * rescales[m];
+            for (int key = 0; key < KEY_BLOCK; key += LANES) {
                 const Floats weight = exp(scores[m][key / LANES] - top);
                 total += weight;
                 store(weights[key / GROUP][m] + key % GROUP, weight);
             }
             tops[line] = top, totals[line] = total;
         }
-        multiply(values, wide, STRETCH, weights[0], [&](int m, int64_t v, Floats products) {
+        multiply(values, wide, KEY_BLOCK, weights[0], [&](int m, int64_t v, Floats results) {
             float* mean = means + (pass * M + m) * wide + v * LANES;
-            store(mean, fma(load(mean), splat(fades[m]), products));
+            store(mean, fma(load(mean), splat(rescales[m]), results));
         });
     }
 
@@ -109,7 +114,8 @@ template <class T> struct FullSpan {
 
 }  // namespace
 
-// qkv [3, heads, length, dim] -> out [count, heads * dim], for the queries from `first`. A task takes `span` of them.
+// qkv [3, heads, length, dim] -> out [count, heads * dim], for the queries from `first` on. Each task computes `span`
+// queries.
 EXPORT void full_attention(Format format, const void* qkv, int64_t heads, int64_t length, int64_t dim, int64_t first,
                            int64_t count, int64_t span, float* out) {
     const int64_t spans = ceil_div(count, span), part = heads * length * dim;
@@ -118,10 +124,10 @@ EXPORT void full_attention(Format format, const void* qkv, int64_t heads, int64_
         with_float_type(format, [&](auto item) {
             const auto* queries = (const decltype(item)*)qkv + head * length * dim;
             FullSpan<decltype(item)> work(queries + (first + at) * dim, lesser(span, count - at), dim);
-            for (int64_t key = 0; key < length; key += STRETCH) {
-                const int64_t real = lesser(STRETCH, length - key);
+            for (int64_t key = 0; key < length; key += KEY_BLOCK) {
+                const int64_t real = lesser(KEY_BLOCK, length - key);
                 work.pack(queries + part + key * dim, queries + 2 * part + key * dim, real);
-                for (int64_t pass = 0; pass < work.passes; pass++) work.add_stretch(pass, real);
+                for (int64_t pass = 0; pass < work.passes; pass++) work.add_key_block(pass, real);
             }
             work.finish(out + (at * heads + head) * dim, heads * dim);
         });

@@ -1,27 +1,28 @@
-// The matrix product, with the norm before it and the bias, SwiGLU or residual sum after it.
+// The GEMM, fused with the norm before it and with the bias, SwiGLU or residual addition after it.
 #include "tiling.h"
 
 namespace {
 
-constexpr int64_t SLAB_TOKENS = 256;  // are multiplied at a time, so that their activations stay in the cache
+// Tokens are multiplied this many at a time, so that their activations stay in the cache.
+constexpr int64_t SLAB_TOKENS = 256;
 
-template <class P> void run_slab(const Product& product) {
+template <class P> void run_slab(const Gemm& gemm) {
     static thread_local Scratch scratch;
-    const Matrix& matrix = product.matrix;
-    const Tiling<P> tiling{product};
+    const Matrix& matrix = gemm.matrix;
+    const Tiling<P> tiling{gemm};
     auto* inputs = scratch.get<typename P::Input>(tiling.passes * tiling.pass_inputs);
-    parallel(tiling.passes, product.tokens * matrix.columns >= SHARED_ITEMS, [&](int64_t pass) {
-        for (int64_t token = pass * P::TOKENS; token < lesser(product.tokens, (pass + 1) * P::TOKENS); token++)
-            prepare_token<P>(product, token, inputs + tiling.first_input(token), P::TOKENS);
+    parallel(tiling.passes, gemm.tokens * matrix.columns >= SHARED_ITEMS, [&](int64_t pass) {
+        for (int64_t token = pass * P::TOKENS; token < lesser(gemm.tokens, (pass + 1) * P::TOKENS); token++)
+            prepare_token<P>(gemm, token, inputs + tiling.first_input(token), P::TOKENS);
     });
     parallel(tiling.tasks, matrix.rows * matrix.columns >= SHARED_ITEMS,
              [&](int64_t task) { tiling.run(task, inputs); });
 }
 
-template <class P> void run(const Product& whole) {
+template <class P> void run(const Gemm& whole) {
     int64_t size = ceil_div(whole.tokens, ceil_div(whole.tokens, SLAB_TOKENS) * P::TOKENS) * P::TOKENS;
     for (int64_t first = 0; first < whole.tokens; first += size) {
-        Product slab = whole;
+        Gemm slab = whole;
         slab.x += first * whole.matrix.columns;
         slab.out += first * whole.stride;
         slab.tokens = lesser(size, whole.tokens - first);
@@ -32,12 +33,12 @@ template <class P> void run(const Product& whole) {
 }  // namespace
 
 // With SWIGLU, each half of the matrix must be whole panels.
-EXPORT void linear(const Matrix& matrix, const float* x, int64_t tokens, const float* norm, float eps, Ending ending,
-                   float* out) {
-    const int64_t stride = ending == SWIGLU ? matrix.rows / 2 : matrix.rows + (matrix.tail ? matrix.tail->rows : 0);
+EXPORT void linear(const Matrix& matrix, const float* x, int64_t tokens, const float* norm, float eps,
+                   Epilogue epilogue, float* out) {
+    const int64_t stride = epilogue == SWIGLU ? matrix.rows / 2 : matrix.rows + (matrix.tail ? matrix.tail->rows : 0);
     for (const Matrix* part = &matrix; part && tokens; out += part->rows, part = part->tail) {
-        const Product product{*part, x, tokens, norm, eps, ending, out, stride};
-        with_product(part->format, [&](auto kind) { run<decltype(kind)>(product); });
+        const Gemm gemm{*part, x, tokens, norm, eps, epilogue, out, stride};
+        with_gemm(part->format, [&](auto kind) { run<decltype(kind)>(gemm); });
     }
 }
 

@@ -1,4 +1,5 @@
-// Adapters' updates. Tokens that share an adapter go through it a few at a time, and each keeps its own order of summing.
+// LoRA updates. Tokens with the same adapter are processed in small groups, which does not change a token's order of
+// summation.
 #include "threads.h"
 
 struct Lora {
@@ -10,12 +11,15 @@ struct Lora {
 
 namespace {
 
-constexpr int TEAM = LANES == 16 ? 4 : 2;  // tokens
-constexpr int LINES = 4;                   // rows of A, or vectors of B's, in registers at a time
-constexpr int64_t SPAN = 1024;             // of B's rows in a task
+// A group has at most this many tokens.
+constexpr int GROUP_TOKENS = LANES == 16 ? 4 : 2;
+// Registers hold this many rows of A, or vectors of B, at a time.
+constexpr int LINES = 4;
+// One task computes this many outputs of B.
+constexpr int64_t SPAN = 1024;
 
-struct Sharers {
-    int32_t slot, count, tokens[TEAM];
+struct TokenGroup {
+    int32_t slot, count, tokens[GROUP_TOKENS];
 };
 
 template <class Weight> INLINE Floats load_some(const Weight* from, int64_t count) {
@@ -26,9 +30,9 @@ template <class Weight> INLINE Floats load_some(const Weight* from, int64_t coun
 }
 
 template <int M, class Weight>
-void shrink(const Lora& lora, const Sharers& who, const float* x, int64_t first, float* shrunk) {
+void shrink(const Lora& lora, const TokenGroup& group, const float* x, int64_t first, float* shrunk) {
     const int64_t columns = lora.columns, lines = lora.parts * lora.rank;
-    const Weight* a = static_cast<const Weight*>(lora.a) + (who.slot * lines + first) * columns;
+    const Weight* a = static_cast<const Weight*>(lora.a) + (group.slot * lines + first) * columns;
     Floats totals[M][LINES] = {};
     for (int64_t i = 0; i < columns; i += LANES) {
         Floats w[LINES];
@@ -37,67 +41,69 @@ void shrink(const Lora& lora, const Sharers& who, const float* x, int64_t first,
             w[v] = load_some(a + v * columns + i, columns - i);
         }
         FOR_UNROLLED (int m = 0; m < M; m++) {
-            Floats input = load(x + who.tokens[m] * columns + i, columns - i);
+            Floats input = load(x + group.tokens[m] * columns + i, columns - i);
             FOR_UNROLLED (int v = 0; v < LINES; v++) totals[m][v] = fma(w[v], input, totals[m][v]);
         }
     }
-    for (int m = 0; m < who.count; m++)
-        for (int v = 0; v < LINES; v++) shrunk[who.tokens[m] * lines + first + v] = sum(totals[m][v]);
+    for (int m = 0; m < group.count; m++)
+        for (int v = 0; v < LINES; v++) shrunk[group.tokens[m] * lines + first + v] = sum(totals[m][v]);
 }
 
 template <int M, class Weight>
-void expand(const Lora& lora, const Sharers& who, const float* shrunk, int64_t first, int64_t end, float* y) {
-    const Weight* b = static_cast<const Weight*>(lora.b) + who.slot * lora.rank * lora.rows;
+void expand(const Lora& lora, const TokenGroup& group, const float* shrunk, int64_t first, int64_t end, float* y) {
+    const Weight* b = static_cast<const Weight*>(lora.b) + group.slot * lora.rank * lora.rows;
     for (int64_t row = first; row < end; row += LINES * LANES) {
         Floats totals[M][LINES] = {};
-        for (int64_t r = 0, rank = lora.ranks[who.slot]; r < rank; r++)
+        for (int64_t r = 0, rank = lora.ranks[group.slot]; r < rank; r++)
             FOR_UNROLLED (int v = 0; v < LINES; v++) {
                 const Weight* from = b + r * lora.rows + row + v * LANES;
                 prefetch(from + 4 * LINES * LANES);
                 Floats w = load_some(from, end - row - v * LANES);
                 FOR_UNROLLED (int m = 0; m < M; m++)
-                    totals[m][v] = fma(w, splat(shrunk[who.tokens[m] * lora.parts * lora.rank + r]), totals[m][v]);
+                    totals[m][v] = fma(w, splat(shrunk[group.tokens[m] * lora.parts * lora.rank + r]), totals[m][v]);
             }
-        for (int m = 0; m < who.count; m++)
+        for (int m = 0; m < group.count; m++)
             for (int64_t v = 0, at = row; v < LINES; v++, at += LANES) {
-                float* out = y + who.tokens[m] * lora.rows + at;
+                float* out = y + group.tokens[m] * lora.rows + at;
                 store(out, load(out, end - at) + totals[m][v], end - at);
             }
     }
 }
 
-// A team that is not full repeats its first token, and drops those results.
-int64_t gather_sharers(const Lora& lora, const int32_t* slots, int64_t tokens, Sharers* teams) {
+// Groups the tokens by adapter. A group that is not full is padded with its first token, whose extra results are
+// dropped.
+int64_t group_tokens(const Lora& lora, const int32_t* slots, int64_t tokens, TokenGroup* groups) {
     int64_t count = 0;
     for (int32_t slot = 0; slot < lora.slots; slot++)
         for (int32_t token = 0; lora.ranks[slot] && token < tokens; token++) {
             if (slots[token] != slot) continue;
-            if (!count || teams[count - 1].slot != slot || teams[count - 1].count == TEAM) {
-                teams[count++] = {slot, 0, {}};
-                for (int32_t& each : teams[count - 1].tokens) each = token;
+            if (!count || groups[count - 1].slot != slot || groups[count - 1].count == GROUP_TOKENS) {
+                groups[count++] = {slot, 0, {}};
+                for (int32_t& each : groups[count - 1].tokens) each = token;
             }
-            teams[count - 1].tokens[teams[count - 1].count++] = token;
+            groups[count - 1].tokens[groups[count - 1].count++] = token;
         }
     return count;
 }
 
 template <class Weight> void adapt(const Lora& lora, const float* x, const int32_t* slots, int64_t tokens, float* y) {
-    static thread_local Scratch sharers, sums;
-    Sharers* teams = sharers.get<Sharers>(tokens);
-    const int64_t count = gather_sharers(lora, slots, tokens, teams), tiles = lora.parts * lora.rank / LINES;
+    static thread_local Scratch for_groups, sums;
+    TokenGroup* groups = for_groups.get<TokenGroup>(tokens);
+    const int64_t count = group_tokens(lora, slots, tokens, groups), tiles = lora.parts * lora.rank / LINES;
     float* shrunk = sums.get<float>(tokens * lora.parts * lora.rank);
     parallel(count * tiles, true, [&](int64_t task) {
-        const Sharers& who = teams[task / tiles];
-        if (const int64_t first = task % tiles * LINES; first < lora.parts * lora.ranks[who.slot])
-            (who.count == 1 ? shrink<1, Weight> : shrink<TEAM, Weight>)(lora, who, x, first, shrunk);
+        const TokenGroup& group = groups[task / tiles];
+        if (const int64_t first = task % tiles * LINES; first < lora.parts * lora.ranks[group.slot])
+            (group.count == 1 ? shrink<1, Weight> : shrink<GROUP_TOKENS, Weight>)(lora, group, x, first, shrunk);
     });
     const int64_t spans = ceil_div(lora.rows, SPAN);
     parallel(count * spans, true, [&](int64_t task) {
-        const Sharers& who = teams[task / spans];
+        const TokenGroup& group = groups[task / spans];
         for (int64_t part = 0, span = task % spans * SPAN; part < lora.parts; part++)
-            (who.count == 1 ? expand<1, Weight> : expand<TEAM, Weight>)(
-                lora, who, shrunk + part * lora.ranks[who.slot], greater(span, lora.edges[part]),
-                lesser(span + SPAN, lora.edges[part + 1]), y);
+            (group.count == 1 ? expand<1, Weight>
+                              : expand<GROUP_TOKENS, Weight>)(lora, group, shrunk + part * lora.ranks[group.slot],
+                                                              greater(span, lora.edges[part]),
+                                                              lesser(span + SPAN, lora.edges[part + 1]), y);
     });
 }
 

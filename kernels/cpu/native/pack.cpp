@@ -1,4 +1,4 @@
-// Putting a matrix into panels, and reading single rows back out: for the embedding, and to rescore drafts.
+// Packs a matrix into panels, and reads single rows back out, for embedding lookups and for rescoring drafts.
 #include "matrix.h"
 #include "threads.h"
 
@@ -45,7 +45,7 @@ EXPORT void pack(const Matrix& matrix) {
     if (matrix.zeros) transpose_panels<uint8_t>((void*)matrix.zeros, panels, matrix.scale_count);
 }
 
-// Returns whether every token names a row.
+// Returns false, and writes nothing, if a token is outside the matrix.
 EXPORT int64_t embed(const Matrix& matrix, const int32_t* tokens, int64_t count, float* out) {
     for (int64_t i = 0; i < count; i++)
         if (tokens[i] < 0 || tokens[i] >= matrix.rows) return false;
@@ -56,7 +56,7 @@ EXPORT int64_t embed(const Matrix& matrix, const int32_t* tokens, int64_t count,
     return true;
 }
 
-// Of the tokens whose ids are equal modulo `classes`, the first with the greatest logit gets its logit from `head`.
+// Groups the tokens by id modulo `classes`, and recomputes each group's first largest logit from `head`.
 EXPORT void rescore(const Matrix& head, const float* x, int64_t samples, int64_t classes, float* logits) {
     for (int64_t sample = 0; sample < samples; sample++, x += head.columns, logits += head.rows) {
         static thread_local Scratch peaks, tokens;

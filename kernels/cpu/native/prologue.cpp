@@ -1,4 +1,4 @@
-// Before attention: norm and rotate queries and keys, and write keys and values to the pool.
+// Normalises queries and keys, applies RoPE to them, and writes keys and values to the pool.
 #include "attention.h"
 #include "threads.h"
 

@@ -1,4 +1,4 @@
-// Sampling as the best of logit plus Gumbel noise, with no sort. kernels/reference/sampling.py defines it.
+// Gumbel-max sampling without a sort. kernels/reference/sampling.py defines the result.
 #include "step.h"
 #include "threads.h"
 
@@ -12,7 +12,7 @@ template <class T> INLINE T mix(T x) {
 
 INLINE bool any(Ints mask) { return largest(mask ? splat(1) : splat(0)) > 0; }
 
-// The tokens that may still be drawn. The arrays are padded to whole vectors with an infinite gap and no mass.
+// The tokens that can still be sampled. The arrays are padded to whole vectors, with an infinite gap and zero mass.
 struct Candidates {
     float* gap;   // (best logit - logit) / temperature
     float* mass;  // exp(-gap)
@@ -43,9 +43,9 @@ struct Candidates {
         for (count = kept; kept % LANES; kept++) gap[kept] = INFINITY, mass[kept] = 0;
     }
 
-    // The least gap, up to `limit`, within which the tokens reach `target`. Gaps are not negative, so their bits are
-    // in the same order as their values, and can be bisected.
-    float limit_for(float Measure::*measure, float target, float limit) {
+    // Returns the smallest gap, up to `limit`, within which the tokens' count or mass reaches `target`. Gaps are not
+    // negative, so their bit patterns sort like their values, and can be bisected.
+    float limit_for(float Measure::* measure, float target, float limit) {
         uint32_t low = 0, high = read<uint32_t>(&limit);
         while (low < high) {
             const uint32_t middle = (low + high) / 2;
@@ -67,11 +67,11 @@ struct Candidates {
         for (int64_t i = 0; i < count; i += LANES) {
             Words bits = mix(mix(read<Words>(token + i) ^ first) + second);
             Floats uniform = (to_floats((Ints)(bits >> 9)) + 0.5f) * 0x1p-23f;
-            // The noise is at most -log(1 - uniform), so few tokens are worth their two logarithms.
-            Ints hopeful = (load(gap + i) <= limit) & (1 - uniform <= load(mass + i) * reach);
-            if (!any(hopeful)) continue;
+            // The noise is at most -log(1 - uniform). That bound rules out most tokens without computing a logarithm.
+            Ints can_win = (load(gap + i) <= limit) & (1 - uniform <= load(mass + i) * reach);
+            if (!any(can_win)) continue;
             for (int lane = 0; lane < LANES; lane++) {
-                float score = hopeful[lane] ? -logf(-logf(uniform[lane])) - gap[i + lane] : -INFINITY;
+                float score = can_win[lane] ? -logf(-logf(uniform[lane])) - gap[i + lane] : -INFINITY;
                 if (score > best) best = score, reach = 1.001f * expf(-score), winner = token[i + lane];
             }
         }
@@ -79,37 +79,37 @@ struct Candidates {
     }
 };
 
-INLINE Floats penalised(Floats logits, Ints seen, const SamplingParams& sampling_params) {
-    Floats count = to_floats(lesser(seen >> 1, Ints{} + MAX_COUNT));
-    logits = seen > 0 ? (logits > 0 ? logits / sampling_params.repetition : logits * sampling_params.repetition) : logits;
-    return logits - sampling_params.frequency * count - (count > 0 ? splat(sampling_params.presence) : Floats{});
+INLINE Floats penalised(Floats logits, Ints token_counts, const SamplingParams& params) {
+    Floats count = to_floats(lesser(token_counts >> 1, Ints{} + MAX_COUNT));
+    logits = token_counts > 0 ? (logits > 0 ? logits / params.repetition : logits * params.repetition) : logits;
+    return logits - params.frequency * count - (count > 0 ? splat(params.presence) : Floats{});
 }
 
-void penalise(float* out, const float* logits, int64_t count, const int16_t* seen, const SamplingParams& sampling_params,
+void penalise(float* out, const float* logits, int64_t count, const int16_t* token_counts, const SamplingParams& params,
               const int32_t* drafts, int64_t draft_count) {
     auto one = [&](int64_t token) {
-        int32_t times = seen[token];
+        int32_t times = token_counts[token];
         for (int64_t i = 0; i < draft_count; i++) times += 2 * (drafts[i] == token);
-        out[token] = penalised(splat(logits[token]), Ints{} + times, sampling_params)[0];
+        out[token] = penalised(splat(logits[token]), Ints{} + times, params)[0];
     };
     int64_t i = 0;
     for (; i + LANES <= count; i += LANES)
-        store(out + i, penalised(load(logits + i), (Ints)widen(read<Shorts>(seen + i)), sampling_params));
+        store(out + i, penalised(load(logits + i), (Ints)upcast(read<Shorts>(token_counts + i)), params));
     for (; i < count; i++) one(i);
     for (i = 0; i < draft_count; i++)
         if (drafts[i] < count) one(drafts[i]);
 }
 
-int32_t sample_one(const float* logits, int64_t count, int64_t pick, const Batch& batch, const Slots& slots) {
+int32_t sample_one(const float* logits, int64_t count, int64_t logits_index, const Batch& batch, const Slots& slots) {
     static thread_local Scratch scratch;
-    const int64_t row = batch.row[pick], slot = batch.slot[row], room = ceil_div(count, LANES) * LANES;
-    const SamplingParams sampling_params = slots.sampling_params[slot];
+    const int64_t row = batch.row[logits_index], slot = batch.slot[row], room = ceil_div(count, LANES) * LANES;
+    const SamplingParams params = slots.sampling_params[slot];
     float* memory = scratch.get<float>(3 * room);
-    if (sampling_params.penalised()) {
-        // This token follows the drafts before it in its row, which `seen` does not count yet.
-        const int64_t drafts = row < batch.decode_rows ? pick - batch.offset[row] : 0;
-        penalise(memory, logits, count, slots.seen + slot * slots.vocabulary, sampling_params, batch.token + pick + 1 - drafts,
-                 drafts);
+    if (params.penalised()) {
+        // This token follows the drafts before it in its row, which `token_counts` does not include yet.
+        const int64_t drafts = row < batch.decode_rows ? logits_index - batch.offset[row] : 0;
+        penalise(memory, logits, count, slots.token_counts + slot * slots.vocabulary, params,
+                 batch.token + logits_index + 1 - drafts, drafts);
         logits = memory;
     }
     auto logits_at = [&](int64_t i) {
@@ -127,7 +127,7 @@ int32_t sample_one(const float* logits, int64_t count, int64_t pick, const Batch
     }
     const float best = largest(top);
     if (any(faulty) || !std::isfinite(best)) return INVALID;
-    if (sampling_params.temperature == 0) {
+    if (params.temperature == 0) {
         int32_t first = INT32_MAX;
         for (int lane = 0; lane < LANES; lane++)
             if (top[lane] == best) first = lesser(first, top_at[lane] + lane);
@@ -136,24 +136,25 @@ int32_t sample_one(const float* logits, int64_t count, int64_t pick, const Batch
 
     Candidates candidates{memory, memory + room, (uint32_t*)memory + 2 * room, count};
     for (int64_t i = 0; i < count; i += LANES) {
-        Floats gap = magnitude((best - logits_at(i)) / sampling_params.temperature);
+        Floats gap = magnitude((best - logits_at(i)) / params.temperature);
         store(candidates.gap + i, gap);
         store(candidates.mass + i, exp(-gap));
         write(candidates.token + i, lane_numbers() + (int32_t)i);
     }
-    float limit = 80;  // further down, a token has no mass worth counting and no noise can lift it to the top
+    // Beyond this gap a token's probability is negligible, and no noise can make it the maximum.
+    float limit = 80;
     if (slots.top_k[slot] > 0) limit = candidates.limit_for(&Candidates::Measure::count, slots.top_k[slot], limit);
-    if (sampling_params.top_p < 1)
-        limit = candidates.limit_for(&Candidates::Measure::mass, sampling_params.top_p * candidates.within(limit).mass, limit);
-    if (sampling_params.min_p > 0) limit = lesser(limit, (float)-log((double)sampling_params.min_p));
-    return candidates.draw(limit, slots.seed + 2 * slot, batch.position[pick]);
+    if (params.top_p < 1)
+        limit = candidates.limit_for(&Candidates::Measure::mass, params.top_p * candidates.within(limit).mass, limit);
+    if (params.min_p > 0) limit = lesser(limit, (float)-log((double)params.min_p));
+    return candidates.draw(limit, slots.seed + 2 * slot, batch.position[logits_index]);
 }
 
 }  // namespace
 
 EXPORT void sample(const Batch& batch, const Slots& slots, const float* logits, int64_t samples, int64_t stride,
-                   int64_t count, const int32_t* picks, int32_t* out) {
+                   int64_t count, const int32_t* logits_indices, int32_t* out) {
     parallel(samples, true, [&](int64_t i) {
-        out[i] = picks[i] < 0 ? 0 : sample_one(logits + i * stride, count, picks[i], batch, slots);
+        out[i] = logits_indices[i] < 0 ? 0 : sample_one(logits + i * stride, count, logits_indices[i], batch, slots);
     });
 }

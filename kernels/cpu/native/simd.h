@@ -1,5 +1,5 @@
-// The vector layer: all that differs between processors, apart from the inner products of a matrix.
-// The compiler never fuses or reorders arithmetic here, so a formula gives the same bits wherever it is written.
+// The SIMD layer, which holds all processor-specific code except the GEMMs' inner loops. The compiler never fuses or
+// reorders arithmetic here, so a formula gives bitwise the same result wherever it appears.
 #pragma once
 
 #include <cmath>
@@ -7,7 +7,8 @@
 #include <cstring>
 #include <type_traits>
 
-#if defined(PATH_AVX512_BF16)  // differs only in the product of bfloat16 weights
+// This path differs from AVX-512 only in the GEMM for bfloat16 weights.
+#if defined(PATH_AVX512_BF16)
 #define PATH_AVX512
 #endif
 
@@ -72,16 +73,16 @@ INLINE Ints lane_numbers() {
 
 #if defined(PATH_AVX512)
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
-INLINE Words widen(const uint8_t* from) { return (Words)_mm512_cvtepu8_epi32(read<__m128i>(from)); }
-INLINE Words widen(Shorts x) { return (Words)_mm512_cvtepu16_epi32((__m256i)x); }
-INLINE SignedShorts widen(SignedBytes x) { return (SignedShorts)_mm256_cvtepi8_epi16((__m128i)x); }
+INLINE Words upcast(const uint8_t* from) { return (Words)_mm512_cvtepu8_epi32(read<__m128i>(from)); }
+INLINE Words upcast(Shorts x) { return (Words)_mm512_cvtepu16_epi32((__m256i)x); }
+INLINE SignedShorts upcast(SignedBytes x) { return (SignedShorts)_mm256_cvtepi8_epi16((__m128i)x); }
 INLINE Floats load(const Float16* from) { return _mm512_cvtph_ps(read<__m256i>(from)); }
 INLINE void store(Float16* to, Floats x) { write(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 #elif defined(PATH_AVX2)
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
-INLINE Words widen(const uint8_t* from) { return (Words)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)from)); }
-INLINE Words widen(Shorts x) { return (Words)_mm256_cvtepu16_epi32((__m128i)x); }
-INLINE SignedShorts widen(SignedBytes x) { return (SignedShorts)_mm_cvtepi8_epi16(_mm_cvtsi64_si128((int64_t)x)); }
+INLINE Words upcast(const uint8_t* from) { return (Words)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)from)); }
+INLINE Words upcast(Shorts x) { return (Words)_mm256_cvtepu16_epi32((__m128i)x); }
+INLINE SignedShorts upcast(SignedBytes x) { return (SignedShorts)_mm_cvtepi8_epi16(_mm_cvtsi64_si128((int64_t)x)); }
 INLINE Floats load(const Float16* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }
 INLINE void store(Float16* to, Floats x) { write(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 #else
@@ -90,18 +91,19 @@ INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 #else
 INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 #endif
-INLINE Words widen(const uint8_t* from) { return Words{from[0], from[1], from[2], from[3]}; }
-INLINE Words widen(Shorts x) { return __builtin_convertvector(x, Words); }
-INLINE SignedShorts widen(SignedBytes x) { return __builtin_convertvector(x, SignedShorts); }
+INLINE Words upcast(const uint8_t* from) { return Words{from[0], from[1], from[2], from[3]}; }
+INLINE Words upcast(Shorts x) { return __builtin_convertvector(x, Words); }
+INLINE SignedShorts upcast(SignedBytes x) { return __builtin_convertvector(x, SignedShorts); }
 INLINE Floats load(const Float16* from) {
-    Words half = widen(read<Shorts>(from)), size = half & 0x7FFF;
+    Words half = upcast(read<Shorts>(from)), size = half & 0x7FFF;
     Words normal = (size << 13) + (112 << 23), subnormal = (Words)(to_floats((Ints)size) * 0x1p-24f);
     return (Floats)((size < 0x400 ? subnormal : size < 0x7C00 ? normal : normal | 0x7F800000) | (half ^ size) << 16);
 }
 INLINE void store(Float16* to, Floats x) {
     Words size = (Words)magnitude(x), sign = ((Words)x ^ size) >> 16;
     Words normal = (size - (112 << 23) + 0xFFF + (size >> 13 & 1)) >> 13;
-    Words subnormal = (Words)(magnitude(x) + 0.5f) & 0xFFFF;  // beside 0.5, the last bit is worth 2**-24
+    // Adding 0.5 rounds to a multiple of 2**-24, the spacing of float16 subnormals.
+    Words subnormal = (Words)(magnitude(x) + 0.5f) & 0xFFFF;
     Words huge = size > 0x7F800000 ? Words{} + 0x7E00 : Words{} + 0x7C00;
     Words half = size < (113 << 23) ? subnormal : size < (143 << 23) ? normal : huge;
     write(to, __builtin_convertvector(half | sign, Shorts));
@@ -110,30 +112,32 @@ INLINE void store(Float16* to, Floats x) {
 
 INLINE Floats load(const float* from) { return read<Floats>(from); }
 INLINE void store(float* to, Floats x) { write(to, x); }
-INLINE Floats load(const BFloat16* from) { return (Floats)(widen(read<Shorts>(from)) << 16); }
+INLINE Floats load(const BFloat16* from) { return (Floats)(upcast(read<Shorts>(from)) << 16); }
 INLINE void store(BFloat16* to, Floats x) {
     Words bits = (Words)x, nearest = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
     write(to, __builtin_convertvector(x == x ? nearest : Words{} + 0x7FC0, Shorts));
 }
 
-// E4M3 codes, each sign-extended and shifted left by 7. With one bit cleared, that is a float16 of the code's value over
-// E4M3_FACTOR, subnormals included, which the processor widens at full speed. The two codes for NaN read as numbers.
+// `from_e4m3` takes E4M3 codes that are sign-extended and shifted left by 7. With one bit cleared, that is the float16
+// of the code's value divided by E4M3_FACTOR, subnormals included, which the processor upcasts at full speed. The two
+// codes for NaN are read as numbers.
 constexpr float E4M3_FACTOR = 256;
 INLINE Floats from_e4m3(SignedShorts shifted) {
     const Shorts halves = (Shorts)shifted & 0xBF80;
     return load((const Float16*)&halves);
 }
-INLINE Floats load(const E4M3* from) { return from_e4m3(widen(read<SignedBytes>(from)) << 7) * E4M3_FACTOR; }
-// To the nearest code, the even one at a tie, and the largest for anything beyond it.
+INLINE Floats load(const E4M3* from) { return from_e4m3(upcast(read<SignedBytes>(from)) << 7) * E4M3_FACTOR; }
+// Rounds to the nearest E4M3 code, with ties to even, and saturates at the largest.
 INLINE void store(E4M3* to, Floats x) {
     Floats size = lesser(magnitude(x), splat(448));
     Words normal = ((Words)size - (120 << 23) + 0x7FFFF + ((Words)size >> 20 & 1)) >> 20;
-    Words subnormal = (Words)(size + 0x1p14f) & 15;  // beside 2**14, the last bit is worth 2**-9
+    // Adding 2**14 rounds to a multiple of 2**-9, the spacing of E4M3 subnormals.
+    Words subnormal = (Words)(size + 0x1p14f) & 15;
     Words code = x == x ? (size < 0x1p-6f ? subnormal : normal) : Words{} + 127;
     write(to, __builtin_convertvector(code | ((Words)x >> 24 & 128), SignedBytes));
 }
 
-// For the end of a row: only the first `count` items are touched, and the other lanes read as 0.
+// These overloads handle the end of a row. They touch only the first `count` items, and other lanes load as 0.
 INLINE Floats load(const float* from, int64_t count) {
     if (count >= LANES) return load(from);
     Floats x{};
@@ -145,16 +149,16 @@ INLINE void store(float* to, Floats x, int64_t count) {
     if (count > 0) memcpy(to, &x, count * sizeof(float));
 }
 
-// Lane i takes lane `Pick(i)` of a and b laid end to end.
-template <class Pick> INLINE Floats shuffle(Floats a, Floats b, Pick pick) {
+// Lane i of the result is lane `source(i)` of the concatenation of a and b.
+template <class Source> INLINE Floats shuffle(Floats a, Floats b, Source source) {
 #if defined(__clang__)
     Floats out{};
     FOR_UNROLLED (int lane = 0; lane < LANES; lane++)
-        out[lane] = pick(lane) < LANES ? a[pick(lane)] : b[pick(lane) - LANES];
+        out[lane] = source(lane) < LANES ? a[source(lane)] : b[source(lane) - LANES];
     return out;
 #else
     Ints from{};
-    FOR_UNROLLED (int lane = 0; lane < LANES; lane++) from[lane] = pick(lane);
+    FOR_UNROLLED (int lane = 0; lane < LANES; lane++) from[lane] = source(lane);
     return __builtin_shuffle(a, b, from);
 #endif
 }
@@ -187,7 +191,7 @@ template <int COUNT = LANES> INLINE Floats sums(Floats* parts) {
 // Adding this rounds a small float to a whole number, and leaves that number in the low bits.
 constexpr float ROUNDER = 0x1.8p23f;
 
-// Good to 2e-7. Exactly 1 at 0, and exactly 0 below -87; NaN stays NaN.
+// The relative error is within 2e-7. The result is exactly 1 at 0, and exactly 0 below -87. NaN stays NaN.
 INLINE Floats exp(Floats x) {
     Floats capped = lesser(splat(88), x), rounded = fma(capped, splat(1.44269504f), splat(ROUNDER));
     Floats twos = rounded - ROUNDER;

@@ -1,4 +1,4 @@
-// What carries a sequence from one step to the next.
+// Reads and updates the per-slot tables that carry a sequence from one step to the next.
 #include "step.h"
 
 #include "threads.h"
@@ -18,22 +18,24 @@ EXPORT void end_step(const Batch& batch, const Slots& slots, const Layout& layou
     const Step step{batch, slots, layout};
     for (int64_t row = 0; row < batch.rows; row++) {
         const int32_t count = batch.count[row], slot = batch.slot[row], offset = batch.offset[row],
-                      pick = batch.pick[row];
+                      first_sample = batch.first_sample[row];
         if (!count) continue;
-        int32_t kept = count, fresh = pick >= 0, logged = 0;
+        int32_t kept = count, sampled_count = first_sample >= 0, num_updates = 0;
         if (row < batch.decode_rows) {
-            for (kept = 1; kept < count && sampled[pick + kept - 1] == batch.token[offset + kept];) kept++;
-            for (int32_t i = kept; i < count; i++) sampled[pick + i] = REJECTED;
-            fresh *= kept;
-            logged = slots.logged[slot] + count <= layout.log ? slots.logged[slot] + kept : kept - 1;
+            for (kept = 1; kept < count && sampled[first_sample + kept - 1] == batch.token[offset + kept];) kept++;
+            for (int32_t i = kept; i < count; i++) sampled[first_sample + i] = REJECTED;
+            sampled_count *= kept;
+            num_updates =
+                slots.num_updates[slot] + count <= layout.max_updates ? slots.num_updates[slot] + kept : kept - 1;
         }
         slots.length[slot] = batch.start[row] + kept;
-        slots.logged[slot] = logged;
-        int16_t* seen = slots.seen + slot * slots.vocabulary;
-        for (int32_t i = 0; i < fresh; i++) {
-            int32_t token = sampled[pick + i];
+        slots.num_updates[slot] = num_updates;
+        int16_t* token_counts = slots.token_counts + slot * slots.vocabulary;
+        for (int32_t i = 0; i < sampled_count; i++) {
+            int32_t token = sampled[first_sample + i];
             slots.token[slot] = greater(token, 0);
-            if (token >= 0 && slots.sampling_params[slot].penalised() && seen[token] >> 1 < MAX_COUNT) seen[token] += 2;
+            if (token >= 0 && slots.sampling_params[slot].penalised() && token_counts[token] >> 1 < MAX_COUNT)
+                token_counts[token] += 2;
         }
         if (layout.hidden)
             memcpy(step.state(slot, layout.hidden_at), hidden + (offset + kept - 1) * layout.hidden,

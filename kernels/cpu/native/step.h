@@ -1,4 +1,4 @@
-// One step's batch, the seats and the pool. kernels/batch.py and kernels/layout.py say what the fields mean.
+// One step's batch, the slots and the pool. kernels/batch.py and kernels/layout.py describe the fields.
 #pragma once
 
 #include "simd.h"
@@ -9,7 +9,8 @@ constexpr int32_t FROM_SLOT = -1, INVALID = -1, REJECTED = -2, MAX_COUNT = (1 <<
 struct Layout {
     Format format;
     int64_t block_words, kv_heads, head_dim, state_layers, key_heads, value_heads, state_dim;
-    int64_t ring, log, updates_at, decays_at, aux_words, hidden, hidden_at, state_blocks, state_item_bytes, fp8_kv;
+    int64_t conv_len, max_updates, updates_at, decays_at, aux_words, hidden, hidden_at, state_blocks, state_item_bytes,
+        fp8_kv;
     float* pool;
 
     // Calls `body` with a value of the type that keys and values have.
@@ -25,16 +26,16 @@ struct SamplingParams {
 
 struct Slots {
     int64_t most_blocks, vocabulary;
-    int32_t *kv_blocks, *state_blocks, *pieces, *length, *token, *logged;
+    int32_t *kv_blocks, *state_blocks, *pieces, *length, *token, *num_updates;
     uint32_t* seed;
     int32_t* top_k;
     SamplingParams* sampling_params;
-    int16_t* seen;
+    int16_t* token_counts;
 };
 
 struct Batch {
     int64_t decode_rows, tokens, rows;
-    int32_t *token, *position, *row, *slot, *offset, *count, *start, *pick;
+    int32_t *token, *position, *row, *slot, *offset, *count, *start, *first_sample;
     const float* angles;  // or null
 };
 
@@ -43,7 +44,8 @@ struct Step {
     const Slots& slots;
     const Layout& layout;
 
-    // The keys [BLOCK_TOKENS, head_dim] of the block that holds `position`. Its values lie `values_at()` further on.
+    // Returns the keys [BLOCK_TOKENS, head_dim] of the block that holds `position`. Its values are `values_at()` items
+    // later.
     template <class T> T* keys(int64_t slot, int64_t layer, int64_t head, int64_t position) const {
         int64_t block = slots.kv_blocks[slot * slots.most_blocks + position / BLOCK_TOKENS];
         return (T*)(layout.pool + block * layout.block_words) + 2 * layer * values_at() +
@@ -51,7 +53,7 @@ struct Step {
     }
     int64_t values_at() const { return layout.kv_heads * BLOCK_TOKENS * layout.head_dim; }
 
-    // Word `at` of a seat's state.
+    // Returns the address of word `at` in a slot's state.
     float* state(int64_t slot, int64_t at) const {
         int64_t block = slots.state_blocks[slot * layout.state_blocks + at / layout.block_words];
         return layout.pool + block * layout.block_words + at % layout.block_words;

@@ -1,5 +1,5 @@
-// The thread pool. Tasks are claimed, never assigned, and the caller waits only for workers that joined in:
-// a worker that is asleep, or has lost its core to another process, holds nobody up.
+// A work-stealing thread pool. The caller waits only for the workers that joined a job, so a worker that is asleep, or
+// has lost its core to another process, delays nothing.
 #include "threads.h"
 
 #include <pthread.h>
@@ -12,8 +12,10 @@
 namespace {
 
 constexpr int MAX_THREADS = 256;
-constexpr double WORKER_SPIN = 300e-6;  // seconds: outlasts the Python between two kernels
-constexpr double CALLER_SPIN = 100e-6;  // outlasts most tasks
+// A worker spins for this many seconds, which is longer than the Python code between two kernels takes.
+constexpr double WORKER_SPIN = 300e-6;
+// The caller spins for this many seconds, which is longer than most tasks take.
+constexpr double CALLER_SPIN = 100e-6;
 
 double now() {
     timespec time;
@@ -29,8 +31,8 @@ INLINE void relax() {
 #endif
 }
 
-// A place to wait for a condition on atomics: first by spinning, then asleep.
-class alignas(CACHE_LINE) Bell {
+// Waits for a condition on atomics. It spins first, and then sleeps on a condition variable.
+class alignas(CACHE_LINE) Waiter {
   public:
     template <class Ready> void wait(double spin, Ready ready) {
         if (ready()) return;
@@ -39,21 +41,21 @@ class alignas(CACHE_LINE) Bell {
                 if (ready()) return;
         pthread_mutex_lock(&mutex);
         sleepers++;
-        while (!ready()) pthread_cond_wait(&rung, &mutex);
+        while (!ready()) pthread_cond_wait(&notified, &mutex);
         sleepers--;
         pthread_mutex_unlock(&mutex);
     }
-    void ring() {
+    void notify() {
         if (!sleepers) return;
         pthread_mutex_lock(&mutex);
         pthread_mutex_unlock(&mutex);
-        pthread_cond_broadcast(&rung);
+        pthread_cond_broadcast(&notified);
     }
 
   private:
     std::atomic<int> sleepers{0};
     pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
-    pthread_cond_t rung = PTHREAD_COND_INITIALIZER;
+    pthread_cond_t notified = PTHREAD_COND_INITIALIZER;
 };
 
 // A decayed state is full of subnormal numbers, on which some x86 processors are a hundred times slower.
@@ -67,39 +69,41 @@ struct FlushToZero {
 #endif
 };
 
-struct alignas(CACHE_LINE) Share {
+struct alignas(CACHE_LINE) TaskRange {
     std::atomic<int64_t> next{0};
     int64_t end = 0;
 };
 
-struct Team {
-    std::atomic<bool> taken{false};  // by a caller; a second one works alone
+struct ThreadPool {
+    // This is true while a caller is using the pool. A second caller runs its tasks itself.
+    std::atomic<bool> taken{false};
     int threads = 1;
     void (*run)(void*, int64_t) = nullptr;
     void* body = nullptr;
-    alignas(CACHE_LINE) std::atomic<uint64_t> job{0};  // odd while workers may join
+    // This counter is odd while workers may join the current job.
+    alignas(CACHE_LINE) std::atomic<uint64_t> job{0};
     std::atomic<int> inside{0};
-    Bell opened, emptied;
-    Share shares[MAX_THREADS];
+    Waiter opened, emptied;
+    TaskRange ranges[MAX_THREADS];
 
-    // A thread's own share first, and then what is left of the others'.
+    // Runs the thread's own range of tasks, and then steals what is left of the other ranges.
     void drain(int self) {
         for (int i = 0; i < threads; i++) {
-            Share& share = shares[(self + i) % threads];
-            for (int64_t task; share.next < share.end && (task = share.next++) < share.end;) run(body, task);
+            TaskRange& range = ranges[(self + i) % threads];
+            for (int64_t task; range.next < range.end && (task = range.next++) < range.end;) run(body, task);
         }
     }
-} team;
+} pool;
 
 void* work(void* self) {
     FlushToZero flush;
     for (uint64_t job = 0;;) {
-        team.opened.wait(WORKER_SPIN, [&] { return team.job != job; });
-        job = team.job;
+        pool.opened.wait(WORKER_SPIN, [&] { return pool.job != job; });
+        job = pool.job;
         if (job % 2 == 0) continue;
-        team.inside++;
-        if (team.job == job) team.drain((intptr_t)self);
-        if (--team.inside == 0) team.emptied.ring();
+        pool.inside++;
+        if (pool.job == job) pool.drain((intptr_t)self);
+        if (--pool.inside == 0) pool.emptied.notify();
     }
 }
 
@@ -107,33 +111,34 @@ void* work(void* self) {
 
 void run_tasks(int64_t count, bool shared, void (*run)(void*, int64_t), void* body) {
     FlushToZero flush;
-    if (!shared || count < 2 || team.taken.exchange(true)) {
+    if (!shared || count < 2 || pool.taken.exchange(true)) {
         for (int64_t task = 0; task < count; task++) run(body, task);
         return;
     }
-    team.run = run;
-    team.body = body;
-    for (int i = 0; i < team.threads; i++) {
-        team.shares[i].next.store(count * i / team.threads, std::memory_order_relaxed);
-        team.shares[i].end = count * (i + 1) / team.threads;
+    pool.run = run;
+    pool.body = body;
+    for (int i = 0; i < pool.threads; i++) {
+        pool.ranges[i].next.store(count * i / pool.threads, std::memory_order_relaxed);
+        pool.ranges[i].end = count * (i + 1) / pool.threads;
     }
-    team.job++;
-    team.opened.ring();
-    team.drain(0);
-    team.job++;
-    team.emptied.wait(CALLER_SPIN, [] { return team.inside == 0; });
-    team.taken = false;
+    pool.job++;
+    pool.opened.notify();
+    pool.drain(0);
+    pool.job++;
+    pool.emptied.wait(CALLER_SPIN, [] { return pool.inside == 0; });
+    pool.taken = false;
 }
 
 // Called once, before any kernel. Returns the number of threads that the system granted, the caller included.
 EXPORT int64_t start_threads(int64_t wanted) {
     sigset_t all, before;
     sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);  // signals are for Python's main thread
-    for (pthread_t thread; team.threads < lesser<int64_t>(wanted, MAX_THREADS); team.threads++)
-        if (pthread_create(&thread, nullptr, work, (void*)(intptr_t)team.threads)) break;
+    // Workers inherit this mask, so that signals go to Python's main thread.
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    for (pthread_t thread; pool.threads < lesser<int64_t>(wanted, MAX_THREADS); pool.threads++)
+        if (pthread_create(&thread, nullptr, work, (void*)(intptr_t)pool.threads)) break;
     pthread_sigmask(SIG_SETMASK, &before, nullptr);
-    return team.threads;
+    return pool.threads;
 }
 
 void Scratch::grow(size_t bytes) {

@@ -1,4 +1,4 @@
-// Running a loop on all cores.
+// A parallel loop over all cores.
 #pragma once
 
 #include <cstdint>
@@ -9,13 +9,12 @@
 void run_tasks(int64_t count, bool shared, void (*run)(void* body, int64_t task), void* body);
 
 // Calls `body(task)` for each task below `count`. A thread mostly gets consecutive tasks, so it may prefetch the next.
-// Without `shared` the caller does them all: work of a microsecond or two is not worth handing out.
+// If `shared` is false, the caller runs them all, which is faster for a microsecond or two of work.
 template <class Body> void parallel(int64_t count, bool shared, Body body) {
-    run_tasks(
-        count, shared, [](void* body, int64_t task) { (*static_cast<Body*>(body))(task); }, &body);
+    run_tasks(count, shared, [](void* body, int64_t task) { (*static_cast<Body*>(body))(task); }, &body);
 }
 
-// Aligned memory that one thread keeps from call to call. It starts as zeros whenever it grows.
+// Aligned memory that one thread keeps between calls. It is zeroed whenever it grows.
 class Scratch {
   public:
     template <class T> T* get(size_t count) {

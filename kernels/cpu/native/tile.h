@@ -1,7 +1,7 @@
-// The unit of work in a matrix product: a few tokens times a few panels, with every sum held in a register.
+// A tile is a GEMM's unit of work: a few tokens times a few panels, with every sum held in a register.
 //
 // Each format of weights is a struct with
-//     Input                      one token's activations for GROUP columns, in the form that the products need
+//     Input                      one token's activations for GROUP columns, in the form that `multiply` reads
 //     TOKENS, FEW                the most tokens in a tile of 2 panels, and in one of 4
 //     prepare(input, x, matrix)  makes an Input
 //     multiply<M, V>(tile)       for M tokens and V panels
@@ -15,8 +15,7 @@ struct Tile {
     const Matrix& matrix;
     int64_t panel[MAX_PANELS];
     const void* inputs;  // Input [groups, TOKENS]
-    // Weights that are needed soon are fetched meanwhile: from `ahead` bytes past each panel's start,
-    // and `pace` bytes further for each vector that is read.
+    // Prefetching starts `ahead` bytes past each panel's start, and advances by `pace` bytes for each vector read.
     int64_t ahead, pace;
     Floats* out;  // [M, V]
 };

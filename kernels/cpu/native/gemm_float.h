@@ -1,20 +1,22 @@
-// Tiles of float32, float16 and bfloat16 weights.
+// GEMM tiles for float32, float16 and bfloat16 weights.
 #pragma once
 
 #include "tile.h"
 
-template <class Weight> struct FloatProduct {
+template <class Weight> struct FloatGemm {
 #if defined(PATH_AVX512)
     static constexpr int TOKENS = 8, FEW = 4;
 #else
     static constexpr int TOKENS = 6, FEW = 2;
 #endif
 #if defined(PATH_AVX512_BF16)
-    static constexpr bool PAIRED = std::is_same_v<Weight, BFloat16>;  // two products a lane, of rounded activations
+    // The bfloat16 dot product instruction does two columns in each lane, with activations rounded to bfloat16.
+    static constexpr bool PAIRED = std::is_same_v<Weight, BFloat16>;
 #else
     static constexpr bool PAIRED = false;
 #endif
-    static constexpr int STEP = std::is_same_v<Weight, BFloat16> ? 2 : 1;  // columns in a vector of weights
+    // One vector of weights holds this many columns.
+    static constexpr int STEP = std::is_same_v<Weight, BFloat16> ? 2 : 1;
     using Input = std::conditional_t<PAIRED, BFloat16, float>[GROUP];
 
     static void prepare(Input& input, const float* x, const Matrix&) {
@@ -27,7 +29,7 @@ template <class Weight> struct FloatProduct {
         return (Floats)(PAIRED ? pairs : column ? pairs & 0xFFFF0000 : pairs << 16);
     }
 
-    static INLINE Floats add_product(Floats total, Floats weights, const void* x) {
+    static INLINE Floats multiply_add(Floats total, Floats weights, const void* x) {
 #if defined(PATH_AVX512_BF16)
         if (PAIRED) return _mm512_dpbf16_ps(total, (__m512bh)weights, (__m512bh)splat_word(x));
 #endif
@@ -45,7 +47,7 @@ template <class Weight> struct FloatProduct {
                     FOR_UNROLLED (int v = 0; v < V; v++) w[v] = weights((const Weight*)panels[v], column);
                     FOR_UNROLLED (int m = 0; m < M; m++)
                         FOR_UNROLLED (int v = 0; v < V; v++)
-                            totals[m][v] = add_product(totals[m][v], w[v], &x[m][i + column]);
+                            totals[m][v] = multiply_add(totals[m][v], w[v], &x[m][i + column]);
                 }
             }
         }

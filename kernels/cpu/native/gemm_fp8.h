@@ -1,10 +1,11 @@
-// Tiles of FP8 weights. Codes are widened in registers, activations stay in float32, and a scale multiplies its sum.
+// GEMM tiles for FP8 weights. They are upcast in registers, activations stay in float32, and scales are applied to the
+// partial sums.
 #pragma once
 
-#include "product_float.h"
+#include "gemm_float.h"
 
-// Takes the activations and the tiles of float32 weights.
-struct Fp8Product : FloatProduct<float> {
+// The input format and the tile sizes are inherited from float32 weights.
+struct Fp8Gemm : FloatGemm<float> {
     static INLINE Floats weights(const char* from, int column) {
         const Shorts pairs = read<Shorts>(from);
         return from_e4m3((SignedShorts)(column ? pairs : pairs << 8) >> 1);
@@ -31,7 +32,8 @@ struct Fp8Product : FloatProduct<float> {
             }
             FOR_UNROLLED (int v = 0; v < V; v++) {
                 const Floats factor = matrix.fp8_scales(tile.panel[v], scale) * E4M3_FACTOR;
-                FOR_UNROLLED (int m = 0; m < M; m++) tile.out[m * V + v] = fma(totals[m][v], factor, tile.out[m * V + v]);
+                FOR_UNROLLED (int m = 0; m < M; m++)
+                    tile.out[m * V + v] = fma(totals[m][v], factor, tile.out[m * V + v]);
             }
         }
     }

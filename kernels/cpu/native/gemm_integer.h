@@ -1,29 +1,34 @@
-// Tiles of int8 and int4 weights. Activations become int8 with a scale for each group, whose sum is then exact.
+// GEMM tiles for int8 and int4 weights. Activations are quantised to int8 by group, so a group's sum is exact.
 #pragma once
 
 #include "dot.h"
 #include "tile.h"
 
-template <int BITS> struct IntegerProduct {
+template <int BITS> struct IntegerGemm {
 #if defined(PATH_AVX512)
     static constexpr int TOKENS = 8, FEW = 4;
 #else
     static constexpr int TOKENS = 4, FEW = 1;
 #endif
     using Dot = ByteDot<BITS>;
-    static constexpr int PARTS = 8 / BITS;  // codes in a byte
+    // One byte holds this many codes.
+    static constexpr int PARTS = 8 / BITS;
 
     struct Input {
-        int8_t values[GROUP];  // for int4, in the order of a word's nibbles: the four low ones, then the four high
+        // For int4, these are in the order of a word's nibbles: the four low ones, and then the four high ones.
+        int8_t values[GROUP];
         float scale;
-        int32_t start;  // takes the zero out of a sum, once multiplied by the matrix's own zeros if it has any
+        // A sum starts from this, which cancels the zero point. If the matrix has zeros, it is first multiplied by
+        // them.
+        int32_t start;
     };
 
     static void prepare(Input& input, const float* x, const Matrix& matrix) {
-        Floats top{}, poison{}, total{};
+        Floats top{}, nan_flag{}, total{};
         for (int i = 0; i < GROUP; i += LANES) {
             top = greater(top, magnitude(load(x + i)));
-            poison += load(x + i) * 0;  // integers cannot carry a NaN on, so the scale does
+            // Integers cannot hold NaN, so a value that is not finite makes the scale NaN.
+            nan_flag += load(x + i) * 0;
         }
         float most = largest(top), inverse = most > 1e-30f ? 127 / most : 0;
         for (int i = 0; i < GROUP; i += LANES) {
@@ -33,7 +38,7 @@ template <int BITS> struct IntegerProduct {
         }
         if (BITS == 4)
             for (int i = 0; i < GROUP; i += 8) write(input.values + i, evens_first(read<uint64_t>(input.values + i)));
-        input.scale = most / 127 + sum(poison);
+        input.scale = most / 127 + sum(nan_flag);
         const int zero = matrix.zeros ? 1 : (1 << (BITS - 1)) - Dot::BIAS;
         input.start = std::isnan(input.scale) ? 0 : -(int)sum(total) * zero;
     }
@@ -63,7 +68,7 @@ template <int BITS> struct IntegerProduct {
         for (int64_t groups = matrix.groups; groups--; x += TOKENS) {
             auto start = [&](int m, int v) {
                 Ints start = (Ints)splat_word(&x[m].start);
-                return matrix.zeros ? start * ((Ints)widen(matrix.zeros + first_scale[v] + scale) - Dot::BIAS) : start;
+                return matrix.zeros ? start * ((Ints)upcast(matrix.zeros + first_scale[v] + scale) - Dot::BIAS) : start;
             };
             Ints dots[M][V];
             FOR_UNROLLED (int m = 0; m < M; m++)
