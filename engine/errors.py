@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-# Why a sequence failed. The message of a "grammar" fault continues the words "... cannot be enforced:".
+# The kinds of cause for a failed sequence. A "grammar" fault's message completes "... cannot be enforced:".
 Fault = Literal["request", "grammar", "busy", "engine"]
 
 
@@ -15,11 +15,11 @@ class TooLittleMemory(StartupError):
 
 
 class KernelFault(StartupError):
-    """A kernel crashed the start. That is on record, so a new process will start without the kernel."""
+    """A kernel crashed during startup. The crash is recorded on disk, so a new process starts without that kernel."""
 
 
 class RequestError(Exception):
-    """Ends one request, and no other."""
+    """An error that ends one request, and affects no other."""
 
     def __init__(self, fault: Fault, message: str) -> None:
         super().__init__(message)

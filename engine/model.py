@@ -74,9 +74,8 @@ class Model:
     def runner(self, kernels: Kernels, pool: Pool, limits: Capacity, token_count: int, graph_tokens: int = 0) -> Runner:
         buckets = Buckets(limits, graph_tokens)
         images = ImageRunner(self.tower, max(buckets.most_tokens, limits.max_step_tokens)) if self.tower else None
-        return Runner(
-            self.decoder, kernels, pool, limits, token_count, buckets, self.drafter, images, bool(self.lora_slots)
-        )
+        with_lora = self.lora_slots is not None
+        return Runner(self.decoder, kernels, pool, limits, token_count, buckets, self.drafter, images, with_lora)
 
 
 def load_model(
@@ -88,7 +87,7 @@ def load_model(
     warn: Callable[[list[str]], object] = lambda warnings: None,
     shard: Shard = WHOLE,
 ) -> Model:
-    # The slots come before the weights, so that a wrong adapter is refused at once.
+    # The LoRA slots are made before the weights are loaded, so that an invalid adapter is refused at once.
     lora_slots = make_slots(options, config, shard, dtype, device) if options.enable_lora else None
     rotary = rotary_table(config, sizing.wanted_length(config, options), device)
     dummy = options.load_format == "dummy"
@@ -104,10 +103,10 @@ def load_model(
             )
         drafts = choose_drafts(options, config, bool(config.mtp_blocks) and weights.has("mtp.fc"))
         builder = Builder(weights.config, weights, kernels, dtype, rotary)
-        # The drafter comes first, since it may copy the output head, and there is most room for that work now.
+        # The drafter is built first, since it may quantise a copy of the output head while most memory is still free.
         drafter = DRAFTERS[drafts.method](builder) if drafts.method in DRAFTERS else None
         decoder = builder.decoder()
-        warn(weights.passed_over(options.kv_cache_dtype == "fp8"))
+        warn(weights.unused_warnings(options.kv_cache_dtype == "fp8"))
     if lora_slots:
         decoder = replace(decoder, blocks=lora_slots.adapted(decoder.blocks))
     tower = load_tower(options, config.vision, kernels, dtype, rotary) if config.vision else None

@@ -1,4 +1,4 @@
-"""What the start has to tell the operator. It reaches the server's log through `EngineInfo`."""
+"""Collects warnings and timings during startup. They reach the server's log through `EngineInfo`."""
 
 import time
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""What an engine is started with."""
+"""The options that an engine is started with."""
 
 import re
 from dataclasses import dataclass, field
@@ -8,17 +8,20 @@ from typing import Any, Literal
 
 @dataclass(frozen=True, slots=True)
 class Adapter:
-    id: int  # a new one for each time that a name is loaded
+    # Each load of an adapter gets a new id, even under the same name.
+    id: int
     folder: str
     digest: str | None = None  # If it is given, the engine refuses files with another digest.
 
 
 @dataclass(frozen=True)
 class EngineOptions:
-    """Fields are named as the flags are. `None` means that the engine works the value out."""
+    """Fields have the names of the flags. `None` means that the engine chooses the value."""
 
-    folder: str  # a local checkpoint; `hub.fetch` turns a hub name into one
-    token_count: int | None = None  # ids from here up are padding rows of the head, and are never sampled
+    # This is a local checkpoint. `hub.fetch` turns a hub name into one.
+    folder: str
+    # Ids from this one up are padding rows of the output head, and are never sampled.
+    token_count: int | None = None
     hf_overrides: dict[str, Any] = field(default_factory=dict)
     device: Literal["auto", "cuda", "cpu"] = "auto"
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
@@ -39,20 +42,25 @@ class EngineOptions:
     target_step_ms: float | None = None
     deterministic: bool = False
     speculation: Literal["auto", "off", "ngram", "mtp"] = "auto"
-    num_speculative_tokens: int = 3  # 1 to 7
+    # The range is 1 to 7.
+    num_speculative_tokens: int = 3
     language_model_only: bool = False
-    min_pixels: int | None = None  # the area that an image is resized into, if not the checkpoint's
+    # These two override the checkpoint's bounds on the area that an image is resized to.
+    min_pixels: int | None = None
     max_pixels: int | None = None
-    tokenizer: str | None = None  # a local folder, if not the checkpoint's
-    seed: int | None = None  # requests without a seed draw theirs from it, in the order of their arrival
+    # This is the tokenizer's local folder, if it is not the checkpoint's.
+    tokenizer: str | None = None
+    # Requests without a seed draw theirs from this one, in order of arrival.
+    seed: int | None = None
     enable_lora: bool = False
-    adapters: tuple[Adapter, ...] = ()  # that are loaded at start
+    # These adapters are loaded at startup.
+    adapters: tuple[Adapter, ...] = ()
     max_loras: int | None = None
     max_lora_rank: int | None = None
 
 
 def read_size(value: Any) -> Any:
-    """As in vLLM, 32k is 32,000 and 32K is 32,768. A unit in bytes means what it says: 4GB, 4GiB."""
+    """Parses a size. As in vLLM, 32k is 32,000 and 32K is 32,768. 4GB is decimal, and 4GiB is binary."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt])(i?b|i)?", value.strip(), re.I) if isinstance(value, str) else None
     if not match:
         return value

@@ -1,4 +1,4 @@
-"""How a pool's bytes become blocks, seats and a longest context. No torch, so that a planner can ask too."""
+"""Derives the pool's blocks, the slots and the longest context from a memory budget. It imports no torch."""
 
 from dataclasses import dataclass, replace
 
@@ -11,22 +11,24 @@ from pagemill.kernels.layout import BLOCK_TOKENS, Layout
 from pagemill.scheduler.plan import SchedulerConfig
 
 GIB = 2**30
-TYPICAL_TOKENS = 384  # the length at which seats are counted, where one figure is needed
-UNCHUNKED_TOKENS = 16384  # the default longest context when a prompt has to fit one step
-# Beside the measured peak of a step: the graphs themselves, cuBLAS's second workspace, and the allocator's slack.
+TYPICAL_TOKENS = 384  # This sequence length is assumed where one figure for the number of slots is needed.
+UNCHUNKED_TOKENS = 16384  # This is the default longest context when chunked prefill is off.
+# Beyond a step's measured peak, this covers the CUDA graphs, cuBLAS's second workspace and the allocator's slack.
 GPU_MARGIN = GIB // 2
-IMAGE_SHARE = 0.25  # of the room for the pool, which images may take by default
-LEAST_IMAGE_CAP = 2**18  # pixels
-ADAPTER_SLOTS = 8  # by default, unless fewer adapters are given
+IMAGE_SHARE = 0.25  # By default, images may take this fraction of the memory that is left for the pool.
+LEAST_IMAGE_CAP = 2**18  # The limit on an image's pixels is never lowered below this.
+ADAPTER_SLOTS = 8  # This is the default number of LoRA slots, unless fewer adapters are given.
 CPU_POOL_BYTES = 4 * GIB
-CPU_POOL_SHARE = 0.6  # of the free memory; the rest is for activations, the HTTP process and the page cache
+# The pool takes at most this fraction of free memory. The rest is for activations, the server and the page cache.
+CPU_POOL_SHARE = 0.6
 
 
 @dataclass(frozen=True)
 class Defaults:
     slots: int
     step_tokens: int
-    max_updates: int  # entries in a state's log: each saves a write of the state, and costs 1.5% of its size
+    # Each entry of the update buffer saves one write of the state, and adds 1.5% to its size.
+    max_updates: int
 
 
 CPU = Defaults(slots=64, step_tokens=512, max_updates=3)
@@ -35,7 +37,9 @@ LARGE_GPU = Defaults(slots=256, step_tokens=8192, max_updates=6)
 
 
 def defaults_for(gpu_bytes: int | None) -> Defaults:
-    return CPU if gpu_bytes is None else LARGE_GPU if gpu_bytes >= 40 * GIB else SMALL_GPU
+    if gpu_bytes is None:
+        return CPU
+    return LARGE_GPU if gpu_bytes >= 40 * GIB else SMALL_GPU
 
 
 def host_pool_bytes(free: int) -> int:
@@ -50,31 +54,27 @@ def choose_layout(
     defaults: Defaults,
     pool_bytes: int,
 ) -> Layout:
-    """Drafts need the log. Without them it only saves traffic, and is left out if seats are worth more."""
-    depth = 0 if drafts.method == "off" else options.num_speculative_tokens
-
-    def with_log(entries: int) -> Layout:
-        return Layout(
-            item_bytes=item_bytes,
-            kv_layers=config.attention_layers + drafts.kv_layers,
-            kv_heads=config.attention.kv_heads,
-            head_dim=config.attention.head_dim,
-            state_layers=config.recurrent_layers,
-            key_heads=config.deltanet.key_heads,
-            value_heads=config.deltanet.value_heads,
-            state_dim=config.deltanet.head_dim,
-            max_drafts=depth,
-            max_updates=entries,
-            hidden=drafts.hidden_size,
-            state_item_bytes=2 if options.mamba_ssm_cache_dtype == "float16" else 4,
-            fp8_kv=options.kv_cache_dtype == "fp8",
-        )
-
-    layout = with_log(max(depth, defaults.max_updates))
-    roomy = slots_at(layout, pool_bytes // layout.block_bytes, TYPICAL_TOKENS) >= (
-        options.max_num_seqs or defaults.slots
+    """Drafts need the update buffer. Without them it only saves bandwidth, so it is dropped if slots are short."""
+    max_drafts = 0 if drafts.method == "off" else options.num_speculative_tokens
+    layout = Layout(
+        item_bytes=item_bytes,
+        kv_layers=config.attention_layers + drafts.kv_layers,
+        kv_heads=config.attention.kv_heads,
+        head_dim=config.attention.head_dim,
+        state_layers=config.recurrent_layers,
+        key_heads=config.deltanet.key_heads,
+        value_heads=config.deltanet.value_heads,
+        state_dim=config.deltanet.head_dim,
+        max_drafts=max_drafts,
+        max_updates=max(max_drafts, defaults.max_updates),
+        hidden=drafts.hidden_size,
+        state_item_bytes=2 if options.mamba_ssm_cache_dtype == "float16" else 4,
+        fp8_kv=options.kv_cache_dtype == "fp8",
     )
-    return layout if depth or roomy else with_log(0)
+    slots = slots_at(layout, pool_bytes // layout.block_bytes, TYPICAL_TOKENS)
+    if max_drafts or slots >= (options.max_num_seqs or defaults.slots):
+        return layout
+    return replace(layout, max_updates=0)
 
 
 def slots_at(layout: Layout, blocks: int, tokens: int) -> int:
@@ -101,18 +101,19 @@ def scheduler_config(
     defaults: Defaults,
     pool_bytes: int,
 ) -> SchedulerConfig:
-    """The operator's limits, cut down to what the pool can hold."""
+    """Returns the limits that the flags ask for, reduced to what the pool can hold."""
     blocks = pool_bytes // layout.block_bytes
-    if not slots_at(layout, blocks, BLOCK_TOKENS) > 0:
+    if slots_at(layout, blocks, BLOCK_TOKENS) <= 0:
         least = (layout.state_blocks + 2) * layout.block_bytes
+        flags = "--quantization or --language-model-only" if config.vision else "--quantization"
         raise TooLittleMemory(
             f"Too little memory: {max(pool_bytes, 0) / 2**20:.0f} MiB are left for the pool, and one sequence needs "
-            f"{least / 2**20:.1f} MiB. Raise --kv-cache-memory-bytes or --gpu-memory-utilization, "
-            f"or use --quantization{' or --language-model-only' * bool(config.vision)}."
+            f"{least / 2**20:.1f} MiB. Raise --kv-cache-memory-bytes or --gpu-memory-utilization, or use {flags}."
         )
     length = min(wanted_length(config, options), (blocks - 1 - layout.state_blocks) * BLOCK_TOKENS)
     step_tokens = options.max_num_batched_tokens or max(defaults.step_tokens, options.max_num_seqs or 0)
-    if options.deterministic:  # its chunks are whole blocks
+    # In deterministic mode, prefill chunks are whole blocks.
+    if options.deterministic:
         step_tokens = max(step_tokens, BLOCK_TOKENS)
     slots = min(options.max_num_seqs or defaults.slots, slots_at(layout, blocks, BLOCK_TOKENS), step_tokens)
     return SchedulerConfig(
@@ -134,7 +135,7 @@ def scheduler_config(
 
 
 def image_bytes(vision: VisionSpec | None, limits: SchedulerConfig, device: str, item_bytes: int) -> int:
-    """The most that the scheduler lets images take, beside the tower's weights."""
+    """Returns the peak memory that the scheduler lets images use, not counting the tower's weights."""
     if vision is None:
         return 0
     limits = replace(limits, image_tokens=min(vision.most_tokens, limits.max_length))
@@ -144,7 +145,7 @@ def image_bytes(vision: VisionSpec | None, limits: SchedulerConfig, device: str,
 def affordable_images(
     vision: VisionSpec, options: EngineOptions, limits: SchedulerConfig, item_bytes: int, room: int
 ) -> VisionSpec:
-    """On a GPU that the weights nearly fill, images of the published size would leave no pool. So they shrink."""
+    """Lowers the limit on pixels if images of the published size would take too much of the pool's memory."""
     if options.max_pixels or options.kv_cache_memory_bytes:
         return vision
     while vision.most_pixels > LEAST_IMAGE_CAP and image_bytes(vision, limits, "cuda", item_bytes) > IMAGE_SHARE * room:
@@ -153,6 +154,6 @@ def affordable_images(
 
 
 def sequence_bytes(layout: Layout) -> tuple[int, int]:
-    """What a decode step has to move for a sequence: for its state, and for each token of its context."""
+    """Returns the bytes that a decode step moves for a sequence's state, and for each token of its context."""
     matrices = layout.state_layers * layout.value_heads * layout.matrix_words * 4
     return matrices + matrices // (layout.max_updates + 1), layout.token_bytes

@@ -1,4 +1,4 @@
-"""Copies between host and device that never wait for the device, and the clocks and threads round them."""
+"""Asynchronous copies between host and device, and helpers for timing them and for torch's threads."""
 
 import time
 from collections.abc import Iterator
@@ -11,11 +11,11 @@ from torch import Tensor
 
 
 def staged(values: np.ndarray, device: torch.device) -> Tensor:
-    """In pinned memory for a GPU. torch does not hand such memory out again until the copies from it are done."""
+    """Returns `values` as a host tensor, pinned for a GPU. torch reuses pinned memory only after its copies end."""
     host = torch.from_numpy(values)
     if device.type != "cuda":
         return host
-    # `pin_memory()` would copy a few masks with a thread for each core, and those then spin beside the engine's loop.
+    # `pin_memory()` would copy with a thread for each core, and those threads would then spin beside the engine's loop.
     pinned = torch.empty(host.shape, dtype=host.dtype, device="cpu", pin_memory=True)
     np.copyto(pinned.numpy(), values)
     return pinned
@@ -26,13 +26,13 @@ def to_device(values: np.ndarray, device: torch.device) -> Tensor:
 
 
 def to_host(tensor: Tensor) -> Tensor:
-    """Holds its values only once a later `Stopwatch.stop` has been waited for."""
+    """Starts a copy to the host. The result is valid only after waiting for a `Stopwatch` that was stopped later."""
     return tensor.to("cpu", non_blocking=True) if tensor.is_cuda else tensor
 
 
 @contextmanager
 def one_thread() -> Iterator[int]:
-    """For torch's operations on the host. Gives the number that it had before, and has again afterwards."""
+    """Limits torch's CPU operations to one thread. Yields the previous thread count, and restores it afterwards."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
@@ -42,7 +42,7 @@ def one_thread() -> Iterator[int]:
 
 
 class Stopwatch:
-    """Times the work that is queued between its making and `stop`, on the device's own clock."""
+    """Times the work that is queued between its construction and `stop`, on the device's own clock."""
 
     def __init__(self, device: torch.device) -> None:
         self._events = [torch.cuda.Event(enable_timing=True) for _ in range(2 if device.type == "cuda" else 0)]
@@ -53,7 +53,7 @@ class Stopwatch:
         self._mark(1)
 
     def wait(self) -> float:
-        """Blocks until that work is done, and gives its seconds."""
+        """Blocks until the timed work is done, and returns its seconds."""
         if not self._events:
             return self._times[1] - self._times[0]
         self._events[1].synchronize()
@@ -67,7 +67,7 @@ class Stopwatch:
 
 
 class Download:
-    """A tensor as it is at this point of the device's queue."""
+    """An asynchronous host copy of a tensor, as it is at this point in the device's queue."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._copied = Stopwatch(tensor.device)

@@ -1,4 +1,4 @@
-"""The device's memory between steps, and one step's description. Every tensor is contiguous and 16-byte aligned."""
+"""Device tensors that last between steps, and the batch of one step. All are contiguous and 16-byte aligned."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,19 +8,25 @@ from torch import Tensor
 
 from pagemill.kernels.layout import BLOCK_TOKENS, Layout
 
-FROM_SLOT = -1  # in `Batch.token` and `Batch.start`: only the device knows this value
-INVALID = -1  # a sampled token whose logits held a NaN or +inf, or no finite value
-REJECTED = -2  # a sampled token that followed a wrong draft
-MAX_COUNT = 2**14 - 1  # where a token's count in `Slots.seen` stops
-RESCORED = 64  # logits of each draft that are computed again from the model's own head
+# In `Batch.token` and `Batch.start`, this asks for the value in the slot's table, which only the device knows.
+FROM_SLOT = -1
+# The sampler returns this if the logits held a NaN or +inf, or no finite value.
+INVALID = -1
+# This replaces a sampled token that followed a rejected draft.
+REJECTED = -2
+# A token's count in `Slots.token_counts` saturates here.
+MAX_COUNT = 2**14 - 1
+# For each draft, this many logits are recomputed with the model's own output head.
+RESCORED = 64
 
 
 @dataclass(frozen=True)
 class Pool:
-    """Blocks may hold any bytes, NaN included, wherever their present owner has not written."""
+    """The blocks of KV and state. A byte that a block's owner has not written is arbitrary, and may be NaN."""
 
     layout: Layout
-    data: Tensor  # [blocks, block items] in the pool's dtype; may have more than 2**31 items
+    # [blocks, items per block] in the pool's dtype. It may have more than 2**31 items.
+    data: Tensor
 
     @cached_property
     def words(self) -> Tensor:
@@ -29,7 +35,7 @@ class Pool:
 
     @cached_property
     def kv_items(self) -> Tensor:
-        """`data`, or its bytes where KV is in FP8."""
+        """The pool in KV's storage type: bytes for FP8 KV, and otherwise `data` itself."""
         return self.data.view(torch.uint8) if self.layout.fp8_kv else self.data
 
     @cached_property
@@ -42,27 +48,26 @@ class Pool:
 
 @dataclass(frozen=True)
 class Slots:
-    """What running sequences keep on the device, so that a step never waits for the one before. int32 unless noted."""
+    """Per-request tables on the device, so that a step never waits for the one before. All are int32 unless noted."""
 
-    kv_blocks: Tensor  # [seats, most blocks]; entries past a sequence's length are stale
-    state_blocks: Tensor  # [seats, layout.state_blocks]
-    pieces: Tensor  # [2 (matrix, side), state_layers, value_heads]: `Layout.pieces`
-    length: Tensor  # [seats] tokens computed and kept
-    token: Tensor  # [seats] the last token sampled
-    num_updates: Tensor  # [seats] entries in the state's log
-    seed: Tensor  # [seats, 2]
-    top_k: Tensor  # [seats]; 0 is off
-    sampling_params: (
-        Tensor  # float32 [seats, 6]: temperature, top_p, min_p, and the presence, frequency and repetition penalties
-    )
-    # int16 [seats, vocabulary]: twice a token's count in the output, plus 1 if it is in the prompt.
-    # Read and kept up only for a seat that has a penalty; the other rows hold anything.
+    kv_blocks: Tensor  # [slots, max blocks]. Entries past a sequence's length are stale.
+    state_blocks: Tensor  # [slots, layout.state_blocks]
+    pieces: Tensor  # [2 (matrix, auxiliary state), state_layers, value_heads]: the offsets in `Layout.pieces`.
+    length: Tensor  # [slots]: the number of tokens that are computed and accepted.
+    token: Tensor  # [slots]: the last sampled token.
+    num_updates: Tensor  # [slots]: the number of entries in the state's update buffer.
+    seed: Tensor  # [slots, 2]
+    top_k: Tensor  # [slots]. 0 turns top-k off.
+    # float32 [slots, 6]: temperature, top_p, min_p, and the presence, frequency and repetition penalties.
+    sampling_params: Tensor
+    # int16 [slots, vocabulary]: twice a token's count in the output, plus 1 if it is in the prompt.
+    # Only the rows of requests with a penalty are read and updated. The other rows are uninitialised.
     token_counts: Tensor
 
 
 @dataclass(frozen=True)
 class Chunk:
-    """A prefill row, as the host knows it."""
+    """A host-side copy of one prefill row's fields."""
 
     slot: int
     offset: int
@@ -72,39 +77,43 @@ class Chunk:
 
 @dataclass(frozen=True)
 class DraftFields:
-    """One depth of `Kernels.begin_drafts`: a batch with one token for each row, as int32 [rows]."""
+    """The batch for one draft position, from `Kernels.begin_drafts`. Each field is int32 [rows], one token a row."""
 
-    token: Tensor  # the row's first, which only the first draft follows
+    # This is the row's first token. Only the first draft uses it.
+    token: Tensor
     position: Tensor
     row: Tensor
     count: Tensor
-    index: Tensor  # 0, 1, 2 and so on
-    logits_indices: Tensor  # the token of the whole batch that the draft follows; -1 for padding
+    # This is `arange(rows)`.
+    index: Tensor
+    # This is the index, in the step's batch, of the token that the draft follows. It is -1 for padding.
+    logits_indices: Tensor
 
 
 @dataclass(frozen=True)
 class Batch:
-    """A ragged batch, all int32. Rows are `decode_rows` decode rows and then prefill rows.
+    """A ragged batch in int32. The first `decode_rows` rows are decode rows, and the rest are prefill rows.
 
     A CUDA graph replays a batch's shapes with other values, so no launch may depend on a value. Any row may be padding:
-    its `count` is 0, its other fields are 0 or stale but in range, and it writes nothing. The real rows' tokens are
-    packed in row order, not always without gaps. A padding token has `row` -1, token 0 and position 0; its activations
-    may be anything, NaN included, and must not reach a real token.
+    its `count` is 0, its other fields are 0 or stale but in range, and it writes nothing. The real rows' tokens are in
+    row order, possibly with gaps. A padding token has `row` -1, token 0 and position 0. Its activations are arbitrary,
+    may be NaN, and must not affect a real token.
     """
 
     decode_rows: int
     token: Tensor  # [tokens]
-    position: Tensor  # [tokens], written by `begin_step`
+    position: Tensor  # [tokens]. `begin_step` fills it in.
     row: Tensor  # [tokens]
     slot: Tensor  # [rows]
-    offset: Tensor  # [rows] index of the row's first token
-    count: Tensor  # [rows]; at most 1 + layout.max_drafts in a decode row
-    start: Tensor  # [rows] position of the row's first token; at least 1 in a decode row
-    first_sample: Tensor  # [rows] index of the row's first sample among the step's samples; -1 if it takes none
-    adapter: Tensor | None = None  # [tokens] each one's slot in a `Lora`, or -1; None if the model has no slots
-    chunks: tuple[Chunk, ...] = ()  # one for each prefill row, but only in a step that `Kernels.needs_eager`
-    # float32 [tokens, 2 (cos, sin), pairs], in place of the rotary table's at `position`. Only in a step where some
-    # sequence has an image, since its tokens do not turn by their indexes.
+    offset: Tensor  # [rows]: the index of the row's first token.
+    count: Tensor  # [rows]: the number of tokens, which is at most 1 + layout.max_drafts in a decode row.
+    start: Tensor  # [rows]: the position of the row's first token, which is at least 1 in a decode row.
+    first_sample: Tensor  # [rows]: the index of the row's first sample in the step, or -1 if it samples nothing.
+    adapter: Tensor | None = None  # [tokens]: each token's LoRA slot, or -1. It is None if LoRA is off.
+    # This has an entry for each prefill row if `Kernels.needs_eager` is true for the step, and is otherwise empty.
+    chunks: tuple[Chunk, ...] = ()
+    # float32 [tokens, 2 (cos, sin), pairs]: M-RoPE values that replace the lookup in the rotary table at `position`.
+    # It is set only if some sequence in the step has an image.
     angles: Tensor | None = None
 
     @property

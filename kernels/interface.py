@@ -1,4 +1,4 @@
-"""The type of any kernel set. Every set inherits from the reference, whose docstrings are the contracts."""
+"""The type of any kernel backend. Every backend inherits from the reference, whose docstrings are the contracts."""
 
 from pagemill.kernels.reference import ReferenceKernels
 

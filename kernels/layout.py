@@ -1,21 +1,24 @@
-"""Where KV and recurrent state lie in the pool's blocks. Integers only, so that a planner needs no torch.
+"""The layout of KV and recurrent state in the pool's blocks. It imports no torch, so that the planner can use it.
 
-A KV block is `[kv_layers, 2 (keys, values), kv_heads, 64, head_dim]` in the pool's dtype, or in FP8. That is E4M3
-with no scale, and a value beyond its range saturates.
+A KV block is `[kv_layers, 2 (keys, values), kv_heads, 64, head_dim]` in the pool's dtype, or in FP8. FP8 KV is E4M3
+with no scale, and saturates.
 
 A sequence's state spans `state_blocks` blocks, scattered in the pool. Offsets into the state are in 4-byte
 words, and no piece straddles two blocks. Each value head of each DeltaNet layer owns two pieces:
 
-    matrix   state dtype [key dim, value dim]
-    side     ring      pool dtype [ring, 3 (query, key, value), dim]      the convolution's inputs, at position % ring
-             log       state dtype [log, 2 (key, corrected value), dim]   updates that the matrix does not hold yet
-             decays    float32 [log]
+    matrix     state dtype [key dim, value dim]
+    auxiliary  conv state     pool dtype [conv_len, 3 (query, key, value), dim]
+               update buffer  state dtype [max_updates, 2 (key, corrected value), dim]
+               decays         float32 [max_updates]
+
+The conv state holds the convolution's recent inputs, at index `position % conv_len`. The update buffer holds the
+updates that have not been applied to the matrix yet.
 
 The state's dtype is float32 or float16. Arithmetic is in float32 either way, and a float16 value saturates.
-A float16 log is [log, dim, 2] instead, since a GPU fetches ahead no less than a word for each thread.
+A float16 update buffer is [max_updates, dim, 2] instead, because a GPU thread prefetches at least a 4-byte word.
 
 Value heads that share a key head each keep their own copy of its channels, so no two programs touch the same bytes.
-With an MTP head one more piece holds the last hidden state, as float32 [hidden].
+With an MTP head, one more piece holds the last hidden state, as float32 [hidden].
 """
 
 from dataclasses import dataclass
@@ -23,27 +26,28 @@ from functools import cached_property
 
 BLOCK_TOKENS = 64
 CONV_WIDTH = 4
-ALIGN_WORDS = 16  # pieces start on a cache line
+# Each piece of a state starts on a cache line.
+ALIGN_WORDS = 16
 FLOAT16_MAX = 65504.0
 
 
 @dataclass(frozen=True)
 class Capacity:
-    """The most that the pool, the block tables and one step hold. The scheduler stays within it."""
+    """The limits of the pool, the block tables and one step. The scheduler stays within them."""
 
-    blocks: int  # in the pool, counting block 0, which is never handed out
-    state_blocks: int  # for each sequence; 0 for a dense model
+    blocks: int  # This includes block 0, which is never allocated.
+    state_blocks: int  # Each sequence's state takes this many blocks. It is 0 without DeltaNet layers.
     slots: int
-    max_length: int  # of a sequence, prompt and output together; one sequence of this length fits the pool
-    max_step_tokens: int  # at least `slots`; at least `max_length` when prompts are not chunked
+    max_length: int  # This limits prompt plus output. One sequence of this length fits in the pool.
+    max_step_tokens: int  # This is at least `slots`, and at least `max_length` if prefill is not chunked.
     max_prefill_rows: int = 32
-    max_drafts: int = 0  # drafts in one row
+    max_drafts: int = 0  # One row has at most this many draft tokens.
 
 
 @dataclass(frozen=True)
 class Layout:
-    item_bytes: int  # of the pool's dtype
-    kv_layers: int  # counting the MTP head's, which comes last
+    item_bytes: int  # This is the item size of the pool's dtype.
+    kv_layers: int  # This includes the MTP head's layer, which comes last.
     kv_heads: int
     head_dim: int
     state_layers: int = 0
@@ -51,14 +55,14 @@ class Layout:
     value_heads: int = 0
     state_dim: int = 0
     max_drafts: int = 0
-    max_updates: int = 0  # entries; at least `max_drafts`
-    hidden: int = 0
-    state_item_bytes: int = 4  # 2 for a float16 state
+    max_updates: int = 0  # The update buffer has this many entries, and at least `max_drafts`.
+    hidden: int = 0  # This is the size of the hidden state that is kept for a drafter, or 0.
+    state_item_bytes: int = 4  # This is 2 for a float16 state.
     fp8_kv: bool = False
 
     @property
     def token_bytes(self) -> int:
-        """Of KV, in all layers."""
+        """The bytes of one token's KV, over all layers."""
         return self.kv_layers * 2 * self.kv_heads * self.head_dim * (1 if self.fp8_kv else self.item_bytes)
 
     @cached_property
@@ -72,7 +76,7 @@ class Layout:
 
     @property
     def conv_len(self) -> int:
-        """The convolution's three earlier inputs must survive the drafts that are written after them."""
+        """The conv state's length. The last three inputs must not be overwritten by drafts that may be rejected."""
         return CONV_WIDTH - 1 + self.max_drafts
 
     @property
@@ -81,7 +85,7 @@ class Layout:
 
     @property
     def updates_at(self) -> int:
-        """Words from the start of a side piece."""
+        """The update buffer's offset within an auxiliary piece, in words."""
         return self.conv_len * 3 * self.state_dim * self.item_bytes // 4
 
     @property
@@ -94,7 +98,10 @@ class Layout:
 
     @cached_property
     def pieces(self) -> tuple[int, ...]:
-        """Each piece's offset: `[state_layers, value_heads]` matrices, as many sides, the hidden state, the end."""
+        """The word offsets of all matrices, all auxiliary pieces, the hidden state and the state's end, in that order.
+
+        The matrices and the auxiliary pieces are each ordered as `[state_layers, value_heads]`.
+        """
         heads = self.state_layers * self.value_heads
         offsets, at = [], 0
         for words in [self.matrix_words] * heads + [self.aux_words] * heads + [_aligned(self.hidden)]:

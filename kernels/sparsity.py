@@ -1,18 +1,20 @@
-"""How many of a mixture's experts a step reads. No torch, since the scheduler and the planner ask too."""
+"""Estimates how many MoE experts a step reads. It imports no torch, since the scheduler and the planner use it."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Sparsity:
-    """The default is a dense model's."""
+    """The defaults describe a dense model."""
 
-    chance: float = 0.0  # that a token takes a given routed expert
-    unchosen: float = 0.0  # the weights that one token passes by, in multiples of those that it reads
+    # This is the probability that a token chooses a given routed expert.
+    chance: float = 0.0
+    # This is the size of the experts that one token does not choose, as a multiple of the weights that it reads.
+    unchosen: float = 0.0
 
     def reached(self, tokens: float) -> float:
-        """The share of the experts that one token passes by which a step of `tokens` is expected to read.
+        """Returns the expected fraction of one token's unchosen experts that a step of `tokens` tokens reads.
 
-        Tokens are taken to choose evenly and independently. Where they favour some experts, a step reads fewer.
+        It assumes that tokens choose uniformly and independently. If they favour some experts, a step reads fewer.
         """
         return 1 - (1 - self.chance) ** max(tokens - 1, 0)

@@ -1,1 +1,1 @@
-"""A model's files, config and vocabulary. No torch, since the server reads them too."""
+"""A model's files, config and vocabulary. This package imports no torch, since the server uses it too."""

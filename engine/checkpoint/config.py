@@ -1,4 +1,4 @@
-"""From a `config.json` to a `ModelConfig`. All that sets one family apart from another is decided here."""
+"""Parses a `config.json` into a `ModelConfig`. All differences between model families are decided here."""
 
 import difflib
 import math
@@ -19,7 +19,8 @@ HYBRID_TYPES = ("qwen3_5", "qwen3_5_text", *MOE_TYPES)
 DENSE_TYPES = ("llama", "qwen2", "qwen3")
 ROTARY_TYPES = ("default", "linear", "llama3", "yarn")
 ROPE_KEYS = ("rope_parameters", "rope_scaling")
-MOST_POSITIONS = 2**24  # that float32 tells apart
+# float32 cannot represent every integer beyond this.
+MOST_POSITIONS = 2**24
 
 
 def read_config(folder: str | Path, overrides: dict[str, Any] | None = None) -> ModelConfig:
@@ -53,7 +54,7 @@ def _explained(folder: str | Path, overrides: dict[str, Any] | None) -> Iterator
 
 
 def _overridden(raw: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    """A key counts at either level, so a recipe for the published config also fits an export without `text_config`."""
+    """Applies overrides both at the top level and in `text_config`, so one recipe fits either form of config."""
     text = raw.get("text_config") or raw
     changes = overrides | overrides.get("text_config", {})
     known = {*raw, *text, "text_config", *ROPE_KEYS}
@@ -79,7 +80,7 @@ def parse_config(raw: dict[str, Any]) -> ModelConfig:
     heads = int(text["num_attention_heads"])
     head_dim = int(text.get("head_dim") or text["hidden_size"] // heads)
     rotary = _rotary(text)
-    shard = rotary.get("partial_rotary_factor", text.get("partial_rotary_factor", 0.25 if hybrid else 1.0))
+    rotary_factor = rotary.get("partial_rotary_factor", text.get("partial_rotary_factor", 0.25 if hybrid else 1.0))
     attention = AttentionSpec(
         heads=heads,
         kv_heads=int(text.get("num_key_value_heads") or heads),
@@ -100,7 +101,7 @@ def parse_config(raw: dict[str, Any]) -> ModelConfig:
         eps=float(text.get("rms_norm_eps", 1e-6)),
         norm_offset=1 if hybrid else 0,
         max_positions=_positions(text, rotary),
-        rotary_dim=int(head_dim * shard),
+        rotary_dim=int(head_dim * rotary_factor),
         rotary=rotary,
         quantization=translated(raw.get("quantization_config") or text.get("quantization_config")),
     )
@@ -124,7 +125,7 @@ def _layers(text: dict[str, Any], hybrid: bool) -> tuple[bool, ...]:
 
 
 def _rope(text: dict[str, Any]) -> dict[str, Any]:
-    """The rotary's settings, under either of their names. The older name wins, as in transformers."""
+    """Merges the RoPE settings from both of their keys. The older key wins, as in transformers."""
     settings: dict[str, Any] = {}
     for given in (text.get(key) or {} for key in ROPE_KEYS):
         kind = given.get("rope_type") or given.get("type")
@@ -142,11 +143,13 @@ def _rotary(text: dict[str, Any]) -> dict[str, Any]:
         raise StartupError(
             f"The rotary type {kind!r} is not supported. Use a config.json with one of: {', '.join(ROTARY_TYPES)}."
         )
-    return rotary | _yarn(rotary, text["max_position_embeddings"]) if kind == "yarn" else rotary
+    if kind == "yarn":
+        rotary |= _yarn(rotary, text["max_position_embeddings"])
+    return rotary
 
 
 def _yarn(given: dict[str, Any], positions: int) -> dict[str, Any]:
-    """With transformers' defaults for what is left out."""
+    """Completes YaRN's settings with transformers' defaults."""
     original = int(given.get("original_max_position_embeddings") or positions)
     factor = positions / original if given["factor"] is None else float(given["factor"])
     fast, slow = float(given.get("beta_fast") or 32), float(given.get("beta_slow") or 1)
@@ -167,7 +170,7 @@ def _yarn(given: dict[str, Any], positions: int) -> dict[str, Any]:
 
 
 def _positions(text: dict[str, Any], rotary: dict[str, Any]) -> int:
-    """Qwen's recipe for YaRN leaves `max_position_embeddings` as it was."""
+    """Returns the longest context. Qwen's recipe for YaRN extends it without changing `max_position_embeddings`."""
     stretched = rotary["factor"] * rotary["original_max_position_embeddings"] if rotary["rope_type"] == "yarn" else 0
     return int(max(text["max_position_embeddings"], stretched))
 

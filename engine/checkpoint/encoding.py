@@ -1,4 +1,4 @@
-"""Text files, as editors save them."""
+"""Reads text files in any encoding that an editor may have saved them in."""
 
 import json
 from pathlib import Path
@@ -8,12 +8,12 @@ from pagemill.engine.errors import StartupError
 
 
 def decoded(data: bytes) -> str:
-    """UTF-8, UTF-16 or UTF-32, with or without a byte-order mark. Raises UnicodeDecodeError."""
+    """Decodes UTF-8, UTF-16 or UTF-32, with or without a byte-order mark. Raises UnicodeDecodeError."""
     return data.decode(json.detect_encoding(data))
 
 
 def read_object(path: Path) -> dict[str, Any]:
-    """One of a checkpoint's JSON files, in any of those encodings. Empty if there is none."""
+    """Reads one of a checkpoint's JSON files. Returns an empty dict if the file does not exist."""
     try:
         return dict(json.loads(path.read_bytes())) if path.exists() else {}
     except (OSError, ValueError, TypeError) as error:

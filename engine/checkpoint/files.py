@@ -1,4 +1,4 @@
-"""What can be known of a checkpoint before its weights are fetched: which files matter, and whether they can be run."""
+"""Decides which of a checkpoint's files are needed, and whether it is supported, before its weights are fetched."""
 
 import json
 import re
@@ -12,20 +12,22 @@ from pagemill.engine.errors import StartupError
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
-MODELOPT_FILE = "hf_quant_config.json"  # older exports of NVIDIA's ModelOpt name their format only here
+# Older exports from NVIDIA's ModelOpt name their format only in this file.
+MODELOPT_FILE = "hf_quant_config.json"
 VISION = re.compile(r"\b(visual|vision_tower|vision_model)\.")
 WRAPPERS = re.compile(r"^((model|language_model|base_model|module|_orig_mod)\.)*")
-FIRST_NORM = "layers.0.input_layernorm.weight"  # every family has it, in every format
+# Every family has this tensor in every format, so its stored name reveals a checkpoint's prefix.
+FIRST_NORM = "layers.0.input_layernorm.weight"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 
 def text_name(stored: str, prefix: str = "") -> str | None:
-    """A tensor's name without the prefixes that exports differ in, or None for the vision tower's."""
+    """Returns a tensor's name without the prefixes that differ between exports, or None if it is the vision tower's."""
     return None if VISION.search(stored) else WRAPPERS.sub("", stored.removeprefix(prefix))
 
 
 def text_names(stored: Iterable[str]) -> dict[str, str]:
-    """`text_name` for each, with the prefix that the layers are found under. No two get the same."""
+    """Maps each stored name to its `text_name`, detecting the prefix from the first layer. The results are unique."""
     names = sorted(filter(text_name, stored), key=len)
     first = next((name for name in names if name.endswith(FIRST_NORM) and "mtp." not in name), FIRST_NORM)
     owners: dict[str | None, str] = {}
@@ -45,7 +47,7 @@ def refuse_gguf(model: str, files: Iterable[str]) -> None:
 
 
 def shard_files(folder: Path) -> list[str]:
-    """The files that hold text tensors. As in transformers, a single file wins over an index, unless that names it."""
+    """Returns the files with text tensors. As in transformers, a single file wins over an index that omits it."""
     single = (folder / SINGLE_FILE).exists()
     if single and SINGLE_FILE not in indexed_files(folder):
         return [SINGLE_FILE]
@@ -61,7 +63,7 @@ def shard_files(folder: Path) -> list[str]:
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise StartupError(f"{index} cannot be read ({error}). Download the model again.") from None
     if outside:
-        raise StartupError(f"{index} names {outside[0]!r}, which is outside the model's folder. Use a mended index.")
+        raise StartupError(f"{index} names {outside[0]!r}, which is outside the model's folder. Fix the index.")
     if others := [file for file in files if not file.endswith(".safetensors")]:
         raise StartupError(
             f"{index} names {others[0]!r}, and only safetensors weights are loaded. Use a safetensors export."
@@ -70,7 +72,7 @@ def shard_files(folder: Path) -> list[str]:
 
 
 def tower_files(folder: Path) -> list[str]:
-    """Those that should hold the vision tower's tensors."""
+    """Returns the files that should hold the vision tower's tensors."""
     if (text := shard_files(folder)) == [SINGLE_FILE] and SINGLE_FILE not in indexed_files(folder):
         return text
     files = {str(file) for name, file in read_object(folder / INDEX_FILE)["weight_map"].items() if not text_name(name)}
@@ -79,14 +81,14 @@ def tower_files(folder: Path) -> list[str]:
 
 
 def stray_files(folder: Path) -> list[str]:
-    """Weights that lie beside the model's, and are no part of it."""
+    """Returns the safetensors files in the folder that are not part of the model."""
     read, indexed = shard_files(folder), indexed_files(folder)
     known = set(read) | (indexed if indexed >= set(read) else set())
     return sorted({path.name for path in folder.glob("*.safetensors")} - known)
 
 
 def indexed_files(folder: Path) -> set[str]:
-    """Empty if the index is absent or broken."""
+    """Returns the files that the index names, or an empty set if the index is absent or malformed."""
     with suppress(StartupError, LookupError, TypeError, AttributeError):
         return set(read_object(folder / INDEX_FILE)["weight_map"].values())
     return set()
@@ -100,19 +102,19 @@ def unsupported(variant: str) -> StartupError:
 
 
 def check_quantization(settings: dict[str, Any] | None) -> None:
-    """Refuse a `quantization_config` whose weights cannot be converted to the inner layout."""
+    """Refuses a `quantization_config` whose weights cannot be converted to the internal layout."""
     try:
-        variant = _foreign_variant(settings) if settings else None
+        variant = _unsupported_variant(settings) if settings else None
     except (AttributeError, TypeError) as error:
         raise StartupError(f"The quantization_config is malformed ({error}). Download the model again.") from None
     if variant:
         raise unsupported(variant)
 
 
-def _foreign_variant(settings: dict[str, Any]) -> str | None:
+def _unsupported_variant(settings: dict[str, Any]) -> str | None:
     method, bits = settings.get("quant_method"), settings.get("bits", 4)
     if method == "compressed-tensors":
-        return _foreign_compression(settings)
+        return _unsupported_compression(settings)
     if method == "awq":
         version = (settings.get("version") or settings.get("format") or "gemm").lower()
         return None if (version, bits) == ("gemm", 4) else f"{bits}-bit AWQ in the {version} layout"
@@ -123,11 +125,11 @@ def _foreign_variant(settings: dict[str, Any]) -> str | None:
         return None if bits in (4, 8) and layout in ("gptq", "gptq_v2") else f"{bits}-bit GPTQ in the {layout} layout"
     if method == "fp8":
         kind = (settings.get("fmt") or "e4m3").upper()
-        return _foreign_blocks(settings.get("weight_block_size")) if kind.startswith("E4M3") else f"FP8 in {kind}"
+        return _unsupported_blocks(settings.get("weight_block_size")) if kind.startswith("E4M3") else f"FP8 in {kind}"
     return f"the method {method!r}"
 
 
-def _foreign_blocks(size: list[int] | None) -> str | None:
+def _unsupported_blocks(size: list[int] | None) -> str | None:
     return None if size in (None, [128, 128]) else f"FP8 in blocks of {size}"
 
 
@@ -135,7 +137,7 @@ def gptq_layout(settings: dict[str, Any]) -> str:
     return (settings.get("checkpoint_format") or settings.get("format") or "gptq").lower()
 
 
-def _foreign_compression(settings: dict[str, Any]) -> str | None:
+def _unsupported_compression(settings: dict[str, Any]) -> str | None:
     if settings.get("transform_config"):
         return "compressed-tensors transforms"
     if (sparsity := (settings.get("sparsity_config") or {}).get("format", "dense")) != "dense":
@@ -147,7 +149,7 @@ def _foreign_compression(settings: dict[str, Any]) -> str | None:
         if weights.get("type") == "float":
             if bits != 8:
                 return "compressed-tensors NVFP4" if "nvfp4" in str(layout) else f"compressed-tensors FP{bits}"
-            if variant := _foreign_blocks(weights.get("block_structure")):
+            if variant := _unsupported_blocks(weights.get("block_structure")):
                 return variant
             if layout not in ("float-quantized", "naive-quantized"):
                 return f"the compressed-tensors {layout} format"

@@ -46,11 +46,11 @@ RATE_LIMITED = 429
 
 
 class HubRefused(StartupError):
-    """The hub answered, and will not give the model."""
+    """The hub was reached, and refused access to the model."""
 
 
 class Access(NamedTuple):
-    """In place of what the hub's library takes from the environment."""
+    """Overrides for the cache folder and the token, which huggingface_hub otherwise takes from the environment."""
 
     cache_dir: Path | None = None
     token: str | None = None
@@ -62,13 +62,14 @@ USUAL = Access()
 def fetch(
     model: str, revision: str | None = None, weights: bool = True, tokenizer: bool = True, access: Access = USUAL
 ) -> Path:
-    """The folder of one revision of a model, with all that serving it needs. A cached model costs no request."""
+    """Returns the folder of one revision of a model, with all files for serving. A cached model makes no request."""
     if folder := _local(model):
         refuse_gguf(model, glob.glob("*", root_dir=folder) if weights else [])
         return folder
     folder = _snapshot(model, revision, access, ["config.json", MODELOPT_FILE], one_of=["config.json"])
     check_quantization(read_config(folder).quantization)
-    commit = folder.name  # a branch may move between two downloads
+    # Later downloads name the commit, since a branch may move between two of them.
+    commit = folder.name
     if tokenizer:
         fetch_tokenizer(model, commit, access)
     else:
@@ -76,13 +77,13 @@ def fetch(
     if weights:
         _snapshot(model, commit, access, [SINGLE_FILE, INDEX_FILE], one_of=[SINGLE_FILE, INDEX_FILE])
         _snapshot(model, commit, access, shard_files(folder))
-        # A cache that `AutoTokenizer` began has a listing only now, which shows what else it lacks.
+        # A cache that `AutoTokenizer` created has a file listing only from now on, which may show more missing files.
         _snapshot(model, commit, access, TEXT_FILES if tokenizer else ["generation_config.json"], ["config.json"])
     return folder
 
 
 def fetch_vision(model: str, folder: Path, weights: bool, access: Access = USUAL) -> None:
-    """Adds what images need to the folder that `fetch` gave, as far as the hub can be reached: text can do without."""
+    """Adds the vision files to the folder from `fetch`. A failure is ignored, since text can be served without them."""
     if _local(model) or not has_tower(raw_config(folder)):
         return
     with suppress(StartupError):
@@ -101,9 +102,9 @@ def fetch_tokenizer(name: str, revision: str | None, access: Access) -> Path:
 
 
 def fetch_adapter(name: str, access: Access, or_cached: bool = False) -> Path:
-    """A LoRA adapter as PEFT saves it, from a folder or from NAME[@REVISION] on the hub.
+    """Returns the folder of a PEFT LoRA adapter, given a local folder or NAME[@REVISION] on the hub.
 
-    The hub is asked where the revision points now. If that fails, `or_cached` lets the cached commit stand in.
+    The hub is asked where the revision points now. If that fails and `or_cached` is set, the cached commit is used.
     """
     path, files = os.path.expanduser(name), [ADAPTER_CONFIG, ADAPTER_WEIGHTS]
     remedy = f"Name the folder that holds {ADAPTER_CONFIG} and {ADAPTER_WEIGHTS}."
@@ -135,11 +136,12 @@ def fetch_adapter(name: str, access: Access, or_cached: bool = False) -> Path:
 
 
 def _local(model: str) -> Path | None:
-    """None for a name on the hub."""
+    """Returns the local folder that `model` names, or None if it is a hub name."""
     path = os.path.expanduser(model)
     if os.path.isdir(path):
         return Path(path).resolve()
-    refuse_gguf(model, [re.sub(r"(?i)gguf:\w+$", "x.gguf", model)])  # llama.cpp's form: maker/model-GGUF:Q4_K_M
+    # This also recognises llama.cpp's form of a name, such as maker/model-GGUF:Q4_K_M.
+    refuse_gguf(model, [re.sub(r"(?i)gguf:\w+$", "x.gguf", model)])
     if os.path.exists(path):
         raise StartupError(f"{model} is a file. Name the folder that holds config.json and the safetensors weights.")
     if not HUB_NAME.fullmatch(model):
@@ -155,14 +157,15 @@ def _snapshot(
     one_of: Sequence[str] = (),
     refresh: bool = False,
 ) -> Path:
-    """Bring those of `files` that the model has into the cache. With `refresh`, the hub is asked even if they are."""
+    """Downloads those of `files` that the model has. With `refresh`, the hub is asked even if they are cached."""
     if not refresh and (folder := _cached(model, revision, access, files, one_of)):
         return folder
     try:
         folder = _download(model, revision, access, files)
     except StartupError:
         raise
-    except Exception as error:  # the HTTP and Xet clients share no base class
+    # The HTTP and Xet clients' exceptions share no base class.
+    except Exception as error:
         raise _explain(error, model, revision, access) from None
     if missing := _lacking(folder, files, one_of):
         raise StartupError(
@@ -174,20 +177,17 @@ def _snapshot(
 def _cached(
     model: str, revision: str | None, access: Access, files: Sequence[str], one_of: Sequence[str] = ()
 ) -> Path | None:
-    """None unless the cache has those of `files` that the model has.
+    """Returns the cached folder if it has those of `files` that the model has, and otherwise None.
 
-    The hub's library knows from its cached listing what is missing. Older caches have no listing, so the files must
-    also be there: all of them, or else `one_of`.
+    huggingface_hub finds missing files from its cached listing. Older caches have no listing, so the folder is also
+    checked for all of `files`, or for any of `one_of` if that is given.
     """
     from huggingface_hub import snapshot_download
 
     with suppress(OSError, ValueError):
-        patterns = [glob.escape(file) for file in files]
-        folder = Path(
-            snapshot_download(
-                model, revision=revision, allow_patterns=patterns, local_files_only=True, **access._asdict()
-            )
-        )
+        patterns, options = [glob.escape(file) for file in files], access._asdict()
+        cached = snapshot_download(model, revision=revision, allow_patterns=patterns, local_files_only=True, **options)
+        folder = Path(cached)
         if not _lacking(folder, files, one_of):
             return folder
     return None
@@ -199,14 +199,16 @@ def _lacking(folder: Path, files: Sequence[str], one_of: Sequence[str]) -> list[
 
 
 def _download(model: str, revision: str | None, access: Access, files: Sequence[str]) -> Path:
-    """A file at a time, in this thread, so that a signal ends the download at once and the partial file is removed.
+    """Downloads one file at a time in this thread, so that a signal ends it at once and removes the partial file.
 
-    `snapshot_download` would wait for its threads. Xet still fetches a file's parts side by side.
+    `snapshot_download` would wait for its threads. Xet still fetches a file's parts in parallel.
     """
     from huggingface_hub import constants, hf_hub_download, snapshot_download, utils
 
     utils.validate_repo_id(model)
-    # The library's own look-ups do not wait out a rate limit, and hide it if a part of the model is cached.
+    # No look-up in the library both waits out a rate limit and fails at once without a network. `model_info` does not
+    # retry, `list_repo_files` also retries connection errors, and `snapshot_download` falls back to the cache in
+    # silence.
     url = f"{constants.ENDPOINT}/api/models/{model}/revision/{quote(revision or 'main', safe='')}"
     headers, timeout = utils.build_hf_headers(token=access.token), constants.HF_HUB_ETAG_TIMEOUT
     reply = utils.http_backoff(
@@ -216,8 +218,9 @@ def _download(model: str, revision: str | None, access: Access, files: Sequence[
     offered = {entry["rfilename"] for entry in reply.json()["siblings"]}
     refuse_gguf(model, offered)
 
-    logging.getLogger("huggingface_hub._snapshot_download").setLevel("ERROR")  # it warns that no file is asked for
-    with utils.disable_progress_bars():  # this only keeps the branch's commit and its listing
+    # The call below downloads no file, and the library warns about that. It only caches the commit and its listing.
+    logging.getLogger("huggingface_hub._snapshot_download").setLevel("ERROR")
+    with utils.disable_progress_bars():
         folder = Path(snapshot_download(model, revision=revision, allow_patterns=[], **access._asdict()))
     for file in files:
         if file in offered:
@@ -245,7 +248,8 @@ def _explain(error: BaseException, model: str, revision: str | None, access: Acc
         if isinstance(cause, errors.GatedRepoError):
             return HubRefused(f"{model} is gated. Accept its terms on the hub, and set HF_TOKEN.")
         status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None
-        if status == RATE_LIMITED or "429 Too Many Requests" in str(cause):  # Xet gives only words
+        # Xet reports a status code only in its message.
+        if status == RATE_LIMITED or "429 Too Many Requests" in str(cause):
             return StartupError(
                 f"The hub limits the rate of this machine's requests (HTTP 429), so {model} cannot be downloaded now. "
                 "Try again in some minutes, or set HF_TOKEN, which raises the limit."

@@ -1,4 +1,4 @@
-"""Tells one set of weights from another, so that changed files are never taken for those that were loaded."""
+"""Identifies a set of weights, so that changed files are never mistaken for those that were loaded."""
 
 import hashlib
 import re
@@ -19,7 +19,7 @@ def adapter_digest(folder: str | Path) -> str:
 
 
 def checkpoint_identity(folder: str | Path) -> str:
-    """Gives the hub commit, or else a hash of the files' sizes and times: a checkpoint is too large to read twice."""
+    """Returns the hub commit, or else a hash of the files' sizes and times. A checkpoint is too large to read twice."""
     folder = Path(folder)
     if folder.parent.name == "snapshots" and COMMIT.fullmatch(folder.name):
         return folder.name
@@ -28,6 +28,7 @@ def checkpoint_identity(folder: str | Path) -> str:
         try:
             stat = (folder / name).stat()
         except (OSError, ValueError):
-            continue  # the loader reports a file that it needs and cannot read
+            # The loader reports a file that it needs and cannot read.
+            continue
         digest.update(repr((name, stat.st_size, stat.st_mtime_ns)).encode())
     return digest.hexdigest()

@@ -1,10 +1,11 @@
-"""What other quantisers write in a `quantization_config`, as the GPTQ or AWQ that it stands for, or refused by name."""
+"""Translates other tools' `quantization_config` to the equivalent GPTQ or AWQ one, or refuses it by name."""
 
 from typing import Any
 
 from pagemill.engine.checkpoint.files import unsupported
 
-ROTATIONS = ("rotation", "rotation_config", "spinquant_config")  # GPTQModel's key, and AutoRound's two
+# The first key is GPTQModel's, and the other two are AutoRound's.
+ROTATIONS = ("rotation", "rotation_config", "spinquant_config")
 AWQ = {"quant_method": "awq", "version": "gemm"}
 GPTQ_V1, GPTQ_V2 = ({"quant_method": "gptq", "checkpoint_format": layout} for layout in ("gptq", "gptq_v2"))
 AUTO_ROUND_PACKINGS = {
@@ -35,7 +36,8 @@ def translated(settings: dict[str, Any] | None) -> dict[str, Any] | None:
 
 
 def _auto_round(settings: dict[str, Any]) -> dict[str, Any]:
-    for given in (settings, *(settings.get("extra_config") or {}).values()):  # the second are exceptions, by module
+    # `extra_config` holds overrides for single modules.
+    for given in (settings, *(settings.get("extra_config") or {}).values()):
         scheme: dict[str, Any] = {"bits": 4, "data_type": "int"} | settings | given
         if scheme["bits"] < 16 and (scheme["bits"] not in (4, 8) or not scheme["data_type"].startswith("int")):
             raise unsupported(f"AutoRound's {scheme['bits']}-bit {scheme['data_type'].replace('nv_fp', 'NVFP4')}")

@@ -1,4 +1,4 @@
-"""A checkpoint's tokenizer, and the bytes behind each token. The server reads text with it, and grammars walk it."""
+"""Loads a checkpoint's tokenizer, and maps tokens to bytes. Both the server and the grammar processes use it."""
 
 import json
 import re
@@ -26,7 +26,7 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 def read_tokenizer(folder: Path) -> Tokenizer | None:
-    """None if the folder holds no tokenizer in any form."""
+    """Returns None if the folder holds no tokenizer in any form."""
     path = folder / "tokenizer.json"
     if not path.exists() and not any((folder / name).exists() for name in _OLDER_FORMS):
         return None
@@ -36,7 +36,8 @@ def read_tokenizer(folder: Path) -> Tokenizer | None:
         tokenizer = Tokenizer.from_str(decoded(source))
         if pattern:
             _restore_split(tokenizer, pattern)
-    except Exception as error:  # tokenizers raises nothing narrower
+    # tokenizers raises plain Exception.
+    except Exception as error:
         raise StartupError(f"The tokenizer in {folder} cannot be read ({error}). Download the model again.") from None
     tokenizer.no_padding()
     tokenizer.no_truncation()
@@ -44,7 +45,7 @@ def read_tokenizer(folder: Path) -> Tokenizer | None:
 
 
 def _restore_split(tokenizer: Tokenizer, pattern: str) -> None:
-    """Some releases of transformers save Qwen2's pattern in its place, which cuts Hindi and Thai at each vowel sign."""
+    """Restores the split pattern where transformers saved Qwen2's, which splits Hindi and Thai at each vowel sign."""
     steps, marks = tokenizer.pre_tokenizer, r"\p{M}"
     if isinstance(steps, pre_tokenizers.Sequence) and marks in pattern:
         saved = json.loads(steps[0].__getstate__()).get("pattern", {}).get("Regex")
@@ -53,7 +54,7 @@ def _restore_split(tokenizer: Tokenizer, pattern: str) -> None:
 
 
 def _convert(folder: Path) -> bytes:
-    """Runs in a process of its own, because transformers imports torch."""
+    """Converts an older tokenizer to tokenizer.json. It runs in a subprocess, because transformers imports torch."""
     done = subprocess.run([sys.executable, "-c", _CONVERT, str(folder)], capture_output=True, stdin=subprocess.DEVNULL)
     if done.returncode:
         raise ValueError(done.stderr.decode(errors="replace").strip().rpartition("\n")[2])
@@ -61,7 +62,7 @@ def _convert(folder: Path) -> bytes:
 
 
 def byte_reader(tokenizer: Tokenizer) -> Callable[[int], bytes]:
-    """Gives a token's exact bytes, which may be part of a character. An id with no token has none."""
+    """Returns a function from a token id to its bytes, which may be part of a character. An unused id gives b""."""
     added = tokenizer.get_added_tokens_decoder()
     byte_level = tokenizer.decoder is not None and tokenizer.decoder.decode(["a", "Ġ", "b"]) == "a b"
 

@@ -1,7 +1,7 @@
-"""An executor with a runner on every rank. Rank 0 sends the others each message before it acts on it.
+"""An executor with a runner on every rank. Rank 0 sends each message to the other ranks before acting on it.
 
-Every rank samples, and then takes rank 0's tokens. So ranks cannot drift apart, whatever their cards and kernels, and
-a grammar's masks never leave rank 0.
+Every rank samples, and then takes rank 0's tokens. So ranks cannot diverge, even with different GPUs and kernels, and a
+grammar's masks never leave rank 0.
 """
 
 import gc

@@ -1,7 +1,7 @@
 """The collectives, through torch.distributed: NCCL between GPUs, and gloo on a CPU.
 
-Each is a synchronous operation in torch's sense. NCCL queues it on the current stream, like any kernel: the host does
-not wait, and a CUDA graph captures it. docs/parallel.md lists what capture demands.
+Each is a synchronous operation in torch's sense. NCCL queues it on the current stream like any kernel, so the host does
+not wait, and a CUDA graph can capture it. docs/parallel.md lists the requirements for capture.
 """
 
 import os
@@ -20,37 +20,42 @@ from pagemill.engine.errors import StartupError
 from pagemill.engine.models.shard import Shard
 from pagemill.engine.models.tp_group import T
 
-TIMEOUT = timedelta(minutes=10)  # of a collective outside a graph; at start, one may wait while another rank compiles
+# This limits a collective outside a graph. It is long, because at startup one rank may wait while another compiles.
+TIMEOUT = timedelta(minutes=10)
 FIRST_TIMEOUT = timedelta(seconds=60)
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # renamed in torch 2.13
+# torch 2.13 renamed this function.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 
 
 class Group(ShardedGroup):
-    """`links` go from rank 0 to each worker, or from a worker to rank 0."""
+    """On rank 0, `links` has a connection to each worker. On a worker, it has one connection to rank 0."""
 
     def __init__(self, shard: Shard, links: list[Connection], device_type: str, deterministic: bool) -> None:
         super().__init__(shard)
         self.links = links
         self.device = torch.device("cuda", shard.rank) if device_type == "cuda" else torch.device("cpu")
-        # An all-reduce's order of summing depends on the size of the batch, which matters from three terms.
+        # An all-reduce's order of summation depends on the batch size, which changes the result from three ranks up.
         self._in_order = deterministic and shard.size > 2
 
     def connect(self, store: dist.Store) -> None:
-        """The communicator is made here, and used once, since a capture can do neither."""
+        """Creates the communicator and uses it once, since neither can first happen inside a graph capture."""
         on_gpu, rank, size = self.device.type == "cuda", self.shard.rank, self.shard.size
         if on_gpu:
             torch.cuda.set_device(self.device)
-        self.each(None)  # a link shows that a rank has died; the store would go on waiting for it
+        # This barrier fails if a rank has died. The store's rendezvous would keep waiting for it.
+        self.each(None)
         try:
             with environment(LOOPBACK):
                 backend, device = ("nccl", self.device) if on_gpu else ("gloo", None)
                 dist.init_process_group(backend, None, TIMEOUT, size, rank, store, device_id=device)
                 dist.all_reduce(torch.ones(1, device=self.device), async_op=True).wait(FIRST_TIMEOUT)
         except RuntimeError as error:
-            hint = " NCCL_DEBUG=INFO shows why. Try NCCL_P2P_DISABLE=1, and give a container --shm-size 1g." * on_gpu
             reason = str(error).strip().partition("\n")[0].rstrip(".")
-            raise StartupError(f"The ranks cannot reach each other ({reason}).{hint}") from None
+            message = f"The ranks cannot reach each other ({reason})."
+            if on_gpu:
+                message += " NCCL_DEBUG=INFO shows why. Try NCCL_P2P_DISABLE=1, and give a container --shm-size 1g."
+            raise StartupError(message) from None
 
     def all_reduce(self, x: Tensor) -> Tensor:
         if self._in_order:
@@ -84,7 +89,7 @@ class Group(ShardedGroup):
 
 @contextmanager
 def environment(variables: dict[str, str]) -> Iterator[None]:
-    """Rank 0 may be somebody's own program, which gets its variables back."""
+    """Sets environment variables and restores them afterwards, since rank 0 may run inside a user's own program."""
     before = {name: os.environ[name] for name in variables if name in os.environ}
     os.environ.update(variables)
     try:

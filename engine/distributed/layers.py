@@ -1,7 +1,7 @@
-"""Joins one rank's share of a model to the others: an all-reduce after the embedding, and one after each block.
+"""Connects one rank's shard to the others, with an all-reduce after the embedding and one after each block.
 
-The residual stream is whole, and the same on every rank. A block's result is summed before it is added to the stream,
-since a product that added it by itself would count the residual once for each rank.
+Every rank has the same, complete residual. A block's output is all-reduced before it is added to the residual, since a
+GEMM with a fused addition would count the residual once for each rank.
 """
 
 from dataclasses import dataclass, replace
@@ -44,7 +44,7 @@ class ShardedGroup(TpGroup):
 
 @dataclass(frozen=True)
 class SummedLinear(Linear):
-    """x += sum over ranks of W_rank y_rank: a projection back into the stream, of which each rank has some columns."""
+    """x += sum over ranks of W_rank y_rank. This is an output projection of which each rank has some columns."""
 
     own: Linear
     tp_group: TpGroup

@@ -1,4 +1,4 @@
-"""Adapters over several ranks. Rank 0 reads each one, and sends every worker its share when it takes a slot."""
+"""LoRA over several ranks. Rank 0 reads each adapter, and sends every worker its shard when it gets a slot."""
 
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from pagemill.engine.weights.layout import rows_of
 
 
 class Put(NamedTuple):
-    """A worker does it between its steps' launches, so it is done before the first step that uses the slot."""
+    """Tells a worker to fill a slot. Messages are handled in order, so it is filled before a step uses it."""
 
     slot: int
     factors: Factors
@@ -39,7 +39,7 @@ class ShardedLoraSlots:
 
 
 def shard_of(factors: Factors, config: ModelConfig, shard: Shard) -> Factors:
-    """B is cut where a projection is cut by rows, and A where by columns. B A x then adds no collective."""
+    """Splits B for a projection that is split by rows, and A for one split by columns, so LoRA adds no collective."""
     own = []
     for (a, b), target in zip(factors, targets_of(config), strict=True):
         spec = config.blocks[target.block]

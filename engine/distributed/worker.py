@@ -1,4 +1,4 @@
-"""The process of a rank other than 0. It runs what rank 0 sends it, and ends with rank 0."""
+"""The process of a rank other than 0. It runs what rank 0 sends it, and exits when rank 0 does."""
 
 import os
 import sys
@@ -29,11 +29,13 @@ def main() -> None:
     except StartupError as error:
         cause = f"Rank {shard.rank}: {error}"
     except Exception as error:
-        time.sleep(1)  # if another rank has died, rank 0 kills this one meanwhile, and reports the first cause alone
+        # If another rank died first, rank 0 kills this one during the sleep, and reports only the first cause.
+        time.sleep(1)
         traceback.print_exc()
         cause = f"Rank {shard.rank} failed with the {type(error).__name__} above."
     store.set(f"failure of rank {shard.rank}", cause)
-    os._exit(1)  # an orderly exit would wait for the other ranks
+    # A normal exit would wait for the other ranks.
+    os._exit(1)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Rank 0's end of the worker processes: it starts them, sends them messages, and ends them all when one is lost."""
+"""Rank 0's handle on the worker processes. It starts them, sends them messages, and ends all if one is lost."""
 
 import os
 import pickle
@@ -21,21 +21,23 @@ from pagemill.engine.models.shard import Shard
 from pagemill.engine.models.tp_group import T
 
 COMMAND = [sys.executable, "-P", "-m", "pagemill.engine.distributed.worker"]
-EXIT_SECONDS = 2.0  # that a worker may take to end, once rank 0 has seen its connection break
+# After a worker's connection breaks, rank 0 waits this long for it to exit, in order to report the cause.
+EXIT_SECONDS = 2.0
 OnLost = Callable[[str], object]
 
 
 class RankLost(StartupError):
-    """At any time, and like a failed start it is one line with the cause."""
+    """A rank has died, at startup or later. As with a failed start, the message is one line with the cause."""
 
 
 class Workers:
-    """`on_lost` is called from another thread, since this one may be waiting for a collective that will never end."""
+    """`on_lost` is called from another thread, since the caller's may be stuck in a collective that never ends."""
 
     def __init__(self, size: int, device_type: str, deterministic: bool = False, on_lost: OnLost | None = None) -> None:
         check_machine(size, device_type)
         self._on_lost, self._owner = on_lost or (lambda cause: self._abort()), os.getpid()
-        self.graphs: list[dict[Any, Any]] = []  # that hold collectives. NCCL cannot end until they are gone
+        # These hold the graphs that contain collectives. NCCL cannot shut down until they are freed.
+        self.graphs: list[dict[Any, Any]] = []
         self._sending, self._ending, self._ended = threading.Lock(), threading.Lock(), threading.Event()
         self._cause: str | None = None
         self._store = dist.FileStore(path := _nameless_file())
@@ -58,13 +60,13 @@ class Workers:
         self.close()
 
     def run(self, work: Callable[..., T], *args: Any) -> T:
-        """`work(group, *args)` on every rank."""
+        """Runs `work(group, *args)` on every rank, and returns rank 0's result."""
         with self.watched():
             self.send((work, args))
             return work(self.group, *args)
 
     def send(self, message: object, rank: int | None = None) -> None:
-        """To that worker, or to all. Any thread may call this."""
+        """Sends to one worker, or to all if `rank` is None. Any thread may call this."""
         data = pickle.dumps(message)
         with self._sending:
             for link in self.group.links if rank is None else [self.group.links[rank - 1]]:
@@ -72,7 +74,7 @@ class Workers:
 
     @contextmanager
     def watched(self) -> Iterator[None]:
-        """Round anything that ranks do together. If rank 0 leaves it halfway, they can never be in step again."""
+        """Wraps work that all ranks do together. If rank 0 fails partway, they are out of sync, so all are ended."""
         self.check()
         try:
             yield
@@ -87,11 +89,13 @@ class Workers:
             raise RankLost(self._cause)
 
     def close(self) -> None:
-        if os.getpid() != self._owner:  # a fork of the program that uses `LLM`
+        # A fork of the program that uses `LLM` must not end its parent's workers.
+        if os.getpid() != self._owner:
             return
         self._end("The ranks have been closed.")
         if dist.is_initialized():
-            self._abort()  # an orderly end would wait for the other ranks
+            # A normal shutdown would wait for the other ranks.
+            self._abort()
             dist.destroy_process_group()
 
     def _abort(self) -> None:
@@ -102,7 +106,7 @@ class Workers:
             group.abort()
 
     def _spawn(self, rank: int) -> Connection:
-        """From a thread that lasts as long as the worker, which dies with the thread that made it."""
+        """Starts a worker from a thread that outlives it, because a worker is killed when its parent thread exits."""
         spawned = Future[EngineProcess]()
 
         def attend() -> None:
@@ -121,7 +125,7 @@ class Workers:
         return Connection(self._processes[-1].channel.detach())
 
     def _end(self, cause: str) -> bool:
-        """Whether this was the first cause."""
+        """Kills the workers. Returns False if they had already been ended for another cause."""
         with self._ending:
             if self._cause:
                 return False
@@ -147,7 +151,7 @@ def check_machine(size: int, device_type: str) -> None:
 
 
 def _nameless_file() -> str:
-    """A path that only this user can open, and that leaves nothing behind. It stays open: a store may outlive us."""
+    """Returns a private path to an unlinked file. The file is never closed, since a store may still be using it."""
     descriptor, name = tempfile.mkstemp()
     os.unlink(name)
     return f"/proc/{os.getpid()}/fd/{descriptor}"

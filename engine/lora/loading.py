@@ -1,4 +1,4 @@
-"""Reads a LoRA adapter as PEFT saves it. All of it is used, or it is refused by name: none may serve the base model."""
+"""Reads a LoRA adapter as PEFT saves it. Any tensor or setting that would be ignored is refused by name instead."""
 
 import json
 import re
@@ -20,8 +20,8 @@ from pagemill.engine.options import Adapter, EngineOptions
 from pagemill.engine.sizing import ADAPTER_SLOTS
 
 TENSOR = re.compile(r"(?:base_model\.model\.)?(.*)\.lora_([AB])\.weight")
-# Settings that change the arithmetic. PEFT names each new variant `use_*`.
-FOREIGN = re.compile(
+# These settings change the arithmetic, and are not supported. PEFT names each new variant `use_*`.
+UNSUPPORTED = re.compile(
     r"use_(?!rslora).*|lora_bias|modules_to_save|layer_replication|target_parameters|trainable_token_indices"
     r"|alora_invocation_tokens|arrow_config|kasa_config"
 )
@@ -30,7 +30,7 @@ HARMLESS_INITS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mic
 
 
 class Pair(NamedTuple):
-    """A module's two tensors in the file."""
+    """The names of a module's A and B tensors in the file, with their rank and scale."""
 
     a: str
     b: str
@@ -47,7 +47,7 @@ def make_slots(
 
 
 def greatest_rank(folder: str, targets: list[Target]) -> int:
-    """Checks all that can be known without reading the weights."""
+    """Returns an adapter's largest rank, after every check that does not need its weights."""
     with _opened(folder, targets) as (_, pairs):
         return max(pair.rank for pair in pairs.values())
 
@@ -55,7 +55,7 @@ def greatest_rank(folder: str, targets: list[Target]) -> int:
 def read_adapter(
     adapter: Adapter, targets: list[Target], most_rank: int, dtype: torch.dtype, on_progress: Callable[[], None]
 ) -> tuple[Factors, str]:
-    """Gives the factors on the host, with the scale in B, and the digest of the files."""
+    """Returns the factors on the host, with the scale folded into B, and the digest of the files."""
     factors = []
     with _opened(adapter.folder, targets) as (file, pairs):
         if (rank := max(pair.rank for pair in pairs.values())) > most_rank:
@@ -72,7 +72,8 @@ def read_adapter(
                         raise ValueError(f"{module} has values that are not finite in {dtype}")
             factors.append((a.flatten(0, 1), b))
             on_progress()
-        digest = adapter_digest(adapter.folder)  # taken last, so that it also shows a change during the read
+        # The digest is taken last, so that it also detects a change during the read.
+        digest = adapter_digest(adapter.folder)
         if adapter.digest not in (None, digest):
             raise ValueError("its files have changed since it was loaded. Load it again")
     return factors, digest
@@ -83,7 +84,7 @@ def _opened(folder: str, targets: list[Target]) -> Iterator[tuple[Any, dict[str,
     try:
         settings = json.loads(Path(folder, ADAPTER_CONFIG).read_bytes())
         _check_settings(settings)
-        # Not mapped: a trainer that rewrites the file meanwhile would end the engine with a bus error.
+        # The file is not memory-mapped, because a trainer that rewrote it would crash the engine with SIGBUS.
         with safe_open(Path(folder, ADAPTER_WEIGHTS), "pt", backend="pread") as file:
             yield file, _pairs(file, settings, targets)
     except (OSError, ValueError, TypeError, AttributeError, re.error, SafetensorError) as error:
@@ -93,9 +94,11 @@ def _opened(folder: str, targets: list[Target]) -> Iterator[tuple[Any, dict[str,
 def _check_settings(settings: dict[str, Any]) -> None:
     if settings.get("peft_type", "LORA") != "LORA":
         raise ValueError(f"its peft_type is {settings['peft_type']}, and only LORA is supported")
-    foreign = [key for key, value in settings.items() if value and FOREIGN.fullmatch(key)]
-    if foreign := foreign + ["bias"] * (settings.get("bias", "none") != "none"):
-        raise ValueError(f"{', '.join(foreign)} is not supported. Merge it into the model, and serve that")
+    unsupported = [key for key, value in settings.items() if value and UNSUPPORTED.fullmatch(key)]
+    if settings.get("bias", "none") != "none":
+        unsupported.append("bias")
+    if unsupported:
+        raise ValueError(f"{', '.join(unsupported)} is not supported. Merge it into the model, and serve that")
     if str(init := settings.get("init_lora_weights")).lower() not in HARMLESS_INITS:
         raise ValueError(
             f"init_lora_weights={init} may have changed the base model's weights. Have PEFT convert it to plain LoRA"
@@ -111,7 +114,7 @@ def _pairs(file: Any, settings: dict[str, Any], targets: list[Target]) -> dict[s
         a, b = (f"{name[: match.start(2)]}{side}.weight" for side in "AB")
         if missing := {a, b} - names:
             raise ValueError(f"it lacks {missing.pop()}")
-        # `all-linear` also adapts the vision tower, which training on text leaves at zero.
+        # `all-linear` also adapts the vision tower, but training on text leaves those B matrices at zero.
         if name == b or ("visual." in name and not file.get_tensor(b).any()):
             continue
         if (module := text_name(match[1]) or "") not in shapes or module in pairs:
@@ -123,16 +126,15 @@ def _pairs(file: Any, settings: dict[str, Any], targets: list[Target]) -> dict[s
         rank = found[0][0] if found[0] else 0
         if not rank or found != [[rank, columns], [rows, rank]]:
             raise ValueError(f"{match[1]} has the shapes {found}, and this model's projection is {rows} by {columns}")
-        pairs[module] = Pair(
-            a, b, rank, _alpha(settings, match[1]) / rank ** (0.5 if settings.get("use_rslora") else 1)
-        )
+        divisor = rank**0.5 if settings.get("use_rslora") else rank
+        pairs[module] = Pair(a, b, rank, _alpha(settings, match[1]) / divisor)
     if not pairs:
         raise ValueError("it adapts no projection")
     return pairs
 
 
 def _alpha(settings: dict[str, Any], module: str) -> float:
-    """A pattern is a regular expression for the end of a module's name, and the first that matches counts."""
+    """Returns a module's alpha. The first regular expression in `alpha_pattern` that matches its name's end wins."""
     for pattern, alpha in (settings.get("alpha_pattern") or {}).items():
         if re.fullmatch(rf"(.*\.)?({pattern})", module):
             return alpha

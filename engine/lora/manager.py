@@ -1,9 +1,9 @@
-"""Which adapters are in the model's slots. A request waits here, ahead of the scheduler, until its own is.
+"""Decides which adapters are in the LoRA slots. A request waits here, before the scheduler, until its adapter is.
 
-An adapter keeps its slot for as long as the scheduler has a sequence of it. Adapters that need a slot claim the least
-used, in the order of their requests' priorities. Later requests for the slot's owner then wait too, unless their
-priority is higher. An adapter that has waited too long goes first, so nobody starves.
-Files are read and slots are copied in threads.
+An adapter keeps its slot while the scheduler has any of its sequences. Waiting adapters claim the least used slots, in
+the order of their requests' priorities. New requests for a claimed slot's owner then wait too, unless their priority is
+higher. An adapter that has waited too long goes first, so none starves. Files are read, and slots are filled, in
+background threads.
 """
 
 import math
@@ -26,184 +26,197 @@ from pagemill.scheduler.waiting import PATIENCE_SECONDS
 
 
 @dataclass(eq=False)
-class Known:
+class AdapterState:
+    """The state of one adapter that is loaded or loading."""
+
     read: Future[None] = field(init=False)
     digest: str = ""
-    factors: Factors | None = None  # None while a slot has the only copy
-    slot: "Slot | None" = None  # that it has, or has claimed
-    held: dict[int, list[EngineSequence]] = field(default_factory=dict)  # the choices of each request that waits
-    users: set[EngineSequence] = field(default_factory=set)  # sequences that the scheduler has
-    live: set[EngineSequence] = field(default_factory=set)  # These keep it in memory: all that have not ended.
+    factors: Factors | None = None  # This is None while a slot has the only copy.
+    slot: "Slot | None" = None  # This is the slot that the adapter owns or has claimed.
+    # This maps the id of each request that waits for a slot to its sequences.
+    held: dict[int, list[EngineSequence]] = field(default_factory=dict)
+    users: set[EngineSequence] = field(default_factory=set)  # These sequences are in the scheduler.
+    live: set[EngineSequence] = field(default_factory=set)  # These unfinished sequences keep the adapter in memory.
     last_use: int = 0
 
     @property
     def priority(self) -> float:
-        """That of its most urgent request that waits. Lower runs first."""
+        """The priority of the adapter's most urgent waiting request. Lower runs first."""
         return min((choices[0].priority for choices in self.held.values()), default=math.inf)
 
 
 @dataclass(eq=False)
 class Slot:
     index: int
-    owner: Known | None = None
-    heir: Known | None = None
-    copy: Future[None] | None = None  # of the owner into it, until the owner's requests have been let through
+    owner: AdapterState | None = None
+    # This adapter has claimed the slot, and gets it when the owner's running sequences have ended.
+    claimant: AdapterState | None = None
+    # This is the copy of the owner's weights into the slot. It is cleared when the owner's requests are released.
+    copy: Future[None] | None = None
 
 
 class LoraManager:
     def __init__(self, lora_slots: SlotStore, first: tuple[Adapter, ...]) -> None:
         self._lora_slots = lora_slots
         self._slots = [Slot(index) for index in range(lora_slots.slots)]
-        self._known: dict[int, Known] = {}
+        self._adapters: dict[int, AdapterState] = {}
         self._unloaded: set[int] = set()
-        self._waiting: dict[int, Known] = {}  # those with held requests, in the order of their oldest
-        self._oldest: Known | None = None  # the first in `_waiting`
-        self._oldest_since = 0.0  # when it became the first
-        self._overdue: Known | None = None  # the same adapter, once it has been the first for too long
-        self._heartbeats: dict[str, float] = {}  # When the read and the copy that are running last made progress.
+        # These adapters have waiting requests. They are ordered by their oldest request.
+        self._waiting: dict[int, AdapterState] = {}
+        # `_oldest` is the first adapter in `_waiting`, and has been since `_oldest_since`.
+        self._oldest: AdapterState | None = None
+        self._oldest_since = 0.0
+        # This is `_oldest` once it has been the first for PATIENCE_SECONDS.
+        self._overdue: AdapterState | None = None
+        # This holds the time when the running read, and the running copy, last made progress.
+        self._heartbeats: dict[str, float] = {}
         self._clock = count(1)
         self._reader, self._copier = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self._stream = torch.cuda.Stream(lora_slots.device) if lora_slots.device.type == "cuda" else None
         for index, adapter in enumerate(first):
             self.load(adapter).result()
             if index < lora_slots.slots:
-                known = self._known[adapter.id]
-                self._swap(index, None, known, len(first) > lora_slots.slots, self._mark())
-                known.slot, self._slots[index].owner = self._slots[index], known
+                state = self._adapters[adapter.id]
+                self._swap(index, None, state, len(first) > lora_slots.slots, self._mark())
+                state.slot, self._slots[index].owner = self._slots[index], state
 
     def __bool__(self) -> bool:
         return bool(self._waiting)
 
     @property
     def held(self) -> int:
-        return sum(len(known.held) for known in self._waiting.values())
+        return sum(len(state.held) for state in self._waiting.values())
 
     @property
     def stalled_seconds(self) -> float:
-        """How long a read or a copy has gone without progress. Steps go on meanwhile, so they do not show a hang."""
+        """The seconds that a read or a copy has gone without progress. Steps go on, so only this shows a hang."""
         now = time.monotonic()
         return now - min(self._heartbeats.copy().values(), default=now)
 
     def load(self, adapter: Adapter) -> Future[None]:
-        """Into host memory. The future raises a StartupError for an adapter that is refused."""
+        """Starts reading an adapter into host memory. The future raises a StartupError if the adapter is refused."""
 
         def read() -> None:
-            lora_slots = self._lora_slots
+            store = self._lora_slots
             with self._watched("read") as beat:
-                known.factors, known.digest = read_adapter(
-                    adapter, lora_slots.targets, lora_slots.rank, lora_slots.dtype, beat
-                )
+                state.factors, state.digest = read_adapter(adapter, store.targets, store.rank, store.dtype, beat)
 
-        if adapter.id not in self._known:
-            known = self._known[adapter.id] = Known()
-            known.read = self._reader.submit(read)
-        return self._known[adapter.id].read
+        if adapter.id not in self._adapters:
+            state = self._adapters[adapter.id] = AdapterState()
+            state.read = self._reader.submit(read)
+        return self._adapters[adapter.id].read
 
     def unload(self, id: int) -> None:
-        """Its requests are still served. For one that is yet to arrive, the files are read again."""
+        """Forgets an adapter once its requests have ended. A request that arrives later reads the files again."""
         self._unloaded.add(id)
-        self._tidy(id)
+        self._forget_if_unused(id)
 
     def enter(self, sequences: list[EngineSequence]) -> None:
-        """A request has arrived. Its adapter stays in memory from now on, even while its grammar compiles."""
+        """Registers a new request. Its adapter stays in memory from now on, even while its grammar compiles."""
         adapter = sequences[0].request.adapter
         assert adapter is not None
-        self.load(adapter)  # an engine that replaces a lost one meets its adapters here
-        self._known[adapter.id].live.update(sequences)
+        # After an engine restart, this is where adapters that were loaded at run time are read again.
+        self.load(adapter)
+        self._adapters[adapter.id].live.update(sequences)
 
     def hold(self, sequences: list[EngineSequence]) -> None:
-        """A request that has entered now lacks only a slot."""
+        """Queues a request that has been registered with `enter`, and now needs only a LoRA slot."""
         request = sequences[0].request
         assert request.adapter is not None
-        known = self._waiting[request.adapter.id] = self._known[request.adapter.id]
-        known.held[request.id] = sequences
+        state = self._waiting[request.adapter.id] = self._adapters[request.adapter.id]
+        state.held[request.id] = sequences
 
     def leave(self, sequence: EngineSequence) -> None:
-        """It has ended, wherever it was."""
+        """Removes a finished sequence, whether it was waiting or running."""
         request = sequence.request
-        if request.adapter and (known := self._known.get(request.adapter.id)):
-            known.live.discard(sequence)
-            known.users.discard(sequence)
-            if all(each.finish for each in known.held.get(request.id, ())):
-                known.held.pop(request.id, None)
-            self._tidy(request.adapter.id)
+        if request.adapter and (state := self._adapters.get(request.adapter.id)):
+            state.live.discard(sequence)
+            state.users.discard(sequence)
+            if all(each.finish for each in state.held.get(request.id, ())):
+                state.held.pop(request.id, None)
+            self._forget_if_unused(request.adapter.id)
 
     def take(self) -> tuple[list[list[EngineSequence]], list[Output]]:
-        """The choices of each request that can run now, and the errors of those that never will."""
+        """Returns the sequences of each request that can run now, and errors for those with an unreadable adapter."""
         ready, outputs = [], []
         self._find_overdue()
-        for id, known in sorted(self._waiting.items(), key=lambda item: self._urgency(item[1])):
-            if known.held and not known.read.done():
+        for id, state in sorted(self._waiting.items(), key=lambda item: self._urgency(item[1])):
+            if state.held and not state.read.done():
                 continue
-            if known.held and isinstance(error := known.read.exception(), StartupError):
-                failed = [each for choices in known.held.values() for each in choices if not each.finish]
+            if state.held and isinstance(error := state.read.exception(), StartupError):
+                failed = [each for choices in state.held.values() for each in choices if not each.finish]
                 outputs += [Output(each.id, [], "error", error=str(error), fault="engine") for each in failed]
-                known.held = {}
-            elif known.held:
-                known.read.result()
-                if slot := self._settled(known):
+                state.held = {}
+            elif state.held:
+                state.read.result()
+                if slot := self._acquire_slot(state):
                     limit = self._priority_limit(slot)
-                    passing = [request for request, choices in known.held.items() if choices[0].priority < limit]
-                    ready += [self._admit(known, slot, known.held.pop(request)) for request in passing]
-                if known.held:
+                    passing = [request for request, choices in state.held.items() if choices[0].priority < limit]
+                    ready += [self._admit(state, slot, state.held.pop(request)) for request in passing]
+                if state.held:
                     continue
-            elif slot := known.slot:  # all its callers have left
-                if slot.heir is known:
-                    slot.heir = known.slot = None
+            # All of this adapter's waiting requests have been aborted.
+            elif slot := state.slot:
+                if slot.claimant is state:
+                    slot.claimant = state.slot = None
                 elif not self._copied(slot):
                     continue
             del self._waiting[id]
-            if known is self._oldest:
+            if state is self._oldest:
                 self._oldest = None
-            self._tidy(id)
+            self._forget_if_unused(id)
         return ready, outputs
 
     def _find_overdue(self) -> None:
-        """Only the oldest can be overdue, so priorities still hold when every wait is long."""
+        """Only the oldest waiting adapter can be overdue, so priorities still apply when every wait is long."""
         oldest, now = next(iter(self._waiting.values()), None), time.monotonic()
         if oldest is not self._oldest:
             self._oldest, self._oldest_since = oldest, now
         self._overdue = oldest if now - self._oldest_since >= PATIENCE_SECONDS else None
 
-    def _urgency(self, known: Known) -> float:
-        return -math.inf if known is self._overdue else known.priority
+    def _urgency(self, state: AdapterState) -> float:
+        return -math.inf if state is self._overdue else state.priority
 
-    def _settled(self, known: Known) -> Slot | None:
-        """Takes the adapter as far towards a slot as it can go now, and gives the slot once the adapter is in it."""
-        if known.slot is None and not self._claim(known):
+    def _acquire_slot(self, state: AdapterState) -> Slot | None:
+        """Claims a slot and starts the copy, as far as possible now. Returns the slot once the adapter is in it."""
+        if state.slot is None and not self._claim(state):
             return None
-        slot = known.slot
+        slot = state.slot
         assert slot is not None
-        if slot.heir is known and not ((owner := slot.owner) and owner.users):
-            crowded = len(self._known) > len(self._slots)
-            slot.copy = self._copier.submit(self._swap, slot.index, owner, known, crowded, self._mark())
-            slot.owner, slot.heir = known, None
+        owner = slot.owner
+        if slot.claimant is state and not (owner and owner.users):
+            crowded = len(self._adapters) > len(self._slots)
+            slot.copy = self._copier.submit(self._swap, slot.index, owner, state, crowded, self._mark())
+            slot.owner, slot.claimant = state, None
             if owner:
                 owner.slot = None
-        return slot if slot.owner is known and self._copied(slot) else None
+        return slot if slot.owner is state and self._copied(slot) else None
 
-    def _claim(self, known: Known) -> bool:
-        """An adapter may take over the claim of a less urgent one."""
-        urgency = self._urgency(known)
+    def _claim(self, state: AdapterState) -> bool:
+        """Claims the least used slot, and returns whether it could. It may take a less urgent adapter's claim."""
+        urgency = self._urgency(state)
         open_slots = [
-            slot for slot in self._slots if not slot.copy and (not slot.heir or self._urgency(slot.heir) > urgency)
+            slot
+            for slot in self._slots
+            if not slot.copy and (not slot.claimant or self._urgency(slot.claimant) > urgency)
         ]
         if not open_slots:
             return False
         slot = min(open_slots, key=_demand)
-        if slot.heir:
-            slot.heir.slot = None
-        known.slot, slot.heir = slot, known
+        if slot.claimant:
+            slot.claimant.slot = None
+        state.slot, slot.claimant = slot, state
         return True
 
     def _priority_limit(self, slot: Slot) -> float:
         """Requests for the slot's owner may start if their priority is below this number."""
         assert slot.owner is not None
-        if not slot.heir or slot.owner is self._overdue:
+        if not slot.claimant or slot.owner is self._overdue:
             return math.inf
-        limit = slot.heir.priority
-        if slot.heir is self._overdue and all(user.priority < limit for user in slot.owner.users):
-            return -math.inf  # only requests that have passed it keep it waiting, so no more may
+        limit = slot.claimant.priority
+        if slot.claimant is self._overdue and all(user.priority < limit for user in slot.owner.users):
+            # Only requests that overtook the overdue adapter are still running, so no more may overtake it.
+            return -math.inf
         return limit
 
     def _copied(self, slot: Slot) -> bool:
@@ -212,20 +225,24 @@ class LoraManager:
             slot.copy = None
         return slot.copy is None
 
-    def _admit(self, known: Known, slot: Slot, choices: list[EngineSequence]) -> list[EngineSequence]:
+    def _admit(self, state: AdapterState, slot: Slot, choices: list[EngineSequence]) -> list[EngineSequence]:
         live = [each for each in choices if not each.finish]
         for sequence in live:
-            sequence.adapter_slot, sequence.salt = slot.index, known.digest + sequence.salt
-        known.users.update(live)
-        known.last_use = next(self._clock)
+            sequence.adapter_slot, sequence.salt = slot.index, state.digest + sequence.salt
+        state.users.update(live)
+        state.last_use = next(self._clock)
         return live
 
     def _mark(self) -> torch.cuda.Event | None:
-        """A step in flight may still compute a sequence that has ended, into blocks that the cache keeps."""
+        """Returns an event for a swap to wait on, since a step in flight may still write cached blocks with the old
+        adapter, even for a sequence that has ended.
+        """
         return torch.cuda.current_stream(self._lora_slots.device).record_event() if self._stream else None
 
-    def _swap(self, slot: int, old: Known | None, new: Known, crowded: bool, mark: torch.cuda.Event | None) -> None:
-        """Swaps run in order, so one finds on the host what an earlier one has moved there."""
+    def _swap(
+        self, slot: int, old: AdapterState | None, new: AdapterState, crowded: bool, mark: torch.cuda.Event | None
+    ) -> None:
+        """Puts `new` into a slot. Swaps run in order, so an adapter that an earlier one evicted is on the host."""
         with self._watched("copy"), torch.cuda.stream(self._stream) if self._stream else nullcontext():
             if mark:
                 mark.synchronize()
@@ -240,7 +257,7 @@ class LoraManager:
 
     @contextmanager
     def _watched(self, job: str) -> Iterator[Callable[[], None]]:
-        """Gives a function for the job to call when it has made progress."""
+        """Tracks a job for `stalled_seconds`. Yields a function for the job to call when it has made progress."""
 
         def beat() -> None:
             self._heartbeats[job] = time.monotonic()
@@ -251,15 +268,15 @@ class LoraManager:
         finally:
             del self._heartbeats[job]
 
-    def _tidy(self, id: int) -> None:
+    def _forget_if_unused(self, id: int) -> None:
         """Forgets an adapter that no request needs, if it was unloaded, or could not be read and may be tried again."""
-        known = self._known.get(id)
-        if not known or known.live or id in self._waiting:
+        state = self._adapters.get(id)
+        if not state or state.live or id in self._waiting:
             return
-        if id in self._unloaded or (known.read.done() and known.read.exception()):
-            del self._known[id]
-            if known.slot:
-                known.slot.owner = None
+        if id in self._unloaded or (state.read.done() and state.read.exception()):
+            del self._adapters[id]
+            if state.slot:
+                state.slot.owner = None
 
 
 def _demand(slot: Slot) -> tuple[int, int]:

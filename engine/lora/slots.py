@@ -1,4 +1,4 @@
-"""A model's room for adapters: a few slots beside each projection, which tokens choose from by `Batch.adapter`."""
+"""LoRA slots: each projection has room for a few adapters, and `Batch.adapter` selects one for each token."""
 
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
@@ -10,7 +10,8 @@ from pagemill.engine.models.layers import Block, ForwardContext, Linear
 from pagemill.engine.models.spec import AttentionSpec, DeltaNetSpec, MlpSpec, ModelConfig
 from pagemill.kernels.weights import RANK_STEP, Lora, Norm
 
-# For each kind of block: its module, its projection back into the stream, and its fields for those in and out.
+# For each kind of block, this gives its module's and its output projection's names in a checkpoint, and then the
+# block's fields for its input and output projections.
 ADAPTABLE = {
     AttentionSpec: ("self_attn", "o_proj", "qkv", "out"),
     DeltaNetSpec: ("linear_attn", "out_proj", "project", "out"),
@@ -23,23 +24,25 @@ class Target(NamedTuple):
 
     block: int
     field: str
-    modules: dict[str, int]  # the rows of each, by its name in a checkpoint
+    # This maps each module's name in a checkpoint to its number of rows.
+    modules: dict[str, int]
     columns: int
 
 
-Factors = list[tuple[Tensor, Tensor]]  # an adapter: for each target, one slot's used rows of `Lora.a` and `Lora.b`
+# These are an adapter's weights: for each target, the used rows of one slot of `Lora.a` and `Lora.b`.
+Factors = list[tuple[Tensor, Tensor]]
 
 
 def targets_of(config: ModelConfig) -> list[Target]:
     targets = []
     for index, spec in enumerate(config.blocks):
         if type(spec) in ADAPTABLE:
-            module, back, inward, outward = ADAPTABLE[type(spec)]
+            module, output, input_field, output_field = ADAPTABLE[type(spec)]
             name = f"layers.{index // 2}.{module}"
-            targets.append(
-                Target(index, inward, {f"{name}.{x}": n for x, n in spec.inputs.items()}, config.hidden_size)
-            )
-            targets.append(Target(index, outward, {f"{name}.{back}": config.hidden_size}, spec.intermediate_size))
+            inputs = {f"{name}.{projection}": rows for projection, rows in spec.inputs.items()}
+            outputs = {f"{name}.{output}": config.hidden_size}
+            targets.append(Target(index, input_field, inputs, config.hidden_size))
+            targets.append(Target(index, output_field, outputs, spec.intermediate_size))
     return targets
 
 
@@ -49,7 +52,7 @@ def padded(rank: int) -> int:
 
 @dataclass(frozen=True)
 class AdaptedLinear(Linear):
-    """y = W x + B A x, with each token's own A and B. SwiGLU has to wait for that sum, so the product fuses less."""
+    """y = W x + B A x, with each token's own A and B. The GEMM can fuse neither the norm nor the later SwiGLU."""
 
     lora: Lora
 
@@ -106,7 +109,7 @@ class LoraSlots:
             lora.ranks[slot].fill_(len(b))
 
     def get(self, slot: int) -> Factors:
-        """A copy on the host."""
+        """Returns a host copy of the adapter in a slot."""
         ranks = [int(lora.ranks[slot]) for lora in self.loras]
         return [
             (lora.a[slot, : rank * len(lora.parts)].to("cpu", copy=True), lora.b[slot, :rank].to("cpu", copy=True))

@@ -1,1 +1,1 @@
-"""The forward pass of each supported family. Internal."""
+"""The forward pass of each supported model family."""

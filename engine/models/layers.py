@@ -1,4 +1,4 @@
-"""The blocks that every family is made of. Each adds its result to the residual stream in place."""
+"""The blocks that every model family is made of. Each adds its output to the residual in place."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from pagemill.kernels.weights import Attention, DeltaNet, Experts, Matrix, Norm,
 
 
 class ForwardContext(NamedTuple):
-    """What a pass through the model runs on."""
+    """The kernels, the batch and the device memory that one forward pass uses."""
 
     kernels: Kernels
     batch: Batch
@@ -28,7 +28,7 @@ class Linear:
     parts: list[Matrix]
 
     def fuses(self, role: str) -> str:
-        """What is left of a block's role in each product."""
+        """Returns what is fused into each of this projection's GEMMs, if its block asks for `role`."""
         return role if len(self.parts) == 1 else "plain"
 
     def __call__(
@@ -63,14 +63,15 @@ class AttentionBlock:
 
     @property
     def projections(self) -> list[tuple[Linear, str]]:
-        """Each with what is fused into it, as `kernels/triton/tuning.py` names that."""
+        """Each projection, with the operation that is fused into it, as `kernels/triton/tuning.py` names it."""
         return [(self.qkv, "norm"), (self.out, "add")]
 
     def __call__(self, residual: Tensor, step: ForwardContext) -> None:
         kernels, batch, slots, pool = step
         qkv = self.qkv(step, residual, self.norm)
         queries = kernels.attention_prologue(qkv, self.attention, batch, slots, pool)
-        self.out(step, kernels.attention(queries, qkv, self.attention, batch, slots, pool), add_to=residual)
+        attended = kernels.attention(queries, qkv, self.attention, batch, slots, pool)
+        self.out(step, attended, add_to=residual)
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,8 @@ class MlpBlock:
         return [(self.gate_up, "swiglu"), (self.down, "add")]
 
     def __call__(self, residual: Tensor, step: ForwardContext) -> None:
-        self.down(step, self.gate_up(step, residual, self.norm, swiglu=True), add_to=residual)
+        gated = self.gate_up(step, residual, self.norm, swiglu=True)
+        self.down(step, gated, add_to=residual)
 
 
 @dataclass(frozen=True)
@@ -130,14 +132,15 @@ class ExpertsBlock:
 
     @property
     def unchosen_bytes(self) -> int:
-        """Of the experts that one token passes by."""
+        """The size of the experts that one token does not choose."""
         return sum(
             (stack.gate_up.nbytes + stack.down.nbytes) // stack.count * (stack.count - len(stack.slots))
             for stack in self.stacks
         )
 
     def __call__(self, residual: Tensor, step: ForwardContext) -> None:
-        step.kernels.experts(*step.kernels.route(residual, self.router, step.batch.row), self.stacks, residual)
+        normed, ids, weights = step.kernels.route(residual, self.router, step.batch.row)
+        step.kernels.experts(normed, ids, weights, self.stacks, add_to=residual)
 
 
 Block = AttentionBlock | DeltaNetBlock | MlpBlock | ExpertsBlock

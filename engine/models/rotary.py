@@ -1,4 +1,4 @@
-"""The table of rotary angles."""
+"""The table of cosines and sines for RoPE."""
 
 import math
 
@@ -10,7 +10,7 @@ from pagemill.engine.models.spec import ModelConfig
 
 
 def rotary_table(config: ModelConfig, positions: int, device: torch.device) -> Tensor:
-    """float32 [positions, 2 (cos, sin), pairs]. Angles are rounded to float32, as they were in training."""
+    """Returns float32 [positions, 2 (cos, sin), pairs]. Angles are rounded to float32, as they were in training."""
     try:
         inv_freq = _inv_freq(config).to(device)
     except KeyError as error:
@@ -18,22 +18,23 @@ def rotary_table(config: ModelConfig, positions: int, device: torch.device) -> T
     table = torch.arange(positions, dtype=torch.float32, device=device)[:, None, None] * inv_freq.expand(2, -1)
     table[:, 0].cos_()
     table[:, 1].sin_()
-    # YaRN's factor belongs to the rotated dimensions alone, so it cannot join the softmax's scale.
+    # YaRN's factor applies only to the rotated dimensions, so it cannot be folded into the softmax's scale.
     return table.mul_(config.rotary["attention_factor"]) if config.rotary["rope_type"] == "yarn" else table
 
 
 def _inv_freq(config: ModelConfig) -> Tensor:
-    """Radians for each position, for each pair of dimensions."""
+    """Returns each pair of dimensions' rotation, in radians per position."""
     settings = config.rotary
-    slowness = settings["rope_theta"] ** (torch.arange(0, config.rotary_dim, 2).float() / config.rotary_dim)
-    inv_freq = 1.0 / slowness
+    pos_freq = settings["rope_theta"] ** (torch.arange(0, config.rotary_dim, 2).float() / config.rotary_dim)
+    inv_freq = 1.0 / pos_freq
     if settings["rope_type"] == "yarn":
-        # Rounded as transformers rounds: at a million positions, a speed's last bit is up to 0.06 radians.
+        # The order of operations matches transformers. At a million positions, the last bit is up to 0.06 radians.
         kept = 1 - _yarn_ramp(config)
-        return 1.0 / (settings["factor"] * slowness) * (1 - kept) + inv_freq * kept
+        return 1.0 / (settings["factor"] * pos_freq) * (1 - kept) + inv_freq * kept
     if settings["rope_type"] == "linear":
         return inv_freq / settings["factor"]
-    if settings["rope_type"] == "llama3":  # slow pairs are slowed further, fast ones are kept, and the rest blend
+    if settings["rope_type"] == "llama3":
+        # Low frequencies are divided by the factor, high ones are kept, and those between are interpolated.
         turns = settings["original_max_position_embeddings"] * inv_freq / (2 * math.pi)
         low, high = settings["low_freq_factor"], settings["high_freq_factor"]
         return torch.lerp(inv_freq / settings["factor"], inv_freq, ((turns - low) / (high - low)).clamp(0, 1))
@@ -41,12 +42,11 @@ def _inv_freq(config: ModelConfig) -> Tensor:
 
 
 def _yarn_ramp(config: ModelConfig) -> Tensor:
-    """0 for pairs that turn over `beta_fast` times in the original context, and 1 for those under `beta_slow`."""
+    """Ramps from 0 for pairs with over `beta_fast` rotations in the original context, to 1 under `beta_slow`."""
     settings, pairs = config.rotary, config.rotary_dim // 2
     radians = settings["original_max_position_embeddings"] / (2 * math.pi)
-    first, last = (
-        pairs * math.log(radians / settings[key], settings["rope_theta"]) for key in ("beta_fast", "beta_slow")
-    )
+    first = pairs * math.log(radians / settings["beta_fast"], settings["rope_theta"])
+    last = pairs * math.log(radians / settings["beta_slow"], settings["rope_theta"])
     if settings.get("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, config.rotary_dim - 1)

@@ -1,7 +1,7 @@
-"""The part of a model that one rank holds under tensor parallelism. No torch, so that a planner can ask too.
+"""The part of a model that one rank holds under tensor parallelism. It imports no torch, so the planner can use it.
 
-Projections out of the residual stream are cut by rows, and those back into it by columns. A rank's part of a block is
-then a smaller block of the same kind, and the ranks' results add up to the whole block's.
+A block's input projections are split by rows (output features), and its output projection by columns. A rank's shard of
+a block is then a smaller block of the same kind, and the ranks' results add up to the whole block's.
 """
 
 from dataclasses import dataclass, replace
@@ -16,13 +16,13 @@ class Shard:
     size: int = 1
 
     def of(self, length: int, heads: int | None = None, start: int = 0) -> range:
-        """Of `length` rows or columns from `start`. Where they make fewer `heads` than ranks, ranks repeat a head."""
+        """Returns this rank's range of `length` rows or columns. With fewer `heads` than ranks, heads repeat."""
         parts = min(self.size, heads or self.size)
         first = start + self.rank * parts // self.size * (length // parts)
         return range(first, first + length // parts)
 
     def rows(self, spec: AttentionSpec | DeltaNetSpec | MlpSpec) -> dict[str, list[range]]:
-        """Of each of `spec.inputs`."""
+        """Returns this rank's rows of each projection in `spec.inputs`."""
         rows = {name: [self.of(count)] for name, count in spec.inputs.items()}
         if isinstance(spec, AttentionSpec):
             rows["k_proj"] = rows["v_proj"] = [self.of(spec.kv_heads * spec.head_dim, spec.kv_heads)]
@@ -33,7 +33,7 @@ class Shard:
         return rows
 
     def config(self, whole: ModelConfig) -> ModelConfig:
-        """With this rank's blocks. `vocab_size` stays, since logits are gathered before they are sampled."""
+        """Returns the config of this rank's shard. `vocab_size` stays, since logits are gathered before sampling."""
         if fault := _indivisible(whole, self.size):
             sizes = [str(size) for size in range(1, whole.attention.heads + 1) if not _indivisible(whole, size)]
             raise StartupError(
@@ -51,7 +51,8 @@ class Shard:
                 return replace(spec, key_heads=max(spec.key_heads // size, 1), value_heads=spec.value_heads // size)
             case MlpSpec():
                 return replace(spec, intermediate_size=spec.intermediate_size // size)
-            case ExpertsSpec():  # a part of every expert, so that ranks have equal work whatever the router chooses
+            # Each rank has a part of every expert, so the ranks have equal work whatever the router chooses.
+            case ExpertsSpec():
                 return replace(spec, routed_size=spec.routed_size // size, shared_size=spec.shared_size // size)
 
 
@@ -59,10 +60,12 @@ WHOLE = Shard()
 
 
 def _indivisible(config: ModelConfig, size: int) -> str | None:
+    """Names a dimension that cannot be split over `size` ranks, if there is one."""
     attention, deltanet, experts = config.attention, config.deltanet, config.experts
-    inners = (experts.routed_size, experts.shared_size) if experts else (config.intermediate_size,)
-    cut = [(attention.heads, "attention heads"), (deltanet.value_heads, "DeltaNet value heads")]
-    cut += [*((intermediate_size, "channels of an MLP") for intermediate_size in inners), (config.vocab_size, "tokens")]
-    repeated = [(attention.kv_heads, "KV heads"), (deltanet.key_heads, "DeltaNet key heads")]
-    cut += [(count, name) for count, name in repeated if count and size % count]
-    return next((f"{count} {name}" for count, name in cut if count % size), None)
+    mlp_sizes = (experts.routed_size, experts.shared_size) if experts else (config.intermediate_size,)
+    split = [(attention.heads, "attention heads"), (deltanet.value_heads, "DeltaNet value heads")]
+    split += [*((channels, "channels of an MLP") for channels in mlp_sizes), (config.vocab_size, "tokens")]
+    # These heads are replicated instead of split if the number of ranks is a multiple of theirs.
+    replicable = [(attention.kv_heads, "KV heads"), (deltanet.key_heads, "DeltaNet key heads")]
+    split += [(count, name) for count, name in replicable if count and size % count]
+    return next((f"{count} {name}" for count, name in split if count % size), None)

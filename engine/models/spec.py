@@ -1,4 +1,4 @@
-"""A model as a list of blocks, without torch. Building, sizing, the planner and the self-test all read this."""
+"""Describes a model as a list of blocks, without torch. Loading, sizing, the planner and the self-test read it."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -14,20 +14,21 @@ class AttentionSpec:
     heads: int
     kv_heads: int
     head_dim: int
-    gated: bool  # `q_proj` also gives a gate for each head's output
+    # If this is true, `q_proj` also produces a gate for each head's output.
+    gated: bool
     qk_norm: bool
     qkv_bias: bool
     out_bias: bool
 
     @property
     def inputs(self) -> dict[str, int]:
-        """The rows of each projection of the residual stream, by its name in a checkpoint."""
+        """The output size of each input projection, by its name in a checkpoint."""
         kv = self.kv_heads * self.head_dim
-        return {"q_proj": (1 + self.gated) * self.intermediate_size, "k_proj": kv, "v_proj": kv}
+        return {"q_proj": (2 if self.gated else 1) * self.intermediate_size, "k_proj": kv, "v_proj": kv}
 
     @property
     def intermediate_size(self) -> int:
-        """The columns of the projection back into the stream."""
+        """The input size of the output projection."""
         return self.heads * self.head_dim
 
 
@@ -59,21 +60,18 @@ class MlpSpec:
 
 @dataclass(frozen=True)
 class ExpertsSpec:
-    """`inputs` and `intermediate_size` count what one token goes through: `top_k` of the routed experts, and the shared one."""
+    """`inputs` and `intermediate_size` count only what one token uses: `top_k` routed experts and the shared one."""
 
-    count: int  # of routed experts
+    # This counts the routed experts only.
+    count: int
     top_k: int
     routed_size: int
     shared_size: int
 
     @property
     def inputs(self) -> dict[str, int]:
-        return {
-            "gate": self.count,
-            "shared_expert_gate": 1,
-            "gate_proj": self.intermediate_size,
-            "up_proj": self.intermediate_size,
-        }
+        size = self.intermediate_size
+        return {"gate": self.count, "shared_expert_gate": 1, "gate_proj": size, "up_proj": size}
 
     @property
     def intermediate_size(self) -> int:
@@ -86,17 +84,22 @@ BlockSpec = AttentionSpec | DeltaNetSpec | MlpSpec | ExpertsSpec
 @dataclass(frozen=True)
 class ModelConfig:
     vocab_size: int
-    hidden_size: int  # of the residual stream
-    blocks: tuple[BlockSpec, ...]  # two for each layer: a mixer of tokens, and then an MLP. Those of one kind are equal
-    mtp_blocks: tuple[BlockSpec, ...]  # of the MTP head, if the family has one; an export may still lack it
+    hidden_size: int
+    # Each layer has two blocks: attention or DeltaNet, and then an MLP. Blocks of one kind have equal specs.
+    blocks: tuple[BlockSpec, ...]
+    # These are the MTP head's blocks, if the family has one. An exported checkpoint may still lack the weights.
+    mtp_blocks: tuple[BlockSpec, ...]
     tied_head: bool
     eps: float
-    norm_offset: float  # norms scale by this plus their weight
+    # An RMSNorm multiplies by this offset plus its stored weight.
+    norm_offset: float
     max_positions: int
     rotary_dim: int
-    rotary: dict[str, Any]  # `rope_type`, `rope_theta`, and what that type needs
+    # This holds `rope_type`, `rope_theta` and that type's parameters.
+    rotary: dict[str, Any]
     quantization: dict[str, Any] | None = None
-    vision: VisionSpec | None = None  # set at start, if the tower is to be loaded
+    # Startup sets this if the vision tower is to be loaded.
+    vision: VisionSpec | None = None
 
     @property
     def attention(self) -> AttentionSpec:
@@ -104,7 +107,7 @@ class ModelConfig:
 
     @property
     def deltanet(self) -> DeltaNetSpec:
-        """One without heads, in a model that has no such block."""
+        """The DeltaNet blocks' spec. It has zero heads if the model has no such block."""
         return next((block for block in self.blocks if isinstance(block, DeltaNetSpec)), DeltaNetSpec(0, 0, 0))
 
     @property
@@ -125,12 +128,12 @@ class ModelConfig:
 
     @property
     def layer_parameters(self) -> int:
-        """The weights in the matrices that every token goes through, the head aside."""
+        """The number of matrix weights that every token uses, not counting the output head."""
         return self._parameters(self.blocks)
 
     @property
     def unchosen_parameters(self) -> int:
-        """The weights of the experts that one token passes by."""
+        """The number of weights in the experts that one token does not choose."""
         return self._unchosen(self.blocks)
 
     @property

@@ -1,4 +1,4 @@
-"""What the ranks of a tensor-parallel (TP) group do together. Every rank makes the same calls, in the same order."""
+"""The collectives of a tensor-parallel (TP) group. Every rank makes the same calls, in the same order."""
 
 from typing import TypeVar
 
@@ -29,7 +29,7 @@ class TpGroup:
         return self
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        """The sum of every rank's `x`, which may be overwritten."""
+        """Returns the sum of every rank's `x`. It may overwrite `x`."""
         return x
 
     def all_gather(self, x: Tensor) -> Tensor:
@@ -41,7 +41,7 @@ class TpGroup:
         return x
 
     def each(self, value: T) -> list[T]:
-        """Every rank's value, by rank. For the start only: it waits on the host."""
+        """Returns every rank's value, ordered by rank. It blocks the host, so it is used only at startup."""
         return [value]
 
 

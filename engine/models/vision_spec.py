@@ -1,10 +1,10 @@
-"""The vision tower's shape, how an image becomes its tokens, and how its work is cut up. No torch."""
+"""The vision tower's shapes, the resizing of an image to tokens, and the chunking of its encoding, without torch."""
 
 import math
 from dataclasses import dataclass, replace
 
 MOST_ASPECT = 200
-# A piece has at most so many tokens, and so many pairs of one of those and one of its image.
+# For each device: the most tokens in one piece of encoding, and the most query-key pairs of tokens in it.
 PIECE_BOUNDS = {"cpu": (64, 2**17), "cuda": (2048, 2**23)}
 LEAST_PIECE = 16
 
@@ -15,26 +15,26 @@ class VisionSpec:
     hidden_size: int
     heads: int
     intermediate_size: int
-    out_width: int  # the text model's
-    patch: int  # pixels along a side
-    merge: int  # patches along a token's side
-    frames: int  # in a patch; a still image fills them all
-    table_side: int  # of the square of learned positions
+    out_width: int  # This is the text model's hidden size.
+    patch: int  # A patch is a square with this many pixels on a side.
+    merge: int  # A token is a square with this many patches on a side.
+    frames: int  # A patch spans this many video frames. A still image is repeated in all of them.
+    table_side: int  # The learned position embeddings form a square with this many on a side.
     mean: tuple[float, ...]
     std: tuple[float, ...]
     least_pixels: int
     most_pixels: int
-    markup: tuple[int, int, int]  # the tokens before an image, in place of each of its own, and after it
-    sections: tuple[int, ...]  # how many of the text model's rotary pairs follow time, height and width
+    markup: tuple[int, int, int]  # These are the ids of the vision start, image placeholder and vision end tokens.
+    sections: tuple[int, ...]  # M-RoPE gives this many rotary pairs to time, to height and to width.
 
     @property
     def side(self) -> int:
-        """Of a token, in pixels."""
+        """The side of one token's square, in pixels."""
         return self.patch * self.merge
 
     @property
     def most_tokens(self) -> int:
-        """`grid` rounds a small image's sides up, and a thin one's short side, so either may pass its area."""
+        """An upper bound on an image's tokens. `grid` rounds up the sides of small or thin images, which adds some."""
         least, most = (-(-pixels // self.side**2) for pixels in (self.least_pixels, self.most_pixels))
         return max(most, least + math.isqrt((MOST_ASPECT + 3) * most) + 2)
 
@@ -42,7 +42,7 @@ class VisionSpec:
         return replace(self, least_pixels=min(self.least_pixels, pixels), most_pixels=min(self.most_pixels, pixels))
 
     def grid(self, height: int, width: int) -> tuple[int, int]:
-        """The rows and columns of tokens that an image is resized to."""
+        """Returns the rows and columns of tokens that an image is resized to."""
         side = self.side
         rows, columns = round(height / side), round(width / side)
         if rows * columns * side**2 > self.most_pixels:
@@ -55,16 +55,10 @@ class VisionSpec:
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of the tower's tensors, by their names after `visual.`"""
-        width, merged = self.hidden_size, self.merge**2 * self.hidden_size
-        block = {
-            **{"norm1": (width,), "attn.qkv": (3 * width, width), "attn.proj": (width, width)},
-            **{
-                "norm2": (width,),
-                "mlp.linear_fc1": (self.intermediate_size, width),
-                "mlp.linear_fc2": (width, self.intermediate_size),
-            },
-        }
+        """The shapes of the tower's tensors, by their names after `visual.`"""
+        width, merged, mlp = self.hidden_size, self.merge**2 * self.hidden_size, self.intermediate_size
+        attention = {"norm1": (width,), "attn.qkv": (3 * width, width), "attn.proj": (width, width)}
+        block = attention | {"norm2": (width,), "mlp.linear_fc1": (mlp, width), "mlp.linear_fc2": (width, mlp)}
         modules: dict[str, tuple[int, ...]] = {
             "patch_embed.proj": (width, 3, self.frames, self.patch, self.patch),
             **{f"blocks.{index}.{name}": shape for index in range(self.depth) for name, shape in block.items()},
@@ -82,27 +76,23 @@ class VisionSpec:
         return Pieces(self, tokens, runs)
 
     def peak_bytes(self, kept: int, encoding: int, device: str, item_bytes: int) -> int:
-        """A bound on the memory for embeddings of `kept` tokens, and for `encoding` tokens of unfinished images."""
+        """Bounds the memory for `kept` tokens of cached embeddings and `encoding` tokens of unfinished images."""
         patches, piece = self.merge**2, min(encoding, PIECE_BOUNDS.get(device, PIECE_BOUNDS["cuda"])[0])
-        activation = 4 if device == "cpu" else item_bytes
-        state = (
-            patches * (self.hidden_size * (activation + 6 * item_bytes) + 4 * self.hidden_size // self.heads + 8)
-            + 6 * self.side**2
-        )
-        passing = (
-            patches * ((2 * self.intermediate_size + 4 * self.hidden_size) * activation + 12 * self.hidden_size)
-            + 30 * self.side**2
-        )
-        return kept * self.out_width * item_bytes + encoding * state + piece * passing
+        hidden, activation = self.hidden_size, 4 if device == "cpu" else item_bytes
+        # These are bytes for each token: held until its image is finished, and temporary within one piece.
+        held = patches * (hidden * (activation + 6 * item_bytes) + 4 * hidden // self.heads + 8) + 6 * self.side**2
+        temporary = patches * ((2 * self.intermediate_size + 4 * hidden) * activation + 12 * hidden) + 30 * self.side**2
+        return kept * self.out_width * item_bytes + encoding * held + piece * temporary
 
 
 @dataclass(frozen=True)
 class Pieces:
-    """An image is encoded in pieces of bounded time, between which other steps may run.
+    """An image is encoded in pieces of bounded time, so that other steps can run between them.
 
-    A piece takes one run of the image's tokens through one stage. A stage begins at a block's attention, which needs
-    the keys of every run, and ends with the next block's queries, keys and values. The first begins at the pixels, and
-    the last ends with the merger. The cuts depend on the image alone, and so do its embeddings' bits.
+    A piece takes one range ("run") of the image's tokens through one stage. A stage begins at a block's attention,
+    which needs the keys of every run, and ends with the next block's queries, keys and values. The first stage begins
+    at the pixels, and the last ends with the merger. The split depends only on the image, so the embeddings are bitwise
+    reproducible.
     """
 
     spec: VisionSpec
@@ -113,13 +103,13 @@ class Pieces:
         return (self.spec.depth + 1) * self.runs
 
     def __getitem__(self, index: int) -> tuple[int, slice]:
-        """A piece's stage and tokens."""
+        """Returns a piece's stage and its range of tokens."""
         stage, run = divmod(index, self.runs)
         return stage, slice(run * self.tokens // self.runs, (run + 1) * self.tokens // self.runs)
 
     @property
     def gigaflops(self) -> tuple[float, ...]:
-        """Of each piece."""
+        """The GFLOPs of each piece."""
         spec, patches = self.spec, self.spec.merge**2
         first = 3 * spec.patch**2 + 3 * spec.hidden_size
         later = 4 * spec.hidden_size + 2 * spec.intermediate_size + 2 * patches * self.tokens

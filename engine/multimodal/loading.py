@@ -1,4 +1,4 @@
-"""From a checkpoint's tensors to a `Tower`. It is never quantised."""
+"""Loads the vision `Tower` from a checkpoint. The tower is never quantised."""
 
 import math
 from collections.abc import Iterator
@@ -21,12 +21,14 @@ from pagemill.kernels.weights import Matrix
 
 
 def load_tower(options: EngineOptions, spec: VisionSpec, kernels: Kernels, dtype: torch.dtype, rotary: Tensor) -> Tower:
-    """On a GPU it keeps to torch's own products: Triton would compile for its shapes in mid-flight."""
-    kernels, device, tensors = kernels if kernels.name == "cpu" else ReferenceKernels(), rotary.device, {}
+    """On a GPU the tower uses torch's GEMMs, since Triton would compile for new shapes while requests are running."""
+    if kernels.name != "cpu":
+        kernels = ReferenceKernels()
+    device, tensors = rotary.device, {}
     for name, tensor in _random(spec) if options.load_format == "dummy" else _stored(options.folder, spec):
-        wanted = (
-            torch.float32 if name == "pos_embed.weight" else dtype if tensor.dim() > 1 else kernels.activations(dtype)
-        )
+        wanted = dtype if tensor.dim() > 1 else kernels.activations(dtype)
+        if name == "pos_embed.weight":
+            wanted = torch.float32
         tensors[name] = _arranged(name, tensor, spec).to(device, wanted, copy=True).contiguous()
 
     def norm(name: str) -> LayerNorm:
@@ -59,7 +61,8 @@ def load_tower(options: EngineOptions, spec: VisionSpec, kernels: Kernels, dtype
 def _stored(folder: str, spec: VisionSpec) -> Iterator[tuple[str, Tensor]]:
     places = sorted((path, stored, name) for name, (path, stored) in tower_tensors(Path(folder), spec).items())
     for path, run in groupby(places, lambda place: place[0]):
-        with safe_open(path, "pt", backend="pread") as file:  # mapped pages would count as a second copy
+        # The file is not memory-mapped, because mapped pages would count as a second copy.
+        with safe_open(path, "pt", backend="pread") as file:
             yield from ((name, file.get_tensor(stored)) for _, stored, name in run)
 
 
@@ -69,12 +72,13 @@ def _random(spec: VisionSpec) -> Iterator[tuple[str, Tensor]]:
 
 
 def _arranged(name: str, tensor: Tensor, spec: VisionSpec) -> Tensor:
-    """In the order that `Tower` describes."""
-    if name == "patch_embed.proj.weight":  # a still image's frames are equal, so their weights add up
+    """Reorders a stored tensor into the layout that `Tower` and `VisionBlock` describe."""
+    # A still image's frames are all equal, so their weights are summed.
+    if name == "patch_embed.proj.weight":
         return tensor.float().sum(2).permute(0, 2, 3, 1).flatten(1)
     if name == "pos_embed.weight":
         return tensor.T.unflatten(1, (spec.table_side, spec.table_side))[None]
     if ".attn.qkv." in name:
-        turned = tensor[: 2 * spec.hidden_size].unflatten(0, (2 * spec.heads, 2, -1)).transpose(1, 2).flatten(0, 2)
-        return torch.cat((turned, tensor[2 * spec.hidden_size :]))
+        rotated = tensor[: 2 * spec.hidden_size].unflatten(0, (2 * spec.heads, 2, -1)).transpose(1, 2).flatten(0, 2)
+        return torch.cat((rotated, tensor[2 * spec.hidden_size :]))
     return tensor

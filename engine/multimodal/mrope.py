@@ -7,10 +7,11 @@ from torch import Tensor
 
 
 class MRope(NamedTuple):
-    """M-RoPE, for sequences with images: a pair turns by a token's time, height or width, which in text are equal."""
+    """Each rotary pair is rotated by a token's position on one axis: time, height or width. In text all are equal."""
 
     table: Tensor
-    axes: Tensor  # int64 [pairs]
+    # int64 [pairs]: the axis of each rotary pair.
+    axes: Tensor
 
     @classmethod
     def over(cls, table: Tensor, sections: tuple[int, ...]) -> "MRope":
@@ -18,7 +19,8 @@ class MRope(NamedTuple):
         return cls(table, torch.tensor(axes, device=table.device))
 
     def __call__(self, index: Tensor, shifts: Tensor) -> Tensor:
-        """Tokens' indexes in their sequences, and what each axis adds to those -> float32 [tokens, 2, pairs]"""
+        """Token indexes [tokens], and each axis's offset from them [tokens, 3] -> float32 [tokens, 2, pairs]"""
         positions = shifts.index_select(1, self.axes) + index[:, None]
-        positions.clamp_(0, len(self.table) - 1)  # padding has any shift
+        # Padding tokens have arbitrary offsets.
+        positions.clamp_(0, len(self.table) - 1)
         return self.table.gather(0, positions.long()[:, None].expand(-1, 2, -1))

@@ -1,4 +1,4 @@
-"""A runner's images: those in the tower, the embeddings that it keeps, and the positions of a step's tokens."""
+"""The runner's image state: images being encoded, the encoder cache, and the M-RoPE positions of a step's tokens."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,15 +14,16 @@ from pagemill.kernels.batch import Batch
 
 
 class ImageRunner:
-    """The scheduler decides what is kept, and so bounds the memory."""
+    """The scheduler decides which embeddings stay cached, and thereby bounds the memory."""
 
     def __init__(self, tower: Tower, most_tokens: int) -> None:
         self.tower, self._device = tower, tower.table.device
         self._encodings: dict[bytes, Encoding] = {}
         self.embeddings: dict[bytes, Tensor] = {}
-        # For each token of a step: its time, height and width, less its index in its sequence. Graphs know the address.
+        # [tokens, 3]: each token's time, height and width, minus its index in its sequence. Graphs capture its address.
         self._shifts = torch.zeros((most_tokens, 3), dtype=torch.int32, device=self._device)
-        self._due: list[tuple[int, Tensor]] = []  # embeddings for the step that was sent, each with its first token
+        # These image embeddings go into the current step, each from the given token index on.
+        self._pending: list[tuple[int, Tensor]] = []
 
     def encode(self, images: ImageInput) -> None:
         for key in images.dropped:
@@ -38,7 +39,7 @@ class ImageRunner:
                 self.embeddings[work.key] = self._encodings.pop(work.key).embeddings
 
     def send(self, step: StepInput, offsets: list[int], tokens: int) -> None:
-        """`offsets` has each row's first token, and `tokens` counts the batch's, padding included."""
+        """Uploads a step's M-RoPE offsets. `offsets` has each row's first token, and `tokens` includes padding."""
         assert step.images is not None
         shifts = np.zeros((tokens, 3), np.int32)
         for row, shift in step.images.shifts.items():
@@ -46,22 +47,22 @@ class ImageRunner:
         for span in step.images.spans:
             index = np.arange(span.first, span.first + span.count)
             at, end = offsets[span.row] + span.offset, offsets[span.row] + step.counts[span.row]
-            self._due.append((at, self.embeddings[span.key][span.first : span.first + span.count]))
+            self._pending.append((at, self.embeddings[span.key][span.first : span.first + span.count]))
             places = np.stack((0 * index, *divmod(index, span.columns)), 1)
             shifts[at : at + span.count] += (places - index[:, None]).astype(np.int32)
             shifts[at + span.count : end] += max(span.rows, span.columns) - span.rows * span.columns
         self._shifts[:tokens].copy_(staged(shifts, self._device), non_blocking=True)
 
     def with_mrope(self, batch: Batch, like: Tensor | None = None) -> Batch:
-        """With the angles of its tokens. Each is shifted as the step's token of its own index, or the one in `like`."""
+        """Returns the batch with M-RoPE `angles`. `like` names the step's token whose offsets each token takes."""
         shifts = self._shifts[: batch.tokens] if like is None else self._shifts.index_select(0, like)
         return replace(batch, angles=self.tower.mrope(batch.position, shifts))
 
     def placed(self, embed: Callable[[], Tensor]) -> Tensor | None:
-        """The step's embeddings with the images' in place of their placeholders', or None if it has no placeholder."""
-        if not self._due:
+        """Returns the step's embeddings with image embeddings at the placeholders, or None if it has none."""
+        if not self._pending:
             return None
-        embedded, due, self._due = embed(), self._due, []
-        for at, rows in due:
+        embedded, pending, self._pending = embed(), self._pending, []
+        for at, rows in pending:
             embedded[at : at + len(rows)] = rows
         return embedded

@@ -1,6 +1,6 @@
-"""The vision tower: from an image's pixels to an embedding for each of its tokens, a piece at a time.
+"""The vision tower, which encodes an image's pixels into an embedding for each of its tokens, a piece at a time.
 
-It runs outside the graphs. A token is a square of patches, which lie side by side.
+It runs outside the CUDA graphs. A token is a square of patches, and a token's patches are adjacent in memory.
 """
 
 from contextlib import nullcontext
@@ -32,7 +32,8 @@ class VisionBlock(NamedTuple):
     """q, k, v = W norm(x);  x += W_out softmax(rotary(q) rotary(k)' / sqrt(d)) v;  x += W_down gelu(W_up norm(x))"""
 
     attention_norm: LayerNorm
-    qkv: Matrix  # in a head of queries or keys, the two dimensions that turn together are neighbours
+    # Within a query or key head, the two dimensions of each rotary pair are adjacent.
+    qkv: Matrix
     out: Matrix
     mlp_norm: LayerNorm
     up: Matrix
@@ -42,23 +43,27 @@ class VisionBlock(NamedTuple):
 @dataclass(frozen=True)
 class Tower:
     spec: VisionSpec
-    patch: Matrix  # over a patch's rows, columns and channels, in that order
-    table: Tensor  # float32 [1, width, side, side]: the learned positions
-    scale: Tensor  # float32 [3], and `shift` likewise: from a channel's byte to its input
+    # The patch embedding's inputs are ordered by row, column and channel.
+    patch: Matrix
+    # float32 [1, hidden_size, side, side]: the learned position embeddings.
+    table: Tensor
+    # float32 [3] each: a pixel's channel is normalised as `byte * scale + shift`.
+    scale: Tensor
     shift: Tensor
     blocks: list[VisionBlock]
     merger: tuple[LayerNorm, Matrix, Matrix]
     mrope: MRope
     kernels: Kernels
-    dtype: torch.dtype  # of the matrices, the keys and values, and the embeddings
+    # This is the dtype of the matrices, the keys and values, and the embeddings.
+    dtype: torch.dtype
     nbytes: int
 
 
 class Encoding:
-    """One image on its way through the tower. `embeddings` are whole once it is `finished`."""
+    """The state of one image's encoding. `embeddings` is complete once `finished` is true."""
 
     def __init__(self, tower: Tower, pixels: Tensor) -> None:
-        """`pixels` is uint8 [height, width, 3], in whole tokens, on the tower's device."""
+        """`pixels` is uint8 [height, width, 3] on the tower's device. Both sides are a whole number of tokens."""
         spec, device = tower.spec, pixels.device
         rows, columns, merge = pixels.shape[0] // spec.side, pixels.shape[1] // spec.side, spec.merge
         self._tower, self._pieces, self._done = tower, spec.pieces(rows * columns, device.type), 0
@@ -69,12 +74,14 @@ class Encoding:
         axes = (torch.arange(merge * side, dtype=torch.float32, device=device) for side in (rows, columns))
         places = torch.cartesian_prod(*axes).view(rows, merge, columns, merge, 2).transpose(1, 2).reshape(count, 2)
         inv_freq = 1 / THETA ** (torch.arange(0, dim // 2, 2, dtype=torch.float32, device=device) / (dim // 2))
-        angles = (places[:, :, None] * inv_freq).flatten(1)  # half of the pairs turn by row, and half by column
-        self._turns = torch.complex(angles.cos(), angles.sin())
-        self._in_table = (2 * places / places[-1].clamp(min=1) - 1).flip(1)  # corners on corners, as (x, y)
+        # Half of the rotary pairs encode the patch's row, and half its column.
+        angles = (places[:, :, None] * inv_freq).flatten(1)
+        self._rope = torch.complex(angles.cos(), angles.sin())
+        # These are each patch's (x, y) in the position table for `grid_sample`, with the corners aligned.
+        self._in_table = (2 * places / places[-1].clamp(min=1) - 1).flip(1)
 
-        self._stream = pixels.new_empty((count, spec.hidden_size), dtype=tower.kernels.activations(tower.dtype))
-        # A stage reads one of the two, and writes the other.
+        self._residual = pixels.new_empty((count, spec.hidden_size), dtype=tower.kernels.activations(tower.dtype))
+        # Each stage reads one of these two buffers, and writes the other.
         self._qkv = pixels.new_empty((2, 3, spec.heads, count, dim), dtype=tower.dtype)
         self.embeddings = pixels.new_empty((rows * columns, spec.out_width), dtype=tower.dtype)
 
@@ -83,7 +90,7 @@ class Encoding:
         return self._done == len(self._pieces)
 
     def advance(self, pieces: int) -> None:
-        # Between two operations torch's threads would spin, on the cores that the native kernels need.
+        # Between two operations, torch's threads would spin on the cores that the C++ kernels need.
         with one_thread() if self._tower.kernels.name == "cpu" else nullcontext():
             for index in range(self._done, self._done + pieces):
                 self._run(*self._pieces[index])
@@ -100,24 +107,24 @@ class Encoding:
             self._project(tower.blocks[stage], self._qkv[stage % 2], patches)
         else:
             norm, up, down = tower.merger
-            merged = norm(self._stream[patches]).view(-1, each * tower.spec.hidden_size)
+            merged = norm(self._residual[patches]).view(-1, each * tower.spec.hidden_size)
             self.embeddings[tokens] = tower.kernels.linear(F.gelu(tower.kernels.linear(merged, up)), down)
 
     def _embed(self, patches: slice) -> None:
         tower = self._tower
-        x = torch.addcmul(tower.shift, self._pixels[patches].float(), tower.scale).flatten(1).to(self._stream.dtype)
+        x = torch.addcmul(tower.shift, self._pixels[patches].float(), tower.scale).flatten(1).to(self._residual.dtype)
         learned = F.grid_sample(tower.table, self._in_table[None, None, patches], "bilinear", "border", True)
-        self._stream[patches] = tower.kernels.linear(x, tower.patch) + learned[0, :, 0].T
+        self._residual[patches] = tower.kernels.linear(x, tower.patch) + learned[0, :, 0].T
 
     def _project(self, block: VisionBlock, qkv: Tensor, patches: slice) -> None:
-        x = block.attention_norm(self._stream[patches])
+        x = block.attention_norm(self._residual[patches])
         mixed = self._tower.kernels.linear(x, block.qkv).view(len(x), 3, self._tower.spec.heads, -1)
         pairs = torch.view_as_complex(mixed[:, :2].float().unflatten(-1, (-1, 2)))
-        turned = torch.view_as_real(pairs.mul_(self._turns[patches, None, None])).flatten(-2)
-        qkv[:2, :, patches] = turned.permute(1, 2, 0, 3)
+        rotated = torch.view_as_real(pairs.mul_(self._rope[patches, None, None])).flatten(-2)
+        qkv[:2, :, patches] = rotated.permute(1, 2, 0, 3)
         qkv[2, :, patches] = mixed[:, 2].transpose(0, 1)
 
     def _attend_and_mix(self, block: VisionBlock, qkv: Tensor, patches: slice) -> None:
-        kernels, x = self._tower.kernels, self._stream[patches]
+        kernels, x = self._tower.kernels, self._residual[patches]
         kernels.linear(kernels.full_attention(qkv, patches), block.out, add_to=x)
         kernels.linear(F.gelu(kernels.linear(block.mlp_norm(x), block.up), approximate="tanh"), block.down, add_to=x)

@@ -1,1 +1,1 @@
-"""Plain data in, plain data out: uploads a step, launches it, and samples. It knows nothing of the scheduler."""
+"""Uploads a step, launches it and samples. Its inputs and outputs are plain data, independent of the scheduler."""

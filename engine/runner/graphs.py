@@ -1,4 +1,4 @@
-"""CUDA graphs by bucket: which steps have one, and how it is captured."""
+"""Chooses the CUDA graph bucket for a step, and captures graphs."""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -12,32 +12,28 @@ from pagemill.engine.runner.upload import Shape
 from pagemill.kernels.layout import Capacity
 
 Work = Callable[[], Tensor]
-Capture = Callable[[Work], Work]  # gives a function that replays the work's launches, and returns the same tensor
+# A capture returns a function that replays the work's launches, and returns the same output tensor each time.
+Capture = Callable[[Work], Work]
 
+# These are the buckets' token counts for decode-only steps.
 SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512, 640, 768, 896, 1024)
-MIXED_SIZES = (
-    32,
-    64,
-    128,
-    *range(192, 512, 64),
-    *range(512, 2048, 128),
-    *range(2048, 4096, 256),
-    *range(4096, 8193, 512),
-)
+# Steps with prefill rows have coarser buckets, which reach further.
+MIXED_SIZES: tuple[int, ...] = (32, 64, *range(128, 512, 64), *range(512, 2048, 128))
+MIXED_SIZES += (*range(2048, 4096, 256), *range(4096, 8193, 512))
 
 
 class Buckets:
     """Rows are ragged and may be empty, so a bucket is only a number of tokens, with or without prefill rows."""
 
     def __init__(self, limits: Capacity, graph_tokens: int = 0) -> None:
-        """Steps with prefill rows have graphs past the last of `SIZES` if `graph_tokens` asks for them."""
+        """`graph_tokens` extends the buckets for steps with prefill rows beyond the last of `SIZES`."""
         self._limits = limits
         self._decode = _covering(SIZES, min(limits.slots * (1 + limits.max_drafts), limits.max_step_tokens))
         self._mixed = _covering(MIXED_SIZES, min(max(graph_tokens, SIZES[-1]), limits.max_step_tokens))
         self.most_tokens = max(self._decode[-1], self._mixed[-1])
 
     def shapes(self) -> list[Shape]:
-        """The largest first, so that the others find room in the memory that it leaves."""
+        """Returns every bucket's shape, largest first, so that later captures reuse the first one's memory."""
         shapes = [self._shape(size, False) for size in self._decode] + [self._shape(size, True) for size in self._mixed]
         return sorted(shapes, reverse=True)
 
@@ -60,9 +56,8 @@ class Buckets:
         return [min(size, self._limits.slots) for size in reversed(_covering(SIZES, self._limits.slots))]
 
     def _shape(self, tokens: int, mixed: bool) -> Shape:
-        return Shape(
-            tokens, min(tokens, self._limits.slots), min(tokens, self._limits.max_prefill_rows) if mixed else 0
-        )
+        prefill_rows = min(tokens, self._limits.max_prefill_rows) if mixed else 0
+        return Shape(tokens, min(tokens, self._limits.slots), prefill_rows)
 
 
 def _covering(sizes: tuple[int, ...], most: int) -> tuple[int, ...]:
@@ -70,25 +65,25 @@ def _covering(sizes: tuple[int, ...], most: int) -> tuple[int, ...]:
 
 
 def capture_on(device: torch.device) -> Capture:
-    """Only a GPU has graphs. Elsewhere the work is done anew each time."""
+    """Only a GPU has graphs. On other devices, a replay simply runs the work again."""
     return CudaCapture() if device.type == "cuda" else lambda work: work
 
 
 def capture_briefly(device: torch.device, work: Work) -> Work:
-    """Captures a graph for a timing or a test. It must not be replayed after a later one has been freed."""
+    """Captures a graph for a timing or a test. It must not be replayed after a later such graph has been freed."""
     return CudaCapture(_spare_stream(device))(work) if device.type == "cuda" else work
 
 
 @cache
 def _spare_stream(device: torch.device) -> torch.cuda.Stream:
-    """torch hands out 32 streams in turn, so a new one for each graph would come round to the runner's stream."""
+    """torch cycles through 32 streams, so taking a new one for each graph would eventually return the runner's."""
     return torch.cuda.Stream(device)
 
 
 class CudaCapture:
-    """All graphs share one memory pool, so a graph's result has to be used before another graph is replayed.
+    """All graphs share one memory pool, so a graph's result must be used before another graph is replayed.
 
-    Graphs of one stream must also die together: freeing one frees the stream's cuBLAS workspace, which all of them use.
+    Graphs of one stream must also be freed together, since freeing one frees the cuBLAS workspace that all of them use.
     """
 
     def __init__(self, stream: torch.cuda.Stream | None = None) -> None:
@@ -97,20 +92,23 @@ class CudaCapture:
         self._stream_is_ready = False
 
     def __call__(self, work: Work) -> Work:
-        """After the first work, each must launch only kernels that have run before."""
+        """Only the first `work` gets a warm-up run. Later ones must launch only kernels that have already run."""
         graph = torch.cuda.CUDAGraph()
         self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):  # restores the caller's stream even if the capture fails
+        # The context manager restores the caller's stream even if the capture fails.
+        with torch.cuda.stream(self._stream):
             if not self._stream_is_ready:
-                work()  # compiling a kernel and setting cuBLAS up for this stream are not allowed in a capture
+                # Kernel compilation and cuBLAS's setup for this stream are not allowed during a capture.
+                work()
                 self._stream_is_ready = True
             try:
                 with torch.cuda.graph(graph, pool=self._memory, stream=self._stream, capture_error_mode="thread_local"):
                     result = work()
-            except RuntimeError as error:  # ending a spoilt capture fails too, and blames only "a previous error"
-                # Before 2.13, torch then leaves its allocator in capture mode, in which it frees no cached memory.
+            except RuntimeError as error:
+                # Before 2.13, torch leaves its allocator in capture mode here, in which it frees no cached memory.
                 with suppress(RuntimeError):
                     torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self._memory)
+                # Ending a failed capture raises a second error, which only says "a previous error". Report the first.
                 raise error.__context__ if isinstance(error.__context__, RuntimeError) else error from None
         torch.cuda.current_stream().wait_stream(self._stream)
 

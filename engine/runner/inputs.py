@@ -1,7 +1,7 @@
-"""All that a runner is told: plain data, so that it can be recorded, or sent to several runners.
+"""The runner's inputs. They are plain data, so that they can be recorded, or sent to the other ranks.
 
-A step is two messages. `StepInput` starts the forward pass. `Masks` follows, because a mask depends on the tokens of
-the step before, which are known only once this one has been launched.
+A step is two messages. `StepInput` starts the forward pass. `Masks` follows, because a mask depends on the previous
+step's tokens, which are read only after this step has been launched.
 """
 
 from dataclasses import dataclass, field
@@ -10,37 +10,42 @@ import numpy as np
 
 from pagemill.engine.ipc.messages import Image, Sampling
 
-LOGIT_ROWS = 512  # samples whose logits exist at one time: 254 MB in 16 bits, at Qwen3.5's vocabulary
+# Logits exist for at most this many samples at a time, which is 254 MB in 16 bits at Qwen3.5's vocabulary.
+LOGIT_ROWS = 512
 
-# A row's masks, one for each sample: int32[ceil(vocab_size / 32)], in which bit t % 32 of word t // 32 allows token t.
-# None allows all. The list may end early, and the row's drafts from there on are then rejected. With an empty list the
-# row gets no token, and the runner keeps its logits for a `LateRow`.
+# A row's grammar masks, one for each sample. In a mask, int32 [ceil(vocab_size / 32)], bit t % 32 of word t // 32
+# allows token t, and None allows every token. If the list ends early, the row's remaining drafts are rejected. If it is
+# empty, the row gets no token, and the runner keeps its logits for a `LateRow`.
 RowMasks = list[np.ndarray | None]
-Masks = dict[int, RowMasks]  # by row, for rows that have `Extras`; the others are not masked
+# The keys are rows. Only a row that has `Extras` can be masked.
+Masks = dict[int, RowMasks]
 
 
 @dataclass(slots=True)
 class NewSequence:
-    """A sequence takes a seat, for the first time or again."""
+    """Assigns a slot to a sequence that is newly admitted, or resumed after preemption."""
 
     slot: int
     seed: int
     sampling: Sampling
-    history: tuple[list[int], list[int]] | None = None  # its prompt and its output, if it has a penalty
-    adapter: int = -1  # a slot of the model's bank
+    # These are the prompt and the output so far. They are sent only if the request has a penalty.
+    history: tuple[list[int], list[int]] | None = None
+    # This is the LoRA slot, or -1 for the base model.
+    adapter: int = -1
 
 
 @dataclass(slots=True)
 class Extras:
-    """What a row wants beside its token."""
+    """A row's logit bias and logprobs options."""
 
     logit_bias: dict[int, float]
-    logprobs: int | None  # how many alternatives
+    # This is the number of top logprobs, or None for no logprobs.
+    logprobs: int | None
 
 
 @dataclass(slots=True)
 class Scoring:
-    """Logprobs of prompt tokens. `targets[i]` follows the row's token `first + i`."""
+    """Asks for logprobs of prompt tokens. `targets[i]` is the token after the row's token `first + i`."""
 
     row: int
     first: int
@@ -50,60 +55,66 @@ class Scoring:
 
 @dataclass(slots=True)
 class Encode:
-    """The next pieces of an image's way through the vision tower."""
+    """Asks the vision tower to encode the next pieces of an image."""
 
     key: bytes
     pieces: int
-    image: Image | None  # with its first piece
+    # The image is sent only with its first piece.
+    image: Image | None
 
 
 @dataclass(slots=True)
 class ImageRows:
-    """From `offset` on, `count` tokens of a prefill row are those of an image from `first` on."""
+    """Maps `count` tokens of a prefill row, from `offset` on, to an image's tokens from `first` on."""
 
     row: int
     offset: int
     first: int
     count: int
     key: bytes
-    rows: int  # of the whole image, in tokens
+    # These two are the whole image's size in tokens.
+    rows: int
     columns: int
 
 
 @dataclass(slots=True)
 class ImageInput:
-    """The runner forgets `dropped`, and runs `encodes`, before it computes the rows."""
+    """The runner frees the `dropped` images and runs `encodes` before it computes the rows."""
 
     dropped: list[bytes] = field(default_factory=list)
     encodes: list[Encode] = field(default_factory=list)
-    # For each row of a sequence with images: the sum of `Image.shift` over those that end before the row.
+    # For each row of a sequence with images, this is the sum of `Image.shift` over the images that end before the row.
     shifts: dict[int, int] = field(default_factory=dict)
     spans: list[ImageRows] = field(default_factory=list)
 
 
 @dataclass(slots=True)
 class StepInput:
-    """The runner applies `seated`, the edits and `copies`, computes the rows, and then applies `saves`."""
+    """The runner applies `admitted`, the edits and `copies`, computes the rows, and then applies `saves`."""
 
-    # An entry for each row. Decode rows come first.
+    # These have an entry for each row. Decode rows come first.
     slots: list[int] = field(default_factory=list)
-    starts: list[int] = field(default_factory=list)  # the first token's position
-    counts: list[int] = field(default_factory=list)  # tokens; in a decode row, one and its drafts
-    samples: list[bool] = field(default_factory=list)  # after each token of a decode row, or a prefill row's last
-    # An entry for each decode row: its token. With FROM_SLOT, the device knows the token and the position.
+    starts: list[int] = field(default_factory=list)  # This is the position of the row's first token.
+    counts: list[int] = field(default_factory=list)  # A decode row's count is one plus its drafts.
+    # If true, a decode row samples after each of its tokens, and a prefill row after its last.
+    samples: list[bool] = field(default_factory=list)
+    # This has each decode row's token. FROM_SLOT means that the token and its position are in the device's tables.
     decode_tokens: list[int] = field(default_factory=list)
-    prefill_tokens: list[list[int]] = field(default_factory=list)  # an entry for each prefill row
+    prefill_tokens: list[list[int]] = field(default_factory=list)  # This has each prefill row's tokens.
 
-    ngram_drafts: dict[int, tuple[int, ...]] = field(default_factory=dict)  # by row; other drafts are the MTP head's
-    reports_drafts: bool = False  # `Launched.drafts` will be asked for
-    extras: dict[int, Extras] = field(default_factory=dict)  # by row
+    # The keys are rows. The drafts of any other row come from the drafter on the device.
+    ngram_drafts: dict[int, tuple[int, ...]] = field(default_factory=dict)
+    reports_drafts: bool = False  # This is true if the engine will call `Launched.drafts`.
+    extras: dict[int, Extras] = field(default_factory=dict)  # The keys are rows.
     scoring: list[Scoring] = field(default_factory=list)
-    images: ImageInput | None = None  # a step that has some may have no rows
+    images: ImageInput | None = None  # A step that only encodes images has no rows.
 
     admitted: list[NewSequence] = field(default_factory=list)
-    kv_edits: list[tuple[int, int, int]] = field(default_factory=list)  # (seat, index in its block table, block)
+    # An edit is (slot, index in its block table, block).
+    kv_edits: list[tuple[int, int, int]] = field(default_factory=list)
     state_edits: list[tuple[int, int, int]] = field(default_factory=list)
-    copies: list[tuple[int, int]] = field(default_factory=list)  # (source, destination) blocks
+    # A copy or a save is (source block, destination block).
+    copies: list[tuple[int, int]] = field(default_factory=list)
     saves: list[tuple[int, int]] = field(default_factory=list)
 
     @property
@@ -111,19 +122,23 @@ class StepInput:
         return len(self.decode_tokens)
 
     def add_row(self, slot: int, start: int, tokens: list[int], prefill: bool) -> None:
-        """One that samples. For steps that are made by hand: a decode row's tokens after the first only hold places."""
-        for column, value in zip((self.slots, self.starts, self.counts), (slot, start, len(tokens))):
-            column.append(value)
+        """Adds a row that samples, for dummy steps. A decode row's tokens after the first only count its drafts."""
+        self.slots.append(slot)
+        self.starts.append(start)
+        self.counts.append(len(tokens))
         self.samples.append(True)
-        self.prefill_tokens += [tokens] * prefill
-        self.decode_tokens += tokens[: not prefill]
+        if prefill:
+            self.prefill_tokens.append(tokens)
+        else:
+            self.decode_tokens.append(tokens[0])
 
 
 @dataclass(slots=True)
 class LateRow:
-    """Samples from the logits that were kept for a seat. No row has run in that seat since."""
+    """Samples from the logits that were kept because a slot's mask was late. The slot has run no row since."""
 
     slot: int
-    position: int  # of the token that the logits follow
+    # This is the position of the token that the logits follow.
+    position: int
     masks: RowMasks
     extras: Extras

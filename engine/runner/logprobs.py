@@ -1,4 +1,4 @@
-"""Logprobs of chosen tokens and of their best alternatives, in bounded memory."""
+"""Computes the logprobs of chosen tokens and of the top alternatives, in bounded memory."""
 
 from dataclasses import dataclass
 
@@ -8,15 +8,18 @@ from torch import Tensor
 from pagemill.engine.ipc.messages import Logprob
 from pagemill.engine.transfer import to_host
 
-SLAB_ROWS = 64  # of float32 logits at a time: 64 MB at Qwen3.5's vocabulary
-FLOOR = -9999.0  # JSON has no infinity and no NaN
+# Logits are upcast to float32 this many rows at a time, which is 64 MB at Qwen3.5's vocabulary.
+SLAB_ROWS = 64
+# This replaces -inf and NaN, which JSON cannot represent.
+FLOOR = -9999.0
 
 
 @dataclass(frozen=True)
 class Scores:
-    """On their way to the host."""
+    """Logprobs that are being copied to the host. They are valid once their step has been waited for."""
 
-    values: Tensor  # [rows, 1 + top]: the token's own, then the best
+    # [rows, 1 + top]: the chosen token's logprob, and then the top ones.
+    values: Tensor
     tokens: Tensor  # [rows, top]
 
     def read(self, rows: slice, top: int) -> list[Logprob]:
@@ -25,7 +28,7 @@ class Scores:
 
 
 def score(logits: Tensor, tokens: Tensor, top: int, token_count: int) -> Scores:
-    """`logits` is [rows, vocabulary] and `tokens` is [rows]; a negative token gets any value."""
+    """`logits` is [rows, vocabulary] and `tokens` is [rows]. The logprob of a negative token is arbitrary."""
     values, best = [], []
     for slab, chosen in zip(logits.split(SLAB_ROWS), tokens.long().clamp(min=0).split(SLAB_ROWS)):
         logprobs = slab.log_softmax(-1, dtype=torch.float32)

@@ -24,16 +24,18 @@ from pagemill.kernels.layout import Capacity
 
 @dataclass(frozen=True)
 class Launched:
-    """A step whose forward pass is on its way."""
+    """A step whose forward pass has been queued on the device."""
 
     step: StepInput
     upload: Upload
-    hidden: Tensor | None  # None in a step that only encodes images
+    # This is None in a step that only encodes images.
+    hidden: Tensor | None
     stopwatch: Stopwatch
-    drafted: Download | None = None  # the batch's tokens, if a guide needs to know the MTP head's drafts
+    # This is a copy of the batch's tokens, made only if a grammar needs the drafter's drafts.
+    drafted: Download | None = None
 
     def drafts(self, row: int) -> list[int]:
-        """Of a decode row. This may wait for the drafter, while the device goes on to the model."""
+        """Returns a decode row's drafts. This may wait for the drafter, but not for the model's forward pass."""
         if self.drafted is None:
             return list(self.step.ngram_drafts.get(row, ()))
         offset = self.upload.offsets[row]
@@ -71,41 +73,40 @@ class Runner:
         self.buckets, self.drafter, self.images = buckets, drafter, images
         self._uploader = Uploader(limits, self.buckets.most_tokens, self.tables.size, self.device, with_lora)
         self._sampler = Sampler(model.head, token_count, model.tp_group)
-        # A step in which some sequence has an image is `shifted`. It has graphs of its own, so text pays nothing.
+        # The bool in these keys is `mrope`. Steps with images have graphs of their own, so text steps are not slowed.
         self.forward_graphs: dict[tuple[Shape, bool], Work] = {}
         self.draft_graphs: dict[tuple[int, int, bool], Work] = {}
 
     def forward(self, step: StepInput) -> Launched:
         stopwatch, decode = Stopwatch(self.device), step.decode_rows
         exact = Shape(sum(step.counts), decode, len(step.prefill_tokens))
-        long = any(map(self.kernels.needs_eager, step.starts[decode:], step.counts[decode:]))
-        eager = long or (step.images and (step.images.spans or not step.counts))
+        long_context = any(map(self.kernels.needs_eager, step.starts[decode:], step.counts[decode:]))
+        eager = long_context or (step.images and (step.images.spans or not step.counts))
         bucket = self.buckets.shape_for(exact) if self.forward_graphs and not eager else None
         upload = self._uploader.send(step, bucket or exact, *self.tables.changes(step))
         self.tables.apply(upload.places, upload.values, step.admitted)
         if step.copies:
             self.kernels.copy_blocks(upload.copies, self.pool)
-        shifted = self._take_images(step, upload) if step.images else False
+        mrope = self._take_images(step, upload) if step.images else False
         if not step.counts:
             return Launched(step, upload, None, stopwatch)
         self.kernels.begin_step(upload.batch, self.tables.slots)
 
         depth = max(step.counts[:decode], default=1) - 1 if self.drafter else 0
         if depth and bucket and (draft_rows := self.buckets.draft_rows(decode)):
-            self.draft_graphs[draft_rows, depth, shifted]()
+            self.draft_graphs[draft_rows, depth, mrope]()
         elif depth:
-            self._draft(upload.whole, decode, depth, shifted)
+            self._draft(upload.whole, decode, depth, mrope)
         drafted = Download(upload.batch.token) if depth and step.reports_drafts else None
-        batch = _with_chunks(upload, step) if long else upload.batch
-        hidden = self.forward_graphs[bucket, shifted]() if bucket else self._run(self.model, batch, shifted)
+        batch = _with_chunks(upload, step) if long_context else upload.batch
+        hidden = self.forward_graphs[bucket, mrope]() if bucket else self._run(self.model, batch, mrope)
         return Launched(step, upload, hidden, stopwatch, drafted)
 
     def sample(self, launched: Launched, masks: Masks) -> Samples:
-        """The rest of the step. It comes before the next `forward`, which reuses its buffers."""
-        step, upload, hidden = launched.step, launched.upload, launched.hidden
-        samples = (
-            Samples([]) if hidden is None else self._sampler(step, upload, hidden, self._context(upload.batch), masks)
-        )
+        """Finishes a step. It must be called before the next `forward`, which reuses the step's buffers."""
+        step, upload, samples = launched.step, launched.upload, Samples([])
+        if launched.hidden is not None:
+            samples = self._sampler(step, upload, launched.hidden, self._context(upload.batch), masks)
         if step.saves:
             self.kernels.copy_blocks(upload.saves, self.pool)
         launched.stopwatch.stop()
@@ -119,44 +120,45 @@ class Runner:
 
     @property
     def graph_result_bytes(self) -> int:
-        """Each graph of the forward pass keeps its hidden states for good."""
+        """The memory for the hidden states that each forward graph holds permanently."""
         tokens = sum(shape.tokens for shape in self.buckets.shapes()) * (2 if self.images else 1)
         return tokens * self.model.config.hidden_size * self.model.dtype.itemsize
 
     def capture_graphs(self, capture: Capture) -> None:
-        """Over batches that are all padding, so that nothing is written. If one capture fails, no graph is kept."""
+        """Captures on batches that are all padding, so nothing is written. If one capture fails, no graph is kept."""
         forward, drafts, abridged = {}, {}, self.model.abridged()
         kinds = (True, False) if self.images else (False,)
         for shape in self.buckets.shapes():
             upload = self._uploader.send(StepInput(), shape, *self.tables.changes(StepInput()))
-            for shifted in kinds:
-                self._run(abridged, upload.batch, shifted)  # loads the kernels that cuBLAS picks for this shape
-                forward[shape, shifted] = capture(partial(self._run, self.model, upload.batch, shifted))
-        for rows, shifted in product(self.buckets.all_draft_rows() if self.drafter else [], kinds):
-            self._draft(upload.whole, rows, min(self.limits.max_drafts, 2), shifted)
+            for mrope in kinds:
+                # This loads the kernels that cuBLAS picks for this shape, which cannot happen during a capture.
+                self._run(abridged, upload.batch, mrope)
+                forward[shape, mrope] = capture(partial(self._run, self.model, upload.batch, mrope))
+        for rows, mrope in product(self.buckets.all_draft_rows() if self.drafter else [], kinds):
+            self._draft(upload.whole, rows, min(self.limits.max_drafts, 2), mrope)
             for depth in range(self.limits.max_drafts, 0, -1):
-                drafts[rows, depth, shifted] = capture(partial(self._draft, upload.whole, rows, depth, shifted))
+                drafts[rows, depth, mrope] = capture(partial(self._draft, upload.whole, rows, depth, mrope))
         self.forward_graphs, self.draft_graphs = forward, drafts
 
     def _take_images(self, step: StepInput, upload: Upload) -> bool:
-        """Whether the step is shifted."""
+        """Runs the step's image work, and returns whether its rows need M-RoPE."""
         assert self.images and step.images
         self.images.encode(step.images)
         if step.images.shifts:
             self.images.send(step, upload.offsets, upload.batch.tokens)
         return bool(step.images.shifts)
 
-    def _run(self, model: Decoder, batch: Batch, shifted: bool) -> Tensor:
-        if not (shifted and self.images):
+    def _run(self, model: Decoder, batch: Batch, mrope: bool) -> Tensor:
+        if not (mrope and self.images):
             return run_model(model, self.drafter, self._context(batch))
         context = self._context(self.images.with_mrope(batch))
         return run_model(model, self.drafter, context, self.images.placed(partial(model.embed, context)))
 
-    def _draft(self, whole: Batch, rows: int, depth: int, shifted: bool) -> Tensor:
-        turn = partial(self.images.with_mrope, like=whole.offset[:rows]) if shifted and self.images else None
+    def _draft(self, whole: Batch, rows: int, depth: int, mrope: bool) -> Tensor:
+        add_mrope = partial(self.images.with_mrope, like=whole.offset[:rows]) if mrope and self.images else None
         context = self._context(replace(whole, decode_rows=rows))
         assert self.drafter is not None
-        return self.drafter.draft(self.model, context, rows, depth, self.token_count, turn)
+        return self.drafter.draft(self.model, context, rows, depth, self.token_count, add_mrope)
 
     def _context(self, batch: Batch) -> ForwardContext:
         return ForwardContext(self.kernels, batch, self.tables.slots, self.pool)

@@ -1,4 +1,4 @@
-"""From hidden states to tokens, with the extras that some requests ask for: bias, masks and logprobs."""
+"""Samples tokens from hidden states, with logit bias, grammar masks and logprobs for the requests that use them."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -26,9 +26,11 @@ from pagemill.kernels.weights import Matrix
 class Samples:
     """A step's results, by row. They may be read once the step has been waited for."""
 
-    spans: list[range]  # of each row among the samples
+    # This has each row's range of indexes in `sampled`.
+    spans: list[range]
     sampled: Tensor = field(default_factory=lambda: torch.empty(0))
-    scores: dict[int, tuple[Scores, int, int]] = field(default_factory=dict)  # with its first line there, and its top
+    # A row maps to its scores, its first index in them, and its number of top logprobs.
+    scores: dict[int, tuple[Scores, int, int]] = field(default_factory=dict)
     prompt_scores: list[tuple[Scoring, Scores]] = field(default_factory=list)
 
     def tokens(self) -> list[list[int]]:
@@ -48,18 +50,20 @@ class Samples:
 
 
 class _Special(NamedTuple):
-    """A row whose logits do not go straight to the sampling kernel."""
+    """A row that has a logit bias, a grammar mask or logprobs."""
 
     row: int
     slot: int
-    span: range  # among the logits at hand
+    # These are the row's indexes in the current slab of logits.
+    span: range
     extras: Extras
 
 
 class Sampler:
     def __init__(self, head: Matrix, token_count: int, tp_group: TpGroup) -> None:
         self._head, self._token_count, self._tp_group = head, token_count, tp_group
-        self._late: dict[int, Tensor] = {}  # on the host, by seat: the logits of rows that had no mask
+        # This keeps, by slot and on the host, the logits of rows whose mask was late.
+        self._late: dict[int, Tensor] = {}
 
     def __call__(
         self, step: StepInput, upload: Upload, hidden: Tensor, context: ForwardContext, masks: Masks
@@ -68,9 +72,8 @@ class Sampler:
         logits_indices, counts = upload.logits_indices, step.counts[: step.decode_rows] + [1] * len(step.prefill_tokens)
         spans = [range(at, at + count if at >= 0 else at) for at, count in zip(upload.first_samples, counts)]
         samples, drawn = Samples(spans), []
-        leading = not step.prefill_tokens and len(logits_indices) == sum(
-            counts
-        )  # each token is sampled after: no gathering
+        # In a decode step that samples after every token, the hidden states need no gather.
+        leading = not step.prefill_tokens and len(logits_indices) == sum(counts)
         for slab in _slabs(spans, len(logits_indices)):
             special = [
                 _Special(row, step.slots[row], range(span.start - slab.start, span.stop - slab.start), extras)
@@ -79,8 +82,11 @@ class Sampler:
             ]
             logits = self._logits(hidden[slab] if leading else hidden.index_select(0, logits_indices[slab]), context)
             drawn.append(self._draw(logits, special, masks, logits_indices[slab], context, samples))
-            del logits  # before the next slab's are made
-        sampled = torch.cat(drawn) if len(drawn) > 1 else drawn[0] if drawn else logits_indices
+            # This frees one slab's logits before the next slab's are allocated.
+            del logits
+        sampled = drawn[0] if drawn else logits_indices  # With no samples, `logits_indices` is empty too.
+        if len(drawn) > 1:
+            sampled = torch.cat(drawn)
         _void_unmasked(upload, masks, sampled, samples)
         kernels.end_step(self._tp_group.broadcast(sampled), hidden, batch, slots, pool)
         samples.sampled = to_host(sampled)
@@ -89,7 +95,7 @@ class Sampler:
         return samples
 
     def sample_late(self, rows: list[LateRow], context_of: Callable[[Batch], ForwardContext]) -> Samples:
-        """One token for each. The seat's next row carries that token, so only the penalties' counts need it here."""
+        """Samples one token for each row. The slot's next row uploads that token, so only `token_counts` is updated."""
         samples, drawn = Samples([range(at, at + 1) for at in range(len(rows))]), []
         device, masks = self._head.data.device, {index: row.masks for index, row in enumerate(rows)}
         for first in range(0, len(rows), SLAB_ROWS):
@@ -99,10 +105,10 @@ class Sampler:
                 logits = torch.stack([self._late.pop(row.slot).to(device, non_blocking=True) for row in slab])
             special = [_Special(first + at, row.slot, range(at, at + 1), row.extras) for at, row in enumerate(slab)]
             drawn.append(self._draw(logits, special, masks, context.batch.first_sample, context, samples))
-            seen = context.slots.token_counts
-            places = context.batch.slot.long() * seen.shape[1] + drawn[-1].clamp(min=0)
-            counts = seen.view(-1)[places]
-            seen.view(-1).index_copy_(0, places, torch.where(counts >> 1 < MAX_COUNT, counts + 2, counts))
+            token_counts = context.slots.token_counts
+            places = context.batch.slot.long() * token_counts.shape[1] + drawn[-1].clamp(min=0)
+            counts = token_counts.view(-1)[places]
+            token_counts.view(-1).index_copy_(0, places, torch.where(counts >> 1 < MAX_COUNT, counts + 2, counts))
         samples.sampled = to_host(torch.cat(drawn))
         return samples
 
@@ -110,14 +116,9 @@ class Sampler:
         return self._tp_group.all_gather(context.kernels.linear(hidden, self._head))
 
     def _draw(
-        self,
-        logits: Tensor,
-        special: list[_Special],
-        masks: Masks,
-        logits_indices: Tensor,
-        context: ForwardContext,
-        out: Samples,
+        self, logits: Tensor, special: list[_Special], masks: Masks, indices: Tensor, step: ForwardContext, out: Samples
     ) -> Tensor:
+        """Samples one slab of logits, and records its logprobs in `out`. `indices` is the slab's `logits_indices`."""
         wanted: list[int] = []
         score_at: dict[int, tuple[int, int]] = {}
         for row, _, span, extras in special:
@@ -127,12 +128,13 @@ class Sampler:
         if wanted:
             index = to_device(np.array(wanted), logits.device)
             raw = logits[index]
-        if guided := [(slot, span, masks[row]) for row, slot, span, _ in special if row in masks]:
+        if masked := [(slot, span, masks[row]) for row, slot, span, _ in special if row in masks]:
             with _unthreaded(logits.device):
-                self._late |= {slot: to_host(logits[span.start].clone()) for slot, span, own in guided if not own}
-                _apply_masks(logits, [pair for _, span, own in guided for pair in zip(span, own)])
-        _add_biases(logits, special)  # last, since a late row comes through here again
-        sampled = context.kernels.sample(logits, logits_indices, context.batch, context.slots, self._token_count)
+                self._late |= {slot: to_host(logits[span.start].clone()) for slot, span, own in masked if not own}
+                _apply_masks(logits, [pair for _, span, own in masked for pair in zip(span, own)])
+        # Biases are added after late rows' logits are saved, because those rows pass through here again.
+        _add_biases(logits, special)
+        sampled = step.kernels.sample(logits, indices, step.batch, step.slots, self._token_count)
         if wanted:
             scores = score(raw, sampled[index], max(top for _, top in score_at.values()), self._token_count)
             out.scores |= {row: (scores, *place) for row, place in score_at.items()}
@@ -149,32 +151,34 @@ class Sampler:
 
 
 def _slabs(spans: list[range], samples: int) -> Iterator[slice]:
-    """Runs of at most LOGIT_ROWS samples, which never part one row's."""
+    """Splits the samples into slices of at most LOGIT_ROWS, keeping each row's samples in one slice."""
     first = 0
-    for span in spans if samples > LOGIT_ROWS else ():
-        if span.stop - first > LOGIT_ROWS:
-            yield slice(first, span.start)
-            first = span.start
+    if samples > LOGIT_ROWS:
+        for span in spans:
+            if span.stop - first > LOGIT_ROWS:
+                yield slice(first, span.start)
+                first = span.start
     if samples:
         yield slice(first, samples)
 
 
 def _void_unmasked(upload: Upload, masks: Masks, sampled: Tensor, samples: Samples) -> None:
-    """A sample without its mask must not be kept. After a draft, that draft is rejected; else the row gets no token."""
+    """Discards samples that had no mask, by rejecting the draft before them. A row with no mask gets no token."""
     drafts, firsts = [], []
     for row, known in masks.items():
-        if known:
-            drafts += [upload.offsets[row] + len(known)] * (len(known) < len(samples.spans[row]))
-        else:
+        if not known:
             firsts.append(samples.spans[row].start)
             samples.spans[row] = range(0)
+        elif len(known) < len(samples.spans[row]):
+            drafts.append(upload.offsets[row] + len(known))
+    # No sample equals REJECTED and no draft equals INVALID, so `end_step` accepts nothing from these places on.
     for tensor, places, value in ((upload.batch.token, drafts, REJECTED), (sampled, firsts, INVALID)):
-        if places:  # no sample equals REJECTED, and no draft equals INVALID
+        if places:
             tensor.index_fill_(0, to_device(np.array(places), tensor.device), value)
 
 
 def _one_token_each(rows: list[LateRow], device: torch.device) -> Batch:
-    """A batch that was never computed. Sampling needs only each row's seat and position."""
+    """Returns a batch that is only for sampling, which needs just each row's slot and position."""
     fields = {
         "slot": [row.slot for row in rows],
         "token": [0] * len(rows),
@@ -186,7 +190,7 @@ def _one_token_each(rows: list[LateRow], device: torch.device) -> Batch:
 
 
 def _unthreaded(device: torch.device) -> AbstractContextManager[object]:
-    """After an operation on a row of logits, torch's threads would spin on the cores that the CPU kernels need."""
+    """Keeps torch to one thread on a CPU, since its threads would spin on the cores that the CPU kernels need."""
     return one_thread() if device.type == "cpu" else nullcontext()
 
 
@@ -194,15 +198,15 @@ def _add_biases(logits: Tensor, special: list[_Special]) -> None:
     biases = [(sample, each.extras.logit_bias) for each in special for sample in each.span]
     places = [sample * logits.shape[1] + token for sample, bias in biases for token in bias]
     if places:
-        values = to_device(
-            np.array([value for _, bias in biases for value in bias.values()], np.float32), logits.device
-        )
-        logits.view(-1).index_add_(0, to_device(np.array(places), logits.device), values.to(logits.dtype))
+        values = np.array([value for _, bias in biases for value in bias.values()], np.float32)
+        device_values = to_device(values, logits.device).to(logits.dtype)
+        logits.view(-1).index_add_(0, to_device(np.array(places), logits.device), device_values)
 
 
 def _apply_masks(logits: Tensor, pairs: list[tuple[int, np.ndarray | None]]) -> None:
     masks = [(sample, mask) for sample, mask in pairs if mask is not None]
-    slab = 1 if logits.is_cpu else SLAB_ROWS  # one row's biases stay in a processor's cache
+    # On a CPU, rows are masked one at a time, so that the biases stay in the cache.
+    slab = 1 if logits.is_cpu else SLAB_ROWS
     for first in range(0, len(masks), slab):
         rows, words = (to_device(np.stack(part), logits.device) for part in zip(*masks[first : first + slab]))
         # [rows, bytes] -> [rows, bytes * 8]. On a CPU, one lookup for each byte is several times faster than shifts.
@@ -212,6 +216,6 @@ def _apply_masks(logits: Tensor, pairs: list[tuple[int, np.ndarray | None]]) -> 
 
 @cache
 def _byte_biases(dtype: torch.dtype, device: torch.device) -> Tensor:
-    """[256, 8]: for each byte of a mask, 0 for a token that it allows and -inf for the others."""
+    """Returns [256, 8]: for each value of a mask's byte, 0 for the tokens that it allows and -inf for the others."""
     allowed = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
     return to_device(np.where(allowed, 0, -np.inf).astype(np.float32), device).to(dtype)

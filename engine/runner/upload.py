@@ -1,10 +1,12 @@
-"""A step as one array of int32, sent in one copy to a buffer whose addresses the graphs know.
+"""Packs a step into one int32 array, and uploads it in one copy to a buffer whose addresses the graphs have captured.
 
-    token | position | row [| adapter]      a slot for each token; the same number in every step that a graph replays
-    seat | offset | count | start | pick    a slot for each row: the graph's decode rows, and then its prefill rows
-    picks | table changes | copies | saves  as many as the step has. No graph reads these
+The array has three sections:
 
-The first two lines are the fields of `kernels.batch.Batch`. Each part starts on a multiple of 16 bytes.
+    token | position | row [| adapter]                 an entry for each token, padded to a fixed length
+    slot | offset | count | start | first_sample       an entry for each row: decode rows, and then prefill rows
+    logits_indices | table changes | copies | saves    of variable length, which is why no graph reads them
+
+The first two sections are the fields of `kernels.batch.Batch`. Each field starts on a multiple of 16 bytes.
 """
 
 from dataclasses import dataclass
@@ -35,14 +37,14 @@ class Shape(NamedTuple):
 @dataclass(frozen=True)
 class Upload:
     batch: Batch
-    whole: Batch  # the same memory with all its padding, of which the last token is never a real one
-    logits_indices: Tensor  # int32 [samples] the tokens that are sampled after
-    places: Tensor  # int64 [changes] to the seats' tables
+    whole: Batch  # This is the same memory with all its padding. Its last token is never a real one.
+    logits_indices: Tensor  # int32 [samples]: the tokens whose logits are sampled.
+    places: Tensor  # int64 [changes]: indexes into the slots' tables.
     values: Tensor  # int32 [changes]
     copies: Tensor  # int32 [copies, 2]
     saves: Tensor  # int32 [saves, 2]
-    offsets: list[int]  # of each of the step's rows: its first token,
-    first_samples: list[int]  # and its first sample, or -1
+    offsets: list[int]  # This has the index of each row's first token.
+    first_samples: list[int]  # This has the index of each row's first sample, or -1.
 
 
 class Uploader:
@@ -51,15 +53,15 @@ class Uploader:
     def __init__(
         self, limits: Capacity, fixed_tokens: int, most_changes: int, device: torch.device, adapters: bool = False
     ) -> None:
-        self._token_fields = TOKEN_FIELDS + ("adapter",) * adapters
-        self._adapters = np.full(limits.slots, -1, np.int32) if adapters else None  # each seat's slot
+        self._token_fields = (*TOKEN_FIELDS, "adapter") if adapters else TOKEN_FIELDS
+        # This maps each request's slot to its LoRA slot.
+        self._adapters = np.full(limits.slots, -1, np.int32) if adapters else None
         self._fixed_tokens = fixed_tokens
         self._rows = _aligned(limits.slots + limits.max_prefill_rows)
         tokens = _aligned(max(fixed_tokens, limits.max_step_tokens) + 1)
         copies = 4 * limits.slots * (limits.state_blocks + 1)
-        size = (
-            (len(self._token_fields) + 1) * tokens + len(ROW_FIELDS) * self._rows + 3 * most_changes + 2 * copies + 32
-        )
+        batch = len(self._token_fields) * tokens + len(ROW_FIELDS) * self._rows
+        size = batch + tokens + 3 * most_changes + 2 * copies + 32
         self._buffer = torch.zeros(size, dtype=torch.int32, device=device)
 
     def send(self, step: StepInput, shape: Shape, places: np.ndarray, values: np.ndarray) -> Upload:
@@ -93,40 +95,40 @@ class Uploader:
 def _fill_batch(
     step: StepInput, shape: Shape, tokens: np.ndarray, rows: np.ndarray
 ) -> tuple[np.ndarray, list[int], list[int]]:
-    """`tokens` and `rows` have a line for each field. Gives the picks, and each row's first token and first sample."""
+    """Fills `tokens` and `rows`, each [fields, entries]. Returns `logits_indices`, `offsets` and `first_samples`."""
     token, _, row_of = tokens[:3]
     decode = step.decode_rows
-    slot = np.arange(len(step.counts))
-    slot[decode:] += shape.decode_rows - decode  # past the decode rows' padding
+    row_index = np.arange(len(step.counts))
+    row_index[decode:] += shape.decode_rows - decode  # Prefill rows start after the decode rows' padding.
     count, start, samples = (np.array(column, np.int32) for column in (step.counts, step.starts, step.samples))
     offset = count.cumsum() - count
     samples[:decode] *= count[:decode]
     samples_before = samples.cumsum() - samples
-    pick = np.where(samples > 0, samples_before, -1)
+    first_sample = np.where(samples > 0, samples_before, -1)
     token[offset[:decode]] = step.decode_tokens
     start[:decode][token[offset[:decode]] == FROM_SLOT] = FROM_SLOT
     rows[-1] = -1
-    rows[:, slot] = (step.slots, offset, count, start, pick)
+    rows[:, row_index] = (step.slots, offset, count, start, first_sample)
 
     row_of[:] = -1
-    row_of[: count.sum()] = slot.repeat(count)
+    row_of[: count.sum()] = row_index.repeat(count)
     offsets = offset.tolist()
     for row, drafts in step.ngram_drafts.items():
         token[offsets[row] + 1 : offsets[row] + 1 + len(drafts)] = drafts
     for at, chunk in zip(offsets[decode:], step.prefill_tokens):
         token[at : at + len(chunk)] = chunk
-    # A row samples after its last tokens.
+    # A row with n samples takes them from its last n tokens.
     logits_indices = (offset + count - samples - samples_before).repeat(samples) + np.arange(samples.sum())
-    return logits_indices.astype(np.int32), offsets, pick.tolist()
+    return logits_indices.astype(np.int32), offsets, first_sample.tolist()
 
 
 def _fill_adapters(step: StepInput, by_slot: np.ndarray, by_token: np.ndarray) -> None:
-    for seating in step.admitted:
-        by_slot[seating.slot] = seating.adapter
+    for sequence in step.admitted:
+        by_slot[sequence.slot] = sequence.adapter
     by_token[:] = -1
     by_token[: sum(step.counts)] = by_slot[step.slots].repeat(step.counts)
 
 
 def _aligned(size: int) -> int:
-    """Triton compiles a kernel again for a pointer that is not 16-byte aligned."""
+    """Rounds up to 16 bytes, because Triton compiles a kernel again for a pointer that is not aligned."""
     return size + -size % 4

@@ -8,8 +8,10 @@ from pagemill.engine.options import EngineOptions
 
 
 class DraftConfig(NamedTuple):
-    method: str  # This is "off", "ngram", which the scheduler drafts by itself, or a key of `drafter.DRAFTERS`.
-    kv_layers: int = 0  # The drafter has so many layers of KV in the pool.
+    # This is "off", "ngram" (which the scheduler drafts by itself), or a key of `drafter.DRAFTERS`.
+    method: str
+    # The drafter has this many layers of KV in the pool.
+    kv_layers: int = 0
     hidden_size: int = 0  # Each sequence keeps its last hidden state, of this size, for the drafter.
 
 

@@ -1,4 +1,4 @@
-"""What the runner needs from a source of drafts on the device. A new one is a class here and a line in `DRAFTERS`."""
+"""The interface of a drafter that runs on the device. To add one, write a class and list it in `DRAFTERS`."""
 
 from collections.abc import Callable
 from typing import Protocol
@@ -19,20 +19,20 @@ class Drafter(Protocol):
 
     @property
     def target_layers(self) -> tuple[int, ...]:
-        """`observe` gets the model's hidden states after these numbers of layers. Those after 0 are the embeddings."""
+        """`observe` gets the residual after each of these numbers of layers. The number 0 means the embeddings."""
 
     @property
     def blocks(self) -> list[Block]:
         """The self-test covers these decoder blocks along with the model's."""
 
     def gemms(self, limits: Capacity) -> list[tuple[Linear, str, int]]:
-        """Returns each other projection, with what is fused into it and its most tokens, for autotuning."""
+        """Lists the projections outside `blocks` for autotuning, each with its fused operation and its most tokens."""
 
     def with_group(self, group: TpGroup) -> "Drafter":
         """Returns a copy whose blocks all-reduce their results over `group`."""
 
     def observe(self, step: ForwardContext, hidden: Tensor, layers: list[Tensor]) -> None:
-        """Takes in the tokens that the model has just computed, whether or not this step drafted."""
+        """Receives the hidden states that the model has just computed, whether or not the step drafted."""
 
     def draft(
         self,
@@ -53,7 +53,7 @@ DRAFTERS: dict[str, Callable[[Builder], Drafter]] = {"mtp": load_mtp}
 
 
 def run_model(model: Decoder, drafter: Drafter | None, step: ForwardContext, embedded: Tensor | None = None) -> Tensor:
-    """Runs the forward pass, and shows its hidden states to the drafter."""
+    """Runs the forward pass, and passes its hidden states to the drafter."""
     if drafter is None:
         return model(step, embedded)[0]
     hidden, layers = model(step, embedded, drafter.target_layers)

@@ -1,6 +1,6 @@
 """Qwen3.5's multi-token prediction (MTP) head. It drafts the next token from a token and the hidden state before it.
 
-Its KV for that pair lies at the token's own position, so a block depends only on its prefix and can be shared.
+The KV for that pair is stored at the token's own position, so a block depends only on its prefix and can be shared.
 Position 0 has no hidden state before it, and is masked.
 """
 
@@ -83,9 +83,8 @@ class MtpDrafter:
             if head is not model.head:  # Without rescoring, int4 would lose about one accepted draft in twelve.
                 kernels.rescore(logits, hidden, model.head)
             logits = model.tp_group.all_gather(logits)
-            token = model.tp_group.broadcast(
-                kernels.sample_draft(logits, fields.logits_indices, batch, slots, token_count)
-            )
+            sampled = kernels.sample_draft(logits, fields.logits_indices, batch, slots, token_count)
+            token = model.tp_group.broadcast(sampled)
         return model.tp_group.broadcast(batch.token)
 
     def forward(self, embedded: Tensor, previous: Tensor | None, step: ForwardContext) -> Tensor:

@@ -1,1 +1,1 @@
-"""From options to a runner that is ready: preflight, sizing, the choice of kernels, their self-test, and warm-up."""
+"""Starts an executor from the options: preflight checks, loading, sizing, autotuning, the self-test and warm-up."""

@@ -1,7 +1,7 @@
-"""What ranks settle between them at start. With one rank, none of this has any effect.
+"""Makes the ranks agree on their settings at startup. With one rank, none of this has any effect.
 
-NCCL needs every rank to issue the same collectives, of the same sizes, and all of them inside a graph or all outside.
-Kernels and tiles may otherwise differ from card to card, since only rank 0's samples count.
+NCCL needs every rank to issue the same collectives with the same sizes, either all inside a graph or all outside.
+Kernels and tiles may otherwise differ between GPUs, since only rank 0's samples are used.
 """
 
 from collections.abc import Iterator
@@ -16,14 +16,13 @@ from pagemill.engine.models.tp_group import TpGroup
 def require_same(tp_group: TpGroup, what: str, value: object, remedy: str) -> None:
     values = tp_group.each(value)
     if other := next((rank for rank, each in enumerate(values) if each != values[0]), None):
-        raise StartupError(
-            f"The ranks differ in {what}: rank 0 has {values[0]}, and rank {other} {values[other]}. {remedy}"
-        )
+        found = f"rank 0 has {values[0]}, and rank {other} {values[other]}"
+        raise StartupError(f"The ranks differ in {what}: {found}. {remedy}")
 
 
 @contextmanager
 def rank_0_first(tp_group: TpGroup) -> Iterator[None]:
-    """Cards of one kind share a cache, so the other ranks find rank 0's winners and compiled kernels there."""
+    """Runs the body on rank 0 first, so that the others find its autotuning results and compiled kernels cached."""
     if tp_group.shard.rank:
         tp_group.each(None)
     yield
@@ -31,12 +30,12 @@ def rank_0_first(tp_group: TpGroup) -> Iterator[None]:
         tp_group.each(None)
 
 
-def leave_graphs_together(tp_group: TpGroup, kernels: Any) -> None:
-    """Far attention takes a step out of the graphs, so the Triton kernels keep it only if all have chosen it alike."""
+def agree_on_eager_attention(tp_group: TpGroup, kernels: Any) -> None:
+    """cuDNN's long-context attention runs eagerly, so it is turned off unless all ranks chose the same setting."""
     if len(set(tp_group.each(kernels.tuning.far_attention))) > 1:
         kernels.tuning = replace(kernels.tuning, far_attention=None)
 
 
 def merged(tp_group: TpGroup, own: list[str]) -> list[str]:
-    """Every rank's lines, each once."""
+    """Returns the lines of all ranks, without duplicates."""
     return list(dict.fromkeys(line for lines in tp_group.each(own) for line in lines))

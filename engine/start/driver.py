@@ -1,7 +1,7 @@
-"""The machine's NVIDIA card and driver, found with the standard library alone.
+"""Detects the machine's NVIDIA GPU and driver with the standard library alone.
 
 As a script, which runs before anything is installed, this prints the package index that has the torch build for the
-driver, or nothing if PyPI's build fits.
+driver. It prints nothing if PyPI's build works.
 """
 
 import subprocess
@@ -9,15 +9,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 INDEX = "https://download.pytorch.org/whl/"
-CUDA_13_DRIVER = 580  # PyPI's builds are for CUDA 13
+# PyPI's torch builds are for CUDA 13, which needs this driver.
+CUDA_13_DRIVER = 580
 CUDA_12_DRIVER = 525
-BLACKWELL = 100  # the CUDA 12.6 builds have no code for it
+# The CUDA 12.6 builds have no code for this compute capability.
+BLACKWELL = 100
 
 
 @dataclass(frozen=True)
 class Card:
-    driver: int  # its major version
-    capability: int  # 86 for sm_86
+    # This is the driver's major version.
+    driver: int
+    # This is 86 for sm_86.
+    capability: int
 
 
 def first_card() -> Card | None:
@@ -31,7 +35,7 @@ def first_card() -> Card | None:
 
 
 def card_on_bus(devices: Path = Path("/sys/bus/pci/devices")) -> bool:
-    """True also for a card with no driver, or one that a container was not given."""
+    """Looks for an NVIDIA GPU on the PCI bus. This also finds one with no driver, or one hidden from a container."""
     try:
         return any(
             (device / "vendor").read_text().strip() == "0x10de" and (device / "class").read_text().startswith("0x03")

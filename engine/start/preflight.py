@@ -1,4 +1,4 @@
-"""Chooses the device, and refuses to be slow in silence. Importing this does not import torch."""
+"""Chooses the device. A GPU that cannot be used is an error, not a silent fallback. It imports torch lazily."""
 
 import importlib.util
 import os
@@ -29,7 +29,8 @@ def choose_device(device: str, kernels: str) -> "torch.device":
     if device == "cpu" or (device, kernels) == ("auto", "cpu"):
         return torch.device("cpu")
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # torch warns of an old driver; the error below gives the remedy too
+        # torch warns of an old driver, but the error below also gives the remedy.
+        warnings.simplefilter("ignore")
         usable = torch.cuda.is_available()
     if not usable:
         if device == "auto" and (kernels == "torch" or not nvidia_present()):
@@ -47,7 +48,8 @@ def choose_device(device: str, kernels: str) -> "torch.device":
             raise StartupError(f"{lack} To go on slowly without Triton, pass --kernels torch.")
     try:
         torch.ones(1, device=chosen).item()
-    except RuntimeError as error:  # a build with no code for this card, or a card that is full or taken
+    # Either torch has no code for this GPU, or the GPU is full or in exclusive use.
+    except RuntimeError as error:
         raise StartupError(
             f"torch cannot run on the GPU ({str(error).splitlines()[0]}). "
             f"Check that nothing else holds the card. {_reinstall(driver.first_card())}"
@@ -85,7 +87,7 @@ def _reinstall(card: driver.Card | None) -> str:
 
 
 def _triton_lacks() -> str | None:
-    """Triton builds its launcher from C on first use, and looks for the compiler and the header as this does."""
+    """Triton compiles its launcher from C at first use. This looks for the compiler and Python.h as Triton does."""
     if importlib.util.find_spec("triton") is None:
         return "Triton is not installed. Run `pip install triton`; it needs Linux."
     named = os.environ.get("CC")

@@ -1,4 +1,4 @@
-"""From options to a runner that is ready: device, kernels, weights, checks, pool and graphs, in that order."""
+"""The startup sequence: device, kernels, weights, autotuning, pool and CUDA graphs, in that order."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -43,14 +43,12 @@ def start(options: EngineOptions, tp_group: TpGroup = SINGLE_RANK) -> Executor:
     config = replace(config, vision=read_vision(options, notices.warnings.append))
     device = choose_device(options.device, options.kernels)
     try:
-        # The references do many small operations, and torch's threads take no notice of a container's share of cores.
+        # The self-test's references do many small CPU operations, and torch's threads ignore a container's CPU quota.
         with one_thread() if device.type == "cuda" else nullcontext():
             return _start(options, config, device, notices, tp_group)
     except torch.OutOfMemoryError:
-        raise TooLittleMemory(
-            "Too little memory on the GPU. Free it, lower --max-num-batched-tokens and --max-num-seqs, "
-            "or use --quantization."
-        ) from None
+        remedy = "Free it, lower --max-num-batched-tokens and --max-num-seqs, or use --quantization."
+        raise TooLittleMemory(f"Too little memory on the GPU. {remedy}") from None
 
 
 def _start(
@@ -60,7 +58,8 @@ def _start(
     dtype = choose_dtype(options, device)
     kernels = choose_kernels(options, device, notices)
     agreement.require_same(tp_group, "dtype and kernels", f"{dtype}, {kernels.name}", "Name --dtype and --kernels.")
-    bandwidth = _bandwidth(kernels, device)  # before the weights, so that its buffer does not add to their peak
+    # Bandwidth is measured before the weights are loaded, so that its buffer does not add to their peak.
+    bandwidth = _bandwidth(kernels, device)
     notices.end_phase("device")
     model = load_model(options, config, kernels, dtype, device, notices.warnings.extend, tp_group.shard)
     drafts = model.drafts
@@ -86,10 +85,12 @@ def _start(
         alone = model.with_group(tp_group.without_collectives())
         with agreement.rank_0_first(tp_group):
             graphs = tune(cast(Any, kernels), alone, layout, limits, graphs, notices)
-        agreement.leave_graphs_together(tp_group, kernels)
-    graph_tokens, reserve, fast = 0, 0, on_gpu and all(tp_group.each(kernels.graph_safe))
-    graphs = fast and all(tp_group.each(graphs))
-    if on_gpu:  # rehearse over a pool of one block, and give the real pool what the largest step leaves
+        agreement.agree_on_eager_attention(tp_group, kernels)
+    graph_safe = on_gpu and all(tp_group.each(kernels.graph_safe))
+    graphs = graph_safe and all(tp_group.each(graphs))
+    graph_tokens = reserve = 0
+    if on_gpu:
+        # The profile run uses a pool of one block. The real pool gets the memory that the largest step leaves.
         warmup.visit_kernels(runner_for(model.abridged(), 1))
         if graphs and not options.deterministic:
             graph_tokens = max(tp_group.each(warmup.host_bound_tokens(runner_for(model, 1))))
@@ -97,19 +98,20 @@ def _start(
         model = _with_affordable_images(model, options, limits, pool_bytes(reserve), notices)
         config = replace(config, vision=model.config.vision)
         notices.end_phase("profile run")
-    if reserve := reserve + sizing.image_bytes(config.vision, limits, device.type, dtype.itemsize):
+    reserve += sizing.image_bytes(config.vision, limits, device.type, dtype.itemsize)
+    if reserve:
         limits = sizing.scheduler_config(config, options, layout, drafts, defaults, pool_bytes(reserve))
     agreement.require_same(tp_group, "their pools", (layout, limits), "Please report this.")
     runner = runner_for(model, limits.blocks, graph_tokens)
-    if fast:
+    if graph_safe:
         if graphs:
             capture_graphs(runner, notices)
-        warmup.claim_step_memory(runner)  # last, because each capture empties torch's cache
+        # This comes last, because each capture empties torch's cache.
+        warmup.claim_step_memory(runner)
         notices.end_phase("graphs")
     if limits.max_length < (options.max_model_len or 0):
-        notices.warnings.append(
-            f"The pool holds {limits.max_length} tokens of one sequence, fewer than --max-model-len."
-        )
+        warning = f"The pool holds {limits.max_length} tokens of one sequence, fewer than --max-model-len."
+        notices.warnings.append(warning)
 
     info = EngineInfo(
         device=device.type,
@@ -142,7 +144,7 @@ def _start(
 
 
 def _step_bytes(runner: Runner, graphs: bool) -> int:
-    return warmup.step_memory(runner) + graphs * runner.graph_result_bytes + sizing.GPU_MARGIN
+    return warmup.step_memory(runner) + (runner.graph_result_bytes if graphs else 0) + sizing.GPU_MARGIN
 
 
 def _with_affordable_images(
@@ -166,7 +168,9 @@ def choose_dtype(options: EngineOptions, device: torch.device) -> torch.dtype:
 
 
 def choose_kernels(options: EngineOptions, device: torch.device, notices: Notices) -> Kernels:
-    name = options.kernels if options.kernels != "auto" else "triton" if device.type == "cuda" else "cpu"
+    name: str = options.kernels
+    if name == "auto":
+        name = "triton" if device.type == "cuda" else "cpu"
     if name in ("triton", "plain"):
         try:
             from pagemill.kernels.triton import TritonKernels
@@ -185,9 +189,8 @@ def choose_kernels(options: EngineOptions, device: torch.device, notices: Notice
         except Unavailable as error:
             notices.warnings.append(f"Running on the slow path, in plain torch. {error}")
     if options.deterministic:
-        raise StartupError(
-            " ".join(["--deterministic needs the triton or cpu kernels, not torch's.", *notices.warnings])
-        )
+        refusal = "--deterministic needs the triton or cpu kernels, not torch's."
+        raise StartupError(" ".join([refusal, *notices.warnings]))
     return ReferenceKernels()
 
 
@@ -196,7 +199,8 @@ def capture_graphs(runner: Runner, notices: Notices) -> None:
         runner.capture_graphs(CudaCapture())
     except RuntimeError as error:
         cause = str(error).splitlines()[0]
-        if runner.model.tp_group.shard.size > 1:  # a spoilt capture may have spoilt NCCL's communicator too
+        # A failed capture may also have left NCCL's communicator unusable, so there is no fallback over several ranks.
+        if runner.model.tp_group.shard.size > 1:
             raise StartupError(f"CUDA graphs failed over several ranks ({cause}). Pass --enforce-eager.") from None
         notices.fall_back("graphs", f"CUDA graphs failed, so steps are slower: {cause}.")
 

@@ -1,4 +1,4 @@
-"""Steps that run before any request: they compile every kernel, find the largest step's memory, and time the rest."""
+"""Dummy steps that run before any request, to compile every kernel, measure peak memory and seed the cost model."""
 
 import math
 import time
@@ -15,16 +15,18 @@ from pagemill.kernels.layout import BLOCK_TOKENS, Capacity
 from pagemill.scheduler.cost import Load
 
 GREEDY, PENALISED = Sampling(temperature=0), Sampling(top_k=20, top_p=0.9, presence_penalty=1.0)
-SHIFTED = ImageInput(shifts={0: 0})
-TIMED_PIECES = 3  # on a CPU, where a whole image would add a second to the start
+WITH_MROPE = ImageInput(shifts={0: 0})
+# On a CPU only this many pieces of an image are timed, since a whole one would add a second to startup.
+TIMED_PIECES = 3
 
 
 def dummy_step(
     decode: list[int], prefill: list[int], demanding: bool = False, context: int = 1, cached: int = 0
 ) -> StepInput:
-    """Rows of those many tokens, each in a seat of its own. Their block tables are left as they are.
+    """Returns a step whose rows have these token counts, each in its own slot. The block tables are not changed.
 
-    Decode rows start at `context`, and prefill rows at `cached`. If `demanding`, each asks for all that it can.
+    Decode rows start at position `context`, and prefill rows at `cached`. With `demanding`, every row asks for
+    penalties, a logit bias and the most logprobs.
     """
     step = StepInput()
     for row, count in enumerate(decode + prefill):
@@ -33,7 +35,8 @@ def dummy_step(
         step.admitted.append(NewSequence(row, 0, PENALISED, ([0], [])) if demanding else NewSequence(row, 0, GREEDY))
         if demanding:
             step.extras[row] = Extras({0: 1.0}, MAX_TOP_LOGPROBS)
-            step.scoring += [Scoring(row, 0, [0] * (count - 1), MAX_TOP_LOGPROBS)] * is_prefill
+            if is_prefill:
+                step.scoring.append(Scoring(row, 0, [0] * (count - 1), MAX_TOP_LOGPROBS))
     return step
 
 
@@ -44,7 +47,7 @@ def run(runner: Runner, step: StepInput, masks: Masks | None = None) -> float:
 
 
 def largest_step(limits: Capacity, tokens: int, demanding: bool = True) -> StepInput:
-    """A step of up to `tokens` with as many rows, drafts and prompt tokens as the limits allow."""
+    """Returns a step of up to `tokens` tokens, with as many rows, drafts and prompt tokens as the limits allow."""
     prefill_rows = min(limits.max_prefill_rows, limits.slots, -(-tokens // limits.max_length))
     rows = min(limits.slots - prefill_rows, tokens - prefill_rows)
     drafts = tokens - prefill_rows - rows
@@ -55,7 +58,7 @@ def largest_step(limits: Capacity, tokens: int, demanding: bool = True) -> StepI
 
 
 def visit_kernels(runner: Runner) -> None:
-    """Meet every kernel variant that a request can. The tables are still zero, so all of this lands in block 0."""
+    """Launches every kernel variant that a request can reach. The block tables are zero, so writes go to block 0."""
     limits = runner.limits
     most_rows = min(limits.slots * (1 + limits.max_drafts), limits.max_step_tokens)
     for_experts = runner.kernels.expert_row_counts if runner.model.config.experts else ()
@@ -69,15 +72,17 @@ def visit_kernels(runner: Runner) -> None:
         if tokens <= limits.slots and limits.max_drafts and tokens < limits.max_step_tokens:
             run(runner, dummy_step([2] + [1] * (tokens - 1), []))
     if runner.images:
-        run(runner, replace(largest_step(limits, min(1 + limits.max_drafts, limits.max_step_tokens)), images=SHIFTED))
-        run(runner, replace(dummy_step([min(1 + limits.max_drafts, limits.max_step_tokens)], []), images=SHIFTED))
-    for step in _far_steps(runner):
+        run(
+            runner, replace(largest_step(limits, min(1 + limits.max_drafts, limits.max_step_tokens)), images=WITH_MROPE)
+        )
+        run(runner, replace(dummy_step([min(1 + limits.max_drafts, limits.max_step_tokens)], []), images=WITH_MROPE))
+    for step in _long_context_steps(runner):
         run(runner, step)
     runner.kernels.copy_blocks(torch.zeros((1, 2), dtype=torch.int32, device=runner.device), runner.pool)
 
 
-def _far_steps(runner: Runner) -> list[StepInput]:
-    """The longest chunk that the kernels keep out of graphs, if a request can have one."""
+def _long_context_steps(runner: Runner) -> list[StepInput]:
+    """Returns a step with the longest prefill chunk that runs eagerly, or none if the limits allow no such chunk."""
     limits = runner.limits
     for start in (4096, 8192):
         for count in range(min(limits.max_step_tokens, limits.max_length - start), 0, -1):
@@ -87,7 +92,7 @@ def _far_steps(runner: Runner) -> list[StepInput]:
 
 
 def host_bound_tokens(runner: Runner) -> int:
-    """Up to how many tokens the host, and not the device, would set the time of a prefill step without a graph."""
+    """Estimates the token count below which an eager prefill step is bound by the host rather than the GPU."""
     tokens = min(runner.limits.max_step_tokens, runner.limits.max_length, 4096)
     step = dummy_step([], [tokens])
     run(runner, step)
@@ -95,11 +100,12 @@ def host_bound_tokens(runner: Runner) -> int:
     launched = runner.forward(step)
     runner.sample(launched, {})
     host = time.perf_counter() - began
-    return int(1.25 * tokens * host / launched.stopwatch.wait())  # the host also has to plan the step
+    # The factor 1.25 allows for scheduling, which also takes host time.
+    return int(1.25 * tokens * host / launched.stopwatch.wait())
 
 
 def step_memory(runner: Runner) -> int:
-    """Bytes of a GPU that the hungriest steps need, with and without graphs, beside what is there already."""
+    """Returns the additional GPU memory that the largest steps need, with and without graphs."""
     limits, device = runner.limits, runner.device
 
     def peak(step: StepInput) -> int:
@@ -110,16 +116,17 @@ def step_memory(runner: Runner) -> int:
         return torch.cuda.max_memory_reserved(device) - before
 
     in_graph = min(limits.max_step_tokens, runner.buckets.most_tokens)
-    longest = dummy_step([1], [], context=limits.max_length - 1)  # torch's attention gathers the whole context
-    eager = max(map(peak, (largest_step(limits, limits.max_step_tokens), *_far_steps(runner))))
+    # The longest context is measured too, because the reference attention gathers all of its KV.
+    longest = dummy_step([1], [], context=limits.max_length - 1)
+    eager = max(map(peak, (largest_step(limits, limits.max_step_tokens), *_long_context_steps(runner))))
     return eager + peak(largest_step(limits, in_graph, demanding=False)) + peak(longest)
 
 
 def claim_step_memory(runner: Runner) -> None:
-    """Leave the largest step's buffers in torch's cache, where every later step finds room.
+    """Leaves the largest step's buffers in torch's caching allocator, so that every later step can reuse them.
 
-    From an empty cache, each step that is larger than those before would add buffers of its own until the card is full,
-    and then the driver has no room for a cuBLAS kernel that it loads late.
+    With an empty cache, each step larger than the earlier ones would allocate new buffers until the GPU is full. The
+    driver would then have no memory for a cuBLAS kernel that it loads lazily.
     """
     _run_masked(runner, largest_step(runner.limits, runner.limits.max_step_tokens))
 
@@ -136,7 +143,7 @@ def _seconds(executor: Executor, step: StepInput) -> float:
 
 
 def timed_steps(executor: Executor) -> list[tuple[Load, float]]:
-    """A few ordinary steps and their seconds, in blocks of their own, so that the cost model does not start blind."""
+    """Times a few typical steps, in real blocks, to give the cost model its first measurements."""
     runner, limits = executor.runner, executor.limits
     each, vocabulary = limits.state_blocks + 1, runner.token_count
     few = min(limits.slots, 4 if runner.device.type == "cpu" else 64, limits.max_step_tokens, limits.max_prefill_rows)
@@ -152,23 +159,24 @@ def timed_steps(executor: Executor) -> list[tuple[Load, float]]:
 
     def prefill(most: int) -> tuple[StepInput, Load]:
         count = max(min(most, limits.max_length - 1, limits.max_step_tokens), 1)
-        return _varied(dummy_step([], [count]), vocabulary), Load(
-            prefill_rows=1, prompt_tokens=count, pairs=count**2 / 2
-        )
+        load = Load(prefill_rows=1, prompt_tokens=count, pairs=count**2 / 2)
+        return _varied(dummy_step([], [count]), vocabulary), load
 
     steps = [decode(1), decode(few), prefill(BLOCK_TOKENS // 2)]
     if 0 < limits.max_drafts < min(limits.max_length - 1, limits.max_step_tokens):
         steps.append(decode(1, limits.max_drafts))
-    if runner.device.type == "cuda":  # a short prompt hides behind the weights there, and steps are cheap
+    # On a GPU a short prefill is memory-bound, so a longer one is added. Steps are also cheap enough to repeat.
+    if runner.device.type == "cuda":
         steps.append(prefill(512))
-        for step, _ in steps:  # a first run also uploads its graph, and may load a cuBLAS kernel
+        # The first run is not timed, since it uploads its graph and may load a cuBLAS kernel.
+        for step, _ in steps:
             _seconds(executor, step)
         steps *= 3
     return [(load, _seconds(executor, step)) for step, load in steps] + _timed_encoding(executor)
 
 
 def _timed_encoding(executor: Executor) -> list[tuple[Load, float]]:
-    """The first run loads the tower's kernels, and is not counted."""
+    """Times the encoding of a small image. The first run loads the tower's kernels, and is not counted."""
     runner = executor.runner
     spec, on_cpu = runner.model.config.vision, runner.device.type == "cpu"
     if spec is None:
@@ -183,7 +191,7 @@ def _timed_encoding(executor: Executor) -> list[tuple[Load, float]]:
 
 
 def _varied(step: StepInput, vocabulary: int) -> StepInput:
-    """Equal tokens would all take the same experts, and make the step look cheap."""
+    """Gives the step distinct tokens. Equal tokens would all choose the same experts, and make it too fast."""
     step.decode_tokens = [row % vocabulary for row in range(step.decode_rows)]
     step.prefill_tokens = [[index % vocabulary for index in range(len(row))] for row in step.prefill_tokens]
     return step

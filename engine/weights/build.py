@@ -1,4 +1,4 @@
-"""From a checkpoint's tensors to a `Decoder`. The tensors' names are here, and the experts' in `experts.py`."""
+"""Builds a `Decoder` from a checkpoint's tensors. Tensor names are here, and the experts' are in `experts.py`."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -9,14 +9,7 @@ from torch import Tensor
 
 from pagemill.engine.models.decoder import Decoder
 from pagemill.engine.models.layers import AttentionBlock, Block, DeltaNetBlock, ExpertsBlock, Linear, MlpBlock
-from pagemill.engine.models.spec import (
-    AttentionSpec,
-    BlockSpec,
-    DeltaNetSpec,
-    ExpertsSpec,
-    MlpSpec,
-    ModelConfig,
-)
+from pagemill.engine.models.spec import AttentionSpec, BlockSpec, DeltaNetSpec, ExpertsSpec, MlpSpec, ModelConfig
 from pagemill.engine.weights import Weights
 from pagemill.engine.weights.experts import load_experts, load_router
 from pagemill.engine.weights.layout import Slice, rows_of
@@ -26,7 +19,7 @@ from pagemill.kernels.weights import Attention, DeltaNet, Matrix, Norm, Router
 
 
 class Builder:
-    """Takes the whole model's specs, and builds the share of it that `weights` were opened for."""
+    """Takes the whole model's specs, and builds the shard that `weights` were opened for."""
 
     def __init__(
         self, config: ModelConfig, weights: Weights, kernels: Kernels, dtype: torch.dtype, rotary: Tensor
@@ -54,7 +47,7 @@ class Builder:
         return Decoder(self.shard.config(config), embedding, blocks, norm, head, self.dtype, step_bytes, unchosen)
 
     def block(self, layer: str, spec: BlockSpec, index: int) -> Block:
-        """`index` counts the earlier blocks of its kind, and so is its place in the pool."""
+        """`index` counts the earlier blocks of the same kind, which makes it the block's layer index in the pool."""
         match spec:
             case AttentionSpec():
                 return self.attention(layer, spec, index)
@@ -84,7 +77,8 @@ class Builder:
             conv=rows_of(conv, own["in_proj_qkv"]).T.contiguous(),
             rate=-rows_of(vector(f"{name}.A_log", (heads,)), own["in_proj_a"]).exp(),
             dt_bias=rows_of(vector(f"{name}.dt_bias", (heads,)), own["in_proj_a"]),
-            norm=Norm(vector(f"{name}.norm.weight", (spec.head_dim,)), self.config.eps),  # the one without the offset
+            # Unlike the model's other norms, this one has no `norm_offset`.
+            norm=Norm(vector(f"{name}.norm.weight", (spec.head_dim,)), self.config.eps),
         )
         return DeltaNetBlock(
             self.norm(f"{layer}.input_layernorm"),
@@ -114,31 +108,29 @@ class Builder:
         return Norm(self.config.norm_offset + weight, self.config.eps)
 
     def vocabulary(self, module: str) -> Matrix:
-        """Not yet packed."""
+        """Loads this rank's rows of the embedding or the output head, without packing them."""
         rows, width = self.config.vocab_size, self.config.hidden_size
-        return self.weights.matrices({module: rows}, width, cuts={module: Slice([self.shard.of(rows)], range(width))})[
-            0
-        ]
+        tp_slice = Slice([self.shard.of(rows)], range(width))
+        return self.weights.matrices({module: rows}, width, slices={module: tp_slice})[0]
 
     def inputs(
         self, module: str, spec: AttentionSpec | DeltaNetSpec | MlpSpec, bias: bool = False, only: Iterable[str] = ()
     ) -> Linear:
-        """A block's projections of the residual stream."""
+        """Loads a block's input projections, or `only` some of them, stacked."""
         names, own, width = list(only or spec.inputs), self.shard.rows(spec), self.config.hidden_size
-        cuts = {f"{module}.{name}": Slice(own[name], range(width)) for name in names}
-        return self.linear({f"{module}.{name}": spec.inputs[name] for name in names}, width, bias, cuts)
+        slices = {f"{module}.{name}": Slice(own[name], range(width)) for name in names}
+        return self.linear({f"{module}.{name}": spec.inputs[name] for name in names}, width, bias, slices)
 
     def output(self, module: str, intermediate_size: int, bias: bool = False) -> Linear:
-        """A block's projection back into the stream."""
+        """Loads a block's output projection."""
         width = self.config.hidden_size
-        return self.linear(
-            {module: width}, intermediate_size, bias, {module: Slice([range(width)], self.shard.of(intermediate_size))}
-        )
+        tp_slice = Slice([range(width)], self.shard.of(intermediate_size))
+        return self.linear({module: width}, intermediate_size, bias, {module: tp_slice})
 
     def linear(
-        self, rows: dict[str, int], columns: int, bias: bool = False, cuts: dict[str, Slice] | None = None
+        self, rows: dict[str, int], columns: int, bias: bool = False, slices: dict[str, Slice] | None = None
     ) -> Linear:
-        parts = self.weights.matrices(rows, columns, bias=self.dtype if bias else None, cuts=cuts)
+        parts = self.weights.matrices(rows, columns, bias=self.dtype if bias else None, slices=slices)
         return Linear([self.packed(part) for part in parts])
 
     def packed(self, matrix: Matrix) -> Matrix:

@@ -8,15 +8,17 @@ from torch import Tensor
 from pagemill.engine.weights.layout import Slice
 from pagemill.kernels.weights import FP8_MAX, Matrix
 
-PERIOD = 262_147  # a prime above any vocabulary: tiling this many values is quick, and repeats no row
+# This many random values are tiled, which is fast. The number is a prime above any vocabulary size, so no row repeats.
+PERIOD = 262_147
 
 
 def dummy_vector(name: str, shape: tuple[int, ...]) -> Tensor:
-    return _noise(name, torch.Size(shape).numel()).view(shape) * 0.25 + ("norm" in name)
+    mean = 1 if "norm" in name else 0
+    return _noise(name, torch.Size(shape).numel()).view(shape) * 0.25 + mean
 
 
-def fill_dummy(name: str, shape: tuple[int, int], cut: Slice, out: Matrix) -> None:
-    """With that cut of a matrix of `shape`, whose product keeps the size of its input."""
+def fill_dummy(name: str, shape: tuple[int, int], tp_slice: Slice, out: Matrix) -> None:
+    """Fills `out` with a slice of a random matrix of `shape`, scaled so that a GEMM keeps its input's variance."""
     bound, packing = (3 / shape[1]) ** 0.5, out.columns // out.data.shape[1]
     width, stride = out.data.shape[1], shape[1] // packing
     noise = _noise(name, min(shape[0] * stride, PERIOD))
@@ -29,8 +31,8 @@ def fill_dummy(name: str, shape: tuple[int, int], cut: Slice, out: Matrix) -> No
         noise = (noise + 1) * 127.99
         out.scales.fill_(bound / 2 ** (out.bits - 1))
     pattern = torch.cat((noise, noise[:width])).to(out.data.device, out.data.dtype)
-    rows = torch.cat([torch.arange(run.start, run.stop) for run in cut.rows])
-    starts = (rows * stride + cut.columns.start // packing) % len(noise)
+    rows = torch.cat([torch.arange(run.start, run.stop) for run in tp_slice.rows])
+    starts = (rows * stride + tp_slice.columns.start // packing) % len(noise)
     torch.index_select(pattern.unfold(0, width, 1), 0, starts.to(pattern.device), out=out.data)
 
 

@@ -11,43 +11,41 @@ from pagemill.engine.weights.layout import Scheme, Slice
 from pagemill.engine.weights.loader import Weights
 from pagemill.kernels.weights import Experts, Matrix
 
-Parts = list[Source]  # the modules of one matrix
+# This lists the modules that are stacked into one matrix.
+Parts = list[Source]
 
 
 def load_router(weights: Weights, mlp: str, spec: ExpertsSpec, width: int) -> Matrix:
-    """Never quantised: it is a hundredth of a layer, and a rounded router would choose other experts."""
-    parts = weights.unrounded().matrices({f"{mlp}.gate": spec.count, f"{mlp}.shared_expert_gate": 1}, width)
+    """The router is never quantised. It is about 1% of a layer, and quantising it would change the chosen experts."""
+    parts = weights.unquantised().matrices({f"{mlp}.gate": spec.count, f"{mlp}.shared_expert_gate": 1}, width)
     router = weights.allocate(Scheme(), spec.count + 1, width)
     router.data.copy_(torch.cat([part.dense() for part in parts]))
     return router
 
 
 def load_experts(weights: Weights, mlp: str, spec: ExpertsSpec, width: int) -> list[Experts]:
-    """The shared expert is the last of the others' stack, unless it has another size or format."""
+    """The shared expert is stacked after the routed ones, unless it has another size or format."""
 
-    def inward(module: str, matrices: int, intermediate_size: int) -> Source:
-        runs = [weights.shard.of(intermediate_size, start=index * intermediate_size) for index in range(matrices)]
-        runs = runs if weights.shard.size > 1 else [range(matrices * intermediate_size)]  # in one long read
-        return weights.source(module, matrices * intermediate_size, width, Slice(runs, range(width)))
+    def load_input(module: str, matrices: int, size: int) -> Source:
+        runs = [range(matrices * size)]  # A single rank reads all the matrices in one long read.
+        if weights.shard.size > 1:
+            runs = [weights.shard.of(size, start=index * size) for index in range(matrices)]
+        return weights.source(module, matrices * size, width, Slice(runs, range(width)))
 
-    def outward(module: str, rows: int, intermediate_size: int) -> Source:
-        return weights.source(
-            module, rows, intermediate_size, Slice([range(rows)], weights.shard.of(intermediate_size))
-        )
+    def load_output(module: str, rows: int, size: int) -> Source:
+        return weights.source(module, rows, size, Slice([range(rows)], weights.shard.of(size)))
 
-    def separate(modules: list[str], intermediate_size: int) -> tuple[Parts, Parts]:
-        gate_up = [
-            inward(f"{module}.{name}", 1, intermediate_size) for module in modules for name in ("gate_proj", "up_proj")
-        ]
-        return gate_up, [outward(f"{module}.down_proj", width, intermediate_size) for module in modules]
+    def separate(modules: list[str], size: int) -> tuple[Parts, Parts]:
+        gate_up = [load_input(f"{module}.{name}", 1, size) for module in modules for name in ("gate_proj", "up_proj")]
+        return gate_up, [load_output(f"{module}.down_proj", width, size) for module in modules]
 
     def stack(first: int, count: int, slots: range, gate_up: Parts, down: Parts) -> Experts:
         return Experts(first, count, slots, _stacked(weights, gate_up), _stacked(weights, down))
 
     count, top_k, intermediate_size = spec.count, spec.top_k, spec.routed_size
     if weights.has(f"{mlp}.experts.gate_up_proj"):
-        gate_up = [inward(f"{mlp}.experts.gate_up_proj", 2 * count, intermediate_size)]
-        down = [outward(f"{mlp}.experts.down_proj", count * width, intermediate_size)]
+        gate_up = [load_input(f"{mlp}.experts.gate_up_proj", 2 * count, intermediate_size)]
+        down = [load_output(f"{mlp}.experts.down_proj", count * width, intermediate_size)]
     else:
         gate_up, down = separate([f"{mlp}.experts.{index}" for index in range(count)], intermediate_size)
     shared = separate([f"{mlp}.shared_expert"], spec.shared_size)
@@ -61,7 +59,7 @@ def load_experts(weights: Weights, mlp: str, spec: ExpertsSpec, width: int) -> l
 
 
 def _scheme(parts: Parts) -> Scheme | None:
-    """The one that holds them all. A module whose zeros all lie in the middle fits beside one whose zeros do not."""
+    """Returns the scheme that can hold all the parts, if any. Symmetric parts fit a scheme with zero points."""
     zeros = any(source.scheme.zeros for source in parts)
     schemes = {replace(source.scheme, zeros=zeros) for source in parts}
     return schemes.pop() if len(schemes) == 1 else None

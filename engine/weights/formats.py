@@ -1,4 +1,4 @@
-"""The ways in which checkpoints store a linear layer, each converted to the inner layout without loss of a code."""
+"""Converts each checkpoint format of a linear layer to the internal layout, keeping every quantised value exactly."""
 
 import math
 from collections.abc import Callable
@@ -11,82 +11,83 @@ from torch import Tensor
 from pagemill.engine.checkpoint.files import gptq_layout, unsupported
 from pagemill.engine.errors import StartupError
 from pagemill.engine.weights.layout import Scheme, Slice, each_slab, row_view
-from pagemill.engine.weights.rounding import round_into
+from pagemill.engine.weights.rounding import quantize_into
 from pagemill.engine.weights.shards import Shards, Stored
 from pagemill.kernels.weights import FP8_BLOCK, Matrix, MatrixFormat
 
-AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # where each of eight consecutive rows lies in an AutoAWQ word
+# This gives the nibble that holds each of eight consecutive rows in an AutoAWQ word.
+AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)
 
 
 @dataclass(frozen=True)
 class Source:
-    """A cut of one module's weight: the scheme that it will have, and how to write it into a matrix of that scheme."""
+    """A slice of one module's weight: its target scheme, and a function that fills a matrix of that scheme."""
 
     scheme: Scheme
-    cut: Slice
+    tp_slice: Slice
     fill: Callable[[Matrix], None]
 
     @classmethod
-    def by_runs(cls, scheme: Scheme, cut: Slice, fill_run: Callable[[range, Matrix], None]) -> "Source":
-        """`fill_run` writes one run of stored rows."""
+    def by_runs(cls, scheme: Scheme, tp_slice: Slice, fill_run: Callable[[range, Matrix], None]) -> "Source":
+        """Makes a source from `fill_run`, which writes one contiguous range of stored rows."""
 
         def fill(out: Matrix) -> None:
             start = 0
-            for run in cut.rows:
+            for run in tp_slice.rows:
                 fill_run(run, row_view(out, slice(start, start + len(run))))
                 start += len(run)
 
-        return cls(scheme, cut, fill)
+        return cls(scheme, tp_slice, fill)
 
 
 def find_source(
-    shards: Shards, settings: dict[str, Any], module: str, rows: int, columns: int, target: Scheme, cut: Slice
+    shards: Shards, settings: dict[str, Any], module: str, rows: int, columns: int, target: Scheme, tp_slice: Slice
 ) -> Source:
-    """A module is known by its tensors, not by the config's list of exceptions. One in 16 bits gets `target`."""
+    """Detects a module's format from its tensors, not from the config's exceptions. A 16-bit one becomes `target`."""
     method, weight = settings.get("quant_method"), shards.tensors.get(f"{module}.weight")
     if weight and weight.dtype == torch.float8_e4m3fn:
-        return _fp8(shards, module, rows, columns, cut)
+        return _fp8(shards, module, rows, columns, tp_slice)
     if f"{module}.qweight" in shards.tensors and method == "awq":
-        return _awq(shards, module, rows, columns, cut)
+        return _awq(shards, module, rows, columns, tp_slice)
     if f"{module}.qweight" in shards.tensors and method == "gptq":
-        return _gptq(shards, module, rows, columns, cut, gptq_layout(settings))
+        return _gptq(shards, module, rows, columns, tp_slice, gptq_layout(settings))
     if f"{module}.weight_scale" in shards.tensors and method == "compressed-tensors":
-        return _compressed(shards, module, rows, columns, cut)
+        return _compressed(shards, module, rows, columns, tp_slice)
     packed = any(f"{module}.{suffix}" in shards.tensors for suffix in ("qweight", "weight_packed"))
-    if not method and (packed or (weight and not weight.dtype.is_floating_point)):
-        raise StartupError(
-            f"{module} is quantised, but config.json has no quantization_config. Use the original config.json."
-        )
     if packed or (weight and not weight.dtype.is_floating_point):
-        shards.find(f"{module}.weight_scale")
-    return _plain(shards, shards.find(f"{module}.weight", (rows, columns)), target, cut)
+        if not method:
+            remedy = "Use the original config.json."
+            raise StartupError(f"{module} is quantised, but config.json has no quantization_config. {remedy}")
+        shards.find(f"{module}.weight_scale")  # This raises an error that names the tensor, if it is missing.
+    return _plain(shards, shards.find(f"{module}.weight", (rows, columns)), target, tp_slice)
 
 
-def _plain(shards: Shards, whole: Stored, target: Scheme, cut: Slice) -> Source:
+def _plain(shards: Shards, whole: Stored, target: Scheme, tp_slice: Slice) -> Source:
     def fill(run: range, out: Matrix) -> None:
-        weight = whole.window(run, cut.columns)
+        weight = whole.window(run, tp_slice.columns)
         if out.data.dtype == weight.dtype:
             shards.read_into(out.data, weight)
         elif out.bits:
-            each_slab(out, lambda rows: round_into(row_view(out, rows), shards.read(weight, rows)))
+            each_slab(out, lambda rows: quantize_into(row_view(out, rows), shards.read(weight, rows)))
         else:
             each_slab(out, lambda rows: out.data[rows].copy_(shards.read(weight, rows)))
 
-    return Source.by_runs(target, cut, fill)
+    return Source.by_runs(target, tp_slice, fill)
 
 
-def _fp8(shards: Shards, module: str, rows: int, columns: int, cut: Slice) -> Source:
-    """E4M3 codes, with a scale for each block, row, group or tensor. Despite its name, `weight_scale_inv` multiplies.
+def _fp8(shards: Shards, module: str, rows: int, columns: int, tp_slice: Slice) -> Source:
+    """Reads E4M3 weights with a scale for each block, row, group or tensor.
 
-    A stored `input_scale` is not needed, since activations are scaled as they come.
+    Despite its name, `weight_scale_inv` is multiplied in. `input_scale` is ignored: activations are scaled dynamically.
     """
-    weight, name = shards.find(f"{module}.weight", (rows, columns)), f"{module}.weight_scale"
-    stored = shards.find(name := name if name in shards.tensors else f"{name}_inv")
+    name = f"{module}.weight_scale" if f"{module}.weight_scale" in shards.tensors else f"{module}.weight_scale_inv"
+    weight, stored = shards.find(f"{module}.weight", (rows, columns)), shards.find(name)
     if stored.dtype.itemsize == 1:
         raise unsupported("MXFP8 (scales of 8 bits)")
     blocks = -(-rows // FP8_BLOCK), -(-columns // FP8_BLOCK)
-    whole_blocks = not any(edge % FP8_BLOCK for run in cut.rows for edge in (run.start, run.stop))
-    if stored.shape == blocks:  # a block that is cut short makes the grid finer
+    whole_blocks = not any(edge % FP8_BLOCK for run in tp_slice.rows for edge in (run.start, run.stop))
+    if stored.shape == blocks:
+        # If the slice splits a block of rows, the block's scales are repeated for each row.
         block_rows, grid = FP8_BLOCK if whole_blocks else 1, (FP8_BLOCK, FP8_BLOCK)
     elif math.prod(stored.shape) == 1:
         block_rows, grid = 1, (rows, columns)
@@ -96,18 +97,20 @@ def _fp8(shards: Shards, module: str, rows: int, columns: int, cut: Slice) -> So
         raise unsupported(f"FP8 scales of the shape {list(stored.shape)} for {rows} x {columns} weights ({name})")
     if (group := math.gcd(columns, grid[1])) % 32:
         raise unsupported(f"groups that are not a multiple of 32 ({group} columns)")
-    scales = shards.read(stored).view(*stored.shape[:1] or (1,), -1)
+    scales = shards.read(stored).view(stored.shape[0] if stored.shape else 1, -1)
 
     def fill(run: range, out: Matrix) -> None:
         assert out.scales is not None
-        shards.read_into(out.data, weight.window(run, cut.columns))
-        out.scales.copy_(_regridded(scales, grid, run, cut.columns, out))
+        shards.read_into(out.data, weight.window(run, tp_slice.columns))
+        out.scales.copy_(_regridded(scales, grid, run, tp_slice.columns, out))
 
-    return Source.by_runs(Scheme(MatrixFormat.FP8, _cut_group(group, cut), block_rows=block_rows), cut, fill)
+    return Source.by_runs(
+        Scheme(MatrixFormat.FP8, _slice_group(group, tp_slice), block_rows=block_rows), tp_slice, fill
+    )
 
 
-def _compressed(shards: Shards, module: str, rows: int, columns: int, cut: Slice) -> Source:
-    """Signed codes, either in int8 or offset and packed along the columns. Zeros are packed along the rows."""
+def _compressed(shards: Shards, module: str, rows: int, columns: int, tp_slice: Slice) -> Source:
+    """Reads compressed-tensors: int8 weights, or offset ones packed along the columns. Zeros are packed along rows."""
     packed = f"{module}.weight_packed" in shards.tensors
     if packed:
         bits = _packed_bits(shards.find(f"{module}.weight_packed"), 1, columns)
@@ -122,8 +125,8 @@ def _compressed(shards: Shards, module: str, rows: int, columns: int, cut: Slice
     else:
         shards.find(f"{module}.weight_scale", (rows, *scales.shape[-1:]))
     _check_order(shards, f"{module}.weight_g_idx", columns // scales.shape[1])
-    zeros = None
-    if stored := shards.tensors.get(name := f"{module}.weight_zero_point"):
+    zeros, name = None, f"{module}.weight_zero_point"
+    if stored := shards.tensors.get(name):
         if stored.dtype == torch.int32:
             words = shards.read(_words(shards, name, (-(-rows * bits // 32), scales.shape[1])))
             zeros = _unpack(words.T, bits).T[:rows]
@@ -132,32 +135,34 @@ def _compressed(shards: Shards, module: str, rows: int, columns: int, cut: Slice
             zeros = (shards.read(stored).int() + 2 ** (bits - 1)).expand(scales.shape)
 
     def fill_codes(run: range, out: Matrix) -> None:
-        window = weight.window(run, cut.packed_columns(32 // bits if packed else 1))
-        shards.read_into(out.data, window)  # little-endian words are already the inner layout
+        window = weight.window(run, tp_slice.packed_columns(32 // bits if packed else 1))
+        # Little-endian packed words already have the internal layout.
+        shards.read_into(out.data, window)
         if not packed:
             out.data.bitwise_xor_(128)
 
-    return _quantised(bits, columns, cut, scales, zeros, fill_codes)
+    return _quantised(bits, columns, tp_slice, scales, zeros, fill_codes)
 
 
-def _gptq(shards: Shards, module: str, rows: int, columns: int, cut: Slice, layout: str) -> Source:
-    """Everything is transposed. Codes are packed along the columns, and zeros along the rows."""
+def _gptq(shards: Shards, module: str, rows: int, columns: int, tp_slice: Slice, layout: str) -> Source:
+    """Reads GPTQ, whose tensors are transposed. Weights are packed along the columns, and zeros along the rows."""
     bits = _packed_bits(shards.find(f"{module}.qweight"), 0, columns)
     weight = _words(shards, f"{module}.qweight", (columns * bits // 32, rows))
     scales, zero_words = _transposed_groups(shards, module, rows, bits)
     _check_order(shards, f"{module}.g_idx", columns // scales.shape[1])
-    if layout == "gptq":  # the first version stores each zero less one
+    # GPTQ v1 stores each zero point minus one.
+    if layout == "gptq":
         zero_words += 0x11111111 if bits == 4 else 0x01010101
 
     def fill_codes(run: range, out: Matrix) -> None:
-        words = shards.read(weight.window(cut.packed_columns(32 // bits), run)).T
+        words = shards.read(weight.window(tp_slice.packed_columns(32 // bits), run)).T
         each_slab(out, lambda slab: out.data[slab].view(torch.int32).copy_(words[slab]))
 
-    return _quantised(bits, columns, cut, scales, _unpack(zero_words, bits).T, fill_codes)
+    return _quantised(bits, columns, tp_slice, scales, _unpack(zero_words, bits).T, fill_codes)
 
 
-def _awq(shards: Shards, module: str, rows: int, columns: int, cut: Slice) -> Source:
-    """Everything is transposed, and both codes and zeros are packed along the rows, out of order."""
+def _awq(shards: Shards, module: str, rows: int, columns: int, tp_slice: Slice) -> Source:
+    """Reads AWQ, whose tensors are transposed. Weights and zeros are packed along the rows, in AWQ_NIBBLES order."""
     weight = _words(shards, f"{module}.qweight", (columns, rows // 8))
     scales, zero_words = _transposed_groups(shards, module, rows, 4)
 
@@ -166,7 +171,10 @@ def _awq(shards: Shards, module: str, rows: int, columns: int, cut: Slice) -> So
         return ((words.T.contiguous()[:, None] >> shifts[:, None]) & 15).flatten(0, 1)
 
     def fill_codes(run: range, out: Matrix) -> None:
-        words, skip = shards.read(weight.window(cut.columns, range(run.start // 8, -(-run.stop // 8)))), run.start % 8
+        words, skip = (
+            shards.read(weight.window(tp_slice.columns, range(run.start // 8, -(-run.stop // 8)))),
+            run.start % 8,
+        )
 
         def fill_slab(slab: slice) -> None:
             part = words[:, slab.start // 8 : -(-(skip + slab.stop) // 8)]
@@ -174,18 +182,18 @@ def _awq(shards: Shards, module: str, rows: int, columns: int, cut: Slice) -> So
 
         each_slab(out, fill_slab)
 
-    return _quantised(4, columns, cut, scales, by_rows(zero_words), fill_codes)
+    return _quantised(4, columns, tp_slice, scales, by_rows(zero_words), fill_codes)
 
 
 def _quantised(
     bits: int,
     columns: int,
-    cut: Slice,
+    tp_slice: Slice,
     scales: Tensor,
     zeros: Tensor | None,
     fill_codes: Callable[[range, Matrix], None],
 ) -> Source:
-    """`scales` and `zeros` are [rows, groups]. Zeros that all lie in the middle are dropped: kernels run faster."""
+    """`scales` and `zeros` are [rows, groups]. Symmetric zero points are dropped, since kernels are faster without."""
     groups = scales.shape[1]
     if not groups or columns % (32 * groups):
         raise unsupported(f"groups that are not a multiple of 32 ({groups} over {columns} columns)")
@@ -195,23 +203,25 @@ def _quantised(
         fill_codes(run, out)
         for destination, values in ((out.scales, scales), (out.zeros, zeros)):
             if destination is not None and values is not None:
-                destination.copy_(_regridded(values, (1, columns // groups), run, cut.columns, out))
+                destination.copy_(_regridded(values, (1, columns // groups), run, tp_slice.columns, out))
 
-    return Source.by_runs(Scheme(MatrixFormat.integer(bits), _cut_group(columns // groups, cut), offset), cut, fill)
+    return Source.by_runs(
+        Scheme(MatrixFormat.integer(bits), _slice_group(columns // groups, tp_slice), offset), tp_slice, fill
+    )
 
 
-def _cut_group(stored: int, cut: Slice) -> int:
-    """A cut through a group makes all groups smaller, and repeats their scales."""
-    if len(cut.columns) % 32:
+def _slice_group(stored: int, tp_slice: Slice) -> int:
+    """Returns the group size of a slice. If the slice splits a group, all groups shrink and their scales repeat."""
+    if len(tp_slice.columns) % 32:
         raise StartupError(
-            f"--tensor-parallel-size leaves each rank {len(cut.columns)} columns of a quantised matrix, "
+            f"--tensor-parallel-size leaves each rank {len(tp_slice.columns)} columns of a quantised matrix, "
             "which is no multiple of 32. Use fewer ranks."
         )
-    return math.gcd(stored, len(cut.columns))
+    return math.gcd(stored, len(tp_slice.columns))
 
 
 def _regridded(values: Tensor, grid: tuple[int, int], rows: range, columns: range, out: Matrix) -> Tensor:
-    """Scales or zeros for `out`, which holds those rows and columns, from one for each block of the size `grid`."""
+    """Resamples scales or zeros from blocks of size `grid` to the blocks of `out` for these rows and columns."""
     for axis, (span, stored, own) in enumerate(zip((rows, columns), grid, (out.block_rows, out.group))):
         if stored == own:
             values = values.narrow(axis, span.start // own, len(span) // own)
@@ -221,14 +231,14 @@ def _regridded(values: Tensor, grid: tuple[int, int], rows: range, columns: rang
 
 
 def _transposed_groups(shards: Shards, module: str, rows: int, bits: int) -> tuple[Tensor, Tensor]:
-    """Scales [rows, groups], and packed zeros [groups, words]."""
+    """Returns the scales [rows, groups], and the packed zeros [groups, words]."""
     groups = shards.find(f"{module}.scales").shape[:1]
     scales = shards.read(shards.find(f"{module}.scales", (*groups, rows)))
     return scales.T, shards.read(_words(shards, f"{module}.qzeros", (*groups, rows * bits // 32)))
 
 
 def _packed_bits(words: Stored, axis: int, columns: int) -> int:
-    """Checkpoints may mix widths. A shape that fits neither is left for the check of shapes to name."""
+    """Infers 4 or 8 bits from the shape, since checkpoints may mix them. A later check reports any other shape."""
     return 8 if words.shape[axis : axis + 1] == (columns // 4,) else 4
 
 

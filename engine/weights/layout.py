@@ -1,4 +1,4 @@
-"""Allocates matrices in the inner layout, and cuts them into slabs."""
+"""Allocates matrices in the internal layout, and splits them into slabs of rows for conversion."""
 
 import ctypes
 import mmap
@@ -13,10 +13,11 @@ from torch import Tensor
 from pagemill.engine.transfer import one_thread
 from pagemill.kernels.weights import Matrix, MatrixFormat
 
-# Weights in a slab. A CPU's temporaries should stay in its cache; a GPU should not wait for launches.
+# These are the weights in one slab. On a CPU, temporaries should fit the cache. On a GPU, launches should be few.
 CPU_SLAB = 1 << 18
 GPU_SLAB = 1 << 23
-MAX_THREADS = 8  # beyond this they wait for the interpreter's lock
+# More threads than this only contend for the GIL.
+MAX_THREADS = 8
 HUGE_PAGE = 2 << 20
 
 
@@ -44,7 +45,7 @@ class Scheme:
 
 @dataclass(frozen=True)
 class Slice:
-    """The part of a stored matrix that is loaded: some runs of its rows, one after another, and a run of columns."""
+    """The part of a stored matrix that one rank loads: a concatenation of row ranges, and one range of columns."""
 
     rows: list[range]
     columns: range
@@ -62,7 +63,7 @@ class Slice:
 
 
 def row_view(matrix: Matrix, rows: slice) -> Matrix:
-    """`rows` are whole blocks, where rows share their scales."""
+    """Returns a view of `rows`. If blocks of rows share their scales, `rows` must consist of whole blocks."""
     blocks = slice(*(row // matrix.block_rows for row in rows.indices(matrix.rows)[:2]))
     scales, zeros = (None if part is None else part[blocks] for part in (matrix.scales, matrix.zeros))
     return Matrix(matrix.data[rows], matrix.format, scales, zeros, block_rows=matrix.block_rows)
@@ -73,10 +74,10 @@ def rows_of(tensor: Tensor, runs: list[range]) -> Tensor:
 
 
 def each_slab(matrix: Matrix, work: Callable[[slice], object]) -> None:
-    """Call `work` with runs of rows that are small enough to convert at once. Each starts at a multiple of 8.
+    """Calls `work` with slices of rows that are small enough to convert at once. Each starts at a multiple of 8.
 
-    On a CPU each thread takes whole slabs. torch's own threads would meet after every small operation, which is many
-    times slower as soon as another program wants a core.
+    On a CPU each thread takes whole slabs. torch's own threads would synchronise after every small operation, which is
+    many times slower as soon as another program uses a core.
     """
     step = max((CPU_SLAB if matrix.data.is_cpu else GPU_SLAB) // matrix.columns // 8, 1) * 8
     slabs = [slice(start, min(start + step, matrix.rows)) for start in range(0, matrix.rows, step)]
@@ -89,11 +90,12 @@ def each_slab(matrix: Matrix, work: Callable[[slice], object]) -> None:
 
 
 def _in_host_memory(tensor: Tensor) -> bool:
-    return type(tensor) is Tensor and tensor.is_cpu  # a subclass may have no memory behind it
+    # A tensor subclass may have no memory behind it.
+    return type(tensor) is Tensor and tensor.is_cpu
 
 
 def _empty(shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """On a CPU, in huge pages where Linux grants them: faults on small pages cost more than reading the file."""
+    """On a CPU, asks Linux for huge pages, because faults on small pages cost more than reading the file."""
     tensor = torch.empty(shape, dtype=dtype, device=device)
     if sys.platform == "linux" and _in_host_memory(tensor) and tensor.nbytes > HUGE_PAGE:
         skip = -tensor.data_ptr() % mmap.PAGESIZE

@@ -1,4 +1,4 @@
-"""Warnings about what a checkpoint holds and the model that was built from it does not."""
+"""Warns about tensors and files that a checkpoint has and that the loaded model does not use."""
 
 import re
 
@@ -6,16 +6,19 @@ from pagemill.engine.checkpoint.files import stray_files
 from pagemill.engine.weights.rounding import GROUP
 from pagemill.engine.weights.shards import Shards
 
-# These follow from the config, or are for rounding activations, which keep their 16 bits or find their own scales.
+# These tensors are unused by design. They follow from the config, or are static scales for activations, which stay in
+# 16 bits or are scaled dynamically.
 NO_WEIGHTS = re.compile(r".*\.(inv_freq|weight_shape|(input|output|[qkv])_(scale|zero_point))")
-NAMED = 4  # in one warning
+# One warning lists at most this many names.
+NAMED = 4
 
 
 def leftovers(shards: Shards, bits: int, fp8_kv: bool) -> list[str]:
     """`bits` is what `--quantization` asked for."""
     unused = [name for name, stored in shards.tensors.items() if stored.name not in shards.used]
     head = {name for name in shards.tensors if name.startswith("mtp.")}
-    if head <= set(unused) and any(name.startswith("mtp.fc.") for name in head):  # --speculation chose other drafts
+    # The whole MTP head is unused on purpose when --speculation chose other drafts.
+    if head <= set(unused) and any(name.startswith("mtp.fc.") for name in head):
         unused = [name for name in unused if name not in head]
     unused = [name for name in unused if not NO_WEIGHTS.fullmatch(name) and not _empty_bias(shards, name)]
     ragged = [
@@ -34,10 +37,10 @@ def leftovers(shards: Shards, bits: int, fp8_kv: bool) -> list[str]:
 
 
 def _empty_bias(shards: Shards, name: str) -> bool:
-    """AutoGPTQ gives every module a bias."""
+    """Detects an all-zero bias, which AutoGPTQ gives to every module."""
     return name.endswith(".bias") and not shards.read(shards.tensors[name]).any()
 
 
 def _listed(names: list[str]) -> str:
-    names = sorted(names)
-    return ", ".join(names[:NAMED]) + f" and {len(names) - NAMED} more" * (len(names) > NAMED)
+    listed = ", ".join(sorted(names)[:NAMED])
+    return f"{listed} and {len(names) - NAMED} more" if len(names) > NAMED else listed

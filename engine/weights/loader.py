@@ -1,9 +1,9 @@
-"""What the models ask for their parameters."""
+"""Gives the model builder its parameters, from a checkpoint or at random."""
 
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -19,35 +19,32 @@ from pagemill.engine.weights.dummy import dummy_vector, fill_dummy
 from pagemill.engine.weights.formats import Source, find_source
 from pagemill.engine.weights.layout import Scheme, Slice, row_view, rows_of
 from pagemill.engine.weights.leftovers import leftovers
-from pagemill.engine.weights.rounding import GROUP, rounded_format
+from pagemill.engine.weights.rounding import GROUP, target_scheme
 from pagemill.engine.weights.shards import Shards
 from pagemill.kernels.weights import FP8_BLOCK, Matrix, MatrixFormat
 
 TARGETS = {None: MatrixFormat.DENSE, "int8": MatrixFormat.INT8, "int4": MatrixFormat.INT4, "fp8": MatrixFormat.FP8}
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-GATES = ("in_proj_a", "in_proj_b")  # DeltaNet's, which quantised checkpoints leave in 16 bits
-# As in the published checkpoints: E4M3 has three bits of mantissa, and these are where its error would count most.
-SPARED_BY_FP8 = (*GATES, "embed_tokens", "lm_head", "mtp.fc")
+# These are DeltaNet's gate projections, which quantised checkpoints leave in 16 bits.
+GATES = ("in_proj_a", "in_proj_b")
+# These stay in 16 bits, as in the published FP8 checkpoints, since E4M3's 3-bit mantissa would hurt them most.
+NOT_IN_FP8 = (*GATES, "embed_tokens", "lm_head", "mtp.fc")
 
 
+@dataclass(frozen=True)
 class Weights:
     """Parameters by their text-only names, such as `layers.3.self_attn.q_proj`. Without shards they are random."""
 
-    def __init__(
-        self,
-        shards: Shards | None,
-        config: ModelConfig,
-        device: torch.device,
-        dtype: torch.dtype,
-        target: MatrixFormat,
-        shard: Shard = WHOLE,
-    ) -> None:
-        self._shards, self.config, self.shard = shards, config, shard
-        self._device, self._dtype, self._target = device, dtype, target
+    _shards: Shards | None
+    config: ModelConfig
+    _device: torch.device
+    _dtype: torch.dtype
+    _target: MatrixFormat
+    shard: Shard = WHOLE
 
     @property
     def nbytes(self) -> int:
-        """About what the whole model will take, on all ranks together, known before any of it is read."""
+        """Estimates the whole model's size over all ranks, without reading any weights."""
 
         def each(module: str) -> float:
             target = self._target_of(module)
@@ -56,7 +53,7 @@ class Weights:
 
         if self._shards is None:
             config = self.config
-            embeddings = (2 - config.tied_head) * config.vocab_size * config.hidden_size
+            embeddings = (1 if config.tied_head else 2) * config.vocab_size * config.hidden_size
             layers = config.layer_parameters + config.unchosen_parameters + config.mtp_parameters
             return int(layers * each("layers") + embeddings * each("lm_head"))
         return sum(
@@ -72,7 +69,7 @@ class Weights:
         return self._shards is None or any(f"{stored}.".startswith(f"{name}.") for stored in self._shards.tensors)
 
     def vector(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        """A small tensor, in float32."""
+        """Loads a small tensor, as float32."""
         if self._shards is None:
             return dummy_vector(name, shape).to(self._device)
         return self._shards.read(self._shards.find(name, shape)).float()
@@ -81,28 +78,26 @@ class Weights:
         self,
         parts: dict[str, int],
         columns: int,
-        *,
         bias: torch.dtype | None = None,
-        cuts: dict[str, Slice] | None = None,
+        slices: dict[str, Slice] | None = None,
     ) -> list[Matrix]:
-        """The modules in `parts`, each with its number of rows, stacked: one matrix for each run of one format.
+        """Loads `parts`, which maps modules to their rows. Consecutive modules of one format become one matrix.
 
-        Gates that do not stack with the quantised modules before them stay in 16 bits, as that matrix's tail.
-        `cuts` has the part of each module that is loaded, if not all.
+        DeltaNet gates that cannot be stacked with the quantised modules before them stay in 16 bits, as that matrix's
+        tail. `slices` gives the slice of each module to load, and defaults to all of it.
         """
-        cuts = cuts or {module: Slice.whole(rows, columns) for module, rows in parts.items()}
-        sources = {module: self.source(module, rows, columns, cuts[module]) for module, rows in parts.items()}
+        slices = slices or {module: Slice.whole(rows, columns) for module, rows in parts.items()}
+        sources = {module: self.source(module, rows, columns, slices[module]) for module, rows in parts.items()}
         if len({source.scheme for source in sources.values()}) > 1:
-            gates = [module for module in parts if module.endswith(GATES)]
-            sources |= {
-                module: self.unrounded().source(module, parts[module], columns, cuts[module]) for module in gates
-            }
+            for module in parts:
+                if module.endswith(GATES):
+                    sources[module] = self.unquantised().source(module, parts[module], columns, slices[module])
         matrices: list[Matrix] = []
         for stacked, run in groupby(parts, lambda module: sources[module].scheme):
             modules = list(run)
             matrix = self.stacked(stacked, [sources[module] for module in modules])
             if bias is not None:
-                biases = [self._bias(module, parts[module], cuts[module]) for module in modules]
+                biases = [self._bias(module, parts[module], slices[module]) for module in modules]
                 matrix = replace(matrix, bias=torch.cat(biases).to(bias))
             if matrices and not matrix.bits and bias is None and all(module.endswith(GATES) for module in modules):
                 matrix = replace(matrices.pop(), tail=matrix)
@@ -110,45 +105,48 @@ class Weights:
         return matrices
 
     def stacked(self, scheme: Scheme, sources: list[Source]) -> Matrix:
-        """Sources without zeros may lie in a scheme with them."""
-        matrix = self.allocate(scheme, sum(source.cut.height for source in sources), len(sources[0].cut.columns))
+        """Concatenates `sources` by rows. If `scheme` has zero points, symmetric sources get the middle value."""
+        matrix = self.allocate(
+            scheme, sum(source.tp_slice.height for source in sources), len(sources[0].tp_slice.columns)
+        )
         if matrix.zeros is not None:
             matrix.zeros.fill_(matrix.middle)
         start = 0
         for source in sources:
-            source.fill(row_view(matrix, slice(start, start + source.cut.height)))
-            start += source.cut.height
+            source.fill(row_view(matrix, slice(start, start + source.tp_slice.height)))
+            start += source.tp_slice.height
         return matrix
 
-    def passed_over(self, fp8_kv: bool) -> list[str]:
-        """Once the model is built: warnings about what the checkpoint holds and it does not."""
+    def unused_warnings(self, fp8_kv: bool) -> list[str]:
+        """Returns warnings about the unused parts of the checkpoint. Call it after building the model."""
         return leftovers(self._shards, self._target.bits, fp8_kv) if self._shards else []
 
-    def unrounded(self) -> "Weights":
-        """The same weights, which `--quantization` leaves alone."""
-        return Weights(self._shards, self.config, self._device, self._dtype, MatrixFormat.DENSE, self.shard)
+    def unquantised(self) -> "Weights":
+        """Returns the same weights without `--quantization`."""
+        return replace(self, _target=MatrixFormat.DENSE)
 
     def allocate(self, scheme: Scheme, rows: int, columns: int) -> Matrix:
         return scheme.allocate(rows, columns, self._dtype, self._device)
 
     def _target_of(self, module: str) -> MatrixFormat:
-        spared = self._target is MatrixFormat.FP8 and module.endswith(SPARED_BY_FP8)
+        spared = self._target is MatrixFormat.FP8 and module.endswith(NOT_IN_FP8)
         return MatrixFormat.DENSE if spared else self._target
 
-    def _bias(self, module: str, rows: int, cut: Slice) -> Tensor:
-        """Products over the runs of columns are added up, so only the first has the bias."""
-        return rows_of(self.vector(f"{module}.bias", (rows,)), cut.rows) * (cut.columns.start == 0)
+    def _bias(self, module: str, rows: int, tp_slice: Slice) -> Tensor:
+        """The ranks' partial results are summed, so only the rank with the first columns gets a nonzero bias."""
+        return rows_of(self.vector(f"{module}.bias", (rows,)), tp_slice.rows) * (tp_slice.columns.start == 0)
 
-    def source(self, module: str, rows: int, columns: int, cut: Slice) -> Source:
-        target = rounded_format(self._target_of(module), len(cut.columns))
+    def source(self, module: str, rows: int, columns: int, tp_slice: Slice) -> Source:
+        target = target_scheme(self._target_of(module), len(tp_slice.columns))
         if self._shards is None:
             in_blocks = target.format is MatrixFormat.FP8 and (self.config.quantization or {}).get("weight_block_size")
-            if in_blocks and cut.height % FP8_BLOCK == len(cut.columns) % FP8_BLOCK == 0:
+            if in_blocks and tp_slice.height % FP8_BLOCK == len(tp_slice.columns) % FP8_BLOCK == 0:
                 target = Scheme(MatrixFormat.FP8, FP8_BLOCK, block_rows=FP8_BLOCK)
-            return Source(target, cut, partial(fill_dummy, module, (rows, columns), cut))
+            return Source(target, tp_slice, partial(fill_dummy, module, (rows, columns), tp_slice))
         if module == "embed_tokens" and self.config.tied_head and not self.has(module) and self.has("lm_head"):
-            module = "lm_head"  # an export keeps either of two tied tensors
-        return find_source(self._shards, self.config.quantization or {}, module, rows, columns, target, cut)
+            # An exported checkpoint may keep either of two tied tensors.
+            module = "lm_head"
+        return find_source(self._shards, self.config.quantization or {}, module, rows, columns, target, tp_slice)
 
 
 @contextmanager
@@ -162,7 +160,7 @@ def open_weights(
     dummy: bool = False,
     shard: Shard = WHOLE,
 ) -> Iterator[Weights]:
-    """Check every shard's header, and keep the files open. `quantization` applies to what is not yet quantised."""
+    """Checks every file's header, and keeps the files open. `quantization` applies to modules not yet quantised."""
     check_quantization(config.quantization)
     device = torch.device(device)
     if dummy and (config.quantization or {}).get("quant_method") == "fp8":
@@ -175,7 +173,7 @@ def open_weights(
 
 
 def _has_own_head(shards: Shards) -> bool:
-    """A merged adapter may have trained one, and left the config as it was. A mere copy of the embedding is not one."""
+    """Detects an `lm_head` that differs from the embedding, which a merged adapter can leave in a "tied" model."""
     head, embedding = (
         {name.partition(".")[2]: stored for name, stored in shards.tensors.items() if name.startswith(module)}
         for module in ("lm_head.", "embed_tokens.")

@@ -1,4 +1,4 @@
-"""Rounds weights to int8 or int4 in groups, each with the scale that loses least; or to FP8, with a scale a row."""
+"""Quantises weights to int8 or int4 with a least-squares scale for each group, or to FP8 with a scale for each row."""
 
 from dataclasses import replace
 
@@ -10,30 +10,31 @@ from pagemill.kernels.weights import FP8_MAX, Matrix, MatrixFormat
 
 GROUP = 32
 FLOAT16_MAX = 65504
-# The trials: how many steps short of the lowest code a group's largest weight lands. Q4_0 takes 0, and Q8_0 takes 1.
-# None clips that weight. Clipping lowers the squared error but raised the KL: large weights meet large activations.
+# These are the candidate scales, as the number of steps between a group's largest weight and the lowest code. Q4_0 uses
+# 0, and Q8_0 uses 1. No candidate clips that weight: clipping lowers the squared error but raised the KL divergence,
+# because large weights are multiplied by large activations.
 MARGINS = {4: (0.0, 0.4, 0.8), 8: (0.0, 1.0, 2.0)}
 
 
-def rounded_format(target: MatrixFormat, columns: int) -> Scheme:
-    """E4M3 spans 17 octaves, so finer scales would gain it little, and every card from sm_89 multiplies by rows."""
+def target_scheme(target: MatrixFormat, columns: int) -> Scheme:
+    """FP8 has one scale a row: E4M3's range gains little from finer scales, and sm_89 and later GPUs scale by row."""
     if target is MatrixFormat.DENSE or columns % GROUP:
         return Scheme()
     return Scheme(target, columns if target is MatrixFormat.FP8 else GROUP)
 
 
 def quantize(matrix: Matrix, bits: int, floating: bool = False) -> Matrix:
-    """A rounded copy of a matrix that is not packed; or the matrix itself, if its columns do not divide into groups."""
-    target = rounded_format(MatrixFormat.FP8 if floating else MatrixFormat.integer(bits), matrix.columns)
+    """Returns a quantised copy of an unpacked matrix, or the matrix itself if its columns do not divide into groups."""
+    target = target_scheme(MatrixFormat.FP8 if floating else MatrixFormat.integer(bits), matrix.columns)
     if target.format is MatrixFormat.DENSE:
         return matrix
     out = target.allocate(matrix.rows, matrix.columns, matrix.data.dtype, matrix.data.device)
-    each_slab(out, lambda rows: round_into(row_view(out, rows), matrix.dense(rows)))
+    each_slab(out, lambda rows: quantize_into(row_view(out, rows), matrix.dense(rows)))
     return replace(out, bias=matrix.bias, tail=matrix.tail)
 
 
-def round_into(out: Matrix, weights: Tensor) -> None:
-    """Fill a slab from `weights`, [rows, columns] of any float dtype."""
+def quantize_into(out: Matrix, weights: Tensor) -> None:
+    """Quantises `weights`, [rows, columns] of any float dtype, into the slab `out`."""
     assert out.scales is not None
     if out.fp8:
         weights = weights.float()
@@ -41,15 +42,18 @@ def round_into(out: Matrix, weights: Tensor) -> None:
         out.data.view(torch.float8_e4m3fn).copy_(weights / out.scales)
         return
     half = 2 ** (out.bits - 1)
-    # One allocation: the C library would hand several back to the system after each slab, and fault them in again.
+    # This is one allocation, because malloc would return several to the system after each slab, and fault them in
+    # again.
     groups, codes, spare = weights.new_empty((3, weights.numel() // GROUP, GROUP), dtype=torch.float32)
     groups.copy_(weights.reshape(-1, GROUP))
     scales = _search(groups, half, MARGINS[out.bits], codes, spare).clamp_(-FLOAT16_MAX, FLOAT16_MAX).half()
     _encode(groups, scales.float(), half, codes).add_(half)
-    codes = spare.view(torch.int32).copy_(codes).to(torch.uint8).view(out.rows, -1)  # a direct cast is not vectorised
+    # The cast goes through int32, because torch does not vectorise a direct one.
+    codes = spare.view(torch.int32).copy_(codes).to(torch.uint8).view(out.rows, -1)
     if out.bits == 4:
         pairs = codes.view(torch.int16)
-        codes = pairs | pairs >> 4  # the copy keeps the low byte
+        # This packs two codes into the low byte, which is all that the copy below keeps.
+        codes = pairs | pairs >> 4
     out.data.copy_(codes)
     out.scales.copy_(scales.view(out.scales.shape))
 
@@ -57,22 +61,25 @@ def round_into(out: Matrix, weights: Tensor) -> None:
 def _search(groups: Tensor, half: int, margins: tuple[float, ...], codes: Tensor, spare: Tensor) -> Tensor:
     """[groups, GROUP] -> scales [groups]. `codes` and `spare` are scratch.
 
-    The largest weight goes to the negative side, which has one code more. Each trial's codes get their least-squares
-    scale, and the trial that leaves the least error wins.
+    The largest weight is mapped to the negative side, which has one more code. Each candidate's codes get their
+    least-squares scale, and the candidate with the smallest error wins.
     """
     high, low = groups.amax(1), groups.amin(1)
     peak = torch.where(high > -low, -high, -low)
-    best_fit, best_score = peak * 0, torch.zeros_like(peak)  # a weight that is not finite leaves NaN in its scale
+    # Multiplying by 0 makes the scale NaN if a weight is not finite.
+    best_fit, best_score = peak * 0, torch.zeros_like(peak)
     for margin in margins:
         _encode(groups, peak / (half - margin), half, codes)
         along = torch.mul(groups, codes, out=spare).sum(1)
         fit = along / codes.square_().sum(1)
-        score = along * fit  # the error is the group's sum of squares less this
+        # The squared error is the group's sum of squares minus this score.
+        score = along * fit
         best_fit = torch.where(score > best_score, fit, best_fit)
         best_score = torch.maximum(score, best_score)
     return best_fit
 
 
 def _encode(groups: Tensor, scales: Tensor, half: int, out: Tensor) -> Tensor:
-    inverse = scales.reciprocal().nan_to_num_(0, 0, 0)  # a group of zeros stays zero
+    # A group of zeros has the scale 0, and must stay zero.
+    inverse = scales.reciprocal().nan_to_num_(0, 0, 0)
     return torch.mul(groups, inverse[:, None], out=out).round_().clamp_(-half, half - 1)

@@ -38,24 +38,30 @@ DTYPES = {
     "I64": torch.int64,
     "BOOL": torch.bool,
 }
-MAX_HEADER = 100_000_000  # the format's own limit
-PIECE = 4 << 20  # one thread's read
-READERS = 8  # one thread can saturate neither an NVMe disk nor the page cache
+# This is the safetensors format's own limit.
+MAX_HEADER = 100_000_000
+# One thread reads this many bytes at a time.
+PIECE = 4 << 20
+# One thread can saturate neither an NVMe disk nor the page cache.
+READERS = 8
 STAGING = 64 << 20
-PAGE = 4096  # the least that a disk reads, so a smaller gap is not worth a call for each row
+# A disk reads at least this much, so smaller gaps between rows are read through rather than skipped.
+PAGE = 4096
 STACKED = re.compile(r"(.*\.experts\.(?:gate_up|down)_proj)(_scale_inv|_scale)?")
 
 
 @dataclass(frozen=True)
 class Stored:
-    """Where a tensor lies."""
+    """The location of a tensor in a safetensors file."""
 
     file: FileIO
     offset: int
     dtype: torch.dtype
     shape: tuple[int, ...]
-    name: str  # in the file
-    gap: int = 0  # bytes between one row and the next, in a window that leaves out columns
+    # This is the tensor's full name in the file.
+    name: str
+    # In a window that leaves out columns, this many bytes lie between one row's end and the next row's start.
+    gap: int = 0
 
     @property
     def nbytes(self) -> int:
@@ -66,7 +72,7 @@ class Stored:
         return math.prod(self.shape[1:]) * self.dtype.itemsize
 
     def window(self, rows: range, columns: range) -> "Stored":
-        """Of a whole matrix."""
+        """Returns a rectangle of this matrix, which must not be a window itself."""
         offset = self.offset + rows.start * self.row_bytes + columns.start * self.dtype.itemsize
         gap = self.row_bytes - len(columns) * self.dtype.itemsize
         return replace(self, offset=offset, shape=(len(rows), len(columns)), gap=gap)
@@ -77,7 +83,8 @@ class Shards:
 
     def __init__(self, folder: Path, device: torch.device, resources: ExitStack, shard: Shard = WHOLE) -> None:
         self.folder, self.device = folder, device
-        self.used: set[str] = set()  # the `Stored.name` of each tensor that has been read
+        # This holds the `Stored.name` of each tensor that has been read.
+        self.used: set[str] = set()
         found: dict[str, Stored] = {}
         for name in shard_files(folder):
             try:
@@ -102,21 +109,22 @@ class Shards:
         return stored
 
     def read(self, stored: Stored, rows: slice | None = None) -> Tensor:
-        """A tensor, or some of its rows, on the device and in its stored dtype."""
+        """Reads a tensor, or some of its rows, to the device in its stored dtype."""
         shape = stored.shape if rows is None else (rows.stop - rows.start, *stored.shape[1:])
         out = torch.empty(shape, dtype=stored.dtype, device=self.device)
         self.read_into(out, stored, 0 if rows is None else rows.start)
         return out
 
     def equal(self, one: Stored, copy: Stored) -> bool:
-        """Whether the two have the same bytes. If so, `copy` counts as read."""
+        """Returns whether the two tensors have the same bytes. If so, `copy` is marked as used."""
 
         def pieces(stored: Stored) -> Iterator[bytes]:
             for start in range(0, stored.nbytes, PIECE):
                 yield os.pread(stored.file.fileno(), min(PIECE, stored.nbytes - start), stored.offset + start)
 
         same = (one.dtype, one.shape) == (copy.dtype, copy.shape) and all(map(eq, pieces(one), pieces(copy)))
-        self.used |= {copy.name} if same else set()
+        if same:
+            self.used.add(copy.name)
         return same
 
     def read_into(self, out: Tensor, stored: Stored, first_row: int = 0) -> None:
@@ -131,7 +139,7 @@ class Shards:
             self._progress.update(len(part) / 1e6)
 
     def _stage(self, target: Tensor, stored: Stored, first: int) -> None:
-        """Through two buffers in turn, so that one is read from the file while the other goes to the device."""
+        """Copies through two alternating buffers, so that the file is read into one while the other is uploaded."""
         if len(self._staging) < 2:
             buffer = torch.empty(STAGING, dtype=torch.uint8, device="cpu", pin_memory=target.is_cuda)
         else:
@@ -144,7 +152,7 @@ class Shards:
         self._staging.append((buffer, copy))
 
     def _fill(self, target: Tensor, stored: Stored, first: int) -> None:
-        """With the tensor's bytes from `first` on."""
+        """Fills `target` with the tensor's bytes from offset `first` on."""
         buffer = target.numpy()
 
         def read_piece(start: int) -> None:
@@ -169,7 +177,7 @@ def _read(out: np.ndarray, file: FileIO, offset: int) -> None:
 
 
 def _read_rows(out: np.ndarray, stored: Stored, first: int) -> None:
-    """A window's bytes from `first` on. Neither end need be the end of a row."""
+    """Reads a window's bytes from offset `first` on. The range may begin and end in the middle of a row."""
     width, stride = stored.row_bytes, stored.row_bytes + stored.gap
     rows = range(first // width, -(-(first + len(out)) // width))
     if stored.gap < PAGE:
@@ -209,7 +217,7 @@ def _read_header(file: FileIO) -> dict[str, Stored]:
 
 
 def _as_matrix(tensor: tuple[str, Stored]) -> tuple[str, Stored]:
-    """Stacked experts, [experts, rows, columns], become the weight or the scales of one module with all their rows."""
+    """Presents stacked experts, [experts, rows, columns], as the weight or scales of one module with all their rows."""
     name, stored = tensor
     if len(stored.shape) != 3 or not (stacked := STACKED.fullmatch(name)):
         return tensor

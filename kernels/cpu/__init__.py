@@ -1,4 +1,6 @@
-"""The `cpu` set: C++ kernels, compiled at first use for this processor."""
+"""The `cpu` backend: C++ kernels that are compiled for this processor at first use."""
+
+import math
 
 import torch
 from torch import Tensor
@@ -15,14 +17,15 @@ from pagemill.kernels.weights import Attention, DeltaNet, Experts, Lora, Matrix,
 __all__ = ["CpuKernels", "Unavailable", "read_bandwidth"]
 
 PLAIN, SWIGLU, ADD = range(3)
-STRIP = 32  # columns of a state that the recurrence takes at a time, at most
+# The recurrence processes at most this many columns of a state at a time.
+STRIP = 32
 
 
 class CpuKernels(ReferenceKernels):
-    """A token's bits never depend on its batch or on the number of threads, so `deterministic` changes nothing.
-    With a float16 state, that holds for prompts that are cut between blocks.
+    """A token's result is bitwise independent of its batch and of the thread count, so `deterministic` has no effect.
 
-    Head sizes that are not whole vectors, which no supported model's published sizes are, go to the reference.
+    With a float16 state, that holds for prompts that are chunked at block boundaries. Head sizes that are not a
+    multiple of the vector width fall back to the reference. No supported model is published with such a size.
     """
 
     name = "cpu"
@@ -63,13 +66,14 @@ class CpuKernels(ReferenceKernels):
             raise ValueError(f"The activations do not fit a matrix of {rows} rows and {matrix.columns} columns.")
         if swiglu and (matrix.tail or rows % (2 * self._lanes)):
             return torch.stack([dense.swiglu(row) for row in self.linear(x, matrix, norm=norm)])
-        if add_to is None:
-            out, ending = (x.new_empty(tokens, rows // 2), SWIGLU) if swiglu else (x.new_empty(tokens, rows), PLAIN)
+        if add_to is not None:
+            out, epilogue = add_to, ADD
+        elif swiglu:
+            out, epilogue = x.new_empty(tokens, rows // 2), SWIGLU
         else:
-            out, ending = add_to, ADD
-        self._native.linear(
-            structs.of_matrix(matrix), address(x), tokens, *structs.norm_parts(norm), ending, address(out)
-        )
+            out, epilogue = x.new_empty(tokens, rows), PLAIN
+        packed = structs.of_matrix(matrix)
+        self._native.linear(packed, address(x), tokens, *structs.norm_parts(norm), epilogue, address(out))
         return out
 
     def route(self, x: Tensor, router: Router, token_rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -125,11 +129,11 @@ class CpuKernels(ReferenceKernels):
         (_, heads, length, dim), count = qkv.shape, queries.stop - queries.start
         if dim % 2 or not 0 <= queries.start < queries.stop <= length:
             raise ValueError(f"The queries do not fit {length} keys of size {dim}.")
-        span = -(-count // -(-4 * self.threads // heads))  # each packs all keys anew, so few are better
-        out, form = torch.empty(count, heads * dim), structs.FORMATS[qkv.dtype]
-        self._native.full_attention(
-            form, address(qkv, qkv.dtype), heads, length, dim, queries.start, count, span, address(out)
-        )
+        # Each task packs all the keys again, so there are only about four tasks for each thread.
+        tasks_per_head = math.ceil(4 * self.threads / heads)
+        span = math.ceil(count / tasks_per_head)
+        out, form, data = torch.empty(count, heads * dim), structs.FORMATS[qkv.dtype], address(qkv, qkv.dtype)
+        self._native.full_attention(form, data, heads, length, dim, queries.start, count, span, address(out))
         return out
 
     def deltanet(self, mixed: Tensor, layer: DeltaNet, batch: Batch, slots: Slots, pool: Pool) -> Tensor:
@@ -151,7 +155,7 @@ class CpuKernels(ReferenceKernels):
         return out
 
     def rescore(self, logits: Tensor, x: Tensor, head: Matrix) -> None:
-        """Native, because torch's threads would go on spinning on the cores that the next kernel needs."""
+        """This is in C++, because torch's threads would keep spinning on the cores that the next kernel needs."""
         if not head.packed:
             return super().rescore(logits, x, head)
         if logits.shape != (len(x), head.rows) or x.shape[1] != head.columns:

@@ -1,4 +1,4 @@
-"""Compiling the native code for this processor, once."""
+"""Compiles the C++ kernels for this processor, and caches the library."""
 
 import errno
 import hashlib
@@ -17,7 +17,7 @@ FLAGS = ["-std=c++17", "-O2", "-shared", "-fPIC", "-pthread", "-fvisibility=hidd
 FLAGS += ["-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-pipe"]
 AVX2 = ("avx2", "fma", "f16c")
 AVX512 = (*AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni")
-# Best first, each with the features that it needs as /proc/cpuinfo names them.
+# The code paths, fastest first, each with the CPU features that it needs, as /proc/cpuinfo names them.
 PATHS = {
     "avx512_bf16": (*AVX512, "avx512_bf16"),
     "avx512": AVX512,
@@ -32,11 +32,11 @@ SPACE_REMEDY = "Free some space in the temporary folder, or set TMPDIR to a writ
 
 
 class Unavailable(Exception):
-    """The native code cannot be built here. The message gives the remedy."""
+    """The C++ kernels cannot be built or loaded on this machine. The message gives the remedy."""
 
 
 def runnable_paths() -> list[str]:
-    """Those that this processor can run, best first."""
+    """Returns the code paths that this processor supports, fastest first."""
     try:
         features = set(Path("/proc/cpuinfo").read_text().split())
     except OSError:
@@ -46,7 +46,7 @@ def runnable_paths() -> list[str]:
 
 @contextmanager
 def library_file(path: str) -> Iterator[Path]:
-    """The compiled library: from the cache, or else built, and kept if the cache can be written."""
+    """Yields the compiled library's file. On a cache miss it is built, and then cached if the cache is writable."""
     digest = hashlib.sha256(repr((flags(path), platform.machine(), platform.libc_ver())).encode())
     for source in sorted([*SOURCES.glob("*.h"), *SOURCES.glob("*.cpp")]):
         digest.update(source.read_bytes())
@@ -72,10 +72,11 @@ def flags(path: str) -> list[str]:
 
 
 def compile_library(compiler: list[str], path: str, target: Path) -> None:
-    # As one unit, because the compiler spends longer on the system's headers than on most of the files.
+    # All files are compiled as one unit, because parsing the system headers takes longer than most of the files.
     unit = "".join(f'#include "{source.name}"\n' for source in sorted(SOURCES.glob("*.cpp")))
     command = [*compiler, *flags(path), "-I", str(SOURCES), "-x", "c++", "-", "-o", str(target)]
-    env = os.environ | {"LC_ALL": "C"}  # its messages are read below
+    # The compiler's messages are matched below, so they must be in English.
+    env = os.environ | {"LC_ALL": "C"}
     try:
         done = subprocess.run(command, input=unit, capture_output=True, text=True, errors="replace", env=env)
     except OSError as error:
@@ -99,7 +100,7 @@ def _compiler() -> list[str]:
 
 
 def _store(built: Path, cached: Path) -> None:
-    """Synced and then renamed, so that neither a power cut nor a start at the same moment meets half a file."""
+    """Syncs and then renames, so that neither a power cut nor a concurrent start can see a partial file."""
     cached.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=cached.parent) as folder:
         copy = Path(shutil.copy(built, folder))

@@ -1,7 +1,8 @@
-"""The native library, with the types of its functions."""
+"""Loads the compiled library, and declares the argument types of its functions."""
 
 import ctypes
 import os
+from contextlib import suppress
 from ctypes import c_float, c_int64, c_void_p
 from functools import cache
 
@@ -39,19 +40,16 @@ class Library(ctypes.CDLL):
 
 
 def load(path: str | None = None) -> Library:
-    """The named path, or else the best that both the processor and the compiler support."""
+    """Loads the named code path, or else the fastest that both the processor and the compiler support."""
     runnable = runnable_paths()
     if path := path or os.environ.get(PATH_VARIABLE):
         if path not in runnable:
-            raise Unavailable(
-                f"This processor has no {path!r} path. Set {PATH_VARIABLE} to one of: {', '.join(runnable)}."
-            )
+            choices = ", ".join(runnable)
+            raise Unavailable(f"This processor has no {path!r} path. Set {PATH_VARIABLE} to one of: {choices}.")
         return _load(path)
     for path in runnable[:-1]:
-        try:
+        with suppress(Unavailable):
             return _load(path)
-        except Unavailable:
-            continue
     return _load(runnable[-1])
 
 

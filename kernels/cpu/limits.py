@@ -1,4 +1,4 @@
-"""The machine's limits, measured."""
+"""Measures this machine's memory bandwidth."""
 
 import time
 
@@ -6,11 +6,12 @@ import torch
 
 from pagemill.kernels.cpu.library import load
 
-PROBE_BYTES = 256 * 2**20  # several times a large cache
+# The probe is several times the size of a large CPU cache.
+PROBE_BYTES = 256 * 2**20
 
 
 def read_bandwidth() -> float:
-    """Bytes a second that the kernels' threads can read from memory: the best pass in a tenth of a second."""
+    """Returns the bytes a second that the kernels' threads read from memory, in the fastest pass of a 0.1 s run."""
     library = load()
     data = torch.ones(PROBE_BYTES // 4)
     best, until = 0.0, time.perf_counter() + 0.1

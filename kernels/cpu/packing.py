@@ -1,4 +1,4 @@
-"""Putting a matrix into the layout of `native/matrix.h`."""
+"""Packs a matrix into the layout that `native/matrix.h` describes."""
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +10,7 @@ from pagemill.kernels.weights import Matrix
 
 
 def pack(matrix: Matrix, library: Library) -> Matrix:
-    """In place, unless the matrix has to be padded to whole panels and groups, which no published shape needs."""
+    """Packs in place, unless the matrix must be padded to whole panels and groups. No published shape needs padding."""
     if matrix.packed:
         return matrix
     if matrix.bits and matrix.group % GROUP:
@@ -32,7 +32,7 @@ def pack(matrix: Matrix, library: Library) -> Matrix:
 
 
 def _padded(tensor: Tensor, rows: int, columns: int) -> Tensor:
-    """The same shape, as a view of a contiguous tensor with that many more rows and columns of zeros."""
+    """Returns a view of the same shape into a contiguous copy that has `rows` and `columns` of zero padding."""
     if not rows and not columns:
         return tensor.contiguous()
     return F.pad(tensor, (0, columns, 0, rows)).contiguous()[: tensor.shape[0], : tensor.shape[1]]

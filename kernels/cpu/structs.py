@@ -1,4 +1,4 @@
-"""The structs that the native code reads. Their fields are in the order of its headers."""
+"""The ctypes structs that the C++ kernels read. Their fields are in the same order as in the C++ headers."""
 
 import weakref
 from collections.abc import Callable
@@ -53,7 +53,7 @@ _Batch = _struct("decode_rows tokens rows", f"{BATCH} angles")
 
 
 def _kept(make: Callable[[T], Structure]) -> Callable[[T], int]:
-    """The address of a frozen object's struct, which is made once and lives as long as the object."""
+    """Wraps `make` to return a struct's address. The struct is built once for each frozen object, and freed with it."""
     known: dict[int, tuple[int, Structure, Any]] = {}
 
     @wraps(make)
@@ -69,9 +69,8 @@ def _kept(make: Callable[[T], Structure]) -> Callable[[T], int]:
 @_kept
 def of_matrix(matrix: Matrix) -> Structure:
     scale_count = 0 if matrix.scales is None else matrix.scales.shape[1]
-    parts = (
-        None if part is None else part.data_ptr() for part in (matrix.data, matrix.scales, matrix.zeros, matrix.bias)
-    )
+    tensors = matrix.data, matrix.scales, matrix.zeros, matrix.bias
+    parts = (None if tensor is None else tensor.data_ptr() for tensor in tensors)
     kind = FORMATS[matrix.data.dtype if matrix.format is MatrixFormat.DENSE else matrix.format]
     sizes = matrix.rows, matrix.columns, -(-matrix.columns // GROUP), scale_count, matrix.block_rows
     return _Matrix(kind, *sizes, *parts, matrix.tail and of_matrix(matrix.tail))
@@ -118,9 +117,8 @@ def of_slots(slots: Slots) -> Structure:
 @_kept
 def of_batch(batch: Batch) -> Structure:
     columns = (address(getattr(batch, name), torch.int32) for name in BATCH.split())
-    return _Batch(
-        batch.decode_rows, batch.tokens, batch.rows, *columns, None if batch.angles is None else address(batch.angles)
-    )
+    angles = None if batch.angles is None else address(batch.angles)
+    return _Batch(batch.decode_rows, batch.tokens, batch.rows, *columns, angles)
 
 
 def of_step(batch: Batch, slots: Slots, pool: Pool) -> tuple[int, int, int]:

@@ -1,7 +1,7 @@
-"""The `torch` set: each operation's contract, and its arithmetic written plainly. The other sets inherit from it.
+"""The `torch` backend, which gives each operation's contract and a plain implementation. The others inherit from it.
 
-Activations are contiguous, and all of the dtype that `activations` names. Sums are taken in float32, except that cuBLAS
-may join the parts of a split sum in 16 bits, as it does for any torch program.
+Activations are contiguous, and have the dtype that `activations` returns. Sums accumulate in float32, except that
+cuBLAS may reduce the parts of a split-K GEMM in 16 bits, as it does for any torch program.
 """
 
 import torch
@@ -11,35 +11,29 @@ from pagemill.kernels.batch import Batch, Pool, Slots
 from pagemill.kernels.reference import attention, deltanet, dense, drafts, experts, lora, sampling, step
 from pagemill.kernels.weights import Attention, DeltaNet, Experts, Lora, Matrix, Norm, Router
 
-# These wait for the device to read the batch, so no graph can hold them.
-READ_ON_THE_HOST = {
-    "attention_prologue",
-    "attention",
-    "deltanet",
-    "experts",
-    "mtp_input",
-    "sample",
-    "end_step",
-    "copy_blocks",
-}
+# The reference versions of these operations read the batch on the host, so a CUDA graph cannot capture them.
+READ_ON_THE_HOST = {"attention_prologue", "attention", "deltanet", "experts", "mtp_input"}
+READ_ON_THE_HOST |= {"sample", "end_step", "copy_blocks"}
 
 
 class ReferenceKernels:
-    """A new operation starts here. It then works in every set, until that set overrides it with a faster one."""
+    """Add a new operation here first. Every backend then inherits it, until it overrides it with a faster one."""
 
     name = "torch"
-    # Token counts that warm-up must visit: with the chunks that `needs_eager`, they compile every kernel variant.
+    # Warm-up runs steps of these token counts. With the chunks for which `needs_eager` is true, they compile every
+    # kernel variant.
     row_counts: tuple[int, ...] = ()
-    expert_row_counts: tuple[int, ...] = ()  # and these too, for a mixture of experts
+    # Warm-up also runs these token counts for a mixture of experts.
+    expert_row_counts: tuple[int, ...] = ()
 
     @property
     def graph_safe(self) -> bool:
-        """Whether a CUDA graph can hold a step: no operation in use is a reference that reads the batch on the host."""
+        """Whether a CUDA graph can capture a step, which requires that no operation reads the batch on the host."""
         in_use = {getattr(getattr(self, name), "__func__", None) for name in READ_ON_THE_HOST}
         return in_use.isdisjoint(getattr(ReferenceKernels, name) for name in READ_ON_THE_HOST)
 
     def activations(self, dtype: torch.dtype) -> torch.dtype:
-        """The dtype of activations and logits, for weights and a pool of `dtype`."""
+        """Returns the dtype of activations and logits when the weights and the pool are in `dtype`."""
         return dtype
 
     def needs_eager(self, start: int, count: int) -> bool:
@@ -47,7 +41,7 @@ class ReferenceKernels:
         return False
 
     def pack(self, matrix: Matrix) -> Matrix:
-        """Ready a loaded matrix for `linear` and `embed`. May reorder its tensors in place, but keeps their shapes."""
+        """Prepares a loaded matrix for `linear` and `embed`. It may reorder tensors in place, keeping shapes."""
         return matrix
 
     def embed(self, tokens: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
@@ -55,16 +49,17 @@ class ReferenceKernels:
         return matrix.dense(tokens.long()).to(dtype)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        """[tokens, width] -> [tokens, width]"""
+        """[tokens, hidden_size] -> [tokens, hidden_size]"""
         return dense.rms_norm(x, norm).to(x.dtype)
 
     def linear(
         self, x: Tensor, matrix: Matrix, *, norm: Norm | None = None, swiglu: bool = False, add_to: Tensor | None = None
     ) -> Tensor:
-        """[tokens, columns] -> [tokens, rows], with what comes before and after a product, so that a set may fuse them.
+        """A GEMM, [tokens, columns] -> [tokens, rows], with the neighbouring operations that a backend may fuse into
+        it.
 
-        `norm` is applied to `x` first. With `swiglu`, the result is silu(first half) * second half. With `add_to`,
-        which never comes with the other two, the result is added to that tensor in place, and it is returned.
+        `norm` is applied to `x` first. With `swiglu`, the result is silu(first half) * second half. With `add_to`, the
+        result is added to that tensor in place, which is returned. `add_to` is never combined with the other two.
         """
         y = dense.gemm(x if norm is None else self.norm(x, norm), matrix)
         if swiglu:
@@ -72,32 +67,33 @@ class ReferenceKernels:
         return y if add_to is None else add_to.add_(y)
 
     def lora(self, x: Tensor, y: Tensor, layer: Lora, slots: Tensor, swiglu: bool) -> Tensor:
-        """Add each token's adapter's update of `x` to `y` [tokens, rows] in place. Returns `y`, or its SwiGLU.
+        """Adds each token's LoRA update of `x` to `y` [tokens, rows] in place. Returns `y`, or its SwiGLU.
 
-        `slots` is `Batch.adapter`. A token without one keeps its bits.
+        `slots` is `Batch.adapter`. The output of a token without an adapter stays bitwise unchanged.
         """
         y.copy_(y + lora.update(x, layer, slots))
         return dense.swiglu(y) if swiglu else y
 
     def route(self, x: Tensor, router: Router, token_rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """[tokens, width] -> `x` normed, int32 ids of experts [tokens, top_k + 1], and their float32 weights
+        """[tokens, hidden_size] -> the normalised `x`, int32 expert ids [tokens, top_k + 1], and their float32 weights.
 
-        First come the experts with the greatest float32 logits, the lower id first among equals, weighted by the
-        softmax of those logits. The last is the shared expert, weighted by the sigmoid of its own. A token's ids are
-        distinct and in range whatever it holds, but all -1 if it is padding (`token_rows` is `Batch.row`).
+        The first `top_k` experts have the largest float32 logits, with ties going to the lower id, and are weighted by
+        the softmax of those logits. The last is the shared expert, weighted by the sigmoid of its logit. A token's ids
+        are distinct and in range for any input, but are all -1 for padding (`token_rows` is `Batch.row`).
         """
         x = self.norm(x, router.norm)
         return x, *experts.choose(dense.gemm(x.float(), router.matrix), router.top_k, token_rows)
 
     def experts(self, x: Tensor, ids: Tensor, weights: Tensor, stacks: tuple[Experts, ...], add_to: Tensor) -> Tensor:
-        """Add the weighted sum of each token's experts to `add_to` in place, and return that. `route` gives the rest.
+        """Adds the weighted sum of each token's experts to `add_to` in place, and returns it. The inputs are from
+        `route`.
 
-        Only the experts that are named are read, so padding costs none. The stacks' slots cover all of a token's.
+        Only the experts in `ids` are read, so padding reads none. Together the stacks cover every column of `ids`.
         """
         return add_to.add_(experts.mix(x, ids, weights, stacks))
 
     def attention_prologue(self, qkv: Tensor, layer: Attention, batch: Batch, slots: Slots, pool: Pool) -> Tensor:
-        """Norm and rotate queries and keys, and write keys and values to the pool.
+        """Normalises queries and keys, applies RoPE to them, and writes keys and values to the pool.
 
         [tokens, queries (with their gates) | keys | values] -> queries [tokens, heads, head_dim]
         """
@@ -106,66 +102,70 @@ class ReferenceKernels:
     def attention(
         self, queries: Tensor, qkv: Tensor, layer: Attention, batch: Batch, slots: Slots, pool: Pool
     ) -> Tensor:
-        """Causal attention over the pool, for rows of both kinds, gated from `qkv` -> [tokens, heads * head_dim]"""
+        """Causal attention for decode and prefill rows, with its gates from `qkv` -> [tokens, heads * head_dim]"""
         return attention.attend(queries, qkv, layer, batch, slots, pool)
 
     def full_attention(self, qkv: Tensor, queries: slice) -> Tensor:
-        """For the vision tower: those queries attend to every key. `qkv` has the weights' dtype.
+        """Non-causal attention of a slice of queries, for the vision tower. `qkv` has the weights' dtype.
 
         [3, heads, length, head_dim] -> [queries, heads * head_dim]
         """
         return attention.attend_to_all(qkv, queries)
 
     def deltanet(self, mixed: Tensor, layer: DeltaNet, batch: Batch, slots: Slots, pool: Pool) -> Tensor:
-        """Convolution, gates, recurrence and gated norm for rows of both kinds, with the state updated in place.
+        """Runs the convolution, gates, recurrence and gated norm for decode and prefill rows, updating the state in
+        place.
 
         [tokens, queries | keys | values | z | a | b] -> [tokens, value_heads * dim]
 
-        A prefill row finds an empty log and leaves one. A decode row first applies `slots.num_updates` entries. If its
-        tokens fit behind those, it appends them and leaves the matrix alone. If not, it writes back the matrix as it is
-        after the row's first token, and starts the log again with the drafts. Both ways give the same bits.
+        The update buffer is empty before and after a prefill row. A decode row first applies the buffer's
+        `slots.num_updates` entries. If its tokens fit after those, it appends them and does not write the matrix.
+        Otherwise it writes back the matrix as it is after the row's first token, and restarts the buffer with the
+        drafts. Both ways give bitwise the same result.
 
-        A float16 matrix is rounded when it is written. So that its bits do not depend on when that is, a deterministic
-        set also rounds it after every decode token, and after every prefill chunk, whose size divides a block.
+        A float16 matrix is rounded when it is written. To make results independent of when that happens, a
+        deterministic backend also rounds it after every decode token, and after every prefill chunk, whose size divides
+        a block.
         """
         return deltanet.deltanet(mixed, layer, batch, slots, pool)
 
     def mtp_input(
         self, embedded: Tensor, hidden: Tensor | None, norms: tuple[Norm, Norm], batch: Batch, slots: Slots, pool: Pool
     ) -> Tensor:
-        """Each token's normed embedding, beside the normed hidden state of the token before -> [tokens, 2 * width]
+        """Concatenates each token's normalised embedding with the previous token's normalised hidden state.
 
-        A row's first token takes the hidden state from the pool, or zeros at position 0. `hidden` is [tokens, width],
-        and may be None when no row has a second token.
+        A row's first token takes the hidden state from the pool, or zeros at position 0. `hidden` is [tokens,
+        hidden_size], and may be None if no row has a second token. The result is [tokens, 2 * hidden_size].
         """
         return self.norm_pair(embedded, step.hidden_before(embedded, hidden, batch, slots, pool), norms)
 
     def begin_step(self, batch: Batch, slots: Slots) -> None:
-        """Replace each FROM_SLOT in the batch by the seat's length or token, and write every token's position."""
+        """Replaces each FROM_SLOT in the batch with the slot's length or token, and writes every token's position."""
         step.begin(batch, slots)
 
     def sample(self, logits: Tensor, logits_indices: Tensor, batch: Batch, slots: Slots, token_count: int) -> Tensor:
-        """[samples, vocabulary] -> int32 [samples], each below `token_count`, or INVALID. Leaves `logits` as they are.
+        """[samples, vocabulary] -> int32 [samples], each below `token_count` or INVALID. `logits` is not modified.
 
-        `logits_indices` (int32 [samples]) names the batch's token that each row of logits follows; -1 is padding, and gives 0.
+        `logits_indices` (int32 [samples]) gives the batch index of the token that each row of logits follows. An index
+        of -1 is padding, and samples 0.
         """
         return sampling.sample(logits, logits_indices, batch, slots, token_count)
 
     def begin_drafts(self, batch: Batch, rows: int, depth: int) -> Tensor:
-        """What the MTP head needs for each draft of the first `rows` rows -> int32 [depth, 6, rows rounded up to 4]
+        """Returns the `DraftFields` of the first `rows` rows for each draft position, as int32 [depth, 6, padded rows].
 
-        The six are `DraftFields`. A row that takes no draft at a depth is padding there.
+        `rows` is padded to a multiple of 4. A row is padding at the positions beyond its own number of drafts.
         """
         return drafts.begin(batch, rows, depth)
 
     def norm_pair(self, left: Tensor, right: Tensor, norms: tuple[Norm, Norm]) -> Tensor:
-        """Two [tokens, width], each normed, side by side: `mtp_input` for a draft that follows a draft."""
+        """Normalises two [tokens, hidden_size] tensors and concatenates them: `mtp_input` for later drafts."""
         return torch.cat((self.norm(left, norms[0]), self.norm(right, norms[1])), -1)
 
     def rescore(self, logits: Tensor, x: Tensor, head: Matrix) -> None:
-        """Correct the likeliest of `logits`, which came from a coarser copy of `head`, in place.
+        """Recomputes the largest `logits` with `head`, in place. They came from a quantised copy of `head`.
 
-        Among the tokens whose ids are equal modulo RESCORED, the first with the greatest logit gets `head`'s.
+        Tokens are grouped by id modulo RESCORED, and the first largest logit of each group is recomputed.
         """
         tokens = drafts.likeliest(logits)
         weights = self.embed(tokens.flatten().int(), head, x.dtype).unflatten(0, tokens.shape)
@@ -174,20 +174,20 @@ class ReferenceKernels:
     def sample_draft(
         self, logits: Tensor, logits_indices: Tensor, batch: Batch, slots: Slots, token_count: int
     ) -> Tensor:
-        """As `sample`, with 0 for INVALID. Each sample also becomes the batch's token after its pick.
+        """Samples as `sample` does, with 0 for INVALID, and writes each draft to `batch.token[logits_index + 1]`.
 
-        The batch's last token has to be a spare one, and may be overwritten with 0.
+        The batch's last token must be padding, since it may be overwritten with 0.
         """
         return drafts.keep(self.sample(logits, logits_indices, batch, slots, token_count), logits_indices, batch)
 
     def end_step(self, sampled: Tensor, hidden: Tensor, batch: Batch, slots: Slots, pool: Pool) -> None:
-        """Accept the drafts that equal their samples, mark later samples REJECTED, and bring the seats up to date.
+        """Accepts the drafts that equal their samples, marks later samples REJECTED, and updates the slots' tables.
 
-        Also keeps each row's last accepted `hidden` state in the pool, if the layout has room for one.
+        If the layout has room for it, each row's last accepted `hidden` state is also saved in the pool.
         """
         step.end(sampled, hidden, batch, slots, pool)
 
     def copy_blocks(self, pairs: Tensor, pool: Pool) -> None:
-        """int32 [copies, 2 (source, destination)], copied bit for bit and in any order."""
+        """Copies blocks bitwise, in any order. `pairs` is int32 [copies, 2 (source, destination)]."""
         for source, destination in pairs.tolist():
             pool.data[destination].copy_(pool.data[source])

@@ -11,8 +11,9 @@ from pagemill.kernels.reference.dense import rms_norm
 from pagemill.kernels.reference.rows import real_rows
 from pagemill.kernels.weights import FP8_MAX, Attention, Norm
 
-SCORE_ITEMS = 2**24  # bounds the memory for scores, however long the context
-# Not cuDNN's, which plans anew for each length.
+# Queries are processed in groups with at most this many scores, which bounds the memory at any context length.
+SCORE_ITEMS = 2**24
+# The cuDNN backend is left out, because it builds a new plan for each length.
 BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
@@ -33,14 +34,14 @@ def attend(queries: Tensor, qkv: Tensor, layer: Attention, batch: Batch, slots: 
     out = torch.zeros_like(queries, dtype=torch.float32)
     grouped = queries.float().unflatten(1, (pool.layout.kv_heads, -1)) * pool.layout.head_dim**-0.5
     for row in real_rows(batch):
-        seen = torch.arange(layer.first_position, row.start + row.size, device=queries.device)
-        blocks = slots.kv_blocks[row.slot, seen // BLOCK_TOKENS].long()
-        keys, values = pool.kv[:, layer.layer][blocks, :, :, seen % BLOCK_TOKENS].float().unbind(1)
+        positions = torch.arange(layer.first_position, row.start + row.size, device=queries.device)
+        blocks = slots.kv_blocks[row.slot, positions // BLOCK_TOKENS].long()
+        keys, values = pool.kv[:, layer.layer][blocks, :, :, positions % BLOCK_TOKENS].float().unbind(1)
         stride = max(1, SCORE_ITEMS // (layer.heads * (row.start + row.size)))
         for first in range(row.offset, row.offset + row.size, stride):
             part = slice(first, min(first + stride, row.offset + row.size))
             scores = torch.einsum("thgd,shd->thgs", grouped[part], keys)
-            future = seen > batch.position[part, None, None, None]
+            future = positions > batch.position[part, None, None, None]
             weights = scores.masked_fill(future, -torch.inf).softmax(-1)
             out[part] = torch.einsum("thgs,shd->thgd", weights, values).flatten(1, 2)
     if layer.gated:
@@ -54,11 +55,10 @@ def attend_to_all(qkv: Tensor, queries: slice) -> Tensor:
 
 
 def _split(qkv: Tensor, layer: Attention, pool: Pool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Queries, gates, keys and values, each [tokens, heads, head_dim]."""
-    step, kv_heads = 1 + layer.gated, pool.layout.kv_heads
-    mixed, keys, values = qkv.unflatten(1, (-1, pool.layout.head_dim)).split(
-        (step * layer.heads, kv_heads, kv_heads), 1
-    )
+    """Returns the queries, gates, keys and values, each [tokens, heads, head_dim]."""
+    step, kv_heads = 2 if layer.gated else 1, pool.layout.kv_heads
+    heads = qkv.unflatten(1, (-1, pool.layout.head_dim))
+    mixed, keys, values = heads.split((step * layer.heads, kv_heads, kv_heads), 1)
     return mixed[:, ::step], mixed[:, 1::step], keys, values
 
 

@@ -14,39 +14,37 @@ L2_EPS = 1e-6
 
 
 class State:
-    """One sequence's state in one layer, taken out of the pool with the value heads first."""
+    """A copy of one sequence's state in one layer, with the value head as the first dimension."""
 
     def __init__(self, layer: int, slot: int, slots: Slots, pool: Pool) -> None:
         layout, blocks, dim = pool.layout, slots.state_blocks[slot].tolist(), pool.layout.state_dim
-        matrices, sides = slots.pieces[:, layer].tolist()
+        matrices, auxes = slots.pieces[:, layer].tolist()
         dtype = torch.float32 if layout.state_item_bytes == 4 else torch.float16
         self._matrices = [piece(blocks, at, layout.matrix_words, pool).view(dtype).view(dim, dim) for at in matrices]
-        self._sides = [piece(blocks, at, layout.aux_words, pool) for at in sides]
-        self._side = side = torch.stack(self._sides)
+        self._auxes = [piece(blocks, at, layout.aux_words, pool) for at in auxes]
+        self._aux = aux = torch.stack(self._auxes)
         self.matrix = torch.stack(self._matrices)
-        self.conv_state = side[:, : layout.updates_at].view(pool.data.dtype).unflatten(1, (layout.conv_len, 3, dim))
-        log = side[:, layout.updates_at : layout.decays_at].view(dtype)
-        paired = dtype == torch.float16
-        self.updates = (
-            log.unflatten(1, (layout.max_updates, dim, 2)).mT
-            if paired
-            else log.unflatten(1, (layout.max_updates, 2, dim))
-        )
-        self.decays = side[:, layout.decays_at : layout.decays_at + layout.max_updates]
+        self.conv_state = aux[:, : layout.updates_at].view(pool.data.dtype).unflatten(1, (layout.conv_len, 3, dim))
+        updates = aux[:, layout.updates_at : layout.decays_at].view(dtype)
+        if dtype == torch.float16:
+            self.updates = updates.unflatten(1, (layout.max_updates, dim, 2)).mT
+        else:
+            self.updates = updates.unflatten(1, (layout.max_updates, 2, dim))
+        self.decays = aux[:, layout.decays_at : layout.decays_at + layout.max_updates]
 
     def rounded(self, x: Tensor) -> Tensor:
-        """float32 `x`, as the state would hold it."""
+        """Rounds the float32 `x` to the precision of the state."""
         return x if self.updates.dtype == torch.float32 else x.clamp(-FLOAT16_MAX, FLOAT16_MAX).half().float()
 
     def put_back(self) -> None:
-        for target, value in zip(self._matrices + self._sides, [*self.matrix, *self._side]):
+        for target, value in zip(self._matrices + self._auxes, [*self.matrix, *self._aux]):
             target.copy_(value)
 
 
 def deltanet(mixed: Tensor, layer: DeltaNet, batch: Batch, slots: Slots, pool: Pool) -> Tensor:
     heads, dim, channels = pool.layout.value_heads, pool.layout.state_dim, layer.conv.shape[1]
     qkv, z, a, b = mixed.split((channels, heads * dim, heads, heads), 1)
-    # Rounded as the ring will hold them, so that it makes no difference where a prompt is cut.
+    # The inputs are rounded to the conv state's dtype, so that the result does not depend on how a prompt is chunked.
     inputs = _by_value_head(qkv.to(pool.data.dtype), pool)
     taps = _by_value_head(layer.conv, pool)
     decay = torch.exp(layer.rate * F.softplus(a.float() + layer.dt_bias))
@@ -55,10 +53,9 @@ def deltanet(mixed: Tensor, layer: DeltaNet, batch: Batch, slots: Slots, pool: P
     for row in real_rows(batch):
         state = State(layer.layer, row.slot, slots, pool)
         q, k, v = _convolved(inputs[row.tokens], taps, state, row.start).unbind(2)
-        logged = int(slots.num_updates[row.slot]) if row.decoding else 0
-        out[row.tokens] = _recur(
-            _unit(q) * dim**-0.5, _unit(k), v, decay[row.tokens], beta[row.tokens], state, row, logged
-        )
+        q, k = _unit(q) * dim**-0.5, _unit(k)
+        buffered = int(slots.num_updates[row.slot]) if row.decoding else 0
+        out[row.tokens] = _recur(q, k, v, decay[row.tokens], beta[row.tokens], state, row, buffered)
         state.put_back()
     return (rms_norm(out, layer.norm).flatten(1) * F.silu(z.float())).to(mixed.dtype)
 
@@ -84,27 +81,29 @@ def _unit(x: Tensor) -> Tensor:
     return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + L2_EPS)
 
 
-def _recur(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, state: State, row: Row, logged: int) -> Tensor:
+def _recur(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, state: State, row: Row, used: int) -> Tensor:
+    """Runs the recurrence over one row. `used` is the number of entries in the update buffer."""
     matrix = state.matrix.float() if row.start else torch.zeros_like(state.matrix, dtype=torch.float32)
-    for entry in range(logged):
+    for entry in range(used):
         key, correction = state.updates[:, entry].float().unbind(1)
         matrix = matrix * state.decays[:, entry, None, None] + key[:, :, None] * correction[:, None]
 
-    # The row's first `settled` tokens go into the matrix, and the rest into the log from `logged` on.
-    settled = row.size if not row.decoding else int(logged + row.size > state.updates.shape[1])
+    # The row's first `settled` tokens are written to the matrix, and the rest are appended to the update buffer.
+    # A decode row writes its first token to the matrix only if the buffer would overflow.
+    settled = row.size if not row.decoding else int(used + row.size > state.updates.shape[1])
     if settled:
-        logged = 0
-    # A generated token's update is rounded as the log would hold it, whether or not it goes there.
-    as_logged = state.rounded if row.decoding else lambda x: x
-    k, out = as_logged(k), torch.empty_like(v)
+        used = 0
+    # A decode token's update is rounded to the buffer's precision, whether or not it is stored there.
+    rounded = state.rounded if row.decoding else lambda x: x
+    k, out = rounded(k), torch.empty_like(v)
     for t in range(row.size):
         matrix = matrix * decay[t, :, None, None]
-        correction = as_logged(beta[t, :, None] * (v[t] - (k[t, :, None] @ matrix)[:, 0]))
+        correction = rounded(beta[t, :, None] * (v[t] - (k[t, :, None] @ matrix)[:, 0]))
         matrix = matrix + k[t, :, :, None] * correction[:, None]
         out[t] = (q[t, :, None] @ matrix)[:, 0]
         if t == settled - 1:
             state.matrix = state.rounded(matrix)
         elif t >= settled:
-            entry = logged + t - settled
+            entry = used + t - settled
             state.updates[:, entry, 0], state.updates[:, entry, 1], state.decays[:, entry] = k[t], correction, decay[t]
     return out

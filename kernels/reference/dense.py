@@ -1,4 +1,4 @@
-"""Norms, matrix products and SwiGLU."""
+"""RMSNorm, GEMM and SwiGLU."""
 
 import torch
 import torch.nn.functional as F
@@ -6,11 +6,12 @@ from torch import Tensor
 
 from pagemill.kernels.weights import Matrix, Norm
 
-SLAB_ITEMS = 2**22  # of a matrix that has to be converted, so that no second copy of it is ever whole
+# A matrix is dequantised or upcast this many weights at a time, so that no full-size copy of it exists.
+SLAB_ITEMS = 2**22
 
 
 def rms_norm(x: Tensor, norm: Norm) -> Tensor:
-    """Over the last dimension, as float32."""
+    """Normalises over the last dimension, and returns float32."""
     x = x.float()
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
 

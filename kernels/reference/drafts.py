@@ -1,10 +1,10 @@
-"""The small steps round the MTP head. None reads a value on the host, so a CUDA graph can hold them."""
+"""Small operations for the MTP head. None reads a value on the host, so a CUDA graph can capture them."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pagemill.kernels.batch import RESCORED, Batch, DraftFields
+from pagemill.kernels.batch import RESCORED, Batch
 
 
 def begin(batch: Batch, rows: int, depth: int) -> Tensor:
@@ -12,15 +12,10 @@ def begin(batch: Batch, rows: int, depth: int) -> Tensor:
     ahead = torch.arange(depth, device=count.device)[:, None]
     live = count > ahead + 1
     index = torch.arange(len(count), device=count.device).expand_as(live)
-    fields = DraftFields(
-        token=batch.token[offset.long()] * live,
-        position=(start + ahead) * live,
-        row=torch.where(live, index, -1),
-        count=live,
-        index=index,
-        logits_indices=torch.where(live, offset + ahead, -1),
-    )
-    return torch.stack([field.int() for field in vars(fields).values()], 1)
+    # These are in the order of `DraftFields`.
+    token, position = batch.token[offset.long()] * live, (start + ahead) * live
+    row, logits_indices = torch.where(live, index, -1), torch.where(live, offset + ahead, -1)
+    return torch.stack([field.int() for field in (token, position, row, live, index, logits_indices)], 1)
 
 
 def likeliest(logits: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""A mixture of experts: the router's choice, and the chosen experts' products."""
+"""A mixture of experts: routing, and the chosen experts' MLPs."""
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ def choose(logits: Tensor, top_k: int, token_rows: Tensor) -> tuple[Tensor, Tens
 
 
 def mix(x: Tensor, ids: Tensor, weights: Tensor, stacks: tuple[Experts, ...]) -> Tensor:
-    """The weighted sum of each token's experts, as float32 [tokens, width]."""
+    """Returns the weighted sum of each token's experts, as float32 [tokens, hidden_size]."""
     results = x.new_zeros((*ids.shape, x.shape[1]))
     for stack in stacks:
         for expert in ids[:, stack.slots].unique().tolist():

@@ -7,7 +7,7 @@ from pagemill.kernels.weights import Lora
 
 
 def update(x: Tensor, lora: Lora, slots: Tensor) -> Tensor:
-    """float32 [tokens, rows]. Every slot is computed for every token, so that no shape depends on a value."""
+    """Returns float32 [tokens, rows]. Every slot is computed for every token, so that no shape depends on a value."""
     total = x.new_zeros((len(x), sum(lora.parts)), dtype=torch.float32)
     line = torch.arange(lora.b.shape[1], device=x.device)
     for slot, (a, b, rank) in enumerate(zip(lora.a, lora.b, lora.ranks)):

@@ -1,4 +1,4 @@
-"""What carries a sequence from one step to the next."""
+"""Reads and updates the per-slot tables that carry a sequence from one step to the next."""
 
 import torch
 from torch import Tensor
@@ -19,24 +19,23 @@ def begin(batch: Batch, slots: Slots) -> None:
 def end(sampled: Tensor, hidden: Tensor, batch: Batch, slots: Slots, pool: Pool) -> None:
     tokens, samples = batch.token.tolist(), sampled.tolist()
     for row in real_rows(batch):
-        kept, new, logged = (
-            row.size,
-            samples[row.first_sample : row.first_sample + 1] if row.first_sample >= 0 else [],
-            0,
-        )
-        if row.decoding:  # one that takes no sample has no drafts
+        first, kept, num_updates = row.first_sample, row.size, 0
+        new = [samples[first]] if first >= 0 else []
+        if row.decoding:
+            # A decode row that samples nothing has no drafts, so it keeps its one token.
             kept = 1
-            while kept < row.size and samples[row.first_sample + kept - 1] == tokens[row.offset + kept]:
+            while kept < row.size and samples[first + kept - 1] == tokens[row.offset + kept]:
                 kept += 1
             if new:
-                new = samples[row.first_sample : row.first_sample + kept]
-                sampled[row.first_sample + kept : row.first_sample + row.size] = REJECTED
-            logged = int(slots.num_updates[row.slot])
-            logged = logged + kept if logged + row.size <= pool.layout.max_updates else kept - 1
+                new = samples[first : first + kept]
+                sampled[first + kept : first + row.size] = REJECTED
+            buffered = int(slots.num_updates[row.slot])
+            num_updates = buffered + kept if buffered + row.size <= pool.layout.max_updates else kept - 1
         slots.length[row.slot] = row.start + kept
-        slots.num_updates[row.slot] = logged
+        slots.num_updates[row.slot] = num_updates
         if new:
-            slots.token[row.slot] = max(new[-1], 0)  # the next step is on its way, and must not look up INVALID
+            # The next step may already be queued, and must not look up the embedding of INVALID.
+            slots.token[row.slot] = max(new[-1], 0)
         if slots.sampling_params[row.slot, 3:].tolist() != NO_PENALTY:
             for token in new:
                 if token >= 0 and slots.token_counts[row.slot, token] >> 1 < MAX_COUNT:

@@ -1,4 +1,4 @@
-"""Adapters' updates: the reference against plain arithmetic, and the other sets against the reference."""
+"""LoRA updates: the reference against plain arithmetic, and the other backends against the reference."""
 
 from dataclasses import replace
 
@@ -58,7 +58,7 @@ def test_padding_reaches_no_real_token_and_is_left_alone():
         assert out.isfinite().all() and torch.equal(out[slots < 0], y[slots < 0]) and not torch.equal(out, y)
 
 
-def test_a_deterministic_set_has_one_variant_for_any_number_of_tokens():
+def test_a_deterministic_backend_has_one_variant_for_any_number_of_tokens():
     def constants(tokens):
         launches = []
         with intercepted(launches.append):
@@ -78,7 +78,7 @@ MUTANTS = {
 
 
 @pytest.mark.parametrize("fault", MUTANTS)
-def test_the_self_test_sees(fault):
+def test_the_self_test_detects_faults(fault):
     kernels = ReferenceKernels()
     kernels.lora = lambda x, y, lora, slots, swiglu: RIGHT.lora(x, y, *MUTANTS[fault](lora, slots), swiglu)
     test = lora_test(make_lora(*SHAPES[0][:2], 3, 32, BF16), 21, BF16)

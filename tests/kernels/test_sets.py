@@ -9,7 +9,7 @@ from pagemill.kernels.triton import TritonKernels
 CPU = torch.device("cpu")
 
 
-def test_only_the_triton_set_is_graph_safe():
+def test_only_the_triton_backend_is_graph_safe():
     assert TritonKernels(CPU).graph_safe
     assert not ReferenceKernels().graph_safe
 
@@ -21,7 +21,7 @@ def test_falling_back_costs_the_graphs_only_if_the_reference_reads_on_the_host(n
     assert kernels.graph_safe == (name not in READ_ON_THE_HOST)
 
 
-def test_an_operation_that_a_set_lacks_is_the_references(monkeypatch):
+def test_an_operation_that_a_backend_lacks_is_the_references(monkeypatch):
     monkeypatch.delattr(TritonKernels, "copy_blocks")
     assert TritonKernels.copy_blocks is ReferenceKernels.copy_blocks
     assert not TritonKernels(CPU).graph_safe

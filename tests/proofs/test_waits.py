@@ -63,7 +63,7 @@ def test_a_step_in_fp8_never_waits():
 
 def test_a_chunk_with_a_long_context_leaves_the_graphs_and_never_waits():
     runner = rig_of(layers=4, candidates=True).graphed
-    (plan,) = warmup._far_steps(runner)
+    (plan,) = warmup._long_context_steps(runner)
     assert "_gather" in {each.kernel.fn.__name__ for each in recorded(lambda: warmup.run(runner, plan))}
     assert faults_of_a_step(runner, plan) == []
 

@@ -25,10 +25,11 @@ _FOLDER = tempfile.TemporaryDirectory()
 
 @cache
 def adapter(style, kind="hybrid"):
-    """Its folder, and its model."""
+    """Returns the adapter's folder and PEFT's model of it."""
     from peft import LoraConfig, get_peft_model
 
-    base = copy.deepcopy(oracle(kind))  # before the seed is set, since its first use draws random numbers
+    # The base is loaded before the seed is set, since its first use draws random numbers.
+    base = copy.deepcopy(oracle(kind))
     torch.manual_seed(list(STYLES).index(style))
     model = get_peft_model(base, LoraConfig(**STYLES[style])).eval()
     for name, weight in model.named_parameters():
@@ -41,7 +42,7 @@ def adapter(style, kind="hybrid"):
 
 @torch.no_grad()
 def adapted_logprobs(style, prompt, tokens, kind="hybrid"):
-    """Of each of `tokens`. The style None is the base model."""
+    """Returns PEFT's logprob of each of `tokens`. The style None means the base model."""
     model = adapter(style, kind)[1] if style else oracle(kind)
     rows = model(torch.tensor([prompt + tokens[:-1]])).logits[0, -len(tokens) :].log_softmax(-1)
     return rows[range(len(tokens)), tokens].tolist()

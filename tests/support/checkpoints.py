@@ -16,7 +16,8 @@ from safetensors.torch import save_file
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 KINDS = ("hybrid", "hybrid-untied", "hybrid-wide", "hybrid-moe", "llama", "qwen2", "qwen3")
-VOCAB_SIZE = 640  # rows of the head
+# This is the number of rows in the output head.
+VOCAB_SIZE = 640
 ORDINARY_TOKENS = 591
 SPECIAL = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
 MARKERS = ("<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>")
@@ -140,7 +141,8 @@ def checkpoint(kind):
         _write(kind, draft)
         try:
             draft.rename(folder)
-        except OSError:  # another process was first
+        # Another process has made the checkpoint first.
+        except OSError:
             shutil.rmtree(draft)
     return folder
 
@@ -158,20 +160,22 @@ def oracle(kind):
 
 
 def config_of(kind):
-    narrow = {"vocab_size": VOCAB_SIZE, "eos_token_id": END_OF_TEXT, "hidden_size": 128, "intermediate_size": 384}
-    narrow |= {"max_position_embeddings": 32768, "dtype": "bfloat16", "rms_norm_eps": 1e-6}
-    hybrid = CONFIG_4B["text_config"] | narrow | {"num_hidden_layers": 4}
+    small = {"vocab_size": VOCAB_SIZE, "eos_token_id": END_OF_TEXT, "hidden_size": 128, "intermediate_size": 384}
+    small |= {"max_position_embeddings": 32768, "dtype": "bfloat16", "rms_norm_eps": 1e-6}
+    hybrid = CONFIG_4B["text_config"] | small | {"num_hidden_layers": 4}
     hybrid["layer_types"] = hybrid["layer_types"][:4]
     if kind == "hybrid":
         heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
         text = hybrid | heads | {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "tie_word_embeddings": True}
         return CONFIG_4B | {"text_config": text}
-    if kind == "hybrid-wide":  # the 27B's ratios of heads, which are no powers of two
+    # This has the 27B's ratios of heads, which are not powers of two.
+    if kind == "hybrid-wide":
         text = hybrid | {"num_hidden_layers": 2, "layer_types": hybrid["layer_types"][2:], "tie_word_embeddings": False}
         text |= {"num_attention_heads": 12, "num_key_value_heads": 2, "output_gate_type": "swish"}
         text |= {"linear_num_key_heads": 2, "linear_num_value_heads": 6}
         return CONFIG_4B | {"tie_word_embeddings": False, "text_config": text}
-    if kind == "hybrid-moe":  # as in the published Qwen3.5, the layers' experts are stacked and the MTP head's are not
+    # As in the published Qwen3.5, the layers' experts are stacked and the MTP head's are not.
+    if kind == "hybrid-moe":
         text = hybrid | {"model_type": "qwen3_5_moe_text", "num_attention_heads": 2, "num_key_value_heads": 1}
         text |= {"num_hidden_layers": 2, "layer_types": hybrid["layer_types"][2:], "tie_word_embeddings": False}
         text |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "num_experts": 6, "num_experts_per_tok": 2}
@@ -179,11 +183,12 @@ def config_of(kind):
         del text["intermediate_size"]
         outer = {"architectures": ["Qwen3_5MoeForConditionalGeneration"], "model_type": "qwen3_5_moe"}
         return outer | {"tie_word_embeddings": False, "text_config": text}
-    if kind == "hybrid-untied":  # like a fine-tuned export, it names an MTP head and has none
+    # Like a fine-tuned export, this config names an MTP head that the checkpoint lacks.
+    if kind == "hybrid-untied":
         heads = {"num_attention_heads": 4, "num_key_value_heads": 1}
         heads |= {"linear_num_key_heads": 3, "linear_num_value_heads": 3}
         return hybrid | heads | {"architectures": ["Qwen3_5ForCausalLM"], "tie_word_embeddings": False}
-    dense = narrow | {"model_type": kind, "num_hidden_layers": 2, "num_key_value_heads": 2}
+    dense = small | {"model_type": kind, "num_hidden_layers": 2, "num_key_value_heads": 2}
     dense |= {"architectures": [f"{kind.capitalize()}ForCausalLM"], "tie_word_embeddings": kind != "qwen2"}
     if kind == "llama":
         scaling = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -195,7 +200,8 @@ def config_of(kind):
             "rope_theta": 1e4,
             "rope_scaling": scaling,
         }
-    if kind == "qwen2":  # its configs leave the head size to be worked out
+    # Qwen2's configs leave the head size to be derived.
+    if kind == "qwen2":
         return dense | {"num_attention_heads": 4, "hidden_size": 256, "rope_theta": 1e6}
     return dense | {"num_attention_heads": 4, "head_dim": 128, "rope_theta": 1e6}
 
@@ -264,13 +270,15 @@ def _block_shapes(kind, text, layer):
 
 def _values(kind, name, shape):
     noise = torch.randn(shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
-    if name.endswith("A_log"):  # slow heads make a lost state show; the last forgets everything at once
+    # Slowly decaying heads expose a lost state. The last head forgets everything at once.
+    if name.endswith("A_log"):
         return torch.cat((torch.logspace(-4, -1, shape[0] - 1).log(), torch.tensor([4.5])))
     if name.endswith("linear_attn.norm.weight"):
         return 1 + noise / 4
     if len(shape) == 1:
         return (noise / 4 + ("norm" in name and "hybrid" not in kind)).bfloat16()
-    gain = 2 if "embed_tokens" in name or "lm_head" in name else 1  # logits far enough apart to rank
+    # The gain spreads the logits enough for their ranking to be stable.
+    gain = 2 if "embed_tokens" in name or "lm_head" in name else 1
     return (noise * gain / math.sqrt(shape[-1])).bfloat16()
 
 
@@ -292,11 +300,13 @@ def _template(kind):
     if kind == "llama":
         return PLAIN_TEMPLATE
     hybrid = "hybrid" in kind
-    thinking = r"'<think>\n'" if hybrid else "''"  # Qwen3 writes its own opening tag
+    # Qwen3 generates its own opening tag.
+    thinking = r"'<think>\n'" if hybrid else "''"
     opening = rf"('<think>\n\n</think>\n\n' if enable_thinking is false else {thinking})"
     slots = {"OPENING": "''" if kind == "qwen2" else opening}
     template = TEMPLATE
-    if kind == "qwen2":  # nothing in its template may suggest thoughts
+    # Nothing in Qwen2's template may suggest that it supports reasoning.
+    if kind == "qwen2":
         start = template.index("    {%- if loop.index0 > asked.at")
         template = template[:start] + template[template.index("    {{- text }}") :]
     for slot, text in (slots | (XML_CALLS if hybrid else JSON_CALLS)).items():
@@ -313,7 +323,7 @@ def _write(kind, folder):
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}
     if "hybrid" in kind:
         (folder / "chat_template.jinja").write_text(_template(kind))
-    else:  # the older families keep the template here, and have a generation config
+    else:  # The older families keep the template in this file, and have a generation config.
         settings["chat_template"] = _template(kind)
         write_json("generation_config.json", {"eos_token_id": [IM_END, END_OF_TEXT]})
     write_json("tokenizer_config.json", settings)

@@ -53,7 +53,8 @@ def write_fp8(kind, folder, chosen, scale_dtype=torch.bfloat16, tensors=None):
     for name in [name for name, tensor in tensors.items() if tensor.ndim == 2 and chosen(name)]:
         weight = expected[name]
         peaks = torch.nn.functional.max_pool2d(weight.abs()[None], 128, ceil_mode=True)[0]
-        uneven = 1 + torch.rand(peaks.shape, generator=torch.Generator().manual_seed(0))  # a misplaced scale shows
+        # The scales are uneven, so that a misplaced one changes the result.
+        uneven = 1 + torch.rand(peaks.shape, generator=torch.Generator().manual_seed(0))
         tensors[f"{name}_scale_inv"] = scales = (peaks * uneven / 440).to(scale_dtype)
         scales = torch.kron(scales.float(), torch.ones(128, 128))[: len(weight), : weight.shape[1]]
         tensors[name] = (weight / scales).to(torch.float8_e4m3fn)

@@ -32,14 +32,15 @@ class Threaded(ShardedGroup):
 
 
 def on_ranks(size, work):
-    """Each rank's `work(ranks)`."""
+    """Runs `work` on every rank, and returns their results."""
     values, barrier = [None] * size, threading.Barrier(size)
 
     def run(rank):
         try:
             return work(Threaded(Shard(rank, size), values, barrier))
         except threading.BrokenBarrierError:
-            return None  # another rank has the cause
+            # Another rank failed first, and reports the cause.
+            return None
         except BaseException:
             barrier.abort()
             raise

@@ -55,7 +55,8 @@ def sighted():
     (draft / "preprocessor_config.json").write_text(json.dumps(PROCESSOR))
     try:
         draft.rename(folder)
-    except OSError:  # another process was first
+    # Another process has made the checkpoint first.
+    except OSError:
         shutil.rmtree(draft)
     return folder
 
@@ -87,7 +88,7 @@ def data_url(content):
 
 
 def prompt_with(*parts):
-    """From lists of tokens and pictures in whole tokens: the prompt, and its images as the engine takes them."""
+    """Builds a prompt and its engine images from lists of tokens and pictures, whose sides are whole tokens."""
     prompt, images = [], []
     for part in parts:
         if isinstance(part, list):
@@ -124,7 +125,7 @@ def seeing_oracle():
 
 
 def assert_sees(prompt, pictures, tokens, logprobs, tolerance=1e-3):
-    """transformers gives the reply's tokens the same logprobs."""
+    """Asserts that transformers gives the reply's tokens the same logprobs."""
     ids = torch.tensor([prompt + tokens[:-1]])
     inputs = processor()(images=pictures, return_tensors="pt")
     logits = seeing_oracle()(ids, **inputs, mm_token_type_ids=(ids == PAD).int(), logits_to_keep=len(tokens)).logits

@@ -26,7 +26,7 @@ AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 64, "data_t
 
 
 def loaded(folder, **options):
-    """The model, and the start's warnings."""
+    """Returns the loaded model and the startup warnings."""
     options, warnings = EngineOptions(str(folder), max_model_len=64, **options), []
     config = read_config(folder, options.hf_overrides)
     model = load_model(options, config, ReferenceKernels(), torch.bfloat16, torch.device("cpu"), warnings.extend)
@@ -101,13 +101,13 @@ def test_an_mtp_head_may_go_unused_by_choice_but_not_for_want_of_a_part(tmp_path
     assert "mtp.layers.0" in loaded(rewritten("hybrid", tmp_path, tensors))[1][0]
 
 
-def test_layers_that_the_config_passes_over_are_named():
+def test_layers_that_the_config_leaves_out_are_named():
     assert "layers.1.mlp" in loaded(checkpoint("qwen3"), hf_overrides={"num_hidden_layers": 1})[1][0]
     with pytest.raises(StartupError, match="layer_types"):
         read_config(checkpoint("hybrid"), {"num_hidden_layers": 8})
 
 
-def test_a_matrix_that_cannot_be_rounded_is_named(tmp_path):
+def test_a_matrix_that_cannot_be_quantised_is_named(tmp_path):
     cut = {"gate_proj": slice(40), "up_proj": slice(40), "down_proj": (slice(None), slice(40))}
     tensors = {name: tensor[cut.get(name.split(".")[-2], ...)] for name, tensor in tensors_of("qwen3").items()}
     _, (warning,) = loaded(rewritten("qwen3", tmp_path, tensors, intermediate_size=40), quantization="int8")

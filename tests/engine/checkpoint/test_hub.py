@@ -124,7 +124,7 @@ def test_each_load_of_an_adapter_asks_the_hub_unless_it_names_a_cached_commit(hu
     assert fetch_adapter(f"{MODEL}@{'a' * 40}", USUAL).name == "a" * 40 and not hub.requests
 
 
-def test_a_cached_adapter_stands_in_only_at_the_start_or_offline(hub, monkeypatch, caplog):
+def test_a_cached_adapter_is_used_only_at_the_start_or_offline(hub, monkeypatch, caplog):
     push_adapter(hub, "a")
     folder = fetch_adapter(MODEL, USUAL)
     hub.failure = httpx2.ConnectError("No route")
@@ -280,7 +280,8 @@ def test_a_signal_ends_a_download_that_would_never_end(tmp_path, number, status)
         process = subprocess.Popen(
             [*COMMAND, "serve", MODEL, "--port", "0", "--device", "cpu"],
             env=env,
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job inherits SIG_IGN
+            # A background job would otherwise inherit SIG_IGN.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
         try:
             assert stalled.wait(120) and list(tmp_path.rglob("*.incomplete"))
@@ -301,7 +302,7 @@ def test_a_signal_ends_a_download_that_would_never_end(tmp_path, number, status)
         (OSError(errno.EROFS, "read-only"), "cannot be written"),
     ],
 )
-def test_a_disk_that_takes_nothing(hub, monkeypatch, error, words):
+def test_a_full_or_read_only_disk_is_named(hub, monkeypatch, error, words):
     def fail(*_, **__):
         raise error
 

@@ -1,4 +1,4 @@
-"""A model in shares gives what the whole one gives, in every family and format. Ranks are threads here."""
+"""A sharded model gives the whole model's results, in every family and format. Ranks are threads here."""
 
 import os
 from collections import Counter
@@ -71,7 +71,7 @@ def with_output_biases(folder):
     rewritten("llama", folder, tensors | biases, attention_bias=True, mlp_bias=True)
 
 
-# Four ranks cut the MLP's 384 channels, and two an expert's 128, through the middle of a group or a block.
+# Four ranks split the MLP's 384 channels, and two split an expert's 128, in the middle of a quantisation group.
 FORMATS = {
     "awq": (4, packed("awq", 4, 128)),
     "gptq": (4, packed("gptq", 4, 64)),
@@ -100,15 +100,15 @@ def test_weights_that_are_made_while_loading(changes):
 
 
 def test_awq_rows_that_start_inside_a_word(tmp_path):
-    """As a DeltaNet's gates may: eight rows share a word."""
+    """AWQ packs eight rows into a word, and a rank's slice of DeltaNet's gates may start inside one."""
     module, settings = "layers.0.self_attn.k_proj", {"quant_method": "awq", "bits": 4, "group_size": 128}
     expected = write_packed("qwen2", tmp_path, settings, lambda name: module in name)[f"model.{module}.weight"]
     with open_weights(tmp_path, read_config(tmp_path), device=CPU, dtype=torch.float32) as weights:
-        (part,) = weights.matrices({module: 128}, 256, cuts={module: Slice([range(12, 24)], range(256))})
+        (part,) = weights.matrices({module: 128}, 256, slices={module: Slice([range(12, 24)], range(256))})
     assert torch.equal(part.dense(), expected[12:24])
 
 
-def test_a_residual_that_every_rank_added_would_show(monkeypatch):
+def test_adding_the_residual_on_every_rank_is_detected(monkeypatch):
     def wrongly(self, step, x, add_to):
         return add_to.copy_(self.tp_group.all_reduce(add_to + self.own(step, x)))
 
@@ -118,7 +118,7 @@ def test_a_residual_that_every_rank_added_would_show(monkeypatch):
 
 
 def test_a_rank_reads_its_own_slice(monkeypatch):
-    """With the gaps of a real model's rows, and pieces that end in the middle of a row."""
+    """The reads have the gaps of a real model's rows, and pieces that end in the middle of a row."""
     options, read, preadv = options_for("qwen2"), [], os.preadv
     monkeypatch.setattr(shards, "PAGE", 64)
     monkeypatch.setattr(shards, "PIECE", 30_000)
@@ -129,7 +129,7 @@ def test_a_rank_reads_its_own_slice(monkeypatch):
 
 
 def test_every_rank_takes_rank_0s_drafts_and_tokens():
-    """Even one whose kernels would have sampled others."""
+    """This holds even for a rank whose own kernels would have sampled other tokens."""
 
     class Contrary(ReferenceKernels):
         def sample(self, logits, *others):
@@ -157,7 +157,8 @@ def test_a_layer_takes_two_all_reduces_and_a_rank_half_the_memory(shape, monkeyp
             half.model.decoder.tp_group, name, lambda x, name=name, real=real: calls.update([name]) or real(x)
         )
     recorded(lambda: warmup.run(half.eager, warmup.dummy_step([1, 1], [9])))
-    assert calls == {"all_reduce": 1 + 2 * 4, "all_gather": 1, "broadcast": 1}  # the first is the embedding's
+    # The extra all-reduce is the embedding's.
+    assert calls == {"all_reduce": 1 + 2 * 4, "all_gather": 1, "broadcast": 1}
     assert sum(each.nbytes for each in half.model.matrices) < 0.51 * sum(each.nbytes for each in whole.model.matrices)
     assert [2 * size for size in sizing.sequence_bytes(half.layout)] == pytest.approx(
         sizing.sequence_bytes(whole.layout), abs=1
@@ -204,12 +205,12 @@ def test_a_failed_capture_ends_the_start(monkeypatch):
         recorded(lambda: startup.capture_graphs(runner, startup.Notices()))
 
 
-def test_ranks_leave_the_graphs_for_the_same_steps():
-    def shuns(ranks, choices):
+def test_ranks_run_the_same_steps_eagerly():
+    def runs_eagerly(ranks, choices):
         kernels = TritonKernels(META)
         kernels.tuning = replace(kernels.tuning, long_context=choices[ranks.shard.rank])
-        agreement.leave_graphs_together(ranks, kernels)
+        agreement.agree_on_eager_attention(ranks, kernels)
         return kernels.needs_eager(30_000, 2048)
 
-    assert on_ranks(2, lambda ranks: shuns(ranks, [(2048, 8192)] * 2)) == [True, True]
-    assert on_ranks(2, lambda ranks: shuns(ranks, [(2048, 8192), None])) == [False, False]
+    assert on_ranks(2, lambda ranks: runs_eagerly(ranks, [(2048, 8192)] * 2)) == [True, True]
+    assert on_ranks(2, lambda ranks: runs_eagerly(ranks, [(2048, 8192), None])) == [False, False]

@@ -1,4 +1,4 @@
-"""Four ranks in four processes, over gloo. The tests share one engine, which the last of them loses."""
+"""Four ranks in four processes, over gloo. The tests share one engine, and the last of them kills it."""
 
 from itertools import count
 
@@ -45,17 +45,19 @@ def test_answers_scores_and_the_prefix_cache(engine):
     wanted = oracle_logprobs("hybrid", prompt)[range(139), prompt[1:]].tolist()
     assert [each.value for each in replies[0].prompt_logprobs] == pytest.approx(wanted, abs=1e-3)
     (again,) = finish(engine, [request_for(prompt, 3)])
-    assert again.cached_tokens == 128 and again.values == replies[0].values  # to the bit, in another batch
+    # The logprobs are bitwise equal, although the batch differs.
+    assert again.cached_tokens == 128 and again.values == replies[0].values
 
 
 def test_grammars_drafts_and_forks_give_one_ranks_tokens(engine, monkeypatch):
     monkeypatch.setattr(masking, "LEAST_WAIT_SECONDS", 60)
-    hot = Sampling(temperature=30, seed=1, presence_penalty=1)  # the noise decides, so drafts are accepted
+    # At this temperature the noise decides each token, so drafts are accepted.
+    hot = Sampling(temperature=30, seed=1, presence_penalty=1)
     requests = [request_for(prompt_of(5), 7, hot, grammar="start: /[a-z ]{500}/", stop_tokens=[IM_END], n=2)]
     requests.append(request_for(prompt_of(3), 7, hot))
     before, alone, masks, calls = engine.stats().accepted_tokens, engine_for("hybrid"), GrammarState.masks, count()
     # Some masks are late, and some are missing after a draft.
-    monkeypatch.setattr(GrammarState, "masks", lambda guide: masks(guide)[: (9, 0, 1, 9, 9)[next(calls) % 5]])
+    monkeypatch.setattr(GrammarState, "masks", lambda grammar: masks(grammar)[: (9, 0, 1, 9, 9)[next(calls) % 5]])
     for reply, right in zip(finish(engine, requests), finish(alone, requests), strict=True):
         assert reply.tokens == right.tokens and reply.values == pytest.approx(right.values, abs=1e-3)
     assert engine.stats().accepted_tokens > before and engine.stats().late_masks

@@ -92,7 +92,7 @@ def test_more_adapters_than_slots_take_turns_while_callers_leave():
     for _ in range(3):
         work = [(draw.choice([None, *STYLES]), prompt_of(draw.randint(1, 9))) for _ in range(7)]
         assert_serves(engine, work, each_step=churn)
-    assert leaving and not any(known.live or known.users or known.held for known in engine.adapters._known.values())
+    assert leaving and not any(each.live or each.users or each.held for each in engine.adapters._adapters.values())
 
 
 def test_a_busy_adapter_cannot_keep_the_only_slot():
@@ -156,7 +156,8 @@ def test_higher_priorities_cannot_keep_an_adapter_from_the_slot_for_ever(monkeyp
     queue.add("first", "all", 10)
     queue.add("overdue", "attention", 10)
     monkeypatch.setattr(adapters_module, "PATIENCE_SECONDS", 0)
-    assert queue.add("passes", "all", 0) == {"first", "passes"}  # the slot is not free to take in any case
+    # The slot is still in use, so the waiting adapter could not have taken it anyway.
+    assert queue.add("passes", "all", 0) == {"first", "passes"}
     queue.end("first")
     assert queue.add("waits", "all", 0) == queue.add("rival", "uneven", -5) == {"passes"}
     assert queue.end("passes") == {"overdue"}
@@ -210,7 +211,7 @@ def test_a_resident_adapter_has_no_copy_on_the_host_until_it_is_evicted(tmp_path
     first = Adapter(0, str(shutil.copytree(adapter("all")[0], tmp_path / "all")))
     engine = engine_for("hybrid", enable_lora=True, adapters=(first,))
     shutil.rmtree(first.folder)
-    assert engine.adapters._known[0].factors is None
+    assert engine.adapters._adapters[0].factors is None
     for style in ("all", "attention", "all"):
         assert_serves(engine, [(style, prompt_of(5))])
 
@@ -218,9 +219,10 @@ def test_a_resident_adapter_has_no_copy_on_the_host_until_it_is_evicted(tmp_path
 def test_an_unloaded_adapter_ends_its_requests_and_is_forgotten():
     engine = engine_with("all")
     assert_serves(engine, [("all", prompt_of(5))], each_step=lambda _: engine.adapters.unload(0))
-    assert engine.adapters._known == {}
-    assert_serves(engine, [("all", prompt_of(5))])  # it was on its way from the server
-    assert engine.adapters._known == {}
+    assert engine.adapters._adapters == {}
+    # This stands for a request that the server had already sent when the adapter was unloaded.
+    assert_serves(engine, [("all", prompt_of(5))])
+    assert engine.adapters._adapters == {}
 
 
 def test_a_request_keeps_its_adapter_while_its_grammar_compiles(tmp_path):
@@ -236,7 +238,7 @@ def test_a_request_keeps_its_adapter_while_its_grammar_compiles(tmp_path):
     tokens = [token for output in outputs for token in output.tokens]
     values = [logprob.value for output in outputs for logprob in output.logprobs or ()]
     assert len(tokens) == 3 and values == pytest.approx(adapted_logprobs("all", prompt, tokens), abs=5e-4)
-    assert engine.adapters._known == {}
+    assert engine.adapters._adapters == {}
     engine.close()
 
 

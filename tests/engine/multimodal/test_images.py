@@ -1,4 +1,4 @@
-"""The tower and three-axis positions against transformers, through all that a scheduler does to a sequence."""
+"""The vision tower and M-RoPE against transformers, under chunking, drafts, forks, caching and preemption."""
 
 import json
 import pickle
@@ -85,7 +85,8 @@ def test_the_pool_leaves_room_for_images(monkeypatch):
 @pytest.mark.parametrize("kernels", ["cpu", "torch"])
 def test_positions_hold_through_chunks_drafts_and_forks_beside_text(kernels):
     engine = seeing_engine(True, kernels=kernels, speculation="mtp", max_num_batched_tokens=40)
-    hot = Sampling(temperature=30, seed=1)  # so that drafts are accepted
+    # At this temperature the noise decides each token, so drafts are accepted.
+    hot = Sampling(temperature=30, seed=1)
     two, text = asking(prompt_of(5), WIDE, TALL, prompt_of(9), sampling=hot, n=2), request_for(prompt_of(30), 20)
     replies = finish(engine, [text, two])
     assert_greedy("hybrid", text, replies[0])
@@ -94,7 +95,7 @@ def test_positions_hold_through_chunks_drafts_and_forks_beside_text(kernels):
     assert engine.stats().accepted_tokens and engine.stats().encoded_images == 2
 
 
-def test_drafts_turn_as_the_tokens_that_they_follow(engine, monkeypatch):
+def test_drafts_have_the_mrope_offsets_of_the_tokens_that_they_follow(engine, monkeypatch):
     seen, mtp = [], type(engine.runner.drafter)
     call = mtp.forward
     monkeypatch.setattr(mtp, "forward", lambda *args: seen.append(args[-1].batch) or call(*args))
@@ -110,7 +111,8 @@ def test_a_later_turn_reuses_its_image_and_another_image_shares_nothing(engine):
     for image, extra in ((picture(384, 384, 3), 0), (picture(384, 384, 3), 20), (picture(384, 384, 4), 0)):
         requests.append(asking(prompt_of(70), image, prompt_of(8), prompt_of(extra), hints=[64, 224]))
     replies = [finish(engine, [request])[0] for request in requests]
-    assert [reply.cached_tokens for reply in replies] == [0, 192, 64]  # the second starts inside the image
+    # The second request's cached prefix ends inside the image.
+    assert [reply.cached_tokens for reply in replies] == [0, 192, 64]
     assert engine.stats().encoded_images - before == 2
     for pair in zip(requests, replies):
         check(*pair)
@@ -136,7 +138,7 @@ def test_a_preempted_sequence_comes_back_with_its_positions(deterministic):
     [(60, {}, 2**24), (11, {}, 2**24), (1.3, {}, 2**19), (-1, {}, 2**18), (1.3, {"max_pixels": 2**24}, 2**24)],
 )
 def test_images_shrink_on_a_gpu_that_they_would_leave_no_pool(gib, options, pixels):
-    """The 9B's tower. Beside its weights, a card of 24 GB has about 1.3 GiB."""
+    """This uses the 9B's tower. A 24 GB GPU has about 1.3 GiB left beside that model's weights."""
     published = replace(
         spec(max_pixels=2**24), depth=27, hidden_size=1152, heads=16, intermediate_size=4304, out_width=4096
     )

@@ -1,4 +1,4 @@
-"""A graph replays its launches with their arguments frozen. So does the capture here, over the same CPU buffers."""
+"""A CUDA graph replays its launches with frozen arguments. The fake capture here does the same, on CPU buffers."""
 
 from unittest.mock import Mock
 
@@ -34,7 +34,8 @@ class Recording(TorchDispatchMode):
         def again():
             for old, new in zip(tree_leaves(result), tree_leaves(function(*args, **(kwargs or {})))):
                 if "empty" in function.__name__ and old.is_floating_point():
-                    old.fill_(torch.nan)  # other graphs have used this memory since
+                    # This simulates other graphs having reused the memory.
+                    old.fill_(torch.nan)
                 elif old.data_ptr() != new.data_ptr():
                     old.copy_(new)
 
@@ -59,11 +60,12 @@ def frozen(work):
 
 
 SETTINGS = {"speculation": "mtp", "num_speculative_tokens": 2, "max_num_seqs": 3, "max_num_batched_tokens": 32}
-HOT = Sampling(temperature=30, seed=1, presence_penalty=1)  # so that drafts are accepted
+# At this temperature the noise decides each token, so drafts are accepted.
+HOT = Sampling(temperature=30, seed=1, presence_penalty=1)
 
 
 def requests():
-    """One crosses a block's edge, so the graphs meet contexts and tables that they were not captured with."""
+    """One request crosses a block boundary, so the graphs see contexts and tables that they were not captured with."""
     return [request_for(prompt_of(length), count, HOT) for length, count in ((3, 7), (61, 6), (1, 2))]
 
 
@@ -99,7 +101,8 @@ def test_graphs_hold_the_kernels_that_a_start_may_choose(shape):
     graphed = rig.runner(rig.kernels)
     graphed.capture_graphs(frozen)
     found, wanted = (ManualScheduler(runner).logprobs([[5, 6, 7]], [[8, 9]], 8) for runner in (graphed, rig.graphed))
-    assert torch.equal(found, wanted)  # on a CPU, the rig pads its steps alike and runs them anew
+    # On a CPU, the rig pads its steps in the same way and runs them eagerly.
+    assert torch.equal(found, wanted)
 
 
 def test_graphs_serve_adapters_that_came_after_their_capture():

@@ -38,7 +38,7 @@ def test_samples_follow_the_filtered_distribution(engine, settings):
 
 
 def test_tokens_that_were_drafted_follow_the_distribution_too(engine):
-    """Their mean logprob is the distribution's. The head's own guesses, if they leaked, would lower it."""
+    """Their mean logprob matches the distribution's. Drafts that were accepted unchecked would lower it."""
     before = engine.stats().accepted_tokens
     replies = finish(engine, [request_for(PROMPT, 30, Sampling(temperature=4.0, seed=12), n=12, logprobs=None)])
     assert engine.stats().accepted_tokens - before > 60

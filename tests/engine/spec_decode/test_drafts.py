@@ -15,7 +15,8 @@ from pagemill.engine.step_input import step_input
 from pagemill.kernels.reference.deltanet import State
 from pagemill.scheduler.plan import Plan, Row
 
-PROMPT = prompt_of(58)  # the block's edge comes after six tokens
+# The first block boundary comes six tokens after this prompt.
+PROMPT = prompt_of(58)
 SEEDED = Sampling(temperature=0.9, top_k=30, top_p=0.95, presence_penalty=1.5, frequency_penalty=0.3, seed=5)
 
 
@@ -42,7 +43,7 @@ class OneSlot:
         return self._run(Plan(decode=[row]))
 
     def state(self):
-        """The last layer's matrix, with its log applied."""
+        """Returns the last layer's state matrix, with its update buffer applied."""
         slots, pool = self.runner.tables.slots, self.runner.pool
         state = State(pool.layout.state_layers - 1, 0, slots, pool)
         matrix = state.matrix
@@ -70,7 +71,8 @@ def test_every_count_of_accepted_drafts_leaves_the_state_and_logits_of_plain_dec
     drafted = OneSlot(kernels)
     drafted.begin(SEEDED)
     rounds = [(3, 2), (0, 0), (3, 3), (3, 0), (1, 1), (3, 1)]
-    if kernels != "triton":  # the interpreter is slow
+    # Triton's interpreter is too slow for this part.
+    if kernels != "triton":
         rounds += [(0, 0)] * 5 + [(depth, right) for depth in (1, 2, 3) for right in range(depth + 1)] * 2
     for depth, right in rounds:
         truth = plain.sequence.tokens[len(drafted.sequence.tokens) :][: depth + 1]
@@ -85,9 +87,11 @@ def test_every_count_of_accepted_drafts_leaves_the_state_and_logits_of_plain_dec
     "kind, method", [("hybrid", "mtp"), ("hybrid", "ngram"), ("llama", "ngram"), ("hybrid", "auto")]
 )
 def test_greedy_and_seeded_text_is_the_same_with_drafts(kind, method, overlaps):
-    hot = Sampling(temperature=30, seed=1)  # the noise decides, so even a random MTP head guesses right
+    # At this temperature the noise decides each token, so even a random MTP head drafts correctly.
+    hot = Sampling(temperature=30, seed=1)
     cases = [(prompt_of(30) * 2, Sampling(temperature=0)), (prompt_of(61), SEEDED), (prompt_of(5), hot)]
-    cases.append(([5, 6] * 9, Sampling(temperature=1, seed=2, logit_bias={5: 30.0, 6: 30.0})))  # and so do n-grams
+    # This bias makes the text repeat, so n-gram drafts are accepted too.
+    cases.append(([5, 6] * 9, Sampling(temperature=1, seed=2, logit_bias={5: 30.0, 6: 30.0})))
     requests = [request_for(prompt, 37, sampling) for prompt, sampling in cases]
     engine = engine_for(kind, overlaps, speculation=method)
     replies, expected = finish(engine, requests), finish(engine_for(kind), requests)
@@ -99,7 +103,7 @@ def test_greedy_and_seeded_text_is_the_same_with_drafts(kind, method, overlaps):
     assert method == "auto" or stats.accepted_tokens > 0
 
 
-def test_logits_come_in_bounded_slabs_and_every_row_keeps_its_depth(monkeypatch):
+def test_logits_come_in_bounded_slabs_and_every_row_keeps_its_drafts(monkeypatch):
     hot = [Sampling(temperature=30, seed=seed, logit_bias={seed: 60.0}) for seed in range(5)]
     requests = [request_for(prompt_of(4 + index), 9, sampling) for index, sampling in enumerate(hot)]
     expected, engine, sizes = finish(engine_for("hybrid"), requests), engine_for("hybrid", speculation="mtp"), []
@@ -123,7 +127,7 @@ def test_a_stop_token_among_accepted_drafts_ends_the_reply_there():
 
 
 def test_the_mtp_head_drafts_as_its_definition_says(monkeypatch):
-    """Against transformers' own layer, fed `fc(embedding of token t + 1, hidden state t)` from position 0."""
+    """The oracle is transformers' own layer, fed `fc(embedding of token t + 1, hidden state t)` from position 0."""
     model, tensors = oracle("hybrid").model, {name: value.float() for name, value in tensors_of("hybrid").items()}
     layer = qwen.Qwen3_5DecoderLayer(model.config, model.config.layer_types.index("full_attention")).eval()
     layer.load_state_dict({name: tensors[f"mtp.layers.0.{name}"] for name in layer.state_dict()})
@@ -146,7 +150,8 @@ def test_the_mtp_head_drafts_as_its_definition_says(monkeypatch):
     original = type(mtp).forward
     monkeypatch.setattr(type(mtp), "forward", lambda *args: drafted.append(original(*args)) or drafted[-1])
     prompt = prompt_of(140)
-    for cached in (0, 128):  # the second time, the hidden state before the first token comes from the cache
+    # In the second run, the hidden state before the first token comes from the prefix cache.
+    for cached in (0, 128):
         drafted.clear()
         (reply,) = finish(engine, [request_for(prompt, 6, hints=[128])])
         assert reply.cached_tokens == cached

@@ -1,4 +1,4 @@
-"""Configs, memory and limits: what the engine settles on, and what it refuses in one line."""
+"""Configs, memory and limits: what the engine chooses at startup, and what it refuses with a one-line error."""
 
 import json
 from types import SimpleNamespace
@@ -78,7 +78,7 @@ def test_without_a_compiler_the_engine_runs_and_says_that_it_is_slow(monkeypatch
 
 
 @pytest.mark.parametrize("drafts, gib, log, slots", [("off", 9.45, 0, 156), ("mtp", 9.45, 6, 138), ("off", 60, 6, 903)])
-def test_seats_of_the_4b(drafts, gib, log, slots):
+def test_slots_of_the_4b(drafts, gib, log, slots):
     config, options = parse_config(CONFIG_4B), EngineOptions("", speculation=drafts)
     layout = sizing.choose_layout(
         config, options, 2, choose_drafts(options, config, True), sizing.SMALL_GPU, int(gib * GIB)
@@ -86,7 +86,7 @@ def test_seats_of_the_4b(drafts, gib, log, slots):
     assert (layout.max_updates, sizing.slots_at(layout, int(gib * GIB) // layout.block_bytes, 384)) == (log, slots)
 
 
-def test_a_float16_state_seats_240_sequences_of_the_4b_in_a_small_pool():
+def test_a_float16_state_fits_240_sequences_of_the_4b_in_a_small_pool():
     options, pool = EngineOptions("", mamba_ssm_cache_dtype="float16"), int(9.45 * GIB)
     layout = sizing.choose_layout(parse_config(CONFIG_4B), options, 2, DraftConfig("off"), sizing.SMALL_GPU, pool)
     assert sizing.slots_at(layout, pool // layout.block_bytes, 384) >= 240
@@ -122,7 +122,7 @@ def test_on_unified_memory_the_page_cache_counts_as_free(monkeypatch, unified, e
 
 
 @pytest.mark.parametrize("slots, length, tokens", [(256, 262144, 8192), (256, 512, 8192), (1, 4096, 2048), (8, 64, 8)])
-def test_the_rehearsed_step_is_legal_and_as_large_as_any(slots, length, tokens):
+def test_the_profile_runs_step_is_legal_and_as_large_as_any(slots, length, tokens):
     limits = SchedulerConfig(10**4, 25, slots, length, tokens, max_drafts=3)
     step = warmup.largest_step(limits, tokens)
     assert len(step.counts) == slots and all(0 < n <= length - start for start, n in zip(step.starts, step.counts))

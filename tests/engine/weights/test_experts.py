@@ -68,5 +68,6 @@ def test_a_steps_bytes_grow_from_one_tokens_experts_to_all_of_them():
         finish(engine, [request_for(prompt_of(tokens), 1)])
         return engine.stats().bytes_moved - before
 
-    layout, unchosen = engine.runner.pool.layout, 2 * (6 - 2) * 3 * 128 * 128 * 4  # two layers, in float32
+    # The unchosen experts are those of two layers, in float32.
+    layout, unchosen = engine.runner.pool.layout, 2 * (6 - 2) * 3 * 128 * 128 * 4
     assert moved(50) - moved(1) == pytest.approx(unchosen + 49 * layout.token_bytes, rel=1e-3)

@@ -125,7 +125,7 @@ def test_a_stack_splits_where_its_format_changes(tmp_path):
         assert torch.equal(torch.cat(values), torch.cat([expected[f"model.{name}.{suffix}"] for name in QKV]))
 
 
-def test_the_flag_rounds_only_what_the_checkpoint_left(tmp_path):
+def test_the_flag_quantises_only_what_the_checkpoint_left(tmp_path):
     write_packed("qwen2", tmp_path, AWQ, lambda name: "q_proj" in name)
     with opened(tmp_path, quantization="int8") as weights:
         assert [(part.bits, part.group) for part in weights.matrices(QKV, 256)] == [(4, 128), (8, 32)]
@@ -171,7 +171,7 @@ def test_an_unsupported_variant_is_named_from_the_config(settings, words):
         ("scales", lambda tensor: tensor[:0], "has the shape"),
     ],
 )
-def test_tensors_that_belie_the_config(tmp_path, suffix, change, words):
+def test_tensors_that_contradict_the_config(tmp_path, suffix, change, words):
     write_packed("qwen2", tmp_path, GPTQ, in_attention)
     tensors = load_file(tmp_path / "model.safetensors")
     changed = {name: (change(tensor) if name.endswith(suffix) else tensor).clone() for name, tensor in tensors.items()}

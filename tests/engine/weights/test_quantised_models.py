@@ -56,5 +56,6 @@ def test_answers_are_those_of_the_weights_that_the_codes_stand_for(tmp_path, cas
     expected = scores(kind, rewritten(kind, tmp_path / "plain", weights), kernels="torch")
     assert len(expected) == 69
     torch.testing.assert_close(scores(kind, folder, kernels="torch", quantization=flag), expected, atol=1e-3, rtol=0)
-    limit = 1e-4 if case == "fp8" else 0.1  # for integer weights, the cpu kernels round activations to int8
+    # For integer weights, the CPU kernels quantise activations to int8.
+    limit = 1e-4 if case == "fp8" else 0.1
     assert (scores(kind, folder, kernels="cpu", quantization=flag) - expected).abs().mean() < limit

@@ -27,7 +27,8 @@ def test_less_error_than_gguf_in_the_same_bytes(weights, bits, power):
 @pytest.mark.parametrize("bits", [4, 8])
 def test_extreme_groups(bits):
     values = torch.tensor([0.0, 1e-40, 1e-12, 1.0, -1.0, 3e4, -3e4])[:, None].repeat(1, 64)
-    values[:, 33:] = 0  # a constant group, then one with a lone weight
+    # This leaves one constant group, and then one with a single nonzero weight.
+    values[:, 33:] = 0
     torch.testing.assert_close(quantize(Matrix(values), bits).dense(), values, rtol=1e-3, atol=1e-11)
 
 

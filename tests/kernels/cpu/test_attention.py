@@ -9,7 +9,7 @@ from pagemill.kernels.layout import Layout
 from pagemill.kernels.reference import ReferenceKernels
 
 REFERENCE = ReferenceKernels()
-# dtype, query heads, KV heads, head size, rotary pairs, gated and normed
+# Each shape is (dtype, query heads, KV heads, head size, rotary pairs, whether it has gates and norms).
 SHAPES = [
     (torch.bfloat16, 8, 2, 256, 32, True),
     (torch.float32, 9, 3, 64, 32, False),

@@ -14,7 +14,7 @@ CROSS_COMPILER = "aarch64-linux-gnu-g++"
 
 @pytest.fixture
 def source(tmp_path, monkeypatch):
-    """One small file in place of the kernels, and an empty cache."""
+    """Replaces the kernels' sources with one small file, and empties the cache."""
     monkeypatch.setattr(build, "SOURCES", tmp_path)
     monkeypatch.setattr(library, "_load", library._load.__wrapped__)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "a cache"))
@@ -91,4 +91,5 @@ def test_a_compiler_too_old_for_the_best_path_builds_a_later_one(source, monkeyp
 @pytest.mark.skipif(platform.machine() != "x86_64" or not shutil.which(CROSS_COMPILER), reason=f"no {CROSS_COMPILER}")
 def test_the_portable_path_compiles_for_arm(tmp_path):
     build.compile_library([CROSS_COMPILER, "-Wall", "-Werror"], "portable", tmp_path / "arm.so")
-    assert (tmp_path / "arm.so").read_bytes()[18] == 183  # the ELF header's number for AArch64
+    # 183 is AArch64's machine number in the ELF header.
+    assert (tmp_path / "arm.so").read_bytes()[18] == 183

@@ -76,7 +76,7 @@ def test_a_float16_state_saturates(kernels):
 
 
 def in_steps(kernels, layout, mixed, steps):
-    """Each step is (generating, tokens that are kept, wrong drafts after them)."""
+    """Each step is (whether it decodes, its accepted tokens, the rejected drafts after them)."""
     case, layer = make_case(layout, torch.bfloat16, [], [RowCase(0, 1)]), make_deltanet(layout)
     outputs, start = [], 0
     for generating, kept, wrong in steps:
@@ -98,7 +98,7 @@ def in_steps(kernels, layout, mixed, steps):
 
 
 @pytest.mark.parametrize("log", [3, 8])
-def test_bits_do_not_depend_on_cuts_drafts_or_the_log(kernels, log):
+def test_bits_do_not_depend_on_chunking_drafts_or_the_update_buffer(kernels, log):
     layout = make_layout(torch.bfloat16, 3, log)
     drafted = [(True, kept, wrong) for kept in (1, 2, 3, 4) for wrong in range(5 - kept)] * 2
     tokens = 41 + sum(kept for _, kept, _ in drafted)
@@ -109,7 +109,7 @@ def test_bits_do_not_depend_on_cuts_drafts_or_the_log(kernels, log):
     assert torch.equal(in_steps(kernels, layout, mixed, prompt + [(True, 1, 0)] * (tokens - 41)), whole)
 
 
-def test_float16_bits_do_not_depend_on_cuts_between_blocks_drafts_or_the_log(kernels):
+def test_float16_bits_do_not_depend_on_block_aligned_chunking_drafts_or_the_update_buffer(kernels):
     plain, logging = (make_layout(torch.bfloat16, *sizes, state_bytes=2) for sizes in [(0, 0), (3, 6)])
     drafted = [(True, kept, wrong) for kept in (1, 2, 3, 4) for wrong in range(5 - kept)]
     generated = sum(kept for _, kept, _ in drafted)

@@ -14,7 +14,7 @@ def packed(kernels, stacks):
 
 
 def expert_by_expert(kernels, x, ids, weights, stacks):
-    """Each through the set's own `linear`, which rounds activations in the same way."""
+    """Computes each expert with the backend's own `linear`, which quantises activations in the same way."""
     total = torch.zeros_like(x)
     for stack in stacks:
         for expert in range(stack.first, stack.first + stack.count):
@@ -26,7 +26,7 @@ def expert_by_expert(kernels, x, ids, weights, stacks):
 
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize(("dtype", "apart"), [(torch.float32, False), (torch.bfloat16, True)])
-def test_experts_match_their_separate_products(kernels, name, dtype, apart):
+def test_experts_match_their_separate_gemms(kernels, name, dtype, apart):
     stacks = stacks_of(name, dtype, apart)
     for tokens in (2, 9, 120):
         x, routing = noise(tokens, WIDTH), make_routing(tokens, ROUTED, TOP_K, tokens)

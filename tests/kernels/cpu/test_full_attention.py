@@ -12,7 +12,8 @@ def test_it_matches_the_reference_however_the_queries_are_cut(kernels, dtype, to
     qkv = torch.randn(3, 3, length, dim, generator=torch.Generator().manual_seed(0))
     qkv[0] *= 3
     qkv, queries = qkv.to(dtype), slice(1, min(length, 70))
-    kernels.full_attention(torch.full((3, 1, 300, 96), torch.nan, dtype=dtype), slice(0, 300))  # spoils the scratch
+    # This fills the scratch memory with NaN.
+    kernels.full_attention(torch.full((3, 1, 300, 96), torch.nan, dtype=dtype), slice(0, 300))
     found = kernels.full_attention(qkv, queries)
     torch.testing.assert_close(found, ReferenceKernels().full_attention(qkv.float(), queries), atol=tolerance, rtol=0)
     assert torch.equal(kernels.full_attention(qkv, slice(2, 4)), found[1:3])

@@ -41,7 +41,7 @@ def packed_copy(kernels, matrix):
 
 
 def rounded(x, kernels, matrix):
-    """The activations as the product sees them."""
+    """Returns the activations as the GEMM rounds them."""
     if matrix.bits and not matrix.fp8:
         groups = x.unflatten(1, (-1, 32))
         most = groups.abs().amax(-1, keepdim=True)
@@ -51,7 +51,7 @@ def rounded(x, kernels, matrix):
 
 @pytest.mark.parametrize("kind", FLOATS + QUANTISED, ids=str)
 @pytest.mark.parametrize("rows", [1, 70, 96, 256])
-def test_products_match_the_reference(kernels, kind, rows):
+def test_gemms_match_the_reference(kernels, kind, rows):
     matrix = make_matrix(kind, rows, bias=rows < 256)
     packed, norm = packed_copy(kernels, matrix), Norm(torch.rand(192) + 0.5, 1e-6)
     for tokens in (1, 3, 13):
@@ -118,7 +118,8 @@ def test_packing_is_in_place_and_embed_reads_it(kernels, kind):
 @pytest.mark.parametrize("kind", FLOATS + QUANTISED, ids=str)
 def test_rescore_matches_the_reference(kernels, kind, vocabulary):
     head, x = make_matrix(kind, vocabulary), torch.randn(3, 192)
-    logits = torch.randn(3, vocabulary).round() + 100  # with ties, and far from any rescored logit
+    # These logits have ties, and are far from any rescored logit.
+    logits = torch.randn(3, vocabulary).round() + 100
     logits[1, 5::64] = -torch.inf
     expected = logits.clone()
     REFERENCE.rescore(expected, x, head)

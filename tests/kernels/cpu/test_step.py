@@ -35,9 +35,11 @@ def test_samples_match_the_reference_for_each_mix_of_settings(kernels, spread):
             top_k,
         )
     case.slots.token_counts.copy_((3 * noise(*case.slots.token_counts.shape)).clamp(min=0))
-    logits = (spread * noise(case.batch.tokens, 1024, seed=1)).bfloat16().float()  # with ties
+    # Rounding to bfloat16 creates ties.
+    logits = (spread * noise(case.batch.tokens, 1024, seed=1)).bfloat16().float()
     logits[:, 1003:], logits[::2, 100:700] = 99, -torch.inf
-    logits[torch.arange(len(logits)), case.batch.token.long()] = 3.5 * spread  # a draft's own penalty decides
+    # Each draft gets a large logit, so that its own penalty decides the sample.
+    logits[torch.arange(len(logits)), case.batch.token.long()] = 3.5 * spread
     before = logits.clone()
     assert samples(kernels, logits, case, 1003) == samples(REFERENCE, logits, case, 1003)
     assert torch.equal(logits, before)

@@ -47,7 +47,7 @@ def test_the_thread_count_follows_cores_limits_and_the_environment(tmp_path, mon
 
 @pytest.fixture(scope="module")
 def crowded(tmp_path_factory):
-    """A second copy of the library, with more threads than this machine may have cores, and those threads' ids."""
+    """Loads a second copy of the library, with more threads than the machine may have cores. Also gives their ids."""
     usual, before = CpuKernels(), {thread.id for thread in psutil.Process().threads()}
     with build.library_file(usual.path) as file:
         copy = shutil.copy(file, tmp_path_factory.mktemp("library"))
