@@ -1,4 +1,4 @@
-"""How many threads the kernels may use."""
+"""Chooses the number of threads for the CPU kernels."""
 
 import math
 import os

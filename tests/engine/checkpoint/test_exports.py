@@ -90,7 +90,7 @@ def test_scales_for_kv_are_named_where_they_would_have_counted(tmp_path):
 def test_dummy_weights_take_the_form_of_an_fp8_checkpoint():
     settings = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
     model, _ = loaded(checkpoint("hybrid"), load_format="dummy", hf_overrides=settings)
-    (projection,), (down,) = model.decoder.blocks[0].project.parts, model.blocks[1].down.parts
+    (projection,), (down,) = model.decoder.blocks[0].project.parts, model.decoder.blocks[1].down.parts
     assert projection.fp8 and projection.tail and not model.decoder.head.bits
     assert (down.block_rows, down.group) == (128, 128) and 0.5 < down.dense().norm(dim=1).mean() < 2
 
