@@ -1,4 +1,4 @@
-"""Requests on their way to the scheduler: checked, and held back until their grammars and adapters are ready."""
+"""Validates new requests, and holds them back from the scheduler until their grammars and adapters are ready."""
 
 import random
 
@@ -6,23 +6,24 @@ from pagemill.engine.errors import RequestError
 from pagemill.engine.ipc.messages import MAX_TOP_LOGPROBS, EngineInfo, Image, Output, Request
 from pagemill.engine.lora import LoraManager
 from pagemill.engine.models.vision_spec import VisionSpec
-from pagemill.engine.sequence import EngineSequence, make_sequences
+from pagemill.engine.sequence import EngineSequence
 from pagemill.engine.structured_output.manager import StructuredOutputManager
-from pagemill.scheduler.sequence import ImageSpan
+from pagemill.scheduler.sequence import ImageSpan, Sequence
+
+CHOICE_STRIDE = 0x9E3779B97F4A7C15  # This is odd and large, so that choice 1 of one seed is not choice 0 of the next.
 
 
 class Arrivals:
     def __init__(
         self,
         info: EngineInfo,
-        guides: StructuredOutputManager,
+        structured_output: StructuredOutputManager,
         adapters: LoraManager | None,
         seed: int | None,
         vision: VisionSpec | None,
     ) -> None:
-        self._info, self._guides, self._vision = info, guides, vision
+        self._info, self._structured_output, self._adapters, self._vision = info, structured_output, adapters, vision
         self._seeds = random.SystemRandom() if seed is None else random.Random(seed)
-        self._adapters = adapters
         self._held: list[list[EngineSequence]] = []
         self._refused: list[Output] = []
 
@@ -30,58 +31,85 @@ class Arrivals:
         return bool(self._held or self._refused or self._adapters)
 
     def add(self, request: Request) -> list[EngineSequence]:
-        """Its sequences, which `take` gives once they can run."""
-        if cause := self._fault(request) or self._image_fault(request):
-            ids = range(request.id, request.id + request.n)
+        """Returns the request's choices, which `take` releases once they can run. An invalid request has none."""
+        ids = range(request.id, request.id + request.n)
+        if cause := self._request_error(request) or self._image_error(request):
             self._refused += [Output(id, [], "error", error=cause, fault="request") for id in ids]
             return []
-        sequences = make_sequences(
-            request, self._info.max_model_len, self._seeds, tuple(map(self._span, request.images))
-        )
-        for sequence, guide in zip(sequences, self._guides.build(request)):
-            sequence.guide, sequence.plain = guide, False
+        self._structured_output.add(request)
+        constrained = request.id in self._structured_output.states
+        seed = self._seeds.getrandbits(64) if request.sampling.seed is None else request.sampling.seed
+        choices = [
+            EngineSequence(
+                id=id,
+                request=request,
+                seed=(seed + choice * CHOICE_STRIDE) % 2**64,
+                salt=f":{request.cache_salt}",  # An adapter's digest goes before the colon, so no salt can imitate it.
+                plain=not constrained and not request.sampling.logit_bias and request.logprobs is None,
+                scored=1 if choice == 0 and request.prompt_logprobs is not None else None,
+                final_shift=sum(image.shift for image in request.images),
+            )
+            for choice, id in enumerate(ids)
+        ]
         if request.adapter and self._adapters is not None:
-            self._adapters.enter(sequences)
-        self._held.append(sequences)
-        return sequences
+            self._adapters.enter(choices)
+        self._held.append(choices)
+        return choices
 
-    def take(self) -> tuple[list[list[EngineSequence]], list[Output]]:
-        """The choices of each request that is ready, less those aborted meanwhile, and what to tell their callers."""
+    def take(self) -> tuple[list[list[Sequence]], list[Output]]:
+        """Returns the scheduler's sequences for each request that has become ready, and the outputs for clients."""
         held, outputs, ready = self._held, self._refused, []
         self._held, self._refused = [], []
-        self._guides.poll()
-        for sequences in held:
-            if not (first := next((sequence for sequence in sequences if not sequence.finish), None)):
+        self._structured_output.poll()
+        for choices in held:
+            live = [choice for choice in choices if not choice.finish]
+            if not live:
                 continue
+            request, state = live[0].request, self._structured_output.states.get(live[0].id)
             try:
-                if first.guide and not first.guide.ready():
-                    self._held.append(sequences)
+                if state and not state.ready():
+                    self._held.append(live)
                     continue
             except RequestError as error:
-                failed = [sequence.id for sequence in sequences if not sequence.finish]
-                outputs += [Output(id, [], "error", error=str(error), fault=error.fault) for id in failed]
+                outputs += [Output(choice.id, [], "error", error=str(error), fault=error.fault) for choice in live]
                 continue
-            if first.request.adapter and self._adapters is not None:
-                self._adapters.hold(sequences)
+            if request.adapter and self._adapters is not None:
+                self._adapters.hold(live)
             else:
-                ready.append([sequence for sequence in sequences if not sequence.finish])
-            if first.request.grammar is not None:
-                outputs.append(Output(first.id, []))
-        let_through, failures = self._adapters.take() if self._adapters else ([], [])
-        return ready + let_through, outputs + failures
+                ready.append(live)
+            if request.grammar is not None:
+                outputs.append(Output(live[0].id, []))
+        with_adapters, failures = self._adapters.take() if self._adapters else ([], [])
+        return [self._sequences_for(choices) for choices in ready + with_adapters], outputs + failures
 
-    def leave(self, sequence: EngineSequence) -> None:
-        """It has ended, here or in the scheduler."""
-        sequence.drop_guide()
-        if self._adapters is not None:
-            self._adapters.leave(sequence)
+    def _sequences_for(self, choices: list[EngineSequence]) -> list[Sequence]:
+        """The choices share one list of tokens, until the scheduler gives each its own."""
+        request = choices[0].request
+        tokens, stop_tokens = list(request.prompt), frozenset(request.stop_tokens)
+        images = tuple(map(self._span, request.images))
+        sequences = []
+        for choice in choices:
+            choice.scheduled = Sequence(
+                id=choice.id,
+                tokens=tokens,
+                max_tokens=min(request.max_tokens, self._info.max_model_len - len(tokens)),
+                stop_tokens=stop_tokens,
+                priority=request.priority,
+                group=request.id if request.group is None else request.group,
+                salt=choice.salt,
+                hints=tuple(request.hints),
+                images=images,
+                reads_cache=choice.scored is None,
+            )
+            sequences.append(choice.scheduled)
+        return sequences
 
     def _span(self, image: Image) -> ImageSpan:
         assert self._vision is not None
         pieces = self._vision.pieces(image.end - image.start, self._info.device)
         return ImageSpan(image.start, image.end, image.key, pieces.gigaflops)
 
-    def _image_fault(self, request: Request) -> str | None:
+    def _image_error(self, request: Request) -> str | None:
         vision, free_from = self._vision, 0
         for image in request.images:
             if vision is None:
@@ -94,9 +122,11 @@ class Arrivals:
             free_from = image.end
         return None
 
-    def _fault(self, request: Request) -> str | None:
-        """The server has checked all this. A slip there must not become a fault on the device, which ends everyone."""
-        prompt, room = request.prompt, self._info.max_model_len - (request.max_tokens > 0)
+    def _request_error(self, request: Request) -> str | None:
+        """Repeats the server's checks, because a value that slips through would crash the device for all requests."""
+        prompt, room = request.prompt, self._info.max_model_len
+        if request.max_tokens > 0:
+            room -= 1
         if not 0 < len(prompt) <= room:
             return f"The prompt has {len(prompt)} tokens, and must have 1 to {room}."
         if request.adapter and self._adapters is None:
@@ -109,4 +139,6 @@ class Arrivals:
             return "The mask of allowed tokens does not fit the vocabulary."
         if not all(0 <= (top or 0) <= MAX_TOP_LOGPROBS for top in (request.logprobs, request.prompt_logprobs)):
             return f"At most {MAX_TOP_LOGPROBS} logprobs are given for a token."
-        return "max_tokens is negative." if request.max_tokens < 0 else None
+        if request.max_tokens < 0:
+            return "max_tokens is negative."
+        return None

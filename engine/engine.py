@@ -1,11 +1,11 @@
-"""The loop: plan a step, launch it, and meanwhile commit the one before."""
+"""The engine's step loop: schedule a step, launch it, and commit the previous step while this one runs."""
 
 import gc
 import time
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import cast
+from typing import Literal
 
 import torch
 
@@ -13,84 +13,83 @@ from pagemill.engine import sizing
 from pagemill.engine.arrivals import Arrivals
 from pagemill.engine.errors import RequestError
 from pagemill.engine.executor import Executor
-from pagemill.engine.ipc.messages import EngineStats, Output, Request
+from pagemill.engine.ipc.messages import Output, Request
 from pagemill.engine.lora import LoraManager
-from pagemill.engine.masking import Masking
 from pagemill.engine.options import EngineOptions
-from pagemill.engine.profiler import Profiler
 from pagemill.engine.runner.inputs import LateRow
+from pagemill.engine.runner.runner import Launched
 from pagemill.engine.runner.sampler import Samples
 from pagemill.engine.sequence import EngineSequence
 from pagemill.engine.start import startup, warmup
 from pagemill.engine.step_input import extras_of, step_input
 from pagemill.engine.structured_output.manager import StructuredOutputManager
 from pagemill.engine.transfer import Stopwatch
-from pagemill.scheduler.plan import Plan, Row
+from pagemill.scheduler.plan import EngineStats, Plan, Row
 from pagemill.scheduler.scheduler import Scheduler
-from pagemill.scheduler.sequence import Sequence
+from pagemill.scheduler.sequence import Sequence, Status
 
 BAD_LOGITS = "The model's logits were not finite numbers. If the server runs in float16, try bfloat16."
 IDLE_SECONDS = 0.005
-Late = tuple[list[EngineSequence], Samples, Stopwatch]  # rows whose masks came after their step
+FINISH_REASONS: dict[Status, Literal["stop", "length"]] = {
+    Status.FINISHED_STOPPED: "stop",
+    Status.FINISHED_LENGTH: "length",
+}
+LateRows = tuple[list[Sequence], Samples, Stopwatch]  # The bitmasks of these rows missed their step.
 
 
 class Engine:
-    """Not thread-safe. Without an `executor`, it starts the one that `options` describes."""
+    """Takes token ids in and gives token ids out. It is not thread-safe, and starts an executor unless given one."""
 
     def __init__(self, options: EngineOptions, executor: Executor | None = None) -> None:
         self.executor = executor or startup.start_executor(options)
         self.runner, self.info = self.executor.runner, self.executor.info
         self.scheduler = Scheduler(self.executor.limits)
-        self.overlaps = self.runner.device.type != "cpu"  # a CPU has done a step by the time that it is launched
-        self.guides = StructuredOutputManager(
+        self.overlaps = self.runner.device.type != "cpu"  # On a CPU, a step has finished when its launch returns.
+        self.structured_output = StructuredOutputManager(
             options.tokenizer or options.folder, self.info.vocab_size, self.runner.token_count, self.info.max_num_seqs
         )
         lora_slots = self.executor.lora_slots
         self.adapters = LoraManager(lora_slots, options.adapters) if lora_slots else None
-        self._arrivals = Arrivals(self.info, self.guides, self.adapters, options.seed, self.runner.model.config.vision)
-        self._masking = Masking(self.guides, self.scheduler.cost, self._fail)
+        self._arrivals = Arrivals(
+            self.info, self.structured_output, self.adapters, options.seed, self.runner.model.config.vision
+        )
         self._sequences: dict[int, EngineSequence] = {}
         self._in_flight: tuple[Plan, Samples, Stopwatch] | None = None
         self._outputs: list[Output] = []
-        self._stats = EngineStats()
+        self._stats = self.scheduler.stats
         self._state_bytes, self._token_bytes = sizing.sequence_bytes(self.runner.pool.layout)
-        self._profiler = Profiler()
+        self._profile: torch.profiler.profile | None = None
         for load, seconds in warmup.timed_steps(self.executor):
             self.scheduler.cost.observe(load, seconds)
 
     @property
     def busy(self) -> bool:
-        return bool(self.scheduler.busy or self._in_flight or self._arrivals or self.guides.sending)
+        return bool(self.scheduler.busy or self._in_flight or self._arrivals or self.structured_output.sending)
 
     def index_vocabulary(self) -> None:
-        """Starts on it in another process, and returns at once. Otherwise the first grammar waits for it."""
-        self.guides.grammars()
+        """Starts indexing the vocabulary in another process, so that the first grammar need not wait for that."""
+        self.structured_output.grammars()
 
     def add(self, request: Request) -> None:
-        """A request that cannot be served ends with an error from a later `step`."""
+        """If the request cannot be served, a later `step` returns an error for it."""
         self._sequences.update((sequence.id, sequence) for sequence in self._arrivals.add(request))
 
     def abort(self, ids: Iterable[int]) -> None:
-        """No output follows for these sequences. Ones that have ended are passed over."""
+        """No output follows for these sequences. The ids of sequences that have already ended are ignored."""
         for id in ids:
-            if sequence := self._sequences.pop(id, None):
-                if sequence.queued:
-                    self.scheduler.abort(sequence)
-                sequence.finish = "abort"
-                self._arrivals.leave(sequence)
-        self.guides.flush()
+            self._remove(id, "abort")
+        self.structured_output.flush()
 
     def step(self) -> list[Output]:
         self._admit()
         late = self._sample_late_rows()
-        plan = self.scheduler.plan()
-        for sequence in cast(list[EngineSequence], plan.admitted):
-            sequence.seated_at = sequence.seated_at or time.monotonic()
-        launched = self.executor.forward(step_input(plan)) if plan else None
-        self._commit(late)  # the step before: the device has this one to go on with, and masks need its tokens
+        plan = self.scheduler.schedule()
+        launched = self._launch(plan) if plan else None
+        # The previous step is committed while the device runs this one, and the bitmasks depend on its tokens.
+        self._commit(late)
         if launched:
-            samples = self.executor.sample(launched, self._masking.gather(plan, launched, self.overlaps))
-            self._in_flight = plan, samples, launched.stopwatch
+            bitmasks = self.structured_output.bitmasks(plan, launched, self.scheduler, self.overlaps, self._fail)
+            self._in_flight = plan, self.executor.sample(launched, bitmasks), launched.stopwatch
             if not self.overlaps:
                 self._commit()
         elif not self._outputs:
@@ -99,14 +98,14 @@ class Engine:
         return outputs
 
     def stats(self) -> EngineStats:
-        self.scheduler.report(self._stats)
+        self.scheduler.update_gauges()
         if self.adapters is not None:
             self._stats.waiting += self.adapters.held
             self._stats.adapter_stall_seconds = self.adapters.stalled_seconds
         return replace(self._stats)
 
     def close(self) -> None:
-        """Gives back its memory and ends the processes that it started, even if somebody still refers to it."""
+        """Frees the engine's memory and ends its child processes, even if references to the engine remain."""
         if hasattr(self, "executor"):  # The engine may have been closed before.
             self.executor.close()
         vars(self).clear()
@@ -114,44 +113,63 @@ class Engine:
         torch.cuda.empty_cache()
 
     def start_profile(self) -> None:
-        self._profiler.start()
+        if self._profile is None:
+            self._profile = torch.profiler.profile(activities=torch.profiler.supported_activities())
+            self._profile.start()
 
     def stop_profile(self, folder: str | Path) -> Path:
-        return self._profiler.stop(folder)
+        """Writes a trace that Perfetto can open into `folder`, and returns its path."""
+        if self._profile is None:
+            raise RuntimeError("No profile is being taken. Call /start_profile first.")
+        profile, self._profile = self._profile, None
+        profile.stop()
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        path = Path(folder) / f"pagemill-{time.time_ns() // 1_000_000}.trace.json.gz"
+        profile.export_chrome_trace(str(path))
+        return path
 
     def _admit(self) -> None:
         if not self._arrivals:
             return
         ready, outputs = self._arrivals.take()
-        for sequences in ready:
-            for sequence in sequences:
-                sequence.queued = True
-            self.scheduler.add(cast(list[Sequence], sequences))
+        for choices in ready:
+            self.scheduler.add(choices)
         for output in outputs:
             self._emit(output)
 
-    def _sample_late_rows(self) -> Late | None:
-        if not self._masking.late or not (arrived := self._masking.arrived()):
+    def _launch(self, plan: Plan) -> Launched:
+        for sequence in plan.admitted:
+            if not sequence.was_preempted:
+                self._sequences[sequence.id].admitted_at = time.monotonic()
+        return self.executor.forward(step_input(plan, self._sequences, self.structured_output.states))
+
+    def _sample_late_rows(self) -> LateRows | None:
+        arrived = self.structured_output.late_bitmasks(self._fail) if self.structured_output.late else {}
+        if not arrived:
             return None
-        rows = [LateRow(each.slot, len(each.tokens) - 1, masks, extras_of(each)) for each, masks in arrived.items()]
+        rows = [
+            LateRow(sequence.slot, len(sequence.tokens) - 1, masks, extras_of(self._sequences[sequence.id]))
+            for sequence, masks in arrived.items()
+        ]
         return list(arrived), *self.runner.sample_late(rows)
 
     def _wait_for_grammars(self) -> None:
-        if self._arrivals or self._masking.late or self.guides.sending:
+        if self._arrivals or self.structured_output.late or self.structured_output.sending:
             self._stats.grammar_waits += 1
-            self.guides.poll(IDLE_SECONDS)
+            self.structured_output.poll(IDLE_SECONDS)
 
-    def _commit(self, late: Late | None = None) -> None:
+    def _commit(self, late: LateRows | None = None) -> None:
         if self._in_flight:
-            (plan, samples, stopwatch), self._in_flight = self._in_flight, None
+            plan, samples, stopwatch = self._in_flight
+            self._in_flight = None
             seconds, rows = self.executor.wait(stopwatch), plan.decode + plan.prefill
             self._count(rows, seconds)
             for index, scored in samples.prompt_logprobs().items():
-                if not rows[index].sequence.finish:
+                if not rows[index].sequence.finished:
                     self._emit(Output(rows[index].sequence.id, [], prompt_logprobs=scored))
             scored_rows = {rows[index].sequence: index for index in samples.scores}
             for done, tokens in self.scheduler.commit(plan, samples.tokens(), seconds):
-                self._deliver(cast(EngineSequence, done), tokens, samples, scored_rows.get(done))
+                self._deliver(done, tokens, samples, scored_rows.get(done))
         if late:
             sequences, samples, stopwatch = late
             stopwatch.wait()
@@ -159,35 +177,44 @@ class Engine:
                 if self.scheduler.commit_late(sequence, tokens):
                     self._stats.late_masks += 1
                     self._deliver(sequence, tokens, samples, index)
-        self.guides.flush()  # the next masks are computed beside the next forward pass
+        self.structured_output.flush()  # The workers compute the next bitmasks during the next forward pass.
 
-    def _deliver(self, sequence: EngineSequence, tokens: list[int], samples: Samples, row: int | None) -> None:
-        if sequence.finish == "error":
+    def _deliver(self, sequence: Sequence, tokens: list[int], samples: Samples, row: int | None) -> None:
+        if sequence.status is Status.FINISHED_ERROR:
             return self._emit(Output(sequence.id, [], "error", error=BAD_LOGITS, fault="engine"))
-        logprobs = samples.logprobs(row, len(tokens)) if row in samples.scores else None
-        output = Output(sequence.id, tokens, sequence.finish, sequence.cached_tokens, logprobs)  # type: ignore[arg-type]
+        logprobs = samples.logprobs(row, len(tokens)) if row is not None and row in samples.scores else None
+        output = Output(sequence.id, tokens, FINISH_REASONS.get(sequence.status), sequence.num_cached_tokens, logprobs)
         if len(sequence.tokens) - len(tokens) == sequence.prompt_length:
-            output.prefill_seconds = time.monotonic() - sequence.seated_at
+            output.prefill_seconds = time.monotonic() - self._sequences[sequence.id].admitted_at
         self._emit(output)
-        if sequence.guide:
-            sequence.advance_guide(tokens)
+        if sequence.id in self.structured_output.states:
+            self.structured_output.advance(sequence.id, tokens)
 
     def _count(self, rows: list[Row], seconds: float) -> None:
         tokens = sum(row.count for row in rows)
         context = sum(row.start for row in rows) + tokens
         self._stats.steps += 1
         self._stats.step_seconds += seconds
-        self._stats.bytes_moved += (
-            bool(rows) * self.runner.model.bytes_read(tokens)
-            + len(rows) * self._state_bytes
-            + context * self._token_bytes
-        )
+        if rows:
+            self._stats.bytes_moved += self.runner.model.bytes_read(tokens)
+            self._stats.bytes_moved += len(rows) * self._state_bytes + context * self._token_bytes
 
-    def _fail(self, sequence: EngineSequence, error: RequestError) -> None:
-        self.abort([sequence.id])
-        self._emit(Output(sequence.id, [], "error", error=str(error), fault=error.fault))
+    def _fail(self, id: int, error: RequestError) -> None:
+        self._emit(Output(id, [], "error", error=str(error), fault=error.fault))
 
     def _emit(self, output: Output) -> None:
         self._outputs.append(output)
-        if output.finish and (sequence := self._sequences.pop(output.id, None)):
-            self._arrivals.leave(sequence)
+        if output.finish:
+            self._remove(output.id, output.finish)
+
+    def _remove(self, id: int, reason: str) -> None:
+        """Releases whatever a sequence still holds, whether it had reached the scheduler or not."""
+        record = self._sequences.pop(id, None)
+        if record is None:
+            return
+        record.finish = reason
+        if record.scheduled:
+            self.scheduler.abort(record.scheduled)
+        self.structured_output.remove(id)
+        if self.adapters is not None:
+            self.adapters.leave(record)

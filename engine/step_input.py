@@ -1,15 +1,20 @@
-"""From the scheduler's plan, which points at live sequences, to the plain data that a runner takes."""
+"""Converts the scheduler's plan, which refers to live sequences, to the plain data that a runner takes."""
+
+from collections.abc import Container
 
 from pagemill.engine.multimodal import image_input
 from pagemill.engine.runner.inputs import Extras, NewSequence, Scoring, StepInput
-from pagemill.engine.sequence import EngineSequence, sequence_of
+from pagemill.engine.sequence import EngineSequence
 from pagemill.kernels.batch import FROM_SLOT
 from pagemill.scheduler.plan import Plan, Row
+from pagemill.scheduler.sequence import Sequence
 
 
-def step_input(plan: Plan) -> StepInput:
+def step_input(plan: Plan, records: dict[int, EngineSequence], constrained: Container[int]) -> StepInput:
+    """`records` has the engine's record of each sequence by id, and `constrained` the ids that need bitmasks."""
     rows = plan.decode + plan.prefill
-    special = [(index, row) for index, row in enumerate(rows) if not sequence_of(row).plain]
+    special = [(index, row) for index, row in enumerate(rows) if not records[row.sequence.id].plain]
+    scoring = [_scoring(index, rows[index], records) for index in range(len(plan.decode), len(rows))]
     return StepInput(
         slots=[row.slot for row in rows],
         starts=[row.start for row in rows],
@@ -18,11 +23,11 @@ def step_input(plan: Plan) -> StepInput:
         decode_tokens=[row.sequence.tokens[row.start] if row.known else FROM_SLOT for row in plan.decode],
         prefill_tokens=[row.sequence.tokens[row.start : row.start + row.count] for row in plan.prefill],
         ngram_drafts={index: row.ngram_drafts for index, row in enumerate(plan.decode) if row.ngram_drafts},
-        reports_drafts=any(sequence_of(row).guide for index, row in special if index < len(plan.decode)),
-        extras={index: extras_of(sequence_of(row)) for index, row in special if row.samples},
-        scoring=[found for pair in enumerate(plan.prefill, len(plan.decode)) if (found := _scoring(*pair))],
-        images=image_input(plan, rows),
-        admitted=[_seating(sequence) for sequence in plan.admitted if isinstance(sequence, EngineSequence)],
+        reports_drafts=any(row.sequence.id in constrained for index, row in special if index < len(plan.decode)),
+        extras={index: extras_of(records[row.sequence.id]) for index, row in special if row.samples},
+        scoring=[each for each in scoring if each],
+        images=image_input(plan, rows, records),
+        admitted=[_new_sequence(sequence, records[sequence.id]) for sequence in plan.admitted],
         kv_edits=plan.kv_edits,
         state_edits=plan.state_edits,
         copies=plan.copies,
@@ -30,23 +35,23 @@ def step_input(plan: Plan) -> StepInput:
     )
 
 
-def extras_of(sequence: EngineSequence) -> Extras:
-    return Extras(sequence.request.sampling.logit_bias, sequence.request.logprobs)
+def extras_of(record: EngineSequence) -> Extras:
+    return Extras(record.request.sampling.logit_bias, record.request.logprobs)
 
 
-def _seating(sequence: EngineSequence) -> NewSequence:
-    sampling, tokens, prompt = sequence.request.sampling, sequence.tokens, sequence.prompt_length
+def _new_sequence(sequence: Sequence, record: EngineSequence) -> NewSequence:
+    sampling, tokens, prompt = record.request.sampling, sequence.tokens, sequence.prompt_length
     penalised = (sampling.presence_penalty, sampling.frequency_penalty, sampling.repetition_penalty) != (0, 0, 1)
     history = (tokens[:prompt], tokens[prompt:]) if penalised else None
-    return NewSequence(sequence.slot, sequence.seed, sampling, history, sequence.adapter_slot)
+    return NewSequence(sequence.slot, record.seed, sampling, history, record.adapter_slot)
 
 
-def _scoring(index: int, row: Row) -> Scoring | None:
-    """The row's tokens predict the prompt's next ones. After a preemption, some have been scored already."""
-    sequence = sequence_of(row)
-    if sequence.scored is None:
+def _scoring(index: int, row: Row, records: dict[int, EngineSequence]) -> Scoring | None:
+    """Requests the prompt logprobs that a chunk yields, except those already requested before a preemption."""
+    sequence, record = row.sequence, records[row.sequence.id]
+    if record.scored is None:
         return None
-    first, end = max(sequence.scored, row.start + 1), min(row.start + row.count + 1, sequence.prompt_length)
-    sequence.scored = max(sequence.scored, end)
-    top = sequence.request.prompt_logprobs or 0
+    first, end = max(record.scored, row.start + 1), min(row.start + row.count + 1, sequence.prompt_length)
+    record.scored = max(record.scored, end)
+    top = record.request.prompt_logprobs or 0
     return Scoring(index, first - 1 - row.start, sequence.tokens[first:end], top) if first < end else None

@@ -1,6 +1,8 @@
-"""Which sequences run, for how many tokens, in which blocks. Integers and the standard library only. Internal.
+"""Decides which sequences run in each step, for how many tokens, and in which blocks. It needs no torch.
 
-Start at `Scheduler.plan`. It gives each decoding sequence a row (`rows`, `drafts`), and `prefill` fills what is left of
-the step by asking who is next (`ordering`), whether it may start (`admission`) and how much fits (`budget`, `cost`).
-Memory is in `seating`, `prefix_cache`, `snapshots` and `forks`. `sequence` says which module writes each field.
+Start at `Scheduler.schedule` in `scheduler.py`. `sequence.py` and `plan.py` define its input and output.
+
+- Who runs: `request_queue.py`, `policy.py` and `admission.py`.
+- For how many tokens: `cost.py`, `spec_decode.py` and `encoder_cache.py`.
+- In which blocks: `kv_cache_manager.py`, `prefix_cache.py` and `snapshots.py`.
 """

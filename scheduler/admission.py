@@ -1,82 +1,127 @@
-"""Whether a waiting sequence may start now: not if it is likely to run out of blocks, or would starve another."""
+"""Admission control. Instead of reserving `max_tokens`, it forecasts memory use from the lengths of recent outputs."""
 
 import math
+from bisect import bisect_right, insort
+from collections import deque
+from collections.abc import Iterable
+from itertools import accumulate
 
-from pagemill.scheduler.forecast import HORIZON, Forecast, Lengths
-from pagemill.scheduler.forks import Forks
-from pagemill.scheduler.plan import Plan, SchedulerConfig
-from pagemill.scheduler.prefix_cache import Prefix
-from pagemill.scheduler.seating import Seating
-from pagemill.scheduler.sequence import Sequence
-from pagemill.scheduler.snapshots import Snapshots
-from pagemill.scheduler.waiting import Waiting
+from pagemill.kernels.layout import BLOCK_TOKENS
+from pagemill.scheduler.kv_cache_manager import KVCacheManager
+from pagemill.scheduler.prefix_cache import Prefix, blocks_for
+from pagemill.scheduler.request_queue import RunningSet
+from pagemill.scheduler.sequence import Sequence, Status
 
-REFUSALS = 4  # that end a step's admissions
-RETRY_STEPS = 8  # after a refusal, unless a sequence comes or goes first
+MAX_REJECTIONS = 4  # An admission pass ends after this many sequences have been rejected.
+RETRY_STEPS = 8  # A failed pass is repeated after this many steps, or as soon as a sequence arrives or ends.
+HISTORY = 128  # Output lengths are predicted from this many recent outputs.
+INITIAL_OUTPUT_LENGTH = 256  # This prediction is used until an output has been observed.
+PLAUSIBLE_MAX_TOKENS = 1024  # A larger `max_tokens` says little about how long the output will be.
+HORIZON = 64  # The forecast covers this many periods. A period is 64 steps, in which a sequence fills one block.
+
+
+class OutputLengths:
+    """Predicts where an output ends from the outputs before it."""
+
+    def __init__(self) -> None:
+        self._recent: deque[int] = deque()
+        self._sorted: list[int] = []
+        self._capped = 1.0  # This is the recent share of outputs that reached `max_tokens`.
+
+    def observe(self, sequence: Sequence) -> None:
+        """An unfinished output is assumed to be half done."""
+        length = len(sequence.tokens) - sequence.prompt_length
+        if sequence.finished:
+            self._capped += 0.25 * (float(sequence.status is Status.FINISHED_LENGTH) - self._capped)
+        else:
+            length *= 2
+        self._recent.append(length)
+        insort(self._sorted, length)
+        if len(self._recent) > HISTORY:
+            self._sorted.remove(self._recent.popleft())
+
+    def expected_last_position(self, sequence: Sequence) -> int:
+        if self._capped > 0.5 and sequence.max_tokens <= PLAUSIBLE_MAX_TOKENS:
+            return sequence.last_position
+        done = len(sequence.tokens) - sequence.prompt_length
+        shorter = bisect_right(self._sorted, done)
+        if shorter < len(self._sorted):
+            # Take the upper quartile of the recent outputs that were longer than this one is so far.
+            length = self._sorted[(shorter + 3 * len(self._sorted)) // 4]
+        else:
+            length = max(BLOCK_TOKENS if self._sorted else INITIAL_OUTPUT_LENGTH, 2 * done)
+        return min(sequence.last_position, sequence.prompt_length + length - 1)
+
+
+class Forecast:
+    """Predicts, for each coming period, how many more blocks the running sequences will hold than they do now."""
+
+    def __init__(self, running: Iterable[Sequence], lengths: OutputLengths) -> None:
+        self._lengths = lengths
+        # Both lists hold differences from one period to the next, so that a sequence is added in constant time.
+        self._growing = [0] * (HORIZON + 1)
+        self._freed = [0] * (HORIZON + 1)
+        for sequence in running:
+            self.add(sequence)
+
+    def add(self, sequence: Sequence) -> None:
+        """Includes a sequence whose blocks have been allocated."""
+        held = len(sequence.block_table)
+        growth, periods = self._future(sequence, held)
+        self._growing[0] += 1
+        self._growing[growth] -= 1
+        self._freed[periods] += growth + held - sequence.cache.num_shared_blocks + len(sequence.state_blocks)
+
+    def peak(self, sequence: Sequence) -> int:
+        """Returns the peak of extra blocks in use while this waiting sequence runs, including its own growth."""
+        growth, periods = self._future(sequence, blocks_for(len(sequence.tokens)))
+        changes = (growing - freed for growing, freed in zip(accumulate(self._growing[:periods]), self._freed))
+        return max(more + min(period + 1, growth) for period, more in enumerate(accumulate(changes)))
+
+    def _future(self, sequence: Sequence, held: int) -> tuple[int, int]:
+        """Returns the blocks that a sequence will still allocate and the periods that it will last, up to HORIZON."""
+        last = self._lengths.expected_last_position(sequence)
+        growth = blocks_for(last) - held
+        periods = (last - len(sequence.tokens)) // BLOCK_TOKENS + 1
+        return (0 if growth < 0 else min(growth, HORIZON)), (1 if periods < 1 else min(periods, HORIZON))
 
 
 class Admission:
-    def __init__(
-        self, config: SchedulerConfig, waiting: Waiting, forks: Forks, seating: Seating, snapshots: Snapshots
-    ) -> None:
-        self._config = config
-        self._waiting = waiting
-        self._forks = forks
-        self._seating = seating
-        self._snapshots = snapshots
-        self.lengths = Lengths()
-        self.queried_tokens = self.hit_tokens = 0
-        self.pause = 0  # steps until admission is tried again
-        self.refused = False  # somebody, when it was last tried
-        self.begin()
+    """Tracks one admission pass over the front of the queue. A step makes at most one."""
 
-    def is_open(self, plan: Plan) -> bool:
-        """Counts a step of the pause. With nothing to decode there is no reason to wait."""
-        self.pause = max(0, self.pause - 1) if plan else 0
-        return bool(self._seating.free_slots) and not self.pause
+    def __init__(self, running: RunningSet, kv_cache: KVCacheManager) -> None:
+        self._running, self._kv_cache = running, kv_cache
+        self.lengths = OutputLengths()
+        self.retry_in = 0  # The next pass is made after this many steps.
+        self.last_pass_rejected = False
+        self.begin_pass()
 
-    def begin(self) -> None:
-        self._forecast: Forecast | None = None
-        self._refusals, self._refused_priority = 0, math.inf
+    def begin_pass(self) -> None:
+        self.forecast: Forecast | None = None
+        self.rejections, self._rejected_priority = 0, math.inf
 
     def considers(self, sequence: Sequence) -> bool:
-        """Nobody starts ahead of a higher priority that this step has refused."""
-        in_turn = self._refusals < REFUSALS and sequence.rank.priority <= self._refused_priority
-        return in_turn and bool(self._seating.free_slots)
+        """No sequence is admitted ahead of one of higher priority that this pass has rejected."""
+        in_turn = self.rejections < MAX_REJECTIONS and sequence.queue.priority <= self._rejected_priority
+        return in_turn and bool(self._running.free_slots)
 
     def fits(self, sequence: Sequence, prefix: Prefix) -> bool:
-        """Whether the pool holds it now, and by the forecast for as long as it runs."""
-        seating, spare = self._seating, self._seating.spare(sequence, prefix)
-        if not seating:
+        """Returns whether the pool has room for the sequence now and, by the forecast, for as long as it runs."""
+        spare = self._kv_cache.spare_blocks(sequence, prefix)
+        if not self._running:
             return spare >= 0
-        spare -= self._forks.size(sequence, prefix.length) + self._snapshots.reserved_for_queue(prefix)
-        if spare < 0 or spare >= HORIZON * (len(seating) + 1):
+        spare -= self._kv_cache.forks.blocks_to_reserve(sequence, prefix.length)
+        spare -= self._kv_cache.snapshots.reserved_for_queue(prefix)
+        if spare < 0 or spare >= HORIZON * (len(self._running) + 1):
             return spare >= 0
-        if self._forecast is None:
-            self._forecast = Forecast(seating.running(), self.lengths)
-        return self._forecast.peak(sequence) <= spare
+        if self.forecast is None:
+            self.forecast = Forecast(self._running, self.lengths)
+        return self.forecast.peak(sequence) <= spare
 
-    def admit(self, sequence: Sequence, prefix: Prefix, plan: Plan) -> None:
-        if not sequence.preempted:
-            sequence.cached_tokens = prefix.length
-            if self._config.prefix_caching and not self._forks.prefix(sequence):
-                self.queried_tokens += sequence.prompt_length
-                self.hit_tokens += prefix.length
-        self._waiting.admit(sequence)
-        self._seating.slot(sequence, prefix, plan)
-        if self._forecast:
-            self._forecast.add(sequence)
+    def reject(self, sequence: Sequence) -> None:
+        self.rejections += 1
+        self._rejected_priority = sequence.queue.priority
 
-    def refuse(self, sequence: Sequence) -> None:
-        self._refusals += 1
-        self._refused_priority = sequence.rank.priority
-
-    def close(self) -> None:
-        """Admit nobody else in this step, so that room gathers for one that has waited too long."""
-        self._refusals = REFUSALS
-
-    def end(self, plan: Plan, tried: bool) -> None:
-        if tried:
-            self.refused = self._refusals > 0
-        if self._refusals and not plan.admitted:
-            self.pause = RETRY_STEPS
+    def block_others(self) -> None:
+        """Ends this pass, so that free blocks accumulate for a sequence that has waited too long."""
+        self.rejections = MAX_REJECTIONS

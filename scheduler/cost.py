@@ -1,27 +1,31 @@
-"""What a step costs, learnt from the steps that ran."""
+"""A model of step time that is learnt online, and the prefill budget that it sets for each step."""
 
 import math
 from bisect import bisect_right
+from itertools import accumulate
 from operator import mul
 from typing import NamedTuple
 
+from pagemill.kernels.layout import BLOCK_TOKENS
 from pagemill.kernels.sparsity import Sparsity
-from pagemill.scheduler.plan import Plan
+from pagemill.scheduler.plan import Plan, SchedulerConfig
+from pagemill.scheduler.prefix_cache import round_down_to_block
 
 
 class Load(NamedTuple):
-    """What a step is made of. As `CostModel.prices`, the seconds that one of each takes."""
+    """The quantities that determine a step's time. `CostModel.coefficients` holds the seconds per unit of each."""
 
-    step: float = 1  # the pass over the weights that one token needs
+    step: float = 1  # This is the one pass over the weights that even a single token needs.
     decode_rows: float = 0
     drafts: float = 0
-    head_passes: float = 0  # of the MTP head
+    head_passes: float = 0  # These are the forward passes of the drafter.
     prefill_rows: float = 0
     prompt_tokens: float = 0
-    context: float = 0  # tokens of KV that the rows read
-    pairs: float = 0  # of a prompt token and a token that it attends to
-    experts: float = 0  # further passes' worth, for the other tokens' experts. `CostModel` works it out
-    encoding: float = 0  # gigaflops in the vision tower
+    context: float = 0  # The rows read the KV of this many tokens.
+    pairs: float = 0  # Prefill attention computes this many query-key pairs.
+    # Expert weights read beyond one token's, in passes over the model. `CostModel` fills this in.
+    experts: float = 0
+    encoding: float = 0  # The vision encoder computes this many gigaflops.
 
     @property
     def tokens(self) -> float:
@@ -44,50 +48,52 @@ def load_of(plan: Plan) -> Load:
     )
 
 
-# In proportion, between a CPU and a GPU.
-FIRST_PRICES = Load(0.1, 3e-3, 3e-3, 0.015, 3e-3, 3e-3, 1e-6, 1e-7, 0.07, 2e-3)
-# Variances of logarithms.
-FIRST_DOUBT = Load(1.0, 1.0, 1.0, 0.5, 0.5, 2.0, 0.5, 0.5, 0.5, 2.0)
-NOISE = 0.01  # of one step's time
-DRIFT = 3e-4  # of one price, in a step
-COMMON_DRIFT = 4e-4  # of all prices together, as when another process takes a share of the machine
-EARLY_STEPS = 8  # that are all learnt from in full
-ROWS = slice(Load._fields.index("context"))  # the parts that stay the same while sequences grow
-CONTEXT_STEPS = 64  # later, of a run of like decode steps only one in so many is, for their growing context
+# Only the ratios matter, because the first step rescales them all. They lie between those of a CPU and a GPU.
+INITIAL_COEFFICIENTS = Load(0.1, 3e-3, 3e-3, 0.015, 3e-3, 3e-3, 1e-6, 1e-7, 0.07, 2e-3)
+# All the variances here are those of logarithms.
+INITIAL_VARIANCES = Load(1.0, 1.0, 1.0, 0.5, 0.5, 2.0, 0.5, 0.5, 0.5, 2.0)
+NOISE = 0.01  # This is the variance of one measured step time.
+DRIFT = 3e-4  # Each step adds this variance to each coefficient that it uses.
+COMMON_DRIFT = 4e-4  # All coefficients can also drift together, as when another process shares the machine.
+EARLY_STEPS = 8  # Each of the first steps gets a full Kalman update.
+ROW_FIELDS = slice(Load._fields.index("context"))  # These fields of a `Load` stay the same while sequences grow.
+CONTEXT_STEPS = 64  # Later, one in this many similar decode steps gets a full update, to track the growing context.
 
 
 class CostModel:
-    """A step's time is the sum of its parts' prices.
+    """Predicts a step's time as a linear function of its `Load`.
 
-    A Kalman filter follows the prices' logarithms. That keeps them positive, treats a millisecond as it does a second,
-    and remembers the price of a prompt through hours of pure decoding.
+    A Kalman filter tracks the logarithms of the coefficients. That keeps them positive, works at any time scale,
+    and remembers the cost of prefill through hours of pure decoding.
     """
 
-    def __init__(self, prices: Load = FIRST_PRICES, sparsity: Sparsity | None = None) -> None:
-        self.prices, self._sparsity = prices, sparsity or Sparsity()
-        self._steps = self._alike = 0
+    def __init__(self, coefficients: Load = INITIAL_COEFFICIENTS, sparsity: Sparsity | None = None) -> None:
+        self.coefficients, self._sparsity = coefficients, sparsity or Sparsity()
+        self._steps = self._repeats = 0
         self._previous = Load()
-        self._doubt = [[doubt * (i == j) for j in range(len(prices))] for i, doubt in enumerate(FIRST_DOUBT)]
+        self._covariance = [[0.0] * len(coefficients) for _ in coefficients]
+        for i, variance in enumerate(INITIAL_VARIANCES):
+            self._covariance[i][i] = variance
 
     def seconds(self, load: Load) -> float:
-        return sum(map(mul, self.prices, self._with_experts(load)))
+        return sum(map(mul, self.coefficients, self._with_experts(load)))
 
     def expert_seconds(self, tokens: float, beside: float) -> float:
-        """To read the experts that `tokens` add to a step which has `beside` others."""
-        return self.prices.experts * (self._experts(beside + tokens) - self._experts(beside))
+        """Returns the time to read the extra experts when `tokens` join a step that has `beside` other tokens."""
+        return self.coefficients.experts * (self._experts(beside + tokens) - self._experts(beside))
 
     def chunk_seconds(self, start: int, count: int, beside: int = 0) -> float:
-        """What a prefill row adds to a step of `beside` tokens."""
+        """Returns the time that a prefill chunk adds to a step that has `beside` other tokens."""
         row = Load(step=0, prefill_rows=1, prompt_tokens=count, context=start, pairs=count * (start + count / 2))
-        return sum(map(mul, self.prices, row)) + self.expert_seconds(count, beside)
+        return sum(map(mul, self.coefficients, row)) + self.expert_seconds(count, beside)
 
     def chunk_tokens(self, start: int, seconds: float, beside: int = 0) -> int:
-        """The longest prefill row that adds at most `seconds`."""
+        """Returns the length of the longest prefill chunk that adds at most `seconds` to a step."""
         left = seconds - self.chunk_seconds(start, 0)
         if left <= 0:
             return 0
-        first = self.prices.prompt_tokens + self.prices.pairs * start
-        most = int(2 * left / (first + math.sqrt(first**2 + 2 * self.prices.pairs * left)))
+        first = self.coefficients.prompt_tokens + self.coefficients.pairs * start
+        most = int(2 * left / (first + math.sqrt(first**2 + 2 * self.coefficients.pairs * left)))
         if not self._sparsity.unchosen:
             return most
         return bisect_right(range(1, most + 1), seconds, key=lambda count: self.chunk_seconds(start, count, beside))
@@ -97,14 +103,16 @@ class CostModel:
             return
         load = self._with_experts(load)
         error = math.log(seconds / self.seconds(load))
-        alike = load[ROWS] == self._previous[ROWS] and not load.prefill_rows and not load.encoding
-        self._previous, self._alike = load, self._alike + 1 if alike else 0
+        repeated = load[ROW_FIELDS] == self._previous[ROW_FIELDS] and not load.prefill_rows and not load.encoding
+        self._previous = load
+        self._repeats = self._repeats + 1 if repeated else 0
         if not self._steps:
             self._scale(error)
             self._update(load, 0.0)
-        elif self._alike % CONTEXT_STEPS == 0 or self._steps < EARLY_STEPS:
+        elif self._repeats % CONTEXT_STEPS == 0 or self._steps < EARLY_STEPS:
             self._update(load, error)
-        else:  # more of the same says nothing of one price against another: a surprise is the whole machine's
+        else:
+            # A repeated load cannot tell the coefficients apart, so its error rescales all of them.
             self._scale(max(-0.4, min(error, 0.4)) / 8)
 
     def _experts(self, tokens: float) -> float:
@@ -115,22 +123,94 @@ class CostModel:
 
     def _scale(self, logarithm: float) -> None:
         factor = math.exp(logarithm)
-        self.prices = Load(*[price * factor for price in self.prices])
+        self.coefficients = Load(*[coefficient * factor for coefficient in self.coefficients])
 
     def _update(self, load: Load, error: float) -> None:
         self._steps += 1
         predicted = self.seconds(load)
-        shares = [price * amount / predicted for price, amount in zip(self.prices, load)]
-        common = COMMON_DRIFT + 4 / self._steps**4  # the very first steps are often slow for reasons of their own
-        for i, row in enumerate(self._doubt):
-            if shares[i] and row[i] < FIRST_DOUBT[i] and not self._alike:
+        shares = [coefficient * amount / predicted for coefficient, amount in zip(self.coefficients, load)]
+        common = COMMON_DRIFT + 4 / self._steps**4  # The first few steps are often slow for one-off reasons.
+        for i, row in enumerate(self._covariance):
+            if shares[i] and row[i] < INITIAL_VARIANCES[i] and not self._repeats:
                 row[i] += DRIFT
-        gains = [sum(map(mul, row, shares)) + common for row in self._doubt]
+        gains = [sum(map(mul, row, shares)) + common for row in self._covariance]
         variance = sum(map(mul, gains, shares)) + NOISE
-        # An outlier counts as two deviations, and no step changes a price by more than a factor of e.
+        # An outlier counts as two deviations, and no step changes a coefficient by more than a factor of e.
         variance = max(variance, abs(error) * math.sqrt(variance) / 2, abs(error) * max(map(abs, gains)))
-        self.prices = Load(*(price * math.exp(gain * error / variance) for price, gain in zip(self.prices, gains)))
-        self._doubt = [
-            [doubt + common - gain * other / variance for doubt, other in zip(row, gains)]
-            for row, gain in zip(self._doubt, gains)
+        factors = [math.exp(gain * error / variance) for gain in gains]
+        self.coefficients = Load(*map(mul, self.coefficients, factors))
+        self._covariance = [
+            [entry + common - gain * other / variance for entry, other in zip(row, gains)]
+            for row, gain in zip(self._covariance, gains)
         ]
+
+
+# The default target step time, as a multiple of the decode step. At 3, a prompt takes 1.5 times as long as unchunked.
+TARGET_FACTOR = 3.4
+# The target adds this multiple of the time to read the experts that decode skips, since a chunk reads them all.
+EXPERT_FACTOR = 2
+DEEP_QUEUE = 32  # With this many waiting, TTFT matters more than ITL, so the default target doubles.
+MIN_PREFILL_SHARE = 0.1  # Prefill gets this share of the decode time even when decode alone misses the target.
+MIN_CHUNK_TOKENS = 16  # A shorter part of a prompt is scheduled only as a step's first chunk.
+
+
+class PrefillBudget:
+    """The rows, tokens and time that a step has left after its decode rows. Prefill and image encoding share it."""
+
+    def __init__(self, config: SchedulerConfig, cost: CostModel, plan: Plan, waiting: int) -> None:
+        self._config, self._cost = config, cost
+        load = load_of(plan)
+        self.rows = 0
+        self._encoding = 0.0  # The step encodes this many gigaflops of images so far.
+        self._tokens = int(load.decode_rows + load.drafts)  # The step has this many tokens so far.
+        self._seconds, self._min_seconds = math.inf, 0.0  # With no decode rows, there is no ITL to protect.
+        if plan.decode and config.chunked_prefill:
+            decode = cost.seconds(load)
+            deep = waiting >= max(DEEP_QUEUE, len(plan.decode))
+            usual = decode * TARGET_FACTOR + cost.expert_seconds(config.max_step_tokens, self._tokens) * EXPERT_FACTOR
+            target = config.target_step_seconds or usual * (2 if deep else 1)
+            self._seconds, self._min_seconds = target - decode, decode * MIN_PREFILL_SHARE
+
+    @property
+    def used(self) -> bool:
+        return bool(self.rows or self._encoding)
+
+    @property
+    def exhausted(self) -> bool:
+        return self.rows == self._config.max_prefill_rows or (self.used and self._seconds <= 0)
+
+    def chunk_tokens(self, start: int, end: int) -> int:
+        """Returns how many tokens from `start` to `end` fit. The time limit never blocks a step's first chunk."""
+        config, cost = self._config, self._cost
+        count = min(end - start, config.max_step_tokens - self._tokens)
+        if self._seconds < math.inf and count > 0:
+            timely = cost.chunk_tokens(start, self._seconds, self._tokens)
+            if not self.used:
+                least = cost.chunk_tokens(start, cost.chunk_seconds(start, 0) + self._min_seconds, self._tokens)
+                timely = max(timely, least, BLOCK_TOKENS if config.deterministic else 1)
+            count = min(count, timely)
+        if count == end - start:
+            return max(count, 0)
+        if not config.chunked_prefill or (self.used and count < MIN_CHUNK_TOKENS):
+            return 0
+        # A long chunk loses little by ending on a block boundary, where a preemption can leave a snapshot.
+        if config.deterministic or count >= 8 * BLOCK_TOKENS:
+            return max(0, round_down_to_block(start + count) - start)
+        return count
+
+    def image_pieces(self, work: tuple[float, ...]) -> int:
+        """Returns how many of an image's next pieces fit. They never take longer than the longest chunk would."""
+        per_gigaflop = self._cost.coefficients.encoding
+        limit = self._cost.chunk_seconds(0, self._config.max_step_tokens) - self._encoding * per_gigaflop
+        seconds = min(max(self._seconds, 0 if self.used else self._min_seconds), limit)
+        count = bisect_right(list(accumulate(work)), seconds / per_gigaflop)
+        return count if self.used else max(count, 1)
+
+    def spend_on_images(self, gigaflops: float) -> None:
+        self._encoding += gigaflops
+        self._seconds -= gigaflops * self._cost.coefficients.encoding
+
+    def spend(self, start: int, end: int) -> None:
+        self.rows += 1
+        self._seconds -= self._cost.chunk_seconds(start, end - start, self._tokens)
+        self._tokens += end - start

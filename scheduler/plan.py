@@ -1,4 +1,4 @@
-"""What the scheduler is given, and what it hands to the runner for each step."""
+"""The scheduler's interface: its configuration, the plan that it makes for each step, and its statistics."""
 
 from dataclasses import dataclass, field
 
@@ -11,21 +11,21 @@ from pagemill.scheduler.sequence import Sequence
 class SchedulerConfig(Capacity):
     prefix_caching: bool = True
     chunked_prefill: bool = True
-    target_step_seconds: float | None = None  # None derives it from the measured decode step
+    target_step_seconds: float | None = None  # With None, the target follows the measured decode step time.
     deterministic: bool = False
     drafts: str = "off"  # This is "off", "ngram", or the name of a drafter on the device.
-    adaptive_drafts: bool = False  # pick each step's depth, zero included; otherwise always draft
+    adaptive_drafts: bool = False  # If True, each step chooses its number of draft tokens, which may be zero.
     sparsity: Sparsity = field(default_factory=Sparsity)
-    image_tokens: int = 0  # of the largest image
+    image_tokens: int = 0  # The largest image has this many tokens.
 
     @property
     def kept_image_tokens(self) -> int:
-        """Whose embeddings the runner has room for: the longest row, and an image that overhangs each of its ends."""
+        """The encoder cache holds the embeddings of the longest chunk, plus an image that overhangs each end."""
         return min(self.max_step_tokens + 2 * self.image_tokens, 2 * self.max_length)
 
     @property
     def encoding_image_tokens(self) -> int:
-        """Of images that are half encoded. Small ones may pass the largest."""
+        """This limits the partly encoded images. It leaves room for small images to overtake the largest."""
         return self.image_tokens + self.image_tokens // 4
 
     def __post_init__(self) -> None:
@@ -41,21 +41,21 @@ class Row:
 
     A decode row computes one token and `count - 1` drafts. The device knows its true position, and `start`
     assumes that every draft in flight is accepted. Its token is `sequence.tokens[start]` if `known`, and otherwise
-    the one that the step in flight leaves in the seat. A sequence's first row after it takes a seat is a prefill row.
+    the one that the step in flight leaves in the slot. A sequence's first row after an admission is a prefill row.
     """
 
     sequence: Sequence
     slot: int
     start: int
     count: int
-    samples: bool  # a prefill row samples after its last token, a decode row after each
+    samples: bool  # A prefill row samples after its last token, and a decode row after each token.
     known: bool = True
-    ngram_drafts: tuple[int, ...] = ()  # n-gram drafts; the MTP head's are made on the device
+    ngram_drafts: tuple[int, ...] = ()  # This is empty when the drafts are made on the device.
 
 
 @dataclass(slots=True)
 class Encode:
-    """`count` pieces of the encoding of one of a sequence's images, from piece `first`."""
+    """Runs the vision encoder on one of a sequence's images, for `count` pieces from piece `first`."""
 
     sequence: Sequence
     key: bytes
@@ -66,23 +66,57 @@ class Encode:
 
 @dataclass(slots=True)
 class Plan:
-    """The runner applies `seated`, `state_edits`, `kv_edits` and `copies`, computes the rows, then applies `saves`.
+    """The work of one step, like vLLM's `SchedulerOutput`.
 
-    Steps reach the device in order, so a block or a seat may be handed on while its last step is still in flight.
+    The runner applies `admitted`, `state_edits`, `kv_edits` and `copies`, computes the rows, and then applies `saves`.
+    Steps reach the device in order, so a block or a slot may be reused while its last step is still in flight.
     """
 
     decode: list[Row] = field(default_factory=list)
     prefill: list[Row] = field(default_factory=list)
-    admitted: list[Sequence] = field(default_factory=list)  # took a seat for this step, for the first time or again
-    # (seat, index in the seat's table, block). No (seat, index) occurs twice in a list.
+    admitted: list[Sequence] = field(default_factory=list)  # These are new, or resume after a preemption.
+    # An edit is (slot, index in the slot's table, block). No (slot, index) occurs twice in a list.
     state_edits: list[tuple[int, int, int]] = field(default_factory=list)
     kv_edits: list[tuple[int, int, int]] = field(default_factory=list)
-    # (source, destination) blocks. A list is copied in parallel: a destination occurs in it once, and not as a source.
+    # A copy is (source block, destination block). A list is copied in parallel, so each destination occurs in it once,
+    # and never as a source.
     copies: list[tuple[int, int]] = field(default_factory=list)
     saves: list[tuple[int, int]] = field(default_factory=list)
-    # Both come before the rows, in this order. A sequence may be seated for its images, and have no row yet.
+    # The runner drops and then encodes images before the rows. A sequence may be admitted for this, with no row yet.
     dropped_images: list[bytes] = field(default_factory=list)
     encodes: list[Encode] = field(default_factory=list)
 
     def __bool__(self) -> bool:
         return bool(self.decode or self.prefill or self.encodes or self.admitted)
+
+
+@dataclass(slots=True)
+class EngineStats:
+    """The engine's statistics after a step. The scheduler keeps most of them, and the engine adds the rest."""
+
+    # These are gauges.
+    running: int = 0
+    waiting: int = 0
+    kv_blocks: int = 0  # Unfinished sequences hold these.
+    state_blocks: int = 0
+    cached_blocks: int = 0  # Only the prefix cache holds these.
+    longest_step_seconds: float = 0.0  # The cost model predicts this for the largest step that could run now.
+    adapter_stall_seconds: float = 0.0  # The loading of an adapter has made no progress for this long.
+
+    # These count up from the engine's start.
+    steps: int = 0
+    step_seconds: float = 0.0
+    bytes_moved: int = 0  # This is computed from the weights, state and KV that the steps had to touch.
+    computed_tokens: int = 0  # Draft tokens are not included.
+    prefilled_tokens: int = 0  # These are the computed tokens that were in prefill chunks.
+    recomputed_tokens: int = 0  # These were computed again after a preemption.
+    preemptions: int = 0
+    prefix_queries: int = 0  # Prefix cache queries and hits are counted in tokens.
+    prefix_hits: int = 0
+    drafts: int = 0
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
+    encoded_images: int = 0
+    encoded_pieces: int = 0  # The vision encoder works on an image in pieces, which may be spread over steps.
+    late_masks: int = 0  # These rows were sampled after their step, because their bitmask was late.
+    grammar_waits: int = 0  # This often, nothing could run until a grammar had compiled or produced a bitmask.

@@ -1,30 +1,40 @@
-"""One index of computed prefixes, over KV blocks and snapshots. Whatever it alone holds is as good as free."""
+"""The block pool, and a tree of computed prefixes over its KV blocks and state snapshots.
+
+Blocks are reference counted. A block that only the cache refers to is evictable, and counts as available.
+"""
 
 from array import array
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from pagemill.kernels.layout import BLOCK_TOKENS
-from pagemill.scheduler.blocks import Blocks
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_TOKENS)
+
+
+def round_down_to_block(position: int) -> int:
+    return position - position % BLOCK_TOKENS
 
 
 def block_key(tokens: Sequence[int], index: int, salt: str) -> bytes:
-    """The block's own tokens and not a hash of them, so keys cannot collide. The first key carries the salt."""
+    """A key is the block's own tokens and not a hash, so keys cannot collide. The first key carries the salt."""
     key = array("i", tokens[index * BLOCK_TOKENS : (index + 1) * BLOCK_TOKENS]).tobytes()
     return key if index else key + salt.encode(errors="surrogatepass")
 
 
 @dataclass(eq=False, slots=True)
 class Node:
-    """A full block of KV. Whoever holds its block holds those of all its ancestors."""
+    """A full block of KV. A sequence that holds this block also holds the blocks of all its ancestors."""
 
     parent: "Node | None"
     key: bytes
     block: int
-    depth: int  # blocks up to and including this one
+    depth: int  # This counts the blocks up to and including this one.
     children: dict[bytes, "Node"] = field(default_factory=dict)
-    snapshot: "Snapshot | None" = None  # the recurrent state after this block's last token
+    snapshot: "Snapshot | None" = None  # A snapshot holds the recurrent state after this block's last token.
     dropped: bool = False
 
 
@@ -32,7 +42,7 @@ class Node:
 class Snapshot:
     node: Node
     blocks: list[int]
-    wanted: bool  # by some prompt besides the one that made it
+    shared: bool  # True if a prompt other than the one that computed the snapshot is known to start from it.
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,49 +50,53 @@ class Prefix:
     """Computed tokens that a sequence can start from."""
 
     length: int
-    shared: list[int]  # its full KV blocks
-    tip: Node  # the node of the last of those that is in the cache
-    private: list[int]  # the state, then any partial KV block. Rows write to these, so they are copied or taken over.
+    shared: list[int]  # These are the full KV blocks, which are only read.
+    last_node: Node  # This is the node of the last full block that is in the cache.
+    private: list[int]  # The state blocks and any partial KV block are written to, so they are copied or taken over.
 
 
 class PrefixCache:
     def __init__(self, blocks: int) -> None:
-        self.pool = Blocks(blocks)
+        self.ref_counts = [0] * blocks
+        # Block 0 is never allocated. The block freed last is reused first, so a light load touches little memory.
+        self.free_blocks = list(range(blocks - 1, 0, -1))
         self.root = Node(None, b"", 0, 0)
-        self.idle_blocks = 0
-        self._nodes: dict[int, Node] = {}  # by block; the cache has one reference to each
-        self._idle: OrderedDict[Node | Snapshot, int] = OrderedDict()  # with their sizes, the next to go first
+        self.num_evictable_blocks = 0
+        self._nodes: dict[int, Node] = {}  # The cache holds one reference to each block in this dict.
+        self._evictable: OrderedDict[Node | Snapshot, int] = OrderedDict()  # This LRU list maps entries to sizes.
 
     @property
     def available(self) -> int:
-        return len(self.pool.free) + self.idle_blocks
+        return len(self.free_blocks) + self.num_evictable_blocks
 
     def allocate(self, count: int) -> list[int]:
-        """At most `available` blocks."""
-        while len(self.pool.free) < count:
-            oldest = next(iter(self._idle))
+        """Evicts as much as it needs to. The caller must not ask for more than `available` blocks."""
+        while len(self.free_blocks) < count:
+            oldest = next(iter(self._evictable))
             if isinstance(oldest, Node):
-                self._drop(oldest)
+                self._drop_subtree(oldest)
             else:
-                self.pool.drop(self.take(oldest))
-        return self.pool.take(count)
+                self._unref(self.take(oldest))
+        blocks = [self.free_blocks.pop() for _ in range(count)]
+        for block in blocks:
+            self.ref_counts[block] = 1
+        return blocks
 
     def hold(self, blocks: list[int]) -> None:
         for block in blocks:
-            self.pool.references[block] += 1
+            self.ref_counts[block] += 1
             if block in self._nodes:
                 self.pin(self._nodes[block])
 
     def release(self, blocks: list[int]) -> None:
-        """Last block first, so that a prefix is evicted from its end."""
-        self.pool.drop(reversed(blocks))
+        """The last block is released first, so that a prefix is evicted from its end."""
+        self._unref(reversed(blocks))
         for block in reversed(blocks):
-            if self.pool.references[block] == 1 and block in self._nodes:
+            if self.ref_counts[block] == 1 and block in self._nodes:
                 self.touch(self._nodes[block])
 
-    def count_idle(self, blocks: list[int]) -> int:
-        """How many of these would stop being available if they were held."""
-        return sum(self._nodes.get(block) in self._idle for block in blocks)
+    def count_evictable(self, blocks: list[int]) -> int:
+        return sum(self._nodes.get(block) in self._evictable for block in blocks)
 
     def match(self, keys: list[bytes]) -> list[Node]:
         path, node = [], self.root
@@ -93,47 +107,53 @@ class PrefixCache:
             path.append(node)
         return path
 
-    def extend(self, tip: Node, key: bytes, block: int) -> Node:
-        """Index a held block. If its tokens are there already, the caller's hold moves to that node's block."""
-        if node := tip.children.get(key):
+    def extend(self, parent: Node, key: bytes, block: int) -> Node:
+        """Caches a block. If its tokens are cached already, the caller's reference moves to the existing block."""
+        if node := parent.children.get(key):
             self.hold([node.block])
             self.release([block])
             return node
-        node = tip.children[key] = self._nodes[block] = Node(tip, key, block, tip.depth + 1)
-        self.pool.references[block] += 1
+        node = parent.children[key] = self._nodes[block] = Node(parent, key, block, parent.depth + 1)
+        self.ref_counts[block] += 1
         return node
 
-    def save(self, node: Node, blocks: list[int], wanted: bool = False) -> None:
-        """Take over the caller's hold on a state."""
+    def save(self, node: Node, blocks: list[int], shared: bool = False) -> None:
+        """Stores a state as the node's snapshot, taking over the caller's references to its blocks."""
         if node.dropped or node.snapshot:
             self.release(blocks)
         else:
-            node.snapshot = Snapshot(node, blocks, wanted)
+            node.snapshot = Snapshot(node, blocks, shared)
             self.touch(node.snapshot)
 
     def take(self, snapshot: Snapshot) -> list[int]:
-        """Hand a snapshot's blocks over to the caller."""
+        """Removes a snapshot from the cache, and hands its blocks over to the caller."""
         self.pin(snapshot)
         snapshot.node.snapshot = None
         return snapshot.blocks
 
     def pin(self, entry: Node | Snapshot) -> None:
-        """Keep it from eviction until it is next touched."""
-        self.idle_blocks -= self._idle.pop(entry, 0)
+        """Protects an entry from eviction until it is next touched."""
+        self.num_evictable_blocks -= self._evictable.pop(entry, 0)
 
     def touch(self, entry: Node | Snapshot, keep: bool = True) -> None:
-        """Make it the last to be evicted, or without `keep` the first."""
-        if entry not in self._idle:
-            self._idle[entry] = 1 if isinstance(entry, Node) else len(entry.blocks)
-            self.idle_blocks += self._idle[entry]
-        self._idle.move_to_end(entry, last=keep)
+        """Makes an entry the last to be evicted, or the first if `keep` is False."""
+        if entry not in self._evictable:
+            self._evictable[entry] = 1 if isinstance(entry, Node) else len(entry.blocks)
+            self.num_evictable_blocks += self._evictable[entry]
+        self._evictable.move_to_end(entry, last=keep)
 
     def purge(self, first_key: bytes) -> None:
-        """Forget every prefix that starts with this block."""
+        """Drops every prefix that starts with the block of this key."""
         if node := self.root.children.get(first_key):
-            self._drop(node)
+            self._drop_subtree(node)
 
-    def _drop(self, top: Node) -> None:
+    def _unref(self, blocks: Iterable[int]) -> None:
+        for block in blocks:
+            self.ref_counts[block] -= 1
+            if not self.ref_counts[block]:
+                self.free_blocks.append(block)
+
+    def _drop_subtree(self, top: Node) -> None:
         assert top.parent is not None
         del top.parent.children[top.key]
         stack = [top]
@@ -143,6 +163,6 @@ class PrefixCache:
             node.children.clear()
             node.dropped = True
             self.pin(node)
-            self.pool.drop([self._nodes.pop(node.block).block])
+            self._unref([self._nodes.pop(node.block).block])
             if node.snapshot:
-                self.pool.drop(self.take(node.snapshot))
+                self._unref(self.take(node.snapshot))

@@ -1,250 +1,340 @@
-"""Plans each step, and takes in what it sampled."""
+"""Schedules each step, and updates the sequences from what it sampled.
 
-from typing import Protocol
+There are no prefill and decode phases. Every decoding sequence gets a row first, and prefill chunks fill what is left.
+"""
 
 from pagemill.kernels.layout import BLOCK_TOKENS
-from pagemill.scheduler.admission import Admission
-from pagemill.scheduler.cost import CostModel, Load, load_of
-from pagemill.scheduler.drafts import Drafts
-from pagemill.scheduler.fairness import Fairness
-from pagemill.scheduler.forks import Forks
-from pagemill.scheduler.images import Images
-from pagemill.scheduler.ordering import Ordering
-from pagemill.scheduler.plan import Plan, Row, SchedulerConfig
-from pagemill.scheduler.prefill import Prefill
-from pagemill.scheduler.prefix_cache import PrefixCache
-from pagemill.scheduler.rows import Rows
-from pagemill.scheduler.seating import Seating
-from pagemill.scheduler.sequence import Finish, Sequence
-from pagemill.scheduler.snapshots import Snapshots
-from pagemill.scheduler.tokens import SharedPrompt
-from pagemill.scheduler.waiting import Waiting
+from pagemill.scheduler.admission import RETRY_STEPS, Admission
+from pagemill.scheduler.cost import CostModel, Load, PrefillBudget, load_of
+from pagemill.scheduler.encoder_cache import EncoderCacheManager
+from pagemill.scheduler.kv_cache_manager import KVCacheManager
+from pagemill.scheduler.plan import EngineStats, Plan, Row, SchedulerConfig
+from pagemill.scheduler.policy import SKIPS_BEFORE_BLOCKING, Policy
+from pagemill.scheduler.request_queue import RunningSet, WaitingQueue
+from pagemill.scheduler.sequence import Sequence, SharedPrompt, Status
+from pagemill.scheduler.spec_decode import DraftPlanner
 
-STALL_STEPS = 16  # a sequence waits this long for another to end and free a block, to spare a preemption
-
-
-class Stats(Protocol):
-    running: int
-    waiting: int
-    kv_blocks: int
-    state_blocks: int
-    cached_blocks: int
-    longest_step_seconds: float
-    computed_tokens: int
-    prefilled_tokens: int
-    recomputed_tokens: int
-    preemptions: int
-    prefix_queries: int
-    prefix_hits: int
-    drafts: int
-    draft_tokens: int
-    accepted_tokens: int
-    encoded_images: int
-    encoded_pieces: int
+STALL_STEPS = 16  # To avoid a preemption, a sequence waits up to this many steps for another to end and free a block.
 
 
 class Scheduler:
-    """Every plan that is not empty is run and committed, in order. The next may be made before that commit."""
+    """The caller runs and commits every non-empty plan, in order. It may ask for the next plan before that commit."""
 
     def __init__(self, config: SchedulerConfig) -> None:
         self.config = config
+        self.stats = EngineStats()
         self.cost = CostModel(sparsity=config.sparsity)
-        self._cache = PrefixCache(config.blocks)
-        self._waiting = waiting = Waiting()
-        self._forks = Forks(config, self._cache, waiting)
-        snapshots = Snapshots(config, self._cache, waiting)
-        self._seating = seating = Seating(config, self._cache, self._forks, snapshots)
-        self._ordering = Ordering(waiting, seating, snapshots)
-        self._admission = Admission(config, waiting, self._forks, seating, snapshots)
-        self._fairness = Fairness(waiting, seating, self._ordering, self._admission)
-        self._rows = Rows(seating, Drafts(config, self.cost))
-        self._images = Images(config, seating)
-        self._prefill = Prefill(
-            config, self.cost, waiting, seating, self._ordering, self._admission, self._rows, self._images
-        )
-        self._live = self._planned_steps = self._committed_steps = 0
-        self._longest = 0  # prompt or preempted sequence, since the scheduler was last idle
-        self._preemptions = 0
+        self.waiting, self.running = WaitingQueue(), RunningSet(config.slots)
+        self._kv_cache = KVCacheManager(config, self.waiting)
+        self._encoder_cache = EncoderCacheManager(config, self.stats)
+        self._admission = Admission(self.running, self._kv_cache)
+        self._policy = Policy(self.waiting, self.running, self._kv_cache, self._admission)
+        self._drafts = DraftPlanner(config, self.cost)
+        self._num_unfinished = self._scheduled_steps = self._committed_steps = 0
+        self._longest_prefill = 0  # This is the most tokens of any prefill since the scheduler was last idle.
 
     @property
     def busy(self) -> bool:
-        """Some sequence has yet to finish."""
-        return self._live > 0
+        return self._num_unfinished > 0
 
-    def add(self, sequences: list[Sequence]) -> None:
-        """The choices of one prompt. Each fits `max_length`, and only the first may refuse to read the cache."""
-        self._longest = max(self._longest if self._live else 0, sequences[0].prompt_length)
-        self._live += len(sequences)
-        self._waiting.arrive(sequences)
-        if len(sequences) > 1:
-            self._forks.add(sequences)
-            shared = SharedPrompt(sequences[0].tokens[:])
-            for sequence in sequences:
-                sequence.shared = shared
-                sequence.shelve()
-        self._admission.pause = self._fairness.pause = 0
+    def add(self, choices: list[Sequence]) -> None:
+        """Adds the choices of one prompt. Each must fit `max_length`, and only the first may skip the prefix cache."""
+        self._longest_prefill = max(self._longest_prefill if self.busy else 0, choices[0].prompt_length)
+        self._num_unfinished += len(choices)
+        self.waiting.add(choices)
+        if len(choices) > 1:
+            self._kv_cache.forks.add(choices)
+            shared = SharedPrompt(choices[0].tokens[:])
+            for sequence in choices:
+                sequence.shared_prompt = shared
+                sequence.share_prompt()
+        self._admission.retry_in = self._policy.retry_in = 0
 
     def abort(self, sequence: Sequence) -> None:
-        if not sequence.finish:
-            self._finish(sequence, "abort")
+        if not sequence.finished:
+            self._finish(sequence, Status.FINISHED_ABORTED)
 
     def reset_prefix_cache(self) -> None:
-        """Running sequences keep the blocks that they hold, but nobody else finds those any more."""
-        for key in list(self._cache.root.children):
-            self._cache.purge(key)
-        self._images.drop_idle()
+        """Running sequences keep their blocks, but no other sequence can reuse those any more."""
+        for key in list(self._kv_cache.cache.root.children):
+            self._kv_cache.cache.purge(key)
+        self._encoder_cache.drop_unused()
 
-    def plan(self) -> Plan:
-        seating = self._seating
-        all_grew = self._grow()
-        full = len(seating.free_slots) <= 1 or self._admission.refused or not all_grew
-        if full and self._waiting and seating and (victim := self._fairness.settle()):
+    def schedule(self) -> Plan:
+        pool_has_room = self._extend_block_tables()
+        full = len(self.running.free_slots) <= 1 or self._admission.last_pass_rejected or not pool_has_room
+        if full and self.waiting and self.running and (victim := self._policy.make_room()):
             self._preempt(victim)
-            self._admission.pause = 0
-        plan = Plan(self._rows.decode())
-        self._rows.add_drafts(plan, self._room_for_drafts(plan))
-        self._prefill.fill(plan, self._committed_steps, admits=all_grew)
+            self._admission.retry_in = 0
+        plan = Plan(self._schedule_decodes())
+        if self.config.drafts != "off":
+            self._schedule_drafts(plan)
+        self._schedule_prefills(plan, may_admit=pool_has_room)
         if not plan:
-            self._break_stall(plan, tried_to_admit=all_grew)
+            self._break_deadlock(plan, tried_to_admit=pool_has_room)
         if plan:
-            seating.finish_plan(plan)
-            self._images.finish_plan(plan)
-            self._planned_steps += 1
+            self._kv_cache.finish_plan(plan)
+            self._encoder_cache.finish_plan(plan)
+            for row in plan.prefill:
+                if row.start + row.count == self._kv_cache.prefill_end(row.sequence):
+                    self.running.start_decoding(row.sequence)
+            self._scheduled_steps += 1
         return plan
 
     def commit(self, plan: Plan, sampled: list[list[int]], seconds: float) -> list[tuple[Sequence, list[int]]]:
         """Returns each sequence that got tokens or finished, with its new tokens.
 
-        `sampled` has a list for each row, decode rows first: nothing, or a token and one for each accepted draft.
-        A negative token stands for logits that were not finite.
+        `sampled` has a list for each row, decode rows first. A list is empty, or has one token plus one for each
+        accepted draft. A negative token means that the logits were not finite.
         """
         self._committed_steps += 1
-        self._waiting.clock += seconds
+        self.waiting.clock += seconds
         self.cost.observe(load_of(plan), seconds)
-        changed = []
+        changed, decoding = [], Status.DECODING
         for row, tokens in zip(plan.decode + plan.prefill, sampled, strict=True):
             sequence = row.sequence
-            if row.count == 1 and len(tokens) == 1 and not sequence.finish:
-                token = tokens[0]  # the usual case, kept short
-                if token >= 0 and token not in sequence.stop_tokens and row.start + 1 < sequence.last:
+            # Nearly every row adds one token that ends nothing, so that case avoids a function call.
+            if row.count == 1 and len(tokens) == 1 and sequence.status is decoding:
+                token = tokens[0]
+                if token >= 0 and token not in sequence.stop_tokens and row.start + 1 < sequence.last_position:
                     sequence.tokens.append(token)
                     changed.append((sequence, tokens))
                     continue
             if (kept := self._commit_row(row, tokens)) is not None:
                 changed.append((sequence, kept))
         if self.config.drafts != "off":
-            self._rows.score_drafts(plan, sampled)
+            self._roll_back_rejected_drafts(plan, sampled)
         return changed
 
+    def wait_for_bitmask(self, sequence: Sequence) -> None:
+        """Pauses a sequence whose row in the latest plan could not be sampled, until `commit_late`."""
+        sequence.status = Status.WAITING_FOR_BITMASK
+
     def commit_late(self, sequence: Sequence, tokens: list[int]) -> bool:
-        """The token that an earlier row went without. False if it is dropped, since the sequence has lost its seat."""
-        if not sequence.awaits_mask:
+        """Commits a token that was sampled after its step. Returns False if the sequence has stopped running since."""
+        if sequence.status is not Status.WAITING_FOR_BITMASK:
             return False
-        sequence.awaits_mask = False
+        sequence.status = Status.DECODING
         self._commit_row(Row(sequence, sequence.slot, len(sequence.tokens) - 1, 1, samples=True), tokens)
         return True
 
-    def report(self, stats: Stats) -> None:
-        config, cache, rows, running = self.config, self._cache, self._rows, len(self._seating)
-        stats.running, stats.waiting = running, self._live - running
-        stats.state_blocks = config.state_blocks * (running + len(self._forks.holding))
-        stats.cached_blocks = cache.idle_blocks
+    def update_gauges(self) -> None:
+        """The counters in `stats` are always current, but its gauges are computed only on request."""
+        config, cache, stats, running = self.config, self._kv_cache.cache, self.stats, len(self.running)
+        stats.running, stats.waiting = running, self._num_unfinished - running
+        stats.state_blocks = config.state_blocks * (running + len(self._kv_cache.forks.with_blocks))
+        stats.cached_blocks = cache.num_evictable_blocks
         stats.kv_blocks = config.blocks - 1 - cache.available - stats.state_blocks
         chunk = min(config.max_step_tokens, config.max_length)
         decode = Load(decode_rows=running, context=(config.blocks - cache.available) * BLOCK_TOKENS)
-        stats.longest_step_seconds = self.cost.seconds(decode) + self.cost.chunk_seconds(self._longest, chunk)
+        stats.longest_step_seconds = self.cost.seconds(decode) + self.cost.chunk_seconds(self._longest_prefill, chunk)
         if config.image_tokens:
             stats.longest_step_seconds += self.cost.chunk_seconds(0, config.max_step_tokens)
-        stats.computed_tokens, stats.recomputed_tokens = rows.computed_tokens, rows.recomputed_tokens
-        stats.prefilled_tokens, stats.preemptions = rows.prefilled_tokens, self._preemptions
-        stats.prefix_queries, stats.prefix_hits = self._admission.queried_tokens, self._admission.hit_tokens
-        stats.drafts, stats.draft_tokens = rows.draft_rows, rows.draft_tokens
-        stats.accepted_tokens = rows.accepted_tokens
-        stats.encoded_images, stats.encoded_pieces = self._images.encoded, self._images.encoded_pieces
 
-    def _grow(self) -> bool:
-        """Find a block for each sequence that has filled its last. False if the pool ran out."""
-        seating, all_grew, freed_soon = self._seating, True, False
-        for sequence in [s for s in seating.decoding if len(s.blocks) * BLOCK_TOKENS <= s.computed < s.last]:
-            while sequence.slot >= 0 and not seating.grow(sequence):
-                all_grew = False
-                freed_soon = freed_soon or any(map(_ends_soon, seating.decoding))
+    def _extend_block_tables(self) -> bool:
+        """Gives a block to each sequence that has filled its last, preempting if needed. False if the pool ran out."""
+        decoding, pool_has_room, freed_soon = self.running.decoding, True, False
+        filled = [s for s in decoding if len(s.block_table) * BLOCK_TOKENS <= s.num_computed_tokens < s.last_position]
+        for sequence in filled:
+            while sequence.slot >= 0 and not self._kv_cache.append_block(sequence):
+                pool_has_room = False
+                freed_soon = freed_soon or any(map(_ends_soon, decoding))
                 if freed_soon:
                     break
-                if len(seating) > 1 or not self._forks.give_up_one():
-                    victim = max(seating.running(), key=lambda s: (s.priority, -s.computed))
+                if len(self.running) > 1 or not self._kv_cache.forks.dissolve_newest():
+                    victim = max(self.running, key=lambda s: (s.priority, -s.num_computed_tokens))
                     if len(victim.tokens) > victim.prompt_length:
-                        self._admission.lengths.observe(victim)  # replies run longer than was thought
+                        self._admission.lengths.observe(victim)  # The forecast underestimated the output lengths.
                     self._preempt(victim)
-        return all_grew
+        return pool_has_room
 
-    def _break_stall(self, plan: Plan, tried_to_admit: bool) -> None:
-        """With nothing in flight, no block will come free by itself. Forks give theirs up until somebody can start."""
-        if self._planned_steps > self._committed_steps or any(s.awaits_mask for s in self._seating.decoding):
-            return
-        while not plan and self._live and (not tried_to_admit or self._forks.give_up_one()):
-            tried_to_admit = True
-            self._prefill.fill(plan, self._committed_steps, admits=True)
+    def _schedule_decodes(self) -> list[Row]:
+        rows, decoding = [], Status.DECODING
+        for sequence in self.running.decoding:
+            start, known = sequence.num_computed_tokens, len(sequence.tokens)
+            has_block = start < len(sequence.block_table) * BLOCK_TOKENS
+            if start < sequence.last_position and has_block and sequence.status is decoding:
+                samples = start + 1 >= known
+                rows.append(Row(sequence, sequence.slot, start, 1, samples, start < known))
+                sequence.num_computed_tokens = start + 1
+                if not samples:
+                    self.stats.recomputed_tokens += 1
+        self.stats.computed_tokens += len(rows)
+        return rows
 
-    def _preempt(self, sequence: Sequence) -> None:
-        self._unseat(sequence)
-        sequence.shelve()
-        sequence.reached = max(sequence.reached, min(sequence.computed, len(sequence.tokens)))
-        sequence.resumes_after = self._planned_steps
-        self._ordering.forget(sequence)
-        self._waiting.push(sequence)
-        self._longest = max(self._longest, len(sequence.tokens))
-        self._preemptions += 1
-
-    def _unseat(self, sequence: Sequence) -> None:
-        self._seating.unseat(sequence)
-        sequence.awaits_mask = False  # if it is seated again, its last token is computed again
-
-    def _room_for_drafts(self, plan: Plan) -> int:
-        """Drafts leave room for a prefill chunk."""
+    def _schedule_drafts(self, plan: Plan) -> None:
+        """Drafts leave room for a prefill chunk, and never cause a preemption."""
         room = self.config.max_step_tokens - len(plan.decode)
-        if self._seating.prefilling or (self._waiting and self._seating.free_slots):
+        if self.running.prefilling or (self.waiting and self.running.free_slots):
             room -= max(BLOCK_TOKENS, room // 2)
-        return room
+        for row in self._drafts.propose(plan, room):
+            fitting = len(row.sequence.block_table) * BLOCK_TOKENS - row.start
+            if row.count > fitting and not self._kv_cache.append_block(row.sequence):
+                row.count, row.ngram_drafts = fitting, row.ngram_drafts[: fitting - 1]
+            row.sequence.num_computed_tokens = row.start + row.count
+
+    def _schedule_prefills(self, plan: Plan, may_admit: bool) -> None:
+        admission = self._admission
+        # With nothing to decode, there is no reason to delay the next admission pass.
+        admission.retry_in = max(0, admission.retry_in - 1) if plan else 0
+        may_admit = may_admit and bool(self.running.free_slots) and not admission.retry_in
+        prefilling = list(self.running.prefilling)
+        queued = self._policy.front_of_queue() if may_admit else []
+        if not prefilling and not queued:
+            return
+        budget = PrefillBudget(self.config, self.cost, plan, len(self.waiting))
+        admission.begin_pass()
+        first_served = None
+        for sequence in self._policy.prefill_order(prefilling, queued):
+            if budget.exhausted:
+                break
+            if sequence.slot >= 0:
+                self._schedule_chunk(sequence, plan, budget)
+            elif admission.considers(sequence):
+                start = len(sequence.tokens) - sequence.queue.num_uncached_tokens
+                if budget.used and not budget.chunk_tokens(start, self._kv_cache.prefill_end(sequence)):
+                    break  # The prompts after this one are no shorter.
+                self._try_to_admit(sequence, plan, budget, queued)
+            if first_served is None and budget.used:
+                first_served = sequence
+        if queued:
+            admission.last_pass_rejected = admission.rejections > 0
+        if admission.rejections and not plan.admitted:
+            admission.retry_in = RETRY_STEPS
+        if prefilling and first_served:
+            _count_skip(prefilling[0], skipped=first_served is not prefilling[0])
+        if plan.admitted:
+            _count_skip(queued[0], skipped=queued[0].slot < 0)
+
+    def _try_to_admit(self, sequence: Sequence, plan: Plan, budget: PrefillBudget, queued: list[Sequence]) -> None:
+        kv_cache, admission = self._kv_cache, self._admission
+        prefix = kv_cache.find_prefix(sequence)
+        if self._policy.wait_for_leader(sequence, prefix):
+            return
+        count = budget.chunk_tokens(prefix.length, kv_cache.prefill_end(sequence))
+        if not count or self._committed_steps < sequence.queue.resume_step or not admission.fits(sequence, prefix):
+            admission.reject(sequence)
+            if sequence.queue.skipped_steps >= SKIPS_BEFORE_BLOCKING or sequence.was_preempted:
+                admission.block_others()
+            return
+        if not sequence.was_preempted:
+            sequence.num_cached_tokens = prefix.length
+            if self.config.prefix_caching and not kv_cache.forks.prefix(sequence):
+                self.stats.prefix_queries += sequence.prompt_length
+                self.stats.prefix_hits += prefix.length
+        self.waiting.admit(sequence)
+        self.running.add(sequence)
+        plan.admitted.append(sequence)
+        sequence.copy_prompt()
+        sequence.num_computed_tokens = prefix.length
+        kv_cache.allocate(sequence, prefix, plan)
+        if admission.forecast:
+            admission.forecast.add(sequence)
+        if sequence.state_blocks:
+            # Even the first chunk must stop for a snapshot wherever a queued prompt diverges from this one.
+            for other in queued:
+                if other.slot < 0 and (common := kv_cache.common_prefix_length(other, sequence, prefix.length)):
+                    kv_cache.snapshots.request(sequence, common)
+        self._schedule_chunk(sequence, plan, budget)
+
+    def _schedule_chunk(self, sequence: Sequence, plan: Plan, budget: PrefillBudget) -> None:
+        start, count = sequence.num_computed_tokens, 0
+        if not sequence.images or self._encoder_cache.schedule(sequence, plan, budget):
+            count = budget.chunk_tokens(start, self._kv_cache.prefill_end(sequence))
+        if not count:
+            if sequence.queue.skipped_steps >= SKIPS_BEFORE_BLOCKING:
+                self._admission.block_others()
+            return
+        end = sequence.num_computed_tokens = self._kv_cache.chunk_end(sequence, start + count)
+        samples = end == len(sequence.tokens) and sequence.max_tokens > 0
+        plan.prefill.append(Row(sequence, sequence.slot, start, end - start, samples))
+        budget.spend(start, end)
+        self.stats.computed_tokens += end - start
+        self.stats.prefilled_tokens += end - start
+        self.stats.recomputed_tokens += max(0, min(end, sequence.queue.recompute_until) - start)
+
+    def _break_deadlock(self, plan: Plan, tried_to_admit: bool) -> None:
+        """With no step in flight, no block is freed by waiting, so forks give up theirs until a sequence can start."""
+        in_flight = self._scheduled_steps > self._committed_steps
+        if in_flight or any(s.status is Status.WAITING_FOR_BITMASK for s in self.running.decoding):
+            return
+        if not tried_to_admit:
+            self._schedule_prefills(plan, may_admit=True)
+        while not plan and self._kv_cache.forks.dissolve_newest():
+            self._schedule_prefills(plan, may_admit=True)
 
     def _commit_row(self, row: Row, tokens: list[int]) -> list[int] | None:
-        """The tokens that the sequence keeps, or None if the row changes nothing for its caller."""
+        """Returns the tokens that the sequence keeps, or None if the row has nothing to report to the client."""
         sequence = row.sequence
-        if sequence.finish:
-            if sequence.finish == "abort" and tokens and min(tokens) < 0:
+        if sequence.finished:
+            if sequence.status is Status.FINISHED_ABORTED and tokens and min(tokens) < 0:
                 self._purge(sequence)
             return None
         if not tokens:
             if sequence.max_tokens or row.start + row.count < sequence.prompt_length:
                 return None
-            self._finish(sequence, "length")
+            self._finish(sequence, Status.FINISHED_LENGTH)
         for index, token in enumerate(tokens):
             if token < 0:
-                self._finish(sequence, "error")
+                self._finish(sequence, Status.FINISHED_ERROR)
                 self._purge(sequence)
                 return tokens[:index]
             sequence.tokens.append(token)
-            if token in sequence.stop_tokens or len(sequence.tokens) > sequence.last:
-                self._finish(sequence, "stop" if token in sequence.stop_tokens else "length")
+            stopped = token in sequence.stop_tokens
+            if stopped or len(sequence.tokens) > sequence.last_position:
+                self._finish(sequence, Status.FINISHED_STOPPED if stopped else Status.FINISHED_LENGTH)
                 self._admission.lengths.observe(sequence)
                 return tokens[: index + 1]
         return tokens
 
-    def _finish(self, sequence: Sequence, reason: Finish) -> None:
-        sequence.finish = reason
+    def _roll_back_rejected_drafts(self, plan: Plan, sampled: list[list[int]]) -> None:
+        for row, tokens in zip(plan.decode, sampled):
+            if row.count > 1:
+                accepted = max(len(tokens) - 1, 0)
+                row.sequence.num_computed_tokens -= row.count - 1 - accepted
+                self._drafts.observe(row, accepted)
+                self.stats.drafts += 1
+                self.stats.draft_tokens += row.count - 1
+                self.stats.accepted_tokens += accepted
+
+    def _preempt(self, sequence: Sequence) -> None:
+        sequence.status = Status.PREEMPTED
+        self._free(sequence)
+        sequence.share_prompt()
+        queue = sequence.queue
+        queue.recompute_until = max(queue.recompute_until, min(sequence.num_computed_tokens, len(sequence.tokens)))
+        queue.resume_step = self._scheduled_steps
+        queue.leader, queue.num_uncached_tokens, queue.skipped_steps = None, 0, 0
+        self.waiting.push(sequence)
+        self._longest_prefill = max(self._longest_prefill, len(sequence.tokens))
+        self.stats.preemptions += 1
+
+    def _finish(self, sequence: Sequence, status: Status) -> None:
+        sequence.status = status
         if sequence.slot >= 0:
-            self._unseat(sequence)
-        elif sequence in self._waiting:
-            self._waiting.remove(sequence)
-        self._forks.leave(sequence)
-        self._ordering.forget(sequence)
-        self._live -= 1
-        self._admission.pause = self._fairness.pause = 0
+            self._free(sequence)
+        elif sequence in self.waiting:
+            self.waiting.remove(sequence)
+        self._kv_cache.forks.remove(sequence)
+        sequence.queue.leader = None
+        self._num_unfinished -= 1
+        self._admission.retry_in = self._policy.retry_in = 0
+
+    def _free(self, sequence: Sequence) -> None:
+        self._kv_cache.free(sequence, was_prefilling=sequence in self.running.prefilling)
+        self._encoder_cache.free(sequence)
+        self._drafts.free(sequence)
+        self.running.remove(sequence)
 
     def _purge(self, sequence: Sequence) -> None:
-        """Nobody knows at which token the fault began, so all that shares the sequence's first block goes."""
-        self._cache.purge(sequence.block_key(0))
+        """It is unknown at which token the NaNs began, so every prefix with the sequence's first block is dropped."""
+        self._kv_cache.cache.purge(sequence.block_key(0))
+
+
+def _count_skip(sequence: Sequence, skipped: bool) -> None:
+    sequence.queue.skipped_steps = sequence.queue.skipped_steps + 1 if skipped else 0
 
 
 def _ends_soon(sequence: Sequence) -> bool:
-    return sequence.last <= min(sequence.computed + STALL_STEPS, len(sequence.blocks) * BLOCK_TOKENS)
+    capacity = len(sequence.block_table) * BLOCK_TOKENS
+    return sequence.last_position <= min(sequence.num_computed_tokens + STALL_STEPS, capacity)

@@ -1,93 +1,88 @@
-"""When a recurrent state is saved in the prefix cache, and how long it stays. Dense models have no snapshots.
+"""When a recurrent state is saved in the prefix cache, and how long it stays there. Dense models have no snapshots.
 
-KV can be reused up to any block. A state sums up every token before it, so a prompt can start only where a snapshot was
-taken. One is taken on a block boundary, after a prefill row that is cut to end there, and never while decoding.
+KV can be reused up to any block. A recurrent state summarises every token before it, so a prompt can resume only where
+a snapshot was taken. That is on a block boundary, after a prefill chunk that ends there, and never during decode.
 
-Where:
-1. At a request's hints, which are the places from which the server expects a later prompt to go on.
-2. Where a prompt branches from another: one in the cache, or one that waits. Such a snapshot is known to be wanted.
+A snapshot is taken:
+1. At a request's hints, which are the positions up to which the server expects a later prompt to be the same.
+2. Where a prompt diverges from a cached or a waiting one. Such a snapshot is known to be shared.
 3. Where a prefill is preempted or aborted, if that is on a boundary. Its live state is kept, so nothing is copied.
 
-Whether: only into blocks that are free or evictable, so a snapshot never causes a preemption. While others wait,
-one that is not known to be wanted needs room for two, so that it cannot evict the last one that is.
+It uses only free or evictable blocks, so it never causes a preemption. While sequences wait, a snapshot that is not
+known to be shared needs room for two, so that it cannot evict the last shared one.
 
-For how long: the least recently used goes first, and a hint counts as a use. A snapshot that one conversation alone has
-used goes before all others, once that conversation is about to take a later one and no longer hints at it. A sequence
-starts from a copy of a snapshot, or takes the snapshot itself if there is no room for both. But if the snapshot is
-wanted and others wait, that sequence waits too, until there is room for a copy or nobody else is running.
+The least recently used snapshot is evicted first, and a hint counts as a use. A snapshot that only one conversation has
+used is evicted before all others, once that conversation is about to take a later one and no longer hints at it.
+
+A sequence starts from a copy of a snapshot, or takes over the snapshot itself if there is no room for both. But if the
+snapshot is shared and others wait, the sequence waits too, until there is room for a copy or nothing else is running.
 """
 
 from pagemill.kernels.layout import BLOCK_TOKENS
-from pagemill.scheduler.blocks import on_grid
 from pagemill.scheduler.plan import Plan, SchedulerConfig
-from pagemill.scheduler.prefix_cache import Prefix, PrefixCache, Snapshot
+from pagemill.scheduler.prefix_cache import Prefix, PrefixCache, Snapshot, round_down_to_block
+from pagemill.scheduler.request_queue import WaitingQueue
 from pagemill.scheduler.sequence import Sequence
-from pagemill.scheduler.waiting import Waiting
 
 
 class Snapshots:
-    def __init__(self, config: SchedulerConfig, cache: PrefixCache, waiting: Waiting) -> None:
+    def __init__(self, config: SchedulerConfig, cache: PrefixCache, waiting: WaitingQueue) -> None:
+        self._cache, self._waiting = cache, waiting
         self._size = config.state_blocks
         self._enabled = config.state_blocks and config.prefix_caching
-        self._cache = cache
-        self._waiting = waiting
-        self._sources: dict[Snapshot, bool] = {}  # that this plan copies from, and whether each is worth keeping
+        # The snapshots that the present plan copies from, each with whether it should be kept afterwards.
+        self._sources: dict[Snapshot, bool] = {}
 
-    def choose(self, sequence: Sequence, start: int, keys: list[bytes]) -> None:
-        """For a prefill from `start`: its hints, and where its `keys` branch from the cache."""
+    def choose_positions(self, sequence: Sequence, start: int, keys: list[bytes]) -> None:
+        """Plans the snapshots of a prefill from `start`: at its hints, and where its `keys` diverge from the cache."""
         if not self._enabled:
             return
         due = dict.fromkeys(_hinted(sequence), False)
-        branch = len(self._cache.match(keys)) * BLOCK_TOKENS
-        # One block past a snapshot is where an earlier turn ended, and too little to be worth another.
-        if not sequence.preempted and not 0 < start == branch - BLOCK_TOKENS:
-            due[branch] = True
-        sequence.snapshots_due = {position: wanted for position, wanted in due.items() if position > start}
+        diverges = len(self._cache.match(keys)) * BLOCK_TOKENS
+        # A match that ends one block past a snapshot is the end of an earlier turn, and saves too little for another.
+        if not sequence.was_preempted and not 0 < start == diverges - BLOCK_TOKENS:
+            due[diverges] = True
+        sequence.cache.snapshots_due = {position: shared for position, shared in due.items() if position > start}
         self._touch_hinted(sequence)
 
-    def request(self, leader: Sequence, branch: int) -> int:
-        """A waiting prompt branches from `leader` at this position. Returns the one that it could start from, or 0."""
+    def request(self, leader: Sequence, position: int) -> int:
+        """Asks for a snapshot where a waiting prompt diverges from `leader`. Returns where that prompt could start."""
         if not self._size:
-            return branch
-        if branch > leader.computed:
-            leader.snapshots_due[branch] = True
-        return max((position for position in leader.snapshots_due if position <= branch), default=0)
+            return position
+        if position > leader.num_computed_tokens:
+            leader.cache.snapshots_due[position] = True
+        return max((due for due in leader.cache.snapshots_due if due <= position), default=0)
 
-    def cut(self, sequence: Sequence, end: int) -> int:
-        """Shorten a prefill row to the first snapshot that there is room for. Those that it passes are given up."""
-        for position, wanted in sorted(sequence.snapshots_due.items()):
+    def chunk_end(self, sequence: Sequence, end: int) -> int:
+        """Ends a prefill chunk at the first planned snapshot that there is room for, and cancels those before it."""
+        for position, shared in sorted(sequence.cache.snapshots_due.items()):
             if position < end:
-                if self._has_room(wanted):
+                if self._has_room(shared):
                     return position
-                del sequence.snapshots_due[position]
+                del sequence.cache.snapshots_due[position]
         return end
 
-    def pinned_by(self, prefix: Prefix) -> int:
-        """The blocks that stop being available when this plan keeps the prefix's snapshot to copy from."""
-        snapshot = prefix.tip.snapshot
-        return self._size if snapshot and snapshot.blocks is prefix.private and snapshot not in self._sources else 0
-
     def reserved_for_queue(self, prefix: Prefix) -> int:
-        """What admission must leave room for: a queue gains more from a snapshot that it shares than from a seat."""
-        snapshot = prefix.tip.snapshot
-        return self.pinned_by(prefix) if snapshot and snapshot.wanted and len(self._waiting) > 1 else 0
+        """Admission leaves room to keep a shared snapshot, which helps the queue more than one more slot would."""
+        snapshot = prefix.last_node.snapshot
+        return self._blocks_to_pin(prefix) if snapshot and snapshot.shared and len(self._waiting) > 1 else 0
 
-    def claim(self, sequence: Sequence, prefix: Prefix, blocks: int) -> bool:
-        """Pin the prefix's snapshot for a copy, or hand it over (True) if `blocks` more would not fit beside it."""
-        snapshot = prefix.tip.snapshot
+    def pin_or_take(self, sequence: Sequence, prefix: Prefix, blocks: int) -> bool:
+        """Pins the prefix's snapshot for a copy. If `blocks` more do not fit beside it, takes it and returns True."""
+        snapshot = prefix.last_node.snapshot
         if snapshot is None:
             return False
-        if self._cache.available < blocks + self.pinned_by(prefix):
+        if self._cache.available < blocks + self._blocks_to_pin(prefix):
             self._cache.take(snapshot)
             return True
-        superseded = not snapshot.wanted and sequence.snapshots_due and prefix.length not in _hinted(sequence)
+        superseded = not snapshot.shared and sequence.cache.snapshots_due and prefix.length not in _hinted(sequence)
         self._sources[snapshot] = not superseded
         self._cache.pin(snapshot)
-        snapshot.wanted = True
+        snapshot.shared = True
         return False
 
     def allocate(self, plan: Plan) -> dict[Sequence, tuple[list[int], bool]]:
-        """Blocks for the snapshots that the plan's rows end at, and whether each is wanted.
+        """Returns the blocks for each snapshot that the plan's chunks end at, and whether it is known to be shared.
 
         All are allocated before any enters the cache, so that one of them cannot evict another.
         """
@@ -96,27 +91,32 @@ class Snapshots:
         self._sources.clear()
         taken = {}
         for row in plan.prefill:
-            wanted = row.sequence.snapshots_due.pop(row.sequence.computed, None)
-            if wanted is not None and self._has_room(wanted):
-                taken[row.sequence] = self._cache.allocate(self._size), wanted
+            shared = row.sequence.cache.snapshots_due.pop(row.sequence.num_computed_tokens, None)
+            if shared is not None and self._has_room(shared):
+                taken[row.sequence] = self._cache.allocate(self._size), shared
         return taken
 
-    def leave(self, sequence: Sequence, prefilling: bool) -> bool:
-        """The sequence loses its seat. True if its live state has become a snapshot."""
+    def on_freed(self, sequence: Sequence, was_prefilling: bool) -> None:
+        """If a prefill stops on a block boundary, its live state becomes a snapshot."""
         self._touch_hinted(sequence)
-        sequence.snapshots_due, tip = {}, sequence.tip
-        if prefilling and tip and 0 < tip.depth * BLOCK_TOKENS == sequence.computed:
-            self._cache.save(tip, sequence.state)
-            return True
-        return False
+        sequence.cache.snapshots_due = {}
+        node = sequence.cache.last_node
+        if was_prefilling and node and 0 < node.depth * BLOCK_TOKENS == sequence.num_computed_tokens:
+            self._cache.save(node, sequence.state_blocks)
+            sequence.state_blocks = []
 
-    def _has_room(self, wanted: bool) -> bool:
-        count = 2 if self._waiting and not wanted else 1
+    def _blocks_to_pin(self, prefix: Prefix) -> int:
+        """Counts the blocks that stop being evictable if the present plan copies from the prefix's snapshot."""
+        snapshot = prefix.last_node.snapshot
+        return self._size if snapshot and snapshot.blocks is prefix.private and snapshot not in self._sources else 0
+
+    def _has_room(self, shared: bool) -> bool:
+        count = 2 if self._waiting and not shared else 1
         return self._cache.available + len(self._sources) * self._size >= count * self._size
 
     def _touch_hinted(self, sequence: Sequence) -> None:
-        """The latest is touched last, so a tight pool keeps the one that saves the most."""
-        hinted, snapshots, node = _hinted(sequence), [], sequence.tip
+        """The deepest snapshot is touched last, so a full pool keeps the one that saves the most tokens."""
+        hinted, snapshots, node = _hinted(sequence), [], sequence.cache.last_node
         while hinted and node:
             if node.snapshot and node.depth * BLOCK_TOKENS in hinted and node.snapshot not in self._sources:
                 snapshots.append(node.snapshot)
@@ -126,4 +126,4 @@ class Snapshots:
 
 
 def _hinted(sequence: Sequence) -> set[int]:
-    return {on_grid(min(hint, sequence.prompt_length - 1)) for hint in sequence.hints}
+    return {round_down_to_block(min(hint, sequence.prompt_length - 1)) for hint in sequence.hints}

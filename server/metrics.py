@@ -12,7 +12,8 @@ from collections.abc import Iterator, Sequence
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
-from pagemill.engine.ipc.messages import EngineInfo, EngineStats, Output
+from pagemill.engine.ipc.messages import EngineInfo, Output
+from pagemill.scheduler.plan import EngineStats
 
 SECONDS = [round(digit * 10.0**power, 5) for power in range(-3, 4) for digit in (1, 1.5, 2, 3, 5, 7.5)]
 TOKENS = [digit * 10.0**power for power in range(7) for digit in (1, 2, 5)]

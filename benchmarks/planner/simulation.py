@@ -43,13 +43,13 @@ class Simulation:
                 clock = max(clock, due[unsent[0]])
             while unsent and due[unsent[0]] <= clock:
                 scheduler.add([Sequence(unsent.popleft(), [0] * self.prompt_tokens, self.output_tokens)])
-            plan = scheduler.plan()
+            plan = scheduler.schedule()
             rows, seconds = plan.decode + plan.prefill, self.step_seconds(load_of(plan))
             clock, batch = clock + seconds, max(batch, len(rows))
             for sequence, _ in scheduler.commit(plan, [[0] * row.samples for row in rows], seconds):
                 if len(sequence.tokens) == self.prompt_tokens + 1:
                     ttfts.append(clock - due[sequence.id])
-                if sequence.finish:
+                if sequence.finished:
                     totals.append(clock - due[sequence.id])
         return Outcome(requests / clock, median(ttfts), median(totals), batch)
 

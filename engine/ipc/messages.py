@@ -130,32 +130,3 @@ class EngineInfo:
     max_pixels: int = 0  # of an image, which a GPU with little room has lowered; 0 for text only
     max_loras: int | None = None  # None without adapters
     max_lora_rank: int | None = None
-
-
-@dataclass(slots=True)
-class EngineStats:
-    """The engine after a step. Gauges first; the rest count from its start."""
-
-    running: int = 0
-    waiting: int = 0
-    kv_blocks: int = 0  # held by live sequences
-    state_blocks: int = 0
-    cached_blocks: int = 0  # held by the prefix cache alone
-    longest_step_seconds: float = 0.0  # what the largest step could take now, by the cost model
-    adapter_stall_seconds: float = 0.0  # for which the load of an adapter has made no progress
-    steps: int = 0
-    step_seconds: float = 0.0
-    bytes_moved: int = 0  # computed: the weights, state and KV that the steps had to touch
-    computed_tokens: int = 0  # drafts aside
-    prefilled_tokens: int = 0  # those of them that were in prompt chunks
-    recomputed_tokens: int = 0  # lost to preemption and computed again
-    preemptions: int = 0
-    prefix_queries: int = 0  # in tokens
-    prefix_hits: int = 0
-    drafts: int = 0
-    draft_tokens: int = 0
-    accepted_tokens: int = 0
-    encoded_images: int = 0
-    encoded_pieces: int = 0  # of the vision tower's work
-    late_masks: int = 0  # rows that were sampled after their step
-    grammar_waits: int = 0  # times that nothing could run until a grammar had compiled or given a mask

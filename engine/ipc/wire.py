@@ -6,8 +6,9 @@ from typing import Any
 
 import msgspec
 
-from pagemill.engine.ipc.messages import EngineInfo, EngineStats, Output, Request, Sampling
+from pagemill.engine.ipc.messages import EngineInfo, Output, Request, Sampling
 from pagemill.engine.options import Adapter, EngineOptions
+from pagemill.scheduler.plan import EngineStats
 
 HEADER_BYTES = 4
 _SHARED: dict[str, Any] = {

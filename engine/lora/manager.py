@@ -22,7 +22,7 @@ from pagemill.engine.lora.loading import read_adapter
 from pagemill.engine.lora.slots import Factors, SlotStore
 from pagemill.engine.options import Adapter
 from pagemill.engine.sequence import EngineSequence
-from pagemill.scheduler.waiting import PATIENCE_SECONDS
+from pagemill.scheduler.request_queue import MAX_WAIT_SECONDS
 
 
 @dataclass(eq=False)
@@ -172,7 +172,7 @@ class LoraManager:
         oldest, now = next(iter(self._waiting.values()), None), time.monotonic()
         if oldest is not self._oldest:
             self._oldest, self._oldest_since = oldest, now
-        self._overdue = oldest if now - self._oldest_since >= PATIENCE_SECONDS else None
+        self._overdue = oldest if now - self._oldest_since >= MAX_WAIT_SECONDS else None
 
     def _urgency(self, state: AdapterState) -> float:
         return -math.inf if state is self._overdue else state.priority

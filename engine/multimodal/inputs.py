@@ -1,21 +1,21 @@
 """Translates the image work in a scheduler's plan into the runner's `ImageInput`."""
 
 from pagemill.engine.runner.inputs import Encode, ImageInput, ImageRows
-from pagemill.engine.sequence import sequence_of
+from pagemill.engine.sequence import EngineSequence
 from pagemill.scheduler.plan import Plan, Row
 
 
-def image_input(plan: Plan, rows: list[Row]) -> ImageInput | None:
+def image_input(plan: Plan, rows: list[Row], records: dict[int, EngineSequence]) -> ImageInput | None:
     with_images = [(index, row) for index, row in enumerate(rows) if row.sequence.images]
     if not (with_images or plan.encodes or plan.dropped_images):
         return None
     made = ImageInput(plan.dropped_images)
     for work in plan.encodes:
-        image = next(image for image in sequence_of(work).request.images if image.key == work.key)
+        image = next(image for image in records[work.sequence.id].request.images if image.key == work.key)
         made.encodes.append(Encode(work.key, work.count, None if work.first else image))
     for index, row in with_images:
-        sequence, end = sequence_of(row), row.start + row.count
-        if row.start >= sequence.prompt_length:
+        sequence, end = records[row.sequence.id], row.start + row.count
+        if row.start >= row.sequence.prompt_length:
             made.shifts[index] = sequence.final_shift
             continue
         made.shifts[index] = 0

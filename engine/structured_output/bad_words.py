@@ -1,32 +1,32 @@
-"""`allowed_token_ids` and `bad_words`, as what they take out of a mask."""
+"""Applies a request's `allowed_token_ids` and `bad_words` to a token bitmask."""
 
 import numpy as np
 
 from pagemill.engine.ipc.messages import Request
 
-GAP = -1
-NOTHING_BEGUN = np.zeros(0, np.intp)
+SEPARATOR = -1
+NO_MATCHES = np.zeros(0, np.intp)
 
 
 class BadWords:
-    """Of one request. All its bad words lie in one array, with a gap after each.
+    """Stores all of a request's bad words in one array, with a separator after each.
 
-    What a reply has `begun` is the places in that array of the tokens that would go on with a word. So a token costs
-    one pass over the words at most, however they overlap.
+    A partial match is the index, in that array, of the token that would continue a word. So each output token costs at
+    most one pass over the words, however they overlap.
     """
 
     def __init__(self, request: Request) -> None:
         self._allowed = None if request.allowed_mask is None else np.frombuffer(request.allowed_mask, np.int32)
-        self._tokens = np.array([token for word in request.bad_words for token in (*word, GAP)], np.int32)
-        self._starts = np.flatnonzero(np.roll(self._tokens, 1) == GAP)
-        self._is_last = np.roll(self._tokens, -1) == GAP
+        self._tokens = np.array([token for word in request.bad_words for token in (*word, SEPARATOR)], np.int32)
+        self._starts = np.flatnonzero(np.roll(self._tokens, 1) == SEPARATOR)
+        self._is_last = np.roll(self._tokens, -1) == SEPARATOR
 
-    def after(self, begun: np.ndarray, token: int) -> np.ndarray:
-        places = np.concatenate((begun, self._starts))
-        return places[self._tokens[places] == token] + 1
+    def advance(self, matches: np.ndarray, token: int) -> np.ndarray:
+        indices = np.concatenate((matches, self._starts))
+        return indices[self._tokens[indices] == token] + 1
 
-    def narrowed(self, mask: np.ndarray, begun: np.ndarray) -> np.ndarray:
+    def restrict(self, mask: np.ndarray, matches: np.ndarray) -> np.ndarray:
         mask = mask.copy() if self._allowed is None else mask & self._allowed
-        banned = self._tokens[begun[self._is_last[begun]]]
+        banned = self._tokens[matches[self._is_last[matches]]]
         np.bitwise_and.at(mask, banned >> 5, ~(np.int32(1) << (banned & 31)))
         return mask

@@ -1,209 +1,133 @@
-"""Which tokens a sequence may take next: `min_tokens`, the thinking budget, bans and the grammar, as bit masks."""
+"""The engine's interface to structured output. It collects each step's bitmasks while the forward pass runs.
+
+A step waits only briefly for them. The forward pass cannot be repeated, since it has changed the recurrent state, so a
+row whose bitmask is late keeps its logits and is sampled once the bitmask arrives. The sampling noise depends only on
+the seed and the position, so the row gets the same token as it would have in time.
+"""
 
 import time
-from collections.abc import Collection, Iterable, Sequence
-from functools import lru_cache
-from typing import TYPE_CHECKING, NamedTuple
-
-import numpy as np
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING
 
 from pagemill.engine.errors import RequestError
 from pagemill.engine.ipc.messages import Request
-from pagemill.engine.runner.inputs import RowMasks
-from pagemill.engine.structured_output.bad_words import NOTHING_BEGUN, BadWords
+from pagemill.engine.runner.inputs import Masks, RowMasks
+from pagemill.engine.runner.runner import Launched
+from pagemill.engine.structured_output.bad_words import BadWords
+from pagemill.engine.structured_output.grammar_state import GrammarState
+from pagemill.scheduler.cost import load_of
+from pagemill.scheduler.plan import Plan
+from pagemill.scheduler.scheduler import Scheduler
+from pagemill.scheduler.sequence import Sequence, Status
 
 if TYPE_CHECKING:
-    from pagemill.engine.structured_output.grammars.client import Grammars, Matcher
-    from pagemill.engine.structured_output.grammars.protocol import Mask
+    from pagemill.engine.structured_output.grammars.client import Grammars
 
-
-class _Place(NamedTuple):
-    """How far a reply has come."""
-
-    tokens: int
-    parsed: int  # of those tokens, by the grammar
-    thinking: bool
-    forced: tuple[int, ...]  # what is left of the thought's closing
-    begun: np.ndarray = NOTHING_BEGUN  # of the bad words
-
-
-class GrammarState:
-    """Follows one sequence. Nothing here waits: a grammar's masks are asked for, and come in `StructuredOutputManager.poll`."""
-
-    def __init__(
-        self, request: Request, stops: np.ndarray, others: np.ndarray, bans: BadWords | None, matcher: "Matcher | None"
-    ) -> None:
-        self._request, self._bans, self._matcher = request, bans, matcher
-        self._stops, self._others = stops, others  # the masks of the stop tokens, and of all other real tokens
-        self._place = self._closed_if_spent(_Place(0, 0, request.reasoning is not None, ()))
-        self._ahead: list[_Place] = []  # after each draft
-
-    @property
-    def active(self) -> bool:
-        """False for good once no mask will follow."""
-        place, thought = self._place, self._request.reasoning
-        budgeted = place.thinking and thought is not None and thought.budget is not None
-        return bool(self._matcher or self._bans or budgeted or place.forced) or place.tokens < self._request.min_tokens
-
-    @property
-    def pending(self) -> bool:
-        return self._matcher is not None and self._matcher.pending
-
-    def ready(self) -> bool:
-        """Whether the next token's mask is here. Raises RequestError if it will never come."""
-        return self._matcher is None or self._matcher.mask() is not None
-
-    def advance(self, tokens: Sequence[int]) -> None:
-        places, parsed = self._walk(tokens)
-        self._place, self._ahead = places[-1] if places else self._place, []
-        if self._matcher and parsed:
-            self._matcher.consume(parsed)
-
-    def look_ahead(self, drafts: Sequence[int]) -> None:
-        """The next call of `masks` is for a row with these drafts."""
-        self._ahead, parsed = self._walk(drafts)
-        if self._matcher and parsed:
-            self._matcher.peek(parsed)
-
-    def masks(self) -> RowMasks:
-        """For the next token and after each draft, as far as they have come: perhaps none. Raises RequestError."""
-        matcher, places, self._ahead = self._matcher, [self._place, *self._ahead], []
-        known: list[Mask | None] = [None] * len(places)
-        if matcher:
-            if (first := matcher.mask()) is None:
-                return []
-            known = [first, *matcher.peeked]
-        masks = []
-        for place in places:
-            if (index := place.parsed - self._place.parsed) >= len(known):
-                break
-            if (mask := self._mask(place, known[index])) is not None and not mask.any():
-                break
-            masks.append(mask)
-        if not masks and self._bans:
-            raise RequestError(
-                "request", "The reply came to a place where allowed_token_ids or bad_words leave no token."
-            )
-        if not masks:
-            raise RequestError("grammar", "it allows no next token.")
-        return masks
-
-    def close(self) -> None:
-        if self._matcher:
-            self._matcher.close()
-
-    def _mask(self, place: _Place, grammar: "Mask | None") -> np.ndarray | None:
-        if place.forced:
-            return _mask_of(place.forced[:1], len(self._stops))
-        mask = self._before_bans(place, grammar)
-        if self._bans is None:
-            return mask
-        mask = self._bans.narrowed(self._others | self._stops if mask is None else mask, place.begun)
-        return mask if mask.any() or (grammar and not grammar.accepting) else self._stops
-
-    def _before_bans(self, place: _Place, grammar: "Mask | None") -> np.ndarray | None:
-        early = place.tokens < self._request.min_tokens
-        if grammar is None:
-            return self._others if early else None
-        if place.thinking:  # a reply that ended here would have an empty answer
-            return self._others if early or not grammar.accepting else None
-        allowed = np.frombuffer(grammar.bits, np.int32, len(self._stops)) & self._others
-        if grammar.accepting and not (early and allowed.any()):
-            allowed |= self._stops
-        return allowed
-
-    def _walk(self, tokens: Sequence[int]) -> tuple[list[_Place], list[int]]:
-        """The place after each token up to a stop token, and those of them that the grammar has to parse."""
-        place, thought, places, parsed = self._place, self._request.reasoning, [], []
-        for token in tokens:
-            if token in self._request.stop_tokens:
-                break
-            count, done, thinking, forced, begun = place
-            if forced:
-                forced = forced[1:]
-            elif not thinking:
-                parsed.append(token)
-                done += 1
-            elif thought and token == thought.end_token:
-                thinking = False
-                forced = tuple(thought.closing[thought.closing.index(token) + 1 :]) if self._matcher else ()
-            if self._bans:
-                begun = self._bans.after(begun, token)
-            places.append(place := self._closed_if_spent(_Place(count + 1, done, thinking, forced, begun)))
-        return places, parsed
-
-    def _closed_if_spent(self, place: _Place) -> _Place:
-        thought = self._request.reasoning
-        if place.thinking and thought and thought.budget is not None and place.tokens >= thought.budget:
-            return place._replace(thinking=False, forced=tuple(thought.closing))
-        return place
+# A step waits for bitmasks for this share of its expected time. A GPU is busy meanwhile, so there it can wait longer.
+WAIT_SHARE, OVERLAPPED_WAIT_SHARE = 0.1, 0.75
+MIN_WAIT_SECONDS = 0.002
+OnError = Callable[[int, RequestError], None]  # This ends the sequence of that id.
 
 
 class StructuredOutputManager:
-    """Makes the guides of an engine's requests, and carries their traffic with the grammar processes."""
-
     def __init__(self, folder: str, vocab_size: int, token_count: int, slots: int) -> None:
         self._folder, self._token_count, self._slots = folder, token_count, slots
         self._words = -(-vocab_size // 32)
         self._grammars: Grammars | None = None
+        self.states: dict[int, GrammarState] = {}  # Only a sequence that is still constrained has an entry, by its id.
+        self.late: list[Sequence] = []  # These sequences wait for a bitmask that missed its step.
 
     @property
     def sending(self) -> bool:
         return self._grammars is not None and self._grammars.sending
 
     def grammars(self) -> "Grammars":
-        """The first call starts to index the vocabulary, in another process."""
+        """The first call starts the process that indexes the vocabulary."""
         if self._grammars is None or self._grammars.lost:
-            from pagemill.engine.structured_output.grammars.client import (
-                Grammars,  # an engine without grammars needs no msgspec
-            )
+            # This is imported late, because an engine that runs no grammar does not need msgspec.
+            from pagemill.engine.structured_output.grammars.client import Grammars
 
             self._grammars = Grammars(self._folder, self._words * 32, self._slots)
         return self._grammars
 
     def build(self, request: Request) -> list[GrammarState]:
-        """One guide for each choice, or none if the request needs none. Each must be closed."""
-        grammar, budgeted = request.grammar, request.reasoning is not None and request.reasoning.budget is not None
-        bans = BadWords(request) if request.allowed_mask or request.bad_words else None
-        if grammar is None and not budgeted and not bans and not (request.min_tokens and request.stop_tokens):
+        """Returns a state for each choice, or none if the request is unconstrained. Each state must be closed."""
+        has_budget = request.reasoning is not None and request.reasoning.budget is not None
+        bad_words = BadWords(request) if request.allowed_mask or request.bad_words else None
+        if request.grammar is not None:
+            self.poll()  # A cached worker may have ended while the engine was idle.
+        elif not (has_budget or bad_words or (request.min_tokens and request.stop_tokens)):
             return []
-        masks = _stop_masks(tuple(request.stop_tokens), self._token_count, self._words)
-        if grammar is None:
-            return [GrammarState(request, *masks, bans, None) for _ in range(request.n)]
-        self.poll()  # a cached worker may have ended while the engine was idle
-        return [
-            GrammarState(request, *masks, bans, self.grammars().open(grammar, request.priority))
-            for _ in range(request.n)
-        ]
+        states = []
+        for _ in range(request.n):
+            matcher = None if request.grammar is None else self.grammars().open(request.grammar, request.priority)
+            states.append(GrammarState(request, self._token_count, self._words, bad_words, matcher))
+        return states
+
+    def add(self, request: Request) -> None:
+        self.states.update(enumerate(self.build(request), request.id))
+
+    def advance(self, id: int, tokens: list[int]) -> None:
+        self.states[id].advance(tokens)
+        if not self.states[id].active:
+            self.remove(id)
+
+    def remove(self, id: int) -> None:
+        if state := self.states.pop(id, None):
+            state.close()
+
+    def bitmasks(self, plan: Plan, launched: Launched, scheduler: Scheduler, overlaps: bool, fail: OnError) -> Masks:
+        """Returns the bitmasks of each constrained row that samples. The previous step must have been committed."""
+        if not self.states:
+            return {}
+        rows = plan.decode + plan.prefill
+        states = {index: state for index in launched.step.extras if (state := self.states.get(rows[index].sequence.id))}
+        for index, state in states.items():
+            if index < len(plan.decode) and rows[index].count > 1:
+                state.look_ahead(launched.drafts(index))
+        if any(state.pending for state in states.values()):
+            seconds = scheduler.cost.seconds(load_of(plan)) * (OVERLAPPED_WAIT_SHARE if overlaps else WAIT_SHARE)
+            self.wait(states.values(), max(seconds, MIN_WAIT_SECONDS))
+        masks = {}
+        for index in states:
+            sequence = rows[index].sequence
+            row_masks = self._masks_of(sequence, fail)
+            if not sequence.finished:
+                masks[index] = row_masks
+                if not row_masks:
+                    scheduler.wait_for_bitmask(sequence)
+                    self.late.append(sequence)
+        return masks
+
+    def late_bitmasks(self, fail: OnError) -> dict[Sequence, RowMasks]:
+        """Returns the late bitmasks that have arrived. A sequence that was preempted meanwhile is skipped."""
+        self.poll()
+        waiting = [each for each in dict.fromkeys(self.late) if each.status is Status.WAITING_FOR_BITMASK]
+        arrived = {each: masks for each in waiting if (masks := self._masks_of(each, fail))}
+        self.late = [each for each in waiting if each not in arrived and not each.finished]
+        return arrived
 
     def flush(self) -> None:
         if self._grammars:
             self._grammars.flush()
 
     def poll(self, seconds: float = 0.0) -> None:
-        """Takes in the masks that have come, after waiting up to `seconds` for the first."""
+        """Receives the masks that have arrived, after waiting up to `seconds` for the first."""
         if self._grammars:
             self._grammars.poll(seconds)
         elif seconds:
             time.sleep(seconds)
 
-    def wait(self, guides: Collection[GrammarState], seconds: float) -> None:
-        """Until they all have their masks, or for that long."""
+    def wait(self, states: Collection[GrammarState], seconds: float) -> None:
+        """Blocks until all the states have their masks, or for at most `seconds`."""
         deadline, left = time.monotonic() + seconds, 0.0
-        while left >= 0 and any(guide.pending for guide in guides):
+        while left >= 0 and any(state.pending for state in states):
             self.poll(left)
             left = deadline - time.monotonic()
 
-
-@lru_cache(16)  # the prompts of one call share theirs
-def _stop_masks(stop_tokens: tuple[int, ...], token_count: int, words: int) -> tuple[np.ndarray, np.ndarray]:
-    real = np.packbits(np.arange(words * 32) < token_count, bitorder="little").view(np.int32)
-    stops = _mask_of(stop_tokens, words)
-    return stops & real, ~stops & real
-
-
-def _mask_of(tokens: Iterable[int], words: int) -> np.ndarray:
-    mask = np.zeros(words, np.uint32)
-    for token in tokens:
-        mask[token // 32] |= np.uint32(1 << token % 32)
-    return mask.view(np.int32)
+    def _masks_of(self, sequence: Sequence, fail: OnError) -> RowMasks:
+        try:
+            return self.states[sequence.id].masks()
+        except RequestError as error:
+            fail(sequence.id, error)
+            return []

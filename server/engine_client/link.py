@@ -5,10 +5,11 @@ import time
 from dataclasses import dataclass
 
 from pagemill.engine.ipc import wire
-from pagemill.engine.ipc.messages import EngineInfo, EngineStats, Output, Request
+from pagemill.engine.ipc.messages import EngineInfo, Output, Request
 from pagemill.engine.ipc.pixels import SentImages
 from pagemill.engine.ipc.process import EngineProcess
 from pagemill.engine.options import EngineOptions
+from pagemill.scheduler.plan import EngineStats
 from pagemill.server.engine_client.supervisor import Supervisor
 from pagemill.server.errors import ApiError
 from pagemill.server.metrics import Metrics, Timeline

@@ -2,13 +2,17 @@
 
 import gzip
 import json
+import sys
 from dataclasses import replace
+from itertools import count
 
 import pytest
 import torch
 from engines import assert_greedy, engine_for, finish, prompt_of, request_for
 
 from pagemill.engine.ipc.messages import Sampling
+from pagemill.engine.structured_output.grammar_state import GrammarState
+from pagemill.scheduler.sequence import CacheState, QueueState, Sequence
 
 BOTH_ORDERS = pytest.mark.parametrize("overlaps", [False, True])
 
@@ -24,7 +28,7 @@ def assert_nothing_held(engine):
 
 
 def tight_engine(kind, overlaps, **changes):
-    """Room for three sequences to start, and for hardly two to finish."""
+    """Returns an engine whose pool lets three sequences start, but barely two finish."""
     info = engine_for(kind, **changes).info
     return poisoned(
         engine_for(kind, overlaps, kv_cache_memory_bytes=(3 * info.state_blocks + 8) * info.block_bytes, **changes)
@@ -32,7 +36,7 @@ def tight_engine(kind, overlaps, **changes):
 
 
 def crowd_out(engine, requests):
-    """Short replies first, so that admission expects more of them and lets too many in."""
+    """Runs short replies first, so that admission expects more of them and admits too many sequences."""
     finish(
         engine,
         [request_for([1 + index], 200, Sampling(0, logit_bias={2: 99.0}), stop_tokens=[2]) for index in range(60)],
@@ -69,11 +73,9 @@ def test_preempted_sequences_give_the_logprobs_of_a_fresh_run(kind, speculation,
 
 def test_fp8_kv_halves_a_tokens_bytes_and_keeps_the_answers_close():
     request = request_for(prompt_of(100), 6)
-    plain, narrow = (
-        engine_for("hybrid", dtype="float16", speculation="mtp", kv_cache_dtype=kv) for kv in ("auto", "fp8")
-    )
-    assert 2 * narrow.runner.pool.layout.token_bytes == plain.runner.pool.layout.token_bytes
-    (reply,) = finish(poisoned(narrow), [request])
+    plain, fp8 = (engine_for("hybrid", dtype="float16", speculation="mtp", kv_cache_dtype=kv) for kv in ("auto", "fp8"))
+    assert 2 * fp8.runner.pool.layout.token_bytes == plain.runner.pool.layout.token_bytes
+    (reply,) = finish(poisoned(fp8), [request])
     assert_greedy("hybrid", request, reply, tolerance=0.1)
     assert reply.values != finish(plain, [request])[0].values
 
@@ -127,7 +129,7 @@ def test_nan_logits_fail_that_request_alone_and_leave_the_cache(overlaps):
 
     def strike(replies):
         if len(replies[struck.id].tokens) == 2 and not replies[struck.id].finish:
-            slot = engine._sequences[struck.id].slot
+            slot = engine._sequences[struck.id].scheduled.slot
             engine.runner.pool.words[int(engine.runner.tables.slots.kv_blocks[slot, 0])] = torch.nan
 
     failed, right = finish(engine, [struck, spared], strike)
@@ -160,6 +162,32 @@ def test_a_reply_ends_at_the_longest_context(overlaps, chunked):
     engine = engine_for("hybrid", overlaps, max_model_len=64, speculation="mtp", enable_chunked_prefill=chunked)
     request = request_for(prompt_of(50), 14)
     assert_greedy("hybrid", request, finish(engine, [replace(request, max_tokens=9999)])[0])
+
+
+def test_only_the_scheduler_writes_to_a_sequence(monkeypatch):
+    writers, classes = set(), set()
+
+    def recording_setattr(self, name, value):
+        writers.add(sys._getframe(1).f_globals["__name__"].rpartition(".")[0])
+        classes.add(type(self))
+        object.__setattr__(self, name, value)
+
+    for kind in (Sequence, CacheState, QueueState):
+        monkeypatch.setattr(kind, "__setattr__", recording_setattr)
+    # No bitmask is there in its own step, so every constrained row is sampled late.
+    calls, masks = count(), GrammarState.masks
+    monkeypatch.setattr(GrammarState, "masks", lambda state: masks(state) if next(calls) % 2 else [])
+    engine = engine_for("hybrid", overlaps=True, speculation="ngram")
+    left = request_for(prompt_of(9), 500, n=2, prompt_logprobs=0)
+    constrained = request_for(prompt_of(8), 9, min_tokens=9, stop_tokens=[2])
+
+    def leave(replies):
+        if replies[left.id].tokens:
+            engine.abort([left.id, left.id + 1])
+
+    finish(engine, [left, constrained], leave)
+    assert engine.stats().late_masks
+    assert writers == {"pagemill.scheduler"} and classes == {Sequence, CacheState, QueueState}
 
 
 def test_a_profile_is_written_as_a_trace(tmp_path):

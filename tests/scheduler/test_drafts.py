@@ -1,11 +1,11 @@
-"""Drafts are taken where they pay, and cost next to nothing where they do not."""
+"""Drafts are used where they raise throughput, and cost next to nothing where they do not."""
 
 import random
 
 import pytest
-from simulated_device import CPU_PRICES, GPU_PRICES, Rig, config, text
+from simulated_device import CPU_COSTS, GPU_COSTS, Rig, config, text
 
-from pagemill.scheduler.ngram import Lookup, Odds
+from pagemill.scheduler.spec_decode import MatchRates, NgramLookup
 
 
 class Reciter:
@@ -30,9 +30,9 @@ class Reciter:
         return tokens
 
 
-def run(drafts, script, acceptance=0.0, streams=1, prices=GPU_PRICES, overlap=False, adaptive=True):
+def run(drafts, script, acceptance=0.0, streams=1, coefficients=GPU_COSTS, overlap=False, adaptive=True):
     settings = config(drafts=drafts, adaptive_drafts=adaptive, max_drafts=3, slots=streams, prefix_caching=False)
-    rig = Rig(settings, overlap, prices, Reciter(script, acceptance))
+    rig = Rig(settings, overlap, coefficients, Reciter(script, acceptance))
     for _ in range(streams):
         rig.add(text(20), len(script))
     rig.drain()
@@ -45,28 +45,28 @@ def speedup(drafts, script, **settings):
 
 
 @pytest.mark.parametrize("overlap", [False, True])
-@pytest.mark.parametrize("prices", [CPU_PRICES, GPU_PRICES])
-class TestAdaptiveDepth:
-    def test_a_good_head_speeds_one_stream_up(self, prices, overlap):
-        assert speedup("mtp", text(400, 1), acceptance=0.9, prices=prices, overlap=overlap) > 1.6
+@pytest.mark.parametrize("coefficients", [CPU_COSTS, GPU_COSTS])
+class TestAdaptiveDraftCount:
+    def test_a_good_head_speeds_one_stream_up(self, coefficients, overlap):
+        assert speedup("mtp", text(400, 1), acceptance=0.9, coefficients=coefficients, overlap=overlap) > 1.6
 
     @pytest.mark.parametrize("streams", [1, 32])
-    def test_a_useless_head_costs_under_three_percent(self, prices, overlap, streams):
-        assert speedup("mtp", text(300, 1), streams=streams, prices=prices, overlap=overlap) > 0.97
+    def test_a_useless_head_costs_under_three_percent(self, coefficients, overlap, streams):
+        assert speedup("mtp", text(300, 1), streams=streams, coefficients=coefficients, overlap=overlap) > 0.97
 
-    def test_ngrams_speed_a_repeated_passage_up(self, prices, overlap):
-        assert speedup("ngram", text(20) * 15, prices=prices, overlap=overlap) > 2.5
+    def test_ngrams_speed_a_repeated_passage_up(self, coefficients, overlap):
+        assert speedup("ngram", text(20) * 15, coefficients=coefficients, overlap=overlap) > 2.5
 
     @pytest.mark.parametrize("streams", [1, 32])
-    def test_ngrams_that_mislead_cost_under_three_percent(self, prices, overlap, streams):
+    def test_ngrams_that_mislead_cost_under_three_percent(self, coefficients, overlap, streams):
         script = random.Random(1).choices(range(12), k=300)
-        assert speedup("ngram", script, streams=streams, prices=prices, overlap=overlap) > 0.97
+        assert speedup("ngram", script, streams=streams, coefficients=coefficients, overlap=overlap) > 0.97
 
 
 def test_probes_keep_to_their_share_where_a_draft_costs_as_much_as_a_token():
-    prices = CPU_PRICES._replace(decode_rows=0.015, drafts=0.02)
-    rig = run("mtp", text(300, 1), streams=32, prices=prices)
-    rig.ask(text(20), 300)  # a lone stream shows how little of a full step is the pass over the weights
+    coefficients = CPU_COSTS._replace(decode_rows=0.015, drafts=0.02)
+    rig = run("mtp", text(300, 1), streams=32, coefficients=coefficients)
+    rig.ask(text(20), 300)  # One stream alone shows the cost model how little the pass over the weights takes.
     rig.plans.clear()
     for _ in range(32):
         rig.add(text(20), 300)
@@ -81,24 +81,30 @@ def test_drafting_comes_back_when_the_head_starts_to_be_right():
     assert [plan.decode[0].count for plan in rig.plans[-30:-10]] == [4] * 20
 
 
-def test_a_fixed_depth_drafts_whatever_it_costs_and_counts_it():
+def test_a_fixed_count_drafts_whatever_it_costs_and_counts_it():
     stats = run("mtp", text(101, 1), adaptive=False).stats
     assert (stats.drafts, stats.draft_tokens, stats.accepted_tokens) == (99, 97 * 3 + 2 + 1, 0)
     assert stats.computed_tokens == 20 + 100
 
 
-def guess(tokens, skip=0):
-    lookup = Lookup()
-    lookup.follow(tokens, Odds(), rows=1)
-    return lookup.guess(tokens, skip, 3, Odds(), least=0.0) if lookup.matched else ()
+def ngram_drafts(tokens, skip=0):
+    lookup = NgramLookup()
+    lookup.update(tokens, MatchRates(), rows=1)
+    return lookup.propose(tokens, skip, 3, MatchRates(), min_chance=0.0) if lookup.matched else ()
 
 
-def test_a_guess_follows_the_latest_of_the_longest_matches():
-    assert guess([1, 2, 3, 4, 5, 6, 9, 2, 3, 7, 1, 2, 3]) == (4, 5, 6)
-    assert guess([2, 3, 4, 0, 2, 3, 5, 6, 7, 2, 3]) == (5, 6, 7)
-    assert guess([2, 3, 5, 6, 7, 8, 2, 3], skip=1) == (6, 7, 8)
-    assert guess([1, 2, 1, 2]) == (1, 2, 1)
+def test_an_ngram_draft_follows_the_latest_of_the_longest_matches():
+    assert ngram_drafts([1, 2, 3, 4, 5, 6, 9, 2, 3, 7, 1, 2, 3]) == (4, 5, 6)
+    assert ngram_drafts([2, 3, 4, 0, 2, 3, 5, 6, 7, 2, 3]) == (5, 6, 7)
+    assert ngram_drafts([2, 3, 5, 6, 7, 8, 2, 3], skip=1) == (6, 7, 8)
+    assert ngram_drafts([1, 2, 1, 2]) == (1, 2, 1)
 
 
-def test_no_guess_is_made_from_one_token_or_from_bytes_that_straddle_tokens():
-    assert guess([7]) == guess([7, 7]) == guess([1, 2, 3, 1]) == guess([256, 512, 0, 9, 1, 2]) == ()
+def test_no_ngram_draft_is_made_from_one_token_or_from_bytes_that_straddle_tokens():
+    assert (
+        ngram_drafts([7])
+        == ngram_drafts([7, 7])
+        == ngram_drafts([1, 2, 3, 1])
+        == ngram_drafts([256, 512, 0, 9, 1, 2])
+        == ()
+    )

@@ -1,19 +1,19 @@
-"""Seats are shared between calls and priorities, and a prompt's tokens between its choices."""
+"""Slots are shared between requests and priorities, and a prompt's tokens between its choices."""
 
 import random
 import tracemalloc
 from collections import Counter
 
 import pytest
-from simulated_device import CPU_PRICES, BlindDevice, Rig, config, text
+from simulated_device import CPU_COSTS, BlindDevice, Rig, config, text
 
-from pagemill.scheduler.tokens import Shelved
+from pagemill.scheduler.sequence import SharedTokens
 
 SHORT_OF = {"slots": {"slots": 12}, "blocks": {"slots": 64, "blocks": 200, "max_length": 2200}}
 
 
 def blind(overlap=False, **changes):
-    return Rig(settings := config(**changes), overlap, CPU_PRICES, BlindDevice(settings))
+    return Rig(settings := config(**changes), overlap, CPU_COSTS, BlindDevice(settings))
 
 
 def slots(sequences):
@@ -31,7 +31,7 @@ def steps_to_start(rig, sequence, most=500):
 @pytest.mark.parametrize("priority", [-5, 0, 5])
 @pytest.mark.parametrize("short_of", SHORT_OF)
 @pytest.mark.parametrize("overlap", [False, True])
-def test_a_large_call_makes_room_whatever_its_priority(priority, short_of, overlap):
+def test_a_large_request_makes_room_whatever_its_priority(priority, short_of, overlap):
     rig = blind(overlap, **SHORT_OF[short_of])
     large = rig.add(text(100), 2000, n=128, priority=priority)
     rig.step(100)
@@ -44,16 +44,16 @@ def test_a_large_call_makes_room_whatever_its_priority(priority, short_of, overl
     assert slots(large) >= before - 2 and rig.stats.preemptions <= 6
 
 
-def test_two_large_calls_make_room_for_a_third():
+def test_two_large_requests_make_room_for_a_third():
     rig = blind(slots=12)
-    calls = []
+    requests = []
     for seed in range(2):
-        calls.append(rig.add(text(100, seed), 2000, n=64))
+        requests.append(rig.add(text(100, seed), 2000, n=64))
         rig.step(50)
-    assert [slots(call) for call in calls] == [8, 4]
+    assert [slots(request) for request in requests] == [8, 4]
     others = [rig.add(text(50, 10 + seed), 2000) for seed in range(8)]
     rig.step(200)
-    assert [slots(call) for call in (*calls, others)] == [5, 4, 3] and rig.stats.preemptions == 7
+    assert [slots(request) for request in (*requests, others)] == [5, 4, 3] and rig.stats.preemptions == 7
 
 
 @pytest.mark.parametrize("short_of", SHORT_OF)
@@ -77,7 +77,7 @@ def test_nobody_is_preempted_for_a_prompt_that_would_still_not_fit():
 
 
 @pytest.mark.parametrize(("n", "max_tokens"), [(1, 60), (4, 60), (40, 10)], ids=["single", "choices", "short replies"])
-def test_an_ordinary_flood_is_not_preempted(n, max_tokens):
+def test_an_ordinary_burst_is_not_preempted(n, max_tokens):
     rig = blind(overlap=True, slots=16)
     for seed in range(200 // n):
         rig.add(text(100, seed), max_tokens + seed % 5, n=n)
@@ -90,18 +90,18 @@ def test_a_preempted_sequence_ends_although_higher_priorities_keep_coming(rest):
     rig = blind(slots=1, deterministic=True, max_step_tokens=64)
     low = rig.add(text(500), 600, priority=9)
     rig.step(20)
-    for call in range(1, 500):
-        urgent = rig.add([call], 20, priority=-call)
-        while not urgent.finish:
+    for request in range(1, 500):
+        urgent = rig.add([request], 20, priority=-request)
+        while not urgent.finished:
             rig.step()
         rig.step(rest)
-        if low.finish:
+        if low.finished:
             break
-    assert low.finish and low.losses
+    assert low.finished and low.queue.times_displaced
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_in_random_traffic_no_call_keeps_every_seat_and_no_priority_waits_for_a_lower(seed):
+def test_in_random_traffic_no_request_keeps_every_slot_and_no_priority_waits_for_a_lower(seed):
     rng = random.Random(seed)
     rig = blind(rng.random() < 0.5, slots=rng.choice([2, 3, 8]), state_blocks=rng.choice([0, 3]))
     sequences, unfair = [], Counter()
@@ -111,32 +111,35 @@ def test_in_random_traffic_no_call_keeps_every_seat_and_no_priority_waits_for_a_
             added = rig.add(text(rng.choice([5, 70]), step), rng.choice([5, 100]), n=n, priority=priority)
             sequences += added if n > 1 else [added]
         rig.step()
-        running, waiting = rig.scheduler._seating.running(), list(rig.scheduler._waiting)
-        calls = {sequence.group for sequence in running}
-        outsiders = [sequence for sequence in waiting if sequence.group not in calls]
-        lowest = max((s.priority for s in running if not s.sheltered and s.last - s.computed > 16), default=-9)
-        wrongs = {(each, "alone") for each in outsiders[:1] if len(calls) == 1 < len(running)}
+        running, waiting = rig.scheduler.running, list(rig.scheduler.waiting)
+        requests = {sequence.group for sequence in running}
+        outsiders = [sequence for sequence in waiting if sequence.group not in requests]
+        lowest = max(
+            (s.priority for s in running if not s.protected and s.last_position - s.num_computed_tokens > 16),
+            default=-9,
+        )
+        wrongs = {(each, "alone") for each in outsiders[:1] if len(requests) == 1 < len(running)}
         wrongs |= {(each, "lower") for each in waiting[:1] if each in outsiders and each.priority < lowest}
         unfair = Counter({wrong: unfair[wrong] + 1 for wrong in wrongs})
         assert max(unfair.values(), default=0) < 20
     assert all(len(rig.outputs[sequence]) == sequence.max_tokens for sequence in sequences)
 
 
-def test_choices_without_a_seat_hold_no_copy_of_their_prompt():
+def test_choices_without_a_slot_hold_no_copy_of_their_prompt():
     rig, length = blind(slots=8, max_length=30_000, drafts="ngram", max_drafts=2), 20_000
     prompts = [text(length, seed) for seed in range(3)]
     tracemalloc.start()
     for priority, prompt in enumerate(prompts):
-        call = rig.add(prompt, 3000, n=128, priority=-priority)
-        while slots(call) < 7:
+        request = rig.add(prompt, 3000, n=128, priority=-priority)
+        while slots(request) < 7:
             rig.step()
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert rig.stats.preemptions >= 14 and held < 30 * 8 * length
 
 
-def test_shelved_tokens_read_as_the_whole_list():
-    shelved, whole = Shelved([1, 2, 3], [4]), [1, 2, 3, 4, 5]
-    shelved.append(5)
+def test_shared_tokens_read_as_the_whole_list():
+    shared, whole = SharedTokens([1, 2, 3], [4]), [1, 2, 3, 4, 5]
+    shared.append(5)
     ends = [None, *range(-6, 7)]
-    assert list(shelved) == whole and all(shelved[a:b] == whole[a:b] for a in ends for b in ends)
+    assert list(shared) == whole and all(shared[a:b] == whole[a:b] for a in ends for b in ends)

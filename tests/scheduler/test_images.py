@@ -4,9 +4,9 @@ import random
 from itertools import pairwise
 
 import pytest
-from simulated_device import CPU_PRICES, Device, Rig, config, text
+from simulated_device import CPU_COSTS, Device, Rig, config, text
 
-from pagemill.scheduler.sequence import ImageSpan
+from pagemill.scheduler.sequence import ImageSpan, Status
 
 PAD = 7
 
@@ -16,7 +16,7 @@ class SeeingDevice(Device):
 
     def __init__(self, config):
         super().__init__(config)
-        self.images, self.begun = {}, 0  # by key: its tokens, and the pieces that are left
+        self.images, self.begun = {}, 0  # Each key maps to the image's tokens and its remaining pieces.
 
     def run(self, plan):
         for key in plan.dropped_images:
@@ -40,11 +40,11 @@ class SeeingDevice(Device):
 
 def rig_for(overlap=False, **changes):
     settings = config(**{"image_tokens": 800, "max_step_tokens": 512} | changes)
-    return Rig(settings, overlap, CPU_PRICES, SeeingDevice(settings))
+    return Rig(settings, overlap, CPU_COSTS, SeeingDevice(settings))
 
 
 def show(rig, sizes, max_tokens=1, pieces=78, **fields):
-    """An image is named by its size."""
+    """Adds a prompt with images of these sizes. Images of equal size count as the same image."""
     prompt, images = text(5), []
     for size in sizes:
         images.append(ImageSpan(len(prompt), len(prompt) + size, size.to_bytes(4), (size / 70,) * pieces))
@@ -54,7 +54,7 @@ def show(rig, sizes, max_tokens=1, pieces=78, **fields):
 
 def test_a_stream_keeps_flowing_while_an_image_is_encoded():
     rig = rig_for()
-    show(rig, [64]), rig.drain()  # the cost model's first sight of the tower
+    show(rig, [64]), rig.drain()  # This lets the cost model learn the vision encoder's speed.
     stream = rig.add(text(20), 400)
     rig.step(20)
     seeing = show(rig, [768])
@@ -100,4 +100,4 @@ def test_any_mix_of_images_ends_with_the_right_replies(seed):
             rig.scheduler.reset_prefix_cache()
     rig.drain()
     for sequence in sequences:
-        assert sequence.finish == "abort" or rig.outputs[sequence] == rig.device.reply(sequence)
+        assert sequence.status is Status.FINISHED_ABORTED or rig.outputs[sequence] == rig.device.reply(sequence)

@@ -1,4 +1,4 @@
-"""Floods in small pools, and the scheduler's own work in large ones."""
+"""Bursts of requests in small pools, and the scheduler's own work in large ones."""
 
 import random
 import sys
@@ -18,7 +18,7 @@ class StoppingDevice(BlindDevice):
         return [[0 if end else 1] * row.samples for row, end in zip(rows, ends)]
 
 
-def flood(lengths, max_tokens=None, prompt=256, overlap=True, **changes):
+def burst(lengths, max_tokens=None, prompt=256, overlap=True, **changes):
     rig = Rig(settings := config(**changes), overlap, device=StoppingDevice(settings))
     for seed, length in enumerate(lengths):
         stop = frozenset([0] if max_tokens else [])
@@ -36,10 +36,10 @@ def largest_batch(rig):
     [(Layout(2, 8, 4, 256, 24, 16, 32, 128), 155), (Layout(2, 9, 4, 256, 24, 16, 32, 128, 3, 6, 2560), 135)],
     ids=["plain", "mtp"],
 )
-def test_seats_of_384_tokens_in_the_4b_pool(layout, slots):
+def test_slots_of_384_tokens_in_the_4b_pool(layout, slots):
     blocks = int(9.45 * 2**30) // layout.block_bytes
     settings = {"blocks": blocks, "state_blocks": layout.state_blocks, "max_step_tokens": 8192}
-    rig = flood([128] * 200, slots=256, target_step_seconds=10, **settings)
+    rig = burst([128] * 200, slots=256, target_step_seconds=10, **settings)
     assert largest_batch(rig) >= slots
     assert rig.stats.preemptions == 0
 
@@ -49,20 +49,20 @@ def test_seats_of_384_tokens_in_the_4b_pool(layout, slots):
 def test_a_starved_pool_wastes_little_and_matches_the_best_fixed_batch(state_blocks, max_tokens):
     lengths = random.Random(0).choices(range(30, 400), k=72)
     pool = {"state_blocks": state_blocks, "blocks": 12 * (state_blocks + 8), "max_length": 3300}
-    rig = flood(lengths, max_tokens, slots=64, **pool)
+    rig = burst(lengths, max_tokens, slots=64, **pool)
     assert rig.stats.recomputed_tokens < 0.05 * rig.stats.computed_tokens
-    assert 0.9 * rig.clock < min(flood(lengths, max_tokens, slots=slots, **pool).clock for slots in (10, 12))
+    assert 0.9 * rig.clock < min(burst(lengths, max_tokens, slots=slots, **pool).clock for slots in (10, 12))
 
 
 @pytest.mark.parametrize("state_blocks", [0, 25])
 def test_huge_caps_with_short_answers_reach_the_same_batch(state_blocks):
     pool = {"state_blocks": state_blocks, "blocks": 1 + 20 * (state_blocks + 5), "slots": 64, "max_length": 6000}
-    assert largest_batch(flood([40] * 60, 5000, **pool)) == largest_batch(flood([40] * 60, **pool)) == 20
+    assert largest_batch(burst([40] * 60, 5000, **pool)) == largest_batch(burst([40] * 60, **pool)) == 20
 
 
 def test_a_preempted_sequence_resumes_from_what_it_left_in_the_cache():
     rig = Rig(config(state_blocks=0, blocks=21, max_length=1280))
-    rig.scheduler._admission.lengths.expected_last = lambda sequence: 0
+    rig.scheduler._admission.lengths.expected_last_position = lambda sequence: 0
     pair = [rig.add(text(500, seed), 200) for seed in range(2)]
     rig.drain()
     assert [rig.outputs[sequence] for sequence in pair] == [rig.device.reply(sequence) for sequence in pair]
@@ -71,10 +71,10 @@ def test_a_preempted_sequence_resumes_from_what_it_left_in_the_cache():
 
 def test_the_lowest_priority_is_preempted():
     rig = Rig(config(state_blocks=1, blocks=23, max_length=1280))
-    rig.scheduler._admission.lengths.expected_last = lambda sequence: 0
+    rig.scheduler._admission.lengths.expected_last_position = lambda sequence: 0
     low, high = rig.add(text(600), 300, priority=1), rig.add(text(400, 1), 300)
     rig.drain()
-    assert low.preempted and not high.preempted
+    assert low.was_preempted and not high.was_preempted
 
 
 def test_an_abort_frees_its_blocks_at_once():
@@ -87,7 +87,7 @@ def test_an_abort_frees_its_blocks_at_once():
 
 
 def lines_run(action):
-    """A measure of work that no other process can disturb."""
+    """Counts the scheduler's executed lines, a measure of work that no other process can disturb."""
     lines = 0
 
     def trace(frame, event, argument):

@@ -4,7 +4,9 @@ import random
 from collections import Counter
 
 import pytest
-from simulated_device import CPU_PRICES, GPU_PRICES, POISON, Device, Rig, config, text
+from simulated_device import CPU_COSTS, GPU_COSTS, POISON, Device, Rig, config, text
+
+from pagemill.scheduler.sequence import Status
 
 
 def random_rig(rng):
@@ -27,7 +29,7 @@ def random_rig(rng):
         max_drafts=0 if drafts == "off" else rng.choice([1, 3, 7]),
     )
     device = Device(settings, vocabulary=rng.choice([3, 30, 500]))
-    return Rig(settings, rng.random() < 0.5, rng.choice([CPU_PRICES, GPU_PRICES]), device)
+    return Rig(settings, rng.random() < 0.5, rng.choice([CPU_COSTS, GPU_COSTS]), device)
 
 
 def add_random_request(rig, rng, earlier):
@@ -52,33 +54,33 @@ def add_random_request(rig, rng, earlier):
 
 
 def assert_every_reference_has_an_owner(scheduler):
-    cache, owners = scheduler._cache, Counter()
-    for sequence in scheduler._seating.running():
-        owners.update(sequence.blocks + sequence.state)
-    for fork in scheduler._forks.holding:
+    cache, owners = scheduler._kv_cache.cache, Counter()
+    for sequence in scheduler.running:
+        owners.update(sequence.block_table + sequence.state_blocks)
+    for fork in scheduler._kv_cache.forks.with_blocks:
         owners.update(fork.reserved + (fork.prefix.shared if fork.prefix else []))
     live = set(owners)
     nodes = list(cache.root.children.values())
     for node in nodes:
         nodes += node.children.values()
         owners.update([node.block, *(node.snapshot.blocks if node.snapshot else [])])
-    assert owners == {block: count for block, count in enumerate(cache.pool.references) if count}
-    assert sorted([*owners, *cache.pool.free]) == list(range(1, scheduler.config.blocks))
-    assert cache.idle_blocks == len(owners) - len(live)
+    assert owners == {block: count for block, count in enumerate(cache.ref_counts) if count}
+    assert sorted([*owners, *cache.free_blocks]) == list(range(1, scheduler.config.blocks))
+    assert cache.num_evictable_blocks == len(owners) - len(live)
 
 
 def run_random_traffic(seed):
     rng, sequences = random.Random(seed), []
     rig = random_rig(rng)
-    if seed % 2:  # a forecast that is always wrong, so that the pool runs out
-        rig.scheduler._admission.lengths.expected_last = lambda sequence: 0
+    if seed % 2:  # This forecast is always wrong, so that the pool runs out.
+        rig.scheduler._admission.lengths.expected_last_position = lambda sequence: 0
 
     def disturb():
-        if rng.random() < 0.03 and (live := [sequence for sequence in sequences if not sequence.finish]):
+        if rng.random() < 0.03 and (live := [sequence for sequence in sequences if not sequence.finished]):
             rig.scheduler.abort(rng.choice(live))
         if seed % 3 == 0 and rng.random() < 0.05:
             rig.scheduler.reset_prefix_cache()
-            assert not rig.scheduler._cache.idle_blocks
+            assert not rig.scheduler._kv_cache.cache.num_evictable_blocks
 
     for _ in range(6):
         for _ in range(rng.choice([1, 2, 6])):
@@ -95,16 +97,17 @@ def run_random_traffic(seed):
     for sequence in sequences:
         output, reply = rig.outputs.get(sequence, []), rig.device.reply(sequence)
         assert output == sequence.tokens[sequence.prompt_length :]
-        if sequence.finish == "abort":
+        if sequence.status is Status.FINISHED_ABORTED:
             assert output == reply[: len(output)]
             continue
         assert output == reply and sequence in rig.outputs
         failed = POISON in sequence.tokens and sequence.max_tokens
         stopped = sequence.stop_tokens.intersection(output[-1:])
-        assert sequence.finish == ("error" if failed else "stop" if stopped else "length")
+        ended = Status.FINISHED_STOPPED if stopped else Status.FINISHED_LENGTH
+        assert sequence.status is (Status.FINISHED_ERROR if failed else ended)
     stats = rig.stats
     assert (stats.running, stats.waiting, stats.kv_blocks, stats.state_blocks) == (0, 0, 0, 0)
-    assert not rig.scheduler._forks._forks and not rig.scheduler._waiting._group_turns
+    assert not rig.scheduler._kv_cache.forks._forks and not rig.scheduler.waiting._group_turns
     return stats
 
 

@@ -1,7 +1,9 @@
-"""What the prefix cache and forks spare a prompt."""
+"""How many prompt tokens the prefix cache and forks save from being computed."""
 
 import pytest
 from simulated_device import POISON, Rig, config, text
+
+from pagemill.scheduler.sequence import Status
 
 SYSTEM = text(700, "system")
 
@@ -10,7 +12,7 @@ def test_the_next_turn_computes_what_is_new_and_at_most_a_block():
     rig, prompt = Rig(config()), SYSTEM + text(200)
     rig.ask(prompt, 20, hints=(700, len(prompt) - 5))
     for turn in range(5):
-        prompt = prompt[:-5] + text(105, turn)  # the template drops the opening of the thought
+        prompt = prompt[:-5] + text(105, turn)  # The template drops the opening of the reasoning.
         assert rig.ask(prompt, 20, hints=(700, len(prompt) - 5)) < 105 + 64
 
 
@@ -30,8 +32,8 @@ def test_a_message_after_a_tool_loop_recomputes_that_loop_alone_in_a_tight_pool(
     for loop in range(2):
         prompt, kept = history, []
         for step in range(20):
-            thought, call = text(80, f"{loop} {step} thought"), text(100, f"{loop} {step} call")
-            prompt, kept = prompt + thought + call, kept + call
+            reasoning, request = text(80, f"{loop} {step} reasoning"), text(100, f"{loop} {step} request")
+            prompt, kept = prompt + reasoning + request, kept + request
             assert rig.ask(prompt, 5, hints=(700, len(history), len(prompt))) <= 180 + 64
         history = history + kept[: 2000 if loop == 0 else 1000] + text(20, loop)
         assert rig.ask(history, 5, hints=(700, len(history))) < (2000 if loop == 0 else 1000) + 20 + 64
@@ -66,11 +68,11 @@ def test_a_burst_computes_its_common_prefix_once(hints, state_blocks, overlap, l
     assert rig.stats.computed_tokens == 1472 + 8 * 48
 
 
-def test_a_flood_in_a_tight_pool_keeps_its_system_prompt():
+def test_a_burst_in_a_tight_pool_keeps_its_system_prompt():
     rig = Rig(config(state_blocks=25, blocks=180, max_length=1024))
     requests = [rig.add(SYSTEM + text(100, seed), 30, hints=(700, 800)) for seed in range(40)]
     rig.drain()
-    assert [request.cached_tokens for request in requests] == [0] + [640] * 39
+    assert [request.num_cached_tokens for request in requests] == [0] + [640] * 39
 
 
 def test_a_salt_keeps_callers_apart():
@@ -78,7 +80,7 @@ def test_a_salt_keeps_callers_apart():
     assert [rig.ask(text(130), salt=salt) for salt in ("a", "b", "", "a")] == [130, 130, 130, 2]
 
 
-def test_saved_states_take_no_seat():
+def test_saved_states_take_no_slot():
     def slots(rig):
         for seed in range(12):
             rig.add(text(100, seed), 20)
@@ -127,7 +129,7 @@ def test_nan_logits_fail_one_request_and_purge_what_it_built(state_blocks, overl
     neighbour = rig.add(SYSTEM + text(100), 50, hints=(700, 800))
     poisoned = rig.add([*SYSTEM, POISON, *text(200)], 50, hints=(700, 901))
     rig.drain()
-    assert (poisoned.finish, rig.outputs[poisoned]) == ("error", [])
+    assert (poisoned.status, rig.outputs[poisoned]) == (Status.FINISHED_ERROR, [])
     assert rig.outputs[neighbour] == rig.device.reply(neighbour)
     assert rig.stats.cached_blocks == kept
     assert rig.ask(SYSTEM + text(100), hints=(700,)) == 800

@@ -10,7 +10,8 @@ from checkpoints import checkpoint
 from fastapi.testclient import TestClient
 from scripted import CHAT, COMPLETIONS, HELLO, Api, text_of
 
-from pagemill.engine.ipc.messages import EngineInfo, EngineStats
+from pagemill.engine.ipc.messages import EngineInfo
+from pagemill.scheduler.plan import EngineStats
 from pagemill.server.api.router import BODY_PATHS
 from pagemill.server.errors import ApiError
 from pagemill.server.logs import requests, throughput

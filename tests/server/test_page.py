@@ -20,7 +20,8 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from playwright.sync_api import expect, sync_playwright
 from servers import eventually, serve
 
-from pagemill.engine.ipc.messages import EngineInfo, EngineStats
+from pagemill.engine.ipc.messages import EngineInfo
+from pagemill.scheduler.plan import EngineStats
 from pagemill.server import page as live_page
 from pagemill.server.api.router import BODY_PATHS
 from pagemill.server.metrics import Metrics

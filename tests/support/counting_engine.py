@@ -8,7 +8,8 @@ from pathlib import Path
 
 from pagemill.engine import process
 from pagemill.engine.errors import KernelFault, StartupError
-from pagemill.engine.ipc.messages import EngineInfo, EngineStats, Output
+from pagemill.engine.ipc.messages import EngineInfo, Output
+from pagemill.scheduler.plan import EngineStats
 
 COMMAND = [sys.executable, __file__]
 COUNT, HOLD, DIE, DIE_ONCE_MIDWAY, HANG, SPIN, SLOW, COMPILE = range(8)

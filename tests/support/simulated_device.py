@@ -7,15 +7,14 @@ import random
 from collections import deque
 from dataclasses import dataclass
 from itertools import count
-from types import SimpleNamespace
 
 from pagemill.scheduler.cost import Load, load_of
 from pagemill.scheduler.plan import SchedulerConfig
 from pagemill.scheduler.scheduler import Scheduler
 from pagemill.scheduler.sequence import Sequence
 
-GPU_PRICES = Load(0.019, 3e-4, 1e-4, 3e-3, 3e-4, 1.4e-4, 7e-8, 3e-9, encoding=1e-5)
-CPU_PRICES = Load(0.045, 4e-3, 3e-3, 0.012, 3e-3, 4.5e-3, 1e-6, 3e-7, encoding=4e-3)
+GPU_COSTS = Load(0.019, 3e-4, 1e-4, 3e-3, 3e-4, 1.4e-4, 7e-8, 3e-9, encoding=1e-5)
+CPU_COSTS = Load(0.045, 4e-3, 3e-3, 0.012, 3e-3, 4.5e-3, 1e-6, 3e-7, encoding=4e-3)
 POISON = 999_999  # a token after which all logits are NaN
 
 
@@ -40,7 +39,7 @@ def digest_of(sequence, length):
 
 
 @dataclass
-class Seat:
+class Slot:
     sequence: Sequence
     length: int = -1
     digest: int | None = 0
@@ -52,9 +51,10 @@ class Device:
     def __init__(self, config, vocabulary=1000, acceptance=0.7):
         self.config, self.vocabulary, self.acceptance = config, vocabulary, acceptance
         self.random = random.Random(0)
-        self.memory = {}  # block -> ("state", index, digest, has a log) or a tuple of (digest, by a prefill row)
+        # A block holds ("state", index, digest, has buffered updates), or (digest, by a prefill row) for each token.
+        self.memory = {}
         self.kv, self.states, self.slots = {}, {}, {}
-        self.expected = {}  # sequence -> what each of its KV entries must hold
+        self.expected = {}  # For each slot, this lists what its KV entries must hold.
 
     def sample(self, sequence, digest):
         return -1 if digest is None else hash((digest, sequence.id)) % self.vocabulary
@@ -75,7 +75,7 @@ class Device:
         assert {each for each in plan.admitted if not each.images} <= {row.sequence for row in plan.prefill}
         for sequence in plan.admitted:
             assert 0 <= sequence.slot < config.slots
-            self.slots[sequence.slot] = Seat(sequence)
+            self.slots[sequence.slot] = Slot(sequence)
         for table, edits in ((self.states, plan.state_edits), (self.kv, plan.kv_edits)):
             assert len({edit[:2] for edit in edits}) == len(edits)
             assert all(0 < block < config.blocks for _, _, block in edits)
@@ -126,11 +126,11 @@ class Device:
         for position in range(slot.length, slot.length + row.count):
             self.write(row.slot, position, "a rejected draft")
         token, tokens = sequence.tokens[row.start] if row.known else slot.token, []
-        for depth in range(row.count):
+        for position in range(row.count):
             self.write(row.slot, slot.length, self.keep(row.slot, token, False))
             tokens.append(token := self.sample(sequence, slot.digest))
             right = (
-                row.ngram_drafts[depth : depth + 1] == (token,)
+                row.ngram_drafts[position : position + 1] == (token,)
                 if row.ngram_drafts
                 else self.random.random() < self.acceptance
             )
@@ -180,16 +180,16 @@ class BlindDevice:
 
 
 class Rig:
-    """The engine's loop around a scheduler, with a clock that runs by `prices`."""
+    """The engine's loop around a scheduler, with a clock that runs by `coefficients`."""
 
-    def __init__(self, config, overlap=False, prices=GPU_PRICES, device=None):
+    def __init__(self, config, overlap=False, coefficients=GPU_COSTS, device=None):
         self.scheduler, self.device = Scheduler(config), device or Device(config)
-        self.overlap, self.prices = overlap, prices
+        self.overlap, self.coefficients = overlap, coefficients
         self.in_flight = deque()
         self.ids = count()
         self.clock = 0.0
         self.plans = []
-        self.outputs, self.times = {}, {}  # by sequence: its tokens, and when each step gave some
+        self.outputs, self.times = {}, {}  # For each sequence, these hold its tokens and when they arrived.
 
     def add(self, prompt, max_tokens=1, n=1, **fields):
         first = next(self.ids) * 1000
@@ -202,7 +202,7 @@ class Rig:
         return choices if n > 1 else choices[0]
 
     def launch(self):
-        plan = self.scheduler.plan()
+        plan = self.scheduler.schedule()
         if plan:
             self.plans.append(plan)
             self.in_flight.append((plan, self.device.run(plan)))
@@ -214,7 +214,7 @@ class Rig:
     def collect(self, launched):
         if len(self.in_flight) > (self.overlap and bool(launched)):
             plan, sampled = self.in_flight.popleft()
-            seconds = sum(price * amount for price, amount in zip(self.prices, load_of(plan)))
+            seconds = sum(coefficient * amount for coefficient, amount in zip(self.coefficients, load_of(plan)))
             self.clock += seconds
             for sequence, tokens in self.scheduler.commit(plan, sampled, seconds):
                 self.outputs.setdefault(sequence, []).extend(tokens)
@@ -235,9 +235,9 @@ class Rig:
         """Run one request to its end, and return how many of its prompt's tokens were computed."""
         sequence = self.add(prompt, max_tokens, **fields)
         self.drain()
-        return len(prompt) - sequence.cached_tokens
+        return len(prompt) - sequence.num_cached_tokens
 
     @property
     def stats(self):
-        self.scheduler.report(stats := SimpleNamespace())
-        return stats
+        self.scheduler.update_gauges()
+        return self.scheduler.stats

@@ -16,7 +16,8 @@ from pagemill.benchmarks.errors import BenchError
 from pagemill.benchmarks.wall import lab
 from pagemill.benchmarks.wall.settings import read_workloads
 from pagemill.benchmarks.wall.suite import EXPERIMENTS
-from pagemill.engine.ipc.messages import EngineInfo, EngineStats
+from pagemill.engine.ipc.messages import EngineInfo
+from pagemill.scheduler.plan import EngineStats
 
 INFO = EngineInfo("cpu", "<b>A chip", "float32", "cpu", "mtp", 600, 10**6, 400, 1000, 64, 3, 8192, 8, 512, 1e9)
 SMALL = """

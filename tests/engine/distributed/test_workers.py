@@ -11,12 +11,12 @@ from engines import assert_greedy, engine_for, finish, oracle_logprobs, prompt_o
 from seeing import assert_sees, picture, pictures_of, prompt_with, seeing_engine
 from servers import eventually
 
-from pagemill.engine import masking
 from pagemill.engine.distributed.workers import RankLost, check_machine
 from pagemill.engine.errors import StartupError
 from pagemill.engine.ipc.messages import Sampling
 from pagemill.engine.options import Adapter
-from pagemill.engine.structured_output.manager import GrammarState
+from pagemill.engine.structured_output import manager
+from pagemill.engine.structured_output.grammar_state import GrammarState
 
 SETTINGS = {"speculation": "mtp", "num_speculative_tokens": 2, "max_num_batched_tokens": 128, "deterministic": True}
 
@@ -50,7 +50,7 @@ def test_answers_scores_and_the_prefix_cache(engine):
 
 
 def test_grammars_drafts_and_forks_give_one_ranks_tokens(engine, monkeypatch):
-    monkeypatch.setattr(masking, "LEAST_WAIT_SECONDS", 60)
+    monkeypatch.setattr(manager, "MIN_WAIT_SECONDS", 60)
     # At this temperature the noise decides each token, so drafts are accepted.
     hot = Sampling(temperature=30, seed=1, presence_penalty=1)
     requests = [request_for(prompt_of(5), 7, hot, grammar="start: /[a-z ]{500}/", stop_tokens=[IM_END], n=2)]

@@ -129,7 +129,7 @@ class Queue:
         self.engine._admit()
         wait([slot.copy for slot in self.engine.adapters._slots if slot.copy])
         self.engine._admit()
-        return {name for name, id in self.names.items() if self.engine._sequences[id].queued}
+        return {name for name, id in self.names.items() if self.engine._sequences[id].scheduled}
 
 
 def test_only_a_higher_priority_passes_an_adapter_that_waits_for_the_slot():
@@ -155,7 +155,7 @@ def test_higher_priorities_cannot_keep_an_adapter_from_the_slot_for_ever(monkeyp
     queue = Queue()
     queue.add("first", "all", 10)
     queue.add("overdue", "attention", 10)
-    monkeypatch.setattr(adapters_module, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(adapters_module, "MAX_WAIT_SECONDS", 0)
     # The slot is still in use, so the waiting adapter could not have taken it anyway.
     assert queue.add("passes", "all", 0) == {"first", "passes"}
     queue.end("first")
@@ -170,7 +170,7 @@ def test_the_oldest_request_may_be_one_for_the_slots_owner(monkeypatch):
     queue.add("oldest", "all", 10)
     queue.add("other", "attention", 0)
     assert queue.end("gone") == {"first"}
-    monkeypatch.setattr(adapters_module, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(adapters_module, "MAX_WAIT_SECONDS", 0)
     assert queue.running() == {"first", "oldest"}
 
 

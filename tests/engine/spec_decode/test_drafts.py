@@ -1,7 +1,5 @@
 """Drafts change how many steps a reply takes, and nothing else."""
 
-import random
-
 import pytest
 import torch
 from checkpoints import oracle, tensors_of
@@ -9,11 +7,12 @@ from engines import assert_greedy, engine_for, finish, options_for, prompt_of, r
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
 from pagemill.engine.ipc.messages import Sampling
-from pagemill.engine.sequence import make_sequences
+from pagemill.engine.sequence import EngineSequence
 from pagemill.engine.start import startup
 from pagemill.engine.step_input import step_input
 from pagemill.kernels.reference.deltanet import State
 from pagemill.scheduler.plan import Plan, Row
+from pagemill.scheduler.sequence import Sequence
 
 # The first block boundary comes six tokens after this prompt.
 PROMPT = prompt_of(58)
@@ -30,8 +29,9 @@ class OneSlot:
 
     def begin(self, sampling):
         self.runner.pool.words.fill_(torch.nan)
-        (self.sequence,) = make_sequences(request_for(PROMPT, 99, sampling), 1024, random.Random(0))
-        self.sequence.slot, self.logprobs = 0, []
+        request = request_for(PROMPT, 99, sampling)
+        self.record = EngineSequence(0, request, sampling.seed, salt="", plain=False, scored=None, final_shift=0)
+        self.sequence, self.logprobs = Sequence(0, list(PROMPT), 99, slot=0), []
         states = [(0, index, 3 + index) for index in range(self.runner.limits.state_blocks)]
         row = Row(self.sequence, 0, 0, len(PROMPT), samples=True)
         self._run(Plan(prefill=[row], admitted=[self.sequence], state_edits=states, kv_edits=[(0, 0, 2), (0, 1, 1)]))
@@ -53,7 +53,7 @@ class OneSlot:
         return matrix
 
     def _run(self, plan):
-        samples = self.runner.sample(self.runner.forward(step_input(plan)), {})
+        samples = self.runner.sample(self.runner.forward(step_input(plan, {0: self.record}, ())), {})
         (tokens,) = samples.tokens()
         self.sequence.tokens += tokens
         self.logprobs += [logprob.top_values for logprob in samples.logprobs(0, len(tokens))]

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 from checkpoints import IM_END, TOKEN_COUNT, VOCAB_SIZE
 from engines import engine_for, finish, request_for
-from grammar_states import build, masks_of, new_guides
+from grammar_states import build, masks_of, new_manager
 from scripted import text_of
 
 from pagemill.engine.errors import RequestError
 from pagemill.engine.ipc.messages import Reasoning, Sampling
 
-FEW = [31, 32, 63]  # on both sides of a word's edge, and its sign bit
+FEW = [31, 32, 63]  # These lie on both sides of a 32-bit boundary, and on the sign bit.
 
 
 def mask_of(tokens):
@@ -25,33 +25,35 @@ def completing(words, tokens):
 
 
 def test_each_mask_leaves_out_just_the_tokens_that_would_complete_a_word():
-    chance, guides = random.Random(0), new_guides()
+    chance, manager = random.Random(0), new_manager()
     for _ in range(50):
         words = [chance.choices(FEW, k=chance.randint(2, 5)) for _ in range(chance.randint(1, 6))]
-        [guide], tokens = build(guides, bad_words=words), []
+        [state], tokens = build(manager, bad_words=words), []
         for _ in range(6):
             drafts = chance.choices(FEW, k=3)
-            banned = [set(range(TOKEN_COUNT)) - mask for mask in masks_of(guides, guide, drafts)]
+            banned = [set(range(TOKEN_COUNT)) - mask for mask in masks_of(manager, state, drafts)]
             assert banned == [completing(words, tokens + drafts[:count]) for count in range(4)]
-            guide.advance(kept := [*drafts[: chance.randrange(3)], chance.choice(FEW)])
+            state.advance(kept := [*drafts[: chance.randrange(3)], chance.choice(FEW)])
             tokens += kept
 
 
-def test_a_thought_still_closes_and_a_dead_end_stops_the_reply():
-    guides = new_guides()
-    [guide] = build(guides, allowed_mask=mask_of([31]), bad_words=[[31, 31]], reasoning=Reasoning(595, [595], budget=1))
-    assert masks_of(guides, guide, [31, 595, 31]) == [{31}, {595}, {31}, {IM_END}]
+def test_reasoning_still_closes_and_a_dead_end_stops_the_reply():
+    manager = new_manager()
+    [state] = build(
+        manager, allowed_mask=mask_of([31]), bad_words=[[31, 31]], reasoning=Reasoning(595, [595], budget=1)
+    )
+    assert masks_of(manager, state, [31, 595, 31]) == [{31}, {595}, {31}, {IM_END}]
 
 
-def test_bans_narrow_a_grammar_which_can_still_end():
-    guides, (one, two, three) = new_guides(), text_of().tokenizer.encode("123", 9)
+def test_bad_words_restrict_a_grammar_which_can_still_end():
+    manager, (one, two, three) = new_manager(), text_of().tokenizer.encode("123", 9)
     fields = {"grammar": "start: /[0-9]{2}/", "allowed_mask": mask_of([one, two, 70])}
-    [guide] = build(guides, bad_words=[[one, one], [two, one], [two, two]], **fields)
-    assert masks_of(guides, guide, [one, two]) == [{one, two}, {two}, {IM_END}]
-    assert masks_of(guides, guide, [two, three]) == [{one, two}]
-    guide.advance([two])
+    [state] = build(manager, bad_words=[[one, one], [two, one], [two, two]], **fields)
+    assert masks_of(manager, state, [one, two]) == [{one, two}, {two}, {IM_END}]
+    assert masks_of(manager, state, [two, three]) == [{one, two}]
+    state.advance([two])
     with pytest.raises(RequestError, match="bad_words"):
-        masks_of(guides, guide)
+        masks_of(manager, state)
 
 
 def test_the_text_is_the_same_with_drafts_choices_and_preemption(monkeypatch):
@@ -65,13 +67,13 @@ def test_the_text_is_the_same_with_drafts_choices_and_preemption(monkeypatch):
     assert "does not fit" in finish(plain, [replace(request, allowed_mask=b"\1")])[0].error
 
     engine, chance = engine_for("hybrid", overlaps=True, speculation="ngram"), random.Random(0)
-    scheduler, plan = engine.scheduler, engine.scheduler.plan
+    scheduler, plan = engine.scheduler, engine.scheduler.schedule
 
     def preempting():
-        for sequence in [each for each in scheduler._seating.decoding if chance.random() < 0.1]:
+        for sequence in [each for each in scheduler.running.decoding if chance.random() < 0.1]:
             scheduler._preempt(sequence)
         return plan()
 
-    monkeypatch.setattr(scheduler, "plan", preempting)
+    monkeypatch.setattr(scheduler, "schedule", preempting)
     assert [reply.tokens for reply in finish(engine, [request])] == expected
     assert engine.stats().preemptions and 0 < engine.stats().accepted_tokens < engine.stats().draft_tokens

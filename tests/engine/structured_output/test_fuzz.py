@@ -12,7 +12,7 @@ import random
 
 import pytest
 from checkpoints import TOKEN_COUNT
-from grammar_states import allowed, host_command, masks_of, new_guides
+from grammar_states import allowed, host_command, masks_of, new_manager
 from hypothesis import HealthCheck, event, example, given, settings
 from hypothesis import strategies as st
 from scripted import HELLO, INFO, text_of, tool
@@ -85,34 +85,34 @@ bodies = st.fixed_dictionaries({"structured_outputs": structures}) | st.builds(
 
 
 @pytest.fixture(scope="module")
-def guides():
+def manager():
     limits = {"COMPILE_SECONDS": 0.5, "TOTAL_BYTES": 2**29, "OVERDRAFT_SECONDS": 0.2, "MASK_THREADS": 3}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(client, "COMMAND", host_command(**limits))
-        guides = new_guides()
-        host = guides.grammars().process
-        yield guides
+        manager = new_manager()
+        host = manager.grammars().process
+        yield manager
     assert host.poll() is None
 
 
-def stroll(guides, guide, chance):
+def stroll(manager, state, chance):
     """Up to three random tokens, and the masks before, between and after them."""
-    tokens, masks = [], [allowed(guides, guide)]
+    tokens, masks = [], [allowed(manager, state)]
     while len(tokens) < 3 and (options := sorted(masks[-1] - {*text_of().end_tokens})):
         tokens.append(chance.choice(options))
-        guide.advance(tokens[-1:])
-        masks.append(allowed(guides, guide))
+        state.advance(tokens[-1:])
+        masks.append(allowed(manager, state))
     return tokens, masks
 
 
-def walk(guides, plain, drafting, astray, chance):
+def walk(manager, plain, drafting, astray, chance):
     """`drafting` takes the tokens of `plain`. It is shown them as drafts, and then those of `astray`."""
-    wrong, _ = stroll(guides, astray, chance)
+    wrong, _ = stroll(manager, astray, chance)
     for _ in range(4):
-        tokens, masks = stroll(guides, plain, chance)
-        ahead = masks_of(guides, drafting, [*tokens, chance.randrange(TOKEN_COUNT)])
+        tokens, masks = stroll(manager, plain, chance)
+        ahead = masks_of(manager, drafting, [*tokens, chance.randrange(TOKEN_COUNT)])
         assert ahead[: len(masks)] == masks[: len(ahead)]
-        masks_of(guides, drafting, wrong)
+        masks_of(manager, drafting, wrong)
         drafting.advance(tokens)
 
 
@@ -125,12 +125,12 @@ def walk(guides, plain, drafting, astray, chance):
 )
 @given(bodies, st.randoms(use_true_random=True))
 @example({"structured_outputs": {"grammar": 'start: "a" | y*\ny[max_tokens=2]: /é*/'}}, random.Random(0))
-def test_any_grammar_gives_masks_or_a_refusal(guides, body, chance):
+def test_any_grammar_gives_masks_or_a_refusal(manager, body, chance):
     try:
         body = parse(ChatBody, json.loads(json.dumps({"messages": HELLO, "reasoning_effort": "none", "n": 3, **body})))
-        plain, drafting, astray = guides.build(chat_submission(body, text_of(), INFO).requests[0])
+        plain, drafting, astray = manager.build(chat_submission(body, text_of(), INFO).requests[0])
         with contextlib.closing(plain), contextlib.closing(drafting), contextlib.closing(astray):
-            walk(guides, plain, drafting, astray, chance)
+            walk(manager, plain, drafting, astray, chance)
         event("walked")
     except ApiError as error:
         assert error.status == 400

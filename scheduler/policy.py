@@ -1,0 +1,167 @@
+"""The scheduling policy: the order in which prompts are prefilled, and who is preempted to make room for whom.
+
+Prompts go by priority, and then short before long. A prompt waits while a running one computes a prefix that the two
+share, so a burst of requests computes that prefix once.
+
+When there is no room for everyone (a group is the sequences of one API request):
+
+- A sequence preempts one of lower priority.
+- A group with a large share of the slots yields to groups of its priority that have fewer than half as many.
+- A group with every slot yields one to any other group.
+
+Two mechanisms prevent starvation. A prompt that others keep overtaking counts its `skipped_steps`. A sequence that
+higher priorities keep out, by waiting too long or by being displaced too often, becomes `protected` for a while.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+from pagemill.scheduler.admission import MAX_REJECTIONS, RETRY_STEPS, Admission
+from pagemill.scheduler.kv_cache_manager import KVCacheManager
+from pagemill.scheduler.prefix_cache import Prefix
+from pagemill.scheduler.request_queue import PROTECTED_TOKENS, RunningSet, WaitingQueue
+from pagemill.scheduler.sequence import Sequence, Status
+
+LOOKAHEAD = 32  # A step considers only this many sequences at the front of the queue.
+SKIPS_BEFORE_FIRST = 3  # After being skipped in this many steps, the oldest prompt goes ahead of shorter ones.
+SKIPS_BEFORE_BLOCKING = 32  # If it still finds no room after this many, no other prompt is admitted until it does.
+# Other groups overtake a group that has more than the first share of the running sequences, and preempt it above the
+# second. A smaller group runs best with its choices together. The second is under a half, so that two groups cannot
+# keep out a third.
+OVERTAKEN_ABOVE, PREEMPTED_ABOVE = 1 / 3, 0.45
+NEARLY_DONE_TOKENS = 16  # A sequence with at most this many tokens left is never displaced.
+MAX_DISPLACEMENTS = 3  # After this many, a sequence is protected, so that it does not recompute its tokens for ever.
+
+# A waiting sequence, and the running ones that may be preempted for it, cheapest first.
+Candidate = tuple[Sequence, list[Sequence]]
+
+
+@dataclass
+class Policy:
+    waiting: WaitingQueue
+    running: RunningSet
+    kv_cache: KVCacheManager
+    admission: Admission
+    retry_in: int = 0  # When `make_room` can help nobody, it does nothing for this many steps.
+
+    def front_of_queue(self) -> list[Sequence]:
+        """Returns the first waiting sequences, without those whose prefix another sequence is computing."""
+        front = []
+        for sequence in islice(self.waiting, LOOKAHEAD):
+            if self._still_has_leader(sequence):
+                continue
+            if not sequence.queue.num_uncached_tokens:
+                prefix = self.kv_cache.find_prefix(sequence)
+                sequence.queue.num_uncached_tokens = len(sequence.tokens) - prefix.length
+                if self.wait_for_leader(sequence, prefix):
+                    continue
+            front.append(sequence)
+        return front
+
+    def prefill_order(self, prefilling: list[Sequence], queued: list[Sequence]) -> list[Sequence]:
+        oldest = prefilling[:1] + queued[:1]
+        first = [s for s in oldest if s.queue.skipped_steps >= SKIPS_BEFORE_FIRST or s.status is Status.PREEMPTED]
+        return first + sorted((s for s in prefilling + queued if s not in first), key=self._priority_and_length)
+
+    def wait_for_leader(self, sequence: Sequence, prefix: Prefix) -> bool:
+        """Returns True, and records the leader, if a running prefill will soon cache a longer prefix than `prefix`."""
+        for leader in self.running.prefilling:
+            common = self.kv_cache.common_prefix_length(sequence, leader, prefix.length)
+            position = self.kv_cache.snapshots.request(leader, common)
+            if position > prefix.length:
+                sequence.queue.leader = leader, position
+                return True
+        return False
+
+    def make_room(self) -> Sequence | None:
+        """Promotes the first waiting sequence that is due a slot. Returns a sequence to preempt for it, if any."""
+        if self.retry_in:
+            self.retry_in -= 1
+            return None
+        self.admission.begin_pass()
+        for sequence, victims in islice(self._candidates(), MAX_REJECTIONS):
+            if self._still_has_leader(sequence):
+                continue
+            prefix = self.kv_cache.find_prefix(sequence)
+            if self.running.free_slots and self.admission.fits(sequence, prefix):
+                self._promote(sequence, SKIPS_BEFORE_FIRST)
+                return None
+            if victims and self.kv_cache.spare_blocks(sequence, prefix) + self._blocks_freed_by(victims) >= 0:
+                # Other admissions are blocked, or the victims would take their own blocks back.
+                self._promote(sequence, SKIPS_BEFORE_BLOCKING)
+                victim = victims[0]
+                victim.queue.times_displaced += 1
+                if victim.queue.times_displaced % MAX_DISPLACEMENTS == 0:
+                    victim.queue.protected_until = len(victim.tokens) + PROTECTED_TOKENS
+                return victim
+        self.retry_in = RETRY_STEPS
+        return None
+
+    def _priority_and_length(self, sequence: Sequence) -> tuple[int, int]:
+        """Lengths are compared by powers of two, so prompts of similar length keep their order."""
+        left = sequence.queue.num_uncached_tokens
+        if sequence.slot >= 0:
+            left = self.kv_cache.prefill_end(sequence) - sequence.num_computed_tokens
+        return sequence.queue.priority, (left // 128).bit_length()
+
+    def _still_has_leader(self, sequence: Sequence) -> bool:
+        """This is valid only between plans, because a leader's blocks are cached when its plan is finished."""
+        if sequence.queue.leader:
+            leader, position = sequence.queue.leader
+            if leader not in self.running.prefilling or leader.num_computed_tokens >= position:
+                sequence.queue.leader, sequence.queue.num_uncached_tokens = None, 0
+        return sequence.queue.leader is not None
+
+    def _promote(self, sequence: Sequence, skipped_steps: int) -> None:
+        self.waiting.promote(sequence)
+        sequence.queue.skipped_steps = max(sequence.queue.skipped_steps, skipped_steps)
+
+    def _candidates(self) -> Iterator[Candidate]:
+        running, first = self.running, next(iter(self.waiting))
+        if max(running.by_priority) > first.queue.priority:
+            victims = _cheapest_first(s for s in running if s.priority > first.queue.priority and not s.protected)
+            if held := running.by_group[first.group]:
+                # A group that took every slot would have to yield the last one again.
+                del victims[max(len(running) - held - 1, 0) :]
+            yield first, victims
+        yield from self._candidates_by_share(first)
+
+    def _candidates_by_share(self, first: Sequence) -> Iterator[Candidate]:
+        """Yields the waiting sequences that may overtake or preempt the group with the most slots."""
+        running, slots = self.running, self.running.by_group
+        if len(slots) == len(running) and first.group not in slots:
+            return
+        ((largest, held),) = slots.most_common(1)
+        incoming = 0
+        if running.free_slots and slots[first.group] + 1 >= held:
+            # The first in the queue is about to make its group the largest. Overtaking it now saves a preemption.
+            largest, held, incoming = first.group, slots[first.group], 1
+        if held + incoming <= OVERTAKEN_ABOVE * (len(running) + incoming):
+            return
+        half = (held + incoming) // 2
+        if not any(slots[group] < half for group in self.waiting.by_group if group != largest):
+            return
+        members = [sequence for sequence in running if sequence.group == largest]
+        for sequence in self.waiting:
+            if sequence.group == largest or slots[sequence.group] >= half:
+                continue
+            if sequence.priority <= members[0].priority and sequence.queue.priority == first.queue.priority:
+                kept = max(slots[sequence.group] + 1, int(PREEMPTED_ABOVE * len(running)))
+            elif held == len(running):
+                kept = max(1, int((1 - OVERTAKEN_ABOVE) * held))
+            else:
+                return
+            yield sequence, _cheapest_first(members)[: max(held - kept, 0)]
+
+    def _blocks_freed_by(self, victims: list[Sequence]) -> int:
+        """Counts the victims' blocks that no other running sequence shares."""
+        blocks = {block for victim in victims for block in victim.block_table + victim.state_blocks}
+        for other in set(self.running).difference(victims):
+            blocks.difference_update(other.block_table)
+        return len(blocks)
+
+
+def _cheapest_first(sequences: Iterable[Sequence]) -> list[Sequence]:
+    eligible = (s for s in sequences if s.last_position - s.num_computed_tokens > NEARLY_DONE_TOKENS)
+    return sorted(eligible, key=lambda s: (-s.priority, s.num_computed_tokens))
