@@ -7,20 +7,25 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-FP8_MAX = 448.0  # of E4M3
-FP8_BLOCK = 128  # rows and columns that share a scale, in a checkpoint with blocks
-RANK_STEP = 16  # the least size of a product on the tensor cores
+# The largest finite E4M3 value.
+FP8_MAX = 448.0
+# In a block-quantised FP8 checkpoint, this many rows and columns share a scale.
+FP8_BLOCK = 128
+# LoRA ranks are padded to a multiple of this, the smallest dimension of a tensor-core GEMM.
+RANK_STEP = 16
 
 
 class MatrixFormat(Enum):
-    DENSE = "dense"  # in any float dtype
+    """How a matrix is stored. Dispatch and tuning use this name, because two formats can have equally many bits."""
+
+    DENSE = "dense"  # Unquantised, in any float dtype.
     INT8 = "int8"
     INT4 = "int4"
     FP8 = "FP8"
 
     @property
     def bits(self) -> int:
-        """Of one code. A dense matrix has no codes."""
+        """The size of one code, for computing sizes and offsets. It is 0 for a dense matrix."""
         return {"dense": 0, "int8": 8, "int4": 4, "FP8": 8}[self.value]
 
     @classmethod
@@ -30,28 +35,36 @@ class MatrixFormat(Enum):
 
 @dataclass(frozen=True)
 class Matrix:
-    """A linear layer's weight, `[rows, columns]` as in the model's files, in the one inner layout.
+    """A linear layer's weight, `[rows, columns]` as in the checkpoint, in the layout that all kernels read.
 
-    Dense, `data` is that tensor. Quantised, it is uint8 `[rows, columns * bits / 8]`, an even column in the low
-    nibble, and `weight = (code - zero) * scale` over groups of consecutive columns. A group is a multiple of 32.
-    In FP8 a code is an E4M3 number, there is no zero, and `block_rows` consecutive rows may share their scales. Those
-    are float32, since they are often below float16's normal range.
+    In a dense matrix, `data` is that tensor. In a quantised one, it is uint8 `[rows, columns * bits / 8]`, with even
+    columns in the low nibbles for int4, and `weight = (code - zero) * scale` over groups of consecutive columns. The
+    group size is a multiple of 32. In FP8 a code is an E4M3 number, there is no zero point, and `block_rows`
+    consecutive rows may share their scales. FP8 scales are float32, since they are often below float16's normal range.
     """
 
     data: Tensor
     format: MatrixFormat = MatrixFormat.DENSE
-    scales: Tensor | None = None  # float16, or float32 in FP8: [rows / block_rows, groups], of either sign
-    zeros: Tensor | None = None  # uint8 [rows, groups]; None stands for 2 ** (bits - 1)
-    bias: Tensor | None = None  # [rows], in the activations' dtype
-    packed: bool = False  # `Kernels.pack` has reordered the tensors, and only that kernel set can read them
+    # Scales are [rows / block_rows, groups], in float16 (float32 for FP8), and may be negative.
+    scales: Tensor | None = None
+    # Zero points are uint8 [rows, groups]. If there are none, every zero point is `middle`.
+    zeros: Tensor | None = None
+    # The bias is [rows], in the activations' dtype.
+    bias: Tensor | None = None
+    # True if `Kernels.pack` has reordered the tensors, so that only that kernel set can read them.
+    packed: bool = False
     block_rows: int = 1
-    # A few dense rows whose outputs follow the codes', so that what a checkpoint left in 16 bits costs no launch of its
-    # own. They never come with a bias, SwiGLU or a residual.
+    # The tail is a few dense rows whose outputs follow the quantised rows' outputs, so that a projection that the
+    # checkpoint left in 16 bits needs no extra launch. A matrix with a tail has no bias, SwiGLU or residual.
     tail: "Matrix | None" = None
 
     @cached_property
     def bits(self) -> int:
         return self.format.bits
+
+    @cached_property
+    def quantised(self) -> bool:
+        return self.format is not MatrixFormat.DENSE
 
     @cached_property
     def fp8(self) -> bool:
@@ -71,7 +84,7 @@ class Matrix:
 
     @property
     def columns(self) -> int:
-        return self.data.shape[1] * (2 if self.bits == 4 else 1)
+        return self.data.shape[1] * 8 // self.bits if self.quantised else self.data.shape[1]
 
     @property
     def group(self) -> int:
@@ -79,19 +92,22 @@ class Matrix:
 
     @property
     def form(self) -> tuple[object, ...]:
-        """Equal for matrices that take the same kernels."""
+        """A key that is equal for matrices that use the same kernel variants."""
         return self.data.shape, self.format, self.group, self.block_rows, self.zeros is None, self.tail_rows
 
     @property
     def middle(self) -> int:
-        """The zero of a matrix that has no `zeros`."""
+        """The implicit zero point of a matrix that has no `zeros`."""
         return 0 if self.fp8 else 2**self.bits // 2
 
     @property
     def kind(self) -> str:
-        """Its format, in words."""
-        grouped = f"{self.format.value} in groups of {self.group}{' with zeros' * (self.zeros is not None)}"
-        return grouped + f" by {self.block_rows} rows" * (self.block_rows > 1) if self.bits else "unquantised"
+        """Describes the format, such as "int4 in groups of 32"."""
+        if not self.quantised:
+            return "unquantised"
+        zeros = "" if self.zeros is None else " with zeros"
+        blocks = f" by {self.block_rows} rows" if self.block_rows > 1 else ""
+        return f"{self.format.value} in groups of {self.group}{zeros}{blocks}"
 
     @property
     def nbytes(self) -> int:
@@ -99,11 +115,11 @@ class Matrix:
         return sum(part.nbytes for part in parts if part is not None)
 
     def dense(self, rows: Tensor | slice = slice(None)) -> Tensor:
-        """Those rows of a matrix that is not packed, as float32."""
+        """Dequantises the given rows to float32. The matrix must not be packed."""
         data = self.data[rows]
         if self.scales is None:
             return data.float()
-        codes = torch.stack((data & 15, data >> 4), -1) if self.bits == 4 else data
+        codes = torch.stack((data & 15, data >> 4), -1) if self.format is MatrixFormat.INT4 else data
         codes = codes.view(torch.float8_e4m3fn) if self.fp8 else codes
         codes = codes.reshape(len(data), self.scales.shape[1], self.group).float()
         zeros = self.middle if self.zeros is None else self.zeros[rows].float()[..., None]
@@ -114,29 +130,35 @@ class Matrix:
 
 @dataclass(frozen=True)
 class Norm:
-    """An RMS norm. A family that scales by `1 + w` has had the 1 added."""
+    """An RMS norm. For models that scale by `1 + w`, the loader has already added the 1."""
 
-    weight: Tensor  # float32 [width]
+    weight: Tensor  # float32 [hidden_size]
     eps: float
 
 
 @dataclass(frozen=True)
 class Lora:
-    """Slots for adapters of projections that share an input. With a slot's rank r, part p gains B[:r, its rows]' times
-    A[p r : p r + r] x. What lies beyond those may hold any bytes."""
+    """The LoRA slots of fused projections, which are called parts.
 
-    a: Tensor  # [slots, parts * greatest rank, columns]
-    b: Tensor  # [slots, greatest rank, rows], scaled
-    ranks: Tensor  # int32 [slots], multiples of RANK_STEP; 0 where an adapter leaves these projections alone
-    parts: tuple[int, ...]  # the rows of each; at most four
+    For a slot of rank r, the update to part p is `B[:r, rows of p].T @ A[p * r : (p + 1) * r] @ x`. Entries outside
+    those ranges may hold any bytes.
+    """
+
+    a: Tensor  # [slots, parts * max rank, columns]
+    b: Tensor  # [slots, max rank, rows], with the adapter's scaling applied
+    # Ranks are int32 [slots], and multiples of RANK_STEP. A rank is 0 if the adapter does not target these parts.
+    ranks: Tensor
+    # Each part's number of rows. There are at most four parts.
+    parts: tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Router:
-    """What chooses a token's experts."""
+    """The weights that choose a token's experts."""
 
     norm: Norm
-    matrix: Matrix  # dense [routed experts + 1, width]; the last row is the shared expert's gate
+    # This is dense [routed experts + 1, hidden_size]. Its last row is the shared expert's gate.
+    matrix: Matrix
     top_k: int
 
 
@@ -144,14 +166,17 @@ class Router:
 class Experts:
     """A stack of SwiGLU MLPs of one size and format. The shared expert's id follows those of the routed ones."""
 
-    first: int  # id
+    # The id of the stack's first expert.
+    first: int
     count: int
-    slots: range  # the places, among a token's `top_k + 1` experts, where these are named
-    gate_up: Matrix  # [count * 2 * inner, width]: for each expert its gate rows, and then its up rows
-    down: Matrix  # [count * width, inner]
+    # The columns of the router's [tokens, top_k + 1] ids in which these experts can appear.
+    slots: range
+    # This is [count * 2 * intermediate_size, hidden_size]: each expert's gate rows, and then its up rows.
+    gate_up: Matrix
+    down: Matrix  # [count * hidden_size, intermediate_size]
 
     def matrices(self, expert: int) -> tuple[Matrix, Matrix]:
-        """Views of one expert's `gate_up` and `down`."""
+        """Returns views of one expert's `gate_up` and `down`."""
 
         def view(matrix: Matrix) -> Matrix:
             data, scales, zeros = (
@@ -168,20 +193,28 @@ class Experts:
 class Attention:
     """One attention layer, apart from its projections."""
 
-    layer: int  # among the layers that keep KV
-    heads: int  # of queries; 0 in a pass that only writes KV
-    gated: bool  # each query head is followed by its gate, and the output is scaled by sigmoid(gate)
-    query_norm: Norm | None  # both norms are given, or neither
+    # The index among the layers that keep KV.
+    layer: int
+    # The number of query heads. It is 0 in a pass that only writes KV.
+    heads: int
+    # If true, each query head is followed by its gate, and the output is scaled by sigmoid(gate).
+    gated: bool
+    # Either both norms are given, or neither is.
+    query_norm: Norm | None
     key_norm: Norm | None
-    rotary: Tensor  # float32 [positions, 2 (cos, sin), pairs]; turns dimension i with i + pairs, and leaves the rest
-    first_position: int = 0  # earlier positions are never attended to; 1 for the MTP head
+    # The RoPE table is float32 [positions, 2 (cos, sin), pairs]. It rotates dimension i with i + pairs, and leaves the
+    # dimensions from 2 * pairs unchanged.
+    rotary: Tensor
+    # Earlier positions are never attended to. This is 1 for the MTP head.
+    first_position: int = 0
 
 
 @dataclass(frozen=True)
 class DeltaNet:
     """One Gated DeltaNet layer, apart from its projections."""
 
-    layer: int  # among the layers that keep a state
+    # The index among the layers that keep a recurrent state.
+    layer: int
     conv: Tensor  # float32 [4, channels], the oldest tap first
     rate: Tensor  # float32 [value_heads]: -exp(A_log)
     dt_bias: Tensor  # float32 [value_heads]

@@ -1,1 +1,1 @@
-"""`pagemill check`, and the checks of the kernels at start. Internal."""
+"""`pagemill check`, which tests and times the GPU path. Serving never imports this package."""

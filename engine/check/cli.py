@@ -1,4 +1,4 @@
-"""`pagemill check`: is the GPU path right on this card, and how near its limits? Needs only the engine's packages."""
+"""`pagemill check` tests the GPU path, and times it against the card's limits. It needs only the engine's packages."""
 
 import argparse
 import json
@@ -23,33 +23,30 @@ from pagemill.engine.start.preflight import choose_device
 SUMMARY = "Test the GPU path on this card, and time it against the card's limits."
 FORMAT_VERSION = 1
 TARGETS = ("sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120")
-Findings = Iterator[tuple[str, str, Finding]]  # with the check's name and its title
+# Each finding comes with its check's name and title.
+Findings = Iterator[tuple[str, str, Finding]]
 
 
 def main(argv: list[str]) -> int:
-    """0 if nothing failed, 1 if something did, and 2 if the checks could not start."""
+    """Returns 0 if nothing failed, 1 if something did, and 2 if the checks could not start."""
     parser = argparse.ArgumentParser(prog="pagemill check", description=SUMMARY, allow_abbrev=False)
     model = parser.add_mutually_exclusive_group()
     model.add_argument("--model", metavar="FOLDER", help="a checkpoint")
     model.add_argument("--shape", type=str.upper, choices=PUBLISHED, help="dummy weights of this size (default: 4B)")
     mode = parser.add_mutually_exclusive_group()
-    mode.add_argument("--golden", metavar="FILE", help="compare the model with these stored logprobs, and no more")
-    parser.add_argument(
-        "--quantization", choices=("int8", "int4", "fp8"), help="for a card that the model does not fit"
-    )
+    mode.add_argument("--golden", metavar="FILE", help="only compare the model with these stored logprobs")
+    formats = ("int8", "int4", "fp8")
+    parser.add_argument("--quantization", choices=formats, help="quantise the weights, if the model does not fit")
     parser.add_argument("--kv-cache-dtype", choices=("auto", "fp8"), default="auto", help="as for pagemill serve")
-    parser.add_argument(
-        "--tensor-parallel-size", "-tp", type=int, default=1, metavar="N", help="test the model split over N GPUs"
-    )
-    mode.add_argument("--target", choices=TARGETS, help="only compile every kernel for this GPU; needs none")
-    mode.add_argument("--tune", action="store_true", help="search tiles widely, and keep the fastest for `serve`")
+    parser.add_argument("--tensor-parallel-size", "-tp", type=int, default=1, metavar="N", help="test on N GPUs")
+    mode.add_argument("--target", choices=TARGETS, help="only compile every kernel for this architecture")
+    mode.add_argument("--tune", action="store_true", help="time every candidate, and cache the fastest for `serve`")
     mode.add_argument("--profile", action="store_true", help="list each kernel's time in the usual kinds of step")
     mode.add_argument("--report", action="store_true", help="check and time several models, most important first")
     parser.add_argument("--only", nargs="+", metavar="NAME", help="run only these checks, such as kernels or stream")
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="cpu interprets a miniature model")
-    parser.add_argument(
-        "--output", metavar="FILE", type=Path, default="pagemill-check.json", help="the report (default: %(default)s)"
-    )
+    output_help = "the report (default: %(default)s)"
+    parser.add_argument("--output", metavar="FILE", type=Path, default="pagemill-check.json", help=output_help)
     flags = parser.parse_args(argv)
     if flags.golden and not flags.model:
         parser.error("--golden needs --model")
@@ -74,6 +71,7 @@ def _options(flags: argparse.Namespace, scratch: str, shape_name: str | None) ->
         shape = miniature_of(shape) if shape_name else MINIATURE
         shape = scaled_for_ranks(shape, flags.tensor_parallel_size)
     folder = flags.model or write_config(tempfile.mkdtemp(dir=scratch), shape)
+    # This raises if the model cannot be split over that many ranks.
     Shard(0, flags.tensor_parallel_size).config(read_config(folder))
     options = EngineOptions(folder, device=flags.device, kernels="triton", quantization=flags.quantization)
     options = replace(options, kv_cache_dtype=flags.kv_cache_dtype, tensor_parallel_size=flags.tensor_parallel_size)
@@ -83,7 +81,7 @@ def _options(flags: argparse.Namespace, scratch: str, shape_name: str | None) ->
 
 
 def _findings(flags: argparse.Namespace, scratch: str) -> Findings:
-    """Refuses what cannot work before anything has run."""
+    """Raises for any unusable flag at once. The checks run only as the result is iterated."""
     options = _options(flags, scratch, flags.shape)
     try:
         from pagemill.engine.check import suites, targets
@@ -132,7 +130,8 @@ def _report(findings: Findings, flags: argparse.Namespace) -> int:
     print(", ".join(f"{name} {value}" for name, value in machine.items()))
     for check, title, finding in findings:
         if title != last_title:
-            print(f"\n{(last_title := title)}")
+            print(f"\n{title}")
+            last_title = title
         print(finding.line(), flush=True)
         records.append(finding.record(check))
         save(complete=False)
@@ -149,14 +148,13 @@ def _machine(flags: argparse.Namespace) -> dict[str, str]:
 
     machine = {"python": platform.python_version(), "torch": str(torch.__version__), "triton": triton.__version__}
     name = Path(flags.model).name if flags.model else "dummy"
-    machine["model"] = " ".join(
-        filter(None, [name, flags.shape, flags.quantization, "FP8 KV" * (flags.kv_cache_dtype == "fp8")])
-    )
-    machine |= {"ranks": str(flags.tensor_parallel_size)} if flags.tensor_parallel_size > 1 else {}
+    kv = "FP8 KV" if flags.kv_cache_dtype == "fp8" else None
+    machine["model"] = " ".join(filter(None, [name, flags.shape, flags.quantization, kv]))
+    if flags.tensor_parallel_size > 1:
+        machine["ranks"] = str(flags.tensor_parallel_size)
     if flags.target or flags.device == "cpu":
         return machine | {"device": flags.target or "interpreter"}
     card, found = torch.cuda.get_device_properties(0), driver.first_card()
-    return machine | {
-        "device": f"{card.name} (sm_{card.major}{card.minor}, {card.total_memory / 2**30:.0f} GiB)",
-        "driver": str(found.driver) if found else "unknown",
-    }
+    machine["device"] = f"{card.name} (sm_{card.major}{card.minor}, {card.total_memory / 2**30:.0f} GiB)"
+    machine["driver"] = str(found.driver) if found else "unknown"
+    return machine

@@ -18,24 +18,28 @@ from pagemill.engine.tuning.autotuner import Autotuner
 
 @dataclass(frozen=True)
 class Sizes:
-    prompts: tuple[int, ...] = (1, 200, 64, 129, 5)  # that are compared, each with a reply
-    reply: int = 9  # longer than a log
+    # These are the prompt lengths for the correctness checks. Each prompt is followed by a reply.
+    prompts: tuple[int, ...] = (1, 200, 64, 129, 5)
+    # A reply is long enough to fill DeltaNet's update buffer.
+    reply: int = 9
     chunk: int = 96
     sequences: tuple[int, ...] = (1, 8, 32, 128, 256)
     drafting_sequences: tuple[int, ...] = (1, 32, 128)
     context: int = 320
     long_prompt: int = 32_000
     long_context: int = 200_000
+    # Blocks past this element of the pool need 64-bit offsets.
     high_offset: int = 2**31
     prefill: int = 2048
     gemm_tokens: tuple[int, ...] = (1, 32, 256, 2048)
     stream: tuple[int, int] = (128, 384)  # These are the tokens in and out.
     offline: tuple[int, int, int] = (512, 256, 128)  # These are the requests, and each one's tokens in and out.
     matrix: int = 4096
-    repeats: int = 14  # whole rounds of a log
+    # This is a whole number of cycles of DeltaNet's update buffer.
+    repeats: int = 14
 
 
-# On a CPU every kernel runs in the interpreter, which tries out the checks themselves and measures nothing of use.
+# On a CPU every kernel runs in the interpreter. That exercises the checks themselves, but the timings mean nothing.
 INTERPRETED = Sizes(
     prompts=(2, 7), reply=1, chunk=5, sequences=(2,), drafting_sequences=(1,), context=3, long_prompt=9,
     long_context=300, high_offset=2**16, prefill=4, gemm_tokens=(1,), stream=(2, 2), offline=(2, 4, 2), matrix=64,
@@ -58,12 +62,10 @@ class CheckContext:
 
     @cached_property
     def loaded(self) -> LoadedModel:
-        """With the kernels that a start would choose."""
+        """The model, with the kernels that a start would choose."""
         loaded = LoadedModel(self.options, self.device)
         if self.device.type == "cuda":
-            loaded.kernels.tuning = Autotuner(
-                loaded.model, loaded.layout, loaded.limits, loaded.kernels.tuning
-            ).at_start()
+            loaded.kernels.tuning = Autotuner(*loaded.setup, loaded.kernels.tuning).at_start()
         return loaded
 
     @cached_property
@@ -80,7 +82,7 @@ class CheckContext:
         return 2 * self.sizes.matrix**3 / self.seconds(lambda: square @ square)
 
     def seconds(self, work: Callable[[], object]) -> float:
-        """For one of several calls in a row, host and device overlapping as they do in the server."""
+        """Returns the mean time of consecutive calls, in which the host runs ahead of the device as when serving."""
         if self.device.type == "cuda":
             work()
         stopwatch = Stopwatch(self.device)
@@ -90,14 +92,14 @@ class CheckContext:
         return stopwatch.wait() / self.sizes.repeats
 
     def device_seconds(self, work: Callable[[], torch.Tensor]) -> float:
-        """In a graph, so that the host's time for a launch is left out."""
+        """Times the work in a CUDA graph, which leaves out the host's launch overhead."""
         return self.seconds(capture_briefly(self.device, work))
 
     def timed(self, subject: str, seconds: float, moved: float, flops: float = 0, **more: float) -> Finding:
+        """Compares a time with its roofline, given the bytes moved and the floating-point operations."""
         floor = max(moved / self.bytes_per_second, flops / self.flops_per_second)
-        return Finding(
-            subject, "timed", {"us": 1e6 * seconds, "floor_us": 1e6 * floor, "share": floor / seconds} | more
-        )
+        figures = {"us": 1e6 * seconds, "floor_us": 1e6 * floor, "share": floor / seconds}
+        return Finding(subject, "timed", figures | more)
 
 
 Check = Callable[[CheckContext], Iterator[Finding]]

@@ -1,4 +1,4 @@
-"""Checks that the answers are right."""
+"""The correctness checks: each kernel, the whole model, drafts, a long context and golden logprobs."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -18,81 +18,74 @@ from pagemill.engine.lora.slots import LoraSlots
 from pagemill.engine.runner.runner import Runner
 from pagemill.engine.start import warmup
 from pagemill.engine.tuning.candidates import gemm_candidates, with_candidates
-from pagemill.engine.tuning.selftest.cases import RowCase, copied, make_matrix
+from pagemill.engine.tuning.selftest.cases import RowCase, attention_inputs, copied, make_matrix
 from pagemill.engine.tuning.selftest.comparison import LIMITS, Errors, KernelTest, compare, worst
 from pagemill.engine.tuning.selftest.expert_tests import expert_gemm_tests
 from pagemill.engine.tuning.selftest.gemms import uses_of
 from pagemill.engine.tuning.selftest.graphs import graph_errors, graph_token_counts
 from pagemill.engine.tuning.selftest.lora_tests import MOST_SLOTS, lora_tests
-from pagemill.engine.tuning.selftest.model_tests import (
-    attention_inputs,
-    embed_test,
-    full_size_tests,
-    linear_tests,
-    model_tests,
-    noise_like,
-)
+from pagemill.engine.tuning.selftest.model_tests import embed_test, full_size_tests, linear_tests, model_tests
 from pagemill.engine.tuning.selftest.rounding import RoundingReference
 from pagemill.engine.tuning.selftest.verify import judge, prepare
 from pagemill.kernels.reference import ReferenceKernels
 from pagemill.kernels.triton import TritonKernels
 from pagemill.kernels.triton.long_context import Unsupported
 from pagemill.kernels.triton.tuning import CHOICES, Tuning, for_device
-from pagemill.kernels.weights import RANK_STEP, Matrix
+from pagemill.kernels.weights import RANK_STEP, Matrix, MatrixFormat
 
-SLACK = 2.0  # how many times the reference's own rounding error a whole pass may show
-FIXED_ORDER = ("linear", "attention", "route", "experts")  # the kernels that `deterministic` changes
-LEAST_AGREEMENT = 0.6  # of drafts whose earlier drafts agreed: rounding changes only a near tie
-FORMATS: dict[str, tuple[dict[str, Any], torch.dtype]] = {  # for `make_matrix`, and the activations' dtype
-    "int8": ({"bits": 8, "group": 32}, torch.bfloat16),
-    "int4": ({"bits": 4, "group": 32}, torch.bfloat16),
-    "int4 with zeros, float16": ({"bits": 4, "group": 128, "zeros": True}, torch.float16),  # as AWQ and GPTQ have it
-    "FP8 in blocks": ({"bits": 8, "group": 128, "floating": True, "block_rows": 128}, torch.bfloat16),
-    "FP8 by rows": ({"bits": 8, "floating": True}, torch.bfloat16),
+# A whole forward pass may show this many times the reference's own rounding error.
+SLACK = 2.0
+# These are the kernels that deterministic mode changes.
+FIXED_ORDER = ("linear", "attention", "route", "experts")
+# This share of drafts must match the reference's, among those whose earlier drafts did. Rounding flips only near ties.
+LEAST_AGREEMENT = 0.6
+# Each entry has arguments for `make_matrix`, and the activations' dtype. AWQ and GPTQ use int4 with zeros.
+FORMATS: dict[str, tuple[dict[str, Any], torch.dtype]] = {
+    "int8": ({"format": MatrixFormat.INT8, "group": 32}, torch.bfloat16),
+    "int4": ({"format": MatrixFormat.INT4, "group": 32}, torch.bfloat16),
+    "int4 with zeros, float16": ({"format": MatrixFormat.INT4, "group": 128, "zeros": True}, torch.float16),
+    "FP8 in blocks": ({"format": MatrixFormat.FP8, "group": 128, "block_rows": 128}, torch.bfloat16),
+    "FP8 by rows": ({"format": MatrixFormat.FP8}, torch.bfloat16),
 }
 
 
 def kernels(check: CheckContext) -> Iterator[Finding]:
     """Each kernel against its reference"""
     loaded, device = check.loaded, check.device
-    shape, plain = (loaded.model, loaded.layout, loaded.limits), for_device(device)
-    candidates = with_candidates(plain, *shape)
-    for setup, tuning, dtype in (
-        ("bfloat16", loaded.kernels.tuning, torch.bfloat16),
-        ("float16", loaded.kernels.tuning, torch.float16),
-        ("deterministic", replace(plain, deterministic=True), torch.bfloat16),
-        ("candidates", candidates, loaded.dtype if loaded.dtype.itemsize == 2 else torch.bfloat16),
+    plain = for_device(device)
+    candidates = with_candidates(plain, *loaded.setup)
+    for name, tuning, dtype, only in (
+        ("bfloat16", loaded.kernels.tuning, torch.bfloat16, None),
+        ("float16", loaded.kernels.tuning, torch.float16, None),
+        ("deterministic", replace(plain, deterministic=True), torch.bfloat16, FIXED_ORDER),
+        ("candidates", candidates, loaded.dtype if loaded.dtype.itemsize == 2 else torch.bfloat16, CHOICES),
     ):
-        tests = list(model_tests(*shape, tuning, dtype))
-        tests += full_size_tests(*shape, tuning) if dtype == loaded.dtype else []
-        wanted = FIXED_ORDER if tuning.deterministic else CHOICES if setup == "candidates" else None
-        yield from _judge_all(
-            setup, [each for each in tests if not wanted or each.kernel in wanted], tuning, dtype, device
-        )
+        tests = list(model_tests(*loaded.setup, tuning, dtype))
+        if dtype == loaded.dtype:
+            tests += full_size_tests(*loaded.setup, tuning)
+        yield from _judge_all(name, [test for test in tests if not only or test.kernel in only], tuning, dtype, device)
     if not loaded.layout.fp8_kv:
         with_fp8_kv = loaded.model, replace(loaded.layout, fp8_kv=True), loaded.limits, candidates
         every = chain(model_tests(*with_fp8_kv, loaded.dtype), full_size_tests(*with_fp8_kv))
         of_attention = [each for each in every if each.kernel.startswith("attention")]
         yield from _judge_all("FP8 KV", of_attention, candidates, loaded.dtype, device)
-    for tokens in graph_token_counts(loaded.model, loaded.limits) if device.type == "cuda" else ():
-        errors = graph_errors(*shape, tokens, TritonKernels(device, tuning=candidates))
-        yield _within(f"candidates: a graph of {tokens} tokens", errors, loaded.dtype)
+    if device.type == "cuda":
+        for tokens in graph_token_counts(loaded.model, loaded.limits):
+            errors = graph_errors(*loaded.setup, tokens, TritonKernels(device, tuning=candidates))
+            yield _within(f"candidates: a graph of {tokens} tokens", errors, loaded.dtype)
 
-    for setup, (form, dtype) in FORMATS.items():
-        uses = [
-            use for use in uses_of(loaded.model, loaded.limits) if use.matrix.columns % 32 == 0 and use.role != "plain"
-        ]
+    fused = [use for use in uses_of(loaded.model, loaded.limits) if use.role != "plain"]
+    for name, (form, dtype) in FORMATS.items():
         in_format = partial(_in_format, form=form)
-        uses = [use._replace(matrix=in_format(use.matrix)) for use in uses]
-        tests = [embed_test(noise_like(uses[0].matrix, dtype), dtype), *linear_tests(uses, dtype)]
+        uses = [use._replace(matrix=in_format(use.matrix)) for use in fused if use.matrix.columns % 32 == 0]
+        linear = list(linear_tests(uses, dtype))
         experts = expert_gemm_tests(loaded.model, loaded.limits, dtype, in_format)
-        yield from _judge_all(setup, [*tests, *experts], plain, dtype, device)
+        yield from _judge_all(name, [embed_test(uses[0].matrix, dtype), *linear, *experts], plain, dtype, device)
         gemms = {key: tiles[0] for key, tiles, _ in gemm_candidates(uses, dtype, plain)}
-        yield from _judge_all(f"{setup}, candidates", tests[1:], replace(plain, gemms=gemms), dtype, device)
+        yield from _judge_all(f"{name}, candidates", linear, replace(plain, gemms=gemms), dtype, device)
 
-    lora_slots = LoraSlots(
-        loaded.config, MOST_SLOTS, 2 * RANK_STEP, torch.bfloat16, torch.device("meta")
-    )  # gives only shapes
+    # The tests take only shapes from these slots.
+    lora_slots = LoraSlots(loaded.config, MOST_SLOTS, 2 * RANK_STEP, torch.bfloat16, torch.device("meta"))
     tests = list(lora_tests(lora_slots, loaded.limits.max_step_tokens, torch.bfloat16))
     yield from _judge_all("adapters", tests, candidates, torch.bfloat16, device)
 
@@ -127,7 +120,7 @@ def _within(subject: str, errors: Errors, dtype: torch.dtype) -> Finding:
 
 
 def model(check: CheckContext) -> Iterator[Finding]:
-    """The whole model against float32, graphs against eager, and far blocks against near ones"""
+    """The whole model against float32, graphs against eager, and high block addresses against low ones"""
     loaded, sizes = check.loaded, check.sizes
     prompts = [loaded.random_tokens(length, length) for length in sizes.prompts]
     replies = [loaded.random_tokens(sizes.reply, -length) for length in sizes.prompts]
@@ -152,12 +145,12 @@ def model(check: CheckContext) -> Iterator[Finding]:
         yield at_most("blocks past element 2**31 of the pool", _distance(logprobs(loaded.eager, high=True), eager), 0)
     else:
         yield no_room("blocks past element 2**31 of the pool")
-    # Padding makes cuBLAS and attention split their sums otherwise, so the bits may differ.
+    # A graph's padding changes how cuBLAS and attention split their sums, so the results need not be bitwise equal.
     yield at_most("graphs against eager", _distance(logprobs(loaded.graphed), eager), SLACK * rounding)
 
 
 def float32_runner(loaded: LoadedModel, lengths: list[int]) -> Runner:
-    """For sequences of those lengths. The reference widens the weights a slab at a time, so needs no copy of them."""
+    """Returns a float32 runner for sequences of those lengths. The reference upcasts the weights a slab at a time."""
     layout = replace(loaded.layout, item_bytes=4, fp8_kv=False)
     blocks = loaded.blocks_for(lengths) + len(lengths) * max(layout.state_blocks - loaded.layout.state_blocks, 0)
     pool = memory.make_pool(layout, blocks, torch.float32, loaded.device)
@@ -166,7 +159,7 @@ def float32_runner(loaded: LoadedModel, lengths: list[int]) -> Runner:
 
 
 def _distance(found: Tensor, wanted: Tensor) -> float:
-    """The mean difference, in the worst row."""
+    """Returns the mean absolute difference in the worst row."""
     return float((found - wanted).abs().mean(1).max())
 
 
@@ -182,7 +175,8 @@ def drafts(check: CheckContext) -> Iterator[Finding]:
     def drafted(runner: Runner) -> Tensor:
         scheduler = ManualScheduler(runner)
         sequences = [scheduler.slot(loaded.random_tokens(8, seed)) for seed in range(rows)]
-        for first in range(0, rows, 8):  # too few tokens for FP8 arithmetic, whose rounding would change many drafts
+        # Each step has too few tokens for FP8 arithmetic, whose rounding would change many drafts.
+        for first in range(0, rows, 8):
             warmup.run(runner, scheduler.step([], [(sequence, 7) for sequence in sequences[first : first + 8]]))
         for sequence in sequences:
             sequence.computed = 7
@@ -209,7 +203,7 @@ def long_context(check: CheckContext) -> Iterator[Finding]:
         rows = [RowCase(start, count) for start in starts]
         inputs = attention_inputs(loaded.model, loaded.layout, *((rows, []) if kind == "decode" else ([], rows)))
         found, wanted = (copied(each.attention(*inputs), "cpu") for each in (loaded.kernels, ReferenceKernels()))
-        # Token by token: a long sequence's mean of values is small beside a short one's.
+        # Tokens are compared one by one, because a long sequence's output is small beside a short one's.
         yield _within(f"{subject}, {kind} rows", worst(list(map(compare, found, wanted))), loaded.dtype)
 
 

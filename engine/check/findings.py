@@ -1,4 +1,4 @@
-"""What a check found, as a line of the table and as JSON."""
+"""One result of a check, which is printed as a line and saved as JSON."""
 
 import math
 from dataclasses import dataclass, field
@@ -24,7 +24,7 @@ class Finding:
 
 
 def at_most(subject: str, error: float, limit: float) -> Finding:
-    """A NaN fails."""
+    """Passes if the error is within the limit. An error of NaN fails."""
     return Finding(subject, "ok" if error <= limit else "FAILED", {"error": error, "limit": limit})
 
 

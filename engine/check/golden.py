@@ -1,4 +1,4 @@
-"""A file of stored logprobs: prompts, the tokens that were forced after each, and the best tokens at every step."""
+"""Reads a golden file: prompts, the tokens that were forced after each, and the top logprobs at every step."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,8 @@ from torch import Tensor
 from pagemill.engine.errors import StartupError
 
 NAMES = ("prompt_lens", "prompt_tokens", "decode_tokens", "topk_ids", "topk_logprobs")
-BEST = 8  # tokens compared at each step; the limits in the published files are for these
+# This many top tokens are compared at each step. The tolerances in the published files assume this number.
+BEST = 8
 
 
 @dataclass(frozen=True)

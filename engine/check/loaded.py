@@ -1,4 +1,4 @@
-"""The real model and runner, loaded for checking, and a way to drive them with chosen tokens in chosen blocks."""
+"""Loads the real model and runner for checks, and drives them without the scheduler."""
 
 import math
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ from pagemill.engine.checkpoint.config import read_config
 from pagemill.engine.checkpoint.vision import read_vision
 from pagemill.engine.distributed.layers import ShardedGroup
 from pagemill.engine.ipc.messages import Sampling
-from pagemill.engine.model import load_model
+from pagemill.engine.model import Model, load_model
 from pagemill.engine.models.shard import Shard
 from pagemill.engine.options import EngineOptions
 from pagemill.engine.runner.graphs import capture_on
@@ -23,18 +23,19 @@ from pagemill.engine.runner.runner import Runner
 from pagemill.engine.start import startup, warmup
 from pagemill.kernels.batch import Pool
 from pagemill.kernels.interface import Kernels
-from pagemill.kernels.layout import BLOCK_TOKENS
+from pagemill.kernels.layout import BLOCK_TOKENS, Capacity, Layout
 from pagemill.kernels.triton import TritonKernels
 from pagemill.kernels.triton.tuning import Tuning
 
 MOST_POOL_BYTES = 24 * sizing.GIB
-SPARE_BYTES = 5 * sizing.GIB  # for activations, graphs, quantised copies and the reference's gathered keys
+# This much memory is left for activations, graphs, quantised copies and the reference's gathered keys.
+SPARE_BYTES = 5 * sizing.GIB
 
 
 class LoadedModel:
-    """On the meta device it has the shapes of a large card's engine, and holds no memory.
+    """A model with its pool and runners. On the meta device it has a large card's shapes, and holds no memory.
 
-    Of a split model it has rank 0's share, without the other ranks: the right launches, but not the right answers.
+    With tensor parallelism it holds only rank 0's shard, which gives the right launches but not the right answers.
     """
 
     def __init__(self, options: EngineOptions, device: torch.device, tuning: Tuning | None = None) -> None:
@@ -55,6 +56,11 @@ class LoadedModel:
         self.layout = sizing.choose_layout(self.config, options, self.dtype.itemsize, drafts, sizing.LARGE_GPU, room)
         self.limits = sizing.scheduler_config(self.config, options, self.layout, drafts, sizing.LARGE_GPU, room)
 
+    @property
+    def setup(self) -> tuple[Model, Layout, Capacity]:
+        """The arguments that the autotuner and the self-test begin with."""
+        return self.model, self.layout, self.limits
+
     @cached_property
     def pool(self) -> Pool:
         return memory.make_pool(self.layout, self.limits.blocks, self.dtype, self.device)
@@ -73,7 +79,7 @@ class LoadedModel:
         return self.model.runner(kernels, self.pool, self.limits, self.config.vocab_size)
 
     def blocks_for(self, lengths: Iterable[int]) -> int:
-        """With block 0."""
+        """Returns the pool size for sequences of these lengths, including the reserved block 0."""
         return 1 + sum(self.layout.state_blocks + _kv_blocks(length, self.layout.max_drafts) for length in lengths)
 
     def holds(self, lengths: list[int]) -> bool:
@@ -94,10 +100,11 @@ class ManualSequence:
 
 @dataclass
 class ManualScheduler:
-    """Makes steps in place of the scheduler. Blocks are handed out from the top of the pool if `high`."""
+    """Builds steps in place of the scheduler. If `high` is set, blocks are allocated from the top of the pool."""
 
     runner: Runner
-    fill: float = math.nan  # what a block holds when it is handed out
+    # Newly allocated blocks are filled with this value.
+    fill: float = math.nan
     high: bool = False
 
     def __post_init__(self) -> None:
@@ -117,7 +124,7 @@ class ManualScheduler:
     def step(
         self, decode: Iterable[tuple[ManualSequence, int]], prefill: Iterable[tuple[ManualSequence, int]] = ()
     ) -> StepInput:
-        """Rows of those many tokens, each from where its sequence has come to."""
+        """Builds a step from (sequence, number of tokens) pairs. Each row starts at its sequence's `computed`."""
         step, self._next = self._next, StepInput()
         for rows, is_prefill in ((decode, False), (prefill, True)):
             for each, size in rows:
@@ -126,9 +133,9 @@ class ManualScheduler:
         return step
 
     def logprobs(self, prompts: list[list[int]], replies: list[list[int]], chunk: int) -> Tensor:
-        """After each prompt and each token of its reply, [sum of 1 + len(reply), vocabulary] on the host.
+        """Returns the logprobs after each prompt and each reply token: [sum of 1 + len(reply), vocabulary].
 
-        One prompt after another is computed in chunks, in the same steps as the replies to the earlier ones.
+        The prompts are prefilled one after another in chunks, in the same steps that decode the earlier ones' replies.
         """
         runner, ends = self.runner, {self.slot(prompt + reply): len(prompt) for prompt, reply in zip(prompts, replies)}
         found: dict[ManualSequence, list[Tensor]] = {each: [] for each in ends}

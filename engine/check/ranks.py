@@ -1,8 +1,7 @@
-"""`--tensor-parallel-size`: the collectives by themselves, and then the split model against the whole one."""
+"""The checks for `--tensor-parallel-size`: each collective alone, and the sharded model against the whole one."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -18,11 +17,12 @@ from pagemill.engine.engine import Engine
 from pagemill.engine.errors import StartupError
 from pagemill.engine.ipc.messages import MAX_TOP_LOGPROBS, Logprob, Request
 from pagemill.engine.runner.graphs import Capture, capture_on
+from pagemill.engine.runner.runner import Runner
 from pagemill.engine.start import warmup
 from pagemill.engine.transfer import Stopwatch
 from pagemill.kernels.reference import ReferenceKernels
 
-# Each collective, and what it makes of every rank's input.
+# These compute each collective's expected result from all ranks' inputs.
 WANTED: dict[str, Callable[[list[Tensor]], Tensor]] = {
     "all_reduce": lambda inputs: torch.stack(inputs).sum(0),
     "all_gather": lambda inputs: torch.cat(inputs, 1),
@@ -31,7 +31,7 @@ WANTED: dict[str, Callable[[list[Tensor]], Tensor]] = {
 
 
 def collectives(check: CheckContext) -> Iterator[Finding]:
-    """Each collective, in a graph and outside in turn"""
+    """Each collective, in a graph and eagerly"""
     width, sizes = read_config(check.options.folder).hidden_size, check.sizes
     with Workers(check.options.tensor_parallel_size, check.device.type) as workers:
         for tokens in sizes.gemm_tokens:
@@ -39,7 +39,7 @@ def collectives(check: CheckContext) -> Iterator[Finding]:
 
 
 def collective_findings(group: Group, shape: tuple[int, int], repeats: int) -> list[Finding]:
-    """Runs on every rank."""
+    """Tests and times each collective. Every rank runs this."""
     return [_judged(group, name, shape, repeats, capture_on(group.device)) for name in WANTED]
 
 
@@ -53,12 +53,14 @@ def _judged(group: Group, name: str, shape: tuple[int, int], repeats: int, captu
         return [eager() for _ in range(repeats)][-1]
 
     replay = capture(repeated)
-    for turn, work in enumerate((replay, eager, replay)):  # new values each time, so that stale ones show
+    # Each run gets new values, so that a stale result is detected.
+    for turn, work in enumerate((replay, eager, replay)):
         inputs = [_small_integers(shape, turn * group.shard.size + rank) for rank in range(group.shard.size)]
         given.copy_(inputs[group.shard.rank])
         errors.append(float((work().cpu() - WANTED[name](inputs)).abs().nan_to_num(torch.inf).max()))
     error = max(group.each(max(errors)))
-    replay()  # the ranks are in step when this ends
+    # This replay synchronises the ranks before the timed one.
+    replay()
     stopwatch = Stopwatch(group.device)
     replay()
     stopwatch.stop()
@@ -67,7 +69,7 @@ def _judged(group: Group, name: str, shape: tuple[int, int], repeats: int, captu
 
 
 def _small_integers(shape: tuple[int, int], seed: int) -> Tensor:
-    """Their sums are exact in bfloat16, in any order."""
+    """Returns values whose sums are exact in bfloat16, in any order."""
     return torch.randint(-7, 8, shape, generator=torch.Generator().manual_seed(seed)).float()
 
 
@@ -85,22 +87,21 @@ def split_model(check: CheckContext) -> Iterator[Finding]:
         yield no_room("the whole model on one card")
         return
     replies = [reply[:-1] for reply in replies]
-    lengths, tokens = (
-        [len(a + b) for a, b in zip(prompts, replies)],
-        torch.tensor([each.top_tokens for each in logprobs]),
-    )
-    exact, rounded = (
-        ManualScheduler(make()).logprobs(prompts, replies, sizes.chunk).gather(1, tokens)
-        for make in (partial(float32_runner, whole, lengths), partial(whole.runner, ReferenceKernels()))
-    )
+    lengths = [len(prompt + reply) for prompt, reply in zip(prompts, replies)]
+    tokens = torch.tensor([each.top_tokens for each in logprobs])
     found = torch.tensor([each.top_values for each in logprobs])
-    # A row has few values here, so the mean of all is held to the reference's worst row.
+
+    def expected(runner: Runner) -> Tensor:
+        return ManualScheduler(runner).logprobs(prompts, replies, sizes.chunk).gather(1, tokens)
+
+    exact, rounded = expected(float32_runner(whole, lengths)), expected(whole.runner(ReferenceKernels()))
+    # A row has only a few values here, so the mean error over all rows is compared with the reference's worst row.
     error, rounding = (found - exact).abs().mean(), (rounded - exact).abs().mean(1).max()
     yield at_most("logprobs against float32", float(error), SLACK * float(rounding))
 
 
 def _answers(engine: Engine, prompts: list[list[int]], count: int) -> tuple[list[list[int]], list[Logprob]]:
-    """Each prompt's reply, and the logprobs of all their tokens in that order."""
+    """Returns each prompt's reply, and the logprobs of all the replies' tokens in the same order."""
     replies: list[list[int]] = [[] for _ in prompts]
     logprobs: list[list[Logprob]] = [[] for _ in prompts]
     for index, prompt in enumerate(prompts):

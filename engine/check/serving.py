@@ -1,4 +1,4 @@
-"""Times the engine as the server starts it. It sizes its pool from the whole card, so it needs a process to itself."""
+"""Times the engine as the server starts it. Its pool fills the card, so these checks need their own process."""
 
 import time
 from collections.abc import Iterator
@@ -41,20 +41,21 @@ def _served(check: CheckContext, requests: int, tokens_in: int, tokens_out: int,
     if tokens_in + tokens_out > engine.info.max_model_len:
         return no_room(subject)
     engine.scheduler.reset_prefix_cache()
-    before, began, first_token, made, errors = engine.stats(), time.perf_counter(), 0.0, 0, set()
+    before, began, ttft, made, errors = engine.stats(), time.perf_counter(), 0.0, 0, set()
     for index in range(requests):
         prompt = [(index + 7919 * position) % engine.info.vocab_size for position in range(tokens_in)]
         engine.add(Request(index, prompt, tokens_out, sampling))
     while engine.busy:
         for output in engine.step():
-            first_token = first_token or time.perf_counter() - began
+            if not ttft:
+                ttft = time.perf_counter() - began
             made += len(output.tokens)
             if output.error:
                 errors.add(output.error)
     seconds, after = time.perf_counter() - began, engine.stats()
     figures = {
         "tokens_per_s": made / seconds,
-        "ttft_ms": 1000 * first_token,
+        "ttft_ms": 1000 * ttft,
         "device_busy": (after.step_seconds - before.step_seconds) / seconds,
         "drafts": after.draft_tokens - before.draft_tokens,
     }

@@ -42,10 +42,10 @@ QWEN_35B_A3B = QWEN_4B | {
     "moe_intermediate_size": 512,
     "shared_expert_intermediate_size": 512,
 }
-# For `pagemill check --shape`, and for the proofs in the tests.
+# `pagemill check --shape` chooses among these.
 PUBLISHED = {"4B": QWEN_4B, "27B": QWEN_27B, "35B-A3B": QWEN_35B_A3B}
 
-# Small enough for Triton's interpreter.
+# These sizes are small enough for Triton's interpreter.
 _SMALL = {
     "vocab_size": 128,
     "hidden_size": 32,
@@ -69,7 +69,7 @@ MINIATURE = QWEN_4B | _SMALL
 
 
 def miniature_of(shape: dict[str, Any]) -> dict[str, Any]:
-    """With the shape's own ratios of heads."""
+    """Shrinks a shape for the interpreter, and keeps its ratios of heads."""
     ratios = {
         "num_attention_heads": shape["num_attention_heads"] // shape["num_key_value_heads"],
         "linear_num_value_heads": shape["linear_num_value_heads"] // shape["linear_num_key_heads"],
@@ -78,11 +78,9 @@ def miniature_of(shape: dict[str, Any]) -> dict[str, Any]:
 
 
 def scaled_for_ranks(shape: dict[str, Any], ranks: int) -> dict[str, Any]:
-    """Each of that many ranks gets the shape's heads, channels and tokens."""
-    return {
-        name: value * ranks if name.endswith(("_heads", "intermediate_size", "vocab_size")) else value
-        for name, value in shape.items()
-    }
+    """Scales a shape up, so that each rank's shard has the original numbers of heads, channels and tokens."""
+    split = [name for name in shape if name.endswith(("_heads", "intermediate_size", "vocab_size"))]
+    return shape | {name: shape[name] * ranks for name in split}
 
 
 def write_config(folder: str | Path, shape: dict[str, Any]) -> str:

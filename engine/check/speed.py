@@ -1,4 +1,4 @@
-"""Times whole steps against floors from the device's measured limits, and lists the kernels that take the time."""
+"""Times whole steps against their rooflines, and profiles the kernels in each kind of step."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -17,7 +17,8 @@ LISTED_KERNELS = 16  # A profile lists this many of each step's slowest kernels.
 
 class StepKind(NamedTuple):
     subject: str
-    contexts: list[int]  # Each decode row has one.
+    # Each decode row's context length.
+    contexts: list[int]
     drafts: int = 0
     prompt: int = 0
     cached: int = 0  # This many tokens come before the prompt's chunk.
@@ -51,9 +52,8 @@ def steps(check: CheckContext) -> Iterator[Finding]:
 def profile(check: CheckContext) -> Iterator[Finding]:
     """Each kernel's time in each kind of step. Under PDL, a kernel's time includes its wait for the one before"""
     on_gpu, repeats = check.device.type == "cuda", check.sizes.repeats
-    activity, device_type = (
-        (ProfilerActivity.CUDA, DeviceType.CUDA) if on_gpu else (ProfilerActivity.CPU, DeviceType.CPU)
-    )
+    activity = ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU
+    device_type = DeviceType.CUDA if on_gpu else DeviceType.CPU
     # All steps are timed first, since a profile leaves later launches slower.
     timings = {}
     for kind in _step_kinds(check):
@@ -89,8 +89,9 @@ def _step_kinds(check: CheckContext) -> Iterator[StepKind]:
     for count in sizes.sequences:
         yield StepKind(f"decode, {count} sequences", [sizes.context] * count)
     yield StepKind(f"decode, 3 sequences and one of {sizes.long_context}", [sizes.long_context, *[sizes.context] * 3])
-    for count in sizes.drafting_sequences if check.loaded.model.drafter else ():
-        yield StepKind(f"{limits.max_drafts} drafts, {count} sequences", [sizes.context] * count, limits.max_drafts)
+    if check.loaded.model.drafter:
+        for count in sizes.drafting_sequences:
+            yield StepKind(f"{limits.max_drafts} drafts, {count} sequences", [sizes.context] * count, limits.max_drafts)
     prompt = min(sizes.prefill, limits.max_step_tokens, limits.max_length - 8)
     for tokens, cached in ((prompt // 8, 0), (prompt, 0), (prompt, sizes.long_prompt)):
         if tokens:

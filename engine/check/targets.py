@@ -33,11 +33,11 @@ SETUPS: dict[str, dict[str, Any]] = {
 
 
 def launches_for(options: EngineOptions, capability: int) -> list[Launch]:
-    """One launch of each variant that the engine's warm-up meets: with plain kernels, and with a start's candidates."""
+    """Returns one launch of each variant that the warm-up uses, with default kernels and with autotuning candidates."""
     loaded = LoadedModel(replace(options, load_format="dummy"), META, for_target(capability, options.deterministic))
     launches = recorded(partial(warmup.visit_kernels, loaded.eager))
     if not options.deterministic:
-        loaded.kernels.tuning = with_candidates(loaded.kernels.tuning, loaded.model, loaded.layout, loaded.limits)
+        loaded.kernels.tuning = with_candidates(loaded.kernels.tuning, *loaded.setup)
         launches += recorded(partial(warmup.visit_kernels, loaded.eager))
     return distinct(launches)
 
@@ -45,9 +45,8 @@ def launches_for(options: EngineOptions, capability: int) -> list[Launch]:
 def compile_all(options: EngineOptions, capability: int) -> Iterator[Finding]:
     seen: set[Any] = set()
     for setup, changes in SETUPS.items():
-        new = [
-            launch for launch in launches_for(replace(options, **changes), capability) if variant(launch) not in seen
-        ]
+        launches = launches_for(replace(options, **changes), capability)
+        new = [launch for launch in launches if variant(launch) not in seen]
         seen.update(map(variant, new))
         yield from parallel_map(partial(compiled, setup, capability=capability), new)
 
@@ -55,7 +54,8 @@ def compile_all(options: EngineOptions, capability: int) -> Iterator[Finding]:
 def compiled(setup: str, launch: Launch, capability: int) -> Finding:
     try:
         kernel = compile_for(launch, capability)
-    except Exception as error:  # each stage of the compiler has its own
+    # Each stage of the compiler raises a different type.
+    except Exception as error:
         return Finding(f"{setup}: {launch.kernel.fn.__name__}", "FAILED", note=cause(error))
     figures = {"registers": kernel.registers, "spilled": kernel.spilled_bytes, "shared": kernel.shared_bytes}
     numbers = {name: value for name, value in kernel.constants.items() if isinstance(value, int | float)}

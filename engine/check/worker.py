@@ -1,7 +1,7 @@
 """Runs checks in a process of their own.
 
-A bad address in a kernel spoils a process's GPU for good, and a kernel may hang. Either way a new process goes on with
-the next check, so that one run shows every fault.
+A bad address in a kernel causes a sticky CUDA error, and a kernel may hang. Either way a new process goes on with the
+next check, so that one run shows every fault.
 """
 
 import multiprocessing
@@ -16,7 +16,8 @@ from pagemill.engine.check.findings import Finding
 from pagemill.engine.errors import TooLittleMemory
 from pagemill.engine.tuning.watchdog import cause
 
-PATIENCE = 480.0  # A check may be silent for so many seconds. A start that compiles every kernel is the longest.
+# A check counts as hung after this many seconds of silence. The longest is a start that compiles every kernel.
+PATIENCE = 480.0
 
 
 def run_isolated(
@@ -49,9 +50,10 @@ def run_isolated(
 
 
 def _work(context: CheckContext, checks: list[Check], parent: Connection) -> None:
-    """Sends each check's findings, and then whether this process is fit for the next."""
+    """Sends each check's findings, and then whether this process can run the next check."""
     if context.device.type == "cuda":
-        torch.set_num_threads(1)  # idle ones spin, and would slow the launches that are timed
+        # torch's idle threads spin, which would slow the launches that are timed.
+        torch.set_num_threads(1)
     for check in checks:
         try:
             for finding in check(context):

@@ -1,1 +1,1 @@
-"""Autotuning and the Triton kernels' self-test. The start reaches both through `tune.tune`."""
+"""Autotuning and the Triton kernels' self-test. Startup calls both through `tune.tune`."""

@@ -1,4 +1,4 @@
-"""A kernel or a tile stays until another has measured faster. The winners are cached beside the compiled kernels."""
+"""Replaces a kernel or tile when a candidate measures faster. Winners are cached beside the compiled kernels."""
 
 import math
 import time
@@ -38,7 +38,8 @@ NO_WINNER = "none"
 class Result:
     case: TuningCase
     winner: Change | None = None
-    speedup: float = 0  # This is the best candidate's, and stays 0 if none ran.
+    # The best candidate's speedup, or 0 if none ran.
+    speedup: float = 0
     failures: list[str] = field(default_factory=list)
     final: bool = True  # False if something failed that may work at the next start. Such a result is not cached.
 
@@ -49,13 +50,14 @@ class Autotuner:
         self.cache = TuningCache(self.device, model.dtype)
         self.tuning = tuning
         self.log: list[str] = []
-        self._spent = 0.0  # These are seconds of timing, without compilation.
+        # The seconds spent on timing, not counting compilation.
+        self._spent = 0.0
         formats = sorted({matrix.kind for matrix in model.matrices})
         self._driver = cuda_driver_version(self.device)
         # This entry of the cache is written if a choice that is in use, rather than a candidate, crashes or hangs.
         self.crash_entry = f"crash of {model.config}, {formats}, driver {self._driver}"
         self._rounds: list[list[TuningCase]] = []
-        # Deterministic results rest on one tile for each kernel, and float32 does not run on the tensor cores.
+        # Nothing is tuned in deterministic mode, which fixes every tile, or in float32, which has no tensor cores.
         if not tuning.deterministic and model.dtype.itemsize == 2:
             self.tuning = measured(tuning, model)
             self._rounds = rounds_for(model, layout, limits, self.tuning)
@@ -88,7 +90,7 @@ class Autotuner:
                 self.log.append(f"{case.title}: {described(change)} won at an earlier start")
 
     def _crash_entry_of(self, change: Change) -> str:
-        """A candidate that crashed for one shape is left out for all. Otherwise each shape would cost a start."""
+        """Names a candidate's crash record. It covers all shapes, or each shape would crash one more start."""
         return f"{self.crash_entry}, in {described(change)}" if change else self.crash_entry
 
     def _new(self, candidates: list[Change]) -> list[Change]:
@@ -103,7 +105,8 @@ class Autotuner:
         launches: list[Launch] = []
         for case, candidates in entries:
             changes = self._new(candidates)
-            if not changes or not case.in_graph:  # Recording the case that is not in a graph would really call cuDNN.
+            # Recording the long-context case, which is not in a graph, would really call cuDNN.
+            if not changes or not case.in_graph:
                 continue
             with suppress(torch.OutOfMemoryError):  # The timing will meet the same error, and report it.
                 for workload, change in product(case.workloads(), [{}, *changes]):
@@ -123,7 +126,8 @@ class Autotuner:
             present = seconds({})
             times = [seconds(change) for change in changes]
             best = min(times)
-            if best < MARGIN * present:  # The first timing may have found the card's clocks low.
+            # The present choice is timed again, since the card's clocks may have been low the first time.
+            if best < MARGIN * present:
                 present = min(present, seconds({}))
             if max(best, present) < math.inf:
                 result.speedup = present / best
@@ -164,7 +168,7 @@ class Autotuner:
                 return math.inf
 
     def time(self, work: Callable[[], Any], in_graph: bool) -> float:
-        """Returns the least of a few runs. All are queued before the first wait, or launches would be timed too."""
+        """Returns the fastest of a few runs. All are queued before the first wait, to leave out launch overhead."""
         began = time.perf_counter()
         try:
             work()  # This builds each kernel's launcher, or cuDNN's plan.

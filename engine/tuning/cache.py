@@ -12,7 +12,7 @@ from pagemill.kernels import interface
 
 
 class TuningCache:
-    """Its entries hold for one kind of card, one dtype, and one version of torch, triton and our kernels."""
+    """Entries are valid for one kind of card, one dtype, and one version of torch, triton and our kernels."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         card = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type

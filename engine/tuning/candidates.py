@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import product
+from itertools import chain, product
 from typing import Any
 
 import torch
@@ -11,41 +11,29 @@ import torch
 from pagemill.engine.model import Model
 from pagemill.engine.models.layers import ForwardContext
 from pagemill.engine.models.spec import input_rows
-from pagemill.engine.tuning.selftest.cases import RowCase, bulk_case, copied, device_noise, make_deltanet, make_norm
+from pagemill.engine.tuning.selftest import cases
+from pagemill.engine.tuning.selftest.cases import RowCase, attention_inputs, bulk_case, copied, device_noise
 from pagemill.engine.tuning.selftest.gemms import GemmUse, uses_of
-from pagemill.engine.tuning.selftest.model_tests import attention_inputs
 from pagemill.kernels.interface import Kernels
 from pagemill.kernels.layout import Capacity, Layout
 from pagemill.kernels.triton.deltanet_replay import can_replay
 from pagemill.kernels.triton.fp8_gemm import has_scaled_mm
 from pagemill.kernels.triton.linear import takes_fp8_arithmetic
-from pagemill.kernels.triton.tuning import (
-    GEMM_STEPS,
-    LEAST_PDL_TOKENS,
-    LEAST_TOKENS,
-    MEASURED,
-    PDL_STEPS,
-    AttentionTile,
-    DequantGemm,
-    Fp8Tile,
-    Gemm,
-    GemmKey,
-    GemmTile,
-    ScaledMm,
-    Tuning,
-    WeightOnlyTile,
-    gemm_key,
-    pdl_range,
-)
+from pagemill.kernels.triton.tiles import AttentionTile, DequantGemm, Fp8Tile, Gemm, GemmTile, ScaledMm, WeightOnlyTile
+from pagemill.kernels.triton.token_ranges import GEMM_STEPS, LEAST_PDL_TOKENS, LEAST_TOKENS, PDL_STEPS, pdl_range
+from pagemill.kernels.triton.tuning import MEASURED, GemmKey, Tuning, gemm_key
 
-Change = dict[str, Any]  # for `Tuning.changed`
+# A change is an argument for `Tuning.changed`.
+Change = dict[str, Any]
 Workload = Callable[[Kernels], object]
 
-LAYERS = 6  # whose matrices are multiplied in turn, so that none stays in L2
+# A timing cycles through the matrices of this many layers, so that none stays in L2.
+LAYERS = 6
 CONTEXT = 320
 DELTANET_ROWS = (1, 16, 128)
-MOST_TOKENS = dict(zip(LEAST_TOKENS, (*GEMM_STEPS, 2048)))  # a product is timed at both ends of its range
-# For 16-bit weights, by the least tokens. From 64 tokens, no tile gained more than 2% on cuBLAS on an H100.
+# This maps each range's least number of tokens to its greatest. A GEMM is timed at both.
+MOST_TOKENS = dict(zip(LEAST_TOKENS, (*GEMM_STEPS, 2048)))
+# These are for 16-bit weights, by each range's least tokens. From 64 tokens, no tile beat cuBLAS by over 2% on an H100.
 TILES: dict[int, list[Gemm]] = {
     1: [GemmTile(8, 16, 128, 4, 4, 4), GemmTile(8, 32, 128, 4, 4, 3), GemmTile(8, 16, 64, 8, 8, 4)],
     9: [GemmTile(16, 16, 128, 4, 4, 4), GemmTile(16, 64, 128, 1, 4, 4), GemmTile(16, 32, 64, 4, 4, 4)],
@@ -76,7 +64,7 @@ def described(change: Change) -> str:
     parts: list[str] = []
     for name, value in change.items():
         if name == "gemms":
-            parts += dict.fromkeys(str(gemm or "the default GEMM") for gemm in value.values())
+            parts += dict.fromkeys(str(gemm or "the default GEMM") for gemm in value.values() or [None])
         elif name == "pdl_ranges":
             parts.append("PDL")
         else:
@@ -85,7 +73,7 @@ def described(change: Change) -> str:
 
 
 def measured(tuning: Tuning, model: Model) -> Tuning:
-    """Adds the table's choices, if the card has any. Its tiles were measured with PDL, and for certain sizes."""
+    """Applies the card's entry in `MEASURED`, if any. Its tiles hold only with PDL, and for the measured shapes."""
     table = MEASURED.get((tuning.capability, tuning.sms))
     if table is None or not tuning.has_pdl:
         return tuning
@@ -94,12 +82,10 @@ def measured(tuning: Tuning, model: Model) -> Tuning:
 
 
 def rounds_for(model: Model, layout: Layout, limits: Capacity, tuning: Tuning) -> list[list[TuningCase]]:
-    """What matters most comes first. A round's winners change what the next has to compile."""
-    state = (
-        f"state {layout.value_heads} x {layout.state_dim} in {layout.state_item_bytes} bytes, log {layout.max_updates}"
-    )
-    heads = f"heads {model.config.attention.heads}/{layout.kv_heads} x {layout.head_dim}{' in FP8' * layout.fp8_kv}"
-    shape = f"{heads}, {state}, drafts {layout.max_drafts}"
+    """Groups the cases into rounds, most important first. A round's winners change what the next has to compile."""
+    state = f"state {layout.value_heads} x {layout.state_dim} in {layout.state_item_bytes} bytes"
+    heads = f"heads {model.config.attention.heads}/{layout.kv_heads} x {layout.head_dim}, FP8 KV {layout.fp8_kv}"
+    shape = f"{heads}, {state}, updates {layout.max_updates}, drafts {layout.max_drafts}"
     gemms = list(_gemm_cases(model, limits, tuning))
     few = [case for least, case in gemms if least == 1]
     many = [case for least, case in gemms if least > 1]
@@ -115,7 +101,7 @@ def rounds_for(model: Model, layout: Layout, limits: Capacity, tuning: Tuning) -
         name = f"steps from {least} tokens{title}: {step}, {counts}"
         return TuningCase(name, candidates, len(candidates), partial(_steps, model, layout, limits, counts))
 
-    # PDL overlaps our own GEMMs and not cuBLAS's, so the two may win together where neither wins alone.
+    # PDL applies to our own GEMMs but not to cuBLAS's, so a tile and PDL may win together where neither wins alone.
     first = []
     if 1 not in tuning.pdl_ranges:
         gemms = {key: tiles[0] for key, tiles, _ in gemm_candidates(uses, model.dtype, tuning)}
@@ -127,23 +113,21 @@ def rounds_for(model: Model, layout: Layout, limits: Capacity, tuning: Tuning) -
 
 
 def with_candidates(tuning: Tuning, model: Model, layout: Layout, limits: Capacity) -> Tuning:
-    """Takes the likeliest candidate of each case that a start times, to check what a start may choose.
+    """Applies the likeliest candidate of each case that a start times, so that checks cover what a start may choose.
 
     PDL stays off for the largest steps, so that kernels are met both with and without it.
     """
     tuning = measured(tuning, model)
-    for cases in rounds_for(model, layout, limits, tuning):
-        for case in cases:
-            if case.at_start:
-                tuning = tuning.changed(case.candidates[0])
+    for case in chain.from_iterable(rounds_for(model, layout, limits, tuning)):
+        if case.at_start:
+            tuning = tuning.changed(case.candidates[0])
     return replace(tuning, pdl_ranges=tuning.pdl_ranges - {LEAST_PDL_TOKENS[-1]})
 
 
 def _covered(tuning: Tuning, model: Model) -> bool:
-    table = MEASURED.get((tuning.capability, tuning.sms))
-    if table is None or not tuning.has_pdl:
-        return False
-    return set(table.columns) <= {matrix.columns for matrix in model.matrices}
+    """Returns whether `MEASURED` has tiles for this card and this model's shapes."""
+    table, columns = MEASURED.get((tuning.capability, tuning.sms)), {matrix.columns for matrix in model.matrices}
+    return table is not None and tuning.has_pdl and set(table.columns) <= columns
 
 
 def _steps(model: Model, layout: Layout, limits: Capacity, counts: list[int]) -> list[Workload]:
@@ -164,25 +148,28 @@ def _steps(model: Model, layout: Layout, limits: Capacity, counts: list[int]) ->
 def gemm_candidates(
     uses: list[GemmUse], dtype: torch.dtype, tuning: Tuning
 ) -> Iterator[tuple[GemmKey, list[Gemm], list[GemmUse]]]:
-    """For each key that has any, with the uses that share the key."""
+    """Yields each key that has candidates, its candidates with the likeliest first, and the uses that share it."""
     for least, most in MOST_TOKENS.items():
         sharing: dict[GemmKey, list[GemmUse]] = {}
         for use in uses:
             if least <= use.most_tokens:
-                sharing.setdefault(gemm_key(use.matrix.bits, use.role, use.matrix.columns, least), []).append(use)
+                sharing.setdefault(gemm_key(use.matrix.format, use.role, use.matrix.columns, least), []).append(use)
         for key, shared in sharing.items():
             if all(takes_fp8_arithmetic(use.matrix, least, dtype, tuning) for use in shared):
-                torchs = all(has_scaled_mm(use.matrix, dtype, tuning) for use in shared)
-                yield key, [*[ScaledMm()] * torchs, DequantGemm(), *FP8_TILES], shared
-            elif tiles := _quantised_gemms(shared[0], most, tuning) if key[0] else TILES.get(least):
-                yield key, tiles, shared
+                scaled_mm = [ScaledMm()] if all(has_scaled_mm(use.matrix, dtype, tuning) for use in shared) else []
+                yield key, [*scaled_mm, DequantGemm(), *FP8_TILES], shared
+            elif shared[0].matrix.quantised:
+                yield key, _quantised_gemms(shared[0], most, tuning), shared
+            elif least in TILES:
+                yield key, TILES[least], shared
 
 
 def _gemm_cases(model: Model, limits: Capacity, tuning: Tuning) -> Iterator[tuple[int, TuningCase]]:
-    """Each with its least tokens."""
+    """Yields each GEMM's autotuning case, with the least number of tokens in its range."""
     for key, tiles, uses in gemm_candidates(uses_of(model, limits), model.dtype, tuning):
-        bits, _, _, least = key
-        if bits:
+        least = key[3]
+        # `likeliest` is how many tiles a start times.
+        if uses[0].matrix.quantised:
             likeliest = 1
         elif _covered(tuning, model):
             likeliest = 0
@@ -190,19 +177,19 @@ def _gemm_cases(model: Model, limits: Capacity, tuning: Tuning) -> Iterator[tupl
             likeliest = 2 if least == 9 else 1
         work = partial(_gemm_workloads, model, uses[:LAYERS], (least, min(MOST_TOKENS[least], uses[0].most_tokens)))
         changes: list[Change] = [{"gemms": {key: tile}} for tile in tiles]
-        # The default GEMM is a candidate too, since a tile may have come in together with PDL.
+        # The default GEMM is a candidate too, since an earlier round may have chosen a tile together with PDL.
         changes.insert(likeliest, {"gemms": {key: None}})
         at_start = likeliest + 1 if likeliest else 0
         yield least, TuningCase(f"{uses[0]}, from {least} tokens", changes, at_start, work)
 
 
 def _quantised_gemms(use: GemmUse, most: int, tuning: Tuning) -> list[Gemm]:
-    """For up to `most` tokens. The likeliest comes first."""
+    """Returns the candidates for up to `most` tokens, with the likeliest first."""
     if most > 64:
         return [DequantGemm(), *MANY_TOKEN_TILES]
     if most > 32:
         return [MANY_TOKEN_TILES[0], DequantGemm()]
-    # Tall tiles share each token's load among more rows, if that leaves programs for every multiprocessor.
+    # A tile of more rows reuses each loaded token more, but is faster only if every SM still gets a program.
     tall = use.matrix.rows >= 64 * tuning.sms and (use.matrix.zeros is None or use.matrix.group > 32)
     depths = (512, 256, 1024) if most == 8 else (256, 512)
     sizes = product((32, 16, 64) if tall else (16, 32), depths, (4, 3))
@@ -211,7 +198,7 @@ def _quantised_gemms(use: GemmUse, most: int, tuning: Tuning) -> list[Gemm]:
 
 def _gemm_workloads(model: Model, uses: list[GemmUse], counts: tuple[int, int]) -> list[Workload]:
     device, first = model.device, uses[0]
-    norm = copied(make_norm(first.matrix.columns), device)
+    norm = copied(cases.make_norm(first.matrix.columns), device)
 
     def workload(tokens: int) -> Workload:
         x = device_noise(tokens, first.matrix.columns, dtype=model.dtype, device=device)
@@ -241,26 +228,21 @@ def _mixer_cases(model: Model, layout: Layout, limits: Capacity, tuning: Tuning,
     if chunk == CUDNN_QUERIES and limits.max_length >= CUDNN_KEYS + CUDNN_QUERIES:
         changes = [{"long_context": (CUDNN_QUERIES, keys)} for keys in (CUDNN_KEYS, CUDNN_KEYS // 2)]
         work = attention(([], [RowCase(3 * CUDNN_KEYS, CUDNN_QUERIES)]))
-        yield TuningCase(f"cuDNN for a far context: {shape}", changes, 1, work, in_graph=False)
+        yield TuningCase(f"cuDNN for a long context: {shape}", changes, 1, work, in_graph=False)
 
 
 def _deltanet_steps(model: Model, layout: Layout, slots: int) -> list[Workload]:
-    """With a log that is half full: one token is appended to it, and a row with drafts writes its state back."""
+    """The update buffer starts half full, so one token is appended to it, and a row with drafts writes back."""
     device, workloads = model.device, list[Workload]()
-    layer = copied(make_deltanet(layout), device)
+    layer = copied(cases.make_deltanet(layout), device)
     for rows, count in product({min(rows, slots) for rows in DELTANET_ROWS}, {1, 1 + layout.max_drafts}):
-        layers = min(layout.state_layers, DELTANET_ROWS[-1] // rows)  # enough that the states do not stay in L2
-        case = bulk_case(
-            replace(layout, state_layers=layers),
-            model.dtype,
-            [RowCase(3, count, layout.max_updates // 2)] * rows,
-            [],
-            device,
-        )
+        # There are enough layers that the states do not stay in L2.
+        layers = min(layout.state_layers, DELTANET_ROWS[-1] // rows)
+        decode = [RowCase(3, count, layout.max_updates // 2)] * rows
+        case = bulk_case(replace(layout, state_layers=layers), model.dtype, decode, [], device)
         mixed = device_noise(case.batch.tokens, input_rows(model.config.deltanet), dtype=model.dtype, device=device)
-        workloads.append(
-            partial(_call, "deltanet", [(mixed, replace(layer, layer=at), *case.parts) for at in range(layers)])
-        )
+        calls = [(mixed, replace(layer, layer=at), *case.parts) for at in range(layers)]
+        workloads.append(partial(_call, "deltanet", calls))
     return workloads
 
 

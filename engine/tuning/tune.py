@@ -1,4 +1,4 @@
-"""Gives the start the Triton kernels that measure fastest and pass their self-test."""
+"""Autotunes the Triton kernels and runs their self-test, during startup."""
 
 import torch
 
@@ -31,11 +31,11 @@ def tune(
         notices.autotuning += autotuner.log
         notices.end_phase("autotuning")
 
-    # A pass holds for this very card and driver, for as long as every kernel variant is the same.
+    # A passed self-test is cached for this individual card and driver, and for exactly these kernel variants.
     card = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
     uses = sorted({(str(use), use.most_tokens) for use in uses_of(model, limits)})
     lora_slots = model.lora_slots and (model.lora_slots.slots, model.lora_slots.rank)
-    variants = (model.config, layout, uses, model.decoder.embedding.bits, kernels.tuning, lora_slots, graphs)
+    variants = (model.config, layout, uses, model.decoder.embedding.format, kernels.tuning, lora_slots, graphs)
     entry = f"self-test on {card}, driver {cuda_driver_version(device)}, of {variants}"
     if cache.get(entry):
         return graphs

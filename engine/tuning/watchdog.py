@@ -16,7 +16,7 @@ import torch
 
 from pagemill.engine.errors import KernelFault, StartupError
 
-# After this long a hang is recorded, since the operator may not wait. The record is emptied if the work ends after all.
+# After this long a hang is recorded, in case the operator kills the process. The record is emptied if the work ends.
 SUSPECT_SECONDS = 30.0
 # After this much longer, the process exits.
 HUNG_SECONDS = 90.0
@@ -34,7 +34,7 @@ def raise_if_sticky(device: torch.device, subject: str, failure: Exception) -> N
 
 
 def cause(error: BaseException) -> str:
-    """Returns one line. Triton's compiler puts the reason after the source, and torch puts advice after the reason."""
+    """Returns an error's reason in one line, without Triton's source listing or torch's advice."""
     while error.__cause__:
         error = error.__cause__
     lines = (getattr(error, "error_message", None) or str(error)).strip().splitlines()

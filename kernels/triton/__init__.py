@@ -1,4 +1,4 @@
-"""The `triton` set: the path on a GPU. On CPU tensors it runs in Triton's interpreter, which is for finding faults."""
+"""The kernel set for GPUs. On CPU tensors it runs in Triton's interpreter, which is only for debugging."""
 
 from copy import copy
 from typing import Self
@@ -22,7 +22,8 @@ from pagemill.kernels.triton import (
     sampling,
     step,
 )
-from pagemill.kernels.triton.tuning import LEAST_EXPERT_TOKENS, LEAST_TOKENS, Tuning, for_device
+from pagemill.kernels.triton.token_ranges import LEAST_EXPERT_TOKENS, LEAST_TOKENS
+from pagemill.kernels.triton.tuning import Tuning, for_device
 from pagemill.kernels.weights import Attention, DeltaNet, Experts, Lora, Matrix, Norm, Router
 
 
@@ -64,16 +65,14 @@ class TritonKernels(ReferenceKernels):
         return rowwise.swiglu(y, tuning) if swiglu else y
 
     def attention_prologue(self, qkv: Tensor, layer: Attention, batch: Batch, slots: Slots, pool: Pool) -> Tensor:
-        return prologue.attention_prologue(
-            qkv, layer, batch, slots, pool, self.tuning.for_call("attention_prologue", batch.tokens)
-        )
+        tuning = self.tuning.for_call("attention_prologue", batch.tokens)
+        return prologue.attention_prologue(qkv, layer, batch, slots, pool, tuning)
 
     def attention(
         self, queries: Tensor, qkv: Tensor, layer: Attention, batch: Batch, slots: Slots, pool: Pool
     ) -> Tensor:
-        return attention.attention(
-            queries, qkv, layer, batch, slots, pool, self.tuning.for_call("attention", batch.tokens)
-        )
+        tuning = self.tuning.for_call("attention", batch.tokens)
+        return attention.attention(queries, qkv, layer, batch, slots, pool, tuning)
 
     def deltanet(self, mixed: Tensor, layer: DeltaNet, batch: Batch, slots: Slots, pool: Pool) -> Tensor:
         return deltanet.deltanet(mixed, layer, batch, slots, pool, self.tuning.for_call("deltanet", batch.tokens))
@@ -81,17 +80,15 @@ class TritonKernels(ReferenceKernels):
     def mtp_input(
         self, embedded: Tensor, hidden: Tensor | None, norms: tuple[Norm, Norm], batch: Batch, slots: Slots, pool: Pool
     ) -> Tensor:
-        return step.mtp_input(
-            embedded, hidden, norms, batch, slots, pool, self.tuning.for_call("mtp_input", batch.tokens)
-        )
+        tuning = self.tuning.for_call("mtp_input", batch.tokens)
+        return step.mtp_input(embedded, hidden, norms, batch, slots, pool, tuning)
 
     def begin_step(self, batch: Batch, slots: Slots) -> None:
         step.begin_step(batch, slots, self.tuning.for_call("begin_step", batch.tokens))
 
     def sample(self, logits: Tensor, logits_indices: Tensor, batch: Batch, slots: Slots, token_count: int) -> Tensor:
-        return sampling.sample(
-            logits, logits_indices, batch, slots, token_count, self.tuning.for_call("sample", logits.shape[0])
-        )
+        tuning = self.tuning.for_call("sample", logits.shape[0])
+        return sampling.sample(logits, logits_indices, batch, slots, token_count, tuning)
 
     def begin_drafts(self, batch: Batch, rows: int, depth: int) -> Tensor:
         return drafts.begin_drafts(batch, rows, depth, self.tuning.for_call("begin_drafts", rows))
@@ -105,15 +102,8 @@ class TritonKernels(ReferenceKernels):
     def sample_draft(
         self, logits: Tensor, logits_indices: Tensor, batch: Batch, slots: Slots, token_count: int
     ) -> Tensor:
-        return sampling.sample(
-            logits,
-            logits_indices,
-            batch,
-            slots,
-            token_count,
-            self.tuning.for_call("sample_draft", logits.shape[0]),
-            drafting=True,
-        )
+        tuning = self.tuning.for_call("sample_draft", logits.shape[0])
+        return sampling.sample(logits, logits_indices, batch, slots, token_count, tuning, drafting=True)
 
     def end_step(self, sampled: Tensor, hidden: Tensor, batch: Batch, slots: Slots, pool: Pool) -> None:
         step.end_step(sampled, hidden, batch, slots, pool, self.tuning.for_call("end_step", batch.tokens))

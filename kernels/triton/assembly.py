@@ -1,4 +1,4 @@
-"""Runs inline PTX for the interpreter, so that the assembly itself is tested. It knows what `dequant_ptx.py` uses."""
+"""Interprets the inline PTX of `dequant_ptx.py`, so that tests on a CPU run the assembly itself."""
 
 import re
 
@@ -7,8 +7,8 @@ import torch
 
 
 def run_assembly(text: str, inputs: list[np.ndarray], outputs: list[np.dtype], pack: int) -> list[np.ndarray]:
-    """As `tl.inline_asm_elementwise`, for inputs of one shape whose `pack` elements fill whole 32-bit registers."""
-    # Triton does not say which elements go together, so take ones that lie far apart.
+    """Emulates `tl.inline_asm_elementwise`, for inputs of one shape whose `pack` elements fill 32-bit registers."""
+    # Triton does not specify which elements share a register, so this packs distant ones, to expose any assumption.
     packed = [np.ascontiguousarray(each.reshape(pack, -1).T).view(np.uint32) for each in inputs]
     counts = [kind.itemsize * pack // 4 for kind in outputs]
     registers = {f"${sum(counts) + index}": word for index, word in enumerate(np.hstack(packed).T)}
@@ -17,8 +17,11 @@ def run_assembly(text: str, inputs: list[np.ndarray], outputs: list[np.dtype], p
         if name != ".reg":
             target, *sources = re.findall(r"\{.*?\}|[^\s,]+", rest)
             value = _execute(name, *(_read(source, registers, len(packed[0])) for source in sources))
-            halves = re.findall(r"\w+", target) if target[0] == "{" else None
-            registers |= dict(zip(halves, (value & 0xFFFF, value >> 16))) if halves else {target: value}
+            if target[0] == "{":
+                low, high = re.findall(r"\w+", target)
+                registers[low], registers[high] = value & 0xFFFF, value >> 16
+            else:
+                registers[target] = value
     words = iter(registers[f"${index}"] for index in range(sum(counts)))
     made = [np.stack([next(words) for _ in range(count)], 1).view(kind) for count, kind in zip(counts, outputs)]
     return [each.T.reshape(inputs[0].shape) for each in made]
@@ -41,13 +44,15 @@ def _execute(name: str, *sources: np.ndarray) -> np.ndarray:
             return a << b
         case "shr.b32", (a, b):
             return a >> b
-        case "lop3.b32", (a, b, c, table):  # a truth table, in which the three inputs' bits index a bit
+        # The bits of a, b and c together select one bit of the 8-bit truth table.
+        case "lop3.b32", (a, b, c, table):
             result = np.zeros_like(a)
             for row in range(8):
                 if table[0] >> row & 1:
                     result |= (a if row & 4 else ~a) & (b if row & 2 else ~b) & (c if row & 1 else ~c)
             return result
-        case "prmt.b32", (a, b, selectors):  # each nibble picks one of eight bytes; with 8 added, that byte's sign
+        # Each selector nibble picks one of eight bytes. If its top bit is set, that byte's sign is replicated.
+        case "prmt.b32", (a, b, selectors):
             nibbles = [int(selectors[0]) >> 4 * byte & 15 for byte in range(4)]
             chosen = np.stack((a, b), 1).view(np.uint8)[:, [nibble & 7 for nibble in nibbles]]
             chosen = np.where([nibble > 7 for nibble in nibbles], (chosen >> 7) * np.uint8(255), chosen)

@@ -29,10 +29,14 @@ from pagemill.kernels.triton.tuning import Tuning
 from pagemill.kernels.weights import Attention
 
 BLOCK = tl.constexpr(BLOCK_TOKENS)
-ROWS = tl.constexpr(256)  # that `_find` scans at a time
-LOWEST = tl.constexpr(-1e30)  # the running max before any key: finite, so that differences from it are never NaN
-DECODE_SEGMENT, PREFILL_SEGMENT = 128, 512  # tokens: less would not repay the merge
-FIXED_PROGRAMS = 64  # for one long decode row in deterministic mode, where every row needs scratch for as many
+# `_find` scans this many rows at a time.
+ROWS = tl.constexpr(256)
+# The initial running max is finite, so that subtracting it never gives NaN.
+LOWEST = tl.constexpr(-1e30)
+# Segment sizes are in tokens. With smaller ones, the merge would cost more than the split saves.
+DECODE_SEGMENT, PREFILL_SEGMENT = 128, 512
+# In deterministic mode a long decode row is split over this many programs, and every row needs scratch for them.
+FIXED_PROGRAMS = 64
 
 
 def attention(
@@ -55,7 +59,10 @@ def _attend(
     out: Tensor, queries: Tensor, qkv: Tensor, layer: Attention, batch: Batch, slots: Slots, pool: Pool, tuning: Tuning,
     span: range, prefix: Partial | None = None,
 ) -> None:  # fmt: skip
-    """The rows in `span`, all decode or all prefill. `far` is one prefill row's attention to its distant context."""
+    """Attends for the rows in `span`, which are all decode rows or all prefill rows.
+
+    `prefix` is cuDNN's result over the first keys of a single prefill row.
+    """
     if not span:
         return
     first_row, rows, decoding = span.start, len(span), span.start < batch.decode_rows
@@ -69,7 +76,7 @@ def _attend(
     else:
         segment, q_rows = PREFILL_SEGMENT, tile.lines
         tiles = batch.tokens * group // q_rows + rows
-    # A work item is one split of one tile. It takes a slot of scratch, unless it is that tile's only split.
+    # A work item is one split of one tile. It needs an entry of `partials`, unless it is that tile's only split.
     if tuning.deterministic:
         fixed = cdiv(FIXED_PROGRAMS, kv_heads) if decoding else 1
         items, max_partials = tiles * fixed, tiles * fixed if fixed > 1 else 1
@@ -79,8 +86,8 @@ def _attend(
     shared = {
         "qkv": qkv if layer.gated else None,  # [tokens, queries with their gates | keys | values]
         "partials": out.new_empty(max_partials, kv_heads, q_rows, dim, dtype=torch.float32),  # each split's output
-        "lses": out.new_empty(max_partials, kv_heads, q_rows, dtype=torch.float32),  # and its log-sum-exp, in base 2
-        "plans": out.new_empty(batch.rows, 2, dtype=torch.int32),  # each row's first slot and number of splits
+        "lses": out.new_empty(max_partials, kv_heads, q_rows, dtype=torch.float32),  # each split's base-2 log-sum-exp
+        "plans": out.new_empty(batch.rows, 2, dtype=torch.int32),  # each row's first partial and number of splits
         "offsets": batch.offset, "counts": batch.count, "first_row": first_row,
         "KV_HEADS": kv_heads, "GROUP": group, "DIM": dim, "Q_ROWS": q_rows, "launch_pdl": tuning.pdl,
     }  # fmt: skip
@@ -89,7 +96,7 @@ def _attend(
         attend_splits, (items * kv_heads,),
         out, queries=queries,  # [tokens, heads, head_dim]
         **shared, rows=rows, max_partials=max_partials, starts=batch.start, row_slots=batch.slot,
-        block_tables=slots.kv_blocks, table_width=slots.kv_blocks.stride(0),  # [seats, most blocks]
+        block_tables=slots.kv_blocks, table_width=slots.kv_blocks.stride(0),  # [slots, max blocks]
         pool=pool.kv_items, block_items=pool.kv_items.stride(0), layer=layer.layer,
         first_position=layer.first_position, prefix_len=prefix_len, prefix_means=prefix_means, prefix_lses=prefix_lses,
         UPCAST=kv_upcast_ptx(layout.fp8_kv, queries.dtype),
@@ -97,7 +104,7 @@ def _attend(
         SCALE=math.log2(math.e) * dim**-0.5, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     if fixed != 1:
-        # A decode row has few query rows and may have many splits, and a prefill row the other way round.
+        # A decode row has few query rows and may have many splits. A prefill row has many query rows and few splits.
         together, splits = (1, 32) if decoding else (16, 2)
         most = cdiv(min(batch.tokens, 1 + layout.max_drafts if decoding else batch.tokens) * layer.heads, together)
         programs = min(most, max(layer.heads, 16 * tuning.sms // rows))
@@ -131,11 +138,14 @@ def attend_splits(
     block_table = block_tables + tl.load(row_slots + row) * table_width
     tiles, segments = _extent(start, count, GROUP, Q_ROWS, SEGMENT)
     splits = _splits(segments, work, max_partials, FIXED)
-    if item == 0 and head == 0:  # for `merge_splits`
+    # One program for each row records how it was split, for `merge_splits`.
+    if item == 0 and head == 0:
         tl.store(plans + 2 * row, first_partial)
         tl.store(plans + 2 * row + 1, splits)
-    tile, split = tiles - 1 - item // splits, item % splits  # the last tile sees most keys, so it starts first
-    if prefix_means is not None:  # cuDNN has covered the first `prefix_len` keys, so count positions from there
+    # The last tile attends to the most keys, so it is scheduled first.
+    tile, split = tiles - 1 - item // splits, item % splits
+    # cuDNN has covered the first `prefix_len` keys, so positions are counted from there.
+    if prefix_means is not None:
         start, block_table = start - prefix_len, block_table + prefix_len // BLOCK
 
     within, d = tl.arange(0, TILE), tl.arange(0, DIM)[None, :]
@@ -152,7 +162,8 @@ def attend_splits(
     pool += (layer * 2 * KV_HEADS + head) * (BLOCK * DIM)
     row_max, row_sum = tl.full([TILE], LOWEST, tl.float32), tl.zeros([TILE], tl.float32)
     acc = tl.zeros([TILE, DIM], tl.float32)
-    if prefix_means is not None:  # the first split resumes from cuDNN's result
+    # The first split resumes the softmax from cuDNN's result.
+    if prefix_means is not None:
         prefix_at, resumes = q_row // GROUP * (KV_HEADS * GROUP) + query_head, real & (split == 0)
         row_max, row_sum = tl.load(prefix_lses + prefix_at, resumes, LOWEST), resumes.to(tl.float32)
         acc = tl.load(prefix_means + prefix_at.to(tl.int64)[:, None] * DIM + d, resumes[:, None], 0.0)
@@ -169,7 +180,8 @@ def attend_splits(
         key = tl.load(key_at, mask=written, other=0.0)
         value = tl.load(key_at + KV_HEADS * BLOCK * DIM, mask=written, other=0.0)
         scores = dot(query, tl.trans(upcast_kv(key, UPCAST, out)))
-        if (first < first_position) | (first + KEYS > seen_by_all):  # only steps at the edges need a mask
+        # Only steps that cross `first_position` or the diagonal need a mask.
+        if (first < first_position) | (first + KEYS > seen_by_all):
             visible = (position[None, :] >= first_position) & (position[None, :] <= last[:, None])
             scores = tl.where(visible, scores, float("-inf"))
         new_max = tl.maximum(row_max, tl.max(scores, 1) * SCALE)
@@ -178,7 +190,8 @@ def attend_splits(
         row_max, row_sum = new_max, row_sum * rescale + tl.sum(probs, 1)
 
     mean = acc * _inverse(row_sum)[:, None]
-    if splits == 1:  # there is nothing to merge
+    # With one split there is nothing to merge.
+    if splits == 1:
         _finish(out, qkv, mean, token, query_head, real, KV_HEADS, GROUP, DIM)
     else:
         at = ((first_partial + tile * splits + split).to(tl.int64) * KV_HEADS + head) * Q_ROWS + within
@@ -192,7 +205,10 @@ def merge_splits(
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, Q_ROWS: tl.constexpr, TILE: tl.constexpr,
     SPLITS: tl.constexpr,
 ):  # fmt: skip
-    """A row's programs stride over its query rows. An output that is merged only with empty splits keeps its bits."""
+    """Merges a row's splits by their log-sum-exps. The row's programs stride over its query rows.
+
+    Merging an output with empty splits leaves it bitwise unchanged.
+    """
     HEADS: tl.constexpr = KV_HEADS * GROUP
     await_inputs()
     row = first_row + tl.program_id(0)
@@ -225,9 +241,10 @@ def _find(
     item, starts, counts, rows, max_partials,
     GROUP: tl.constexpr, Q_ROWS: tl.constexpr, SEGMENT: tl.constexpr, FIXED: tl.constexpr,
 ):  # fmt: skip
-    """Locate a work item, by a prefix sum of each row's tiles times its splits.
+    """Locates a work item, by a prefix sum of each row's tiles times its splits.
 
-    Returns its row (`rows` or more if there is none), its index in that row, the row's first slot, and the step's work.
+    Returns its row (`rows` or more if there is none), its index in that row, the row's first entry of `partials`, and
+    the step's total work in tiles times segments.
     """
     work = 0
     if FIXED == 0:
@@ -256,20 +273,20 @@ def _extents(starts, counts, first, rows, GROUP: tl.constexpr, Q_ROWS: tl.conste
 
 @triton.jit
 def _extent(start, count, GROUP: tl.constexpr, Q_ROWS: tl.constexpr, SEGMENT: tl.constexpr):
-    """A row's tiles and segments."""
+    """Returns a row's numbers of tiles and segments."""
     return tl.cdiv(count * GROUP, Q_ROWS), tl.cdiv(start + count, SEGMENT)
 
 
 @triton.jit
 def _splits(segments, work, max_partials, FIXED: tl.constexpr):
-    """Shares of the work are rounded down, so together they fit the max_partials."""
+    """Returns a row's number of splits. Each share is rounded down, so all rows together fit `max_partials`."""
     most = FIXED if FIXED > 0 else segments * max_partials // tl.maximum(work, 1)
     return tl.maximum(tl.minimum(segments, most), 1)
 
 
 @triton.jit
 def _inverse(row_sum):
-    """A query row that sees no key gives zeros."""
+    """Returns 1 / row_sum, or 0 for a query row that attends to no key."""
     return tl.where(row_sum > 0, 1 / row_sum, 0.0)
 
 

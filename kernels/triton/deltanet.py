@@ -1,24 +1,14 @@
-"""Gated DeltaNet. Decode rows take the recurrence or `deltanet_replay`, and prefill rows the chunked form."""
+"""Gated DeltaNet. Decode rows use the recurrence here or `deltanet_replay`, and prefill rows the chunked form."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from pagemill.kernels.batch import Batch, Pool, Slots
-from pagemill.kernels.triton.deltanet_parts import (
-    as_stored,
-    conv_at,
-    gates,
-    half,
-    load_update,
-    piece,
-    silu,
-    state_items,
-    store_update,
-    unit,
-)
+from pagemill.kernels.triton.deltanet_math import gates, half, silu, unit
 from pagemill.kernels.triton.deltanet_prefill import deltanet_prefill
 from pagemill.kernels.triton.deltanet_replay import can_replay, deltanet_replay
+from pagemill.kernels.triton.deltanet_state import as_stored, conv_at, load_update, piece, state_items, store_update
 from pagemill.kernels.triton.launch import launch
 from pagemill.kernels.triton.pdl import await_inputs
 from pagemill.kernels.triton.tuning import Tuning
@@ -28,7 +18,7 @@ from pagemill.kernels.weights import DeltaNet
 def deltanet(mixed: Tensor, layer: DeltaNet, batch: Batch, slots: Slots, pool: Pool, tuning: Tuning) -> Tensor:
     layout = pool.layout
     out = mixed.new_empty(batch.tokens, layout.value_heads * layout.state_dim)
-    # Four waves of two programs on each multiprocessor: a program for each of a graph's padding rows would cost more.
+    # The grid is capped at four waves of two programs per SM. A program for each padding row of a graph costs more.
     at_once = min(batch.decode_rows, max(1, 8 * tuning.sms // layout.value_heads))
     if tuning.replay_from is not None and tuning.replay_from <= batch.tokens and can_replay(layout, tuning):
         kernel, options = deltanet_replay, {"num_warps": 4}
@@ -61,14 +51,17 @@ def deltanet_generate(
     CONV_LEN: tl.constexpr, UPDATES: tl.constexpr, UPDATES_AT: tl.constexpr, DECAYS_AT: tl.constexpr,
     STATE_BYTES: tl.constexpr, ROUND_EACH: tl.constexpr,
 ):  # fmt: skip
-    """One value head of some rows. A matrix fills the registers, so there are few programs to hide each other's waits:
-    all that a row needs is asked for before any of it is used."""
+    """Runs the recurrence for one value head of several decode rows.
+
+    The [DIM, DIM] state matrix fills the registers, so too few programs are resident to hide memory latency. All of a
+    row's loads are therefore issued before any is used.
+    """
     CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * DIM
     GATES_AT: tl.constexpr = CHANNELS + HEADS * DIM
     WIDTH: tl.constexpr = GATES_AT + 2 * HEADS
     head, d = tl.program_id(0), tl.arange(0, DIM)
     rate, dt_bias = tl.load(rates + head), tl.load(dt_biases + head)
-    # The query, key, value and z go side by side in one tile; z skips the convolution.
+    # The query, key, value and z are the four rows of one [4, DIM] tile. z skips the convolution.
     part = tl.arange(0, 4)[:, None]
     convolved, inside = part < 3, part * DIM + d[None, :]
     key_head = head // (HEADS // KEY_HEADS)
@@ -93,20 +86,22 @@ def deltanet_generate(
             old = tl.load(conv_at(aux, start - 1, mixed, CONV_LEN, DIM) + inside, mask=earlier >= 1, other=0.0)
             x, a, b = _inputs(mixed + offset * WIDTH, column, GATES_AT + head, HEADS)
 
-            # With a stage for each entry, the whole log is on its way before the first is applied.
+            # With one pipeline stage for each entry, all buffered updates are loading before the first is applied.
             for index in tl.range(buffered, num_stages=UPDATES + 1):
                 faded = matrix * tl.load(aux + DECAYS_AT + index)
                 key, correction = load_update(aux + UPDATES_AT, index, d, None, DIM, STATE_BYTES)
-                matrix = _written(faded, key, correction, ROUND_EACH)
-            tl.debug_barrier()  # every warp has read the ring and the log before any overwrites them
+                matrix = _updated(faded, key, correction, ROUND_EACH)
+            # Every warp must have read the conv state and the update buffer before any overwrites them.
+            tl.debug_barrier()
 
-            first_entry = tl.where(buffered + count > UPDATES, -1, buffered)  # -1 stands for the matrix itself
+            # If the update buffer would overflow, the first token gets entry -1, which writes the matrix back.
+            first_entry = tl.where(buffered + count > UPDATES, -1, buffered)
             for t in tl.range(count, num_stages=1):
                 tl.store(conv_at(aux, start + t, mixed, CONV_LEN, DIM) + inside, x, mask=convolved)
                 summed = oldest * taps[0] + older * taps[1] + old * taps[2] + x * taps[3]
                 parts = silu(tl.where(convolved, summed, x.to(tl.float32)))
                 parts = tl.where(part < 2, unit(parts), parts)
-                _, key, value, z = _apart(parts, DIM)
+                _, key, value, z = _unstack(parts, DIM)
                 fading, beta = gates(a, b, rate, dt_bias)
                 oldest, older, old = older, old, x
                 following = offset + tl.minimum(t + 1, count - 1)
@@ -116,13 +111,14 @@ def deltanet_generate(
                 faded = matrix * decay
                 key = as_stored(key, STATE_BYTES)
                 correction = as_stored(beta * (value - tl.sum(faded * key[:, None], 0)), STATE_BYTES)
-                matrix = _written(faded, key, correction, ROUND_EACH)
+                matrix = _updated(faded, key, correction, ROUND_EACH)
                 if entry < 0:
                     tl.store(matrix_at, as_stored(matrix, STATE_BYTES))
                 else:
                     store_update(aux + UPDATES_AT, entry, d, key, correction, None, DIM, STATE_BYTES)
                     tl.store(aux + DECAYS_AT + entry, decay)
-                query = _apart(parts * DIM**-0.5, DIM)[0]  # only now: the registers would not hold it beside the key
+                # The query is extracted this late because the registers cannot hold it beside the key.
+                query = _unstack(parts * DIM**-0.5, DIM)[0]
                 read = tl.sum(matrix * query[:, None], 0)
                 normed = read * tl.rsqrt(tl.sum(read * read) / DIM + eps) * scales
                 tl.store(out + ((offset + t) * HEADS + head) * DIM + d, normed * z)
@@ -134,8 +130,8 @@ def _inputs(token, column, gate, HEADS: tl.constexpr):
 
 
 @triton.jit
-def _written(faded, key, correction, ROUND: tl.constexpr):
-    """The fused multiply-add is spelled out, so that an update has the same bits when it comes from the log."""
+def _updated(faded, key, correction, ROUND: tl.constexpr):
+    """Applies one rank-1 update. The explicit FMA gives the same bits whether or not the update was buffered."""
     matrix = tl.fma(key.to(tl.float32)[:, None], correction.to(tl.float32)[None, :], faded)
     if ROUND:
         matrix = half(matrix).to(tl.float32)
@@ -143,8 +139,8 @@ def _written(faded, key, correction, ROUND: tl.constexpr):
 
 
 @triton.jit
-def _apart(parts, DIM: tl.constexpr):
-    """[4, DIM] -> four times [DIM]"""
+def _unstack(parts, DIM: tl.constexpr):
+    """Splits a [4, DIM] tile into four [DIM] vectors."""
     even, odd = tl.split(tl.reshape(tl.trans(parts), [DIM, 2, 2]))
     first, third = tl.split(even)
     second, fourth = tl.split(odd)

@@ -10,7 +10,7 @@ inverse of that triangle:
 
 This is the WY form, with the sign taken into w.
 Values, w and scores do not depend on S, so `convolve_chunks` and `solve_chunks` find them for all chunks at once.
-`scan_chunks` carries S along each row. `gate_outputs` applies the norm, across columns that the scan keeps apart.
+`scan_chunks` carries S along each row. `gate_outputs` applies the norm, which spans several of the scan's programs.
 """
 
 import torch
@@ -19,15 +19,18 @@ import triton.language as tl
 from torch import Tensor
 
 from pagemill.kernels.batch import Batch, Pool, Slots
-from pagemill.kernels.triton.deltanet_parts import as_stored, conv_at, gates, half, piece, silu, state_items, unit
+from pagemill.kernels.triton.deltanet_math import gates, half, silu, unit
+from pagemill.kernels.triton.deltanet_state import as_stored, conv_at, piece, state_items
 from pagemill.kernels.triton.launch import cdiv, dot, launch, power_of_two
 from pagemill.kernels.triton.pdl import await_inputs
 from pagemill.kernels.triton.tuning import Tuning
 from pagemill.kernels.weights import DeltaNet
 
-ROWS = tl.constexpr(32)  # looked at together by a program that seeks its chunk
-STEP = tl.constexpr(8)  # tokens convolved together
-# The vectors that each chunk has for each value head: beta, g in two parts, exp(g) and F[-1].
+# `_find_chunk` scans this many rows at a time.
+ROWS = tl.constexpr(32)
+# This many tokens are convolved at a time.
+STEP = tl.constexpr(8)
+# These index the vectors that each chunk has for each value head: beta, g in two parts, exp(g) and F[-1].
 BETA, WHOLES, FRACTIONS, SINCE_START, UNTIL_END, VECTORS = (tl.constexpr(index) for index in range(6))
 
 
@@ -36,16 +39,16 @@ def deltanet_prefill(
 ) -> None:
     layout = pool.layout
     heads, dim, sources = layout.value_heads, layout.state_dim, 2 * layout.key_heads + layout.value_heads
-    # A chunk divides a block, so a prompt that is cut between blocks has the same chunks, and the same bits.
+    # The chunk size divides the block size, so cutting a prompt at a block boundary changes no chunk and no bit.
     chunk = 16 if layout.item_bytes == 4 else 64
     chunks, columns = batch.tokens // chunk + batch.prefill_rows, min(dim, tuning.scan_columns())
-    qkv = mixed.new_empty(batch.tokens, sources, dim)  # the heads of queries | keys | values, convolved
+    qkv = mixed.new_empty(batch.tokens, sources, dim)  # convolved queries | keys | values
     terms = mixed.new_empty(batch.tokens, heads, dim + chunk)  # w | scores
     vectors = mixed.new_empty(chunks, heads, VECTORS.value, chunk, dtype=torch.float32)
     rows = {"offsets": batch.offset, "counts": batch.count, "first_row": batch.decode_rows, "rows": batch.rows}
     state = {
         "starts": batch.start, "row_slots": batch.slot, "words": pool.words, "pieces": slots.pieces,
-        "tables": slots.state_blocks, "table_width": slots.state_blocks.stride(0),  # [seats, state_blocks]
+        "tables": slots.state_blocks, "table_width": slots.state_blocks.stride(0),  # [slots, state_blocks]
     }  # fmt: skip
     shape = {"KEY_HEADS": layout.key_heads, "HEADS": heads, "DIM": dim}
     launch(
@@ -57,12 +60,13 @@ def deltanet_prefill(
         CONV_LEN=layout.conv_len, LAST=power_of_two(layout.conv_len),
         launch_pdl=tuning.pdl,
     )  # fmt: skip
-    # One stage: the inverse's loop fetches nothing, and its products feed each other, as in `Tuning.scan_columns`.
+    # There is one stage, because the inverse's loop loads nothing and its dots feed each other, which is unsafe to
+    # pipeline (see `Tuning.scan_columns`).
     launch(
         solve_chunks, (heads, chunks), qkv, terms=terms, vectors=vectors, **rows,
         **shape, CHUNK=chunk, LEVELS=chunk.bit_length() - 1, num_stages=1, launch_pdl=tuning.pdl,
     )  # fmt: skip
-    # These programs are large, and a graph's rows are mostly padding: start no more than will fill the device twice.
+    # These programs are large, and a graph's rows are mostly padding, so the grid is capped at two programs per SM.
     at_once = min(batch.prefill_rows, cdiv(2 * tuning.sms, heads * dim // columns))
     launch(
         scan_chunks, (dim // columns, heads, at_once),
@@ -86,7 +90,7 @@ def convolve_chunks(
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, CHUNK: tl.constexpr,
     BLOCK_WORDS: tl.constexpr, CONV_LEN: tl.constexpr, LAST: tl.constexpr,
 ):  # fmt: skip
-    """One head of queries, keys or values in one chunk. A head of values also takes care of its gates."""
+    """Convolves one query, key or value head over one chunk. A value head's program also computes its gates."""
     CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * DIM
     WIDTH: tl.constexpr = CHANNELS + HEADS * DIM + 2 * HEADS
     await_inputs()
@@ -96,7 +100,8 @@ def convolve_chunks(
         return
     count, start, offset = tl.load(counts + row), tl.load(starts + row), tl.load(offsets + row).to(tl.int64)
     part = tl.minimum(source // KEY_HEADS, 2)
-    sharing = tl.where(part < 2, HEADS // KEY_HEADS, 1)  # value heads, each with a copy of these channels in its ring
+    # This many value heads each keep a copy of these channels in their conv state.
+    sharing = tl.where(part < 2, HEADS // KEY_HEADS, 1)
     head = (source - part * KEY_HEADS) * sharing
     table, pieces = tables + tl.load(row_slots + row) * table_width, pieces + aux_layer * HEADS + head
     aux = piece(words, table, tl.load(pieces), BLOCK_WORDS)
@@ -114,14 +119,16 @@ def convolve_chunks(
             in_conv_state = conv_at(aux, start + back, mixed, CONV_LEN, DIM) + part * DIM
             at = tl.where(back >= 0, inputs + back.to(tl.int64) * WIDTH, in_conv_state)
             if WIDTH % 8 == 0:
-                at = tl.multiple_of(at, [16, 16])  # bytes; the compiler loses track of them in the choice
+                # The alignment is in bytes. The compiler loses track of it in the `tl.where`.
+                at = tl.multiple_of(at, [16, 16])
             x = tl.load(at + d, mask=(t < count) & (start + back >= 0), other=0.0)
             summed = tl.fma(x.to(tl.float32), taps[tap], summed)
         convolved = silu(summed)
         convolved = tl.where(part < 2, unit(convolved), convolved)
         tl.store(qkv + (offset + t) * CHANNELS + source * DIM + d, convolved, mask=t < count)
 
-    if first == 0:  # no other chunk reads the ring, so this one may put the row's last inputs there
+    # No other chunk reads the conv state, so the first chunk can overwrite it with the row's last inputs.
+    if first == 0:
         tl.debug_barrier()
         last = count - 1 - tl.arange(0, LAST)[:, None]
         kept = (last >= 0) & (last >= count - CONV_LEN)
@@ -144,7 +151,7 @@ def solve_chunks(
     qkv, terms, vectors, offsets, counts, first_row, rows,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, CHUNK: tl.constexpr, LEVELS: tl.constexpr,
 ):  # fmt: skip
-    """One value head of one chunk. Its values are replaced in place."""
+    """Computes w, the scores and T beta v for one value head of one chunk. T beta v replaces the values in place."""
     await_inputs()
     head = tl.program_id(0)
     row, first = _find_chunk(offsets, counts, first_row, rows, CHUNK)
@@ -177,13 +184,17 @@ def scan_chunks(
     BLOCK_WORDS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
     STATE_BYTES: tl.constexpr, ROUND_EACH: tl.constexpr,
 ):  # fmt: skip
-    """Some columns of one value head's matrix. They are held transposed: each product then takes its left side from
-    the registers that the last one filled, and its right side from memory that was fetched ahead."""
+    """Carries COLUMNS columns of one value head's state matrix through a row's chunks.
+
+    They are held transposed, as [COLUMNS, DIM]. Each dot then takes its left operand from the registers that the
+    previous dot filled, and its right operand from prefetched memory.
+    """
     kind: tl.constexpr = qkv.dtype.element_ty
     await_inputs()
     column, head = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS), tl.program_id(1)
     i, d = tl.arange(0, CHUNK), tl.arange(0, DIM)[None, :]
-    identity = (column[:, None] == column[None, :]).to(kind)  # only what goes into a product is fetched ahead
+    # Triton prefetches only operands of a dot, so the values are multiplied by an identity matrix.
+    identity = (column[:, None] == column[None, :]).to(kind)
     for row in tl.range(first_row + tl.program_id(2), rows, tl.num_programs(2), num_stages=1):
         count = tl.load(counts + row)
         if count > 0:
@@ -210,7 +221,8 @@ def scan_chunks(
                 read = dot(rounded, tl.trans(query)) * since_start[None, :]
                 read = dot(corrected.to(kind), tl.trans(scores), read) * DIM**-0.5
                 matrix = dot((corrected * until_end[None, :]).to(kind), key, matrix * decay)
-                if ROUND_EACH:  # as if the row had been cut here
+                # Round the state as if the prompt had been cut after this chunk.
+                if ROUND_EACH:
                     matrix = half(matrix).to(tl.float32)
                 out_at = out + (token * HEADS + head) * DIM + (i[:, None] * (HEADS * DIM) + column[None, :])
                 tl.store(out_at, tl.trans(read.to(kind)), mask=real)
@@ -222,7 +234,7 @@ def gate_outputs(
     out, mixed, norm, eps, token_rows, first_row,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, PADDED_HEADS: tl.constexpr,
 ):  # fmt: skip
-    """The gated norm of one prefill token's heads, in place."""
+    """Applies the gated RMS norm to all heads of one prefill token, in place."""
     Z_AT: tl.constexpr = (2 * KEY_HEADS + HEADS) * DIM
     await_inputs()
     token = tl.program_id(0).to(tl.int64)
@@ -233,19 +245,20 @@ def gate_outputs(
     read = tl.load(at, mask=real, other=0.0).to(tl.float32)
     z = tl.load(mixed + token * (Z_AT + HEADS * DIM + 2 * HEADS) + Z_AT + (head * DIM + d), mask=real, other=0.0)
     normed = read * tl.rsqrt(tl.sum(read * read, 1) / DIM + eps)[:, None] * tl.load(norm + d)
-    tl.debug_barrier()  # with few heads, several warps read the same values
+    # With few heads several warps read the same values, so all must finish reading before any stores.
+    tl.debug_barrier()
     tl.store(at, normed * silu(z.to(tl.float32)), mask=real)
 
 
 @triton.jit
 def _chunk_index(token, prompt_row, CHUNK: tl.constexpr):
-    """Of the chunk that starts at that token of the batch. Rows are packed in order, so no two chunks have the same."""
+    """Returns the index of the chunk that starts at a token of the batch. Rows are in order, so it is unique."""
     return token // CHUNK + prompt_row
 
 
 @triton.jit
 def _find_chunk(offsets, counts, first_row, rows, CHUNK: tl.constexpr):
-    """The row of the chunk whose index is this program's (-1 if there is none), and the chunk's first token there."""
+    """Returns the row of this program's chunk (-1 if there is none), and the chunk's first token in that row."""
     row = -1
     for some in range(first_row, rows, ROWS):
         each = some + tl.arange(0, ROWS)
@@ -259,7 +272,7 @@ def _find_chunk(offsets, counts, first_row, rows, CHUNK: tl.constexpr):
 
 @triton.jit
 def _sources(qkv, token, head, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr):
-    """Where a value head's query, key and value start."""
+    """Returns the addresses of a value head's query, key and value."""
     qkv += token * ((2 * KEY_HEADS + HEADS) * DIM)
     query_at = qkv + head // (HEADS // KEY_HEADS) * DIM
     return query_at, query_at + KEY_HEADS * DIM, qkv + (2 * KEY_HEADS + head) * DIM
@@ -267,8 +280,11 @@ def _sources(qkv, token, head, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM
 
 @triton.jit
 def _store_vectors(vectors, fading, beta, CHUNK: tl.constexpr):
-    """After one token that forgets everything, a plain running sum would be too large to hold the small log decays that
-    follow. So whole parts, whose sums are exact, are kept apart from fractions."""
+    """Stores a chunk's beta and cumulative decays.
+
+    After a token with a huge log decay, a plain running sum would be too large to register the small ones that follow.
+    So integer parts, whose sums are exact, are summed separately from fractions.
+    """
     i = tl.arange(0, CHUNK)
     fading = tl.maximum(fading, -128.0)
     whole = tl.ceil(fading)
@@ -283,10 +299,10 @@ def _store_vectors(vectors, fading, beta, CHUNK: tl.constexpr):
 
 @triton.jit
 def _inverse(below, kind: tl.constexpr, CHUNK: tl.constexpr, LEVELS: tl.constexpr):
-    """Of I + `below`, by substitution: the inverses of two blocks on the diagonal give that of the block of both.
+    """Inverts I + `below` by block substitution: the inverses of two diagonal blocks give that of their union.
 
-    Every entry on the way is about 1 at most, even if all keys are equal. So float16, with its three more bits, serves
-    a bfloat16 model too.
+    No intermediate entry is much above 1, even if all keys are equal. So a bfloat16 model uses float16 here too, for
+    its three extra bits of precision.
     """
     i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
     inverse = tl.where(i == j, 1.0, tl.where(i ^ j == 1, -below, 0.0)).to(kind)
@@ -298,7 +314,10 @@ def _inverse(below, kind: tl.constexpr, CHUNK: tl.constexpr, LEVELS: tl.constexp
 
 @triton.jit
 def _fine_dot(left, right):
-    """float32 `left` goes in as two halves. Where a token repeats, these sums cancel and magnify its rounding."""
+    """Multiplies float32 `left` as a high and a low 16-bit part.
+
+    Where a token repeats, these sums cancel, which would magnify the error of rounding `left` once.
+    """
     high = left.to(right.dtype)
     total = dot(high, right)
     if right.dtype != tl.float32:

@@ -1,48 +1,41 @@
 """Gated DeltaNet's decode step on the tensor cores, where checking drafts costs about as much as one token.
 
 The state is never brought up to date in registers. Let S be the stored matrix, and k, u and g the keys, corrected
-values and running log decays of the updates since: first the log's, then the step's. At update t, a vector p reads
+values and running log decays of the later updates: first the buffered ones, then the step's. At update t, a vector p
+(a *probe*) reads
 
     p S[t] = exp(g[t]) p S + sum over j <= t of exp(g[t] - g[j]) (p . k[j]) u[j]
 
-so the step's keys and queries, as the rows of one tile, pass over the matrix once. Products' operands are float16
-whatever the state's dtype, and their sums are float32. The state is left as `deltanet_generate` would leave it, so
-steps may alternate between the two.
+so the step's keys and queries, as the rows of one tile, pass over the matrix once. Dots take float16 operands whatever
+the state's dtype, and accumulate in float32. The state is left as `deltanet_generate` would leave it, so steps may
+alternate between the two kernels.
 
-No product has 64 rows, so none becomes a wgmma or uses tensor memory: see `EARLY_REUSE` and `Tuning.scan_columns`.
+No dot has 64 rows, so none becomes a wgmma or uses tensor memory: see `EARLY_REUSE` and `Tuning.scan_columns`.
 """
 
 import triton
 import triton.language as tl
 
 from pagemill.kernels.layout import Layout
-from pagemill.kernels.triton.deltanet_parts import (
-    as_stored,
-    conv_at,
-    gates,
-    half,
-    load_update,
-    piece,
-    silu,
-    state_items,
-    store_update,
-    unit,
-)
+from pagemill.kernels.triton.deltanet_math import gates, half, silu, unit
+from pagemill.kernels.triton.deltanet_state import as_stored, conv_at, load_update, piece, state_items, store_update
 from pagemill.kernels.triton.launch import dot
 from pagemill.kernels.triton.pdl import await_inputs
 from pagemill.kernels.triton.tuning import Tuning
 
-TOKENS = tl.constexpr(8)  # of a row, and entries of a log, at most
-TILE = tl.constexpr(16)  # rows of a tile, which has two halves
-SLAB = tl.constexpr(32)  # rows of the matrix that are written back together
+# This is the limit on both a row's tokens and the update buffer's entries.
+TOKENS = tl.constexpr(8)
+# A tile has two halves of TOKENS rows.
+TILE = tl.constexpr(16)
+# This many rows of the matrix are written back at a time.
+SLAB = tl.constexpr(32)
 
 
 def can_replay(layout: Layout, tuning: Tuning) -> bool:
-    """Whether `Tuning.replay_from` has any effect. The kernel's bits depend on where the log ends."""
-    fits = (
-        0 < layout.max_updates <= TOKENS.value and layout.max_drafts < TOKENS.value and layout.state_dim >= SLAB.value
-    )
-    return fits and layout.item_bytes == 2 and not tuning.deterministic
+    """Returns whether `Tuning.replay_from` has any effect. Results depend on how full the update buffer is."""
+    if tuning.deterministic or layout.item_bytes != 2 or layout.state_dim < SLAB.value:
+        return False
+    return 0 < layout.max_updates <= TOKENS.value and layout.max_drafts < TOKENS.value
 
 
 @triton.jit(do_not_specialize=["rows", "table_width", "layer", "aux_layer"])
@@ -53,19 +46,19 @@ def deltanet_replay(
     CONV_LEN: tl.constexpr, UPDATES: tl.constexpr, UPDATES_AT: tl.constexpr,
     DECAYS_AT: tl.constexpr, STATE_BYTES: tl.constexpr,
 ):  # fmt: skip
-    """One value head of some rows. A row is held in [TILE, DIM] tiles, whose halves are:
+    """Decodes one value head of several rows. A row is held in [TILE, DIM] tiles, whose halves are:
 
     probes        the tokens' keys               their queries
     values        the tokens' values             their z
-    keys          the tokens' keys               the log's keys
-    settled       the tokens' corrected values   the log's corrected values
+    keys          the tokens' keys               the buffered keys
+    settled       the tokens' corrected values   the buffered corrected values
     """
     CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * DIM
     GATES_AT: tl.constexpr = CHANNELS + HEADS * DIM
     WIDTH: tl.constexpr = GATES_AT + 2 * HEADS
     head, i, d = tl.program_id(0), tl.arange(0, TILE), tl.arange(0, DIM)[None, :]
     token, is_key = i % TOKENS, i < TOKENS
-    # Where each row of the two tiles starts, in a token's inputs and in a slot of the ring.
+    # These are the offsets of the two tiles' rows, within a token's inputs and within an entry of the conv state.
     probe_column = (tl.where(is_key, KEY_HEADS, 0) + head // (HEADS // KEY_HEADS)) * DIM
     value_column = (tl.where(is_key, 0, HEADS) + 2 * KEY_HEADS + head) * DIM
     probe_slot, value_slot = is_key.to(tl.int32) * DIM, 2 * DIM
@@ -73,7 +66,7 @@ def deltanet_replay(
     await_inputs()
     matrix_word, aux_word = tl.load(pieces + layer * HEADS + head), tl.load(pieces + aux_layer * HEADS + head)
 
-    # Addresses that were hoisted out of this loop would fill the registers.
+    # Loop-invariant code motion is off, because hoisted addresses would fill the registers.
     for row in tl.range(tl.program_id(1), rows, tl.num_programs(1), num_stages=1, disable_licm=True):
         count, start, slot = tl.load(counts + row), tl.load(starts + row), tl.load(row_slots + row)
         offset = tl.load(offsets + row).to(tl.int64)
@@ -100,35 +93,41 @@ def deltanet_replay(
             probes = unit(silu(_convolved(probe_window, conv + probe_column[:, None] + d, CHANNELS)))
             value_taps = conv + tl.broadcast_to((2 * KEY_HEADS + head) * DIM + d, [TILE, DIM])
             values = _convolved(value_window, value_taps, CHANNELS)
-            values = silu(tl.where(is_key[:, None], values, value_window[3].to(tl.float32)))  # z is not convolved
-            tl.debug_barrier()  # every warp has read the ring and the log before any overwrites them
+            # z is not convolved.
+            values = silu(tl.where(is_key[:, None], values, value_window[3].to(tl.float32)))
+            # Every warp must have read the conv state and the update buffer before any overwrites them.
+            tl.debug_barrier()
             slots = conv_at(aux, start + token, mixed, CONV_LEN, DIM)
             tl.store((slots + probe_slot)[:, None] + d, probe_window[3], mask=real[:, None])
             tl.store((slots + value_slot)[:, None] + d, value_window[3], mask=(real & is_key)[:, None])
 
-            # Only now: with the convolution's inputs beside it, fewer programs would fit a multiprocessor.
+            # The matrix is loaded late: held beside the convolution's inputs, it would lower occupancy.
             matrix = tl.load(matrix_at + tl.arange(0, DIM)[:, None] * DIM + d)
-            if STATE_BYTES == 4:  # times 1, or the compiler would take it through shared memory before narrowing it
+            # Multiplying by 1 stops the compiler from moving it through shared memory before the cast.
+            if STATE_BYTES == 4:
                 matrix = half(matrix * tl.minimum(count, 1))
 
             fading, beta = gates(a, b, rate, dt_bias)
-            # The floor forgets everything too, and keeps the sums small enough for their differences to be precise.
+            # A log decay of -32 already erases the state, and the floor keeps differences of the sums precise.
             steps = tl.maximum(tl.where(is_key, fading, tl.log(old_decays)), -32.0)
-            order = tl.where(is_key, token + TOKENS, token)  # of the updates in time: the log's come first
-            now = (token + TOKENS)[:, None]  # of each probe
+            # `order` is each update's time, with the buffered ones first, and `now` is each probe's.
+            order = tl.where(is_key, token + TOKENS, token)
+            now = (token + TOKENS)[:, None]
             at_update = tl.sum(tl.where(order[None, :] <= order[:, None], steps[None, :], 0.0), 1)
             at_probe = tl.sum(tl.where(order[None, :] <= now, steps[None, :], 0.0), 1)
-            sees = order[None, :] < now + tl.where(is_key, 0, 1)[:, None]  # a query sees its own token, a key does not
+            # A query sees its own token's update, and a key does not.
+            sees = order[None, :] < now + tl.where(is_key, 0, 1)[:, None]
             between = tl.exp(tl.where(sees, at_probe[:, None] - at_update[None, :], float("-inf")))
 
-            # The first product's shape decides how the warps share them all, so the wide one comes first.
+            # The first dot's shape decides the warp layout of them all, so the widest comes first.
             probes16 = probes.to(tl.float16)
             keys = tl.where(is_key[:, None], probes16, old_keys.to(tl.float16))
             from_matrix = dot(probes16, matrix) * tl.exp(at_probe)[:, None]
             scores = (dot(probes16, tl.trans(keys)) * between).to(tl.float16)
             settled = half(old_corrections)
             corrections, read = tl.zeros([TILE, DIM], tl.float32), dot(scores, settled, from_matrix)
-            for _ in tl.range(count, num_stages=1):  # each round settles one more token
+            # Each iteration makes one more token's corrected value final.
+            for _ in tl.range(count, num_stages=1):
                 corrections = tl.where(real, beta, 0.0)[:, None] * (values - read)
                 settled = tl.where(is_key[:, None], half(corrections), settled)
                 read = dot(scores, settled, from_matrix)
@@ -139,12 +138,14 @@ def deltanet_replay(
             tl.store(out_at, normed * values, mask=(real & ~is_key)[:, None])
 
             full = buffered + count > UPDATES
-            entry = tl.where(full, -1, buffered) + token  # -1 stands for the matrix itself
+            # If the update buffer is full, the first token gets entry -1, and goes into the matrix instead.
+            entry = tl.where(full, -1, buffered) + token
             appended = real & is_key & (entry >= 0)
             store_update(aux + UPDATES_AT, entry[:, None], d, probes, corrections, appended[:, None], DIM, STATE_BYTES)
             tl.store(aux + DECAYS_AT + entry, tl.exp(fading), mask=appended)
             if full:
-                tl.debug_barrier()  # every warp has read the matrix
+                # Every warp must have read the matrix before any overwrites it.
+                tl.debug_barrier()
                 at_first = tl.sum(tl.where(i == 0, at_update, 0.0))
                 weights = tl.exp(tl.where(order <= TOKENS, at_first - at_update, float("-inf")))
                 faded_keys = (keys * weights[:, None]).to(tl.float16)
@@ -156,7 +157,7 @@ def _window(
     inputs, column, aux, slot, start, token, real, convolved,
     WIDTH: tl.constexpr, CONV_LEN: tl.constexpr, DIM: tl.constexpr,
 ):  # fmt: skip
-    """The convolution's four inputs for each row of a tile, oldest first. Those before the step are in the ring."""
+    """Loads the convolution's four inputs for each tile row, oldest first, using the conv state for earlier steps."""
     window = ()  # type: tuple
     for tap in tl.static_range(4):
         back = token + (tap - 3)
@@ -164,7 +165,8 @@ def _window(
             back >= 0, inputs + back * WIDTH + column, conv_at(aux, start + back, inputs, CONV_LEN, DIM) + slot
         )
         if WIDTH % 8 == 0:
-            at = tl.multiple_of(at, 16)  # bytes; the compiler loses track of them in the choice
+            # The alignment is in bytes. The compiler loses track of it in the `tl.where`.
+            at = tl.multiple_of(at, 16)
         wanted = real if tap == 3 else convolved & (start + back >= 0)
         window += (tl.load(at[:, None] + tl.arange(0, DIM)[None, :], mask=wanted[:, None], other=0.0),)
     return window
@@ -180,7 +182,7 @@ def _convolved(window, taps_at, CHANNELS: tl.constexpr):
 
 @triton.jit
 def _write_back(matrix_at, decay, keys, corrections, DIM: tl.constexpr, STATE_BYTES: tl.constexpr):
-    """matrix = matrix * decay + keys' corrections. It was read a moment ago, so it comes from the L2 cache."""
+    """Stores matrix * decay + keys.T @ corrections. The matrix was just read, so it comes from the L2 cache."""
     for first in tl.range(0, DIM, SLAB, num_stages=3):
         slab_rows = first + tl.arange(0, SLAB)[:, None]
         at = matrix_at + slab_rows * DIM + tl.arange(0, DIM)[None, :]

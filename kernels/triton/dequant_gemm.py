@@ -1,4 +1,4 @@
-"""Many tokens times quantised weights: the matrix is widened into scratch, a slab at a time, for cuBLAS."""
+"""For many tokens, quantised weights are dequantised into scratch, a slab of rows at a time, for cuBLAS."""
 
 import triton
 import triton.language as tl
@@ -11,8 +11,10 @@ from pagemill.kernels.triton.pdl import await_inputs
 from pagemill.kernels.triton.tuning import Tuning
 from pagemill.kernels.weights import Matrix
 
-SCRATCH_ITEMS = 2**26  # holds any of the 4B's matrices but its head
-ROWS, DEPTH = 16, 256  # for each program
+# This is large enough for any of the 4B's matrices except its output head.
+SCRATCH_ITEMS = 2**26
+# Each program dequantises a tile of this shape.
+ROWS, DEPTH = 16, 256
 
 
 def dequant_gemm(x: Tensor, matrix: Matrix, swiglu: bool, add_to: Tensor | None, tuning: Tuning) -> Tensor:

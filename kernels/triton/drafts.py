@@ -1,4 +1,4 @@
-"""The small steps round the MTP head, one launch each."""
+"""The small kernels before and after the MTP head. Each is one launch."""
 
 import triton
 import triton.language as tl
@@ -13,7 +13,8 @@ from pagemill.kernels.triton.tuning import Tuning
 from pagemill.kernels.weights import Matrix, Norm
 
 RESCORED = tl.constexpr(contract.RESCORED)
-LANES = tl.constexpr(8)  # tokens that one program rescores: their logits lie side by side, in 16 bytes
+# One program rescores this many tokens, so that it reads 16 contiguous bytes of logits at a time.
+LANES = tl.constexpr(8)
 BEGIN_ROWS = 128
 
 
@@ -71,7 +72,7 @@ def rescore(logits: Tensor, x: Tensor, head: Matrix, tuning: Tuning) -> None:
     samples, vocabulary = logits.shape
     launch(
         _rescore, (samples, RESCORED.value // LANES.value), logits,
-        x=x, data=head.data, scales=head.scales, zeros=head.zeros,  # [samples, width] and [vocabulary, width]
+        x=x, data=head.data, scales=head.scales, zeros=head.zeros,  # [samples, hidden] and [vocabulary, hidden]
         VOCABULARY=vocabulary, WIDTH=head.columns, BITS=head.bits, FP8=head.fp8, GROUP=head.group,
         SCAN=min(1024, power_of_two(cdiv(vocabulary, RESCORED.value))), DEPTH=min(1024, power_of_two(head.columns)),
         BLOCK_ROWS=head.block_rows, num_warps=8, launch_pdl=tuning.pdl,
@@ -100,7 +101,6 @@ def _rescore(
         column = first + tl.arange(0, DEPTH)[None, :]
         inside = real[:, None] & (column < WIDTH)
         weights = matrix_items(data, scales, zeros, token[:, None], column, inside, WIDTH, BITS, FP8, GROUP, BLOCK_ROWS)
-        total += tl.where(inside, weights, 0.0) * tl.load(x + sample * WIDTH + column, column < WIDTH, 0.0).to(
-            tl.float32
-        )
+        weights = tl.where(inside, weights, 0.0)
+        total += weights * tl.load(x + sample * WIDTH + column, column < WIDTH, 0.0).to(tl.float32)
     tl.store(logits + token, tl.sum(total, 1), real)

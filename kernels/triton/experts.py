@@ -1,8 +1,8 @@
-"""The chosen experts' products: the dense products' loops, over tiles of tokens that share an expert.
+"""The grouped GEMMs of a mixture of experts: the dense GEMMs' loops, over tiles of tokens that share an expert.
 
-A step's grid is the most tiles that its tokens could need, and a program whose tile is empty ends at once. So a graph
-serves any routing, and reads only the experts that were chosen. Each of a token's results has a place of its own, and a
-last launch adds them in order, so that no sum depends on the batch or on the order of programs.
+The grid covers the most tiles that the step's tokens could need, and a program whose tile is empty returns at once. So
+one CUDA graph serves any routing, and reads only the chosen experts. Each (token, expert) pair has its own output row,
+and a last launch adds the rows in order, so that no sum depends on the batch or on the order of programs.
 """
 
 import math
@@ -14,16 +14,19 @@ import triton.language as tl
 from torch import Tensor
 
 from pagemill.kernels.triton.dequant_ptx import ones_ptx, upcast_ptx
-from pagemill.kernels.triton.fp8_gemm import FP8, fp8_sums, has_fp8_gemm, rounded
+from pagemill.kernels.triton.fp8_gemm import FP8, can_use_fp8, fp8_sums, rounded
 from pagemill.kernels.triton.gemm import finish, tile_rows, tile_sums
 from pagemill.kernels.triton.launch import cdiv, launch
 from pagemill.kernels.triton.pdl import await_inputs
 from pagemill.kernels.triton.routing import Groups, group
-from pagemill.kernels.triton.tuning import FP8_EXPERT_TILES, UNGROUPED_TOKENS, Fp8Tile, GemmTile, Tuning, WeightOnlyTile
+from pagemill.kernels.triton.tiles import Fp8Tile, GemmTile, WeightOnlyTile
+from pagemill.kernels.triton.token_ranges import UNGROUPED_TOKENS
+from pagemill.kernels.triton.tuning import FP8_EXPERT_TILES, Tuning
 from pagemill.kernels.triton.weight_only_gemm import LONGEST_PIECE, REGISTERS, weight_only_sums
 from pagemill.kernels.weights import FP8_BLOCK, Experts, Matrix
 
-COLUMNS = 1024  # that a program adds up: 16 bytes a thread
+# One program of `_add_experts` sums this many columns, which is 16 bytes for each thread.
+COLUMNS = 1024
 Tile = GemmTile | WeightOnlyTile | Fp8Tile
 
 
@@ -34,11 +37,11 @@ def experts(
     results = x.new_empty((tokens * slots, width))
     for stack in stacks:
         up = gate_up_tile(stack, tokens, x.dtype, tuning)
-        down = tuning.expert_tile(stack.down.bits, False, tokens, x.element_size())
+        down = tuning.expert_tile(stack.down.format, False, tokens, x.element_size())
         groups = group(ids, stack, up.tokens, tuning) if tokens > UNGROUPED_TOKENS else None
-        inner = x.new_empty((tokens * slots, stack.down.columns))
-        _gemm(x, stack.gate_up, inner, ids, stack, groups, up, tuning)
-        _gemm(inner, stack.down, results, ids, stack, groups, down, tuning)
+        activated = x.new_empty((tokens * slots, stack.down.columns))
+        _gemm(x, stack.gate_up, activated, ids, stack, groups, up, tuning)
+        _gemm(activated, stack.down, results, ids, stack, groups, down, tuning)
     launch(
         _add_experts, (tokens, cdiv(width, COLUMNS)), results, ids=ids, weights=weights, out=add_to,
         WIDTH=width, SLOTS=slots, BLOCK=COLUMNS, launch_pdl=tuning.pdl,
@@ -47,18 +50,17 @@ def experts(
 
 
 def gate_up_tile(stack: Experts, tokens: int, dtype: torch.dtype, tuning: Tuning) -> Tile:
-    """Only this product takes FP8 arithmetic: it is two thirds of the work, and one rounding serves every expert."""
-    matrix, tile = stack.gate_up, tuning.expert_tile(stack.gate_up.bits, True, tokens, dtype.itemsize)
+    """Only `gate_up` uses FP8 arithmetic: it is two thirds of the work, and its input is quantised only once."""
+    matrix, tile = stack.gate_up, tuning.expert_tile(stack.gate_up.format, True, tokens, dtype.itemsize)
     within_blocks = stack.down.columns % matrix.block_rows == 0
-    wanted = tuning.fp8_arithmetic and not tuning.deterministic and dtype.itemsize == 2
-    return FP8_EXPERT_TILES.get(tile.tokens, tile) if wanted and has_fp8_gemm(matrix) and within_blocks else tile
+    return FP8_EXPERT_TILES.get(tile.tokens, tile) if can_use_fp8(matrix, dtype, tuning) and within_blocks else tile
 
 
 def _gemm(
     x: Tensor, matrix: Matrix, out: Tensor, ids: Tensor, stack: Experts, groups: Groups | None,
     tile: Tile, tuning: Tuning,
 ) -> None:  # fmt: skip
-    """`out` has a row for each pair. So has `x`, except for `gate_up`, where it has one for each token."""
+    """`out` has a row for each (token, expert) pair. So has `x`, except in `gate_up`, where it has one per token."""
     tokens, slots = ids.shape
     assert tile.tokens == groups.tile_pairs.shape[1] if groups else tile.tokens >= tokens
     tiles = len(groups.tile_sizes) if groups else tokens * len(stack.slots)
@@ -68,12 +70,12 @@ def _gemm(
         x, code_scales = rounded(x, FP8_BLOCK, tuning)
         loop |= {"data": matrix.data.view(FP8), "code_scales": code_scales, "padded": len(x)}
     elif isinstance(tile, WeightOnlyTile):
-        loop |= {"UPCAST": upcast_ptx(matrix.bits, matrix.fp8, x.dtype), "ONES": ones_ptx(matrix.bits, x.dtype)}
+        loop |= {"UPCAST": upcast_ptx(matrix.format, x.dtype), "ONES": ones_ptx(matrix.format, x.dtype)}
         piece = math.gcd(matrix.group, LONGEST_PIECE, tile.depth // tile.warps)
         loop |= {"DEPTH": tile.depth, "PIECE": piece, "maxnreg": REGISTERS}
     else:
         loop |= {"DEPTH": tile.depth, "PIECE": math.gcd(matrix.group, tile.depth), "SPLIT": tile.split}
-        loop |= {"WAIT": bool(matrix.bits) and tuning.waits_for_dots, "num_stages": tile.stages}
+        loop |= {"WAIT": matrix.quantised and tuning.waits_for_dots, "num_stages": tile.stages}
     launch(
         _expert_gemm, (tiles * cdiv(matrix.rows // stack.count, tile.rows),),
         x, scales=matrix.scales, zeros=matrix.zeros, out=out, ids=ids, tokens=tokens,
@@ -97,12 +99,14 @@ def _expert_gemm(
 ):  # fmt: skip
     OUTPUTS: tl.constexpr = ROWS // 2 if SWIGLU else ROWS
     ROW_TILES: tl.constexpr = (WIDTH + OUTPUTS - 1) // OUTPUTS
-    # Neighbours share their tokens, and an expert's tiles follow one another, so that both operands stay in L2.
+    # Adjacent programs share their tokens, and an expert's tiles are consecutive, so both operands stay in L2.
     tile, first = tl.program_id(0) // ROW_TILES, tl.program_id(0) % ROW_TILES * OUTPUTS
-    lane, pairs = tl.arange(0, TOKENS)[None, :], tokens * SLOTS  # an idle lane gets `pairs`, which masks it
+    # An idle lane gets the index `pairs`, which masks it.
+    lane, pairs = tl.arange(0, TOKENS)[None, :], tokens * SLOTS
     await_inputs(HOLD_NEXT=True)
 
-    if tile_pairs is None:  # a tile for each pair; of those that name one expert, the first works for them all
+    # Ungrouped, each pair has a program. Of the pairs that share an expert, the first computes them all.
+    if tile_pairs is None:
         own = tile % tokens * SLOTS + FIRST_SLOT + tile // tokens
         expert, pair = tl.load(ids + own), tl.zeros_like(lane) + pairs
         for slot in tl.static_range(FIRST_SLOT, STOP_SLOT):
@@ -115,7 +119,8 @@ def _expert_gemm(
         works = size > 0
     if not works:
         return
-    before = (expert - first_expert) * (2 * WIDTH if SWIGLU else WIDTH)  # the earlier experts' rows
+    # This many rows of the stacked matrix belong to earlier experts.
+    before = (expert - first_expert) * (2 * WIDTH if SWIGLU else WIDTH)
     row = before + tile_rows(first, WIDTH, ROWS, SWIGLU)
     token, inputs = (pair // SLOTS if SWIGLU else pair).to(tl.int64), tokens if SWIGLU else pairs
     if code_scales is not None:

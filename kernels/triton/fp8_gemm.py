@@ -1,7 +1,7 @@
-"""Many tokens times FP8 weights, in FP8 arithmetic: from sm_89, the tensor cores do that at twice the 16-bit rate.
+"""The FP8 GEMM (W8A8), for many tokens. From sm_89, tensor cores run FP8 at twice the 16-bit rate.
 
-One launch rounds the activations to E4M3, with a scale for each *group* of a token's columns. Our own product takes
-groups of 128. It scales each group's sum and adds it up in float32, which Hopper's FP8 sums fall short of.
+One launch quantises the activations to E4M3, with a scale for each group of a token's columns. The Triton GEMM uses
+groups of 128. It scales each group's sum and accumulates in float32, since Hopper's FP8 accumulator is less precise.
 """
 
 import torch
@@ -15,21 +15,28 @@ from pagemill.kernels.triton.e4m3 import LARGEST, to_e4m3
 from pagemill.kernels.triton.gemm import banded_tile, finish, tail_arguments, tail_gemm, tile_rows
 from pagemill.kernels.triton.launch import cdiv, dot, launch, power_of_two
 from pagemill.kernels.triton.pdl import await_inputs
-from pagemill.kernels.triton.tuning import Fp8Tile, ScaledMm, Tuning
+from pagemill.kernels.triton.tiles import Fp8Tile, ScaledMm
+from pagemill.kernels.triton.tuning import Tuning
 from pagemill.kernels.weights import FP8_BLOCK, Matrix
 
 GROUP = tl.constexpr(FP8_BLOCK)
-LEAST_PEAK = tl.constexpr(2.0**-100)  # so that a group of zeros has a scale
+# This floor on a group's largest value gives a group of zeros a nonzero scale.
+LEAST_PEAK = tl.constexpr(2.0**-100)
 FP8 = torch.float8_e4m3fn
 
 
-def has_fp8_gemm(matrix: Matrix) -> bool:
-    """It has a scale for each block, or for each row."""
-    return matrix.fp8 and (matrix.block_rows, matrix.group) in ((FP8_BLOCK, FP8_BLOCK), (1, matrix.columns))
+def can_use_fp8(matrix: Matrix, dtype: torch.dtype, tuning: Tuning) -> bool:
+    """FP8 arithmetic needs one scale per block or per row. Deterministic mode never uses it, because a token's rounding
+    would then depend on the size of its batch."""
+    wanted = matrix.fp8 and tuning.fp8_arithmetic and not tuning.deterministic and dtype.itemsize == 2
+    return wanted and (matrix.block_rows, matrix.group) in ((FP8_BLOCK, FP8_BLOCK), (1, matrix.columns))
 
 
 def has_scaled_mm(matrix: Matrix, dtype: torch.dtype, tuning: Tuning) -> bool:
-    """Of a matrix that `has_fp8_gemm`. cuBLAS takes blocks on Hopper alone, and their scales four at a time."""
+    """Returns whether `torch._scaled_mm` supports a matrix that `can_use_fp8`.
+
+    cuBLAS supports block scales only on Hopper, and reads them four at a time.
+    """
     if matrix.block_rows == 1:
         # On sm_89, torch 2.11 launches this on the default stream, so a CUDA graph leaves it out (pytorch#177651).
         escapes_graphs = tuning.capability == 89 and TorchVersion(torch.__version__) < "2.12"
@@ -43,9 +50,9 @@ def activation_group(matrix: Matrix, gemm: Fp8Tile | ScaledMm) -> int:
 
 
 def rounded(x: Tensor, group: int, tuning: Tuning) -> tuple[Tensor, Tensor]:
-    """[tokens, columns] -> FP8 [padded, columns] and its float32 scales [groups, padded].
+    """Quantises [tokens, columns] to FP8 [padded, columns], with float32 scales [groups, padded].
 
-    `group` is 128 or the whole row. Tokens are padded to a multiple of four, for cuBLAS, with anything.
+    `group` is 128 or the whole row. Tokens are padded to a multiple of four for cuBLAS, with uninitialised rows.
     """
     (tokens, columns), padded = x.shape, cdiv(len(x), 4) * 4
     codes = x.new_empty((padded, columns), dtype=torch.uint8)
@@ -67,14 +74,14 @@ def _round_to_fp8(x, codes, scales, padded, COLUMNS: tl.constexpr, LANES: tl.con
     column = group[:, None] * LANES + tl.arange(0, LANES)[None, :]
     value = tl.load(x + token * COLUMNS + column, column < COLUMNS, 0.0).to(tl.float32)
     peak = tl.maximum(tl.max(tl.abs(value), 1), LEAST_PEAK)
-    # 16-bit values often fall on a tie, so the self-test can follow the rounding only if this division is exact.
+    # 16-bit values often round at a tie, so the self-test can reproduce the rounding only if this division is exact.
     factor = tl.div_rn(tl.full(peak.shape, LARGEST, tl.float32), peak)
     tl.store(codes + token * COLUMNS + column, to_e4m3(value * factor[:, None]), column < COLUMNS)
     tl.store(scales + group * padded + token, peak * (1 / LARGEST), group * LANES < COLUMNS)
 
 
 def scaled_mm(x: Tensor, matrix: Matrix, swiglu: bool, add_to: Tensor | None, tuning: Tuning) -> Tensor:
-    """By torch's own product, which fuses nothing."""
+    """Multiplies with `torch._scaled_mm`. The tail, bias, residual and SwiGLU each take a further launch."""
     assert matrix.scales is not None
     codes, scales = rounded(x, matrix.group, tuning)
     scales = scales.T if matrix.block_rows > 1 else scales.view(-1, 1)
@@ -90,12 +97,13 @@ def scaled_mm(x: Tensor, matrix: Matrix, swiglu: bool, add_to: Tensor | None, tu
 
 def fp8_gemm(x: Tensor, matrix: Matrix, swiglu: bool, add_to: Tensor | None, tile: Fp8Tile, tuning: Tuning) -> Tensor:
     tokens, columns = x.shape
+    width = matrix.rows // 2 if swiglu else matrix.rows
     codes, code_scales = rounded(x, FP8_BLOCK, tuning)
-    out = x.new_empty((tokens, matrix.outputs // (1 + swiglu))) if add_to is None else add_to
+    out = x.new_empty((tokens, width + matrix.tail_rows)) if add_to is None else add_to
     tail_tiles, tail = tail_arguments(matrix, tile.rows, tile.tokens)
     launch(
         _fp8_gemm, (cdiv(tokens, tile.tokens) * (tail_tiles + cdiv(matrix.rows, tile.rows)),),
-        x, out=out, tokens=tokens, width=matrix.rows // (1 + swiglu),  # [tokens, columns] -> [tokens, width | tail]
+        x, out=out, tokens=tokens, width=width,  # [tokens, columns] -> [tokens, width | tail]
         codes=codes, code_scales=code_scales, padded=len(codes),
         data=matrix.data.view(FP8), scales=matrix.scales, bias=matrix.bias, BLOCKS=matrix.block_rows > 1, **tail,
         COLUMNS=columns, SWIGLU=swiglu, ADD=add_to is not None, TOKENS=tile.tokens, ROWS=tile.rows, STAGES=tile.stages,
@@ -131,7 +139,7 @@ def fp8_sums(
     codes, code_scales, padded, data, scales, row, first, width, token, tokens,
     COLUMNS: tl.constexpr, BLOCKS: tl.constexpr, SWIGLU: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """The matrix's `row` [rows, 1], which begin at `first`, times each `token` [1, lanes] -> float32 [rows, lanes]
+    """Multiplies matrix rows `row` [rows, 1], which begin at `first`, by `token` [1, lanes] -> float32 [rows, lanes].
 
     The tokens are the left operand. A thread then holds few tokens' scales, and scaling costs one multiply-add.
     """
@@ -147,7 +155,8 @@ def fp8_sums(
         inputs = tl.load(codes + read * COLUMNS + group * GROUP + column, inside, 0.0)
         weights = tl.load(data + row * COLUMNS + group * GROUP + column, inside, 0.0)
         scale = tl.load(code_scales + group * padded + read)
-        if BLOCKS:  # a tile's rows lie in one block, and so do the up rows that follow them with SwiGLU
+        # A tile's rows lie in one scale block. With SwiGLU, its gate rows lie in one and its up rows in another.
+        if BLOCKS:
             of_first = scale * tl.load(scales + first // GROUP * GROUPS + group)
             if SWIGLU:
                 of_up = scale * tl.load(scales + (first + width) // GROUP * GROUPS + group)

@@ -1,8 +1,8 @@
-"""The tensor-core product, for quantised weights and for sums whose order must not depend on the batch.
+"""The general tensor-core GEMM, for quantised weights and for results that must not depend on the batch.
 
-The weights are the left operand. That is the one which tensor cores take from registers, where it is dequantised, and
-it lets a tile hold as few as 8 tokens. With few tokens, narrow tiles keep every multiprocessor reading, and a program's
-warps share out the columns, so that no second launch has to add up partial sums.
+The weights are the left operand. Tensor cores take that operand from registers, where it is dequantised, and it lets a
+tile hold as few as 8 tokens. With few tokens, small tiles keep every SM reading, and a program's warps split the
+columns among them, so that no second launch has to add up partial sums.
 """
 
 import math
@@ -15,12 +15,16 @@ from torch import Tensor
 from pagemill.kernels.triton.e4m3 import e4m3
 from pagemill.kernels.triton.launch import cdiv, dot, launch, power_of_two
 from pagemill.kernels.triton.pdl import await_inputs
-from pagemill.kernels.triton.tuning import GemmTile, Tuning
+from pagemill.kernels.triton.tiles import GemmTile
+from pagemill.kernels.triton.tuning import Tuning
 from pagemill.kernels.weights import Matrix
 
-BAND = tl.constexpr(8)  # tiles of tokens that pass over the weights together, so that both operands stay in L2
-TAIL_BYTES = 8192  # of either operand, in one step over a matrix's tail
-INTERPRETED_ROWS = 2048  # the interpreter pays by the program: in a GPU's tiles, an output head takes it minutes
+# This many token tiles pass over the weights together, so that both operands stay in L2.
+BAND = tl.constexpr(8)
+# One step over a matrix's tail loads at most this many bytes of either operand.
+TAIL_BYTES = 8192
+# The interpreter's time grows with the number of programs, and with a GPU's tiles an output head would take minutes.
+INTERPRETED_ROWS = 2048
 
 
 def gemm(
@@ -29,18 +33,19 @@ def gemm(
 ) -> Tensor:  # fmt: skip
     """`out` may have another dtype than `x`."""
     tokens, columns = x.shape
+    width = matrix.rows // 2 if swiglu else matrix.rows
     rows = tile_rows_on(x, matrix, tile.rows)
     if out is None:
-        out = x.new_empty((tokens, matrix.outputs // (1 + swiglu))) if add_to is None else add_to
+        out = x.new_empty((tokens, width + matrix.tail_rows)) if add_to is None else add_to
     tail_tiles, tail = tail_arguments(matrix, rows, tile.tokens)
     launch(
         _gemm, (cdiv(tokens, tile.tokens) * (tail_tiles + cdiv(matrix.rows, rows)),),
-        x, out=out, tokens=tokens, width=matrix.rows // (1 + swiglu),  # [tokens, columns] -> [tokens, width | tail]
+        x, out=out, tokens=tokens, width=width,  # [tokens, columns] -> [tokens, width | tail]
         data=matrix.data, scales=matrix.scales, zeros=matrix.zeros, bias=matrix.bias,
         BLOCK_ROWS=matrix.block_rows, **tail,
         COLUMNS=columns, BITS=matrix.bits, FP8=matrix.fp8, GROUP=matrix.group, PIECE=math.gcd(matrix.group, tile.depth),
         SWIGLU=swiglu, ADD=add_to is not None, TOKENS=tile.tokens, ROWS=rows, DEPTH=tile.depth, SPLIT=tile.split,
-        WAIT=bool(matrix.bits) and tuning.waits_for_dots, num_warps=tile.warps, num_stages=tile.stages,
+        WAIT=matrix.quantised and tuning.waits_for_dots, num_warps=tile.warps, num_stages=tile.stages,
         launch_pdl=tuning.pdl,
     )  # fmt: skip
     return out
@@ -51,7 +56,7 @@ def tile_rows_on(x: Tensor, matrix: Matrix, rows: int) -> int:
 
 
 def tail_arguments(matrix: Matrix, rows: int, tokens: int) -> tuple[int, dict[str, Any]]:
-    """For tiles of `rows` by `tokens`: the tiles that cover `Matrix.tail`, and what `tail_gemm` takes."""
+    """Returns how many tiles of `rows` by `tokens` cover `Matrix.tail`, and the arguments for `tail_gemm`."""
     if matrix.tail is None:
         return 0, {"tail": None, "TAIL": 0, "TAIL_ROWS": 0, "TAIL_DEPTH": 0}
     rows = max(16, min(rows, power_of_two(matrix.tail_rows)))
@@ -90,7 +95,7 @@ def tile_sums(
     COLUMNS: tl.constexpr, BITS: tl.constexpr, FP8: tl.constexpr, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr,
     PIECE: tl.constexpr, DEPTH: tl.constexpr, SPLIT: tl.constexpr, WAIT: tl.constexpr,
 ):  # fmt: skip
-    """The matrix's `row` [rows, 1] times each `token` [1, lanes] of `x` below `tokens` -> float32 [rows, lanes]"""
+    """Multiplies matrix rows `row` [rows, 1] by rows `token` [1, lanes] of `x` -> float32 [rows, lanes]."""
     ROWS: tl.constexpr = row.shape[0]
     TOKENS: tl.constexpr = token.shape[1]
     EVEN: tl.constexpr = COLUMNS % (SPLIT * DEPTH) == 0
@@ -110,7 +115,8 @@ def tile_sums(
                 data, scales, zeros, row, step + part, COLUMNS, BITS, FP8, GROUP, PIECE, DEPTH, EVEN, BLOCK_ROWS
             )
         total = dot(weights.to(inputs.dtype), inputs, total)
-        if WAIT:  # Triton waits for a sum that is used; the choice itself is optimised away after that
+        # Using the sum makes Triton wait for the dot. The `tl.where` itself is optimised away afterwards.
+        if WAIT:
             total = tl.where(step >= 0, total, 1.0)
     if SPLIT > 1:
         total = tl.sum(total, 0)
@@ -119,7 +125,7 @@ def tile_sums(
 
 @triton.jit
 def banded_tile(tokens, row_tiles, TOKENS: tl.constexpr):
-    """This program's tokens, int64 [1, TOKENS], and the number of its tile of rows."""
+    """Returns this program's tokens, int64 [1, TOKENS], and the index of its tile of rows."""
     in_band = BAND * row_tiles
     band, within = tl.program_id(0) // in_band, tl.program_id(0) % in_band
     height = tl.minimum(tl.cdiv(tokens, TOKENS) - band * BAND, BAND)
@@ -131,7 +137,7 @@ def tail_gemm(
     x, tail, out, tile, token, tokens, width,
     COLUMNS: tl.constexpr, TAIL: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    """One tile of `Matrix.tail`. Its rows have the most bytes to read, so a grid begins with them."""
+    """Computes one tile of `Matrix.tail`. Its dense rows have the most bytes to read, so they come first in a grid."""
     EVEN: tl.constexpr = COLUMNS % DEPTH == 0
     row = tile * ROWS + tl.arange(0, ROWS)[:, None]
     total = tl.zeros((ROWS, token.shape[1]), tl.float32)
@@ -145,7 +151,7 @@ def tail_gemm(
 
 @triton.jit
 def tile_rows(first, width, ROWS: tl.constexpr, SWIGLU: tl.constexpr):
-    """The matrix's rows, int64 [ROWS, 1], for the outputs from `first`. With SwiGLU: gate rows, then their up rows."""
+    """Returns the matrix rows, int64 [ROWS, 1], for the outputs from `first`. With SwiGLU, up rows follow gate rows."""
     OUTPUTS: tl.constexpr = ROWS // 2 if SWIGLU else ROWS
     lane = tl.arange(0, ROWS)
     return (tl.minimum(first + lane % OUTPUTS, width - 1) + lane // OUTPUTS * width).to(tl.int64)[:, None]
@@ -155,7 +161,7 @@ def tile_rows(first, width, ROWS: tl.constexpr, SWIGLU: tl.constexpr):
 def finish(
     total, bias, out, row, first, token, tokens, width, SWIGLU: tl.constexpr, ADD: tl.constexpr, TAIL: tl.constexpr = 0
 ):
-    """From a tile's sums, float32 [rows, tokens], to `out` [tokens, width + TAIL]."""
+    """Applies the bias, SwiGLU and residual to float32 sums [rows, tokens], and stores to [tokens, width + TAIL]."""
     OUTPUTS: tl.constexpr = total.shape[0] // 2 if SWIGLU else total.shape[0]
     if bias is not None:
         total += tl.load(bias + row).to(tl.float32)
@@ -171,7 +177,7 @@ def finish(
 
 @triton.jit
 def _slab(table, row, index, SIZE: tl.constexpr, REPEAT: tl.constexpr, LENGTH: tl.constexpr, EVEN: tl.constexpr):
-    """The `index`-th SIZE items in each row of `table`, as if each of its LENGTH items stood REPEAT times."""
+    """Loads the `index`-th SIZE items of each row of `table`, as if each of its LENGTH items occurred REPEAT times."""
     at = index * SIZE + tl.arange(0, SIZE)[None, :]
     if REPEAT > 1:
         at //= REPEAT
@@ -184,11 +190,10 @@ def dequantised(
     COLUMNS: tl.constexpr, BITS: tl.constexpr, FP8: tl.constexpr, GROUP: tl.constexpr, PIECE: tl.constexpr,
     DEPTH: tl.constexpr, EVEN: tl.constexpr, BLOCK_ROWS: tl.constexpr,
 ):  # fmt: skip
-    """float32 [..., rows, DEPTH], exactly. A piece is consecutive columns that share a scale."""
+    """Returns exact float32 weights [..., rows, DEPTH]. PIECE consecutive columns share a scale."""
     packed = _slab(data, row, index, DEPTH * BITS // 8, 1, COLUMNS * BITS // 8, EVEN)
-    scale = _slab(scales, row // BLOCK_ROWS, index, DEPTH // PIECE, GROUP // PIECE, COLUMNS // GROUP, EVEN).to(
-        tl.float32
-    )
+    scale = _slab(scales, row // BLOCK_ROWS, index, DEPTH // PIECE, GROUP // PIECE, COLUMNS // GROUP, EVEN)
+    scale = scale.to(tl.float32)
     codes = tl.reshape(packed, scale.shape + [PIECE * BITS // 8]).to(tl.int32)  # noqa: RUF005
     if FP8:
         weights = e4m3(codes) * tl.expand_dims(scale, -1)
@@ -198,7 +203,7 @@ def dequantised(
         else:
             zero = _slab(zeros, row, index, DEPTH // PIECE, GROUP // PIECE, COLUMNS // GROUP, EVEN)
             zero = tl.expand_dims(zero.to(tl.float32), -1)
-        # Converting an integer is slow on a GPU. Read as a float, its bits are the integer times 2**-149 for nothing.
+        # Integer-to-float conversion is slow on a GPU. A bitcast is free, and gives the integer times 2**-149.
         scale, zero = tl.expand_dims(scale * 2.0**23, -1), zero * 2.0**-23
         weights = ((codes & (1 << BITS) - 1).to(tl.float32, bitcast=True) * 2.0**126 - zero) * scale
         if BITS == 4:

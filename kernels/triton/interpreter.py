@@ -28,7 +28,7 @@ Handle = interpreter.TensorHandle
 def interpret(
     kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any], order: Callable = iter
 ) -> None:
-    """`order` turns the list of programs into the sequence in which they run; a GPU promises none."""
+    """Runs a launch. `order` permutes the list of programs, since a GPU guarantees no order."""
     function = _rewritten(kernel.fn)
     named = {name: value for name, value in options.items() if name in kernel.arg_names}
     constants = {name for name, kind in inspect.get_annotations(kernel.fn).items() if "constexpr" in str(kind)}
@@ -49,7 +49,7 @@ def _rewritten(function: Callable) -> Callable:
 
 @cache
 def _patches() -> list[tuple[Any, str, Any]]:
-    """Triton finds its own patches by reflection, which takes longer than a small launch: find them once."""
+    """Finds Triton's interpreter patches once, since its search by reflection takes longer than a small launch."""
     scope = interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
     found = [(owner, name, inspect.getattr_static(owner, name)) for owner, name, _ in scope._changes]
     scope.restore()
@@ -57,7 +57,8 @@ def _patches() -> list[tuple[Any, str, Any]]:
         *found,
         (triton.JITFunction, "__call__", lambda self, *args, **named: _rewritten(self.fn)(*args, **named)),
         (triton.JITFunction, "__get__", lambda self, tensor, _: self if tensor is None else partial(self, tensor)),
-        (tl.tensor, "__index__", lambda self: self.handle.data.item()),  # triton 3.6 has one that numpy now refuses
+        # numpy now rejects the `__index__` that triton 3.6 installs.
+        (tl.tensor, "__index__", lambda self: self.handle.data.item()),
         (builder, "options", replace(builder.options, sanitize_overflow=False)),
         (builder, "get_bf16", lambda value: _downcast(np.array([value]), tl.bfloat16)),
         (builder, "cast_impl", _cast),
@@ -82,7 +83,7 @@ def _interpreting() -> Iterator[None]:
 
 
 def _upcast(value: Any) -> np.ndarray:
-    """The interpreter holds bfloat16 as its bits, and FP8 too."""
+    """Returns a value as numbers. The interpreter holds bfloat16 and FP8 as raw bits."""
     if value.dtype.scalar.is_fp8e4nv():
         return torch.tensor(value.data).view(torch.float8_e4m3fn).float().numpy()
     return (value.data.astype(np.uint32) << 16).view(np.float32) if value.dtype.scalar.is_bf16() else value.data
@@ -119,6 +120,6 @@ def _dot(left: Any, right: Any, total: Any, precision: Any, _: Any) -> Any:
     operands = [_upcast(operand).astype(total.data.dtype) for operand in (left, right)]
     if left.dtype.scalar.is_fp32() and precision.name == "TF32":
         operands = [(operand.view(np.uint32) & 0xFFFFE000).view(np.float32) for operand in operands]
-    # Not matmul: unlike a tensor core, a BLAS may sum a row in another order when it lies elsewhere in the tile.
+    # This avoids matmul: unlike a tensor core, a BLAS may sum a row in an order that depends on its place in the tile.
     total = np.einsum("...ik,...kj->...ij", *map(np.ascontiguousarray, operands))
     return Handle(total + total.data, total.dtype.scalar)

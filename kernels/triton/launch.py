@@ -1,4 +1,4 @@
-"""The one way in which a Triton kernel is started, and the helpers that every kernel shares."""
+"""Every Triton kernel is started through `launch`, so that launches can be recorded or interpreted."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,22 +12,25 @@ import triton.language as tl
 
 from pagemill.kernels.triton.interpreter import interpret
 
-IEEE = tl.constexpr("ieee")  # triton 3.6 cannot take a plain string as a default
+# triton 3.6 cannot take a plain string as a default argument.
+IEEE = tl.constexpr("ieee")
 
 
 @dataclass(frozen=True)
 class Launch:
-    kernel: Any  # a `triton.jit` function
+    # This is a `triton.jit` function.
+    kernel: Any
     grid: tuple[int, ...]
     args: tuple[Any, ...]
-    options: dict[str, Any]  # arguments by name, with `num_warps` and `num_stages`
+    # These are the keyword arguments, including `num_warps` and `num_stages`.
+    options: dict[str, Any]
 
     @property
     def tensors(self) -> list[torch.Tensor]:
         return [value for value in (*self.args, *self.options.values()) if isinstance(value, torch.Tensor)]
 
     def run(self) -> None:
-        """On a GPU, or in the interpreter on a CPU. Meta tensors have no values to compute."""
+        """Runs on a GPU, or in the interpreter on a CPU. With meta tensors it does nothing."""
         first = self.args[0]
         if first.is_cuda:
             self.kernel[self.grid](*self.args, **self.options)
@@ -39,9 +42,10 @@ _handler: ContextVar[Callable[[Launch], None]] = ContextVar("handler", default=L
 
 
 def launch(kernel: Any, grid: tuple[int, ...], first: torch.Tensor, /, **options: Any) -> None:
-    """`kernel[grid](first, **options)`, on the device that holds `first`. An empty grid is no launch."""
+    """Runs `kernel[grid](first, **options)` on the device that holds `first`, unless the grid is empty."""
     if all(grid):
-        options.setdefault("enable_fp_fusion", True)  # Triton's default depends on its version
+        # Triton's default depends on its version.
+        options.setdefault("enable_fp_fusion", True)
         _handler.get()(Launch(kernel, grid, (first,), options))
 
 
@@ -56,7 +60,7 @@ def intercepted(handler: Callable[[Launch], None]) -> Iterator[None]:
 
 
 def cdiv(count: int, size: int) -> int:
-    """For the host: `triton.cdiv` costs microseconds a call."""
+    """Ceiling division for host code, where `triton.cdiv` would cost microseconds a call."""
     return -(-count // size)
 
 

@@ -1,4 +1,4 @@
-"""Which product a linear layer takes: the one that was chosen for it by measurement, or else the plain one."""
+"""Dispatches a linear layer to the GEMM that autotuning chose for it, or else to the default one."""
 
 import torch
 import torch.nn.functional as F
@@ -7,19 +7,11 @@ from torch import Tensor
 from pagemill.kernels.reference import ReferenceKernels
 from pagemill.kernels.triton import rowwise
 from pagemill.kernels.triton.dequant_gemm import dequant_gemm
-from pagemill.kernels.triton.fp8_gemm import fp8_gemm, has_fp8_gemm, has_scaled_mm, scaled_mm
+from pagemill.kernels.triton.fp8_gemm import can_use_fp8, fp8_gemm, has_scaled_mm, scaled_mm
 from pagemill.kernels.triton.gemm import gemm
-from pagemill.kernels.triton.tuning import (
-    MEMORY_BOUND_TOKENS,
-    DequantGemm,
-    Fp8Tile,
-    Gemm,
-    ScaledMm,
-    TorchGemm,
-    Tuning,
-    WeightOnlyTile,
-    gemm_key,
-)
+from pagemill.kernels.triton.tiles import DequantGemm, Fp8Tile, Gemm, ScaledMm, TorchGemm, WeightOnlyTile
+from pagemill.kernels.triton.token_ranges import MEMORY_BOUND_TOKENS
+from pagemill.kernels.triton.tuning import Tuning, gemm_key
 from pagemill.kernels.triton.weight_only_gemm import weight_only_gemm
 from pagemill.kernels.weights import Matrix, Norm
 
@@ -38,8 +30,8 @@ def linear(x: Tensor, matrix: Matrix, norm: Norm | None, swiglu: bool, add_to: T
         return fp8_gemm(x, matrix, swiglu, add_to, chosen, tuning)
     if isinstance(chosen, ScaledMm):
         return scaled_mm(x, matrix, swiglu, add_to, tuning)
-    # cuBLAS picks its order of summing by the number of tokens, so it cannot be deterministic.
-    if chosen or matrix.bits or tuning.deterministic:
+    # cuBLAS's order of summation depends on the number of tokens, so deterministic mode cannot use it.
+    if chosen or matrix.quantised or tuning.deterministic:
         return gemm(x, matrix, swiglu, add_to, chosen or tuning.gemm_tile(len(x), x.element_size()), tuning)
     if add_to is not None:
         add_to.addmm_(x, matrix.data.T)
@@ -49,19 +41,22 @@ def linear(x: Tensor, matrix: Matrix, norm: Norm | None, swiglu: bool, add_to: T
 
 
 def role_of(norm: Norm | None, swiglu: bool, add_to: Tensor | None) -> str:
-    return "swiglu" if swiglu else "add" if add_to is not None else "plain" if norm is None else "norm"
+    if swiglu:
+        return "swiglu"
+    if add_to is not None:
+        return "add"
+    return "plain" if norm is None else "norm"
 
 
 def chosen_gemm(matrix: Matrix, role: str, tokens: int, dtype: torch.dtype, tuning: Tuning) -> Gemm | None:
-    """None stands for the plain one."""
-    chosen = tuning.gemms.get(gemm_key(matrix.bits, role, matrix.columns, tokens))
+    """Returns the tuned GEMM, or None for the default one."""
+    chosen = tuning.gemms.get(gemm_key(matrix.format, role, matrix.columns, tokens))
     if takes_fp8_arithmetic(matrix, tokens, dtype, tuning):
         unfit = isinstance(chosen, ScaledMm) and not has_scaled_mm(matrix, dtype, tuning)
         return tuning.fp8_tile(tokens) if chosen is None or unfit else chosen
-    return None if isinstance(chosen, Fp8Tile | ScaledMm) else chosen  # int8 has the same keys
+    # An FP8 matrix that cannot use FP8 arithmetic may share its key with one that can.
+    return None if isinstance(chosen, Fp8Tile | ScaledMm) else chosen
 
 
 def takes_fp8_arithmetic(matrix: Matrix, tokens: int, dtype: torch.dtype, tuning: Tuning) -> bool:
-    """Never in deterministic mode, where a token's rounding must not depend on the size of its batch."""
-    wanted = tuning.fp8_arithmetic and not tuning.deterministic and tokens > MEMORY_BOUND_TOKENS
-    return wanted and has_fp8_gemm(matrix) and dtype.itemsize == 2
+    return tokens > MEMORY_BOUND_TOKENS and can_use_fp8(matrix, dtype, tuning)

@@ -1,7 +1,7 @@
-"""A long prefill chunk's attention to its distant context, by cuDNN over gathered blocks.
+"""Long-context prefill: cuDNN computes a chunk's attention to its prefix, over gathered KV blocks.
 
 cuDNN builds a kernel for each new shape, which takes longer than a step. So it is only ever given one shape, and the
-chunk is covered with such tiles. `attention.py` goes on from the result, over the keys that are left.
+chunk is covered with tiles of that shape. `attention.py` resumes from the result, over the remaining keys.
 """
 
 import math
@@ -22,10 +22,10 @@ from pagemill.kernels.triton.tuning import Tuning
 
 BLOCK = tl.constexpr(BLOCK_TOKENS)
 LOG2_E = tl.constexpr(math.log2(math.e))
-LEAST_USE = 0.85  # of the tiles' queries that must be needed; the last tile overlaps the one before
-_refusals: list[
-    str
-] = []  # torch caches a null plan for a shape that cuDNN refuses, and a second call would crash on it
+# cuDNN is used only if this share of the tiles' queries is needed. The last tile repeats some of the previous one's.
+MIN_UTILISATION = 0.85
+# torch caches a null plan for a shape that cuDNN refuses, and a second call would crash on it, so refusals are kept.
+_refusals: list[str] = []
 
 
 class Unsupported(RuntimeError):
@@ -33,7 +33,7 @@ class Unsupported(RuntimeError):
 
 
 class Partial(NamedTuple):
-    """Attention over the first `keys` positions."""
+    """The result of attention over the first `keys` positions."""
 
     keys: int
     mean: Tensor  # float32 [chunk tokens, heads, head_dim]
@@ -41,11 +41,11 @@ class Partial(NamedTuple):
 
 
 def cudnn_keys(start: int, count: int, tuning: Tuning) -> int:
-    """How many of a chunk's keys cuDNN takes."""
+    """Returns how many of a chunk's keys cuDNN covers."""
     if tuning.long_context is None:
         return 0
     queries, keys = tuning.long_context
-    return start // keys * keys if count >= max(queries, LEAST_USE * cdiv(count, queries) * queries) else 0
+    return start // keys * keys if count >= max(queries, MIN_UTILISATION * cdiv(count, queries) * queries) else 0
 
 
 def attend_prefix(queries: Tensor, chunk: Chunk, layer: int, slots: Slots, pool: Pool, tuning: Tuning) -> Partial:
@@ -65,7 +65,8 @@ def attend_prefix(queries: Tensor, chunk: Chunk, layer: int, slots: Slots, pool:
         for first in range(0, chunk.count, tile):
             fresh = min(tile, chunk.count - first)
             end = chunk.offset + first + fresh
-            # Sliced first, so that no stride depends on the batch: strides are part of a shape, to cuDNN.
+            # The slice comes first so that no stride depends on the batch, since cuDNN treats strides as part of a
+            # shape.
             found, log_sum = _dense_attention(queries[end - tile : end][None].transpose(1, 2), *gathered)
             launch(
                 _merge, (fresh,), mean,
@@ -78,7 +79,7 @@ def attend_prefix(queries: Tensor, chunk: Chunk, layer: int, slots: Slots, pool:
 
 
 def _dense_attention(queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-    """Each [1, heads, tokens, head_dim], unmasked. torch's public function does not give the log-sum-exp."""
+    """Unmasked attention on [1, heads, tokens, head_dim]. torch's public function does not return the log-sum-exp."""
     if queries.is_cpu:
         return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(queries, keys, values)
     if not _refusals:
@@ -96,7 +97,8 @@ def _gather(
     out, pool, block_items, layer, tables, entry, KV_HEADS: tl.constexpr, DIM: tl.constexpr, UPCAST: tl.constexpr
 ):
     await_inputs()
-    index, part = tl.program_id(0), tl.program_id(1)  # a part is one head's keys, or its values
+    # A part is one head's keys or one head's values.
+    index, part = tl.program_id(0), tl.program_id(1)
     block, item = tl.load(tables + entry + index).to(tl.int64), tl.arange(0, BLOCK * DIM)
     items = tl.load(pool + block * block_items + (layer * 2 * KV_HEADS + part) * (BLOCK * DIM) + item)
     tl.store(out + (part * tl.num_programs(0) + index) * (BLOCK * DIM) + item, upcast_kv(items, UPCAST, out))
@@ -119,6 +121,7 @@ def _merge(
         old, new = tl.exp2(earlier - top), tl.exp2(log_sum - top)
         mean = (old * tl.load(means + at * DIM + d, real, 0.0) + new * mean) / (old + new)
         log_sum = top + tl.log2(old + new)
-        tl.debug_barrier()  # several warps read each `earlier`, and one overwrites it
+        # Several warps read each `earlier`, so all must finish before one overwrites it.
+        tl.debug_barrier()
     tl.store(means + at * DIM + d, mean, real)
     tl.store(log_sums + at, log_sum, real)

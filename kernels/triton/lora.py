@@ -1,8 +1,8 @@
-"""Adapters' updates in two launches: `x A'` down to the rank, and then `B` back up, added to the base's result.
+"""LoRA in two launches: `_shrink` computes x A', and `_expand` multiplies that by B and adds it to the base output.
 
-A program takes a tile of tokens, and goes through the adapters that occur in it. With few tokens, a tile's adapters are
-dealt out to several programs, and so are A's columns, whose partial sums the second launch adds in a fixed order.
-No product has 64 rows, so none becomes a wgmma or uses tensor memory.
+A program takes a tile of tokens, and loops over the adapters that occur in it. With few tokens, a tile's adapters are
+spread over several programs, and so are A's columns, whose partial sums `_expand` adds in a fixed order. No dot has 64
+rows, so none becomes a wgmma or uses tensor memory.
 """
 
 import torch
@@ -15,9 +15,11 @@ from pagemill.kernels.triton.pdl import await_inputs
 from pagemill.kernels.triton.tuning import Tuning
 from pagemill.kernels.weights import RANK_STEP, Lora
 
-FEW_TOKENS = 256  # one of GEMM_STEPS, so that the warm-up meets both variants
+# This is one of GEMM_STEPS, so that the warm-up compiles the variants on both sides of it.
+FEW_TOKENS = 256
 MOST_PARTS, DEPTH, ROWS = 4, 128, 128
-REGISTERS = 168  # with no limit named, the assembler may spill a few words to fit one more program
+# Without an explicit limit, ptxas may spill a few registers to fit one more program on an SM.
+REGISTERS = 168
 STEP = tl.constexpr(RANK_STEP)
 NO_SLOT = tl.constexpr(2**30)
 
@@ -30,7 +32,7 @@ def add_update(x: Tensor, y: Tensor, lora: Lora, slots: Tensor, tuning: Tuning) 
     shared = {"slots": slots, "ranks": lora.ranks, "shrunk": shrunk, "tokens": tokens, "launch_pdl": tuning.pdl}
     shared |= {"PARTS": len(lora.parts), "RANK": lora.b.shape[1], "TOKENS": tile, "SPLIT": split}
     launch(_shrink, (tiles, lines // RANK_STEP * split, lanes), x, a=lora.a, COLUMNS=columns, DEPTH=DEPTH, **shared)
-    sizes = {f"ROWS{index}": rows for index, rows in enumerate([*lora.parts, *[0] * MOST_PARTS][:MOST_PARTS])}
+    sizes = {f"ROWS{index}": lora.parts[index] if index < len(lora.parts) else 0 for index in range(MOST_PARTS)}
     grid = tiles, sum(cdiv(rows, ROWS) for rows in lora.parts), lanes
     launch(_expand, grid, y, b=lora.b, BLOCK=ROWS, maxnreg=REGISTERS, **sizes, **shared)
 
@@ -68,7 +70,8 @@ def _expand(
     await_inputs()
     WIDTH: tl.constexpr = ROWS0 + ROWS1 + ROWS2 + ROWS3
     token, slot_of = _tile(slots, tokens, TOKENS)
-    part, first, end = 0, tl.program_id(1) * BLOCK, ROWS0  # a tile lies within one part
+    # Find the part that holds this tile. No tile spans two parts.
+    part, first, end = 0, tl.program_id(1) * BLOCK, ROWS0
     part, first, end = _past(part, first, end, ROWS0, ROWS0, ROWS1, BLOCK)
     part, first, end = _past(part, first, end, ROWS0 + ROWS1, ROWS1, ROWS2, BLOCK)
     part, first, end = _past(part, first, end, ROWS0 + ROWS1 + ROWS2, ROWS2, ROWS3, BLOCK)
@@ -91,7 +94,7 @@ def _expand(
 
 @triton.jit
 def _tile(slots, tokens, TOKENS: tl.constexpr):
-    """This program's tokens, int64 [TOKENS, 1], and each one's slot, or -1 if it has none or is another lane's."""
+    """Returns this program's tokens, int64 [TOKENS, 1], and their slots: -1 for none, or for another program's."""
     token = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)[:, None]
     slot_of = tl.load(slots + token, token < tokens, -1)
     return token, tl.where(slot_of % tl.num_programs(2) == tl.program_id(2), slot_of, -1)
@@ -104,7 +107,10 @@ def _next_slot(slot_of, after):
 
 @triton.jit
 def _past(part, first, end, EDGE: tl.constexpr, SIZE: tl.constexpr, NEXT: tl.constexpr, BLOCK: tl.constexpr):
-    """Moves a tile on, if it starts past the part of SIZE rows that ends at EDGE. That part's last tile overhangs."""
+    """Moves a tile to the next part if it starts past EDGE, where a part of SIZE rows ends.
+
+    That part's last tile overhangs its end, so the overhang is subtracted.
+    """
     if NEXT > 0:
         past = first >= EDGE
         OVERHANG: tl.constexpr = (SIZE + BLOCK - 1) // BLOCK * BLOCK - SIZE

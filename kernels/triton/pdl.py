@@ -10,7 +10,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 
 def _has_pdl(_semantic=None):
-    """Whether this kernel is being compiled for a launch with `launch_pdl`. The interpreter passes no `_semantic`."""
+    """Returns whether this kernel is being compiled with `launch_pdl`. The interpreter passes no `_semantic`."""
     return tl.constexpr(_semantic is not None and _semantic.builder.options.launch_pdl)
 
 
@@ -21,7 +21,7 @@ _has_pdl.__triton_builtin__ = True  # type: ignore[attr-defined]
 def await_inputs(HOLD_NEXT: tl.constexpr = False):
     """Wait until all earlier kernels have ended, and let the next one start.
 
-    A product passes HOLD_NEXT, so that no further kernels queue up on the multiprocessors while it is itself waiting.
+    A GEMM passes HOLD_NEXT, so that no further kernels queue up on the SMs while it is itself waiting.
     """
     if _has_pdl():
         if not HOLD_NEXT:

@@ -1,4 +1,4 @@
-"""What comes before attention, in one launch: the norms, the rotary and the write of keys and values."""
+"""One launch before attention applies the query and key norms and RoPE, and writes keys and values to the pool."""
 
 import triton
 import triton.language as tl
@@ -29,7 +29,7 @@ def attention_prologue(qkv: Tensor, layer: Attention, batch: Batch, slots: Slots
         query_norm=query_norm, query_eps=query_eps, key_norm=key_norm, key_eps=key_eps,
         rotary=layer.rotary if batch.angles is None else batch.angles, BY_TOKEN=batch.angles is not None,
         token_rows=batch.row, positions=batch.position, row_slots=batch.slot,
-        block_tables=slots.kv_blocks, table_width=slots.kv_blocks.stride(0),  # [seats, most blocks]
+        block_tables=slots.kv_blocks, table_width=slots.kv_blocks.stride(0),  # [slots, max blocks]
         pool=pool.kv_items, block_items=pool.kv_items.stride(0), layer=layer.layer,
         KV_HEADS=kv_heads, GROUP=group, PADDED_GROUP=padded_group, DIM=dim, PAIRS=layer.rotary.shape[2],
         GATED=layer.gated, num_warps=cdiv(padded_group * dim, 1024), launch_pdl=tuning.pdl,
@@ -44,9 +44,9 @@ def rotate_and_keep(
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, PADDED_GROUP: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr,
     GATED: tl.constexpr, BY_TOKEN: tl.constexpr,
 ):  # fmt: skip
-    """One token's key and value in one KV head, and the queries of that head's group.
+    """Handles one token's key and value in one KV head, and the queries of that head's group.
 
-    `rotary` has a line for each position, or with BY_TOKEN for each token of the batch.
+    `rotary` is indexed by position, or with BY_TOKEN (for M-RoPE) by the token's index in the batch.
     """
     await_inputs()
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
@@ -77,15 +77,15 @@ def rotate_and_keep(
 
 @triton.jit
 def _rotated(heads, norm, eps, angles, DIM: tl.constexpr, PAIRS: tl.constexpr):
-    """`heads` points at one head or at a column of them -> float32 [heads, DIM]"""
+    """Applies the norm and RoPE to the head, or column of heads, that `heads` points at -> float32 [heads, DIM]."""
     d = tl.arange(0, DIM)[None, :]
-    turns, across = d < 2 * PAIRS, (d + PAIRS) % (2 * PAIRS)
+    rotates, across = d < 2 * PAIRS, (d + PAIRS) % (2 * PAIRS)
     x = tl.load(heads + d).to(tl.float32)
-    partner = tl.load(heads + across, mask=turns, other=0.0).to(tl.float32)
-    cos = tl.load(angles + d % PAIRS, mask=turns, other=1.0)
-    sin = tl.load(angles + PAIRS + d % PAIRS, mask=turns, other=0.0)
+    partner = tl.load(heads + across, mask=rotates, other=0.0).to(tl.float32)
+    cos = tl.load(angles + d % PAIRS, mask=rotates, other=1.0)
+    sin = tl.load(angles + PAIRS + d % PAIRS, mask=rotates, other=0.0)
     if norm is not None:
         scale = tl.rsqrt(tl.sum(x * x, 1) / DIM + eps)[:, None]
         x *= scale * tl.load(norm + d)
-        partner *= scale * tl.load(norm + across, mask=turns, other=0.0)
+        partner *= scale * tl.load(norm + across, mask=rotates, other=0.0)
     return x * cos + partner * tl.where(d < PAIRS, -sin, sin)

@@ -1,4 +1,4 @@
-"""Which experts each token takes, and which tokens each expert takes. All of it stays on the device."""
+"""Chooses each token's experts, and groups the tokens by expert, without any read by the host."""
 
 from typing import NamedTuple
 
@@ -11,11 +11,14 @@ from pagemill.kernels.triton import rowwise
 from pagemill.kernels.triton.gemm import gemm
 from pagemill.kernels.triton.launch import cdiv, launch, power_of_two
 from pagemill.kernels.triton.pdl import await_inputs
-from pagemill.kernels.triton.tuning import UNGROUPED_TOKENS, Tuning
+from pagemill.kernels.triton.token_ranges import UNGROUPED_TOKENS
+from pagemill.kernels.triton.tuning import Tuning
 from pagemill.kernels.weights import Experts, Router
 
-ROUTER_ROWS = 4  # for each program, which holds them in its registers
-SCAN = 2048  # ids that a program looks through at a time
+# Each program holds this many rows of the router in its registers.
+ROUTER_ROWS = 4
+# A program scans this many ids at a time.
+SCAN = 2048
 LEAST_KEY = tl.constexpr(-(2**31))
 
 
@@ -23,8 +26,8 @@ class Groups(NamedTuple):
     """Tiles of tokens that share an expert, in int32. A *pair* is an index into `ids`: a token and one of its slots."""
 
     tile_experts: Tensor  # [tiles]
-    tile_sizes: Tensor  # [tiles]; a tile of no tokens has 0 or less
-    tile_pairs: Tensor  # [tiles, tokens in a tile]; anything past a tile's size
+    tile_sizes: Tensor  # [tiles], 0 or less for an empty tile
+    tile_pairs: Tensor  # [tiles, tokens in a tile], uninitialised past a tile's size
 
 
 def route(x: Tensor, router: Router, token_rows: Tensor, tuning: Tuning) -> tuple[Tensor, Tensor, Tensor]:
@@ -55,7 +58,7 @@ def _router_logits(
     x, norm, eps, matrix, normed, logits,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, LOGITS: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
-    """For few tokens, where latency is all: each program norms its token anew, and has its rows before that arrives."""
+    """Minimises latency for few tokens: each program repeats the norm, and loads its weights before the PDL wait."""
     row, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
     rows = tl.load(matrix + row * WIDTH + column, (row < LOGITS) & (column < WIDTH), 0.0)
     scale = tl.load(norm + column, column < WIDTH, 0.0)
@@ -73,7 +76,7 @@ def _choose_experts(
     logits, token_rows, ids, weights,
     ROUTED: tl.constexpr, BLOCK: tl.constexpr, TOP_K: tl.constexpr, SLOTS: tl.constexpr,
 ):  # fmt: skip
-    """One warp for a token. It compares integers, which takes one instruction for a whole warp, and knows no NaN."""
+    """One warp picks a token's top-k. It compares integers, whose warp reduction is one instruction and has no NaN."""
     await_inputs()
     token, expert, slot = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK), tl.arange(0, SLOTS)
     logits += token * (ROUTED + 1)
@@ -95,7 +98,7 @@ def _choose_experts(
 
 @triton.jit
 def _ordered(bits):
-    """From a float's bits to an integer of the same order, and back."""
+    """Maps a float's bits to an integer that sorts in the same order. The mapping is its own inverse."""
     return bits ^ (bits >> 31 & 0x7FFFFFFF)
 
 
@@ -113,10 +116,11 @@ def group(ids: Tensor, stack: Experts, tile_tokens: int, tuning: Tuning) -> Grou
 def _group(
     ids, pairs, first_expert, tiles, tile_experts, tile_sizes, tile_pairs, TOKENS: tl.constexpr, BLOCK: tl.constexpr
 ):
-    """One program for an expert, which needs no atomics and no word from the others.
+    """Each program lists one expert's pairs, without atomics or communication between programs.
 
-    With `before` pairs naming earlier experts, its tiles begin at `before // TOKENS` plus its own index. That leaves
-    each expert room for all its pairs, and at most one empty tile.
+    If `before` pairs belong to earlier experts, this expert's tiles begin at `before
+
+    TOKENS` plus its own index. That leaves each expert room for all its pairs, and at most one empty tile.
     """
     await_inputs()
     index, lane = tl.program_id(0), tl.arange(0, BLOCK)

@@ -1,4 +1,4 @@
-"""Kernels that take each token alone: the embedding, the norm and SwiGLU."""
+"""Kernels that process each token independently: the embedding, the RMS norm and SwiGLU."""
 
 import torch
 import triton
@@ -11,7 +11,8 @@ from pagemill.kernels.triton.pdl import await_inputs
 from pagemill.kernels.triton.tuning import Tuning
 from pagemill.kernels.weights import Matrix, Norm
 
-COLUMNS = 1024  # for each program: 16 bytes a thread
+# One program handles this many columns, which is 16 bytes for each thread.
+COLUMNS = 1024
 
 
 def warps_for(width: int) -> int:
@@ -48,7 +49,7 @@ def matrix_items(
     data, scales, zeros, row, column, inside,
     WIDTH: tl.constexpr, BITS: tl.constexpr, FP8: tl.constexpr, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr,
 ):  # fmt: skip
-    """The weights at `row` and `column`, as float32."""
+    """Returns the dequantised weights at `row` and `column`, as float32."""
     at = row.to(tl.int64) * WIDTH + column
     if BITS == 0:
         value = tl.load(data + at, inside).to(tl.float32)
@@ -83,7 +84,8 @@ def _norm(x, weight, out, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
 
 @triton.jit
 def normed(x, weight, eps, column, WIDTH: tl.constexpr):
-    scale = tl.load(weight + column, column < WIDTH, 0.0)  # asked for before the sum, so that the two waits overlap
+    # The weight is loaded before the reduction, so that the two latencies overlap.
+    scale = tl.load(weight + column, column < WIDTH, 0.0)
     return x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * scale
 
 

@@ -19,8 +19,10 @@ from pagemill.kernels.triton.launch import cdiv, launch, power_of_two
 from pagemill.kernels.triton.pdl import await_inputs
 from pagemill.kernels.triton.tuning import Tuning
 
-GROUP = tl.constexpr(64)  # logits
-SPAN = tl.constexpr(64)  # groups in a chunk, and in one round of loads
+# A group is this many consecutive logits.
+GROUP = tl.constexpr(64)
+# A chunk has this many groups, and so does one round of loads.
+SPAN = tl.constexpr(64)
 INF = tl.constexpr(float("inf"))
 LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 INVALID = tl.constexpr(contract.INVALID)
@@ -49,10 +51,10 @@ def sample(
         "summaries": summaries,  # [samples, 4 (greatest logit, sum of exp, winner's logit, winner), chunks]
         "tokens": batch.token, "positions": batch.position, "rows": batch.row, "slots": batch.slot,
         "offsets": batch.offset, "decode_rows": batch.decode_rows, "token_count": token_count, "seeds": slots.seed,
-        "top_ks": slots.top_k, "sampling_params": slots.sampling_params, "token_counts": slots.token_counts,
-        "counts_stride": slots.token_counts.stride(0),
+        "top_ks": slots.top_k, "sampling_params": slots.sampling_params,
+        "token_counts": slots.token_counts, "counts_stride": slots.token_counts.stride(0),
     }  # fmt: skip
-    # Both kernels must round a penalised logit alike, so neither may fuse a product into a sum.
+    # Both kernels must round a penalised logit identically, so neither may use fused multiply-adds.
     options = {"WIDTH": width, "CHUNKS": room, "num_stages": 1, "enable_fp_fusion": False, "launch_pdl": tuning.pdl}
     launch(_scan, (samples, chunks), logits, **shared, **options, num_warps=8)
     launch(
@@ -104,7 +106,8 @@ def _scan(
             winner = _first(score == tl.max(score), ids)
             tl.store(summary + CHUNKS, tl.sum(tl.exp(scaled)))
             tl.store(summary + 2 * CHUNKS, tl.max(tl.where(ids == winner, x, -INF)))
-            tl.store(summary + 3 * CHUNKS, winner.to(tl.float32))  # exact: a vocabulary is under 2**24
+            # float32 holds the id exactly, since a vocabulary has under 2**24 tokens.
+            tl.store(summary + 3 * CHUNKS, winner.to(tl.float32))
 
 
 @triton.jit(
@@ -149,7 +152,8 @@ def _choose(
 
     top_k = tl.load(top_ks + slot)
     top_p = tl.load(sampling_params + slot * 6 + 1)
-    least = tl.log(tl.load(sampling_params + slot * 6 + 2))  # min_p, as a floor on the scaled logit
+    # min_p becomes a floor on the scaled logit.
+    least = tl.log(tl.load(sampling_params + slot * 6 + 2))
     key = _key(seeds + slot * 2, positions + index)
     groups = tl.arange(0, CHUNKS * SPAN)
     group_peaks = tl.load(peaks + sample * CHUNKS * SPAN + groups, groups * GROUP < WIDTH, -INF)
@@ -184,14 +188,14 @@ def _choose(
 
 @triton.jit
 def _keep(token, out, batch_token, drafting):
-    """A draft is also the batch's next token. No other program reads that, since a row drafts one token at a time."""
+    """Stores the sample. A draft also becomes the batch's next token, which no other program of this launch reads."""
     tl.store(out, token)
     tl.store(batch_token + 1, token, drafting != 0)
 
 
 @triton.jit
 def _source(logits, index, tokens, rows, slots, offsets, sampling_params, token_counts, counts_stride, decode_rows):
-    """The seat, and all that `_read` needs. The drafts before `pick` in its row are not in `seen` yet."""
+    """Returns the slot, and the arguments for `_read`. The row's drafts before `index` are not counted yet."""
     row = tl.load(rows + index)
     slot = tl.load(slots + row).to(tl.int64)
     offset = tl.load(offsets + row)
@@ -211,10 +215,11 @@ def _source(logits, index, tokens, rows, slots, offsets, sampling_params, token_
 
 @triton.jit
 def _read(source, groups, token_count, WIDTH: tl.constexpr):
-    """The groups' token ids and penalised logits, each [groups, GROUP]. What is no token reads as -inf."""
+    """Returns the groups' token ids and penalised logits, each [groups, GROUP]. Ids past the vocabulary get -inf."""
     logits, token_counts, draft_tokens, drafts, presence, frequency, repetition = source
     ids = groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
-    x = tl.load(logits + ids, ids < WIDTH, 0.0).to(tl.float32)  # a mask by `token_count` would narrow the loads
+    # The mask uses WIDTH because a mask by `token_count` would prevent vectorised loads.
+    x = tl.load(logits + ids, ids < WIDTH, 0.0).to(tl.float32)
     if (presence != 0) | (frequency != 0) | (repetition != 1):
         marks = tl.load(token_counts + ids, ids < WIDTH, 0).to(tl.int32)
         for draft in range(drafts):
@@ -228,9 +233,10 @@ def _read(source, groups, token_count, WIDTH: tl.constexpr):
 
 @triton.jit
 def _list(listed, wanted, groups):
-    """Writes the wanted groups' numbers side by side, and returns how many there are."""
+    """Writes the indices of the wanted groups contiguously to `listed`, and returns how many there are."""
     ones = wanted.to(tl.int32)
-    tl.debug_barrier()  # other warps may still be reading the last list
+    # Other warps may still be reading the previous list.
+    tl.debug_barrier()
     tl.store(listed + tl.cumsum(ones, 0) - 1, groups, wanted)
     tl.debug_barrier()
     return tl.sum(ones)
@@ -244,7 +250,7 @@ def _read_listed(row, first, count, WIDTH: tl.constexpr):
 
 @triton.jit
 def _bound(group_peaks, best, top_k):
-    """A floor that `top_k` groups reach, and if a few halvings can find one, not many more."""
+    """Bisects for a logit that at least `top_k` groups reach, and if possible not many more."""
     finite = group_peaks > -INF
     low, high = tl.min(tl.where(finite, group_peaks, INF)), best
     reach = tl.sum(finite.to(tl.int32))
@@ -262,10 +268,11 @@ def _bound(group_peaks, best, top_k):
 
 @triton.jit
 def _below_kth(row, count, floor, top_k, WIDTH: tl.constexpr):
-    """A value with just the `top_k` greatest logits and their ties above it. The k-th is at least `floor`."""
+    """Returns a threshold that only the `top_k` greatest logits and their ties exceed. The k-th is at least `floor`."""
     _, low, below = _split(row, count, floor, WIDTH)
     high = row[3]
-    while low < high:  # both are logits, and the k-th lies between them
+    # Both bounds are actual logits, and the k-th lies between them.
+    while low < high:
         middle = 0.5 * low + 0.5 * high
         reach, least_above, most_below = _split(row, count, tl.where(middle > low, middle, high), WIDTH)
         enough = reach >= top_k
@@ -276,7 +283,7 @@ def _below_kth(row, count, floor, top_k, WIDTH: tl.constexpr):
 
 @triton.jit
 def _split(row, count, pivot, WIDTH: tl.constexpr):
-    """How many listed logits reach `pivot`, the least of those, and the greatest of the others."""
+    """Returns how many listed logits reach `pivot`, the least of those, and the greatest of the others."""
     reach, least, most = 0, tl.full((), INF, tl.float32), tl.full((), -INF, tl.float32)
     for first in range(0, count, SPAN):
         _, x = _read_listed(row, first, count, WIDTH)
@@ -297,7 +304,7 @@ def _mass(row, count, above, WIDTH: tl.constexpr):
 
 @triton.jit
 def _winner(row, count, above, least, key, WIDTH: tl.constexpr):
-    """The listed token with the best noisy score among those over both floors, and its logit."""
+    """Returns the listed token with the best Gumbel score among those over both floors, and its logit."""
     token, logit, top = 0, row[3], tl.full((), -INF, tl.float32)
     for first in range(0, count, SPAN):
         ids, x = _read_listed(row, first, count, WIDTH)

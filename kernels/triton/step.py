@@ -1,4 +1,4 @@
-"""What carries a sequence from one step to the next, without the host."""
+"""Kernels that carry a sequence's length, last token and counts from step to step without the host."""
 
 import torch
 import triton
@@ -25,7 +25,7 @@ def begin_step(batch: Batch, slots: Slots, tuning: Tuning) -> None:
         _begin, (cdiv(max(batch.tokens, batch.rows), BEGIN_ITEMS),),
         batch.token, positions=batch.position, rows=batch.row,  # [tokens]
         slots=batch.slot, offsets=batch.offset, starts=batch.start,  # [rows]
-        lengths=slots.length, last_tokens=slots.token,  # [seats]
+        lengths=slots.length, last_tokens=slots.token,  # [slots]
         token_count=batch.tokens, row_count=batch.rows, BLOCK=BEGIN_ITEMS, launch_pdl=tuning.pdl,
     )  # fmt: skip
 
@@ -39,7 +39,8 @@ def _begin(
     row = tl.load(rows + at, at < token_count, -1)
     real = row >= 0
     slot = tl.load(slots + row, real, 0)
-    start = tl.load(starts + row, real, 0)  # another program may have replaced it already, by the same value
+    # Another program may already have replaced FROM_SLOT here, but with the same value.
+    start = tl.load(starts + row, real, 0)
     start = tl.where(start == FROM_SLOT, tl.load(lengths + slot), start)
     tl.store(positions + at, tl.where(real, start + at - tl.load(offsets + row, real, 0), 0), at < token_count)
     tl.store(tokens + at, tl.load(last_tokens + slot), tl.load(tokens + at, real, 0) == FROM_SLOT)
@@ -50,13 +51,13 @@ def _begin(
 
 def end_step(sampled: Tensor, hidden: Tensor, batch: Batch, slots: Slots, pool: Pool, tuning: Tuning) -> None:
     layout = pool.layout
-    # One warp: the kernel overwrites values that it has read, and a second warp might read them late.
+    # There is one warp, because the kernel overwrites values that it has read, and a second warp might read them late.
     launch(
         _end, (batch.rows,),
         sampled,  # [samples]
         hidden=hidden, tokens=batch.token,  # [tokens, width] and [tokens]
-        slots=batch.slot, offsets=batch.offset, counts=batch.count, starts=batch.start, first_samples=batch.first_sample,
-        lengths=slots.length, last_tokens=slots.token, num_updates=slots.num_updates,
+        slots=batch.slot, offsets=batch.offset, counts=batch.count, starts=batch.start,  # [rows]
+        first_samples=batch.first_sample, lengths=slots.length, last_tokens=slots.token, num_updates=slots.num_updates,
         sampling_params=slots.sampling_params, token_counts=slots.token_counts,
         counts_stride=slots.token_counts.stride(0), decode_rows=batch.decode_rows, **_hidden_place(slots, pool),
         UPDATES=layout.max_updates, SAMPLES=power_of_two(2 + layout.max_drafts), WIDTH=layout.hidden, num_warps=1,
@@ -112,14 +113,9 @@ def _end(
 
 
 def mtp_input(
-    embedded: Tensor,
-    hidden: Tensor | None,
-    norms: tuple[Norm, Norm],
-    batch: Batch,
-    slots: Slots,
-    pool: Pool,
+    embedded: Tensor, hidden: Tensor | None, norms: tuple[Norm, Norm], batch: Batch, slots: Slots, pool: Pool,
     tuning: Tuning,
-) -> Tensor:
+) -> Tensor:  # fmt: skip
     tokens, width = embedded.shape
     out = embedded.new_empty((tokens, 2 * width))
     launch(
@@ -157,7 +153,7 @@ def _mtp_input(
 
 
 def _hidden_place(slots: Slots, pool: Pool) -> dict[str, Tensor | int]:
-    """Where a sequence's last hidden state lies: in the block at `entry` of its block table, from the word `within`."""
+    """Returns the arguments that locate a sequence's last hidden state: word `within` of state block `entry`."""
     layout = pool.layout
     entry, within = divmod(layout.hidden_at, layout.block_words) if layout.hidden else (0, 0)
     return {

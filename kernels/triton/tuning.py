@@ -1,6 +1,6 @@
-"""Which kernels and tiles a card uses. The defaults are the plain ones, and a choice replaces one by measuring faster.
+"""The kernels and tiles that a GPU uses. A default is replaced only by a choice that has measured faster.
 
-Choices come from `MEASURED`, or from the timings of a first start (`engine/tuning/candidates.py`).
+Choices come from `MEASURED`, or from autotuning at the first start (`engine/tuning/candidates.py`).
 """
 
 import ctypes
@@ -13,84 +13,31 @@ from typing import Any
 import torch
 import triton
 
+from pagemill.kernels.triton.tiles import AttentionTile, ExpertTile, Fp8Tile, Gemm, GemmTile, WeightOnlyTile
+from pagemill.kernels.triton.token_ranges import EXPERT_STEPS, GEMM_STEPS, LEAST_TOKENS, pdl_range
+from pagemill.kernels.weights import MatrixFormat
+
 # Shared memory that one program may use, in KiB, by compute capability.
 SHARED_KIB = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 110: 227, 120: 99, 121: 99}
-# The multiprocessors of each target's best-known card: A100, A10G, L4, H100, B200, RTX 5090.
+# The SM count of each target's best-known card: A100, A10G, L4, H100, B200, RTX 5090.
 TARGET_SMS = {80: 108, 86: 80, 89: 58, 90: 132, 100: 148, 120: 170}
-GEMM_STEPS = (8, 16, 32, 64, 256, 512)  # the numbers of tokens after which a product may take another kernel or tile
-LEAST_TOKENS = (1, *(most + 1 for most in GEMM_STEPS))
-PDL_STEPS = (32, 256)  # PDL is chosen separately for the ranges of tokens that end at these numbers.
-LEAST_PDL_TOKENS = (1, *(most + 1 for most in PDL_STEPS))
 PDL_GRAPHS_VERSION = 12030  # Before CUDA 12.3, a graph has no programmatic edges.
-MEMORY_BOUND_TOKENS = 64  # up to so many, memory limits a product, and FP8 arithmetic would only lose precision
-EXPERT_STEPS = (8, 16, 256, 512, 1536)  # the same for a mixture of experts
-LEAST_EXPERT_TOKENS = (1, *(most + 1 for most in EXPERT_STEPS))
-UNGROUPED_TOKENS = 16  # so many fit one tile, and need no launch that groups them by expert
 # Before 3.9, triton's assembler for Hopper reuses the registers of a left operand that the tensor cores may still read.
 EARLY_REUSE = tuple(map(int, triton.__version__.split(".")[:2])) < (3, 9)
 
 
-@dataclass(frozen=True)
-class GemmTile:
-    tokens: int
-    rows: int  # of the matrix
-    depth: int  # columns in one step
-    split: int  # slices of the columns that a program's warps sum apart
-    warps: int
-    stages: int
+# A key holds the matrix's format, the role, the number of columns, and the least number of tokens in the range.
+GemmKey = tuple[MatrixFormat, str, int, int]
 
 
-@dataclass(frozen=True)
-class WeightOnlyTile:
-    """For `weight_only_gemm.py`."""
-
-    tokens: int
-    rows: int
-    depth: int  # at least 32 for each warp
-    warps: int
-    stages: int
+def gemm_key(format: MatrixFormat, role: str, columns: int, tokens: int) -> GemmKey:
+    """`role` names what is fused into the GEMM: "plain", "norm", "swiglu" (after a norm) or "add"."""
+    return format, role, columns, LEAST_TOKENS[bisect_left(GEMM_STEPS, tokens)]
 
 
-@dataclass(frozen=True)
-class DequantGemm:
-    """Stands for `dequant_gemm.py`, which has no tile to choose."""
-
-
-@dataclass(frozen=True)
-class Fp8Tile:
-    """For `fp8_gemm.py`."""
-
-    tokens: int
-    rows: int  # at most 128
-    warps: int
-    stages: int
-
-
-@dataclass(frozen=True)
-class ScaledMm:
-    """Stands for torch's product in FP8."""
-
-
-@dataclass(frozen=True)
-class TorchGemm:
-    """Stands for the reference, which replaces a GEMM that has failed its self-test."""
-
-
-Gemm = GemmTile | WeightOnlyTile | DequantGemm | Fp8Tile | ScaledMm | TorchGemm
-GemmKey = tuple[int, str, int, int]  # bits, role, columns, and the least tokens
-
-
-def gemm_key(bits: int, role: str, columns: int, tokens: int) -> GemmKey:
-    """`role` is "plain", "norm", "swiglu" (after a norm) or "add"."""
-    return bits, role, columns, LEAST_TOKENS[bisect_left(GEMM_STEPS, tokens)]
-
-
-def pdl_range(tokens: int) -> int:
-    return LEAST_PDL_TOKENS[bisect_left(PDL_STEPS, tokens)]
-
-
-# For each range of EXPERT_STEPS, with 8 of 256 experts. Unmeasured. From 9 tokens, those for 16-bit weights follow the
-# tunings that vLLM publishes for the 35B-A3B's shape on an H100. For one token, all of its 288 programs run at once.
+# There is one tile for each range of EXPERT_STEPS, assuming 8 of 256 experts. None has been measured. From 9 tokens,
+# they follow the tunings that vLLM publishes for the 35B-A3B's shape in 16 bits on an H100. The first tile lets all 288
+# programs of a single token run at once.
 EXPERT_TILES = (
     GemmTile(8, 32, 64, 4, 4, 4),
     GemmTile(16, 64, 128, 1, 4, 3),
@@ -99,27 +46,21 @@ EXPERT_TILES = (
     GemmTile(64, 128, 64, 1, 4, 3),
     GemmTile(128, 128, 64, 1, 8, 3),
 )
-WEIGHT_ONLY_EXPERT_TILES = (  # for quantised weights, while memory is the limit
+# Quantised weights use these in the ranges that are memory-bound.
+WEIGHT_ONLY_EXPERT_TILES = (
     WeightOnlyTile(8, 32, 512, 4, 3),
     WeightOnlyTile(16, 64, 256, 4, 3),
     WeightOnlyTile(16, 64, 256, 4, 3),
     WeightOnlyTile(32, 32, 256, 4, 3),
 )
-# For `gate_up`, by the tokens in a tile. With fewer than these for each expert, memory is the limit.
+# `gate_up` uses these for FP8 arithmetic, keyed by the tokens in a tile. Smaller tiles are memory-bound.
 FP8_EXPERT_TILES = {64: Fp8Tile(64, 128, 4, 3), 128: Fp8Tile(128, 128, 8, 3)}
-SHORT_ROW_TILES = GemmTile(8, 64, 128, 1, 4, 4), WeightOnlyTile(8, 64, 256, 4, 3)  # for few tokens' `down`
+# `down` has short rows, and uses these in the first range of tokens.
+DOWN_TILE, WEIGHT_ONLY_DOWN_TILE = GemmTile(8, 64, 128, 1, 4, 4), WeightOnlyTile(8, 64, 256, 4, 3)
 
 
-@dataclass(frozen=True)
-class AttentionTile:
-    lines: int  # query rows (query heads times tokens), at most
-    keys: int  # in one step; divides a block
-    warps: int
-    stages: int  # the block table's entry is fetched before its keys, which takes half of them
-    per_sm: int  # programs for each multiprocessor that long contexts are split into
-
-
-CHOICES = {  # These are the fields of `Tuning` that each kernel reads, beside `products` and those of PDL.
+# These are the fields of `Tuning` that each kernel reads, besides `gemms` and the PDL fields.
+CHOICES = {
     "linear": ("fp8_arithmetic",),
     "experts": ("fp8_arithmetic",),
     "attention": ("decode_attention", "prefill_attention", "long_context"),
@@ -129,23 +70,29 @@ CHOICES = {  # These are the fields of `Tuning` that each kernel reads, beside `
 
 @dataclass(frozen=True)
 class Tuning:
-    capability: int = 90  # 86 for sm_86
+    # The compute capability, such as 86 for sm_86.
+    capability: int = 90
     sms: int = 132
     deterministic: bool = False
-    decode_attention: AttentionTile | None = None  # None: by the architecture
+    # Where an attention tile is None, `attention_tile` picks one for the architecture.
+    decode_attention: AttentionTile | None = None
     prefill_attention: AttentionTile | None = None
     has_pdl: bool = False  # True if the card and its driver can use PDL.
     pdl_ranges: frozenset[int] = frozenset()  # PDL is on in these ranges, each named by its least number of tokens.
     without_pdl: frozenset[str] = frozenset()  # These kernels failed their self-test with PDL.
     pdl: bool = False  # This is each launch's `launch_pdl`. `for_call` sets it.
     recurrence_warps: int = 4
-    replay_from: int | None = None  # tokens in a batch from which DeltaNet decodes on the tensor cores
-    gemms: Mapping[GemmKey, Gemm] = field(default_factory=dict)  # the others take cuBLAS, or `gemm_tile`
-    fp8_arithmetic: bool = False  # for FP8 weights and many tokens; needs sm_89
-    long_context: tuple[int, int] | None = None  # the queries and keys in one call of cuDNN's attention
+    # From this many tokens in a batch, DeltaNet decodes on the tensor cores.
+    replay_from: int | None = None
+    # A GEMM that has no entry here uses cuBLAS or `gemm_tile`.
+    gemms: Mapping[GemmKey, Gemm] = field(default_factory=dict)
+    # If true, FP8 weights times many tokens use FP8 arithmetic, which needs sm_89.
+    fp8_arithmetic: bool = False
+    # The numbers of queries and keys in one call of cuDNN's long-context attention, or None if it is off.
+    long_context: tuple[int, int] | None = None
 
     def changed(self, change: Mapping[str, Any]) -> "Tuning":
-        """The change's GEMMs and PDL ranges join those that are here. A GEMM of None restores the default one."""
+        """Returns a copy with the change applied. GEMMs and PDL ranges are merged, and a GEMM of None is removed."""
         gemms = {key: gemm for key, gemm in {**self.gemms, **change.get("gemms", {})}.items() if gemm}
         pdl_ranges = self.pdl_ranges.union(change.get("pdl_ranges", ()))
         return replace(self, **{**change, "gemms": gemms, "pdl_ranges": pdl_ranges})
@@ -166,13 +113,15 @@ class Tuning:
 
     @property
     def waits_for_dots(self) -> bool:
-        """Whether a step of the quantised product must end before the next one's weights are dequantised."""
+        """Whether a quantised GEMM must wait for each dot before it dequantises the next weights (`EARLY_REUSE`)."""
         return self.capability == 90 and EARLY_REUSE
 
     def gemm_tile(self, tokens: int, item_bytes: int) -> GemmTile:
-        if item_bytes == 4:  # not on the tensor cores
+        # float32 does not run on the tensor cores.
+        if item_bytes == 4:
             return GemmTile(64, 64, 32, 1, 4, 2)
-        if self.deterministic:  # one tile, and so one order of summing, for every number of tokens
+        # Using one tile for every number of tokens fixes the order of summation.
+        if self.deterministic:
             return GemmTile(64, 64, 128, 1, 4, 3)
         if tokens <= 64:
             return GemmTile(8, 16, 128, 4, 4, 4) if tokens <= 8 else GemmTile(32, 32, 64, 4, 4, 3)
@@ -181,41 +130,51 @@ class Tuning:
         return GemmTile(256 if self.capability == 90 else 128, 128, 64, 1, 8, 3)
 
     def fp8_tile(self, tokens: int) -> Fp8Tile:
-        """Unmeasured. A tile holds its sums twice, so these leave registers for two programs on a multiprocessor."""
+        """These are unmeasured. A tile holds its sums twice, so they are small enough for two programs on an SM."""
         return Fp8Tile(64, 64, 4, 4) if tokens <= 256 else Fp8Tile(64, 128, 4, 3)
 
     def router_tile(self, tokens: int, item_bytes: int) -> GemmTile:
-        """The router has few rows, so low tiles keep more multiprocessors at work."""
+        """The router has few rows, so tiles of few rows keep more SMs busy."""
         if item_bytes == 4 or self.deterministic:
             return self.gemm_tile(tokens, item_bytes)
         return GemmTile(16, 16, 128, 4, 4, 3) if tokens <= 512 else GemmTile(64, 64, 128, 1, 4, 3)
 
-    def expert_tile(self, bits: int, gate_up: bool, tokens: int, item_bytes: int) -> GemmTile | WeightOnlyTile:
-        """An expert's two products share their groups of tokens, so their tiles hold equally many."""
+    def expert_tile(self, format: MatrixFormat, gate_up: bool, tokens: int, item_bytes: int) -> ExpertTile:
+        """An expert's two GEMMs share one grouping of tokens, so their tiles must hold equally many tokens."""
         if item_bytes == 4 or self.deterministic:
             return self.gemm_tile(tokens, item_bytes)
-        step = bisect_left(EXPERT_STEPS, tokens)
+        step, quantised = bisect_left(EXPERT_STEPS, tokens), format is not MatrixFormat.DENSE
         if step == 0 and not gate_up:
-            return SHORT_ROW_TILES[bits > 0]
-        return WEIGHT_ONLY_EXPERT_TILES[step] if bits and step < len(WEIGHT_ONLY_EXPERT_TILES) else EXPERT_TILES[step]
+            return WEIGHT_ONLY_DOWN_TILE if quantised else DOWN_TILE
+        if quantised and step < len(WEIGHT_ONLY_EXPERT_TILES):
+            return WEIGHT_ONLY_EXPERT_TILES[step]
+        return EXPERT_TILES[step]
 
     def attention_tile(self, decoding: bool, head_dim: int, item_bytes: int, fp8_kv: bool) -> AttentionTile:
-        if chosen := self.decode_attention if decoding else self.prefill_attention:
+        chosen = self.decode_attention if decoding else self.prefill_attention
+        if chosen:
             return chosen
-        keys = min(64, 2**14 // (head_dim * item_bytes))  # 16 KiB, and as much again of values
-        if item_bytes == 4:  # not on the tensor cores
+        # One step loads up to 16 KiB of keys, and as much of values.
+        keys = min(64, 2**14 // (head_dim * item_bytes))
+        # float32 does not run on the tensor cores.
+        if item_bytes == 4:
             return AttentionTile(16, 16, 4, 1, 2)
         if decoding:
             return AttentionTile(32, keys, 4, 5 if self.shared_bytes > 2**17 else 3, 4)
-        if fp8_kv and 100 <= self.capability < 120:  # triton cannot pipeline our widening into tensor memory
+        # Triton cannot pipeline the FP8 upcast into tensor memory.
+        if fp8_kv and 100 <= self.capability < 120:
             return AttentionTile(32, keys, 4, 3, 2)
         if self.shared_bytes > 200_000:
             return AttentionTile(128, 64, 8, 3, 1)
-        return AttentionTile(64, keys // 2 if fp8_kv else keys, 4, 3, 2)  # widening takes registers
+        # Upcasting FP8 KV needs registers, so it takes half as many keys.
+        return AttentionTile(64, keys // 2 if fp8_kv else keys, 4, 3, 2)
 
     def scan_columns(self) -> int:
-        """With 64, sm_100 to sm_110 multiply in tensor memory. There triton's pipelined loops race, or read a stale
-        accumulator, when that is also an operand of another product, as the scan's matrix is."""
+        """Returns the state columns for each program of DeltaNet's scan.
+
+        With 64, sm_100 to sm_110 multiply in tensor memory. There Triton's pipelined loops race, or read a stale
+        accumulator, when that is also an operand of another dot, as the scan's matrix is.
+        """
         return 32 if 100 <= self.capability < 120 else 64
 
     def scan_stages(self) -> int:
@@ -225,27 +184,29 @@ class Tuning:
 
 @dataclass(frozen=True)
 class Measured:
-    """What a card has measured for 16-bit weights. It found no gain for the widths and counts that are left out."""
+    """The choices measured on one card for 16-bit weights. No tile was faster for the keys that are left out."""
 
-    columns: tuple[int, ...]  # of the model's products
+    # The column counts of the measured model's GEMMs.
+    columns: tuple[int, ...]
     gemms: Mapping[GemmKey, Gemm]
     pdl_ranges: frozenset[int]
 
 
 # The keys are compute capability and number of SMs.
 MEASURED = {
-    (90, 132): Measured(  # an H100 SXM, with the 4B
+    # These were measured on an H100 SXM, with the 4B.
+    (90, 132): Measured(
         (2560, 4096, 9216),
         {
-            (0, "swiglu", 2560, 1): GemmTile(8, 16, 128, 4, 4, 4),
-            (0, "add", 4096, 1): GemmTile(8, 16, 128, 4, 4, 4),
-            (0, "add", 9216, 1): GemmTile(8, 16, 128, 4, 4, 4),
-            (0, "norm", 2560, 9): GemmTile(16, 64, 128, 1, 4, 4),
-            (0, "swiglu", 2560, 9): GemmTile(16, 32, 64, 4, 4, 4),
-            (0, "add", 4096, 9): GemmTile(16, 16, 64, 4, 4, 6),
-            (0, "add", 9216, 9): GemmTile(16, 16, 128, 4, 4, 4),
-            (0, "norm", 2560, 17): GemmTile(32, 64, 128, 1, 4, 4),
-            (0, "swiglu", 2560, 17): GemmTile(32, 64, 128, 1, 4, 4),
+            (MatrixFormat.DENSE, "swiglu", 2560, 1): GemmTile(8, 16, 128, 4, 4, 4),
+            (MatrixFormat.DENSE, "add", 4096, 1): GemmTile(8, 16, 128, 4, 4, 4),
+            (MatrixFormat.DENSE, "add", 9216, 1): GemmTile(8, 16, 128, 4, 4, 4),
+            (MatrixFormat.DENSE, "norm", 2560, 9): GemmTile(16, 64, 128, 1, 4, 4),
+            (MatrixFormat.DENSE, "swiglu", 2560, 9): GemmTile(16, 32, 64, 4, 4, 4),
+            (MatrixFormat.DENSE, "add", 4096, 9): GemmTile(16, 16, 64, 4, 4, 6),
+            (MatrixFormat.DENSE, "add", 9216, 9): GemmTile(16, 16, 128, 4, 4, 4),
+            (MatrixFormat.DENSE, "norm", 2560, 17): GemmTile(32, 64, 128, 1, 4, 4),
+            (MatrixFormat.DENSE, "swiglu", 2560, 17): GemmTile(32, 64, 128, 1, 4, 4),
         },
         frozenset({1}),
     )
@@ -261,7 +222,7 @@ def for_device(device: torch.device, deterministic: bool = False) -> Tuning:
         card = torch.cuda.get_device_properties(device)
         tuning = _for_card(card.major * 10 + card.minor, card.multi_processor_count, deterministic)
         return tuning if cuda_driver_version(device) >= PDL_GRAPHS_VERSION else replace(tuning, has_pdl=False)
-    # The interpreter runs one program at a time, so grids that fill a card would only slow it.
+    # The interpreter runs one program at a time, so a CPU counts as two SMs, to keep the grids small.
     return _for_card(90, 2 if device.type == "cpu" else TARGET_SMS[90], deterministic)
 
 

@@ -1,7 +1,8 @@
-"""A few tokens times int8, int4 or FP8 weights, with so few instructions a weight that memory is the limit.
+"""The weight-only GEMM: a few tokens times int8, int4 or FP8 weights, in so few instructions that it is memory-bound.
 
-A *piece* is consecutive columns that share a scale. The scale multiplies its sum and not each weight, so a weight
-only has to be widened (`dequant_ptx.py`). A step's pieces are a batch of small products, which the warps share out.
+A *piece* is a run of columns that share a scale. The scale multiplies the piece's sum instead of each weight, so a
+weight only has to be upcast (`dequant_ptx.py`). Each step is a batch of small dots, one per piece, spread over the
+warps.
 """
 
 import math
@@ -14,11 +15,13 @@ from pagemill.kernels.triton.dequant_ptx import ones_ptx, upcast_ptx
 from pagemill.kernels.triton.gemm import finish, tail_arguments, tail_gemm, tile_rows, tile_rows_on
 from pagemill.kernels.triton.launch import cdiv, dot, launch
 from pagemill.kernels.triton.pdl import await_inputs
-from pagemill.kernels.triton.tuning import Tuning, WeightOnlyTile
+from pagemill.kernels.triton.tiles import WeightOnlyTile
+from pagemill.kernels.triton.tuning import Tuning
 from pagemill.kernels.weights import Matrix
 
 LONGEST_PIECE = 128
-REGISTERS = 232  # with no limit named, the assembler spills a few words to fit one more program
+# Without an explicit limit, ptxas spills a few registers to fit one more program on an SM.
+REGISTERS = 232
 
 
 def weight_only_gemm(
@@ -26,17 +29,18 @@ def weight_only_gemm(
 ) -> Tensor:
     """`x` is 16-bit [tokens, columns], and the tile holds all its tokens."""
     tokens, columns = x.shape
+    width = matrix.rows // 2 if swiglu else matrix.rows
     assert tokens <= tile.tokens
-    out = x.new_empty((tokens, matrix.outputs // (1 + swiglu))) if add_to is None else add_to
+    out = x.new_empty((tokens, width + matrix.tail_rows)) if add_to is None else add_to
     piece, rows = math.gcd(matrix.group, LONGEST_PIECE, tile.depth // tile.warps), tile_rows_on(x, matrix, tile.rows)
     tail_tiles, tail = tail_arguments(matrix, 16, tile.tokens)
     launch(
         _weight_only_gemm, (tail_tiles + cdiv(matrix.rows, rows),),
-        x, out=out, tokens=tokens, width=matrix.rows // (1 + swiglu),  # [tokens, columns] -> [tokens, width | tail]
+        x, out=out, tokens=tokens, width=width,  # [tokens, columns] -> [tokens, width | tail]
         data=matrix.data, scales=matrix.scales, zeros=matrix.zeros, bias=matrix.bias,
         BLOCK_ROWS=matrix.block_rows, **tail,
         COLUMNS=columns, BITS=matrix.bits, GROUP=matrix.group, SWIGLU=swiglu, ADD=add_to is not None,
-        UPCAST=upcast_ptx(matrix.bits, matrix.fp8, x.dtype), ONES=ones_ptx(matrix.bits, x.dtype),
+        UPCAST=upcast_ptx(matrix.format, x.dtype), ONES=ones_ptx(matrix.format, x.dtype),
         TOKENS=tile.tokens, ROWS=rows, PIECES=tile.depth // piece, PIECE=piece, STAGES=tile.stages,
         num_warps=tile.warps, maxnreg=REGISTERS, launch_pdl=tuning.pdl,
     )  # fmt: skip
@@ -72,9 +76,10 @@ def weight_only_sums(
     COLUMNS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr, UPCAST: tl.constexpr,
     ONES: tl.constexpr, PIECES: tl.constexpr, PIECE: tl.constexpr, STAGES: tl.constexpr, AWAIT: tl.constexpr,
 ):  # fmt: skip
-    """The matrix's `row` [rows, 1] times each `token` [1, lanes] of `x` below `tokens` -> float32 [rows, lanes]"""
+    """Multiplies matrix rows `row` [rows, 1] by rows `token` [1, lanes] of `x` -> float32 [rows, lanes]."""
     DEPTH: tl.constexpr = PIECES * PIECE
-    piece = tl.arange(0, PIECES)[:, None, None] * PIECE  # each one's first column
+    # This is each piece's first column.
+    piece = tl.arange(0, PIECES)[:, None, None] * PIECE
     PIECE_BYTES: tl.constexpr = PIECE * BITS // 8
     data += row * (COLUMNS * BITS // 8) + (piece // PIECE * PIECE_BYTES + tl.arange(0, PIECE_BYTES)[None, :])
     x += token * COLUMNS + piece + tl.arange(0, PIECE)[:, None]
@@ -93,7 +98,8 @@ def weight_only_sums(
             scale = _of_group(scales, row, step, piece, inside, COLUMNS, GROUP, DEPTH, 2)
             scale = scale.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
         sums = dot(_upcast(codes, UPCAST, inputs, BITS), inputs)
-        if zeros is not None:  # taken off each weight, a zero would send the weights through shared memory
+        # The zero point is applied to the sum. Subtracting it from each weight would go through shared memory.
+        if zeros is not None:
             zero = _of_group(zeros, row, step, piece, inside, COLUMNS, GROUP, DEPTH, 4) & 255
             shift = (zero | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + 2.0 ** (BITS - 1))
             sums -= shift * dot(_upcast(codes, ONES, inputs, BITS), inputs)
@@ -116,12 +122,13 @@ def _of_group(
     table, row, step, piece, inside,
     COLUMNS: tl.constexpr, GROUP: tl.constexpr, DEPTH: tl.constexpr, PER_WORD: tl.constexpr,
 ):  # fmt: skip
-    """Each piece's entry of `table` [rows, groups], in the low bits of an int32 [pieces, rows, 1].
+    """Loads each piece's entry of `table` [rows, groups] into the low bits of an int32 [pieces, rows, 1].
 
-    Triton fetches nothing under four bytes ahead, so this reads the aligned word that holds the entry.
+    Triton does not prefetch loads of under four bytes, so this reads the aligned word that holds the entry.
     """
     words = table.to(tl.pointer_type(tl.int32))
-    if DEPTH % (GROUP * PER_WORD) == 0:  # the place within the word is the same at every step
+    # In this case, the entry's position within its word is the same at every step.
+    if DEPTH % (GROUP * PER_WORD) == 0:
         index = row * (COLUMNS // GROUP) + piece // GROUP
         words += step * (DEPTH // (GROUP * PER_WORD))
     else:

@@ -4,13 +4,14 @@ from dataclasses import replace
 
 import pytest
 import torch
-from binaries import CAPABILITIES, compile_all, loop_of, widest_load
+from binaries import CAPABILITIES, compile_all, loop_of, uses_tensor_cores, uses_tf32, widest_load
 from rigs import META, rig_of
 
 from pagemill.engine.tuning.selftest.compiling import distinct, recorded
 from pagemill.engine.weights.layout import Scheme
 from pagemill.kernels.triton import TritonKernels
-from pagemill.kernels.triton.tuning import LEAST_EXPERT_TOKENS, for_target
+from pagemill.kernels.triton.token_ranges import LEAST_EXPERT_TOKENS
+from pagemill.kernels.triton.tuning import for_target
 from pagemill.kernels.weights import MatrixFormat
 
 SCHEMES = {
@@ -46,9 +47,9 @@ def test_every_variant_fits_and_multiplies_on_the_tensor_cores(name, capability)
     block = block_of(name)
     kernels = compile_all(launches(block, for_target(capability)), capability)
     kernels += compile_all(launches(block, for_target(capability, deterministic=True), [1, 17]), capability)
-    assert [kernel for kernel in kernels if not kernel.fits or kernel.tf32] == []
+    assert [kernel for kernel in kernels if not kernel.fits or uses_tf32(kernel)] == []
     gemms = [kernel for kernel in kernels if kernel.name == "expert_gemm"]
-    assert len(gemms) >= 12 and all(kernel.tensor_cores and widest_load(kernel) == 16 for kernel in gemms)
+    assert len(gemms) >= 12 and all(uses_tensor_cores(kernel) and widest_load(kernel) == 16 for kernel in gemms)
     assert [kernel for kernel in kernels if kernel.spilled_bytes and capability in (86, 90)] == []
 
 

@@ -19,7 +19,7 @@ ATTENTION = ("rotate_and_keep", "attend_splits", "_gather")
 
 
 def gemms(tile, tuning):
-    """DeltaNet's projection and the MLP's first in blocks, and the MLP's second by rows."""
+    """DeltaNet's projection and the MLP's `gate_up` have block scales, and its `down` has row scales."""
     found = []
     for rows, columns, block_rows, role in (
         (16384, 5120, 128, ""),

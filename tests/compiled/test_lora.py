@@ -1,6 +1,7 @@
 """What the compiler makes of the adapters' kernels, at the 4B's shapes."""
 
 import pytest
+from binaries import uses_tensor_cores, uses_tf32
 from rigs import launches_for
 
 from pagemill.engine.check.cli import TARGETS
@@ -15,4 +16,8 @@ def test_they_compile_fit_and_use_the_tensor_cores(capability):
     own = [each for each in launches if each.kernel.fn.__module__ == lora.__name__]
     kernels = parallel_map(lambda each: compile_for(each, capability), own)
     assert {kernel.name for kernel in kernels} == {"shrink", "expand"}
-    assert [each for each in kernels if not each.fits or each.tf32 or each.spilled_bytes or not each.tensor_cores] == []
+    assert [
+        each
+        for each in kernels
+        if not each.fits or uses_tf32(each) or each.spilled_bytes or not uses_tensor_cores(each)
+    ] == []

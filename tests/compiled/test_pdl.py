@@ -22,6 +22,7 @@ from pagemill.kernels import triton as triton_kernels
 from pagemill.kernels.triton.fp8_gemm import fp8_gemm
 from pagemill.kernels.triton.launch import launch
 from pagemill.kernels.triton.pdl import await_inputs
+from pagemill.kernels.weights import MatrixFormat
 
 REGISTER = r"%\w+"
 SETUPS = [{}, {"quantization": "int4", "speculation": "off"}, {"enable_lora": True}]
@@ -45,7 +46,8 @@ def faults(each, weights, capability=90):
     if wait != "griddepcontrol.wait":
         return ["no wait that every thread makes"]
     found = ["a load that the assembler may move"] * bool(re.search(r"ld\.global\S*\.nc", body))
-    sources = {}  # for each register, the tensors that its value was worked out from
+    # This maps each register to the tensors that its value was computed from.
+    sources = {}
     for statement in before.split(";"):
         operation, *operands = re.sub(r"@\S+", "", statement.strip().strip("{}")).split(None, 1) or [""]
         targets, rest = re.match(r"(\{.*?\}|[^,]*)(.*)", "".join(operands), re.S).groups()
@@ -77,13 +79,13 @@ def test_every_kernel_waits_before_it_depends_on_another(options):
 
 
 def test_those_are_all_the_kernels():
-    """But for those that the chosen DeltaNet kernel and torch's FP8 product displace, which are checked here."""
+    """The kernels that the tuned DeltaNet kernel and `torch._scaled_mm` replace are added here by hand."""
     rig = rig_of(layers=4, candidates=True)
     kernels = triton_kernels.TritonKernels(META, tuning=replace(rig.kernels.tuning, replay_from=None, pdl=True))
     plain = distinct(recorded(lambda: warmup.run(rig.runner(kernels), warmup.dummy_step([4], []))))
     x, matrix = (
         torch.empty(65, 256, dtype=rig.dtype),
-        make_matrix(256, 256, rig.dtype, 8, 256, floating=True, tail_rows=16),
+        make_matrix(256, 256, rig.dtype, MatrixFormat.FP8, 256, tail_rows=16),
     )
     plain += recorded(lambda: fp8_gemm(x, matrix, False, None, kernels.tuning.fp8_tile(65), kernels.tuning))
     assert not any(parallel_map(partial(faults, weights=weights_of(rig.model)), plain))

@@ -10,7 +10,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from binaries import CAPABILITIES, compile_all, widest_load
+from binaries import CAPABILITIES, compile_all, uses_tensor_cores, uses_tf32, widest_load
 from rigs import META, launches_for, rig_of, shape_of
 
 from pagemill.engine.check import targets
@@ -23,7 +23,9 @@ from pagemill.engine.tuning.selftest.compiling import compile_for, recorded
 from pagemill.kernels import triton as triton_kernels
 from pagemill.kernels.triton import TritonKernels
 from pagemill.kernels.triton.launch import launch
-from pagemill.kernels.triton.tuning import GemmTile, for_target
+from pagemill.kernels.triton.tiles import GemmTile
+from pagemill.kernels.triton.tuning import for_target
+from pagemill.kernels.weights import MatrixFormat
 
 # The kernels that move weights, state, KV or logits in a decode step.
 BULK = {"deltanet_generate", "attend_splits", "gemm", "scan", "norm", "swiglu"}
@@ -61,8 +63,10 @@ def test_every_kernel_compiles_and_fits(capability):
     launches += gemms(capability, 1, None, deterministic=True)
     kernels = compile_all(launches, capability)
     assert [kernel for kernel in kernels if not kernel.fits] == []
-    assert [kernel for kernel in kernels if kernel.tf32] == []
-    assert all(kernel.tensor_cores for kernel in kernels if kernel.name in ("attend_splits", "gemm", "scan_chunks"))
+    assert [kernel for kernel in kernels if uses_tf32(kernel)] == []
+    assert all(
+        uses_tensor_cores(kernel) for kernel in kernels if kernel.name in ("attend_splits", "gemm", "scan_chunks")
+    )
     assert any("griddepcontrol" in kernel.ptx for kernel in kernels) == (capability >= 90)
     # Dequantising reads small integers as subnormal floats.
     assert not any(
@@ -74,7 +78,7 @@ def test_every_kernel_compiles_and_fits(capability):
 def test_the_27b_compiles_and_fits(capability):
     """Its ratios of heads are not powers of two, so its tiles are padded."""
     launches = launches_for(capability, shape="27B") + launches_for(capability, candidates=True, shape="27B")
-    assert [kernel for kernel in compile_all(launches, capability) if not kernel.fits or kernel.tf32] == []
+    assert [kernel for kernel in compile_all(launches, capability) if not kernel.fits or uses_tf32(kernel)] == []
 
 
 def test_a_target_needs_no_gpu(tmp_path, monkeypatch, capsys):
@@ -86,7 +90,7 @@ def test_a_target_needs_no_gpu(tmp_path, monkeypatch, capsys):
 
 
 def test_a_tile_too_large_for_a_card_is_caught():
-    (oversized,) = gemms(86, 1, None, gemms={(0, "swiglu", 2560, 1): GemmTile(32, 32, 128, 1, 4, 9)})
+    (oversized,) = gemms(86, 1, None, gemms={(MatrixFormat.DENSE, "swiglu", 2560, 1): GemmTile(32, 32, 128, 1, 4, 9)})
     assert compiled("", oversized, 86).status == "FAILED"
 
 
@@ -116,7 +120,7 @@ def test_spills_small_loads_and_tf32_are_caught():
     x = torch.empty(2**14, device=META)
     assert square(x.half(), 64, num_warps=1, maxnreg=32).spilled_bytes
     assert widest_load(square(x[1:], 32)) == 4
-    assert square(x, 32).tf32
+    assert uses_tf32(square(x, 32))
 
 
 def test_float32_loses_no_precision_on_a_gpu():
@@ -124,7 +128,7 @@ def test_float32_loses_no_precision_on_a_gpu():
     launches = recorded(partial(warmup.visit_kernels, rig.runner(kernels_for(80))))
     dotting = {each.kernel: each for each in launches if "dot(" in each.kernel.src}
     assert len(dotting) >= 3
-    assert not any(kernel.tensor_cores for kernel in compile_all(dotting.values(), 80))
+    assert not any(uses_tensor_cores(kernel) for kernel in compile_all(dotting.values(), 80))
 
 
 def test_every_gemm_names_its_precision():

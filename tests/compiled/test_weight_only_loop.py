@@ -1,28 +1,30 @@
-"""The few-token product, in each format and with each tile that a start may choose: memory is all that it waits for."""
+"""The weight-only GEMM waits only for memory, in each format and with each tile that a start may choose."""
 
 from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
-from binaries import loop_of
+from binaries import loop_of, uses_tensor_cores
 from rigs import META
 
 from pagemill.engine.tuning.candidates import gemm_candidates
 from pagemill.engine.tuning.selftest.cases import copied, make_matrix
 from pagemill.engine.tuning.selftest.compiling import compile_for, parallel_map, recorded
 from pagemill.engine.tuning.selftest.gemms import GemmUse
-from pagemill.kernels.triton.tuning import WeightOnlyTile, for_target
+from pagemill.kernels.triton.tiles import WeightOnlyTile
+from pagemill.kernels.triton.tuning import for_target
 from pagemill.kernels.triton.weight_only_gemm import weight_only_gemm
+from pagemill.kernels.weights import MatrixFormat
 
 FORMATS = {
-    "int8": {"bits": 8},
-    "int4": {"bits": 4},
-    "AWQ": {"bits": 4, "group": 128, "zeros": True},
-    "int4 with zeros": {"bits": 4, "zeros": True},
-    "int8 by rows": {"bits": 8, "group": 2560},
-    "FP8": {"bits": 8, "group": 128, "floating": True, "block_rows": 128, "tail_rows": 96},
-    "FP8 by rows": {"bits": 8, "group": 2560, "floating": True},
+    "int8": {"format": MatrixFormat.INT8},
+    "int4": {"format": MatrixFormat.INT4},
+    "AWQ": {"format": MatrixFormat.INT4, "group": 128, "zeros": True},
+    "int4 with zeros": {"format": MatrixFormat.INT4, "zeros": True},
+    "int8 by rows": {"format": MatrixFormat.INT8, "group": 2560},
+    "FP8": {"format": MatrixFormat.FP8, "group": 128, "block_rows": 128, "tail_rows": 96},
+    "FP8 by rows": {"format": MatrixFormat.FP8, "group": 2560},
 }
 
 
@@ -45,9 +47,11 @@ def launches(form, tuning, dtype=torch.bfloat16, **changes):
 def test_the_loop_spills_nothing_and_fetches_every_load_ahead(form, capability, tmp_path):
     def check(launch):
         kernel, loop = compile_for(launch, capability), loop_of(launch, capability, tmp_path)
-        assert kernel.fits and kernel.tensor_cores and not kernel.spilled_bytes, kernel
-        assert "LDGSTS" in loop and "LDG" not in loop, kernel  # copies to shared memory, and no load that is waited for
-        assert loop.count("STS") <= 2, kernel  # a scale and a zero may change threads there, but no weight
+        assert kernel.fits and uses_tensor_cores(kernel) and not kernel.spilled_bytes, kernel
+        # Every load is an asynchronous copy to shared memory.
+        assert "LDGSTS" in loop and "LDG" not in loop, kernel
+        # A scale and a zero point may pass through shared memory, but no weight may.
+        assert loop.count("STS") <= 2, kernel
 
     parallel_map(check, launches(FORMATS[form], for_target(capability)))
 

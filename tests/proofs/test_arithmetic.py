@@ -1,4 +1,4 @@
-"""Wrong arithmetic, and races between programs: the start-up trials, in the interpreter."""
+"""Runs the self-test's cases in the interpreter, to find wrong arithmetic and races between programs."""
 
 import random
 from dataclasses import replace

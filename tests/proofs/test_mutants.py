@@ -1,4 +1,4 @@
-"""The self-test can see: each of these wrong kernels fails it, in bfloat16, where rounding hides most."""
+"""Each of these wrong kernels must fail the self-test, even in bfloat16, where rounding hides the most."""
 
 from dataclasses import replace
 from functools import cache, partial
@@ -23,7 +23,7 @@ def cases_of(kernel):
 
 
 def faults(kernel, mutant):
-    """For each of the kernel's trials, with `mutant(the right function, *arguments)` in its place."""
+    """Runs each of the kernel's test cases with `mutant(the right function, *arguments)` in its place."""
     kernels = ReferenceKernels()
     setattr(kernels, kernel, lambda *args, **named: mutant(getattr(RIGHT, kernel), *args, **named))
     found = [fault_of(test, kernels, torch.bfloat16) for test in cases_of(kernel)]

@@ -33,7 +33,8 @@ from pagemill.kernels.weights import Experts, Matrix
 
 CONTEXT, SECTOR = 320, 32
 SETUPS = {
-    "default": {},  # a log, and the MTP head's KV kept up
+    # The default has an update buffer, and writes the MTP head's KV.
+    "default": {},
     "no update buffer": {"speculation": "off", "kv_cache_memory_bytes": 2**34, "max_num_seqs": 300},
 }
 EXPERTS = {"experts": {"shape": "35B-A3B"}}
@@ -115,7 +116,7 @@ def kernel_bytes(rig, rows, buffered, everything):
 
 @cache
 def mean_kernel_bytes(setup, rows):
-    """Over a round of the log: it is half full on average, and one step of the round writes the state back."""
+    """Averages over a cycle of the update buffer, which is half full on average and is written back once."""
     rig = rig_of(**(SETUPS | EXPERTS)[setup])
     updates = rig.layout.max_updates
     found = kernel_bytes(rig, rows, updates, everything=True)

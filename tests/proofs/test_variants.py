@@ -1,4 +1,4 @@
-"""No request meets a compilation: whatever a step launches, the start has launched before."""
+"""No request triggers a compilation: the warm-up has launched every variant that a step can launch."""
 
 import random
 from dataclasses import replace

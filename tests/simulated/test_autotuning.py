@@ -11,7 +11,8 @@ from triton.runtime.errors import OutOfResources
 from pagemill.engine.check.loaded import LoadedModel
 from pagemill.engine.errors import KernelFault
 from pagemill.engine.tuning.autotuner import Autotuner
-from pagemill.kernels.triton.tuning import MEASURED, ScaledMm, WeightOnlyTile
+from pagemill.kernels.triton.tiles import ScaledMm, WeightOnlyTile
+from pagemill.kernels.triton.tuning import MEASURED
 
 SMALL = {"num_hidden_layers": 4, "vocab_size": 4096}
 INT8 = {"quantization": "int8", "max_num_batched_tokens": 8}

@@ -15,7 +15,9 @@ from pagemill.engine.errors import KernelFault, StartupError
 from pagemill.engine.tuning import watchdog
 from pagemill.engine.tuning.selftest.cases import make_matrix
 from pagemill.kernels.triton import fp8_gemm, tuning
-from pagemill.kernels.triton.tuning import MEASURED, ScaledMm, TorchGemm, WeightOnlyTile
+from pagemill.kernels.triton.tiles import ScaledMm, TorchGemm, WeightOnlyTile
+from pagemill.kernels.triton.tuning import MEASURED
+from pagemill.kernels.weights import MatrixFormat
 
 H100_TILES = MEASURED[90, 132].gemms
 FP8 = {"quantization": "fp8", "max_num_batched_tokens": 128, "speculation": "off"}
@@ -34,7 +36,7 @@ def card_that_loses_scaled_mm():
 
 
 def test_row_scaled_scaled_mm_is_no_candidate_on_sm_89_under_torch_2_11(monkeypatch):
-    by_rows = make_matrix(32, 256, torch.bfloat16, 8, 256, floating=True)
+    by_rows = make_matrix(32, 256, torch.bfloat16, MatrixFormat.FP8, 256)
 
     def offered(capability, version):
         monkeypatch.setattr(torch, "__version__", version)
@@ -118,7 +120,7 @@ def test_a_failure_of_the_int4_gemm_keeps_every_16_bit_tile(start):
 def test_the_reference_replaces_only_the_gemm_that_fails_in_every_form(start):
     executor = start(Card(seconds=weight_only_wins, wrong=lambda call: call.options.get("BITS") == 4))
     runner, info = executor.runner, executor.info
-    assert runner.kernels.tuning.gemms == H100_TILES | {(4, "plain", 2560, 1): TorchGemm()}
+    assert runner.kernels.tuning.gemms == H100_TILES | {(MatrixFormat.INT4, "plain", 2560, 1): TorchGemm()}
     assert info.fallbacks == ["linear"] and runner.forward_graphs
 
 

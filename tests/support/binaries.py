@@ -16,8 +16,16 @@ def compile_all(launches, capability):
     return parallel_map(partial(compile_for, capability=capability), distinct(launches))
 
 
+def uses_tensor_cores(kernel):
+    return re.search(r"\b(mma\.sync|wgmma\.mma_async|tcgen05\.mma)", kernel.ptx) is not None
+
+
+def uses_tf32(kernel):
+    return re.search(r"mma\S*tf32", kernel.ptx) is not None
+
+
 def widest_load(kernel):
-    """In bytes."""
+    """Returns the size in bytes of the kernel's widest global load."""
     copies = re.findall(r"cp\.async\.c[ag]\.shared\.global\S* \[.*?\], \[.*?\], (\w+)", kernel.ptx)
     loads = re.findall(r"ld\.global\S*?(?:\.v(\d))?\.[bfus](\d+)\s", kernel.ptx)
     return max([int(size, 0) for size in copies] + [int(count or 1) * int(bits) // 8 for count, bits in loads])
@@ -33,8 +41,8 @@ def loop_of(launch, capability, folder):
     found = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@\S+\s+)?([A-Z0-9]+)", max(loops, key=len))
     if found != ["BRA"]:  # every kernel ends in a branch to itself
         return found
-    # A loop of few rounds is unrolled. What stands for it lies between the first product and the last, with the
-    # copies that were started before.
+    # A short loop is unrolled. Its body is then the code from the first MMA to the last, with the copies that were
+    # started before.
     code = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@\S+\s+)?([A-Z0-9]+)", text)
     first, *_, last = (at for at, name in enumerate(code) if name.endswith("MMA"))
     return [name for name in code[:first] if name == "LDGSTS"] + code[first:last]

@@ -3,16 +3,16 @@
 import torch
 
 from pagemill.engine.tuning.selftest.cases import make_matrix
-from pagemill.kernels.weights import Experts
+from pagemill.kernels.weights import Experts, MatrixFormat
 
 ROUTED, TOP_K, WIDTH = 4, 2, 128
 FORMATS = {
     "dense": {},
-    "int8": {"bits": 8},
-    "int4": {"bits": 4},
-    "int4 with zeros": {"bits": 4, "group": 64, "zeros": True},
-    "FP8 by rows": {"bits": 8, "group": 64, "floating": True},
-    "FP8 by blocks": {"bits": 8, "group": 64, "floating": True, "block_rows": 64},
+    "int8": {"format": MatrixFormat.INT8},
+    "int4": {"format": MatrixFormat.INT4},
+    "int4 with zeros": {"format": MatrixFormat.INT4, "group": 64, "zeros": True},
+    "FP8 by rows": {"format": MatrixFormat.FP8, "group": 64},
+    "FP8 by blocks": {"format": MatrixFormat.FP8, "group": 64, "block_rows": 64},
 }
 
 

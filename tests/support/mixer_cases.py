@@ -9,7 +9,7 @@ from pagemill.kernels.batch import Pool
 from pagemill.kernels.triton.interpreter import interpret
 from pagemill.kernels.triton.launch import intercepted
 
-# Of the largest value compared.
+# Tolerances are relative to the largest value compared.
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 
 
@@ -54,7 +54,7 @@ def moved_high(case, folder):
 
 
 def stepped(case, rows, generating):
-    """The same seats and pool, under a batch of (row of `case`, start, count)."""
+    """Returns the same slots and pool, with a new batch of (row of `case`, start, count)."""
 
     def ints(values):
         return torch.tensor(values, dtype=torch.int32)

@@ -1,4 +1,4 @@
-"""The real model and runner for the proofs: at a published shape on meta tensors, or narrow enough to interpret."""
+"""The real model and runner for the proofs: at a published shape on meta tensors, or small enough to interpret."""
 
 import tempfile
 from functools import cache, partial
@@ -39,7 +39,7 @@ EVERYTHING |= {"enable_lora": True, "max_loras": 2}
 
 @cache
 def rig_of(shape="4B", device=META, layers=None, candidates=False, **options):
-    """With `candidates`, as if every new kernel had won its contest."""
+    """With `candidates`, the tuning is as if each autotuning case's likeliest candidate had won."""
     config = SHAPES[shape] | ({"num_hidden_layers": layers} if layers else {})
     if device == CPU:
         options = {"max_num_seqs": 4, "max_num_batched_tokens": 64, "kv_cache_memory_bytes": 2**25} | options

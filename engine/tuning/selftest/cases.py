@@ -1,11 +1,15 @@
 """Small seeded inputs for comparing a kernel with its reference: scattered blocks in a pool that is otherwise NaN."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from pagemill.engine.model import Model
+from pagemill.engine.models.layers import AttentionBlock
+from pagemill.engine.models.spec import input_rows
 from pagemill.kernels.batch import Batch, Chunk, Pool, Slots
 from pagemill.kernels.layout import BLOCK_TOKENS, CONV_WIDTH, Layout
 from pagemill.kernels.reference.deltanet import State
@@ -18,13 +22,17 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class RowCase:
     start: int
-    count: int  # 0 makes a padding row
+    # A count of 0 makes a padding row.
+    count: int
     num_updates: int = 0
+
+
+Rows = list[RowCase]
 
 
 @dataclass(frozen=True)
 class Case:
-    """A batch after `begin_step`. Each row's past holds random values, and it samples greedily."""
+    """A batch after `begin_step`. Each row has a random context, and samples greedily."""
 
     batch: Batch
     slots: Slots
@@ -37,7 +45,7 @@ class Case:
 
 
 def copied(value: T, device: torch.device | str | None = None) -> T:
-    """A deep copy of a tensor, or of a tuple or a dataclass of them, on `device`. A matrix is only ever read."""
+    """Deep-copies a tensor, or a tuple or dataclass of tensors, to `device`. A read-only `Matrix` may be shared."""
     item: Any = value
     if isinstance(item, Matrix) and item.data.device == device:
         return value
@@ -50,27 +58,28 @@ def copied(value: T, device: torch.device | str | None = None) -> T:
     return item
 
 
+def token_counts(ranges: Iterable[int], most: int) -> list[int]:
+    """Returns a test size in each range of tokens up to `most`. Under 7 tokens, an RMS error would be too noisy."""
+    return [max(least, 7) for least in sorted(set(ranges)) if least <= most]
+
+
 def noise(*shape: int, seed: int = 0, dtype: torch.dtype = torch.float32) -> Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
 
 
 def uneven(tokens: int, width: int, seed: int = 0, dtype: torch.dtype = torch.float32) -> Tensor:
-    """An input for a norm. No token's RMS is 1, and the third's is small enough for epsilon to matter."""
+    """Returns an input for a norm. No token's RMS is 1, and every third one's is small enough for epsilon to matter."""
     sizes = torch.tensor([7.0, 0.2, 0.001]).repeat(tokens)[:tokens, None]
     return (noise(tokens, width, seed=seed) * sizes).to(dtype)
 
 
 def make_case(
-    layout: Layout,
-    dtype: torch.dtype,
-    decode: list[RowCase],
-    prompts: list[RowCase],
-    padding: int = 0,
-    vocab: int = 640,
+    layout: Layout, dtype: torch.dtype, decode: Rows, prompts: Rows, padding: int = 0, vocab: int = 640
 ) -> Case:
-    """`padding` tokens follow the real ones."""
+    """Builds a case on the host, with `padding` tokens after the real ones."""
     batch, slots, blocks = _arrange(layout, decode, prompts, padding, vocab)
-    data = torch.full((blocks, layout.block_bytes), 0xFF, dtype=torch.uint8)  # NaN in every float type
+    # These bytes are NaN in every float type.
+    data = torch.full((blocks, layout.block_bytes), 0xFF, dtype=torch.uint8)
     pool = Pool(layout, data.view(dtype))
     for slot, row in zip(batch.slot.tolist(), decode + prompts):
         if row.start:
@@ -79,21 +88,31 @@ def make_case(
 
 
 def bulk_case(
-    layout: Layout,
-    dtype: torch.dtype,
-    decode: list[RowCase],
-    prompts: list[RowCase],
-    device: torch.device,
-    padding: int = 0,
+    layout: Layout, dtype: torch.dtype, decode: Rows, prompts: Rows, device: torch.device, padding: int = 0
 ) -> Case:
-    """For sizes that would take long on the host: the whole pool is noise, made on the device."""
+    """Builds a case that would be too slow to fill on the host. Its whole pool is noise, generated on the device."""
     batch, slots, blocks = _arrange(layout, decode, prompts, padding, 640)
     data = device_noise(blocks, layout.block_bytes // dtype.itemsize, dtype=dtype, device=device)
     pool = Pool(layout, data)
-    if layout.fp8_kv:  # neither NaN nor huge, whether the bytes are read as KV or as a state
+    # Clearing the top exponent bit leaves no NaN or huge value, whether the bytes are read as KV or as a state.
+    if layout.fp8_kv:
         pool.kv_items.bitwise_and_(0b10111111)
-    batch = replace(batch, adapter=torch.zeros_like(batch.token))  # so that a model with slots can run it too
+    # A model with LoRA slots needs each token's adapter.
+    batch = replace(batch, adapter=torch.zeros_like(batch.token))
     return Case(copied(batch, device), copied(slots, device), pool)
+
+
+def attention_inputs(model: Model, layout: Layout, decode: Rows, prompts: Rows) -> tuple[Any, ...]:
+    """Returns the arguments of `Kernels.attention` for one layer, on the model's device."""
+    layer, device = first_attention(model), model.device
+    case = bulk_case(replace(layout, kv_layers=1, state_layers=0, hidden=0), model.dtype, decode, prompts, device)
+    qkv = device_noise(case.batch.tokens, input_rows(model.config.attention), dtype=model.dtype, device=device)
+    queries = 2 * qkv[:, : layer.heads * layout.head_dim].unflatten(1, (layer.heads, -1)).contiguous()
+    return queries, qkv, replace(layer, layer=0, rotary=layer.rotary[:1]), *case.parts
+
+
+def first_attention(model: Model) -> Attention:
+    return next(block.attention for block in model.decoder.blocks if isinstance(block, AttentionBlock))
 
 
 def device_noise(*shape: int, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -101,10 +120,8 @@ def device_noise(*shape: int, dtype: torch.dtype, device: torch.device) -> Tenso
     return torch.randn(shape, dtype=dtype, device=device, generator=generator)
 
 
-def _arrange(
-    layout: Layout, decode: list[RowCase], prompts: list[RowCase], padding: int, vocab: int
-) -> tuple[Batch, Slots, int]:
-    """Also gives the number of blocks."""
+def _arrange(layout: Layout, decode: Rows, prompts: Rows, padding: int, vocab: int) -> tuple[Batch, Slots, int]:
+    """Gives the rows shuffled slots and blocks. Returns the batch, its tables, and the pool's number of blocks."""
     rows, generator = decode + prompts, torch.Generator().manual_seed(0)
     needs = [-(-(row.start + row.count) // BLOCK_TOKENS) for row in rows]
     blocks = 2 + sum(needs) + len(rows) * layout.state_blocks
@@ -139,31 +156,22 @@ def make_norm(width: int, seed: int = 0) -> Norm:
 
 
 def make_matrix(
-    rows: int,
-    columns: int,
-    dtype: torch.dtype,
-    bits: int = 0,
-    group: int = 32,
-    zeros: bool = False,
-    bias: bool = False,
-    floating: bool = False,
-    block_rows: int = 1,
-    tail_rows: int = 0,
-) -> Matrix:
-    """Its products with standard noise are of about unit size."""
+    rows: int, columns: int, dtype: torch.dtype, format: MatrixFormat = MatrixFormat.DENSE, group: int = 32,
+    zeros: bool = False, bias: bool = False, block_rows: int = 1, tail_rows: int = 0,
+) -> Matrix:  # fmt: skip
+    """Returns a random matrix, scaled so that standard normal inputs give outputs of about unit size."""
     biases = noise(rows, seed=6, dtype=dtype) if bias else None
-    if not bits:
+    if format is MatrixFormat.DENSE:
         return Matrix((noise(rows, columns, seed=7) * columns**-0.5).to(dtype), bias=biases)
     generator, groups = torch.Generator().manual_seed(8), (rows // block_rows, columns // group)
-    data = torch.randint(256, (rows, columns * bits // 8), generator=generator, dtype=torch.uint8)
-    scales = noise(*groups, seed=9) * columns**-0.5 * 2 ** (1.5 - bits)
+    data = torch.randint(256, (rows, columns * format.bits // 8), generator=generator, dtype=torch.uint8)
+    scales = noise(*groups, seed=9) * columns**-0.5 * 2 ** (1.5 - format.bits)
     tail = make_matrix(tail_rows, columns, dtype) if tail_rows else None
-    if floating:  # E4M3's two NaNs become zeros
-        return Matrix(
-            data * (data & 127 < 127), MatrixFormat.FP8, scales, None, biases, block_rows=block_rows, tail=tail
-        )
-    offsets = torch.randint(2**bits, groups, generator=generator, dtype=torch.uint8) if zeros else None
-    return Matrix(data, MatrixFormat.integer(bits), scales.half(), offsets, biases, tail=tail)
+    if format is MatrixFormat.FP8:
+        without_nan = data * (data & 127 < 127)
+        return Matrix(without_nan, format, scales, None, biases, block_rows=block_rows, tail=tail)
+    offsets = torch.randint(2**format.bits, groups, generator=generator, dtype=torch.uint8) if zeros else None
+    return Matrix(data, format, scales.half(), offsets, biases, tail=tail)
 
 
 def make_attention(
@@ -171,13 +179,12 @@ def make_attention(
 ) -> Attention:
     angles = torch.arange(positions)[:, None] * 1e4 ** -(torch.arange(pairs) / pairs)
     query_norm, key_norm = (make_norm(layout.head_dim, seed) if normed else None for seed in (1, 2))
-    return Attention(
-        layout.kv_layers - 1, heads, gated, query_norm, key_norm, torch.stack((angles.cos(), angles.sin()), 1)
-    )
+    rotary = torch.stack((angles.cos(), angles.sin()), 1)
+    return Attention(layout.kv_layers - 1, heads, gated, query_norm, key_norm, rotary)
 
 
 def make_deltanet(layout: Layout) -> DeltaNet:
-    """Its heads range from forgetting almost nothing to forgetting everything in one token."""
+    """Returns a layer whose heads range from almost no decay to forgetting everything in one token."""
     channels = (2 * layout.key_heads + layout.value_heads) * layout.state_dim
     rate = -torch.linspace(-10, 5, layout.value_heads).exp()
     conv, dt_bias = 0.5 * noise(CONV_WIDTH, channels, seed=3), 0.3 * noise(layout.value_heads, seed=4)
@@ -215,14 +222,13 @@ def _write_past(row: RowCase, slot: int, slots: Slots, pool: Pool) -> None:
         state, seed = State(layer, slot, slots, pool), 1000 * slot + layer
         state.matrix = 0.1 * noise(*state.matrix.shape, seed=seed)
         for position in range(max(0, row.start - CONV_WIDTH + 1), row.start):
-            state.conv_state[:, position % layout.conv_len] = noise(
-                *state.conv_state[:, 0].shape, seed=seed + position, dtype=dtype
-            )
-        ratio = layout.value_heads // layout.key_heads  # heads that share a key head hold equal copies of its channels
+            inputs = noise(*state.conv_state[:, 0].shape, seed=seed + position, dtype=dtype)
+            state.conv_state[:, position % layout.conv_len] = inputs
+        # Value heads that share a key head hold equal copies of its channels.
+        ratio = layout.value_heads // layout.key_heads
         state.conv_state[:, :, :2] = state.conv_state[::ratio, :, :2].repeat_interleave(ratio, 0)
-        state.updates[:, : row.num_updates] = 0.1 * noise(
-            layout.value_heads, row.num_updates, 2, layout.state_dim, seed=seed + 1
-        )
+        updates = noise(layout.value_heads, row.num_updates, 2, layout.state_dim, seed=seed + 1)
+        state.updates[:, : row.num_updates] = 0.1 * updates
         state.decays[:, : row.num_updates] = (2 + noise(layout.value_heads, row.num_updates, seed=seed + 2)).sigmoid()
         state.put_back()
     if layout.hidden:

@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 
 from pagemill.engine.tuning.selftest.comparison import KernelTest
 from pagemill.kernels.triton.linear import role_of
-from pagemill.kernels.triton.tuning import CHOICES, GemmKey, TorchGemm, Tuning, gemm_key, pdl_range
+from pagemill.kernels.triton.tiles import TorchGemm
+from pagemill.kernels.triton.token_ranges import pdl_range
+from pagemill.kernels.triton.tuning import CHOICES, GemmKey, Tuning, gemm_key
 
 
 class Choice(NamedTuple):
@@ -36,7 +38,7 @@ def key_of(test: KernelTest) -> GemmKey:
     """Returns the key under which a test of `linear` finds its GEMM."""
     (x, matrix), named = test.args, test.named
     role = role_of(named.get("norm"), named.get("swiglu", False), named.get("add_to"))
-    return gemm_key(matrix.bits, role, matrix.columns, len(x))
+    return gemm_key(matrix.format, role, matrix.columns, len(x))
 
 
 def kernel_choices(test: KernelTest, tuning: Tuning) -> list[Choice]:

@@ -1,4 +1,4 @@
-"""One call of a kernel, and how far its effects may lie from the reference's."""
+"""A test case calls one kernel, and compares its effects with the reference's."""
 
 import math
 from collections.abc import Callable
@@ -13,18 +13,20 @@ from pagemill.engine.tuning.selftest.rounding import RoundingReference
 from pagemill.kernels.interface import Kernels
 from pagemill.kernels.reference import ReferenceKernels
 from pagemill.kernels.triton import TritonKernels
-from pagemill.kernels.triton.tuning import LEAST_PDL_TOKENS
+from pagemill.kernels.triton.token_ranges import LEAST_PDL_TOKENS
 
 
 class Errors(NamedTuple):
-    largest: float  # of one value, over its own size plus the typical size: shows a fault in a few values
-    rms: float  # over the values' RMS: shows a small fault in all of them
+    # The greatest error of one value, relative to its size plus the RMS. This detects a fault in a few values.
+    largest: float
+    # The RMS error, relative to the values' RMS. This detects a small fault in all of them.
+    rms: float
 
     def within(self, limits: "Errors") -> bool:
         return self.largest <= limits.largest and self.rms <= limits.rms
 
 
-# With a GPU's rounding, right kernels stay under half of each.
+# With a GPU's rounding, correct kernels stay under half of each limit.
 LIMITS = {
     torch.bfloat16: Errors(0.12, 0.012),
     torch.float16: Errors(0.03, 0.003),
@@ -36,18 +38,21 @@ TESTED_IN_EVERY_RANGE = ("linear", "route", "experts")  # These kernels have a t
 
 @dataclass(frozen=True)
 class KernelTest:
-    kernel: str  # a method of `Kernels`
+    # The name of a method of `Kernels`.
+    kernel: str
     label: str
-    args: tuple[Any, ...]  # the reference runs on their device
+    # The reference runs on these arguments' device.
+    args: tuple[Any, ...]
     named: dict[str, Any] = field(default_factory=dict)
-    effects: Callable[..., list[Tensor]] = lambda result, *args: [result]  # each is judged by itself
+    # This extracts the tensors to compare from the result and the arguments. Each is compared separately.
+    effects: Callable[..., list[Tensor]] = lambda result, *args: [result]
 
     @property
     def subject(self) -> str:
         return f"the Triton kernel {self.kernel}" + (f" ({self.label})" if self.label else "")
 
     def pdl_variants(self, kernels: Any) -> list[Any]:
-        """A kernel is compiled separately with and without PDL. Returns a set of kernels for each way that serves."""
+        """A kernel compiles separately with and without PDL. Returns a kernel set for each variant that will serve."""
         if not isinstance(kernels, TritonKernels) or self.kernel in TESTED_IN_EVERY_RANGE:
             return [kernels]
         never, always = frozenset[int](), frozenset(LEAST_PDL_TOKENS)
@@ -60,22 +65,24 @@ class KernelTest:
         return getattr(kernels, self.kernel)(*args, **named), *args
 
     def errors(self, kernels: Kernels, device: torch.device) -> Errors:
-        home = getattr(self.args[0], "token", self.args[0]).device  # a tensor, or a batch
+        # The first argument is a tensor or a batch.
+        home = getattr(self.args[0], "token", self.args[0]).device
         found = [self.effects(*copied(self.call(each, device), home)) for each in self.pdl_variants(kernels)]
         wanted = self.effects(*self.call(_reference_for(kernels, device), home))
         return worst([compare(*pair) for each in found for pair in zip(each, wanted, strict=True)])
 
 
 def _reference_for(kernels: Kernels, device: torch.device) -> Kernels:
-    """A last bit of a group's largest value decides how all of it rounds to FP8. So there the reference takes the
-    kernels' own norm, which the trials with few tokens judge."""
+    """Before FP8 arithmetic, the reference uses the Triton norm, because the last bit of a group's largest value
+    decides how the whole group rounds. The tests with few tokens check that norm.
+    """
     if not isinstance(kernels, TritonKernels):
         return ReferenceKernels()
     return RoundingReference(kernels.tuning, lambda *args: kernels.norm(*copied(args, device)).to(args[0].device))
 
 
 def compare(found: Tensor, wanted: Tensor) -> Errors:
-    """Integers must be equal. A NaN, which is what a pool holds where nothing was written, must stay one."""
+    """Integers must be equal. NaN marks a pool's unwritten parts, so it must be in the same places in both."""
     wrong = Errors(math.inf, math.inf)
     if not wanted.is_floating_point():
         return Errors(0, 0) if torch.equal(found, wanted) else wrong
@@ -88,13 +95,12 @@ def compare(found: Tensor, wanted: Tensor) -> Errors:
         return Errors(0, 0)
     wanted = wanted[written].float()
     errors, typical = found[written].float() - wanted, wanted.square().mean().sqrt() + 1e-30
-    return Errors(
-        float((errors.abs() / (wanted.abs() + typical)).max()), float(errors.square().mean().sqrt() / typical)
-    )
+    largest = (errors.abs() / (wanted.abs() + typical)).max()
+    return Errors(float(largest), float(errors.square().mean().sqrt() / typical))
 
 
 def _rounded_alike(found: Tensor, wanted: Tensor) -> bool:
-    """FP8's steps are larger than any limit. The few values that lie midway between two codes may take either."""
+    """One FP8 step exceeds every limit, so codes must be equal, except that a few ties may round either way."""
     codes = torch.stack([part.view(torch.int8).int() for part in (found, wanted)])
     steps = (codes.sign() * (codes & 127)).diff(dim=0).abs()
     return bool((steps <= 1).all() and steps.sum() <= MIDWAY_SHARE * steps.numel())

@@ -24,30 +24,25 @@ from pagemill.kernels.triton.launch import Launch, intercepted
 from pagemill.kernels.triton.tuning import Tuning
 
 T = TypeVar("T")
-THREADS = min(os.cpu_count() or 1, 8)  # the compiler and ptxas run outside Python's lock
+# Threads are enough, because the compiler and ptxas release the GIL.
+THREADS = min(os.cpu_count() or 1, 8)
 
 
 @dataclass(frozen=True)
 class Compiled:
+    """A compiled kernel's use of resources. Registers and spilled bytes are per thread."""
+
     name: str
     constants: dict[str, Any]
-    registers: int  # for each thread
-    spilled_bytes: int  # for each thread
+    registers: int
+    spilled_bytes: int
     shared_bytes: int
     fits: bool
     ptx: str = field(repr=False)
 
-    @property
-    def tensor_cores(self) -> bool:
-        return re.search(r"\b(mma\.sync|wgmma\.mma_async|tcgen05\.mma)", self.ptx) is not None
-
-    @property
-    def tf32(self) -> bool:
-        return re.search(r"mma\S*tf32", self.ptx) is not None
-
 
 def recorded(work: Callable[[], object]) -> list[Launch]:
-    """The launches that `work` asks for. None of them runs."""
+    """Returns the launches that `work` makes, without running them."""
     launches: list[Launch] = []
     with intercepted(launches.append):
         work()
@@ -57,7 +52,7 @@ def recorded(work: Callable[[], object]) -> list[Launch]:
 def recorded_under_watch(
     work: Callable[[], object], device: torch.device, subject: str, record: Path | None
 ) -> list[Launch]:
-    """torch's own operations do run while launches are recorded, so they can crash. Other errors give no launches."""
+    """Records launches under the watchdog, since torch's own operations do run and can crash."""
     with watched(subject, record):
         try:
             launches = recorded(work)
@@ -69,7 +64,7 @@ def recorded_under_watch(
 
 
 def variant(launch: Launch) -> tuple[Any, ...]:
-    """What Triton keys its compiled kernels by: two launches share a compilation if this is equal."""
+    """Returns the key under which Triton caches a launch's compiled kernel."""
     _, specialisation, options = _binder(launch.kernel, 90)(*launch.args, **launch.options)
     return launch.kernel.fn, tuple(specialisation), tuple(sorted(options.items()))
 
@@ -89,7 +84,8 @@ def compile_ahead(launches: Iterable[Launch], capability: int) -> None:
 
 
 def parallel_map(function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
-    gc.disable()  # in early Python 3.11, a collection inside `ast.parse` lets another thread spoil that parse
+    # In early Python 3.11, a garbage collection inside `ast.parse` lets another thread corrupt that parse.
+    gc.disable()
     try:
         with ThreadPoolExecutor(THREADS) as threads:
             return list(threads.map(function, items))
@@ -98,13 +94,12 @@ def parallel_map(function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
 
 
 def binary_for(launch: Launch, capability: int) -> Any:
-    """Takes the steps of a real launch, and so makes the same entry in the cache."""
+    """Compiles exactly as a real launch would, so that the launch later finds the kernel in Triton's cache."""
     kernel, target = launch.kernel, GPUTarget("cuda", capability, 32)
     named = {"debug": triton.knobs.runtime.debug, **launch.options}
     bound, specialisation, given = _binder(kernel, capability)(*launch.args, **named)
-    options, signature, constants, attributes = kernel._pack_args(
-        make_backend(target), named, bound, specialisation, given
-    )
+    backend = make_backend(target)
+    options, signature, constants, attributes = kernel._pack_args(backend, named, bound, specialisation, given)
     return triton.compile(ASTSource(kernel, signature, constants, attributes), target, options.__dict__)
 
 
@@ -115,14 +110,15 @@ def compile_for(launch: Launch, capability: int) -> Compiled:
         file.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
         usage = dict(re.findall(r"([A-Z]+):(\d+)", subprocess.check_output(command, text=True)))
+    # Blackwell has 512 columns of tensor memory.
+    tensor_memory_fits = (getattr(binary.metadata, "tmem_size", 0) or 0) <= 512
     return Compiled(
         name=launch.kernel.fn.__name__.lstrip("_"),
         constants={name: value for name, value in launch.options.items() if name.isupper() and type(value) is not str},
         registers=int(usage["REG"]),
         spilled_bytes=int(usage["STACK"]) + int(usage["LOCAL"]),
         shared_bytes=binary.metadata.shared,
-        fits=binary.metadata.shared <= Tuning(capability).shared_bytes
-        and (getattr(binary.metadata, "tmem_size", 0) or 0) <= 512,  # Blackwell's columns of tensor memory
+        fits=binary.metadata.shared <= Tuning(capability).shared_bytes and tensor_memory_fits,
         ptx=binary.asm["ptx"],
     )
 

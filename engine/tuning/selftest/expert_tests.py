@@ -1,4 +1,4 @@
-"""Trials of the router and of the experts. Each has its own, since rounding may tip a choice between two experts."""
+"""Test cases for the router and the experts. They are tested apart, since rounding may flip a routing choice."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -8,17 +8,22 @@ from torch import Tensor
 
 from pagemill.engine.model import Model
 from pagemill.engine.models.layers import ExpertsBlock
+from pagemill.engine.tuning.selftest import cases
 from pagemill.engine.tuning.selftest.cases import copied, device_noise, make_matrix, make_norm, noise, uneven
 from pagemill.engine.tuning.selftest.comparison import KernelTest
 from pagemill.kernels.layout import Capacity
 from pagemill.kernels.reference import ReferenceKernels
-from pagemill.kernels.triton.tuning import LEAST_EXPERT_TOKENS, LEAST_PDL_TOKENS
+from pagemill.kernels.triton.token_ranges import LEAST_EXPERT_TOKENS, LEAST_PDL_TOKENS
 from pagemill.kernels.weights import Experts, Matrix, Router
 
-SPARE_EXPERTS = 3  # in a trial's stack, beside a token's: few are quick to make, and no variant depends on their number
-ROUTED_TOKENS = 32  # that differ, in a trial of the router
-MARGIN = 0.004  # between their logits, which is many times what a norm's last bit can change
-INTERPRETED_TOKENS = 40  # that are not padding, on a CPU
+# A test's stack has this many experts beyond top-k. Few are quick to make, and no variant depends on their number.
+SPARE_EXPERTS = 3
+# A test of the router has this many distinct tokens.
+ROUTED_TOKENS = 32
+# Their top logits are at least this far apart, which is many times what the norm's rounding can change.
+MARGIN = 0.004
+# On a CPU, all but this many tokens are padding, to keep the interpreter quick.
+INTERPRETED_TOKENS = 40
 
 
 def expert_tests(model: Model, limits: Capacity, dtype: torch.dtype) -> Iterator[KernelTest]:
@@ -30,16 +35,15 @@ def expert_tests(model: Model, limits: Capacity, dtype: torch.dtype) -> Iterator
     x = clear_choices(router, dtype)
     for tokens in _token_counts(limits):
         rows = torch.arange(tokens, dtype=torch.int32) % 5 - 1
-        yield KernelTest(
-            "route", f"{tokens} tokens", (x[torch.arange(tokens) % len(x)], router, rows), effects=_choices
-        )
+        args = x[torch.arange(tokens) % len(x)], router, rows
+        yield KernelTest("route", f"{tokens} tokens", args, effects=_choices)
     yield from expert_gemm_tests(model, limits, dtype)
 
 
 def expert_gemm_tests(
     model: Model, limits: Capacity, dtype: torch.dtype, in_format: Callable[[Matrix], Matrix] = lambda own: own
 ) -> Iterator[KernelTest]:
-    """They are on the model's device, where the reference is quick, and the larger ones fill the card."""
+    """The inputs are on the model's device, where the reference is quick. The larger tests occupy every SM."""
     blocks = [block for block in model.all_blocks if isinstance(block, ExpertsBlock)]
     for block in {tuple(matrix.form for matrix in block.matrices): block for block in blocks}.values():
         top_k, device = block.router.top_k, model.device
@@ -49,14 +53,12 @@ def expert_gemm_tests(
             real = INTERPRETED_TOKENS if device.type == "cpu" else tokens
             routing = copied(make_routing(tokens, top_k + SPARE_EXPERTS, top_k, real), device)
             x = device_noise(tokens, model.config.hidden_size, dtype=dtype, device=device)
-            yield KernelTest(
-                "experts", f"{name}, {tokens} tokens", (x, *routing, stacks, x.flip(1) / 8), effects=_real_tokens
-            )
+            args = x, *routing, stacks, x.flip(1) / 8
+            yield KernelTest("experts", f"{name}, {tokens} tokens", args, effects=_real_tokens)
 
 
 def _token_counts(limits: Capacity) -> list[int]:
-    ranges = sorted({*LEAST_EXPERT_TOKENS, *LEAST_PDL_TOKENS})
-    return [max(least, 7) for least in ranges if least <= limits.max_step_tokens]
+    return cases.token_counts(LEAST_EXPERT_TOKENS + LEAST_PDL_TOKENS, limits.max_step_tokens)
 
 
 def make_router(routed: int, top_k: int, width: int, dtype: torch.dtype) -> Router:
@@ -64,7 +66,7 @@ def make_router(routed: int, top_k: int, width: int, dtype: torch.dtype) -> Rout
 
 
 def clear_choices(router: Router, dtype: torch.dtype) -> Tensor:
-    """Tokens whose greatest logits lie well apart."""
+    """Returns tokens whose top router logits are well separated."""
     x = uneven(2 * ROUTED_TOKENS, router.matrix.columns, dtype=dtype)
     logits = ReferenceKernels().norm(x, router.norm).float() @ router.matrix.dense()[:-1].T
     gaps = -logits.sort(descending=True).values[:, : router.top_k + 1].diff()
@@ -72,9 +74,9 @@ def clear_choices(router: Router, dtype: torch.dtype) -> Tensor:
 
 
 def make_routing(tokens: int, routed: int, top_k: int, most_real: int) -> tuple[Tensor, Tensor]:
-    """Ids and weights. Some experts are far likelier than others, none takes expert 1, and some tokens are padding."""
-    liking = torch.linspace(2, 0, routed).index_fill(0, torch.tensor(1), -torch.inf)
-    ids = (noise(tokens, routed, seed=1) + liking).topk(top_k).indices
+    """Returns ids and weights. The load is skewed, expert 1 gets no token, and some tokens are padding."""
+    bias = torch.linspace(2, 0, routed).index_fill(0, torch.tensor(1), -torch.inf)
+    ids = (noise(tokens, routed, seed=1) + bias).topk(top_k).indices
     ids = torch.cat((ids, torch.full((tokens, 1), routed)), 1).int()
     ids[torch.randperm(tokens, generator=torch.Generator().manual_seed(0))[min(most_real, tokens * 7 // 8) :]] = -1
     return ids, noise(tokens, top_k + 1, seed=2).sigmoid()
@@ -83,7 +85,7 @@ def make_routing(tokens: int, routed: int, top_k: int, most_real: int) -> tuple[
 def _noise_like(
     stacks: tuple[Experts, ...], routed: int, dtype: torch.dtype, in_format: Callable[[Matrix], Matrix]
 ) -> tuple[Experts, ...]:
-    """With that many routed experts."""
+    """Returns random stacks of the same shapes, with only `routed` routed experts."""
     fewer = stacks[-1].first + stacks[-1].count - 1 - routed
 
     def shrunk(stack: Experts) -> Experts:
@@ -92,9 +94,7 @@ def _noise_like(
         def matrix(own: Matrix) -> Matrix:
             like = in_format(own)
             rows, zeros = own.rows // stack.count * count, like.zeros is not None
-            return make_matrix(
-                rows, like.columns, dtype, like.bits, like.group, zeros, False, like.fp8, like.block_rows
-            )
+            return make_matrix(rows, like.columns, dtype, like.format, like.group, zeros, block_rows=like.block_rows)
 
         return replace(stack, first=first, count=count, gate_up=matrix(stack.gate_up), down=matrix(stack.down))
 

@@ -1,4 +1,4 @@
-"""The products that a model asks for: which matrix, fused with what, for how many tokens."""
+"""Lists a model's GEMMs: each one's matrix, what is fused into it, and its greatest number of tokens."""
 
 from typing import Any, NamedTuple
 
@@ -13,23 +13,23 @@ from pagemill.kernels.weights import Matrix, Norm
 
 class GemmUse(NamedTuple):
     matrix: Matrix
-    role: str  # "plain", "norm", "swiglu" (after a norm) or "add"
+    # The role is "plain", "norm", "swiglu" (after a norm) or "add".
+    role: str
     most_tokens: int
 
     def fused(self, norm: Norm, residual: Tensor) -> dict[str, Any]:
-        """The role, as arguments of `Kernels.linear`."""
-        roles: dict[str, dict[str, Any]] = {
-            "plain": {},
-            "norm": {"norm": norm},
-            "swiglu": {"norm": norm, "swiglu": True},
-            "add": {"add_to": residual},
-        }
-        return roles[self.role]
+        """Returns the keyword arguments of `Kernels.linear` for this role."""
+        if self.role == "add":
+            return {"add_to": residual}
+        if self.role == "swiglu":
+            return {"norm": norm, "swiglu": True}
+        return {"norm": norm} if self.role == "norm" else {}
 
     def __str__(self) -> str:
         matrix = self.matrix
-        kind = matrix.kind + f", {matrix.tail_rows} dense rows after" * bool(matrix.tail)
-        return f"{kind}, {matrix.rows} x {matrix.columns}{' with a bias' * (matrix.bias is not None)}, {self.role}"
+        tail = f", {matrix.tail_rows} dense rows after" if matrix.tail else ""
+        bias = "" if matrix.bias is None else " with a bias"
+        return f"{matrix.kind}{tail}, {matrix.rows} x {matrix.columns}{bias}, {self.role}"
 
 
 def uses_of(model: Model, limits: Capacity) -> list[GemmUse]:

@@ -8,13 +8,13 @@ from torch import Tensor
 from pagemill.engine.model import Model
 from pagemill.engine.models.layers import ForwardContext
 from pagemill.engine.runner.graphs import capture_briefly
-from pagemill.engine.tuning.selftest.cases import RowCase, bulk_case, copied, make_norm
+from pagemill.engine.tuning.selftest.cases import RowCase, bulk_case, copied, make_norm, token_counts
 from pagemill.engine.tuning.selftest.comparison import Errors, compare, worst
 from pagemill.engine.tuning.selftest.gemms import uses_of
 from pagemill.kernels.interface import Kernels
 from pagemill.kernels.layout import Capacity, Layout
 from pagemill.kernels.triton.launch import Launch, cdiv, intercepted
-from pagemill.kernels.triton.tuning import LEAST_EXPERT_TOKENS, LEAST_TOKENS
+from pagemill.kernels.triton.token_ranges import LEAST_EXPERT_TOKENS, LEAST_TOKENS
 
 REPLAYS = 20  # A race need not show in every replay.
 
@@ -22,12 +22,12 @@ REPLAYS = 20  # A race need not show in every replay.
 def graph_token_counts(model: Model, limits: Capacity) -> list[int]:
     """Returns a number of tokens from each range that has its own choice of kernels."""
     ranges = {*LEAST_TOKENS, *LEAST_EXPERT_TOKENS} if model.config.experts else LEAST_TOKENS
-    return [max(least, 7) for least in sorted(ranges) if least <= limits.max_step_tokens]
+    return token_counts(ranges, limits.max_step_tokens)
 
 
 def graph_errors(model: Model, layout: Layout, limits: Capacity, tokens: int, kernels: Kernels) -> Errors:
     """Runs a forward pass of decode and prefill rows. The eager one waits for the device before each launch."""
-    device, width, abridged = model.device, model.config.hidden_size, model.abridged()
+    device, hidden_size, abridged = model.device, model.config.hidden_size, model.abridged()
     decode = [RowCase(1, min(1 + layout.max_drafts, 4)), RowCase(2, 1)]
     decode_tokens = sum(row.count for row in decode)
     prompt = RowCase(0, min(tokens - decode_tokens, limits.max_length))
@@ -41,8 +41,8 @@ def graph_errors(model: Model, layout: Layout, limits: Capacity, tokens: int, ke
         hidden = abridged(ForwardContext(kernels, *case.parts))
         results = [hidden]
         for use, norm in zip(uses, norms):
-            x = hidden.repeat(1, cdiv(use.matrix.columns, width))[:, : use.matrix.columns].contiguous()
-            results.append(kernels.linear(x, use.matrix, **use.fused(norm, torch.zeros_like(hidden)))[:, :width])
+            x = hidden.repeat(1, cdiv(use.matrix.columns, hidden_size))[:, : use.matrix.columns].contiguous()
+            results.append(kernels.linear(x, use.matrix, **use.fused(norm, torch.zeros_like(hidden)))[:, :hidden_size])
         return torch.cat(results, 1)[:real]
 
     # The replays take two sets of tokens in turn. Otherwise a stale value would be the right one.

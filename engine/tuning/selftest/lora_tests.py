@@ -1,4 +1,4 @@
-"""Trials of adapters' updates: slots of different ranks, mixed within a tile, with NaN wherever nothing may be read."""
+"""Test cases for LoRA: slots of different ranks, mixed within a tile, with NaN wherever nothing may be read."""
 
 from collections.abc import Iterator
 
@@ -10,11 +10,12 @@ from pagemill.engine.tuning.selftest.comparison import KernelTest
 from pagemill.kernels.triton.lora import FEW_TOKENS
 from pagemill.kernels.weights import RANK_STEP, Lora
 
-MOST_SLOTS = 9  # one more than the programs that share out a tile's adapters
+# This is one more than the number of programs over which a tile's adapters are spread.
+MOST_SLOTS = 9
 
 
 def make_lora(parts: tuple[int, ...], columns: int, slots: int, rank: int, dtype: torch.dtype) -> Lora:
-    """The slots take turns to have the greatest rank, the least, and none. An update is about as large as `x`."""
+    """The slots cycle through the greatest rank, the least, and rank 0. An update is about as large as `x`."""
     ranks = [(rank, RANK_STEP, 0)[(slots - 1 - slot) % 3] for slot in range(slots)]
     a = noise(slots, len(parts) * rank, columns, seed=2) / columns**0.5
     b = noise(slots, rank, sum(parts), seed=3)
@@ -25,25 +26,25 @@ def make_lora(parts: tuple[int, ...], columns: int, slots: int, rank: int, dtype
 
 
 def lora_test(lora: Lora, tokens: int, dtype: torch.dtype, swiglu: bool = False) -> KernelTest:
-    """A run of one adapter, as in a prefill row, and then each slot and none in turn."""
+    """The tokens begin with a run of one adapter, as in a prefill row, and then cycle through each slot and none."""
     count = len(lora.ranks)
     slots = (torch.arange(tokens, dtype=torch.int32).flip(0) % (count + 1) - 1).contiguous()
     slots[: max(tokens - 2 * count - 2, 0)] = count - 1
     x, y = noise(tokens, lora.a.shape[2], dtype=dtype), noise(tokens, sum(lora.parts), seed=1, dtype=dtype) / 2
 
     def effects(result: torch.Tensor, *args: torch.Tensor) -> list[torch.Tensor]:
-        return [result, *args[1].split(list(lora.parts), 1)]  # a fault in a narrow part would be lost in the whole
+        # Each part is also compared alone, since a fault in a small part would be lost in the whole.
+        return [result, *args[1].split(list(lora.parts), 1)]
 
     label = f"{' + '.join(map(str, lora.parts))} x {x.shape[1]}, {tokens} tokens"
     return KernelTest("lora", label, (x, y, lora, slots, swiglu), effects=effects)
 
 
 def lora_tests(lora_slots: LoraSlots, most_tokens: int, dtype: torch.dtype) -> Iterator[KernelTest]:
-    shapes = {
-        (lora.parts, target.columns, target.field == "gate_up")
-        for target, lora in zip(lora_slots.targets, lora_slots.loras)
-    }
+    pairs = zip(lora_slots.targets, lora_slots.loras)
+    shapes = {(lora.parts, target.columns, target.field == "gate_up") for target, lora in pairs}
     for parts, columns, swiglu in sorted(shapes):
         lora = make_lora(parts, columns, min(lora_slots.slots, MOST_SLOTS), lora_slots.loras[0].b.shape[1], dtype)
-        for tokens in [21] + [FEW_TOKENS + 1] * (most_tokens > FEW_TOKENS):
-            yield lora_test(lora, tokens, dtype, swiglu)
+        yield lora_test(lora, 21, dtype, swiglu)
+        if most_tokens > FEW_TOKENS:
+            yield lora_test(lora, FEW_TOKENS + 1, dtype, swiglu)

@@ -1,6 +1,6 @@
-"""Small calls of each kernel, in the very variants that a model launches, with inputs that reach every branch.
+"""Test cases for each kernel, in exactly the variants that a model launches, with inputs that reach every branch.
 
-The inputs are seeded noise, not the model's weights, so a trial's error is nearly the same on every machine.
+The inputs are seeded noise, not the model's weights, so a test's error is nearly the same on every machine.
 """
 
 from collections.abc import Iterator
@@ -11,23 +11,10 @@ import torch
 from torch import Tensor
 
 from pagemill.engine.model import Model
-from pagemill.engine.models.layers import AttentionBlock
 from pagemill.engine.models.spec import AttentionSpec, input_rows
 from pagemill.engine.spec_decode.mtp import MtpDrafter
-from pagemill.engine.tuning.selftest.cases import (
-    Case,
-    RowCase,
-    bulk_case,
-    copied,
-    device_noise,
-    make_attention,
-    make_case,
-    make_deltanet,
-    make_matrix,
-    make_norm,
-    noise,
-    uneven,
-)
+from pagemill.engine.tuning.selftest import cases
+from pagemill.engine.tuning.selftest.cases import Case, RowCase, copied, make_case, make_matrix, make_norm, noise
 from pagemill.engine.tuning.selftest.comparison import KernelTest
 from pagemill.engine.tuning.selftest.expert_tests import expert_tests
 from pagemill.engine.tuning.selftest.gemms import GemmUse, uses_of
@@ -40,127 +27,120 @@ from pagemill.kernels.reference.deltanet import State
 from pagemill.kernels.reference.rows import real_rows, saved_hidden
 from pagemill.kernels.triton.attention import DECODE_SEGMENT, PREFILL_SEGMENT
 from pagemill.kernels.triton.linear import chosen_gemm
-from pagemill.kernels.triton.tuning import LEAST_TOKENS, Tuning
+from pagemill.kernels.triton.token_ranges import LEAST_TOKENS
+from pagemill.kernels.triton.tuning import Tuning
 from pagemill.kernels.weights import Attention, Matrix
 
 CPU = torch.device("cpu")
-FULL_ROWS = 2**16  # of an output head: a race in Hopper's products was reported at this size, and not at 8,192
-MOST_SPLITS = 34  # of a long context: more than the merge reads at once
-BELOW_ANY_LOGIT = -128.0  # any product of a head with noise
+# Full-size tests use up to this many rows. A race in Hopper's GEMMs was reported at this size, and not at 8,192.
+FULL_ROWS = 2**16
+# A long context gets this many splits, which is more than the merge reads at once.
+MOST_SPLITS = 34
+# This is below any logit that the output head computes from noise.
+BELOW_ANY_LOGIT = -128.0
 
 
 def model_tests(
     model: Model, layout: Layout, limits: Capacity, tuning: Tuning, dtype: torch.dtype
 ) -> Iterator[KernelTest]:
-    width, spec = model.config.hidden_size, model.config.attention
+    hidden_size, spec = model.config.hidden_size, model.config.attention
     mtp = model.drafter if isinstance(model.drafter, MtpDrafter) else None
-    yield embed_test(noise_like(model.decoder.embedding, dtype), dtype)
-    yield KernelTest("norm", "", (uneven(3, width, dtype=dtype), make_norm(width)))
+    yield embed_test(model.decoder.embedding, dtype)
+    yield KernelTest("norm", "", (cases.uneven(3, hidden_size, dtype=dtype), make_norm(hidden_size)))
     yield from linear_tests(uses_of(model, limits), dtype)
     yield from expert_tests(model, limits, dtype)
-    yield from lora_tests(model.lora_slots, limits.max_step_tokens, dtype) if model.lora_slots else ()
+    if model.lora_slots:
+        yield from lora_tests(model.lora_slots, limits.max_step_tokens, dtype)
 
     # No variant depends on the number of layers, and few are quick to make.
     layout = replace(layout, state_layers=min(layout.state_layers, 1))
-    # The first decode row writes its state back, and the others append to their logs where those have room.
-    full = 1 + layout.max_drafts
-    decode = [
-        RowCase(140, full, layout.max_updates),
-        RowCase(0, 0),
-        RowCase(2, 1),
-        RowCase(9, full, min(layout.max_updates, 1)),
-    ]
+    # The first decode row writes its state back, and the others append to their update buffers if there is room.
+    full, updates = 1 + layout.max_drafts, layout.max_updates
+    decode = [RowCase(140, full, updates), RowCase(0, 0), RowCase(2, 1), RowCase(9, full, min(updates, 1))]
     prompts, vocab = [RowCase(0, 67), RowCase(60, 5)], model.config.vocab_size
     decode_only = make_case(layout, dtype, decode, [], 1)
     mixed = make_case(layout, dtype, decode, prompts, max(2, tuning.replay_from or 0), vocab)
-    yield from _attention_tests(spec, first_attention(model), mixed, "short rows")
+    attention = cases.first_attention(model)
+    yield from _attention_tests(spec, attention, mixed, "short rows")
     if model.tower:
-        yield from _image_tests(spec, [first_attention(model), *([mtp.kv_only] if mtp else [])], mixed)
+        yield from _image_tests(spec, [attention, mtp.kv_only] if mtp else [attention], mixed)
     kv_only = replace(layout, kv_layers=min(layout.kv_layers, 2), state_layers=0, hidden=0)
     long_context = min(MOST_SPLITS, 2 * tuning.sms) * DECODE_SEGMENT - 40
-    for label, rows in (
-        ("a long context", make_case(kv_only, dtype, [RowCase(long_context, full)], [])),
-        ("a prompt that is split", make_case(kv_only, dtype, [], [RowCase(PREFILL_SEGMENT + 90, 7)])),
-    ):
-        yield _attention_tests(spec, first_attention(model), rows, label)[-1]
+    long_decode = make_case(kv_only, dtype, [RowCase(long_context, full)], [])
+    yield _attention_tests(spec, attention, long_decode, "a long context")[-1]
+    long_prefill = make_case(kv_only, dtype, [], [RowCase(PREFILL_SEGMENT + 90, 7)])
+    yield _attention_tests(spec, attention, long_prefill, "a prompt that is split")[-1]
     if layout.state_layers:
-        for label, case in (("decode", decode_only), ("with prompts", mixed)):
-            inputs = noise(case.batch.tokens, input_rows(model.config.deltanet), dtype=dtype), make_deltanet(layout)
-            yield KernelTest("deltanet", label, (*inputs, *case.parts), effects=_outputs_and_states)
+        yield _deltanet_test(model, decode_only, "decode")
+        yield _deltanet_test(model, mixed, "with prompts")
     if mtp:
         yield from _attention_tests(spec, mtp.kv_only, mixed, "keys and values alone")
         yield _attention_tests(spec, mtp.attention, decode_only, "the MTP head")[-1]
         yield from _draft_tests(model, mtp, mixed)
     yield from sampling_tests(vocab, dtype, drafts=mtp is not None)
-    yield from _step_tests(mixed, width)
+    yield from _step_tests(mixed, hidden_size)
 
 
 def full_size_tests(model: Model, layout: Layout, limits: Capacity, tuning: Tuning) -> Iterator[KernelTest]:
-    """For the kernels that are not the plain ones: on the device, with every multiprocessor at work."""
+    """Tests the tuned kernels on the device, at sizes that occupy every SM."""
     device, dtype = model.device, model.dtype
     for use in {str(use): use for use in uses_of(model, limits)}.values():
         like = use.matrix
-        ranges = [least for least in LEAST_TOKENS if least <= use.most_tokens]
-        if counts := [max(least, 7) for least in ranges if chosen_gemm(like, use.role, least, dtype, tuning)]:
+        counts = cases.token_counts(LEAST_TOKENS, use.most_tokens)
+        counts = [tokens for tokens in counts if chosen_gemm(like, use.role, tokens, dtype, tuning)]
+        if counts:
             matrix = copied(noise_like(like, dtype, FULL_ROWS), device)
             norm = copied(make_norm(like.columns), device)
         for tokens in counts:
-            x, residual = (device_noise(tokens, n, dtype=dtype, device=device) for n in (like.columns, matrix.rows))
+            x = cases.device_noise(tokens, like.columns, dtype=dtype, device=device)
+            residual = cases.device_noise(tokens, matrix.rows, dtype=dtype, device=device)
             yield KernelTest("linear", f"{use}, {tokens} tokens", (x, matrix), use.fused(norm, residual / 2))
-    if tuning.replay_from is not None and layout.state_layers:  # more rows than the grid takes at once
-        one_layer, indices = replace(layout, state_layers=1), range(8 * tuning.sms // layout.value_heads + 2)
-        decode = [
-            RowCase(3 + row, 1 + row % (1 + layout.max_drafts), row % (1 + layout.max_updates)) for row in indices
-        ]
-        case = make_case(one_layer, dtype, decode, [], tuning.replay_from)
-        inputs = noise(case.batch.tokens, input_rows(model.config.deltanet), dtype=dtype), make_deltanet(one_layer)
-        yield KernelTest("deltanet", "many rows", (*inputs, *case.parts), effects=_outputs_and_states)
+    if tuning.replay_from is not None and layout.state_layers:
+        # There are more rows than the grid has programs for.
+        indices = range(8 * tuning.sms // layout.value_heads + 2)
+        decode = [RowCase(3 + i, 1 + i % (1 + layout.max_drafts), i % (1 + layout.max_updates)) for i in indices]
+        case = make_case(replace(layout, state_layers=1), dtype, decode, [], tuning.replay_from)
+        yield _deltanet_test(model, case, "many rows")
     if tuning.long_context:
         queries, slab = tuning.long_context
         rows = [RowCase(3, 2), RowCase(2 * slab + 70, 2 * queries - 5), RowCase(0, 4)]
-        yield KernelTest("attention", "a far context", attention_inputs(model, layout, [], rows), effects=_each_row)
-
-
-def attention_inputs(model: Model, layout: Layout, decode: list[RowCase], prompts: list[RowCase]) -> tuple[Any, ...]:
-    """On the model's device, for one layer."""
-    layer, device = first_attention(model), model.device
-    case = bulk_case(replace(layout, kv_layers=1, state_layers=0, hidden=0), model.dtype, decode, prompts, device)
-    qkv = device_noise(case.batch.tokens, input_rows(model.config.attention), dtype=model.dtype, device=device)
-    queries = 2 * qkv[:, : layer.heads * layout.head_dim].unflatten(1, (layer.heads, -1)).contiguous()
-    return queries, qkv, replace(layer, layer=0, rotary=layer.rotary[:1]), *case.parts
-
-
-def first_attention(model: Model) -> Attention:
-    return next(block.attention for block in model.decoder.blocks if isinstance(block, AttentionBlock))
+        yield KernelTest("attention", "with cuDNN", cases.attention_inputs(model, layout, [], rows), effects=_each_row)
 
 
 def noise_like(like: Matrix, dtype: torch.dtype, most_rows: int = 32) -> Matrix:
-    """It takes the same variants, since its rows divide by 16 if the real ones do."""
+    """Reangles a smaller random matrix that uses the same variants: its rows divide by 16 if the real ones do."""
     rows, zeros, bias = min(max(like.rows // 32 * 32, 32), most_rows), like.zeros is not None, like.bias is not None
-    rows = max(rows + like.rows % 32, 2 * like.block_rows)  # so that a scale from the wrong block shows
-    form = like.bits, like.group, zeros, bias, like.fp8, like.block_rows, like.tail_rows
-    return make_matrix(rows, like.columns, dtype, *form)
+    # There are at least two blocks of rows, so that a scale from the wrong block is detected.
+    rows = max(rows + like.rows % 32, 2 * like.block_rows)
+    return make_matrix(rows, like.columns, dtype, like.format, like.group, zeros, bias, like.block_rows, like.tail_rows)
 
 
-def embed_test(matrix: Matrix, dtype: torch.dtype) -> KernelTest:
-    return KernelTest("embed", "", (torch.tensor([31, 0, 7], dtype=torch.int32), matrix, dtype))
+def embed_test(like: Matrix, dtype: torch.dtype) -> KernelTest:
+    return KernelTest("embed", "", (torch.tensor([31, 0, 7], dtype=torch.int32), noise_like(like, dtype), dtype))
+
+
+def _deltanet_test(model: Model, case: Case, label: str) -> KernelTest:
+    mixed = noise(case.batch.tokens, input_rows(model.config.deltanet), dtype=case.pool.data.dtype)
+    layer = cases.make_deltanet(case.pool.layout)
+    return KernelTest("deltanet", label, (mixed, layer, *case.parts), effects=_outputs_and_states)
 
 
 def linear_tests(uses: list[GemmUse], dtype: torch.dtype) -> Iterator[KernelTest]:
     for name, use in {str(use): use for use in uses}.items():
         matrix, norm = noise_like(use.matrix, dtype), make_norm(use.matrix.columns)
-        # One token would have too few values for an RMS to settle.
-        counts = [max(least, 7) for least in LEAST_TOKENS if least <= use.most_tokens]
-        x = (uneven if use.role in ("norm", "swiglu") else noise)(max(counts), matrix.columns, dtype=dtype)
+        counts = cases.token_counts(LEAST_TOKENS, use.most_tokens)
+        make_input = cases.uneven if use.role in ("norm", "swiglu") else noise
+        x = make_input(max(counts), matrix.columns, dtype=dtype)
         for tokens in counts:
             named = use.fused(norm, noise(tokens, matrix.rows, seed=1, dtype=dtype) / 2)
             yield KernelTest("linear", f"{name}, {tokens} tokens", (x[:tokens], matrix), named)
 
 
 def _attention_tests(spec: AttentionSpec, like: Attention, case: Case, label: str) -> list[KernelTest]:
-    """The prologue's, and then attention's if the layer has queries."""
+    """Reangles the prologue's test, followed by attention's if the layer has queries."""
     layout, positions = case.pool.layout, int(case.batch.position.max()) + 1
-    layer = make_attention(layout, like.heads, like.rotary.shape[2], like.gated, like.key_norm is not None, positions)
+    normed = like.key_norm is not None
+    layer = cases.make_attention(layout, like.heads, like.rotary.shape[2], like.gated, normed, positions)
     layer = replace(layer, first_position=like.first_position)
     qkv = noise(case.batch.tokens, input_rows(replace(spec, heads=like.heads)), dtype=case.pool.data.dtype)
     qkv *= 2 if like.key_norm else 1
@@ -171,30 +151,30 @@ def _attention_tests(spec: AttentionSpec, like: Attention, case: Case, label: st
 
 
 def _image_tests(spec: AttentionSpec, layers: list[Attention], case: Case) -> Iterator[KernelTest]:
-    """The prologue with angles that are the tokens' own."""
-    turns = 3 * noise(case.batch.tokens, layers[0].rotary.shape[2], seed=4)
-    turned = replace(case, batch=replace(case.batch, angles=torch.stack((turns.cos(), turns.sin()), 1)))
+    """Tests the prologue with M-RoPE, where each token has its own angles."""
+    angles = 3 * noise(case.batch.tokens, layers[0].rotary.shape[2], seed=4)
+    with_angles = replace(case, batch=replace(case.batch, angles=torch.stack((angles.cos(), angles.sin()), 1)))
     for layer in layers:
-        yield _attention_tests(spec, layer, turned, f"{layer.heads} query heads, with images")[0]
+        yield _attention_tests(spec, layer, with_angles, f"{layer.heads} query heads, with images")[0]
 
 
 def _draft_tests(model: Model, mtp: MtpDrafter, case: Case) -> Iterator[KernelTest]:
     batch, dtype, head, depth = case.batch, case.pool.data.dtype, model.decoder.head, case.pool.layout.max_drafts
-    hidden = [uneven(batch.tokens, head.columns, seed, dtype) for seed in (0, 1)]
+    hidden = [cases.uneven(batch.tokens, head.columns, seed, dtype) for seed in (0, 1)]
     norms = make_norm(head.columns), make_norm(head.columns, 1)
     yield KernelTest("mtp_input", "", (*hidden, norms, *case.parts), effects=_each_row)
     yield KernelTest("begin_drafts", "", (batch, batch.decode_rows - 1, depth))
     if depth > 1:
         yield KernelTest("norm_pair", "", (*hidden, norms))
-    if mtp.int4_head:  # the vocabulary's size is part of the variant, so this takes the head itself
-        x, logits = (
-            device_noise(2, width, dtype=dtype, device=head.data.device) for width in (head.columns, head.rows)
-        )
-        head = head if head.bits else replace(head, data=head.data.to(dtype))
+    if mtp.int4_head:
+        # The vocabulary's size is part of the variant, so this test uses the real head.
+        x = cases.device_noise(2, head.columns, dtype=dtype, device=head.data.device)
+        logits = cases.device_noise(2, head.rows, dtype=dtype, device=head.data.device)
+        head = head if head.quantised else replace(head, data=head.data.to(dtype))
         yield KernelTest("rescore", "", (BELOW_ANY_LOGIT * (7 + logits).clamp(min=1), x, head), effects=_rescored)
 
 
-def _step_tests(case: Case, width: int) -> Iterator[KernelTest]:
+def _step_tests(case: Case, hidden_size: int) -> Iterator[KernelTest]:
     batch, slots, pool = case.batch, copied(case.slots), case.pool
     unknown = copied(batch)
     unknown.start[0] = unknown.token[0] = FROM_SLOT
@@ -207,19 +187,19 @@ def _step_tests(case: Case, width: int) -> Iterator[KernelTest]:
     sampled[1] += 1
     slots.sampling_params[batch.slot[:-1].long(), 3] = 1
     slots.token_counts[:, 0::2], slots.token_counts[:, 1::4] = 3, 2 * MAX_COUNT
-    hidden = noise(batch.tokens, width, dtype=pool.data.dtype)
+    hidden = noise(batch.tokens, hidden_size, dtype=pool.data.dtype)
     yield KernelTest("end_step", "", (sampled, hidden, batch, slots, pool), effects=_slots_after)
     pairs = slots.kv_blocks[int(batch.slot[0]), :2].clone()[None]
     yield KernelTest("copy_blocks", "", (pairs, pool), effects=lambda _, __, after: [after.data.view(torch.int32)])
 
 
 def _each_row(result: Tensor, *args: Any) -> list[Tensor]:
-    """A long row's mean of values is small beside a short one's."""
+    """Splits a result by row, because a long row's output is small beside a short one's."""
     return [result[row.offset : row.offset + row.size] for row in real_rows(args[-3])]
 
 
 def _outputs_and_kv(result: Tensor, *args: Any) -> list[Tensor]:
-    """The new keys and values stand apart too, since a fault in them would be lost among the old."""
+    """The new keys and values are also compared alone, since a fault in them would be lost among the old ones."""
     layer, batch, slots, pool = args[-4:]
     real, kv = batch.row >= 0, pool.kv[:, layer.layer]
     position = batch.position[real].long()

@@ -1,4 +1,4 @@
-"""Trials of the sampler. A token is right or wrong, so each setting is put just either side of where it tips one."""
+"""Test cases for the sampler. Each parameter is set 1% either side of the value at which it changes the token."""
 
 import math
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from pagemill.kernels.reference.sampling import gumbel
 
 @dataclass(frozen=True)
 class SamplingCase:
-    """A row in which two tokens matter: a leader, and the token that the row's noise favours most."""
+    """A row in which two tokens compete: a leader with the top logit, and the token with the greatest Gumbel noise."""
 
     temperature: float = 0
     top_p: float = 1
@@ -24,24 +24,27 @@ class SamplingCase:
     frequency: float = 0
     repetition: float = 1
     top_k: int = 0
-    token_count_entry: int = 0  # the leader's entry in `Slots.seen`
-    drafted: bool = False  # the leader is also the draft before this sample
+    # The leader's entry in `Slots.token_counts`.
+    leader_count: int = 0
+    # If true, the leader is also the draft before this sample.
+    drafted: bool = False
     logits: tuple[float, float] = (4, 2)
-    dense: bool = False  # every token matters, and has a count of its own
+    # If true, every token competes, and each has its own count.
+    dense: bool = False
 
 
 def _sampling_cases(noise_gap: float) -> Iterator[SamplingCase]:
     for factor in (0.99, 1.01):
-        yield SamplingCase(presence=2 * factor, token_count_entry=6)
-        yield SamplingCase(frequency=0.5 * factor, token_count_entry=7, drafted=True)
-        yield SamplingCase(repetition=2 * factor, token_count_entry=1)
-        yield SamplingCase(repetition=2 * factor, token_count_entry=2, logits=(-2, -4))
+        yield SamplingCase(presence=2 * factor, leader_count=6)
+        yield SamplingCase(frequency=0.5 * factor, leader_count=7, drafted=True)
+        yield SamplingCase(repetition=2 * factor, leader_count=1)
+        yield SamplingCase(repetition=2 * factor, leader_count=2, logits=(-2, -4))
         yield SamplingCase(temperature=2 * factor / noise_gap)
         yield SamplingCase(temperature=1, min_p=math.exp(-2 * factor))
         yield SamplingCase(temperature=1, top_p=1 / (1 + math.exp(-2 * factor)))
         yield SamplingCase(temperature=1, top_p=1 / (1 + math.exp(-2 * factor)), top_k=3)
     yield from (SamplingCase(temperature=1, top_k=1), SamplingCase(temperature=1, top_k=2))
-    yield from (SamplingCase(presence=3, frequency=3, token_count_entry=1), SamplingCase(logits=(4, math.nan)))
+    yield from (SamplingCase(presence=3, frequency=3, leader_count=1), SamplingCase(logits=(4, math.nan)))
     yield SamplingCase(1, top_p=0.95, presence=1.5, frequency=0.1, repetition=1.1, top_k=20, dense=True)
     yield SamplingCase(0.8, top_p=0.5, min_p=0.01, dense=True)
 
@@ -60,7 +63,7 @@ def sampling_tests(vocab: int, dtype: torch.dtype, drafts: bool) -> Iterator[Ker
         penalties = row_case.presence, row_case.frequency, row_case.repetition
         slots.sampling_params[slot] = torch.tensor([row_case.temperature, row_case.top_p, row_case.min_p, *penalties])
         slots.seed[slot], slots.top_k[slot] = torch.tensor(seed), row_case.top_k
-        # The token before the drafts is counted already, and the one after this sample not yet.
+        # The token before the drafts is already counted, and the one after this sample must not be.
         batch.token[index - 1 : index + 2] = torch.tensor(
             [pair[0], pair[0] if row_case.drafted else vocab - 1, pair[0]]
         )
@@ -69,12 +72,11 @@ def sampling_tests(vocab: int, dtype: torch.dtype, drafts: bool) -> Iterator[Ker
         else:
             logits[row, pair], slots.token_counts[slot, pair[0]] = (
                 torch.tensor(row_case.logits).float(),
-                row_case.token_count_entry,
+                row_case.leader_count,
             )
     logits[:, token_count:] = 90
-    test = KernelTest(
-        "sample", "", (logits.to(dtype), logits_indices, batch, slots, token_count), effects=_samples_and_tokens
-    )
+    args = logits.to(dtype), logits_indices, batch, slots, token_count
+    test = KernelTest("sample", "", args, effects=_samples_and_tokens)
     yield test
     if drafts:
         yield replace(test, kernel="sample_draft", args=(*(part[-6:] for part in test.args[:2]), *test.args[2:]))

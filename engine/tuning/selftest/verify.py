@@ -1,7 +1,7 @@
 """At start, each Triton kernel is compared with its reference, and CUDA graphs are compared with eager steps.
 
-A failed test costs only the tuned choices that make it fail. If it fails without any, the reference replaces the
-kernel, or steps run without graphs.
+When a test fails, only the tuned choices that make it fail are undone. If it fails without any of them, the reference
+replaces the kernel, or steps run without graphs.
 """
 
 from collections.abc import Callable, Iterable
@@ -23,14 +23,15 @@ from pagemill.engine.tuning.watchdog import cause, raise_if_sticky, watched
 from pagemill.kernels.layout import Capacity, Layout
 from pagemill.kernels.reference import READ_ON_THE_HOST, ReferenceKernels
 from pagemill.kernels.triton import TritonKernels
-from pagemill.kernels.triton.tuning import TorchGemm, Tuning
+from pagemill.kernels.triton.tiles import TorchGemm
+from pagemill.kernels.triton.tuning import Tuning
 
 Measure = Callable[[TritonKernels], Errors]
 
 
 @dataclass
 class SelfTest:
-    """`run` leaves what passed in `kernels` and `graphs`."""
+    """After `run`, `kernels` and `graphs` hold the configuration that passed."""
 
     kernels: TritonKernels
     model: Model
@@ -38,7 +39,8 @@ class SelfTest:
     limits: Capacity
     graphs: bool
     crash_record: Path | None = None
-    fallbacks: list[tuple[str, str]] = field(default_factory=list)  # Each has what failed, and a message.
+    # Each fallback is the name of what failed, and a message.
+    fallbacks: list[tuple[str, str]] = field(default_factory=list)
 
     def run(self) -> None:
         torch.cuda.empty_cache()  # The driver needs free memory to load kernels, and cannot take it from torch's cache.
@@ -126,7 +128,7 @@ def prepare(
 def judge(
     subject: str, measure: Callable[[], Errors], device: torch.device, dtype: torch.dtype
 ) -> tuple[Errors | None, str | None]:
-    """Returns the measured errors, and what is wrong if anything is. Raises if no later test could be believed."""
+    """Returns the measured errors, and a description of any fault. Raises after a sticky CUDA error."""
     try:
         errors = measure()
     except torch.OutOfMemoryError:

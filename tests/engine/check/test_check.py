@@ -90,7 +90,7 @@ def test_tuning_keeps_its_winners_and_judges_them(tmp_path, monkeypatch):
 
 
 def first_check_here(bench, checks):
-    """The search whole, and one finding of the checks after it."""
+    """Runs the whole autotuning search in this process, but only one finding of the checks after it."""
     return ((checks[0], found) for found in islice(checks[0](bench), None if len(checks) == 1 else 1))
 
 

@@ -31,7 +31,7 @@ def test_a_collective_that_is_wrong_on_one_rank_or_stale_in_its_graph_fails(monk
 
 @pytest.mark.parametrize("changes, status", [({}, "ok"), ({"quantization": "int4"}, "FAILED")], ids=str)
 def test_an_engine_is_judged_by_the_whole_model(changes, status, monkeypatch):
-    """One rank stands for all here, with the right weights or with others."""
+    """A single rank stands in for the TP group, with the right weights or with different ones."""
     monkeypatch.setattr(ranks, "Engine", lambda options: Engine(replace(options, tensor_parallel_size=1, **changes)))
     options = options_for("llama", dtype="bfloat16", kernels="torch", tensor_parallel_size=2)
     assert [each.status for each in ranks.split_model(CheckContext(options))] == ["ok", status]

@@ -20,7 +20,7 @@ PADDING = RowCase(0, 0)
 
 
 def setup(generation, prompts, dtype=BF16, dim=256, kv_heads=1, group=4, gated=True, drafts=3, fp8=False, **changes):
-    """Gated layers are normed and turn a quarter of a head, as Qwen3.5's; the others are Llama's."""
+    """Gated layers are Qwen3.5's, with norms and RoPE on a quarter of each head. The others are Llama's."""
     layout = Layout(dtype.itemsize, 2, kv_heads, dim, max_drafts=drafts, fp8_kv=fp8)
     case = make_case(layout, dtype, generation, prompts, padding=2)
     positions = max(row.start + row.count for row in generation + prompts)
@@ -147,7 +147,8 @@ def test_blocks_past_the_reach_of_32_bits(tmp_path):
     assert torch.equal(*results)
 
 
-@pytest.mark.parametrize("start", [126, 510])  # a draft opens a second split; it comes round to the first again
+# At 126 a draft opens a second split, and at 510 it wraps round to the first.
+@pytest.mark.parametrize("start", [126, 510])
 def test_deterministic_drafts_have_the_bits_of_single_tokens(start, monkeypatch):
     monkeypatch.setattr("pagemill.kernels.triton.attention.FIXED_PROGRAMS", 4)
     qkv, layer, case = setup([RowCase(start, 4), RowCase(200, 1)], [], F32, dim=64)

@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from binaries import uses_tensor_cores
 from deltanet_cases import BF16, DETERMINISTIC, F16, F32, PADDING, TUNING, check, run, setup
 from mixer_cases import assert_close, moved_high, stepped
 
@@ -36,7 +37,7 @@ def test_the_scan_keeps_out_of_tensor_memory():
     inputs, tuning = setup([], [RowCase(3, 67)], BF16, heads=1), Tuning(100, 2)
     (scan,) = (each for each in recorded(lambda: run(*inputs, tuning)) if each.kernel is scan_chunks)
     compiled = compile_for(scan, 100)
-    assert compiled.tensor_cores
+    assert uses_tensor_cores(compiled)
     assert "tcgen05" not in compiled.ptx
     check(*inputs, tuning=tuning)
 

@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from binaries import uses_tf32
 from deltanet_cases import BF16, F16, F32, PADDING, TUNING, check, run, setup
 from mixer_cases import assert_close, moved_high, stepped
 
@@ -100,6 +101,6 @@ def test_blocks_past_the_reach_of_32_bits(tmp_path):
 def test_its_gemms_are_shared_among_warps_and_spill_nothing(capability, state):
     inputs = setup([RowCase(5, 1)], [], BF16, 16, 32, updates=6, state=state)
     compiled = compile_for(kernel_of(inputs, replace(REPLAY, capability=capability)), capability)
-    assert (compiled.spilled_bytes, compiled.tf32) == (0, False) and compiled.shared_bytes < 48 * 1024
+    assert (compiled.spilled_bytes, uses_tf32(compiled)) == (0, False) and compiled.shared_bytes < 48 * 1024
     assert not re.search("wgmma|tcgen05", compiled.ptx)
     assert 32 < compiled.ptx.count("mma.sync") < 128  # 128 if each warp took the whole product with the matrix

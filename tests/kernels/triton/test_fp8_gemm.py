@@ -12,24 +12,26 @@ from pagemill.engine.tuning.selftest.gemms import GemmUse
 from pagemill.engine.tuning.selftest.model_tests import linear_tests
 from pagemill.kernels.reference import ReferenceKernels
 from pagemill.kernels.triton import TritonKernels, fp8_gemm
-from pagemill.kernels.triton.tuning import DequantGemm, Fp8Tile, ScaledMm, for_target, gemm_key
+from pagemill.kernels.triton.tiles import DequantGemm, Fp8Tile, ScaledMm
+from pagemill.kernels.triton.tuning import for_target, gemm_key
+from pagemill.kernels.weights import MatrixFormat
 
 CPU, BF16, F16 = torch.device("cpu"), torch.bfloat16, torch.float16
 TOKENS = 65
 
 
 def in_blocks(columns=512, dtype=BF16, **more):
-    return make_matrix(256, columns, dtype, 8, 128, floating=True, block_rows=128, **more)
+    return make_matrix(256, columns, dtype, MatrixFormat.FP8, 128, block_rows=128, **more)
 
 
 def by_rows(columns=160, dtype=BF16, **more):
-    return make_matrix(48, columns, dtype, 8, columns, floating=True, **more)
+    return make_matrix(48, columns, dtype, MatrixFormat.FP8, columns, **more)
 
 
 def judged(matrix, role, gemm=None, dtype=BF16):
-    """The self-test's own trial."""
+    """Runs the same comparison as the self-test."""
     *_, test = linear_tests([GemmUse(matrix, role, TOKENS)], dtype)
-    tuning = for_target(90).changed({"gemms": {gemm_key(8, role, matrix.columns, TOKENS): gemm}})
+    tuning = for_target(90).changed({"gemms": {gemm_key(MatrixFormat.FP8, role, matrix.columns, TOKENS): gemm}})
     with in_order(reversed):
         return test.errors(TritonKernels(CPU, tuning=tuning), CPU)
 
@@ -41,7 +43,7 @@ def kernels_launched(matrix, tokens, tuning, dtype=BF16):
 
 @pytest.fixture
 def blocks_as_on_hopper(monkeypatch):
-    """On a CPU, torch has only the product by rows. This one demands the strides that cuBLAS does."""
+    """On a CPU, torch supports only row scales. This stand-in demands the strides that cuBLAS does."""
 
     def gemm(codes, weights, scales, weight_scales, out_dtype):
         assert len(codes) % 4 == 0 and scales.stride() == (1, len(codes))
@@ -69,7 +71,7 @@ def test_right_gemms_pass_with_room_to_spare(matrix, role, gemm, dtype):
 
 
 def test_torch_gets_blocks_as_cublas_wants_them(blocks_as_on_hopper):
-    tuning = for_target(90).changed({"gemms": {gemm_key(8, "plain", 512, TOKENS): ScaledMm()}})
+    tuning = for_target(90).changed({"gemms": {gemm_key(MatrixFormat.FP8, "plain", 512, TOKENS): ScaledMm()}})
     assert kernels_launched(in_blocks(), TOKENS, tuning) == ["_round_to_fp8"]
     assert judged(in_blocks(), "plain", ScaledMm()).within(LIMITS[BF16])
 
@@ -96,7 +98,7 @@ def test_each_token_is_as_close_as_fp8_allows_whatever_its_neighbours_hold():
 
 def test_fp8_arithmetic_is_for_many_tokens_from_sm_89():
     assert kernels_launched(in_blocks(), 65, for_target(89)) == ["_round_to_fp8", "_fp8_gemm"]
-    chosen = for_target(90).changed({"gemms": {gemm_key(8, "plain", 512, 65): ScaledMm()}})
+    chosen = for_target(90).changed({"gemms": {gemm_key(MatrixFormat.FP8, "plain", 512, 65): ScaledMm()}})
     for in_16_bits in (
         (in_blocks(), 64, for_target(90)),
         (in_blocks(), 65, for_target(86)),
@@ -104,7 +106,7 @@ def test_fp8_arithmetic_is_for_many_tokens_from_sm_89():
         (in_blocks(), 65, for_target(90), torch.float32),
         (in_blocks(), 65, chosen.changed({"fp8_arithmetic": False})),
         (replace(by_rows(512), scales=torch.ones(48, 16)), 65, chosen),
-        (make_matrix(32, 512, BF16, 8, 512), 65, chosen),
+        (make_matrix(32, 512, BF16, MatrixFormat.INT8, 512), 65, chosen),
     ):
         assert kernels_launched(*in_16_bits) == ["_gemm"]
 

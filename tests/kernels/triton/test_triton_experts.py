@@ -10,7 +10,7 @@ from pagemill.kernels.reference import ReferenceKernels
 from pagemill.kernels.triton import TritonKernels, routing
 from pagemill.kernels.triton.interpreter import interpret
 from pagemill.kernels.triton.launch import intercepted
-from pagemill.kernels.weights import Experts
+from pagemill.kernels.weights import Experts, MatrixFormat
 
 CPU, REFERENCE = torch.device("cpu"), ReferenceKernels()
 KERNELS = TritonKernels(CPU)
@@ -54,7 +54,7 @@ def test_each_format_matches_the_reference(name, tokens, real):
 def test_many_tokens_take_fp8_arithmetic(block_rows, inner, tokens):
     def matrix(rows, columns):
         group = 128 if block_rows > 1 else columns
-        return make_matrix((ROUTED + 1) * rows, columns, torch.bfloat16, 8, group, floating=True, block_rows=block_rows)
+        return make_matrix((ROUTED + 1) * rows, columns, torch.bfloat16, MatrixFormat.FP8, group, block_rows=block_rows)
 
     stacks = (Experts(0, ROUTED + 1, range(TOP_K + 1), matrix(2 * inner, 256), matrix(256, inner)),)
     inputs, limits = case(tokens, 3, torch.bfloat16, 256), LIMITS[torch.bfloat16]

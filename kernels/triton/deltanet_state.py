@@ -1,45 +1,32 @@
-"""Addresses and arithmetic that DeltaNet's decode and prefill kernels share."""
-
-import math
+"""Addresses, loads and stores of a sequence's DeltaNet state in the pool: matrix, conv state and update buffer."""
 
 import triton
 import triton.language as tl
 
-from pagemill.kernels.layout import ALIGN_WORDS, FLOAT16_MAX
-from pagemill.kernels.reference.deltanet import L2_EPS
+from pagemill.kernels.layout import ALIGN_WORDS
+from pagemill.kernels.triton.deltanet_math import half
 
 ALIGN = tl.constexpr(ALIGN_WORDS)
-HALF_MAX = tl.constexpr(FLOAT16_MAX)
-LOG2_E = tl.constexpr(math.log2(math.e))
-UNIT_EPS = tl.constexpr(L2_EPS)
 
 
 @triton.jit
 def piece(words, table, word, BLOCK_WORDS: tl.constexpr):
-    """Where `word` of a sequence's state lies in the pool."""
+    """Returns the pool address of word `word` of a sequence's state, through its table of state blocks."""
     block = tl.load(table + word // BLOCK_WORDS).to(tl.int64)
     return words + tl.multiple_of(block * BLOCK_WORDS + word % BLOCK_WORDS, ALIGN)
 
 
 @triton.jit
 def state_items(words, STATE_BYTES: tl.constexpr):
-    """A pointer to a matrix, in the state's dtype."""
+    """Casts a pointer into the pool to the state's dtype."""
     if STATE_BYTES == 2:
         words = words.to(tl.pointer_type(tl.float16))
     return words
 
 
 @triton.jit
-def half(x):
-    """To float16, saturating."""
-    if x.dtype != tl.float16:
-        x = tl.clamp(x, -HALF_MAX, HALF_MAX, tl.PropagateNan.ALL).to(tl.float16)
-    return x
-
-
-@triton.jit
 def as_stored(x, STATE_BYTES: tl.constexpr):
-    """float32 `x` in the state's dtype."""
+    """Converts float32 `x` to the state's dtype."""
     if STATE_BYTES == 2:
         x = half(x)
     return x
@@ -47,7 +34,7 @@ def as_stored(x, STATE_BYTES: tl.constexpr):
 
 @triton.jit
 def load_update(updates, entry, d, mask, DIM: tl.constexpr, STATE_BYTES: tl.constexpr):
-    """Channels `d` of a log entry's key and corrected value, in the state's dtype. Zeros where `mask` is false."""
+    """Loads channels `d` of a buffered update's key and corrected value, or zeros where `mask` is false."""
     other: tl.constexpr = None if mask is None else 0.0
     if STATE_BYTES == 2:
         pair = tl.load(updates + entry * DIM + d, mask=mask, other=other).to(tl.int32, bitcast=True)
@@ -72,27 +59,5 @@ def store_update(updates, entry, d, key, correction, mask, DIM: tl.constexpr, ST
 
 @triton.jit
 def conv_at(aux, position, like, CONV_LEN: tl.constexpr, DIM: tl.constexpr):
-    """The convolution's inputs at `position`, through a pointer of the same type as `like`."""
+    """Returns the address of the conv state's entry for `position`, as a pointer of the same type as `like`."""
     return aux.to(like.dtype) + position % CONV_LEN * (3 * DIM)
-
-
-@triton.jit
-def silu(x):
-    """In half the instructions of `tl.sigmoid`, whose exponential and division take care over denormal numbers."""
-    root = tl.rsqrt(1 + tl.exp2(x * -LOG2_E))
-    return x * root * root
-
-
-@triton.jit
-def unit(x):
-    return x * tl.rsqrt(tl.sum(x * x, 1) + UNIT_EPS)[:, None]
-
-
-@triton.jit
-def gates(a, b, rate, dt_bias):
-    """The logarithm of the decay, and beta."""
-    x = a.to(tl.float32) + dt_bias
-    small = tl.exp(-tl.abs(x))
-    # 1 + small would round away the digits that a large rate brings back.
-    rest = tl.where(small < 2**-6, small * (1 - small * (1 / 2 - small / 3)), tl.log(1 + small))
-    return rate * (tl.maximum(x, 0.0) + rest), tl.sigmoid(b.to(tl.float32))
