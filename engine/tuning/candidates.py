@@ -104,8 +104,8 @@ def rounds_for(model: Model, layout: Layout, limits: Capacity, tuning: Tuning) -
     # PDL applies to our own GEMMs but not to cuBLAS's, so a tile and PDL may win together where neither wins alone.
     first = []
     if 1 not in tuning.pdl_ranges:
-        gemms = {key: tiles[0] for key, tiles, _ in gemm_candidates(uses, model.dtype, tuning)}
-        small = {key: gemm for key, gemm in gemms.items() if pdl_range(key[3]) == 1}
+        likeliest = {key: tiles[0] for key, tiles, _ in gemm_candidates(uses, model.dtype, tuning)}
+        small = {key: gemm for key, gemm in likeliest.items() if pdl_range(key[3]) == 1}
         first.append(pdl_case(1, "", [{"pdl_ranges": (1,), "gemms": small}, {"pdl_ranges": (1,)}]))
     ranges = [least for least in LEAST_PDL_TOKENS if least <= limits.max_step_tokens]
     last = [pdl_case(least, " with the chosen GEMMs", [{"pdl_ranges": (least,)}]) for least in ranges]

@@ -121,5 +121,5 @@ def _dot(left: Any, right: Any, total: Any, precision: Any, _: Any) -> Any:
     if left.dtype.scalar.is_fp32() and precision.name == "TF32":
         operands = [(operand.view(np.uint32) & 0xFFFFE000).view(np.float32) for operand in operands]
     # This avoids matmul: unlike a tensor core, a BLAS may sum a row in an order that depends on its place in the tile.
-    total = np.einsum("...ik,...kj->...ij", *map(np.ascontiguousarray, operands))
-    return Handle(total + total.data, total.dtype.scalar)
+    sums = np.einsum("...ik,...kj->...ij", *map(np.ascontiguousarray, operands))
+    return Handle(sums + total.data, total.dtype.scalar)
