@@ -33,9 +33,9 @@ class _Token(msgspec.Struct):
 class _TokenLists(msgspec.Struct):
     """The added tokens in a tokenizer file. Decoding the whole vocabulary would hold the GIL and stall all streams."""
 
-    # tokenizer.json has this field.
+    # tokenizer.json lists its added tokens in this field.
     added_tokens: list[_Token] = []
-    # tokenizer_config.json has this field.
+    # tokenizer_config.json maps ids to its added tokens in this field.
     added_tokens_decoder: dict[int, _Token] = {}
 
 

@@ -161,12 +161,14 @@ class _Choice:
         self.finished = False
         self.reasoning_tokens = 0
         self._count = 0
-        self._show_stop = submission.include_stop
-        self._show_reasoning = submission.include_reasoning
+        body = submission.generation
+        self._show_stop, self._show_reasoning = body.include_stop_str_in_output, body.include_reasoning
         self._detokenizer = Detokenizer(tokenizer, submission.hidden, at_start=submission.chat)
         self._parser = ReplyParser(submission.thinking, submission.tools)
-        self._stops = StopStrings(submission.stop, submission.include_stop) if submission.stop else None
-        self._repetition = RepetitionDetector(submission.repetition) if submission.repetition else None
+        stops = [each for each in ([body.stop] if isinstance(body.stop, str) else body.stop) if each]
+        self._stops = StopStrings(stops, self._show_stop) if stops else None
+        repetition = body.repetition_detection
+        self._repetition = RepetitionDetector(repetition) if repetition.max_pattern_size else None
 
     def read(self, output: Output) -> Delta:
         parser, stops, before = self._parser, self._stops, self._count
@@ -183,7 +185,8 @@ class _Choice:
                     finish = "stop"
                     break
             if finish and self._count == before + len(output.tokens):
-                break  # As in vLLM, an end token or the token limit wins over a loop that ends on the same token.
+                # As in vLLM, an end token or the token limit wins over a repetition loop that ends on the same token.
+                break
             if self._repetition and self._repetition.push(token) and self._count >= self.request.min_tokens:
                 finish = "repetition"
                 break

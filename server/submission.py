@@ -18,12 +18,13 @@ from pagemill.server.chat.schemas.grammar import answer_fields, answer_grammar, 
 from pagemill.server.chat.schemas.signatures import Tools, parameter_types
 from pagemill.server.errors import ApiError, PromptTooLong
 from pagemill.server.fields.base import MAX_TOKENIZED
-from pagemill.server.fields.sampling import Generation, RepetitionDetection, SamplingFields
+from pagemill.server.fields.sampling import Generation, SamplingFields
 from pagemill.server.text import Text
 from pagemill.server.text.tokenizer import TooLong
 
-CHAT_TOKENS = 32768  # This is a chat's max_tokens if neither the request nor the operator sets one.
-# These efforts limit the reasoning to so many tokens. Higher efforts have no limit.
+# This is a chat's max_tokens if neither the request nor the operator sets one.
+CHAT_TOKENS = 32768
+# These efforts limit the reasoning to the given number of tokens. Higher efforts have no limit.
 EFFORT_BUDGETS = {"minimal": 256, "low": 2048}
 # Sampling is greedy below this temperature or top_p, since dividing by such a temperature overflows the logits.
 GREEDY_BELOW = 1e-5
@@ -36,19 +37,17 @@ MARKUP = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 class Submission:
     # There is one request per prompt, and all have the same `n`. `numbered` gives them their ids.
     requests: list[Request]
-    stop: list[str] = field(default_factory=list)
-    include_stop: bool = False
-    # These tokens are left out of the text.
+    # The reply is read by this body's stop strings, `include_reasoning` and `repetition_detection`.
+    generation: Generation = field(default_factory=Generation.model_construct)
+    # These special tokens are left out of the reply's text.
     hidden: frozenset[int] = frozenset()
     # These are the stop tokens that the client added to the model's own.
     named_stops: frozenset[int] = frozenset()
-    include_reasoning: bool = True
     chat: bool = False
     thinking: Thinking = "no"
     tools: Tools | None = None
     # The grammar was built from these fields of the body, which an error about it names.
     grammar_fields: tuple[str, ...] = ()
-    repetition: RepetitionDetection | None = None
     # This is true if a chat has less room in the context than its max_tokens asks for.
     context_limited: bool = False
 
@@ -79,7 +78,8 @@ def chat_submission(source: ChatSource, text: Text, info: EngineInfo) -> Submiss
     body = chat.generation
     cap = text.defaults.get("max_new_tokens", CHAT_TOKENS) if chat.max_tokens is None else chat.max_tokens
     budget = EFFORT_BUDGETS.get(chat.effort or "") if chat.thinking_budget is None else chat.thinking_budget
-    budget = budget if budget is not None and 0 <= budget < min(cap, info.max_model_len) else None
+    if budget is not None and not 0 <= budget < min(cap, info.max_model_len):
+        budget = None
     tools, answer = _callable_tools(chat, text), answer_grammar(body)
     strict = any(tool.strict for tool in chat.tools)
     enforced = tools if chat.tool_choice == "required" or chat.allowed_tools or answer or strict else None
@@ -111,15 +111,13 @@ def chat_submission(source: ChatSource, text: Text, info: EngineInfo) -> Submiss
         images=prompt.images,
     )
     submission = new_submission(body, text, [request])
-    hidden = submission.hidden - {text.tokenizer.added.get(tag) for tag in MARKUP}
-    fields = (*submission.grammar_fields, "tools") if enforced else submission.grammar_fields
     return replace(
         submission,
-        hidden=hidden,
+        hidden=submission.hidden - {text.tokenizer.added.get(tag) for tag in MARKUP},
         chat=True,
         thinking=prompt.thinking,
         tools=tools,
-        grammar_fields=fields,
+        grammar_fields=(*submission.grammar_fields, "tools") if enforced else submission.grammar_fields,
         context_limited=context_limited,
     )
 
@@ -213,18 +211,9 @@ def with_prompt(request: Request, prompt: list[int], info: EngineInfo, field: st
 
 
 def new_submission(body: Generation, text: Text, requests: list[Request]) -> Submission:
-    stop = [each for each in ([body.stop] if isinstance(body.stop, str) else body.stop) if each]
     hidden = text.tokenizer.special if body.skip_special_tokens else frozenset()
-    return Submission(
-        requests,
-        stop,
-        body.include_stop_str_in_output,
-        hidden,
-        named_stops=frozenset(body.stop_token_ids).difference(() if body.ignore_eos else text.end_tokens),
-        include_reasoning=body.include_reasoning,
-        grammar_fields=answer_fields(body),
-        repetition=body.repetition_detection if body.repetition_detection.max_pattern_size else None,
-    )
+    named_stops = frozenset(body.stop_token_ids).difference(() if body.ignore_eos else text.end_tokens)
+    return Submission(requests, body, hidden, named_stops, grammar_fields=answer_fields(body))
 
 
 def check_tokens(tokens: list[int], info: EngineInfo, field: str) -> None:

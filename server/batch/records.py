@@ -48,7 +48,7 @@ class _Record(msgspec.Struct):
     id: str
     error: dict[str, Any] | None
     response: _Response | None = None
-    weights: Weights | None = None  # Earlier releases wrote none.
+    weights: Weights | None = None  # Records of earlier releases do not name their weights.
 
     @property
     def cut(self) -> bool:

@@ -22,9 +22,9 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 
 @dataclass(frozen=True)
 class Line:
-    # The index counts from 0, and skips blank lines.
+    # A line's index counts from 0, and skips blank lines.
     index: int
-    # The number counts from 1, as an editor does.
+    # A line's number counts from 1, as in an editor.
     number: int
     text: str
     # A resumed run recognises the line by this hash of its text and the model.

@@ -26,6 +26,8 @@ class Body(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False, populate_by_name=True)
     # This maps each field that other servers support, and this one does not, to its values that have no effect.
     UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = {}
+    # An API other than Chat Completions names its list of messages here, so that chat-only keys in it are refused.
+    MESSAGES_FIELD: ClassVar[str] = ""
 
     @classmethod
     def translate_fields(cls, data: dict[str, Any]) -> dict[str, Any]:
@@ -69,7 +71,7 @@ B = TypeVar("B", bound=Body)
 
 
 class TooManyValues(ValueError):
-    pass
+    """A JSON text has more values than `MAX_MARKS` allows."""
 
 
 def check_values(source: bytes | str) -> None:

@@ -161,10 +161,11 @@ def translated(data: Fields, kind: type[Body], generates: bool) -> Fields:
             if data.get(name, whole) != whole:
                 raise unsupported(name, "Leave it out, since repetition_penalty counts every token.")
     _unknown_names.log(unknown)
+    _check_messages(fields, kind.MESSAGES_FIELD)
     return fields
 
 
-def check_messages(data: Fields, field: str) -> None:
+def _check_messages(data: Fields, field: str) -> None:
     """Refuses a Responses or Messages body whose messages have fields that only Chat Completions reads."""
     messages = data.get(field)
     for index, message in enumerate(messages[:MAX_MESSAGES] if isinstance(messages, list) else ()):

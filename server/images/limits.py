@@ -1,8 +1,8 @@
 """Limits on images, which are checked before any costly work."""
 
-# This limits one file.
+# An image's file may have this many bytes.
 MAX_BYTES = 2**25
-# This limits one image, by the size that its header states.
+# An image may have this many pixels, by the size that its header states.
 MAX_PIXELS = 2**26
 # These limit all the images of a request together.
 MAX_BYTES_IN_ALL, MAX_PIXELS_IN_ALL = 2**28, 2**31

@@ -35,7 +35,8 @@ class Measured:
     content: bytes | PIL.Image.Image
     # This spec has the request's own min_pixels and max_pixels.
     spec: VisionSpec
-    pixels: int
+    width: int
+    height: int
     tokens: int
 
     @property
@@ -72,7 +73,7 @@ class ImageReader:
         rows, columns = spec.grid(height, width)
         if rows * columns > self.spec.most_tokens:
             raise Unusable(f"min_pixels would give it more than {self.spec.most_tokens:,} tokens")
-        return Measured(content, spec, width * height, rows * columns)
+        return Measured(content, spec, width, height, rows * columns)
 
     def decode(self, measured: Measured, salt: str) -> Image:
         """Returns the image, placed at position 0. The cache is salted, so timing reveals nothing across salts."""
@@ -89,7 +90,8 @@ class ImageReader:
         return image
 
     def _decode(self, measured: Measured, salted: bytes) -> Image:
-        with self._large if measured.pixels > LARGE_PIXELS else nullcontext(), _opened(measured.content) as image:
+        large = measured.width * measured.height > LARGE_PIXELS
+        with self._large if large else nullcontext(), _opened(measured.content) as image:
             image.load()
             image = _upright(_rgb(image), image)
             rows, columns = measured.spec.grid(image.height, image.width)

@@ -47,7 +47,7 @@ class Text:
     template_defaults: dict[str, Any]
     # No request can raise this cap, which the operator sets.
     max_output_tokens: int | None = None
-    # This is None for a text-only model.
+    # A text-only model has no image reader.
     images: ImageReader | None = None
     # This is the source of the model's own template, even if --chat-template replaces it.
     checkpoint_template: str | None = None

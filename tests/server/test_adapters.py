@@ -199,5 +199,5 @@ def test_modules_in_each_of_vllms_forms(tmp_path):
         assert read_settings(["m", *argv], environ)[0].lora_modules == ["my a=/x=y"]
     with pytest.raises(StartupError, match="--lora-modules should be NAME=PATH"):
         read_settings(["m", "--lora-modules", "/x"], {})
-    with pytest.raises(StartupError, match="already the name"):
+    with pytest.raises(StartupError, match="already names"):
         ServedNames(read_settings(["m", "--lora-modules", f"m={tmp_path}"], {})[0], "m").add_modules(text_of())

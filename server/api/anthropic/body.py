@@ -15,7 +15,6 @@ from pagemill.server.chat.prompts.conversation import past_call
 from pagemill.server.chat.request import ChatRequest, Function, Message
 from pagemill.server.errors import ApiError
 from pagemill.server.fields.base import MAX_MESSAGES, MAX_TOOLS, Body, JsonObject, check_depth, to_json
-from pagemill.server.fields.foreign import check_messages
 from pagemill.server.fields.sampling import Generation, StopStrings
 from pagemill.server.text.template import Effort
 
@@ -151,6 +150,7 @@ class ToolChoice(Body):
 
 
 class MessagesBody(ChatGeneration):
+    MESSAGES_FIELD: ClassVar = "messages"
     UNSUPPORTED: ClassVar = Generation.UNSUPPORTED | {
         **dict.fromkeys(("container", "thread"), ()),
         "mcp_servers": ([],),
@@ -166,12 +166,6 @@ class MessagesBody(ChatGeneration):
     tool_choice: ToolChoice = ToolChoice()
     output_config: OutputConfig = OutputConfig()
     output_format: Format | None = Field(None, description="An older name for output_config.format.")
-
-    @classmethod
-    def translate_fields(cls, data: dict[str, Any]) -> dict[str, Any]:
-        data = super().translate_fields(data)
-        check_messages(data, "messages")
-        return data
 
     def chat_request(self) -> ChatRequest:
         log_hosted(tool.type for tool in self.tools if tool.type != "custom")

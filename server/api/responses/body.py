@@ -1,7 +1,7 @@
 """The body of /v1/responses, and its translation into a `ChatRequest`."""
 
 from functools import cached_property
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
@@ -12,7 +12,6 @@ from pagemill.server.api.responses.tools import Toolbox, ToolOrNamespace, full_n
 from pagemill.server.chat.request import ChatRequest, ToolMode
 from pagemill.server.errors import ApiError
 from pagemill.server.fields.base import MAX_MESSAGES, MAX_TOOLS, Body, JsonObject
-from pagemill.server.fields.foreign import check_messages
 from pagemill.server.fields.sampling import Generation
 
 
@@ -50,6 +49,7 @@ class TextOptions(Body):
 
 
 class ResponsesBody(ChatGeneration):
+    MESSAGES_FIELD: ClassVar = "input"
     UNSUPPORTED: ClassVar = Generation.UNSUPPORTED | {
         **dict.fromkeys(("background", "return_token_ids"), (False,)),
         **dict.fromkeys(("previous_response_id", "conversation", "prompt", "moderation"), ()),
@@ -70,12 +70,6 @@ class ResponsesBody(ChatGeneration):
     truncation: Literal["auto", "disabled"] = "disabled"
     include: list[str] = Field([], max_length=64)
     metadata: JsonObject = {}
-
-    @classmethod
-    def translate_fields(cls, data: dict[str, Any]) -> dict[str, Any]:
-        data = super().translate_fields(data)
-        check_messages(data, "input")
-        return data
 
     @cached_property
     def items(self) -> list[Item]:

@@ -15,7 +15,7 @@ class Markdown:
         self._begun = False
         # This is the fence that opened the current code block, if there is one.
         self._fence = ""
-        # This is true on the opening fence's own line.
+        # This is true while the line that opened the code block is being read.
         self._in_info = False
         # The text of the current list item starts at this column.
         self._margin = 0

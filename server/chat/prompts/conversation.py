@@ -43,7 +43,7 @@ def _sorted_results(messages: list[Message], call_ids: list[str]) -> list[Messag
     if not starts:
         return messages
     end = starts[-1] + 1
-    places: defaultdict[str | None, deque[int]] = defaultdict(deque)  # Some clients give all calls the same id.
+    places: defaultdict[str | None, deque[int]] = defaultdict(deque)  # Some clients give all tool calls one id.
     for place, call_id in enumerate(call_ids):
         places[call_id].append(place)
     matched: dict[int, list[Message]] = {}

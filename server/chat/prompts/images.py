@@ -5,7 +5,6 @@ into a note that says why it was left out. The numbered marks pass through the c
 the model's placeholder tokens.
 """
 
-import io
 import re
 import sys
 import time
@@ -13,8 +12,6 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-
-import PIL.Image
 
 from pagemill.engine.ipc.messages import Image
 from pagemill.server.chat.prompts.conversation import is_query
@@ -114,7 +111,7 @@ def _measure(shown: list[_Item], reader: ImageReader, chat: ChatRequest) -> None
                 raise _OverLimit(f"a request may have {reader.most_images} at most (--limit-mm-per-prompt)")
             if nbytes <= limits.MAX_BYTES_IN_ALL:
                 measured = reader.measure(each.attachment.source, deadline, **chat.pixel_bounds)
-                nbytes, pixels = nbytes + measured.nbytes, pixels + measured.pixels
+                nbytes, pixels = nbytes + measured.nbytes, pixels + measured.width * measured.height
             if nbytes > limits.MAX_BYTES_IN_ALL or pixels > limits.MAX_PIXELS_IN_ALL:
                 in_all = f"{limits.MAX_BYTES_IN_ALL >> 20} MiB and {limits.MAX_PIXELS_IN_ALL:,} pixels"
                 raise _OverLimit(f"a request's images may have {in_all} in all")
@@ -124,8 +121,7 @@ def _measure(shown: list[_Item], reader: ImageReader, chat: ChatRequest) -> None
 
 
 def _check_size(shown: _Item, measured: Measured, param: str) -> None:
-    content, spec = measured.content, measured.spec
-    width, height = (PIL.Image.open(io.BytesIO(content)) if isinstance(content, bytes) else content).size
+    spec, width, height = measured.spec, measured.width, measured.height
     rows, columns = spec.grid(height, width)
     if (rows, columns) != replace(spec, most_pixels=sys.maxsize).grid(height, width):
         sizes = f"it has {width}x{height} pixels, and {columns * spec.side}x{rows * spec.side} is the largest that fits"

@@ -91,7 +91,7 @@ class Schema:
         if not isinstance(source, dict):
             raise ValueError("a schema must be an object or a boolean")
         self._spend(1 + len(source))
-        # zod writes its type `never` in this way.
+        # The zod library writes its type `never` as {"not": {}}.
         if source.get("not") in ({}, True):
             return NOTHING
         node: Node = {}
