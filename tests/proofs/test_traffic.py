@@ -105,10 +105,9 @@ def kernel_bytes(rig, rows, buffered, everything):
         if layout.hidden:
             kernels.mtp_input(x, x, (norm, norm), *parts)
         kernels.begin_step(*parts[:2])
-        case.slots.sampling_params[:], case.slots.top_k[:] = (
-            torch.tensor([1, 0.95, 0, 1.5, 0, 1]),
-            20,
-        )  # as the model's card says
+        # These are the sampling parameters that the model card recommends.
+        case.slots.sampling_params[:] = torch.tensor([1, 0.95, 0, 1.5, 0, 1])
+        case.slots.top_k[:] = 20
         sampled = kernels.sample(activations(config.vocab_size), case.batch.offset, *parts[:2], config.vocab_size)
         kernels.end_step(sampled, x, *parts)
     return found
@@ -151,10 +150,12 @@ def test_a_decode_step_takes_at_most_290_launches(sequences, record_property):
 
 
 def test_a_draft_takes_at_most_22_launches():
+    runner = rig_of(layers=4).eager
+
     def count(tokens):
         plan = warmup.dummy_step([tokens], [])
         with Operations() as operations:
-            return len(recorded(lambda: warmup.run(rig_of(layers=4).eager, plan))) + len(operations.seen)
+            return len(recorded(lambda: warmup.run(runner, plan))) + len(operations.seen)
 
     assert 10 < count(4) - count(3) <= 22
 
@@ -181,7 +182,7 @@ def test_one_sequence_of_the_35b_a3b_moves_little_more_than_the_weights_that_it_
     assert needed == pytest.approx(5.9e9, rel=0.01) and 1 <= moved / needed <= 1.10
 
 
-def test_the_log_saves_a_quarter_of_the_bytes():
+def test_the_update_buffer_saves_a_quarter_of_the_bytes():
     assert rig_of(**SETUPS["no update buffer"]).layout.max_updates == 0
     assert step_bytes("default", 256) <= 0.75 * step_bytes("no update buffer", 256)
 
