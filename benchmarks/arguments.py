@@ -1,4 +1,4 @@
-"""Types of argument that `pagemill bench` and `pagemill plan` share."""
+"""The argparse types that `pagemill bench` and `pagemill plan` share."""
 
 import math
 from argparse import ArgumentTypeError
@@ -9,7 +9,7 @@ from pagemill.engine.options import read_size
 
 
 def count(most: int) -> Callable[[str], int]:
-    """Takes 32k and 32K as `pagemill serve` does."""
+    """Returns an argparse type for a whole number from 1 to `most`. It reads 32k and 32K as `pagemill serve` does."""
 
     def read(text: str) -> int:
         with suppress(ValueError):

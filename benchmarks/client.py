@@ -1,4 +1,4 @@
-"""Send one streamed request to an OpenAI-compatible server, and note when each token came."""
+"""Sends streaming requests to an OpenAI-compatible server, and records when each token arrives."""
 
 import json
 import time
@@ -17,12 +17,14 @@ Messages = list[dict[str, Any]]
 
 @dataclass(frozen=True)
 class Call:
-    """Text or token ids go to /v1/completions, and messages to /v1/chat/completions."""
+    """One request to send. Text or token ids go to /v1/completions, and messages to /v1/chat/completions."""
 
     prompt: str | list[int] | Messages
     max_tokens: int
-    extra: dict[str, Any] = field(default_factory=dict)  # laid over the body; `None` takes a field out
-    responses: bool = False  # the prompt is the `input` of /v1/responses instead
+    # These fields override those of the request body. A value of `None` removes the field.
+    extra: dict[str, Any] = field(default_factory=dict)
+    # If true, the prompt is sent as the `input` of /v1/responses instead.
+    responses: bool = False
 
     @property
     def is_chat(self) -> bool:
@@ -30,21 +32,27 @@ class Call:
 
     @property
     def path(self) -> str:
-        return "/v1/responses" if self.responses else "/v1/chat/completions" if self.is_chat else "/v1/completions"
+        if self.responses:
+            return "/v1/responses"
+        return "/v1/chat/completions" if self.is_chat else "/v1/completions"
 
 
 @dataclass
 class Record:
     """What happened to one request. Times are seconds on its client's clock."""
 
-    due: float  # latencies count from here, however late the request left
+    # Latencies count from this scheduled arrival time, even if the request was sent late.
+    due: float
     sent: float
     ended: float = 0.0
-    chunks: list[tuple[float, int]] = field(default_factory=list)  # (time, tokens in the chunk)
+    # Each entry is a chunk's arrival time and its number of tokens.
+    chunks: list[tuple[float, int]] = field(default_factory=list)
     prompt_tokens: int = 0
     cached_tokens: int = 0
-    counted: bool = False  # the server gave usage; otherwise a chunk is taken for one token
-    text: str = ""  # the answer, without thoughts
+    # True if the server reported usage. Otherwise each chunk is counted as one token.
+    counted: bool = False
+    # This is the answer's text, without the reasoning.
+    text: str = ""
     error: str | None = None
 
     @property
@@ -56,27 +64,27 @@ class Record:
         return [at for at, count in self.chunks for _ in range(count)]
 
     @property
-    def first_token(self) -> float:
+    def ttft(self) -> float:
         return self.chunks[0][0] - self.due
 
     @property
-    def gaps(self) -> list[float]:
-        """The pauses that a reader sees. Tokens that arrive together have none between them."""
+    def itls(self) -> list[float]:
+        """The inter-token latencies, measured between chunks. Tokens in the same chunk add no entry."""
         return [later[0] - earlier[0] for earlier, later in pairwise(self.chunks)]
 
     @property
-    def per_token(self) -> float | None:
-        """The mean time for a token after the first chunk."""
+    def tpot(self) -> float | None:
+        """The mean time per output token after the first chunk, or None if there was only one chunk."""
         later = sum(count for _, count in self.chunks[1:])
         return (self.chunks[-1][0] - self.chunks[0][0]) / later if later else None
 
     @property
-    def total(self) -> float:
+    def e2e(self) -> float:
         return self.ended - self.due
 
 
 class Client:
-    """Use it in `async with`. Requests are greedy and run to `max_tokens`, unless a call's `extra` says otherwise."""
+    """An async context manager. Requests are greedy and run to `max_tokens`, unless their `extra` says otherwise."""
 
     def __init__(self, url: str, *, model: str | None = None, api_key: str | None = None, timeout: float = 3600):
         self.url = url.rstrip("/").removesuffix("/v1")
@@ -86,7 +94,7 @@ class Client:
 
     async def __aenter__(self) -> Self:
         self._session = aiohttp.ClientSession(
-            # No pool: a limit would queue requests here, and a kept connection may be closed just as it is reused.
+            # Connections are not pooled: a limit would queue requests here, and an idle one may close as it is reused.
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
             timeout=aiohttp.ClientTimeout(total=self._timeout),
             headers=self._headers,
@@ -108,7 +116,10 @@ class Client:
     async def send(
         self, call: Call, due: float | None = None, on_chunk: Callable[[Record], object] | None = None
     ) -> Record:
-        """A failure is recorded, not raised. `on_chunk` gets the growing record, which outlives a cancelled call."""
+        """Records a failure instead of raising it.
+
+        `on_chunk` gets the growing record, so a caller keeps it even if the task is cancelled.
+        """
         now = self.now()
         record = Record(due=now if due is None else due, sent=now)
         url = self.url + call.path
@@ -144,7 +155,8 @@ class Client:
                 finished = True
                 continue
             at, event = self.now(), json.loads(data)
-            event = as_chunk(event) if call.responses else event
+            if call.responses:
+                event = as_chunk(event)
             if event.get("error"):
                 raise BenchError(_message(event))
             choice = (event.get("choices") or [{}])[0]
@@ -157,7 +169,7 @@ class Client:
                 record.counted, reported = True, int(usage["completion_tokens"])
                 record.prompt_tokens = int(usage.get("prompt_tokens") or 0)
                 record.cached_tokens = int((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0)
-            # Usage in the chunks gives exact counts. A total that comes only at the end is shared out below.
+            # Usage on every chunk gives exact counts. A total that only comes at the end is distributed below.
             running |= record.counted and not record.chunks
             count = reported - counted if running and usage else int(shown)
             if count > 0:
@@ -170,7 +182,7 @@ class Client:
         if not record.chunks:
             raise BenchError("the reply had no tokens")
         if reported > counted:
-            record.chunks = _share(reported, [at for at, _ in record.chunks])
+            record.chunks = _distribute(reported, [at for at, _ in record.chunks])
 
     async def _served_model(self) -> str:
         try:
@@ -207,7 +219,7 @@ def _message(body: dict[str, Any]) -> str:
     return str(error.get("message", error) if isinstance(error, dict) else error)[:200]
 
 
-def _share(tokens: int, times: list[float]) -> list[tuple[float, int]]:
-    """Spread a reply's tokens evenly over its chunks."""
+def _distribute(tokens: int, times: list[float]) -> list[tuple[float, int]]:
+    """Distributes a reply's tokens evenly over its chunks."""
     count = len(times)
     return [(at, tokens * (index + 1) // count - tokens * index // count) for index, at in enumerate(times)]

@@ -1,4 +1,4 @@
-"""The one error that the benchmarks show to a user."""
+"""The error that the benchmarks report to the user."""
 
 
 class BenchError(Exception):

@@ -1,4 +1,4 @@
-"""Start a server on a free loopback port for the length of a `with` block."""
+"""Runs a server on a free loopback port for the duration of a `with` block."""
 
 import json
 import os
@@ -21,7 +21,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from pagemill.benchmarks.errors import BenchError
 
 STOP_SECONDS = 10
-# These belong to the user's own deployment. They would lock a benchmark out, or change what it measures.
+# These variables configure the user's own deployment. They would lock a benchmark out, or change its results.
 DEPLOYMENT_VARIABLES = (
     *("PAGEMILL_API_KEY", "VLLM_API_KEY", "LLAMA_API_KEY"),
     *("PAGEMILL_SSL_CERTFILE", "PAGEMILL_SSL_KEYFILE", "PAGEMILL_CONFIG"),
@@ -32,11 +32,13 @@ DEPLOYMENT_VARIABLES = (
 class Server:
     url: str
     pid: int
-    start_seconds: float  # from the launch to the first good /health
-    log: Path  # its output so far; removed when the block ends
+    # This is the time from the launch to the first successful /health.
+    start_seconds: float
+    # This file has the server's output so far, and is removed when the block ends.
+    log: Path
 
     def metrics(self) -> dict[str, float]:
-        """Each sample of /metrics by name, summed over its labels."""
+        """Returns each sample of /metrics by name, summed over its labels."""
         totals: dict[str, float] = defaultdict(float)
         for family in text_string_to_metric_families(fetch_text(f"{self.url}/metrics")):
             for sample in family.samples:
@@ -44,24 +46,24 @@ class Server:
         return dict(totals)
 
     def live(self) -> dict[str, Any]:
-        """What pagemill's live page reads: `info` is the EngineInfo and `stats` the EngineStats."""
+        """Returns the data behind the live page: the engine's configuration in `info`, and its counters in `stats`."""
         return json.loads(fetch_text(f"{self.url}/live"))
 
 
 def environment() -> dict[str, str]:
-    """For any server that a benchmark starts."""
+    """Returns the environment for a server that a benchmark starts."""
     return {name: value for name, value in os.environ.items() if name not in DEPLOYMENT_VARIABLES}
 
 
 def serve(model: str, *flags: str, timeout: float = 900) -> AbstractContextManager[Server]:
-    """`pagemill serve MODEL FLAGS`."""
+    """Runs `pagemill serve MODEL FLAGS`."""
     command = [sys.executable, "-m", "pagemill.server", "serve", model, *flags]
     return launch([*command, "--host", "127.0.0.1", "--port", "{port}"], timeout=timeout)
 
 
 @contextmanager
 def launch(command: Sequence[str], *, timeout: float = 900) -> Iterator[Server]:
-    """Any server that answers /health. The argument `{port}` is replaced by the port that it must listen on."""
+    """Runs any server that answers /health. An argument `{port}` is replaced by the port that it must listen on."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -83,7 +85,8 @@ def launch(command: Sequence[str], *, timeout: float = 900) -> Iterator[Server]:
 
 
 def fetch_text(url: str) -> str:
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # a proxy cannot reach our loopback
+    # Proxy variables are ignored, because a proxy cannot reach this machine's loopback.
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
         with opener.open(url, timeout=30) as response:
             return response.read().decode()
@@ -104,7 +107,7 @@ def _tail(path: str) -> str:
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:
-    """End the server and its children, since one left behind would hold memory that the next server needs."""
+    """Stops the server and its children, since a leftover process would hold memory that the next server needs."""
     if process.poll() is not None:
         return
     children = psutil.Process(process.pid).children(recursive=True)

@@ -1,4 +1,4 @@
-"""The look that every plot shares, and the plot that compares load tests."""
+"""The style that all plots share, and the plot that compares load tests."""
 
 import io
 from collections.abc import Sequence
@@ -10,9 +10,11 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from pagemill.benchmarks.errors import BenchError
-from pagemill.benchmarks.results import Result, write_whole
+from pagemill.benchmarks.results import Result, write_atomic
+from pagemill.benchmarks.units import number
 
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")  # told apart by colour-blind readers too
+# Colour-blind readers can tell these colours apart.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 GREY = "#6b7280"
 
 
@@ -27,22 +29,18 @@ def panels(*titles: str) -> tuple[Figure, list[Axes]]:
     return figure, axes
 
 
-def number(value: float) -> str:
-    """Three digits or so, and never an exponent."""
-    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}" if abs(value) >= 0.001 else "0"
-
-
 def line(panel: Axes, xs: Sequence[float], ys: Sequence[float], colour: int, label: str | None = None) -> None:
     panel.plot(xs, ys, marker="os^"[colour % 3], markersize=5, color=COLOURS[colour], label=label)
 
 
 def bars(panel: Axes, groups: Sequence[str], series: dict[str, list[float]], unit: str, axis: str = "") -> None:
-    """A bar for each series in each group, from zero, with its value on it."""
+    """Draws a bar for each series in each group, labelled with its value."""
     width = 0.76 / len(series)
     for index, (name, values) in enumerate(series.items()):
         places = [group + (index - (len(series) - 1) / 2) * width for group in range(len(groups))]
         drawn = panel.bar(places, values, width * 0.94, color=COLOURS[index], label=name)
-        backing = {"facecolor": "white", "linewidth": 0, "pad": 0}  # so that no line strikes a value through
+        # A white background keeps grid lines from crossing the labels.
+        backing = {"facecolor": "white", "linewidth": 0, "pad": 0}
         panel.bar_label(drawn, [number(value) for value in values], padding=3, fontsize=9, bbox=backing)
     panel.set_xticks(range(len(groups)), groups)
     panel.set(ylabel=unit, xlabel=axis, ylim=(0, (panel.dataLim.y1 or 1) * (1.3 if len(series) > 1 else 1.12)))
@@ -53,7 +51,7 @@ def bars(panel: Axes, groups: Sequence[str], series: dict[str, list[float]], uni
 
 
 def fit_y(panel: Axes, headroom: float = 1.15) -> None:
-    """From zero, or logarithmic when the values lie too far apart for that."""
+    """Starts the y axis at zero, or makes it logarithmic if the values span too wide a range."""
     low, high = panel.dataLim.intervaly
     if low > 0 and high > 20 * low:
         panel.set_yscale("log")
@@ -72,11 +70,11 @@ def render(figure: Figure, kind: str) -> bytes:
 
 
 def compare(results: Sequence[Result], path: Path) -> None:
-    """Latency against throughput, which puts rates and concurrencies, ours and another server's, on the same axes."""
+    """Plots latency against throughput, so that rate sweeps, concurrency sweeps and different servers share axes."""
     kind = path.suffix.lower().lstrip(".")
     if kind not in ("png", "svg", "pdf"):
         raise BenchError(f"{path} must end in .png, .svg or .pdf.")
-    figure, axes = panels("Time to the first token", "Time for each later token")
+    figure, axes = panels("Time to first token (TTFT)", "Time per output token (TPOT)")
     figure.set_figheight(4 + 0.25 * len(results))
     legend = []
     for index, result in enumerate(results):
@@ -86,12 +84,12 @@ def compare(results: Sequence[Result], path: Path) -> None:
         if not points:
             raise BenchError(f"The result {result.label!r} has no finished load test.")
         speeds = [point.summary.output_tokens_per_second for point in points]
-        for panel, name in zip(axes, ("first_token", "per_token")):
+        for panel, name in zip(axes, ("ttft", "tpot")):
             spreads = [getattr(point.summary, name) for point in points]
             panel.plot(speeds, [spread.p50 * 1000 for spread in spreads], "o-", color=colour)
             panel.plot(speeds, [spread.p99 * 1000 for spread in spreads], "^:", color=colour, alpha=0.6)
         for point, speed in zip(points, speeds):
-            place = (speed, point.summary.first_token.p50 * 1000)
+            place = (speed, point.summary.ttft.p50 * 1000)
             axes[0].annotate(point.load, place, (5, -10), textcoords="offset points", fontsize=8, color=colour)
         failed = sum(point.summary.failed for point in every)
         done = sum(point.summary.requests for point in every) - failed
@@ -101,10 +99,10 @@ def compare(results: Sequence[Result], path: Path) -> None:
         )
         legend.append(Line2D([], [], color=colour, linewidth=4, label=label.replace("$", r"\$")))
     for panel in axes:
-        panel.set(xlabel="output tokens a second", ylabel="ms", xlim=(0, panel.dataLim.x1 * 1.2))
+        panel.set(xlabel="output tokens per second", ylabel="ms", xlim=(0, panel.dataLim.x1 * 1.2))
         fit_y(panel)
     median = Line2D([], [], color=GREY, marker="o", label="median")
     tail = Line2D([], [], color=GREY, marker="^", linestyle=":", label="p99")
     axes[1].legend(handles=[median, tail], frameon=False)
     figure.legend(handles=legend, loc="outside lower left", frameon=False)
-    write_whole(path, render(figure, kind))
+    write_atomic(path, render(figure, kind))

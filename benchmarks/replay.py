@@ -1,4 +1,4 @@
-"""Read a user's own requests: JSON Lines or a JSON array, of OpenAI bodies, ShareGPT conversations or prompts."""
+"""Reads requests to replay: JSON Lines or a JSON array of OpenAI bodies, ShareGPT conversations or prompts."""
 
 import gzip
 import json
@@ -15,17 +15,18 @@ from pagemill.benchmarks.client import Call, Messages
 from pagemill.benchmarks.errors import BenchError
 from pagemill.engine.checkpoint.encoding import decoded
 
-CHARACTERS_A_TOKEN = 4
+CHARACTERS_PER_TOKEN = 4
 CONVERSATION_KEYS = ("messages", "conversations", "conversation", "items")
 PROMPT_KEYS = ("prompt", "question", "instruction", "text", "input")
-REPLY_KEYS = ("completion", "response", "output")  # an "answer" is a key to mark by, far shorter than a reply
+# "answer" is not listed, because a data set's gold answer is far shorter than a model's reply.
+REPLY_KEYS = ("completion", "response", "output")
 ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "model", "bot", "function_call"), "assistant"),
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("tool", "function", "observation"), "tool"),
 }
-# The fields of a saved request that change how much work it is.
+# These fields of a saved request are kept, because they affect how much work it causes.
 KEPT_NUMBERS = ("temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
 KEPT_FIELDS = (
     *("stop", "seed", "logit_bias", "min_tokens", "tools", "tool_choice", "response_format", "structured_outputs"),
@@ -33,21 +34,23 @@ KEPT_FIELDS = (
 )
 RESPONSES_FIELDS = (
     *("instructions", "reasoning", "text", "parallel_tool_calls", "truncation"),
-    *("previous_response_id", "conversation"),  # without these it would be less work, so a server must refuse them
+    # Dropping these would make the request cheaper than it was. They are kept, even though a server may refuse them.
+    *("previous_response_id", "conversation"),
 )
 ROUTES = ("completions", "responses", "messages")
-# Between records: space, commas, comments, code fences, and the marks that joining or streaming files leaves behind.
+# This matches what may lie between records: whitespace, commas, comments, code fences, BOMs and separators.
 BETWEEN = re.compile(r"(?:[\s,\ufeff\x1a\x1e]+|(?://|#|```).*)*")
 
 
 @dataclass(frozen=True)
 class Replay:
     calls: list[Call]
-    skipped: int  # records with nothing to ask, which public ShareGPT dumps have
+    # This counts the records without a prompt, which public ShareGPT dumps contain.
+    skipped: int
 
 
 def read_replay(path: Path, output_tokens: int, limit: int | None = None) -> Replay:
-    """The first `limit` requests, in the file's order."""
+    """Reads the first `limit` requests, in the file's order."""
     text = _decode(path)
     calls, skipped = [], 0
     try:
@@ -88,7 +91,7 @@ def _decode(path: Path) -> str:
 
 
 def _records(text: str) -> Iterator[tuple[int, Any]]:
-    """Each record with its position. An array is read an element at a time, so a large file need not be parsed."""
+    """Yields each record with its offset. An array is parsed one element at a time, so reading can stop early."""
     decoder = json.JSONDecoder(strict=False)
 
     def skip(position: int) -> int:
@@ -119,7 +122,7 @@ def _is_turn(value: Any) -> bool:
 
 
 def _unwrap(record: Any) -> list[Any]:
-    """Exports often hold their records under one key, as in {"data": [...]}."""
+    """Unwraps an export that holds its records under one key, as in {"data": [...]}."""
     if isinstance(record, dict) and not record.keys() & (*PROMPT_KEYS, "body", "messages"):
         lists = [value for value in record.values() if isinstance(value, list) and value]
         if len(lists) == 1 and isinstance(lists[0][0], dict) and not _is_turn(lists[0][0]):
@@ -128,19 +131,25 @@ def _unwrap(record: Any) -> list[Any]:
 
 
 def _call(record: Any, output_tokens: int) -> Call | None:
-    """A recorded reply or `output_tokens` fixes the length. Otherwise the model stops when it likes, under a cap."""
+    """Converts a record to a request.
+
+    A recorded reply or an "output_tokens" field fixes the output length. Otherwise the model stops by itself, within a
+    cap.
+    """
     if isinstance(record, str | list):
         record = {"prompt" if isinstance(record, str) else "messages": record}
     if not isinstance(record, dict):
         raise BenchError(f"expected an object, not {_shown(record)}.")
     url = ""
-    if isinstance(record.get("body"), dict):  # a line of an OpenAI batch file
+    # A record with a body is a line of an OpenAI batch file.
+    if isinstance(record.get("body"), dict):
         url, record = str(record.get("url") or "").strip().rstrip("/"), record["body"]
         if url and not url.endswith(ROUTES):
             raise BenchError(f"only requests for generated text can be replayed, not one to {_shown(url)}.")
     fields = {name.strip().lower(): value for name, value in record.items() if value is not None}
     prompt: str | list[int] | Messages
-    if responses := url.endswith("responses") if url else _is_responses_body(fields):
+    responses = url.endswith("responses") if url else _is_responses_body(fields)
+    if responses:
         prompt, reply = fields.get("input", ""), ""
         if not isinstance(prompt, str | list):
             raise BenchError(f'"input" must be text or a list of items, not {_shown(prompt)}.')
@@ -155,19 +164,21 @@ def _call(record: Any, output_tokens: int) -> Call | None:
         raise BenchError(f'expected "messages", "conversations" or "prompt", but found {_shown(list(record))}.')
     if not prompt:
         return None
-    extra = {name: fields[name] for name in KEPT_FIELDS + (RESPONSES_FIELDS if responses else ()) if name in fields}
+    kept = KEPT_FIELDS + RESPONSES_FIELDS if responses else KEPT_FIELDS
+    extra = {name: fields[name] for name in kept if name in fields}
     extra |= {name: value for name in KEPT_NUMBERS if (value := _number(fields, name)) is not None}
-    if isinstance(extra.get("tools"), str):  # data sets keep a description under this name, which no server takes
+    # Some data sets keep a prose description under "tools", which no server accepts.
+    if isinstance(extra.get("tools"), str):
         del extra["tools"]
     cap = _count(fields, "max_completion_tokens", "max_output_tokens", "max_tokens")
-    length = _count(fields, "output_tokens", "output_len") or -(-len(reply) // CHARACTERS_A_TOKEN)
+    length = _count(fields, "output_tokens", "output_len") or math.ceil(len(reply) / CHARACTERS_PER_TOKEN)
     if length:
         return Call(prompt, min(length, cap or length), extra, responses)
     return Call(prompt, cap or output_tokens, extra | {"ignore_eos": fields.get("ignore_eos")}, responses)
 
 
 def _is_responses_body(fields: dict[str, Any]) -> bool:
-    """Data sets have an "input" too, so it takes another sign."""
+    """Detects a /v1/responses body. Data sets have an "input" field too, so that field alone is not enough."""
     asked = fields.get("input")
     if asked is None or any(isinstance(fields.get(key), str | list) for key in ("messages", "prompt", "instruction")):
         return False
@@ -191,14 +202,15 @@ def _prompt(fields: dict[str, Any], key: str) -> str | list[int] | Messages:
 
 
 def _conversation(turns: Any, system: Any) -> tuple[Messages, str]:
-    """The messages up to the last one that asks for a reply, and the reply that was recorded."""
+    """Returns the messages up to the last one that asks for a reply, and the reply that was recorded."""
     if not isinstance(turns, list):
         raise BenchError(f"a conversation must be a list of turns, not {_shown(turns)}.")
     messages = [{"role": "system", "content": system}] if isinstance(system, str) and system else []
     asked = False
     for message in map(_message, turns):
         asked |= message["role"] == "user" and bool(message["content"])
-        if asked or message["role"] == "system":  # a conversation that was split in two may start with a reply
+        # A conversation that was split in two may start with an assistant turn, which is dropped.
+        if asked or message["role"] == "system":
             messages.append(message)
     reply = ""
     while messages and messages[-1]["role"] == "assistant":

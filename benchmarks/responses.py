@@ -1,4 +1,4 @@
-"""The load generator reads a stream of /v1/responses as the chat chunks that say the same."""
+"""Converts the events of a /v1/responses stream to the equivalent chat chunks, for the load generator."""
 
 from typing import Any
 

@@ -16,13 +16,15 @@ VERSION = 1
 
 @dataclass(frozen=True)
 class Point:
-    """One run. With neither `rate` nor `concurrency`, its requests were due at once."""
+    """One run of an experiment. With neither `rate` nor `concurrency`, all its requests were sent at once."""
 
     summary: Summary
     rate: float | None = None
     concurrency: int | None = None
-    variant: str = ""  # which of an experiment's settings it ran under
-    measures: dict[str, float] = field(default_factory=dict)  # what the experiment measured besides
+    # This names the experiment's setting that the run used.
+    variant: str = ""
+    # These are the experiment's own measurements, in addition to the summary.
+    measures: dict[str, float] = field(default_factory=dict)
 
     @property
     def load(self) -> str:
@@ -35,7 +37,8 @@ class Point:
 class Experiment:
     workload: dict[str, Any]
     points: list[Point]
-    error: str | None = None  # why it could not be finished
+    # This is set if the experiment could not be finished.
+    error: str | None = None
 
 
 @dataclass
@@ -45,17 +48,19 @@ class Result:
     model: str
     created: str = field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
     setup: dict[str, Any] = field(default_factory=dict)
-    experiments: dict[str, Experiment] = field(default_factory=dict)  # a load test is the experiment "load"
+    # A plain load test is stored as the experiment "load".
+    experiments: dict[str, Experiment] = field(default_factory=dict)
 
 
 def save(result: Result, path: Path) -> None:
-    write_whole(path, msgspec.json.format(msgspec.json.encode(result)) + b"\n")
+    write_atomic(path, msgspec.json.format(msgspec.json.encode(result)) + b"\n")
 
 
-def write_whole(path: Path, data: bytes) -> None:
-    """An interrupt leaves the old file or the new one."""
+def write_atomic(path: Path, data: bytes) -> None:
+    """Writes atomically, so an interrupt leaves either the old file or the new one."""
     try:
-        if path.exists() and not path.is_file():  # such as /dev/stdout, which must not be replaced
+        # A special file such as /dev/stdout must not be replaced.
+        if path.exists() and not path.is_file():
             path.write_bytes(data)
             return
         path = path.resolve()
@@ -68,7 +73,7 @@ def write_whole(path: Path, data: bytes) -> None:
 
 
 def load(path: Path) -> Result:
-    """A result file, or the folder that `wall` wrote."""
+    """Reads a result file, or the one in a folder that `pagemill bench wall` wrote."""
     path = path / "results.json" if path.is_dir() else path
     try:
         raw = msgspec.json.decode(decoded(path.read_bytes()), type=dict)

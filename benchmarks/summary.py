@@ -1,29 +1,32 @@
-"""From a run's records to its throughput, latencies, goodput and warnings."""
+"""Computes a run's throughput, latencies, goodput and warnings from its records."""
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import msgspec
 import numpy as np
 
 from pagemill.benchmarks.client import Record
 from pagemill.benchmarks.load import Run
 
+# Result files store the latencies under these keys.
+JSON_KEYS = {"ttft": "first_token", "itl": "gap", "tpot": "per_token", "e2e": "total"}
 
-@dataclass(frozen=True)
-class Limits:
-    """A request counts towards goodput if it ends well within both. Seconds."""
 
-    first_token: float = 2.0
-    per_token: float = 0.1
+class Limits(msgspec.Struct, frozen=True, rename=JSON_KEYS):
+    """A request counts towards goodput if it succeeds within both of these limits, in seconds."""
+
+    ttft: float = 2.0
+    tpot: float = 0.1
 
     def met_by(self, record: Record) -> bool:
-        return not record.error and record.first_token <= self.first_token and (record.per_token or 0) <= self.per_token
+        return not record.error and record.ttft <= self.ttft and (record.tpot or 0) <= self.tpot
 
 
 @dataclass(frozen=True)
 class Spread:
-    """Seconds. All zero when `count` is."""
+    """The distribution of a latency, in seconds. All fields are zero if there were no samples."""
 
     count: int = 0
     mean: float = 0.0
@@ -32,9 +35,8 @@ class Spread:
     max: float = 0.0
 
 
-@dataclass(frozen=True)
-class Summary:
-    """Rates count what ended well, over the time from the first request's due time to the last one's end."""
+class Summary(msgspec.Struct, frozen=True, rename=JSON_KEYS):
+    """Rates count only successful requests, over the time from the first scheduled arrival to the last completion."""
 
     requests: int
     failed: int
@@ -47,11 +49,13 @@ class Summary:
     output_tokens_per_second: float
     limits: Limits
     good: int
-    goodput: float  # requests a second
-    first_token: Spread
-    gap: Spread  # between chunks, over all requests
-    per_token: Spread  # each request's mean
-    total: Spread
+    # Goodput is in requests per second.
+    goodput: float
+    ttft: Spread
+    # ITL has one sample for each pair of consecutive chunks, and TPOT has one for each request.
+    itl: Spread
+    tpot: Spread
+    e2e: Spread
     warnings: list[str]
 
 
@@ -68,7 +72,7 @@ def summarise(run: Run, limits: Limits | None = None) -> Summary:
     seconds = max(record.ended for record in records) - min(record.due for record in records)
     output_tokens = sum(record.output_tokens for record in done)
     good = sum(map(limits.met_by, records))
-    first_token = spread([record.first_token for record in done])
+    ttft = spread([record.ttft for record in done])
     return Summary(
         requests=len(records),
         failed=len(records) - len(done),
@@ -82,18 +86,18 @@ def summarise(run: Run, limits: Limits | None = None) -> Summary:
         limits=limits,
         good=good,
         goodput=good / seconds,
-        first_token=first_token,
-        gap=spread([gap for record in done for gap in record.gaps]),
-        per_token=spread([record.per_token for record in done if record.per_token is not None]),
-        total=spread([record.total for record in done]),
-        warnings=_warnings(run, seconds, first_token),
+        ttft=ttft,
+        itl=spread([itl for record in done for itl in record.itls]),
+        tpot=spread([record.tpot for record in done if record.tpot is not None]),
+        e2e=spread([record.e2e for record in done]),
+        warnings=_warnings(run, seconds, ttft),
     )
 
 
-def _warnings(run: Run, seconds: float, first_token: Spread) -> list[str]:
+def _warnings(run: Run, seconds: float, ttft: Spread) -> list[str]:
     warnings = []
     late = spread([record.sent - record.due for record in run.records]).p99
-    if late > max(0.02, 0.1 * first_token.p50):
+    if late > max(0.02, 0.1 * ttft.p50):
         warnings.append(
             f"The load generator is a bottleneck: it sent requests up to {late * 1000:.0f} ms late (p99), "
             "and the latencies include that."

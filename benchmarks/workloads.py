@@ -1,10 +1,10 @@
-"""Made-up prompts. No two share a beginning, so a prefix cache cannot flatter the server."""
+"""Synthetic prompts. They share no prefixes, so a prefix cache cannot inflate the results."""
 
 import random
 
 from pagemill.benchmarks.client import Call
 
-# Common words, each one token in the usual vocabularies.
+# Each of these common words is one token in the usual vocabularies.
 WORDS = """
 about after again air answer back bird black blue boat book bring call car change city close cold come country dark day
 door down early earth end eye face family far field find fire first fish food friend give good great green ground grow
@@ -20,7 +20,10 @@ def words(count: int, draw: random.Random) -> str:
 
 
 def token_calls(count: int, prompt_tokens: int, output_tokens: int, seed: int | None = None) -> list[Call]:
-    """Prompts of an exact length, in ids that every vocabulary has. With no seed they are new at each call."""
+    """Returns prompts of an exact length, using token ids that every vocabulary has.
+
+    Without a seed, they differ on each call.
+    """
     draw = random.Random(seed)
     return [Call(draw.choices(range(32, 256), k=prompt_tokens), output_tokens) for _ in range(count)]
 

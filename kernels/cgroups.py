@@ -30,7 +30,7 @@ def memory_left(root: Path) -> Iterator[int]:
 
 def _groups(root: Path, controller: str) -> Iterator[Path]:
     """Yields the folders of this process's group and of its ancestors, in the hierarchies of both versions."""
-    paths = {}
+    paths: dict[str, str] = {}
     for line in read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         paths |= dict.fromkeys(controllers.split(","), path)

@@ -1,9 +1,8 @@
-"""What adapters cost: 16 streams over eight of rank 16 on every projection, against a server that has none.
+"""Measures the cost of LoRA: 16 streams over eight rank-16 adapters on every projection, against no adapters.
 
-Other flags go to both servers. The adapters are made up, and small enough to leave the activations' range as it is.
+Other flags go to both servers. The adapters are random, and small enough not to change the range of the activations.
 """
 
-import argparse
 import json
 import tempfile
 from dataclasses import replace
@@ -15,7 +14,7 @@ import torch
 from safetensors.torch import save_file
 
 from pagemill.benchmarks.launch import Server, serve
-from pagemill.benchmarks.studies.turns import in_turns, speed
+from pagemill.benchmarks.studies.common import compare_speeds, speed, study_parser
 from pagemill.benchmarks.workloads import token_calls
 from pagemill.engine.checkpoint.config import read_config
 from pagemill.engine.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
@@ -26,7 +25,7 @@ ADAPTERS, RANK, STREAMS, PROMPT_TOKENS, TOKENS, ROUNDS = 8, 16, 16, 32, 64, 5
 
 
 def write_adapter(folder: Path, targets: list[Target]) -> int:
-    """Gives its size in 16 bits."""
+    """Writes a random adapter, and returns its size in bytes."""
     tensors = {
         f"base_model.model.model.{module}.lora_{side}.weight": (0.01 * torch.randn(shape)).bfloat16()
         for target in targets
@@ -44,9 +43,7 @@ def resident_bytes(server: Server) -> int:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model")
-    arguments, flags = parser.parse_known_args()
+    arguments, flags = study_parser(__doc__).parse_known_args()
     targets = targets_of(read_config(fetch(arguments.model)))
     calls = token_calls(STREAMS, PROMPT_TOKENS, TOKENS)
     adapted = [replace(call, extra=call.extra | {"model": str(at % ADAPTERS)}) for at, call in enumerate(calls)]
@@ -57,8 +54,8 @@ def main() -> None:
         with serve(arguments.model, *flags) as base, serve(arguments.model, *flags, *modules) as tuned:
             growth = resident_bytes(tuned) - resident_bytes(base)
             print(f"The adapters have {size / 1e6:.0f} MB, and the engine's process grows by {growth / 1e6:.0f} MB.")
-            sides = {"base": partial(speed, base, calls), "adapters": partial(speed, tuned, adapted)}
-            print(in_turns(ROUNDS, sides))
+            variants = {"base": partial(speed, base, calls), "adapters": partial(speed, tuned, adapted)}
+            print(compare_speeds(ROUNDS, variants))
 
 
 if __name__ == "__main__":

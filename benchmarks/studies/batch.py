@@ -1,6 +1,6 @@
-"""`pagemill run-batch` against the same file sent over HTTP, and its memory with ten times the lines.
+"""Compares `pagemill run-batch` with sending the same file over HTTP, and checks how its memory scales.
 
-Use a tiny MODEL, so that the work around the engine shows. The clock runs from the first reply to the last one on disk.
+Use a tiny MODEL, so that the overhead outside the engine shows. Time is counted from the first reply to the last.
 """
 
 import asyncio
@@ -10,6 +10,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -19,18 +21,21 @@ import psutil
 
 from pagemill.benchmarks.errors import BenchError
 from pagemill.benchmarks.launch import environment, serve
-from pagemill.benchmarks.studies.turns import choose, spread
+from pagemill.benchmarks.studies.common import interleave, run_study, spread
 
-LINES, ROUNDS, SEATS = 2000, 4, 32
-OPEN = 2 * SEATS + 32  # as many as run-batch keeps open
-FLAGS = ("--max-num-seqs", str(SEATS), "--kv-cache-memory-bytes", "64MiB", "--max-model-len", "1024")
+LINES, ROUNDS, SLOTS = 2000, 4, 32
+# The HTTP client keeps as many requests open as run-batch does.
+OPEN = 2 * SLOTS + 32
+FLAGS = ("--max-num-seqs", str(SLOTS), "--kv-cache-memory-bytes", "64MiB", "--max-model-len", "1024")
 WORDS = ["river", "mill", "page", "stone", "light", "water", "wheel", "grain", "bridge", "town"]
 
 
 class Cost(NamedTuple):
     seconds: float
-    cpu_seconds: float  # of the engine, the server and the client
-    peak_bytes: tuple[int, ...] = ()  # resident, of run-batch and of its engine
+    # The CPU time is summed over the engine, the server and the client.
+    cpu_seconds: float
+    # These are the peak resident sizes of run-batch and of its engine.
+    peak_bytes: tuple[int, ...] = ()
 
 
 def write_requests(path: Path, count: int) -> None:
@@ -64,15 +69,15 @@ def through_batch(model: str, source: Path) -> Cost:
             time.sleep(0.02)
         began, processes, inode = time.perf_counter(), family(run.pid), out.stat().st_ino
         before, peaks = cpu_seconds(processes), [0] * len(processes)
-        while out.stat().st_ino == inode and run.poll() is None:  # the sorted file takes its place
+        # The inode changes when run-batch finishes and replaces the output with a sorted file.
+        while out.stat().st_ino == inode and run.poll() is None:
             for index, process in enumerate(processes):
-                try:
+                with suppress(psutil.NoSuchProcess):
                     peaks[index] = max(peaks[index], process.memory_info().rss)
-                except psutil.NoSuchProcess:
-                    continue
             time.sleep(0.05)
         seconds = time.perf_counter() - began
-        spent = 0.0 if run.returncode else cpu_seconds(processes[:1]) - before  # its engine has ended, and counts in it
+        # The engine has exited by now, so its CPU time is included in its parent's.
+        spent = 0.0 if run.returncode else cpu_seconds(processes[:1]) - before
     with out.open() as records:
         if run.returncode or any(json.loads(record)["error"] for record in records):
             raise BenchError("run-batch did not answer every line.")
@@ -104,13 +109,10 @@ def through_http(model: str, source: Path) -> Cost:
 
 
 def speed(model: str) -> None:
-    sides = {"HTTP": through_http, "run-batch": through_batch}
-    costs: dict[str, list[Cost]] = {name: [] for name in sides}
     with tempfile.TemporaryDirectory() as folder:
         write_requests(source := Path(folder, "in.jsonl"), LINES)
-        for turn in range(ROUNDS):
-            for name in list(sides)[:: -1 if turn % 2 else 1]:
-                costs[name].append(sides[name](model, source))
+        variants = {"HTTP": partial(through_http, model, source), "run-batch": partial(through_batch, model, source)}
+        costs = interleave(ROUNDS, variants)
     for measure in ("seconds", "cpu_seconds"):
         http, batch = ([getattr(cost, measure) for cost in own] for own in costs.values())
         ratios = [ours / theirs for ours, theirs in zip(batch, http)]
@@ -126,4 +128,4 @@ def memory(model: str) -> None:
 
 
 if __name__ == "__main__":
-    choose(__doc__, speed, memory)
+    run_study(__doc__, speed, memory)

@@ -1,4 +1,4 @@
-"""Requests that try to cost the server far more than they cost their client, for the soak."""
+"""Requests for the soak test that are cheap to send but expensive for the server to handle."""
 
 import asyncio
 import functools
@@ -18,7 +18,7 @@ def _chain() -> dict[str, Any]:
     return {"$ref": "#/$defs/a0", "$defs": links | {f"a{LINKS}": {"type": "integer"}}}
 
 
-def _guided(**grammar: Any) -> dict[str, Any]:
+def _structured(**grammar: Any) -> dict[str, Any]:
     return SHORT | {"structured_outputs": grammar}
 
 
@@ -28,15 +28,15 @@ BODIES: list[tuple[str, Callable[[], dict[str, Any]]]] = [
     (COMPLETIONS, lambda: {"prompt": [40] * 800, "n": 120, "echo": True, "logprobs": 20, "prompt_logprobs": 20}),
     (COMPLETIONS, lambda: SHORT | {"n": 128, "max_tokens": 1, "priority": -1}),
     (COMPLETIONS, lambda: SHORT | {"n": 12, "max_tokens": 40, "ignore_eos": True}),
-    (COMPLETIONS, lambda: _guided(json=_chain())),
-    (COMPLETIONS, lambda: _guided(regex="a?" * 100_000)),
+    (COMPLETIONS, lambda: _structured(json=_chain())),
+    (COMPLETIONS, lambda: _structured(regex="a?" * 100_000)),
     (
         COMPLETIONS,
-        lambda: _guided(grammar="start: x\nx: x x | /[a-z ]/") | {"n": 4, "max_tokens": 60, "min_tokens": 60},
+        lambda: _structured(grammar="start: x\nx: x x | /[a-z ]/") | {"n": 4, "max_tokens": 60, "min_tokens": 60},
     ),
-    (COMPLETIONS, lambda: _guided(choice=[f"word {i}" for i in range(5000)]) | {"prompt": [[40]] * 32}),
+    (COMPLETIONS, lambda: _structured(choice=[f"word {i}" for i in range(5000)]) | {"prompt": [[40]] * 32}),
 ]
-# What is sent, with no end to it, and the status that it must get.
+# Each entry is the start of a request that is never finished, and the status that it must get.
 UNFINISHED = [
     (b"GET /health HTTP/1.1\r\nfiller: " + b"a" * 2**20, 431),
     (b"POST /health HTTP/1.1\r\ncontent-length: 16000000\r\n\r\n" + b"a" * 2**20, 405),

@@ -1,9 +1,9 @@
-"""pagemill on a CPU against llama.cpp, over HTTP, with the same weights and threads.
+"""Compares pagemill on a CPU with llama.cpp over HTTP, with the same weights and threads.
 
-Both servers stay up and take each piece of work in turn. Neither speculates or reuses a prompt.
+Both servers stay up, and their runs are interleaved. Neither uses speculation or a prefix cache. Other flags go to
+pagemill.
 """
 
-import argparse
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -11,7 +11,7 @@ from functools import partial
 from pagemill.benchmarks.errors import BenchError
 from pagemill.benchmarks.launch import Server, launch, serve
 from pagemill.benchmarks.load import run
-from pagemill.benchmarks.studies.turns import in_turns
+from pagemill.benchmarks.studies.common import compare_speeds, study_parser
 from pagemill.benchmarks.workloads import token_calls
 from pagemill.kernels.cpu import CpuKernels
 
@@ -23,19 +23,21 @@ class Work:
     requests: int
     prompt: int
     output: int
-    decode_only: bool = False  # timed from the moment when every request has its first token
+    # If true, timing starts once every request has its first token.
+    decode_only: bool = False
 
 
 WORKS = {
     "stream": Work(1, 8, 32, decode_only=True),
     "prompt": Work(1, 512, 1),
     "streams": Work(STREAMS, 2, 32, decode_only=True),
+    # This workload measures offline throughput.
     "flood": Work(STREAMS, 256, 128),
 }
 
 
 def tokens_per_second(server: Server, work: Work) -> float:
-    """Of the prompt if that is all the work, and else of the output."""
+    """Returns prefill throughput for a workload with one output token, and output throughput otherwise."""
     records = run(server.url, token_calls(work.requests, work.prompt, work.output)).records
     for record in records:
         if record.error or (record.prompt_tokens, record.output_tokens) != (work.prompt, work.output):
@@ -50,8 +52,7 @@ def tokens_per_second(server: Server, work: Work) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to pagemill.")
-    parser.add_argument("model", help="a folder or a name on the hub")
+    parser = study_parser(__doc__)
     parser.add_argument("--llama", nargs=2, metavar=("SERVER", "GGUF"), help="llama-server, and the weights for it")
     parser.add_argument("--work", nargs="+", choices=WORKS, default=["stream", "prompt", "flood"])
     parser.add_argument("--rounds", type=int, default=3)
@@ -68,11 +69,12 @@ def main() -> None:
             servers["llama.cpp"] = stack.enter_context(launch([program, "-m", gguf, *settings.split()]))
         flags += ["--device", "cpu", "--speculation", "off", "--no-enable-prefix-caching"]
         servers["pagemill"] = stack.enter_context(serve(arguments.model, *flags))
-        for server in servers.values():  # the first use of memory is slow
+        # Each server is warmed up, because the first touch of its memory is slow.
+        for server in servers.values():
             tokens_per_second(server, Work(max(work.requests for work in works.values()), 2, 2))
         for name, work in works.items():
-            sides = {side: partial(tokens_per_second, server, work) for side, server in servers.items()}
-            print(f"{name}: {in_turns(arguments.rounds, sides)}", flush=True)
+            variants = {side: partial(tokens_per_second, server, work) for side, server in servers.items()}
+            print(f"{name}: {compare_speeds(arguments.rounds, variants)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,8 @@
-"""Does the host keep up with an H100? The real engine's time for a step of 256 streams, with its launches stubbed out.
+"""Measures the engine's host time for a step of 256 streams, with launches stubbed out, to compare with an H100.
 
-Only MODEL's config is read. What the driver takes for the launches outside a graph is not counted.
+Only MODEL's config is read. The driver's time for launches outside a CUDA graph is not counted.
 """
 
-import argparse
 import gc
 import random
 import statistics
@@ -15,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pagemill.benchmarks.studies.common import study_parser
 from pagemill.engine import memory, sizing
 from pagemill.engine.checkpoint import hub
 from pagemill.engine.checkpoint.config import read_config
@@ -35,7 +35,7 @@ H100_POOL = 60 * sizing.GIB
 
 
 class NoDevice(TritonKernels):
-    """Builds every Triton launch. cuBLAS's product is left out, and the samples are all 1."""
+    """Prepares every Triton launch, but skips cuBLAS's GEMMs and always samples token 1."""
 
     def linear(self, x: Tensor, matrix: Matrix, **fused: Any) -> Tensor:
         return torch.empty((len(x), matrix.outputs), dtype=x.dtype, device="meta")
@@ -50,7 +50,7 @@ def discard_messages(group: Group) -> None:
 
 
 def make_engine(folder: str, workers: Workers | None = None) -> Engine:
-    """With `workers` it is rank 0, and sends them every step."""
+    """Builds an engine without a device. With `workers`, it is rank 0 and sends them every step."""
     options = EngineOptions(folder, load_format="dummy", speculation="off", max_num_seqs=STREAMS)
     config, meta = read_config(folder), torch.device("meta")
     kernels = NoDevice(meta)
@@ -58,7 +58,8 @@ def make_engine(folder: str, workers: Workers | None = None) -> Engine:
     drafts = model.drafts
     layout = sizing.choose_layout(config, options, 2, drafts, sizing.LARGE_GPU, H100_POOL)
     limits = sizing.scheduler_config(config, options, layout, drafts, sizing.LARGE_GPU, H100_POOL)
-    limits = replace(limits, max_step_tokens=1024, target_step_seconds=1.0)  # every step fits a graph
+    # With this limit, every step fits a CUDA graph.
+    limits = replace(limits, max_step_tokens=1024, target_step_seconds=1.0)
     runner = model.runner(
         kernels, memory.make_pool(layout, 1, torch.bfloat16, torch.device("cpu")), limits, config.vocab_size
     )
@@ -77,7 +78,7 @@ def make_engine(folder: str, workers: Workers | None = None) -> Engine:
 def measure(
     engine: Engine, output_tokens: list[int], steps: int, clock: Callable[[], float] = time.perf_counter
 ) -> float:
-    """Median seconds on the host. A request that ends is replaced at once."""
+    """Returns the median host time of a step, in seconds. A request that ends is replaced at once."""
     generator, live, last_id, seconds = random.Random(0), set(), 0, list[float]()
 
     def make(count: int) -> Request:
@@ -102,13 +103,13 @@ def measure(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model")
+    parser = study_parser(__doc__)
     folder = str(hub.fetch(parser.parse_args().model, weights=False))
     torch.set_num_threads(1)
     with intercepted(lambda launch: None):
         engine = make_engine(folder)
-        gc.freeze()  # as the engine's process does
+        # The engine process freezes the garbage collector in the same way.
+        gc.freeze()
         for name, lengths in (("decode", [1000] * STREAMS), ("mixed", [1 + i // 2 for i in range(STREAMS)])):
             print(f"{name}: {1000 * measure(engine, lengths, 200):.2f} ms")
         gc.unfreeze()

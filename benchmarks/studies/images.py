@@ -1,6 +1,5 @@
-"""Images: the first token against transformers, a later turn, a live stream's gaps, and ten times as many images."""
+"""Measures image requests: TTFT against transformers, their effect on another stream's ITL, and scaling."""
 
-import asyncio
 import base64
 import io
 import time
@@ -13,9 +12,9 @@ import PIL.Image
 import psutil
 
 from pagemill.benchmarks import load
-from pagemill.benchmarks.client import Call, Client, Messages, Record
+from pagemill.benchmarks.client import Call, Messages, Record
 from pagemill.benchmarks.launch import Server, serve
-from pagemill.benchmarks.studies.turns import choose, spread, succeeded
+from pagemill.benchmarks.studies.common import interference, run_study, spread, succeeded
 from pagemill.engine.checkpoint import hub
 
 ROUNDS = 3
@@ -25,7 +24,7 @@ SEEDS = count()
 
 
 def picture(width: int = 1024, height: int = 768) -> bytes:
-    """A PNG that no server has seen."""
+    """Returns a new random PNG, so that no server has it cached."""
     coarse = np.random.default_rng(next(SEEDS)).integers(0, 256, (height // 24, width // 24, 3), np.uint8)
     PIL.Image.fromarray(coarse).resize((width, height), PIL.Image.Resampling.BILINEAR).save(file := io.BytesIO(), "PNG")
     return file.getvalue()
@@ -37,12 +36,12 @@ def shown(png: bytes) -> Messages:
 
 
 def answered(server: Server, messages: Messages) -> Record:
-    """With a reply of one token."""
+    """Sends a chat that asks for one output token."""
     return succeeded(load.run(server.url, [Call(messages, 1, PLAIN)]).records)[0]
 
 
 def transformers_timer(model: str, dtype: str, device: str) -> Callable[[bytes], float]:
-    """From a file's bytes to the first token, in this process."""
+    """Returns a function that times transformers in this process, from a PNG's bytes to the first token."""
     import torch
     from transformers import AutoModelForImageTextToText, AutoTokenizer, Qwen2VLImageProcessorPil
 
@@ -64,7 +63,7 @@ def transformers_timer(model: str, dtype: str, device: str) -> Callable[[bytes],
 
 
 def first(model: str) -> None:
-    """An image of 1024 by 768, and then a further question about it."""
+    """Measures the TTFT for a 1024 by 768 image, and then for a follow-up question about it."""
     rounds = []
     with serve(model) as server:
         info = server.live()["info"]
@@ -73,38 +72,27 @@ def first(model: str) -> None:
         for _ in range(ROUNDS):
             messages = shown(png := picture())
             later = [*messages, {"role": "assistant", "content": "A map."}, {"role": "user", "content": "Of what?"}]
-            rounds.append((theirs(png), answered(server, messages).total, answered(server, later).total))
+            rounds.append((theirs(png), answered(server, messages).e2e, answered(server, later).e2e))
     peer, ours, again = map(median, zip(*rounds))
-    print(f"First token: transformers {peer:.2f} s, pagemill {ours:.2f} s, and in a later turn {again:.2f} s.")
+    print(f"TTFT: transformers {peer:.2f} s, pagemill {ours:.2f} s, and in a later turn {again:.2f} s.")
     print(f"Sooner than transformers: {spread([each[0] / each[1] for each in rounds])}.")
     print(f"A later turn, sooner than the first: {spread([each[1] / each[2] for each in rounds])}.")
 
 
 def gaps(model: str) -> None:
-    """One stream's longest gap while an image of 1024 by 768 arrives, against its median gap before that."""
+    """Compares a stream's longest ITL while a 1024 by 768 image arrives with its median ITL before that."""
 
-    async def one_round(url: str) -> tuple[float, float]:
-        async with Client(url) as client:
-            records: asyncio.Queue[Record] = asyncio.Queue()
-            call = Call("Once upon a time", 4000, {"return_token_ids": True, "temperature": 1})
-            stream = asyncio.create_task(client.send(call, on_chunk=records.put_nowait))
-            messages = shown(picture())
-            for _ in range(40):
-                live = await asyncio.wait_for(records.get(), 60)
-            before = live.gaps
-            succeeded([await client.send(Call(messages, 1, PLAIN))])
-            stream.cancel()
-            return median(before), max(live.gaps[len(before) :])
-
+    call = Call("Once upon a time", 4000, {"return_token_ids": True, "temperature": 1})
     with serve(model, "--speculation", "off") as server:
-        rounds = [asyncio.run(one_round(server.url)) for _ in range(ROUNDS)]
+        rounds = [interference(server, [call], Call(shown(picture()), 1, PLAIN))[:2] for _ in range(ROUNDS)]
     print("; ".join(f"usual {usual * 1000:.0f} ms, longest {longest * 1000:.0f} ms" for usual, longest in rounds))
-    print(f"Longest gap: {spread([longest / usual for usual, longest in rounds])} the usual one.")
+    print(f"Longest ITL: {spread([longest / usual for usual, longest in rounds])} the usual one.")
 
 
 def many(model: str) -> None:
-    """Distinct images of 256 by 256, each in a request of its own, all sent at once."""
-    with serve(model, "--kv-cache-memory-bytes", "256MiB") as server:  # a pool that is soon full, and hides no growth
+    """Sends distinct 256 by 256 images all at once, one per request."""
+    # A small pool fills quickly, so its page faults do not hide a leak.
+    with serve(model, "--kv-cache-memory-bytes", "256MiB") as server:
         family = [psutil.Process(server.pid), *psutil.Process(server.pid).children()]
         seconds = {}
         for images in (2, 10, 100):
@@ -116,4 +104,4 @@ def many(model: str) -> None:
 
 
 if __name__ == "__main__":
-    choose(__doc__, first, gaps, many)
+    run_study(__doc__, first, gaps, many)

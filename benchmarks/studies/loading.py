@@ -1,9 +1,8 @@
-"""A server's time to start and its peak memory, with and without `--quantization`. Linux only.
+"""Measures a server's startup time and peak memory, with and without `--quantization`. Linux only.
 
-A peak is the kernel's high-water mark of resident memory, mapped files included.
+A peak is the kernel's high-water mark of resident memory, including mapped files.
 """
 
-import argparse
 import re
 import subprocess
 import sys
@@ -12,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from pagemill.benchmarks.launch import serve
-from pagemill.benchmarks.studies.turns import speed
+from pagemill.benchmarks.studies.common import speed, study_parser
 from pagemill.benchmarks.workloads import token_calls
 from pagemill.engine.checkpoint.hub import fetch
 
@@ -21,14 +20,14 @@ PROMPT_TOKENS = 512
 
 
 def peaks(pid: int) -> list[int]:
-    """Of a process and its children, in bytes, the largest first."""
+    """Returns the peak resident bytes of a process and of each of its children, largest first."""
     pids = [pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))]
     marks = (re.findall(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{each}/status").read_text()) for each in pids)
     return sorted((int(mark[0]) * 1024 for mark in marks if mark), reverse=True)
 
 
 def runtime_bytes() -> int:
-    """What Python, torch and the engine's code take before any model is loaded."""
+    """Returns the resident bytes of Python, torch and the engine's code before any model is loaded."""
     script = "import psutil, pagemill.engine.engine; print(psutil.Process().memory_info().rss)"
     return int(subprocess.check_output([sys.executable, "-c", script]))
 
@@ -44,8 +43,7 @@ def measure(folder: Path, flags: list[str], runtime: int) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model", help="a folder or a name on the hub")
+    parser = study_parser(__doc__)
     parser.add_argument("--weights", nargs="+", choices=FLAGS, default=list(FLAGS))
     arguments = parser.parse_args()
     folder = fetch(arguments.model)

@@ -1,13 +1,9 @@
-"""What `--quantization` costs in quality, beside llama.cpp's rounding.
+"""Measures the quality lost to `--quantization`, compared with llama.cpp's rounding. Try it on SmolLM2-135M-Instruct.
 
-    python -m pagemill.benchmarks.studies.quality HuggingFaceTB/SmolLM2-135M-Instruct
-
-Both sides are scored by their mean KL divergence from transformers in float32. Ours is the engine with the `cpu`
-kernels. The peer is transformers with every matrix in Q8_0 or Q4_0 and each product's input in Q8_0, as the `gguf`
-package rounds them.
+Both are scored by their mean KL divergence from transformers in float32. Ours is the engine with the `cpu` kernels. The
+peer is transformers with every matrix in Q8_0 or Q4_0 and each GEMM's input in Q8_0, as the `gguf` package rounds them.
 """
 
-import argparse
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -18,6 +14,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from pagemill.benchmarks.studies.common import study_parser
 from pagemill.engine.checkpoint.hub import fetch
 from pagemill.engine.engine import Engine
 from pagemill.engine.ipc.messages import Request
@@ -27,18 +24,19 @@ from pagemill.kernels.weights import Matrix
 PASSAGE_TOKENS = 512
 PEERS: dict[Literal["int8", "int4"], str] = {"int8": "Q8_0", "int4": "Q4_0"}
 
-Scorer = Callable[[Tensor], Tensor]  # a passage -> the logits after each of its tokens but the last
+# A scorer maps a passage to the logits after each of its tokens but the last.
+Scorer = Callable[[Tensor], Tensor]
 
 
 def prose() -> str:
-    """The running text of Python's language reference, which every installation has."""
+    """Returns the prose of Python's language reference, which every installation has."""
     paragraphs = (paragraph for topic in sorted(topics) for paragraph in topics[topic].split("\n\n"))
     plain = (" ".join(text.split()) for text in paragraphs if len(text) > 300 and "\n " not in text)
     return "\n\n".join(dict.fromkeys(plain))
 
 
 def passages(folder: Path, text: str, count: int) -> list[Tensor]:
-    """Spread evenly over the text."""
+    """Returns `count` tokenised passages, spaced evenly through the text."""
     tokens = torch.tensor(AutoTokenizer.from_pretrained(folder)(text, verbose=False).input_ids)
     whole = [piece for piece in tokens.split(PASSAGE_TOKENS) if len(piece) == PASSAGE_TOKENS]
     if not whole:
@@ -47,7 +45,7 @@ def passages(folder: Path, text: str, count: int) -> list[Tensor]:
 
 
 def transformers_scorer(folder: Path, rounding: str | None = None) -> tuple[Scorer, int]:
-    """With the bytes of its matrices."""
+    """Returns a scorer that uses transformers, and the bytes of its matrices after GGUF rounding, if any."""
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
     matrices = [parameter for parameter in model.parameters() if parameter.ndim == 2]
     size = sum(matrix.nbytes for matrix in matrices)
@@ -64,7 +62,10 @@ def transformers_scorer(folder: Path, rounding: str | None = None) -> tuple[Scor
 
 
 def engine_scorer(folder: Path, quantization: Literal["int8", "int4"] | None) -> tuple[Scorer, int]:
-    """The engine reports only the best few logprobs, so the logits are caught as they leave the head."""
+    """Returns a scorer that uses the engine, and its weight bytes.
+
+    The engine reports only the top logprobs, so the logits are captured at the LM head.
+    """
     options = EngineOptions(
         str(folder),
         device="cpu",
@@ -94,7 +95,7 @@ def engine_scorer(folder: Path, quantization: Literal["int8", "int4"] | None) ->
 
 
 def divergences(reference: list[Tensor], texts: list[Tensor], score: Scorer) -> Tensor:
-    """KL(reference, scorer) at each token, in nats."""
+    """Returns KL(reference, scorer) at each token, in nats."""
     pairs = ((wanted, score(tokens).float().log_softmax(-1)) for wanted, tokens in zip(reference, texts))
     return torch.cat([(wanted.exp() * (wanted - got)).sum(-1) for wanted, got in pairs])
 
@@ -119,8 +120,7 @@ def _gguf_round(values: Tensor, name: str) -> tuple[Tensor, int]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model", help="a folder or a name on the hub")
+    parser = study_parser(__doc__)
     parser.add_argument("--passages", type=int, default=8, help=f"of {PASSAGE_TOKENS} tokens each")
     parser.add_argument("--text", type=Path, help="a UTF-8 file, in place of Python's language reference")
     arguments = parser.parse_args()

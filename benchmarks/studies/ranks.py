@@ -1,11 +1,10 @@
-"""What tensor parallelism saves and costs: each rank's peak memory, and rank 0's time on the host. Linux only.
+"""Measures each rank's peak memory and rank 0's host time under tensor parallelism. Linux only.
 
-Memory is that of CPU servers, and leaves out what Python and torch take before a model is loaded. Host time is as in
-`host_time`, with every message really sent to worker processes. It leaves out what NCCL takes for the two collectives
-that a step has outside its graph.
+Memory is that of CPU servers, excluding what Python and torch take before a model is loaded. Host time is as in
+`host_time`, with every message really sent to worker processes. It excludes NCCL's time for the two collectives that a
+step runs outside its CUDA graph. Other flags go to `pagemill serve`.
 """
 
-import argparse
 import gc
 import time
 from pathlib import Path
@@ -14,8 +13,8 @@ import torch
 
 from pagemill.benchmarks.launch import serve
 from pagemill.benchmarks.studies import host_time
+from pagemill.benchmarks.studies.common import speed, study_parser
 from pagemill.benchmarks.studies.loading import peaks, runtime_bytes
-from pagemill.benchmarks.studies.turns import speed
 from pagemill.benchmarks.workloads import token_calls
 from pagemill.engine.checkpoint.hub import fetch
 from pagemill.engine.distributed.workers import Workers
@@ -25,14 +24,17 @@ CALLS, PROMPT_TOKENS, OUTPUT_TOKENS = 2, 256, 4
 
 
 def peak_bytes(folder: Path, ranks: int, flags: list[str]) -> int:
-    """Of the largest rank, after a few requests."""
+    """Returns the peak memory of the largest rank after a few requests."""
     with serve(str(folder), "--device", "cpu", "-tp", str(ranks), "--stall-timeout", "600", *flags) as server:
         speed(server, token_calls(CALLS, PROMPT_TOKENS, OUTPUT_TOKENS))
         return peaks(server.pid)[0]
 
 
 def host_seconds(folder: Path, ranks: int) -> float:
-    """Of rank 0's own thread, for a decode step. On few cores a worker would take turns with it."""
+    """Returns rank 0's thread time for a decode step.
+
+    Wall time would include the workers on a machine with few cores.
+    """
     with intercepted(lambda launch: None):
         engine = host_time.make_engine(str(folder), Workers(ranks, "cpu") if ranks > 1 else None)
         gc.freeze()
@@ -43,8 +45,7 @@ def host_seconds(folder: Path, ranks: int) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model", help="a folder or a name on the hub. Further flags go to pagemill serve")
+    parser = study_parser(__doc__)
     parser.add_argument("--ranks", nargs="+", type=int, default=[2], help="to compare with one")
     arguments, flags = parser.parse_known_args()
     folder, runtime = fetch(arguments.model), runtime_bytes()

@@ -1,9 +1,9 @@
-"""Two replicas beside one: later chat turns' cache hits, a full cluster's health, and what a killed replica costs.
+"""Tests two replicas of a small MODEL: prefix cache hits, health checks under full load, and the loss of one.
 
-Runs a Ray cluster of two nodes on loopback, or with --router, two servers behind vllm-router. Exits 1 on a fault.
+It runs a Ray cluster of two nodes on loopback, or with --router, two servers behind vllm-router. It exits with 1 on a
+failure.
 """
 
-import argparse
 import asyncio
 import os
 import random
@@ -20,6 +20,8 @@ import psutil
 
 from pagemill.benchmarks.client import Call, Client, Record
 from pagemill.benchmarks.launch import Server, fetch_text, launch, serve
+from pagemill.benchmarks.load import Streams, with_client
+from pagemill.benchmarks.studies.common import study_parser
 from pagemill.benchmarks.workloads import words
 
 FLAGS = ("--served-model-name", "m", "--kv-cache-memory-bytes", "1GiB", "--speculation", "off")
@@ -28,13 +30,16 @@ CHATS, TURNS, STREAMS = 16, 4, 12
 
 @contextmanager
 def two_nodes() -> Iterator[str]:
-    os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # the second: loopback
-    os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)  # or the head keeps one in its home, which nobody else shares
+    # Despite its name, the second variable keeps the nodes on loopback on every operating system.
+    os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    # Otherwise the head would save a token in its temporary home, where the other processes would not find it.
+    os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
     from ray.cluster_utils import Cluster
 
     node = {"num_cpus": 1, "object_store_memory": 2**27}
     with tempfile.TemporaryDirectory() as home:
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}")  # or the head asks cloud metadata services where it is
+        # Without this file, the head queries cloud metadata services.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         Path(home, ".cache").symlink_to(Path.home() / ".cache")
         with mock.patch.dict(os.environ, HOME=home):
             cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
@@ -45,8 +50,8 @@ def two_nodes() -> Iterator[str]:
             cluster.shutdown()
 
 
-async def later_hits(url: str) -> float:
-    """The share of the prompt tokens, in turns after the first, that came from the cache."""
+async def later_hits(client: Client) -> float:
+    """Returns the fraction of prompt tokens that hit the prefix cache, in the turns after the first."""
 
     async def chat(number: int) -> list[Record]:
         draw, records = random.Random(number), []
@@ -58,27 +63,21 @@ async def later_hits(url: str) -> float:
             messages.append({"role": "assistant", "content": words(8, draw)})
         return records[1:]
 
-    async with Client(url) as client:
-        later = [record for records in await asyncio.gather(*map(chat, range(CHATS))) for record in records]
+    later = [record for records in await asyncio.gather(*map(chat, range(CHATS))) for record in records]
     return sum(record.cached_tokens for record in later) / sum(record.prompt_tokens for record in later)
 
 
 async def survives(url: str, kill: Callable[[], int]) -> bool:
-    """`kill` ends a replica, and gives the number of streams that it held."""
+    """Checks that only a killed replica's streams fail. `kill` ends one, and returns how many streams it held."""
     draw = random.Random(1)
 
-    def send(tokens: int, begun: set[int]) -> asyncio.Task[Record]:
-        call = Call([{"role": "user", "content": words(10, draw)}], tokens)
-        return asyncio.create_task(client.send(call, on_chunk=lambda record: begun.add(id(record))))
+    def calls(tokens: int) -> list[Call]:
+        return [Call([{"role": "user", "content": words(10, draw)}], tokens) for _ in range(STREAMS)]
 
-    async with Client(url) as client:
-        begun: set[int] = set()
-        old = [send(1500, begun) for _ in range(STREAMS)]
-        while len(begun) < STREAMS and not any(task.done() for task in old):
-            await asyncio.sleep(0.02)
+    async with Client(url) as client, Streams(client, calls(1500)) as old:
         held = await asyncio.to_thread(kill)
-        new = await asyncio.gather(*(send(8, set()) for _ in range(STREAMS)))
-        errors = [record.error for record in await asyncio.gather(*old) if record.error]
+        new = await asyncio.gather(*map(client.send, calls(8)))
+        errors = [record.error for record in await asyncio.gather(*old.tasks) if record.error]
     refused = [record.error for record in new if record.error]
     print(f"the killed replica held {held} of {STREAMS} streams, and {len(errors)} were lost: {set(errors)}")
     print(f"of {STREAMS} requests sent just after, {len(refused)} failed {set(refused) or ''}")
@@ -86,21 +85,20 @@ async def survives(url: str, kill: Callable[[], int]) -> bool:
 
 
 async def answers_when_full(server: Server) -> bool:
-    """With every seat taken and more requests waiting, an operator's routes must still reach both replicas."""
-    seats, draw, begun = 2 * server.live()["info"]["max_num_seqs"], random.Random(2), set()
+    """Checks that the operational routes reach both replicas when every slot is taken and more requests wait."""
+    slots, draw = 2 * server.live()["info"]["max_num_seqs"], random.Random(2)
     async with Client(server.url) as client:
-        calls = [Call(words(4, draw), 3000) for _ in range(2 * seats)]
-        tasks = [asyncio.create_task(client.send(call, on_chunk=lambda each: begun.add(id(each)))) for call in calls]
-        while len(begun) < seats and not any(task.done() for task in tasks):
+        streams = Streams(client, [Call(words(4, draw), 3000) for _ in range(2 * slots)])
+        while len(streams.records) < slots and not any(task.done() for task in streams.tasks):
             await asyncio.sleep(0.02)
         for path in ("health", "metrics", "live"):
             began = time.perf_counter()
             await asyncio.to_thread(fetch_text, f"{server.url}/{path}")
             print(f"/{path} of a full cluster answered in {1000 * (time.perf_counter() - began):.0f} ms")
         running = await asyncio.to_thread(running_by_replica, server)
-        for task in tasks:
+        for task in streams.tasks:
             task.cancel()
-    return sum(running.values()) == seats
+    return sum(running.values()) == slots
 
 
 def running_by_replica(server: Server) -> dict[str, int]:
@@ -121,7 +119,7 @@ def on_ray(model: str) -> tuple[float, bool]:
                 time.sleep(0.05)
             return sum(count for replica, count in before.items() if replica not in after)
 
-        hits, answered = asyncio.run(later_hits(server.url)), asyncio.run(answers_when_full(server))
+        hits, answered = with_client(server.url, later_hits), asyncio.run(answers_when_full(server))
         survived = asyncio.run(survives(server.url, kill))
         deadline = time.monotonic() + 120
         while not (replaced := len(running_by_replica(server)) == 2) and time.monotonic() < deadline:
@@ -140,17 +138,17 @@ def behind_router(model: str, router: str) -> tuple[float, bool]:
 
         command = [router, "--worker-urls", first.url, second.url, "--policy", "cache_aware"]
         with launch([*command, "--host", "127.0.0.1", "--port", "{port}"]) as server:
-            return asyncio.run(later_hits(server.url)), asyncio.run(survives(server.url, kill))
+            return with_client(server.url, later_hits), asyncio.run(survives(server.url, kill))
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", help="a small one")
+    parser = study_parser(__doc__)
     parser.add_argument("--router", metavar="COMMAND", help="the vllm-router program")
     arguments = parser.parse_args()
-    os.environ["OMP_NUM_THREADS"] = "1"  # the engines share this machine
+    # Each engine gets one thread, because they all share this machine.
+    os.environ["OMP_NUM_THREADS"] = "1"
     with serve(arguments.model, *FLAGS) as server:
-        alone = asyncio.run(later_hits(server.url))
+        alone = with_client(server.url, later_hits)
     hits, survived = behind_router(arguments.model, arguments.router) if arguments.router else on_ray(arguments.model)
     print(f"later turns from the cache: {alone:.3f} on one replica, {hits:.3f} on two: {hits / alone:.2f} as often")
     return int(not survived or hits < 0.9 * alone)

@@ -1,16 +1,14 @@
-"""The prefix cache, chunks by time, and admission, each against the same server without it."""
+"""Measures prefix caching, chunked prefill and admission control, each against the same server without it."""
 
-import asyncio
+import math
 import random
-from itertools import pairwise
-from statistics import median
 
 from tokenizers import Tokenizer
 
 from pagemill.benchmarks import load
-from pagemill.benchmarks.client import Call, Client, Messages, Record
+from pagemill.benchmarks.client import Call, Messages
 from pagemill.benchmarks.launch import serve
-from pagemill.benchmarks.studies.turns import choose, speed, spread, succeeded
+from pagemill.benchmarks.studies.common import interference, run_study, speed, spread, succeeded
 from pagemill.benchmarks.workloads import token_calls, words
 from pagemill.engine.checkpoint import hub
 
@@ -19,7 +17,7 @@ STREAMS = 4
 
 
 def chats(model: str) -> None:
-    """Ten turns over a system prompt of 2,000 tokens. Replies are made up, so that each turn adds 100 tokens."""
+    """Runs ten turns after a 2,000-token system prompt. The replies are synthetic, so each turn adds 100 tokens."""
     tokenizer = Tokenizer.from_file(str(hub.fetch(model, weights=False) / "tokenizer.json"))
     draw = random.Random(0)
 
@@ -32,61 +30,42 @@ def chats(model: str) -> None:
     for _ in range(10):
         calls.append(Call(messages, 2))
         messages = [*messages, say("assistant", 50 - markup), say("user", 50)]
-    waits = []
+    ttfts = []
     for flag in ("--enable-prefix-caching", "--no-enable-prefix-caching"):
         with serve(model, *PLAIN, flag) as server:
             first, *later = succeeded(load.run(server.url, calls, concurrency=1).records)
-        waits.append(sum(record.first_token for record in later) / len(later))
+        ttfts.append(sum(record.ttft for record in later) / len(later))
         computed = [record.prompt_tokens - record.cached_tokens for record in later]
         print(f"{flag}: prompts of {first.prompt_tokens} to {later[-1].prompt_tokens} tokens")
-        print(f"  later turns computed {min(computed)} to {max(computed)}; mean first token {waits[-1]:.2f} s")
-    print(f"Later turns start {waits[1] / waits[0]:.1f} times sooner.")
-
-
-async def _intrude(url: str) -> tuple[float, float, float]:
-    """The streams' usual gap, their longest while a long prompt is computed, and its time to the first token."""
-    async with Client(url) as client:
-        streams: dict[int, Record] = {}
-        tasks = [
-            asyncio.create_task(client.send(call, on_chunk=lambda record: streams.setdefault(id(record), record)))
-            for call in token_calls(STREAMS, 64, 2000)
-        ]
-        while len(streams) < STREAMS or min(len(record.chunks) for record in streams.values()) < 40:
-            succeeded([task.result() for task in tasks if task.done()])
-            await asyncio.sleep(0.1)
-        (long,) = succeeded([await client.send(token_calls(1, 2000, 3)[0])])
-        for task in tasks:
-            task.cancel()
-    spans = [span for record in streams.values() for span in pairwise(at for at, _ in record.chunks)]
-    usual = median(after - before for before, after in spans if after < long.sent)
-    return usual, max(after - before for before, after in spans if after >= long.sent), long.first_token
+        print(f"  later turns computed {min(computed)} to {max(computed)}; mean TTFT {ttfts[-1]:.2f} s")
+    print(f"Later turns start {ttfts[1] / ttfts[0]:.1f} times sooner.")
 
 
 def gaps(model: str) -> None:
-    """A prompt of 2,000 tokens arrives among four live streams. The two servers take turns, three times."""
+    """Sends a 2,000-token prompt while four streams decode, with and without chunked prefill, three times each."""
     flags, delays = (*PLAIN, "--max-model-len", "4096"), []
     with serve(model, *flags) as chunking, serve(model, *flags, "--no-enable-chunked-prefill") as whole:
         for _ in range(3):
-            waits = []
+            ttfts = []
             for name, server in (("in chunks", chunking), ("whole", whole)):
-                usual, longest, first = asyncio.run(_intrude(server.url))
-                print(f"{name}: usual gap {usual:.3f} s, longest {longest / usual:.1f} times; first {first:.1f} s")
-                waits.append(first)
-            delays.append(waits[0] / waits[1])
-    print(f"In chunks, the first token comes {spread(delays)} as late.")
+                usual, longest, ttft = interference(server, token_calls(STREAMS, 64, 2000), token_calls(1, 2000, 3)[0])
+                print(f"{name}: usual ITL {usual:.3f} s, longest {longest / usual:.1f} times; TTFT {ttft:.1f} s")
+                ttfts.append(ttft)
+            delays.append(ttfts[0] / ttfts[1])
+    print(f"In chunks, the TTFT is {spread(delays)} as long.")
 
 
 def pressure(model: str) -> None:
-    """24 requests at once, in a pool a third of what they want."""
+    """Sends 24 requests at once to a pool that holds a third of the blocks that they need."""
     draw = random.Random(0)
     calls = [Call(call.prompt, draw.randint(40, 160)) for call in token_calls(24, 60, 0, seed=0)]
     with serve(model, *PLAIN, "--kv-cache-memory-bytes", "256MiB") as server:
         info = server.live()["info"]
-    wanted = sum(info["state_blocks"] - (60 + call.max_tokens) // -info["block_tokens"] for call in calls)
+    wanted = sum(info["state_blocks"] + math.ceil((60 + call.max_tokens) / info["block_tokens"]) for call in calls)
     pool = ("--kv-cache-memory-bytes", str((wanted // 3 + 1) * info["block_bytes"]))
-    print(f"The flood wants {wanted} blocks, and the pool has {wanted // 3}.")
+    print(f"The requests need {wanted} blocks, and the pool has {wanted // 3}.")
     speeds = []
-    for flags in ((), *(("--max-num-seqs", str(seats)) for seats in (6, 7, 8))):
+    for flags in ((), *(("--max-num-seqs", str(slots)) for slots in (6, 7, 8))):
         with serve(model, *PLAIN, *pool, *flags) as server:
             speeds.append(speed(server, calls))
             stats = server.live()["stats"]
@@ -98,4 +77,4 @@ def pressure(model: str) -> None:
 
 
 if __name__ == "__main__":
-    choose(__doc__, chats, gaps, pressure)
+    run_study(__doc__, chats, gaps, pressure)

@@ -1,10 +1,9 @@
-"""Many mixed requests against a tight pool, with clients that leave, bad and costly input, and engine kills.
+"""A soak test: mixed requests against a small pool, with disconnects, bad and costly input, and engine kills.
 
-Exits 1 on a fault. It is sized for the tests' `checkpoint("hybrid")`, in float32.
-transformers judges a sample of the greedy answers.
+It exits with 1 on a failure, and is sized for the tests' `checkpoint("hybrid")` in float32. A sample of the greedy
+answers is checked against transformers.
 """
 
-import argparse
 import asyncio
 import io
 import json
@@ -22,11 +21,14 @@ import psutil
 from pagemill.benchmarks.launch import Server, serve
 from pagemill.benchmarks.load import allow_connections
 from pagemill.benchmarks.studies import costly
+from pagemill.benchmarks.studies.common import study_parser
 from pagemill.benchmarks.studies.costly import CHAT, COMPLETIONS
 from pagemill.benchmarks.workloads import words
 
-KILLS_AT = (0.1, 0.2, 0.3)  # early, so that the last engine lives long enough to show a leak
-WAVE, LULL = 500, 100  # requests
+# The engine is killed at these fractions of the run. They are early, so that the last engine can show a leak.
+KILLS_AT = (0.1, 0.2, 0.3)
+# Each wave has this many requests, of which the last LULL are sent at low concurrency.
+WAVE, LULL = 500, 100
 COSTLY_EVERY = 25
 SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
 BAD_BODIES = [
@@ -44,20 +46,24 @@ BAD_BODIES = [
     b'{"prompt": "a", "logit_bias": {"99999999": 1}}',
     json.dumps({"prompt": [40] * 40_000}).encode(),
 ]
-TOLERANCE = 0.005  # on a logprob
+# A served token's logprob may be this far below the best one in transformers.
+TOLERANCE = 0.005
 
 
 @dataclass
 class Tally:
-    context: int  # the longest that the pool holds
+    # This is the longest context that the pool holds.
+    context: int
     outcomes: Counter[str] = field(default_factory=Counter)
     faults: list[str] = field(default_factory=list)
-    greedy: list[tuple[list[int], list[int]]] = field(default_factory=list)  # prompt and answer
-    memory: list[tuple[int, int]] = field(default_factory=list)  # of the server and of the last engine
+    # Each entry holds the token ids of a prompt and of its greedy answer.
+    greedy: list[tuple[list[int], list[int]]] = field(default_factory=list)
+    # Each entry holds the resident bytes of the server and of the last engine.
+    memory: list[tuple[int, int]] = field(default_factory=list)
 
 
-def made_up(number: int) -> tuple[str, str, dict[str, Any]]:
-    """A request's kind, route and body. Prompts begin alike, so that the prefix cache is in play."""
+def synthetic(number: int) -> tuple[str, str, dict[str, Any]]:
+    """Returns a request's kind, route and body. Prompts share prefixes, to exercise the prefix cache."""
     draw, shared = random.Random(number), random.Random(number % 7)
     prompt = shared.choices(range(32, 256), k=draw.choice([0, 0, 50, 110]))
     prompt += draw.choices(range(32, 256), k=draw.randint(1, 30))
@@ -67,7 +73,8 @@ def made_up(number: int) -> tuple[str, str, dict[str, Any]]:
     sampled = {"n": 2, "seed": number, "top_p": 0.9, "presence_penalty": 0.5, "logprobs": 2, "stop": ["e"]}
     schema = {"type": "json_schema", "json_schema": {"name": "answer", "schema": SCHEMA}}
     unforeseen = {"max_tokens": 1100, "stop_token_ids": draw.sample(range(32, 256), 12)}
-    if number % 1000 in (600, 601, 602):  # each outgrows every forecast, so together they cause preemptions
+    # These three run far longer than the scheduler expects, so together they cause preemptions.
+    if number % 1000 in (600, 601, 602):
         return "greedy", COMPLETIONS, greedy | {"max_tokens": 1100, "prompt": prompt}
     kinds: list[tuple[int, str, str, dict[str, Any]]] = [
         (4, "greedy", COMPLETIONS, greedy | unforeseen | {"prompt": prompt}),
@@ -83,7 +90,7 @@ def made_up(number: int) -> tuple[str, str, dict[str, Any]]:
 
 async def outcome_of(session: aiohttp.ClientSession, number: int, tally: Tally) -> str:
     """Raises if the reply is neither a whole answer nor a clear error."""
-    kind, route, body = made_up(number)
+    kind, route, body = synthetic(number)
     data = random.Random(number).choice(BAD_BODIES) if kind == "bad" else json.dumps(body).encode()
     try:
         async with asyncio.timeout(None) as leaving:
@@ -105,7 +112,7 @@ async def outcome_of(session: aiohttp.ClientSession, number: int, tally: Tally) 
     else:
         events = [json.loads(text)]
     if error := events[-1].get("error"):
-        expected = reply.status in (400, 404) if kind == "bad" else False
+        expected = kind == "bad" and reply.status in (400, 404)
         assert error["message"] and (expected or error["code"] in ("engine_lost", "engine_starting")), error
         return "refused as bad" if expected else error["code"]
     choices = [choice for event in events for choice in event["choices"]]
@@ -160,7 +167,8 @@ async def soak(server: Server, count: int, users: int) -> Tally:
             return reply.ok
 
     async with aiohttp.ClientSession(server.url, connector=aiohttp.TCPConnector(limit=0)) as session:
-        for first in range(0, count, WAVE):  # a rush fills the pool with sequences, and a lull fills it with cache
+        # High concurrency fills the pool with running sequences, and the lull after it fills it with cached prefixes.
+        for first in range(0, count, WAVE):
             last = first + WAVE
             for numbers, many in ((iter(range(first, last - LULL)), users), (iter(range(last - LULL, last)), 4)):
                 await asyncio.gather(*(user(numbers) for _ in range(many)))
@@ -168,7 +176,7 @@ async def soak(server: Server, count: int, users: int) -> Tally:
 
 
 async def crowd(server: Server, count: int) -> tuple[int, int]:
-    """How many connections the server held at once, and how many of their streams ended well."""
+    """Returns how many connections the server held at once, and how many of their streams succeeded."""
     allow_connections(count)
     body = {"prompt": [40, 41], "max_tokens": 3, "ignore_eos": True, "stream": True}
     everyone, held = asyncio.Barrier(count), 0
@@ -176,7 +184,8 @@ async def crowd(server: Server, count: int) -> tuple[int, int]:
     async def one() -> bool:
         nonlocal held
         async with (
-            aiohttp.ClientSession(server.url) as session,  # a connection of its own, open to the end of the block
+            # Each request has its own session, so its connection stays open until the block ends.
+            aiohttp.ClientSession(server.url) as session,
             session.post(COMPLETIONS, json=body) as reply,
         ):
             if await everyone.wait() == 0:
@@ -189,7 +198,7 @@ async def crowd(server: Server, count: int) -> tuple[int, int]:
 
 
 async def fills_the_pool(server: Server) -> bool:
-    """The longest context needs the whole of a tight pool, so it cannot be served if a block has leaked."""
+    """Checks for leaked blocks by sending the longest context, which needs the whole of a small pool."""
     prompt = random.Random(0).choices(range(32, 256), k=server.live()["info"]["max_model_len"] - 2)
     async with (
         aiohttp.ClientSession(server.url) as session,
@@ -199,7 +208,7 @@ async def fills_the_pool(server: Server) -> bool:
 
 
 def worst_regret(model: str, answers: list[tuple[list[int], list[int]]], tokens: int) -> float:
-    """By how much transformers would have preferred another token to one that was served."""
+    """Returns the largest margin by which transformers prefers another token to one that was served."""
     import torch
     from transformers import AutoModelForCausalLM
 
@@ -214,8 +223,7 @@ def worst_regret(model: str, answers: list[tuple[list[int], list[int]]], tokens:
 def main() -> int:
     from transformers import AutoTokenizer
 
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model")
+    parser = study_parser(__doc__)
     parser.add_argument("--requests", type=int, default=10_000)
     parser.add_argument("--users", type=int, default=48)
     parser.add_argument("--pool", default="24MiB", help="less than the users want, and than the longest context")
@@ -233,7 +241,8 @@ def main() -> int:
     for name in ("pagemill:engine_restarts_total", "vllm:num_preemptions_total", "vllm:prefix_cache_hits_total"):
         print(f"{name} {metrics[name]:,.0f}")
     sample = random.Random(0).sample(tally.greedy, min(arguments.judged, len(tally.greedy)))
-    sample += sorted(tally.greedy, key=lambda each: len(each[1]))[-20:]  # the preempted ones are among the longest
+    # The longest answers are added, because the preempted requests are among them.
+    sample += sorted(tally.greedy, key=lambda each: len(each[1]))[-20:]
     regret = worst_regret(arguments.model, sample, len(AutoTokenizer.from_pretrained(arguments.model)))
     leaked = metrics["pagemill:kv_blocks"] + metrics["pagemill:state_blocks"]
     checks = {

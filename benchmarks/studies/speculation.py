@@ -1,10 +1,10 @@
-"""What drafts gain where they are right, and what they cost where they are not, against `--speculation off`."""
+"""Compares speculation with `--speculation off`, on text where drafts are usually right and where they are not."""
 
 from functools import partial
 
 from pagemill.benchmarks.client import Call
 from pagemill.benchmarks.launch import serve
-from pagemill.benchmarks.studies.turns import choose, in_turns, speed
+from pagemill.benchmarks.studies.common import compare_speeds, run_study, speed
 
 PASSAGE = (
     "The mill at the bend of the river was built in 1824 by a family of weavers. Its wheel turned forty looms, and "
@@ -14,21 +14,24 @@ PASSAGE = (
     "being made by hand on the first Sunday of each month."
 )
 ROUNDS = 5
-FRESH = ("--no-enable-prefix-caching", "--speculation")  # each round repeats the same calls
+# Prefix caching is off, because each round repeats the same requests.
+FRESH = ("--no-enable-prefix-caching", "--speculation")
 
 
 def compare(model: str, work: dict[str, list[Call]]) -> None:
     with serve(model, *FRESH, "off") as plain, serve(model, *FRESH, "auto") as drafting:
         for name, calls in work.items():
             before = drafting.live()["stats"]
-            speeds = in_turns(ROUNDS, {"off": partial(speed, plain, calls), "auto": partial(speed, drafting, calls)})
+            speeds = compare_speeds(
+                ROUNDS, {"off": partial(speed, plain, calls), "auto": partial(speed, drafting, calls)}
+            )
             after = drafting.live()["stats"]
             drafted, accepted = (after[key] - before[key] for key in ("draft_tokens", "accepted_tokens"))
             print(f"{name}: {speeds}; {accepted} of {drafted} drafts accepted")
 
 
 def copying(model: str) -> None:
-    """For a trained model. The time includes the prompt's."""
+    """Asks a trained model to copy and to edit a passage. The time includes the prefill."""
     tasks = {"copy": "Repeat this text exactly.", "edit": "Repeat this text, but change 1824 to 1842."}
     work = {
         name: [Call([{"role": "user", "content": f"{PASSAGE}\n\n{task}"}], 100, {"ignore_eos": False})]
@@ -38,14 +41,14 @@ def copying(model: str) -> None:
 
 
 def unguessable(model: str) -> None:
-    """Stories, sampled hot with fixed seeds."""
+    """Samples stories at a high temperature with fixed seeds, so that drafts are rarely accepted."""
 
     def calls(count: int, tokens: int) -> list[Call]:
         hot = {"temperature": 1.5, "top_k": 40}
         return [Call("Once upon a time", tokens, hot | {"seed": seed}) for seed in range(count)]
 
-    compare(model, {"one stream": calls(1, 96), "a flood of 32": calls(32, 32)})
+    compare(model, {"one stream": calls(1, 96), "32 streams": calls(32, 32)})
 
 
 if __name__ == "__main__":
-    choose(__doc__, copying, unguessable)
+    run_study(__doc__, copying, unguessable)

@@ -1,1 +1,1 @@
-"""`pagemill bench wall`: turn one knob at a time, and report what limits a model on this machine."""
+"""`pagemill bench wall`: varies one setting at a time, and reports what limits a model on this machine."""

@@ -1,4 +1,4 @@
-"""The experiments. Each turns one knob and yields a point for each setting; `findings` draws and words them."""
+"""The experiments. Each varies one setting and yields a point per value, which `findings` plots and describes."""
 
 import asyncio
 import random
@@ -22,12 +22,14 @@ TASKS = ("copying", "prose")
 def load(lab: Lab, workload: Table) -> Iterator[Point]:
     lab.use()
     for share in workload["shares"]:
-        rate = share * lab.pace.flood.summary.requests_per_second
-        yield lab.load(lab.ordinary(max(workload["least_requests"], round(rate * workload["seconds"]))), rate=rate)
+        rate = share * lab.baseline.offline.summary.requests_per_second
+        yield lab.load(
+            lab.standard_calls(max(workload["least_requests"], round(rate * workload["seconds"]))), rate=rate
+        )
 
 
 def steps(lab: Lab, workload: Table) -> Iterator[Point]:
-    """With every stream generating and no prompt left, the time for a token is the step."""
+    """Measures the decode step time at each batch size. With no prefill in the batch, TPOT equals the step time."""
 
     async def generate(batch: int, client: Client) -> Point:
         async with lab.streams(client, batch) as streams:
@@ -37,48 +39,49 @@ def steps(lab: Lab, workload: Table) -> Iterator[Point]:
             return Point(summarise(streams.since(start), lab.limits), concurrency=batch)
 
     lab.use()
-    # The first streams grow while the last prompts are computed, so each is allowed twice its length.
+    # The first streams keep decoding while the last are prefilled, so each is budgeted at twice its length.
     length = 2 * (lab.workloads["request"]["prompt_tokens"] + workload["steps"])
-    seats = min(lab.info["max_num_seqs"], lab.info["pool_blocks"] // lab.blocks(length))
+    slots = min(lab.info["max_num_seqs"], lab.info["pool_blocks"] // lab.blocks(length))
     for batch in workload["batches"]:
-        if batch <= seats:
+        if batch <= slots:
             lab.say(f"a batch of {batch}")
             yield lab.connected(partial(generate, batch))
 
 
 def long_prompt(lab: Lab, workload: Table) -> Iterator[Point]:
-    async def intrude(variant: str, client: Client) -> Point:
+    async def interfere(variant: str, client: Client) -> Point:
         length = min(workload["prompt_tokens"], lab.info["max_model_len"] - 1)
         async with lab.streams(client, min(workload["streams"], lab.info["max_num_seqs"] - 1)) as streams:
             start = client.now()
             await streams.advance(16)
-            usual = summarise(streams.since(start)).gap.p50
-            start, waits = client.now(), []
+            usual = summarise(streams.since(start)).itl.p50
+            start, ttfts = client.now(), []
             for call in token_calls(workload["prompts"], length, 1):
                 await streams.advance(4)
                 record = await client.send(call)
                 if record.error:
                     raise BenchError(f"A long prompt failed: {record.error}")
-                waits.append(record.first_token)
+                ttfts.append(record.ttft)
             await streams.advance(2)
-            measures = {"usual_gap": usual, "prompt_tokens": length, "prompt_seconds": statistics.median(waits)}
+            measures = {"usual_gap": usual, "prompt_tokens": length, "prompt_seconds": statistics.median(ttfts)}
             summary = summarise(streams.since(start), lab.limits)
             return Point(summary, concurrency=summary.requests, variant=variant, measures=measures)
 
     for variant, flags in (("chunked", []), ("whole", ["--no-enable-chunked-prefill"])):
         lab.use(*flags)
         if lab.info["max_num_seqs"] < 2:
-            raise BenchError("A prompt among live streams needs at least two seats.")
+            raise BenchError("A prompt among live streams needs at least two slots.")
         lab.say(f"long prompts, {variant}")
-        yield lab.connected(partial(intrude, variant))
+        yield lab.connected(partial(interfere, variant))
 
 
-def seats(lab: Lab, workload: Table) -> Iterator[Point]:
+def slots(lab: Lab, workload: Table) -> Iterator[Point]:
     for count in workload["max_num_seqs"]:
         lab.use("--max-num-seqs", count)
-        point = lab.load(lab.ordinary(max(4, count * workload["rounds"])))
+        point = lab.load(lab.standard_calls(max(4, count * workload["rounds"])))
         yield _with(point, max_num_seqs=lab.info["max_num_seqs"])
-        if lab.info["max_num_seqs"] < count:  # the pool seats no more
+        # The pool has no room for more slots, so larger values would repeat this run.
+        if lab.info["max_num_seqs"] < count:
             return
 
 
@@ -86,10 +89,12 @@ def pool(lab: Lab, workload: Table) -> Iterator[Point]:
     lab.use()
     one = lab.blocks(workload["prompt_tokens"] + workload["output_tokens"])
     count = max(1, min(workload["requests"], lab.info["pool_blocks"] // one))
-    longest = max(one, lab.blocks(lab.workloads["request"]["prompt_tokens"] + 8))  # the warm-up must fit too
+    # The warm-up request must fit in the pool too.
+    longest = max(one, lab.blocks(lab.workloads["request"]["prompt_tokens"] + 8))
     block_bytes = lab.info["block_bytes"]
     for share in workload["shares"]:
-        blocks = max(longest + 1, round(share * count * one)) + 1  # one block is never handed out
+        # One block is added because block 0 is never allocated.
+        blocks = max(longest + 1, round(share * count * one)) + 1
         lab.use("--kv-cache-memory-bytes", blocks * block_bytes)
         point = lab.load(token_calls(count, workload["prompt_tokens"], workload["output_tokens"]))
         blocks = lab.info["pool_blocks"]
@@ -98,14 +103,15 @@ def pool(lab: Lab, workload: Table) -> Iterator[Point]:
 
 def quantization(lab: Lab, workload: Table) -> Iterator[Point]:
     for kind in (None, *workload["kinds"]):
-        lab.use(*(["--quantization", kind] if kind else []))
+        flags = ["--quantization", kind] if kind else []
+        lab.use(*flags)
         variant, size = kind or lab.info["dtype"], lab.info["weight_bytes"]
-        yield _with(lab.load(lab.ordinary(3), variant, concurrency=1), weight_bytes=size)
-        yield _with(lab.load(lab.ordinary(lab.pace.flood.summary.requests), variant), weight_bytes=size)
+        yield _with(lab.load(lab.standard_calls(3), variant, concurrency=1), weight_bytes=size)
+        yield _with(lab.load(lab.standard_calls(lab.baseline.offline.summary.requests), variant), weight_bytes=size)
 
 
 def speculation(lab: Lab, workload: Table) -> Iterator[Point]:
-    """Every method gets the same prompts and seeds, so it is asked for the same text."""
+    """Every method gets the same prompts and seeds, so all generate the same text."""
 
     def call(task: str, number: int) -> Call:
         passage = workload["passages"][number % len(workload["passages"])]

@@ -1,4 +1,4 @@
-"""The experiments' workloads: the file that ships, then its quick values, then the user's."""
+"""Reads the experiments' workloads: the packaged defaults, overridden by the --quick values and the user's file."""
 
 import tomllib
 from importlib.resources import files
@@ -23,22 +23,22 @@ def read_workloads(quick: bool, path: Path | None) -> dict[str, Table]:
             own_quick = own.pop("quick", {})
             layers += [own, own_quick] if quick else [own]
         for layer in layers:
-            _lay_over(workloads, layer)
+            _override(workloads, layer)
         if workloads["request"]["output_tokens"] < 2:
-            raise ValueError("request.output_tokens should be at least 2, so that there is a gap to measure.")
+            raise ValueError("request.output_tokens should be at least 2, so that TPOT can be measured.")
     except (OSError, ValueError) as error:
         raise BenchError(f"{path}: {getattr(error, 'strerror', None) or error}") from error
     return workloads
 
 
-def _lay_over(base: Table, layer: Any, within: str = "") -> None:
+def _override(base: Table, layer: Any, within: str = "") -> None:
     if not isinstance(layer, dict):
         raise ValueError(f"{within.rstrip('.') or 'quick'} should be a table.")
     for name, value in layer.items():
         if name not in base:
             raise ValueError(f"{within}{name} is not a setting. There are: {', '.join(base)}.")
         if isinstance(base[name], dict):
-            _lay_over(base[name], value, f"{name}.")
+            _override(base[name], value, f"{name}.")
             continue
         try:
             msgspec.convert(value, _type_of(base[name], may_be_zero=name.endswith("_ms")))

@@ -24,7 +24,7 @@ RUN useradd --uid 1000 --create-home pagemill && install -d -o pagemill /cache
 USER 1000
 # GKE mounts the driver here, and does not tell the linker. NVIDIA's own runtime mounts what the last variable names.
 ENV PATH=$PATH:/usr/local/nvidia/bin LD_LIBRARY_PATH=/usr/local/nvidia/lib64 NVIDIA_DRIVER_CAPABILITIES=compute,utility
-# Weights and compiled kernels, so that a restart downloads and compiles nothing.
+# The volume keeps weights and compiled kernels, so that a restart downloads and compiles nothing.
 ENV XDG_CACHE_HOME=/cache HF_HOME=/cache/huggingface TRITON_CACHE_DIR=/cache/triton PAGEMILL_HOST=0.0.0.0
 VOLUME /cache
 EXPOSE 8000

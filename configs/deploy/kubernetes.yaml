@@ -6,7 +6,8 @@ metadata:
   name: pagemill
 spec:
   replicas: 1
-  strategy:  # an old pod gives up its GPU first, so one replica is down meanwhile; with a spare GPU, swap the numbers
+  # The old pod releases its GPU first, so one replica is down during an update. With a spare GPU, swap the numbers.
+  strategy:
     rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
   selector:
     matchLabels: {app: pagemill}
@@ -15,7 +16,7 @@ spec:
       labels: {app: pagemill}
       annotations: {prometheus.io/scrape: "true", prometheus.io/port: "8000"}
     spec:
-      terminationGracePeriodSeconds: 135  # the pause below, the shutdown timeout, and some to spare
+      terminationGracePeriodSeconds: 135  # This covers the preStop pause and the shutdown timeout.
       securityContext: {runAsNonRoot: true, runAsUser: 1000, fsGroup: 1000}
       containers:
         - name: pagemill
@@ -35,7 +36,7 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: cache, mountPath: /cache}
-          startupProbe:  # half an hour, for the first download
+          startupProbe:  # The first start gets half an hour, to download the model.
             httpGet: {path: /health, port: http}
             periodSeconds: 5
             failureThreshold: 360
@@ -44,16 +45,16 @@ spec:
             periodSeconds: 2
             timeoutSeconds: 2
             failureThreshold: 2
-          livenessProbe:  # patient, since the server replaces a lost engine itself and /health fails meanwhile
+          livenessProbe:  # This is lenient, because /health fails while the server restarts its own engine.
             httpGet: {path: /health, port: http}
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: 30
           lifecycle:
-            preStop:  # the Service stops sending requests before the server stops taking them
+            preStop:  # The pause lets the Service stop routing here before the server starts to drain.
               exec: {command: [sleep, "5"]}
       volumes:
-        - {name: cache, emptyDir: {}}  # a PersistentVolumeClaim spares each new pod the download
+        - {name: cache, emptyDir: {}}  # Use a PersistentVolumeClaim to avoid a download for each new pod.
 ---
 apiVersion: v1
 kind: Service

@@ -33,7 +33,7 @@ def from_flags(argv: list[str], remarks: Remarks) -> Given:
             continue
         place = flag_of(name)
         if TAKES[name] == "nothing":
-            given[name] = (found, place)
+            given[name] = (found, place if found else flag_of(f"no_{name}"))
         elif None in found or [] in found:
             remarks.mistakes.append(f"{place} needs a value.")
         elif path:

@@ -7,6 +7,7 @@ and `name=*` takes several.
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 from pydantic import TypeAdapter, ValidationError
@@ -160,26 +161,16 @@ def is_on(value: Any) -> bool | None:
     return None
 
 
-def _ignored(why: str) -> Translation:
-    def translation(value: Any, ignore: Ignore) -> dict[str, Any]:
-        ignore(why)
-        return {}
-
-    return translation
+def _ignore(why: str, value: Any, ignore: Ignore) -> dict[str, Any]:
+    ignore(why)
+    return {}
 
 
-def _refused(why: str, harmless: list[str]) -> Translation:
-    def translation(value: Any, ignore: Ignore) -> dict[str, Any]:
-        if value is not False and str(value) not in ("", "None", "{}", "[]", *harmless):
-            raise ValueError(why)
-        ignore("that is how it is anyway")
-        return {}
-
-    return translation
-
-
-def _renamed(name: str) -> Translation:
-    return lambda value, _: {name: value}
+def _refuse(why: str, harmless: list[str], value: Any, ignore: Ignore) -> dict[str, Any]:
+    if value is not False and str(value) not in ("", "None", "{}", "[]", *harmless):
+        raise ValueError(why)
+    ignore("pagemill already works that way")
+    return {}
 
 
 def _speculative_config(value: Any, ignore: Ignore) -> dict[str, Any]:
@@ -262,14 +253,14 @@ def _listed(table: dict[str, str], treatment: Callable[[str, list[str]], Transla
 
 
 FLAGS = {
-    **dict(_listed(IGNORED, lambda why, _: _ignored(why))),
-    **dict(_listed(REFUSED, _refused)),
+    **dict(_listed(IGNORED, lambda why, _: partial(_ignore, why))),
+    **dict(_listed(REFUSED, lambda why, harmless: partial(_refuse, why, harmless))),
     "speculative_config": Flag("value", _speculative_config),
     "spec_method": Flag("value", _spec_method),
     "spec_tokens": Flag("value", _spec_tokens),
     "data_parallel_size": Flag("value", _data_parallel_size),
-    "max_num_queued_reqs": Flag("value", _renamed("max_queued_requests")),
-    "max_num_queued_tokens": Flag("value", _renamed("max_queued_tokens")),
+    "max_num_queued_reqs": Flag("value", lambda value, _: {"max_queued_requests": value}),
+    "max_num_queued_tokens": Flag("value", lambda value, _: {"max_queued_tokens": value}),
     "profiler_config": Flag("value", _profiler_config),
     "uvicorn_log_level": Flag("value", _uvicorn_log_level),
     "disable_log_requests": Flag("nothing", lambda on, _: {"enable_log_requests": False} if on else {}),

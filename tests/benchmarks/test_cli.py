@@ -19,8 +19,12 @@ def test_a_sweep_is_shown_and_saved(tmp_path, capsys):
         assert main([*flags, *SMALL, "--out", str(out)]) == 0
     shown = capsys.readouterr().out
     assert "3 at a time: 6 requests" in shown
-    assert "100 tokens in and 4 out" in shown  # although this server takes three tokens for a word
+    # The prompt has the wanted length even though this server counts three tokens per word.
+    assert "100 tokens in and 4 out" in shown
     assert json.loads(out.read_text())["version"] == 1
+    summary = json.loads(out.read_text())["experiments"]["load"]["points"][0]["summary"]
+    assert summary.keys() >= {"first_token", "gap", "per_token", "total"}
+    assert summary["limits"] == {"first_token": 2, "per_token": 0.1}
     assert "secret" not in out.read_text()
     points = results.load(out).experiments["load"].points
     assert [(point.concurrency, point.summary.output_tokens) for point in points] == [(1, 24), (3, 24)]
@@ -49,7 +53,8 @@ def test_failed_requests_are_shown_as_text_and_fail_the_command(capsys):
 
 
 def test_a_server_that_is_not_there_is_one_message(capsys):
-    with socket.socket() as bound:  # ours, and not listening
+    # The port is bound but not listening, so the connection is refused.
+    with socket.socket() as bound:
         bound.bind(("127.0.0.1", 0))
         assert main(["--url", f"127.0.0.1:{bound.getsockname()[1]}"]) == 1
     assert "Is the server running there?" in capsys.readouterr().err

@@ -56,9 +56,9 @@ def test_a_responses_call_is_sent_and_read_as_one(fake):
     assert not {"prompt", "max_tokens", "stream_options"} & fake.bodies[0].keys()
 
 
-def test_a_role_chunk_is_not_the_first_token_but_a_thought_is(fake):
+def test_a_role_chunk_is_not_the_first_token_but_reasoning_is(fake):
     record = one(fake, CHAT, pause=0.03, field="reasoning_content", usage="last", cached=7)
-    assert record.first_token >= 0.025
+    assert record.ttft >= 0.025
     assert (len(record.chunks), record.text, record.prompt_tokens, record.cached_tokens) == (3, "", 12, 7)
 
 
@@ -90,7 +90,7 @@ def test_a_request_that_hangs_times_out(fake):
 
 @pytest.mark.parametrize("rate", [None, 2000])
 def test_arrivals_do_not_wait_for_replies(fake, rate):
-    # The server answers nobody until all are there, and there are more than a connection pool would allow.
+    # The server replies only once all 120 have arrived, which is more than a connection pool would allow.
     result = run(fake.url, [Call("a", 1, {"fake": {"hold_until": 120}})] * 120, rate=rate)
     assert (fake.most_active, summarise(result).failed) == (120, 0)
 
@@ -116,7 +116,7 @@ def test_latency_counts_from_the_due_time_when_the_generator_stalls(fake):
 
     first, second = asyncio.run(stalled()).records
     assert second.due - first.due == pytest.approx(0.01)
-    assert second.first_token > second.sent - second.due > 0.18
+    assert second.ttft > second.sent - second.due > 0.18
 
 
 def record(due, times, late=0.0):
@@ -125,11 +125,11 @@ def record(due, times, late=0.0):
 
 def test_summary_of_known_records():
     records = [record(0, [1, 1.1, 1.2]), record(1, [4, 4.1, 4.2]), record(2, [3, 4, 5])]
-    summary = summarise(Run([*records, Record(3, 3, 10, error="HTTP 500")]), Limits(first_token=2, per_token=0.1))
+    summary = summarise(Run([*records, Record(3, 3, 10, error="HTTP 500")]), Limits(ttft=2, tpot=0.1))
     assert (summary.seconds, summary.requests_per_second, summary.output_tokens_per_second) == (10, 0.3, 1.8)
     assert (summary.good, summary.goodput, summary.errors, summary.warnings) == (1, 0.1, {"HTTP 500": 1}, [])
-    assert (summary.first_token.p50, summary.gap.max, summary.total.p50) == (1, 1, 3)
-    assert (summary.gap.p50, summary.per_token.p50) == pytest.approx((0.1, 0.05))
+    assert (summary.ttft.p50, summary.itl.max, summary.e2e.p50) == (1, 1, 3)
+    assert (summary.itl.p50, summary.tpot.p50) == pytest.approx((0.1, 0.05))
 
 
 def test_a_late_or_busy_generator_is_reported():

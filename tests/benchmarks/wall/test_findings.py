@@ -1,4 +1,4 @@
-"""Each sentence follows its figures, also when they disappoint."""
+"""Each finding's sentence must match its figures, including when they show a loss."""
 
 import pytest
 
@@ -12,7 +12,7 @@ SETUP = {"pace": {"flood": {"summary": {"requests_per_second": 5}}}, "engine": {
 
 
 def point(gap=0.01, first=0.0, measures=None, **fields):
-    """One request of eleven tokens."""
+    """Returns a point with one request of eleven tokens."""
     record = Record(0, 0, first + 10 * gap, [(first + gap * n, 1) for n in range(11)], 100, counted=True)
     return Point(summarise(Run([record]), Limits(1, 0.05)), measures=measures or {}, **fields)
 
@@ -20,7 +20,7 @@ def point(gap=0.01, first=0.0, measures=None, **fields):
 @pytest.mark.parametrize(
     ("waits", "words"),
     [
-        ([0.1, 0.2, 3], "The knee lies between 2 and 3 requests/s. At 3, 0 of 1 requests stay within 1 s"),
+        ([0.1, 0.2, 3], "The knee lies between 2 and 3 requests/s. At 3, 0 of 1 requests stay within a TTFT of 1 s"),
         ([0.1, 3, 0.2], "The knee lies between 1 and 2 requests/s"),
         ([3, 3, 3], "The knee lies below 1 requests/s"),
         ([0.1, 0.1, 0.1], "No knee was reached: up to 3 requests/s"),
@@ -42,13 +42,13 @@ def test_a_gain_a_loss_and_neither():
     gaps = {"bfloat16": (0.02, 0.02), "int8": (0.01, 0.0205), "int4": (0.04, 0.01)}
     points = [point(gap, variant=name, measures={"weight_bytes": 1}) for name in gaps for gap in gaps[name]]
     assert (
-        "int8 gives 2.0 times the speed for one stream and no clear gain (-2%) in a flood; "
-        "int4 gives a loss of 50% for one stream and 2.0 times the speed in a flood."
+        "int8 gives 2.0 times the speed for one stream and no clear gain (-2%) offline; "
+        "int4 gives a loss of 50% for one stream and 2.0 times the speed offline."
     ) in findings.quantization(points, SETUP).sentence
 
 
-def test_the_fewest_seats_that_are_enough():
+def test_the_fewest_slots_that_are_enough():
     points = [point(gap, measures={"max_num_seqs": n}) for n, gap in ((1, 0.04), (4, 0.0105), (16, 0.01))]
-    sentence = findings.seats(points, SETUP).sentence
+    sentence = findings.slots(points, SETUP).sentence
     assert sentence.startswith("--max-num-seqs 4 gives 105 tokens/s")
-    assert "More seats gain little or nothing" in sentence
+    assert "More slots gain little or nothing" in sentence

@@ -14,8 +14,8 @@ from pagemill.benchmarks import results
 from pagemill.benchmarks.cli import main
 from pagemill.benchmarks.errors import BenchError
 from pagemill.benchmarks.wall import lab
+from pagemill.benchmarks.wall.report import EXPERIMENTS
 from pagemill.benchmarks.wall.settings import read_workloads
-from pagemill.benchmarks.wall.suite import EXPERIMENTS
 from pagemill.engine.ipc.messages import EngineInfo
 from pagemill.scheduler.plan import EngineStats
 
@@ -41,7 +41,7 @@ def wall(tmp_path):
 
 @pytest.fixture
 def servers(monkeypatch):
-    """Notes each start, and raises `faults[flag]` in place of a start that has that flag."""
+    """Fakes the servers and records each start. A start that has a flag in `faults` raises that exception instead."""
     seen = SimpleNamespace(starts=[], faults={}, running=0)
 
     @contextmanager
@@ -78,9 +78,9 @@ def test_every_experiment_runs_across_an_interrupt_and_a_failure(wall, servers, 
     assert done["load"].points[1].rate == pytest.approx(3 * done["load"].points[0].rate)
     assert [point.concurrency for point in done["steps"].points] == [1, 3]
     assert all(start.startswith("--speculation off --dtype half") for start in servers.starts)
-    knobs = ["--no-enable-chunked-prefill", "--max-num-seqs 2", "--kv-cache-memory-bytes 17000", "--quantization int4"]
-    for knob in [*knobs, "--speculation mtp", "--no-enable-prefix-caching"]:
-        assert any(start.endswith(knob) for start in servers.starts), knob
+    flags = ["--no-enable-chunked-prefill", "--max-num-seqs 2", "--kv-cache-memory-bytes 17000", "--quantization int4"]
+    for flag in [*flags, "--speculation mtp", "--no-enable-prefix-caching"]:
+        assert any(start.endswith(flag) for start in servers.starts), flag
 
     prompts = [tuple(body["prompt"]) for body in servers.fake.bodies if isinstance(body.get("prompt"), list)]
     assert len(set(prompts)) == len(prompts)
@@ -100,6 +100,7 @@ def test_on_a_real_server(wall, tmp_path):
     assert wall("--only", "steps", "--", *flags, model=str(checkpoint("hybrid"))) == 0
     result = results.load(tmp_path)
     assert [point.summary.requests for point in result.experiments["steps"].points] == [1, 3]
+    assert result.setup["pace"].keys() == {"alone", "flood"}
     alone = result.setup["pace"]["alone"]
     assert (alone["summary"]["prompt_tokens"], alone["summary"]["output_tokens"]) == (24, 12)
     assert alone["measures"]["bytes_moved"] > result.setup["engine"]["weight_bytes"]
