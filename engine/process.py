@@ -1,4 +1,4 @@
-"""The engine in a process of its own, so that HTTP never holds up the device and a crash spares the server."""
+"""Runs the engine in a process of its own, so that HTTP never holds up the device and a crash spares the server."""
 
 import contextlib
 import gc
@@ -21,7 +21,7 @@ from pagemill.engine.ipc.process import end_with_parent
 if TYPE_CHECKING:
     from pagemill.engine.engine import Engine
 
-_sending = threading.Lock()  # the loss of a rank is reported from another thread
+_sending = threading.Lock()  # The loss of a rank is reported from another thread.
 
 
 def run(channel: socket.socket) -> None:
@@ -34,16 +34,16 @@ def run(channel: socket.socket) -> None:
     [start] = _receive(channel, frames, wait=True)
     assert isinstance(start, wire.Start)
     engine = Engine(start.options, start_executor(start.options, on_lost=partial(_fail, channel)))
-    gc.freeze()  # a full collection over torch's modules would stop every stream for tens of milliseconds
+    gc.freeze()  # A full garbage collection over torch's modules would stop every stream for tens of milliseconds.
     info = replace(engine.info, phases={"imports": imports, **engine.info.phases})
     _send(channel, wire.Ready(info, engine.stats()))
     engine.index_vocabulary()
-    loading: dict[futures.Future[None], int] = {}  # adapters' ids
+    loading: dict[futures.Future[None], int] = {}  # This maps each load in progress to its adapter's id.
     images = SentImages()
     while True:
         for command in _receive(channel, frames, wait=not engine.busy and not loading):
             if isinstance(command, wire.Add):
-                requests = list(map(images.filled, command.whole()))
+                requests = list(map(images.with_pixels, command.whole()))
                 images.note(requests)
                 for request in requests:
                     engine.add(request)
@@ -57,9 +57,10 @@ def run(channel: socket.socket) -> None:
                 engine.adapters.unload(command.id)
             elif isinstance(command, wire.Profile):
                 _send(channel, _profile(engine, command.folder))
-        for read in futures.wait(loading, 0 if engine.busy else 0.005).done if loading else ():
-            error = read.exception()
-            _send(channel, wire.AdapterLoaded(loading.pop(read), None if error is None else str(error)))
+        if loading:
+            for read in futures.wait(loading, 0 if engine.busy else 0.005).done:
+                error = read.exception()
+                _send(channel, wire.AdapterLoaded(loading.pop(read), None if error is None else str(error)))
         outputs = engine.step() if engine.busy else []
         _send(channel, wire.StepReport(outputs, engine.stats()))
 
@@ -72,7 +73,7 @@ def _send(channel: socket.socket, report: wire.Report) -> None:
 def _fail(channel: socket.socket, cause: str, status: int = 1) -> None:
     with contextlib.suppress(OSError):
         _send(channel, wire.Failed(cause))
-    os._exit(status)  # a broken device can hang an orderly exit
+    os._exit(status)  # A broken device can hang an orderly exit.
 
 
 def _receive(channel: socket.socket, frames: wire.Frames, wait: bool) -> list[wire.Command]:

@@ -4,7 +4,7 @@ A bad address in a kernel causes a sticky CUDA error, and a kernel may hang. Eit
 next check, so that one run shows every fault.
 """
 
-import multiprocessing
+import sys
 import traceback
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
@@ -14,6 +14,7 @@ import torch
 from pagemill.engine.check.context import Check, CheckContext
 from pagemill.engine.check.findings import Finding
 from pagemill.engine.errors import TooLittleMemory
+from pagemill.engine.ipc.process import PYTHON_MODULE, ChildProcess, end_with_parent
 from pagemill.engine.tuning.watchdog import cause
 
 # A check counts as hung after this many seconds of silence. The longest is a start that compiles every kernel.
@@ -23,13 +24,12 @@ PATIENCE = 480.0
 def run_isolated(
     context: CheckContext, checks: list[Check], patience: float = PATIENCE
 ) -> Iterator[tuple[Check, Finding]]:
-    spawn, left = multiprocessing.get_context("spawn"), list(checks)
+    left = list(checks)
     while left:
-        ours, theirs = spawn.Pipe(duplex=False)
-        process = spawn.Process(target=_work, args=(context, list(left), theirs), daemon=True)
-        process.start()
-        theirs.close()
+        process = ChildProcess([*PYTHON_MODULE, "pagemill.engine.check.worker"])
+        ours = Connection(process.channel.detach())
         try:
+            ours.send((context, left))
             while left:
                 if not ours.poll(patience):
                     yield left.pop(0), Finding("the check itself", "FAILED", note=f"silent for {patience:.0f} seconds")
@@ -41,16 +41,15 @@ def run_isolated(
                     left.pop(0)
                     if not message:
                         break
-        except EOFError:
-            process.join(10)
-            yield left.pop(0), Finding("the check itself", "FAILED", note=f"its process ended ({process.exitcode})")
+        except (EOFError, ConnectionError):
+            yield left.pop(0), Finding("the check itself", "FAILED", note=f"its process ended ({process.close()})")
         finally:
-            process.kill()
-            process.join()
+            process.close()
 
 
-def _work(context: CheckContext, checks: list[Check], parent: Connection) -> None:
+def run_checks(parent: Connection) -> None:
     """Sends each check's findings, and then whether this process can run the next check."""
+    context, checks = parent.recv()
     if context.device.type == "cuda":
         # torch's idle threads spin, which would slow the launches that are timed.
         torch.set_num_threads(1)
@@ -70,3 +69,8 @@ def _work(context: CheckContext, checks: list[Check], parent: Connection) -> Non
             parent.send(False)
             return
         parent.send(True)
+
+
+if __name__ == "__main__":
+    end_with_parent()
+    run_checks(Connection(int(sys.argv[1])))

@@ -16,11 +16,11 @@ import torch.distributed as dist
 
 from pagemill.engine.distributed.group import Group
 from pagemill.engine.errors import StartupError
-from pagemill.engine.ipc.process import EngineProcess, cause_of
+from pagemill.engine.ipc.process import PYTHON_MODULE, ChildProcess, cause_of
 from pagemill.engine.models.shard import Shard
 from pagemill.engine.models.tp_group import T
 
-COMMAND = [sys.executable, "-P", "-m", "pagemill.engine.distributed.worker"]
+COMMAND = [*PYTHON_MODULE, "pagemill.engine.distributed.worker"]
 # After a worker's connection breaks, rank 0 waits this long for it to exit, in order to report the cause.
 EXIT_SECONDS = 2.0
 OnLost = Callable[[str], object]
@@ -41,7 +41,7 @@ class Workers:
         self._sending, self._ending, self._ended = threading.Lock(), threading.Lock(), threading.Event()
         self._cause: str | None = None
         self._store = dist.FileStore(path := _nameless_file())
-        self._processes: list[EngineProcess] = []
+        self._processes: list[ChildProcess] = []
         try:
             links = [self._spawn(rank) for rank in range(1, size)]
             self.group = Group(Shard(0, size), links, device_type, deterministic)
@@ -107,11 +107,11 @@ class Workers:
 
     def _spawn(self, rank: int) -> Connection:
         """Starts a worker from a thread that outlives it, because a worker is killed when its parent thread exits."""
-        spawned = Future[EngineProcess]()
+        spawned = Future[ChildProcess]()
 
         def attend() -> None:
             try:
-                process = EngineProcess(COMMAND)
+                process = ChildProcess(COMMAND)
             except OSError as error:
                 return spawned.set_exception(error)
             spawned.set_result(process)

@@ -1,1 +1,1 @@
-"""What passes between the server and an engine, and the socket that carries it. No torch."""
+"""The messages between the server and an engine, and the process and socket that carry them. It needs no torch."""

@@ -1,4 +1,4 @@
-"""What goes into an engine and what comes out. Plain dataclasses, which msgspec carries between processes."""
+"""An engine's inputs and outputs. They are plain dataclasses, which msgspec serialises between processes."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -11,35 +11,35 @@ MAX_TOP_LOGPROBS = 20
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
-    temperature: float = 1.0  # 0 is greedy
-    top_k: int = 0  # 0 is off
+    temperature: float = 1.0  # A temperature of 0 means greedy sampling.
+    top_k: int = 0  # A value of 0 turns top-k off.
     top_p: float = 1.0
     min_p: float = 0.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
-    seed: int | None = None  # 0 to 2**64 - 1
+    seed: int | None = None  # A seed lies between 0 and 2**64 - 1.
     logit_bias: dict[int, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
 class Reasoning:
-    """The reply starts inside a thought. Given only when the engine has to act on its end."""
+    """The output starts with reasoning. This is given only when the engine must act where the reasoning ends."""
 
     end_token: int
-    closing: list[int]  # forced once the budget is spent; holds `end_token`
+    closing: list[int]  # These tokens, which include `end_token`, are forced once the budget is spent.
     budget: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Image:
-    """Its embeddings replace those of `rows * columns` tokens of a prompt, from `start` on."""
+    """An image's embeddings replace those of `rows * columns` tokens of a prompt, from `start` on."""
 
     start: int
     rows: int
     columns: int
-    key: bytes  # a hash of its size and pixels, and of the request's salt
-    pixels: bytes = field(repr=False)  # RGB, row by row, in whole tokens
+    key: bytes  # This is a hash of the image's size and pixels, and of the request's salt.
+    pixels: bytes = field(repr=False)  # The pixels are RGB, row by row, and cover whole tokens.
 
     @property
     def end(self) -> int:
@@ -47,7 +47,7 @@ class Image:
 
     @property
     def shift(self) -> int:
-        """What it adds to the rotary positions of later tokens: it takes only as many as its longer side has tokens."""
+        """The offset of later tokens' M-RoPE positions. An image takes one position per token of its longer side."""
         return max(self.rows, self.columns) - self.rows * self.columns
 
 
@@ -57,28 +57,28 @@ class Request:
 
     id: int
     prompt: list[int]
-    max_tokens: int  # cut down to the room that is left; 0 only scores the prompt
+    max_tokens: int  # The engine lowers this to fit the context. With 0, the prompt is only scored.
     sampling: Sampling = field(default_factory=Sampling)
     n: int = 1
-    stop_tokens: list[int] = field(default_factory=list)  # the model's end tokens too, unless they are to be ignored
+    stop_tokens: list[int] = field(default_factory=list)  # These include the EOS tokens, unless those are ignored.
     min_tokens: int = 0
-    logprobs: int | None = None  # how many alternatives to give beside each token's own logprob
+    logprobs: int | None = None  # This many top alternatives are returned beside each token's own logprob.
     prompt_logprobs: int | None = None
-    grammar: str | None = None  # in llguidance's form; starts after the thought, if there is one
+    grammar: str | None = None  # The grammar is in llguidance's format, and applies after any reasoning.
     reasoning: Reasoning | None = None
-    allowed_mask: bytes | None = None  # a bit for each token, lowest first, padded to whole 32-bit words
-    bad_words: list[list[int]] = field(default_factory=list)  # of two tokens or more, which the output may not complete
-    priority: int = 0  # lower runs first
-    group: int | None = None  # the prompts of one call share a group, and groups take turns
+    allowed_mask: bytes | None = None  # This has a bit for each token, lowest first, padded to whole 32-bit words.
+    bad_words: list[list[int]] = field(default_factory=list)  # Each has two or more tokens, and may not be output.
+    priority: int = 0  # A lower number runs first.
+    group: int | None = None  # The prompts of one API request share a group, and groups take turns.
     cache_salt: str = ""
     adapter: Adapter | None = None
-    hints: list[int] = field(default_factory=list)  # prompt lengths likely to recur, where a state is worth saving
-    images: list[Image] = field(default_factory=list)  # in the prompt's order
+    hints: list[int] = field(default_factory=list)  # Later prompts are likely to share prefixes of these lengths.
+    images: list[Image] = field(default_factory=list)  # The images are in the order of the prompt.
 
 
 @dataclass(frozen=True, slots=True)
 class Logprob:
-    """Taken from the raw logits, before temperature, penalties and masks."""
+    """Logprobs come from the raw logits, before temperature, penalties and masks."""
 
     value: float
     top_tokens: list[int]
@@ -90,43 +90,44 @@ class Output:
     """What one step added to one sequence. An empty one says that its request's grammar has compiled."""
 
     id: int
-    tokens: list[int]  # a stop token is included
+    tokens: list[int]  # A stop token is included.
     finish: Literal["stop", "length", "error"] | None = None
-    cached_tokens: int = 0  # prompt tokens that were not computed for this sequence
+    cached_tokens: int = 0  # This many prompt tokens came from the prefix cache or from another choice.
     logprobs: list[Logprob] | None = None
-    # The next stretch of the prompt, from its second token on; complete by the first output token. First choice only.
+    # The first choice gets these in parts, starting at the prompt's second token. All arrive by its first output token.
     prompt_logprobs: list[Logprob] | None = None
     error: str | None = None
-    fault: Fault | None = None  # given with `error`
-    prefill_seconds: float = field(default=0.0, compare=False)  # with the first token: since it first had a seat
+    fault: Fault | None = None  # This says who is to blame for `error`.
+    # The output with the first token carries the time since the sequence was first admitted.
+    prefill_seconds: float = field(default=0.0, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
 class EngineInfo:
-    """What the engine settled on at start."""
+    """The configuration and sizes that the engine chose at start."""
 
-    device: str  # "cuda" or "cpu"
+    device: str  # This is "cuda" or "cpu".
     device_name: str
     dtype: str
     kernels: str
-    speculation: str  # where drafts come from: "off", "ngram" or "mtp"
+    speculation: str  # The source of drafts is "off", "ngram" or "mtp".
     vocab_size: int
     weight_bytes: int
-    pool_blocks: int  # that can be handed out
+    pool_blocks: int  # This leaves out block 0, which is never allocated.
     block_bytes: int
     block_tokens: int
-    state_blocks: int  # for each sequence; 0 for a dense model
-    max_model_len: int  # the longest context that the model, the pool and the operator allow
+    state_blocks: int  # Each sequence's recurrent state takes this many blocks, or 0 in a dense model.
+    max_model_len: int  # This is the longest context that the model, the pool and the flags all allow.
     max_num_seqs: int
     max_num_batched_tokens: int
-    bandwidth: float  # bytes a second, measured at start
-    fallbacks: list[str] = field(default_factory=list)  # kernels, or "graphs", that failed their check at start
+    bandwidth: float  # The memory bandwidth is measured at start, in bytes per second.
+    fallbacks: list[str] = field(default_factory=list)  # These kernels, or "graphs", failed their self-test.
     warnings: list[str] = field(default_factory=list)
-    phases: dict[str, float] = field(default_factory=dict)  # seconds for each phase of the start, in order
+    phases: dict[str, float] = field(default_factory=dict)  # Each phase of the start took this many seconds.
     autotuning: list[str] = field(default_factory=list)  # The log gets these lines about winners and failed candidates.
-    adaptive_drafts: bool = False  # each step picks its number of drafts, none included
-    step_bytes: int = 0  # of the weights that one token reads
-    ranks: int = 1  # bytes and bandwidth, here and in the statistics, are those of one rank
-    max_pixels: int = 0  # of an image, which a GPU with little room has lowered; 0 for text only
-    max_loras: int | None = None  # None without adapters
+    adaptive_drafts: bool = False  # If True, each step chooses its number of draft tokens, which may be zero.
+    step_bytes: int = 0  # One token reads this many bytes of weights.
+    ranks: int = 1  # All bytes and bandwidths, here and in the statistics, are those of one rank.
+    max_pixels: int = 0  # The limit for one image is lower on a GPU with little memory, and 0 for text only.
+    max_loras: int | None = None  # This is None if LoRA is off.
     max_lora_rank: int | None = None

@@ -6,11 +6,11 @@ from dataclasses import replace
 from pagemill.engine.ipc.messages import Image, Request
 
 RECENT_BYTES = 2**29
-ENTRY_BYTES = 512  # about what an entry takes beside its pixels
+ENTRY_BYTES = 512  # An entry takes about this much memory beside its pixels.
 
 
 class RecentImages:
-    """The least recently used goes first. Not thread-safe."""
+    """An LRU cache of decoded images. It is not thread-safe."""
 
     def __init__(self, most_bytes: int = RECENT_BYTES) -> None:
         self._images: OrderedDict[bytes, Image] = OrderedDict()
@@ -29,15 +29,15 @@ class RecentImages:
 
 
 class SentImages(RecentImages):
-    """Each end of the wire has one. Both `note` the same requests in the same order, so both hold the same images."""
+    """The server and the engine each have one. Both `note` the same requests in order, so they hold the same images."""
 
-    def thinned(self, request: Request) -> Request:
+    def without_sent_pixels(self, request: Request) -> Request:
         if not request.images:
             return request
         images = [replace(image, pixels=b"") if self.get(image.key) else image for image in request.images]
         return replace(request, images=images)
 
-    def filled(self, request: Request) -> Request:
+    def with_pixels(self, request: Request) -> Request:
         if not request.images:
             return request
         images = [replace(image, pixels=(self.get(image.key) or image).pixels) for image in request.images]

@@ -1,5 +1,6 @@
-"""Starts an engine's process, whose own side is `engine/process.py`, or that of one of its ranks."""
+"""Starts and ends pagemill's child processes: the engine, its other ranks, the grammar host and the check worker."""
 
+import contextlib
 import ctypes
 import os
 import signal
@@ -8,36 +9,56 @@ import subprocess
 import sys
 import threading
 
-COMMAND = [sys.executable, "-P", "-m", "pagemill.engine.process"]  # -P keeps the working directory off the path
+PYTHON_MODULE = (sys.executable, "-P", "-m")  # The flag -P keeps the working directory off the import path.
+COMMAND = [*PYTHON_MODULE, "pagemill.engine.process"]
 PR_SET_PDEATHSIG = 1
 
 
-class EngineProcess:
-    """The server's end. The child imports torch at once, and then waits for `wire.Start`.
+class ChildProcess:
+    """Runs `command`, with the child's end of `channel` as a descriptor in its last argument.
 
-    The channel is a socket pair: it has no name, so no other process can connect to it. On Linux the child dies with
-    the thread that made it.
+    The channel is a socket pair, which has no name, so no other process can connect to it. With `own_group`, Ctrl-C
+    does not reach the child, and `close` also kills the processes that it has forked.
     """
 
-    def __init__(self, program: list[str] | None = None) -> None:
+    def __init__(self, command: list[str], own_group: bool = False) -> None:
+        self._own_group, self._parent = own_group, os.getpid()
         self.channel, theirs = socket.socketpair()
         with theirs:
-            command = [*(program or COMMAND), str(theirs.fileno())]
-            self.child = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[theirs.fileno()])
+            descriptor = theirs.fileno()
+            self.child = subprocess.Popen(
+                [*command, str(descriptor)], stdin=subprocess.PIPE, pass_fds=[descriptor], start_new_session=own_group
+            )
 
     def close(self) -> int:
-        """Kills the child, waits until the device's memory is free again, and gives the exit status."""
+        """Kills the child, waits until it has freed its device memory, and returns its exit status."""
+        if os.getpid() != self._parent:  # A fork of a program that uses `LLM` must leave that program's children alone.
+            return 0
+        if self._own_group:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.child.pid, signal.SIGKILL)
         self.child.kill()
         assert self.child.stdin
         self.child.stdin.close()
         return self.child.wait()
 
 
+class EngineProcess(ChildProcess):
+    """The child runs `engine/process.py`. It imports torch at once, and then waits for `wire.Start`."""
+
+    def __init__(self) -> None:
+        super().__init__(COMMAND)
+
+
 def end_with_parent() -> None:
-    """For the child: end with the parent, even in the middle of a step, and never before it."""
-    for number in (signal.SIGINT, signal.SIGTERM):  # Ctrl-C reaches the whole group, while streams have yet to finish
+    """A child calls this to end with its parent, even in the middle of a step, and never before it.
+
+    On Linux, the child then dies with the thread that started it.
+    """
+    # Ctrl-C reaches the whole process group, but the server still needs the child to finish its streams.
+    for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
-    if sys.platform == "linux":  # this works even if the process is stopped, or stuck while holding the GIL
+    if sys.platform == "linux":  # This works even if the process is stopped, or stuck while holding the GIL.
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 
     def wait_for_end_of_input() -> None:

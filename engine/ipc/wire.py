@@ -1,4 +1,4 @@
-"""What passes between the server and the engine's process: msgpack frames, each after its length."""
+"""The protocol between the server and the engine's process. A frame is a length followed by a msgpack message."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -25,7 +25,7 @@ class Start(msgspec.Struct, tag=True):
 
 
 class Add(msgspec.Struct, tag=True):
-    """The prompts of one call. Only the first carries what they all share."""
+    """The prompts of one API request. Only the first carries the fields that they all share."""
 
     requests: list[Request]
 
@@ -56,7 +56,7 @@ class UnloadAdapter(msgspec.Struct, tag=True):
 
 
 class Profile(msgspec.Struct, tag=True):
-    folder: str | None  # None starts a trace; a folder ends it and receives it
+    folder: str | None  # None starts a trace. A folder stops the trace, which is then written there.
 
 
 class Ready(msgspec.Struct, tag=True):
@@ -93,7 +93,7 @@ def frame(message: msgspec.Struct) -> bytes:
 
 
 class Frames:
-    """Turns bytes, however they were cut, back into messages."""
+    """Decodes messages from a stream of bytes that may be split anywhere."""
 
     def __init__(self, kinds: Any) -> None:
         self._decoder = msgspec.msgpack.Decoder(kinds)

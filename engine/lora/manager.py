@@ -66,7 +66,7 @@ class LoraManager:
         # `_oldest` is the first adapter in `_waiting`, and has been since `_oldest_since`.
         self._oldest: AdapterState | None = None
         self._oldest_since = 0.0
-        # This is `_oldest` once it has been the first for PATIENCE_SECONDS.
+        # This is `_oldest` once it has been the first for MAX_WAIT_SECONDS.
         self._overdue: AdapterState | None = None
         # This holds the time when the running read, and the running copy, last made progress.
         self._heartbeats: dict[str, float] = {}

@@ -231,7 +231,7 @@ class EngineLink:
                 self._run(stream)
 
     def _run(self, stream: Stream) -> None:
-        self.engine.send(wire.Add.of(list(map(self._sent_images.thinned, stream.requests))))
+        self.engine.send(wire.Add.of(list(map(self._sent_images.without_sent_pixels, stream.requests))))
         self._sent_images.note(stream.requests)
         for request in stream.requests:
             self._queued_tokens += len(request.prompt)

@@ -105,7 +105,7 @@ def test_mistakes_raise_and_leave_it_usable(llm):
 def test_closing_frees_the_memory_and_ends_the_grammars_process():
     with LLM(checkpoint("hybrid"), max_model_len=128, kv_cache_memory_bytes="8MiB", speculation="off") as llm:
         llm.generate("a", guided_regex="a")
-        runner, host = llm._engine.runner, llm._engine.structured_output.grammars().process
+        runner, host = llm._engine.runner, llm._engine.structured_output.grammars().process.child
         held, runner = [weakref.ref(runner.pool.data), weakref.ref(runner.model)], None
     assert [each() for each in held] == [None, None] and host.poll() is not None
     with pytest.raises(RuntimeError, match="closed"):

@@ -3,8 +3,10 @@
 import json
 import multiprocessing
 import shlex
+import socket
 import subprocess
 from dataclasses import replace
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 import pytest
@@ -17,6 +19,19 @@ from pagemill.engine.check.cli import main
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 
 
+class ForkedWorker:
+    def __init__(self, command):
+        self.channel, theirs = socket.socketpair()
+        with Connection(theirs.detach()) as connection:
+            self.child = multiprocessing.get_context("fork").Process(target=worker.run_checks, args=[connection])
+            self.child.start()
+
+    def close(self):
+        self.child.kill()
+        self.child.join()
+        return self.child.exitcode
+
+
 @pytest.fixture
 def check(tmp_path, monkeypatch):
     """The models are cut to four layers. The checks' processes are forked, so that they inherit the card."""
@@ -24,8 +39,7 @@ def check(tmp_path, monkeypatch):
         monkeypatch.setitem(shapes.PUBLISHED, name, shape | {"num_hidden_layers": 4, "vocab_size": 4096})
     sizes = replace(context.Sizes(), stream=(128, 8), offline=(40, 64, 4), repeats=1, reply=2)
     monkeypatch.setattr(context, "Sizes", lambda: sizes)
-    fork = multiprocessing.get_context("fork")
-    monkeypatch.setattr(worker.multiprocessing, "get_context", lambda method: fork)
+    monkeypatch.setattr(worker, "ChildProcess", ForkedWorker)
     monkeypatch.chdir(tmp_path)
     torch.set_num_threads(1)  # A forked process cannot use its parent's thread pool.
 

@@ -41,7 +41,7 @@ def allowed(manager, state):
 
 
 def workers(manager):
-    return psutil.Process(manager.grammars().process.pid).children()
+    return psutil.Process(manager.grammars().process.child.pid).children()
 
 
 def _tokens(mask):

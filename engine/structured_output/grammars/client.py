@@ -1,13 +1,9 @@
-"""The engine's end of the grammar processes. Only `poll` waits, and for no longer than it is told."""
+"""The engine's client for the grammar processes. Only `poll` blocks, and never for longer than its argument."""
 
-import contextlib
 import itertools
 import os
 import selectors
-import signal
 import socket
-import subprocess
-import sys
 import time
 import weakref
 from collections import deque
@@ -16,33 +12,35 @@ from typing import Any
 
 from pagemill.engine.errors import RequestError
 from pagemill.engine.ipc import wire
+from pagemill.engine.ipc.process import PYTHON_MODULE, ChildProcess
 from pagemill.engine.structured_output.grammars import limits, protocol
 from pagemill.engine.structured_output.grammars.protocol import Mask
 
-COMMAND = [sys.executable, "-P", "-m", "pagemill.engine.structured_output.grammars.host"]
-RESEND_SECONDS = 0.001  # until more is sent of a grammar that did not fit the socket
-LONGEST_GAP = 0.5  # seconds between two looks that count as waiting; the rest was the engine's own long step
+COMMAND = [*PYTHON_MODULE, "pagemill.engine.structured_output.grammars.host"]
+RESEND_SECONDS = 0.001  # If a message did not fit the socket's buffer, sending resumes after this long.
+# At most this much of the time between two polls counts towards a timeout. The rest was the engine's own long step.
+MAX_GAP_SECONDS = 0.5
 
 
 class Channel:
-    """Frames over a socket that never blocks: what the other end has no room for stays in `unsent`."""
+    """Sends and receives frames over a non-blocking socket. What does not fit its buffer stays in `unsent`."""
 
     def __init__(self, connection: socket.socket, kinds: Any) -> None:
         connection.setblocking(False)
         self.connection, self._frames = connection, wire.Frames(kinds)
         self.unsent = bytearray()
-        self.descriptors: deque[int] = deque()  # that came with the messages
+        self.descriptors: deque[int] = deque()  # These file descriptors arrived with the messages.
 
     def flush(self) -> None:
         try:
             del self.unsent[: self.connection.send(self.unsent)]
         except BlockingIOError:
             pass
-        except ConnectionError:  # `receive` reports it
+        except ConnectionError:  # The next `receive` reports the lost connection.
             self.unsent.clear()
 
     def receive(self) -> list[Any] | None:
-        """Of a readable socket. None once the other end is gone."""
+        """Returns the messages on a readable socket, or None once the other end has closed it."""
         try:
             data, descriptors, _, _ = socket.recv_fds(self.connection, 2**18, 16)
         except ConnectionError:
@@ -55,92 +53,91 @@ class Channel:
 class Grammar:
     key: int
     source: str
-    priority: int  # the highest of its requests', which is the lowest number
+    priority: int  # This is the highest priority (the lowest number) among the requests that use the grammar.
     channel: Channel | None = None
-    first: Mask | None = None  # set once it is compiled
+    first: Mask | None = None  # The mask for the first token arrives when the grammar has compiled.
     error: RequestError | None = None
     matchers: dict[int, "Matcher"] = field(default_factory=dict)
 
 
 class Matcher:
-    """One sequence's place in a grammar. Its masks arrive some time after they are asked for, in `Grammars.poll`."""
+    """One sequence's position in a grammar. The masks that it requests arrive later, in `Grammars.poll`."""
 
     def __init__(self, grammars: "Grammars", grammar: Grammar, sequence: int) -> None:
         self._grammars, self._grammar, self._sequence = grammars, grammar, sequence
         self._mask: Mask | None = None
         self._error: RequestError | None = None
         self._waited = self._checked_at = 0.0
-        self._masks_owed = self._peeks_owed = 0
-        self.peeked: list[Mask] = []  # after each draft of the latest `peek`; empty until the answer comes
+        self._pending_masks = self._pending_peeks = 0
+        self.peeked: list[Mask] = []  # The answer to the latest `peek` puts the mask after each draft here.
 
     @property
     def pending(self) -> bool:
-        """Whether there is anything to wait for."""
-        owed = self._masks_owed or self._peeks_owed or not self._grammar.first
-        return bool(owed) and not (self._error or self._grammar.error)
+        """True while a requested mask has not arrived and nothing has failed."""
+        pending = self._pending_masks or self._pending_peeks or not self._grammar.first
+        return bool(pending) and not (self._error or self._grammar.error)
 
     def mask(self) -> Mask | None:
-        """For the next token, or None if it has yet to come. Raises RequestError."""
-        if self._masks_owed and not self._error:
+        """Returns the mask for the next token, or None if it has not arrived. Raises RequestError."""
+        if self._pending_masks and not self._error:
             now = time.monotonic()
-            self._waited, self._checked_at = self._waited + min(now - self._checked_at, LONGEST_GAP), now
+            self._waited, self._checked_at = self._waited + min(now - self._checked_at, MAX_GAP_SECONDS), now
             if self._waited > limits.ANSWER_SECONDS:
                 self._error = RequestError("grammar", f"it is too slow: a token took over {limits.ANSWER_SECONDS:g} s.")
         if error := self._error or self._grammar.error:
             raise RequestError(error.fault, str(error))
-        return None if self._masks_owed else self._mask or self._grammar.first
+        if self._pending_masks:
+            return None
+        return self._mask or self._grammar.first
 
     def consume(self, tokens: list[int]) -> None:
-        self._masks_owed, self._waited, self._checked_at = self._masks_owed + 1, 0.0, time.monotonic()
+        self._pending_masks, self._waited, self._checked_at = self._pending_masks + 1, 0.0, time.monotonic()
         self._grammars.send(self._grammar.channel, protocol.Consume(self._sequence, tokens))
 
     def peek(self, drafts: list[int]) -> None:
-        self._peeks_owed, self.peeked = self._peeks_owed + 1, []
+        self._pending_peeks, self.peeked = self._pending_peeks + 1, []
         self._grammars.send(self._grammar.channel, protocol.Peek(self._sequence, drafts))
 
     def close(self) -> None:
         del self._grammar.matchers[self._sequence]
         self._grammars.send(self._grammar.channel, protocol.Forget(self._sequence))
-        if self._masks_owed and (self._waited > LONGEST_GAP or not self._grammar.matchers):
-            self._grammars.retire(self._grammar)  # its worker may be stuck on that mask
+        if self._pending_masks and (self._waited > MAX_GAP_SECONDS or not self._grammar.matchers):
+            self._grammars.retire(self._grammar)  # The worker may be stuck on that mask.
         self._grammars.release(self._grammar)
 
     def take(self, answer: protocol.Consumed | protocol.Peeked | protocol.Failed) -> None:
-        """A sequence's answers come in the order of its asks."""
+        """A sequence's answers arrive in the order of its queries."""
         if isinstance(answer, protocol.Consumed):
-            self._masks_owed, self._mask = self._masks_owed - 1, answer.mask
+            self._pending_masks, self._mask = self._pending_masks - 1, answer.mask
         elif isinstance(answer, protocol.Peeked):
-            self._peeks_owed -= 1
-            self.peeked = [] if self._peeks_owed else answer.masks
+            self._pending_peeks -= 1
+            self.peeked = [] if self._pending_peeks else answer.masks
         else:
             self._error = self._error or RequestError("grammar", answer.message)
 
 
 class Grammars:
-    """Starts a host. Once that is `lost`, every grammar has failed, and this object is of no more use."""
+    """Starts the host process. Once that is `lost`, every grammar has failed and this object must be replaced."""
 
     def __init__(self, folder: str, mask_bits: int, slots: int) -> None:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            command = [*COMMAND, str(theirs.fileno()), folder, str(mask_bits), str(slots + limits.SPARE_WORKERS)]
-            # In a session of its own, Ctrl-C does not reach it while streams have yet to finish.
-            self.process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], start_new_session=True
-            )
-        self._end_host = weakref.finalize(self, _end_group, self.process, os.getpid())
-        self._host = Channel(ours, protocol.FromHost)
+        self.process = ChildProcess(
+            [*COMMAND, folder, str(mask_bits), str(slots + limits.SPARE_WORKERS)], own_group=True
+        )
+        self._end_host = weakref.finalize(self, self.process.close)
+        self._host = Channel(self.process.channel, protocol.FromHost)
         self._selector = selectors.DefaultSelector()
-        self._selector.register(ours, selectors.EVENT_READ)
+        self._selector.register(self.process.channel, selectors.EVENT_READ)
         self._numbers = itertools.count()
         self._by_key: dict[int, Grammar] = {}
-        self._by_source: dict[str, Grammar] = {}  # those that a new request may share, the latest used last
+        self._by_source: dict[str, Grammar] = {}  # New requests may share these. The most recently used is last.
         self._unflushed: set[Channel] = set()
-        self._patience, self._polled_at = limits.INDEX_SECONDS, time.monotonic()  # until the host counts as hung
+        self._seconds_left = limits.INDEX_SECONDS  # The host counts as hung if it stays silent for this long.
+        self._polled_at = time.monotonic()
         self.lost = False
 
     @property
     def sending(self) -> bool:
-        """The host has yet to get some command, which may be to stop a compilation."""
+        """True while a command for the host is unsent. The engine keeps polling, since it may stop a compilation."""
         return bool(self._host.unsent) and not self.lost
 
     def open(self, source: str, priority: int) -> Matcher:
@@ -152,24 +149,24 @@ class Grammars:
         elif priority < grammar.priority:
             grammar.priority = priority
             self.send(self._host, protocol.Promote(grammar.key, priority))
-        # The newest string is the key, so that the other prompts of its call match by identity, without a comparison.
+        # The newest string is the key, so the request's other prompts match by identity, without a comparison.
         grammar.source, self._by_source[source] = source, grammar
         sequence = next(self._numbers)
         grammar.matchers[sequence] = Matcher(self, grammar, sequence)
         return grammar.matchers[sequence]
 
     def poll(self, seconds: float = 0.0) -> None:
-        """Sends what was asked, waits up to `seconds` for an answer, and takes in what has come."""
+        """Sends the queued messages, waits up to `seconds` for an answer, and processes all that have arrived."""
         self.flush()
-        for selected, _ in self._selector.select(min(seconds, RESEND_SECONDS if self._unflushed else LONGEST_GAP)):
+        for selected, _ in self._selector.select(min(seconds, RESEND_SECONDS if self._unflushed else MAX_GAP_SECONDS)):
             if selected.data is None:
-                self._hear_host()
+                self._receive_from_host()
             elif selected.data.channel:
-                self._hear_worker(selected.data)
+                self._receive_from_worker(selected.data)
         now = time.monotonic()
-        self._patience -= min(now - self._polled_at, LONGEST_GAP)
+        self._seconds_left -= min(now - self._polled_at, MAX_GAP_SECONDS)
         self._polled_at = now
-        if self._patience < 0 and not self.lost:
+        if self._seconds_left < 0 and not self.lost:
             self._lose_host("stopped answering")
 
     def flush(self) -> None:
@@ -183,12 +180,12 @@ class Grammars:
             self._unflushed.add(channel)
 
     def retire(self, grammar: Grammar) -> None:
-        """No new request gets this worker, so it ends with the last one that has it."""
+        """Stops new requests from sharing this grammar's worker, which then ends with its last request."""
         if self._by_source.get(grammar.source) is grammar:
             del self._by_source[grammar.source]
 
     def release(self, grammar: Grammar) -> None:
-        """A compiled grammar that nobody uses is cached, and one that is still compiling is stopped."""
+        """Once no sequence uses a grammar, it is cached if it has compiled, and otherwise stopped."""
         if grammar.matchers:
             return
         if not grammar.first or self._by_source.get(grammar.source) is not grammar:
@@ -197,10 +194,10 @@ class Grammars:
         for each in idle[: -limits.CACHED_WORKERS]:
             self._stop(each)
 
-    def _hear_host(self) -> None:
+    def _receive_from_host(self) -> None:
         if (messages := self._host.receive()) is None:
             return self._lose_host("was lost")
-        self._patience = limits.SILENT_SECONDS
+        self._seconds_left = limits.SILENT_SECONDS
         for message in messages:
             if isinstance(message, protocol.Heartbeat):
                 continue
@@ -221,9 +218,9 @@ class Grammars:
         self._selector.unregister(self._host.connection)
         self._end_host()
 
-    def _hear_worker(self, grammar: Grammar) -> None:
+    def _receive_from_worker(self, grammar: Grammar) -> None:
         assert grammar.channel
-        if (answers := grammar.channel.receive()) is None:  # the host will say why
+        if (answers := grammar.channel.receive()) is None:  # The host will report why the worker ended.
             self.retire(grammar)
             return self._disconnect(grammar)
         for answer in answers:
@@ -250,10 +247,3 @@ class Grammars:
             self._unflushed.discard(channel)
             self._selector.unregister(channel.connection)
             channel.connection.close()
-
-
-def _end_group(host: subprocess.Popen[bytes], parent: int) -> None:
-    if os.getpid() == parent:  # not in a fork of the program that uses `LLM`
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(host.pid, signal.SIGKILL)
-        host.wait()

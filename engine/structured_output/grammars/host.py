@@ -1,6 +1,6 @@
-"""The process that indexes the vocabulary once, forks a worker for each grammar, and holds workers to their limits.
+"""The process that indexes the vocabulary once, forks a worker for each grammar, and enforces the workers' limits.
 
-It has one thread and runs no grammar, so it is safe to fork and always free to kill. A worker inherits the index.
+It has one thread and runs no grammar, so it is safe to fork and can always kill a worker. Workers inherit the index.
 """
 
 import contextlib
@@ -31,10 +31,10 @@ TICK = 0.1
 
 @dataclass
 class Job:
-    key: int  # the engine counts them up, so a lower one is older
+    key: int  # The engine numbers grammars in order, so a lower key is older.
     source: str
     priority: int
-    long: bool = False  # it has outlasted SHORT_SECONDS
+    long: bool = False  # True once the compilation has taken more than SHORT_SECONDS.
 
     def order(self) -> tuple[int, int]:
         return self.priority, self.key
@@ -45,8 +45,8 @@ class Child:
     job: Job
     process: psutil.Process
     inherited_bytes: int
-    channel: socket.socket | None  # the engine's end, which is kept here while the grammar compiles
-    seconds: float = 0.0  # that it has compiled for
+    channel: socket.socket | None  # The host keeps the engine's end of this socket until the grammar has compiled.
+    seconds: float = 0.0  # The grammar has been compiling for this long.
 
     @property
     def grown_bytes(self) -> int:
@@ -57,19 +57,19 @@ class Child:
 
 
 class Host:
-    def __init__(self, engine: socket.socket, vocabulary: LLTokenizer | None, most_workers: int) -> None:
-        self._engine, self._vocabulary, self._most_workers = engine, vocabulary, most_workers
+    def __init__(self, engine: socket.socket, vocabulary: LLTokenizer | None, max_workers: int) -> None:
+        self._engine, self._vocabulary, self._max_workers = engine, vocabulary, max_workers
         self._queued: dict[int, Job] = {}
         self._starts = 0
-        self._children: dict[int, Child] = {}  # by key, oldest first
-        self._unreaped: dict[int, int] = {}  # process id -> key
+        self._children: dict[int, Child] = {}  # This maps each grammar's key to its worker, oldest first.
+        self._unreaped: dict[int, int] = {}  # This maps each worker's process id to its grammar's key.
 
     def run(self) -> None:
-        """Until the engine is gone."""
+        """Serves the engine's commands until the engine closes its socket."""
         frames, checked, heartbeat_due = wire.Frames(ToHost), time.monotonic(), 0.0
         while True:
             if time.monotonic() >= heartbeat_due:
-                self._engine.sendall(wire.frame(Heartbeat()))  # it blocks only after the engine has long been idle
+                self._engine.sendall(wire.frame(Heartbeat()))  # This blocks only if the engine has long been idle.
                 heartbeat_due = time.monotonic() + limits.HEARTBEAT_SECONDS
             channels = [child.channel for child in self._children.values() if child.channel]
             readable = wait([self._engine, *channels], TICK if self._unreaped else limits.HEARTBEAT_SECONDS)
@@ -80,33 +80,34 @@ class Host:
                 if not (data := self._engine.recv(2**20)):
                     return
                 for command in frames.feed(data):
-                    self._obey(command)
+                    self._handle(command)
             if (now := time.monotonic()) - checked >= TICK:
                 self._reap()
-                self._limit_time(min(now - checked, 2 * TICK))  # a machine that slept has compiled nothing
+                self._limit_time(min(now - checked, 2 * TICK))  # Time that the machine slept does not count.
                 self._limit_memory()
                 checked = now
             while job := self._next_job():
                 self._start(job)
 
-    def _obey(self, command: ToHost) -> None:
+    def _handle(self, command: ToHost) -> None:
         key = command.key
         if isinstance(command, Compile):
             self._queued[key] = Job(key, command.source, command.priority)
         elif isinstance(command, Promote):
-            if job := self._children[key].job if key in self._children else self._queued.get(key):
+            job = self._children[key].job if key in self._children else self._queued.get(key)
+            if job:
                 job.priority = command.priority
         else:
             self._drop(key)
 
     def _next_job(self) -> Job | None:
-        """The first by priority and age, of those for which there is a slot and a worker."""
+        """Returns the first job by priority and age, among those for which a compilation slot and a worker are free."""
         running = [child.job.long for child in self._compiling()]
-        has_slot = {False: running.count(False) < limits.SHORT_SLOTS, True: running.count(True) < limits.LONG_SLOTS}
-        jobs = [job for job in self._queued.values() if has_slot[job.long]]
-        if len(self._children) >= self._most_workers + limits.PRIORITY_WORKERS:
+        short_free, long_free = running.count(False) < limits.SHORT_SLOTS, running.count(True) < limits.LONG_SLOTS
+        jobs = [job for job in self._queued.values() if (long_free if job.long else short_free)]
+        if len(self._children) >= self._max_workers + limits.PRIORITY_WORKERS:
             return None
-        if len(self._children) >= self._most_workers:
+        if len(self._children) >= self._max_workers:
             lowest = max(child.job.priority for child in self._children.values())
             jobs = [job for job in jobs if job.priority < lowest]
         if (self._starts + 1) % limits.OLDEST_EVERY == 0:
@@ -159,7 +160,7 @@ class Host:
                 self._make_long(child.job)
 
     def _make_long(self, job: Job) -> None:
-        """It goes on if a slot for long compilations is free. Otherwise it is ended, and starts again in its turn."""
+        """A slow compilation continues if a slot for long ones is free. Otherwise it is killed and queued again."""
         running = sum(child.job.long for child in self._compiling())
         waiting = [each for each in self._queued.values() if each.long]
         job.long = True
@@ -177,17 +178,18 @@ class Host:
                 del grown[key]
                 self._end(key, "grammar", f"it takes more than {limits.COMPILE_BYTES >> 20:,} MiB to compile.")
         while sum(grown.values()) > limits.TOTAL_BYTES:
-            del grown[largest := max(grown, key=grown.__getitem__)]
+            largest = max(grown, key=grown.__getitem__)
+            del grown[largest]
             self._end(largest, "grammar", f"all grammars share {limits.TOTAL_BYTES >> 20:,} MiB, and it took the most.")
 
     def _reap(self) -> None:
         while self._unreaped and (ended := os.waitpid(-1, os.WNOHANG))[0]:
             key, status = self._unreaped.pop(ended[0]), os.waitstatus_to_exitcode(ended[1])
-            if key not in self._children or self._children[key].process.pid != ended[0]:  # it was ended here
+            if key not in self._children or self._children[key].process.pid != ended[0]:  # The host killed this worker.
                 continue
             if -status in (signal.SIGSEGV, signal.SIGBUS):
                 self._end(key, "grammar", f"it is nested too deeply for a stack of {limits.STACK_BYTES >> 20} MiB.")
-            elif -status == signal.SIGABRT:  # as Rust ends when it is refused memory
+            elif -status == signal.SIGABRT:  # Rust aborts when an allocation fails.
                 self._end(key, "grammar", "it takes more memory than there is.")
             else:
                 self._end(key, "engine", f"The grammar's process ended with status {status}. Send the request again.")
@@ -199,26 +201,27 @@ class Host:
     def _drop(self, key: int) -> None:
         self._queued.pop(key, None)
         if child := self._children.pop(key, None):
-            if child.process.pid in self._unreaped:  # or the id may be another process's by now
+            if child.process.pid in self._unreaped:  # A reaped worker's id may belong to another process by now.
                 os.kill(child.process.pid, signal.SIGKILL)
             if child.channel:
                 child.channel.close()
 
 
 def main() -> None:
-    descriptor, folder, size, most_workers = sys.argv[1:]
+    folder, size, max_workers, descriptor = sys.argv[1:]
     engine = socket.socket(fileno=int(descriptor))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     vocabulary = index_vocabulary(Path(folder), int(size))
-    gc.freeze()  # a collection in a worker would copy every page that holds an inherited object
+    gc.freeze()  # A garbage collection in a worker would copy every page that holds an inherited object.
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)  # parsing the tokenizer leaves as much freed memory as the index takes, and a fork costs by the page
+        # Parsing the tokenizer leaves as much freed memory as the index takes, and every page makes a fork slower.
+        trim(0)
     try:
         with contextlib.suppress(ConnectionError):
-            Host(engine, vocabulary, int(most_workers)).run()
+            Host(engine, vocabulary, int(max_workers)).run()
     except Exception:
         traceback.print_exc()
-    os.killpg(os.getpid(), signal.SIGKILL)  # the host leads a group of its own, which holds only its workers
+    os.killpg(os.getpid(), signal.SIGKILL)  # The host's process group holds only itself and its workers.
 
 
 if __name__ == "__main__":

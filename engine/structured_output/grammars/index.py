@@ -1,4 +1,4 @@
-"""The vocabulary as llguidance walks it: a trie of the tokens' bytes."""
+"""Builds llguidance's index of the vocabulary, which is a trie of the tokens' bytes."""
 
 from pathlib import Path
 
@@ -23,7 +23,7 @@ def index_vocabulary(folder: Path, size: int) -> LLTokenizer | None:
         special_token_ids = (*(number for number, token in added.items() if token.special and number < size), size)
 
         def __call__(self, text: str) -> list[int]:
-            """Spells what a grammar forces. A tokenizer may add a space or normalise, but these bytes must be exact."""
+            """Tokenises text that a grammar forces. If the tokenizer alters the text, single bytes are used instead."""
             ids = encode(text, add_special_tokens=False).ids
             if b"".join(self.tokens[token] for token in ids) == text.encode():
                 return ids

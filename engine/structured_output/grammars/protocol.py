@@ -12,7 +12,7 @@ class Compile(Struct, tag=True):
 
 
 class Promote(Struct, tag=True):
-    """A request of a higher priority has come to share the grammar."""
+    """Tells the host that a request of a higher priority now shares the grammar."""
 
     key: int
     priority: int
@@ -23,7 +23,7 @@ class Stop(Struct, tag=True):
 
 
 class Connect(Struct, tag=True):
-    """Comes with the worker's socket, once there is something to read from it."""
+    """Passes a worker's socket to the engine, once the worker has written its first message to it."""
 
     key: int
 
@@ -35,18 +35,18 @@ class Ended(Struct, tag=True):
 
 
 class Heartbeat(Struct, tag=True):
-    """The host is not hung."""
+    """Tells the engine that the host is not hung."""
 
 
 class Consume(Struct, tag=True):
-    """Moves a sequence on, and asks for its next mask. A sequence that is new to the worker starts at the beginning."""
+    """Advances a sequence, and asks for its next mask. A sequence that is new to the worker starts at the beginning."""
 
     sequence: int
     tokens: list[int]
 
 
 class Peek(Struct, tag=True):
-    """Asks for the mask after each draft, as far as the grammar allows them. The sequence stays where it is."""
+    """Asks for the mask after each draft, as far as the grammar allows them. The sequence does not advance."""
 
     sequence: int
     tokens: list[int]
@@ -57,8 +57,8 @@ class Forget(Struct, tag=True):
 
 
 class Mask(Struct, array_like=True):
-    bits: bytes  # bit t % 8 of byte t // 8 allows token t
-    accepting: bool  # the text may end here
+    bits: bytes  # Bit t % 8 of byte t // 8 allows token t.
+    accepting: bool  # True if the output may end here.
 
 
 class Compiled(Struct, tag=True):
@@ -76,7 +76,7 @@ class Peeked(Struct, tag=True):
 
 
 class Failed(Struct, tag=True):
-    sequence: int | None  # None if the grammar does not compile
+    sequence: int | None  # This is None if the grammar does not compile.
     message: str
 
 

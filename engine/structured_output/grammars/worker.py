@@ -30,33 +30,33 @@ from pagemill.engine.structured_output.grammars.protocol import (
     ToWorker,
 )
 
-NICENESS = 5  # the engine comes first
+NICENESS = 5  # The engine gets the CPU before any grammar does.
 
 
-class Walker:
-    """One sequence's place in the grammar. It counts its own processor time, so it never pays for another's."""
+class SequenceMatcher:
+    """One sequence's matcher. It counts its own CPU time, so another sequence's slow masks never make it fail."""
 
-    def __init__(self, start: LLMatcher, asks: "Asks") -> None:
-        self.asks = asks  # always one thread's, so that answers keep their order
+    def __init__(self, start: LLMatcher, queries: "Queries") -> None:
+        self.queries = queries  # A sequence always uses the same thread's queue, so that its answers stay in order.
         self._matcher = start.deep_copy()
-        self._overdraft = 0.0
+        self._excess_seconds = 0.0
         self.slow = False
-        self.latest: Consume | Peek | None = None  # of the asks that have arrived
+        self.latest: Consume | Peek | None = None  # This is the sequence's most recent query.
         self.forgotten = False
 
-    def answer(self, ask: Consume | Peek) -> FromWorker:
-        if isinstance(ask, Peek):
-            return Peeked(ask.sequence, self._peek(ask.tokens))
-        mask = self._mask_after(self._matcher, ask.tokens)
+    def answer(self, query: Consume | Peek) -> FromWorker:
+        if isinstance(query, Peek):
+            return Peeked(query.sequence, self._peek(query.tokens))
+        mask = self._mask_after(self._matcher, query.tokens)
         if mask is None:
-            return Failed(ask.sequence, _cause(self._matcher.get_error()))
-        if self._overdraft > limits.OVERDRAFT_SECONDS:
-            limit = f"{limits.MASK_SECONDS * 1000:g} ms a token by more than {limits.OVERDRAFT_SECONDS:g} s"
-            return Failed(ask.sequence, f"it is too slow, having exceeded {limit}. It may be ambiguous.")
-        return Consumed(ask.sequence, mask)
+            return Failed(query.sequence, _cause(self._matcher.get_error()))
+        if self._excess_seconds > limits.MAX_EXCESS_SECONDS:
+            limit = f"{limits.MASK_SECONDS * 1000:g} ms a token by more than {limits.MAX_EXCESS_SECONDS:g} s"
+            return Failed(query.sequence, f"it is too slow, having exceeded {limit}. It may be ambiguous.")
+        return Consumed(query.sequence, mask)
 
     def _peek(self, drafts: list[int]) -> list[Mask]:
-        """On a copy: not every grammar can roll back, and after a rollback llguidance may serve a stale mask."""
+        """Works on a copy, because not every grammar can roll back, and a rollback may leave a stale mask."""
         if self.slow or not drafts:
             return []
         copy, masks = self._matcher.deep_copy(), list[Mask]()
@@ -69,52 +69,52 @@ class Walker:
     def _mask_after(self, matcher: LLMatcher, tokens: list[int]) -> Mask | None:
         began = time.thread_time()
         for index, token in enumerate(tokens):
-            if index:  # as the mask before it would have; a lexeme's `max_tokens` counts differently otherwise
+            if index:
+                # Computing a mask here would have done this, and a lexeme's `max_tokens` depends on it.
                 matcher.compute_ff_bytes()
             matcher.consume_token(token)
         mask = _mask_of(matcher)
         excess = time.thread_time() - began - limits.MASK_SECONDS
-        self.slow, self._overdraft = excess > 0, max(self._overdraft + excess, 0)
+        self.slow, self._excess_seconds = excess > 0, max(self._excess_seconds + excess, 0)
         return mask
 
 
-Asks = SimpleQueue[tuple[Walker, Consume | Peek]]
+Queries = SimpleQueue[tuple[SequenceMatcher, Consume | Peek]]
 
 
-def _answer_in_order(asks: Asks, send: Callable[[FromWorker], None]) -> None:
+def _answer_in_order(queries: Queries, send: Callable[[FromWorker], None]) -> None:
     """Several threads run this, since llguidance computes a mask without the GIL."""
     while True:
-        walker, ask = asks.get()
-        if isinstance(ask, Peek) and ask is not walker.latest:  # its step went on without the answer
-            ask = Peek(ask.sequence, [])
-        if not walker.forgotten:
-            send(walker.answer(ask))
-        del walker  # or an idle thread would keep its last sequence's memory
+        matcher, query = queries.get()
+        if isinstance(query, Peek) and query is not matcher.latest:  # The step has gone on without this answer.
+            query = Peek(query.sequence, [])
+        if not matcher.forgotten:
+            send(matcher.answer(query))
+        del matcher  # Otherwise an idle thread would keep its last sequence in memory.
 
 
 def compile_grammar(vocabulary: LLTokenizer, source: str) -> tuple[LLMatcher, Mask]:
     """Raises ValueError. Beside llguidance's own entries, a list of grammars may hold `{"lark_or_gbnf": text}`.
 
-    An entry that does not compile gives way to its `or_else`, if it has one.
+    An entry that does not compile is replaced by its `or_else`, if it has one.
     """
     if source.startswith("{"):
         listed = json.loads(source)
         for entry in listed["grammars"]:
             if "lark_or_gbnf" in entry:
                 entry["lark_grammar"] = grammar_from("grammar", entry.pop("lark_or_gbnf"))
-            if (plainer := entry.pop("or_else", None)) and LLMatcher.validate_grammar(
-                json.dumps({"grammars": [entry]})
-            ):
-                entry.update(plainer)
+            fallback = entry.pop("or_else", None)
+            if fallback and LLMatcher.validate_grammar(json.dumps({"grammars": [entry]})):  # It returns an error text.
+                entry.update(fallback)
         source = json.dumps(listed, ensure_ascii=False)
     matcher = LLMatcher(vocabulary, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
-    if (first := _mask_of(matcher)) is None:  # the first mask builds the lexer, so it is the slow one
+    if (first := _mask_of(matcher)) is None:  # The first mask builds the lexer, so it is the slow one.
         raise ValueError(matcher.get_error())
     return matcher, first
 
 
 def run(channel: socket.socket, vocabulary: LLTokenizer, source: str) -> None:
-    """This thread only writes, so masks are computed on while the engine is not reading."""
+    """The main thread only writes to the socket, so masks are still computed while the engine is not reading."""
     os.nice(NICENESS)
     with contextlib.suppress(OSError):  # Linux then ends this process, and not the engine, if memory runs out
         Path("/proc/self/oom_score_adj").write_text("1000")
@@ -134,35 +134,35 @@ def _serve(channel: socket.socket, vocabulary: LLTokenizer, source: str, send: C
         return send(Failed(None, _cause(str(error))))
     send(Compiled(first))
 
-    queues = [Asks() for _ in range(limits.MASK_THREADS)]
-    for asks in queues:
-        _start_thread(_answer_in_order, asks, send)
+    queues = [Queries() for _ in range(limits.MASK_THREADS)]
+    for queries in queues:
+        _start_thread(_answer_in_order, queries, send)
     turns = itertools.cycle(queues)
     frames = wire.Frames(ToWorker)
-    walkers: dict[int, Walker] = {}
+    matchers: dict[int, SequenceMatcher] = {}
     while data := channel.recv(2**16):
-        for ask in frames.feed(data):
-            if isinstance(ask, Forget):
-                if ask.sequence in walkers:
-                    walkers.pop(ask.sequence).forgotten = True
+        for query in frames.feed(data):
+            if isinstance(query, Forget):
+                if query.sequence in matchers:
+                    matchers.pop(query.sequence).forgotten = True
                 continue
-            if ask.sequence not in walkers:
-                walkers[ask.sequence] = Walker(start, next(turns))
-            walker = walkers[ask.sequence]
-            walker.latest = ask
-            walker.asks.put((walker, ask))
+            if query.sequence not in matchers:
+                matchers[query.sequence] = SequenceMatcher(start, next(turns))
+            matcher = matchers[query.sequence]
+            matcher.latest = query
+            matcher.queries.put((matcher, query))
     os._exit(0)
 
 
 def _start_thread(work: Callable[..., None], *arguments: Any) -> None:
-    """If it fails, the process ends: a thread that died alone would leave sequences waiting."""
+    """If the thread fails, the whole process exits, because its sequences would otherwise wait for ever."""
 
     def guarded() -> None:
         try:
             work(*arguments)
         except ConnectionError:
             os._exit(0)
-        except BaseException:  # a panic in Rust is not an Exception
+        except BaseException:  # A panic in Rust is not an Exception.
             traceback.print_exc()
             os._exit(1)
 
@@ -175,7 +175,7 @@ def _mask_of(matcher: LLMatcher) -> Mask | None:
 
 
 def _cause(error: str) -> str:
-    """llguidance's first line, and a regex's own error. The rest repeats the grammar."""
+    """Keeps the first line of llguidance's error and any regex error. The other lines only repeat the grammar."""
     if error.startswith("NoExtension"):
         return "it allows no next token."
     first, *rest = error.strip().splitlines()

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from itertools import islice
@@ -51,7 +52,8 @@ def test_every_check_runs_with_only_the_engines_packages(tmp_path, monkeypatch):
     }
 
 
-def test_the_checks_go_on_after_an_error_and_a_crash():
+def test_the_checks_go_on_after_an_error_and_a_crash(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))  # The worker must find `failing_checks`.
     checks = [failing_checks.raises, failing_checks.dies, failing_checks.passes]
     assert [(check.__name__, found.status, found.note) for check, found in run_isolated(bench_of(), checks)] == [
         ("raises", "ok", ""),
@@ -62,7 +64,8 @@ def test_the_checks_go_on_after_an_error_and_a_crash():
     ]
 
 
-def test_a_check_that_hangs_is_ended():
+def test_a_check_that_hangs_is_ended(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
     ((_, finding),) = run_isolated(bench_of(), [failing_checks.hangs], patience=0.1)
     assert finding.status == "FAILED" and "silent" in finding.note
 

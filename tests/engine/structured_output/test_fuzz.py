@@ -86,11 +86,11 @@ bodies = st.fixed_dictionaries({"structured_outputs": structures}) | st.builds(
 
 @pytest.fixture(scope="module")
 def manager():
-    limits = {"COMPILE_SECONDS": 0.5, "TOTAL_BYTES": 2**29, "OVERDRAFT_SECONDS": 0.2, "MASK_THREADS": 3}
+    limits = {"COMPILE_SECONDS": 0.5, "TOTAL_BYTES": 2**29, "MAX_EXCESS_SECONDS": 0.2, "MASK_THREADS": 3}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(client, "COMMAND", host_command(**limits))
         manager = new_manager()
-        host = manager.grammars().process
+        host = manager.grammars().process.child
         yield manager
     assert host.poll() is None
 

@@ -155,7 +155,7 @@ def test_grammars_beyond_the_number_of_workers_wait_for_one_unless_their_priorit
 
 
 def test_a_sequence_that_stays_slow_ends_alone(limited):
-    manager = limited(MASK_SECONDS=0.002, OVERDRAFT_SECONDS=0.05)
+    manager = limited(MASK_SECONDS=0.002, MAX_EXCESS_SECONDS=0.05)
     slow, idle = build(manager, grammar=AMBIGUOUS, n=2)
     with pytest.raises(RequestError, match="too slow, having exceeded 2 ms a token"):
         for _ in range(1000):

@@ -152,9 +152,9 @@ def test_both_ends_of_the_wire_hold_the_same_images_within_their_bound():
     for _ in range(300):
         images = [Image(0, 1, 1, bytes([n]), bytes([n]) * 1000) for n in rng.choices(range(8), k=rng.randrange(7))]
         request = Request(0, [], 1, images=images)
-        sent = ends[0].thinned(request)
+        sent = ends[0].without_sent_pixels(request)
         thin += sum(not image.pixels for image in sent.images)
-        assert ends[1].filled(sent) == request
+        assert ends[1].with_pixels(sent) == request
         for end in ends:
             end.note([request])
         assert ends[1].nbytes <= 6000
