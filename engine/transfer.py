@@ -45,7 +45,7 @@ class Stopwatch:
     """Times the work that is queued between its construction and `stop`, on the device's own clock."""
 
     def __init__(self, device: torch.device) -> None:
-        self._events = [torch.cuda.Event(enable_timing=True) for _ in range(2 if device.type == "cuda" else 0)]
+        self._events = [torch.cuda.Event(enable_timing=True) for _ in range(2)] if device.type == "cuda" else []
         self._times: list[float] = []
         self._mark(0)
 

@@ -54,7 +54,7 @@ def shard_files(folder: Path) -> list[str]:
     index = folder / INDEX_FILE
     try:
         files = {file for name, file in json.loads(index.read_bytes())["weight_map"].items() if text_name(name)}
-        outside = [file for file in files if file.startswith("/") or ".." in PurePosixPath(file).parts]
+        outside = list(filter(_is_outside, files))
     except FileNotFoundError:
         raise StartupError(
             f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}, and only safetensors weights are loaded. "
@@ -76,8 +76,11 @@ def tower_files(folder: Path) -> list[str]:
     if (text := shard_files(folder)) == [SINGLE_FILE] and SINGLE_FILE not in indexed_files(folder):
         return text
     files = {str(file) for name, file in read_object(folder / INDEX_FILE)["weight_map"].items() if not text_name(name)}
-    inside = (file for file in files if not file.startswith("/") and ".." not in PurePosixPath(file).parts)
-    return sorted(file for file in inside if file.endswith(".safetensors"))
+    return sorted(file for file in files if file.endswith(".safetensors") and not _is_outside(file))
+
+
+def _is_outside(file: str) -> bool:
+    return file.startswith("/") or ".." in PurePosixPath(file).parts
 
 
 def stray_files(folder: Path) -> list[str]:

@@ -206,9 +206,8 @@ def _download(model: str, revision: str | None, access: Access, files: Sequence[
     from huggingface_hub import constants, hf_hub_download, snapshot_download, utils
 
     utils.validate_repo_id(model)
-    # No look-up in the library both waits out a rate limit and fails at once without a network. `model_info` does not
-    # retry, `list_repo_files` also retries connection errors, and `snapshot_download` falls back to the cache in
-    # silence.
+    # The library has no look-up that both waits out a rate limit and fails at once without a network. `model_info`
+    # never retries, `list_repo_files` also retries connection errors, and `snapshot_download` hides both failures.
     url = f"{constants.ENDPOINT}/api/models/{model}/revision/{quote(revision or 'main', safe='')}"
     headers, timeout = utils.build_hf_headers(token=access.token), constants.HF_HUB_ETAG_TIMEOUT
     reply = utils.http_backoff(

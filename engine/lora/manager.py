@@ -195,11 +195,8 @@ class LoraManager:
     def _claim(self, state: AdapterState) -> bool:
         """Claims the least used slot, and returns whether it could. It may take a less urgent adapter's claim."""
         urgency = self._urgency(state)
-        open_slots = [
-            slot
-            for slot in self._slots
-            if not slot.copy and (not slot.claimant or self._urgency(slot.claimant) > urgency)
-        ]
+        idle = [slot for slot in self._slots if not slot.copy]
+        open_slots = [slot for slot in idle if not slot.claimant or self._urgency(slot.claimant) > urgency]
         if not open_slots:
             return False
         slot = min(open_slots, key=_demand)

@@ -72,10 +72,9 @@ def visit_kernels(runner: Runner) -> None:
         if tokens <= limits.slots and limits.max_drafts and tokens < limits.max_step_tokens:
             run(runner, dummy_step([2] + [1] * (tokens - 1), []))
     if runner.images:
-        run(
-            runner, replace(largest_step(limits, min(1 + limits.max_drafts, limits.max_step_tokens)), images=WITH_MROPE)
-        )
-        run(runner, replace(dummy_step([min(1 + limits.max_drafts, limits.max_step_tokens)], []), images=WITH_MROPE))
+        tokens = min(1 + limits.max_drafts, limits.max_step_tokens)
+        for step in (largest_step(limits, tokens), dummy_step([tokens], [])):
+            run(runner, replace(step, images=WITH_MROPE))
     for step in _long_context_steps(runner):
         run(runner, step)
     runner.kernels.copy_blocks(torch.zeros((1, 2), dtype=torch.int32, device=runner.device), runner.pool)

@@ -80,12 +80,8 @@ class Builder:
             # Unlike the model's other norms, this one has no `norm_offset`.
             norm=Norm(vector(f"{name}.norm.weight", (spec.head_dim,)), self.config.eps),
         )
-        return DeltaNetBlock(
-            self.norm(f"{layer}.input_layernorm"),
-            self.inputs(name, spec),
-            deltanet,
-            self.output(f"{name}.out_proj", spec.intermediate_size),
-        )
+        norm, project = self.norm(f"{layer}.input_layernorm"), self.inputs(name, spec)
+        return DeltaNetBlock(norm, project, deltanet, self.output(f"{name}.out_proj", spec.intermediate_size))
 
     def mlp(self, layer: str, spec: MlpSpec) -> MlpBlock:
         return MlpBlock(

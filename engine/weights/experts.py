@@ -40,7 +40,10 @@ def load_experts(weights: Weights, mlp: str, spec: ExpertsSpec, width: int) -> l
         return gate_up, [load_output(f"{module}.down_proj", width, size) for module in modules]
 
     def stack(first: int, count: int, slots: range, gate_up: Parts, down: Parts) -> Experts:
-        return Experts(first, count, slots, _stacked(weights, gate_up), _stacked(weights, down))
+        up_scheme, down_scheme = _scheme(gate_up), _scheme(down)
+        if up_scheme is None or down_scheme is None:
+            raise unsupported(f"experts of different formats in one layer ({mlp})")
+        return Experts(first, count, slots, weights.stacked(up_scheme, gate_up), weights.stacked(down_scheme, down))
 
     count, top_k, intermediate_size = spec.count, spec.top_k, spec.routed_size
     if weights.has(f"{mlp}.experts.gate_up_proj"):
@@ -52,10 +55,7 @@ def load_experts(weights: Weights, mlp: str, spec: ExpertsSpec, width: int) -> l
     joined = gate_up + shared[0], down + shared[1]
     if spec.shared_size == intermediate_size and all(map(_scheme, joined)):
         return [stack(0, count + 1, range(top_k + 1), *joined)]
-    if not all(map(_scheme, (gate_up, down, *shared))):
-        raise unsupported(f"experts of different formats in one layer ({mlp})")
-    routed = stack(0, count, range(top_k), gate_up, down)
-    return [routed, stack(count, 1, range(top_k, top_k + 1), *shared)]
+    return [stack(0, count, range(top_k), gate_up, down), stack(count, 1, range(top_k, top_k + 1), *shared)]
 
 
 def _scheme(parts: Parts) -> Scheme | None:
@@ -63,9 +63,3 @@ def _scheme(parts: Parts) -> Scheme | None:
     zeros = any(source.scheme.zeros for source in parts)
     schemes = {replace(source.scheme, zeros=zeros) for source in parts}
     return schemes.pop() if len(schemes) == 1 else None
-
-
-def _stacked(weights: Weights, parts: Parts) -> Matrix:
-    scheme = _scheme(parts)
-    assert scheme is not None
-    return weights.stacked(scheme, parts)

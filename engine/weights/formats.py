@@ -104,9 +104,8 @@ def _fp8(shards: Shards, module: str, rows: int, columns: int, tp_slice: Slice) 
         shards.read_into(out.data, weight.window(run, tp_slice.columns))
         out.scales.copy_(_regridded(scales, grid, run, tp_slice.columns, out))
 
-    return Source.by_runs(
-        Scheme(MatrixFormat.FP8, _slice_group(group, tp_slice), block_rows=block_rows), tp_slice, fill
-    )
+    scheme = Scheme(MatrixFormat.FP8, _slice_group(group, tp_slice), block_rows=block_rows)
+    return Source.by_runs(scheme, tp_slice, fill)
 
 
 def _compressed(shards: Shards, module: str, rows: int, columns: int, tp_slice: Slice) -> Source:
@@ -171,10 +170,8 @@ def _awq(shards: Shards, module: str, rows: int, columns: int, tp_slice: Slice) 
         return ((words.T.contiguous()[:, None] >> shifts[:, None]) & 15).flatten(0, 1)
 
     def fill_codes(run: range, out: Matrix) -> None:
-        words, skip = (
-            shards.read(weight.window(tp_slice.columns, range(run.start // 8, -(-run.stop // 8)))),
-            run.start % 8,
-        )
+        words = shards.read(weight.window(tp_slice.columns, range(run.start // 8, -(-run.stop // 8))))
+        skip = run.start % 8
 
         def fill_slab(slab: slice) -> None:
             part = words[:, slab.start // 8 : -(-(skip + slab.stop) // 8)]
@@ -205,9 +202,8 @@ def _quantised(
             if destination is not None and values is not None:
                 destination.copy_(_regridded(values, (1, columns // groups), run, tp_slice.columns, out))
 
-    return Source.by_runs(
-        Scheme(MatrixFormat.integer(bits), _slice_group(columns // groups, tp_slice), offset), tp_slice, fill
-    )
+    scheme = Scheme(MatrixFormat.integer(bits), _slice_group(columns // groups, tp_slice), offset)
+    return Source.by_runs(scheme, tp_slice, fill)
 
 
 def _slice_group(stored: int, tp_slice: Slice) -> int:

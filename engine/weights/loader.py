@@ -106,9 +106,8 @@ class Weights:
 
     def stacked(self, scheme: Scheme, sources: list[Source]) -> Matrix:
         """Concatenates `sources` by rows. If `scheme` has zero points, symmetric sources get the middle value."""
-        matrix = self.allocate(
-            scheme, sum(source.tp_slice.height for source in sources), len(sources[0].tp_slice.columns)
-        )
+        rows = sum(source.tp_slice.height for source in sources)
+        matrix = self.allocate(scheme, rows, len(sources[0].tp_slice.columns))
         if matrix.zeros is not None:
             matrix.zeros.fill_(matrix.middle)
         start = 0
@@ -134,7 +133,8 @@ class Weights:
 
     def _bias(self, module: str, rows: int, tp_slice: Slice) -> Tensor:
         """The ranks' partial results are summed, so only the rank with the first columns gets a nonzero bias."""
-        return rows_of(self.vector(f"{module}.bias", (rows,)), tp_slice.rows) * (tp_slice.columns.start == 0)
+        bias = rows_of(self.vector(f"{module}.bias", (rows,)), tp_slice.rows)
+        return bias if tp_slice.columns.start == 0 else torch.zeros_like(bias)
 
     def source(self, module: str, rows: int, columns: int, tp_slice: Slice) -> Source:
         target = target_scheme(self._target_of(module), len(tp_slice.columns))

@@ -42,8 +42,7 @@ def quantize_into(out: Matrix, weights: Tensor) -> None:
         out.data.view(torch.float8_e4m3fn).copy_(weights / out.scales)
         return
     half = 2 ** (out.bits - 1)
-    # This is one allocation, because malloc would return several to the system after each slab, and fault them in
-    # again.
+    # One allocation serves all three. malloc would release several after each slab, and then fault them in again.
     groups, codes, spare = weights.new_empty((3, weights.numel() // GROUP, GROUP), dtype=torch.float32)
     groups.copy_(weights.reshape(-1, GROUP))
     scales = _search(groups, half, MARGINS[out.bits], codes, spare).clamp_(-FLOAT16_MAX, FLOAT16_MAX).half()

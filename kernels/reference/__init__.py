@@ -20,8 +20,7 @@ class ReferenceKernels:
     """Add a new operation here first. Every backend then inherits it, until it overrides it with a faster one."""
 
     name = "torch"
-    # Warm-up runs steps of these token counts. With the chunks for which `needs_eager` is true, they compile every
-    # kernel variant.
+    # Warm-up compiles every kernel variant by running these token counts, and a chunk that `needs_eager`.
     row_counts: tuple[int, ...] = ()
     # Warm-up also runs these token counts for a mixture of experts.
     expert_row_counts: tuple[int, ...] = ()

@@ -159,7 +159,7 @@ def test_higher_priorities_cannot_keep_an_adapter_from_the_slot_for_ever(monkeyp
     # The slot is still in use, so the waiting adapter could not have taken it anyway.
     assert queue.add("passes", "all", 0) == {"first", "passes"}
     queue.end("first")
-    assert queue.add("waits", "all", 0) == queue.add("rival", "uneven", -5) == {"passes"}
+    assert queue.add("waits", "all", 0) == queue.add("other", "uneven", -5) == {"passes"}
     assert queue.end("passes") == {"overdue"}
 
 
