@@ -32,8 +32,8 @@ def rank_0_first(tp_group: TpGroup) -> Iterator[None]:
 
 def agree_on_eager_attention(tp_group: TpGroup, kernels: Any) -> None:
     """cuDNN's long-context attention runs eagerly, so it is turned off unless all ranks chose the same setting."""
-    if len(set(tp_group.each(kernels.tuning.far_attention))) > 1:
-        kernels.tuning = replace(kernels.tuning, far_attention=None)
+    if len(set(tp_group.each(kernels.tuning.long_context))) > 1:
+        kernels.tuning = replace(kernels.tuning, long_context=None)
 
 
 def merged(tp_group: TpGroup, own: list[str]) -> list[str]:
