@@ -6,7 +6,7 @@ import random
 
 import pytest
 from checkpoints import IM_END, VOCAB_SIZE
-from grammar_states import allowed, new_guides
+from grammar_states import allowed, new_manager
 from scripted import CHAT, HELLO, INFO, Api, text_of, tool, xml_call
 
 from pagemill.engine.errors import RequestError
@@ -37,25 +37,25 @@ HI = xml_call("note", text="hi\n<b>")
 
 
 @pytest.fixture(scope="module")
-def guides():
-    return new_guides()
+def manager():
+    return new_manager()
 
 
-def guide_of(guides, kind="hybrid", **body):
+def state_of(manager, kind="hybrid", **body):
     body = parse(ChatBody, {"messages": HELLO, "reasoning_effort": "none", **body})
-    [guide] = guides.build(chat_submission(body, text_of(kind), INFO).requests[0])
-    guides.wait([guide], 60)
-    return guide
+    [state] = manager.build(chat_submission(body, text_of(kind), INFO).requests[0])
+    manager.wait([state], 60)
+    return state
 
 
-def options_of(guides, guide):
-    return sorted(allowed(guides, guide) or range(VOCAB_SIZE))
+def options_of(manager, state):
+    return sorted(allowed(manager, state) or range(VOCAB_SIZE))
 
 
-def accepts(guides, body, reply):
-    with contextlib.closing(guide_of(guides, **body)) as guide, contextlib.suppress(RequestError):
-        guide.advance(text_of().tokenizer.encode(reply, 999))
-        return IM_END in options_of(guides, guide)
+def accepts(manager, body, reply):
+    with contextlib.closing(state_of(manager, **body)) as state, contextlib.suppress(RequestError):
+        state.advance(text_of().tokenizer.encode(reply, 999))
+        return IM_END in options_of(manager, state)
     return False
 
 
@@ -86,19 +86,19 @@ def accepts(guides, body, reply):
         ),
     ],
 )
-def test_a_grammar_takes_what_was_asked_for_and_nothing_else(guides, body, good, bad):
-    assert [reply for reply in good + bad if accepts(guides, body, reply)] == good
+def test_a_grammar_takes_what_was_asked_for_and_nothing_else(manager, body, good, bad):
+    assert [reply for reply in good + bad if accepts(manager, body, reply)] == good
 
 
 @pytest.mark.parametrize("kind", ["hybrid", "qwen2"])
 @pytest.mark.parametrize("seed", range(5))
-def test_any_reply_under_a_strict_tool_parses_to_valid_arguments(guides, kind, seed):
+def test_any_reply_under_a_strict_tool_parses_to_valid_arguments(manager, kind, seed):
     body = {"tools": [BOOK], "tool_choice": "required", "reasoning_effort": "none"}
-    guide, chance, api = guide_of(guides, kind, **body), random.Random(seed), Api(text_of(kind))
+    state, chance, api = state_of(manager, kind, **body), random.Random(seed), Api(text_of(kind))
     tokens = api.link.script = []
     while not tokens or tokens[-1] not in api.text.end_tokens:
-        tokens.append(chance.choice(options_of(guides, guide)))
-        guide.advance(tokens[-1:])
+        tokens.append(chance.choice(options_of(manager, state)))
+        state.advance(tokens[-1:])
     [choice] = api.ok(CHAT, messages=HELLO, **body)["choices"]
     assert choice["finish_reason"] == "tool_calls" and choice["message"]["content"] is None
     for call in choice["message"]["tool_calls"]:
@@ -108,9 +108,9 @@ def test_any_reply_under_a_strict_tool_parses_to_valid_arguments(guides, kind, s
         assert isinstance(values.get("meal"), bool | None)
 
 
-def test_forced_text_keeps_its_bytes_although_the_tokenizer_would_normalise_them(guides):
-    guide, tokens = guide_of(guides, structured_outputs={"choice": ["e\u0301 the end"]}), []
-    while IM_END not in (options := options_of(guides, guide)):
+def test_forced_text_keeps_its_bytes_although_the_tokenizer_would_normalise_them(manager):
+    state, tokens = state_of(manager, structured_outputs={"choice": ["e\u0301 the end"]}), []
+    while IM_END not in (options := options_of(manager, state)):
         tokens.append(options[0])
-        guide.advance(options[:1])
+        state.advance(options[:1])
     assert text_of().tokenizer.decode(tokens) == "e\u0301 the end"
