@@ -79,9 +79,7 @@ def gemms(check: CheckContext) -> Iterator[Finding]:
 def _quantised(linear: Linear, format: MatrixFormat) -> Linear:
     if format is MatrixFormat.DENSE:
         return linear
-    return Linear(
-        [part if part.quantised else quantize(part, format.bits, format is MatrixFormat.FP8) for part in linear.parts]
-    )
+    return Linear([part if part.quantised else quantize(part, format) for part in linear.parts])
 
 
 def _mlp(x: Tensor, total: Tensor, kernels: TritonKernels, block: MlpBlock) -> None:

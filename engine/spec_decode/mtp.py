@@ -17,7 +17,7 @@ from pagemill.engine.weights import quantize
 from pagemill.engine.weights.build import Builder
 from pagemill.kernels.batch import Batch, DraftFields
 from pagemill.kernels.layout import Capacity
-from pagemill.kernels.weights import Attention, Matrix, Norm
+from pagemill.kernels.weights import Attention, Matrix, MatrixFormat, Norm
 
 # With more rows than this, the output head's GEMM is compute-bound, and its int4 copy is the slower of the two.
 INT4_HEAD_ROWS = 64
@@ -102,7 +102,8 @@ class MtpDrafter:
 
 def load_mtp(builder: Builder) -> MtpDrafter:
     config, layer, head = builder.config, "mtp.layers.0", builder.unpacked_head
-    int4_head = None if head.bits == DRAFT_HEAD_BITS else builder.packed(quantize(head, DRAFT_HEAD_BITS))
+    draft_format = MatrixFormat.integer(DRAFT_HEAD_BITS)
+    int4_head = None if head.format is draft_format else builder.packed(quantize(head, draft_format))
     spec, mlp = config.mtp_blocks
     assert isinstance(spec, AttentionSpec)
     queries = builder.inputs(f"{layer}.self_attn", spec, spec.qkv_bias, ["q_proj"])

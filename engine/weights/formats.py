@@ -67,7 +67,7 @@ def _plain(shards: Shards, whole: Stored, target: Scheme, tp_slice: Slice) -> So
         weight = whole.window(run, tp_slice.columns)
         if out.data.dtype == weight.dtype:
             shards.read_into(out.data, weight)
-        elif out.bits:
+        elif out.quantised:
             each_slab(out, lambda rows: quantize_into(row_view(out, rows), shards.read(weight, rows)))
         else:
             each_slab(out, lambda rows: out.data[rows].copy_(shards.read(weight, rows)))

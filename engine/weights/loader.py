@@ -99,7 +99,7 @@ class Weights:
             if bias is not None:
                 biases = [self._bias(module, parts[module], slices[module]) for module in modules]
                 matrix = replace(matrix, bias=torch.cat(biases).to(bias))
-            if matrices and not matrix.bits and bias is None and all(module.endswith(GATES) for module in modules):
+            if matrices and not matrix.quantised and bias is None and all(module.endswith(GATES) for module in modules):
                 matrix = replace(matrices.pop(), tail=matrix)
             matrices.append(matrix)
         return matrices

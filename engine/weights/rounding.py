@@ -13,7 +13,7 @@ FLOAT16_MAX = 65504
 # These are the candidate scales, as the number of steps between a group's largest weight and the lowest code. Q4_0 uses
 # 0, and Q8_0 uses 1. No candidate clips that weight: clipping lowers the squared error but raised the KL divergence,
 # because large weights are multiplied by large activations.
-MARGINS = {4: (0.0, 0.4, 0.8), 8: (0.0, 1.0, 2.0)}
+MARGINS = {MatrixFormat.INT4: (0.0, 0.4, 0.8), MatrixFormat.INT8: (0.0, 1.0, 2.0)}
 
 
 def target_scheme(target: MatrixFormat, columns: int) -> Scheme:
@@ -23,9 +23,9 @@ def target_scheme(target: MatrixFormat, columns: int) -> Scheme:
     return Scheme(target, columns if target is MatrixFormat.FP8 else GROUP)
 
 
-def quantize(matrix: Matrix, bits: int, floating: bool = False) -> Matrix:
+def quantize(matrix: Matrix, format: MatrixFormat) -> Matrix:
     """Returns a quantised copy of an unpacked matrix, or the matrix itself if its columns do not divide into groups."""
-    target = target_scheme(MatrixFormat.FP8 if floating else MatrixFormat.integer(bits), matrix.columns)
+    target = target_scheme(format, matrix.columns)
     if target.format is MatrixFormat.DENSE:
         return matrix
     out = target.allocate(matrix.rows, matrix.columns, matrix.data.dtype, matrix.data.device)
@@ -45,11 +45,11 @@ def quantize_into(out: Matrix, weights: Tensor) -> None:
     # One allocation serves all three. malloc would release several after each slab, and then fault them in again.
     groups, codes, spare = weights.new_empty((3, weights.numel() // GROUP, GROUP), dtype=torch.float32)
     groups.copy_(weights.reshape(-1, GROUP))
-    scales = _search(groups, half, MARGINS[out.bits], codes, spare).clamp_(-FLOAT16_MAX, FLOAT16_MAX).half()
+    scales = _search(groups, half, MARGINS[out.format], codes, spare).clamp_(-FLOAT16_MAX, FLOAT16_MAX).half()
     _encode(groups, scales.float(), half, codes).add_(half)
     # The cast goes through int32, because torch does not vectorise a direct one.
     codes = spare.view(torch.int32).copy_(codes).to(torch.uint8).view(out.rows, -1)
-    if out.bits == 4:
+    if out.format is MatrixFormat.INT4:
         pairs = codes.view(torch.int16)
         # This packs two codes into the low byte, which is all that the copy below keeps.
         codes = pairs | pairs >> 4

@@ -13,7 +13,7 @@ def pack(matrix: Matrix, library: Library) -> Matrix:
     """Packs in place, unless the matrix must be padded to whole panels and groups. No published shape needs padding."""
     if matrix.packed:
         return matrix
-    if matrix.bits and matrix.group % GROUP:
+    if matrix.quantised and matrix.group % GROUP:
         raise ValueError(f"A quantised group must be a multiple of {GROUP} columns, not {matrix.group}.")
     rows = -matrix.rows % library.panel_rows()
     scale_dtype = torch.float32 if matrix.fp8 else torch.float16

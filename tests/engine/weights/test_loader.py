@@ -12,7 +12,7 @@ from pagemill.engine.checkpoint.config import parse_config, read_config
 from pagemill.engine.checkpoint.files import text_name
 from pagemill.engine.errors import StartupError
 from pagemill.engine.weights import layout, open_weights, quantize, shards
-from pagemill.kernels.weights import Matrix
+from pagemill.kernels.weights import Matrix, MatrixFormat
 
 SHARD = "model.safetensors-00001-of-00002.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -88,7 +88,7 @@ def test_quantising_while_loading_equals_quantising_after(bits):
     with opened(checkpoint("hybrid"), quantization=f"int{bits}") as weights:
         (matrix,) = weights.matrices(MLP, 128)
     tensors = text_tensors("hybrid")
-    expected = quantize(Matrix(torch.cat([tensors[f"{name}.weight"] for name in MLP])), bits)
+    expected = quantize(Matrix(torch.cat([tensors[f"{name}.weight"] for name in MLP])), MatrixFormat.integer(bits))
     assert (matrix.bits, matrix.group, matrix.zeros) == (bits, 32, None)
     assert torch.equal(matrix.dense(), expected.dense())
 

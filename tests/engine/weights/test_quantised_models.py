@@ -10,7 +10,7 @@ from quantised import rewritten, write_compressed, write_fp8, write_packed
 
 from pagemill.engine.engine import Engine
 from pagemill.engine.weights import quantize
-from pagemill.kernels.weights import Matrix
+from pagemill.kernels.weights import Matrix, MatrixFormat
 
 
 def scores(kind, folder, **changes):
@@ -21,7 +21,11 @@ def scores(kind, folder, **changes):
 
 def flagged(bits):
     def write(_):
-        rounded = {name: quantize(Matrix(x), bits).dense() for name, x in tensors_of("hybrid").items() if x.ndim == 2}
+        rounded = {
+            name: quantize(Matrix(x), MatrixFormat.integer(bits)).dense()
+            for name, x in tensors_of("hybrid").items()
+            if x.ndim == 2
+        }
         return "hybrid", checkpoint("hybrid"), f"int{bits}", tensors_of("hybrid") | rounded
 
     return write
