@@ -15,7 +15,7 @@ from pagemill.scheduler.sequence import Sequence
 
 GPU_COSTS = Load(0.019, 3e-4, 1e-4, 3e-3, 3e-4, 1.4e-4, 7e-8, 3e-9, encoding=1e-5)
 CPU_COSTS = Load(0.045, 4e-3, 3e-3, 0.012, 3e-3, 4.5e-3, 1e-6, 3e-7, encoding=4e-3)
-POISON = 999_999  # a token after which all logits are NaN
+POISON = 999_999  # After this token, all logits are NaN.
 
 
 def config(**changes):
