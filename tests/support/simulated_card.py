@@ -338,10 +338,10 @@ def unfilled_matrix(rows, columns, dtype, *form, make=cases.make_matrix, **named
 def reading_reference(card, name):
     """Such a reference needs values. The Triton kernel's wrapper gives the same shapes, and launches nothing here."""
 
-    def reference(kernels, *args):
+    def reference(kernels, *args, **named):
         card.wait("a read by the host")
         with intercepted(never):
-            return getattr(TritonKernels(CUDA), name)(*args)
+            return getattr(TritonKernels(CUDA), name)(*args, **named)
 
     return reference
 

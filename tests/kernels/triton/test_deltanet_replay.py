@@ -103,4 +103,4 @@ def test_its_gemms_are_shared_among_warps_and_spill_nothing(capability, state):
     compiled = compile_for(kernel_of(inputs, replace(REPLAY, capability=capability)), capability)
     assert (compiled.spilled_bytes, uses_tf32(compiled)) == (0, False) and compiled.shared_bytes < 48 * 1024
     assert not re.search("wgmma|tcgen05", compiled.ptx)
-    assert 32 < compiled.ptx.count("mma.sync") < 128  # 128 if each warp took the whole product with the matrix
+    assert 32 < compiled.ptx.count("mma.sync") < 128  # 128 if each warp took the whole dot with the matrix
