@@ -1,1 +1,1 @@
-"""Load generator, experiments and plots. Internal: use them through `pagemill bench`."""
+"""The load generator, experiments and plots. They are internal, so use them through `pagemill bench`."""

@@ -70,7 +70,7 @@ async def run_load_test(flags: Namespace, console: Console) -> Result:
 
 
 async def _warm_up(client: Client, flags: Namespace, chat: bool) -> int:
-    """Sends two unmeasured requests, and uses their usage to return the words needed for the wanted prompt length."""
+    """Returns how many words give the wanted prompt length, from the token usage of two unmeasured requests."""
     few, many = 16, 144
     lengths: list[int] = []
     for count in (few, many):

@@ -1,1 +1,1 @@
-"""Token ids in, token ids out; owns the device. Internal."""
+"""The engine owns the device, and turns prompt token ids into output token ids. This package is internal."""

@@ -10,7 +10,9 @@ from pagemill.engine.sequence import EngineSequence
 from pagemill.engine.structured_output.manager import StructuredOutputManager
 from pagemill.scheduler.sequence import ImageSpan, Sequence
 
-CHOICE_STRIDE = 0x9E3779B97F4A7C15  # This is odd and large, so that choice 1 of one seed is not choice 0 of the next.
+# This multiplier spaces the seeds of a request's choices, so that choice 1 of one seed differs from choice 0 of the
+# next.
+CHOICE_STRIDE = 0x9E3779B97F4A7C15
 
 
 class Arrivals:
@@ -44,7 +46,8 @@ class Arrivals:
                 id=id,
                 request=request,
                 seed=(seed + choice * CHOICE_STRIDE) % 2**64,
-                salt=f":{request.cache_salt}",  # An adapter's digest goes before the colon, so no salt can imitate it.
+                # The adapter's digest goes before the colon, so a client's cache salt cannot imitate it.
+                salt=f":{request.cache_salt}",
                 plain=not constrained and not request.sampling.logit_bias and request.logprobs is None,
                 scored=1 if choice == 0 and request.prompt_logprobs is not None else None,
                 final_shift=sum(image.shift for image in request.images),
@@ -83,7 +86,7 @@ class Arrivals:
         return [self._sequences_for(choices) for choices in ready + with_adapters], outputs + failures
 
     def _sequences_for(self, choices: list[EngineSequence]) -> list[Sequence]:
-        """The choices share one list of tokens, until the scheduler gives each its own."""
+        """Builds a scheduler `Sequence` for each choice. They share the prompt's token list until they start to run."""
         request = choices[0].request
         tokens, stop_tokens = list(request.prompt), frozenset(request.stop_tokens)
         images = tuple(map(self._span, request.images))

@@ -71,11 +71,11 @@ class Engine:
         self.structured_output.grammars()
 
     def add(self, request: Request) -> None:
-        """If the request cannot be served, a later `step` returns an error for it."""
+        """Queues a request. If it cannot be served, a later `step` returns an error for it."""
         self._sequences.update((sequence.id, sequence) for sequence in self._arrivals.add(request))
 
     def abort(self, ids: Iterable[int]) -> None:
-        """No output follows for these sequences. The ids of sequences that have already ended are ignored."""
+        """Ends these sequences without any further output. The ids of sequences that have already ended are ignored."""
         for id in ids:
             self._remove(id, "abort")
         self.structured_output.flush()

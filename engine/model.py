@@ -37,7 +37,7 @@ class Model:
     drafter: Drafter | None
     lora_slots: LoraSlots | None
     tower: Tower | None
-    matrices: list[Matrix]  # This has each matrix of the decoder and the drafter once.
+    matrices: list[Matrix]  # This lists each matrix of the decoder and the drafter exactly once.
 
     def __call__(self, step: ForwardContext) -> Tensor:
         return run_model(self.decoder, self.drafter, step)

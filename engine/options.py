@@ -11,7 +11,7 @@ class Adapter:
     # Each load of an adapter gets a new id, even under the same name.
     id: int
     folder: str
-    digest: str | None = None  # If it is given, the engine refuses files with another digest.
+    digest: str | None = None  # If a digest is given, the engine refuses files that have another one.
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class EngineOptions:
     target_step_ms: float | None = None
     deterministic: bool = False
     speculation: Literal["auto", "off", "ngram", "mtp"] = "auto"
-    # The range is 1 to 7.
+    # This is between 1 and 7.
     num_speculative_tokens: int = 3
     language_model_only: bool = False
     # These two override the checkpoint's bounds on the area that an image is resized to.

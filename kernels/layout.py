@@ -26,7 +26,7 @@ from functools import cached_property
 
 BLOCK_TOKENS = 64
 CONV_WIDTH = 4
-# Each piece of a state starts on a cache line.
+# Each separately stored part of a recurrent state starts on a cache line.
 ALIGN_WORDS = 16
 FLOAT16_MAX = 65504.0
 
@@ -85,7 +85,7 @@ class Layout:
 
     @property
     def updates_at(self) -> int:
-        """The update buffer's offset within an auxiliary piece, in words."""
+        """The update buffer's offset within a value head's auxiliary state, in 4-byte words."""
         return self.conv_len * 3 * self.state_dim * self.item_bytes // 4
 
     @property

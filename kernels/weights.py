@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-# The largest finite E4M3 value.
+# This is the largest finite E4M3 value.
 FP8_MAX = 448.0
 # In a block-quantised FP8 checkpoint, this many rows and columns share a scale.
 FP8_BLOCK = 128
@@ -148,7 +148,7 @@ class Lora:
     b: Tensor  # [slots, max rank, rows], with the adapter's scaling applied
     # Ranks are int32 [slots], and multiples of RANK_STEP. A rank is 0 if the adapter does not target these parts.
     ranks: Tensor
-    # Each part's number of rows. There are at most four parts.
+    # This has each part's number of rows. There are at most four parts.
     parts: tuple[int, ...]
 
 
@@ -166,10 +166,10 @@ class Router:
 class Experts:
     """A stack of SwiGLU MLPs of one size and format. The shared expert's id follows those of the routed ones."""
 
-    # The id of the stack's first expert.
+    # This is the id of the stack's first expert.
     first: int
     count: int
-    # The columns of the router's [tokens, top_k + 1] ids in which these experts can appear.
+    # These are the columns of the router's [tokens, top_k + 1] ids in which these experts can appear.
     slots: range
     # This is [count * 2 * intermediate_size, hidden_size]: each expert's gate rows, and then its up rows.
     gate_up: Matrix
@@ -193,9 +193,9 @@ class Experts:
 class Attention:
     """One attention layer, apart from its projections."""
 
-    # The index among the layers that keep KV.
+    # This is the layer's index among the layers that keep KV.
     layer: int
-    # The number of query heads. It is 0 in a pass that only writes KV.
+    # This is the number of query heads. It is 0 in a pass that only writes KV.
     heads: int
     # If true, each query head is followed by its gate, and the output is scaled by sigmoid(gate).
     gated: bool
@@ -213,7 +213,7 @@ class Attention:
 class DeltaNet:
     """One Gated DeltaNet layer, apart from its projections."""
 
-    # The index among the layers that keep a recurrent state.
+    # This is the layer's index among the layers that keep a recurrent state.
     layer: int
     conv: Tensor  # float32 [4, channels], the oldest tap first
     rate: Tensor  # float32 [value_heads]: -exp(A_log)

@@ -29,7 +29,7 @@ class OutputLengths:
         self._capped = 1.0  # This is the recent share of outputs that reached `max_tokens`.
 
     def observe(self, sequence: Sequence) -> None:
-        """An unfinished output is assumed to be half done."""
+        """Records the length of a sequence's output. An unfinished output is assumed to be half done."""
         length = len(sequence.tokens) - sequence.prompt_length
         if sequence.finished:
             self._capped += 0.25 * (float(sequence.status is Status.FINISHED_LENGTH) - self._capped)
@@ -101,7 +101,10 @@ class Admission:
         self.rejections, self._rejected_priority = 0, math.inf
 
     def considers(self, sequence: Sequence) -> bool:
-        """No sequence is admitted ahead of one of higher priority that this pass has rejected."""
+        """Returns whether a sequence may be tried.
+
+        None is admitted ahead of one of higher priority that this pass has rejected.
+        """
         in_turn = self.rejections < MAX_REJECTIONS and sequence.queue.priority <= self._rejected_priority
         return in_turn and bool(self._running.free_slots)
 

@@ -55,7 +55,7 @@ INITIAL_VARIANCES = Load(1.0, 1.0, 1.0, 0.5, 0.5, 2.0, 0.5, 0.5, 0.5, 2.0)
 NOISE = 0.01  # This is the variance of one measured step time.
 DRIFT = 3e-4  # Each step adds this variance to each coefficient that it uses.
 COMMON_DRIFT = 4e-4  # All coefficients can also drift together, as when another process shares the machine.
-EARLY_STEPS = 8  # Each of the first steps gets a full Kalman update.
+EARLY_STEPS = 8  # This many of the first steps each get a full Kalman update.
 ROW_FIELDS = slice(Load._fields.index("context"))  # These fields of a `Load` stay the same while sequences grow.
 CONTEXT_STEPS = 64  # Later, one in this many similar decode steps gets a full update, to track the growing context.
 
@@ -145,13 +145,14 @@ class CostModel:
         ]
 
 
-# The default target step time, as a multiple of the decode step. At 3, a prompt takes 1.5 times as long as unchunked.
+# The default target step time is this multiple of the decode step. At 3, a prompt takes 1.5 times as long as unchunked.
 TARGET_FACTOR = 3.4
 # The target adds this multiple of the time to read the experts that decode skips, since a chunk reads them all.
 EXPERT_FACTOR = 2
-DEEP_QUEUE = 32  # With this many waiting, TTFT matters more than ITL, so the default target doubles.
+DEEP_QUEUE = 32  # With this many sequences waiting, TTFT matters more than ITL, so the default target doubles.
 MIN_PREFILL_SHARE = 0.1  # Prefill gets this share of the decode time even when decode alone misses the target.
-MIN_CHUNK_TOKENS = 16  # A shorter part of a prompt is scheduled only as a step's first chunk.
+# A prefill chunk of fewer tokens than this is scheduled only as a step's first chunk, unless it ends its prompt.
+MIN_CHUNK_TOKENS = 16
 
 
 class PrefillBudget:
@@ -199,7 +200,10 @@ class PrefillBudget:
         return count
 
     def image_pieces(self, work: tuple[float, ...]) -> int:
-        """Returns how many of an image's next pieces fit. They never take longer than the longest chunk would."""
+        """Returns how many more pieces of an image's encoding fit in this step.
+
+        Together they never take longer than the longest prefill chunk would.
+        """
         per_gigaflop = self._cost.coefficients.encoding
         limit = self._cost.chunk_seconds(0, self._config.max_step_tokens) - self._encoding * per_gigaflop
         seconds = min(max(self._seconds, 0 if self.used else self._min_seconds), limit)

@@ -97,9 +97,9 @@ class EngineStats:
     # These are gauges.
     running: int = 0
     waiting: int = 0
-    kv_blocks: int = 0  # Unfinished sequences hold these.
+    kv_blocks: int = 0  # Unfinished sequences hold these blocks.
     state_blocks: int = 0
-    cached_blocks: int = 0  # Only the prefix cache holds these.
+    cached_blocks: int = 0  # Only the prefix cache holds these blocks.
     longest_step_seconds: float = 0.0  # The cost model predicts this for the largest step that could run now.
     adapter_stall_seconds: float = 0.0  # The loading of an adapter has made no progress for this long.
 
@@ -119,4 +119,5 @@ class EngineStats:
     encoded_images: int = 0
     encoded_pieces: int = 0  # The vision encoder works on an image in pieces, which may be spread over steps.
     late_masks: int = 0  # These rows were sampled after their step, because their bitmask was late.
-    grammar_waits: int = 0  # This often, nothing could run until a grammar had compiled or produced a bitmask.
+    # This counts the times that nothing could run until a grammar had compiled or produced a bitmask.
+    grammar_waits: int = 0

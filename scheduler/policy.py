@@ -25,15 +25,19 @@ from pagemill.scheduler.sequence import Sequence, Status
 
 LOOKAHEAD = 32  # A step considers only this many sequences at the front of the queue.
 SKIPS_BEFORE_FIRST = 3  # After being skipped in this many steps, the oldest prompt goes ahead of shorter ones.
-SKIPS_BEFORE_BLOCKING = 32  # If it still finds no room after this many, no other prompt is admitted until it does.
-# Other groups overtake a group that has more than the first share of the running sequences, and preempt it above the
-# second. A smaller group runs best with its choices together. The second is under a half, so that two groups cannot
-# keep out a third.
+# If that prompt still finds no room after this many steps, no other prompt is admitted until it does.
+SKIPS_BEFORE_BLOCKING = 32
+# A group is the sequences of one API request. Other groups may overtake it once it has more than the first fraction of
+# the running sequences, and may preempt it above the second. A smaller group runs best with its choices together. The
+# second fraction is under a half, so that two groups cannot keep out a third.
 OVERTAKEN_ABOVE, PREEMPTED_ABOVE = 1 / 3, 0.45
-NEARLY_DONE_TOKENS = 16  # A sequence with at most this many tokens left is never displaced.
-MAX_DISPLACEMENTS = 3  # After this many, a sequence is protected, so that it does not recompute its tokens for ever.
+# A sequence with at most this many tokens left is never preempted to make room for another request.
+NEARLY_DONE_TOKENS = 16
+# After this many preemptions for other requests, a sequence is protected, so that it does not recompute its tokens for
+# ever.
+MAX_DISPLACEMENTS = 3
 
-# A waiting sequence, and the running ones that may be preempted for it, cheapest first.
+# This pairs a waiting sequence with the running ones that may be preempted for it, cheapest first.
 Candidate = tuple[Sequence, list[Sequence]]
 
 
@@ -43,7 +47,7 @@ class Policy:
     running: RunningSet
     kv_cache: KVCacheManager
     admission: Admission
-    retry_in: int = 0  # When `make_room` can help nobody, it does nothing for this many steps.
+    retry_in: int = 0  # When `make_room` finds no sequence to help, it does not try again for this many steps.
 
     def front_of_queue(self) -> list[Sequence]:
         """Returns the first waiting sequences, without those whose prefix another sequence is computing."""

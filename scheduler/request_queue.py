@@ -11,7 +11,8 @@ from pagemill.scheduler.sequence import Sequence, Status
 MAX_WAIT_SECONDS = 30.0
 OVERDUE_EVERY = 8
 PROTECTED_TOKENS = 256  # A starved sequence may generate this many tokens before a higher priority can preempt it.
-PROMOTED_TURN, PREEMPTED_TURN = -1, 0  # Ordinary turns start at 1, so these two sort ahead of them.
+# A group's round-robin turns are numbered from 1, so these two values sort ahead of them all.
+PROMOTED_TURN, PREEMPTED_TURN = -1, 0
 
 
 def _sort_key(sequence: Sequence) -> tuple[int, int, int]:

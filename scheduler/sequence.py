@@ -70,7 +70,8 @@ class CacheState:
     keys: list[bytes] = field(default_factory=list)  # The prefix cache keys of the leading blocks are memoised here.
     last_node: Node | None = None  # This is the last block of the block table that is indexed in the prefix cache.
     num_shared_blocks: int = 0  # Another sequence computed this many leading blocks.
-    # The positions at which to snapshot the recurrent state, each with whether another prompt is known to share it.
+    # The recurrent state is to be snapshotted at these positions. Each has a flag that says whether another prompt is
+    # known to share it.
     snapshots_due: dict[int, bool] = field(default_factory=dict)
 
 
@@ -83,8 +84,9 @@ class QueueState:
     turn: int = 0
     arrival: int = 0
     num_uncached_tokens: int = 0  # This is the result of the last prefix cache lookup, or 0 before the first.
-    skipped_steps: int = 0  # Other prompts were scheduled ahead of this one in so many consecutive steps.
-    leader: "tuple[Sequence, int] | None" = None  # That sequence is computing this one's prefix up to that position.
+    skipped_steps: int = 0  # Other prompts were scheduled ahead of this one in this many consecutive steps.
+    # The sequence named here is computing this one's prefix, up to the given position.
+    leader: "tuple[Sequence, int] | None" = None
     times_displaced: int = 0  # The sequence was preempted this often to make room for another request.
     protected_until: int = 0  # A higher priority cannot preempt the sequence until it has this many tokens.
     resume_step: int = -1  # A preempted sequence's tokens are all known once this many steps have been committed.

@@ -30,7 +30,7 @@ class Snapshots:
         self._cache, self._waiting = cache, waiting
         self._size = config.state_blocks
         self._enabled = config.state_blocks and config.prefix_caching
-        # The snapshots that the present plan copies from, each with whether it should be kept afterwards.
+        # The current plan copies from these snapshots. Each has a flag that says whether it should be kept afterwards.
         self._sources: dict[Snapshot, bool] = {}
 
     def choose_positions(self, sequence: Sequence, start: int, keys: list[bytes]) -> None:
@@ -39,7 +39,8 @@ class Snapshots:
             return
         due = dict.fromkeys(_hinted(sequence), False)
         diverges = len(self._cache.match(keys)) * BLOCK_TOKENS
-        # A match that ends one block past a snapshot is the end of an earlier turn, and saves too little for another.
+        # A cache match that ends one block past a snapshot is the end of an earlier turn. A second snapshot there would
+        # save too few tokens.
         if not sequence.was_preempted and not 0 < start == diverges - BLOCK_TOKENS:
             due[diverges] = True
         sequence.cache.snapshots_due = {position: shared for position, shared in due.items() if position > start}

@@ -10,7 +10,9 @@ from pagemill.scheduler.plan import Plan, Row, SchedulerConfig
 from pagemill.scheduler.sequence import Sequence
 
 MARGIN = 1.05  # Drafts are used only if they are expected to raise throughput by this factor.
-PROBE_SHARE = 0.007  # This share of decode time goes to unpromising drafts, to notice when they improve.
+# This share of decode time goes to probes: drafts that are not expected to pay off, but show when the acceptance rate
+# improves.
+PROBE_SHARE = 0.007
 RATE_WINDOW = 48  # An acceptance rate is a moving average over about this many verifications.
 NGRAM_LENGTHS = (2, 3, 5, 8, 16)  # An n-gram search tries suffixes of these lengths in turn.
 LOOKBACK = 32768  # An n-gram search covers at most this many recent tokens.

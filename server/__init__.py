@@ -1,4 +1,4 @@
-"""HTTP and text. Imports no torch, so it starts at once and never holds up the device.
+"""The server handles HTTP and text. It imports no torch, so it starts at once and never holds up the device.
 
 `LLM` is the project's one public class. It runs the engine in this process, so it is imported only when asked for.
 """

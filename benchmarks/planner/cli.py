@@ -24,7 +24,7 @@ MOST_TOKENS = 500_000
 
 
 def parse_flags(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
-    """Returns the planner's own flags, and the remaining words for the parser of `serve`."""
+    """Returns the planner's own flags, and the remaining arguments for the parser of `serve`."""
     parser = argparse.ArgumentParser(
         "pagemill plan",
         "%(prog)s MODEL [flags]",

@@ -28,7 +28,10 @@ def speed(server: Server, calls: list[Call]) -> float:
 
 
 def interference(server: Server, streams: list[Call], other: Call) -> tuple[float, float, float]:
-    """Sends `other` while `streams` decode. Returns their median ITL before, their longest meanwhile, and its TTFT."""
+    """Sends `other` while `streams` decode.
+
+    Returns the streams' median ITL before it, their longest ITL during it, and the TTFT of `other`.
+    """
 
     async def scenario(client: Client) -> tuple[list[Record], Record]:
         async with load.Streams(client, streams) as live:

@@ -32,8 +32,9 @@ class Sizes:
     high_offset: int = 2**31
     prefill: int = 2048
     gemm_tokens: tuple[int, ...] = (1, 32, 256, 2048)
-    stream: tuple[int, int] = (128, 384)  # These are the tokens in and out.
-    offline: tuple[int, int, int] = (512, 256, 128)  # These are the requests, and each one's tokens in and out.
+    stream: tuple[int, int] = (128, 384)  # These are the numbers of input and output tokens.
+    # These are the number of requests, and each one's numbers of input and output tokens.
+    offline: tuple[int, int, int] = (512, 256, 128)
     matrix: int = 4096
     # This is a whole number of cycles of DeltaNet's update buffer.
     repeats: int = 14
@@ -62,7 +63,7 @@ class CheckContext:
 
     @cached_property
     def loaded(self) -> LoadedModel:
-        """The model, with the kernels that a start would choose."""
+        """The model, with the kernels that the server would choose at startup."""
         loaded = LoadedModel(self.options, self.device)
         if self.device.type == "cuda":
             loaded.kernels.tuning = Autotuner(*loaded.setup, loaded.kernels.tuning).at_start()

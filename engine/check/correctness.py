@@ -137,7 +137,7 @@ def model(check: CheckContext) -> Iterator[Finding]:
     eager = logprobs(loaded.eager)
     yield at_most("logprobs against float32", _distance(eager, exact), SLACK * rounding)
     if loaded.kernels.tuning.fp8_arithmetic and any(matrix.fp8 for matrix in loaded.model.matrices):
-        # FP8 arithmetic rounds so much that the limit above would hide a fault elsewhere.
+        # FP8 arithmetic has so much rounding error that the limit above would hide a fault in another kernel.
         upcasting = TritonKernels(check.device, tuning=replace(loaded.kernels.tuning, fp8_arithmetic=False))
         found, usual = (_distance(logprobs(loaded.runner(each)), exact) for each in (upcasting, ReferenceKernels()))
         yield at_most("the same without FP8 arithmetic", found, SLACK * usual)
@@ -187,7 +187,7 @@ def drafts(check: CheckContext) -> Iterator[Finding]:
     wanted = drafted(loaded.runner(ReferenceKernels()))
     for name, runner in (("eager", loaded.eager), ("graphs", loaded.graphed)):
         still_equal = (drafted(runner) == wanted).cumprod(1).sum(0).tolist()
-        # One is added to both counts, so that a single near tie among few rows is no failure.
+        # One is added to both counts, so that one near tie among a few rows does not fail the check.
         agreed = min((now + 1) / (before + 1) for before, now in zip([rows, *still_equal], still_equal))
         yield Finding(name, "ok" if agreed >= LEAST_AGREEMENT else "FAILED", {"least_agreement": agreed})
 

@@ -58,7 +58,7 @@ class LoadedModel:
 
     @property
     def setup(self) -> tuple[Model, Layout, Capacity]:
-        """The arguments that the autotuner and the self-test begin with."""
+        """The leading arguments that both the autotuner and the self-test take."""
         return self.model, self.layout, self.limits
 
     @cached_property

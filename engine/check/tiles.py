@@ -32,7 +32,7 @@ from pagemill.kernels.triton.tuning import for_device
 from pagemill.kernels.weights import MatrixFormat
 
 T = TypeVar("T")
-# A call runs a kernel for one layer.
+# Each of these callables runs a kernel for one layer.
 Call = Callable[[TritonKernels, Any], object]
 SAMPLING = {
     "greedy": Sampling(temperature=0),
@@ -196,7 +196,7 @@ def _timed(
     check: CheckContext, subject: str, call: Call, layers: list[Any], moved: float, flops: float = 0,
     changes: Iterable[Change] = (),
 ) -> Iterator[Finding]:  # fmt: skip
-    """Times one call with the start's tuning, and then with each change. `moved` is one call's bytes."""
+    """Times one call with the tuning chosen at startup, and then with each change. One call moves `moved` bytes."""
     tuning, changes = check.loaded.kernels.tuning, [{}, *changes]
     sets = [TritonKernels(check.device, tuning=replace(tuning, **change)) for change in changes]
     if check.device.type == "cuda":

@@ -77,7 +77,8 @@ def fetch(
     if weights:
         _snapshot(model, commit, access, [SINGLE_FILE, INDEX_FILE], one_of=[SINGLE_FILE, INDEX_FILE])
         _snapshot(model, commit, access, shard_files(folder))
-        # A cache that `AutoTokenizer` created has a file listing only from now on, which may show more missing files.
+        # A cache that `AutoTokenizer` created had no list of the model's files until now. The list may show that more
+        # are missing.
         _snapshot(model, commit, access, TEXT_FILES if tokenizer else ["generation_config.json"], ["config.json"])
     return folder
 

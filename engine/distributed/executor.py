@@ -38,7 +38,7 @@ def start_ranks(options: EngineOptions, start: Start, device_type: str, on_lost:
             workers.send((_serve, (options, start)))
             own = _start(workers.group, options, start)
     except BaseException as error:
-        traceback.clear_frames(error.__traceback__)  # The frames may hold CUDA graphs.
+        traceback.clear_frames(error.__traceback__)  # The traceback's frames may keep CUDA graphs alive.
         workers.close()
         raise
     if own.lora_slots:

@@ -25,7 +25,8 @@ class ShardedLoraSlots:
         self.targets = targets_of(config)
         self.slots, self.rank, self.dtype, self.device = own.slots, own.rank, own.dtype, own.device
         self._own, self._config, self._workers = own, config, workers
-        self._whole: dict[int, Factors] = {}  # No device has all of an adapter, so each slot's is kept here.
+        # No single rank holds a whole adapter, so a host copy of the one in each slot is kept here.
+        self._whole: dict[int, Factors] = {}
 
     def put(self, slot: int, factors: Factors) -> None:
         size = self._workers.group.shard.size

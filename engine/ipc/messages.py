@@ -67,7 +67,8 @@ class Request:
     grammar: str | None = None  # The grammar is in llguidance's format, and applies after any reasoning.
     reasoning: Reasoning | None = None
     allowed_mask: bytes | None = None  # This has a bit for each token, lowest first, padded to whole 32-bit words.
-    bad_words: list[list[int]] = field(default_factory=list)  # Each has two or more tokens, and may not be output.
+    # Each of these has two or more tokens, and must not appear in the output.
+    bad_words: list[list[int]] = field(default_factory=list)
     priority: int = 0  # A lower number runs first.
     group: int | None = None  # The prompts of one API request share a group, and groups take turns.
     cache_salt: str = ""
@@ -124,7 +125,8 @@ class EngineInfo:
     fallbacks: list[str] = field(default_factory=list)  # These kernels, or "graphs", failed their self-test.
     warnings: list[str] = field(default_factory=list)
     phases: dict[str, float] = field(default_factory=dict)  # Each phase of the start took this many seconds.
-    autotuning: list[str] = field(default_factory=list)  # The log gets these lines about winners and failed candidates.
+    # These lines go to the log. They describe the autotuning winners and the candidates that failed.
+    autotuning: list[str] = field(default_factory=list)
     adaptive_drafts: bool = False  # If True, each step chooses its number of draft tokens, which may be zero.
     step_bytes: int = 0  # One token reads this many bytes of weights.
     ranks: int = 1  # All bytes and bandwidths, here and in the statistics, are those of one rank.

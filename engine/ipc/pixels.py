@@ -29,7 +29,11 @@ class RecentImages:
 
 
 class SentImages(RecentImages):
-    """The server and the engine each have one. Both `note` the same requests in order, so they hold the same images."""
+    """Mirrors which images the engine already has.
+
+    The server and the engine each have an instance. Both `note` the same requests in order, so they hold the same
+    images.
+    """
 
     def without_sent_pixels(self, request: Request) -> Request:
         if not request.images:

@@ -206,7 +206,10 @@ class LoraManager:
         return True
 
     def _priority_limit(self, slot: Slot) -> float:
-        """Requests for the slot's owner may start if their priority is below this number."""
+        """Returns a priority bound.
+
+        Requests for the slot's current adapter may start only if their priority is below it.
+        """
         assert slot.owner is not None
         if not slot.claimant or slot.owner is self._overdue:
             return math.inf
@@ -231,8 +234,9 @@ class LoraManager:
         return live
 
     def _mark(self) -> torch.cuda.Event | None:
-        """Returns an event for a swap to wait on, since a step in flight may still write cached blocks with the old
-        adapter, even for a sequence that has ended.
+        """Returns an event that an adapter swap must wait for.
+
+        A step in flight may still write cached blocks with the old adapter, even for a sequence that has ended.
         """
         return torch.cuda.current_stream(self._lora_slots.device).record_event() if self._stream else None
 

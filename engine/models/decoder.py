@@ -36,12 +36,12 @@ class Decoder:
         residual = self.embed(step) if embedded is None else embedded
         kept = []
         if 0 in layers:
-            # Repeating the lookup is a Triton launch, which can use PDL. A copy cannot.
+            # The embedding lookup is repeated instead of copied, because a Triton kernel can use PDL and a copy cannot.
             can_repeat = embedded is None and self.tp_group.shard.size == 1
             kept.append(self.embed(step) if can_repeat else residual.clone())
         for done, block in enumerate(self.blocks, 1):
             block(residual, step)
-            if done / 2 in layers:  # A layer is two blocks.
+            if done / 2 in layers:  # Each layer has two blocks: attention or DeltaNet, and then an MLP.
                 kept.append(residual.clone())
         # An abridged model lacks the later layers, so its last residual stands in for theirs.
         kept += [residual] * (len(layers) - len(kept))

@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass, replace
 
 MOST_ASPECT = 200
-# For each device: the most tokens in one piece of encoding, and the most query-key pairs of tokens in it.
+# An image is encoded in pieces of bounded size. For each kind of device, this gives the most tokens and the most
+# query-key pairs in one piece.
 PIECE_BOUNDS = {"cpu": (64, 2**17), "cuda": (2048, 2**23)}
 LEAST_PIECE = 16
 
@@ -79,7 +80,8 @@ class VisionSpec:
         """Bounds the memory for `kept` tokens of cached embeddings and `encoding` tokens of unfinished images."""
         patches, piece = self.merge**2, min(encoding, PIECE_BOUNDS.get(device, PIECE_BOUNDS["cuda"])[0])
         hidden, activation = self.hidden_size, 4 if device == "cpu" else item_bytes
-        # These are bytes for each token: held until its image is finished, and temporary within one piece.
+        # These are bytes per token. The first are held until the image is fully encoded, and the second only while one
+        # piece of it runs.
         held = patches * (hidden * (activation + 6 * item_bytes) + 4 * hidden // self.heads + 8) + 6 * self.side**2
         temporary = patches * ((2 * self.intermediate_size + 4 * hidden) * activation + 12 * hidden) + 30 * self.side**2
         return kept * self.out_width * item_bytes + encoding * held + piece * temporary
@@ -109,7 +111,7 @@ class Pieces:
 
     @property
     def gigaflops(self) -> tuple[float, ...]:
-        """The GFLOPs of each piece."""
+        """The GFLOPs of each piece into which the image's encoding is split."""
         spec, patches = self.spec, self.spec.merge**2
         first = 3 * spec.patch**2 + 3 * spec.hidden_size
         later = 4 * spec.hidden_size + 2 * spec.intermediate_size + 2 * patches * self.tokens

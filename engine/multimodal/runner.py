@@ -54,7 +54,7 @@ class ImageRunner:
         self._shifts[:tokens].copy_(staged(shifts, self._device), non_blocking=True)
 
     def with_mrope(self, batch: Batch, like: Tensor | None = None) -> Batch:
-        """Returns the batch with M-RoPE `angles`. `like` names the step's token whose offsets each token takes."""
+        """Returns the batch with M-RoPE `angles`. If given, token i uses the offsets of the step's token `like[i]`."""
         shifts = self._shifts[: batch.tokens] if like is None else self._shifts.index_select(0, like)
         return replace(batch, angles=self.tower.mrope(batch.position, shifts))
 

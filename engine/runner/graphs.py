@@ -44,9 +44,9 @@ class Buckets:
         return self._shape(sizes[bisect_left(sizes, exact.tokens)], exact.prefill_rows > 0)
 
     def draft_rows(self, rows: int) -> int | None:
-        """Returns the rows of the drafter's graph for `rows` decode rows, or None if no graph has so many.
+        """Returns the batch size of the drafter's CUDA graph for `rows` decode rows, or None if no graph is that large.
 
-        It is never more than the decode rows of a bucket that holds `rows` of them.
+        It never exceeds the number of decode rows in a bucket that holds `rows` of them.
         """
         if rows > SIZES[-1]:
             return None

@@ -17,7 +17,7 @@ LOGIT_ROWS = 512
 # allows token t, and None allows every token. If the list ends early, the row's remaining drafts are rejected. If it is
 # empty, the row gets no token, and the runner keeps its logits for a `LateRow`.
 RowMasks = list[np.ndarray | None]
-# The keys are rows. Only a row that has `Extras` can be masked.
+# The keys are row indexes. Only a row that has `Extras` can be masked.
 Masks = dict[int, RowMasks]
 
 
@@ -59,7 +59,7 @@ class Encode:
 
     key: bytes
     pieces: int
-    # The image is sent only with its first piece.
+    # The pixels are sent only in the step that begins encoding the image.
     image: Image | None
 
 
@@ -102,10 +102,10 @@ class StepInput:
     decode_tokens: list[int] = field(default_factory=list)
     prefill_tokens: list[list[int]] = field(default_factory=list)  # This has each prefill row's tokens.
 
-    # The keys are rows. The drafts of any other row come from the drafter on the device.
+    # The keys are row indexes. The drafts of any other row come from the drafter on the device.
     ngram_drafts: dict[int, tuple[int, ...]] = field(default_factory=dict)
     reports_drafts: bool = False  # This is true if the engine will call `Launched.drafts`.
-    extras: dict[int, Extras] = field(default_factory=dict)  # The keys are rows.
+    extras: dict[int, Extras] = field(default_factory=dict)  # The keys are row indexes.
     scoring: list[Scoring] = field(default_factory=list)
     images: ImageInput | None = None  # A step that only encodes images has no rows.
 

@@ -18,7 +18,7 @@ OLDEST_CAPABILITY = (8, 0)
 
 
 def nvidia_present() -> bool:
-    """Whether the machine has an NVIDIA card, usable or not."""
+    """Returns whether the machine has an NVIDIA GPU, usable or not."""
     return driver.card_on_bus() or driver.first_card() is not None
 
 

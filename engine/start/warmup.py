@@ -16,7 +16,8 @@ from pagemill.scheduler.cost import Load
 
 GREEDY, PENALISED = Sampling(temperature=0), Sampling(top_k=20, top_p=0.9, presence_penalty=1.0)
 WITH_MROPE = ImageInput(shifts={0: 0})
-# On a CPU only this many pieces of an image are timed, since a whole one would add a second to startup.
+# An image is encoded in several pieces. On a CPU only this many are timed, since all of them would add a second to
+# startup.
 TIMED_PIECES = 3
 
 

@@ -148,7 +148,7 @@ class GrammarState:
         return progress
 
 
-@lru_cache(16)  # All prompts of one API request have the same stop tokens.
+@lru_cache(16)  # This cache pays off because all prompts of one API request have the same stop tokens.
 def _stop_masks(stop_tokens: tuple[int, ...], token_count: int, words: int) -> tuple[np.ndarray, np.ndarray]:
     """Returns the bitmask of the stop tokens, and that of all other tokens, leaving out the vocabulary's padding."""
     real = np.packbits(np.arange(words * 32) < token_count, bitorder="little").view(np.int32)

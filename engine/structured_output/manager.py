@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 # A step waits for bitmasks for this share of its expected time. A GPU is busy meanwhile, so there it can wait longer.
 WAIT_SHARE, OVERLAPPED_WAIT_SHARE = 0.1, 0.75
 MIN_WAIT_SECONDS = 0.002
-OnError = Callable[[int, RequestError], None]  # This ends the sequence of that id.
+OnError = Callable[[int, RequestError], None]  # A function of this type ends the sequence with the given id.
 
 
 class StructuredOutputManager:

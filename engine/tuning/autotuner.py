@@ -27,9 +27,9 @@ from pagemill.kernels.triton.launch import Launch
 from pagemill.kernels.triton.long_context import Unsupported
 from pagemill.kernels.triton.tuning import Tuning, cuda_driver_version
 
-# After this many seconds of timing, a start leaves the remaining cases to the next start.
+# After this many seconds of timing, the remaining cases are left until the next startup.
 START_SECONDS = 4.5
-# A candidate wins if it takes less than this share of the present choice's time.
+# A candidate wins if it takes less than this share of the current kernel's time.
 MARGIN = 0.98
 NO_WINNER = "none"
 
@@ -38,7 +38,7 @@ NO_WINNER = "none"
 class Result:
     case: TuningCase
     winner: Change | None = None
-    # The best candidate's speedup, or 0 if none ran.
+    # This is the best candidate's speedup, or 0 if none ran.
     speedup: float = 0
     failures: list[str] = field(default_factory=list)
     final: bool = True  # False if something failed that may work at the next start. Such a result is not cached.
@@ -50,7 +50,7 @@ class Autotuner:
         self.cache = TuningCache(self.device, model.dtype)
         self.tuning = tuning
         self.log: list[str] = []
-        # The seconds spent on timing, not counting compilation.
+        # This many seconds were spent on timing, not counting compilation.
         self._spent = 0.0
         formats = sorted({matrix.kind for matrix in model.matrices})
         self._driver = cuda_driver_version(self.device)
@@ -90,7 +90,10 @@ class Autotuner:
                 self.log.append(f"{case.title}: {described(change)} won at an earlier start")
 
     def _crash_entry_of(self, change: Change) -> str:
-        """Names a candidate's crash record. It covers all shapes, or each shape would crash one more start."""
+        """Returns the name of a candidate's crash record.
+
+        It covers all shapes, or each shape would crash one more startup.
+        """
         return f"{self.crash_entry}, in {described(change)}" if change else self.crash_entry
 
     def _new(self, candidates: list[Change]) -> list[Change]:
@@ -126,7 +129,7 @@ class Autotuner:
             present = seconds({})
             times = [seconds(change) for change in changes]
             best = min(times)
-            # The present choice is timed again, since the card's clocks may have been low the first time.
+            # The current kernel is timed again, since the card's clocks may have been low the first time.
             if best < MARGIN * present:
                 present = min(present, seconds({}))
             if max(best, present) < math.inf:

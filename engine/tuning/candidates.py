@@ -31,9 +31,10 @@ Workload = Callable[[Kernels], object]
 LAYERS = 6
 CONTEXT = 320
 DELTANET_ROWS = (1, 16, 128)
-# This maps each range's least number of tokens to its greatest. A GEMM is timed at both.
+# This maps the lowest token count of each range to its highest. A GEMM is timed at both.
 MOST_TOKENS = dict(zip(LEAST_TOKENS, (*GEMM_STEPS, 2048)))
-# These are for 16-bit weights, by each range's least tokens. From 64 tokens, no tile beat cuBLAS by over 2% on an H100.
+# These are for 16-bit weights, keyed by the lowest token count of each range. From 64 tokens, no tile beat cuBLAS by
+# over 2% on an H100.
 TILES: dict[int, list[Gemm]] = {
     1: [GemmTile(8, 16, 128, 4, 4, 4), GemmTile(8, 32, 128, 4, 4, 3), GemmTile(8, 16, 64, 8, 8, 4)],
     9: [GemmTile(16, 16, 128, 4, 4, 4), GemmTile(16, 64, 128, 1, 4, 4), GemmTile(16, 32, 64, 4, 4, 4)],
@@ -44,15 +45,17 @@ FP8_TILES = [Fp8Tile(128, 128, 8, 3), Fp8Tile(64, 128, 4, 4), Fp8Tile(64, 32, 4,
 DECODE_ATTENTION = [AttentionTile(32, 64, 4, 3, 2), AttentionTile(32, 16, 4, 5, 8)]
 PREFILL_ATTENTION = [AttentionTile(128, 32, 8, 5, 2), AttentionTile(128, 32, 8, 7, 2), AttentionTile(64, 32, 4, 5, 2)]
 CUDNN_QUERIES, CUDNN_KEYS = 2048, 8192
-PDL_TOKENS = dict(zip(LEAST_PDL_TOKENS, ((1, 16), (64, 256), (512, 2048))))  # Each range is timed at these sizes.
+# Each range of token counts is timed at these sizes.
+PDL_TOKENS = dict(zip(LEAST_PDL_TOKENS, ((1, 16), (64, 256), (512, 2048))))
 
 
 @dataclass(frozen=True)
 class TuningCase:
     name: str  # The winner is cached under this name, so it has every size that the result depends on.
     candidates: list[Change]
-    at_start: int  # A start times this many of the candidates. `pagemill check --tune` times them all.
-    workloads: Callable[[], list[Workload]]  # They are made only when they are needed, since they hold memory.
+    at_start: int  # Startup times this many of the candidates. `pagemill check --tune` times them all.
+    # The workloads are built only when they are needed, since they hold memory.
+    workloads: Callable[[], list[Workload]]
     in_graph: bool = True
 
     @property
@@ -73,7 +76,7 @@ def described(change: Change) -> str:
 
 
 def measured(tuning: Tuning, model: Model) -> Tuning:
-    """Applies the card's entry in `MEASURED`, if any. Its tiles hold only with PDL, and for the measured shapes."""
+    """Applies the GPU's entry in `MEASURED`, if any. Its tiles are valid only with PDL, and for the measured shapes."""
     table = MEASURED.get((tuning.capability, tuning.sms))
     if table is None or not tuning.has_pdl:
         return tuning
@@ -113,7 +116,7 @@ def rounds_for(model: Model, layout: Layout, limits: Capacity, tuning: Tuning) -
 
 
 def with_candidates(tuning: Tuning, model: Model, layout: Layout, limits: Capacity) -> Tuning:
-    """Applies the likeliest candidate of each case that a start times, so that checks cover what a start may choose.
+    """Applies the likeliest candidate of each case that startup times, so that checks cover what it may choose.
 
     PDL stays off for the largest steps, so that kernels are met both with and without it.
     """
@@ -135,7 +138,8 @@ def _steps(model: Model, layout: Layout, limits: Capacity, counts: list[int]) ->
     abridged = model.abridged()
 
     def workload(tokens: int) -> Workload:
-        rows = min(tokens if tokens <= PDL_STEPS[0] else 4, limits.slots)  # Each row holds a whole state.
+        # Each row needs the memory of a whole recurrent state.
+        rows = min(tokens if tokens <= PDL_STEPS[0] else 4, limits.slots)
         prompt = min(tokens - rows, limits.max_length)
         decode, prompts = [RowCase(1, 1)] * rows, [RowCase(0, prompt)] if prompt else []
         case = bulk_case(layout, model.dtype, decode, prompts, model.device, tokens - rows - prompt)
@@ -165,10 +169,10 @@ def gemm_candidates(
 
 
 def _gemm_cases(model: Model, limits: Capacity, tuning: Tuning) -> Iterator[tuple[int, TuningCase]]:
-    """Yields each GEMM's autotuning case, with the least number of tokens in its range."""
+    """Yields each GEMM's autotuning case, with the lowest token count of the range that it covers."""
     for key, tiles, uses in gemm_candidates(uses_of(model, limits), model.dtype, tuning):
         least = key[3]
-        # `likeliest` is how many tiles a start times.
+        # `likeliest` is the number of tiles that are timed at startup.
         if uses[0].matrix.quantised:
             likeliest = 1
         elif _covered(tuning, model):

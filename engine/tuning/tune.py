@@ -15,7 +15,7 @@ from pagemill.kernels.triton.tuning import cuda_driver_version
 def tune(
     kernels: TritonKernels, model: Model, layout: Layout, limits: Capacity, graphs: bool, notices: Notices
 ) -> bool:
-    """Changes `kernels` in place. Returns whether CUDA graphs may serve, if `graphs` asks for them."""
+    """Changes `kernels` in place. Returns whether CUDA graphs may be used, if `graphs` asks for them."""
     plain, autotuner = kernels.tuning, Autotuner(model, layout, limits, kernels.tuning)
     cache, device = autotuner.cache, autotuner.device
     crash_record = cache.path(autotuner.crash_entry)

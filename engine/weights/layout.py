@@ -13,7 +13,8 @@ from torch import Tensor
 from pagemill.engine.transfer import one_thread
 from pagemill.kernels.weights import Matrix, MatrixFormat
 
-# These are the weights in one slab. On a CPU, temporaries should fit the cache. On a GPU, launches should be few.
+# A slab (the rows that are converted at once) has this many weights. On a CPU, temporaries should fit the cache. On a
+# GPU, launches should be few.
 CPU_SLAB = 1 << 18
 GPU_SLAB = 1 << 23
 # More threads than this only contend for the GIL.

@@ -65,7 +65,7 @@ class Weights:
         )
 
     def has(self, name: str) -> bool:
-        """Whether the checkpoint holds this tensor or module."""
+        """Returns whether the checkpoint holds this tensor or module."""
         return self._shards is None or any(f"{stored}.".startswith(f"{name}.") for stored in self._shards.tensors)
 
     def vector(self, name: str, shape: tuple[int, ...]) -> Tensor:

@@ -45,7 +45,7 @@ PIECE = 4 << 20
 # One thread can saturate neither an NVMe disk nor the page cache.
 READERS = 8
 STAGING = 64 << 20
-# A disk reads at least this much, so smaller gaps between rows are read through rather than skipped.
+# A disk reads at least this many bytes at once, so smaller gaps between rows are read through rather than skipped.
 PAGE = 4096
 STACKED = re.compile(r"(.*\.experts\.(?:gate_up|down)_proj)(_scale_inv|_scale)?")
 

@@ -27,7 +27,10 @@ class ReferenceKernels:
 
     @property
     def graph_safe(self) -> bool:
-        """Whether a CUDA graph can capture a step, which requires that no operation reads the batch on the host."""
+        """Returns whether a CUDA graph can capture a step.
+
+        That requires that no operation reads the batch on the host.
+        """
         in_use = {getattr(getattr(self, name), "__func__", None) for name in READ_ON_THE_HOST}
         return in_use.isdisjoint(getattr(ReferenceKernels, name) for name in READ_ON_THE_HOST)
 
@@ -36,7 +39,10 @@ class ReferenceKernels:
         return dtype
 
     def needs_eager(self, start: int, count: int) -> bool:
-        """Whether this prefill row is faster with launches that depend on its length, which no graph can replay."""
+        """Returns whether this prefill row should run outside a CUDA graph.
+
+        It should if it is faster with launches that depend on its length, which no graph can replay.
+        """
         return False
 
     def pack(self, matrix: Matrix) -> Matrix:

@@ -30,7 +30,7 @@ def real_rows(batch: Batch) -> list[Row]:
 
 
 def piece(blocks: list[int], at: int, words: int, pool: Pool) -> Tensor:
-    """Returns a float32 [words] view at word offset `at` of the state that is stored in `blocks`."""
+    """Returns a float32 view into the state that is stored in `blocks`, from an offset of `at` 4-byte words."""
     index, first = divmod(at, pool.layout.block_words)
     return pool.words[blocks[index], first : first + words]
 

@@ -85,9 +85,12 @@ def _attend(
         items = tiles + max_partials
     shared = {
         "qkv": qkv if layer.gated else None,  # [tokens, queries with their gates | keys | values]
-        "partials": out.new_empty(max_partials, kv_heads, q_rows, dim, dtype=torch.float32),  # each split's output
-        "lses": out.new_empty(max_partials, kv_heads, q_rows, dtype=torch.float32),  # each split's base-2 log-sum-exp
-        "plans": out.new_empty(batch.rows, 2, dtype=torch.int32),  # each row's first partial and number of splits
+        # This holds each split's output.
+        "partials": out.new_empty(max_partials, kv_heads, q_rows, dim, dtype=torch.float32),
+        # This holds each split's base-2 log-sum-exp.
+        "lses": out.new_empty(max_partials, kv_heads, q_rows, dtype=torch.float32),
+        # This holds each row's first entry of `partials`, and its number of splits.
+        "plans": out.new_empty(batch.rows, 2, dtype=torch.int32),
         "offsets": batch.offset, "counts": batch.count, "first_row": first_row,
         "KV_HEADS": kv_heads, "GROUP": group, "DIM": dim, "Q_ROWS": q_rows, "launch_pdl": tuning.pdl,
     }  # fmt: skip
@@ -292,7 +295,7 @@ def _inverse(row_sum):
 
 @triton.jit
 def _finish(out, qkv, mean, token, head, real, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr):
-    """Apply the output gate, if the layer has one, and store."""
+    """Applies the output gate, if the layer has one, and stores the result."""
     d = tl.arange(0, DIM)[None, :]
     if qkv is not None:
         gate_at = (token * (KV_HEADS * (2 * GROUP + 2)) + 2 * head + 1)[:, None] * DIM + d

@@ -94,7 +94,8 @@ def deltanet_generate(
             # Every warp must have read the conv state and the update buffer before any overwrites them.
             tl.debug_barrier()
 
-            # If the update buffer would overflow, the first token gets entry -1, which writes the matrix back.
+            # If the update buffer would overflow, the first token's update is written to the state matrix instead. Its
+            # buffer index is then -1.
             first_entry = tl.where(buffered + count > UPDATES, -1, buffered)
             for t in tl.range(count, num_stages=1):
                 tl.store(conv_at(aux, start + t, mixed, CONV_LEN, DIM) + inside, x, mask=convolved)

@@ -138,7 +138,8 @@ def deltanet_replay(
             tl.store(out_at, normed * values, mask=(real & ~is_key)[:, None])
 
             full = buffered + count > UPDATES
-            # If the update buffer is full, the first token gets entry -1, and goes into the matrix instead.
+            # If the update buffer is full, the first token's update is written to the state matrix instead. Its buffer
+            # index is then -1.
             entry = tl.where(full, -1, buffered) + token
             appended = real & is_key & (entry >= 0)
             store_update(aux + UPDATES_AT, entry[:, None], d, probes, corrections, appended[:, None], DIM, STATE_BYTES)

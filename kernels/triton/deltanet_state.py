@@ -11,7 +11,7 @@ ALIGN = tl.constexpr(ALIGN_WORDS)
 
 @triton.jit
 def piece(words, table, word, BLOCK_WORDS: tl.constexpr):
-    """Returns the pool address of word `word` of a sequence's state, through its table of state blocks."""
+    """Returns the pool address of the 4-byte word at offset `word` in a sequence's state, using its block table."""
     block = tl.load(table + word // BLOCK_WORDS).to(tl.int64)
     return words + tl.multiple_of(block * BLOCK_WORDS + word % BLOCK_WORDS, ALIGN)
 

@@ -105,7 +105,8 @@ def _expert_gemm(
     lane, pairs = tl.arange(0, TOKENS)[None, :], tokens * SLOTS
     await_inputs(HOLD_NEXT=True)
 
-    # Ungrouped, each pair has a program. Of the pairs that share an expert, the first computes them all.
+    # When tokens are not grouped by expert, each (token, expert) pair has its own program. The first program of each
+    # expert computes all of that expert's pairs.
     if tile_pairs is None:
         own = tile % tokens * SLOTS + FIRST_SLOT + tile // tokens
         expert, pair = tl.load(ids + own), tl.zeros_like(lane) + pairs

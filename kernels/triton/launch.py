@@ -44,14 +44,14 @@ _handler: ContextVar[Callable[[Launch], None]] = ContextVar("handler", default=L
 def launch(kernel: Any, grid: tuple[int, ...], first: torch.Tensor, /, **options: Any) -> None:
     """Runs `kernel[grid](first, **options)` on the device that holds `first`, unless the grid is empty."""
     if all(grid):
-        # Triton's default depends on its version.
+        # This is set explicitly, because Triton's default depends on its version.
         options.setdefault("enable_fp_fusion", True)
         _handler.get()(Launch(kernel, grid, (first,), options))
 
 
 @contextmanager
 def intercepted(handler: Callable[[Launch], None]) -> Iterator[None]:
-    """Hand each launch to `handler` instead of running it."""
+    """Hands each launch to `handler` instead of running it."""
     token = _handler.set(handler)
     try:
         yield

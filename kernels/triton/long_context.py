@@ -29,7 +29,7 @@ _refusals: list[str] = []
 
 
 class Unsupported(RuntimeError):
-    """cuDNN has no attention for this card, or these heads."""
+    """cuDNN has no attention kernel for this GPU, or for heads of this shape."""
 
 
 class Partial(NamedTuple):

@@ -153,7 +153,10 @@ def _mtp_input(
 
 
 def _hidden_place(slots: Slots, pool: Pool) -> dict[str, Tensor | int]:
-    """Returns the arguments that locate a sequence's last hidden state: word `within` of state block `entry`."""
+    """Returns the kernel arguments that locate a sequence's last hidden state in the pool.
+
+    `entry` indexes the sequence's state blocks, and `within` is the offset into that block, in 4-byte words.
+    """
     layout = pool.layout
     entry, within = divmod(layout.hidden_at, layout.block_words) if layout.hidden else (0, 0)
     return {

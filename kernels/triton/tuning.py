@@ -17,16 +17,17 @@ from pagemill.kernels.triton.tiles import AttentionTile, ExpertTile, Fp8Tile, Ge
 from pagemill.kernels.triton.token_ranges import EXPERT_STEPS, GEMM_STEPS, LEAST_TOKENS, pdl_range
 from pagemill.kernels.weights import MatrixFormat
 
-# Shared memory that one program may use, in KiB, by compute capability.
+# One program may use this much shared memory, in KiB. The keys are compute capabilities.
 SHARED_KIB = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 110: 227, 120: 99, 121: 99}
-# The SM count of each target's best-known card: A100, A10G, L4, H100, B200, RTX 5090.
+# These are the SM counts of the best-known GPU of each target: A100, A10G, L4, H100, B200 and RTX 5090.
 TARGET_SMS = {80: 108, 86: 80, 89: 58, 90: 132, 100: 148, 120: 170}
 PDL_GRAPHS_VERSION = 12030  # Before CUDA 12.3, a graph has no programmatic edges.
 # Before 3.9, triton's assembler for Hopper reuses the registers of a left operand that the tensor cores may still read.
 EARLY_REUSE = tuple(map(int, triton.__version__.split(".")[:2])) < (3, 9)
 
 
-# A key holds the matrix's format, the role, the number of columns, and the least number of tokens in the range.
+# A key holds the matrix's format, the role, the number of columns, and the lowest token count of the range that it
+# covers.
 GemmKey = tuple[MatrixFormat, str, int, int]
 
 
@@ -46,7 +47,7 @@ EXPERT_TILES = (
     GemmTile(64, 128, 64, 1, 4, 3),
     GemmTile(128, 128, 64, 1, 8, 3),
 )
-# Quantised weights use these in the ranges that are memory-bound.
+# Quantised weights use these tiles at the token counts that are memory-bound.
 WEIGHT_ONLY_EXPERT_TILES = (
     WeightOnlyTile(8, 32, 512, 4, 3),
     WeightOnlyTile(16, 64, 256, 4, 3),
@@ -55,7 +56,7 @@ WEIGHT_ONLY_EXPERT_TILES = (
 )
 # `gate_up` uses these for FP8 arithmetic, keyed by the tokens in a tile. Smaller tiles are memory-bound.
 FP8_EXPERT_TILES = {64: Fp8Tile(64, 128, 4, 3), 128: Fp8Tile(128, 128, 8, 3)}
-# `down` has short rows, and uses these in the first range of tokens.
+# The down projection has short rows, and uses these tiles at the lowest token counts.
 DOWN_TILE, WEIGHT_ONLY_DOWN_TILE = GemmTile(8, 64, 128, 1, 4, 4), WeightOnlyTile(8, 64, 256, 4, 3)
 
 
@@ -70,15 +71,16 @@ CHOICES = {
 
 @dataclass(frozen=True)
 class Tuning:
-    # The compute capability, such as 86 for sm_86.
+    # This is the compute capability, such as 86 for sm_86.
     capability: int = 90
     sms: int = 132
     deterministic: bool = False
     # Where an attention tile is None, `attention_tile` picks one for the architecture.
     decode_attention: AttentionTile | None = None
     prefill_attention: AttentionTile | None = None
-    has_pdl: bool = False  # True if the card and its driver can use PDL.
-    pdl_ranges: frozenset[int] = frozenset()  # PDL is on in these ranges, each named by its least number of tokens.
+    has_pdl: bool = False  # True if the GPU and its driver support programmatic dependent launch (PDL).
+    # PDL is on for these ranges of a step's token count. Each range is given by its lowest count.
+    pdl_ranges: frozenset[int] = frozenset()
     without_pdl: frozenset[str] = frozenset()  # These kernels failed their self-test with PDL.
     pdl: bool = False  # This is each launch's `launch_pdl`. `for_call` sets it.
     recurrence_warps: int = 4
@@ -88,7 +90,7 @@ class Tuning:
     gemms: Mapping[GemmKey, Gemm] = field(default_factory=dict)
     # If true, FP8 weights times many tokens use FP8 arithmetic, which needs sm_89.
     fp8_arithmetic: bool = False
-    # The numbers of queries and keys in one call of cuDNN's long-context attention, or None if it is off.
+    # These are the numbers of queries and keys in one call of cuDNN's long-context attention, or None if it is off.
     long_context: tuple[int, int] | None = None
 
     def changed(self, change: Mapping[str, Any]) -> "Tuning":
@@ -130,7 +132,10 @@ class Tuning:
         return GemmTile(256 if self.capability == 90 else 128, 128, 64, 1, 8, 3)
 
     def fp8_tile(self, tokens: int) -> Fp8Tile:
-        """These are unmeasured. A tile holds its sums twice, so they are small enough for two programs on an SM."""
+        """Returns a default tile, which has not been measured.
+
+        A tile needs two accumulators, so it is kept small enough for two programs to fit on an SM.
+        """
         return Fp8Tile(64, 64, 4, 4) if tokens <= 256 else Fp8Tile(64, 128, 4, 3)
 
     def router_tile(self, tokens: int, item_bytes: int) -> GemmTile:
@@ -186,7 +191,7 @@ class Tuning:
 class Measured:
     """The choices measured on one card for 16-bit weights. No tile was faster for the keys that are left out."""
 
-    # The column counts of the measured model's GEMMs.
+    # These are the column counts of the measured model's GEMMs.
     columns: tuple[int, ...]
     gemms: Mapping[GemmKey, Gemm]
     pdl_ranges: frozenset[int]

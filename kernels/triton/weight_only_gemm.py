@@ -78,7 +78,7 @@ def weight_only_sums(
 ):  # fmt: skip
     """Multiplies matrix rows `row` [rows, 1] by rows `token` [1, lanes] of `x` -> float32 [rows, lanes]."""
     DEPTH: tl.constexpr = PIECES * PIECE
-    # This is each piece's first column.
+    # This is the first column of each run of columns that share a scale.
     piece = tl.arange(0, PIECES)[:, None, None] * PIECE
     PIECE_BYTES: tl.constexpr = PIECE * BITS // 8
     data += row * (COLUMNS * BITS // 8) + (piece // PIECE * PIECE_BYTES + tl.arange(0, PIECE_BYTES)[None, :])

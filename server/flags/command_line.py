@@ -17,7 +17,7 @@ from pagemill.server.flags.remarks import Given, Remarks
 FLAG = re.compile(r"(?P<flag>--[A-Za-z][\w-]*|--|-[A-Za-z]{1,4})(?P<path>\.[\w.+-]+)?(=(?P<value>.*))?", re.S)
 # Every value gets this prefix, so that argparse does not mistake one that starts with a dash for a flag.
 VALUE = " "
-# These hidden flags replace rejected ones. The first discards the words after it, and the second takes none.
+# These hidden flags replace rejected ones. The first discards the arguments after it, and the second takes none.
 DISCARD, SEPARATOR = "--_discard", "--_separator"
 
 
@@ -93,7 +93,7 @@ def _help(name: str) -> tuple[str, str]:
 
 
 def _normalize(word: str, parser: argparse.ArgumentParser, remarks: Remarks) -> str:
-    """Rewrites one word in the form that the parser knows. A dotted flag is added to the parser when it is met."""
+    """Rewrites one argument in the form that the parser knows. A dotted flag is added to the parser when it is met."""
     match = FLAG.fullmatch(re.sub(r"^-O(?=\d$)", "-O=", word))
     if not match:
         return VALUE + word

@@ -99,7 +99,7 @@ def _between(text: str, before: str, after: str) -> str:
 def _header(joint: str, other_joint: str) -> str:
     """Extracts the role header from `joint`, which is the text between two turns.
 
-    Both joints start with the same end of a turn, so the header starts at the last tag that they share.
+    Both such texts start with the same end of a turn, so the header starts at the last tag that they share.
     """
     shared = next((at for at, (one, other) in enumerate(zip(joint, other_joint)) if one != other), 0)
     return joint[max(joint.rfind("<", 0, shared), 0) :].strip()

@@ -40,8 +40,9 @@ class Tokenizer:
         # A SentencePiece model starts a text with a space that is not part of it.
         self.pads_start = backend.decoder is not None and backend.decoder.decode(["▁a"]) == "a"
 
-        # Special tokens are found before normalising. So a mark that the normaliser removes hides one from that search,
-        # and leaves its text to be tokenised like any other.
+        # The tokenizer looks for special tokens before it normalises the text. `escape` puts this mark inside a special
+        # token's text to hide it from that search. The normaliser then removes the mark, so the text is tokenised like
+        # any other.
         self._mark = f"x{secrets.token_hex(8)}"
         unmark = normalizers.Replace(self._mark, "")
         backend.normalizer = normalizers.Sequence([unmark, backend.normalizer]) if backend.normalizer else unmark

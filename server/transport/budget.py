@@ -18,9 +18,10 @@ class Budget(Generic[H]):
         self._held: dict[H, tuple[int, float]] = {}
 
     def add(self, holder: H, size: int) -> None:
-        """Charges `size` bytes to a holder, which may evict any holder, even this one.
+        """Charges `size` bytes to a holder.
 
-        The largest bytes times seconds goes first, which spares both small and quick clients.
+        Going over the limit evicts holders, possibly including this one. Those with the largest bytes held times
+        seconds held go first, which spares both small and quick clients.
         """
         now = time.monotonic()
         held, since = self._held.get(holder, (0, now))

@@ -70,7 +70,11 @@ def guarded(app: ASGIApp, settings: Settings, body_paths: Container[str]) -> ASG
 
 
 class Gate:
-    """Plain ASGI: Starlette's BaseHTTPMiddleware would put a queue and a task between each event and its socket."""
+    """Checks each request before the app sees it.
+
+    It is plain ASGI, because Starlette's BaseHTTPMiddleware would put a queue and a task between each event and its
+    socket.
+    """
 
     def __init__(self, app: ASGIApp, settings: Settings, body_paths: Container[str]) -> None:
         self._app, self._body_paths = app, body_paths
@@ -125,7 +129,10 @@ class Gate:
         return valid[0] if valid else None
 
     def _check_origin(self, headers: dict[bytes, bytes]) -> None:
-        """A browser lets any page send a POST to any address, and CORS only keeps the page from reading the reply."""
+        """Refuses requests from web pages of other origins that are not allowed.
+
+        A browser lets any page send a POST to any address, and CORS only keeps the page from reading the reply.
+        """
         origin, host = (headers.get(name, b"").decode("latin-1") for name in (b"origin", b"host"))
         scheme, _, address = origin.lower().partition("://")
         if scheme not in ("http", "https", "null"):

@@ -149,7 +149,8 @@ class Grammars:
         elif priority < grammar.priority:
             grammar.priority = priority
             self.send(self._host, protocol.Promote(grammar.key, priority))
-        # The newest string is the key, so the request's other prompts match by identity, without a comparison.
+        # The newest string object becomes the key, so that the request's other prompts match by identity, without
+        # comparing the whole grammar.
         grammar.source, self._by_source[source] = source, grammar
         sequence = next(self._numbers)
         grammar.matchers[sequence] = Matcher(self, grammar, sequence)

@@ -70,7 +70,8 @@ class SequenceMatcher:
         began = time.thread_time()
         for index, token in enumerate(tokens):
             if index:
-                # Computing a mask here would have done this, and a lexeme's `max_tokens` depends on it.
+                # Computing a mask at this position would have done this as a side effect, and a lexeme's `max_tokens`
+                # depends on it.
                 matcher.compute_ff_bytes()
             matcher.consume_token(token)
         mask = _mask_of(matcher)
@@ -104,7 +105,8 @@ def compile_grammar(vocabulary: LLTokenizer, source: str) -> tuple[LLMatcher, Ma
             if "lark_or_gbnf" in entry:
                 entry["lark_grammar"] = grammar_from("grammar", entry.pop("lark_or_gbnf"))
             fallback = entry.pop("or_else", None)
-            if fallback and LLMatcher.validate_grammar(json.dumps({"grammars": [entry]})):  # It returns an error text.
+            # llguidance reports a failure here by returning its error text.
+            if fallback and LLMatcher.validate_grammar(json.dumps({"grammars": [entry]})):
                 entry.update(fallback)
         source = json.dumps(listed, ensure_ascii=False)
     matcher = LLMatcher(vocabulary, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
@@ -116,7 +118,7 @@ def compile_grammar(vocabulary: LLTokenizer, source: str) -> tuple[LLMatcher, Ma
 def run(channel: socket.socket, vocabulary: LLTokenizer, source: str) -> None:
     """The main thread only writes to the socket, so masks are still computed while the engine is not reading."""
     os.nice(NICENESS)
-    with contextlib.suppress(OSError):  # Linux then ends this process, and not the engine, if memory runs out
+    with contextlib.suppress(OSError):  # Linux then ends this process, and not the engine, if memory runs out.
         Path("/proc/self/oom_score_adj").write_text("1000")
     threading.stack_size(limits.STACK_BYTES)
     answers: SimpleQueue[FromWorker] = SimpleQueue()

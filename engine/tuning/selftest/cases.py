@@ -40,7 +40,7 @@ class Case:
 
     @property
     def parts(self) -> tuple[Batch, Slots, Pool]:
-        """The last arguments of most kernels."""
+        """The trailing arguments that most kernels take."""
         return self.batch, self.slots, self.pool
 
 
@@ -59,7 +59,7 @@ def copied(value: T, device: torch.device | str | None = None) -> T:
 
 
 def token_counts(ranges: Iterable[int], most: int) -> list[int]:
-    """Returns a test size in each range of tokens up to `most`. Under 7 tokens, an RMS error would be too noisy."""
+    """Returns a token count to test in each tuning range up to `most`. Under 7 tokens, an RMS error is too noisy."""
     return [max(least, 7) for least in sorted(set(ranges)) if least <= most]
 
 

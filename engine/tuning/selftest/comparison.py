@@ -17,9 +17,9 @@ from pagemill.kernels.triton.token_ranges import LEAST_PDL_TOKENS
 
 
 class Errors(NamedTuple):
-    # The greatest error of one value, relative to its size plus the RMS. This detects a fault in a few values.
+    # This limits the error of one value, relative to its size plus the RMS. This detects a fault in a few values.
     largest: float
-    # The RMS error, relative to the values' RMS. This detects a small fault in all of them.
+    # This limits the RMS error, relative to the values' RMS. This detects a small fault in all of them.
     rms: float
 
     def within(self, limits: "Errors") -> bool:
@@ -33,12 +33,13 @@ LIMITS = {
     torch.float32: Errors(3e-3, 3e-4),
 }
 MIDWAY_SHARE = 0.005
-TESTED_IN_EVERY_RANGE = ("linear", "route", "experts")  # These kernels have a test for each range of tokens.
+# These kernels have a test for each range of token counts that is tuned separately.
+TESTED_IN_EVERY_RANGE = ("linear", "route", "experts")
 
 
 @dataclass(frozen=True)
 class KernelTest:
-    # The name of a method of `Kernels`.
+    # This is the name of a method of `Kernels`.
     kernel: str
     label: str
     # The reference runs on these arguments' device.

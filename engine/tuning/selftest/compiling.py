@@ -74,7 +74,7 @@ def distinct(launches: Iterable[Launch]) -> list[Launch]:
 
 
 def compile_ahead(launches: Iterable[Launch], capability: int) -> None:
-    """Fill Triton's cache on disk with several cores. A kernel that does not compile is left to fail at its launch."""
+    """Fills Triton's disk cache, using several cores. A kernel that does not compile is left to fail at its launch."""
 
     def attempt(launch: Launch) -> None:
         with suppress(Exception):

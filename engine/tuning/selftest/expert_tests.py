@@ -16,7 +16,7 @@ from pagemill.kernels.reference import ReferenceKernels
 from pagemill.kernels.triton.token_ranges import LEAST_EXPERT_TOKENS, LEAST_PDL_TOKENS
 from pagemill.kernels.weights import Experts, Matrix, Router
 
-# A test's stack has this many experts beyond top-k. Few are quick to make, and no variant depends on their number.
+# A test has this many experts beyond top-k. A few are quick to make, and no compiled variant depends on their number.
 SPARE_EXPERTS = 3
 # A test of the router has this many distinct tokens.
 ROUTED_TOKENS = 32

@@ -16,11 +16,11 @@ from pagemill.kernels.layout import Capacity, Layout
 from pagemill.kernels.triton.launch import Launch, cdiv, intercepted
 from pagemill.kernels.triton.token_ranges import LEAST_EXPERT_TOKENS, LEAST_TOKENS
 
-REPLAYS = 20  # A race need not show in every replay.
+REPLAYS = 20  # A race may not show in every replay.
 
 
 def graph_token_counts(model: Model, limits: Capacity) -> list[int]:
-    """Returns a number of tokens from each range that has its own choice of kernels."""
+    """Returns one token count from each range of counts that has its own choice of kernels."""
     ranges = {*LEAST_TOKENS, *LEAST_EXPERT_TOKENS} if model.config.experts else LEAST_TOKENS
     return token_counts(ranges, limits.max_step_tokens)
 

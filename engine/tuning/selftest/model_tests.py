@@ -52,7 +52,7 @@ def model_tests(
     if model.lora_slots:
         yield from lora_tests(model.lora_slots, limits.max_step_tokens, dtype)
 
-    # No variant depends on the number of layers, and few are quick to make.
+    # No compiled kernel variant depends on the number of layers, and a few layers are quick to make.
     layout = replace(layout, state_layers=min(layout.state_layers, 1))
     # The first decode row writes its state back, and the others append to their update buffers if there is room.
     full, updates = 1 + layout.max_drafts, layout.max_updates
@@ -108,7 +108,7 @@ def full_size_tests(model: Model, layout: Layout, limits: Capacity, tuning: Tuni
 
 
 def noise_like(like: Matrix, dtype: torch.dtype, most_rows: int = 32) -> Matrix:
-    """Reangles a smaller random matrix that uses the same variants: its rows divide by 16 if the real ones do."""
+    """Returns a smaller random matrix that uses the same variants: its rows divide by 16 if the real ones do."""
     rows, zeros, bias = min(max(like.rows // 32 * 32, 32), most_rows), like.zeros is not None, like.bias is not None
     # There are at least two blocks of rows, so that a scale from the wrong block is detected.
     rows = max(rows + like.rows % 32, 2 * like.block_rows)
@@ -137,7 +137,7 @@ def linear_tests(uses: list[GemmUse], dtype: torch.dtype) -> Iterator[KernelTest
 
 
 def _attention_tests(spec: AttentionSpec, like: Attention, case: Case, label: str) -> list[KernelTest]:
-    """Reangles the prologue's test, followed by attention's if the layer has queries."""
+    """Returns the test of the attention prologue, followed by that of attention itself if the layer has queries."""
     layout, positions = case.pool.layout, int(case.batch.position.max()) + 1
     normed = like.key_norm is not None
     layer = cases.make_attention(layout, like.heads, like.rotary.shape[2], like.gated, normed, positions)

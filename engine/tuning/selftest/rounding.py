@@ -48,6 +48,6 @@ class RoundingReference(ReferenceKernels):
 
 def _rounded(group: Tensor) -> Tensor:
     peak = group.abs().amax(1, keepdim=True).clamp(min=LEAST_PEAK.value)
-    # torch computes a scalar over a tensor as a reciprocal and a multiplication, which would round twice.
+    # torch divides a scalar by a tensor with a reciprocal and a multiplication, which would round twice.
     factor = torch.full_like(peak, FP8_MAX) / peak
     return (group * factor).to(torch.float8_e4m3fn).float() / factor

@@ -24,7 +24,7 @@ class SamplingCase:
     frequency: float = 0
     repetition: float = 1
     top_k: int = 0
-    # The leader's entry in `Slots.token_counts`.
+    # This is the leader's entry in `Slots.token_counts`.
     leader_count: int = 0
     # If true, the leader is also the draft before this sample.
     drafted: bool = False

@@ -1,6 +1,6 @@
 // Causal attention over the pool, with an online softmax from block to block.
 //
-// The queries of a row that weight a KV head are numbered token by token, and processed four at a time, as a quad. In a
+// The queries of a row that share a KV head are numbered token by token, and processed four at a time, as a quad. In a
 // vector of scores, lane i belongs to query i % 4 and key i / 4. Blocks and splits lie at fixed positions, and a masked
 // key adds exactly 0, so a query's result is bitwise independent of the other queries.
 #include "attention.h"
@@ -14,7 +14,7 @@ namespace {
 constexpr int QUAD = 4, KEYS = LANES / QUAD;
 // This many vectors of values fit in the registers for each query.
 constexpr int VALUE_VECTORS = LANES == 16 ? 4 : 2;
-// Up to this many queries weight one read of the keys and values.
+// Up to this many queries share one read of the keys and values.
 constexpr int64_t SPAN_QUERIES = 64;
 // A decode row's context is split into parts of this length, so that one row can use many cores.
 constexpr int64_t SPLIT_TOKENS = 512;
@@ -25,7 +25,7 @@ struct Partial {
     float* values() { return (float*)(this + 1); }
 };
 
-// A range of the queries of one row and KV head.
+// This is a range of the queries of one row and KV head.
 struct Span {
     int64_t row, kv_head, first, count;
     // With several splits, `partials_at` is the byte offset of the span's [splits, quads] partial results.

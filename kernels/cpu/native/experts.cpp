@@ -10,9 +10,9 @@ namespace {
 
 // Tokens are sorted this many at a time, which bounds the memory for their experts' results.
 constexpr int64_t SORTED_TOKENS = 1024;
-// This is a multiple of every format's tile height, and so many inputs stay in a core's private cache.
+// This is a multiple of every format's tile height, and the inputs of this many tokens fit in a core's private cache.
 constexpr int64_t RUN_TOKENS = 48;
-// Runs are split until there are about this many tasks, which balances the load over many cores.
+// An expert's tokens are split until there are about this many tasks, which balances the load over many cores.
 constexpr int64_t LEAST_TASKS = 256;
 
 // A pair is a token and one of its experts. A run is a range of sorted pairs that have the same expert.
@@ -23,7 +23,7 @@ struct Run {
 struct Sorted {
     int64_t pairs = 0, run_count = 0;
     Run* runs;
-    // This holds the token of each sorted pair.
+    // This holds the token of each (token, expert) pair, in sorted order.
     int32_t* token;
     // [tokens, slots]: each pair's index in sorted order, or -1 if its expert is in another stack.
     int32_t* place;

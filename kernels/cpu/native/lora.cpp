@@ -4,7 +4,7 @@
 
 struct Lora {
     Format format;
-    int64_t slots, rank, columns, rows, parts, edges[5];  // part p has the rows from edges[p] to edges[p + 1]
+    int64_t slots, rank, columns, rows, parts, edges[5];  // Part p has the rows from edges[p] to edges[p + 1].
     const void *a, *b;
     const int32_t* ranks;
 };

@@ -2,7 +2,7 @@
 //
 // Every LANES rows form a panel. A panel is transposed, so that one vector holds the same columns of all its rows: one
 // column of float32 or float16, two of bfloat16 or FP8, four of int8, or eight of int4. Scales and zeros have the same
-// layout, unless a block of rows ranges them. A GEMM then reads memory in order. Each output is summed in one lane from
+// layout, unless a block of rows shares them. A GEMM then reads memory in order. Each output is summed in one lane from
 // the first column to the last, so it is bitwise independent of the number of tokens.
 #pragma once
 

@@ -12,7 +12,8 @@ template <class T> INLINE T mix(T x) {
 
 INLINE bool any(Ints mask) { return largest(mask ? splat(1) : splat(0)) > 0; }
 
-// The tokens that can still be sampled. The arrays are padded to whole vectors, with an infinite gap and zero mass.
+// These are the tokens that can still be sampled. The arrays are padded to whole vectors, with an infinite gap and zero
+// mass.
 struct Candidates {
     float* gap;   // (best logit - logit) / temperature
     float* mass;  // exp(-gap)

@@ -36,7 +36,7 @@ struct Slots {
 struct Batch {
     int64_t decode_rows, tokens, rows;
     int32_t *token, *position, *row, *slot, *offset, *count, *start, *first_sample;
-    const float* angles;  // or null
+    const float* angles;  // This may be null.
 };
 
 struct Step {
@@ -53,7 +53,7 @@ struct Step {
     }
     int64_t values_at() const { return layout.kv_heads * BLOCK_TOKENS * layout.head_dim; }
 
-    // Returns the address of word `at` in a slot's state.
+    // Returns the address of the 4-byte word at offset `at` in a slot's recurrent state.
     float* state(int64_t slot, int64_t at) const {
         int64_t block = slots.state_blocks[slot * layout.state_blocks + at / layout.block_words];
         return layout.pool + block * layout.block_words + at % layout.block_words;

@@ -33,7 +33,8 @@ async def prepare(http: Request, kind: type[B], work: Callable[[B, Text, EngineI
         # This refuses an unknown model name before any work is done.
         text = state.names.text(body.model, state.text)
         if isinstance(body, Generation):
-            # Every key's digest has the same length, so no salt can reach into the cache of another key.
+            # Every API key's digest has the same length, so no client's cache salt can reach the prefix cache of
+            # another key.
             body.cache_salt = key_digest(http) + body.cache_salt
         if text.images and shows_images(body):
             # Images may be slow to download, so their requests go to a separate thread pool.

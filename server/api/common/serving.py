@@ -110,7 +110,8 @@ class _EventStream(Response):
         self.init_headers(_HEADERS)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # The request is submitted next to the `finally` that frees it. A refusal still precedes the first byte.
+        # The request is submitted right before the `try`, so that its `finally` always frees it. A refusal is still
+        # raised before the first byte of the response.
         first = self._link.new_ids(self._submission.sequences)
         stream = self._link.submit(self._submission.numbered(first))
         try:

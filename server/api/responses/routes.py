@@ -62,7 +62,7 @@ class ResponseWriter(Writer):
         self._open: str | None = None
         # A call to a built-in tool is held until it is complete, since its item cannot hold partial arguments.
         self._built_in: Offered | None = None
-        # These are the pieces of the open item's text.
+        # These are the parts of the open item's text so far.
         self._texts: list[str] = []
         # Events identify the open item by these fields.
         self._place: dict[str, Any] = {}

@@ -100,7 +100,7 @@ def _render(template: ChatTemplate, messages: list[dict[str, Any]], variables: d
 
 
 def _render_in_place(template: ChatTemplate, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
-    """Renders asides and late system messages disguised as tool results.
+    """Renders late system messages, and user messages marked `aside`, as if they were tool results.
 
     The template then does not take them for a new query, so earlier turns render as they did before.
     """

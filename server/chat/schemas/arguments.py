@@ -17,7 +17,8 @@ from pagemill.server.chat.schemas.schema import (
 )
 from pagemill.server.chat.schemas.signatures import ANY, OTHERS, SPELLINGS, Signature, Types, type_of
 
-# A parametric rule has 64 bits. Each of 63 records that one parameter was written, and the last covers the rest.
+# An llguidance parametric rule has 64 bits of state. Each of the first 63 records that one parameter was written, and
+# the last covers the rest.
 _BITS = 63
 # These limit a tool's `patternProperties`, and the alternatives at the root of its schema.
 _MAX_PATTERNS, _MAX_FORMS = 4, 256
