@@ -50,7 +50,10 @@ def pool_bytes(device: torch.device, options: EngineOptions, reserve: int) -> in
 
 
 def make_pool(layout: Layout, blocks: int, dtype: torch.dtype, device: torch.device) -> Pool:
-    """The pool is left uninitialised, so on a CPU a page takes no memory until it is first written."""
+    """Allocates the pool.
+
+    The pool is left uninitialised, so on a CPU a page takes no memory until it is first written.
+    """
     return Pool(layout, torch.empty((blocks, layout.block_bytes // dtype.itemsize), dtype=dtype, device=device))
 
 

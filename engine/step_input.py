@@ -11,7 +11,10 @@ from pagemill.scheduler.sequence import Sequence
 
 
 def step_input(plan: Plan, records: dict[int, EngineSequence], constrained: Container[int]) -> StepInput:
-    """`records` has the engine's record of each sequence by id, and `constrained` the ids that need bitmasks."""
+    """Converts a plan to a `StepInput`.
+
+    `records` has the engine's record of each sequence by id, and `constrained` the ids that need bitmasks.
+    """
     rows = plan.decode + plan.prefill
     special = [(index, row) for index, row in enumerate(rows) if not records[row.sequence.id].plain]
     scoring = [_scoring(index, rows[index], records) for index in range(len(plan.decode), len(rows))]

@@ -87,7 +87,10 @@ class EncoderCacheManager:
         return entry.done == entry.pieces
 
     def _room_to_begin(self, image: _Entry) -> bool:
-        """Partly encoded images take far more memory than embeddings, so abandoned ones are evicted to make room."""
+        """Checks for room to begin encoding an image.
+
+        Partly encoded images take far more memory than embeddings, so abandoned ones are evicted to make room.
+        """
         begun = sum(each.tokens for each in self._entries.values() if each.partly_encoded)
         excess = begun + image.tokens - self._config.encoding_image_tokens
         return excess <= 0 or self._evict(excess, [key for key in self._unused() if self._entries[key].partly_encoded])

@@ -19,7 +19,10 @@ class KVCacheManager:
         self._kv_edits: dict[tuple[int, int], int] = {}  # These block table changes go out with the next plan.
 
     def prefill_end(self, sequence: Sequence) -> int:
-        """In deterministic mode, output tokens are recomputed by decode rows, so that they get the same bits again."""
+        """Returns the position at which a sequence's prefill ends.
+
+        In deterministic mode, output tokens are recomputed by decode rows, so that they get the same bits again.
+        """
         return sequence.prompt_length if self._config.deterministic else len(sequence.tokens)
 
     def find_prefix(self, sequence: Sequence) -> Prefix:
@@ -91,7 +94,10 @@ class KVCacheManager:
         sequence.block_table, sequence.state_blocks, sequence.cache.last_node = [], [], None
 
     def chunk_end(self, sequence: Sequence, end: int) -> int:
-        """A recurrent state can be copied only between steps, so a chunk stops early at a fork point or a snapshot."""
+        """Returns the position at which the next prefill chunk must end.
+
+        A recurrent state can be copied only between steps, so a chunk stops early at a fork point or a snapshot.
+        """
         point = self.forks.point(sequence)
         return self.snapshots.chunk_end(sequence, point if sequence.num_computed_tokens < point < end else end)
 
@@ -120,7 +126,10 @@ class KVCacheManager:
         return sequence.block_keys(count)[:count]
 
     def _cache_full_blocks(self, sequence: Sequence, length: int) -> None:
-        """A block whose tokens are already cached is replaced by the cached block, starting with the next plan."""
+        """Adds a sequence's full blocks to the prefix cache.
+
+        A block whose tokens are already cached is replaced by the cached block, starting with the next plan.
+        """
         node = sequence.cache.last_node
         if not self._config.prefix_caching or node is None or node.dropped:
             return
@@ -175,7 +184,10 @@ class Forks:
         return self._config.state_blocks + blocks_for(point % BLOCK_TOKENS)
 
     def on_admitted(self, sequence: Sequence, start: int) -> None:
-        """The first choice reserves blocks for the copy. Later choices have read it, and the last has taken it over."""
+        """Updates a fork when one of its choices is admitted.
+
+        The first choice reserves blocks for the copy. Later choices have read it, and the last has taken it over.
+        """
         fork = self._forks.get(sequence)
         if fork is None:
             return

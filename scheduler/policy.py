@@ -110,7 +110,10 @@ class Policy:
         return sequence.queue.priority, (left // 128).bit_length()
 
     def _still_has_leader(self, sequence: Sequence) -> bool:
-        """This is valid only between plans, because a leader's blocks are cached when its plan is finished."""
+        """Returns whether another sequence is still computing this one's prefix.
+
+        This is valid only between plans, because a leader's blocks are cached when its plan is finished.
+        """
         if sequence.queue.leader:
             leader, position = sequence.queue.leader
             if leader not in self.running.prefilling or leader.num_computed_tokens >= position:

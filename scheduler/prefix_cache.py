@@ -20,7 +20,10 @@ def round_down_to_block(position: int) -> int:
 
 
 def block_key(tokens: Sequence[int], index: int, salt: str) -> bytes:
-    """A key is the block's own tokens and not a hash, so keys cannot collide. The first key carries the salt."""
+    """Returns a block's key in the prefix cache.
+
+    A key is the block's own tokens and not a hash, so keys cannot collide. The first key carries the salt.
+    """
     key = array("i", tokens[index * BLOCK_TOKENS : (index + 1) * BLOCK_TOKENS]).tobytes()
     return key if index else key + salt.encode(errors="surrogatepass")
 
@@ -89,7 +92,10 @@ class PrefixCache:
                 self.pin(self._nodes[block])
 
     def release(self, blocks: list[int]) -> None:
-        """The last block is released first, so that a prefix is evicted from its end."""
+        """Drops one reference to each block.
+
+        The last block is released first, so that a prefix is evicted from its end.
+        """
         self._unref(reversed(blocks))
         for block in reversed(blocks):
             if self.ref_counts[block] == 1 and block in self._nodes:

@@ -55,7 +55,10 @@ class Scheduler:
             self._finish(sequence, Status.FINISHED_ABORTED)
 
     def reset_prefix_cache(self) -> None:
-        """Running sequences keep their blocks, but no other sequence can reuse those any more."""
+        """Empties the prefix cache.
+
+        Running sequences keep their blocks, but no other sequence can reuse those any more.
+        """
         for key in list(self._kv_cache.cache.root.children):
             self._kv_cache.cache.purge(key)
         self._encoder_cache.drop_unused()
@@ -119,7 +122,10 @@ class Scheduler:
         return True
 
     def update_gauges(self) -> None:
-        """The counters in `stats` are always current, but its gauges are computed only on request."""
+        """Brings the gauges up to date.
+
+        The counters in `stats` are always current, but its gauges are computed only on request.
+        """
         config, cache, stats, running = self.config, self._kv_cache.cache, self.stats, len(self.running)
         stats.running, stats.waiting = running, self._num_unfinished - running
         stats.state_blocks = config.state_blocks * (running + len(self._kv_cache.forks.with_blocks))
@@ -254,7 +260,10 @@ class Scheduler:
         self.stats.recomputed_tokens += max(0, min(end, sequence.queue.recompute_until) - start)
 
     def _break_deadlock(self, plan: Plan, tried_to_admit: bool) -> None:
-        """With no step in flight, no block is freed by waiting, so forks give up theirs until a sequence can start."""
+        """Frees the blocks that forks hold, if nothing else can run.
+
+        With no step in flight, no block is freed by waiting, so forks give up theirs until a sequence can start.
+        """
         in_flight = self._scheduled_steps > self._committed_steps
         if in_flight or any(s.status is Status.WAITING_FOR_BITMASK for s in self.running.decoding):
             return
@@ -327,7 +336,10 @@ class Scheduler:
         self.running.remove(sequence)
 
     def _purge(self, sequence: Sequence) -> None:
-        """It is unknown at which token the NaNs began, so every prefix with the sequence's first block is dropped."""
+        """Removes from the prefix cache what a sequence with NaN logits computed.
+
+        It is unknown at which token the NaNs began, so every prefix with the sequence's first block is dropped.
+        """
         self._kv_cache.cache.purge(sequence.block_key(0))
 
 

@@ -59,7 +59,7 @@ class SharedTokens(abc.Sequence[int]):
         return self.prompt[at.start : at.stop] + self.output[max(at.start - edge, 0) : max(at.stop - edge, 0)]
 
     def append(self, token: int) -> None:
-        """A step that was in flight when the choice was preempted can still add a token."""
+        """Appends an output token. A step that was in flight when the choice was preempted can still add a token."""
         self.output.append(token)
 
 

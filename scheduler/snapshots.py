@@ -64,7 +64,10 @@ class Snapshots:
         return end
 
     def reserved_for_queue(self, prefix: Prefix) -> int:
-        """Admission leaves room to keep a shared snapshot, which helps the queue more than one more slot would."""
+        """Returns the blocks that admission must leave free.
+
+        Admission leaves room to keep a shared snapshot, which helps the queue more than one more slot would.
+        """
         snapshot = prefix.last_node.snapshot
         return self._blocks_to_pin(prefix) if snapshot and snapshot.shared and len(self._waiting) > 1 else 0
 
@@ -116,7 +119,10 @@ class Snapshots:
         return self._cache.available + len(self._sources) * self._size >= count * self._size
 
     def _touch_hinted(self, sequence: Sequence) -> None:
-        """The deepest snapshot is touched last, so a full pool keeps the one that saves the most tokens."""
+        """Marks the snapshots at a sequence's hints as recently used.
+
+        The deepest snapshot is touched last, so a full pool keeps the one that saves the most tokens.
+        """
         hinted, snapshots, node = _hinted(sequence), [], sequence.cache.last_node
         while hinted and node:
             if node.snapshot and node.depth * BLOCK_TOKENS in hinted and node.snapshot not in self._sources:

@@ -188,7 +188,10 @@ class Settings(BaseModel):
     @field_validator("allowed_local_media_path", mode="before")
     @classmethod
     def _empty_is_none(cls, path: Any) -> Any:
-        """An empty string is vLLM's default for "no folder". As a path, it would mean the working directory."""
+        """Converts an empty path to None.
+
+        An empty string is vLLM's default for "no folder". As a path, it would mean the working directory.
+        """
         return None if path == "" else path
 
     @property

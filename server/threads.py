@@ -58,7 +58,10 @@ _LANES = {2**17: _Lane(8), 2**20: _Lane(2), 2**22: _Lane(2), math.inf: _Lane(1)}
 
 @cache
 def _image_lane(host: str) -> _Lane:
-    """Image jobs have their own threads, since a small request can name a slow host or decode to millions of pixels."""
+    """Returns the thread pool for a host's image jobs.
+
+    Image jobs have their own threads, since a small request can name a slow host or decode to millions of pixels.
+    """
     return _Lane(8, host)
 
 

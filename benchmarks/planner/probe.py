@@ -70,7 +70,10 @@ def measure(options: EngineOptions) -> Hardware:
 def fit(
     hardware: Hardware, alone: tuple[Work, float], prompt: tuple[Work, float], batch: tuple[Work, float]
 ) -> Hardware:
-    """Each timed step depends mostly on one rate, so solving for the rates in turn settles quickly."""
+    """Fits the device's rates to the timed steps.
+
+    Each timed step depends mostly on one rate, so solving for the rates in turn settles quickly.
+    """
 
     def own_part(step: tuple[Work, float], overlapping: float) -> float:
         work, seconds = step

@@ -111,7 +111,7 @@ def quantization(lab: Lab, workload: Table) -> Iterator[Point]:
 
 
 def speculation(lab: Lab, workload: Table) -> Iterator[Point]:
-    """Every method gets the same prompts and seeds, so all generate the same text."""
+    """Compares the speculation methods. Every method gets the same prompts and seeds, so all generate the same text."""
 
     def call(task: str, number: int) -> Call:
         passage = workload["passages"][number % len(workload["passages"])]

@@ -54,7 +54,7 @@ def compile_all(options: EngineOptions, capability: int) -> Iterator[Finding]:
 def compiled(setup: str, launch: Launch, capability: int) -> Finding:
     try:
         kernel = compile_for(launch, capability)
-    # Each stage of the compiler raises a different type.
+    # Each stage of the compiler raises a different type of exception.
     except Exception as error:
         return Finding(f"{setup}: {launch.kernel.fn.__name__}", "FAILED", note=cause(error))
     figures = {"registers": kernel.registers, "spilled": kernel.spilled_bytes, "shared": kernel.shared_bytes}

@@ -54,7 +54,7 @@ def _explained(folder: str | Path, overrides: dict[str, Any] | None) -> Iterator
 
 
 def _overridden(raw: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    """Applies overrides both at the top level and in `text_config`, so one recipe fits either form of config."""
+    """Applies overrides both at the top level and in `text_config`, so the same overrides fit either form of config."""
     text = raw.get("text_config") or raw
     changes = overrides | overrides.get("text_config", {})
     known = {*raw, *text, "text_config", *ROPE_KEYS}
@@ -170,7 +170,7 @@ def _yarn(given: dict[str, Any], positions: int) -> dict[str, Any]:
 
 
 def _positions(text: dict[str, Any], rotary: dict[str, Any]) -> int:
-    """Returns the longest context. Qwen's recipe for YaRN extends it without changing `max_position_embeddings`."""
+    """Returns the longest context. Qwen's YaRN settings extend it without changing `max_position_embeddings`."""
     stretched = rotary["factor"] * rotary["original_max_position_embeddings"] if rotary["rope_type"] == "yarn" else 0
     return int(max(text["max_position_embeddings"], stretched))
 

@@ -56,7 +56,7 @@ def _start(group: Group, options: EngineOptions, start: Start) -> Executor:
 
 
 def _serve(group: Group, options: EngineOptions, start: Start) -> None:
-    """This is a worker's loop."""
+    """Runs a worker's loop, which executes each message from rank 0."""
     executor, launched = _start(group, options, start), list[Launched]()
     gc.freeze()
     while True:

@@ -29,7 +29,10 @@ class ShardedGroup(TpGroup):
         return replace(block, out=SummedLinear(block.out.parts, block.out, self))
 
     def embed(self, step: ForwardContext, embedding: Matrix, dtype: torch.dtype) -> Tensor:
-        """Each rank has one range of the vocabulary, and contributes zeros for the other tokens."""
+        """Looks up the step's embeddings across the ranks.
+
+        Each rank has one range of the vocabulary, and contributes zeros for the other tokens.
+        """
         tokens = step.batch.token - self.shard.rank * embedding.rows
         held = tokens.clamp(0, embedding.rows - 1)
         embedded = step.kernels.embed(held, embedding, dtype)

@@ -168,7 +168,10 @@ class LoraManager:
         return ready, outputs
 
     def _find_overdue(self) -> None:
-        """Only the oldest waiting adapter can be overdue, so priorities still apply when every wait is long."""
+        """Updates which waiting adapter, if any, has waited too long.
+
+        Only the oldest waiting adapter can be overdue, so priorities still apply when every wait is long.
+        """
         oldest, now = next(iter(self._waiting.values()), None), time.monotonic()
         if oldest is not self._oldest:
             self._oldest, self._oldest_since = oldest, now

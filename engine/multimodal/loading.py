@@ -21,7 +21,10 @@ from pagemill.kernels.weights import Matrix
 
 
 def load_tower(options: EngineOptions, spec: VisionSpec, kernels: Kernels, dtype: torch.dtype, rotary: Tensor) -> Tower:
-    """On a GPU the tower uses torch's GEMMs, since Triton would compile for new shapes while requests are running."""
+    """Loads the vision tower.
+
+    On a GPU the tower uses torch's GEMMs, since Triton would compile for new shapes while requests are running.
+    """
     if kernels.name != "cpu":
         kernels = ReferenceKernels()
     device, tensors = rotary.device, {}

@@ -65,7 +65,10 @@ def _covering(sizes: tuple[int, ...], most: int) -> tuple[int, ...]:
 
 
 def capture_on(device: torch.device) -> Capture:
-    """Only a GPU has graphs. On other devices, a replay simply runs the work again."""
+    """Returns the function that captures graphs on this device.
+
+    Only a GPU has graphs. On other devices, a replay simply runs the work again.
+    """
     return CudaCapture() if device.type == "cuda" else lambda work: work
 
 
@@ -76,7 +79,10 @@ def capture_briefly(device: torch.device, work: Work) -> Work:
 
 @cache
 def _spare_stream(device: torch.device) -> torch.cuda.Stream:
-    """torch cycles through 32 streams, so taking a new one for each graph would eventually return the runner's."""
+    """Returns a stream that all such graphs share.
+
+    torch cycles through 32 streams, so taking a new one for each graph would eventually return the runner's.
+    """
     return torch.cuda.Stream(device)
 
 
@@ -92,7 +98,10 @@ class CudaCapture:
         self._stream_is_ready = False
 
     def __call__(self, work: Work) -> Work:
-        """Only the first `work` gets a warm-up run. Later ones must launch only kernels that have already run."""
+        """Captures `work`, and returns a function that replays it.
+
+        Only the first `work` gets a warm-up run. Later ones must launch only kernels that have already run.
+        """
         graph = torch.cuda.CUDAGraph()
         self._stream.wait_stream(torch.cuda.current_stream())
         # The context manager restores the caller's stream even if the capture fails.

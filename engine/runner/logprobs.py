@@ -28,7 +28,10 @@ class Scores:
 
 
 def score(logits: Tensor, tokens: Tensor, top: int, token_count: int) -> Scores:
-    """`logits` is [rows, vocabulary] and `tokens` is [rows]. The logprob of a negative token is arbitrary."""
+    """Computes the logprobs of `tokens` and of the top alternatives.
+
+    `logits` is [rows, vocabulary] and `tokens` is [rows]. The logprob of a negative token is arbitrary.
+    """
     values, best = [], []
     for slab, chosen in zip(logits.split(SLAB_ROWS), tokens.long().clamp(min=0).split(SLAB_ROWS)):
         logprobs = slab.log_softmax(-1, dtype=torch.float32)

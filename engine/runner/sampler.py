@@ -143,7 +143,7 @@ class Sampler:
     def _score_prompt(
         self, scoring: Scoring, hidden: Tensor, context: ForwardContext
     ) -> Iterator[tuple[Scoring, Scores]]:
-        """`hidden` starts at the row's first token."""
+        """Computes the logprobs of a row's prompt tokens. `hidden` starts at the row's first token."""
         for first in range(0, len(scoring.targets), SLAB_ROWS):
             targets = to_device(np.array(scoring.targets[first : first + SLAB_ROWS]), hidden.device)
             logits = self._logits(hidden[scoring.first + first :][: len(targets)], context)

@@ -60,7 +60,10 @@ class MtpDrafter:
         token_count: int,
         with_mrope: Callable[[Batch], Batch] | None,
     ) -> Tensor:
-        """A draft is sampled with its row's own settings and noise, so it is accepted whenever the logits agree."""
+        """Drafts tokens with the MTP head.
+
+        A draft is sampled with its row's own settings and noise, so it is accepted whenever the logits agree.
+        """
         kernels, batch, slots, _ = step
         head = self.int4_head if self.int4_head and rows <= INT4_HEAD_ROWS else model.head
         token = hidden = None

@@ -87,7 +87,10 @@ def _reinstall(card: driver.Card | None) -> str:
 
 
 def _triton_lacks() -> str | None:
-    """Triton compiles its launcher from C at first use. This looks for the compiler and Python.h as Triton does."""
+    """Returns what Triton needs and this machine lacks, if anything.
+
+    Triton compiles its launcher from C at first use. This looks for the compiler and Python.h as Triton does.
+    """
     if importlib.util.find_spec("triton") is None:
         return "Triton is not installed. Run `pip install triton`; it needs Linux."
     named = os.environ.get("CC")

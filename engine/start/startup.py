@@ -31,14 +31,17 @@ from pagemill.scheduler.plan import SchedulerConfig
 
 
 def start_executor(options: EngineOptions, on_lost: Callable[[str], object] | None = None) -> Executor:
-    """`on_lost` is called from another thread, with the cause, if a rank's process ends."""
+    """Starts an executor on one rank or on several.
+
+    `on_lost` is called from another thread, with the cause, if a rank's process ends.
+    """
     if options.tensor_parallel_size == 1:
         return start(options)
     return start_ranks(options, start, choose_device(options.device, options.kernels).type, on_lost)
 
 
 def start(options: EngineOptions, tp_group: TpGroup = SINGLE_RANK) -> Executor:
-    """Every rank runs this at the same time."""
+    """Runs one rank's startup. Every rank runs this at the same time."""
     config, notices = read_config(options.folder, options.hf_overrides), Notices()
     config = replace(config, vision=read_vision(options, notices.warnings.append))
     device = choose_device(options.device, options.kernels)

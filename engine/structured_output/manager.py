@@ -42,7 +42,10 @@ class StructuredOutputManager:
         return self._grammars is not None and self._grammars.sending
 
     def grammars(self) -> "Grammars":
-        """The first call starts the process that indexes the vocabulary."""
+        """Returns the client for the grammar processes.
+
+        The first call starts the process that indexes the vocabulary.
+        """
         if self._grammars is None or self._grammars.lost:
             # This is imported late, because an engine that runs no grammar does not need msgspec.
             from pagemill.engine.structured_output.grammars.client import Grammars

@@ -163,7 +163,8 @@ class Autotuner:
                 return geometric_mean([self.time(partial(work, kernels), case.in_graph) for work in workloads])
             except torch.OutOfMemoryError:
                 raise
-            except Exception as failure:  # Triton's compiler, its launcher, cuDNN and the driver raise different types.
+            # Triton's compiler, its launcher, cuDNN and the driver raise different types of exception.
+            except Exception as failure:
                 raise_if_sticky(self.device, subject, failure)
                 result.failures.append(f"{name} could not run ({cause(failure)})")
                 if not isinstance(failure, OutOfResources | CompilationError | Unsupported):

@@ -236,7 +236,10 @@ def _mixer_cases(model: Model, layout: Layout, limits: Capacity, tuning: Tuning,
 
 
 def _deltanet_steps(model: Model, layout: Layout, slots: int) -> list[Workload]:
-    """The update buffer starts half full, so one token is appended to it, and a row with drafts writes back."""
+    """Builds the workloads on which DeltaNet's decode kernels are timed.
+
+    The update buffer starts half full, so one token is appended to it, and a row with drafts writes back.
+    """
     device, workloads = model.device, list[Workload]()
     layer = copied(cases.make_deltanet(layout), device)
     for rows, count in product({min(rows, slots) for rows in DELTANET_ROWS}, {1, 1 + layout.max_drafts}):

@@ -47,7 +47,10 @@ class Builder:
         return Decoder(self.shard.config(config), embedding, blocks, norm, head, self.dtype, step_bytes, unchosen)
 
     def block(self, layer: str, spec: BlockSpec, index: int) -> Block:
-        """`index` counts the earlier blocks of the same kind, which makes it the block's layer index in the pool."""
+        """Builds the block that `spec` describes.
+
+        `index` counts the earlier blocks of the same kind, which makes it the block's layer index in the pool.
+        """
         match spec:
             case AttentionSpec():
                 return self.attention(layer, spec, index)

@@ -16,7 +16,10 @@ Parts = list[Source]
 
 
 def load_router(weights: Weights, mlp: str, spec: ExpertsSpec, width: int) -> Matrix:
-    """The router is never quantised. It is about 1% of a layer, and quantising it would change the chosen experts."""
+    """Loads a layer's router.
+
+    The router is never quantised. It is about 1% of a layer, and quantising it would change the chosen experts.
+    """
     parts = weights.unquantised().matrices({f"{mlp}.gate": spec.count, f"{mlp}.shared_expert_gate": 1}, width)
     router = weights.allocate(Scheme(), spec.count + 1, width)
     router.data.copy_(torch.cat([part.dense() for part in parts]))
@@ -24,7 +27,10 @@ def load_router(weights: Weights, mlp: str, spec: ExpertsSpec, width: int) -> Ma
 
 
 def load_experts(weights: Weights, mlp: str, spec: ExpertsSpec, width: int) -> list[Experts]:
-    """The shared expert is stacked after the routed ones, unless it has another size or format."""
+    """Loads a layer's experts.
+
+    The shared expert is stacked after the routed ones, unless it has another size or format.
+    """
 
     def load_input(module: str, matrices: int, size: int) -> Source:
         runs = [range(matrices * size)]  # A single rank reads all the matrices in one long read.

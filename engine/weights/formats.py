@@ -190,7 +190,10 @@ def _quantised(
     zeros: Tensor | None,
     fill_codes: Callable[[range, Matrix], None],
 ) -> Source:
-    """`scales` and `zeros` are [rows, groups]. Symmetric zero points are dropped, since kernels are faster without."""
+    """Makes a source for quantised weights.
+
+    `scales` and `zeros` are [rows, groups]. Symmetric zero points are dropped, since kernels are faster without.
+    """
     groups = scales.shape[1]
     if not groups or columns % (32 * groups):
         raise unsupported(f"groups that are not a multiple of 32 ({groups} over {columns} columns)")

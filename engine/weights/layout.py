@@ -96,7 +96,10 @@ def _in_host_memory(tensor: Tensor) -> bool:
 
 
 def _empty(shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """On a CPU, asks Linux for huge pages, because faults on small pages cost more than reading the file."""
+    """Allocates an uninitialised tensor.
+
+    On a CPU, asks Linux for huge pages, because faults on small pages cost more than reading the file.
+    """
     tensor = torch.empty(shape, dtype=dtype, device=device)
     if sys.platform == "linux" and _in_host_memory(tensor) and tensor.nbytes > HUGE_PAGE:
         skip = -tensor.data_ptr() % mmap.PAGESIZE

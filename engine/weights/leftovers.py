@@ -14,7 +14,7 @@ NAMED = 4
 
 
 def leftovers(shards: Shards, bits: int, fp8_kv: bool) -> list[str]:
-    """`bits` is what `--quantization` asked for."""
+    """Returns warnings about the unused parts of the checkpoint. `bits` is what `--quantization` asked for."""
     unused = [name for name, stored in shards.tensors.items() if stored.name not in shards.used]
     head = {name for name in shards.tensors if name.startswith("mtp.")}
     # The whole MTP head is unused on purpose when --speculation chose other drafts.

@@ -132,7 +132,10 @@ class Weights:
         return MatrixFormat.DENSE if spared else self._target
 
     def _bias(self, module: str, rows: int, tp_slice: Slice) -> Tensor:
-        """The ranks' partial results are summed, so only the rank with the first columns gets a nonzero bias."""
+        """Loads this rank's part of a bias.
+
+        The ranks' partial results are summed, so only the rank with the first columns gets a nonzero bias.
+        """
         bias = rows_of(self.vector(f"{module}.bias", (rows,)), tp_slice.rows)
         return bias if tp_slice.columns.start == 0 else torch.zeros_like(bias)
 

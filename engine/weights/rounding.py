@@ -17,7 +17,10 @@ MARGINS = {MatrixFormat.INT4: (0.0, 0.4, 0.8), MatrixFormat.INT8: (0.0, 1.0, 2.0
 
 
 def target_scheme(target: MatrixFormat, columns: int) -> Scheme:
-    """FP8 has one scale a row: E4M3's range gains little from finer scales, and sm_89 and later GPUs scale by row."""
+    """Returns the scheme to quantise a matrix to.
+
+    FP8 has one scale a row: E4M3's range gains little from finer scales, and sm_89 and later GPUs scale by row.
+    """
     if target is MatrixFormat.DENSE or columns % GROUP:
         return Scheme()
     return Scheme(target, columns if target is MatrixFormat.FP8 else GROUP)

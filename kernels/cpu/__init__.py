@@ -155,7 +155,10 @@ class CpuKernels(ReferenceKernels):
         return out
 
     def rescore(self, logits: Tensor, x: Tensor, head: Matrix) -> None:
-        """This is in C++, because torch's threads would keep spinning on the cores that the next kernel needs."""
+        """Recomputes the largest logits with `head`.
+
+        This is in C++, because torch's threads would keep spinning on the cores that the next kernel needs.
+        """
         if not head.packed:
             return super().rescore(logits, x, head)
         if logits.shape != (len(x), head.rows) or x.shape[1] != head.columns:

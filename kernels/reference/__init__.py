@@ -20,7 +20,8 @@ class ReferenceKernels:
     """Add a new operation here first. Every backend then inherits it, until it overrides it with a faster one."""
 
     name = "torch"
-    # Warm-up compiles every kernel variant by running these token counts, and a chunk that `needs_eager`.
+    # Warm-up compiles every kernel variant by running steps of these token counts, and a prefill chunk for which
+    # `needs_eager` is true.
     row_counts: tuple[int, ...] = ()
     # Warm-up also runs these token counts for a mixture of experts.
     expert_row_counts: tuple[int, ...] = ()

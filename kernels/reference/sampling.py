@@ -52,7 +52,10 @@ def _penalised(
 
 
 def _kept(scaled: Tensor, top_k: int, top_p: float, min_p: float) -> Tensor:
-    """Each filter is a threshold on the logit, so ties are kept or dropped together. top_p applies after top_k."""
+    """Applies the top_k, top_p and min_p filters.
+
+    Each filter is a threshold on the logit, so ties are kept or dropped together. top_p applies after top_k.
+    """
     floor = math.log(min_p) if min_p else -math.inf
     if top_k or top_p < 1:
         ordered = scaled.sort(descending=True).values

@@ -141,7 +141,7 @@ def attend_splits(
     block_table = block_tables + tl.load(row_slots + row) * table_width
     tiles, segments = _extent(start, count, GROUP, Q_ROWS, SEGMENT)
     splits = _splits(segments, work, max_partials, FIXED)
-    # One program for each row records how it was split, for `merge_splits`.
+    # One program of each row records how it was split, for `merge_splits`.
     if item == 0 and head == 0:
         tl.store(plans + 2 * row, first_partial)
         tl.store(plans + 2 * row + 1, splits)

@@ -50,7 +50,10 @@ def experts(
 
 
 def gate_up_tile(stack: Experts, tokens: int, dtype: torch.dtype, tuning: Tuning) -> Tile:
-    """Only `gate_up` uses FP8 arithmetic: it is two thirds of the work, and its input is quantised only once."""
+    """Returns the tile for the experts' `gate_up` GEMM.
+
+    Only `gate_up` uses FP8 arithmetic: it is two thirds of the work, and its input is quantised only once.
+    """
     matrix, tile = stack.gate_up, tuning.expert_tile(stack.gate_up.format, True, tokens, dtype.itemsize)
     within_blocks = stack.down.columns % matrix.block_rows == 0
     return FP8_EXPERT_TILES.get(tile.tokens, tile) if can_use_fp8(matrix, dtype, tuning) and within_blocks else tile
@@ -60,7 +63,10 @@ def _gemm(
     x: Tensor, matrix: Matrix, out: Tensor, ids: Tensor, stack: Experts, groups: Groups | None,
     tile: Tile, tuning: Tuning,
 ) -> None:  # fmt: skip
-    """`out` has a row for each (token, expert) pair. So has `x`, except in `gate_up`, where it has one per token."""
+    """Launches one grouped GEMM.
+
+    `out` has a row for each (token, expert) pair. So has `x`, except in `gate_up`, where it has one per token.
+    """
     tokens, slots = ids.shape
     assert tile.tokens == groups.tile_pairs.shape[1] if groups else tile.tokens >= tokens
     tiles = len(groups.tile_sizes) if groups else tokens * len(stack.slots)

@@ -26,8 +26,11 @@ FP8 = torch.float8_e4m3fn
 
 
 def can_use_fp8(matrix: Matrix, dtype: torch.dtype, tuning: Tuning) -> bool:
-    """FP8 arithmetic needs one scale per block or per row. Deterministic mode never uses it, because a token's rounding
-    would then depend on the size of its batch."""
+    """Returns whether this matrix may use FP8 arithmetic.
+
+    FP8 arithmetic needs one scale per block or per row. Deterministic mode never uses it, because a token's rounding
+    would then depend on the size of its batch.
+    """
     wanted = matrix.fp8 and tuning.fp8_arithmetic and not tuning.deterministic and dtype.itemsize == 2
     return wanted and (matrix.block_rows, matrix.group) in ((FP8_BLOCK, FP8_BLOCK), (1, matrix.columns))
 

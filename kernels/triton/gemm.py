@@ -31,7 +31,7 @@ def gemm(
     x: Tensor, matrix: Matrix, swiglu: bool, add_to: Tensor | None, tile: GemmTile, tuning: Tuning,
     out: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    """`out` may have another dtype than `x`."""
+    """Launches the general GEMM. `out` may have another dtype than `x`."""
     tokens, columns = x.shape
     width = matrix.rows // 2 if swiglu else matrix.rows
     rows = tile_rows_on(x, matrix, tile.rows)

@@ -15,7 +15,7 @@ from pagemill.kernels.triton.pdl import await_inputs
 from pagemill.kernels.triton.tuning import Tuning
 from pagemill.kernels.weights import RANK_STEP, Lora
 
-# This is one of GEMM_STEPS, so that the warm-up compiles the variants on both sides of it.
+# Different kernel variants run above this many tokens. It is one of GEMM_STEPS, so that the warm-up compiles both sets.
 FEW_TOKENS = 256
 MOST_PARTS, DEPTH, ROWS = 4, 128, 128
 # Without an explicit limit, ptxas may spill a few registers to fit one more program on an SM.

@@ -19,7 +19,7 @@ _has_pdl.__triton_builtin__ = True  # type: ignore[attr-defined]
 
 @triton.jit
 def await_inputs(HOLD_NEXT: tl.constexpr = False):
-    """Wait until all earlier kernels have ended, and let the next one start.
+    """Waits until all earlier kernels have ended, and lets the next one start.
 
     A GEMM passes HOLD_NEXT, so that no further kernels queue up on the SMs while it is itself waiting.
     """

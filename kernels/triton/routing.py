@@ -118,9 +118,8 @@ def _group(
 ):
     """Each program lists one expert's pairs, without atomics or communication between programs.
 
-    If `before` pairs belong to earlier experts, this expert's tiles begin at `before
-
-    TOKENS` plus its own index. That leaves each expert room for all its pairs, and at most one empty tile.
+    If `before` pairs belong to earlier experts, this expert's tiles begin at `before // TOKENS` plus its own index.
+    That leaves each expert room for all its pairs, and at most one empty tile.
     """
     await_inputs()
     index, lane = tl.program_id(0), tl.arange(0, BLOCK)

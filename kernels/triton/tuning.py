@@ -32,7 +32,10 @@ GemmKey = tuple[MatrixFormat, str, int, int]
 
 
 def gemm_key(format: MatrixFormat, role: str, columns: int, tokens: int) -> GemmKey:
-    """`role` names what is fused into the GEMM: "plain", "norm", "swiglu" (after a norm) or "add"."""
+    """Returns a GEMM's key in `Tuning.gemms`.
+
+    `role` names what is fused into the GEMM: "plain", "norm", "swiglu" (after a norm) or "add".
+    """
     return format, role, columns, LEAST_TOKENS[bisect_left(GEMM_STEPS, tokens)]
 
 
@@ -139,13 +142,16 @@ class Tuning:
         return Fp8Tile(64, 64, 4, 4) if tokens <= 256 else Fp8Tile(64, 128, 4, 3)
 
     def router_tile(self, tokens: int, item_bytes: int) -> GemmTile:
-        """The router has few rows, so tiles of few rows keep more SMs busy."""
+        """Returns the tile for the router's GEMM. The router has few rows, so tiles of few rows keep more SMs busy."""
         if item_bytes == 4 or self.deterministic:
             return self.gemm_tile(tokens, item_bytes)
         return GemmTile(16, 16, 128, 4, 4, 3) if tokens <= 512 else GemmTile(64, 64, 128, 1, 4, 3)
 
     def expert_tile(self, format: MatrixFormat, gate_up: bool, tokens: int, item_bytes: int) -> ExpertTile:
-        """An expert's two GEMMs share one grouping of tokens, so their tiles must hold equally many tokens."""
+        """Returns the tile for one of an expert's GEMMs.
+
+        An expert's two GEMMs share one grouping of tokens, so their tiles must hold equally many tokens.
+        """
         if item_bytes == 4 or self.deterministic:
             return self.gemm_tile(tokens, item_bytes)
         step, quantised = bisect_left(EXPERT_STEPS, tokens), format is not MatrixFormat.DENSE
@@ -183,7 +189,7 @@ class Tuning:
         return 32 if 100 <= self.capability < 120 else 64
 
     def scan_stages(self) -> int:
-        """A stage of DeltaNet's scan holds 64 KiB."""
+        """Returns the number of pipeline stages for DeltaNet's scan. Each takes 64 KiB of shared memory."""
         return 3 if self.shared_bytes > 2**17 else 2
 
 

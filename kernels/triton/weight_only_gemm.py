@@ -27,7 +27,7 @@ REGISTERS = 232
 def weight_only_gemm(
     x: Tensor, matrix: Matrix, swiglu: bool, add_to: Tensor | None, tile: WeightOnlyTile, tuning: Tuning
 ) -> Tensor:
-    """`x` is 16-bit [tokens, columns], and the tile holds all its tokens."""
+    """Launches the weight-only GEMM. `x` is 16-bit [tokens, columns], and the tile holds all its tokens."""
     tokens, columns = x.shape
     width = matrix.rows // 2 if swiglu else matrix.rows
     assert tokens <= tile.tokens

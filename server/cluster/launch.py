@@ -154,7 +154,10 @@ def _deploy(settings: Settings, model: Model, name: str, switchboard: Any) -> tu
 
 
 def router_config(replicas: int) -> dict[str, Any]:
-    """By default, Ray offers a request to only two replicas after the one that its key hashes to."""
+    """Returns router settings with which any replica may take a request.
+
+    By default, Ray offers a request to only two replicas after the one that its key hashes to.
+    """
     return {"request_router_class": ROUTER, "request_router_kwargs": {"num_fallback_replicas": replicas - 1}}
 
 

@@ -67,7 +67,7 @@ RENAMED: dict[str, str] = _by_name(
 
 
 def _json_schema(schema: Any) -> Fields:
-    """Some clients wrap the schema as `response_format` does."""
+    """Unwraps a JSON schema. Some clients wrap the schema as `response_format` does."""
     if isinstance(schema, dict) and "schema" in schema and schema.keys() <= {"schema", "name", "description", "strict"}:
         schema = schema["schema"]
     return {"structured_outputs": {"json": schema}}

@@ -174,7 +174,10 @@ def _refuse(why: str, harmless: list[str], value: Any, ignore: Ignore) -> dict[s
 
 
 def _speculative_config(value: Any, ignore: Ignore) -> dict[str, Any]:
-    """Speculation never changes the output, so an unsupported method gets a notice instead of an error."""
+    """Translates --speculative-config.
+
+    Speculation never changes the output, so an unsupported method gets a notice instead of an error.
+    """
     config = dict(TypeAdapter(Object).validate_python(value))
     if config.get("rejection_sample_method") == "synthetic":
         raise ValueError("a draft is accepted only if the model would have written it")

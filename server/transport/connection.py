@@ -76,7 +76,10 @@ class Connection(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        """The parser buffers a whole header before reporting it, so it is only fed as much as the limit allows."""
+        """Feeds received bytes to the HTTP parser.
+
+        The parser buffers a whole header before reporting it, so it is only fed as much as the limit allows.
+        """
         while data and not self._refused:
             room = MAX_HEAD_BYTES - self._framing
             piece, data = data[:room], data[room:]

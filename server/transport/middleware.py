@@ -55,7 +55,7 @@ class _Reply:
 
 
 def guarded(app: ASGIApp, settings: Settings, body_paths: Container[str]) -> ASGIApp:
-    """Only a POST to one of `body_paths` has its body read."""
+    """Wraps the app in the middleware. Only a POST to one of `body_paths` has its body read."""
     gate = Gate(app, settings, body_paths)
     if not gate.allowed_origins:
         return gate

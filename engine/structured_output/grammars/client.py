@@ -106,7 +106,7 @@ class Matcher:
         self._grammars.release(self._grammar)
 
     def take(self, answer: protocol.Consumed | protocol.Peeked | protocol.Failed) -> None:
-        """A sequence's answers arrive in the order of its queries."""
+        """Records an answer from the worker. A sequence's answers arrive in the order of its queries."""
         if isinstance(answer, protocol.Consumed):
             self._pending_masks, self._mask = self._pending_masks - 1, answer.mask
         elif isinstance(answer, protocol.Peeked):

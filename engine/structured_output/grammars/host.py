@@ -160,7 +160,10 @@ class Host:
                 self._make_long(child.job)
 
     def _make_long(self, job: Job) -> None:
-        """A slow compilation continues if a slot for long ones is free. Otherwise it is killed and queued again."""
+        """Handles a compilation that has run for longer than SHORT_SECONDS.
+
+        A slow compilation continues if a slot for long ones is free. Otherwise it is killed and queued again.
+        """
         running = sum(child.job.long for child in self._compiling())
         waiting = [each for each in self._queued.values() if each.long]
         job.long = True

@@ -8,7 +8,10 @@ from pagemill.engine.checkpoint.vocabulary import byte_reader, read_tokenizer
 
 
 def index_vocabulary(folder: Path, size: int) -> LLTokenizer | None:
-    """Only tokens marked special are hidden from grammars, so `<tool_call>` is matched as the text that it spells."""
+    """Builds the index, or returns None if the folder has no tokenizer.
+
+    Only tokens marked special are hidden from grammars, so `<tool_call>` is matched as the text that it spells.
+    """
     tokenizer = read_tokenizer(folder)
     if tokenizer is None:
         return None

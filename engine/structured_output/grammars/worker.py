@@ -84,7 +84,10 @@ Queries = SimpleQueue[tuple[SequenceMatcher, Consume | Peek]]
 
 
 def _answer_in_order(queries: Queries, send: Callable[[FromWorker], None]) -> None:
-    """Several threads run this, since llguidance computes a mask without the GIL."""
+    """Answers one queue's queries in order.
+
+    Several threads run this, since llguidance computes a mask without the GIL.
+    """
     while True:
         matcher, query = queries.get()
         if isinstance(query, Peek) and query is not matcher.latest:  # The step has gone on without this answer.
@@ -116,7 +119,10 @@ def compile_grammar(vocabulary: LLTokenizer, source: str) -> tuple[LLMatcher, Ma
 
 
 def run(channel: socket.socket, vocabulary: LLTokenizer, source: str) -> None:
-    """The main thread only writes to the socket, so masks are still computed while the engine is not reading."""
+    """Runs a grammar worker.
+
+    The main thread only writes to the socket, so masks are still computed while the engine is not reading.
+    """
     os.nice(NICENESS)
     with contextlib.suppress(OSError):  # Linux then ends this process, and not the engine, if memory runs out.
         Path("/proc/self/oom_score_adj").write_text("1000")
@@ -157,7 +163,10 @@ def _serve(channel: socket.socket, vocabulary: LLTokenizer, source: str, send: C
 
 
 def _start_thread(work: Callable[..., None], *arguments: Any) -> None:
-    """If the thread fails, the whole process exits, because its sequences would otherwise wait for ever."""
+    """Runs `work` in a new thread.
+
+    If the thread fails, the whole process exits, because its sequences would otherwise wait for ever.
+    """
 
     def guarded() -> None:
         try:

@@ -74,8 +74,10 @@ class KernelTest:
 
 
 def _reference_for(kernels: Kernels, device: torch.device) -> Kernels:
-    """Before FP8 arithmetic, the reference uses the Triton norm, because the last bit of a group's largest value
-    decides how the whole group rounds. The tests with few tokens check that norm.
+    """Returns the reference kernels to compare with.
+
+    Before FP8 arithmetic, the reference uses the Triton norm, because the last bit of a group's largest value decides
+    how the whole group rounds. The tests with few tokens check that norm.
     """
     if not isinstance(kernels, TritonKernels):
         return ReferenceKernels()
@@ -101,7 +103,11 @@ def compare(found: Tensor, wanted: Tensor) -> Errors:
 
 
 def _rounded_alike(found: Tensor, wanted: Tensor) -> bool:
-    """One FP8 step exceeds every limit, so codes must be equal, except that a few ties may round either way."""
+    """Compares two FP8 tensors.
+
+    A difference of one code exceeds every tolerance, so the codes must be equal, except that a few ties may round
+    either way.
+    """
     codes = torch.stack([part.view(torch.int8).int() for part in (found, wanted)])
     steps = (codes.sign() * (codes & 127)).diff(dim=0).abs()
     return bool((steps <= 1).all() and steps.sum() <= MIDWAY_SHARE * steps.numel())

@@ -43,7 +43,10 @@ def expert_tests(model: Model, limits: Capacity, dtype: torch.dtype) -> Iterator
 def expert_gemm_tests(
     model: Model, limits: Capacity, dtype: torch.dtype, in_format: Callable[[Matrix], Matrix] = lambda own: own
 ) -> Iterator[KernelTest]:
-    """The inputs are on the model's device, where the reference is quick. The larger tests occupy every SM."""
+    """Builds the tests of the experts' GEMMs.
+
+    The inputs are on the model's device, where the reference is quick. The larger tests occupy every SM.
+    """
     blocks = [block for block in model.all_blocks if isinstance(block, ExpertsBlock)]
     for block in {tuple(matrix.form for matrix in block.matrices): block for block in blocks}.values():
         top_k, device = block.router.top_k, model.device

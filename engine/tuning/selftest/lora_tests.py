@@ -15,7 +15,10 @@ MOST_SLOTS = 9
 
 
 def make_lora(parts: tuple[int, ...], columns: int, slots: int, rank: int, dtype: torch.dtype) -> Lora:
-    """The slots cycle through the greatest rank, the least, and rank 0. An update is about as large as `x`."""
+    """Builds random LoRA slots.
+
+    The slots cycle through the greatest rank, the least, and rank 0. An update is about as large as `x`.
+    """
     ranks = [(rank, RANK_STEP, 0)[(slots - 1 - slot) % 3] for slot in range(slots)]
     a = noise(slots, len(parts) * rank, columns, seed=2) / columns**0.5
     b = noise(slots, rank, sum(parts), seed=3)
@@ -26,7 +29,10 @@ def make_lora(parts: tuple[int, ...], columns: int, slots: int, rank: int, dtype
 
 
 def lora_test(lora: Lora, tokens: int, dtype: torch.dtype, swiglu: bool = False) -> KernelTest:
-    """The tokens begin with a run of one adapter, as in a prefill row, and then cycle through each slot and none."""
+    """Builds a test of the LoRA kernel.
+
+    The tokens begin with a run of one adapter, as in a prefill row, and then cycle through each slot and none.
+    """
     count = len(lora.ranks)
     slots = (torch.arange(tokens, dtype=torch.int32).flip(0) % (count + 1) - 1).contiguous()
     slots[: max(tokens - 2 * count - 2, 0)] = count - 1

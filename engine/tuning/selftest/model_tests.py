@@ -199,7 +199,10 @@ def _each_row(result: Tensor, *args: Any) -> list[Tensor]:
 
 
 def _outputs_and_kv(result: Tensor, *args: Any) -> list[Tensor]:
-    """The new keys and values are also compared alone, since a fault in them would be lost among the old ones."""
+    """Extracts the outputs and the KV cache for comparison.
+
+    The new keys and values are also compared alone, since a fault in them would be lost among the old ones.
+    """
     layer, batch, slots, pool = args[-4:]
     real, kv = batch.row >= 0, pool.kv[:, layer.layer]
     position = batch.position[real].long()

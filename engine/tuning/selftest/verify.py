@@ -133,7 +133,7 @@ def judge(
         errors = measure()
     except torch.OutOfMemoryError:
         raise
-    except Exception as failure:  # Triton's compiler, its launcher and the driver raise different types.
+    except Exception as failure:  # Triton's compiler, its launcher and the driver raise different types of exception.
         raise_if_sticky(device, f"the self-test of {subject}", failure)
         return None, f"it does not run ({cause(failure)})"
     if errors.within(LIMITS[dtype]):

@@ -64,7 +64,10 @@ def token_bytes(alternatives: int | None) -> int:
 
 
 def _check_prompt_logprobs(prompt_tokens: int, copies: int, echoed: int | None, asked: int | None) -> None:
-    """`echoed` and `asked` are the numbers of top logprobs that `echo` and `prompt_logprobs` give each token."""
+    """Refuses a request for too many prompt logprobs.
+
+    `echoed` and `asked` are the numbers of top logprobs that `echo` and `prompt_logprobs` give each token.
+    """
     values = prompt_tokens * copies * sum(count + 1 for count in (echoed, asked) if count is not None)
     limit, rule = (MAX_REPEATED_LOGPROBS, " with n above 1") if copies > 1 else (MAX_PROMPT_LOGPROBS, "")
     if values > limit:
