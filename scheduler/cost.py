@@ -23,7 +23,8 @@ class Load(NamedTuple):
     prompt_tokens: float = 0
     context: float = 0  # The rows read the KV of this many tokens.
     pairs: float = 0  # Prefill attention computes this many query-key pairs.
-    # Expert weights read beyond one token's, in passes over the model. `CostModel` fills this in.
+    # This is the size of the expert weights that are read beyond one token's, in passes over the model. `CostModel`
+    # fills it in.
     experts: float = 0
     encoding: float = 0  # The vision encoder computes this many gigaflops.
 

@@ -145,7 +145,8 @@ class KVCacheManager:
 @dataclass(eq=False)
 class Fork:
     length: int
-    # These choices have yet to start from the copy. Until `prefix` is set, only the first is queued or running.
+    # These choices have yet to start from the copy of the prompt's state. Until `prefix` is set, only the first is
+    # queued or running.
     choices: list[Sequence]
     reserved: list[int] = field(default_factory=list)  # These blocks receive the copy and become `Prefix.private`.
     prefix: Prefix | None = None

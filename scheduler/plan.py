@@ -82,7 +82,8 @@ class Plan:
     # and never as a source.
     copies: list[tuple[int, int]] = field(default_factory=list)
     saves: list[tuple[int, int]] = field(default_factory=list)
-    # The runner drops and then encodes images before the rows. A sequence may be admitted for this, with no row yet.
+    # The runner frees these images, and runs these encodes, before it computes the rows. A sequence may be admitted
+    # only to encode its images, with no row yet.
     dropped_images: list[bytes] = field(default_factory=list)
     encodes: list[Encode] = field(default_factory=list)
 

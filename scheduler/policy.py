@@ -92,7 +92,8 @@ class Policy:
                 self._promote(sequence, SKIPS_BEFORE_FIRST)
                 return None
             if victims and self.kv_cache.spare_blocks(sequence, prefix) + self._blocks_freed_by(victims) >= 0:
-                # Other admissions are blocked, or the victims would take their own blocks back.
+                # Other admissions are blocked, or the preempted sequences would be readmitted and take their blocks
+                # back.
                 self._promote(sequence, SKIPS_BEFORE_BLOCKING)
                 victim = victims[0]
                 victim.queue.times_displaced += 1
@@ -129,7 +130,7 @@ class Policy:
         if max(running.by_priority) > first.queue.priority:
             victims = _cheapest_first(s for s in running if s.priority > first.queue.priority and not s.protected)
             if held := running.by_group[first.group]:
-                # A group that took every slot would have to yield the last one again.
+                # If one API request's sequences took every slot, they would have to give the last one up again.
                 del victims[max(len(running) - held - 1, 0) :]
             yield first, victims
         yield from self._candidates_by_share(first)
@@ -142,7 +143,8 @@ class Policy:
         ((largest, held),) = slots.most_common(1)
         incoming = 0
         if running.free_slots and slots[first.group] + 1 >= held:
-            # The first in the queue is about to make its group the largest. Overtaking it now saves a preemption.
+            # The first waiting sequence is about to give its API request the most slots. Overtaking it now saves a
+            # preemption.
             largest, held, incoming = first.group, slots[first.group], 1
         if held + incoming <= OVERTAKEN_ABOVE * (len(running) + incoming):
             return

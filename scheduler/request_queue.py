@@ -90,7 +90,8 @@ class WaitingQueue:
         self._admissions += 1
         if self._queue and self._admissions % OVERDUE_EVERY == 0:
             oldest, since = next(iter(self._since.items()))
-            # The admitted sequence counts too, because requests of a higher priority may arrive one at a time.
+            # The sequence that is being admitted is considered too, because requests of a higher priority may arrive
+            # one at a time.
             best = min(sequence.queue.priority, self._queue[-1].queue.priority)
             if self.clock - since > MAX_WAIT_SECONDS and oldest.queue.priority > best:
                 self.promote(oldest)

@@ -150,7 +150,8 @@ class Scheduler:
                 if len(self.running) > 1 or not self._kv_cache.forks.dissolve_newest():
                     victim = max(self.running, key=lambda s: (s.priority, -s.num_computed_tokens))
                     if len(victim.tokens) > victim.prompt_length:
-                        self._admission.lengths.observe(victim)  # The forecast underestimated the output lengths.
+                        # The admission forecast underestimated the output lengths.
+                        self._admission.lengths.observe(victim)
                     self._preempt(victim)
         return pool_has_room
 
@@ -199,7 +200,7 @@ class Scheduler:
             elif admission.considers(sequence):
                 start = len(sequence.tokens) - sequence.queue.num_uncached_tokens
                 if budget.used and not budget.chunk_tokens(start, self._kv_cache.prefill_end(sequence)):
-                    break  # The prompts after this one are no shorter.
+                    break  # The prompts after this one are at least as long.
                 self._try_to_admit(sequence, plan, budget, queued)
             if first_served is None and budget.used:
                 first_served = sequence

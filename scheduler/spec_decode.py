@@ -104,7 +104,10 @@ class DraftPlanner:
         return grown
 
     def _try_probe(self, seconds: float, base_seconds: float) -> bool:
-        """Spends the time saved up for a probe, if it suffices. The cap lets even an overestimated draft be probed."""
+        """Spends the time saved up for trying unpromising drafts, if it suffices.
+
+        The cap lets even a draft whose cost is overestimated be tried.
+        """
         seconds = min(seconds, 2 * base_seconds)
         if self._probe_seconds < seconds:
             return False

@@ -218,7 +218,8 @@ class LoraManager:
             return math.inf
         limit = slot.claimant.priority
         if slot.claimant is self._overdue and all(user.priority < limit for user in slot.owner.users):
-            # Only requests that overtook the overdue adapter are still running, so no more may overtake it.
+            # The only requests still running are those that overtook the adapter that has waited too long, so no more
+            # may do so.
             return -math.inf
         return limit
 

@@ -79,7 +79,7 @@ def capture_briefly(device: torch.device, work: Work) -> Work:
 
 @cache
 def _spare_stream(device: torch.device) -> torch.cuda.Stream:
-    """Returns a stream that all such graphs share.
+    """Returns the one stream on which timings and tests capture their graphs.
 
     torch cycles through 32 streams, so taking a new one for each graph would eventually return the runner's.
     """

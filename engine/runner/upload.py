@@ -37,7 +37,7 @@ class Shape(NamedTuple):
 @dataclass(frozen=True)
 class Upload:
     batch: Batch
-    whole: Batch  # This is the same memory with all its padding. Its last token is never a real one.
+    whole: Batch  # This is the same batch, including all its padding. Its last token is never a real one.
     logits_indices: Tensor  # int32 [samples]: the tokens whose logits are sampled.
     places: Tensor  # int64 [changes]: indexes into the slots' tables.
     values: Tensor  # int32 [changes]

@@ -108,7 +108,8 @@ class Autotuner:
         launches: list[Launch] = []
         for case, candidates in entries:
             changes = self._new(candidates)
-            # Recording the long-context case, which is not in a graph, would really call cuDNN.
+            # The long-context case, which is not in a graph, is skipped, because recording its launches would really
+            # call cuDNN.
             if not changes or not case.in_graph:
                 continue
             with suppress(torch.OutOfMemoryError):  # The timing will meet the same error, and report it.

@@ -96,7 +96,8 @@ def rounds_for(model: Model, layout: Layout, limits: Capacity, tuning: Tuning) -
     if not tuning.has_pdl:
         return [kernels]
 
-    _, *uses = uses_of(replace(model, drafter=None), limits)  # The first is the output head, which these steps lack.
+    # The first GEMM is the output head's, which these steps do not run.
+    _, *uses = uses_of(replace(model, drafter=None), limits)
     step = f"{uses[-1]}, {shape}{', with adapters' if model.lora_slots else ''}"
 
     def pdl_case(least: int, title: str, candidates: list[Change]) -> TuningCase:
@@ -104,7 +105,8 @@ def rounds_for(model: Model, layout: Layout, limits: Capacity, tuning: Tuning) -
         name = f"steps from {least} tokens{title}: {step}, {counts}"
         return TuningCase(name, candidates, len(candidates), partial(_steps, model, layout, limits, counts))
 
-    # PDL applies to our own GEMMs but not to cuBLAS's, so a tile and PDL may win together where neither wins alone.
+    # PDL applies to our own GEMMs but not to cuBLAS's, so a tile and PDL may be faster together even if neither is
+    # faster alone.
     first = []
     if 1 not in tuning.pdl_ranges:
         likeliest = {key: tiles[0] for key, tiles, _ in gemm_candidates(uses, model.dtype, tuning)}

@@ -183,7 +183,7 @@ def attend_splits(
         key = tl.load(key_at, mask=written, other=0.0)
         value = tl.load(key_at + KV_HEADS * BLOCK * DIM, mask=written, other=0.0)
         scores = dot(query, tl.trans(upcast_kv(key, UPCAST, out)))
-        # Only steps that cross `first_position` or the diagonal need a mask.
+        # Only loop iterations that cross `first_position` or the diagonal need a mask.
         if (first < first_position) | (first + KEYS > seen_by_all):
             visible = (position[None, :] >= first_position) & (position[None, :] <= last[:, None])
             scores = tl.where(visible, scores, float("-inf"))

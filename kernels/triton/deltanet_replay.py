@@ -103,7 +103,7 @@ def deltanet_replay(
 
             # The matrix is loaded late: held beside the convolution's inputs, it would lower occupancy.
             matrix = tl.load(matrix_at + tl.arange(0, DIM)[:, None] * DIM + d)
-            # Multiplying by 1 stops the compiler from moving it through shared memory before the cast.
+            # Multiplying by 1 stops the compiler from moving the matrix through shared memory before the cast.
             if STATE_BYTES == 4:
                 matrix = half(matrix * tl.minimum(count, 1))
 

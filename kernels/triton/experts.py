@@ -107,7 +107,7 @@ def _expert_gemm(
     ROW_TILES: tl.constexpr = (WIDTH + OUTPUTS - 1) // OUTPUTS
     # Adjacent programs share their tokens, and an expert's tiles are consecutive, so both operands stay in L2.
     tile, first = tl.program_id(0) // ROW_TILES, tl.program_id(0) % ROW_TILES * OUTPUTS
-    # An idle lane gets the index `pairs`, which masks it.
+    # An idle lane gets the out-of-range index `pairs`, so its loads and stores are masked.
     lane, pairs = tl.arange(0, TOKENS)[None, :], tokens * SLOTS
     await_inputs(HOLD_NEXT=True)
 

@@ -21,7 +21,7 @@ from pagemill.kernels.weights import Matrix
 
 # This many token tiles pass over the weights together, so that both operands stay in L2.
 BAND = tl.constexpr(8)
-# One step over a matrix's tail loads at most this many bytes of either operand.
+# One loop iteration over a matrix's unquantised rows (`Matrix.tail`) loads at most this many bytes of either operand.
 TAIL_BYTES = 8192
 # The interpreter's time grows with the number of programs, and with a GPU's tiles an output head would take minutes.
 INTERPRETED_ROWS = 2048
@@ -115,7 +115,8 @@ def tile_sums(
                 data, scales, zeros, row, step + part, COLUMNS, BITS, FP8, GROUP, PIECE, DEPTH, EVEN, BLOCK_ROWS
             )
         total = dot(weights.to(inputs.dtype), inputs, total)
-        # Using the sum makes Triton wait for the dot. The `tl.where` itself is optimised away afterwards.
+        # Reading the accumulator here makes Triton wait for the dot. The `tl.where` itself is optimised away
+        # afterwards.
         if WAIT:
             total = tl.where(step >= 0, total, 1.0)
     if SPLIT > 1:

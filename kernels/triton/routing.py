@@ -116,7 +116,7 @@ def group(ids: Tensor, stack: Experts, tile_tokens: int, tuning: Tuning) -> Grou
 def _group(
     ids, pairs, first_expert, tiles, tile_experts, tile_sizes, tile_pairs, TOKENS: tl.constexpr, BLOCK: tl.constexpr
 ):
-    """Each program lists one expert's pairs, without atomics or communication between programs.
+    """Groups the (token, expert) pairs by expert. Each program lists one expert's pairs, without atomics.
 
     If `before` pairs belong to earlier experts, this expert's tiles begin at `before // TOKENS` plus its own index.
     That leaves each expert room for all its pairs, and at most one empty tile.

@@ -218,7 +218,7 @@ def _read(source, groups, token_count, WIDTH: tl.constexpr):
     """Returns the groups' token ids and penalised logits, each [groups, GROUP]. Ids past the vocabulary get -inf."""
     logits, token_counts, draft_tokens, drafts, presence, frequency, repetition = source
     ids = groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
-    # The mask uses WIDTH because a mask by `token_count` would prevent vectorised loads.
+    # The load is masked by WIDTH, because a mask by `token_count` would prevent vectorised loads.
     x = tl.load(logits + ids, ids < WIDTH, 0.0).to(tl.float32)
     if (presence != 0) | (frequency != 0) | (repetition != 1):
         marks = tl.load(token_counts + ids, ids < WIDTH, 0).to(tl.int32)

@@ -59,10 +59,10 @@ Gemm = GemmTile | WeightOnlyTile | DequantGemm | Fp8Tile | ScaledMm | TorchGemm
 class AttentionTile:
     # A tile has at most this many query rows (query heads times tokens).
     lines: int
-    # One step loads this many keys. It must divide the block size.
+    # One loop iteration loads this many keys. It must divide the block size.
     keys: int
     warps: int
-    # Half of the stages go to the block table's entry, which is loaded before its keys.
+    # Half of the pipeline stages are spent on the block table's entry, which is loaded before its keys.
     stages: int
     # Long contexts are split into this many programs for each SM.
     per_sm: int

@@ -165,7 +165,7 @@ class Tuning:
         chosen = self.decode_attention if decoding else self.prefill_attention
         if chosen:
             return chosen
-        # One step loads up to 16 KiB of keys, and as much of values.
+        # One loop iteration loads up to 16 KiB of keys, and as much of values.
         keys = min(64, 2**14 // (head_dim * item_bytes))
         # float32 does not run on the tensor cores.
         if item_bytes == 4:

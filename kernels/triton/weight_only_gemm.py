@@ -127,7 +127,7 @@ def _of_group(
     Triton does not prefetch loads of under four bytes, so this reads the aligned word that holds the entry.
     """
     words = table.to(tl.pointer_type(tl.int32))
-    # In this case, the entry's position within its word is the same at every step.
+    # In this case, the entry's position within its word is the same in every loop iteration.
     if DEPTH % (GROUP * PER_WORD) == 0:
         index = row * (COLUMNS // GROUP) + piece // GROUP
         words += step * (DEPTH // (GROUP * PER_WORD))

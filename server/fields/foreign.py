@@ -191,7 +191,8 @@ def _unwrapped(data: Fields) -> Fields:
             continue
         if not isinstance(inner, dict):
             raise ApiError(400, f"{wrapper} should be an object.", wrapper)
-        if inner.get("stream") and not data.get("stream"):  # The client would not read the reply as a stream.
+        # A client that set `stream` only inside a wrapper would not read the reply as a stream.
+        if inner.get("stream") and not data.get("stream"):
             raise unsupported(f"{wrapper}.stream", "Give stream at the top of the body.")
         _merge(data, {name: value for name, value in inner.items() if value is not None}, wrapper)
     for wrapper in WRAPPERS:

@@ -21,7 +21,7 @@ def from_variables(environ: Mapping[str, str], remarks: Remarks) -> Given:
     given: Given = {}
     for variable, value in _starting_with(PREFIX, environ).items():
         if variable in names:
-            # An empty variable means "not set", but an empty key must never leave the server open.
+            # An empty variable means "not set", but an empty API key must never leave the server open.
             if value or names[variable] == "api_key":
                 given[names[variable]] = (value, variable)
         elif close := difflib.get_close_matches(variable.removeprefix(PREFIX).lower(), TAKES, 1, 0.85):
@@ -35,7 +35,7 @@ def from_vllm_variables(environ: Mapping[str, str], remarks: Remarks) -> Given:
         if not value:
             remarks.ignore(variable, "an empty variable counts as not set")
         elif variable == "VLLM_API_KEY":
-            # The whole value is one key, even if it contains spaces.
+            # The whole value is one API key, even if it contains spaces.
             given["api_key"] = ([value], variable)
         elif variable in VLLM_VARIABLES:
             given[VLLM_VARIABLES[variable]] = (value, variable)

@@ -29,7 +29,7 @@ class ChatTemplate:
             cause = f"The chat template is not valid Jinja (line {error.lineno}: {error.message})."
             raise StartupError(f"{cause} Name another with --chat-template.") from None
         self.thinks = "<think>" in source
-        # Such a model writes <think> itself, unless the prompt has already opened or closed the reasoning.
+        # A model of this kind writes <think> itself, unless the prompt has already opened or closed the reasoning.
         self.opens_own_reasoning = self.thinks and "enable_thinking" in source
 
         self.needs_user = not self._probe("system")

@@ -18,7 +18,8 @@ from pagemill.engine.structured_output.grammars.protocol import Mask
 
 COMMAND = [*PYTHON_MODULE, "pagemill.engine.structured_output.grammars.host"]
 RESEND_SECONDS = 0.001  # If a message did not fit the socket's buffer, sending resumes after this long.
-# At most this much of the time between two polls counts towards a timeout. The rest was the engine's own long step.
+# At most this much of the time between two polls counts towards a timeout. Any longer gap is due to the engine's own
+# slow step.
 MAX_GAP_SECONDS = 0.5
 
 

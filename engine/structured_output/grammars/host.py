@@ -69,7 +69,8 @@ class Host:
         frames, checked, heartbeat_due = wire.Frames(ToHost), time.monotonic(), 0.0
         while True:
             if time.monotonic() >= heartbeat_due:
-                self._engine.sendall(wire.frame(Heartbeat()))  # This blocks only if the engine has long been idle.
+                # This blocks only if the engine has been idle for a long time.
+                self._engine.sendall(wire.frame(Heartbeat()))
                 heartbeat_due = time.monotonic() + limits.HEARTBEAT_SECONDS
             channels = [child.channel for child in self._children.values() if child.channel]
             readable = wait([self._engine, *channels], TICK if self._unreaped else limits.HEARTBEAT_SECONDS)

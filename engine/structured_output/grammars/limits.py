@@ -15,7 +15,8 @@ LONG_QUEUE = 16  # At most this many long compilations wait for their turn.
 OLDEST_EVERY = 8  # One compilation in this many goes to the oldest grammar, whatever its priority.
 
 SPARE_WORKERS = 64  # There may be this many more workers than `max_num_seqs`. Further grammars wait for one to end.
-PRIORITY_WORKERS = 16  # These extra workers are for grammars of a higher priority than one that has a worker.
+# This many extra workers are reserved for grammars that have a higher priority than some grammar with a worker.
+PRIORITY_WORKERS = 16
 CACHED_WORKERS = 4  # This many unused workers are kept for later requests.
 
 MASK_THREADS = max(1, min((os.cpu_count() or 1) // 2, 4))  # Each worker computes masks in this many threads.

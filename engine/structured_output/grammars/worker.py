@@ -90,7 +90,8 @@ def _answer_in_order(queries: Queries, send: Callable[[FromWorker], None]) -> No
     """
     while True:
         matcher, query = queries.get()
-        if isinstance(query, Peek) and query is not matcher.latest:  # The step has gone on without this answer.
+        # The engine's step has already gone ahead without this answer.
+        if isinstance(query, Peek) and query is not matcher.latest:
             query = Peek(query.sequence, [])
         if not matcher.forgotten:
             send(matcher.answer(query))

@@ -10,7 +10,7 @@ from pagemill.engine.tuning.selftest.comparison import KernelTest
 from pagemill.kernels.triton.lora import FEW_TOKENS
 from pagemill.kernels.weights import RANK_STEP, Lora
 
-# This is one more than the number of programs over which a tile's adapters are spread.
+# The tests use one more LoRA slot than the number of programs over which a tile's adapters are spread.
 MOST_SLOTS = 9
 
 

@@ -96,7 +96,7 @@ def full_size_tests(model: Model, layout: Layout, limits: Capacity, tuning: Tuni
             residual = cases.device_noise(tokens, matrix.rows, dtype=dtype, device=device)
             yield KernelTest("linear", f"{use}, {tokens} tokens", (x, matrix), use.fused(norm, residual / 2))
     if tuning.replay_from is not None and layout.state_layers:
-        # There are more rows than the grid has programs for.
+        # This test has more rows than the grid has programs, so some programs handle several.
         indices = range(8 * tuning.sms // layout.value_heads + 2)
         decode = [RowCase(3 + i, 1 + i % (1 + layout.max_drafts), i % (1 + layout.max_updates)) for i in indices]
         case = make_case(replace(layout, state_layers=1), dtype, decode, [], tuning.replay_from)

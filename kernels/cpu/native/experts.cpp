@@ -25,7 +25,7 @@ struct Sorted {
     Run* runs;
     // This holds the token of each (token, expert) pair, in sorted order.
     int32_t* token;
-    // [tokens, slots]: each pair's index in sorted order, or -1 if its expert is in another stack.
+    // [tokens, slots]: each (token, expert) pair's index in sorted order, or -1 if its expert is in another stack.
     int32_t* place;
 };
 
@@ -52,7 +52,8 @@ Sorted sort_by_expert(const Experts& stack, const int32_t* ids, int64_t tokens, 
     return sorted;
 }
 
-// `whole.out` has a row for each sorted pair. So has `whole.x`, except with SwiGLU, where it has one for each token.
+// `whole.out` has a row for each sorted (token, expert) pair. So has `whole.x`, except with SwiGLU, where it has one
+// for each token.
 template <class P> void multiply_runs(const Gemm& whole, int64_t experts, const Sorted& sorted) {
     using Input = typename P::Input;
     static thread_local Scratch shared;

@@ -23,7 +23,7 @@ struct Matrix {
     const char* data;
     // For FP8 weights this points to float32 values, which `fp8_scales` reads.
     const Float16* scales;
-    // The next three may be null. `tail` has unquantised rows, whose outputs follow this matrix's.
+    // The next three may be null. `tail` has unquantised rows, whose outputs follow those of this matrix.
     const uint8_t* zeros;
     const float* bias;
     const Matrix* tail;

@@ -29,7 +29,7 @@ ID_BYTES, LOGPROB_BYTES = 8, 80
 def build_within_limits(body: Generation, build: Builder, text: Text, info: EngineInfo) -> Submission:
     """Builds the submission, and refuses it if its reply could be too large.
 
-    A default max_tokens is lowered instead.
+    If the client did not set max_tokens, its default is lowered to fit instead.
     """
     submission = build(body, text, info)
     prompt_tokens = sum(len(request.prompt) for request in submission.requests)

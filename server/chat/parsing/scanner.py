@@ -18,7 +18,7 @@ class Scanner:
     def __init__(self) -> None:
         # This is the text that has arrived and has not been consumed.
         self.text = ""
-        # This is true once the reply has ended and wrongly parsed text has been put back.
+        # This is true once the reply has ended and wrongly parsed text has been put back to be parsed again.
         self.replaying = False
 
     def until(self, markup: regex.Pattern[str]) -> tuple[str, regex.Match[str] | None]:

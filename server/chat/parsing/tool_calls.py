@@ -211,7 +211,8 @@ class JsonCall:
         if not in_string and mark in ('"', "{", "["):
             closers.append({'"': '"', "{": "}", "[": "]"}[mark])
             return mark
-        # The mark is either the matching closer or the end of the tool call, which closes everything in turn.
+        # What was found is either the matching closing character or the end of the tool call, which closes everything
+        # in turn.
         return closers.pop()
 
 

@@ -59,7 +59,8 @@ def _sorted_results(messages: list[Message], call_ids: list[str]) -> list[Messag
             results += matched[place]
         elif unmatched:
             results += unmatched.popleft()
-        # Without a placeholder, each later result would be paired with the tool call before its own.
+        # Without a placeholder for a missing result, each later result would be paired with the tool call before its
+        # own.
         else:
             results.append({"role": "tool", "tool_call_id": call_ids[place], "content": NO_RESULT})
     return [*messages[: starts[0]], *results, *(message for run in unmatched for message in run), *messages[end:]]

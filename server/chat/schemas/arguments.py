@@ -87,7 +87,8 @@ class _Call:
             return None
         others = self._member(None, nodes, list(names)) if self._is_open(nodes) else None
         tracked, extra = list(members)[:_BITS], list(members)[_BITS:]
-        # A parameter without a bit is not tracked: a required one goes at the end, and an optional one may repeat.
+        # A parameter that has no bit in the rule's state is not tracked: a required one goes at the end, and an
+        # optional one may repeat.
         last = [f"{literal(self.SEPARATOR)} {members[name]}" for name in extra if name in needed]
         free = [members[name] for name in extra if name not in needed]
         if others:

@@ -18,7 +18,7 @@ MAX_ALTERNATIVES = 4096
 _DEFINED = "#/$defs/"
 _TYPES = ("string", "number", "integer", "boolean", "null", "object", "array")
 _COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
-# These keywords may be long, so each alternative that reads them is charged for their size.
+# These keywords may be long, so their size counts towards the work limit for each alternative that reads them.
 _LONG = ("enum", "const", "required", "pattern")
 # This maps each numeric bound to the direction in which it loosens.
 _BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
