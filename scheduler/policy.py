@@ -69,7 +69,10 @@ class Policy:
         return first + sorted((s for s in prefilling + queued if s not in first), key=self._priority_and_length)
 
     def wait_for_leader(self, sequence: Sequence, prefix: Prefix) -> bool:
-        """Returns True, and records the leader, if a running prefill will soon cache a longer prefix than `prefix`."""
+        """Returns True if a running prefill will soon cache a longer prefix than `prefix`.
+
+        That running sequence is recorded as this one's leader, which it waits for.
+        """
         for leader in self.running.prefilling:
             common = self.kv_cache.common_prefix_length(sequence, leader, prefix.length)
             position = self.kv_cache.snapshots.request(leader, common)
@@ -111,7 +114,7 @@ class Policy:
         return sequence.queue.priority, (left // 128).bit_length()
 
     def _still_has_leader(self, sequence: Sequence) -> bool:
-        """Returns whether another sequence is still computing this one's prefix.
+        """Returns whether another sequence (its leader) is still computing this one's prefix.
 
         This is valid only between plans, because a leader's blocks are cached when its plan is finished.
         """

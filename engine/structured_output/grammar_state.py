@@ -27,7 +27,10 @@ class _Progress(NamedTuple):
 
 
 class GrammarState:
-    """Follows one sequence. Nothing here blocks: a grammar's masks are requested, and arrive when the manager polls."""
+    """Tracks the constraints on one sequence's output.
+
+    Nothing here blocks: a grammar's masks are requested, and arrive when the manager polls.
+    """
 
     def __init__(
         self, request: Request, token_count: int, words: int, bad_words: BadWords | None, matcher: "Matcher | None"

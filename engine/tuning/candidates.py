@@ -96,7 +96,7 @@ def rounds_for(model: Model, layout: Layout, limits: Capacity, tuning: Tuning) -
     if not tuning.has_pdl:
         return [kernels]
 
-    # The first GEMM is the output head's, which these steps do not run.
+    # The first GEMM is the output head's, which the forward passes timed below do not run.
     _, *uses = uses_of(replace(model, drafter=None), limits)
     step = f"{uses[-1]}, {shape}{', with adapters' if model.lora_slots else ''}"
 

@@ -162,7 +162,7 @@ def router_config(replicas: int) -> dict[str, Any]:
 
 
 def start_serve(shared: bool) -> None:
-    """The first client to start Serve fixes its settings.
+    """Starts Ray Serve. The first client to start it fixes its settings.
 
     On a shared cluster, other applications need its HTTP proxy.
     """

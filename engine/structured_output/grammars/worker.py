@@ -1,4 +1,4 @@
-"""One grammar's process: it compiles the grammar, and then follows each sequence that uses it."""
+"""One grammar's process: it compiles the grammar, and then computes masks for each sequence that uses it."""
 
 import contextlib
 import itertools

@@ -24,9 +24,9 @@ class SamplingCase:
     frequency: float = 0
     repetition: float = 1
     top_k: int = 0
-    # This is the leader's entry in `Slots.token_counts`.
+    # This is the leading token's entry in `Slots.token_counts`.
     leader_count: int = 0
-    # If true, the leader is also the draft before this sample.
+    # If true, the leading token is also the draft before this sample.
     drafted: bool = False
     logits: tuple[float, float] = (4, 2)
     # If true, every token competes, and each has its own count.
