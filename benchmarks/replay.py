@@ -236,7 +236,10 @@ def _message(turn: Any) -> dict[str, Any]:
 
 
 def _number(fields: dict[str, Any], name: str) -> float | None:
-    """Spreadsheets and data frames write 64 as 64.0 or "64", and a missing value as NaN or ""."""
+    """Reads a numeric field leniently.
+
+    Spreadsheets and data frames write 64 as 64.0 or "64", and a missing value as NaN or "".
+    """
     text = str(fields.get(name, "")).strip()
     if text in ("", "nan"):
         return None

@@ -54,7 +54,10 @@ def choose_layout(
     defaults: Defaults,
     pool_bytes: int,
 ) -> Layout:
-    """Drafts need the update buffer. Without them it only saves bandwidth, so it is dropped if slots are short."""
+    """Chooses the pool's layout.
+
+    Drafts need the update buffer. Without them it only saves bandwidth, so it is dropped if slots are short.
+    """
     max_drafts = 0 if drafts.method == "off" else options.num_speculative_tokens
     layout = Layout(
         item_bytes=item_bytes,

@@ -30,7 +30,7 @@ class Pool:
 
     @cached_property
     def words(self) -> Tensor:
-        """float32 [blocks, block_words]"""
+        """The pool, viewed as float32 [blocks, block_words]."""
         return self.data.view(torch.float32)
 
     @cached_property
@@ -40,7 +40,7 @@ class Pool:
 
     @cached_property
     def kv(self) -> Tensor:
-        """[blocks, kv_layers, 2, kv_heads, 64, head_dim]"""
+        """The pool, viewed as KV: [blocks, kv_layers, 2, kv_heads, 64, head_dim]."""
         shape = (self.layout.kv_layers, 2, self.layout.kv_heads, BLOCK_TOKENS, self.layout.head_dim)
         items = self.data.view(torch.float8_e4m3fn) if self.layout.fp8_kv else self.data
         return items[:, : torch.Size(shape).numel()].unflatten(1, shape)

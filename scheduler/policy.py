@@ -107,7 +107,10 @@ class Policy:
         return None
 
     def _priority_and_length(self, sequence: Sequence) -> tuple[int, int]:
-        """Lengths are compared by powers of two, so prompts of similar length keep their order."""
+        """Returns a prompt's sort key.
+
+        Lengths are compared by powers of two, so prompts of similar length keep their order.
+        """
         left = sequence.queue.num_uncached_tokens
         if sequence.slot >= 0:
             left = self.kv_cache.prefill_end(sequence) - sequence.num_computed_tokens

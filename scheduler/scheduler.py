@@ -170,7 +170,10 @@ class Scheduler:
         return rows
 
     def _schedule_drafts(self, plan: Plan) -> None:
-        """Drafts leave room for a prefill chunk, and never cause a preemption."""
+        """Adds draft tokens to the plan's decode rows.
+
+        Drafts leave room for a prefill chunk, and never cause a preemption.
+        """
         room = self.config.max_step_tokens - len(plan.decode)
         if self.running.prefilling or (self.waiting and self.running.free_slots):
             room -= max(BLOCK_TOKENS, room // 2)

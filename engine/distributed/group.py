@@ -81,7 +81,7 @@ class Group(ShardedGroup):
         return values
 
     def _stacked(self, x: Tensor) -> Tensor:
-        """[tokens, columns] -> [ranks, tokens, columns]"""
+        """Gathers every rank's `x` and stacks them: [tokens, columns] -> [ranks, tokens, columns]."""
         out = x.new_empty((self.shard.size * len(x), x.shape[1]))
         _all_gather(out, x)
         return out.unflatten(0, (self.shard.size, len(x)))

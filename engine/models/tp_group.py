@@ -33,7 +33,7 @@ class TpGroup:
         return x
 
     def all_gather(self, x: Tensor) -> Tensor:
-        """[tokens, columns] -> [tokens, ranks * columns]"""
+        """Concatenates every rank's `x`: [tokens, columns] -> [tokens, ranks * columns]."""
         return x
 
     def broadcast(self, x: Tensor) -> Tensor:

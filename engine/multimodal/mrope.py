@@ -19,7 +19,10 @@ class MRope(NamedTuple):
         return cls(table, torch.tensor(axes, device=table.device))
 
     def __call__(self, index: Tensor, shifts: Tensor) -> Tensor:
-        """Token indexes [tokens], and each axis's offset from them [tokens, 3] -> float32 [tokens, 2, pairs]"""
+        """Returns the cosines and sines, as float32 [tokens, 2, pairs].
+
+        The inputs are the tokens' indexes [tokens], and each axis's offset from them [tokens, 3].
+        """
         positions = shifts.index_select(1, self.axes) + index[:, None]
         # Padding tokens have arbitrary offsets.
         positions.clamp_(0, len(self.table) - 1)

@@ -248,7 +248,7 @@ def _words(shards: Shards, name: str, shape: tuple[int, ...]) -> Stored:
 
 
 def _unpack(words: Tensor, bits: int) -> Tensor:
-    """int32 [n, words] -> [n, codes], the lowest bits first."""
+    """Unpacks integer codes, the lowest bits first: int32 [n, words] -> [n, codes]."""
     shifts = torch.arange(0, 32, bits, dtype=torch.int32, device=words.device)
     return ((words[..., None] >> shifts) & (2**bits - 1)).flatten(1)
 

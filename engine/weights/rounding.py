@@ -61,7 +61,7 @@ def quantize_into(out: Matrix, weights: Tensor) -> None:
 
 
 def _search(groups: Tensor, half: int, margins: tuple[float, ...], codes: Tensor, spare: Tensor) -> Tensor:
-    """[groups, GROUP] -> scales [groups]. `codes` and `spare` are scratch.
+    """Finds each group's scale: [groups, GROUP] -> [groups]. `codes` and `spare` are scratch.
 
     The largest weight is mapped to the negative side, which has one more code. Each candidate's codes get their
     least-squares scale, and the candidate with the smallest error wins.

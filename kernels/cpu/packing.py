@@ -10,7 +10,10 @@ from pagemill.kernels.weights import Matrix
 
 
 def pack(matrix: Matrix, library: Library) -> Matrix:
-    """Packs in place, unless the matrix must be padded to whole panels and groups. No published shape needs padding."""
+    """Packs in place, unless the matrix must be padded to whole blocks of rows and groups of columns.
+
+    No published shape needs padding.
+    """
     if matrix.packed:
         return matrix
     if matrix.quantised and matrix.group % GROUP:

@@ -51,11 +51,11 @@ class ReferenceKernels:
         return matrix
 
     def embed(self, tokens: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
-        """int32 [tokens] -> [tokens, columns]"""
+        """Looks up the tokens' embeddings: int32 [tokens] -> [tokens, columns]."""
         return matrix.dense(tokens.long()).to(dtype)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        """[tokens, hidden_size] -> [tokens, hidden_size]"""
+        """Applies an RMS norm to each token of `x`, which is [tokens, hidden_size]."""
         return dense.rms_norm(x, norm).to(x.dtype)
 
     def linear(
@@ -81,7 +81,7 @@ class ReferenceKernels:
         return dense.swiglu(y) if swiglu else y
 
     def route(self, x: Tensor, router: Router, token_rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """[tokens, hidden_size] -> the normalised `x`, int32 expert ids [tokens, top_k + 1], and their float32 weights.
+        """Returns the normalised `x`, int32 expert ids [tokens, top_k + 1], and their float32 weights.
 
         The first `top_k` experts have the largest float32 logits, with ties going to the lower id, and are weighted by
         the softmax of those logits. The last is the shared expert, weighted by the sigmoid of its logit. A token's ids
@@ -150,8 +150,9 @@ class ReferenceKernels:
         step.begin(batch, slots)
 
     def sample(self, logits: Tensor, logits_indices: Tensor, batch: Batch, slots: Slots, token_count: int) -> Tensor:
-        """[samples, vocabulary] -> int32 [samples], each below `token_count` or INVALID. `logits` is not modified.
+        """Samples int32 token ids [samples], each below `token_count` or INVALID. `logits` is not modified.
 
+        `logits` is [samples, vocabulary].
         `logits_indices` (int32 [samples]) gives the batch index of the token that each row of logits follows. An index
         of -1 is padding, and samples 0.
         """

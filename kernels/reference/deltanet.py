@@ -61,7 +61,7 @@ def deltanet(mixed: Tensor, layer: DeltaNet, batch: Batch, slots: Slots, pool: P
 
 
 def _by_value_head(x: Tensor, pool: Pool) -> Tensor:
-    """[n, channels] -> [n, value_heads, 3 (query, key, value), dim]"""
+    """Regroups channels by value head: [n, channels] -> [n, value_heads, 3 (query, key, value), dim]."""
     keys, values = pool.layout.key_heads, pool.layout.value_heads
     q, k, v = x.unflatten(1, (-1, pool.layout.state_dim)).split((keys, keys, values), 1)
     return torch.stack((q.repeat_interleave(values // keys, 1), k.repeat_interleave(values // keys, 1), v), 2)

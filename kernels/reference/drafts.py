@@ -19,7 +19,7 @@ def begin(batch: Batch, rows: int, depth: int) -> Tensor:
 
 
 def likeliest(logits: Tensor) -> Tensor:
-    """[samples, vocabulary] -> int64 [samples, RESCORED]"""
+    """Returns the ids of the tokens to rescore: [samples, vocabulary] -> int64 [samples, RESCORED]."""
     width = logits.shape[1]
     classes = F.pad(logits, (0, -width % RESCORED), value=-torch.inf).unflatten(1, (-1, RESCORED))
     return (classes.argmax(1) * RESCORED + torch.arange(RESCORED, device=logits.device)).clamp(max=width - 1)

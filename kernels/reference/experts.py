@@ -8,7 +8,10 @@ from pagemill.kernels.weights import Experts
 
 
 def choose(logits: Tensor, top_k: int, token_rows: Tensor) -> tuple[Tensor, Tensor]:
-    """float32 [tokens, routed experts + 1] -> the experts and their weights, each [tokens, top_k + 1]"""
+    """Returns the chosen experts and their weights, each [tokens, top_k + 1].
+
+    The logits are float32 [tokens, routed experts + 1].
+    """
     routed, shared = logits[:, :-1], logits[:, -1:]
     best, ids = (part[:, :top_k] for part in routed.sort(dim=-1, descending=True, stable=True))
     ids = torch.cat((ids, torch.full_like(ids[:, :1], routed.shape[1])), -1)

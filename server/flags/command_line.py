@@ -55,7 +55,10 @@ def from_flags(argv: list[str], remarks: Remarks) -> Given:
 
 
 def _parser(for_help: bool = False) -> argparse.ArgumentParser:
-    """Values are optional except in the help, so that `from_flags` can report a missing one with the other errors."""
+    """Builds the argparse parser.
+
+    Values are optional except in the help, so that `from_flags` can report a missing one with the other errors.
+    """
     parser = argparse.ArgumentParser(
         usage="pagemill serve [MODEL] [flags]",
         description=f"MODEL is {FIELDS['model'].description}. "

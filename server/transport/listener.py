@@ -12,7 +12,10 @@ UNRESPONSIVE_CLIENT_MS = 600_000
 
 
 def listen(settings: Settings) -> socket.socket:
-    """Connections made while the model loads wait in the backlog, and are answered when it is ready."""
+    """Opens the listening socket.
+
+    Connections made while the model loads wait in the backlog, and are answered when it is ready.
+    """
     check_tls(settings)
     host, port = settings.host, settings.port
     try:

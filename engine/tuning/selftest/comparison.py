@@ -85,7 +85,10 @@ def _reference_for(kernels: Kernels, device: torch.device) -> Kernels:
 
 
 def compare(found: Tensor, wanted: Tensor) -> Errors:
-    """Integers must be equal. NaN marks a pool's unwritten parts, so it must be in the same places in both."""
+    """Returns the errors of a result against the reference's.
+
+    Integers must be equal. NaN marks a pool's unwritten parts, so it must be in the same places in both.
+    """
     wrong = Errors(math.inf, math.inf)
     if not wanted.is_floating_point():
         return Errors(0, 0) if torch.equal(found, wanted) else wrong

@@ -129,7 +129,8 @@ EXPORT void choose_experts(const float* logits, const int32_t* token_rows, int64
     });
 }
 
-// Adds this stack's part of each token's sum to `out`. Each half of an expert's `gate_up` must be whole panels.
+// Adds this stack's part of each token's sum to `out`. Each half of an expert's `gate_up` must be whole panels (blocks
+// of LANES rows).
 EXPORT void experts(const Experts& stack, const float* x, const int32_t* ids, const float* weights, int64_t tokens,
                     int64_t slots, float* out) {
     const int64_t hidden_size = stack.gate_up->columns;

@@ -32,7 +32,7 @@ template <class P> void run(const Gemm& whole) {
 
 }  // namespace
 
-// With SWIGLU, each half of the matrix must be whole panels.
+// With SWIGLU, each half of the matrix must be whole panels (blocks of LANES rows).
 EXPORT void linear(const Matrix& matrix, const float* x, int64_t tokens, const float* norm, float eps,
                    Epilogue epilogue, float* out) {
     const int64_t stride = epilogue == SWIGLU ? matrix.rows / 2 : matrix.rows + (matrix.tail ? matrix.tail->rows : 0);

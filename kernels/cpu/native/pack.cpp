@@ -1,4 +1,5 @@
-// Packs a matrix into panels, and reads single rows back out, for embedding lookups and for rescoring drafts.
+// Packs a matrix into panels (see matrix.h), and reads single rows back out, for embedding lookups and for rescoring
+// drafts.
 #include "matrix.h"
 #include "threads.h"
 

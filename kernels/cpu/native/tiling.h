@@ -1,4 +1,5 @@
-// Splits a GEMM into tasks, each of which is a few panels times all the tokens. Linear layers and experts share it.
+// Splits a GEMM into tasks, each of which is a few panels (blocks of LANES rows, see matrix.h) times all the tokens.
+// Linear layers and experts share it.
 #pragma once
 
 #include "gemm.h"
@@ -61,8 +62,8 @@ template <class P, int V, int M> INLINE void multiply(const Tile& tile, int64_t 
     P::template multiply<M, V>(tile);
 }
 
-// Writes the results of a tile's first `owned` panels. Any others are padding. With SwiGLU the panels come in pairs,
-// one from each half of the matrix.
+// Writes the results of a tile's first `owned` panels (blocks of LANES rows). Any others are padding. With SwiGLU the
+// panels come in pairs, one from each half of the matrix.
 inline void finish(const Gemm& gemm, const Tile& tile, int panels, int64_t owned, int64_t first_token, int64_t tokens) {
     const Matrix& matrix = gemm.matrix;
     const int64_t width = gemm.width();
