@@ -142,7 +142,7 @@ class Policy:
         yield from self._candidates_by_share(first)
 
     def _candidates_by_share(self, first: Sequence) -> Iterator[Candidate]:
-        """Yields the waiting sequences that may overtake or preempt the group with the most slots."""
+        """Yields the waiting sequences that may overtake or preempt the API request that has the most slots."""
         running, slots = self.running, self.running.by_group
         if len(slots) == len(running) and first.group not in slots:
             return

@@ -26,7 +26,10 @@ def _decrement(counts: Counter[int], key: int) -> None:
 
 
 class WaitingQueue:
-    """Sorts by priority. Within one, promoted sequences come first, then preempted ones, then groups in round robin."""
+    """Sorts by priority.
+
+    Within one, promoted sequences come first, then preempted ones, then API requests in round robin.
+    """
 
     def __init__(self) -> None:
         self.clock = 0.0  # This is the total duration of all committed steps, in seconds.
@@ -46,7 +49,10 @@ class WaitingQueue:
         return reversed(self._queue)
 
     def add(self, choices: list[Sequence]) -> None:
-        """Gives a prompt's choices their group's next turn. Only the first is queued, and the others fork from it."""
+        """Queues a prompt's choices at their API request's next round-robin turn.
+
+        Only the first is queued, and the others fork from it.
+        """
         group = choices[0].group
         turn = self._group_turns[group] = max(self._turn, self._group_turns.get(group, 0)) + 1
         for sequence in choices:
@@ -90,8 +96,8 @@ class WaitingQueue:
         self._admissions += 1
         if self._queue and self._admissions % OVERDUE_EVERY == 0:
             oldest, since = next(iter(self._since.items()))
-            # The sequence that is being admitted is considered too, because requests of a higher priority may arrive
-            # one at a time.
+            # The priority of the sequence that is being admitted counts too, or a stream of higher-priority requests
+            # that arrive one at a time would starve the oldest one.
             best = min(sequence.queue.priority, self._queue[-1].queue.priority)
             if self.clock - since > MAX_WAIT_SECONDS and oldest.queue.priority > best:
                 self.promote(oldest)

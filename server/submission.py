@@ -37,7 +37,7 @@ MARKUP = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 class Submission:
     # There is one request per prompt, and all have the same `n`. `numbered` gives them their ids.
     requests: list[Request]
-    # The reply is read by this body's stop strings, `include_reasoning` and `repetition_detection`.
+    # Reading the reply uses this body's stop strings, `include_reasoning` and `repetition_detection`.
     generation: Generation = field(default_factory=Generation.model_construct)
     # These special tokens are left out of the reply's text.
     hidden: frozenset[int] = frozenset()
@@ -46,7 +46,7 @@ class Submission:
     chat: bool = False
     thinking: Thinking = "no"
     tools: Tools | None = None
-    # The grammar was built from these fields of the body, which an error about it names.
+    # The grammar was built from these fields of the body. An error about the grammar names them.
     grammar_fields: tuple[str, ...] = ()
     # This is true if a chat has less room in the context than its max_tokens asks for.
     context_limited: bool = False

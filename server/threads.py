@@ -68,8 +68,8 @@ def _image_lane(host: str) -> _Lane:
 async def in_thread(size: int, work: Callable[[], T], images: bool = False) -> T:
     """Runs `work` in a thread.
 
-    Cancelling drops a job that has not started. A job with `images` restarts in its host's pool when it first needs a
-    download.
+    Cancelling drops a job that has not started. A job with `images` restarts in the thread pool of the image's host
+    when it first needs a download.
     """
     lane = _image_lane(NO_HOST) if images else next(lane for most, lane in _LANES.items() if size <= most)
     while True:

@@ -78,7 +78,7 @@ def miniature_of(shape: dict[str, Any]) -> dict[str, Any]:
 
 
 def scaled_for_ranks(shape: dict[str, Any], ranks: int) -> dict[str, Any]:
-    """Scales a shape up, so that each rank's shard has the original numbers of heads, channels and tokens."""
+    """Scales a shape up, so that each rank's shard has the original head counts, MLP size and vocabulary size."""
     split = [name for name in shape if name.endswith(("_heads", "intermediate_size", "vocab_size"))]
     return shape | {name: shape[name] * ranks for name in split}
 

@@ -47,7 +47,10 @@ def refuse_gguf(model: str, files: Iterable[str]) -> None:
 
 
 def shard_files(folder: Path) -> list[str]:
-    """Returns the files with text tensors. As in transformers, a single file wins over an index that omits it."""
+    """Returns the files that hold the language model's tensors.
+
+    As in transformers, a single weights file is preferred to an index that does not list it.
+    """
     single = (folder / SINGLE_FILE).exists()
     if single and SINGLE_FILE not in indexed_files(folder):
         return [SINGLE_FILE]

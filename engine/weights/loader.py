@@ -33,7 +33,10 @@ NOT_IN_FP8 = (*GATES, "embed_tokens", "lm_head", "mtp.fc")
 
 @dataclass(frozen=True)
 class Weights:
-    """Parameters by their text-only names, such as `layers.3.self_attn.q_proj`. Without shards they are random."""
+    """Parameters by their names without a prefix, such as `layers.3.self_attn.q_proj`.
+
+    Without shards they are random.
+    """
 
     _shards: Shards | None
     config: ModelConfig
@@ -83,8 +86,8 @@ class Weights:
     ) -> list[Matrix]:
         """Loads `parts`, which maps modules to their rows. Consecutive modules of one format become one matrix.
 
-        DeltaNet gates that cannot be stacked with the quantised modules before them stay in 16 bits, as that matrix's
-        tail. `slices` gives the slice of each module to load, and defaults to all of it.
+        DeltaNet gates that cannot be stacked with the quantised modules before them stay in 16 bits, in that matrix's
+        `tail`. `slices` gives the slice of each module to load, and defaults to all of it.
         """
         slices = slices or {module: Slice.whole(rows, columns) for module, rows in parts.items()}
         sources = {module: self.source(module, rows, columns, slices[module]) for module, rows in parts.items()}

@@ -79,7 +79,10 @@ class Stored:
 
 
 class Shards:
-    """A checkpoint's text tensors, by their names without a prefix. `resources` closes what is opened here."""
+    """The language model's tensors in a checkpoint, by their names without a prefix.
+
+    `resources` closes what is opened here.
+    """
 
     def __init__(self, folder: Path, device: torch.device, resources: ExitStack, shard: Shard = WHOLE) -> None:
         self.folder, self.device = folder, device

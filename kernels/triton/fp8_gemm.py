@@ -84,7 +84,7 @@ def _round_to_fp8(x, codes, scales, padded, COLUMNS: tl.constexpr, LANES: tl.con
 
 
 def scaled_mm(x: Tensor, matrix: Matrix, swiglu: bool, add_to: Tensor | None, tuning: Tuning) -> Tensor:
-    """Multiplies with `torch._scaled_mm`. The tail, bias, residual and SwiGLU each take a further launch."""
+    """Multiplies with `torch._scaled_mm`. `Matrix.tail`, the bias, residual and SwiGLU each take a further launch."""
     assert matrix.scales is not None
     codes, scales = rounded(x, matrix.group, tuning)
     scales = scales.T if matrix.block_rows > 1 else scales.view(-1, 1)
@@ -106,7 +106,7 @@ def fp8_gemm(x: Tensor, matrix: Matrix, swiglu: bool, add_to: Tensor | None, til
     tail_tiles, tail = tail_arguments(matrix, tile.rows, tile.tokens)
     launch(
         _fp8_gemm, (cdiv(tokens, tile.tokens) * (tail_tiles + cdiv(matrix.rows, tile.rows)),),
-        x, out=out, tokens=tokens, width=width,  # [tokens, columns] -> [tokens, width | tail]
+        x, out=out, tokens=tokens, width=width,  # [tokens, columns] -> [tokens, width | Matrix.tail]
         codes=codes, code_scales=code_scales, padded=len(codes),
         data=matrix.data.view(FP8), scales=matrix.scales, bias=matrix.bias, BLOCKS=matrix.block_rows > 1, **tail,
         COLUMNS=columns, SWIGLU=swiglu, ADD=add_to is not None, TOKENS=tile.tokens, ROWS=tile.rows, STAGES=tile.stages,

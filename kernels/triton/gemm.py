@@ -40,7 +40,7 @@ def gemm(
     tail_tiles, tail = tail_arguments(matrix, rows, tile.tokens)
     launch(
         _gemm, (cdiv(tokens, tile.tokens) * (tail_tiles + cdiv(matrix.rows, rows)),),
-        x, out=out, tokens=tokens, width=width,  # [tokens, columns] -> [tokens, width | tail]
+        x, out=out, tokens=tokens, width=width,  # [tokens, columns] -> [tokens, width | Matrix.tail]
         data=matrix.data, scales=matrix.scales, zeros=matrix.zeros, bias=matrix.bias,
         BLOCK_ROWS=matrix.block_rows, **tail,
         COLUMNS=columns, BITS=matrix.bits, FP8=matrix.fp8, GROUP=matrix.group, PIECE=math.gcd(matrix.group, tile.depth),

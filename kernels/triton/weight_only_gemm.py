@@ -36,7 +36,7 @@ def weight_only_gemm(
     tail_tiles, tail = tail_arguments(matrix, 16, tile.tokens)
     launch(
         _weight_only_gemm, (tail_tiles + cdiv(matrix.rows, rows),),
-        x, out=out, tokens=tokens, width=width,  # [tokens, columns] -> [tokens, width | tail]
+        x, out=out, tokens=tokens, width=width,  # [tokens, columns] -> [tokens, width | Matrix.tail]
         data=matrix.data, scales=matrix.scales, zeros=matrix.zeros, bias=matrix.bias,
         BLOCK_ROWS=matrix.block_rows, **tail,
         COLUMNS=columns, BITS=matrix.bits, GROUP=matrix.group, SWIGLU=swiglu, ADD=add_to is not None,

@@ -16,7 +16,10 @@ def reserve_thread(host: str | None) -> None:
 
 
 def check_thread(host: str) -> None:
-    """Raises WrongThread unless this thread may download from `host`. Requests to several hosts share one pool."""
+    """Raises WrongThread unless this thread may download from `host`.
+
+    Requests to several hosts share one thread pool.
+    """
     own = getattr(_THREAD, "host", None)
     if own == NO_HOST:
         raise WrongThread(host)

@@ -34,7 +34,8 @@ struct Matrix {
     // Returns the bytes of each row that one vector holds.
     int unit_bytes() const { return format == FLOAT16 || format == FP8 ? 2 : 4; }
 
-    // Returns `count` rows without the bias and the tail. `first` must be the start of a panel and of a block.
+    // Returns `count` rows without the bias and the unquantised `tail` rows. `first` must be the start of a panel and
+    // of a block.
     Matrix slice(int64_t first, int64_t count) const {
         const int64_t scale_items = first / block_rows * scale_count * (format == FP8 ? 2 : 1);
         Matrix part{format, count, columns, groups, scale_count, block_rows, data + first / LANES * panel_bytes()};
