@@ -113,7 +113,8 @@ class CostModel:
         elif self._repeats % CONTEXT_STEPS == 0 or self._steps < EARLY_STEPS:
             self._update(load, error)
         else:
-            # A repeated load cannot tell the coefficients apart, so its error rescales all of them.
+            # A step with the same `Load` as before does not show which coefficient is wrong, so its error rescales all
+            # of them.
             self._scale(max(-0.4, min(error, 0.4)) / 8)
 
     def _experts(self, tokens: float) -> float:
@@ -148,7 +149,8 @@ class CostModel:
 
 # The default target step time is this multiple of the decode step. At 3, a prompt takes 1.5 times as long as unchunked.
 TARGET_FACTOR = 3.4
-# The target adds this multiple of the time to read the experts that decode skips, since a chunk reads them all.
+# A prefill chunk reads every expert, while a decode step skips most. The target step time is raised by this multiple of
+# the time to read the skipped ones.
 EXPERT_FACTOR = 2
 DEEP_QUEUE = 32  # With this many sequences waiting, TTFT matters more than ITL, so the default target doubles.
 MIN_PREFILL_SHARE = 0.1  # Prefill gets this share of the decode time even when decode alone misses the target.

@@ -32,13 +32,14 @@ CHATS, TURNS, STREAMS = 16, 4, 12
 def two_nodes() -> Iterator[str]:
     # Despite its name, the second variable keeps the nodes on loopback on every operating system.
     os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    # Otherwise the head would save a token in its temporary home, where the other processes would not find it.
+    # Without this, Ray's head node would save an auth token in its temporary home, where the other processes would not
+    # find it.
     os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
     from ray.cluster_utils import Cluster
 
     node = {"num_cpus": 1, "object_store_memory": 2**27}
     with tempfile.TemporaryDirectory() as home:
-        # Without this file, the head queries cloud metadata services.
+        # Without this file, Ray's head node queries cloud metadata services.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         Path(home, ".cache").symlink_to(Path.home() / ".cache")
         with mock.patch.dict(os.environ, HOME=home):

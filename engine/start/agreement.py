@@ -37,5 +37,5 @@ def agree_on_eager_attention(tp_group: TpGroup, kernels: Any) -> None:
 
 
 def merged(tp_group: TpGroup, own: list[str]) -> list[str]:
-    """Returns the lines of all ranks, without duplicates."""
+    """Merges every rank's list of messages into one, without duplicates."""
     return list(dict.fromkeys(line for lines in tp_group.each(own) for line in lines))

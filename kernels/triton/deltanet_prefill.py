@@ -42,8 +42,9 @@ def deltanet_prefill(
     # The chunk size divides the block size, so cutting a prompt at a block boundary changes no chunk and no bit.
     chunk = 16 if layout.item_bytes == 4 else 64
     chunks, columns = batch.tokens // chunk + batch.prefill_rows, min(dim, tuning.scan_columns())
-    qkv = mixed.new_empty(batch.tokens, sources, dim)  # convolved queries | keys | values
-    terms = mixed.new_empty(batch.tokens, heads, dim + chunk)  # w | scores
+    qkv = mixed.new_empty(batch.tokens, sources, dim)  # [tokens, convolved queries | keys | values]
+    # [tokens, heads, w | scores], as the module's docstring defines them
+    terms = mixed.new_empty(batch.tokens, heads, dim + chunk)
     vectors = mixed.new_empty(chunks, heads, VECTORS.value, chunk, dtype=torch.float32)
     rows = {"offsets": batch.offset, "counts": batch.count, "first_row": batch.decode_rows, "rows": batch.rows}
     state = {

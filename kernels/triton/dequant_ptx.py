@@ -1,7 +1,8 @@
 """PTX that turns packed codes into 16-bit floats exactly, two at a time.
 
-A GPU's conversion instructions are slow, and to keep up with memory in int4 an SM has under five instructions a weight.
-So a code's bits are placed in a float's mantissa, and one multiply-add removes the offset. All of it runs on sm_80.
+A GPU's conversion instructions are slow, and an SM keeps up with memory in int4 only if it spends under five
+instructions on each weight. So a code's bits are placed in a float's mantissa, and one multiply-add removes the offset.
+All of it runs on sm_80.
 """
 
 import struct

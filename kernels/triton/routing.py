@@ -23,7 +23,10 @@ LEAST_KEY = tl.constexpr(-(2**31))
 
 
 class Groups(NamedTuple):
-    """Tiles of tokens that share an expert, in int32. A *pair* is an index into `ids`: a token and one of its slots."""
+    """Tiles of tokens that share an expert, in int32.
+
+    A *pair* is an index into `ids`: a token and one of its chosen experts.
+    """
 
     tile_experts: Tensor  # [tiles]
     tile_sizes: Tensor  # [tiles], 0 or less for an empty tile

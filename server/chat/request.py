@@ -71,7 +71,7 @@ class ChatRequest:
     truncate: bool = False
     # These are the request's own `min_pixels` and `max_pixels`.
     pixel_bounds: dict[str, int] = field(default_factory=dict)
-    # `with_images` fills this in, keyed by the number in each image's mark.
+    # `with_images` fills this in, keyed by the number in each image's placeholder text.
     images: dict[int, Image] = field(default_factory=dict)
     # Errors about the conversation name this field of the body.
     param: str = "messages"

@@ -106,7 +106,7 @@ def _start_private_cluster(home: Path) -> None:
 def quiet_home(folder: Path) -> Path:
     """Prepares a home folder for the Ray head.
 
-    Without this file, the head queries cloud metadata services, even with usage statistics off.
+    Without this file, the head node queries cloud metadata services, even with usage statistics off.
     """
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
     return folder

@@ -25,7 +25,8 @@ struct Sorted {
     Run* runs;
     // This holds the token of each (token, expert) pair, in sorted order.
     int32_t* token;
-    // [tokens, slots]: each (token, expert) pair's index in sorted order, or -1 if its expert is in another stack.
+    // [tokens, experts per token]: each (token, expert) pair's index in sorted order, or -1 if its expert is in another
+    // stack.
     int32_t* place;
 };
 

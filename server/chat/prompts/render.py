@@ -95,7 +95,8 @@ def _render(template: ChatTemplate, messages: list[dict[str, Any]], variables: d
     start, found, rest = rendered.partition(mark)
     if not found:
         raise ApiError(400, "The chat template leaves out the message to be continued.", "continue_final_message")
-    # If the template trimmed the space after the mark, the message's own trailing whitespace is trimmed too.
+    # A marker and a space were appended to the message to find its end. If the template trimmed that space, the
+    # message's own trailing whitespace is trimmed too.
     return start if rest.startswith(" ") else start.rstrip()
 
 
