@@ -17,7 +17,7 @@ COUNT, HOLD, DIE, DIE_ONCE_MIDWAY, HANG, SPIN, SLOW, COMPILE = range(8)
 
 class Engine:
     def __init__(self, options, ranks):
-        self.folder, self.seats = Path(options.folder), options.max_num_seqs or 4
+        self.folder, self.slots = Path(options.folder), options.max_num_seqs or 4
         if (self.folder / "broken").exists():
             raise StartupError("The checkpoint is broken.")
         if (fault := self.folder / "kernel fault").exists():
@@ -26,7 +26,7 @@ class Engine:
         if (self.folder / "slow").exists():
             time.sleep(0.6)
         self.info = EngineInfo(
-            "cpu", "cpu", "float32", "torch", "off", 100, 1, 10, 1, 64, 0, 10**6, self.seats, 64, 1.0
+            "cpu", "cpu", "float32", "torch", "off", 100, 1, 10, 1, 64, 0, 10**6, self.slots, 64, 1.0
         )
         self.sequences = {}
         self.computed = self.waits = 0
@@ -53,7 +53,7 @@ class Engine:
             self.sequences.pop(sequence_id, None)
 
     def stats(self):
-        running = min(self.seats, len(self.sequences))
+        running = min(self.slots, len(self.sequences))
         stalled = time.monotonic() - self.load_began if self.load_began else 0.0
         return EngineStats(
             running,
@@ -66,7 +66,7 @@ class Engine:
     def step(self):
         time.sleep(0.002)
         outputs = []
-        for sequence_id, (request, done) in list(self.sequences.items())[: self.seats]:
+        for sequence_id, (request, done) in list(self.sequences.items())[: self.slots]:
             mode = request.prompt[0]
             if mode == DIE_ONCE_MIDWAY and done == 20 and not (self.folder / "died").exists():
                 (self.folder / "died").touch()

@@ -76,11 +76,11 @@ def test_a_faulty_graph_differs_from_the_eager_pass(monkeypatch, fault):
 
 
 def test_the_references_that_keep_the_graphs_never_wait():
-    class Mended(TritonKernels):
+    class Repaired(TritonKernels):
         pass
 
     for name in vars(ReferenceKernels).keys() - READ_ON_THE_HOST:
         if not name.startswith("_"):
-            setattr(Mended, name, getattr(ReferenceKernels, name))
-    runner, plan = rig_of(layers=4).runner(Mended(META)), warmup.dummy_step([4, 2], [3])
+            setattr(Repaired, name, getattr(ReferenceKernels, name))
+    runner, plan = rig_of(layers=4).runner(Repaired(META)), warmup.dummy_step([4, 2], [3])
     assert runner.forward(plan).hidden.shape[0] == 9  # meta tensors have no values to wait for
