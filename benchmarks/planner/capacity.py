@@ -74,10 +74,12 @@ def capacity_of(whole: ModelConfig, options: EngineOptions, hardware: Hardware) 
     else:
         scratch, pool = 0, sizing.host_pool_bytes(ranks * (hardware.memory - weights)) // ranks
     if pool <= 0:
+        steps = f", and steps and graphs {scratch / GIB:,.1f} GiB" if scratch else ""
+        fewer = "a lower --max-num-seqs, " if scratch and options.max_num_seqs else ""
         raise StartupError(
-            f"The weights take {weights / GIB:.1f} GiB{' on each rank' if ranks > 1 else ''}, "
+            f"The weights take {weights / GIB:.1f} GiB{' on each rank' if ranks > 1 else ''}{steps}, "
             f"which leaves no pool in {hardware.memory / GIB:.1f} GiB. "
-            "Try --quantization int4, a larger device or a greater --tensor-parallel-size."
+            f"Try {fewer}--quantization int4, a larger device or a greater --tensor-parallel-size."
         )
     pool = options.kv_cache_memory_bytes or pool
     if pool > hardware.memory - weights - scratch:

@@ -148,6 +148,7 @@ def test_the_probe_recovers_the_rates_that_made_its_times():
     ("flags", "message"),
     [
         (["--gpu-memory-utilization", "0.3"], "leaves no pool"),
+        (["--max-num-seqs", "1G"], "steps and graphs .* Try a lower --max-num-seqs"),
         (["--gpu-memory-utilization", "nan"], "--gpu-memory-utilization should be"),
         (["--kv-cache-memory-bytes", "20GiB"], "does not fit"),
         (["--prompt-tokens", "300000"], "longest context"),
