@@ -75,7 +75,7 @@ class Fake:
             )
         sent = 0
         for size in how.get("sizes", [1] * body["max_tokens"]):
-            await asyncio.sleep(how.get("pause", self.pause))
+            await asyncio.sleep(self.pause)
             sent += size
             choice = {"delta": {how.get("field", "content"): "x" * size}} if chat else {"text": "x" * size}
             yield {"choices": [choice]} | (counts(sent) if usage == "running" else {})
