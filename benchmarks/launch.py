@@ -32,10 +32,6 @@ DEPLOYMENT_VARIABLES = (
 class Server:
     url: str
     pid: int
-    # This is the time from the launch to the first successful /health.
-    start_seconds: float
-    # This file has the server's output so far, and is removed when the block ends.
-    log: Path
 
     def metrics(self) -> dict[str, float]:
         """Returns each sample of /metrics by name, summed over its labels."""
@@ -55,10 +51,10 @@ def environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name not in DEPLOYMENT_VARIABLES}
 
 
-def serve(model: str, *flags: str, timeout: float = 900) -> AbstractContextManager[Server]:
+def serve(model: str, *flags: str) -> AbstractContextManager[Server]:
     """Runs `pagemill serve MODEL FLAGS`."""
     command = [sys.executable, "-m", "pagemill.server", "serve", model, *flags]
-    return launch([*command, "--host", "127.0.0.1", "--port", "{port}"], timeout=timeout)
+    return launch([*command, "--host", "127.0.0.1", "--port", "{port}"])
 
 
 @contextmanager
@@ -79,7 +75,7 @@ def launch(command: Sequence[str], *, timeout: float = 900) -> Iterator[Server]:
                 if time.perf_counter() - began > timeout:
                     raise BenchError(f"The server was not ready after {timeout:g} s:\n{_tail(log.name)}")
                 time.sleep(0.1)
-            yield Server(url, process.pid, time.perf_counter() - began, Path(log.name))
+            yield Server(url, process.pid)
         finally:
             _stop(process)
 

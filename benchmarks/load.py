@@ -24,11 +24,9 @@ class Run:
     cpu_seconds: float = 0.0
 
 
-def run(
-    url: str, calls: Sequence[Call], *, rate: float | None = None, concurrency: int | None = None, seed: int = 0
-) -> Run:
+def run(url: str, calls: Sequence[Call], *, rate: float | None = None, concurrency: int | None = None) -> Run:
     """The synchronous form of `drive`."""
-    return with_client(url, lambda client: drive(client, calls, rate=rate, concurrency=concurrency, seed=seed))
+    return with_client(url, lambda client: drive(client, calls, rate=rate, concurrency=concurrency))
 
 
 def with_client(url: str, scenario: Callable[[Client], Awaitable[T]]) -> T:

@@ -11,31 +11,21 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
-from statistics import median
-from typing import NamedTuple
 
 import aiohttp
 import psutil
 
 from pagemill.benchmarks.errors import BenchError
 from pagemill.benchmarks.launch import environment, serve
-from pagemill.benchmarks.studies.common import interleave, run_study, spread
+from pagemill.benchmarks.studies.common import compare, run_study
 
 LINES, ROUNDS, SLOTS = 2000, 4, 32
 # The HTTP client keeps as many requests open as run-batch does.
 OPEN = 2 * SLOTS + 32
 FLAGS = ("--max-num-seqs", str(SLOTS), "--kv-cache-memory-bytes", "64MiB", "--max-model-len", "1024")
+QUIET = ("--log-level", "error")
 WORDS = ["river", "mill", "page", "stone", "light", "water", "wheel", "grain", "bridge", "town"]
-
-
-class Cost(NamedTuple):
-    seconds: float
-    # The CPU time is summed over the engine, the server and the client.
-    cpu_seconds: float
-    # These are the peak resident sizes of run-batch and of its engine.
-    peak_bytes: tuple[int, ...] = ()
 
 
 def write_requests(path: Path, count: int) -> None:
@@ -47,83 +37,61 @@ def write_requests(path: Path, count: int) -> None:
             print(json.dumps({"custom_id": str(index), "url": "/v1/chat/completions", "body": body}), file=file)
 
 
-def family(pid: int) -> list[psutil.Process]:
-    process = psutil.Process(pid)
-    return [process, *process.children()]
-
-
-def cpu_seconds(processes: list[psutil.Process]) -> float:
-    return sum(sum(process.cpu_times()[:4]) for process in processes)
-
-
-def through_batch(model: str, source: Path) -> Cost:
+def through_batch(model: str, source: Path) -> tuple[float, list[int]]:
+    """Returns the seconds taken, and the peak resident bytes of run-batch and of its engine."""
     out = source.with_suffix(".out")
     out.unlink(missing_ok=True)
     command = [sys.executable, "-m", "pagemill.server", "run-batch", model, "-i", str(source), "-o", str(out)]
-    with subprocess.Popen(
-        [*command, *FLAGS, "--log-level", "error"], stderr=subprocess.DEVNULL, env=environment()
-    ) as run:
+    with subprocess.Popen([*command, *FLAGS, *QUIET], stderr=subprocess.DEVNULL, env=environment()) as run:
         while not (out.exists() and out.stat().st_size):
             if run.poll() is not None:
                 raise BenchError(f"This failed: {' '.join(command)}")
             time.sleep(0.02)
-        began, processes, inode = time.perf_counter(), family(run.pid), out.stat().st_ino
-        before, peaks = cpu_seconds(processes), [0] * len(processes)
+        began, inode, parent = time.perf_counter(), out.stat().st_ino, psutil.Process(run.pid)
+        peaks = dict.fromkeys([parent, *parent.children()], 0)
         # The inode changes when run-batch finishes and replaces the output with a sorted file.
         while out.stat().st_ino == inode and run.poll() is None:
-            for index, process in enumerate(processes):
+            for process, peak in peaks.items():
                 with suppress(psutil.NoSuchProcess):
-                    peaks[index] = max(peaks[index], process.memory_info().rss)
+                    peaks[process] = max(peak, process.memory_info().rss)
             time.sleep(0.05)
         seconds = time.perf_counter() - began
-        # The engine has exited by now, so its CPU time is included in its parent's.
-        spent = 0.0 if run.returncode else cpu_seconds(processes[:1]) - before
     with out.open() as records:
         if run.returncode or any(json.loads(record)["error"] for record in records):
             raise BenchError("run-batch did not answer every line.")
-    return Cost(seconds, spent, tuple(peaks))
+    return seconds, list(peaks.values())
 
 
-def through_http(model: str, source: Path) -> Cost:
-    async def send_all() -> Cost:
-        first: list[tuple[float, float]] = []
+async def through_http(model: str, source: Path) -> float:
+    replied: list[float] = []
 
-        async def send() -> None:
-            for request in map(json.loads, lines):
-                async with session.post(request["url"], json=request["body"]) as reply:
-                    out.write(await reply.read() + b"\n")
-                if not first:
-                    first.append((time.perf_counter(), cpu_seconds(processes) + time.process_time()))
+    async def send() -> None:
+        for request in map(json.loads, lines):
+            async with session.post(request["url"], json=request["body"]) as reply:
+                out.write(await reply.read() + b"\n")
+            replied.append(time.perf_counter())
 
+    with serve(model, *FLAGS, *QUIET) as server, source.open() as lines, source.with_suffix(".out").open("wb") as out:
         async with aiohttp.ClientSession(server.url, raise_for_status=True) as session:
             await asyncio.gather(*(send() for _ in range(OPEN)))
-        return Cost(time.perf_counter() - first[0][0], cpu_seconds(processes) + time.process_time() - first[0][1])
-
-    with (
-        serve(model, *FLAGS, "--log-level", "error") as server,
-        source.open() as lines,
-        source.with_suffix(".out").open("wb") as out,
-    ):
-        processes = family(server.pid)
-        return asyncio.run(send_all())
+    return replied[-1] - replied[0]
 
 
 def speed(model: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         write_requests(source := Path(folder, "in.jsonl"), LINES)
-        variants = {"HTTP": partial(through_http, model, source), "run-batch": partial(through_batch, model, source)}
-        costs = interleave(ROUNDS, variants)
-    for measure in ("seconds", "cpu_seconds"):
-        http, batch = ([getattr(cost, measure) for cost in own] for own in costs.values())
-        ratios = [ours / theirs for ours, theirs in zip(batch, http)]
-        print(f"{measure}: HTTP {median(http):.1f}, run-batch {median(batch):.1f}; {spread(ratios)}")
+        variants = {
+            "HTTP": lambda: asyncio.run(through_http(model, source)),
+            "run-batch": lambda: through_batch(model, source)[0],
+        }
+        print(compare(ROUNDS, variants, "s"))
 
 
 def memory(model: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         for count in (LINES, 10 * LINES):
             write_requests(source := Path(folder, "in.jsonl"), count)
-            own, engine = (size / 2**20 for size in through_batch(model, source).peak_bytes)
+            own, engine = (size / 2**20 for size in through_batch(model, source)[1])
             print(f"{count:,} lines: run-batch {own:.1f} MiB, its engine {engine:.1f} MiB")
 
 

@@ -3,15 +3,13 @@
 import argparse
 from collections.abc import Callable, Mapping
 from statistics import median
-from typing import TypeVar
 
 from pagemill.benchmarks import load
 from pagemill.benchmarks.client import Call, Client, Record
 from pagemill.benchmarks.errors import BenchError
 from pagemill.benchmarks.launch import Server
 from pagemill.benchmarks.summary import summarise
-
-T = TypeVar("T")
+from pagemill.engine.distributed.group import Group
 
 
 def succeeded(records: list[Record]) -> list[Record]:
@@ -44,26 +42,29 @@ def interference(server: Server, streams: list[Call], other: Call) -> tuple[floa
     return usual, max(itl for at, itl in itls if at >= record.sent), record.ttft
 
 
+def discard_messages(group: Group) -> None:
+    """Runs in a worker, which could not import it from a study that is running as `__main__`."""
+    while True:
+        group.links[0].recv()
+
+
 def spread(ratios: list[float]) -> str:
     return f"{median(ratios):.2f} times ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
-def interleave(rounds: int, variants: Mapping[str, Callable[[], T]]) -> dict[str, list[T]]:
-    """Runs each variant once per round, reversing the order each time, so that machine noise affects all alike."""
-    results: dict[str, list[T]] = {name: [] for name in variants}
+def compare(rounds: int, variants: Mapping[str, Callable[[], float]], unit: str = "tokens/s") -> str:
+    """Reports each variant's median, and the per-round ratio of the last variant to the first.
+
+    The order is reversed in each round, so that machine noise affects all the variants alike.
+    """
+    results: dict[str, list[float]] = {name: [] for name in variants}
     order = list(variants)
     for _ in range(rounds):
         for name in order:
             results[name].append(variants[name]())
         order.reverse()
-    return results
-
-
-def compare_speeds(rounds: int, variants: Mapping[str, Callable[[], float]]) -> str:
-    """Reports each variant's median tokens per second, and the per-round ratio of the last variant to the first."""
-    speeds = interleave(rounds, variants)
-    medians = ", ".join(f"{name} {median(own):.1f}" for name, own in speeds.items())
-    return f"{medians} tokens/s; {spread([each[-1] / each[0] for each in zip(*speeds.values())])}"
+    medians = ", ".join(f"{name} {median(own):.1f}" for name, own in results.items())
+    return f"{medians} {unit}; {spread([each[-1] / each[0] for each in zip(*results.values())])}"
 
 
 def study_parser(description: str | None, *studies: str) -> argparse.ArgumentParser:

@@ -11,7 +11,7 @@ from functools import partial
 from pagemill.benchmarks.errors import BenchError
 from pagemill.benchmarks.launch import Server, launch, serve
 from pagemill.benchmarks.load import run
-from pagemill.benchmarks.studies.common import compare_speeds, study_parser
+from pagemill.benchmarks.studies.common import compare, study_parser
 from pagemill.benchmarks.workloads import token_calls
 from pagemill.kernels.cpu import CpuKernels
 
@@ -31,8 +31,7 @@ WORKS = {
     "stream": Work(1, 8, 32, decode_only=True),
     "prompt": Work(1, 512, 1),
     "streams": Work(STREAMS, 2, 32, decode_only=True),
-    # This workload measures offline throughput.
-    "flood": Work(STREAMS, 256, 128),
+    "throughput": Work(STREAMS, 256, 128),
 }
 
 
@@ -54,7 +53,7 @@ def tokens_per_second(server: Server, work: Work) -> float:
 def main() -> None:
     parser = study_parser(__doc__)
     parser.add_argument("--llama", nargs=2, metavar=("SERVER", "GGUF"), help="llama-server, and the weights for it")
-    parser.add_argument("--work", nargs="+", choices=WORKS, default=["stream", "prompt", "flood"])
+    parser.add_argument("--work", nargs="+", choices=WORKS, default=["stream", "prompt", "throughput"])
     parser.add_argument("--rounds", type=int, default=3)
     arguments, flags = parser.parse_known_args()
     kernels, works = CpuKernels(), {name: WORKS[name] for name in arguments.work}
@@ -74,7 +73,7 @@ def main() -> None:
             tokens_per_second(server, Work(max(work.requests for work in works.values()), 2, 2))
         for name, work in works.items():
             variants = {side: partial(tokens_per_second, server, work) for side, server in servers.items()}
-            print(f"{name}: {compare_speeds(arguments.rounds, variants)}", flush=True)
+            print(f"{name}: {compare(arguments.rounds, variants)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,25 +1,25 @@
 """Measures the engine's host time for a step of 256 streams, with launches stubbed out, to compare with an H100.
 
-Only MODEL's config is read. The driver's time for launches outside a CUDA graph is not counted.
+Only MODEL's config is read. The driver's time for launches outside a CUDA graph is not counted, nor is NCCL's for
+the two collectives that a step runs outside its graph. With two ranks, every message is really sent to a worker.
 """
 
 import gc
 import random
 import statistics
 import time
-from collections.abc import Callable
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pagemill.benchmarks.studies.common import study_parser
+from pagemill.benchmarks.studies.common import discard_messages, study_parser
 from pagemill.engine import memory, sizing
 from pagemill.engine.checkpoint import hub
 from pagemill.engine.checkpoint.config import read_config
 from pagemill.engine.distributed.executor import TensorParallelExecutor
-from pagemill.engine.distributed.group import Group
 from pagemill.engine.distributed.workers import Workers
 from pagemill.engine.engine import Engine
 from pagemill.engine.executor import Executor
@@ -30,7 +30,7 @@ from pagemill.kernels.triton import TritonKernels
 from pagemill.kernels.triton.launch import intercepted
 from pagemill.kernels.weights import Matrix
 
-STREAMS, PROMPT_TOKENS, OUTPUT_TOKENS = 256, 256, 128
+STREAMS, PROMPT_TOKENS, STEPS = 256, 256, 200
 H100_POOL = 60 * sizing.GIB
 
 
@@ -44,12 +44,7 @@ class NoDevice(TritonKernels):
         return super().sample(logits, logits_indices, *others).fill_(1)
 
 
-def discard_messages(group: Group) -> None:
-    while True:
-        group.links[0].recv()
-
-
-def make_engine(folder: str, workers: Workers | None = None) -> Engine:
+def make_engine(folder: str, workers: Workers | None) -> Engine:
     """Builds an engine without a device. With `workers`, it is rank 0 and sends them every step."""
     options = EngineOptions(folder, load_format="dummy", speculation="off", max_num_seqs=STREAMS)
     config, meta = read_config(folder), torch.device("meta")
@@ -75,44 +70,30 @@ def make_engine(folder: str, workers: Workers | None = None) -> Engine:
     return engine
 
 
-def measure(
-    engine: Engine, output_tokens: list[int], steps: int, clock: Callable[[], float] = time.perf_counter
-) -> float:
-    """Returns the median host time of a step, in seconds. A request that ends is replaced at once."""
-    generator, live, last_id, seconds = random.Random(0), set(), 0, list[float]()
-
-    def make(count: int) -> Request:
-        nonlocal last_id
-        last_id += 1
-        live.add(last_id)
-        prompt = generator.choices(range(1000), k=PROMPT_TOKENS)
-        return Request(last_id, prompt, count, Sampling(temperature=0.7, top_k=20, top_p=0.8))
-
-    arriving = [make(count) for count in output_tokens]
-    while len(seconds) < STREAMS + steps:
-        began = clock()
-        for request in arriving:
-            engine.add(request)
-        outputs, _ = engine.step(), engine.stats()
-        seconds.append(clock() - began)
-        arriving = [make(OUTPUT_TOKENS) for output in outputs if output.finish]
-    engine.abort(live)
-    while engine.busy:
-        engine.step()
-    return statistics.median(seconds[STREAMS:])
+def measure(engine: Engine) -> str:
+    """Reports the median time of a decode step. Wall time includes the workers' on a machine with few cores."""
+    draw, sampling, times = random.Random(0), Sampling(temperature=0.7, top_k=20, top_p=0.8), []
+    for index in range(STREAMS):
+        engine.add(Request(index, draw.choices(range(1000), k=PROMPT_TOKENS), 1000, sampling))
+    # The engine process freezes the garbage collector in the same way.
+    gc.freeze()
+    for _ in range(STREAMS + STEPS):
+        wall, thread = time.perf_counter(), time.thread_time()
+        engine.step(), engine.stats()
+        times.append((time.perf_counter() - wall, time.thread_time() - thread))
+    gc.unfreeze()
+    # The earlier steps include the prefills.
+    wall, thread = map(statistics.median, zip(*times[-STEPS:]))
+    return f"{1000 * wall:.2f} ms of wall time, {1000 * thread:.2f} ms of thread time"
 
 
 def main() -> None:
-    parser = study_parser(__doc__)
-    folder = str(hub.fetch(parser.parse_args().model, weights=False))
+    folder = str(hub.fetch(study_parser(__doc__).parse_args().model, weights=False))
     torch.set_num_threads(1)
-    with intercepted(lambda launch: None):
-        engine = make_engine(folder)
-        # The engine process freezes the garbage collector in the same way.
-        gc.freeze()
-        for name, lengths in (("decode", [1000] * STREAMS), ("mixed", [1 + i // 2 for i in range(STREAMS)])):
-            print(f"{name}: {1000 * measure(engine, lengths, 200):.2f} ms")
-        gc.unfreeze()
+    for ranks in (1, 2):
+        workers = Workers(ranks, "cpu") if ranks > 1 else None
+        with intercepted(lambda launch: None), closing(make_engine(folder, workers)) as engine:
+            print(f"-tp {ranks}: {measure(engine)}")
 
 
 if __name__ == "__main__":

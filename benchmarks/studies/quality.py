@@ -4,7 +4,7 @@ Both are scored by their mean KL divergence from transformers in float32. Ours i
 peer is transformers with every matrix in Q8_0 or Q4_0 and each GEMM's input in Q8_0, as the `gguf` package rounds them.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any, Literal
@@ -21,37 +21,29 @@ from pagemill.engine.ipc.messages import Request
 from pagemill.engine.options import EngineOptions
 from pagemill.kernels.weights import Matrix
 
-PASSAGE_TOKENS = 512
+PASSAGES, PASSAGE_TOKENS = 8, 512
 PEERS: dict[Literal["int8", "int4"], str] = {"int8": "Q8_0", "int4": "Q4_0"}
 
 # A scorer maps a passage to the logits after each of its tokens but the last.
 Scorer = Callable[[Tensor], Tensor]
 
 
-def prose() -> str:
-    """Returns the prose of Python's language reference, which every installation has."""
+def passages(folder: Path) -> list[Tensor]:
+    """Returns tokenised passages, spaced evenly through the prose of Python's language reference."""
     paragraphs = (paragraph for topic in sorted(topics) for paragraph in topics[topic].split("\n\n"))
     plain = (" ".join(text.split()) for text in paragraphs if len(text) > 300 and "\n " not in text)
-    return "\n\n".join(dict.fromkeys(plain))
-
-
-def passages(folder: Path, text: str, count: int) -> list[Tensor]:
-    """Returns `count` tokenised passages, spaced evenly through the text."""
-    tokens = torch.tensor(AutoTokenizer.from_pretrained(folder)(text, verbose=False).input_ids)
+    prose = "\n\n".join(dict.fromkeys(plain))
+    tokens = torch.tensor(AutoTokenizer.from_pretrained(folder)(prose, verbose=False).input_ids)
     whole = [piece for piece in tokens.split(PASSAGE_TOKENS) if len(piece) == PASSAGE_TOKENS]
-    if not whole:
-        raise SystemExit(f"The text has {len(tokens)} tokens, and a passage needs {PASSAGE_TOKENS}.")
-    return whole[:: max(len(whole) // count, 1)][:count]
+    return whole[:: len(whole) // PASSAGES][:PASSAGES]
 
 
 def transformers_scorer(folder: Path, rounding: str | None = None) -> tuple[Scorer, int]:
-    """Returns a scorer that uses transformers, and the bytes of its matrices after GGUF rounding, if any."""
+    """Returns a scorer that uses transformers, and the bytes of the matrices that it rounded to a GGUF format."""
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
-    matrices = [parameter for parameter in model.parameters() if parameter.ndim == 2]
-    size = sum(matrix.nbytes for matrix in matrices)
+    size = 0
     if rounding:
-        size = 0
-        for matrix in matrices:
+        for matrix in (parameter for parameter in model.parameters() if parameter.ndim == 2):
             values, stored = _gguf_round(matrix, rounding)
             matrix.copy_(values)
             size += stored
@@ -61,7 +53,7 @@ def transformers_scorer(folder: Path, rounding: str | None = None) -> tuple[Scor
     return lambda tokens: model(tokens[None]).logits[0, :-1], size
 
 
-def engine_scorer(folder: Path, quantization: Literal["int8", "int4"] | None) -> tuple[Scorer, int]:
+def engine_scorer(folder: Path, quantization: Literal["int8", "int4"]) -> tuple[Scorer, int]:
     """Returns a scorer that uses the engine, and its weight bytes.
 
     The engine reports only the top logprobs, so the logits are captured at the LM head.
@@ -94,25 +86,6 @@ def engine_scorer(folder: Path, quantization: Literal["int8", "int4"] | None) ->
     return score, engine.info.weight_bytes
 
 
-def divergences(reference: list[Tensor], texts: list[Tensor], score: Scorer) -> Tensor:
-    """Returns KL(reference, scorer) at each token, in nats."""
-    pairs = ((wanted, score(tokens).float().log_softmax(-1)) for wanted, tokens in zip(reference, texts))
-    return torch.cat([(wanted.exp() * (wanted - got)).sum(-1) for wanted, got in pairs])
-
-
-def table(folder: Path, texts: list[Tensor]) -> Iterator[str]:
-    oracle, _ = transformers_scorer(folder)
-    reference = [oracle(tokens).log_softmax(-1) for tokens in texts]
-    yield "| weights | bytes | mean KL | KL against the peer | bytes against the peer |\n|---|---|---|---|---|"
-    score, size = engine_scorer(folder, None)
-    yield f"| bfloat16 | {size:,} | {divergences(reference, texts, score).mean():.5f} | | |"
-    for ours, peer in PEERS.items():
-        (peer_score, peer_size), (score, size) = transformers_scorer(folder, peer), engine_scorer(folder, ours)
-        peer_kl, kl = (divergences(reference, texts, scorer).mean() for scorer in (peer_score, score))
-        yield f"| {peer} | {peer_size:,} | {peer_kl:.5f} | | |"
-        yield f"| {ours} | {size:,} | {kl:.5f} | {kl / peer_kl:.3f} | {size / peer_size:.3f} |"
-
-
 def _gguf_round(values: Tensor, name: str) -> tuple[Tensor, int]:
     kind = gguf.GGMLQuantizationType[name]
     blocks = gguf.quantize(values.numpy(), kind)
@@ -120,16 +93,18 @@ def _gguf_round(values: Tensor, name: str) -> tuple[Tensor, int]:
 
 
 def main() -> None:
-    parser = study_parser(__doc__)
-    parser.add_argument("--passages", type=int, default=8, help=f"of {PASSAGE_TOKENS} tokens each")
-    parser.add_argument("--text", type=Path, help="a UTF-8 file, in place of Python's language reference")
-    arguments = parser.parse_args()
-    folder = fetch(arguments.model)
-    text = arguments.text.read_text(encoding="utf-8-sig") if arguments.text else prose()
-    texts = passages(folder, text, max(arguments.passages, 1))
-    print(f"{arguments.model}: {len(texts)} passages of {PASSAGE_TOKENS} tokens")
-    for line in table(folder, texts):
-        print(line, flush=True)
+    folder = fetch(study_parser(__doc__).parse_args().model)
+    texts, (oracle, _) = passages(folder), transformers_scorer(folder)
+    reference = [oracle(tokens).log_softmax(-1) for tokens in texts]
+
+    def report(name: str, score: Scorer, size: int) -> None:
+        pairs = ((wanted, score(tokens).float().log_softmax(-1)) for wanted, tokens in zip(reference, texts))
+        divergences = torch.cat([(wanted.exp() * (wanted - got)).sum(-1) for wanted, got in pairs])
+        print(f"{name}: mean KL {divergences.mean():.5f} nats, {size:,} bytes", flush=True)
+
+    for ours, peer in PEERS.items():
+        report(peer, *transformers_scorer(folder, peer))
+        report(ours, *engine_scorer(folder, ours))
 
 
 if __name__ == "__main__":

@@ -17,19 +17,23 @@ from typing import Any
 
 import aiohttp
 import psutil
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pagemill.benchmarks.launch import Server, serve
-from pagemill.benchmarks.load import allow_connections
+from pagemill.benchmarks.load import allow_connections, run
 from pagemill.benchmarks.studies import costly
 from pagemill.benchmarks.studies.common import study_parser
 from pagemill.benchmarks.studies.costly import CHAT, COMPLETIONS
-from pagemill.benchmarks.workloads import words
+from pagemill.benchmarks.workloads import token_calls, words
 
 # The engine is killed at these fractions of the run. They are early, so that the last engine can show a leak.
 KILLS_AT = (0.1, 0.2, 0.3)
 # Each wave has this many requests, of which the last LULL are sent at low concurrency.
 WAVE, LULL = 500, 100
 COSTLY_EVERY = 25
+# The pool is smaller than the users need, and than the model's longest context.
+USERS, POOL = 48, "24MiB"
 SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
 BAD_BODIES = [
     b"",
@@ -141,12 +145,12 @@ async def costly_outcome(session: aiohttp.ClientSession, url: str, kind: int) ->
     return "costly, refused" if refused else error["code"]
 
 
-async def soak(server: Server, count: int, users: int) -> Tally:
+async def soak(server: Server, count: int) -> Tally:
     tally, process = Tally(server.live()["info"]["max_model_len"]), psutil.Process(server.pid)
 
     async def user(numbers: Iterator[int]) -> None:
         for number in numbers:
-            if number in [int(share * count) + users for share in KILLS_AT]:
+            if number in [int(share * count) + USERS for share in KILLS_AT]:
                 process.children()[0].kill()
             if number > 0.4 * count and number % 20 == 0:
                 tally.memory.append((process.memory_info().rss, process.children()[0].memory_info().rss))
@@ -170,7 +174,7 @@ async def soak(server: Server, count: int, users: int) -> Tally:
         # High concurrency fills the pool with running sequences, and the lull after it fills it with cached prefixes.
         for first in range(0, count, WAVE):
             last = first + WAVE
-            for numbers, many in ((iter(range(first, last - LULL)), users), (iter(range(last - LULL, last)), 4)):
+            for numbers, many in ((iter(range(first, last - LULL)), USERS), (iter(range(last - LULL, last)), 4)):
                 await asyncio.gather(*(user(numbers) for _ in range(many)))
     return tally
 
@@ -197,21 +201,9 @@ async def crowd(server: Server, count: int) -> tuple[int, int]:
     return held, served
 
 
-async def fills_the_pool(server: Server) -> bool:
-    """Checks for leaked blocks by sending the longest context, which needs the whole of a small pool."""
-    prompt = random.Random(0).choices(range(32, 256), k=server.live()["info"]["max_model_len"] - 2)
-    async with (
-        aiohttp.ClientSession(server.url) as session,
-        session.post(COMPLETIONS, json={"prompt": prompt}) as reply,
-    ):
-        return reply.ok
-
-
-def worst_regret(model: str, answers: list[tuple[list[int], list[int]]], tokens: int) -> float:
+def worst_regret(model: str, answers: list[tuple[list[int], list[int]]]) -> float:
     """Returns the largest margin by which transformers prefers another token to one that was served."""
-    import torch
-    from transformers import AutoModelForCausalLM
-
+    tokens = len(AutoTokenizer.from_pretrained(model))
     oracle, worst = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval(), 0.0
     for prompt, answer in answers:
         with torch.no_grad():
@@ -221,29 +213,25 @@ def worst_regret(model: str, answers: list[tuple[list[int], list[int]]], tokens:
 
 
 def main() -> int:
-    from transformers import AutoTokenizer
-
     parser = study_parser(__doc__)
     parser.add_argument("--requests", type=int, default=10_000)
-    parser.add_argument("--users", type=int, default=48)
-    parser.add_argument("--pool", default="24MiB", help="less than the users want, and than the longest context")
-    parser.add_argument("--judged", type=int, default=200)
     arguments = parser.parse_args()
     if arguments.requests <= 0 or arguments.requests % WAVE:
         parser.error(f"--requests must be a multiple of {WAVE}")
-    with serve(arguments.model, "--dtype", "float32", "--kv-cache-memory-bytes", arguments.pool) as server:
+    with serve(arguments.model, "--dtype", "float32", "--kv-cache-memory-bytes", POOL) as server:
         began = time.perf_counter()
-        tally = asyncio.run(soak(server, arguments.requests, arguments.users))
+        tally = asyncio.run(soak(server, arguments.requests))
         print(f"{arguments.requests:,} requests in {time.perf_counter() - began:.0f} s: {dict(tally.outcomes)}")
         held, served = asyncio.run(crowd(server, 1000))
         metrics = server.metrics()
-        whole = asyncio.run(fills_the_pool(server))
+        # The longest context needs the whole of a small pool, so it cannot run if a block has leaked.
+        whole = not run(server.url, token_calls(1, tally.context - 2, 2)).records[0].error
     for name in ("pagemill:engine_restarts_total", "vllm:num_preemptions_total", "vllm:prefix_cache_hits_total"):
         print(f"{name} {metrics[name]:,.0f}")
-    sample = random.Random(0).sample(tally.greedy, min(arguments.judged, len(tally.greedy)))
+    sample = random.Random(0).sample(tally.greedy, min(200, len(tally.greedy)))
     # The longest answers are added, because the preempted requests are among them.
     sample += sorted(tally.greedy, key=lambda each: len(each[1]))[-20:]
-    regret = worst_regret(arguments.model, sample, len(AutoTokenizer.from_pretrained(arguments.model)))
+    regret = worst_regret(arguments.model, sample)
     leaked = metrics["pagemill:kv_blocks"] + metrics["pagemill:state_blocks"]
     checks = {
         f"every request got an answer or a clear error ({len(tally.faults)} did not)": not tally.faults,

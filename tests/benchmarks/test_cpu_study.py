@@ -8,7 +8,7 @@ from pagemill.benchmarks.studies import common, cpu
 def test_variants_are_interleaved_and_are_compared_round_by_round():
     # The second round runs the variants in reverse order.
     clock = iter([10, 20, 60, 20, 30, 120])
-    line = common.compare_speeds(3, {"theirs": clock.__next__, "ours": clock.__next__})
+    line = common.compare(3, {"theirs": clock.__next__, "ours": clock.__next__})
     assert line == "theirs 20.0, ours 60.0 tokens/s; 3.00 times (2.00 to 4.00)"
 
 
