@@ -89,7 +89,7 @@ class Reply:
         requests, self.n = submission.requests, submission.requests[0].n
         # A prompt's first token has no logprob, so each list starts at its second.
         self.prompt_logprobs: list[list[Logprob]] = [[] for _ in requests]
-        self.choices, self.finishes = submission.sequences, Counter[str]()
+        self._finishes = Counter[str]()
         self._first_id = first_id
         self._end_early = end_early
         self._prompt_tokens = sum(len(request.prompt) for request in requests)
@@ -139,6 +139,13 @@ class Reply:
             "completion_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
         }
 
+    def summary(self, failed: bool) -> str:
+        """Returns the counts for the request's log line. An unfinished choice counts as failed or as aborted."""
+        choices = len(self._choices)
+        finishes = self._finishes + Counter({"error" if failed else "abort": choices - self._finishes.total()})
+        reasons = ",".join(f"{reason}:{count}" if choices > 1 else reason for reason, count in finishes.items())
+        return f"prompt={self._prompt_tokens} cached={sum(self._cached)} output={self._tokens} finish={reasons}"
+
     def _read(self, choice: "_Choice", output: Output) -> list[Delta]:
         if choice.finished or not (output.tokens or output.finish):
             return []
@@ -147,7 +154,7 @@ class Reply:
         self._tokens += len(delta.tokens)
         self._reasoning_tokens += choice.reasoning_tokens - before
         if delta.finish:
-            self.finishes[delta.finish] += 1
+            self._finishes[delta.finish] += 1
             if not output.finish:
                 self._end_early(output.id)
         return [delta]

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, ValidationInfo, field_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, SecretStr, ValidationInfo, field_validator
 
 from pagemill.engine.options import EngineOptions, read_size
 from pagemill.server.images.flags import image_count, pixel_bounds
@@ -27,6 +27,8 @@ VLLM_VALUES: dict[str, dict[str, Any]] = {
     "load_format": dict.fromkeys(("safetensors", "fastsafetensors", "instanttensor", "runai_streamer", "hf"), "auto"),
     "quantization": {"none": None},
     "max_model_len": {"auto": None, "-1": None},
+    # An empty string is vLLM's default for "no folder". As a path, it would mean the working directory.
+    "allowed_local_media_path": {"": None},
     "log_level": {"debug": "info", "info": "info", "warning": "warning", "error": "error", "critical": "error"},
 }
 
@@ -64,19 +66,33 @@ def _module(value: Any) -> str:
     return f"{name}={path}"
 
 
+def _bare_hosts(hosts: list[str]) -> list[str]:
+    if any(re.search(r"[/*,@\s]", host) for host in hosts):
+        raise ValueError("should be names of hosts with spaces between, such as example.com or example.com:8443")
+    return [host.lower() for host in hosts]
+
+
+def _usable_keys(keys: list[SecretStr]) -> list[SecretStr]:
+    """Rejects an empty list of keys, which would leave the server open. Pydantic does not run this on the default."""
+    if not keys or not all(key.get_secret_value().strip() for key in keys):
+        raise ValueError("should not be empty")
+    return keys
+
+
 Module = Annotated[str, BeforeValidator(_module)]
 Size = Annotated[int, BeforeValidator(read_size), Field(gt=0, lt=2**63)]
 Words = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_words)]
 Object = Annotated[dict[str, Any], BeforeValidator(_json)]
+Hosts = Annotated[Words, AfterValidator(_bare_hosts)]
+Keys = Annotated[list[SecretStr], BeforeValidator(_words), AfterValidator(_usable_keys)]
+UrlPrefix = Annotated[str, AfterValidator(lambda path: f"/{path.strip('/')}".rstrip("/"))]
 
 
 def _flag(default: Any, description: str, **limits: Any) -> Any:
     return Field(default, description=description, **limits)
 
 
-class Settings(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, hide_input_in_errors=True)
-
+class Settings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False, hide_input_in_errors=True):
     model: str | None = _flag(None, "a hub name or a folder (default: Qwen3.5-4B on CUDA, Qwen3.5-0.8B on a CPU)")
     revision: str | None = _flag(None, "the hub's branch, tag or commit")
     tokenizer: str | None = _flag(None, "a hub name or a folder, for the tokenizer and chat template (default: MODEL)")
@@ -125,15 +141,13 @@ class Settings(BaseModel):
     language_model_only: bool = _flag(False, "leave the vision tower out, and take no images")
     limit_mm_per_prompt: Object = _flag({}, 'JSON of the most images in a request (default: {"image": 500})')
     mm_processor_kwargs: Object = _flag({}, 'JSON of the area that images are resized into: {"max_pixels": 1048576}')
-    allowed_media_domains: Words = _flag([], "the hosts from which images are fetched (default: none)")
+    allowed_media_domains: Hosts = _flag([], "the hosts from which images are fetched (default: none)")
     allowed_local_media_path: Path | None = _flag(None, "the folder from which file: images are read (default: none)")
 
     host: str = _flag("127.0.0.1", "the address to listen on", min_length=1)
     port: int = _flag(8000, "the port to listen on; 0 takes a free one", ge=0, le=65535)
-    root_path: str = _flag("", "the prefix under which a proxy offers the server, such as /qwen")
-    api_key: Annotated[list[SecretStr], BeforeValidator(_words)] = _flag(
-        [], "clients must send one of these keys. Each has its own prefix cache"
-    )
+    root_path: UrlPrefix = _flag("", "the prefix under which a proxy offers the server, such as /qwen")
+    api_key: Keys = _flag([], "clients must send one of these keys. Each has its own prefix cache")
     allowed_origins: Words = _flag([], "origins whose pages may call the server, or *. Others get a 403 without a key")
     ssl_certfile: Path | None = _flag(None, "serve HTTPS with this PEM certificate chain")
     ssl_keyfile: Path | None = _flag(None, "the certificate's private key, if it is in a file of its own")
@@ -178,41 +192,9 @@ class Settings(BaseModel):
         (image_count if info.field_name == "limit_mm_per_prompt" else pixel_bounds)(given)
         return given
 
-    @field_validator("allowed_media_domains")
-    @classmethod
-    def _bare_hosts(cls, hosts: list[str]) -> list[str]:
-        if any(re.search(r"[/*,@\s]", host) for host in hosts):
-            raise ValueError("should be names of hosts with spaces between, such as example.com or example.com:8443")
-        return [host.lower() for host in hosts]
-
-    @field_validator("allowed_local_media_path", mode="before")
-    @classmethod
-    def _empty_is_none(cls, path: Any) -> Any:
-        """Converts an empty path to None.
-
-        An empty string is vLLM's default for "no folder". As a path, it would mean the working directory.
-        """
-        return None if path == "" else path
-
     @property
     def takes_images(self) -> bool:
         return not self.language_model_only and image_count(self.limit_mm_per_prompt) > 0
-
-    @field_validator("root_path")
-    @classmethod
-    def _one_leading_slash(cls, path: str) -> str:
-        return f"/{path.strip('/')}".rstrip("/")
-
-    @field_validator("api_key")
-    @classmethod
-    def _usable_keys(cls, keys: list[SecretStr]) -> list[SecretStr]:
-        """Rejects an empty list of keys, which would leave the server open.
-
-        Pydantic does not run this on the default.
-        """
-        if not keys or not all(key.get_secret_value().strip() for key in keys):
-            raise ValueError("should not be empty")
-        return keys
 
     @property
     def serves_adapters(self) -> bool:

@@ -13,6 +13,7 @@ from pagemill.server.batch.records import RecordFile
 from pagemill.server.batch.requests import Line, route_and_body
 from pagemill.server.batch.weights import Weights
 from pagemill.server.errors import ApiError
+from pagemill.server.transport.middleware import replaying
 
 # This limits the total length of the lines in flight.
 MAX_OPEN_CHARACTERS = 2**26
@@ -82,16 +83,12 @@ class Runner:
             await asyncio.sleep(PAUSE_SECONDS)
 
     async def _post(self, url: str, body: bytes, request_id: str) -> tuple[int, bytes]:
-        pending: list[Message] = [{"type": "http.request", "body": body}]
         sent: list[Message] = []
-
-        async def receive() -> Message:
-            return pending.pop() if pending else await asyncio.Future()
 
         async def send(message: Message) -> None:
             sent.append(message)
 
         headers = [(b"x-request-id", request_id.encode())]
         scope = {"type": "http", "method": "POST", "path": url, "query_string": b"", "headers": headers}
-        await self._app(scope, receive, send)
+        await self._app(scope, replaying(body), send)
         return sent[0]["status"], b"".join(message.get("body", b"") for message in sent[1:])

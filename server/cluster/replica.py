@@ -17,6 +17,7 @@ from pagemill.server.cluster.switchboard import attend
 from pagemill.server.engine_client.link import EngineLink
 from pagemill.server.logs import requests
 from pagemill.server.settings import Settings
+from pagemill.server.transport.middleware import replaying
 
 MAX_BATCH = 256
 
@@ -43,11 +44,7 @@ class Replica:
         while not self._link.engine.ready:
             await self.check_health()
             await asyncio.sleep(0.1)
-        pending: list[Message] = [{"type": "http.request", "body": body}]
         messages: asyncio.Queue[Message] = asyncio.Queue(MAX_BATCH)
-
-        async def receive() -> Message:
-            return pending.pop() if pending else await asyncio.Future()
 
         async def handle() -> None:
             outcome = requests.begin()
@@ -60,7 +57,7 @@ class Replica:
                 await messages.put(message)
 
             try:
-                await self._app(scope, receive, send)
+                await self._app(scope, replaying(body), send)
             finally:
                 if not handler.cancelling():
                     await messages.put({})

@@ -19,8 +19,8 @@ from pagemill.server.settings import MAX_DRAFTS, Object, Words
 Takes = Literal["nothing", "value", "list"]
 # A translation calls this with a reason, to tell the operator that a flag or a part of it is ignored.
 Ignore = Callable[[str], None]
-# A translation turns a flag's value into settings, or raises a ValueError that says why it cannot.
-Translation = Callable[[Any, Ignore], dict[str, Any]]
+# A translation returns the settings that a flag's value stands for, if any, or raises a ValueError that says why not.
+Translation = Callable[[Any, Ignore], dict[str, Any] | None]
 
 SHORT_FLAGS = {
     "-q": "quantization",
@@ -144,7 +144,7 @@ def translate(name: str, value: Any, place: str, remarks: Remarks) -> Given:
             remarks.mistakes.append(f"{place} should be true or false.")
             return {}
     try:
-        settings = flag.translation(value, lambda why: remarks.ignore(place, why))
+        settings = flag.translation(value, lambda why: remarks.ignore(place, why)) or {}
     except ValidationError as error:
         remarks.mistakes.append(f"{place} should {error.errors()[0]['msg'].partition('should ')[2]}.")
     except ValueError as error:
@@ -161,16 +161,14 @@ def is_on(value: Any) -> bool | None:
     return None
 
 
-def _ignore(why: str, value: Any, ignore: Ignore) -> dict[str, Any]:
+def _ignore(why: str, harmless: list[str], value: Any, ignore: Ignore) -> None:
     ignore(why)
-    return {}
 
 
-def _refuse(why: str, harmless: list[str], value: Any, ignore: Ignore) -> dict[str, Any]:
+def _refuse(why: str, harmless: list[str], value: Any, ignore: Ignore) -> None:
     if value is not False and str(value) not in ("", "None", "{}", "[]", *harmless):
         raise ValueError(why)
     ignore("pagemill already works that way")
-    return {}
 
 
 def _speculative_config(value: Any, ignore: Ignore) -> dict[str, Any]:
@@ -203,10 +201,6 @@ def _spec_tokens(value: Any, ignore: Ignore) -> dict[str, Any]:
     return {"num_speculative_tokens": min(count, MAX_DRAFTS)}
 
 
-def _data_parallel_size(value: Any, ignore: Ignore) -> dict[str, Any]:
-    return {"replicas": None if str(value) == "1" else value}
-
-
 def _profiler_config(value: Any, ignore: Ignore) -> dict[str, Any]:
     if folder := TypeAdapter(Object).validate_python(value).get("torch_profiler_dir"):
         return {"profile_dir": folder}
@@ -220,48 +214,45 @@ def _uvicorn_log_level(value: Any, ignore: Ignore) -> dict[str, Any]:
     return {"disable_uvicorn_access_log": True} if quiet else {}
 
 
-def _max_logprobs(value: Any, ignore: Ignore) -> dict[str, Any]:
+def _max_logprobs(value: Any, ignore: Ignore) -> None:
     why = f"a request may always ask for up to {MAX_TOP_LOGPROBS} logprobs"
     if 0 <= TypeAdapter(int).validate_python(value) < MAX_TOP_LOGPROBS:
         raise ValueError(why)
     ignore(why)
-    return {}
 
 
-def _cors_list(value: Any, ignore: Ignore) -> dict[str, Any]:
+def _cors_list(value: Any, ignore: Ignore) -> None:
     why = "an allowed origin may use every method and header"
     if "*" not in TypeAdapter(Words).validate_python(value):
         raise ValueError(why)
     ignore(why)
-    return {}
 
 
-def _structured_outputs_config(value: Any, ignore: Ignore) -> dict[str, Any]:
+def _structured_outputs_config(value: Any, ignore: Ignore) -> None:
     config = TypeAdapter(Object).validate_python(value)
     for key in ("disable_additional_properties", "enable_in_reasoning", "reasoning_parser_plugin"):
         if config.get(key):
             raise ValueError(f"its {key} is not offered")
     ignore(INTERNAL)
-    return {}
 
 
-def _listed(table: dict[str, str], treatment: Callable[[str, list[str]], Translation]) -> Iterator[tuple[str, Flag]]:
+def _listed(table: dict[str, str], treatment: Callable[..., None]) -> Iterator[tuple[str, Flag]]:
     for why, entries in table.items():
         for entry in entries.split():
             name, equals, values = entry.partition("=")
             takes: Takes = "value" if equals else "nothing"
             if values == "*":
                 takes = "list"
-            yield name, Flag(takes, treatment(why, values.strip("*").split(",")))
+            yield name, Flag(takes, partial(treatment, why, values.strip("*").split(",")))
 
 
 FLAGS = {
-    **dict(_listed(IGNORED, lambda why, _: partial(_ignore, why))),
-    **dict(_listed(REFUSED, lambda why, harmless: partial(_refuse, why, harmless))),
+    **dict(_listed(IGNORED, _ignore)),
+    **dict(_listed(REFUSED, _refuse)),
     "speculative_config": Flag("value", _speculative_config),
     "spec_method": Flag("value", _spec_method),
     "spec_tokens": Flag("value", _spec_tokens),
-    "data_parallel_size": Flag("value", _data_parallel_size),
+    "data_parallel_size": Flag("value", lambda value, _: {"replicas": None if str(value) == "1" else value}),
     "max_num_queued_reqs": Flag("value", lambda value, _: {"max_queued_requests": value}),
     "max_num_queued_tokens": Flag("value", lambda value, _: {"max_queued_tokens": value}),
     "profiler_config": Flag("value", _profiler_config),

@@ -2,10 +2,9 @@
 
 import logging
 import re
-from collections import Counter
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, Protocol
 
 from starlette.types import Scope
 
@@ -18,16 +17,10 @@ log = logging.getLogger("pagemill")
 POLLED_PATHS = ("/health", "/ping", "/metrics", "/live")
 
 
-class Counted(Protocol):
-    finishes: Counter[str]
-    choices: int
-
-    def usage(self) -> dict[str, Any]: ...
-
-
 @dataclass(slots=True)
 class Outcome:
-    reply: Counted | None = None
+    # This is the reply's `summary` method, until the outcome is settled.
+    summary: Callable[[bool], str] | None = None
     counts: str = ""
     cause: str = ""
 
@@ -36,13 +29,8 @@ class Outcome:
 
         A replica has to serialise the outcome, and a connection's timers would otherwise keep the reply in memory.
         """
-        if self.reply is None:
-            return
-        usage, finishes, choices = self.reply.usage(), self.reply.finishes, self.reply.choices
-        finishes = finishes + Counter({"error" if self.cause else "abort": choices - finishes.total()})
-        reasons = ",".join(f"{reason}:{count}" if choices > 1 else reason for reason, count in finishes.items())
-        prompt = f"prompt={usage['prompt_tokens']} cached={usage['prompt_tokens_details']['cached_tokens']}"
-        self.reply, self.counts = None, f"{prompt} output={usage['completion_tokens']} finish={reasons}"
+        if self.summary:
+            self.counts, self.summary = self.summary(bool(self.cause)), None
 
 
 _outcome: ContextVar[Outcome] = ContextVar("outcome")
@@ -54,8 +42,8 @@ def begin() -> Outcome:
     return outcome
 
 
-def note_reply(reply: Counted) -> None:
-    _outcome.get(Outcome()).reply = reply
+def note_reply(summary: Callable[[bool], str]) -> None:
+    _outcome.get(Outcome()).summary = summary
 
 
 def note_error(error: ApiError) -> None:
@@ -79,25 +67,18 @@ def note_error(error: ApiError) -> None:
     _outcome.get(Outcome()).cause = cause
 
 
-class RequestLog:
-    def __init__(self, settings: Settings) -> None:
-        self._every_request = not settings.disable_uvicorn_access_log
-        self._counts = settings.enable_log_requests
-        self._counts_asked_for = self._counts and "enable_log_requests" in settings.model_fields_set
-        self._left_out = {path.strip() for path in settings.disable_access_log_for_endpoints.split(",")}
-
-    def write(self, scope: Scope, request_id: str, status: int | None, seconds: float, outcome: Outcome) -> None:
-        outcome.settle()
-        path = scope["path"]
-        if path in self._left_out or (status == 200 and path in POLLED_PATHS):
-            return
-        if self._every_request or (self._counts_asked_for and outcome.counts):
-            client = (scope.get("client") or ["-"])[0]
-            counts = outcome.counts if self._counts else ""
-            details = "".join(f" {part}" for part in (counts, outcome.cause) if part)
-            # The query is left out, since it may hold a secret.
-            call = f"{scope['method']} {_escaped(path[:200])}"
-            log.info("%s %s %s %d %.3f s%s", request_id, client, call, status, seconds, details)
+def log_request(settings: Settings, scope: Scope, status: int | None, seconds: float, outcome: Outcome) -> None:
+    outcome.settle()
+    path, left_out = scope["path"], settings.disable_access_log_for_endpoints.split(",")
+    if path in map(str.strip, left_out) or (status == 200 and path in POLLED_PATHS):
+        return
+    counts = outcome.counts if settings.enable_log_requests else ""
+    if not settings.disable_uvicorn_access_log or (counts and "enable_log_requests" in settings.model_fields_set):
+        client = (scope.get("client") or ["-"])[0]
+        details = "".join(f" {part}" for part in (counts, outcome.cause) if part)
+        # The query is left out, since it may hold a secret.
+        call = f"{scope['method']} {_escaped(path[:200])}"
+        log.info("%s %s %s %d %.3f s%s", scope["state"]["request_id"], client, call, status, seconds, details)
 
 
 def _escaped(text: str) -> str:

@@ -18,7 +18,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from pagemill.server.api.common.dialect import KEY_HEADERS
 from pagemill.server.api.errors import dialect_of
 from pagemill.server.errors import ApiError
-from pagemill.server.logs.requests import Outcome, RequestLog, begin, note_error
+from pagemill.server.logs.requests import Outcome, begin, log_request, note_error
 from pagemill.server.settings import Settings
 
 log = logging.getLogger("pagemill")
@@ -69,6 +69,16 @@ def guarded(app: ASGIApp, settings: Settings, body_paths: Container[str]) -> ASG
     )
 
 
+def replaying(body: bytes) -> Receive:
+    """Returns an ASGI `receive` that gives a body which has already been read, and then waits forever."""
+    pending: list[Message] = [{"type": "http.request", "body": body}]
+
+    async def receive() -> Message:
+        return pending.pop() if pending else await asyncio.Future()
+
+    return receive
+
+
 class Gate:
     """Checks each request before the app sees it.
 
@@ -80,7 +90,7 @@ class Gate:
         self._app, self._body_paths = app, body_paths
         self._keys = [key.get_secret_value().strip().encode(errors="surrogateescape") for key in settings.api_key]
         self.allowed_origins = [origin.rstrip("/") for origin in settings.allowed_origins]
-        self._root_path, self._log = settings.root_path, RequestLog(settings)
+        self._settings, self._root_path = settings, settings.root_path
         self._max_body = settings.max_body_bytes
         self._max_open = max(OPEN_BYTES, OPEN_BODIES * self._max_body) * (settings.replicas or 1)
         # This counts the bytes in the large bodies of open requests.
@@ -120,7 +130,7 @@ class Gate:
             reply.status, reply.complete = error.status, True
         finally:
             status = reply.status if reply.complete else CLIENT_LEFT
-            self._log.write(scope, request_id, status, time.monotonic() - started, reply.outcome)
+            log_request(self._settings, scope, status, time.monotonic() - started, reply.outcome)
 
     def _valid_key(self, headers: dict[bytes, bytes]) -> bytes | None:
         values = [(headers.get(name, b""), lead) for name, lead in KEY_HEADERS.items()]
@@ -174,10 +184,6 @@ class Gate:
 
         That frees the sequences, with or without streaming.
         """
-        pending: list[Message] = [{"type": "http.request", "body": body}]
-
-        async def replay() -> Message:
-            return pending.pop() if pending else await asyncio.Future()
 
         async def watch() -> None:
             while (await receive())["type"] != "http.disconnect":
@@ -190,7 +196,7 @@ class Gate:
             async with disconnect:
                 watcher = asyncio.create_task(watch())
                 try:
-                    await self._app(scope, replay, reply.send)
+                    await self._app(scope, replaying(body), reply.send)
                 finally:
                     watcher.cancel()
         except TimeoutError:

@@ -11,9 +11,8 @@ from servers import eventually, serve
 
 from pagemill.engine.errors import StartupError
 from pagemill.server import LLM
-from pagemill.server.adapters import open_adapter
 from pagemill.server.flags import read_settings
-from pagemill.server.names import ServedNames
+from pagemill.server.names import ServedNames, open_adapter
 
 LOAD, UNLOAD = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
 PROMPT = [5 + index % 50 for index in range(130)]

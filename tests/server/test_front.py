@@ -1,6 +1,7 @@
 """The front of a cluster, over a stand-in for Ray's handle. No cluster is started."""
 
 import asyncio
+import itertools
 from types import SimpleNamespace
 
 import httpx
@@ -29,24 +30,34 @@ class Handle:
 
 
 class Switchboard:
+    """Answers once every request has reached the front end, so that their polls overlap."""
+
     def __init__(self, **answers):
+        self.all_arrived = asyncio.Event()
         self.asked, self._answers = [], answers
         self.ask_all = self.ask_any = self
 
-    def remote(self, query):
+    async def remote(self, query):
         self.asked.append(query)
-        return asyncio.sleep(0.2, self._answers[query])
+        await self.all_arrived.wait()
+        return self._answers[query]
 
 
 def ask(*requests, switchboard=None):
     from pagemill.server.cluster.front import Front
 
+    async def counting(scope, receive, send):
+        if next(arrivals) == len(requests) and switchboard:
+            switchboard.all_arrived.set()
+        await front(scope, receive, send)
+
     async def main():
-        transport = httpx.ASGITransport(guarded(Front(handle, switchboard), Settings(), BODY_PATHS))
+        transport = httpx.ASGITransport(guarded(counting, Settings(), BODY_PATHS))
         async with httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1") as client:
             return await asyncio.gather(*(client.request(*each, content=b"{}") for each in requests))
 
-    handle = Handle()
+    handle, arrivals = Handle(), itertools.count(1)
+    front = Front(handle, switchboard)
     return asyncio.run(main()), handle.bodies
 
 

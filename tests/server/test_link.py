@@ -103,7 +103,8 @@ def test_finish_ends_one_sequence_and_close_the_rest(run):
     async def scenario(link):
         stream = submit(link, COUNT, 10**6, n=2)
         await anext(stream)
-        await asyncio.sleep(0.02)
+        read = link.metrics.generation_tokens
+        await until(lambda: link.metrics.generation_tokens > read)
         stream.finish(0)
         await until(lambda: link.stats.running == 1)
         assert {output.id for output in await anext(stream)} == {1}
@@ -278,7 +279,8 @@ def test_slow_steps_that_make_progress_are_not_a_stall(run):
 def test_waiting_for_a_grammar_is_not_a_stall(run):
     async def scenario(link):
         submit(link, COMPILE)
-        await asyncio.sleep(0.9)
+        # A step takes at least 2 ms, so these outlast the stall timeout.
+        await until(lambda: link.stats.grammar_waits > 400 or link.metrics.restarts)
         assert link.metrics.restarts == 0
 
     run(scenario, stall_timeout=0.5)

@@ -3,6 +3,7 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -82,11 +83,10 @@ async def respond(
 async def complete(link: EngineLink, submission: Submission, tokenizer: Tokenizer) -> tuple[Reply, list[Delta]]:
     """Runs a submission to its end, and returns every choice. It starts over if the engine is replaced meanwhile."""
     first = link.new_ids(submission.sequences)
-    stream = link.submit(submission.numbered(first), streamed=False)
-    try:
+    with closing(link.submit(submission.numbered(first), streamed=False)) as stream:
         while True:
             reply = Reply(submission, tokenizer, first, stream.finish)
-            note_reply(reply)
+            note_reply(reply.summary)
             choices = [Delta(index) for index in range(submission.sequences)]
             try:
                 async for outputs in stream:
@@ -96,8 +96,6 @@ async def complete(link: EngineLink, submission: Submission, tokenizer: Tokenize
             except Rerun:
                 continue
             return reply, choices
-    finally:
-        stream.close()
 
 
 class _EventStream(Response):
@@ -110,13 +108,11 @@ class _EventStream(Response):
         self.init_headers(_HEADERS)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # The request is submitted right before the `try`, so that its `finally` always frees it. A refusal is still
-        # raised before the first byte of the response.
+        # The `with` always frees the request. A refusal is still raised before the first byte of the response.
         first = self._link.new_ids(self._submission.sequences)
-        stream = self._link.submit(self._submission.numbered(first))
-        try:
+        with closing(self._link.submit(self._submission.numbered(first))) as stream:
             reply = Reply(self._submission, self._tokenizer, first, stream.finish)
-            note_reply(reply)
+            note_reply(reply.summary)
             if self._submission.grammar_fields:
                 # Waiting for the grammar to compile lets a bad one get an HTTP error status.
                 for output in await stream.verdict():
@@ -129,8 +125,6 @@ class _EventStream(Response):
                 last = await self._relay(stream, reply, writer, send)
             finally:
                 keeper.cancel()
-        finally:
-            stream.close()
         await send({"type": "http.response.body", "body": last + writer.dialect.stream_end})
 
     async def _relay(self, stream: Stream, reply: Reply, writer: Writer, send: Send) -> bytes:
