@@ -11,8 +11,7 @@ from pagemill.engine.errors import StartupError
 from pagemill.engine.ipc.messages import Logprob
 from pagemill.engine.progress import Progress
 from pagemill.server.api.chat_completions.body import ChatBody
-from pagemill.server.api.completions.body import CompletionBody
-from pagemill.server.api.completions.submission import completion_submission
+from pagemill.server.api.completions.body import CompletionBody, completion_submission
 from pagemill.server.errors import ApiError
 from pagemill.server.fields.base import Body, ModelBody, parse
 from pagemill.server.flags import settings_of

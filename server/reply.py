@@ -188,7 +188,7 @@ class _Choice:
                 self.reasoning_tokens += parser.thinking
                 new = parser.feed(self._detokenizer.push(token))
                 pieces += self._until_stop(new, stops) if stops else new
-                if parser.done or (stops and stops.found):
+                if parser.answer.done or (stops and stops.found):
                     finish = "stop"
                     break
             if finish and self._count == before + len(output.tokens):
@@ -214,7 +214,7 @@ class _Choice:
             pieces += self._until_stop(rest, stops) if stops else rest
         if stops and (held := stops.flush()):
             pieces.append(("content", held))
-        return "tool_calls" if finish == "stop" and parser.calls else finish
+        return "tool_calls" if finish == "stop" and parser.answer.calls else finish
 
     def _until_stop(self, pieces: list[Piece], stops: StopStrings) -> list[Piece]:
         """Passes pieces through until a stop string. Stop strings apply only to content, not to reasoning or tools."""

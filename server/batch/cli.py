@@ -17,10 +17,9 @@ from pagemill.engine.ipc.process import EngineProcess
 from pagemill.engine.progress import Progress
 from pagemill.server.api.router import BODY_PATHS
 from pagemill.server.app import create_app
-from pagemill.server.batch.records import RecordFile
+from pagemill.server.batch.records import RecordFile, weights_of
 from pagemill.server.batch.requests import RequestFile
 from pagemill.server.batch.runner import Runner
-from pagemill.server.batch.weights import weights_of
 from pagemill.server.flags import read_settings
 from pagemill.server.logs import start_logging
 from pagemill.server.logs.start import announce

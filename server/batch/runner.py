@@ -9,9 +9,8 @@ import msgspec
 from starlette.types import ASGIApp, Message
 
 from pagemill.server.api.common.dialect import OPENAI
-from pagemill.server.batch.records import RecordFile
+from pagemill.server.batch.records import RecordFile, Weights
 from pagemill.server.batch.requests import Line, route_and_body
-from pagemill.server.batch.weights import Weights
 from pagemill.server.errors import ApiError
 from pagemill.server.transport.middleware import replaying
 

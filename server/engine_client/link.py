@@ -9,7 +9,6 @@ from pagemill.engine.ipc.messages import EngineInfo, Output, Request
 from pagemill.engine.ipc.pixels import SentImages
 from pagemill.engine.ipc.process import EngineProcess
 from pagemill.engine.options import EngineOptions
-from pagemill.scheduler.plan import EngineStats
 from pagemill.server.engine_client.supervisor import Supervisor
 from pagemill.server.errors import ApiError
 from pagemill.server.metrics import Metrics, Timeline
@@ -153,10 +152,6 @@ class EngineLink:
         return self.engine.info
 
     @property
-    def stats(self) -> EngineStats:
-        return self.metrics.stats
-
-    @property
     def busy(self) -> bool:
         return bool(self._sequences)
 
@@ -269,7 +264,8 @@ class EngineLink:
             # An idle server admits anything, since a request that it refused could never be served.
             return
         # If sequences are waiting while slots are free, the pool is full, and no more can run than are running now.
-        slots = self.stats.running if self.stats.waiting and self.stats.running else self.info.max_num_seqs
+        stats = self.metrics.stats
+        slots = stats.running if stats.waiting and stats.running else self.info.max_num_seqs
         waiting = len(self._sequences) + sum(request.n for request in requests) - slots
         tokens = self._queued_tokens + sum(len(request.prompt) for request in requests)
         for count, limit, unit in (

@@ -60,7 +60,7 @@ def reading(app: FastAPI) -> dict[str, Any]:
         "time": time.monotonic(),
         "model": app.state.names.base[0],
         "info": dataclasses.asdict(link.info),
-        "stats": dataclasses.asdict(link.stats),
+        "stats": dataclasses.asdict(metrics.stats),
         "output_tokens": metrics.generation_tokens,
         "latency": {name: [each.percentile(0.5), each.percentile(0.99)] for name, each in latencies.items()},
     }

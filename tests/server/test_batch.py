@@ -17,9 +17,8 @@ from servers import eventually
 
 from pagemill.engine.errors import StartupError
 from pagemill.server.batch import cli, runner
-from pagemill.server.batch.records import RecordFile
+from pagemill.server.batch.records import RecordFile, Weights
 from pagemill.server.batch.requests import RequestFile
-from pagemill.server.batch.weights import Weights
 
 
 def line(name, url=COMPLETIONS, **body):

@@ -164,7 +164,8 @@ def test_an_offer_to_upgrade_is_declined_and_its_body_kept(run):
         client = await site.open(post(5, *H2C) + head(*H2C, method="GET", path="/health") + chunked + post(2**18, *H2C))
         assert [await client.reply() for _ in range(4)] == [(200, b"%d" % size) for size in (5, 0, 2, 2**18)]
         client.send(post(3, "connection: upgrade, close", "upgrade: websocket", sent=0))
-        await asyncio.sleep(0.02)
+        # The connection stops counting as waiting once its head has been read.
+        await until(lambda: not site.budgets.waiting.used)
         client.send(b"xxx")
         assert (await client.reply(), await client.rest()) == ((200, b"3"), b"")
         assert (await site.ask(head("content-length: 1", *H2C) + b"x"))[0] == 401

@@ -308,7 +308,7 @@ def test_any_reply_is_read_as_text_that_can_be_sent(form, schema, thinking, open
     opening = "<tool_call>\n" + ("<function=a>\n<parameter=a>\n" if form == "xml" else '{"name": "a", "arguments": ')
     pieces = [piece for part in [opening * opened, *parts] for piece in parser.feed(part)] + parser.finish(complete)
     assert all(text.encode() for _, text in pieces)
-    assert [text for kind, text in pieces if kind == "call"] == ["a"] * parser.calls
+    assert [text for kind, text in pieces if kind == "call"] == ["a"] * parser.answer.calls
 
 
 @fuzz

@@ -87,7 +87,7 @@ def test_a_completed_sequence_is_in_each_histogram_and_an_aborted_one_in_none(ru
         assert list(metrics.prompt_length.latest) == [7, 7] and list(metrics.output_length.latest) == [shorter, 9]
         assert list(metrics.longest_choice.latest) == [9]
         assert metrics.per_token.latest[1] == pytest.approx(metrics.decode.latest[1] / 8)
-        assert metrics.step_tokens.total == link.stats.computed_tokens
+        assert metrics.step_tokens.total == link.metrics.stats.computed_tokens
 
     run(scenario)
 
@@ -106,11 +106,11 @@ def test_finish_ends_one_sequence_and_close_the_rest(run):
         read = link.metrics.generation_tokens
         await until(lambda: link.metrics.generation_tokens > read)
         stream.finish(0)
-        await until(lambda: link.stats.running == 1)
+        await until(lambda: link.metrics.stats.running == 1)
         assert {output.id for output in await anext(stream)} == {1}
         stream.close()
         assert await tokens(stream) == []
-        await until(lambda: link.stats.running == 0)
+        await until(lambda: link.metrics.stats.running == 0)
 
     run(scenario)
 
@@ -280,7 +280,7 @@ def test_waiting_for_a_grammar_is_not_a_stall(run):
     async def scenario(link):
         submit(link, COMPILE)
         # A step takes at least 2 ms, so these outlast the stall timeout.
-        await until(lambda: link.stats.grammar_waits > 400 or link.metrics.restarts)
+        await until(lambda: link.metrics.stats.grammar_waits > 400 or link.metrics.restarts)
         assert link.metrics.restarts == 0
 
     run(scenario, stall_timeout=0.5)

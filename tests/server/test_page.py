@@ -93,7 +93,8 @@ def browser():
 def page(browser, site):
     stats = EngineStats(running=4, waiting=7, kv_blocks=300, state_blocks=100, cached_blocks=200)
     engine = SimpleNamespace(ready=True)
-    site.link = SimpleNamespace(info=INFO, stats=stats, metrics=Metrics(), engine=engine, draining=False)
+    site.link = SimpleNamespace(info=INFO, metrics=Metrics(), engine=engine, draining=False)
+    site.link.metrics.stepped(stats)
     site.chats, site.hung_up = [], False
     with browser.new_page() as page:
         faults, addresses = [], []

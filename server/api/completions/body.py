@@ -1,12 +1,29 @@
-"""The body of /v1/completions."""
+"""The body of /v1/completions, and its translation into one engine request for each prompt."""
 
+from dataclasses import replace
 from typing import Annotated, ClassVar
 
 from pydantic import Field
 
-from pagemill.engine.ipc.messages import MAX_TOP_LOGPROBS
+from pagemill.engine.ipc.messages import MAX_TOP_LOGPROBS, EngineInfo, Request
+from pagemill.server.chat.schemas.grammar import answer_grammar, serialised
+from pagemill.server.errors import ApiError, PromptTooLong
 from pagemill.server.fields.base import MAX_SEQUENCES, TokenIds
-from pagemill.server.fields.sampling import Generation
+from pagemill.server.fields.sampling import Generation  # This is OpenAI's default for max_tokens.
+from pagemill.server.submission import (
+    Submission,
+    base_request,
+    kept_tokens,
+    new_submission,
+    tokenize_limit,
+    with_prompt,
+)
+from pagemill.server.text import Text
+from pagemill.server.text.tokenizer import TooLong
+
+COMPLETION_TOKENS = 16
+# Each prompt gets a copy of logit_bias, stop_token_ids and bad_words. This limits the tokens in all the copies.
+MAX_LISTED_IN_ALL = 2**19
 
 
 class CompletionBody(Generation):
@@ -29,3 +46,35 @@ class CompletionBody(Generation):
 
     def prompt_top_logprobs(self) -> tuple[int | None, int | None]:
         return self.logprobs if self.echo else None, self.prompt_logprobs
+
+
+def completion_submission(body: CompletionBody, text: Text, info: EngineInfo) -> Submission:
+    given = body.prompts()
+    if len(given) * body.n > MAX_SEQUENCES:
+        raise ApiError(400, f"The number of prompts times n may be {MAX_SEQUENCES} at most.", "prompt")
+    cap = text.defaults.get("max_new_tokens", COMPLETION_TOKENS) if body.max_tokens is None else body.max_tokens
+    answer = answer_grammar(body)
+    shared = base_request(body, text, info, text.defaults, cap, serialised(answer) if answer else None)
+    scores = [count for count in body.prompt_top_logprobs() if count is not None]
+    shared = replace(shared, logprobs=body.logprobs, prompt_logprobs=max(scores, default=None))
+    listed = len(body.logit_bias) + len(body.stop_token_ids) + sum(map(len, shared.bad_words))
+    if len(given) * listed > MAX_LISTED_IN_ALL:
+        message = "The number of prompts times the tokens in logit_bias, stop_token_ids and bad_words"
+        raise ApiError(400, f"{message} may be {MAX_LISTED_IN_ALL:,} at most.", "prompt")
+    kept = kept_tokens(body, cap, info)
+
+    def request_for(prompt: str | list[int]) -> Request:
+        if isinstance(prompt, str):
+            try:
+                prompt = text.tokenizer.encode(prompt, tokenize_limit(kept, info), body.add_special_tokens)
+            except TooLong:
+                raise PromptTooLong(info.max_model_len, "prompt") from None
+        return with_prompt(shared, prompt[-kept:] if kept else prompt, info, "prompt")
+
+    requests = []
+    for index, prompt in enumerate(given):
+        try:
+            requests.append(request_for(prompt))
+        except ApiError as error:
+            raise error.of_prompt(index) if len(given) > 1 else error from None
+    return new_submission(body, text, requests)

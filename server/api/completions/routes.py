@@ -8,8 +8,7 @@ from pagemill.server.api.common.bodies import openapi_body
 from pagemill.server.api.common.choices import ChoicesWriter
 from pagemill.server.api.common.logprobs import CompletionLogprobs, prompt_logprobs
 from pagemill.server.api.common.serving import respond
-from pagemill.server.api.completions.body import CompletionBody
-from pagemill.server.api.completions.submission import completion_submission
+from pagemill.server.api.completions.body import CompletionBody, completion_submission
 from pagemill.server.reply import Delta, Reply
 
 router = APIRouter()

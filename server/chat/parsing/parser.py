@@ -25,21 +25,12 @@ class ReplyParser:
         # Newlines right after <think> or </think> belong to the format, and are dropped.
         self._after_tag = thinking == "open"
         self._scanner = Scanner()
-        self._answer = _Answer(tools)
+        self.answer = AnswerParser(tools)
         self._last_calls = _LastCalls(tools) if tools and not tools.guided else None
-
-    @property
-    def calls(self) -> int:
-        return self._answer.calls
-
-    @property
-    def done(self) -> bool:
-        """Whether the only allowed tool call is complete, so that the sequence can end."""
-        return self._answer.done
 
     def feed(self, text: str) -> list[Piece]:
         if not (self.thinking or self._undecided or self._after_tag):
-            return self._answer.feed(text)
+            return self.answer.feed(text)
         scanner = self._scanner
         scanner.text += text
         if self._undecided:
@@ -54,7 +45,7 @@ class ReplyParser:
             self._think(pieces)
         if not self.thinking and self._settle_calls(pieces):
             self._skip_newlines()
-            pieces += self._answer.feed(scanner.text)
+            pieces += self.answer.feed(scanner.text)
             scanner.text = ""
         return pieces
 
@@ -67,8 +58,8 @@ class ReplyParser:
         if self.thinking:
             reasoning, text = reasoning + text, ""
         pieces: list[Piece] = [("reasoning", reasoning)] if reasoning else []
-        pieces += self._answer.feed(text.lstrip("\n") if self._after_tag else text)
-        return pieces + self._answer.cut_short()
+        pieces += self.answer.feed(text.lstrip("\n") if self._after_tag else text)
+        return pieces + self.answer.cut_short()
 
     def _skip_newlines(self) -> None:
         if self._after_tag:
@@ -105,7 +96,7 @@ class _LastCalls:
     """Passes reasoning through, but buffers a run of tool calls until other text follows it."""
 
     def __init__(self, tools: Tools) -> None:
-        self._reader = _Answer(replace(tools, parallel=True))
+        self._reader = AnswerParser(replace(tools, parallel=True))
         self._held: list[str] = []
         # This counts the characters that have been passed through.
         self._passed = 0
@@ -129,11 +120,12 @@ class _LastCalls:
         return "".join(self._held)
 
 
-class _Answer:
+class AnswerParser:
     """Parses the text after the reasoning into content and tool calls."""
 
     def __init__(self, tools: Tools | None) -> None:
         self.calls = 0
+        # This is true once the only allowed tool call is complete, so that the sequence can end.
         self.done = False
         # This is the position of the first tool call that no content has followed yet.
         self.run_start: int | None = None
