@@ -11,24 +11,12 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
 
 from pagemill.engine.ipc import wire
-from pagemill.engine.structured_output.grammars import limits
-from pagemill.engine.structured_output.grammars.protocol import (
-    Compiled,
-    Consume,
-    Consumed,
-    Failed,
-    Forget,
-    FromWorker,
-    Mask,
-    Peek,
-    Peeked,
-    ToWorker,
-)
+from pagemill.engine.structured_output.grammars import limits, protocol
+from pagemill.engine.structured_output.grammars.protocol import Consume, Failed, FromWorker, Mask, Peek
 
 NICENESS = 5  # The engine gets the CPU before any grammar does.
 
@@ -46,14 +34,14 @@ class SequenceMatcher:
 
     def answer(self, query: Consume | Peek) -> FromWorker:
         if isinstance(query, Peek):
-            return Peeked(query.sequence, self._peek(query.tokens))
+            return protocol.Peeked(query.sequence, self._peek(query.tokens))
         mask = self._mask_after(self._matcher, query.tokens)
         if mask is None:
             return Failed(query.sequence, _cause(self._matcher.get_error()))
         if self._excess_seconds > limits.MAX_EXCESS_SECONDS:
             limit = f"{limits.MASK_SECONDS * 1000:g} ms a token by more than {limits.MAX_EXCESS_SECONDS:g} s"
             return Failed(query.sequence, f"it is too slow, having exceeded {limit}. It may be ambiguous.")
-        return Consumed(query.sequence, mask)
+        return protocol.Consumed(query.sequence, mask)
 
     def _peek(self, drafts: list[int]) -> list[Mask]:
         """Works on a copy, because not every grammar can roll back, and a rollback may leave a stale mask."""
@@ -128,8 +116,9 @@ def run(channel: socket.socket, vocabulary: LLTokenizer, source: str) -> None:
     with contextlib.suppress(OSError):  # Linux then ends this process, and not the engine, if memory runs out.
         Path("/proc/self/oom_score_adj").write_text("1000")
     threading.stack_size(limits.STACK_BYTES)
+    threading.excepthook = _exit_after
     answers: SimpleQueue[FromWorker] = SimpleQueue()
-    _start_thread(_serve, channel, vocabulary, source, answers.put)
+    threading.Thread(target=_serve, args=(channel, vocabulary, source, answers.put)).start()
     with contextlib.suppress(ConnectionError):
         while True:
             ready = [answers.get(), *(answers.get() for _ in range(answers.qsize()))]
@@ -141,17 +130,17 @@ def _serve(channel: socket.socket, vocabulary: LLTokenizer, source: str, send: C
         start, first = compile_grammar(vocabulary, source)
     except ValueError as error:
         return send(Failed(None, _cause(str(error))))
-    send(Compiled(first))
+    send(protocol.Compiled(first))
 
     queues = [Queries() for _ in range(limits.MASK_THREADS)]
     for queries in queues:
-        _start_thread(_answer_in_order, queries, send)
+        threading.Thread(target=_answer_in_order, args=(queries, send)).start()
     turns = itertools.cycle(queues)
-    frames = wire.Frames(ToWorker)
+    frames = wire.Frames(protocol.ToWorker)
     matchers: dict[int, SequenceMatcher] = {}
     while data := channel.recv(2**16):
         for query in frames.feed(data):
-            if isinstance(query, Forget):
+            if isinstance(query, protocol.Forget):
                 if query.sequence in matchers:
                     matchers.pop(query.sequence).forgotten = True
                 continue
@@ -163,22 +152,11 @@ def _serve(channel: socket.socket, vocabulary: LLTokenizer, source: str, send: C
     os._exit(0)
 
 
-def _start_thread(work: Callable[..., None], *arguments: Any) -> None:
-    """Runs `work` in a new thread.
-
-    If the thread fails, the whole process exits, because its sequences would otherwise wait for ever.
-    """
-
-    def guarded() -> None:
-        try:
-            work(*arguments)
-        except ConnectionError:
-            os._exit(0)
-        except BaseException:  # A panic in Rust is not an Exception.
-            traceback.print_exc()
-            os._exit(1)
-
-    threading.Thread(target=guarded).start()
+def _exit_after(failure: threading.ExceptHookArgs) -> None:
+    """Ends the process when one of its threads fails, because its sequences would otherwise wait for ever."""
+    if not isinstance(failure.exc_value, ConnectionError):
+        traceback.print_exception(failure.exc_value)
+    os._exit(1)
 
 
 def _mask_of(matcher: LLMatcher) -> Mask | None:
