@@ -1,6 +1,7 @@
 """The checks for `--tensor-parallel-size`: each collective alone, and the sharded model against the whole one."""
 
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import replace
 
 import torch
@@ -33,7 +34,7 @@ WANTED: dict[str, Callable[[list[Tensor]], Tensor]] = {
 def collectives(check: CheckContext) -> Iterator[Finding]:
     """Each collective, in a graph and eagerly"""
     width, sizes = read_config(check.options.folder).hidden_size, check.sizes
-    with Workers(check.options.tensor_parallel_size, check.device.type) as workers:
+    with closing(Workers(check.options.tensor_parallel_size, check.device.type)) as workers:
         for tokens in sizes.gemm_tokens:
             yield from workers.run(collective_findings, (tokens, width), sizes.repeats)
 

@@ -72,14 +72,12 @@ def fetch(
     commit = folder.name
     if tokenizer:
         fetch_tokenizer(model, commit, access)
-    else:
-        _snapshot(model, commit, access, ["generation_config.json"], one_of=["config.json"])
     if weights:
         _snapshot(model, commit, access, [SINGLE_FILE, INDEX_FILE], one_of=[SINGLE_FILE, INDEX_FILE])
         _snapshot(model, commit, access, shard_files(folder))
-        # A cache that `AutoTokenizer` created had no list of the model's files until now. The list may show that more
-        # are missing.
-        _snapshot(model, commit, access, TEXT_FILES if tokenizer else ["generation_config.json"], ["config.json"])
+    # A cache that `AutoTokenizer` created has no list of the model's files until a download. The list may show that
+    # more are missing, so this comes last.
+    _snapshot(model, commit, access, TEXT_FILES if tokenizer else ["generation_config.json"], ["config.json"])
     return folder
 
 

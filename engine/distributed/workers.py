@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
-from typing import Any, Self
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -52,12 +52,6 @@ class Workers:
         except BaseException:
             self.close()
             raise
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def run(self, work: Callable[..., T], *args: Any) -> T:
         """Runs `work(group, *args)` on every rank, and returns rank 0's result."""

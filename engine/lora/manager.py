@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
-from itertools import count
 
 import torch
 
@@ -37,7 +36,7 @@ class AdapterState:
     held: dict[int, list[EngineSequence]] = field(default_factory=dict)
     users: set[EngineSequence] = field(default_factory=set)  # These sequences are in the scheduler.
     live: set[EngineSequence] = field(default_factory=set)  # These unfinished sequences keep the adapter in memory.
-    last_use: int = 0
+    last_use: float = 0.0
 
     @property
     def priority(self) -> float:
@@ -70,7 +69,6 @@ class LoraManager:
         self._overdue: AdapterState | None = None
         # This holds the time when the running read, and the running copy, last made progress.
         self._heartbeats: dict[str, float] = {}
-        self._clock = count(1)
         self._reader, self._copier = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self._stream = torch.cuda.Stream(lora_slots.device) if lora_slots.device.type == "cuda" else None
         for index, adapter in enumerate(first):
@@ -234,7 +232,7 @@ class LoraManager:
         for sequence in live:
             sequence.adapter_slot, sequence.salt = slot.index, state.digest + sequence.salt
         state.users.update(live)
-        state.last_use = next(self._clock)
+        state.last_use = time.monotonic()
         return live
 
     def _mark(self) -> torch.cuda.Event | None:
@@ -284,5 +282,5 @@ class LoraManager:
                 state.slot.owner = None
 
 
-def _demand(slot: Slot) -> tuple[int, int]:
+def _demand(slot: Slot) -> tuple[int, float]:
     return (len(slot.owner.users) + len(slot.owner.held), slot.owner.last_use) if slot.owner else (0, -1)
