@@ -7,6 +7,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from pagemill.kernels.blocks import BlockLayout
+
 # This is the largest finite E4M3 value.
 FP8_MAX = 448.0
 # In a block-quantised FP8 checkpoint, this many rows and columns share a scale.
@@ -22,6 +24,7 @@ class MatrixFormat(Enum):
     INT8 = "int8"
     INT4 = "int4"
     FP8 = "FP8"
+    BLOCKS = "blocks"  # GGUF's types and NVFP4. `Matrix.layout` has the details, the size of a code among them.
 
     @property
     def bits(self) -> int:
@@ -41,6 +44,7 @@ class Matrix:
     columns in the low nibbles for int4, and `weight = (code - zero) * scale` over groups of consecutive columns. The
     group size is a multiple of 32. In FP8 a code is an E4M3 number, there is no zero point, and `block_rows`
     consecutive rows may share their scales. FP8 scales are float32, since they are often below float16's normal range.
+    In the block format, `data` holds each row's scales too, as `kernels/blocks.py` describes.
     """
 
     data: Tensor
@@ -54,13 +58,15 @@ class Matrix:
     # True if `Kernels.pack` has reordered the tensors, so that only that kernel set can read them.
     packed: bool = False
     block_rows: int = 1
-    # The tail is a few dense rows whose outputs follow the quantised rows' outputs, so that a projection that the
-    # checkpoint left in 16 bits needs no extra launch. A matrix with a tail has no bias, SwiGLU or residual.
+    # The tail's outputs follow this matrix's, so that a fused projection of another format needs no extra launch. It is
+    # a few dense rows, or in the block format also another matrix of that format, which may have a tail in turn. A
+    # matrix with a tail has no bias or residual. With SwiGLU it is the gate, and its tail is the up projection.
     tail: "Matrix | None" = None
+    layout: BlockLayout | None = None
 
     @cached_property
     def bits(self) -> int:
-        return self.format.bits
+        return self.layout.bits if self.layout else self.format.bits
 
     @cached_property
     def quantised(self) -> bool:
@@ -76,7 +82,12 @@ class Matrix:
 
     @property
     def tail_rows(self) -> int:
-        return 0 if self.tail is None else self.tail.rows
+        return 0 if self.tail is None else self.tail.outputs
+
+    @property
+    def chain(self) -> list["Matrix"]:
+        """This matrix, its tail, and so on."""
+        return [self] if self.tail is None else [self, *self.tail.chain]
 
     @property
     def outputs(self) -> int:
@@ -84,6 +95,8 @@ class Matrix:
 
     @property
     def columns(self) -> int:
+        if self.layout:
+            return self.layout.columns
         return self.data.shape[1] * 8 // self.bits if self.quantised else self.data.shape[1]
 
     @property
@@ -93,7 +106,8 @@ class Matrix:
     @property
     def form(self) -> tuple[object, ...]:
         """A key that is equal for matrices that use the same kernel variants."""
-        return self.data.shape, self.format, self.group, self.block_rows, self.zeros is None, self.tail_rows
+        tail = self.tail and self.tail.form
+        return self.data.shape, self.format, self.group, self.block_rows, self.zeros is None, self.layout, tail
 
     @property
     def middle(self) -> int:
@@ -105,6 +119,8 @@ class Matrix:
         """Describes the format, such as "int4 in groups of 32"."""
         if not self.quantised:
             return "unquantised"
+        if self.layout:
+            return self.layout.kind
         zeros = "" if self.zeros is None else " with zeros"
         blocks = f" by {self.block_rows} rows" if self.block_rows > 1 else ""
         return f"{self.format.value} in groups of {self.group}{zeros}{blocks}"
@@ -117,6 +133,8 @@ class Matrix:
     def dense(self, rows: Tensor | slice = slice(None)) -> Tensor:
         """Dequantises the given rows to float32. The matrix must not be packed."""
         data = self.data[rows]
+        if self.layout:
+            return self.layout.dequantise(data)
         if self.scales is None:
             return data.float()
         codes = torch.stack((data & 15, data >> 4), -1) if self.format is MatrixFormat.INT4 else data
@@ -126,6 +144,12 @@ class Matrix:
         if self.block_rows > 1:
             rows = torch.arange(self.rows, device=data.device)[rows] // self.block_rows
         return ((codes - zeros) * self.scales[rows].float()[..., None]).flatten(1)
+
+
+def chained(matrices: list[Matrix]) -> Matrix:
+    """Makes each matrix the tail of the one before it."""
+    first, *rest = matrices
+    return replace(first, tail=chained(rest) if rest else None)
 
 
 @dataclass(frozen=True)
@@ -171,7 +195,8 @@ class Experts:
     count: int
     # These are the columns of the router's [tokens, top_k + 1] ids in which these experts can appear.
     slots: range
-    # This is [count * 2 * intermediate_size, hidden_size]: each expert's gate rows, and then its up rows.
+    # This is [count * 2 * intermediate_size, hidden_size]: each expert's gate rows, and then its up rows. If the
+    # two differ in layout, it has only the gate rows, and its tail has the up rows.
     gate_up: Matrix
     down: Matrix  # [count * hidden_size, intermediate_size]
 
@@ -184,7 +209,7 @@ class Experts:
                 for part in (matrix.data, matrix.scales, matrix.zeros)
             )
             assert data is not None
-            return replace(matrix, data=data, scales=scales, zeros=zeros)
+            return replace(matrix, data=data, scales=scales, zeros=zeros, tail=matrix.tail and view(matrix.tail))
 
         return view(self.gate_up), view(self.down)
 

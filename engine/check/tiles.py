@@ -27,6 +27,7 @@ from pagemill.engine.tuning.selftest.compiling import compile_ahead, recorded
 from pagemill.engine.tuning.selftest.gemms import GemmUse
 from pagemill.engine.tuning.watchdog import cause
 from pagemill.engine.weights import quantize
+from pagemill.engine.weights.loader import TARGETS
 from pagemill.kernels.triton import TritonKernels
 from pagemill.kernels.triton.tuning import for_device
 from pagemill.kernels.weights import MatrixFormat
@@ -59,7 +60,7 @@ def gemms(check: CheckContext) -> Iterator[Finding]:
     if not blocks:
         return
     own = blocks[0].down.parts[0].format
-    for format in MatrixFormat if own is MatrixFormat.DENSE else (own,):
+    for format in TARGETS.values() if own is MatrixFormat.DENSE else (own,):
         layers = [replace(b, gate_up=_quantised(b.gate_up, format), down=_quantised(b.down, format)) for b in blocks]
         matrices = layers[0].gate_up.parts + layers[0].down.parts
         moved, weights = sum(m.nbytes for m in matrices), sum(m.rows * m.columns for m in matrices)

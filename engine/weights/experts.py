@@ -9,7 +9,7 @@ from pagemill.engine.models.spec import ExpertsSpec
 from pagemill.engine.weights.formats import Source
 from pagemill.engine.weights.layout import Scheme, Slice
 from pagemill.engine.weights.loader import Weights
-from pagemill.kernels.weights import Experts, Matrix
+from pagemill.kernels.weights import Experts, Matrix, chained
 
 # This lists the modules that are stacked into one matrix.
 Parts = list[Source]
@@ -45,11 +45,16 @@ def load_experts(weights: Weights, mlp: str, spec: ExpertsSpec, width: int) -> l
         gate_up = [load_input(f"{module}.{name}", 1, size) for module in modules for name in ("gate_proj", "up_proj")]
         return gate_up, [load_output(f"{module}.down_proj", width, size) for module in modules]
 
-    def stack(first: int, count: int, slots: range, gate_up: Parts, down: Parts) -> Experts:
-        up_scheme, down_scheme = _scheme(gate_up), _scheme(down)
-        if up_scheme is None or down_scheme is None:
+    def stacked(parts: Parts) -> Matrix:
+        if (scheme := _scheme(parts)) is None:
             raise unsupported(f"experts of different formats in one layer ({mlp})")
-        return Experts(first, count, slots, weights.stacked(up_scheme, gate_up), weights.stacked(down_scheme, down))
+        return weights.stacked(scheme, parts)
+
+    def stack(first: int, count: int, slots: range, gate_up: Parts, down: Parts) -> Experts:
+        if _scheme(gate_up) is None and all(source.scheme.layout for source in gate_up):
+            gate, up = stacked(gate_up[0::2]), stacked(gate_up[1::2])
+            return Experts(first, count, slots, chained([gate, up]), stacked(down))
+        return Experts(first, count, slots, stacked(gate_up), stacked(down))
 
     count, top_k, intermediate_size = spec.count, spec.top_k, spec.routed_size
     if weights.has(f"{mlp}.experts.gate_up_proj"):

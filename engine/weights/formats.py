@@ -104,7 +104,7 @@ def _fp8(shards: Shards, module: str, rows: int, columns: int, tp_slice: Slice) 
         shards.read_into(out.data, weight.window(run, tp_slice.columns))
         out.scales.copy_(_regridded(scales, grid, run, tp_slice.columns, out))
 
-    scheme = Scheme(MatrixFormat.FP8, _slice_group(group, tp_slice), block_rows=block_rows)
+    scheme = Scheme(MatrixFormat.FP8, slice_group(group, tp_slice), block_rows=block_rows)
     return Source.by_runs(scheme, tp_slice, fill)
 
 
@@ -205,11 +205,11 @@ def _quantised(
             if destination is not None and values is not None:
                 destination.copy_(_regridded(values, (1, columns // groups), run, tp_slice.columns, out))
 
-    scheme = Scheme(MatrixFormat.integer(bits), _slice_group(columns // groups, tp_slice), offset)
+    scheme = Scheme(MatrixFormat.integer(bits), slice_group(columns // groups, tp_slice), offset)
     return Source.by_runs(scheme, tp_slice, fill)
 
 
-def _slice_group(stored: int, tp_slice: Slice) -> int:
+def slice_group(stored: int, tp_slice: Slice) -> int:
     """Returns the group size of a slice. If the slice splits a group, all groups shrink and their scales repeat."""
     if len(tp_slice.columns) % 32:
         raise StartupError(

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from pagemill.engine.transfer import one_thread
+from pagemill.kernels.blocks import BlockLayout
 from pagemill.kernels.weights import Matrix, MatrixFormat
 
-# A slab (the rows that are converted at once) has this many weights. On a CPU, temporaries should fit the cache. On a
-# GPU, launches should be few.
-CPU_SLAB = 1 << 18
-GPU_SLAB = 1 << 23
+# A temporary for one slab (the rows that are converted at once) has this many bytes. On a CPU, temporaries should fit
+# the cache. On a GPU, launches should be few.
+CPU_SLAB = 1 << 20
+GPU_SLAB = 1 << 25
 # More threads than this only contend for the GIL.
 MAX_THREADS = 8
 HUGE_PAGE = 2 << 20
@@ -30,10 +31,13 @@ class Scheme:
     group: int = 0
     zeros: bool = False
     block_rows: int = 1
+    layout: BlockLayout | None = None
 
     def allocate(self, rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> Matrix:
         if self.format is MatrixFormat.DENSE:
             return Matrix(_empty((rows, columns), dtype, device))
+        if self.layout:
+            return Matrix(_empty((rows, self.layout.row_bytes), torch.uint8, device), self.format, layout=self.layout)
         groups = (rows // self.block_rows, columns // self.group)
         return Matrix(
             _empty((rows, columns * self.format.bits // 8), torch.uint8, device),
@@ -67,20 +71,22 @@ def row_view(matrix: Matrix, rows: slice) -> Matrix:
     """Returns a view of `rows`. If blocks of rows share their scales, `rows` must consist of whole blocks."""
     blocks = slice(*(row // matrix.block_rows for row in rows.indices(matrix.rows)[:2]))
     scales, zeros = (None if part is None else part[blocks] for part in (matrix.scales, matrix.zeros))
-    return Matrix(matrix.data[rows], matrix.format, scales, zeros, block_rows=matrix.block_rows)
+    return Matrix(matrix.data[rows], matrix.format, scales, zeros, block_rows=matrix.block_rows, layout=matrix.layout)
 
 
 def rows_of(tensor: Tensor, runs: list[range]) -> Tensor:
     return torch.cat([tensor[run.start : run.stop] for run in runs])
 
 
-def each_slab(matrix: Matrix, work: Callable[[slice], object]) -> None:
+def each_slab(matrix: Matrix, work: Callable[[slice], object], item_bytes: int = 4) -> None:
     """Calls `work` with slices of rows that are small enough to convert at once. Each starts at a multiple of 8.
+
+    `item_bytes` is the size of a weight in the temporaries of `work`.
 
     On a CPU each thread takes whole slabs. torch's own threads would synchronise after every small operation, which is
     many times slower as soon as another program uses a core.
     """
-    step = max((CPU_SLAB if matrix.data.is_cpu else GPU_SLAB) // matrix.columns // 8, 1) * 8
+    step = max((CPU_SLAB if matrix.data.is_cpu else GPU_SLAB) // item_bytes // matrix.columns // 8, 1) * 8
     slabs = [slice(start, min(start + step, matrix.rows)) for start in range(0, matrix.rows, step)]
     if not _in_host_memory(matrix.data):
         for slab in slabs:

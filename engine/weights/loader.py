@@ -21,7 +21,7 @@ from pagemill.engine.weights.layout import Scheme, Slice, row_view, rows_of
 from pagemill.engine.weights.leftovers import leftovers
 from pagemill.engine.weights.rounding import GROUP, target_scheme
 from pagemill.engine.weights.shards import Shards
-from pagemill.kernels.weights import FP8_BLOCK, Matrix, MatrixFormat
+from pagemill.kernels.weights import FP8_BLOCK, Matrix, MatrixFormat, chained
 
 TARGETS = {None: MatrixFormat.DENSE, "int8": MatrixFormat.INT8, "int4": MatrixFormat.INT4, "fp8": MatrixFormat.FP8}
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -86,8 +86,9 @@ class Weights:
     ) -> list[Matrix]:
         """Loads `parts`, which maps modules to their rows. Consecutive modules of one format become one matrix.
 
-        DeltaNet gates that cannot be stacked with the quantised modules before them stay in 16 bits, in that matrix's
-        `tail`. `slices` gives the slice of each module to load, and defaults to all of it.
+        Modules in the block format that differ in layout are chained through `Matrix.tail`. DeltaNet gates that cannot
+        be stacked with the quantised modules before them stay in 16 bits, in that matrix's `tail`. `slices` gives the
+        slice of each module to load, and defaults to all of it.
         """
         slices = slices or {module: Slice.whole(rows, columns) for module, rows in parts.items()}
         sources = {module: self.source(module, rows, columns, slices[module]) for module, rows in parts.items()}
@@ -102,8 +103,8 @@ class Weights:
             if bias is not None:
                 biases = [self._bias(module, parts[module], slices[module]) for module in modules]
                 matrix = replace(matrix, bias=torch.cat(biases).to(bias))
-            if matrices and not matrix.quantised and bias is None and all(module.endswith(GATES) for module in modules):
-                matrix = replace(matrices.pop(), tail=matrix)
+            if matrices and bias is None and _can_follow(matrices[-1].chain[-1], matrix, modules):
+                matrix = chained([*matrices.pop().chain, matrix])
             matrices.append(matrix)
         return matrices
 
@@ -176,6 +177,13 @@ def open_weights(
         if shards and config.tied_head and _has_own_head(shards):
             config = replace(config, tied_head=False)
         yield Weights(shards, config, device, dtype, TARGETS[quantization], shard)
+
+
+def _can_follow(last: Matrix, tail: Matrix, modules: list[str]) -> bool:
+    """Returns whether `tail`, which holds `modules`, can be the tail of `last`."""
+    if tail.quantised:
+        return last.format is tail.format is MatrixFormat.BLOCKS
+    return last.quantised and all(module.endswith(GATES) for module in modules)
 
 
 def _has_own_head(shards: Shards) -> bool:

@@ -88,7 +88,7 @@ class CpuKernels(ReferenceKernels):
         return normed, ids, weights
 
     def experts(self, x: Tensor, ids: Tensor, weights: Tensor, stacks: tuple[Experts, ...], add_to: Tensor) -> Tensor:
-        if not stacks[0].gate_up.packed:
+        if not all(stack.gate_up.packed and stack.down.packed for stack in stacks):
             return super().experts(x, ids, weights, stacks, add_to)
         width = stacks[0].gate_up.columns
         if not x.shape == add_to.shape == (ids.shape[0], width) or weights.shape != ids.shape:

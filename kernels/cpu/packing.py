@@ -14,7 +14,7 @@ def pack(matrix: Matrix, library: Library) -> Matrix:
 
     No published shape needs padding.
     """
-    if matrix.packed:
+    if matrix.packed or matrix.layout:
         return matrix
     if matrix.quantised and matrix.group % GROUP:
         raise ValueError(f"A quantised group must be a multiple of {GROUP} columns, not {matrix.group}.")

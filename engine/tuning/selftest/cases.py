@@ -11,6 +11,7 @@ from pagemill.engine.model import Model
 from pagemill.engine.models.layers import AttentionBlock
 from pagemill.engine.models.spec import input_rows
 from pagemill.kernels.batch import Batch, Chunk, Pool, Slots
+from pagemill.kernels.blocks import BlockLayout
 from pagemill.kernels.layout import BLOCK_TOKENS, CONV_WIDTH, Layout
 from pagemill.kernels.reference.deltanet import State
 from pagemill.kernels.reference.rows import saved_hidden
@@ -172,6 +173,24 @@ def make_matrix(
         return Matrix(without_nan, format, scales, None, biases, block_rows=block_rows, tail=tail)
     offsets = torch.randint(2**format.bits, groups, generator=generator, dtype=torch.uint8) if zeros else None
     return Matrix(data, format, scales.half(), offsets, biases, tail=tail)
+
+
+def make_block_matrix(rows: int, layout: BlockLayout, seed: int = 0) -> Matrix:
+    """Like `make_matrix`, for the block format. Codes and subscales take every value that they can."""
+    generator = torch.Generator().manual_seed(8 + seed)
+    data = torch.randint(256, (rows, layout.row_bytes), generator=generator, dtype=torch.uint8)
+    _, _, subscales, scales = layout.planes(data)
+    if layout.subscales == "e4m3":
+        subscales.view(torch.uint8).remainder_(127)  # They are positive, and 127 is NaN.
+    elif layout.mins:
+        subscales.bitwise_and_(63)
+    peak = max(layout.table) if layout.table else 2 ** (layout.bits - 1)
+    scales.copy_(
+        noise(*scales.shape, seed=9 + seed) * 2 / peak / (64 if layout.subscales else 1) * layout.columns**-0.5
+    )
+    if layout.mins:
+        scales[..., 1] *= peak
+    return Matrix(data, MatrixFormat.BLOCKS, layout=layout)
 
 
 def make_attention(

@@ -63,7 +63,7 @@ def test_files_written_by_compressed_tensors(tmp_path, layout, bits, symmetric, 
     ],
 )
 def test_awq_and_gptq(tmp_path, monkeypatch, settings):
-    monkeypatch.setattr(layout, "CPU_SLAB", 20_000)
+    monkeypatch.setattr(layout, "CPU_SLAB", 80_000)
     expected = write_packed("hybrid", tmp_path, settings, lambda name: ".mlp." in name)
     assert formats_of(tmp_path, expected) == {(0, False), (settings["bits"], not settings.get("sym"))}
 

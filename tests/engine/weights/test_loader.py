@@ -32,7 +32,7 @@ def small_pieces(monkeypatch):
     """Make the test tensors span several reads, threads and slabs, with ragged ends."""
     monkeypatch.setattr(shards, "STAGING", 70_000)
     monkeypatch.setattr(shards, "PIECE", 30_001)
-    monkeypatch.setattr(layout, "CPU_SLAB", 20_000)
+    monkeypatch.setattr(layout, "CPU_SLAB", 80_000)
 
 
 @pytest.fixture
