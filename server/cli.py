@@ -1,7 +1,6 @@
 """The `pagemill` command. Each subcommand is imported only when it is used."""
 
 import importlib
-import importlib.metadata
 import os
 import sys
 
@@ -9,6 +8,7 @@ from pagemill.engine.errors import StartupError
 
 COMMANDS = {
     "serve": ("pagemill.server.serve", "serve a model over OpenAI's and Anthropic's APIs"),
+    "chat": ("pagemill.server.terminal_chat", "chat with a running server in the terminal"),
     "run-batch": ("pagemill.server.batch.cli", "answer a file of requests in OpenAI's batch format"),
     "bench": ("pagemill.benchmarks.cli", "load-test a server, or run the experiments"),
     "plan": ("pagemill.server.plan", "predict memory and speed on a device, without the weights"),
@@ -26,11 +26,16 @@ USAGE = "\n".join(
 def main(argv: list[str] | None = None) -> int:
     command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if command in ("-h", "--help", "--version"):
-        print(importlib.metadata.version("pagemill") if command == "--version" else USAGE)
+        from importlib.metadata import version
+
+        print(version("pagemill") if command == "--version" else USAGE)
         return 0
     if command not in COMMANDS:
         print(f"pagemill: {command!r} is not a command. Choose one of: {', '.join(COMMANDS)}.", file=sys.stderr)
         return 2
+    if command == "serve" and not any(argument.startswith(("-h", "--help")) for argument in arguments):
+        # From a cold disk, the imports alone take many seconds.
+        print("Starting pagemill. The model is loaded next, and a first start may take minutes.", file=sys.stderr)
     try:
         status: int = importlib.import_module(COMMANDS[command][0]).main(arguments)
     except StartupError as error:

@@ -5,6 +5,7 @@ from typing import Any
 from fastapi import FastAPI, Request
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
+from starlette.routing import Match
 
 from pagemill.server.api.anthropic.errors import ANTHROPIC
 from pagemill.server.api.common.dialect import OPENAI, Dialect
@@ -27,7 +28,17 @@ async def _answer(request: Request, error: Any) -> Response:
     headers = None
     if isinstance(error, HTTPException):
         headers = error.headers
-        hint = f". {_BASE_URLS}" if error.status_code == 404 else ""
+        hint = f". {_hint_for_404(request)}" if error.status_code == 404 else ""
         error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}{hint}")
     note_error(error)
     return dialect_of(request.scope["path"]).error_response(error, headers)
+
+
+def _hint_for_404(request: Request) -> str:
+    """Blames the client's base URL only if the route exists with one /v1 more or fewer."""
+    path = request.scope["path"]
+    for near in (f"/v1{path}", path.removeprefix("/v1")):
+        scope = {**request.scope, "path": near}
+        if any(route.matches(scope)[0] is not Match.NONE for route in request.app.routes):
+            return _BASE_URLS if near.startswith("/v1/") else f"That route is at {near}, without /v1."
+    return "pagemill does not offer this route."

@@ -21,6 +21,7 @@ def call(method, path, root_path="", flags=None, **arguments):
         return {}
 
     @app.post("/echo")
+    @app.post("/v1/chat/completions")
     async def echo(request: Request):
         return {"size": len(await request.body()), "id": request.state.request_id}
 
@@ -71,6 +72,20 @@ def test_a_wrong_path_gets_openais_error_and_a_hint():
     assert (reply.status_code, reply.json()["error"]["param"]) == (404, None)
     assert "POST /chat/completions. The base URL ends in /v1" in reply.json()["error"]["message"]
     assert set(reply.json()["error"]) == {"message", "type", "param", "code"}
+
+
+@pytest.mark.parametrize(
+    ("path", "hint"),
+    [
+        ("/v1/embeddings", "pagemill does not offer this route."),
+        ("/rerank", "pagemill does not offer this route."),
+        ("/v1/echo", "That route is at /echo, without /v1."),
+        ("/v1/v1/chat/completions", "and not for an Anthropic one."),
+    ],
+)
+def test_a_404_blames_the_base_url_only_if_another_would_find_the_route(path, hint):
+    for root_path in ("", "/qwen"):
+        assert call("POST", root_path + path, root_path, headers=KEY).json()["error"]["message"].endswith(hint)
 
 
 def test_a_request_has_an_id_and_one_line_without_secrets(caplog):

@@ -269,3 +269,9 @@ def test_the_fallback_is_only_for_the_default_model_on_a_cpu(monkeypatch, flags,
     except hub.HubRefused as error:
         outcome = str(error)
     assert outcome == served
+
+
+def test_the_first_line_comes_before_the_imports():
+    code = "import sys; sys.modules['pydantic'] = None; from pagemill.server.cli import main; main(['serve'])"
+    lines = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr.splitlines()
+    assert lines[0].startswith("Starting pagemill") and "pydantic" in lines[-1]
