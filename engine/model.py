@@ -34,13 +34,13 @@ from pagemill.kernels.weights import Matrix
 class Model:
     decoder: Decoder
     drafts: DraftConfig
-    drafter: Drafter | None
+    drafters: dict[str, Drafter]  # The keys are the names of their sources.
     lora_slots: LoraSlots | None
     tower: Tower | None
-    matrices: list[Matrix]  # This lists each matrix of the decoder and the drafter exactly once.
+    matrices: list[Matrix]  # This lists each matrix of the decoder and the drafters exactly once.
 
     def __call__(self, step: ForwardContext) -> Tensor:
-        return run_model(self.decoder, self.drafter, step)
+        return run_model(self.decoder, self.drafters.values(), step)
 
     @property
     def config(self) -> ModelConfig:
@@ -56,7 +56,7 @@ class Model:
 
     @property
     def all_blocks(self) -> list[Block]:
-        return [*self.decoder.blocks, *(self.drafter.blocks if self.drafter else [])]
+        return [*self.decoder.blocks, *(block for drafter in self.drafters.values() for block in drafter.blocks)]
 
     @property
     def nbytes(self) -> int:
@@ -68,14 +68,14 @@ class Model:
     def with_group(self, group: TpGroup) -> "Model":
         """Connects this rank's shard of the model to the other ranks."""
         blocks = [group.all_reduced(block) for block in self.decoder.blocks]
-        drafter = self.drafter.with_group(group) if self.drafter else None
-        return replace(self, decoder=replace(self.decoder, blocks=blocks, tp_group=group), drafter=drafter)
+        drafters = {name: drafter.with_group(group) for name, drafter in self.drafters.items()}
+        return replace(self, decoder=replace(self.decoder, blocks=blocks, tp_group=group), drafters=drafters)
 
     def runner(self, kernels: Kernels, pool: Pool, limits: Capacity, token_count: int, graph_tokens: int = 0) -> Runner:
         buckets = Buckets(limits, graph_tokens)
         images = ImageRunner(self.tower, max(buckets.most_tokens, limits.max_step_tokens)) if self.tower else None
         with_lora = self.lora_slots is not None
-        return Runner(self.decoder, kernels, pool, limits, token_count, buckets, self.drafter, images, with_lora)
+        return Runner(self.decoder, kernels, pool, limits, token_count, buckets, self.drafters, images, with_lora)
 
 
 def load_model(
@@ -103,11 +103,11 @@ def load_model(
             )
         drafts = choose_drafts(options, config, bool(config.mtp_blocks) and weights.has("mtp.fc"))
         builder = Builder(weights.config, weights, kernels, dtype, rotary)
-        # The drafter is built first, since it may quantise a copy of the output head while most memory is still free.
-        drafter = DRAFTERS[drafts.method](builder) if drafts.method in DRAFTERS else None
+        # Drafters are built first, since they may quantise a copy of the output head while most memory is still free.
+        drafters = {name: DRAFTERS[name](builder) for name, *_ in drafts.sources if name in DRAFTERS}
         decoder = builder.decoder()
         warn(weights.unused_warnings(options.kv_cache_dtype == "fp8"))
     if lora_slots:
         decoder = replace(decoder, blocks=lora_slots.adapted(decoder.blocks))
     tower = load_tower(options, config.vision, kernels, dtype, rotary) if config.vision else None
-    return Model(decoder, drafts, drafter, lora_slots, tower, builder.matrices)
+    return Model(decoder, drafts, drafters, lora_slots, tower, builder.matrices)

@@ -58,7 +58,7 @@ def choose_layout(
 
     Drafts need the update buffer. Without them it only saves bandwidth, so it is dropped if slots are short.
     """
-    max_drafts = 0 if drafts.method == "off" else options.num_speculative_tokens
+    max_drafts = drafts.max_drafts
     layout = Layout(
         item_bytes=item_bytes,
         kv_layers=config.attention_layers + drafts.kv_layers,
@@ -129,7 +129,7 @@ def scheduler_config(
         chunked_prefill=options.enable_chunked_prefill,
         target_step_seconds=None if options.target_step_ms is None else options.target_step_ms / 1000,
         deterministic=options.deterministic,
-        drafts=drafts.method,
+        draft_sources=drafts.sources,
         adaptive_drafts=options.speculation == "auto",
         max_drafts=layout.max_drafts,
         sparsity=config.sparsity,

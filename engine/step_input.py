@@ -26,6 +26,7 @@ def step_input(plan: Plan, records: dict[int, EngineSequence], constrained: Cont
         decode_tokens=[row.sequence.tokens[row.start] if row.known else FROM_SLOT for row in plan.decode],
         prefill_tokens=[row.sequence.tokens[row.start : row.start + row.count] for row in plan.prefill],
         ngram_drafts={index: row.ngram_drafts for index, row in enumerate(plan.decode) if row.ngram_drafts},
+        drafter=plan.drafter.name if plan.drafter else None,
         reports_drafts=any(row.sequence.id in constrained for index, row in special if index < len(plan.decode)),
         extras={index: extras_of(records[row.sequence.id]) for index, row in special if row.samples},
         scoring=[each for each in scoring if each],

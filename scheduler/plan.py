@@ -1,10 +1,27 @@
 """The scheduler's interface: its configuration, the plan that it makes for each step, and its statistics."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from pagemill.kernels.layout import BLOCK_TOKENS, Capacity
 from pagemill.kernels.sparsity import Sparsity
 from pagemill.scheduler.sequence import Sequence
+
+NGRAM = "ngram"
+
+
+class DraftSource(NamedTuple):
+    """A source of draft tokens: n-gram lookup, or a drafter on the device."""
+
+    name: str
+    max_drafts: int
+    # A block drafter makes all of a row's drafts in one pass over a block of one of these sizes, in rising order.
+    # A block holds the row's first token too. Without any sizes, a drafter takes one pass for each draft.
+    block_sizes: tuple[int, ...] = ()
+
+    def block_size(self, drafts: int) -> int:
+        """Returns the size of the smallest block that holds `drafts` drafts."""
+        return next(size for size in self.block_sizes if size > drafts)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,8 +30,9 @@ class SchedulerConfig(Capacity):
     chunked_prefill: bool = True
     target_step_seconds: float | None = None  # With None, the target follows the measured decode step time.
     deterministic: bool = False
-    drafts: str = "off"  # This is "off", "ngram", or the name of a drafter on the device.
-    adaptive_drafts: bool = False  # If True, each step chooses its number of draft tokens, which may be zero.
+    draft_sources: tuple[DraftSource, ...] = ()
+    # If True, each step chooses its source and its number of draft tokens, which may be zero.
+    adaptive_drafts: bool = False
     sparsity: Sparsity = field(default_factory=Sparsity)
     image_tokens: int = 0  # The largest image has this many tokens.
 
@@ -74,6 +92,7 @@ class Plan:
 
     decode: list[Row] = field(default_factory=list)
     prefill: list[Row] = field(default_factory=list)
+    drafter: DraftSource | None = None  # This makes the drafts of the rows that have no n-gram drafts.
     admitted: list[Sequence] = field(default_factory=list)  # These are new, or resume after a preemption.
     # An edit is (slot, index in the slot's table, block). No (slot, index) occurs twice in a list.
     state_edits: list[tuple[int, int, int]] = field(default_factory=list)

@@ -70,7 +70,7 @@ class Scheduler:
             self._preempt(victim)
             self._admission.retry_in = 0
         plan = Plan(self._schedule_decodes())
-        if self.config.drafts != "off":
+        if self.config.draft_sources:
             self._schedule_drafts(plan)
         self._schedule_prefills(plan, may_admit=pool_has_room)
         if not plan:
@@ -105,7 +105,7 @@ class Scheduler:
                     continue
             if (kept := self._commit_row(row, tokens)) is not None:
                 changed.append((sequence, kept))
-        if self.config.drafts != "off":
+        if self.config.draft_sources:
             self._roll_back_rejected_drafts(plan, sampled)
         return changed
 

@@ -6,7 +6,7 @@ from collections import abc, defaultdict
 from dataclasses import dataclass, field
 
 from pagemill.scheduler.cost import CostModel, load_of
-from pagemill.scheduler.plan import Plan, Row, SchedulerConfig
+from pagemill.scheduler.plan import NGRAM, Plan, Row, SchedulerConfig
 from pagemill.scheduler.sequence import Sequence
 
 MARGIN = 1.05  # Drafts are used only if they are expected to raise throughput by this factor.
@@ -37,13 +37,14 @@ class DraftPlanner:
             return []
         base_seconds = self._cost.seconds(load_of(plan))
         self._probe_seconds = min(self._probe_seconds + PROBE_SHARE * base_seconds, 2 * base_seconds)
-        if config.drafts == "ngram":
+        if config.draft_sources[0].name == NGRAM:
             return self._propose_ngrams(rows, room, base_seconds, len(plan.decode))
         count = min(config.max_drafts, room // len(rows))
         if config.adaptive_drafts:
             count = self._best_count(count, len(rows), base_seconds, len(plan.decode))
         if not count:
             return []
+        plan.drafter = config.draft_sources[0]
         for row in rows:
             row.count = min(1 + count, row.sequence.last_position - row.start)
         return rows

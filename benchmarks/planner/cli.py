@@ -85,7 +85,8 @@ def _describe(capacity: Capacity, prompt: int, output: int) -> Iterator[str]:
     layout, limits, simulation = capacity.layout, capacity.limits, capacity.simulation(prompt, output)
     pool, length = limits.blocks * layout.block_bytes, prompt + output
     yield f"\nPredicted memory, of {_gib(capacity.hardware.memory)}{'' if capacity.hardware.is_gpu else ' free'}"
-    yield _line("weights", _gib(capacity.weights) + (", with the MTP head" if limits.drafts == "mtp" else ""))
+    with_mtp = any(source.name == "mtp" for source in limits.draft_sources)
+    yield _line("weights", _gib(capacity.weights) + (", with the MTP head" if with_mtp else ""))
     if capacity.scratch:
         yield _line("steps and graphs", _gib(capacity.scratch))
     yield _line("pool", f"{_gib(pool)}: {limits.blocks:,} blocks of {layout.block_bytes / 2**20:.2f} MiB")

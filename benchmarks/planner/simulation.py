@@ -34,7 +34,7 @@ class Simulation:
 
     def run(self, requests: int, rate: float | None = None) -> Outcome:
         """Simulates distinct prompts without speculation. They arrive at a Poisson `rate`, or else all at once."""
-        scheduler = Scheduler(replace(self.limits, prefix_caching=False, drafts="off"))
+        scheduler = Scheduler(replace(self.limits, prefix_caching=False, draft_sources=()))
         due = arrivals(requests, rate, seed=0)
         unsent, clock, batch = deque(range(requests)), 0.0, 0
         ttfts, totals = [], []

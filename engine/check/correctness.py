@@ -168,7 +168,7 @@ def drafts(check: CheckContext) -> Iterator[Finding]:
     loaded, rows = check.loaded, min(32, max(check.sizes.sequences))
     while rows and not loaded.holds([8] * rows):
         rows //= 2
-    if not loaded.model.drafter or not rows:
+    if not loaded.model.drafters or not rows:
         yield Finding("drafts", "skipped", note="no MTP head, or no room")
         return
 

@@ -89,7 +89,7 @@ def _step_kinds(check: CheckContext) -> Iterator[StepKind]:
     for count in sizes.sequences:
         yield StepKind(f"decode, {count} sequences", [sizes.context] * count)
     yield StepKind(f"decode, 3 sequences and one of {sizes.long_context}", [sizes.long_context, *[sizes.context] * 3])
-    if check.loaded.model.drafter:
+    if check.loaded.model.drafters:
         for count in sizes.drafting_sequences:
             yield StepKind(f"{limits.max_drafts} drafts, {count} sequences", [sizes.context] * count, limits.max_drafts)
     prompt = min(sizes.prefill, limits.max_step_tokens, limits.max_length - 8)

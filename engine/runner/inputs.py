@@ -102,8 +102,9 @@ class StepInput:
     decode_tokens: list[int] = field(default_factory=list)
     prefill_tokens: list[list[int]] = field(default_factory=list)  # This has each prefill row's tokens.
 
-    # The keys are row indexes. The drafts of any other row come from the drafter on the device.
-    ngram_drafts: dict[int, tuple[int, ...]] = field(default_factory=dict)
+    ngram_drafts: dict[int, tuple[int, ...]] = field(default_factory=dict)  # The keys are row indexes.
+    # This names the drafter that makes the other rows' drafts. With None, the runner uses its first one.
+    drafter: str | None = None
     reports_drafts: bool = False  # This is true if the engine will call `Launched.drafts`.
     extras: dict[int, Extras] = field(default_factory=dict)  # The keys are row indexes.
     scoring: list[Scoring] = field(default_factory=list)
@@ -120,6 +121,14 @@ class StepInput:
     @property
     def decode_rows(self) -> int:
         return len(self.decode_tokens)
+
+    @property
+    def device_drafts(self) -> int:
+        """The most drafts that a row wants from a drafter on the device."""
+        counts = self.counts[: self.decode_rows]
+        if self.ngram_drafts:
+            counts = [count for row, count in enumerate(counts) if row not in self.ngram_drafts]
+        return max(counts, default=1) - 1
 
     def add_row(self, slot: int, start: int, tokens: list[int], prefill: bool) -> None:
         """Adds a row that samples, for dummy steps. A decode row's tokens after the first only count its drafts."""

@@ -36,7 +36,7 @@ class Launched:
 
     def drafts(self, row: int) -> list[int]:
         """Returns a decode row's drafts. This may wait for the drafter, but not for the model's forward pass."""
-        if self.drafted is None:
+        if self.drafted is None or row in self.step.ngram_drafts:
             return list(self.step.ngram_drafts.get(row, ()))
         offset = self.upload.offsets[row]
         return self.drafted.values[offset + 1 : offset + self.step.counts[row]]
@@ -63,19 +63,20 @@ class Runner:
         limits: Capacity,
         token_count: int,
         buckets: Buckets,
-        drafter: Drafter | None,
+        drafters: dict[str, Drafter],
         images: Images | None,
         with_lora: bool,
     ) -> None:
         self.model, self.kernels, self.pool, self.limits = model, kernels, pool, limits
         self.token_count, self.device = token_count, pool.data.device
         self.tables = SlotTables(pool.layout, limits, model.config.vocab_size, self.device)
-        self.buckets, self.drafter, self.images = buckets, drafter, images
+        self.buckets, self.drafters, self.images = buckets, drafters, images
         self._uploader = Uploader(limits, self.buckets.most_tokens, self.tables.size, self.device, with_lora)
         self._sampler = Sampler(model.head, token_count, model.tp_group)
         # The bool in these keys is `mrope`. Steps with images have graphs of their own, so text steps are not slowed.
         self.forward_graphs: dict[tuple[Shape, bool], Work] = {}
-        self.draft_graphs: dict[tuple[int, int, bool], Work] = {}
+        # These keys are the drafter's name, the rows, the kind of pass and `mrope`.
+        self.draft_graphs: dict[tuple[str, int, int, bool], Work] = {}
 
     def forward(self, step: StepInput) -> Launched:
         stopwatch, decode = Stopwatch(self.device), step.decode_rows
@@ -92,11 +93,15 @@ class Runner:
             return Launched(step, upload, None, stopwatch)
         self.kernels.begin_step(upload.batch, self.tables.slots)
 
-        depth = max(step.counts[:decode], default=1) - 1 if self.drafter else 0
-        if depth and bucket and (draft_rows := self.buckets.draft_rows(decode)):
-            self.draft_graphs[draft_rows, depth, mrope]()
-        elif depth:
-            self._draft(upload.whole, decode, depth, mrope)
+        depth = step.device_drafts if self.drafters else 0
+        if depth:
+            name = step.drafter or next(iter(self.drafters))
+            graph_rows = self.buckets.draft_rows(decode) if bucket else None
+            for kind in self.drafters[name].passes(depth):
+                if graph_rows:
+                    self.draft_graphs[name, graph_rows, kind, mrope]()
+                else:
+                    self._draft(name, upload.whole, decode, kind, mrope)
         drafted = Download(upload.batch.token) if depth and step.reports_drafts else None
         batch = _with_chunks(upload, step) if long_context else upload.batch
         hidden = self.forward_graphs[bucket, mrope]() if bucket else self._run(self.model, batch, mrope)
@@ -134,11 +139,21 @@ class Runner:
                 # This loads the kernels that cuBLAS picks for this shape, which cannot happen during a capture.
                 self._run(abridged, upload.batch, mrope)
                 forward[shape, mrope] = capture(partial(self._run, self.model, upload.batch, mrope))
-        for rows, mrope in product(self.buckets.all_draft_rows() if self.drafter else [], kinds):
-            self._draft(upload.whole, rows, min(self.limits.max_drafts, 2), mrope)
-            for depth in range(self.limits.max_drafts, 0, -1):
-                drafts[rows, depth, mrope] = capture(partial(self._draft, upload.whole, rows, depth, mrope))
+        for rows, (name, kind), mrope in product(self.buckets.all_draft_rows(), self._draft_passes(), kinds):
+            work = partial(self._draft, name, upload.whole, rows, kind, mrope)
+            work()
+            drafts[name, rows, kind, mrope] = capture(work)
         self.forward_graphs, self.draft_graphs = forward, drafts
+
+    def _draft_passes(self) -> list[tuple[str, int]]:
+        """Returns each drafter's name with each kind of pass that it has."""
+        passes = [
+            (name, kind)
+            for name, drafter in self.drafters.items()
+            for count in range(1, self.limits.max_drafts + 1)
+            for kind in drafter.passes(count)
+        ]
+        return list(dict.fromkeys(passes))
 
     def _take_images(self, step: StepInput, upload: Upload) -> bool:
         """Runs the step's image work, and returns whether its rows need M-RoPE."""
@@ -150,15 +165,14 @@ class Runner:
 
     def _run(self, model: Decoder, batch: Batch, mrope: bool) -> Tensor:
         if not (mrope and self.images):
-            return run_model(model, self.drafter, self._context(batch))
+            return run_model(model, self.drafters.values(), self._context(batch))
         context = self._context(self.images.with_mrope(batch))
-        return run_model(model, self.drafter, context, self.images.placed(partial(model.embed, context)))
+        return run_model(model, self.drafters.values(), context, self.images.placed(partial(model.embed, context)))
 
-    def _draft(self, whole: Batch, rows: int, depth: int, mrope: bool) -> Tensor:
+    def _draft(self, name: str, whole: Batch, rows: int, kind: int, mrope: bool) -> Tensor:
         add_mrope = partial(self.images.with_mrope, like=whole.offset[:rows]) if mrope and self.images else None
         context = self._context(replace(whole, decode_rows=rows))
-        assert self.drafter is not None
-        return self.drafter.draft(self.model, context, rows, depth, self.token_count, add_mrope)
+        return self.drafters[name].draft(self.model, context, rows, kind, self.token_count, add_mrope)
 
     def _context(self, batch: Batch) -> ForwardContext:
         return ForwardContext(self.kernels, batch, self.tables.slots, self.pool)

@@ -4,6 +4,7 @@ The array has three sections:
 
     token | position | row [| adapter]                 an entry for each token, padded to a fixed length
     slot | offset | count | start | first_sample       an entry for each row: decode rows, and then prefill rows
+    draft_count                                        the same: `count` for drafters, which is 1 with n-gram drafts
     logits_indices | table changes | copies | saves    of variable length, which is why no graph reads them
 
 The first two sections are the fields of `kernels.batch.Batch`. Each field starts on a multiple of 16 bytes.
@@ -23,7 +24,7 @@ from pagemill.kernels.batch import FROM_SLOT, Batch
 from pagemill.kernels.layout import Capacity
 
 TOKEN_FIELDS = ("token", "position", "row")
-ROW_FIELDS = ("slot", "offset", "count", "start", "first_sample")
+ROW_FIELDS = ("slot", "offset", "count", "start", "first_sample", "draft_count")
 
 
 class Shape(NamedTuple):
@@ -37,7 +38,9 @@ class Shape(NamedTuple):
 @dataclass(frozen=True)
 class Upload:
     batch: Batch
-    whole: Batch  # This is the same batch, including all its padding. Its last token is never a real one.
+    # Drafters get this batch: the same memory with all its padding, and `draft_count` as `count`.
+    # Its last token is never a real one.
+    whole: Batch
     logits_indices: Tensor  # int32 [samples]: the tokens whose logits are sampled.
     places: Tensor  # int64 [changes]: indexes into the slots' tables.
     values: Tensor  # int32 [changes]
@@ -88,8 +91,9 @@ class Uploader:
         sizes = [capacity] * len(self._token_fields) + [self._rows] * len(ROW_FIELDS)
         whole = dict(zip(self._token_fields + ROW_FIELDS, self._buffer[: sum(sizes)].split(sizes)))
         rows = shape.decode_rows + shape.prefill_rows
+        draft_count = whole.pop("draft_count")
         used = {name: field[: rows if name in ROW_FIELDS else shape.tokens] for name, field in whole.items()}
-        return Batch(shape.decode_rows, **used), Batch(shape.decode_rows, **whole)
+        return Batch(shape.decode_rows, **used), Batch(shape.decode_rows, **whole | {"count": draft_count})
 
 
 def _fill_batch(
@@ -107,14 +111,15 @@ def _fill_batch(
     first_sample = np.where(samples > 0, samples_before, -1)
     token[offset[:decode]] = step.decode_tokens
     start[:decode][token[offset[:decode]] == FROM_SLOT] = FROM_SLOT
-    rows[-1] = -1
-    rows[:, row_index] = (step.slots, offset, count, start, first_sample)
+    rows[ROW_FIELDS.index("first_sample")] = -1
+    rows[:, row_index] = (step.slots, offset, count, start, first_sample, count)
 
     row_of[:] = -1
     row_of[: count.sum()] = row_index.repeat(count)
     offsets = offset.tolist()
     for row, drafts in step.ngram_drafts.items():
         token[offsets[row] + 1 : offsets[row] + 1 + len(drafts)] = drafts
+        rows[ROW_FIELDS.index("draft_count"), row] = 1
     for at, chunk in zip(offsets[decode:], step.prefill_tokens):
         token[at : at + len(chunk)] = chunk
     # A row with n samples takes them from its last n tokens.

@@ -1,6 +1,6 @@
 """The interface of a drafter that runs on the device. To add one, write a class and list it in `DRAFTERS`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Protocol
 
 from torch import Tensor
@@ -19,7 +19,7 @@ class Drafter(Protocol):
 
     @property
     def target_layers(self) -> tuple[int, ...]:
-        """`observe` gets the residual after each of these numbers of layers. The number 0 means the embeddings."""
+        """`observe` gets the residual after each of these numbers of layers, in this order. 0 means the embeddings."""
 
     @property
     def blocks(self) -> list[Block]:
@@ -32,30 +32,44 @@ class Drafter(Protocol):
         """Returns a copy whose blocks all-reduce their results over `group`."""
 
     def observe(self, step: ForwardContext, hidden: Tensor, layers: list[Tensor]) -> None:
-        """Receives the hidden states that the model has just computed, whether or not the step drafted."""
+        """Receives the hidden states that the model has just computed, in every step, whoever drafted for it.
+
+        They cover all of the step's tokens, including prompts, padding and drafts that will be rejected.
+        Other drafters get the same tensors, so they must not be modified.
+        """
+
+    def passes(self, count: int) -> list[int]:
+        """Returns the `kind` of each call of `draft` that `count` drafts take. Each kind has its own CUDA graphs.
+
+        `count` may exceed what this drafter can make, if another source makes more.
+        """
 
     def draft(
         self,
         model: Decoder,
         step: ForwardContext,
         rows: int,
-        count: int,
+        kind: int,
         token_count: int,
         with_mrope: Callable[[Batch], Batch] | None,
     ) -> Tensor:
-        """Writes up to `count` drafts after the first token of each of the first `rows` rows. Returns `batch.token`.
+        """Runs one pass, writes its drafts to `batch.token`, and returns that tensor.
 
-        Those rows are decode rows or padding. `with_mrope` adds M-RoPE's angles to a batch, if some row has an image.
+        The first `rows` rows are decode rows or padding. Each wants `count - 1` drafts after its first token, and no
+        other token may be written, except the batch's last.
+        `with_mrope` adds M-RoPE's angles to a batch, if some row has an image.
         """
 
 
 DRAFTERS: dict[str, Callable[[Builder], Drafter]] = {"mtp": load_mtp}
 
 
-def run_model(model: Decoder, drafter: Drafter | None, step: ForwardContext, embedded: Tensor | None = None) -> Tensor:
-    """Runs the forward pass, and passes its hidden states to the drafter."""
-    if drafter is None:
-        return model(step, embedded)[0]
-    hidden, layers = model(step, embedded, drafter.target_layers)
-    drafter.observe(step, hidden, layers)
+def run_model(
+    model: Decoder, drafters: Collection[Drafter], step: ForwardContext, embedded: Tensor | None = None
+) -> Tensor:
+    """Runs the forward pass, and passes its hidden states to every drafter."""
+    wanted = tuple(sorted({layer for drafter in drafters for layer in drafter.target_layers}))
+    hidden, kept = model(step, embedded, wanted)
+    for drafter in drafters:
+        drafter.observe(step, hidden, [kept[wanted.index(layer)] for layer in drafter.target_layers])
     return hidden

@@ -51,12 +51,15 @@ class MtpDrafter:
         residual = self.fc(step, kernels.mtp_input(layers[0], hidden, self.input_norms, batch, slots, pool))
         kernels.attention_prologue(self.kv(step, residual, self.kv_norm), self.kv_only, batch, slots, pool)
 
+    def passes(self, count: int) -> list[int]:
+        return [count]
+
     def draft(
         self,
         model: Decoder,
         step: ForwardContext,
         rows: int,
-        count: int,
+        kind: int,
         token_count: int,
         with_mrope: Callable[[Batch], Batch] | None,
     ) -> Tensor:
@@ -67,7 +70,7 @@ class MtpDrafter:
         kernels, batch, slots, _ = step
         head = self.int4_head if self.int4_head and rows <= INT4_HEAD_ROWS else model.head
         token = hidden = None
-        for table in kernels.begin_drafts(batch, rows, count):
+        for table in kernels.begin_drafts(batch, rows, kind):
             fields = DraftFields(*table[:, :rows])
             one_each = Batch(
                 decode_rows=rows,

@@ -154,7 +154,7 @@ def timed_steps(executor: Executor) -> list[tuple[Load, float]]:
     _seconds(executor, first)
 
     def decode(rows: int, depth: int = 0) -> tuple[StepInput, Load]:
-        load = Load(decode_rows=rows, drafts=depth, head_passes=depth if runner.drafter else 0, context=rows)
+        load = Load(decode_rows=rows, drafts=depth, head_passes=depth if runner.drafters else 0, context=rows)
         return _varied(dummy_step([1 + depth] * rows, []), vocabulary), load
 
     def prefill(most: int) -> tuple[StepInput, Load]:

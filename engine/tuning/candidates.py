@@ -97,7 +97,7 @@ def rounds_for(model: Model, layout: Layout, limits: Capacity, tuning: Tuning) -
         return [kernels]
 
     # The first GEMM is the output head's, which the forward passes timed below do not run.
-    _, *uses = uses_of(replace(model, drafter=None), limits)
+    _, *uses = uses_of(replace(model, drafters={}), limits)
     step = f"{uses[-1]}, {shape}{', with adapters' if model.lora_slots else ''}"
 
     def pdl_case(least: int, title: str, candidates: list[Change]) -> TuningCase:

@@ -36,6 +36,6 @@ def uses_of(model: Model, limits: Capacity) -> list[GemmUse]:
     gemms = [(Linear([model.decoder.head]), "plain", min(limits.max_step_tokens, LOGIT_ROWS))]
     for block in model.all_blocks:
         gemms += [(linear, role, limits.max_step_tokens) for linear, role in block.projections]
-    if model.drafter:
-        gemms += model.drafter.gemms(limits)
+    for drafter in model.drafters.values():
+        gemms += drafter.gemms(limits)
     return [GemmUse(part, linear.fuses(role), tokens) for linear, role, tokens in gemms for part in linear.parts]

@@ -34,7 +34,7 @@ def graph_errors(model: Model, layout: Layout, limits: Capacity, tokens: int, ke
     real = decode_tokens + prompt.count
     case = bulk_case(layout, model.dtype, decode, [prompt], device, padding=tokens - real)
     # The drafter's graphs hold GEMMs that a forward pass lacks, such as the output head's.
-    uses = {str(use): use for use in uses_of(model, limits) if model.drafter and tokens <= use.most_tokens}.values()
+    uses = {str(use): use for use in uses_of(model, limits) if model.drafters and tokens <= use.most_tokens}.values()
     norms = [copied(make_norm(use.matrix.columns), device) for use in uses]
 
     def work() -> Tensor:

@@ -44,7 +44,7 @@ def model_tests(
     model: Model, layout: Layout, limits: Capacity, tuning: Tuning, dtype: torch.dtype
 ) -> Iterator[KernelTest]:
     hidden_size, spec = model.config.hidden_size, model.config.attention
-    mtp = model.drafter if isinstance(model.drafter, MtpDrafter) else None
+    mtp = next((each for each in model.drafters.values() if isinstance(each, MtpDrafter)), None)
     yield embed_test(model.decoder.embedding, dtype)
     yield KernelTest("norm", "", (cases.uneven(3, hidden_size, dtype=dtype), make_norm(hidden_size)))
     yield from linear_tests(uses_of(model, limits), dtype)
