@@ -22,6 +22,7 @@ from pagemill.engine.runner.runner import Runner
 from pagemill.engine.sizing import GIB
 from pagemill.engine.spec_decode import DraftConfig, choose_drafts
 from pagemill.engine.spec_decode.drafter import DRAFTERS, Drafter, run_model
+from pagemill.engine.spec_decode.head import DraftHead, load_draft_head
 from pagemill.engine.weights import open_weights
 from pagemill.engine.weights.build import Builder
 from pagemill.kernels.batch import Pool
@@ -35,6 +36,7 @@ class Model:
     decoder: Decoder
     drafts: DraftConfig
     drafters: dict[str, Drafter]  # The keys are the names of their sources.
+    draft_head: DraftHead
     lora_slots: LoraSlots | None
     tower: Tower | None
     matrices: list[Matrix]  # This lists each matrix of the decoder and the drafters exactly once.
@@ -74,8 +76,8 @@ class Model:
     def runner(self, kernels: Kernels, pool: Pool, limits: Capacity, token_count: int, graph_tokens: int = 0) -> Runner:
         buckets = Buckets(limits, graph_tokens)
         images = ImageRunner(self.tower, max(buckets.most_tokens, limits.max_step_tokens)) if self.tower else None
-        with_lora = self.lora_slots is not None
-        return Runner(self.decoder, kernels, pool, limits, token_count, buckets, self.drafters, images, with_lora)
+        drafting, with_lora = (self.drafters, self.draft_head), self.lora_slots is not None
+        return Runner(self.decoder, kernels, pool, limits, token_count, buckets, *drafting, images, with_lora)
 
 
 def load_model(
@@ -103,11 +105,12 @@ def load_model(
             )
         drafts = choose_drafts(options, config, bool(config.mtp_blocks) and weights.has("mtp.fc"))
         builder = Builder(weights.config, weights, kernels, dtype, rotary)
-        # Drafters are built first, since they may quantise a copy of the output head while most memory is still free.
         drafters = {name: DRAFTERS[name](builder) for name, *_ in drafts.sources if name in DRAFTERS}
+        # This copies the output head, so it comes before the decoder, while most memory is still free.
+        draft_head = load_draft_head(builder) if drafters else DraftHead()
         decoder = builder.decoder()
         warn(weights.unused_warnings(options.kv_cache_dtype == "fp8"))
     if lora_slots:
         decoder = replace(decoder, blocks=lora_slots.adapted(decoder.blocks))
     tower = load_tower(options, config.vision, kernels, dtype, rotary) if config.vision else None
-    return Model(decoder, drafts, drafters, lora_slots, tower, builder.matrices)
+    return Model(decoder, drafts, drafters, draft_head, lora_slots, tower, builder.matrices)

@@ -5,6 +5,7 @@ from collections.abc import Container
 from pagemill.engine.multimodal import image_input
 from pagemill.engine.runner.inputs import Extras, NewSequence, Scoring, StepInput
 from pagemill.engine.sequence import EngineSequence
+from pagemill.engine.spec_decode import uses_rare_tokens
 from pagemill.kernels.batch import FROM_SLOT
 from pagemill.scheduler.plan import Plan, Row
 from pagemill.scheduler.sequence import Sequence
@@ -27,6 +28,7 @@ def step_input(plan: Plan, records: dict[int, EngineSequence], constrained: Cont
         prefill_tokens=[row.sequence.tokens[row.start : row.start + row.count] for row in plan.prefill],
         ngram_drafts={index: row.ngram_drafts for index, row in enumerate(plan.decode) if row.ngram_drafts},
         drafter=plan.drafter.name if plan.drafter else None,
+        skip_rare=plan.drafter is not None and not uses_rare_tokens(plan.decode),
         reports_drafts=any(row.sequence.id in constrained for index, row in special if index < len(plan.decode)),
         extras={index: extras_of(records[row.sequence.id]) for index, row in special if row.samples},
         scoring=[each for each in scoring if each],

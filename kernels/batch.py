@@ -77,9 +77,9 @@ class Chunk:
 
 @dataclass(frozen=True)
 class DraftFields:
-    """The batch for one draft position, from `Kernels.begin_drafts`. Each field is int32 [rows], one token a row."""
+    """The batch for one draft position, from `Kernels.begin_draft`. Each field is int32 [rows], one token a row."""
 
-    # This is the row's first token. Only the first draft uses it.
+    # This is the token that the draft follows.
     token: Tensor
     position: Tensor
     row: Tensor

@@ -15,13 +15,8 @@ class DraftSource(NamedTuple):
 
     name: str
     max_drafts: int
-    # A block drafter makes all of a row's drafts in one pass over a block of one of these sizes, in rising order.
-    # A block holds the row's first token too. Without any sizes, a drafter takes one pass for each draft.
-    block_sizes: tuple[int, ...] = ()
-
-    def block_size(self, drafts: int) -> int:
-        """Returns the size of the smallest block that holds `drafts` drafts."""
-        return next(size for size in self.block_sizes if size > drafts)
+    # A block drafter makes all of a row's drafts in one pass. Any other drafter takes a pass for each draft.
+    whole_block: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

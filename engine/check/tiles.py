@@ -177,9 +177,10 @@ def _small_calls(loaded: LoadedModel, step: ForwardContext, sampling: str) -> li
         ("copy_blocks", lambda k, _: k.copy_blocks(pairs, pool), batch.rows * pool.layout.block_bytes),
     ]
     if isinstance(mtp := loaded.model.drafters.get("mtp"), MtpDrafter):
-        head = mtp.int4_head or model.head
         calls.append(("mtp_input", lambda k, _: k.mtp_input(x, x, mtp.input_norms, batch, slots, pool), 5 * x.nbytes))
-        calls.append(("the draft head", lambda k, _: k.linear(x, head), head.nbytes + logits.nbytes))
+    if draft_head := loaded.model.draft_head.matrices:
+        read = sum(matrix.nbytes for matrix in draft_head) + logits.nbytes
+        calls.append(("the draft head", lambda k, _: [k.linear(x, matrix) for matrix in draft_head], read))
     return calls
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from pagemill.engine.models.vision_spec import VisionSpec
 from pagemill.kernels.sparsity import Sparsity
 
-DRAFT_HEAD_BITS = 4  # The MTP head drafts through a copy of the output head that is quantised to this many bits.
+DRAFT_HEAD_BITS = 4  # Drafters read a copy of the output head that is quantised to this many bits.
 
 
 @dataclass(frozen=True)

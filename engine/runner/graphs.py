@@ -30,6 +30,7 @@ class Buckets:
         self._limits = limits
         self._decode = _covering(SIZES, min(limits.slots * (1 + limits.max_drafts), limits.max_step_tokens))
         self._mixed = _covering(MIXED_SIZES, min(max(graph_tokens, SIZES[-1]), limits.max_step_tokens))
+        self._one_each = tuple(min(size, limits.slots) for size in _covering(SIZES, limits.slots))
         self.most_tokens = max(self._decode[-1], self._mixed[-1])
 
     def shapes(self) -> list[Shape]:
@@ -38,22 +39,23 @@ class Buckets:
         return sorted(shapes, reverse=True)
 
     def shape_for(self, exact: Shape) -> Shape | None:
-        sizes = self._mixed if exact.prefill_rows else self._decode
+        return self._smallest(self._mixed if exact.prefill_rows else self._decode, exact)
+
+    def draft_shapes(self, whole_block: bool) -> list[Shape]:
+        """Returns the shapes of a drafter's graphs, largest first.
+
+        A block drafter runs on the decode rows' tokens, and any other drafter on one token for each row.
+        """
+        return [self._shape(size, False) for size in reversed(self._decode if whole_block else self._one_each)]
+
+    def draft_shape_for(self, exact: Shape, whole_block: bool) -> Shape | None:
+        """The result never has more rows than the bucket of a step that includes these rows has decode rows."""
+        return self._smallest(self._decode if whole_block else self._one_each, exact)
+
+    def _smallest(self, sizes: tuple[int, ...], exact: Shape) -> Shape | None:
         if exact.tokens > sizes[-1]:
             return None
         return self._shape(sizes[bisect_left(sizes, exact.tokens)], exact.prefill_rows > 0)
-
-    def draft_rows(self, rows: int) -> int | None:
-        """Returns the batch size of the drafter's CUDA graph for `rows` decode rows, or None if no graph is that large.
-
-        It never exceeds the number of decode rows in a bucket that holds `rows` of them.
-        """
-        if rows > SIZES[-1]:
-            return None
-        return min(SIZES[bisect_left(SIZES, rows)], self._limits.slots)
-
-    def all_draft_rows(self) -> list[int]:
-        return [min(size, self._limits.slots) for size in reversed(_covering(SIZES, self._limits.slots))]
 
     def _shape(self, tokens: int, mixed: bool) -> Shape:
         prefill_rows = min(tokens, self._limits.max_prefill_rows) if mixed else 0

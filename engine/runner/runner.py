@@ -1,10 +1,10 @@
 """Turns a step into launches. Nothing here waits for the device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -15,7 +15,9 @@ from pagemill.engine.runner.inputs import ImageInput, LateRow, Masks, StepInput
 from pagemill.engine.runner.sampler import Sampler, Samples
 from pagemill.engine.runner.tables import SlotTables
 from pagemill.engine.runner.upload import Shape, Upload, Uploader
+from pagemill.engine.spec_decode.draft_pass import DraftPass
 from pagemill.engine.spec_decode.drafter import Drafter, run_model
+from pagemill.engine.spec_decode.head import DraftHead
 from pagemill.engine.transfer import Download, Stopwatch
 from pagemill.kernels.batch import Batch, Chunk, Pool
 from pagemill.kernels.interface import Kernels
@@ -42,6 +44,16 @@ class Launched:
         return self.drafted.values[offset + 1 : offset + self.step.counts[row]]
 
 
+class DraftKey(NamedTuple):
+    """Names the graph of a drafter's pass. No part of it depends on the number of drafts."""
+
+    drafter: str
+    shape: Shape
+    first: bool
+    skip_rare: bool
+    mrope: bool
+
+
 class Images(Protocol):
     """This is what the runner needs from `multimodal.ImageRunner`, whose docstrings explain the methods."""
 
@@ -64,19 +76,19 @@ class Runner:
         token_count: int,
         buckets: Buckets,
         drafters: dict[str, Drafter],
+        draft_head: DraftHead,
         images: Images | None,
         with_lora: bool,
     ) -> None:
         self.model, self.kernels, self.pool, self.limits = model, kernels, pool, limits
         self.token_count, self.device = token_count, pool.data.device
         self.tables = SlotTables(pool.layout, limits, model.config.vocab_size, self.device)
-        self.buckets, self.drafters, self.images = buckets, drafters, images
+        self.buckets, self.drafters, self.draft_head, self.images = buckets, drafters, draft_head, images
         self._uploader = Uploader(limits, self.buckets.most_tokens, self.tables.size, self.device, with_lora)
         self._sampler = Sampler(model.head, token_count, model.tp_group)
         # The bool in these keys is `mrope`. Steps with images have graphs of their own, so text steps are not slowed.
         self.forward_graphs: dict[tuple[Shape, bool], Work] = {}
-        # These keys are the drafter's name, the rows, the kind of pass and `mrope`.
-        self.draft_graphs: dict[tuple[str, int, int, bool], Work] = {}
+        self.draft_graphs: dict[DraftKey, Work] = {}
 
     def forward(self, step: StepInput) -> Launched:
         stopwatch, decode = Stopwatch(self.device), step.decode_rows
@@ -95,13 +107,7 @@ class Runner:
 
         depth = step.device_drafts if self.drafters else 0
         if depth:
-            name = step.drafter or next(iter(self.drafters))
-            graph_rows = self.buckets.draft_rows(decode) if bucket else None
-            for kind in self.drafters[name].passes(depth):
-                if graph_rows:
-                    self.draft_graphs[name, graph_rows, kind, mrope]()
-                else:
-                    self._draft(name, upload.whole, decode, kind, mrope)
+            self._make_drafts(step, upload.whole, depth, mrope, in_graphs=bucket is not None)
         drafted = Download(upload.batch.token) if depth and step.reports_drafts else None
         batch = _with_chunks(upload, step) if long_context else upload.batch
         hidden = self.forward_graphs[bucket, mrope]() if bucket else self._run(self.model, batch, mrope)
@@ -139,21 +145,33 @@ class Runner:
                 # This loads the kernels that cuBLAS picks for this shape, which cannot happen during a capture.
                 self._run(abridged, upload.batch, mrope)
                 forward[shape, mrope] = capture(partial(self._run, self.model, upload.batch, mrope))
-        for rows, (name, kind), mrope in product(self.buckets.all_draft_rows(), self._draft_passes(), kinds):
-            work = partial(self._draft, name, upload.whole, rows, kind, mrope)
-            work()
-            drafts[name, rows, kind, mrope] = capture(work)
+        for name, mrope in product(self.drafters, kinds):
+            for key in self._draft_keys(name, mrope):
+                self._draft(key, upload.whole)
+                drafts[key] = capture(partial(self._draft, key, upload.whole))
         self.forward_graphs, self.draft_graphs = forward, drafts
 
-    def _draft_passes(self) -> list[tuple[str, int]]:
-        """Returns each drafter's name with each kind of pass that it has."""
-        passes = [
-            (name, kind)
-            for name, drafter in self.drafters.items()
-            for count in range(1, self.limits.max_drafts + 1)
-            for kind in drafter.passes(count)
-        ]
-        return list(dict.fromkeys(passes))
+    def _draft_keys(self, name: str, mrope: bool) -> Iterator[DraftKey]:
+        """Yields the keys of all of a drafter's graphs."""
+        whole_block = self.drafters[name].whole_block
+        firsts = (True,) if whole_block or self.limits.max_drafts == 1 else (True, False)
+        for shape, first in product(self.buckets.draft_shapes(whole_block), firsts):
+            for skip_rare in (False, True) if self.draft_head.can_skip(shape.tokens) else (False,):
+                yield DraftKey(name, shape, first, skip_rare, mrope)
+
+    def _make_drafts(self, step: StepInput, whole: Batch, depth: int, mrope: bool, in_graphs: bool) -> None:
+        name, rows = step.drafter or next(iter(self.drafters)), step.decode_rows
+        whole_block = self.drafters[name].whole_block
+        exact = Shape(sum(step.counts[:rows]) if whole_block else rows, rows, 0)
+        bucket = self.buckets.draft_shape_for(exact, whole_block) if in_graphs else None
+        shape = bucket or exact
+        skip_rare = step.skip_rare and self.draft_head.can_skip(shape.tokens)
+        for index in range(1 if whole_block else depth):
+            key = DraftKey(name, shape, index == 0, skip_rare, mrope)
+            if bucket:
+                self.draft_graphs[key]()
+            else:
+                self._draft(key, whole)
 
     def _take_images(self, step: StepInput, upload: Upload) -> bool:
         """Runs the step's image work, and returns whether its rows need M-RoPE."""
@@ -169,10 +187,12 @@ class Runner:
         context = self._context(self.images.with_mrope(batch))
         return run_model(model, self.drafters.values(), context, self.images.placed(partial(model.embed, context)))
 
-    def _draft(self, name: str, whole: Batch, rows: int, kind: int, mrope: bool) -> Tensor:
-        add_mrope = partial(self.images.with_mrope, like=whole.offset[:rows]) if mrope and self.images else None
-        context = self._context(replace(whole, decode_rows=rows))
-        return self.drafters[name].draft(self.model, context, rows, kind, self.token_count, add_mrope)
+    def _draft(self, key: DraftKey, whole: Batch) -> Tensor:
+        tokens, rows, _ = key.shape
+        add_mrope = partial(self.images.with_mrope, like=whole.offset[:rows]) if key.mrope and self.images else None
+        logits = partial(self.draft_head.logits, self.model, self.kernels, key.skip_rare)
+        this = DraftPass(rows, tokens, key.first, self.token_count, logits, add_mrope)
+        return self.drafters[key.drafter].draft(self.model, self._context(replace(whole, decode_rows=rows)), this)
 
     def _context(self, batch: Batch) -> ForwardContext:
         return ForwardContext(self.kernels, batch, self.tables.slots, self.pool)

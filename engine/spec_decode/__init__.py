@@ -5,7 +5,13 @@ from typing import NamedTuple
 from pagemill.engine.errors import StartupError
 from pagemill.engine.models.spec import ModelConfig
 from pagemill.engine.options import EngineOptions
-from pagemill.scheduler.plan import NGRAM, DraftSource
+from pagemill.scheduler.plan import NGRAM, DraftSource, Row
+
+# Qwen3.5's vocabulary starts with English and code, and ends with the special tokens. These ids lie between them, and
+# hold the other languages. A drafter reads their rows of the output head only while some sequence uses them.
+RARE_TOKENS = range(96_256, 247_808)
+QWEN_VOCABULARY = 248_320
+RECENT_TOKENS = 64  # A sequence uses the rare tokens if one is among this many of its latest.
 
 
 class DraftConfig(NamedTuple):
@@ -22,6 +28,15 @@ class DraftConfig(NamedTuple):
     @property
     def max_drafts(self) -> int:
         return max((source.max_drafts for source in self.sources), default=0)
+
+
+def has_rare_tokens(head_rows: int) -> bool:
+    return head_rows == QWEN_VOCABULARY
+
+
+def uses_rare_tokens(rows: list[Row]) -> bool:
+    recent = (row.sequence.tokens[-RECENT_TOKENS:] for row in rows if row.count > 1 and not row.ngram_drafts)
+    return any(token in RARE_TOKENS for tokens in recent if max(tokens) >= RARE_TOKENS.start for token in tokens)
 
 
 def choose_drafts(options: EngineOptions, config: ModelConfig, has_mtp: bool) -> DraftConfig:

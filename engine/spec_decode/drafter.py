@@ -8,14 +8,18 @@ from torch import Tensor
 from pagemill.engine.models.decoder import Decoder
 from pagemill.engine.models.layers import Block, ForwardContext, Linear
 from pagemill.engine.models.tp_group import TpGroup
+from pagemill.engine.spec_decode.draft_pass import DraftPass
 from pagemill.engine.spec_decode.mtp import load_mtp
 from pagemill.engine.weights.build import Builder
-from pagemill.kernels.batch import Batch
 from pagemill.kernels.layout import Capacity
 
 
 class Drafter(Protocol):
     """`observe` and `draft` are captured in CUDA graphs, so they must not read a tensor's values on the host."""
+
+    @property
+    def whole_block(self) -> bool:
+        """Whether one pass makes all of a row's drafts. Otherwise a step runs a pass for each draft."""
 
     @property
     def target_layers(self) -> tuple[int, ...]:
@@ -38,26 +42,11 @@ class Drafter(Protocol):
         Other drafters get the same tensors, so they must not be modified.
         """
 
-    def passes(self, count: int) -> list[int]:
-        """Returns the `kind` of each call of `draft` that `count` drafts take. Each kind has its own CUDA graphs.
-
-        `count` may exceed what this drafter can make, if another source makes more.
-        """
-
-    def draft(
-        self,
-        model: Decoder,
-        step: ForwardContext,
-        rows: int,
-        kind: int,
-        token_count: int,
-        with_mrope: Callable[[Batch], Batch] | None,
-    ) -> Tensor:
+    def draft(self, model: Decoder, step: ForwardContext, this: DraftPass) -> Tensor:
         """Runs one pass, writes its drafts to `batch.token`, and returns that tensor.
 
-        The first `rows` rows are decode rows or padding. Each wants `count - 1` drafts after its first token, and no
-        other token may be written, except the batch's last.
-        `with_mrope` adds M-RoPE's angles to a batch, if some row has an image.
+        A decode row wants `count - 1` drafts after its first token. No other token may be written, except the batch's
+        last. A row's `count` is 1 here if its drafts come from elsewhere.
         """
 
 

@@ -4,23 +4,20 @@ The KV for that pair is stored at the token's own position, so a block depends o
 Position 0 has no hidden state before it, and is masked.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
+import torch
 from torch import Tensor
 
 from pagemill.engine.models.decoder import Decoder
 from pagemill.engine.models.layers import Block, ForwardContext, Linear
-from pagemill.engine.models.spec import DRAFT_HEAD_BITS, AttentionSpec
+from pagemill.engine.models.spec import AttentionSpec
 from pagemill.engine.models.tp_group import TpGroup
-from pagemill.engine.weights import quantize
+from pagemill.engine.spec_decode.draft_pass import DraftPass
 from pagemill.engine.weights.build import Builder
-from pagemill.kernels.batch import Batch, DraftFields
+from pagemill.kernels.batch import Batch, DraftFields, Slots
 from pagemill.kernels.layout import Capacity
-from pagemill.kernels.weights import Attention, Matrix, MatrixFormat, Norm
-
-# With more rows than this, the output head's GEMM is compute-bound, and its int4 copy is the slower of the two.
-INT4_HEAD_ROWS = 64
+from pagemill.kernels.weights import Attention, Norm
 
 
 @dataclass(frozen=True)
@@ -33,14 +30,14 @@ class MtpDrafter:
     kv_only: Attention  # This is the same attention without queries.
     kv_norm: Norm
     kv: Linear  # These are the rows of the attention block's projection that make keys and values.
-    int4_head: Matrix | None  # This is a copy of the output head. It is None if the model's own is in int4.
+    # A pass leaves each row's number of drafts and its hidden state for the next, so that one graph serves all the
+    # later passes. The keys are numbers of slots.
+    _carried: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
     target_layers = (0,)
+    whole_block = False
 
     def gemms(self, limits: Capacity) -> list[tuple[Linear, str, int]]:
-        gemms = [(self.fc, "plain", limits.max_step_tokens), (self.kv, "norm", limits.max_step_tokens)]
-        if self.int4_head:
-            gemms.append((Linear([self.int4_head]), "plain", min(limits.slots, INT4_HEAD_ROWS)))
-        return gemms
+        return [(self.fc, "plain", limits.max_step_tokens), (self.kv, "norm", limits.max_step_tokens)]
 
     def with_group(self, group: TpGroup) -> "MtpDrafter":
         return replace(self, blocks=[group.all_reduced(block) for block in self.blocks])
@@ -51,47 +48,35 @@ class MtpDrafter:
         residual = self.fc(step, kernels.mtp_input(layers[0], hidden, self.input_norms, batch, slots, pool))
         kernels.attention_prologue(self.kv(step, residual, self.kv_norm), self.kv_only, batch, slots, pool)
 
-    def passes(self, count: int) -> list[int]:
-        return [count]
-
-    def draft(
-        self,
-        model: Decoder,
-        step: ForwardContext,
-        rows: int,
-        kind: int,
-        token_count: int,
-        with_mrope: Callable[[Batch], Batch] | None,
-    ) -> Tensor:
-        """Drafts tokens with the MTP head.
-
-        A draft is sampled with its row's own settings and noise, so it is accepted whenever the logits agree.
-        """
+    def draft(self, model: Decoder, step: ForwardContext, this: DraftPass) -> Tensor:
+        """A draft is sampled with its row's own settings and noise, so it is accepted whenever the logits agree."""
         kernels, batch, slots, _ = step
-        head = self.int4_head if self.int4_head and rows <= INT4_HEAD_ROWS else model.head
-        token = hidden = None
-        for table in kernels.begin_drafts(batch, rows, kind):
-            fields = DraftFields(*table[:, :rows])
-            one_each = Batch(
-                decode_rows=rows,
-                token=fields.token if token is None else token,
-                position=fields.position,
-                row=fields.row,
-                slot=batch.slot[:rows],
-                offset=fields.index,
-                count=fields.count,
-                start=fields.position,
-                first_sample=fields.index,
-            )
-            drafting = step._replace(batch=with_mrope(one_each) if with_mrope else one_each)
-            hidden = self.forward(model.embed(drafting), hidden, drafting)
-            logits = kernels.linear(hidden, head)
-            if head is not model.head:  # Without rescoring, int4 would lose about one accepted draft in twelve.
-                kernels.rescore(logits, hidden, model.head)
-            logits = model.tp_group.all_gather(logits)
-            sampled = kernels.sample_draft(logits, fields.logits_indices, batch, slots, token_count)
-            token = model.tp_group.broadcast(sampled)
+        drafted, previous = (tensor[: this.rows] for tensor in self._carried_for(slots, model))
+        fields = DraftFields(*kernels.begin_draft(batch, drafted, this.first)[:, : this.rows])
+        one_each = Batch(
+            decode_rows=this.rows,
+            token=fields.token,
+            position=fields.position,
+            row=fields.row,
+            slot=batch.slot[: this.rows],
+            offset=fields.index,
+            count=fields.count,
+            start=fields.position,
+            first_sample=fields.index,
+        )
+        drafting = step._replace(batch=this.with_mrope(one_each) if this.with_mrope else one_each)
+        hidden = self.forward(model.embed(drafting), None if this.first else previous, drafting)
+        kernels.sample_draft(this.logits(hidden), fields.logits_indices, batch, slots, this.token_count)
+        previous.copy_(hidden)
         return model.tp_group.broadcast(batch.token)
+
+    def _carried_for(self, slots: Slots, model: Decoder) -> tuple[Tensor, Tensor]:
+        """A pass runs eagerly before it is captured, so these are never allocated inside a graph."""
+        rows = len(slots.length)
+        if rows not in self._carried:
+            hidden = slots.length.new_zeros((rows, model.config.hidden_size), dtype=model.dtype)
+            self._carried[rows] = torch.zeros_like(slots.length), hidden
+        return self._carried[rows]
 
     def forward(self, embedded: Tensor, previous: Tensor | None, step: ForwardContext) -> Tensor:
         """Runs one token for each row. `previous` is this head's last result. A first draft reads the pool instead."""
@@ -107,9 +92,7 @@ class MtpDrafter:
 
 
 def load_mtp(builder: Builder) -> MtpDrafter:
-    config, layer, head = builder.config, "mtp.layers.0", builder.unpacked_head
-    draft_format = MatrixFormat.integer(DRAFT_HEAD_BITS)
-    int4_head = None if head.format is draft_format else builder.packed(quantize(head, draft_format))
+    config, layer = builder.config, "mtp.layers.0"
     spec, mlp = config.mtp_blocks
     assert isinstance(spec, AttentionSpec)
     queries = builder.inputs(f"{layer}.self_attn", spec, spec.qkv_bias, ["q_proj"])
@@ -125,5 +108,4 @@ def load_mtp(builder: Builder) -> MtpDrafter:
         kv_only=replace(block.attention, heads=0),
         kv_norm=block.norm,
         kv=kv,
-        int4_head=int4_head,
     )

@@ -11,6 +11,7 @@ import torch
 from pagemill.engine.model import Model
 from pagemill.engine.models.layers import ForwardContext
 from pagemill.engine.models.spec import input_rows
+from pagemill.engine.spec_decode.head import DraftHead
 from pagemill.engine.tuning.selftest import cases
 from pagemill.engine.tuning.selftest.cases import RowCase, attention_inputs, bulk_case, copied, device_noise
 from pagemill.engine.tuning.selftest.gemms import GemmUse, uses_of
@@ -97,7 +98,7 @@ def rounds_for(model: Model, layout: Layout, limits: Capacity, tuning: Tuning) -
         return [kernels]
 
     # The first GEMM is the output head's, which the forward passes timed below do not run.
-    _, *uses = uses_of(replace(model, drafters={}), limits)
+    _, *uses = uses_of(replace(model, drafters={}, draft_head=DraftHead()), limits)
     step = f"{uses[-1]}, {shape}{', with adapters' if model.lora_slots else ''}"
 
     def pdl_case(least: int, title: str, candidates: list[Change]) -> TuningCase:

@@ -158,12 +158,13 @@ class ReferenceKernels:
         """
         return sampling.sample(logits, logits_indices, batch, slots, token_count)
 
-    def begin_drafts(self, batch: Batch, rows: int, depth: int) -> Tensor:
-        """Returns the `DraftFields` of the first `rows` rows for each draft position, as int32 [depth, 6, padded rows].
+    def begin_draft(self, batch: Batch, drafted: Tensor, first: bool) -> Tensor:
+        """Returns the `DraftFields` of each row's next draft, as int32 [6, rows padded to a multiple of 4].
 
-        `rows` is padded to a multiple of 4. A row is padding at the positions beyond its own number of drafts.
+        `drafted` is int32 [rows], for the batch's first rows. It is set to the number of drafts before this one: 0 if
+        this is the `first`, and otherwise one more than it held. A row that has all its drafts is padding.
         """
-        return drafts.begin(batch, rows, depth)
+        return drafts.begin(batch, drafted, first)
 
     def norm_pair(self, left: Tensor, right: Tensor, norms: tuple[Norm, Norm]) -> Tensor:
         """Normalises two [tokens, hidden_size] tensors and concatenates them: `mtp_input` for later drafts."""

@@ -7,15 +7,16 @@ from torch import Tensor
 from pagemill.kernels.batch import RESCORED, Batch
 
 
-def begin(batch: Batch, rows: int, depth: int) -> Tensor:
-    count, start, offset = (F.pad(field[:rows], (0, -rows % 4)) for field in (batch.count, batch.start, batch.offset))
-    ahead = torch.arange(depth, device=count.device)[:, None]
+def begin(batch: Batch, drafted: Tensor, first: bool) -> Tensor:
+    drafted.copy_(torch.zeros_like(drafted) if first else drafted + 1)
+    rows, fields = len(drafted), (batch.count, batch.start, batch.offset, drafted)
+    count, start, offset, ahead = (F.pad(field[:rows], (0, -rows % 4)) for field in fields)
     live = count > ahead + 1
-    index = torch.arange(len(count), device=count.device).expand_as(live)
+    index = torch.arange(len(count), device=count.device)
     # These are in the order of `DraftFields`.
-    token, position = batch.token[offset.long()] * live, (start + ahead) * live
+    token, position = batch.token[((offset + ahead) * live).long()] * live, (start + ahead) * live
     row, logits_indices = torch.where(live, index, -1), torch.where(live, offset + ahead, -1)
-    return torch.stack([field.int() for field in (token, position, row, live, index, logits_indices)], 1)
+    return torch.stack([field.int() for field in (token, position, row, live, index, logits_indices)])
 
 
 def likeliest(logits: Tensor) -> Tensor:

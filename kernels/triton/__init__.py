@@ -90,8 +90,8 @@ class TritonKernels(ReferenceKernels):
         tuning = self.tuning.for_call("sample", logits.shape[0])
         return sampling.sample(logits, logits_indices, batch, slots, token_count, tuning)
 
-    def begin_drafts(self, batch: Batch, rows: int, depth: int) -> Tensor:
-        return drafts.begin_drafts(batch, rows, depth, self.tuning.for_call("begin_drafts", rows))
+    def begin_draft(self, batch: Batch, drafted: Tensor, first: bool) -> Tensor:
+        return drafts.begin_draft(batch, drafted, first, self.tuning.for_call("begin_draft", len(drafted)))
 
     def norm_pair(self, left: Tensor, right: Tensor, norms: tuple[Norm, Norm]) -> Tensor:
         return drafts.norm_pair(left, right, norms, self.tuning.for_call("norm_pair", left.shape[0]))

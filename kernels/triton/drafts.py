@@ -18,25 +18,29 @@ LANES = tl.constexpr(8)
 BEGIN_ROWS = 128
 
 
-def begin_drafts(batch: Batch, rows: int, depth: int, tuning: Tuning) -> Tensor:
+def begin_draft(batch: Batch, drafted: Tensor, first: bool, tuning: Tuning) -> Tensor:
+    rows = len(drafted)
     padded = rows + -rows % 4
-    out = batch.token.new_empty((depth, 6, padded))
+    out = batch.token.new_empty((6, padded))
     launch(
-        _begin_drafts, (cdiv(padded, BEGIN_ROWS), depth), out,
+        _begin_draft, (cdiv(padded, BEGIN_ROWS),), out, drafted=drafted, first=int(first),
         tokens=batch.token, offsets=batch.offset, counts=batch.count, starts=batch.start, rows=rows, padded=padded,
-        BLOCK=BEGIN_ROWS, launch_pdl=tuning.pdl,
+        BLOCK=BEGIN_ROWS, num_warps=BEGIN_ROWS // 32, launch_pdl=tuning.pdl,
     )  # fmt: skip
     return out
 
 
-@triton.jit(do_not_specialize=["rows", "padded"])
-def _begin_drafts(out, tokens, offsets, counts, starts, rows, padded, BLOCK: tl.constexpr):
+@triton.jit(do_not_specialize=["first", "rows", "padded"])
+def _begin_draft(out, drafted, first, tokens, offsets, counts, starts, rows, padded, BLOCK: tl.constexpr):
+    """Each row has exactly one thread, so no other thread can read its count of drafts after it is overwritten."""
     await_inputs()
-    row, ahead = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.program_id(1)
+    row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    ahead = tl.load(drafted + row, (row < rows) & (first == 0), -1) + 1
+    tl.store(drafted + row, ahead, row < rows)
     live = tl.load(counts + row, row < rows, 0) > ahead + 1
     offset, start = tl.load(offsets + row, live, 0), tl.load(starts + row, live, 0)
-    out, inside = out + ahead * 6 * padded + row, row < padded
-    tl.store(out, tl.load(tokens + offset, live, 0), inside)
+    out, inside = out + row, row < padded
+    tl.store(out, tl.load(tokens + offset + ahead, live, 0), inside)
     tl.store(out + padded, tl.where(live, start + ahead, 0), inside)
     tl.store(out + 2 * padded, tl.where(live, row, -1), inside)
     tl.store(out + 3 * padded, live.to(tl.int32), inside)

@@ -7,6 +7,7 @@ from torch import Tensor
 from pagemill.engine.model import Model
 from pagemill.engine.models.layers import Linear
 from pagemill.engine.runner.inputs import LOGIT_ROWS
+from pagemill.engine.spec_decode.head import INT4_HEAD_TOKENS
 from pagemill.kernels.layout import Capacity
 from pagemill.kernels.weights import Matrix, Norm
 
@@ -38,4 +39,7 @@ def uses_of(model: Model, limits: Capacity) -> list[GemmUse]:
         gemms += [(linear, role, limits.max_step_tokens) for linear, role in block.projections]
     for drafter in model.drafters.values():
         gemms += drafter.gemms(limits)
+    by_block = any(drafter.whole_block for drafter in model.drafters.values())
+    drafted = min(limits.slots * (1 + limits.max_drafts) if by_block else limits.slots, INT4_HEAD_TOKENS)
+    gemms += [(Linear([matrix]), "plain", drafted) for matrix in model.draft_head.matrices]
     return [GemmUse(part, linear.fuses(role), tokens) for linear, role, tokens in gemms for part in linear.parts]

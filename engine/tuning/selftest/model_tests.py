@@ -76,8 +76,10 @@ def model_tests(
     if mtp:
         yield from _attention_tests(spec, mtp.kv_only, mixed, "keys and values alone")
         yield _attention_tests(spec, mtp.attention, decode_only, "the MTP head")[-1]
-        yield from _draft_tests(model, mtp, mixed)
-    yield from sampling_tests(vocab, dtype, drafts=mtp is not None)
+        yield from _draft_tests(model, mixed)
+    if model.draft_head.rest:
+        yield _rescore_test(model.decoder.head, dtype)
+    yield from sampling_tests(vocab, dtype, drafts=bool(model.drafters))
     yield from _step_tests(mixed, hidden_size)
 
 
@@ -158,20 +160,25 @@ def _image_tests(spec: AttentionSpec, layers: list[Attention], case: Case) -> It
         yield _attention_tests(spec, layer, with_angles, f"{layer.heads} query heads, with images")[0]
 
 
-def _draft_tests(model: Model, mtp: MtpDrafter, case: Case) -> Iterator[KernelTest]:
+def _draft_tests(model: Model, case: Case) -> Iterator[KernelTest]:
     batch, dtype, head, depth = case.batch, case.pool.data.dtype, model.decoder.head, case.pool.layout.max_drafts
     hidden = [cases.uneven(batch.tokens, head.columns, seed, dtype) for seed in (0, 1)]
     norms = make_norm(head.columns), make_norm(head.columns, 1)
     yield KernelTest("mtp_input", "", (*hidden, norms, *case.parts), effects=_each_row)
-    yield KernelTest("begin_drafts", "", (batch, batch.decode_rows - 1, depth))
+    for first in (True, False):
+        drafted = torch.arange(batch.decode_rows - 1, dtype=torch.int32) % 2
+        label = "the first" if first else "a later one"
+        yield KernelTest("begin_draft", label, (batch, drafted, first), effects=lambda out, _, after, __: [out, after])
     if depth > 1:
         yield KernelTest("norm_pair", "", (*hidden, norms))
-    if mtp.int4_head:
-        # The vocabulary's size is part of the variant, so this test uses the real head.
-        x = cases.device_noise(2, head.columns, dtype=dtype, device=head.data.device)
-        logits = cases.device_noise(2, head.rows, dtype=dtype, device=head.data.device)
-        head = head if head.quantised else replace(head, data=head.data.to(dtype))
-        yield KernelTest("rescore", "", (BELOW_ANY_LOGIT * (7 + logits).clamp(min=1), x, head), effects=_rescored)
+
+
+def _rescore_test(head: Matrix, dtype: torch.dtype) -> KernelTest:
+    """The vocabulary's size is part of the variant, so this test uses the real head."""
+    x = cases.device_noise(2, head.columns, dtype=dtype, device=head.data.device)
+    logits = cases.device_noise(2, head.rows, dtype=dtype, device=head.data.device)
+    head = head if head.quantised else replace(head, data=head.data.to(dtype))
+    return KernelTest("rescore", "", (BELOW_ANY_LOGIT * (7 + logits).clamp(min=1), x, head), effects=_rescored)
 
 
 def _step_tests(case: Case, hidden_size: int) -> Iterator[KernelTest]:

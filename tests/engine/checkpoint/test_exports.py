@@ -37,7 +37,7 @@ def loaded(folder, **options):
 def test_the_prefix_is_found_from_the_tensors(tmp_path, prefix):
     tensors = {name.replace(TEXT, prefix).replace("model.visual", prefix + "visual"): t for name, t in TENSORS.items()}
     model, warnings = loaded(rewritten("hybrid", tmp_path, tensors))
-    assert torch.equal(model.decoder.head.data, EMBEDDING) and model.drafter and not warnings
+    assert torch.equal(model.decoder.head.data, EMBEDDING) and model.drafters and not warnings
 
 
 @pytest.mark.parametrize("trained", [True, False])
@@ -57,11 +57,11 @@ def test_a_second_file_is_read_if_an_index_names_both_and_is_reported_if_not(tmp
     for index in ("{", json.dumps({"weight_map": files})):
         (tmp_path / "model.safetensors.index.json").write_text(index)
         model, (warning,) = loaded(tmp_path)
-        assert model.drafter is None and "model_mtp.safetensors" in warning
+        assert not model.drafters and "model_mtp.safetensors" in warning
     files = dict.fromkeys(TENSORS, "model.safetensors") | files
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
     model, warnings = loaded(tmp_path)
-    assert model.drafter and not warnings
+    assert model.drafters and not warnings
 
 
 @pytest.mark.parametrize(

@@ -96,7 +96,7 @@ def test_positions_hold_through_chunks_drafts_and_forks_beside_text(kernels):
 
 
 def test_drafts_have_the_mrope_offsets_of_the_tokens_that_they_follow(engine, monkeypatch):
-    seen, mtp = [], type(engine.runner.drafter)
+    seen, mtp = [], type(engine.runner.drafters["mtp"])
     call = mtp.forward
     monkeypatch.setattr(mtp, "forward", lambda *args: seen.append(args[-1].batch) or call(*args))
     finish(engine, [asking(WIDE, prompt_of(3))])

@@ -148,7 +148,7 @@ def test_the_replay_shows_a_buffer_that_has_moved():
 def test_every_step_of_moderate_size_has_a_graph_that_holds_it(slots, depth, step_tokens):
     limits = SchedulerConfig(10**4, 0, slots, 4096, step_tokens, max_drafts=depth)
     buckets = graphs.Buckets(limits)
-    shapes, draft_rows = set(buckets.shapes()), buckets.all_draft_rows()
+    shapes = set(buckets.shapes())
     for tokens in range(1, min(step_tokens, 1024) + 1):
         for prompts in {0, 1, min(tokens, slots, limits.max_prefill_rows)}:
             rows = min(tokens, slots) - prompts
@@ -156,4 +156,7 @@ def test_every_step_of_moderate_size_has_a_graph_that_holds_it(slots, depth, ste
                 continue
             shape = buckets.shape_for(Shape(tokens, rows, prompts))
             assert shape in shapes and all(room >= need for room, need in zip(shape, (tokens, rows, prompts)))
-            assert rows <= buckets.draft_rows(rows) <= shape.decode_rows and buckets.draft_rows(rows) in draft_rows
+            for whole_block, drafted in ((False, rows), (True, min(tokens - prompts, rows * (1 + depth)))):
+                draft = buckets.draft_shape_for(Shape(drafted, rows, 0), whole_block)
+                assert draft in buckets.draft_shapes(whole_block)
+                assert drafted <= draft.tokens and rows <= draft.decode_rows <= shape.decode_rows

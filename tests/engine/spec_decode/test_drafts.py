@@ -146,7 +146,7 @@ def test_the_mtp_head_drafts_as_its_definition_says(monkeypatch):
     engine = engine_for(
         "hybrid", kernels="torch", speculation="mtp", num_speculative_tokens=2, max_num_batched_tokens=50
     )
-    mtp, drafted = engine.runner.drafter, []
+    mtp, drafted = engine.runner.drafters["mtp"], []
     original = type(mtp).forward
     monkeypatch.setattr(type(mtp), "forward", lambda *args: drafted.append(original(*args)) or drafted[-1])
     prompt = prompt_of(140)
@@ -159,6 +159,6 @@ def test_the_mtp_head_drafts_as_its_definition_says(monkeypatch):
             hidden = model(torch.tensor([prompt])).last_hidden_state[0]
         first = head(prompt[1:] + reply.tokens[:1], hidden)
         torch.testing.assert_close(drafted[0], first, atol=1e-3, rtol=0)
-        guess = int(engine.runner.kernels.linear(drafted[0], mtp.int4_head)[0, : engine.runner.token_count].argmax())
+        guess = int(engine.runner.kernels.linear(drafted[0], engine.runner.draft_head.rest)[0, : engine.runner.token_count].argmax())
         second = head([*prompt[1:], reply.tokens[0], guess], torch.cat((hidden, first)))
         torch.testing.assert_close(drafted[1], second, atol=1e-3, rtol=0)

@@ -1,4 +1,4 @@
-"""A drafter that the engine has never heard of needs only its line in `DRAFTERS`."""
+"""A drafter that the engine has never heard of needs only its line in `DRAFTERS`, and its `DraftSource`."""
 
 import pytest
 import torch
@@ -6,13 +6,15 @@ from checkpoints import oracle
 from engines import assert_greedy, engine_for, finish, prompt_of, request_for
 
 from pagemill.engine.ipc.messages import Sampling
+from pagemill.engine.spec_decode import DraftConfig
 from pagemill.engine.spec_decode.drafter import DRAFTERS
+from pagemill.scheduler.plan import DraftSource
 
 
 class Echo:
     """Drafts the row's last token again."""
 
-    target_layers, blocks = (0, 1), ()
+    target_layers, blocks, whole_block = (1, 0), (), True
 
     def __init__(self, builder):
         self.observed = []
@@ -26,8 +28,8 @@ class Echo:
     def observe(self, step, hidden, layers):
         self.observed.append(layers)
 
-    def draft(self, model, step, rows, count, token_count, with_mrope):
-        batch = step.batch
+    def draft(self, model, step, this):
+        batch, rows = step.batch, this.rows
         for first, size in zip(batch.offset[:rows].tolist(), batch.count[:rows].tolist()):
             batch.token[first + 1 : first + size] = batch.token[first]
         return batch.token
@@ -36,6 +38,8 @@ class Echo:
 @pytest.fixture
 def engine(monkeypatch):
     monkeypatch.setitem(DRAFTERS, "echo", Echo)
+    drafts = DraftConfig((DraftSource("echo", 3, whole_block=True),))
+    monkeypatch.setattr("pagemill.engine.model.choose_drafts", lambda *args: drafts)
     return engine_for("hybrid", speculation="echo")
 
 
@@ -51,7 +55,7 @@ def test_its_right_drafts_are_accepted(engine):
 
 
 def test_it_sees_the_hidden_states_that_it_asks_for(engine):
-    prompt, observed = prompt_of(9), engine.runner.drafter.observed
+    prompt, observed = prompt_of(9), engine.runner.drafters["echo"].observed
     observed.clear()
     finish(engine, [request_for(prompt, 1)])
     with torch.no_grad():

@@ -88,7 +88,7 @@ def test_slots_of_the_4b(drafts, gib, log, slots):
 
 def test_a_float16_state_fits_240_sequences_of_the_4b_in_a_small_pool():
     options, pool = EngineOptions("", mamba_ssm_cache_dtype="float16"), int(9.45 * GIB)
-    layout = sizing.choose_layout(parse_config(CONFIG_4B), options, 2, DraftConfig("off"), sizing.SMALL_GPU, pool)
+    layout = sizing.choose_layout(parse_config(CONFIG_4B), options, 2, DraftConfig(), sizing.SMALL_GPU, pool)
     assert sizing.slots_at(layout, pool // layout.block_bytes, 384) >= 240
 
 
