@@ -102,7 +102,7 @@ class Engine:
         if self.adapters is not None:
             self._stats.waiting += self.adapters.held
             self._stats.adapter_stall_seconds = self.adapters.stalled_seconds
-        return replace(self._stats)
+        return replace(self._stats, accepted_by_position=list(self._stats.accepted_by_position))
 
     def close(self) -> None:
         """Frees the engine's memory and ends its child processes, even if references to the engine remain."""

@@ -42,8 +42,7 @@ class EngineOptions:
     target_step_ms: float | None = None
     deterministic: bool = False
     speculation: Literal["auto", "off", "ngram", "mtp"] = "auto"
-    # This is between 1 and 7.
-    num_speculative_tokens: int = 3
+    num_speculative_tokens: int | None = None  # The range is 1 to 15.
     language_model_only: bool = False
     # These two override the checkpoint's bounds on the area that an image is resized to.
     min_pixels: int | None = None

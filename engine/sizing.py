@@ -6,7 +6,7 @@ from pagemill.engine.errors import StartupError, TooLittleMemory
 from pagemill.engine.models.spec import ModelConfig
 from pagemill.engine.models.vision_spec import VisionSpec
 from pagemill.engine.options import EngineOptions
-from pagemill.engine.spec_decode import DraftConfig
+from pagemill.engine.spec_decode import FEW_DRAFTS, DraftConfig
 from pagemill.kernels.layout import BLOCK_TOKENS, Layout
 from pagemill.scheduler.plan import SchedulerConfig
 
@@ -29,11 +29,13 @@ class Defaults:
     step_tokens: int
     # Each entry of the update buffer saves one write of the state, and adds 1.5% to its size.
     max_updates: int
+    # Drafts fill the buffer sooner. On a CPU, applying more entries would cost more than the writes that they save.
+    max_updates_with_drafts: int
 
 
-CPU = Defaults(slots=64, step_tokens=512, max_updates=3)
-SMALL_GPU = Defaults(slots=256, step_tokens=2048, max_updates=6)
-LARGE_GPU = Defaults(slots=256, step_tokens=8192, max_updates=6)
+CPU = Defaults(slots=64, step_tokens=512, max_updates=3, max_updates_with_drafts=3)
+SMALL_GPU = Defaults(slots=256, step_tokens=2048, max_updates=6, max_updates_with_drafts=8)
+LARGE_GPU = Defaults(slots=256, step_tokens=8192, max_updates=6, max_updates_with_drafts=8)
 
 
 def defaults_for(gpu_bytes: int | None) -> Defaults:
@@ -56,7 +58,8 @@ def choose_layout(
 ) -> Layout:
     """Chooses the pool's layout.
 
-    Drafts need the update buffer. Without them it only saves bandwidth, so it is dropped if slots are short.
+    Each draft and each entry of the update buffer makes every state larger. So if the pool has too few slots, the
+    buffer is shortened, or dropped if there are no drafts, and the default number of drafts is lowered.
     """
     max_drafts = drafts.max_drafts
     layout = Layout(
@@ -69,15 +72,19 @@ def choose_layout(
         value_heads=config.deltanet.value_heads,
         state_dim=config.deltanet.head_dim,
         max_drafts=max_drafts,
-        max_updates=max(max_drafts, defaults.max_updates),
+        max_updates=defaults.max_updates_with_drafts if max_drafts else defaults.max_updates,
         hidden=drafts.hidden_size,
         state_item_bytes=2 if options.mamba_ssm_cache_dtype == "float16" else 4,
         fp8_kv=options.kv_cache_dtype == "fp8",
     )
     slots = slots_at(layout, pool_bytes // layout.block_bytes, TYPICAL_TOKENS)
-    if max_drafts or slots >= (options.max_num_seqs or defaults.slots):
+    if not layout.state_layers or slots >= (options.max_num_seqs or defaults.slots):
         return layout
-    return replace(layout, max_updates=0)
+    if not max_drafts:
+        return replace(layout, max_updates=0)
+    if options.num_speculative_tokens or any(source.whole_block for source in drafts.sources):
+        return replace(layout, max_updates=defaults.max_updates)
+    return replace(layout, max_updates=defaults.max_updates, max_drafts=FEW_DRAFTS)
 
 
 def slots_at(layout: Layout, blocks: int, tokens: int) -> int:
@@ -119,6 +126,7 @@ def scheduler_config(
     if options.deterministic:
         step_tokens = max(step_tokens, BLOCK_TOKENS)
     slots = min(options.max_num_seqs or defaults.slots, slots_at(layout, blocks, BLOCK_TOKENS), step_tokens)
+    sources = [source._replace(max_drafts=min(source.max_drafts, layout.max_drafts)) for source in drafts.sources]
     return SchedulerConfig(
         blocks=blocks,
         state_blocks=layout.state_blocks,
@@ -129,7 +137,7 @@ def scheduler_config(
         chunked_prefill=options.enable_chunked_prefill,
         target_step_seconds=None if options.target_step_ms is None else options.target_step_ms / 1000,
         deterministic=options.deterministic,
-        draft_sources=drafts.sources,
+        draft_sources=tuple(sources),
         adaptive_drafts=options.speculation == "auto",
         max_drafts=layout.max_drafts,
         sparsity=config.sparsity,

@@ -8,14 +8,14 @@ words, and no piece straddles two blocks. Each value head of each DeltaNet layer
 
     matrix     state dtype [key dim, value dim]
     auxiliary  conv state     pool dtype [conv_len, 3 (query, key, value), dim]
-               update buffer  state dtype [max_updates, 2 (key, corrected value), dim]
-               decays         float32 [max_updates]
+               update buffer  state dtype [buffer_len, 2 (key, corrected value), dim]
+               decays         float32 [buffer_len]
 
 The conv state holds the convolution's recent inputs, at index `position % conv_len`. The update buffer holds the
 updates that have not been applied to the matrix yet.
 
 The state's dtype is float32 or float16. Arithmetic is in float32 either way, and a float16 value saturates.
-A float16 update buffer is [max_updates, dim, 2] instead, because a GPU thread prefetches at least a 4-byte word.
+A float16 update buffer is [buffer_len, dim, 2] instead, because a GPU thread prefetches at least a 4-byte word.
 
 Value heads that share a key head each keep their own copy of its channels, so no two programs touch the same bytes.
 With an MTP head, one more piece holds the last hidden state, as float32 [hidden].
@@ -55,7 +55,8 @@ class Layout:
     value_heads: int = 0
     state_dim: int = 0
     max_drafts: int = 0
-    max_updates: int = 0  # The update buffer has this many entries, and at least `max_drafts`.
+    # A decode row writes the matrix back if its tokens would take the update buffer past this many entries.
+    max_updates: int = 0
     hidden: int = 0  # This is the size of the hidden state that is kept for a drafter, or 0.
     state_item_bytes: int = 4  # This is 2 for a float16 state.
     fp8_kv: bool = False
@@ -80,6 +81,11 @@ class Layout:
         return CONV_WIDTH - 1 + self.max_drafts
 
     @property
+    def buffer_len(self) -> int:
+        """The update buffer's length. A row that writes the matrix back leaves its drafts in the buffer."""
+        return max(self.max_updates, self.max_drafts)
+
+    @property
     def matrix_words(self) -> int:
         return self.state_dim**2 * self.state_item_bytes // 4
 
@@ -90,11 +96,11 @@ class Layout:
 
     @property
     def decays_at(self) -> int:
-        return self.updates_at + self.max_updates * 2 * self.state_dim * self.state_item_bytes // 4
+        return self.updates_at + self.buffer_len * 2 * self.state_dim * self.state_item_bytes // 4
 
     @property
     def aux_words(self) -> int:
-        return _aligned(self.decays_at + self.max_updates)
+        return _aligned(self.decays_at + self.buffer_len)
 
     @cached_property
     def pieces(self) -> tuple[int, ...]:

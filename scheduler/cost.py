@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from pagemill.kernels.layout import BLOCK_TOKENS
 from pagemill.kernels.sparsity import Sparsity
-from pagemill.scheduler.plan import Plan, SchedulerConfig
+from pagemill.scheduler.plan import DraftSource, Plan, SchedulerConfig
 from pagemill.scheduler.prefix_cache import round_down_to_block
 
 
@@ -18,7 +18,7 @@ class Load(NamedTuple):
     step: float = 1  # This is the one pass over the weights that even a single token needs.
     decode_rows: float = 0
     drafts: float = 0
-    head_passes: float = 0  # These are the forward passes of the drafter.
+    head_passes: float = 0  # These are the forward passes of the MTP head, one for each draft of a row.
     prefill_rows: float = 0
     prompt_tokens: float = 0
     context: float = 0  # The rows read the KV of this many tokens.
@@ -27,6 +27,9 @@ class Load(NamedTuple):
     # fills it in.
     experts: float = 0
     encoding: float = 0  # The vision encoder computes this many gigaflops.
+    head_tokens: float = 0  # The MTP head's passes make this many drafts.
+    block_passes: float = 0  # A block drafter takes one pass, however many drafts it makes.
+    block_tokens: float = 0  # That pass computes this many tokens: the drafts, and each row's first.
 
     @property
     def tokens(self) -> float:
@@ -40,24 +43,32 @@ def load_of(plan: Plan) -> Load:
         step=bool(decode or prompts),
         decode_rows=len(decode),
         drafts=sum([row.count for row in drafting]) - len(drafting),
-        head_passes=max([row.count - 1 for row in drafting if not row.ngram_drafts], default=0),
         prefill_rows=len(prompts),
         prompt_tokens=sum(row.count for row in prompts),
         context=sum([row.start for row in decode]) + sum(row.start for row in prompts),
         pairs=sum(row.count * (row.start + row.count / 2) for row in prompts),
         encoding=sum(each.gigaflops for each in plan.encodes),
+        **drafter_load(plan.drafter, [row.count - 1 for row in drafting if not row.ngram_drafts]),
     )
 
 
+def drafter_load(drafter: DraftSource | None, drafts: list[int]) -> dict[str, int]:
+    """Returns the fields of a `Load` for a drafter on the device that makes these numbers of drafts for its rows."""
+    if drafter is None or not drafts:
+        return {}
+    if drafter.whole_block:
+        return {"block_passes": 1, "block_tokens": sum(drafts) + len(drafts)}
+    return {"head_passes": max(drafts), "head_tokens": sum(drafts)}
+
+
 # Only the ratios matter, because the first step rescales them all. They lie between those of a CPU and a GPU.
-INITIAL_COEFFICIENTS = Load(0.1, 3e-3, 3e-3, 0.015, 3e-3, 3e-3, 1e-6, 1e-7, 0.07, 2e-3)
+INITIAL_COEFFICIENTS = Load(0.1, 3e-3, 3e-3, 0.015, 3e-3, 3e-3, 1e-6, 1e-7, 0.07, 2e-3, 3e-4, 0.025, 6e-4)
 # All the variances here are those of logarithms.
-INITIAL_VARIANCES = Load(1.0, 1.0, 1.0, 0.5, 0.5, 2.0, 0.5, 0.5, 0.5, 2.0)
+INITIAL_VARIANCES = Load(1.0, 1.0, 1.0, 0.5, 0.5, 2.0, 0.5, 0.5, 0.5, 2.0, 1.0, 0.5, 1.0)
 NOISE = 0.01  # This is the variance of one measured step time.
 DRIFT = 3e-4  # Each step adds this variance to each coefficient that it uses.
 COMMON_DRIFT = 4e-4  # All coefficients can also drift together, as when another process shares the machine.
 EARLY_STEPS = 8  # This many of the first steps each get a full Kalman update.
-ROW_FIELDS = slice(Load._fields.index("context"))  # These fields of a `Load` stay the same while sequences grow.
 CONTEXT_STEPS = 64  # Later, one in this many similar decode steps gets a full update, to track the growing context.
 
 
@@ -83,6 +94,16 @@ class CostModel:
         """Returns the time to read the extra experts when `tokens` join a step that has `beside` other tokens."""
         return self.coefficients.experts * (self._experts(beside + tokens) - self._experts(beside))
 
+    def draft_seconds(self, drafter: DraftSource | None, rows: int, count: int, beside: float) -> float:
+        """Returns the time to make and verify `count` drafts for each of `rows` rows. Making n-grams takes none."""
+        per_unit = self.coefficients
+        seconds = rows * count * per_unit.drafts + self.expert_seconds(rows * count, beside)
+        if drafter is None:
+            return seconds
+        if drafter.whole_block:
+            return seconds + per_unit.block_passes + rows * (1 + count) * per_unit.block_tokens
+        return seconds + count * (per_unit.head_passes + rows * per_unit.head_tokens)
+
     def chunk_seconds(self, start: int, count: int, beside: int = 0) -> float:
         """Returns the time that a prefill chunk adds to a step that has `beside` other tokens."""
         row = Load(step=0, prefill_rows=1, prompt_tokens=count, context=start, pairs=count * (start + count / 2))
@@ -104,7 +125,7 @@ class CostModel:
             return
         load = self._with_experts(load)
         error = math.log(seconds / self.seconds(load))
-        repeated = load[ROW_FIELDS] == self._previous[ROW_FIELDS] and not load.prefill_rows and not load.encoding
+        repeated = load == self._previous._replace(context=load.context) and not (load.prefill_rows or load.encoding)
         self._previous = load
         self._repeats = self._repeats + 1 if repeated else 0
         if not self._steps:

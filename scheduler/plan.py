@@ -131,6 +131,7 @@ class EngineStats:
     drafts: int = 0
     draft_tokens: int = 0
     accepted_tokens: int = 0
+    accepted_by_position: list[int] = field(default_factory=list)  # The first entry counts each row's first draft.
     encoded_images: int = 0
     encoded_pieces: int = 0  # The vision encoder works on an image in pieces, which may be spread over steps.
     late_masks: int = 0  # These rows were sampled after their step, because their bitmask was late.

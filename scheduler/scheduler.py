@@ -22,7 +22,7 @@ class Scheduler:
 
     def __init__(self, config: SchedulerConfig) -> None:
         self.config = config
-        self.stats = EngineStats()
+        self.stats = EngineStats(accepted_by_position=[0] * config.max_drafts)
         self.cost = CostModel(sparsity=config.sparsity)
         self.waiting, self.running = WaitingQueue(), RunningSet(config.slots)
         self._kv_cache = KVCacheManager(config, self.waiting)
@@ -305,10 +305,12 @@ class Scheduler:
             if row.count > 1:
                 accepted = max(len(tokens) - 1, 0)
                 row.sequence.num_computed_tokens -= row.count - 1 - accepted
-                self._drafts.observe(row, accepted)
+                self._drafts.observe(plan, row, accepted)
                 self.stats.drafts += 1
                 self.stats.draft_tokens += row.count - 1
                 self.stats.accepted_tokens += accepted
+                for position in range(accepted):
+                    self.stats.accepted_by_position[position] += 1
 
     def _preempt(self, sequence: Sequence) -> None:
         sequence.status = Status.PREEMPTED

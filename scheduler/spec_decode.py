@@ -1,185 +1,153 @@
-"""Chooses how many draft tokens each decode row verifies, and proposes n-gram drafts."""
+"""Chooses each step's source of draft tokens, and how many of them each decode row verifies.
+
+All the rows of a step share one drafter on the device, or none. A row that repeats its context takes n-grams instead.
+"""
 
 import math
-from array import array
-from collections import abc, defaultdict
-from dataclasses import dataclass, field
+from collections import defaultdict, deque
+from typing import NamedTuple
 
 from pagemill.scheduler.cost import CostModel, load_of
-from pagemill.scheduler.plan import NGRAM, Plan, Row, SchedulerConfig
+from pagemill.scheduler.ngrams import MatchRates, NgramLookup
+from pagemill.scheduler.plan import NGRAM, DraftSource, Plan, Row, SchedulerConfig
 from pagemill.scheduler.sequence import Sequence
 
 MARGIN = 1.05  # Drafts are used only if they are expected to raise throughput by this factor.
-# This share of decode time goes to probes: drafts that are not expected to pay off, but show when the acceptance rate
-# improves.
-PROBE_SHARE = 0.007
+PROBE_SHARE = 0.007  # This share of decode time goes to unpromising drafts, to notice when they improve.
 RATE_WINDOW = 48  # An acceptance rate is a moving average over about this many verifications.
-NGRAM_LENGTHS = (2, 3, 5, 8, 16)  # An n-gram search tries suffixes of these lengths in turn.
-LOOKBACK = 32768  # An n-gram search covers at most this many recent tokens.
-TOKEN_BYTES = array("i").itemsize
+
+
+class Option(NamedTuple):
+    """A way to run a step, and what is expected of it."""
+
+    drafter: DraftSource | None
+    drafts: int  # Each row has this many drafts.
+    accepted: float  # Each row accepts this many of them.
+    tokens: float
+    seconds: float
+
+    @property
+    def speed(self) -> float:
+        return self.tokens / self.seconds
+
+
+class AcceptanceRates:
+    """For each position, this is the rate at which a drafter's draft is accepted, given that the earlier ones were."""
+
+    def __init__(self, positions: int) -> None:
+        self.rates, self._checks = [0.8] * positions, [1] * positions
+
+    def observe(self, drafts: int, accepted: int) -> None:
+        for index in range(min(accepted + 1, drafts)):
+            checks = self._checks[index] = min(self._checks[index] + 1, RATE_WINDOW)
+            outcome = 1.0 if index < accepted else 0.0
+            self.rates[index] += (outcome - self.rates[index]) / checks
 
 
 class DraftPlanner:
     def __init__(self, config: SchedulerConfig, cost: CostModel) -> None:
         self._config, self._cost = config, cost
+        self._ngrams = next((source for source in config.draft_sources if source.name == NGRAM), None)
         self._lookups: dict[Sequence, NgramLookup] = defaultdict(NgramLookup)
         self._match_rates = MatchRates()
-        # For each draft position, this is the acceptance rate given that all earlier drafts were accepted.
-        self._rates = [0.8] * config.max_drafts
-        self._checks = [1] * config.max_drafts
+        # The first of these drafters gets the next probe.
+        self._drafters = deque(source for source in config.draft_sources if source.name != NGRAM)
+        self._acceptance = {drafter: AcceptanceRates(drafter.max_drafts) for drafter in self._drafters}
         self._probe_seconds = 0.0
 
     def propose(self, plan: Plan, room: int) -> list[Row]:
         """Adds at most `room` draft tokens in total to the plan's decode rows, and returns the rows that grew."""
-        config = self._config
         rows = [row for row in plan.decode if row.samples]
         if not rows or room <= 0:
             return []
-        base_seconds = self._cost.seconds(load_of(plan))
-        self._probe_seconds = min(self._probe_seconds + PROBE_SHARE * base_seconds, 2 * base_seconds)
-        if config.draft_sources[0].name == NGRAM:
-            return self._propose_ngrams(rows, room, base_seconds, len(plan.decode))
-        count = min(config.max_drafts, room // len(rows))
-        if config.adaptive_drafts:
-            count = self._best_count(count, len(rows), base_seconds, len(plan.decode))
-        if not count:
-            return []
-        plan.drafter = config.draft_sources[0]
-        for row in rows:
-            row.count = min(1 + count, row.sequence.last_position - row.start)
-        return rows
+        plain = Option(None, 0, 0.0, len(plan.decode), self._cost.seconds(load_of(plan)))
+        self._probe_seconds = min(self._probe_seconds + PROBE_SHARE * plain.seconds, 2 * plain.seconds)
+        chosen = self._choose(plain, len(rows), room // len(rows)) if self._drafters else plain
+        if chosen.drafts:
+            for row in rows:
+                row.count = min(1 + chosen.drafts, row.sequence.last_position - row.start)
+        if self._ngrams:
+            self._propose_ngrams(rows, self._ngrams.max_drafts, room - chosen.drafts * len(rows), plain, chosen)
+        grown = [row for row in rows if row.count > 1]
+        if not all(row.ngram_drafts for row in grown):
+            plan.drafter = chosen.drafter
+        return grown
 
-    def observe(self, row: Row, accepted: int) -> None:
-        if row.ngram_drafts:
-            return
-        for index in range(min(accepted + 1, row.count - 1)):
-            checks = self._checks[index] = min(self._checks[index] + 1, RATE_WINDOW)
-            outcome = 1.0 if index < accepted else 0.0
-            self._rates[index] += (outcome - self._rates[index]) / checks
+    def observe(self, plan: Plan, row: Row, accepted: int) -> None:
+        if plan.drafter and not row.ngram_drafts:
+            self._acceptance[plan.drafter].observe(row.count - 1, accepted)
 
     def free(self, sequence: Sequence) -> None:
         self._lookups.pop(sequence, None)
 
-    def _best_count(self, limit: int, rows: int, base_seconds: float, batch_size: int) -> int:
-        """Returns the number of drafts per row with the best expected throughput, or occasionally one more."""
-        pass_seconds = self._cost.coefficients.head_passes + rows * self._cost.coefficients.drafts
-        best, best_speed, chance, tokens = 0, MARGIN * batch_size / base_seconds, 1.0, float(batch_size)
-        for count in range(1, limit + 1):
-            seconds = base_seconds + count * pass_seconds + self._cost.expert_seconds(count * rows, batch_size)
-            if seconds > (self._config.target_step_seconds or math.inf):
-                return best
-            chance *= self._rates[count - 1]
-            tokens += rows * chance
-            if tokens / seconds > best_speed:
-                best, best_speed = count, tokens / seconds
-        if best < limit and self._try_probe(pass_seconds + self._cost.expert_seconds(rows, batch_size), base_seconds):
-            return best + 1
-        return best
+    def _choose(self, plain: Option, rows: int, limit: int) -> Option:
+        """Returns the option with the best expected throughput, or occasionally another, to measure it again."""
+        options = {drafter: self._options(drafter, plain, rows, limit) for drafter in self._drafters}
+        if not self._config.adaptive_drafts:
+            return [plain, *options[self._drafters[0]]][-1]
+        best = _fastest([option for each in options.values() for option in each]) or plain
+        if best.speed < MARGIN * plain.speed:
+            best = plain
 
-    def _propose_ngrams(self, rows: list[Row], room: int, base_seconds: float, batch_size: int) -> list[Row]:
-        config, draft_seconds = self._config, self._cost.coefficients.drafts + self._cost.expert_seconds(1, batch_size)
+        # The chosen drafter is probed with one more draft, and any other with its own best number.
+        probed = self._drafters[0]
+        probe = _fastest(options[probed][best.drafts : best.drafts + 1] if probed == best.drafter else options[probed])
+        if probe:
+            lost_seconds = max(probe.seconds - probe.tokens / best.speed, (MARGIN - 1) * plain.seconds)
+            if not self._try_probe(lost_seconds, plain):
+                return best
+        self._drafters.rotate()
+        return probe or best
+
+    def _options(self, drafter: DraftSource, plain: Option, rows: int, limit: int) -> list[Option]:
+        """Returns an option for each number of drafts from one up, as far as the limits allow."""
+        config, cost = self._config, self._cost
+        most_seconds = config.target_step_seconds if config.adaptive_drafts else None
+        options, chance, accepted = [], 1.0, 0.0
+        for count, rate in enumerate(self._acceptance[drafter].rates[:limit], 1):
+            seconds = plain.seconds + cost.draft_seconds(drafter, rows, count, beside=plain.tokens)
+            if seconds > (most_seconds or math.inf):
+                break
+            chance *= rate
+            accepted += chance
+            options.append(Option(drafter, count, accepted, plain.tokens + rows * accepted, seconds))
+        return options
+
+    def _propose_ngrams(self, rows: list[Row], most: int, room: int, plain: Option, chosen: Option) -> None:
+        """Gives n-gram drafts to each row that should accept more of them than of the chosen drafter's."""
+        config, draft_seconds = self._config, self._cost.draft_seconds(None, 1, 1, beside=plain.tokens)
         min_chance = 0.0
         if config.adaptive_drafts:
-            # An accepted draft saves one row's share of a step, which must outweigh the cost of verifying it.
-            min_chance = max(0.15, MARGIN * draft_seconds * batch_size / base_seconds)
-            if min_chance > 0.8 and self._try_probe(draft_seconds * len(rows), base_seconds):
+            # An accepted draft saves the time of one token, which must outweigh the cost of verifying it.
+            min_chance = max(0.15, MARGIN * draft_seconds * max(plain.speed, chosen.speed))
+            if min_chance > 0.8 and not self._drafters and self._try_probe(draft_seconds * len(rows), plain):
                 min_chance = 0.8
             if config.target_step_seconds:
-                room = min(room, int((config.target_step_seconds - base_seconds) / draft_seconds))
-        grown = []
+                room = min(room, int((config.target_step_seconds - chosen.seconds) / draft_seconds))
+        if min_chance >= 1:
+            return
         for row in rows:
-            if room <= 0 or min_chance >= 1:
-                break
             sequence = row.sequence
             tokens, lookup = sequence.tokens, self._lookups[sequence]
             if lookup.matched or len(tokens) >= lookup.next_search:
-                lookup.update(tokens, self._match_rates, batch_size)
+                lookup.update(tokens, self._match_rates, len(rows))
             if lookup.matched:
-                count = min(config.max_drafts, room, sequence.last_position - row.start - 1)
+                count = min(most, room + row.count - 1, sequence.last_position - row.start - 1)
                 in_flight = row.start + 1 - len(tokens)
-                row.ngram_drafts = lookup.propose(tokens, in_flight, count, self._match_rates, min_chance)
-                if row.ngram_drafts:
-                    row.count += len(row.ngram_drafts)
-                    room -= len(row.ngram_drafts)
-                    grown.append(row)
-        return grown
+                drafts, accepted = lookup.propose(tokens, in_flight, count, self._match_rates, min_chance)
+                if drafts and accepted >= chosen.accepted:
+                    room -= 1 + len(drafts) - row.count
+                    row.count, row.ngram_drafts = 1 + len(drafts), drafts
+            lookup.sent = row.ngram_drafts
 
-    def _try_probe(self, seconds: float, base_seconds: float) -> bool:
-        """Spends the time saved up for trying unpromising drafts, if it suffices.
-
-        The cap lets even a draft whose cost is overestimated be tried.
-        """
-        seconds = min(seconds, 2 * base_seconds)
+    def _try_probe(self, seconds: float, plain: Option) -> bool:
+        """Spends the time saved up for a probe, if it suffices. The cap lets even an overestimated draft be probed."""
+        seconds = min(seconds, 2 * plain.seconds)
         if self._probe_seconds < seconds:
             return False
         self._probe_seconds -= seconds
         return True
 
 
-class MatchRates:
-    """The probability that an n-gram match continues for one more token, by the logarithm of its length so far.
-
-    Every match is scored against the tokens that follow, whether or not it was drafted, so learning needs no probes.
-    """
-
-    LEARNING_RATE = 0.03
-
-    def __init__(self) -> None:
-        self._match_rates = [0.0, 0.0, 0.3, 0.55, 0.75, 0.9]
-
-    def get(self, matched: int) -> float:
-        return self._match_rates[min(matched.bit_length(), 5)]
-
-    def observe(self, matched: int, continued: bool) -> None:
-        self._match_rates[min(matched.bit_length(), 5)] += self.LEARNING_RATE * (float(continued) - self.get(matched))
-
-
-@dataclass(slots=True)
-class NgramLookup:
-    """The last `matched` of a sequence's first `length` tokens also occur `period` tokens earlier."""
-
-    length: int = 0
-    matched: int = 0
-    period: int = 0
-    next_search: int = 0  # The next search happens when the sequence has this many tokens.
-    packed: bytearray = field(default_factory=bytearray)  # The tokens are kept as bytes, so that `rfind` can search.
-
-    def update(self, tokens: abc.Sequence[int], rates: MatchRates, rows: int) -> None:
-        """Extends the match over new tokens, or searches for another. Larger batches search less, to save host time."""
-        length = len(tokens)
-        while self.matched and self.length < length:
-            continued = tokens[self.length] == tokens[self.length - self.period]
-            rates.observe(self.matched, continued)
-            self.matched = self.matched + 1 if continued else 0
-            self.length += 1
-        if not self.matched and length >= self.next_search:
-            self.next_search = length + 1 + rows * (512 + min(length, LOOKBACK)) // LOOKBACK
-            self._search(tokens)
-
-    def propose(
-        self, tokens: abc.Sequence[int], skip: int, count: int, rates: MatchRates, min_chance: float
-    ) -> tuple[int, ...]:
-        """Predicts up to `count` tokens after the next `skip`, while their joint probability is high enough."""
-        chance, ngram_drafts = 1.0, []
-        for ahead in range(skip + count):
-            chance *= rates.get(self.matched + ahead)
-            if chance < min_chance:
-                break
-            ngram_drafts.append(tokens[self.length - self.period + ahead % self.period])
-        return tuple(ngram_drafts[skip:])
-
-    def _search(self, tokens: abc.Sequence[int]) -> None:
-        """Finds the latest earlier occurrence of the longest suffix that has one."""
-        packed = self.packed
-        packed += array("i", tokens[len(packed) // TOKEN_BYTES :])
-        self.length = len(tokens)
-        low, high = max(0, len(packed) - LOOKBACK * TOKEN_BYTES), len(packed) - TOKEN_BYTES
-        for length in NGRAM_LENGTHS:
-            suffix = packed[-length * TOKEN_BYTES :]
-            at = packed.rfind(suffix, low, high)
-            while at > 0 and at % TOKEN_BYTES:
-                at = packed.rfind(suffix, low, at + len(suffix) - 1)
-            if at < 0:
-                return
-            high = at + len(suffix)
-            self.matched, self.period = length, self.length - high // TOKEN_BYTES
+def _fastest(options: list[Option]) -> Option | None:
+    return max(options, key=lambda option: option.speed, default=None)

@@ -88,6 +88,7 @@ class Metrics:
         self.stats = EngineStats()
         # These are the totals of engines that died, so that counters never go down after a restart.
         self._earlier: Counter[str] = Counter()
+        self._earlier_by_position: Counter[int] = Counter()
         self.prompt_tokens = self.generation_tokens = self.restarts = self.refused = 0
         self.finished = dict.fromkeys(FINISHES, 0)
         self.first_token, self.inter_token, self.end_to_end = (Histogram() for _ in range(3))
@@ -123,7 +124,8 @@ class Metrics:
         self.output_length.observe(timeline.output_tokens)
 
     def engine_lost(self) -> None:
-        self._earlier.update(dataclasses.asdict(self.stats))
+        self._earlier.update({field: getattr(self.stats, field) for field in ENGINE_COUNTERS})
+        self._earlier_by_position.update(dict(enumerate(self.stats.accepted_by_position)))
         self.stats = EngineStats()
         self.restarts += 1
 
@@ -162,6 +164,13 @@ class Metrics:
         yield counter("pagemill:refused_requests", "Requests that got a 429.", self.refused)
         for field, (name, text) in ENGINE_COUNTERS.items():
             yield counter(name, text, self._earlier[field] + getattr(stats, field))
+        name, text = "vllm:spec_decode_num_accepted_tokens_per_pos", "Accepted drafts, by position in their row."
+        accepted = CounterMetricFamily(name, text, labels=[*labels, "position"])
+        by_position = self._earlier_by_position.copy()
+        by_position.update(dict(enumerate(stats.accepted_by_position)))
+        for position, count in by_position.items():
+            accepted.add_metric([model_name, str(position)], count)
+        yield accepted
         ended = CounterMetricFamily("vllm:request_success", "Sequences ended.", labels=[*labels, "finished_reason"])
         for reason, count in self.finished.items():
             ended.add_metric([model_name, reason], count)

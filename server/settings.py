@@ -12,7 +12,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, SecretSt
 from pagemill.engine.options import EngineOptions, read_size
 from pagemill.server.images.flags import image_count, pixel_bounds
 
-MAX_DRAFTS = 7
+MAX_DRAFTS = 15
 # These values of --quantization only name a checkpoint's format. Each maps to the `quant_method`s that match it.
 CHECKPOINT_METHODS = {
     **dict.fromkeys(("awq", "awq_marlin", "auto_awq"), ("awq",)),
@@ -130,7 +130,7 @@ class Settings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False, hide
     target_step_ms: float | None = _flag(None, "the target ITL during prefills (default: measured)", gt=0)
     deterministic: bool = _flag(False, "the same bits for a request in any batch")
     speculation: Literal["auto", "off", "ngram", "mtp"] = _flag("auto", "auto adapts; a named method always drafts")
-    num_speculative_tokens: int = _flag(3, "the most drafts in a step", ge=1, le=MAX_DRAFTS)
+    num_speculative_tokens: int | None = _flag(None, "the most drafts a step (default: by source)", ge=1, le=MAX_DRAFTS)
 
     enable_lora: bool = _flag(False, "make room for LoRA adapters; --lora-modules implies it")
     lora_modules: Annotated[list[Module], BeforeValidator(_modules)] = _flag([], "NAME=PATH: a folder or a hub name")

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from pagemill.engine import sizing
-from pagemill.engine.models.spec import DRAFT_HEAD_BITS, ModelConfig
-from pagemill.engine.spec_decode import RARE_TOKENS, has_rare_tokens
+from pagemill.engine.models.spec import DRAFT_HEAD_BITS, QWEN_VOCABULARY, RARE_TOKENS, ModelConfig
 from pagemill.kernels.layout import Layout
 from pagemill.scheduler.cost import Load
 
@@ -78,7 +77,7 @@ def weight_bytes(config: ModelConfig, quantization: str | None, with_mtp: bool =
         copy_each = BYTES_PER_WEIGHT[f"int{DRAFT_HEAD_BITS}"]
         copied = config.vocab_size
         if head_each == copy_each:  # Of a head that is in int4 already, drafters copy only the likely rows.
-            copied = config.vocab_size - len(RARE_TOKENS) if has_rare_tokens(config.vocab_size) else 0
+            copied = config.vocab_size - len(RARE_TOKENS) if config.vocab_size == QWEN_VOCABULARY else 0
         unread += config.mtp_parameters * mtp_each + copied * config.hidden_size * copy_each
     return WeightBytes(int(read + unchosen + unread), int(read), int(unchosen))
 

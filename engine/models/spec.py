@@ -7,6 +7,10 @@ from pagemill.engine.models.vision_spec import VisionSpec
 from pagemill.kernels.sparsity import Sparsity
 
 DRAFT_HEAD_BITS = 4  # Drafters read a copy of the output head that is quantised to this many bits.
+QWEN_VOCABULARY = 248_320
+# That vocabulary starts with English and code, and ends with the special tokens. These ids lie between them, and hold
+# the other languages. A drafter reads their rows of the output head only while some sequence uses them.
+RARE_TOKENS = range(96_256, 247_808)
 
 
 @dataclass(frozen=True)

@@ -105,7 +105,7 @@ class StepInput:
     ngram_drafts: dict[int, tuple[int, ...]] = field(default_factory=dict)  # The keys are row indexes.
     # This names the drafter that makes the other rows' drafts. With None, the runner uses its first one.
     drafter: str | None = None
-    skip_rare: bool = False  # If true, the drafter may leave `spec_decode.RARE_TOKENS` out.
+    skip_rare: bool = False  # If true, the drafter may leave the vocabulary's `RARE_TOKENS` out.
     reports_drafts: bool = False  # This is true if the engine will call `Launched.drafts`.
     extras: dict[int, Extras] = field(default_factory=dict)  # The keys are row indexes.
     scoring: list[Scoring] = field(default_factory=list)

@@ -3,15 +3,13 @@
 from typing import NamedTuple
 
 from pagemill.engine.errors import StartupError
-from pagemill.engine.models.spec import ModelConfig
+from pagemill.engine.models.spec import RARE_TOKENS, ModelConfig
 from pagemill.engine.options import EngineOptions
 from pagemill.scheduler.plan import NGRAM, DraftSource, Row
 
-# Qwen3.5's vocabulary starts with English and code, and ends with the special tokens. These ids lie between them, and
-# hold the other languages. A drafter reads their rows of the output head only while some sequence uses them.
-RARE_TOKENS = range(96_256, 247_808)
-QWEN_VOCABULARY = 248_320
-RECENT_TOKENS = 64  # A sequence uses the rare tokens if one is among this many of its latest.
+# By default the MTP head and n-grams make this many drafts. `auto` may make more, if the pool has room for them.
+FEW_DRAFTS, AUTO_DRAFTS = 3, 7
+RECENT_TOKENS = 64  # A sequence uses RARE_TOKENS if one is among this many of its latest.
 
 
 class DraftConfig(NamedTuple):
@@ -30,10 +28,6 @@ class DraftConfig(NamedTuple):
         return max((source.max_drafts for source in self.sources), default=0)
 
 
-def has_rare_tokens(head_rows: int) -> bool:
-    return head_rows == QWEN_VOCABULARY
-
-
 def uses_rare_tokens(rows: list[Row]) -> bool:
     recent = (row.sequence.tokens[-RECENT_TOKENS:] for row in rows if row.count > 1 and not row.ngram_drafts)
     return any(token in RARE_TOKENS for tokens in recent if max(tokens) >= RARE_TOKENS.start for token in tokens)
@@ -41,7 +35,8 @@ def uses_rare_tokens(rows: list[Row]) -> bool:
 
 def choose_drafts(options: EngineOptions, config: ModelConfig, has_mtp: bool) -> DraftConfig:
     """`auto` gets every source that there is, and the scheduler chooses among them in each step."""
-    method, most = options.speculation, options.num_speculative_tokens
+    method = options.speculation
+    most = options.num_speculative_tokens or (AUTO_DRAFTS if method == "auto" else FEW_DRAFTS)
     if method == "mtp" and not has_mtp:
         raise StartupError("The checkpoint has no MTP head (mtp.* tensors). Use --speculation auto or ngram.")
     with_mtp = has_mtp and method in ("auto", "mtp")
@@ -49,5 +44,5 @@ def choose_drafts(options: EngineOptions, config: ModelConfig, has_mtp: bool) ->
     if with_mtp:
         sources.append(DraftSource("mtp", most))
     if method in ("auto", NGRAM):
-        sources.append(DraftSource(NGRAM, most))
+        sources.append(DraftSource(NGRAM, max([most, *(source.max_drafts for source in sources)])))
     return DraftConfig(tuple(sources), kv_layers=int(with_mtp), hidden_size=config.hidden_size if with_mtp else 0)

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from pagemill.engine.models.decoder import Decoder
-from pagemill.engine.models.spec import DRAFT_HEAD_BITS
-from pagemill.engine.spec_decode import RARE_TOKENS, has_rare_tokens
+from pagemill.engine.models.spec import DRAFT_HEAD_BITS, QWEN_VOCABULARY, RARE_TOKENS
 from pagemill.engine.weights import quantize
 from pagemill.engine.weights.build import Builder
 from pagemill.engine.weights.layout import rows_of
@@ -59,7 +58,7 @@ def load_draft_head(builder: Builder) -> DraftHead:
     if copy.format is not int4:
         return DraftHead()
     # A rank has only a range of the vocabulary, so its head is never split.
-    if not has_rare_tokens(head.rows):
+    if head.rows != QWEN_VOCABULARY:
         return DraftHead(rest=None if copy is head else builder.packed(copy))
     likely = builder.packed(_rows(copy, [range(RARE_TOKENS.start), range(RARE_TOKENS.stop, head.rows)]))
     rest = None if copy is head else builder.packed(_rows(copy, [RARE_TOKENS]))

@@ -12,7 +12,8 @@ from pagemill.engine.ipc.messages import MAX_TOP_LOGPROBS, Image, Sampling
 from pagemill.engine.runner.inputs import Encode, Extras, ImageInput, Masks, NewSequence, Scoring, StepInput
 from pagemill.engine.runner.runner import Runner
 from pagemill.kernels.layout import BLOCK_TOKENS, Capacity
-from pagemill.scheduler.cost import Load
+from pagemill.scheduler.cost import Load, drafter_load
+from pagemill.scheduler.plan import NGRAM, DraftSource
 
 GREEDY, PENALISED = Sampling(temperature=0), Sampling(top_k=20, top_p=0.9, presence_penalty=1.0)
 WITH_MROPE = ImageInput(shifts={0: 0})
@@ -69,16 +70,27 @@ def visit_kernels(runner: Runner) -> None:
         if tokens <= most_rows:
             rows = min(tokens, limits.slots)
             counts = [min(1 + limits.max_drafts, (tokens + row) // rows) for row in range(rows)]
-            run(runner, dummy_step(counts, []))
+            _run_each_drafter(runner, dummy_step(counts, []))
         if tokens <= limits.slots and limits.max_drafts and tokens < limits.max_step_tokens:
-            run(runner, dummy_step([2] + [1] * (tokens - 1), []))
+            _run_each_drafter(runner, dummy_step([2] + [1] * (tokens - 1), []))
     if runner.images:
         tokens = min(1 + limits.max_drafts, limits.max_step_tokens)
         for step in (largest_step(limits, tokens), dummy_step([tokens], [])):
-            run(runner, replace(step, images=WITH_MROPE))
+            _run_each_drafter(runner, replace(step, images=WITH_MROPE))
     for step in _long_context_steps(runner):
         run(runner, step)
     runner.kernels.copy_blocks(torch.zeros((1, 2), dtype=torch.int32, device=runner.device), runner.pool)
+
+
+def _run_each_drafter(runner: Runner, step: StepInput) -> None:
+    if not runner.drafters or not step.device_drafts:
+        run(runner, step)
+        return
+    for name in runner.drafters:
+        run(runner, replace(step, drafter=name))
+        # If the model's own head is in int4, the draft head's likely rows are read only when the rare ones are skipped.
+        if runner.draft_head.likely and not runner.draft_head.rest:
+            run(runner, replace(step, drafter=name, skip_rare=True))
 
 
 def _long_context_steps(runner: Runner) -> list[StepInput]:
@@ -153,9 +165,15 @@ def timed_steps(executor: Executor) -> list[tuple[Load, float]]:
         first.state_edits += [(slot, index, 2 + slot * each + index) for index in range(limits.state_blocks)]
     _seconds(executor, first)
 
-    def decode(rows: int, depth: int = 0) -> tuple[StepInput, Load]:
-        load = Load(decode_rows=rows, drafts=depth, head_passes=depth if runner.drafters else 0, context=rows)
-        return _varied(dummy_step([1 + depth] * rows, []), vocabulary), load
+    def decode(rows: int) -> tuple[StepInput, Load]:
+        return _varied(dummy_step([1] * rows, []), vocabulary), Load(decode_rows=rows, context=rows)
+
+    def drafting(source: DraftSource) -> tuple[StepInput, Load]:
+        depth = source.max_drafts
+        step, load = dummy_step([1 + depth], []), Load(decode_rows=1, drafts=depth, context=1)
+        if source.name == NGRAM:
+            return replace(step, ngram_drafts={0: tuple(index % vocabulary for index in range(1, 1 + depth))}), load
+        return replace(step, drafter=source.name, skip_rare=True), load._replace(**drafter_load(source, [depth]))
 
     def prefill(most: int) -> tuple[StepInput, Load]:
         count = max(min(most, limits.max_length - 1, limits.max_step_tokens), 1)
@@ -163,8 +181,8 @@ def timed_steps(executor: Executor) -> list[tuple[Load, float]]:
         return _varied(dummy_step([], [count]), vocabulary), load
 
     steps = [decode(1), decode(few), prefill(BLOCK_TOKENS // 2)]
-    if 0 < limits.max_drafts < min(limits.max_length - 1, limits.max_step_tokens):
-        steps.append(decode(1, limits.max_drafts))
+    if limits.max_drafts < min(limits.max_length - 1, limits.max_step_tokens):
+        steps += map(drafting, reversed(limits.draft_sources))
     # On a GPU a short prefill is memory-bound, so a longer one is added. Steps are also cheap enough to repeat.
     if runner.device.type == "cuda":
         steps.append(prefill(512))

@@ -125,9 +125,9 @@ class ReferenceKernels:
         [tokens, queries | keys | values | z | a | b] -> [tokens, value_heads * dim]
 
         The update buffer is empty before and after a prefill row. A decode row first applies the buffer's
-        `slots.num_updates` entries. If its tokens fit after those, it appends them and does not write the matrix.
-        Otherwise it writes back the matrix as it is after the row's first token, and restarts the buffer with the
-        drafts. Both ways give bitwise the same result.
+        `slots.num_updates` entries. If its tokens make at most `max_updates` with those, it appends them and does not
+        write the matrix. Otherwise it writes back the matrix as it is after the row's first token, and restarts the
+        buffer with the drafts. Both ways give bitwise the same result.
 
         A float16 matrix is rounded when it is written. To make results independent of when that happens, a
         deterministic backend also rounds it after every decode token, and after every prefill chunk, whose size divides

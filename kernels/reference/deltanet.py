@@ -23,14 +23,14 @@ class State:
         self._matrices = [piece(blocks, at, layout.matrix_words, pool).view(dtype).view(dim, dim) for at in matrices]
         self._auxes = [piece(blocks, at, layout.aux_words, pool) for at in auxes]
         self._aux = aux = torch.stack(self._auxes)
-        self.matrix = torch.stack(self._matrices)
+        self.matrix, self.max_updates = torch.stack(self._matrices), layout.max_updates
         self.conv_state = aux[:, : layout.updates_at].view(pool.data.dtype).unflatten(1, (layout.conv_len, 3, dim))
         updates = aux[:, layout.updates_at : layout.decays_at].view(dtype)
         if dtype == torch.float16:
-            self.updates = updates.unflatten(1, (layout.max_updates, dim, 2)).mT
+            self.updates = updates.unflatten(1, (layout.buffer_len, dim, 2)).mT
         else:
-            self.updates = updates.unflatten(1, (layout.max_updates, 2, dim))
-        self.decays = aux[:, layout.decays_at : layout.decays_at + layout.max_updates]
+            self.updates = updates.unflatten(1, (layout.buffer_len, 2, dim))
+        self.decays = aux[:, layout.decays_at : layout.decays_at + layout.buffer_len]
 
     def rounded(self, x: Tensor) -> Tensor:
         """Rounds the float32 `x` to the precision of the state."""
@@ -90,7 +90,7 @@ def _recur(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, state: 
 
     # The row's first `settled` tokens are written to the matrix, and the rest are appended to the update buffer.
     # A decode row writes its first token to the matrix only if the buffer would overflow.
-    settled = row.size if not row.decoding else int(used + row.size > state.updates.shape[1])
+    settled = row.size if not row.decoding else int(used + row.size > state.max_updates)
     if settled:
         used = 0
     # A decode token's update is rounded to the buffer's precision, whether or not it is stored there.

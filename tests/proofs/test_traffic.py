@@ -149,7 +149,7 @@ def test_a_decode_step_takes_at_most_290_launches(sequences, record_property):
     assert 32 * 8 <= len(launches) + len(operations) <= 290
 
 
-def test_a_draft_takes_at_most_22_launches():
+def test_a_draft_takes_at_most_25_launches():
     runner = rig_of(layers=4).eager
 
     def count(tokens):
@@ -157,7 +157,7 @@ def test_a_draft_takes_at_most_22_launches():
         with Operations() as operations:
             return len(recorded(lambda: warmup.run(runner, plan))) + len(operations.seen)
 
-    assert 10 < count(4) - count(3) <= 22
+    assert 10 < count(4) - count(3) <= 25
 
 
 @pytest.mark.parametrize("setup", SETUPS)

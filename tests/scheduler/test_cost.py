@@ -3,11 +3,11 @@ import random
 from types import SimpleNamespace
 
 import pytest
-from simulated_device import CPU_COSTS, GPU_COSTS
+from simulated_device import CPU_COSTS, GPU_COSTS, drafting
 
 from pagemill.kernels.sparsity import Sparsity
 from pagemill.scheduler.cost import CostModel, Load, PrefillBudget, load_of
-from pagemill.scheduler.plan import Plan, Row, SchedulerConfig
+from pagemill.scheduler.plan import DraftSource, Plan, Row, SchedulerConfig
 from pagemill.scheduler.spec_decode import DraftPlanner
 
 SPARSE, SPARSE_COSTS = Sparsity(8 / 256, 10), Load(3e-3, 2e-5, 2e-5, 3e-4, 2e-5, 1.5e-5, 1e-8, 1e-9, 1.2e-3)
@@ -15,7 +15,9 @@ SPARSE, SPARSE_COSTS = Sparsity(8 / 256, 10), Load(3e-3, 2e-5, 2e-5, 3e-4, 2e-5,
 
 def step(rows=0, chunk=0, drafts=0, context=300):
     decode = [Row(None, 0, context, 1 + drafts, True)] * rows
-    return Plan(decode, [Row(None, 0, context, chunk, False)] if chunk else [])
+    return Plan(
+        decode, [Row(None, 0, context, chunk, False)] if chunk else [], DraftSource("mtp", 3) if drafts else None
+    )
 
 
 def trained(coefficients, noise=0.1, sparsity=None):
@@ -102,7 +104,7 @@ def test_beside_one_stream_a_chunk_is_long_enough_to_repay_reading_every_expert(
 
 def test_drafts_that_would_read_too_many_experts_are_left_out():
     def draft_count(sparsity):
-        config = limits(drafts="mtp", adaptive_drafts=True, max_drafts=3)
+        config = limits(adaptive_drafts=True, **drafting("mtp", 3))
         plan = Plan([Row(SimpleNamespace(last_position=999), 0, 300, 1, True)])
         DraftPlanner(config, CostModel(SPARSE_COSTS._replace(experts=0.01), sparsity)).propose(plan, room=99)
         return plan.decode[0].count - 1

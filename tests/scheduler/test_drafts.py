@@ -1,20 +1,23 @@
 """Drafts are used where they raise throughput, and cost next to nothing where they do not."""
 
 import random
+from statistics import median, mode
 
 import pytest
-from simulated_device import CPU_COSTS, GPU_COSTS, Rig, config, text
+from simulated_device import CPU_COSTS, GPU_COSTS, Rig, config, drafting, text
 
-from pagemill.scheduler.spec_decode import MatchRates, NgramLookup
+from pagemill.scheduler.ngrams import MatchRates, NgramLookup
 
 
 class Reciter:
-    """Every sequence continues with `script`. The MTP head is right with the chance `acceptance`."""
+    """Every sequence continues with `script`. A drafter is right with the chance `acceptance`, or with its own."""
 
     def __init__(self, script, acceptance):
         self.script, self.acceptance, self.random, self.said = script, acceptance, random.Random(0), {}
 
     def run(self, plan):
+        by_drafter = isinstance(self.acceptance, dict) and plan.drafter
+        self.chance = self.acceptance[plan.drafter.name] if by_drafter else self.acceptance
         return [self.say(row) for row in plan.decode] + [self.say(row, 0) for row in plan.prefill]
 
     def say(self, row, drafts=None):
@@ -22,7 +25,7 @@ class Reciter:
         while accepted < drafts and (
             row.ngram_drafts[accepted] == self.script[at + accepted]
             if row.ngram_drafts
-            else self.random.random() < self.acceptance
+            else self.random.random() < self.chance
         ):
             accepted += 1
         tokens = self.script[at : at + 1 + accepted] * row.samples
@@ -30,8 +33,8 @@ class Reciter:
         return tokens
 
 
-def run(drafts, script, acceptance=0.0, streams=1, coefficients=GPU_COSTS, overlap=False, adaptive=True):
-    settings = config(drafts=drafts, adaptive_drafts=adaptive, max_drafts=3, slots=streams, prefix_caching=False)
+def run(drafts, script, acceptance=0.0, streams=1, coefficients=GPU_COSTS, overlap=False, adaptive=True, most=3):
+    settings = config(adaptive_drafts=adaptive, slots=streams, prefix_caching=False, **drafting(drafts, most))
     rig = Rig(settings, overlap, coefficients, Reciter(script, acceptance))
     for _ in range(streams):
         rig.add(text(20), len(script))
@@ -87,10 +90,65 @@ def test_a_fixed_count_drafts_whatever_it_costs_and_counts_it():
     assert stats.computed_tokens == 20 + 100
 
 
+def test_accepted_drafts_are_counted_by_position():
+    stats = run("mtp", text(3000, 1), acceptance=0.5, adaptive=False).stats
+    assert sum(stats.accepted_by_position) == stats.accepted_tokens
+    assert [count / stats.drafts for count in stats.accepted_by_position] == pytest.approx([0.5, 0.25, 0.125], abs=0.03)
+
+
+def usual_choice(rig):
+    """Returns the commonest drafter and number of drafts in the middle of a run."""
+    plans = [plan for plan in rig.plans[len(rig.plans) // 3 : -len(rig.plans) // 3] if plan.decode]
+    drafter = mode(plan.drafter and plan.drafter.name for plan in plans)
+    return drafter, median(plan.decode[0].count - 1 for plan in plans)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+class TestSeveralSources:
+    def run(self, acceptance, overlap, length=900, **settings):
+        return run("block mtp ngram", text(length, 1), acceptance, overlap=overlap, most=15, **settings)
+
+    def test_one_stream_takes_long_blocks_because_they_cost_one_pass(self, overlap):
+        drafter, count = usual_choice(self.run(0.88, overlap))
+        assert drafter == "block" and count >= 10
+
+    def test_load_shortens_the_drafts_and_then_ends_them(self, overlap):
+        counts = [usual_choice(self.run(0.7, overlap, 150, streams=streams))[1] for streams in (1, 64)]
+        assert counts[0] > counts[1] > 0
+        busy = self.run(0.5, overlap, 100, streams=32, coefficients=CPU_COSTS._replace(drafts=4e-3))
+        assert usual_choice(busy) == (None, 0)
+
+    def test_the_head_takes_over_from_a_poor_block_drafter_until_that_improves(self, overlap):
+        rig = self.run({"block": 0.1, "mtp": 0.95}, overlap)
+        drafter, count = usual_choice(rig)
+        assert drafter == "mtp" and count > 3
+        rig.device.acceptance, rig.device.script = {"block": 0.95, "mtp": 0.7}, text(12000, 2)
+        rig.ask(text(20), 12000)
+        assert rig.plans[-20].drafter.name == "block"
+
+    @pytest.mark.parametrize("streams", [1, 32])
+    @pytest.mark.parametrize("coefficients", [CPU_COSTS, GPU_COSTS])
+    def test_useless_drafters_cost_under_four_percent(self, overlap, streams, coefficients):
+        settings = {"streams": streams, "coefficients": coefficients, "overlap": overlap, "most": 15}
+        assert speedup("block mtp ngram", text(300, 1), **settings) > 0.96
+
+    def test_a_copied_passage_takes_ngrams_beside_a_head(self, overlap):
+        script = text(100, 1) * 9
+        alone, beside = (run(names, script, 0.6, overlap=overlap, most=15) for names in ("mtp", "mtp ngram"))
+        assert alone.clock > 2.5 * beside.clock
+
+
+def test_ngram_drafts_follow_the_step_in_flight_where_it_will_really_end():
+    tokens, lookup = [1, 2, 3, 4, 5, 6, 7, 8, 9, 1, 2], NgramLookup()
+    lookup.update(tokens, MatchRates(), rows=1)
+    for lookup.sent, wanted in (((3, 4, 5), (7, 8)), ((3, 0, 5), (5, 6)), ((0, 4, 5), (4, 5))):
+        assert lookup.propose(tokens, 4, 2, MatchRates(), min_chance=0.0)[0] == wanted
+
+
 def ngram_drafts(tokens, skip=0):
     lookup = NgramLookup()
     lookup.update(tokens, MatchRates(), rows=1)
-    return lookup.propose(tokens, skip, 3, MatchRates(), min_chance=0.0) if lookup.matched else ()
+    return lookup.propose(tokens, skip, 3, MatchRates(), min_chance=0.0)[0] if lookup.matched else ()
 
 
 def test_an_ngram_draft_follows_the_latest_of_the_longest_matches():

@@ -5,7 +5,7 @@ import tracemalloc
 from collections import Counter
 
 import pytest
-from simulated_device import CPU_COSTS, BlindDevice, Rig, config, text
+from simulated_device import CPU_COSTS, BlindDevice, Rig, config, drafting, text
 
 from pagemill.scheduler.sequence import SharedTokens
 
@@ -126,7 +126,7 @@ def test_in_random_traffic_no_request_keeps_every_slot_and_no_priority_waits_for
 
 
 def test_choices_without_a_slot_hold_no_copy_of_their_prompt():
-    rig, length = blind(slots=8, max_length=30_000, drafts="ngram", max_drafts=2), 20_000
+    rig, length = blind(slots=8, max_length=30_000, **drafting("ngram", 2)), 20_000
     prompts = [text(length, seed) for seed in range(3)]
     tracemalloc.start()
     for priority, prompt in enumerate(prompts):

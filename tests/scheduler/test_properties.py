@@ -4,7 +4,7 @@ import random
 from collections import Counter
 
 import pytest
-from simulated_device import CPU_COSTS, GPU_COSTS, POISON, Device, Rig, config, text
+from simulated_device import CPU_COSTS, GPU_COSTS, POISON, Device, Rig, config, drafting, text
 
 from pagemill.scheduler.sequence import Status
 
@@ -12,7 +12,7 @@ from pagemill.scheduler.sequence import Status
 def random_rig(rng):
     state_blocks, max_length = rng.choice([0, 1, 3]), rng.choice([130, 320, 500])
     slots, deterministic, chunked = rng.choice([1, 2, 5, 12]), rng.random() < 0.3, rng.random() < 0.85
-    drafts = rng.choice(["off", "ngram", "mtp"])
+    drafts = rng.choice(["off", "off", "ngram", "mtp", "mtp ngram", "block mtp ngram"])
     settings = config(
         blocks=1 + state_blocks + -(-max_length // 64) + rng.choice([0, 1, 3, 6, 12, 25, 200]),
         state_blocks=state_blocks,
@@ -24,9 +24,8 @@ def random_rig(rng):
         chunked_prefill=chunked,
         target_step_seconds=rng.choice([None, None, 0.03, 0.2]),
         deterministic=deterministic,
-        drafts=drafts,
         adaptive_drafts=rng.random() < 0.4,
-        max_drafts=0 if drafts == "off" else rng.choice([1, 3, 7]),
+        **drafting(drafts, rng.choice([1, 3, 7, 15])),
     )
     device = Device(settings, vocabulary=rng.choice([3, 30, 500]))
     return Rig(settings, rng.random() < 0.5, rng.choice([CPU_COSTS, GPU_COSTS]), device)

@@ -49,8 +49,8 @@ def opened(line):
             "",
         ),
         (
-            "-sc.method ngram -sc.num_speculative_tokens=15 -sc.prompt_lookup_max 4",
-            {"speculation": "ngram", "num_speculative_tokens": 7},
+            "-sc.method ngram -sc.num_speculative_tokens=16 -sc.prompt_lookup_max 4",
+            {"speculation": "ngram", "num_speculative_tokens": 15},
             "prompt_lookup_max --speculative-config",
         ),
         (

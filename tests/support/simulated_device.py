@@ -9,13 +9,19 @@ from dataclasses import dataclass
 from itertools import count
 
 from pagemill.scheduler.cost import Load, load_of
-from pagemill.scheduler.plan import SchedulerConfig
+from pagemill.scheduler.plan import DraftSource, SchedulerConfig
 from pagemill.scheduler.scheduler import Scheduler
 from pagemill.scheduler.sequence import Sequence
 
-GPU_COSTS = Load(0.019, 3e-4, 1e-4, 3e-3, 3e-4, 1.4e-4, 7e-8, 3e-9, encoding=1e-5)
-CPU_COSTS = Load(0.045, 4e-3, 3e-3, 0.012, 3e-3, 4.5e-3, 1e-6, 3e-7, encoding=4e-3)
+GPU_COSTS = Load(0.019, 3e-4, 1e-4, 3e-3, 3e-4, 1.4e-4, 7e-8, 3e-9, 0, 1e-5, 1e-5, 4e-3, 3e-5)
+CPU_COSTS = Load(0.045, 4e-3, 3e-3, 0.012, 3e-3, 4.5e-3, 1e-6, 3e-7, 0, 4e-3, 3e-4, 0.012, 6e-4)
 POISON = 999_999  # After this token, all logits are NaN.
+
+
+def drafting(names, most):
+    """Returns the fields of a config that has these sources of drafts. "block" is a block drafter."""
+    sources = tuple(DraftSource(name, most, whole_block=name == "block") for name in names.split() if name != "off")
+    return {"draft_sources": sources, "max_drafts": most if sources else 0}
 
 
 def config(**changes):
@@ -71,6 +77,8 @@ class Device:
         config, rows = self.config, plan.decode + plan.prefill
         assert sum(row.count for row in rows) <= config.max_step_tokens
         assert len(plan.prefill) <= config.max_prefill_rows
+        on_device = max((row.count - 1 for row in plan.decode if not row.ngram_drafts), default=0)
+        assert on_device <= (plan.drafter.max_drafts if plan.drafter else 0)
         assert len({row.slot for row in rows}) == len(rows)
         assert {each for each in plan.admitted if not each.images} <= {row.sequence for row in plan.prefill}
         for sequence in plan.admitted:
@@ -118,7 +126,7 @@ class Device:
         sequence, slot = row.sequence, self.slots[row.slot]
         assert sequence.prompt_length <= slot.length <= row.start and row.start + row.count <= self.config.max_length
         assert 1 <= row.count <= 1 + self.config.max_drafts * row.samples
-        assert len(row.ngram_drafts) == (row.count - 1 if self.config.drafts == "ngram" else 0)
+        assert len(row.ngram_drafts) in (0, row.count - 1)
         assert row.samples or self.config.deterministic
         assert not row.known or row.start == slot.length
         self.read(row, reads)

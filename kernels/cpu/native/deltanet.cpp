@@ -115,6 +115,21 @@ template <class Item> struct Head {
     }
     Item* update_at(int64_t entry) const { return (Item*)(aux + layout.updates_at) + 2 * entry * dim; }
 
+    // Prefetches the entries that the row will touch, which are few of them if the layout has room for many drafts.
+    void prefetch_aux() const {
+        auto fetch = [](const float* from, int64_t words) {
+            for (int64_t i = 0; i < words; i += CACHE_LINE / sizeof(float)) prefetch(from + i);
+        };
+        const int64_t count = step.batch.count[row], conv_words = layout.updates_at / layout.conv_len;
+        const int64_t oldest = step.batch.start[row] + layout.conv_len - (CONV_WIDTH - 1);
+        for (int64_t i = 0; i < lesser<int64_t>(CONV_WIDTH - 1 + count, layout.conv_len); i++)
+            fetch(aux + (oldest + i) % layout.conv_len * conv_words, conv_words);
+        if (row >= step.batch.decode_rows) return;
+        const int64_t used = (step.slots.num_updates[slot] + count) * 2 * dim * sizeof(Item) / sizeof(float);
+        fetch(aux + layout.updates_at, lesser(used, layout.decays_at - layout.updates_at));
+        prefetch(aux + layout.decays_at);
+    }
+
     // Returns the update buffer as float32 [entries, 2 (key, correction), dim]. A float16 one is upcast into `memory`.
     const float* read_updates(int64_t entries, float* memory) const {
         if (!IS_HALF) return aux + layout.updates_at;
@@ -238,10 +253,10 @@ template <class Item> struct Head {
 
     template <class Kept> void run(const float* mixed, float* out, const Item* next) const {
         static thread_local Scratch scratch;
-        float* const memory = scratch.get<float>((STRIP + 4 * CHUNK_TOKENS + 2 * layout.max_updates) * dim);
         const Batch& batch = step.batch;
         const bool decoding = row < batch.decode_rows;
         const int64_t entries = decoding ? step.slots.num_updates[slot] : 0;
+        float* const memory = scratch.get<float>((STRIP + 4 * CHUNK_TOKENS + 2 * entries) * dim);
         const float* updates = read_updates(entries, memory + (STRIP + 4 * CHUNK_TOKENS) * dim);
         if (!batch.start[row]) memset(matrix, 0, dim * dim * sizeof(Item));
         for (int64_t done = 0; done < batch.count[row]; done += CHUNK_TOKENS) {
@@ -270,7 +285,7 @@ template <class Item> void run_heads(const Step& step, const DeltaNet& layer, co
     parallel(tasks, true, [&](int64_t task) {
         if (!step.batch.count[task / heads]) return;
         const Head<Item> next = head(lesser(task + 1, tasks - 1));
-        for (int64_t i = 0; i < step.layout.aux_words; i += CACHE_LINE / sizeof(float)) prefetch(next.aux + i);
+        next.prefetch_aux();
         if (task / heads < step.batch.decode_rows)
             head(task).template run<Item>(mixed, out, next.matrix);
         else

@@ -159,6 +159,10 @@ def test_the_mtp_head_drafts_as_its_definition_says(monkeypatch):
             hidden = model(torch.tensor([prompt])).last_hidden_state[0]
         first = head(prompt[1:] + reply.tokens[:1], hidden)
         torch.testing.assert_close(drafted[0], first, atol=1e-3, rtol=0)
-        guess = int(engine.runner.kernels.linear(drafted[0], engine.runner.draft_head.rest)[0, : engine.runner.token_count].argmax())
+        guess = int(
+            engine.runner.kernels.linear(drafted[0], engine.runner.draft_head.rest)[
+                0, : engine.runner.token_count
+            ].argmax()
+        )
         second = head([*prompt[1:], reply.tokens[0], guess], torch.cat((hidden, first)))
         torch.testing.assert_close(drafted[1], second, atol=1e-3, rtol=0)

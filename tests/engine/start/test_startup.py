@@ -77,7 +77,10 @@ def test_without_a_compiler_the_engine_runs_and_says_that_it_is_slow(monkeypatch
     assert finish(engine, [request_for([1], 2)])[0].finish == "length"
 
 
-@pytest.mark.parametrize("drafts, gib, log, slots", [("off", 9.45, 0, 156), ("mtp", 9.45, 6, 138), ("off", 60, 6, 903)])
+@pytest.mark.parametrize(
+    "drafts, gib, log, slots",
+    [("off", 9.45, 0, 156), ("mtp", 9.45, 6, 138), ("off", 60, 6, 903), ("auto", 9.45, 6, 138), ("auto", 60, 8, 827)],
+)
 def test_slots_of_the_4b(drafts, gib, log, slots):
     config, options = parse_config(CONFIG_4B), EngineOptions("", speculation=drafts)
     layout = sizing.choose_layout(
