@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pagemill.engine.checkpoint import hub
 from pagemill.engine.checkpoint.config import HYBRID_TYPES, raw_config, read_config
+from pagemill.engine.checkpoint.files import is_gguf
 from pagemill.engine.checkpoint.vision import has_tower, read_vision
 from pagemill.engine.errors import StartupError
 from pagemill.engine.options import EngineOptions
@@ -50,10 +51,8 @@ def find_model(settings: Settings, weights: bool = True) -> tuple[str, Path]:
 
     def fetch(name: str, revision: str | None) -> tuple[str, Path]:
         wanted = weights and settings.load_format != "dummy"
-        folder = hub.fetch(name, revision, wanted, tokenizer=not settings.tokenizer, access=_access(settings))
-        if settings.takes_images:
-            hub.fetch_vision(name, folder, wanted, _access(settings))
-        return name, folder
+        tokenizer, mtp = not settings.tokenizer, settings.speculation in ("auto", "mtp")
+        return name, hub.fetch(name, revision, wanted, tokenizer, _access(settings), settings.takes_images, mtp)
 
     if settings.model:
         return fetch(settings.model, settings.revision)
@@ -83,7 +82,8 @@ def _image_reader(settings: Settings, options: EngineOptions, text: Text) -> Ima
         raise StartupError(f"{folder} is not a folder. Check --allowed-local-media-path.")
     config = raw_config(options.folder, options.hf_overrides)
     if settings.takes_images and config.get("model_type") in HYBRID_TYPES and not has_tower(config):
-        log.info("The model is served as text only, since its config.json has no vision_config.")
+        cause = "it has no usable mmproj file" if is_gguf(options.folder) else "its config.json has no vision_config"
+        log.info("The model is served as text only, since %s.", cause)
     if not (spec := read_vision(options, log.warning)):
         return None
     if not set(spec.markup) <= set(text.tokenizer.added.values()):

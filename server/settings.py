@@ -17,14 +17,17 @@ MAX_DRAFTS = 15
 CHECKPOINT_METHODS = {
     **dict.fromkeys(("awq", "awq_marlin", "auto_awq"), ("awq",)),
     **dict.fromkeys(("gptq", "gptq_marlin", "auto_gptq", "marlin"), ("gptq",)),
-    **dict.fromkeys(("moe_wna16", "auto-round", "inc"), ("awq", "gptq")),
+    **dict.fromkeys(("moe_wna16", "auto-round", "auto_round", "inc"), ("awq", "gptq")),
     "compressed-tensors": ("compressed-tensors",),
+    "gguf": ("gguf",),
 }
 # This maps vLLM's spellings of a setting's values to ours.
 VLLM_VALUES: dict[str, dict[str, Any]] = {
     "dtype": {"half": "float16", "float": "float32"},
     "kv_cache_dtype": {"fp8_e4m3": "fp8"},
-    "load_format": dict.fromkeys(("safetensors", "fastsafetensors", "instanttensor", "runai_streamer", "hf"), "auto"),
+    "load_format": dict.fromkeys(
+        ("safetensors", "fastsafetensors", "instanttensor", "runai_streamer", "hf", "gguf"), "auto"
+    ),
     "quantization": {"none": None},
     "max_model_len": {"auto": None, "-1": None},
     # An empty string is vLLM's default for "no folder". As a path, it would mean the working directory.

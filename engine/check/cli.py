@@ -13,6 +13,7 @@ from typing import Any
 
 from pagemill.engine.check.findings import Finding
 from pagemill.engine.check.shapes import MINIATURE, PUBLISHED, miniature_of, scaled_for_ranks, write_config
+from pagemill.engine.checkpoint import hub
 from pagemill.engine.checkpoint.config import read_config
 from pagemill.engine.errors import StartupError
 from pagemill.engine.models.shard import Shard
@@ -31,7 +32,7 @@ def main(argv: list[str]) -> int:
     """Returns 0 if nothing failed, 1 if something did, and 2 if the checks could not start."""
     parser = argparse.ArgumentParser(prog="pagemill check", description=SUMMARY, allow_abbrev=False)
     model = parser.add_mutually_exclusive_group()
-    model.add_argument("--model", metavar="FOLDER", help="a checkpoint")
+    model.add_argument("--model", metavar="MODEL", help="a checkpoint, named as for pagemill serve")
     model.add_argument("--shape", type=str.upper, choices=PUBLISHED, help="dummy weights of this size (default: 4B)")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--golden", metavar="FILE", help="only compare the model with these stored logprobs")
@@ -57,6 +58,7 @@ def main(argv: list[str]) -> int:
     if flags.only and flags.target:
         parser.error("--only does not go with --target")
     try:
+        flags.folder = flags.model and str(hub.fetch(flags.model, tokenizer=False, images=True))
         with tempfile.TemporaryDirectory() as scratch:
             return _report(_findings(flags, scratch), flags)
     except StartupError as error:
@@ -70,7 +72,7 @@ def _options(flags: argparse.Namespace, scratch: str, shape_name: str | None) ->
     if interpreted:
         shape = miniature_of(shape) if shape_name else MINIATURE
         shape = scaled_for_ranks(shape, flags.tensor_parallel_size)
-    folder = flags.model or write_config(tempfile.mkdtemp(dir=scratch), shape)
+    folder = flags.folder or write_config(tempfile.mkdtemp(dir=scratch), shape)
     # This raises if the model cannot be split over that many ranks.
     Shard(0, flags.tensor_parallel_size).config(read_config(folder))
     options = EngineOptions(folder, device=flags.device, kernels="triton", quantization=flags.quantization)

@@ -92,11 +92,13 @@ def parse_config(raw: dict[str, Any]) -> ModelConfig:
     )
     mlp = _experts(text) if model_type in MOE_TYPES else _mlp(text)
     mixers = [_deltanet(text) if recurrent else attention for recurrent in _layers(text, hybrid)]
+    # Only the config that is made for a GGUF file is sure about this. Other exports often misstate it.
+    lacks_mtp = raw.get("has_mtp_head") is False
     return ModelConfig(
         vocab_size=int(text["vocab_size"]),
         hidden_size=int(text["hidden_size"]),
         blocks=tuple(block for mixer in mixers for block in (mixer, mlp)),
-        mtp_blocks=(attention, mlp) if hybrid else (),
+        mtp_blocks=(attention, mlp) if hybrid and not lacks_mtp else (),
         tied_head=bool(raw.get("tie_word_embeddings", text.get("tie_word_embeddings", False))),
         eps=float(text.get("rms_norm_eps", 1e-6)),
         norm_offset=1 if hybrid else 0,

@@ -14,6 +14,8 @@ SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 # Older exports from NVIDIA's ModelOpt name their format only in this file.
 MODELOPT_FILE = "hf_quant_config.json"
+# The folder that stands for GGUF files has this file in place of weights. `gguf/folder.py` writes it.
+GGUF_INDEX = "gguf.index.json"
 VISION = re.compile(r"\b(visual|vision_tower|vision_model)\.")
 WRAPPERS = re.compile(r"^((model|language_model|base_model|module|_orig_mod)\.)*")
 # Every family has this tensor in every format, so its stored name reveals a checkpoint's prefix.
@@ -37,13 +39,8 @@ def text_names(stored: Iterable[str]) -> dict[str, str]:
     return {name: short for short, name in owners.items() if short}
 
 
-def refuse_gguf(model: str, files: Iterable[str]) -> None:
-    suffixes = {PurePosixPath(file).suffix.lower() for file in files}
-    if ".gguf" in suffixes and ".safetensors" not in suffixes:
-        raise StartupError(
-            f"{model} is in the GGUF format, which is not supported. "
-            "Name the safetensors model that it was made from, and use --quantization int4 or int8."
-        )
+def is_gguf(folder: str | Path) -> bool:
+    return Path(folder, GGUF_INDEX).exists()
 
 
 def shard_files(folder: Path) -> list[str]:
@@ -88,6 +85,8 @@ def _is_outside(file: str) -> bool:
 
 def stray_files(folder: Path) -> list[str]:
     """Returns the safetensors files in the folder that are not part of the model."""
+    if is_gguf(folder):
+        return []
     read, indexed = shard_files(folder), indexed_files(folder)
     known = set(read) | (indexed if indexed >= set(read) else set())
     return sorted({path.name for path in folder.glob("*.safetensors")} - known)
@@ -119,6 +118,8 @@ def check_quantization(settings: dict[str, Any] | None) -> None:
 
 def _unsupported_variant(settings: dict[str, Any]) -> str | None:
     method, bits = settings.get("quant_method"), settings.get("bits", 4)
+    if method == "gguf":
+        return None
     if method == "compressed-tensors":
         return _unsupported_compression(settings)
     if method == "awq":
@@ -149,7 +150,9 @@ def _unsupported_compression(settings: dict[str, Any]) -> str | None:
     if (sparsity := (settings.get("sparsity_config") or {}).get("format", "dense")) != "dense":
         return f"compressed-tensors sparsity ({sparsity})"
     for group in (settings.get("config_groups") or {}).values():
-        weights = group.get("weights") or {}
+        # A group without weights quantises only activations or the KV cache, which are handled here in their own way.
+        if not (weights := group.get("weights")):
+            continue
         layout = group.get("format") or settings.get("format")
         bits = weights.get("num_bits", 8)
         if weights.get("type") == "float":

@@ -1,4 +1,4 @@
-"""Turns a folder or a name on the Hugging Face hub into a local folder."""
+"""Turns a model's name into a local folder, and downloads from the Hugging Face hub what that needs."""
 
 import errno
 import glob
@@ -6,7 +6,8 @@ import logging
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
@@ -19,17 +20,23 @@ from pagemill.engine.checkpoint.files import (
     MODELOPT_FILE,
     SINGLE_FILE,
     check_quantization,
-    refuse_gguf,
     shard_files,
     tower_files,
 )
-from pagemill.engine.checkpoint.identity import COMMIT
+from pagemill.engine.checkpoint.gguf.choice import GgufFiles, choose_files, local_files, only_gguf
+from pagemill.engine.checkpoint.gguf.folder import gguf_folder, translate
+from pagemill.engine.checkpoint.gguf.header import Header, parse_header, read_header
+from pagemill.engine.checkpoint.gguf.ollama import pulled_files
+from pagemill.engine.checkpoint.gguf.text_model import has_mtp
+from pagemill.engine.checkpoint.identity import COMMIT, gguf_parts, hub_commit
 from pagemill.engine.checkpoint.vision import PROCESSOR_FILES, has_tower
 from pagemill.engine.errors import StartupError
 
 log = logging.getLogger("pagemill")
 
 HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+# llama.cpp names a GGUF model as REPO:TAG. Ollama puts the hub's host in front.
+GGUF_NAME = re.compile(rf"(?:(?:hf|huggingface)\.co/)?(?P<repository>{HUB_NAME.pattern}):(?P<tag>\w[\w.-]*)", re.ASCII)
 REVISION = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*")
 TEXT_FILES = (
     "tokenizer.json",
@@ -49,6 +56,10 @@ class HubRefused(StartupError):
     """The hub was reached, and refused access to the model."""
 
 
+class _OnlyGguf(StartupError):
+    """A repository has GGUF files in place of a safetensors checkpoint."""
+
+
 class Access(NamedTuple):
     """Overrides for the cache folder and the token, which huggingface_hub otherwise takes from the environment."""
 
@@ -60,12 +71,48 @@ USUAL = Access()
 
 
 def fetch(
-    model: str, revision: str | None = None, weights: bool = True, tokenizer: bool = True, access: Access = USUAL
+    model: str,
+    revision: str | None = None,
+    weights: bool = True,
+    tokenizer: bool = True,
+    access: Access = USUAL,
+    images: bool = False,
+    mtp: bool = True,
 ) -> Path:
-    """Returns the folder of one revision of a model, with all files for serving. A cached model makes no request."""
-    if folder := _local(model):
-        refuse_gguf(model, glob.glob("*", root_dir=folder) if weights else [])
+    """Returns the folder of one revision of a model, with all files for serving. A cached model makes no request.
+
+    `images` adds the vision tower's files, and `mtp` a GGUF model's separate MTP head.
+    """
+
+    def wanted(files: GgufFiles) -> GgufFiles:
+        return replace(files, mmproj=files.mmproj if images else None, mtp=files.mtp if mtp else None)
+
+    if files := local_files(model) or pulled_files(model):
+        return gguf_folder(wanted(files), tokenizer, images)
+    repository, tag = model, ""
+    if name := GGUF_NAME.fullmatch(model):
+        repository, tag = name["repository"], name["tag"].removeprefix("latest")
+    elif folder := _local(model):
         return folder
+    elif not only_gguf(_listing(model, revision, access)):
+        with suppress(_OnlyGguf):
+            folder = _fetch_safetensors(model, revision, weights, tokenizer, access)
+            if images:
+                _fetch_vision(model, folder, weights, access)
+            return folder
+    snapshot, files = _choose_gguf(repository, tag, revision, access)
+    return _fetch_gguf(repository, snapshot, wanted(files), weights, tokenizer, images, access)
+
+
+def pinned(model: str, folder: Path) -> tuple[str, str | None]:
+    """Returns a name and a revision that give any process the same weights as the `folder` that `fetch` returned."""
+    source = next(iter(gguf_parts(folder)), folder)
+    if local_files(model) or os.path.isdir(os.path.expanduser(model)):
+        return str(source), None
+    return model, hub_commit(source)
+
+
+def _fetch_safetensors(model: str, revision: str | None, weights: bool, tokenizer: bool, access: Access) -> Path:
     folder = _snapshot(model, revision, access, ["config.json", MODELOPT_FILE], one_of=["config.json"])
     check_quantization(read_config(folder).quantization)
     # Later downloads name the commit, since a branch may move between two of them.
@@ -81,14 +128,67 @@ def fetch(
     return folder
 
 
-def fetch_vision(model: str, folder: Path, weights: bool, access: Access = USUAL) -> None:
-    """Adds the vision files to the folder from `fetch`. A failure is ignored, since text can be served without them."""
-    if _local(model) or not has_tower(raw_config(folder)):
+def _fetch_vision(model: str, folder: Path, weights: bool, access: Access) -> None:
+    """Adds the vision files to a model's folder. A failure is ignored, since text can be served without them."""
+    if not has_tower(raw_config(folder)):
         return
     with suppress(StartupError):
         _snapshot(model, folder.name, access, PROCESSOR_FILES, one_of=PROCESSOR_FILES)
         if weights and (files := tower_files(folder)):
             _snapshot(model, folder.name, access, files)
+
+
+def _choose_gguf(repository: str, tag: str, revision: str | None, access: Access) -> tuple[Path, GgufFiles]:
+    """Returns a commit's folder and the files to serve. The hub is asked unless the model's files are cached."""
+
+    def choose(refresh: bool) -> tuple[Path, GgufFiles]:
+        snapshot = _snapshot(repository, revision, access, [], refresh=refresh)
+        # A cache that llama.cpp filled has no listing.
+        names = _listing(repository, snapshot.name, access) or glob.glob("**/*", root_dir=snapshot, recursive=True)
+        return snapshot, choose_files(f"{repository}:{tag}".rstrip(":"), snapshot, names, tag)
+
+    if _cached(repository, revision, access, []):
+        with suppress(StartupError):
+            snapshot, files = choose(refresh=False)
+            if all(part.exists() for part in files.model):
+                return snapshot, files
+    return choose(refresh=True)
+
+
+def _fetch_gguf(
+    repository: str, snapshot: Path, files: GgufFiles, weights: bool, tokenizer: bool, images: bool, access: Access
+) -> Path:
+    """Checks a model's headers over HTTP, and only then downloads its files. Without `weights` it downloads none."""
+    headers: dict[Path, Header] = {}
+
+    def read(path: Path) -> Header:
+        if path not in headers:
+            headers[path] = read_header(path) if path.exists() else _remote_header(repository, snapshot, path, access)
+        return headers[path]
+
+    def get(path: Path) -> None:
+        if weights:
+            _snapshot(repository, snapshot.name, access, [path.relative_to(snapshot).as_posix()])
+        elif not path.exists():
+            read(path)
+
+    def if_available(path: Path | None) -> Path | None:
+        try:
+            if path:
+                get(path)
+        except StartupError as error:
+            log.warning("The model is served without %s. %s", path, error)
+            return None
+        return path
+
+    if not all(part.exists() for part in files.model):
+        translate(GgufFiles(files.model), tokenizer, False, read)
+        for part in files.model:
+            get(part)
+    if files.mtp and any(has_mtp(read(part)) for part in files.model if not files.mtp.exists()):
+        files = replace(files, mtp=None)
+    files = replace(files, mmproj=if_available(files.mmproj), mtp=if_available(files.mtp))
+    return gguf_folder(files, tokenizer, images, read)
 
 
 def fetch_tokenizer(name: str, revision: str | None, access: Access) -> Path:
@@ -139,10 +239,10 @@ def _local(model: str) -> Path | None:
     path = os.path.expanduser(model)
     if os.path.isdir(path):
         return Path(path).resolve()
-    # This also recognises llama.cpp's form of a name, such as maker/model-GGUF:Q4_K_M.
-    refuse_gguf(model, [re.sub(r"(?i)gguf:\w+$", "x.gguf", model)])
     if os.path.exists(path):
-        raise StartupError(f"{model} is a file. Name the folder that holds config.json and the safetensors weights.")
+        raise StartupError(f"{model} is a file, and not a .gguf one. Name the folder that holds config.json.")
+    if model.endswith(".gguf") and (not HUB_NAME.fullmatch(model) or os.path.isdir(os.path.dirname(path) or ".")):
+        raise StartupError(f"The file {model!r} does not exist. Name a GGUF file, or REPO:TAG for one on the hub.")
     if not HUB_NAME.fullmatch(model):
         raise StartupError(f"The folder {model!r} does not exist. Name a model's folder or its name on the hub.")
     return None
@@ -159,13 +259,8 @@ def _snapshot(
     """Downloads those of `files` that the model has. With `refresh`, the hub is asked even if they are cached."""
     if not refresh and (folder := _cached(model, revision, access, files, one_of)):
         return folder
-    try:
+    with _explained(model, revision, access):
         folder = _download(model, revision, access, files)
-    except StartupError:
-        raise
-    # The HTTP and Xet clients' exceptions share no base class.
-    except Exception as error:
-        raise _explain(error, model, revision, access) from None
     if missing := _lacking(folder, files, one_of):
         raise StartupError(
             f"{model} has no {missing[0]} on the hub. Check that this is a transformers model with safetensors weights."
@@ -192,6 +287,15 @@ def _cached(
     return None
 
 
+def _listing(model: str, revision: str | None, access: Access) -> list[str]:
+    """Returns the cached list of a repository's files, which is empty if it was never downloaded."""
+    from huggingface_hub import errors, get_cached_repo_tree
+
+    with suppress(errors.CachedRepoTreeNotFoundError, OSError, ValueError):
+        return [file.path for file in get_cached_repo_tree(model, revision=revision, cache_dir=access.cache_dir)]
+    return []
+
+
 def _lacking(folder: Path, files: Sequence[str], one_of: Sequence[str]) -> list[str]:
     missing = [file for file in one_of or files if not (folder / file).exists()]
     return [] if len(missing) < len(one_of) else missing
@@ -214,7 +318,8 @@ def _download(model: str, revision: str | None, access: Access, files: Sequence[
     )
     utils.hf_raise_for_status(reply)
     offered = {entry["rfilename"] for entry in reply.json()["siblings"]}
-    refuse_gguf(model, offered)
+    if "config.json" in files and only_gguf(offered):
+        raise _OnlyGguf(f"{model} has only GGUF files on the hub. Name a repository with safetensors weights.")
 
     # The call below downloads no file, and the library warns about that. It only caches the commit and its listing.
     logging.getLogger("huggingface_hub._snapshot_download").setLevel("ERROR")
@@ -224,6 +329,30 @@ def _download(model: str, revision: str | None, access: Access, files: Sequence[
         if file in offered:
             hf_hub_download(model, file, revision=folder.name, **access._asdict())
     return folder
+
+
+def _remote_header(model: str, snapshot: Path, path: Path, access: Access) -> Header:
+    """Starts to download a GGUF file that belongs at `path`, and hangs up once its header has arrived."""
+    from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url, utils
+
+    url = hf_hub_url(model, path.relative_to(snapshot).as_posix(), revision=snapshot.name)
+    headers, timeout = utils.build_hf_headers(token=access.token), constants.HF_HUB_DOWNLOAD_TIMEOUT
+    with _explained(model, snapshot.name, access):
+        size = get_hf_file_metadata(url, token=access.token, retry_on_errors=True).size
+        with utils.http_stream_backoff("GET", url, headers=headers, timeout=timeout) as reply:
+            utils.hf_raise_for_status(reply)
+            return parse_header(path, reply.iter_bytes(), size or 0)
+
+
+@contextmanager
+def _explained(model: str, revision: str | None, access: Access) -> Iterator[None]:
+    try:
+        yield
+    except StartupError:
+        raise
+    # The HTTP and Xet clients' exceptions share no base class.
+    except Exception as error:
+        raise _explain(error, model, revision, access) from None
 
 
 def _explain(error: BaseException, model: str, revision: str | None, access: Access) -> StartupError:

@@ -9,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 
 from pagemill.engine.checkpoint.config import HYBRID_TYPES, raw_config
 from pagemill.engine.checkpoint.encoding import read_object
-from pagemill.engine.checkpoint.files import VISION, tower_files
+from pagemill.engine.checkpoint.files import VISION, is_gguf, tower_files
 from pagemill.engine.errors import StartupError
 from pagemill.engine.models.vision_spec import VisionSpec
 from pagemill.engine.options import EngineOptions
@@ -36,8 +36,9 @@ def read_vision(options: EngineOptions, warn: Callable[[str], object]) -> Vision
     if options.language_model_only or not has_tower(config):
         return None
     try:
-        spec = _spec(config, _processor(folder), options)
-        if options.load_format != "dummy":
+        spec = vision_spec(config, _processor(folder), options)
+        # A GGUF tower's tensors were checked when its folder was made.
+        if options.load_format != "dummy" and not is_gguf(folder):
             tower_tensors(folder, spec)
         return spec
     except (UnusableTower, StartupError) as error:
@@ -78,7 +79,7 @@ def _processor(folder: Path) -> dict[str, Any]:
     return settings
 
 
-def _spec(config: dict[str, Any], processor: dict[str, Any], options: EngineOptions) -> VisionSpec:
+def vision_spec(config: dict[str, Any], processor: dict[str, Any], options: EngineOptions) -> VisionSpec:
     tower, text, size = config["vision_config"], config.get("text_config") or config, processor.get("size") or {}
     if tower.get("deepstack_visual_indexes") or tower.get("hidden_act", "gelu_pytorch_tanh") != "gelu_pytorch_tanh":
         raise UnusableTower("its vision tower is not of Qwen3.5's kind")

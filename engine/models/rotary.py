@@ -26,6 +26,8 @@ def _inv_freq(config: ModelConfig) -> Tensor:
     """Returns each pair of dimensions' rotation, in radians per position."""
     settings = config.rotary
     pos_freq = settings["rope_theta"] ** (torch.arange(0, config.rotary_dim, 2).float() / config.rotary_dim)
+    # A GGUF file gives Llama 3's scaling as a number for each pair.
+    pos_freq *= torch.tensor(settings.get("frequency_divisors", 1.0))
     inv_freq = 1.0 / pos_freq
     if settings["rope_type"] == "yarn":
         # The order of operations matches transformers. At a million positions, the last bit is up to 0.06 radians.

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import ExitStack
 from itertools import groupby
 from pathlib import Path
 
@@ -9,12 +10,14 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from pagemill.engine.checkpoint.files import is_gguf
 from pagemill.engine.checkpoint.vision import tower_tensors
 from pagemill.engine.models.vision_spec import VisionSpec
 from pagemill.engine.multimodal.mrope import MRope
 from pagemill.engine.multimodal.tower import LayerNorm, Tower, VisionBlock
 from pagemill.engine.options import EngineOptions
 from pagemill.engine.weights.dummy import dummy_vector
+from pagemill.engine.weights.gguf_shards import GgufTowerShards
 from pagemill.kernels.interface import Kernels
 from pagemill.kernels.reference import ReferenceKernels
 from pagemill.kernels.weights import Matrix
@@ -62,6 +65,11 @@ def load_tower(options: EngineOptions, spec: VisionSpec, kernels: Kernels, dtype
 
 
 def _stored(folder: str, spec: VisionSpec) -> Iterator[tuple[str, Tensor]]:
+    if is_gguf(folder):
+        with ExitStack() as resources:
+            shards = GgufTowerShards(Path(folder), torch.device("cpu"), resources)
+            yield from ((name, shards.read_floats(stored)) for name, stored in shards.tensors.items())
+        return
     places = sorted((path, stored, name) for name, (path, stored) in tower_tensors(Path(folder), spec).items())
     for path, run in groupby(places, lambda place: place[0]):
         # The file is not memory-mapped, because mapped pages would count as a second copy.

@@ -38,7 +38,7 @@ def leftovers(shards: Shards, bits: int, fp8_kv: bool) -> list[str]:
 
 def _empty_bias(shards: Shards, name: str) -> bool:
     """Detects an all-zero bias, which AutoGPTQ gives to every module."""
-    return name.endswith(".bias") and not shards.read(shards.tensors[name]).any()
+    return name.endswith(".bias") and not shards.read_floats(shards.tensors[name]).any()
 
 
 def _listed(names: list[str]) -> str:

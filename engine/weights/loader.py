@@ -12,11 +12,12 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from pagemill.engine.checkpoint.files import check_quantization
+from pagemill.engine.checkpoint.files import check_quantization, is_gguf
 from pagemill.engine.models.shard import WHOLE, Shard
 from pagemill.engine.models.spec import ModelConfig
 from pagemill.engine.weights.dummy import dummy_vector, fill_dummy
 from pagemill.engine.weights.formats import Source, find_source
+from pagemill.engine.weights.gguf_shards import GgufShards
 from pagemill.engine.weights.layout import Scheme, Slice, row_view, rows_of
 from pagemill.engine.weights.leftovers import leftovers
 from pagemill.engine.weights.rounding import GROUP, target_scheme
@@ -75,7 +76,7 @@ class Weights:
         """Loads a small tensor, as float32."""
         if self._shards is None:
             return dummy_vector(name, shape).to(self._device)
-        return self._shards.read(self._shards.find(name, shape)).float()
+        return self._shards.read_floats(self._shards.find(name, shape))
 
     def matrices(
         self,
@@ -153,6 +154,8 @@ class Weights:
         if module == "embed_tokens" and self.config.tied_head and not self.has(module) and self.has("lm_head"):
             # An exported checkpoint may keep either of two tied tensors.
             module = "lm_head"
+        if isinstance(self._shards, GgufShards):
+            return self._shards.source(module, rows, columns, target, tp_slice)
         return find_source(self._shards, self.config.quantization or {}, module, rows, columns, target, tp_slice)
 
 
@@ -173,7 +176,8 @@ def open_weights(
     if dummy and (config.quantization or {}).get("quant_method") == "fp8":
         quantization = quantization or "fp8"
     with ExitStack() as resources:
-        shards = None if dummy else Shards(Path(folder), device, resources, shard)
+        reader = GgufShards if is_gguf(folder) else Shards
+        shards = None if dummy else reader(Path(folder), device, resources, shard)
         if shards and config.tied_head and _has_own_head(shards):
             config = replace(config, tied_head=False)
         yield Weights(shards, config, device, dtype, TARGETS[quantization], shard)

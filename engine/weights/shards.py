@@ -88,17 +88,20 @@ class Shards:
         self.folder, self.device = folder, device
         # This holds the `Stored.name` of each tensor that has been read.
         self.used: set[str] = set()
-        found: dict[str, Stored] = {}
-        for name in shard_files(folder):
-            try:
-                found |= _read_header(resources.enter_context(FileIO(folder / name)))
-            except OSError as error:
-                raise _unreadable(folder / name, error) from None
-        self.tensors = dict(_as_matrix((short, found[name])) for name, short in text_names(found).items())
+        self.tensors = self.open_tensors(resources)
         megabytes = sum(stored.nbytes for stored in self.tensors.values()) / shard.size / 1e6
         self._progress = resources.enter_context(Progress(megabytes, "MB of weights", shown=shard.rank == 0))
         self._readers = resources.enter_context(ThreadPoolExecutor(READERS))
         self._staging: list[tuple[Tensor, Stopwatch]] = []
+
+    def open_tensors(self, resources: ExitStack) -> dict[str, Stored]:
+        found: dict[str, Stored] = {}
+        for name in shard_files(self.folder):
+            try:
+                found |= _read_header(resources.enter_context(FileIO(self.folder / name)))
+            except OSError as error:
+                raise unreadable(self.folder / name, error) from None
+        return dict(_as_matrix((short, found[name])) for name, short in text_names(found).items())
 
     def find(self, name: str, shape: tuple[int, ...] | None = None) -> Stored:
         if name not in self.tensors:
@@ -117,6 +120,9 @@ class Shards:
         out = torch.empty(shape, dtype=stored.dtype, device=self.device)
         self.read_into(out, stored, 0 if rows is None else rows.start)
         return out
+
+    def read_floats(self, stored: Stored) -> Tensor:
+        return self.read(stored).float()
 
     def equal(self, one: Stored, copy: Stored) -> bool:
         """Returns whether the two tensors have the same bytes. If so, `copy` is marked as used."""
@@ -168,7 +174,7 @@ class Shards:
         try:
             list(spread(read_piece, range(0, len(buffer), PIECE)))
         except OSError as error:
-            raise _unreadable(stored.file.name, error) from None
+            raise unreadable(stored.file.name, error) from None
 
 
 def _read(out: np.ndarray, file: FileIO, offset: int) -> None:
@@ -234,6 +240,6 @@ def _dtype(name: str) -> torch.dtype:
     return DTYPES[name]
 
 
-def _unreadable(path: object, error: OSError) -> StartupError:
+def unreadable(path: object, error: OSError) -> StartupError:
     remedy = "Check its permissions" if isinstance(error, PermissionError) else "Download the model again"
     return StartupError(f"{path} cannot be read ({error.strerror}). {remedy}.")

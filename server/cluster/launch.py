@@ -17,6 +17,7 @@ from typing import Any
 import uvloop
 
 from pagemill.engine import sizing
+from pagemill.engine.checkpoint import hub
 from pagemill.engine.errors import StartupError
 from pagemill.server.cluster.replica import Replica
 from pagemill.server.cluster.switchboard import Switchboard
@@ -192,8 +193,8 @@ def _replica_settings(settings: Settings, model: Model) -> Settings:
 
     Only the front end checks API keys, so the replicas get none.
     """
-    name, folder, tokenizer = model.name, Path(model.options.folder), Path(model.options.tokenizer or "")
-    where = {"model": str(folder)} if Path(name).expanduser().is_dir() else {"model": name, "revision": folder.name}
+    name, revision = hub.pinned(model.name, Path(model.options.folder))
+    where, tokenizer = {"model": name, "revision": revision}, Path(model.options.tokenizer or "")
     if settings.tokenizer and Path(settings.tokenizer).expanduser().is_dir():
         where["tokenizer"] = str(tokenizer)
     elif settings.tokenizer:

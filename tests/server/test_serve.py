@@ -262,7 +262,6 @@ def test_the_fallback_is_only_for_the_default_model_on_a_cpu(monkeypatch, flags,
         return Path(model)
 
     monkeypatch.setattr(hub, "fetch", fetch)
-    monkeypatch.setattr(hub, "fetch_vision", lambda *_: None)
     monkeypatch.setattr(server_model, "nvidia_present", lambda: gpu)
     try:
         outcome = server_model.find_model(Settings(**flags))[0]

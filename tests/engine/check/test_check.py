@@ -100,7 +100,7 @@ def first_check_here(bench, checks):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--model", "absent"], "has no config.json"),
+        (["--model", "./absent"], "does not exist"),
         (["--model", "MODEL", "--golden", "absent"], "absent cannot be read"),
         (["--model", "MODEL", "--golden", __file__], "--golden takes a safetensors file"),
         (["--device", "cpu", "--only", "speed"], "the checks are kernels, model"),

@@ -319,14 +319,6 @@ def test_a_cache_that_a_tokenizer_began_is_completed_and_then_needs_no_network(h
     assert fetch(MODEL) and hub.requests == 0
 
 
-def test_gguf_is_refused_by_name_however_it_is_named(hub, tmp_path):
-    hub.files = {"config.json": hub.files["config.json"], "Q4_K_M/model.gguf": ""}
-    (tmp_path / "model.gguf").touch()
-    for model in (MODEL, f"{MODEL}-GGUF:Q4_K_M", str(tmp_path), str(tmp_path / "model.gguf")):
-        assert refusal(model).match("in the GGUF format")
-    assert hub.sent == []
-
-
 def test_nvfp4_is_refused_though_only_a_file_of_its_own_names_it(hub):
     hub.files["hf_quant_config.json"] = json.dumps({"quantization": {"quant_algo": "NVFP4"}})
     assert refusal().match("NVFP4") and hub.sent == ["config.json", "hf_quant_config.json"]
