@@ -64,7 +64,7 @@ class CpuKernels(ReferenceKernels):
         (tokens, columns), rows = x.shape, matrix.outputs
         if columns != matrix.columns or (add_to is not None and add_to.shape != (tokens, rows)):
             raise ValueError(f"The activations do not fit a matrix of {rows} rows and {matrix.columns} columns.")
-        if swiglu and (matrix.tail or rows % (2 * self._lanes)):
+        if swiglu and not self._fuses_swiglu(matrix):
             return torch.stack([dense.swiglu(row) for row in self.linear(x, matrix, norm=norm)])
         if add_to is not None:
             out, epilogue = add_to, ADD
@@ -75,6 +75,11 @@ class CpuKernels(ReferenceKernels):
         packed = structs.of_matrix(matrix)
         self._native.linear(packed, address(x), tokens, *structs.norm_parts(norm), epilogue, address(out))
         return out
+
+    def _fuses_swiglu(self, matrix: Matrix) -> bool:
+        if matrix.tail:
+            return matrix.rows == matrix.tail.rows == matrix.tail.outputs
+        return matrix.rows % (2 * self._lanes) == 0
 
     def route(self, x: Tensor, router: Router, token_rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         if not router.matrix.packed:
@@ -88,7 +93,7 @@ class CpuKernels(ReferenceKernels):
         return normed, ids, weights
 
     def experts(self, x: Tensor, ids: Tensor, weights: Tensor, stacks: tuple[Experts, ...], add_to: Tensor) -> Tensor:
-        if not all(stack.gate_up.packed and stack.down.packed for stack in stacks):
+        if not stacks[0].gate_up.packed:
             return super().experts(x, ids, weights, stacks, add_to)
         width = stacks[0].gate_up.columns
         if not x.shape == add_to.shape == (ids.shape[0], width) or weights.shape != ids.shape:

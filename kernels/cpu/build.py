@@ -22,8 +22,12 @@ PATHS = {
     "avx512_bf16": (*AVX512, "avx512_bf16"),
     "avx512": AVX512,
     "avx2": AVX2,
+    "arm_i8mm": ("asimddp", "i8mm"),
+    "arm_dotprod": ("asimddp",),
     "portable": (),
 }
+# The compiler and macOS have other names for Arm's features.
+ARM_EXTENSIONS = {"asimddp": "dotprod", "i8mm": "i8mm"}
 REMEDY = (
     "Install a C++17 compiler (`apt install g++`, `dnf install gcc-c++` or `xcode-select --install`), "
     "or name one in the CXX environment variable."
@@ -37,11 +41,18 @@ class Unavailable(Exception):
 
 def runnable_paths() -> list[str]:
     """Returns the code paths that this processor supports, fastest first."""
-    try:
-        features = set(Path("/proc/cpuinfo").read_text().split())
-    except OSError:
-        features = set()
+    features = _features()
     return [path for path, needs in PATHS.items() if features.issuperset(needs)]
+
+
+def _features() -> set[str]:
+    try:
+        if platform.system() != "Darwin":
+            return set(Path("/proc/cpuinfo").read_text().split())
+        listed = subprocess.run(["/usr/sbin/sysctl", "hw.optional.arm"], capture_output=True, text=True).stdout.lower()
+        return {feature for feature, name in ARM_EXTENSIONS.items() if f"feat_{name}: 1" in listed}
+    except OSError:
+        return set()
 
 
 @contextmanager
@@ -68,7 +79,11 @@ def library_file(path: str) -> Iterator[Path]:
 
 
 def flags(path: str) -> list[str]:
-    return [*FLAGS, f"-DPATH_{path.upper()}", *(f"-m{feature.replace('_', '')}" for feature in PATHS[path])]
+    if path.startswith("arm"):
+        target = ["+".join(["-march=armv8.2-a", *(ARM_EXTENSIONS[feature] for feature in PATHS[path])])]
+    else:
+        target = [f"-m{feature.replace('_', '')}" for feature in PATHS[path]]
+    return [*FLAGS, f"-DPATH_{path.upper()}", *target]
 
 
 def compile_library(compiler: list[str], path: str, target: Path) -> None:

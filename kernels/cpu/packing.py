@@ -14,7 +14,7 @@ def pack(matrix: Matrix, library: Library) -> Matrix:
 
     No published shape needs padding.
     """
-    if matrix.packed or matrix.layout:
+    if matrix.packed:
         return matrix
     if matrix.quantised and matrix.group % GROUP:
         raise ValueError(f"A quantised group must be a multiple of {GROUP} columns, not {matrix.group}.")
@@ -29,6 +29,7 @@ def pack(matrix: Matrix, library: Library) -> Matrix:
         packed=True,
         block_rows=matrix.block_rows,
         tail=matrix.tail and pack(matrix.tail, library),
+        layout=matrix.layout,
     )
     library.pack(of_matrix(packed))
     return packed

@@ -2,8 +2,8 @@
 
 import weakref
 from collections.abc import Callable
-from ctypes import Structure, addressof, c_float, c_int64, c_void_p
-from functools import wraps
+from ctypes import Array, Structure, addressof, c_float, c_int8, c_int64, c_void_p
+from functools import cache, wraps
 from itertools import accumulate
 from typing import Any, TypeVar
 
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from pagemill.kernels.batch import Batch, Pool, Slots
+from pagemill.kernels.blocks import BlockLayout
 from pagemill.kernels.weights import Attention, DeltaNet, Experts, Lora, Matrix, MatrixFormat, Norm
 
 T = TypeVar("T")
@@ -22,7 +23,9 @@ FORMATS = {
     MatrixFormat.INT8: 3,
     MatrixFormat.INT4: 4,
     MatrixFormat.FP8: 5,
+    MatrixFormat.BLOCKS: 6,
 }
+SUBSCALES = (None, "int8", "e4m3")
 LAYOUT = (
     "block_words kv_heads head_dim state_layers key_heads value_heads state_dim "
     "conv_len max_updates updates_at decays_at aux_words hidden hidden_at state_blocks state_item_bytes fp8_kv"
@@ -42,7 +45,8 @@ def _struct(integers: str, pointers: str = "", floats: str = "") -> type[Structu
     return type("Struct", (Structure,), {"_fields_": [(name, kind) for names, kind in kinds for name in names.split()]})
 
 
-_Matrix = _struct("format rows columns groups scale_count block_rows", "data scales zeros bias tail")
+_BlockLayout = _struct("bits group block subscales mins high_bits_at subscales_at scales_at row_bytes", "table")
+_Matrix = _struct("format rows columns groups scale_count block_rows", "data scales zeros bias tail layout")
 _Experts = _struct("first count", "gate_up down")
 _Lora = _struct("format slots rank columns rows parts edge0 edge1 edge2 edge3 edge4", "a b ranks")
 _Attention = _struct("layer heads gated first_position pairs", "query_norm key_norm rotary", "query_eps key_eps")
@@ -67,13 +71,26 @@ def _kept(make: Callable[[T], Structure]) -> Callable[[T], int]:
 
 
 @_kept
+def of_layout(layout: BlockLayout) -> Structure:
+    kinds = layout.bits, layout.group, layout.block, SUBSCALES.index(layout.subscales), layout.mins
+    return _BlockLayout(*kinds, *layout.offsets[1:], layout.table and addressof(_table(layout.table)))
+
+
+@cache
+def _table(values: tuple[int, ...]) -> Array[c_int8]:
+    return (c_int8 * len(values))(*values)
+
+
+@_kept
 def of_matrix(matrix: Matrix) -> Structure:
     scale_count = 0 if matrix.scales is None else matrix.scales.shape[1]
     tensors = matrix.data, matrix.scales, matrix.zeros, matrix.bias
     parts = (None if tensor is None else tensor.data_ptr() for tensor in tensors)
     kind = FORMATS[matrix.data.dtype if matrix.format is MatrixFormat.DENSE else matrix.format]
     sizes = matrix.rows, matrix.columns, -(-matrix.columns // GROUP), scale_count, matrix.block_rows
-    return _Matrix(kind, *sizes, *parts, matrix.tail and of_matrix(matrix.tail))
+    return _Matrix(
+        kind, *sizes, *parts, matrix.tail and of_matrix(matrix.tail), matrix.layout and of_layout(matrix.layout)
+    )
 
 
 @_kept

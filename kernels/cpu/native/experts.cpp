@@ -53,9 +53,8 @@ Sorted sort_by_expert(const Experts& stack, const int32_t* ids, int64_t tokens, 
     return sorted;
 }
 
-// `whole.out` has a row for each sorted (token, expert) pair. So has `whole.x`, except with SwiGLU, where it has one
-// for each token.
-template <class P> void multiply_runs(const Gemm& whole, int64_t experts, const Sorted& sorted) {
+// `whole.out` has a row for each sorted (token, expert) pair. So has `whole.x`, unless `by_token` is true.
+template <class P> void multiply_runs(const Gemm& whole, bool by_token, int64_t experts, const Sorted& sorted) {
     using Input = typename P::Input;
     static thread_local Scratch shared;
     const int64_t groups = whole.matrix.groups, rows = whole.matrix.rows / experts;
@@ -73,7 +72,7 @@ template <class P> void multiply_runs(const Gemm& whole, int64_t experts, const 
         const Tiling<P> tiling{gemm};
         Input* inputs = own.get<Input>(tiling.passes * tiling.pass_inputs);
         for (int64_t i = 0; i < run.count; i++) {
-            const int64_t pair = run.first + i, row = whole.epilogue == SWIGLU ? sorted.token[pair] : pair;
+            const int64_t pair = run.first + i, row = by_token ? sorted.token[pair] : pair;
             Input* to = inputs + tiling.first_input(i);
             for (int64_t group = 0; group < groups; group++)
                 memcpy(to + group * P::TOKENS, prepared + row * groups + group, sizeof(Input));
@@ -91,10 +90,14 @@ void mix(const Experts& stack, const float* x, const int32_t* ids, const float* 
     const int64_t hidden_size = stack.gate_up->columns, intermediate_size = stack.down->columns;
     float *results = scratch.get<float>(sorted.pairs * (hidden_size + intermediate_size)),
           *gated = results + sorted.pairs * hidden_size;
-    const Gemm gemms[] = {{*stack.gate_up, x, tokens, nullptr, 0, SWIGLU, gated, intermediate_size},
-                          {*stack.down, gated, sorted.pairs, nullptr, 0, PLAIN, results, hidden_size}};
-    for (const Gemm& gemm : gemms)
-        with_gemm(gemm.matrix.format, [&](auto kind) { multiply_runs<decltype(kind)>(gemm, stack.count, sorted); });
+    const auto multiply_by = [&](const Gemm& gemm) {
+        with_gemm(gemm.matrix,
+                  [&](auto kind) { multiply_runs<decltype(kind)>(gemm, gemm.x == x, stack.count, sorted); });
+    };
+    const Matrix* up = stack.gate_up->tail;
+    multiply_by({*stack.gate_up, x, tokens, nullptr, 0, up ? PLAIN : SWIGLU, gated, intermediate_size});
+    if (up) multiply_by({*up, x, tokens, nullptr, 0, GATED, gated, intermediate_size});
+    multiply_by({*stack.down, gated, sorted.pairs, nullptr, 0, PLAIN, results, hidden_size});
     parallel(tokens, tokens * hidden_size >= SHARED_ITEMS, [&](int64_t token) {
         float* total = out + token * hidden_size;
         for (int64_t pair = token * slots; pair < (token + 1) * slots; pair++) {

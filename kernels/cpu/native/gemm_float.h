@@ -19,7 +19,7 @@ template <class Weight> struct FloatGemm {
     static constexpr int STEP = std::is_same_v<Weight, BFloat16> ? 2 : 1;
     using Input = std::conditional_t<PAIRED, BFloat16, float>[GROUP];
 
-    static void prepare(Input& input, const float* x, const Matrix&) {
+    static void prepare(Input& input, const float* x) {
         for (int i = 0; i < GROUP; i += LANES) store(input + i, load(x + i));
     }
 

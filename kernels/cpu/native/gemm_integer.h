@@ -1,99 +1,96 @@
-// GEMM tiles for int8 and int4 weights. Activations are quantised to int8 by group, so a group's sum is exact.
+// GEMM tiles for integer weights. Activations are quantised to int8 by group, so a group's sum is exact.
 #pragma once
 
 #include "dot.h"
 #include "tile.h"
 
-template <int BITS> struct IntegerGemm {
-#if defined(PATH_AVX512)
+// A code has BITS bits, and COLUMNS columns share a scale. With TABLE, a code is the index of an int8 value.
+template <int BITS, int COLUMNS = GROUP, bool TABLE = false> struct IntegerGemm {
+#if defined(PATH_AVX512) || defined(PATH_ARM_DOTPROD)
     static constexpr int TOKENS = 8, FEW = 4;
 #else
     static constexpr int TOKENS = 4, FEW = 1;
 #endif
-    using Dot = ByteDot<BITS>;
-    // One byte holds this many codes.
-    static constexpr int PARTS = 8 / BITS;
+    static constexpr int VALUE_BITS = TABLE ? 8 : BITS, HIGH_BITS = BITS % 4, PARTS = GROUP / COLUMNS;
+    using Dot = ByteDot<VALUE_BITS>;
+    using Sum = typename Dot::Sum;
 
     struct Input {
-        // For int4, these are in the order of a word's nibbles: the four low ones, and then the four high ones.
         int8_t values[GROUP];
         float scale;
-        // A sum starts from this, which cancels the zero point. If the matrix has zeros, it is first multiplied by
-        // them.
-        int32_t start;
+        // For each part of COLUMNS columns, these are the start of its `Dot::Sum`, and minus its activations' sum.
+        uint32_t start[PARTS];
+        float negated_sum[PARTS];
     };
 
-    static void prepare(Input& input, const float* x, const Matrix& matrix) {
-        Floats top{}, nan_flag{}, total{};
-        for (int i = 0; i < GROUP; i += LANES) {
-            top = greater(top, magnitude(load(x + i)));
-            // Integers cannot hold NaN, so a value that is not finite makes the scale NaN.
-            nan_flag += load(x + i) * 0;
+    static void prepare(Input& input, const float* x) {
+        Words top{};
+        for (int i = 0; i < GROUP; i += LANES) top = greater(top, (Words)magnitude(load(x + i)));
+        // As integers, the bits of NaN exceed those of any number. So a value that is not finite reaches the scale.
+        const float most = reduce((Floats)top, [](Floats a, Floats b) { return (Floats)greater((Words)a, (Words)b); });
+        const float inverse = most > 1e-30f ? 127 / most : 0;
+        for (int i = 0; i < GROUP; i += LANES) store_low_bytes(input.values + i, load(x + i) * inverse + ROUNDER);
+        input.scale = most / 127 + most * 0;
+        for (int part = 0; part < PARTS; part++) {
+            Sum total{};
+            FOR_UNROLLED (int i = 0; i < COLUMNS; i += 4)
+                total = Dot::add(total, Words{} + 0x01010101, splat_word(input.values + part * COLUMNS + i));
+            input.start[part] = ((Words)(-total * Dot::EXCESS))[0];
+            input.negated_sum[part] = -Dot::end(total)[0] * input.scale;
         }
-        float most = largest(top), inverse = most > 1e-30f ? 127 / most : 0;
-        for (int i = 0; i < GROUP; i += LANES) {
-            Floats rounded = load(x + i) * inverse + ROUNDER;
-            total += rounded - ROUNDER;
-            store_low_bytes(input.values + i, rounded);
-        }
-        if (BITS == 4)
-            for (int i = 0; i < GROUP; i += 8) write(input.values + i, evens_first(read<uint64_t>(input.values + i)));
-        input.scale = most / 127 + sum(nan_flag);
-        const int zero = matrix.zeros ? 1 : (1 << (BITS - 1)) - Dot::BIAS;
-        input.start = std::isnan(input.scale) ? 0 : -(int)sum(total) * zero;
     }
 
     static INLINE void store_low_bytes(int8_t* to, Floats x) {
-        typedef int8_t Bytes __attribute__((vector_size(LANES)));
-        write(to, __builtin_convertvector(__builtin_convertvector((Words)x, Shorts), Bytes));
+        write(to, __builtin_convertvector(__builtin_convertvector((Words)x, Shorts), SignedBytes));
     }
 
-    // Bytes 0 1 2 3 4 5 6 7 become 0 2 4 6 1 3 5 7.
-    static INLINE uint64_t evens_first(uint64_t bytes) {
-        uint64_t swap = (bytes ^ bytes >> 8) & 0x0000FF000000FF00;
-        bytes ^= swap | swap << 8;
-        swap = (bytes ^ bytes >> 16) & 0x00000000FFFF0000;
-        return bytes ^ (swap | swap << 16);
+    static INLINE Words operand_table(const Matrix& matrix) {
+        ByteVector values;
+        for (size_t at = 0; at < sizeof values; at += 16) memcpy((char*)&values + at, matrix.layout->table, 16);
+        return Dot::operand((Words)values ^ 0x80808080);
+    }
+
+    // Returns four columns' operand, from the first or second half of the eight columns at `codes`. The lowest fields
+    // of `high` are the high bits of those eight.
+    static INLINE Words operand(const char* codes, int half, Words high, Words table) {
+        if (BITS == 8) return Dot::operand(read<Words>(codes + half * sizeof(Words)));
+        const Words low = read<Words>(codes) >> 4 * half & 0x0F0F0F0F;
+        if (TABLE) return look_up(table, low);
+        constexpr uint32_t HIGH_MASK = ((1 << HIGH_BITS) - 1) * 0x10101010u;
+        return low | (high << (4 - half * HIGH_BITS) & HIGH_MASK);
     }
 
     template <int M, int V> static void multiply(const Tile& tile) {
-        const Matrix& matrix = tile.matrix;
         Floats totals[M][V] = {};
-        Reader<V> panels(tile);
-        int64_t first_scale[V];
-        FOR_UNROLLED (int v = 0; v < V; v++) first_scale[v] = tile.panel[v] * matrix.scale_count * LANES;
         const Input* x = static_cast<const Input*>(tile.inputs);
-        const int64_t span = matrix.groups / matrix.scale_count, next_scales = matrix.scale_count * LANES;
-        int64_t scale = 0, left = span;
-        for (int64_t groups = matrix.groups; groups--; x += TOKENS) {
-            auto start = [&](int m, int v) {
-                Ints start = (Ints)splat_word(&x[m].start);
-                return matrix.zeros ? start * ((Ints)upcast(matrix.zeros + first_scale[v] + scale) - Dot::BIAS) : start;
-            };
-            Ints dots[M][V];
-            FOR_UNROLLED (int m = 0; m < M; m++)
-                FOR_UNROLLED (int v = 0; v < V; v++) dots[m][v] = Dot::begin(start(m, v));
-            FOR_ROLLED (int i = 0; i < GROUP; i += 4 * PARTS, panels.advance(sizeof(Words))) {
-                FOR_UNROLLED (int part = 0; part < PARTS; part++) {
-                    Words w[V];
-                    FOR_UNROLLED (int v = 0; v < V; v++) {
-                        Words bytes = read<Words>(panels[v]);
-                        w[v] = Dot::codes(BITS == 8 ? bytes : bytes >> 4 * part & 0x0F0F0F0F);
-                    }
-                    FOR_UNROLLED (int m = 0; m < M; m++) {
-                        Words values = splat_word(x[m].values + i + 4 * part);
-                        FOR_UNROLLED (int v = 0; v < V; v++) dots[m][v] = Dot::add(dots[m][v], w[v], values);
-                    }
-                }
-            }
-            FOR_UNROLLED (int v = 0; v < V; v++) {
-                const Float16* scales = matrix.scales + first_scale[v] + scale;
-                prefetch(scales + next_scales);
-                Floats w = load(scales);
+        const Floats *scales = tile.scales, *mins = tile.mins;
+        for (int64_t group = 0; mins && group < tile.matrix.groups; group++)
+            FOR_ROLLED (int part = 0; part < PARTS; part++, mins += V)
                 FOR_UNROLLED (int m = 0; m < M; m++)
-                    totals[m][v] = fma(to_floats(Dot::end(dots[m][v], start(m, v))), w * x[m].scale, totals[m][v]);
+                    FOR_UNROLLED (int v = 0; v < V; v++)
+                        totals[m][v] = fma(mins[v], splat(x[group * TOKENS + m].negated_sum[part]), totals[m][v]);
+
+        const Words table = TABLE ? operand_table(tile.matrix) : Words{};
+        Reader<V> panels(tile);
+        for (int64_t groups = tile.matrix.groups; groups--; x += TOKENS) {
+            FOR_ROLLED (int part = 0; part < PARTS; part++, scales += V) {
+                TileSums<VALUE_BITS, M, V> sums([&](int m) { return x[m].start + part; });
+                Words high[V] = {};
+                if (HIGH_BITS) {
+                    FOR_UNROLLED (int v = 0; v < V; v++) high[v] = read<Words>(panels[v]);
+                    panels.advance(sizeof(Words));
+                }
+                FOR_ROLLED (int i = 0; i < COLUMNS; i += 8) {
+                    sums.add([&](int v, int half) { return operand(panels[v], half, high[v], table); },
+                             [&](int m) { return x[m].values + part * COLUMNS + i; });
+                    panels.advance(sizeof(Words));
+                    if (BITS == 8) panels.advance(sizeof(Words));
+                    FOR_UNROLLED (int v = 0; v < V; v++) high[v] >>= 2 * HIGH_BITS;
+                }
+                FOR_UNROLLED (int m = 0; m < M; m++)
+                    FOR_UNROLLED (int v = 0; v < V; v++)
+                        totals[m][v] = fma(sums.result(m, v), scales[v] * x[m].scale, totals[m][v]);
             }
-            if (--left == 0) left = span, scale += LANES;
         }
         FOR_UNROLLED (int m = 0; m < M; m++)
             FOR_UNROLLED (int v = 0; v < V; v++) tile.out[m * V + v] = totals[m][v];

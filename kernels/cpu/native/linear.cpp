@@ -32,14 +32,20 @@ template <class P> void run(const Gemm& whole) {
 
 }  // namespace
 
-// With SWIGLU, each half of the matrix must be whole panels (blocks of LANES rows).
+// With SWIGLU, the matrix is the gate if it has a tail. Otherwise each half of it must be whole panels.
 EXPORT void linear(const Matrix& matrix, const float* x, int64_t tokens, const float* norm, float eps,
                    Epilogue epilogue, float* out) {
-    const int64_t stride = epilogue == SWIGLU ? matrix.rows / 2 : matrix.rows + (matrix.tail ? matrix.tail->rows : 0);
-    for (const Matrix* part = &matrix; part && tokens; out += part->rows, part = part->tail) {
-        const Gemm gemm{*part, x, tokens, norm, eps, epilogue, out, stride};
-        with_gemm(part->format, [&](auto kind) { run<decltype(kind)>(gemm); });
+    const int64_t stride = epilogue == SWIGLU ? matrix.outputs() / 2 : matrix.outputs();
+    const auto multiply_by = [&](const Matrix& part, Epilogue own) {
+        with_gemm(part, [&](auto kind) { run<decltype(kind)>({part, x, tokens, norm, eps, own, out, stride}); });
+    };
+    if (!tokens) return;
+    if (epilogue == SWIGLU && matrix.tail) {
+        multiply_by(matrix, PLAIN);
+        multiply_by(*matrix.tail, GATED);
+        return;
     }
+    for (const Matrix* part = &matrix; part; out += part->rows, part = part->tail) multiply_by(*part, epilogue);
 }
 
 EXPORT void norm(const float* x, int64_t tokens, int64_t width, const float* weight, float eps, float* out) {

@@ -11,6 +11,10 @@
 #if defined(PATH_AVX512_BF16)
 #define PATH_AVX512
 #endif
+// This path differs from the one with `sdot` only in the integer GEMMs for two or more tokens.
+#if defined(PATH_ARM_I8MM)
+#define PATH_ARM_DOTPROD
+#endif
 
 #if defined(PATH_AVX512) || defined(PATH_AVX2)
 #include <immintrin.h>
@@ -42,7 +46,7 @@ typedef int8_t SignedBytes __attribute__((vector_size(LANES)));
 enum class BFloat16 : uint16_t {};
 enum class Float16 : uint16_t {};
 enum class E4M3 : uint8_t {};
-enum Format : int64_t { FLOAT32, BFLOAT16, FLOAT16, INT8, INT4, FP8 };
+enum Format : int64_t { FLOAT32, BFLOAT16, FLOAT16, INT8, INT4, FP8, BLOCKS };
 
 // Calls `body` with a value of the type that `format` names.
 template <class Body> INLINE void with_float_type(Format format, Body body) {
@@ -76,6 +80,7 @@ INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c
 INLINE Words upcast(const uint8_t* from) { return (Words)_mm512_cvtepu8_epi32(read<__m128i>(from)); }
 INLINE Words upcast(Shorts x) { return (Words)_mm512_cvtepu16_epi32((__m256i)x); }
 INLINE SignedShorts upcast(SignedBytes x) { return (SignedShorts)_mm256_cvtepi8_epi16((__m128i)x); }
+INLINE Floats load(const int8_t* from) { return to_floats((Ints)_mm512_cvtepi8_epi32(read<__m128i>(from))); }
 INLINE Floats load(const Float16* from) { return _mm512_cvtph_ps(read<__m256i>(from)); }
 INLINE void store(Float16* to, Floats x) { write(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 #elif defined(PATH_AVX2)
@@ -83,17 +88,25 @@ INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c
 INLINE Words upcast(const uint8_t* from) { return (Words)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)from)); }
 INLINE Words upcast(Shorts x) { return (Words)_mm256_cvtepu16_epi32((__m128i)x); }
 INLINE SignedShorts upcast(SignedBytes x) { return (SignedShorts)_mm_cvtepi8_epi16(_mm_cvtsi64_si128((int64_t)x)); }
+INLINE Floats load(const int8_t* from) {
+    return to_floats((Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from)));
+}
 INLINE Floats load(const Float16* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }
 INLINE void store(Float16* to, Floats x) { write(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 #else
-#if defined(__aarch64__)
-INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
-#else
-INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
-#endif
 INLINE Words upcast(const uint8_t* from) { return Words{from[0], from[1], from[2], from[3]}; }
 INLINE Words upcast(Shorts x) { return __builtin_convertvector(x, Words); }
 INLINE SignedShorts upcast(SignedBytes x) { return __builtin_convertvector(x, SignedShorts); }
+INLINE Floats load(const int8_t* from) {
+    return to_floats(__builtin_convertvector(upcast(read<SignedBytes>(from)), Ints));
+}
+#if defined(__aarch64__)
+// Every 64-bit Arm processor has these instructions.
+INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+INLINE Floats load(const Float16* from) { return vcvt_f32_f16(read<float16x4_t>(from)); }
+INLINE void store(Float16* to, Floats x) { write(to, vcvt_f16_f32(x)); }
+#else
+INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 INLINE Floats load(const Float16* from) {
     Words half = upcast(read<Shorts>(from)), size = half & 0x7FFF;
     Words normal = (size << 13) + (112 << 23), subnormal = (Words)(to_floats((Ints)size) * 0x1p-24f);
@@ -108,6 +121,7 @@ INLINE void store(Float16* to, Floats x) {
     Words half = size < (113 << 23) ? subnormal : size < (143 << 23) ? normal : huge;
     write(to, __builtin_convertvector(half | sign, Shorts));
 }
+#endif
 #endif
 
 INLINE Floats load(const float* from) { return read<Floats>(from); }

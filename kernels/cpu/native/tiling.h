@@ -3,6 +3,7 @@
 #pragma once
 
 #include "gemm.h"
+#include "scales.h"
 #include "threads.h"
 
 // This is the prefetch distance in bytes when the weights are read only once.
@@ -18,7 +19,8 @@ constexpr int64_t FETCH_NEAR = 1024;
 constexpr int64_t FETCH_NEAR = FETCH_AHEAD;
 #endif
 
-enum Epilogue : int64_t { PLAIN, SWIGLU, ADD };
+// GATED is the second half of a SwiGLU whose halves are separate matrices. The output already holds the gate.
+enum Epilogue : int64_t { PLAIN, SWIGLU, ADD, GATED };
 
 struct Gemm {
     const Matrix& matrix;
@@ -49,8 +51,7 @@ template <class P> void prepare_token(const Gemm& gemm, int64_t token, typename 
             memcpy(copy, x, matrix.columns * sizeof(float));
         x = copy;
     }
-    for (int64_t group = 0; group < matrix.groups; group++)
-        P::prepare(inputs[group * stride], x + group * GROUP, matrix);
+    for (int64_t group = 0; group < matrix.groups; group++) P::prepare(inputs[group * stride], x + group * GROUP);
 }
 
 // Tiles of 4 panels are compiled for every number of tokens, and tiles of 2 panels only for even numbers. Padding by
@@ -78,9 +79,21 @@ inline void finish(const Gemm& gemm, const Tile& tile, int panels, int64_t owned
             Floats y = tile.out[m * panels + v];
             if (gemm.epilogue == SWIGLU) y = silu(y) * tile.out[m * panels + v + 1];
             if (gemm.epilogue == ADD) y += load(out, width - row);
+            if (gemm.epilogue == GATED) y *= silu(load(out, width - row));
             store(out, y, width - row);
         }
     }
+}
+
+// Upcasts the scales of a tile's panels once, for all its passes. They are valid until this thread's next call.
+inline void add_scales(Tile& tile, int panels, int64_t ahead) {
+    static thread_local Scratch scratch;
+    const Matrix& matrix = tile.matrix;
+    const int64_t count = matrix.columns / matrix.scaled_columns() * panels;
+    Floats *scales = scratch.get<Floats>(2 * count), *mins = scales + count;
+    for (int v = 0; v < panels; v++) read_scales(matrix, tile.panel[v], ahead, {scales + v, mins + v, panels});
+    tile.scales = scales;
+    tile.mins = matrix.has_mins() ? mins : nullptr;
 }
 
 // A pass multiplies as many tokens as one tile holds. The tasks' inputs are [passes, groups, TOKENS].
@@ -90,14 +103,15 @@ template <class P> struct Tiling {
     const int64_t passes = ceil_div(gemm.tokens, P::TOKENS), pass_inputs = matrix.groups * P::TOKENS;
     const int panels = gemm.tokens <= P::FEW ? MAX_PANELS : 2, halves = gemm.epilogue == SWIGLU ? 2 : 1;
     const int64_t half = matrix.panels() / halves, tasks = ceil_div(half, panels / halves);
-    const int64_t bytes = matrix.panel_bytes(), pace = ceil_div(matrix.unit_bytes() * LANES, passes);
+    const int64_t bytes = matrix.panel_bytes(), code_bytes = bytes - matrix.header_bytes();
+    const int64_t pace = ceil_div(matrix.unit_bytes() * LANES, passes);
     const int64_t distance = gemm.tokens == 1 && matrix.bits() >= 8 ? FETCH_NEAR : FETCH_AHEAD;
 
     int64_t first_input(int64_t token) const { return token / P::TOKENS * pass_inputs + token % P::TOKENS; }
 
     void run(int64_t task, const typename P::Input* inputs) const {
         Floats out[P::TOKENS * MAX_PANELS];
-        Tile tile{matrix, {}, nullptr, 0, pace, out};
+        Tile tile{matrix, {}, nullptr, 0, pace, out, nullptr, nullptr};
         // A tile's panels lie far apart, and the next task's follow them, so memory is read as a few long streams.
         int64_t owned = 0;
         for (int v = 0; v < panels; v++) {
@@ -105,10 +119,11 @@ template <class P> struct Tiling {
             tile.panel[v] = lesser(index, half - 1) + v % halves * half;
             owned += index < half;
         }
+        if (matrix.integer()) add_scales(tile, panels, passes == 1 ? distance : bytes);
         for (int64_t pass = 0; pass < passes; pass++) {
             // Each pass fetches its part of the next task's weights, so that memory and arithmetic overlap.
             tile.inputs = inputs + pass * pass_inputs;
-            tile.ahead = passes == 1 ? distance : bytes + bytes * pass / passes;
+            tile.ahead = passes == 1 ? distance : bytes + code_bytes * pass / passes;
             int64_t first = pass * P::TOKENS, count = lesser<int64_t>(P::TOKENS, gemm.tokens - first);
             for (int64_t m = first; m < first + count; m++)
                 for (int v = 0; v < panels; v += halves) prefetch(gemm.out + m * gemm.stride + tile.panel[v] * LANES);

@@ -4,9 +4,11 @@ import pytest
 import torch
 from expert_cases import FORMATS, ROUTED, TOP_K, WIDTH, stacks_of
 
-from pagemill.engine.tuning.selftest.cases import copied, noise
+from pagemill.engine.tuning.selftest.cases import copied, make_block_matrix, noise
 from pagemill.engine.tuning.selftest.expert_tests import clear_choices, make_router, make_routing
+from pagemill.engine.weights.gguf_blocks import BLOCK_TYPES
 from pagemill.kernels.reference import ReferenceKernels
+from pagemill.kernels.weights import Experts, chained
 
 
 def packed(kernels, stacks):
@@ -34,6 +36,17 @@ def test_experts_match_their_separate_gemms(kernels, name, dtype, apart):
         torch.testing.assert_close(found, x.flip(1) + expert_by_expert(kernels, x, *routing, stacks))
         if "int" not in name and not apart:
             torch.testing.assert_close(found, ReferenceKernels().experts(x, *routing, stacks, x.flip(1)))
+
+
+@pytest.mark.parametrize("inputs", [["Q4_K"], ["Q4_K", "IQ4_XS"]], ids=["fused", "gate and up differ"])
+def test_experts_in_the_block_format(kernels, inputs):
+    count, inner = ROUTED + 1, 64
+    gate_up = [make_block_matrix(count * 2 * inner // len(inputs), BLOCK_TYPES[name].layout(WIDTH)) for name in inputs]
+    down = make_block_matrix(count * WIDTH, BLOCK_TYPES["Q6_K"].layout(inner))
+    stacks = (Experts(0, count, range(TOP_K + 1), chained(gate_up), down),)
+    x, routing = noise(30, WIDTH), make_routing(30, ROUTED, TOP_K, 30)
+    found = kernels.experts(x, *routing, packed(kernels, stacks), torch.zeros_like(x))
+    torch.testing.assert_close(found, expert_by_expert(kernels, x, *routing, stacks))
 
 
 def test_a_tokens_bits_do_not_depend_on_its_batch(kernels):

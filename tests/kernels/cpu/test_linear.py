@@ -3,14 +3,18 @@ from dataclasses import replace
 import pytest
 import torch
 
+from pagemill.engine.tuning.selftest.cases import make_block_matrix
+from pagemill.engine.weights.gguf_blocks import BLOCK_TYPES
+from pagemill.kernels.blocks import E2M1_VALUES, BlockLayout
 from pagemill.kernels.reference import ReferenceKernels
-from pagemill.kernels.weights import Matrix, MatrixFormat, Norm
+from pagemill.kernels.weights import Matrix, MatrixFormat, Norm, chained
 
 REFERENCE = ReferenceKernels()
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
 QUANTISED = [(bits, group, zeros) for bits in (8, 4) for group, zeros in ((32, False), (64, True), (192, False))]
 FP8_GROUPS = {"fp8 by rows": 1, "fp8 in groups": 3}
 QUANTISED += list(FP8_GROUPS)
+BLOCKS = [*BLOCK_TYPES, "NVFP4"]
 
 
 @pytest.fixture(autouse=True)
@@ -25,6 +29,10 @@ def make_matrix(kind, rows, columns=192, bias=False):
     if kind in FP8_GROUPS:
         codes = (100 * torch.randn(rows, columns)).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
         return Matrix(codes, MatrixFormat.FP8, torch.randn(rows, FP8_GROUPS[kind]) / 2000, bias=offsets)
+    if kind == "NVFP4":
+        return make_block_matrix(rows, BlockLayout(columns, 4, 16, columns, "e4m3", table=E2M1_VALUES))
+    if kind in BLOCK_TYPES:
+        return make_block_matrix(rows, BLOCK_TYPES[kind].layout(columns))
     bits, group, zeros = kind
     return Matrix(
         torch.randint(256, (rows, columns * bits // 8), dtype=torch.uint8),
@@ -37,7 +45,7 @@ def make_matrix(kind, rows, columns=192, bias=False):
 
 def packed_copy(kernels, matrix):
     parts = {name: part.clone() for name, part in vars(matrix).items() if isinstance(part, torch.Tensor)}
-    return kernels.pack(replace(matrix, **parts))
+    return kernels.pack(replace(matrix, **parts, tail=matrix.tail and packed_copy(kernels, matrix.tail)))
 
 
 def rounded(x, kernels, matrix):
@@ -64,6 +72,34 @@ def test_gemms_match_the_reference(kernels, kind, rows):
         if rows % 2 == 0:
             expected = REFERENCE.linear(rounded(kernels.norm(x, norm), kernels, matrix), matrix, swiglu=True)
             torch.testing.assert_close(kernels.linear(x, packed, norm=norm, swiglu=True), expected)
+
+
+@pytest.mark.parametrize("kind", BLOCKS)
+def test_block_formats_match_the_reference(kernels, kind):
+    """The widths give blocks of 32 columns with padded planes, and blocks of 256."""
+    for rows, columns in ((70, 96), (128, 512)):
+        matrix, x = make_matrix(kind, rows, columns), torch.randn(19, columns)
+        packed, tokens = packed_copy(kernels, matrix), torch.arange(rows, dtype=torch.int32)
+        whole = kernels.linear(x, packed)
+        torch.testing.assert_close(whole, REFERENCE.linear(rounded(x, kernels, matrix), matrix))
+        assert all(torch.equal(kernels.linear(x[:count], packed), whole[:count]) for count in range(1, 9))
+        torch.testing.assert_close(kernels.embed(tokens, packed, torch.float32), matrix.dense(), rtol=2e-7, atol=1e-7)
+
+
+@pytest.mark.parametrize(("kinds", "swiglu"), [(("Q4_K", "Q6_K", "Q8_0"), False), (("IQ4_XS", "Q5_K"), True)])
+def test_fused_projections_may_differ_in_type(kernels, kinds, swiglu):
+    matrix, x = chained([make_matrix(kind, 40, 256) for kind in kinds]), torch.randn(11, 256)
+    expected = REFERENCE.linear(rounded(x, kernels, matrix), matrix, swiglu=swiglu)
+    torch.testing.assert_close(kernels.linear(x, packed_copy(kernels, matrix), swiglu=swiglu), expected)
+
+
+@pytest.mark.parametrize("kind", ["Q5_0", "Q6_K"])
+@pytest.mark.parametrize("code", [0, 255])
+def test_sums_that_wrap_around_in_16_bits_are_exact(kernels, kind, code):
+    matrix, x = make_matrix(kind, 16, 64), torch.tensor([[127.0], [-127.0]]).repeat(1, 64)
+    for plane, value in zip(matrix.layout.planes(matrix.data), (code, code, 1, 1)):
+        plane.fill_(value)
+    assert torch.equal(kernels.linear(x, packed_copy(kernels, matrix)), REFERENCE.linear(x, matrix))
 
 
 @pytest.mark.parametrize("kind", FLOATS, ids=str)
@@ -137,7 +173,7 @@ def test_every_fp8_code_is_read_exactly_in_every_place(kernels):
 def test_fp8_blocks_and_a_dense_tail(kernels):
     codes, tail = make_matrix("fp8 by rows", 384, 256).data, make_matrix(torch.float32, 6, 256)
     matrix = Matrix(codes, MatrixFormat.FP8, torch.randn(3, 2) / 2000, block_rows=128, tail=tail)
-    packed = packed_copy(kernels, replace(matrix, tail=packed_copy(kernels, tail)))
+    packed = packed_copy(kernels, matrix)
     norm, rows = Norm(torch.rand(256) + 0.5, 1e-6), torch.tensor([0, 127, 128, 383])
     for x in (torch.randn(1, 256), torch.randn(300, 256)):
         torch.testing.assert_close(kernels.linear(x, packed, norm=norm), REFERENCE.linear(x, matrix, norm=norm))
