@@ -135,7 +135,8 @@ class Arrivals:
         if request.adapter and self._adapters is None:
             return "An adapter needs --enable-lora."
         closing = request.reasoning.closing if request.reasoning else []
-        for tokens in (prompt, request.sampling.logit_bias, closing, request.stop_tokens, *request.bad_words):
+        listed = request.sampling.logit_bias, request.stop_tokens, request.logprob_token_ids, *request.bad_words
+        for tokens in (prompt, closing, *listed):
             if tokens and not 0 <= min(tokens) <= max(tokens) < self._info.vocab_size:
                 return f"A token id is outside the vocabulary of {self._info.vocab_size}."
         if request.allowed_mask is not None and len(request.allowed_mask) != -(-self._info.vocab_size // 32) * 4:

@@ -56,6 +56,10 @@ class EngineOptions:
     adapters: tuple[Adapter, ...] = ()
     max_loras: int | None = None
     max_lora_rank: int | None = None
+    # If true, the LoRA slots are also sized for adapters that are not known yet.
+    allow_runtime_lora_updating: bool = False
+    # This adapter is merged into the weights of `folder` while they load.
+    merged_adapter: Adapter | None = None
 
 
 def read_size(value: Any) -> Any:

@@ -42,13 +42,14 @@ def step_input(plan: Plan, records: dict[int, EngineSequence], constrained: Cont
 
 
 def extras_of(record: EngineSequence) -> Extras:
-    return Extras(record.request.sampling.logit_bias, record.request.logprobs)
+    request = record.request
+    processed = request.sampling if request.processed_logprobs else None
+    return Extras(request.sampling.logit_bias, request.logprobs, request.logprob_token_ids, processed)
 
 
 def _new_sequence(sequence: Sequence, record: EngineSequence) -> NewSequence:
     sampling, tokens, prompt = record.request.sampling, sequence.tokens, sequence.prompt_length
-    penalised = (sampling.presence_penalty, sampling.frequency_penalty, sampling.repetition_penalty) != (0, 0, 1)
-    history = (tokens[:prompt], tokens[prompt:]) if penalised else None
+    history = (tokens[:prompt], tokens[prompt:]) if sampling.penalised else None
     return NewSequence(sequence.slot, record.seed, sampling, history, record.adapter_slot)
 
 

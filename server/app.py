@@ -25,6 +25,7 @@ def create_app(settings: Settings) -> FastAPI:
     )
     app.state.settings = settings
     app.state.names = model.names
+    app.state.quant_method = model.quant_method
     app.state.text = model.text
     app.state.link = EngineLink(model.options, settings)
     app.include_router(router)

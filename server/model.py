@@ -29,6 +29,7 @@ class Model:
     names: ServedNames
     text: Text
     options: EngineOptions
+    quant_method: str | None  # This is the format of a quantised checkpoint.
 
 
 def open_model(settings: Settings, weights: bool = True) -> Model:
@@ -36,14 +37,16 @@ def open_model(settings: Settings, weights: bool = True) -> Model:
     name, folder = find_model(settings, weights)
     # The config is read first, because its error explains a wrong folder better than a missing tokenizer does.
     config = read_config(folder, settings.hf_overrides)
-    _check_method(settings.quantization, (config.quantization or {}).get("quant_method"))
+    quant_method = (config.quantization or {}).get("quant_method")
+    _check_method(settings.quantization, quant_method)
     tokenizer = find_tokenizer(settings, name) or folder
     text = load_text(folder, settings, tokenizer)
     options = settings.engine_options(folder, text.token_count, tokenizer)
     text = replace(text, images=_image_reader(settings, options, text))
     names = ServedNames(settings, name, _access(settings))
     names.add_modules(text)
-    return Model(name, names, text, replace(names.in_options(options), language_model_only=text.images is None))
+    options = replace(names.in_options(options), language_model_only=text.images is None)
+    return Model(name, names, text, options, quant_method)
 
 
 def find_model(settings: Settings, weights: bool = True) -> tuple[str, Path]:

@@ -14,16 +14,12 @@ from pagemill.engine.checkpoint.files import ADAPTER_CONFIG
 from pagemill.engine.checkpoint.identity import adapter_digest
 from pagemill.engine.errors import StartupError
 from pagemill.engine.options import Adapter, EngineOptions
-from pagemill.engine.sizing import ADAPTER_SLOTS
 from pagemill.server.errors import ApiError
 from pagemill.server.settings import Settings
 from pagemill.server.text import Text
 from pagemill.server.text.tokenizer import Tokenizer
 
 log = logging.getLogger("pagemill")
-
-# This is vLLM's default for --max-lora-rank. It applies when adapters may be loaded at run time.
-RUNTIME_RANK = 16
 
 
 @dataclass(frozen=True)
@@ -83,13 +79,9 @@ class ServedNames:
         return served.text if served else base
 
     def in_options(self, options: EngineOptions) -> EngineOptions:
-        """Adds the adapters to the engine's options. LoRA slots are sized for them, unless more may be loaded later."""
+        """Adds the adapters to the engine's options."""
         adapters = tuple(served.weights for served in self.adapters.values())
-        options = replace(options, enable_lora=self._settings.serves_adapters, adapters=adapters)
-        if self._settings.allow_runtime_lora_updating:
-            slots, rank = options.max_loras or ADAPTER_SLOTS, options.max_lora_rank or RUNTIME_RANK
-            return replace(options, max_loras=slots, max_lora_rank=rank)
-        return options
+        return replace(options, enable_lora=self._settings.serves_adapters, adapters=adapters)
 
     def _served(self, name: str) -> ServedAdapter | None:
         served = self.adapters.get(name)

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, SecretStr, ValidationInfo, field_validator
 
+from pagemill.engine.ipc.messages import DEFAULT_TOP_LOGPROBS, MAX_TOP_LOGPROBS
 from pagemill.engine.options import EngineOptions, read_size
 from pagemill.server.images.flags import image_count, pixel_bounds
 
@@ -82,6 +83,12 @@ def _usable_keys(keys: list[SecretStr]) -> list[SecretStr]:
     return keys
 
 
+def _offered_logprobs(count: int) -> int:
+    """Lowers --max-logprobs to what is offered. In vLLM, -1 means the whole vocabulary."""
+    return MAX_TOP_LOGPROBS if count == -1 else min(count, MAX_TOP_LOGPROBS)
+
+
+MaxLogprobs = Annotated[int, Field(ge=-1), AfterValidator(_offered_logprobs)]
 Module = Annotated[str, BeforeValidator(_module)]
 Size = Annotated[int, BeforeValidator(read_size), Field(gt=0, lt=2**63)]
 Words = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_words)]
@@ -110,6 +117,10 @@ class Settings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False, hide
     generation_config: str = _flag("auto", "whose sampling defaults: auto (the model's), vllm (none), or a folder's")
     override_generation_config: Object = _flag({}, 'JSON of sampling defaults, such as {"temperature": 0.5}')
     max_output_tokens: Size | None = _flag(None, "cut every reply at this many tokens, whatever its request asks")
+    max_logprobs: MaxLogprobs = _flag(DEFAULT_TOP_LOGPROBS, "the most alternatives for a token, up to 1,024")
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = _flag(
+        "raw_logprobs", "processed logprobs come after masks, penalties, temperature, top-k, top-p and min-p"
+    )
     seed: int | None = _flag(None, "requests without a seed draw theirs from this, in turn", ge=-(2**63), lt=2**63)
 
     device: Literal["auto", "cuda", "cpu"] = _flag("auto", "auto is CUDA where it exists")
@@ -162,6 +173,7 @@ class Settings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False, hide
     shutdown_timeout: float = _flag(30, "seconds that open requests get to finish after SIGTERM", ge=0)
     stall_timeout: float = _flag(30, "seconds beyond a step's expected time before the engine is replaced", gt=0)
     profile_dir: Path | None = _flag(None, "turns on /start_profile and /stop_profile, which write traces here")
+    server_dev_mode: bool = _flag(False, "turns on /server_info and /reset_encoder_cache, which TRL's trainers call")
     log_level: Literal["info", "warning", "error"] = _flag("info", "warning leaves out the line for each request")
     enable_log_requests: bool = _flag(True, "put a request's tokens and finish reasons in its line")
     disable_uvicorn_access_log: bool = _flag(False, "leave out the line for each request")

@@ -101,10 +101,11 @@ def chat_submission(source: ChatSource, text: Text, info: EngineInfo) -> Submiss
     request = base_request(body, text, info, text.chat_defaults[prompt.thinking != "no"], cap, grammar)
     if chat.tools and chat.tool_choice == "none" and (opening := text.tokenizer.added.get("<tool_call>")):
         request.sampling.logit_bias[opening] = FORBIDDEN_BIAS
+    check_alternatives(text, top_logprobs=chat.logprobs, prompt_logprobs=chat.prompt_logprobs)
+    request = with_logprobs(request, chat.logprobs, chat.logprob_token_ids, text, info)
     context_limited = len(prompt.tokens) + request.max_tokens > info.max_model_len
     request = replace(
         with_prompt(request, prompt.tokens, info, chat.param),
-        logprobs=chat.logprobs,
         prompt_logprobs=chat.prompt_logprobs,
         reasoning=_reasoning(text, budget) if guided and prompt.thinking != "no" else None,
         hints=prompt.hints,
@@ -183,6 +184,23 @@ def base_request(
         priority=body.priority,
         cache_salt=body.cache_salt,
     )
+
+
+def check_alternatives(text: Text, **counts: int | None) -> None:
+    """Refuses more top logprobs than --max-logprobs allows. The keywords are the fields' names."""
+    for name, count in counts.items():
+        if (count or 0) > text.max_logprobs:
+            raise ApiError(400, f"{name} may be {text.max_logprobs} at most, as --max-logprobs is set here.", name)
+
+
+def with_logprobs(request: Request, top: int | None, token_ids: list[int], text: Text, info: EngineInfo) -> Request:
+    """Asks for the output's logprobs, unless `top` is None. As in vLLM, `token_ids` replace the top alternatives."""
+    if token_ids and top is None:
+        raise ApiError(400, "logprob_token_ids needs logprobs to be set.", "logprob_token_ids")
+    check_tokens(token_ids, info, "logprob_token_ids")
+    token_ids = list(dict.fromkeys(token_ids))
+    count = len(token_ids) or top
+    return replace(request, logprobs=count, logprob_token_ids=token_ids, processed_logprobs=text.processed_logprobs)
 
 
 def kept_tokens(body: Generation, reply_tokens: int, info: EngineInfo) -> int | None:

@@ -16,7 +16,7 @@ from pagemill.engine.distributed.group import Group
 from pagemill.engine.distributed.workers import Workers
 from pagemill.engine.engine import Engine
 from pagemill.engine.errors import StartupError
-from pagemill.engine.ipc.messages import MAX_TOP_LOGPROBS, Logprob, Request
+from pagemill.engine.ipc.messages import DEFAULT_TOP_LOGPROBS, Logprob, Request
 from pagemill.engine.runner.graphs import Capture, capture_on
 from pagemill.engine.runner.runner import Runner
 from pagemill.engine.start import warmup
@@ -106,7 +106,7 @@ def _answers(engine: Engine, prompts: list[list[int]], count: int) -> tuple[list
     replies: list[list[int]] = [[] for _ in prompts]
     logprobs: list[list[Logprob]] = [[] for _ in prompts]
     for index, prompt in enumerate(prompts):
-        engine.add(Request(index, prompt, count, warmup.GREEDY, logprobs=MAX_TOP_LOGPROBS))
+        engine.add(Request(index, prompt, count, warmup.GREEDY, logprobs=DEFAULT_TOP_LOGPROBS))
     while engine.busy:
         for output in engine.step():
             if output.error:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pagemill.engine.checkpoint.encoding import read_object
 from pagemill.engine.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, GGUF_INDEX, SINGLE_FILE, indexed_files
+from pagemill.engine.options import EngineOptions
 
 COMMIT = re.compile(r"[0-9a-f]{40}")
 
@@ -17,6 +18,12 @@ def adapter_digest(folder: str | Path) -> str:
         with Path(folder, name).open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()
+
+
+def weights_identity(options: EngineOptions) -> str:
+    """Identifies the weights that an engine loads: its checkpoint's, and those of an adapter that is merged in."""
+    checkpoint, adapter = checkpoint_identity(options.folder), options.merged_adapter
+    return f"{checkpoint}+{adapter.digest or adapter_digest(adapter.folder)}" if adapter else checkpoint
 
 
 def checkpoint_identity(folder: str | Path) -> str:

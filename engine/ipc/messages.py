@@ -6,7 +6,8 @@ from typing import Literal
 from pagemill.engine.errors import Fault
 from pagemill.engine.options import Adapter
 
-MAX_TOP_LOGPROBS = 20
+# These are the default of --max-logprobs, and its highest value.
+DEFAULT_TOP_LOGPROBS, MAX_TOP_LOGPROBS = 20, 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +21,10 @@ class Sampling:
     repetition_penalty: float = 1.0
     seed: int | None = None  # A seed lies between 0 and 2**64 - 1.
     logit_bias: dict[int, float] = field(default_factory=dict)
+
+    @property
+    def penalised(self) -> bool:
+        return (self.presence_penalty, self.frequency_penalty, self.repetition_penalty) != (0, 0, 1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,7 +67,11 @@ class Request:
     n: int = 1
     stop_tokens: list[int] = field(default_factory=list)  # These include the EOS tokens, unless those are ignored.
     min_tokens: int = 0
-    logprobs: int | None = None  # This many top alternatives are returned beside each token's own logprob.
+    logprobs: int | None = None  # This many alternatives are returned beside each token's own logprob.
+    # If there are any, these are an output token's alternatives, instead of the most likely tokens.
+    logprob_token_ids: list[int] = field(default_factory=list)
+    # If true, the output's logprobs are those that it was sampled from, and not the raw logits'. A prompt's stay raw.
+    processed_logprobs: bool = False
     prompt_logprobs: int | None = None
     grammar: str | None = None  # The grammar is in llguidance's format, and applies after any reasoning.
     reasoning: Reasoning | None = None
@@ -79,9 +88,10 @@ class Request:
 
 @dataclass(frozen=True, slots=True)
 class Logprob:
-    """Logprobs come from the raw logits, before temperature, penalties and masks."""
+    """A token's logprob, and those of its alternatives."""
 
     value: float
+    rank: int  # This many tokens are at least as likely, counting the token itself.
     top_tokens: list[int]
     top_values: list[float]
 

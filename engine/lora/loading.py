@@ -42,7 +42,8 @@ def make_slots(
     options: EngineOptions, config: ModelConfig, shard: Shard, dtype: torch.dtype, device: torch.device
 ) -> LoraSlots:
     ranks = [greatest_rank(adapter.folder, targets_of(config)) for adapter in options.adapters]
-    slots = options.max_loras or min(len(ranks), ADAPTER_SLOTS) or ADAPTER_SLOTS
+    all_known = ranks and not options.allow_runtime_lora_updating
+    slots = options.max_loras or (min(len(ranks), ADAPTER_SLOTS) if all_known else ADAPTER_SLOTS)
     return LoraSlots(shard.config(config), slots, options.max_lora_rank or padded(max(ranks, default=1)), dtype, device)
 
 

@@ -41,6 +41,10 @@ class Extras:
     logit_bias: dict[int, float]
     # This is the number of top logprobs, or None for no logprobs.
     logprobs: int | None
+    # If there are any, the logprobs of these tokens are returned instead of the top ones.
+    logprob_token_ids: list[int] = field(default_factory=list)
+    # This has the request's settings if it gets processed logprobs, and is None if it gets raw ones.
+    processed: Sampling | None = None
 
 
 @dataclass(slots=True)

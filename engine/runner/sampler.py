@@ -1,6 +1,6 @@
 """Samples tokens from hidden states, with logit bias, grammar masks and logprobs for the requests that use them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache
@@ -16,6 +16,7 @@ from pagemill.engine.models.layers import ForwardContext
 from pagemill.engine.models.tp_group import TpGroup
 from pagemill.engine.runner.inputs import LOGIT_ROWS, Extras, LateRow, Masks, Scoring, StepInput
 from pagemill.engine.runner.logprobs import SLAB_ROWS, Scores, score
+from pagemill.engine.runner.processed import processed_logits
 from pagemill.engine.runner.upload import Upload
 from pagemill.engine.transfer import one_thread, to_device, to_host
 from pagemill.kernels.batch import INVALID, MAX_COUNT, REJECTED, Batch
@@ -29,8 +30,8 @@ class Samples:
     # This has each row's range of indexes in `sampled`.
     spans: list[range]
     sampled: Tensor = field(default_factory=lambda: torch.empty(0))
-    # A row maps to its scores, its first index in them, and its number of top logprobs.
-    scores: dict[int, tuple[Scores, int, int]] = field(default_factory=dict)
+    # A row maps to its scores, its first index in them, and the logprobs that it asked for.
+    scores: dict[int, tuple[Scores, int, Extras]] = field(default_factory=dict)
     prompt_scores: list[tuple[Scoring, Scores]] = field(default_factory=list)
 
     def tokens(self) -> list[list[int]]:
@@ -39,8 +40,8 @@ class Samples:
         return [row[: row.index(REJECTED)] if REJECTED in row else row for row in rows]
 
     def logprobs(self, row: int, count: int) -> list[Logprob]:
-        scores, first, top = self.scores[row]
-        return scores.read(slice(first, first + count), top)
+        scores, first, extras = self.scores[row]
+        return scores.read(slice(first, first + count), extras.logprobs or 0, extras.logprob_token_ids)
 
     def prompt_logprobs(self) -> dict[int, list[Logprob]]:
         found: dict[int, list[Logprob]] = {}
@@ -119,15 +120,10 @@ class Sampler:
         self, logits: Tensor, special: list[_Special], masks: Masks, indices: Tensor, step: ForwardContext, out: Samples
     ) -> Tensor:
         """Samples one slab of logits, and records its logprobs in `out`. `indices` is the slab's `logits_indices`."""
-        wanted: list[int] = []
-        score_at: dict[int, tuple[int, int]] = {}
-        for row, _, span, extras in special:
-            if extras.logprobs is not None:
-                score_at[row] = len(wanted), extras.logprobs
-                wanted += span
-        if wanted:
-            index = to_device(np.array(wanted), logits.device)
-            raw = logits[index]
+        scored = [each for each in special if each.extras.logprobs is not None]
+        if raw := [each for each in scored if not each.extras.processed]:
+            raw_rows = _logit_rows(raw, logits.device)
+            raw_logits = logits[raw_rows]
         if masked := [(slot, span, masks[row]) for row, slot, span, _ in special if row in masks]:
             with _unthreaded(logits.device):
                 self._late |= {slot: to_host(logits[span.start].clone()) for slot, span, own in masked if not own}
@@ -135,10 +131,24 @@ class Sampler:
         # Biases are added after late rows' logits are saved, because those rows pass through here again.
         _add_biases(logits, special)
         sampled = step.kernels.sample(logits, indices, step.batch, step.slots, self._token_count)
-        if wanted:
-            scores = score(raw, sampled[index], max(top for _, top in score_at.values()), self._token_count)
-            out.scores |= {row: (scores, *place) for row, place in score_at.items()}
+        if raw:
+            self._score(raw, raw_logits.split(SLAB_ROWS), sampled[raw_rows], out)
+        if processed := [each for each in scored if each.extras.processed]:
+            rows = _logit_rows(processed, logits.device)
+            # A row's sample number i follows i of its drafts.
+            asked = [(own, i) for *_, span, extras in processed if (own := extras.processed) for i in range(len(span))]
+            slabs = processed_logits(logits, rows, indices, sampled, asked, step, self._token_count)
+            self._score(processed, slabs, sampled[rows], out)
         return sampled
+
+    def _score(self, rows: list[_Special], slabs: Iterable[Tensor], sampled: Tensor, out: Samples) -> None:
+        """Records the logprobs of these rows. `slabs` and `sampled` have only their samples' logits and tokens."""
+        top = max(0 if each.extras.logprob_token_ids else each.extras.logprobs or 0 for each in rows)
+        listed = [each.extras.logprob_token_ids for each in rows for _ in each.span]
+        scores, first = score(slabs, sampled, top, self._token_count, listed), 0
+        for row, _, span, extras in rows:
+            out.scores[row] = scores, first, extras
+            first += len(span)
 
     def _score_prompt(
         self, scoring: Scoring, hidden: Tensor, context: ForwardContext
@@ -147,7 +157,7 @@ class Sampler:
         for first in range(0, len(scoring.targets), SLAB_ROWS):
             targets = to_device(np.array(scoring.targets[first : first + SLAB_ROWS]), hidden.device)
             logits = self._logits(hidden[scoring.first + first :][: len(targets)], context)
-            yield scoring, score(logits, targets, scoring.top, self._token_count)
+            yield scoring, score([logits], targets, scoring.top, self._token_count, listed=[])
 
 
 def _slabs(spans: list[range], samples: int) -> Iterator[slice]:
@@ -160,6 +170,10 @@ def _slabs(spans: list[range], samples: int) -> Iterator[slice]:
                 first = span.start
     if samples:
         yield slice(first, samples)
+
+
+def _logit_rows(rows: list[_Special], device: torch.device) -> Tensor:
+    return to_device(np.array([sample for each in rows for sample in each.span]), device)
 
 
 def _void_unmasked(upload: Upload, masks: Masks, sampled: Tensor, samples: Samples) -> None:

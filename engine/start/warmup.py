@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from pagemill.engine.executor import Executor
-from pagemill.engine.ipc.messages import MAX_TOP_LOGPROBS, Image, Sampling
+from pagemill.engine.ipc.messages import DEFAULT_TOP_LOGPROBS, Image, Sampling
 from pagemill.engine.runner.inputs import Encode, Extras, ImageInput, Masks, NewSequence, Scoring, StepInput
 from pagemill.engine.runner.runner import Runner
 from pagemill.kernels.layout import BLOCK_TOKENS, Capacity
@@ -28,7 +28,7 @@ def dummy_step(
     """Returns a step whose rows have these token counts, each in its own slot. The block tables are not changed.
 
     Decode rows start at position `context`, and prefill rows at `cached`. With `demanding`, every row asks for
-    penalties, a logit bias and the most logprobs.
+    penalties, a logit bias and top logprobs.
     """
     step = StepInput()
     for row, count in enumerate(decode + prefill):
@@ -36,9 +36,9 @@ def dummy_step(
         step.add_row(row, cached if is_prefill else context, [0] * count, is_prefill)
         step.admitted.append(NewSequence(row, 0, PENALISED, ([0], [])) if demanding else NewSequence(row, 0, GREEDY))
         if demanding:
-            step.extras[row] = Extras({0: 1.0}, MAX_TOP_LOGPROBS)
+            step.extras[row] = Extras({0: 1.0}, DEFAULT_TOP_LOGPROBS)
             if is_prefill:
-                step.scoring.append(Scoring(row, 0, [0] * (count - 1), MAX_TOP_LOGPROBS))
+                step.scoring.append(Scoring(row, 0, [0] * (count - 1), DEFAULT_TOP_LOGPROBS))
     return step
 
 

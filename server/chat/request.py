@@ -56,6 +56,7 @@ class ChatRequest:
     max_tokens: int | None = None
     # This is the number of top logprobs for each token, or None for no logprobs.
     logprobs: int | None = None
+    logprob_token_ids: list[int] = field(default_factory=list)
     prompt_logprobs: int | None = None
     tool_choice: ToolMode = "auto"
     # The model is shown all tools, but may call only these.

@@ -8,7 +8,7 @@ import time
 from dataclasses import replace
 from typing import Protocol
 
-from pagemill.engine.checkpoint.identity import checkpoint_identity
+from pagemill.engine.checkpoint.identity import weights_identity
 from pagemill.engine.errors import StartupError
 from pagemill.engine.ipc import wire
 from pagemill.engine.ipc.messages import EngineInfo
@@ -42,7 +42,7 @@ class Supervisor:
 
     def __init__(self, options: EngineOptions, stall_timeout: float, listener: Listener) -> None:
         self.options, self._stall_timeout, self._listener = options, stall_timeout, listener
-        self.checkpoint = checkpoint_identity(options.folder)  # Every engine must load these same weights.
+        self.checkpoint = weights_identity(options)  # Every engine must load these same weights.
         # The writer is None unless an engine is ready.
         self._writer: asyncio.StreamWriter | None = None
         # Commands are buffered here while an engine is starting.
@@ -165,7 +165,7 @@ class Supervisor:
         return cause or cause_of(status)
 
     def _on_ready(self, report: wire.Ready, writer: asyncio.StreamWriter) -> None:
-        if checkpoint_identity(self.options.folder) != self.checkpoint:
+        if weights_identity(self.options) != self.checkpoint:
             writer.close()
             self._listener.cut_off()
             raise StartupError(f"The model in {self.options.folder} has changed since the start. Start pagemill again.")

@@ -14,6 +14,7 @@ MAX_LISTED_TOKENS = 1024
 MAX_BAD_WORDS, MAX_BAD_WORD_LENGTH = 1024, 256
 MAX_ALLOWED_TOKENS = 2**18
 MAX_PATTERN_SIZE = 1024
+MAX_LOGPROB_TOKENS = 128
 
 ABOUT_A_SCHEMA = ("name", "description", "strict")
 # These are vLLM's older names for `structured_outputs`.
@@ -23,6 +24,9 @@ Schema = Annotated[JsonObject, BeforeValidator(lambda schema: read_json(schema) 
 Choices = Annotated[list[str], Field(min_length=1, max_length=2**16, fail_fast=True)]
 StopString = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 StopStrings = Annotated[list[StopString], Field(max_length=MAX_STOPS)]
+LogprobTokenIds = Annotated[
+    list[TokenId], Field(max_length=MAX_LOGPROB_TOKENS, description="Their logprobs replace the top ones.")
+]
 BadWord = Annotated[str, Field(min_length=1, max_length=MAX_BAD_WORD_LENGTH)]
 
 

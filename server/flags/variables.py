@@ -12,6 +12,7 @@ VLLM_VARIABLES = {
     "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "allow_runtime_lora_updating",
     "VLLM_BATCH_INVARIANT": "deterministic",
     "VLLM_LOGGING_LEVEL": "log_level",
+    "VLLM_SERVER_DEV_MODE": "server_dev_mode",
     "VLLM_TORCH_PROFILER_DIR": "profile_dir",
 }
 

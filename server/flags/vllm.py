@@ -12,7 +12,6 @@ from typing import Any, Literal
 
 from pydantic import TypeAdapter, ValidationError
 
-from pagemill.engine.ipc.messages import MAX_TOP_LOGPROBS
 from pagemill.server.flags.remarks import Given, Remarks
 from pagemill.server.settings import MAX_DRAFTS, Object, Words
 
@@ -46,6 +45,7 @@ IGNORED = {
     "video and audio are not taken, and images are read in one way": "media_io_kwargs= video_pruning_rate=",
     "an image always stays where its message has it": "interleave_mm_strings",
     "every adapter that is loaded waits in host memory, in the model's type": "max_cpu_loras= lora_dtype=",
+    "weights are not updated in place, so a trainer has to load LoRA adapters instead": "weight_transfer_config=",
     "a request that needs that gets a 400": "trust_request_chat_template enable_prompt_embeds enable_mm_embeds",
     "a request's `priority` always counts": "scheduling_policy=",
     "prompts and replies are never logged": "enable_log_outputs enable_log_deltas max_log_len=",
@@ -63,7 +63,7 @@ IGNORED = {
         otlp_traces_endpoint= collect_detailed_traces=* kv_events_config= kv_cache_metrics kv_cache_metrics_sample=
         cudagraph_metrics enable_mfu_metrics enable_per_request_metrics show_hidden_metrics_for_version=
         custom_histogram_buckets= enable_layerwise_nvtx_tracing enable_logging_iteration_details
-        aggregate_engine_logging fingerprint_mode= fingerprint_value=""",
+        aggregate_engine_logging fingerprint_mode= fingerprint_value= enable_scale_out""",
     INTERNAL: """
         compilation_config= optimization_level= performance_mode= additional_config= kernel_config= model_impl=
         cudagraph_capture_sizes=* cuda_graph_sizes=* max_cudagraph_capture_size= max_seq_len_to_capture=
@@ -110,9 +110,7 @@ REFUSED = {
     "the config is the model's own config.json, with what --hf-overrides lays over it": """
         rope_scaling= rope_theta= hf_config_path= config_format=auto,hf""",
     "a request picks its adapter, and all of that is used": "default_mm_loras= lora_target_modules=*",
-    "weights are not updated in place": "weight_transfer_config=",
     "text goes through the model's own tokenizer": "tokenizer_mode=auto,hf,slow skip_tokenizer_init tokens_only",
-    "logprobs are those of the raw logits": "logprobs_mode=raw_logprobs",
     "a message's text parts are joined with nothing between them": "chat_template_content_format=auto,openai",
     "a request's tools are always in its prompt": "exclude_tools_when_tool_choice_none",
     "replies have one form": """
@@ -214,13 +212,6 @@ def _uvicorn_log_level(value: Any, ignore: Ignore) -> dict[str, Any]:
     return {"disable_uvicorn_access_log": True} if quiet else {}
 
 
-def _max_logprobs(value: Any, ignore: Ignore) -> None:
-    why = f"a request may always ask for up to {MAX_TOP_LOGPROBS} logprobs"
-    if 0 <= TypeAdapter(int).validate_python(value) < MAX_TOP_LOGPROBS:
-        raise ValueError(why)
-    ignore(why)
-
-
 def _cors_list(value: Any, ignore: Ignore) -> None:
     why = "an allowed origin may use every method and header"
     if "*" not in TypeAdapter(Words).validate_python(value):
@@ -258,7 +249,6 @@ FLAGS = {
     "profiler_config": Flag("value", _profiler_config),
     "uvicorn_log_level": Flag("value", _uvicorn_log_level),
     "disable_log_requests": Flag("nothing", lambda on, _: {"enable_log_requests": False} if on else {}),
-    "max_logprobs": Flag("value", _max_logprobs),
     "allowed_methods": Flag("value", _cors_list),
     "allowed_headers": Flag("value", _cors_list),
     "structured_outputs_config": Flag("value", _structured_outputs_config),

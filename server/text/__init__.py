@@ -12,6 +12,7 @@ from pagemill.engine.checkpoint.config import raw_config
 from pagemill.engine.checkpoint.encoding import decoded, read_object
 from pagemill.engine.checkpoint.vocabulary import read_tokenizer
 from pagemill.engine.errors import StartupError
+from pagemill.engine.ipc.messages import DEFAULT_TOP_LOGPROBS
 from pagemill.server.fields.sampling import SamplingDefaults
 from pagemill.server.images.reader import ImageReader
 from pagemill.server.settings import Settings
@@ -47,6 +48,8 @@ class Text:
     template_defaults: dict[str, Any]
     # No request can raise this cap, which the operator sets.
     max_output_tokens: int | None = None
+    max_logprobs: int = DEFAULT_TOP_LOGPROBS
+    processed_logprobs: bool = False
     # A text-only model has no image reader.
     images: ImageReader | None = None
     # This is the source of the model's own template, even if --chat-template replaces it.
@@ -102,6 +105,8 @@ def load_text(folder: Path, settings: Settings, tokenizer_folder: Path | None = 
         chat_defaults={thinking: fields | defaults for thinking, fields in recommended.items()},
         template_defaults=settings.default_chat_template_kwargs,
         max_output_tokens=settings.max_output_tokens,
+        max_logprobs=settings.max_logprobs,
+        processed_logprobs=settings.logprobs_mode == "processed_logprobs",
         checkpoint_template=own_source,
     )
     return _with_template(text, source)

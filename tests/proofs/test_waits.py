@@ -23,6 +23,8 @@ def faults_of_a_step(runner, plan=None):
             warmup.dummy_step([4, 1, 2], [70, 3], demanding=True),
             {0: [mask, None], 1: [mask], 2: [], 3: []},
         )
+        plan.extras[0].processed = plan.extras[2].processed = warmup.PENALISED
+        plan.extras[1].logprob_token_ids = [5, 6]
     plan.copies, plan.saves, plan.kv_edits, plan.reports_drafts = [(1, 2)], [(3, 4)], [(0, 0, 5)], True
 
     def step():

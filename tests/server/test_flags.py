@@ -25,6 +25,7 @@ def test_the_defaults_are_the_engines_own():
     assert read().engine_options("folder") == EngineOptions("folder")
     assert {field.name for field in dataclasses.fields(EngineOptions)} - set(Settings.model_fields) == {
         "adapters",
+        "merged_adapter",
         "folder",
         "max_pixels",
         "min_pixels",

@@ -75,9 +75,7 @@ def test_a_flag_is_honoured_or_gets_a_notice(line, settings, ignored):
 
 
 def test_all_bad_flags_are_named_at_once():
-    line = (
-        "--kv-cache-dtype int3 --ssl-cert-reqs 2 --middleware a.b --runner pooling --max-logprobs 5 --prot 1 --port x"
-    )
+    line = "--kv-cache-dtype int3 --ssl-cert-reqs 2 --middleware a.b --runner pooling --uds /a --prot 1 --port x"
     with pytest.raises(StartupError, match="7 mistakes") as caught:
         read(line)
     assert sorted(each.split()[0] for each in str(caught.value).splitlines()[1:]) == sorted(line.split()[::2])

@@ -51,7 +51,7 @@ def looping_text():
 
 def score(token):
     """The made-up logprob of a token, with tokens 70 and 71 as the likeliest."""
-    return Logprob(-3 - token / 1000, [70, 71], [-1.0, -2.0])
+    return Logprob(-3 - token / 1000, 3 + token, [70, 71], [-1.0, -2.0])
 
 
 class Link:

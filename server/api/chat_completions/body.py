@@ -5,7 +5,6 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import AliasChoices, Field, ModelWrapValidatorHandler, PrivateAttr, model_validator
 
-from pagemill.engine.ipc.messages import MAX_TOP_LOGPROBS
 from pagemill.server.api.common.content import ROLES, Parts, message_fields
 from pagemill.server.api.common.prompt_fields import ChatGeneration, PromptFields
 from pagemill.server.api.common.tools import ToolName, custom_function
@@ -14,7 +13,7 @@ from pagemill.server.chat.request import ChatRequest, Function, Message, ToolMod
 from pagemill.server.errors import ApiError
 from pagemill.server.fields.base import MAX_MESSAGES, MAX_TOOLS, Body, JsonObject
 from pagemill.server.fields.foreign import EMPTY
-from pagemill.server.fields.sampling import Generation
+from pagemill.server.fields.sampling import Generation, LogprobTokenIds
 
 
 class CalledFunction(Body):
@@ -204,8 +203,9 @@ class ChatBody(ChatGeneration, Conversation):
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
-    prompt_logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+    top_logprobs: int = Field(0, ge=0)
+    logprob_token_ids: LogprobTokenIds = []
+    prompt_logprobs: int | None = Field(None, ge=0)
     tool_choice: ToolMode | NamedTool | AllowedTools = "auto"
     parallel_tool_calls: bool = True
 
@@ -228,6 +228,7 @@ class ChatBody(ChatGeneration, Conversation):
             generation=self,
             max_tokens=self.max_completion_tokens or self.max_tokens,
             logprobs=self.top_logprobs if self.logprobs else None,
+            logprob_token_ids=self.logprob_token_ids,
             prompt_logprobs=self.prompt_logprobs,
             tool_choice=mode,
             allowed_tools=None if named is None else [tool.function.name for tool in named],

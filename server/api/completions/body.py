@@ -5,24 +5,26 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field
 
-from pagemill.engine.ipc.messages import MAX_TOP_LOGPROBS, EngineInfo, Request
+from pagemill.engine.ipc.messages import EngineInfo, Request
 from pagemill.server.chat.schemas.grammar import answer_grammar, serialised
 from pagemill.server.errors import ApiError, PromptTooLong
 from pagemill.server.fields.base import MAX_SEQUENCES, TokenIds
-from pagemill.server.fields.sampling import Generation  # This is OpenAI's default for max_tokens.
+from pagemill.server.fields.sampling import Generation, LogprobTokenIds
 from pagemill.server.submission import (
     Submission,
     base_request,
+    check_alternatives,
     kept_tokens,
     new_submission,
     tokenize_limit,
+    with_logprobs,
     with_prompt,
 )
 from pagemill.server.text import Text
 from pagemill.server.text.tokenizer import TooLong
 
-COMPLETION_TOKENS = 16
-# Each prompt gets a copy of logit_bias, stop_token_ids and bad_words. This limits the tokens in all the copies.
+COMPLETION_TOKENS = 16  # This is OpenAI's default for max_tokens.
+# Each prompt gets a copy of the lists of tokens, such as logit_bias. This limits the tokens in all the copies.
 MAX_LISTED_IN_ALL = 2**19
 
 
@@ -32,8 +34,9 @@ class CompletionBody(Generation):
     prompt: str | TokenIds | Annotated[list[str | TokenIds], Field(max_length=MAX_SEQUENCES, fail_fast=True)]
     max_tokens: int | None = Field(None, ge=0, description="0 only scores the prompt.")
     echo: bool = False
-    logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
-    prompt_logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+    logprobs: int | None = Field(None, ge=0)
+    logprob_token_ids: LogprobTokenIds = []
+    prompt_logprobs: int | None = Field(None, ge=0)
     add_special_tokens: bool = True
 
     def prompts(self) -> list[str | list[int]]:
@@ -56,11 +59,14 @@ def completion_submission(body: CompletionBody, text: Text, info: EngineInfo) ->
     answer = answer_grammar(body)
     shared = base_request(body, text, info, text.defaults, cap, serialised(answer) if answer else None)
     scores = [count for count in body.prompt_top_logprobs() if count is not None]
-    shared = replace(shared, logprobs=body.logprobs, prompt_logprobs=max(scores, default=None))
-    listed = len(body.logit_bias) + len(body.stop_token_ids) + sum(map(len, shared.bad_words))
+    check_alternatives(text, logprobs=body.logprobs, prompt_logprobs=body.prompt_logprobs)
+    shared = with_logprobs(shared, body.logprobs, body.logprob_token_ids, text, info)
+    shared = replace(shared, prompt_logprobs=max(scores, default=None))
+    listed = sum(map(len, (body.logit_bias, body.stop_token_ids, body.logprob_token_ids, *shared.bad_words)))
     if len(given) * listed > MAX_LISTED_IN_ALL:
-        message = "The number of prompts times the tokens in logit_bias, stop_token_ids and bad_words"
-        raise ApiError(400, f"{message} may be {MAX_LISTED_IN_ALL:,} at most.", "prompt")
+        lists = "logit_bias, stop_token_ids, logprob_token_ids and bad_words"
+        message = f"The number of prompts times the tokens in {lists} may be {MAX_LISTED_IN_ALL:,} at most."
+        raise ApiError(400, message, "prompt")
     kept = kept_tokens(body, cap, info)
 
     def request_for(prompt: str | list[int]) -> Request:

@@ -49,7 +49,8 @@ class CompletionWriter(ChoicesWriter[CompletionBody]):
         if body.prompt_logprobs is not None:
             choice["prompt_logprobs"] = prompt_logprobs(tokenizer, prompt, scores, body.prompt_logprobs)
         if body.logprobs is not None:
-            logprobs = CompletionLogprobs(tokenizer, self._label, submission.hidden, body.logprobs)
+            alternatives = body.logprobs, submission.requests[index].logprobs or 0
+            logprobs = CompletionLogprobs(tokenizer, self._label, submission.hidden, *alternatives)
             self._logprobs[delta.index] = logprobs
             echoed, echoed_scores = (prompt, [None, *scores]) if body.echo else ([], [])
             choice["logprobs"] = logprobs.next(echoed + delta.tokens, [*echoed_scores, *delta.logprobs], len(echoed))

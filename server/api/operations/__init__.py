@@ -1,1 +1,1 @@
-"""The operator's routes: health, metrics, profiling, the list of models, and LoRA adapters."""
+"""The operator's routes: health, metrics, profiling, the list of models, LoRA adapters, and those for trainers."""

@@ -38,7 +38,7 @@ def test_prompt_logprobs_in_the_form_of_vllm(api):
     assert first is None
     assert {key: (each["logprob"], each["rank"]) for key, each in second.items()} == {
         "70": (-1, 1),
-        "41": (-3.041, None),
+        "41": (-3.041, 44),
     }
 
 

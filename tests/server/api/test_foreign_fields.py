@@ -69,7 +69,7 @@ def test_empty_and_neutral_values_are_absent(api):
     ("route", "fields", "param", "ours"),
     [
         (CHAT, {"lora_path": "tuned"}, "lora_path", "model"),
-        (CHAT, {"logprob_token_ids": [0]}, "logprob_token_ids", "top_logprobs"),
+        (CHAT, {"token_ids_logprob": [0]}, "token_ids_logprob", "top_logprobs"),
         (CHAT, {"extra_body": {"mirostat": 2}}, "mirostat", "temperature"),
         (CHAT, {"extra_body": {"best_of": 2}}, "best_of", "Leave it out"),
         (CHAT, {"extra_body": {"extra_body": {"top_k": 1}}}, "extra_body", "top of the body"),
