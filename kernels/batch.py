@@ -45,6 +45,11 @@ class Pool:
         items = self.data.view(torch.float8_e4m3fn) if self.layout.fp8_kv else self.data
         return items[:, : torch.Size(shape).numel()].unflatten(1, shape)
 
+    @cached_property
+    def for_drafter(self) -> "Pool":
+        """The same memory, with a block drafter's layout."""
+        return Pool(self.layout.for_drafter(), self.data)
+
 
 @dataclass(frozen=True)
 class Slots:

@@ -19,9 +19,13 @@ A float16 update buffer is [buffer_len, dim, 2] instead, because a GPU thread pr
 
 Value heads that share a key head each keep their own copy of its channels, so no two programs touch the same bytes.
 With an MTP head, one more piece holds the last hidden state, as float32 [hidden].
+
+A block drafter has heads of its own, and sees a block as an array of pages. A page is one of its layers' KV for 64
+tokens. Its full layers have the pages after the target's KV, in each KV block. Its sliding layers need only the last
+tokens, so their pages form a ring, `[ring pages, sliding layers]`, which fills the last of the state's blocks.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 BLOCK_TOKENS = 64
@@ -45,6 +49,28 @@ class Capacity:
 
 
 @dataclass(frozen=True)
+class DraftKv:
+    """The shape of a block drafter's KV."""
+
+    kv_heads: int
+    head_dim: int
+    full_layers: int
+    sliding_layers: int
+    window: int
+
+
+@dataclass(frozen=True)
+class Ring:
+    """A sliding layer's KV. Position `p` is in page `first + p // 64 % pages * stride` of its sequence's state."""
+
+    window: int  # A query sees no key that is this many positions before it, or more.
+    first: int
+    pages: int
+    stride: int
+    block_pages: int  # A block holds this many pages.
+
+
+@dataclass(frozen=True)
 class Layout:
     item_bytes: int  # This is the item size of the pool's dtype.
     kv_layers: int  # This includes the MTP head's layer, which comes last.
@@ -60,16 +86,25 @@ class Layout:
     hidden: int = 0  # This is the size of the hidden state that is kept for a drafter, or 0.
     state_item_bytes: int = 4  # This is 2 for a float16 state.
     fp8_kv: bool = False
+    draft_kv: DraftKv | None = None
+    least_block_bytes: int = 0
+
+    @property
+    def kv_item_bytes(self) -> int:
+        return 1 if self.fp8_kv else self.item_bytes
 
     @property
     def token_bytes(self) -> int:
-        """The bytes of one token's KV, over all layers."""
-        return self.kv_layers * 2 * self.kv_heads * self.head_dim * (1 if self.fp8_kv else self.item_bytes)
+        """The bytes of one token's KV, over all layers except a block drafter's."""
+        return self.kv_layers * 2 * self.kv_heads * self.head_dim * self.kv_item_bytes
 
     @cached_property
     def block_bytes(self) -> int:
         kv = BLOCK_TOKENS * self.token_bytes
-        return max(kv, 4 * self.matrix_words, 4 * self.aux_words, 4 * _aligned(self.hidden))
+        if self.draft_kv:
+            pages = self.draft_page(self.draft_kv.full_layers) if self.draft_kv.full_layers else 1
+            kv = max(kv, pages * self._page_bytes)
+        return max(kv, 4 * self.matrix_words, 4 * self.aux_words, 4 * _aligned(self.hidden), self.least_block_bytes)
 
     @property
     def block_words(self) -> int:
@@ -121,8 +156,48 @@ class Layout:
     def hidden_at(self) -> int:
         return self.pieces[-2]
 
-    @property
+    @cached_property
     def state_blocks(self) -> int:
+        return self._blocks_before_ring + self.ring_blocks
+
+    @property
+    def ring_blocks(self) -> int:
+        if not self.draft_kv:
+            return 0
+        ring = self.draft_ring(0)
+        return -(-ring.pages * ring.stride // ring.block_pages)
+
+    def draft_page(self, layer: int) -> int:
+        """Returns the page of one of the drafter's full layers, in a KV block."""
+        return -(-BLOCK_TOKENS * self.token_bytes // self._page_bytes) + layer
+
+    def draft_ring(self, layer: int) -> Ring:
+        """Returns the ring of one of the drafter's sliding layers. Rejected drafts must not overwrite its window."""
+        assert self.draft_kv
+        window, block_pages = self.draft_kv.window, self.block_bytes // self._page_bytes
+        pages = -(-(window + self.max_drafts) // BLOCK_TOKENS)
+        first = self._blocks_before_ring * block_pages + layer
+        return Ring(window, first, pages, self.draft_kv.sliding_layers, block_pages)
+
+    def for_drafter(self) -> "Layout":
+        """Returns the same blocks as the drafter sees them: with its own heads, and a layer for each page."""
+        assert self.draft_kv
+        return replace(
+            self,
+            kv_layers=self.block_bytes // self._page_bytes,
+            kv_heads=self.draft_kv.kv_heads,
+            head_dim=self.draft_kv.head_dim,
+            draft_kv=replace(self.draft_kv, full_layers=0),
+            least_block_bytes=self.block_bytes,
+        )
+
+    @property
+    def _page_bytes(self) -> int:
+        assert self.draft_kv
+        return 2 * self.draft_kv.kv_heads * BLOCK_TOKENS * self.draft_kv.head_dim * self.kv_item_bytes
+
+    @property
+    def _blocks_before_ring(self) -> int:
         return -(-self.pieces[-1] // self.block_words)
 
 

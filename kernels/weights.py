@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from pagemill.kernels.blocks import BlockLayout
+from pagemill.kernels.layout import Ring
 
 # This is the largest finite E4M3 value.
 FP8_MAX = 448.0
@@ -232,6 +233,29 @@ class Attention:
     rotary: Tensor
     # Earlier positions are never attended to. This is 1 for the MTP head.
     first_position: int = 0
+    # If false, a query also sees the later tokens of its row. Only decode rows attend in such a layer.
+    causal: bool = True
+    # A sliding layer keeps its KV here, and its `layer` is 0. Only decode rows attend in such a layer.
+    ring: Ring | None = None
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """One of DFlash 2's causal convolutions over a block's tokens. Each token adds its own offsets to the weights."""
+
+    base: Tensor  # float32 [taps, hidden_size], the token's own tap first
+    # A token's offsets are [2 (sides), taps, groups], and those of this side apply. A group is consecutive channels.
+    side: int
+
+
+@dataclass(frozen=True)
+class Selector:
+    """DFlash 2 chooses each draft among the `top_k` largest logits, by how well it follows the draft before."""
+
+    # Both codebooks are [vocabulary, rank], in the weights' dtype.
+    predecessor: Tensor
+    successor: Tensor
+    top_k: int
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from pagemill.kernels.cpu.library import load
 from pagemill.kernels.cpu.limits import read_bandwidth
 from pagemill.kernels.cpu.structs import address
 from pagemill.kernels.reference import ReferenceKernels, dense
-from pagemill.kernels.weights import Attention, DeltaNet, Experts, Lora, Matrix, Norm, Router
+from pagemill.kernels.weights import Attention, Convolution, DeltaNet, Experts, Lora, Matrix, Norm, Router, Selector
 
 __all__ = ["CpuKernels", "Unavailable", "read_bandwidth"]
 
@@ -169,6 +169,34 @@ class CpuKernels(ReferenceKernels):
         if logits.shape != (len(x), head.rows) or x.shape[1] != head.columns:
             raise ValueError(f"The activations do not fit a head of {head.rows} rows and {head.columns} columns.")
         self._native.rescore(structs.of_matrix(head), address(x), len(x), RESCORED, address(logits))
+
+    def convolve(
+        self, x: Tensor, offsets: Tensor, layer: Convolution, token_rows: Tensor, add_to: Tensor | None = None
+    ) -> Tensor:
+        (taps, width), out = layer.base.shape, torch.empty_like(x) if add_to is None else add_to
+        if not x.shape == out.shape == (len(offsets), width) or len(token_rows) != len(x):
+            raise ValueError(f"The activations do not fit a convolution of width {width}.")
+        inputs = address(x), address(offsets), address(layer.base), address(token_rows, torch.int32)
+        sizes = len(x), width, taps, offsets.shape[1] // (2 * taps)
+        self._native.convolve(*inputs, *sizes, layer.side, add_to is not None, address(out))
+        return out
+
+    def top_logits(self, logits: Tensor, top_k: int, token_count: int) -> tuple[Tensor, Tensor]:
+        (tokens, width), top_k = logits.shape, min(top_k, token_count)
+        values, ids = logits.new_empty(tokens, top_k), torch.empty(tokens, top_k, dtype=torch.int64)
+        sizes = tokens, width, min(token_count, width), top_k
+        self._native.top_logits(address(logits), *sizes, values.data_ptr(), ids.data_ptr())
+        return values, ids
+
+    def select_drafts(
+        self, logits: Tensor, candidates: Tensor, projected: Tensor, selector: Selector, batch: Batch, depth: int
+    ) -> None:
+        rank, dtype = selector.successor.shape[1], selector.successor.dtype
+        if logits.shape != candidates.shape or projected.shape != (len(logits), rank):
+            raise ValueError(f"The activations do not fit a selector of rank {rank}.")
+        inputs = address(logits), address(candidates, torch.int64), address(projected)
+        codebooks = structs.FORMATS[dtype], address(selector.predecessor, dtype), address(selector.successor, dtype)
+        self._native.select_drafts(structs.of_batch(batch), *inputs, logits.shape[1], rank, *codebooks)
 
     def end_step(self, sampled: Tensor, hidden: Tensor, batch: Batch, slots: Slots, pool: Pool) -> None:
         self._native.end_step(*structs.of_step(batch, slots, pool), address(sampled, torch.int32), address(hidden))

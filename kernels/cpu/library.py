@@ -29,6 +29,9 @@ SIGNATURES = {
     "begin_step": "pp",
     "sample": "pppiiipp",
     "rescore": "ppiip",
+    "convolve": "ppppiiiiiip",
+    "top_logits": "piiiipp",
+    "select_drafts": "ppppiiipp",
     "end_step": "ppppp",
     "copy_blocks": "ppi",
 }

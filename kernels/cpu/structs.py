@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable
 from ctypes import Array, Structure, addressof, c_float, c_int8, c_int64, c_void_p
+from dataclasses import astuple
 from functools import cache, wraps
 from itertools import accumulate
 from typing import Any, TypeVar
@@ -30,6 +31,7 @@ LAYOUT = (
     "block_words kv_heads head_dim state_layers key_heads value_heads state_dim "
     "conv_len max_updates updates_at decays_at aux_words hidden hidden_at state_blocks state_item_bytes fp8_kv"
 )
+ATTENTION = "layer heads gated first_position pairs causal window ring_first ring_pages ring_stride block_pages"
 BATCH = "token position row slot offset count start first_sample"
 SLOTS = "kv_blocks state_blocks pieces length token num_updates seed top_k"
 
@@ -49,7 +51,7 @@ _BlockLayout = _struct("bits group block subscales mins high_bits_at subscales_a
 _Matrix = _struct("format rows columns groups scale_count block_rows", "data scales zeros bias tail layout")
 _Experts = _struct("first count", "gate_up down")
 _Lora = _struct("format slots rank columns rows parts edge0 edge1 edge2 edge3 edge4", "a b ranks")
-_Attention = _struct("layer heads gated first_position pairs", "query_norm key_norm rotary", "query_eps key_eps")
+_Attention = _struct(ATTENTION, "query_norm key_norm rotary", "query_eps key_eps")
 _DeltaNet = _struct("layer", "conv rate dt_bias norm", "eps")
 _Pool = _struct(f"format {LAYOUT}", "data")
 _Slots = _struct("most_blocks vocabulary", f"{SLOTS} sampling_params token_counts")
@@ -109,8 +111,9 @@ def of_lora(layer: Lora) -> Structure:
 @_kept
 def of_attention(layer: Attention) -> Structure:
     weights, epsilons = zip(*(norm_parts(norm) for norm in (layer.query_norm, layer.key_norm)))
-    integers = layer.layer, layer.heads, layer.gated, layer.first_position, layer.rotary.shape[2]
-    return _Attention(*integers, *weights, address(layer.rotary), *epsilons)
+    integers = layer.layer, layer.heads, layer.gated, layer.first_position, layer.rotary.shape[2], layer.causal
+    ring = astuple(layer.ring) if layer.ring else (0,) * 5
+    return _Attention(*integers, *ring, *weights, address(layer.rotary), *epsilons)
 
 
 @_kept

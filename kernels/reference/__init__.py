@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from pagemill.kernels.batch import Batch, Pool, Slots
-from pagemill.kernels.reference import attention, deltanet, dense, drafts, experts, lora, sampling, step
-from pagemill.kernels.weights import Attention, DeltaNet, Experts, Lora, Matrix, Norm, Router
+from pagemill.kernels.reference import attention, block_drafts, deltanet, dense, drafts, experts, lora, sampling, step
+from pagemill.kernels.weights import Attention, Convolution, DeltaNet, Experts, Lora, Matrix, Norm, Router, Selector
 
 # The reference versions of these operations read the batch on the host, so a CUDA graph cannot capture them.
 READ_ON_THE_HOST = {"attention_prologue", "attention", "deltanet", "experts", "mtp_input"}
@@ -108,7 +108,7 @@ class ReferenceKernels:
     def attention(
         self, queries: Tensor, qkv: Tensor, layer: Attention, batch: Batch, slots: Slots, pool: Pool
     ) -> Tensor:
-        """Causal attention for decode and prefill rows, with its gates from `qkv` -> [tokens, heads * head_dim]"""
+        """Attention for decode and prefill rows, with its gates from `qkv` -> [tokens, heads * head_dim]"""
         return attention.attend(queries, qkv, layer, batch, slots, pool)
 
     def full_attention(self, qkv: Tensor, queries: slice) -> Tensor:
@@ -187,6 +187,39 @@ class ReferenceKernels:
         The batch's last token must be padding, since it may be overwritten with 0.
         """
         return drafts.keep(self.sample(logits, logits_indices, batch, slots, token_count), logits_indices, batch)
+
+    def begin_block(self, batch: Batch, tokens: int, mask_token: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns a block drafter's `token`, `row` and `logits_indices` for the batch's first `tokens` tokens.
+
+        A decode row keeps its first token, and has a mask token for each draft. Every other token becomes padding.
+        A mask's logits index is that of the token before it, and every other index is -1.
+        """
+        return block_drafts.begin(batch, tokens, mask_token)
+
+    def convolve(
+        self, x: Tensor, offsets: Tensor, layer: Convolution, token_rows: Tensor, add_to: Tensor | None = None
+    ) -> Tensor:
+        """Convolves each row's tokens, with zeros before them. `token_rows` is `Batch.row`. `add_to` is as in `linear`.
+
+        [tokens, hidden_size], [tokens, 2 * taps * groups] -> [tokens, hidden_size]
+        """
+        y = block_drafts.convolve(x, offsets, layer, token_rows)
+        return y.to(x.dtype) if add_to is None else add_to.copy_(add_to + y)
+
+    def top_logits(self, logits: Tensor, top_k: int, token_count: int) -> tuple[Tensor, Tensor]:
+        """Returns the largest logits of ids below `token_count`, and those int64 ids, as [tokens, top_k] in any order."""
+        return logits[:, :token_count].topk(min(top_k, token_count), sorted=False)
+
+    def select_drafts(
+        self, logits: Tensor, candidates: Tensor, projected: Tensor, selector: Selector, batch: Batch, depth: int
+    ) -> None:
+        """Writes each decode row's drafts, of which it has at most `depth`, to `batch.token`, from left to right.
+
+        A token's `logits` and `candidates` come from `top_logits`, and `projected` is [tokens, rank]. The best candidate
+        has the largest `logit + sum(predecessor[token before] * projected * successor[candidate])`.
+        The batch's last token must be padding, since it may be overwritten with 0.
+        """
+        block_drafts.select(logits, candidates, projected, selector, batch, depth)
 
     def end_step(self, sampled: Tensor, hidden: Tensor, batch: Batch, slots: Slots, pool: Pool) -> None:
         """Accepts the drafts that equal their samples, marks later samples REJECTED, and updates the slots' tables.

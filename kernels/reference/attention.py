@@ -22,11 +22,15 @@ def prologue(qkv: Tensor, layer: Attention, batch: Batch, slots: Slots, pool: Po
     angles = layer.rotary[batch.position.long()] if batch.angles is None else batch.angles
     keys = _rotated(keys, layer.key_norm, angles)
     real = batch.row >= 0
+    if layer.ring:
+        # A chunk that is longer than the ring writes only its last tokens.
+        ends = (batch.start + batch.count)[batch.row.long()]
+        real &= batch.position >= ends - layer.ring.pages * BLOCK_TOKENS
     position = batch.position[real].long()
-    block = slots.kv_blocks[batch.slot[batch.row[real].long()].long(), position // BLOCK_TOKENS].long()
+    block, page = pages_of(layer, slots, batch.slot[batch.row[real].long()].long(), position)
     new = torch.stack((keys, values.float()), 1)[real]
     new = new.clamp(-FP8_MAX, FP8_MAX) if pool.layout.fp8_kv else new
-    pool.kv[:, layer.layer][block, :, :, position % BLOCK_TOKENS] = new.to(pool.kv.dtype)
+    pool.kv[block, page, :, :, position % BLOCK_TOKENS] = new.to(pool.kv.dtype)
     return _rotated(queries, layer.query_norm, angles).to(qkv.dtype).contiguous()
 
 
@@ -34,19 +38,33 @@ def attend(queries: Tensor, qkv: Tensor, layer: Attention, batch: Batch, slots: 
     out = torch.zeros_like(queries, dtype=torch.float32)
     grouped = queries.float().unflatten(1, (pool.layout.kv_heads, -1)) * pool.layout.head_dim**-0.5
     for row in real_rows(batch):
-        positions = torch.arange(layer.first_position, row.start + row.size, device=queries.device)
-        blocks = slots.kv_blocks[row.slot, positions // BLOCK_TOKENS].long()
-        keys, values = pool.kv[:, layer.layer][blocks, :, :, positions % BLOCK_TOKENS].float().unbind(1)
+        lowest = max(row.start - layer.ring.window + 1, 0) if layer.ring else layer.first_position
+        positions = torch.arange(lowest, row.start + row.size, device=queries.device)
+        blocks, pages = pages_of(layer, slots, row.slot, positions)
+        keys, values = pool.kv[blocks, pages, :, :, positions % BLOCK_TOKENS].float().unbind(1)
         stride = max(1, SCORE_ITEMS // (layer.heads * (row.start + row.size)))
         for first in range(row.offset, row.offset + row.size, stride):
             part = slice(first, min(first + stride, row.offset + row.size))
             scores = torch.einsum("thgd,shd->thgs", grouped[part], keys)
-            future = positions > batch.position[part, None, None, None]
-            weights = scores.masked_fill(future, -torch.inf).softmax(-1)
+            distances = batch.position[part, None, None, None] - positions
+            if layer.causal:
+                scores.masked_fill_(distances < 0, -torch.inf)
+            if layer.ring:
+                scores.masked_fill_(distances >= layer.ring.window, -torch.inf)
+            weights = scores.softmax(-1)
             out[part] = torch.einsum("thgs,shd->thgd", weights, values).flatten(1, 2)
     if layer.gated:
         out *= _split(qkv, layer, pool)[1].float().sigmoid()
     return out.flatten(1).to(queries.dtype)
+
+
+def pages_of(layer: Attention, slots: Slots, slot: Tensor | int, position: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the first two indices into `Pool.kv` for each position."""
+    index, ring = position // BLOCK_TOKENS, layer.ring
+    if ring is None:
+        return slots.kv_blocks[slot, index].long(), torch.full_like(index, layer.layer)
+    page = ring.first + index % ring.pages * ring.stride
+    return slots.state_blocks[slot, page // ring.block_pages].long(), page % ring.block_pages
 
 
 def attend_to_all(qkv: Tensor, queries: slice) -> Tensor:

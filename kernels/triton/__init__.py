@@ -10,6 +10,7 @@ from pagemill.kernels.batch import Batch, Pool, Slots
 from pagemill.kernels.reference import ReferenceKernels
 from pagemill.kernels.triton import (
     attention,
+    block_drafts,
     deltanet,
     drafts,
     experts,
@@ -24,7 +25,7 @@ from pagemill.kernels.triton import (
 )
 from pagemill.kernels.triton.token_ranges import LEAST_EXPERT_TOKENS, LEAST_TOKENS
 from pagemill.kernels.triton.tuning import Tuning, for_device
-from pagemill.kernels.weights import Attention, DeltaNet, Experts, Lora, Matrix, Norm, Router
+from pagemill.kernels.weights import Attention, Convolution, DeltaNet, Experts, Lora, Matrix, Norm, Router, Selector
 
 
 class TritonKernels(ReferenceKernels):
@@ -104,6 +105,21 @@ class TritonKernels(ReferenceKernels):
     ) -> Tensor:
         tuning = self.tuning.for_call("sample_draft", logits.shape[0])
         return sampling.sample(logits, logits_indices, batch, slots, token_count, tuning, drafting=True)
+
+    def begin_block(self, batch: Batch, tokens: int, mask_token: int) -> tuple[Tensor, Tensor, Tensor]:
+        return block_drafts.begin_block(batch, tokens, mask_token, self.tuning.for_call("begin_block", tokens))
+
+    def convolve(
+        self, x: Tensor, offsets: Tensor, layer: Convolution, token_rows: Tensor, add_to: Tensor | None = None
+    ) -> Tensor:
+        tuning = self.tuning.for_call("convolve", x.shape[0])
+        return block_drafts.convolve(x, offsets, layer, token_rows, add_to, tuning)
+
+    def select_drafts(
+        self, logits: Tensor, candidates: Tensor, projected: Tensor, selector: Selector, batch: Batch, depth: int
+    ) -> None:
+        tuning = self.tuning.for_call("select_drafts", logits.shape[0])
+        block_drafts.select_drafts(logits, candidates, projected, selector, batch, tuning)
 
     def end_step(self, sampled: Tensor, hidden: Tensor, batch: Batch, slots: Slots, pool: Pool) -> None:
         step.end_step(sampled, hidden, batch, slots, pool, self.tuning.for_call("end_step", batch.tokens))

@@ -25,6 +25,7 @@ from pagemill.kernels.triton.e4m3 import upcast_kv
 from pagemill.kernels.triton.launch import cdiv, dot, launch, power_of_two
 from pagemill.kernels.triton.long_context import Partial, attend_prefix, cudnn_keys
 from pagemill.kernels.triton.pdl import await_inputs
+from pagemill.kernels.triton.ring import RING_ARGUMENTS, ring_page, table_arguments
 from pagemill.kernels.triton.tuning import Tuning
 from pagemill.kernels.weights import Attention
 
@@ -99,7 +100,7 @@ def _attend(
         attend_splits, (items * kv_heads,),
         out, queries=queries,  # [tokens, heads, head_dim]
         **shared, rows=rows, max_partials=max_partials, starts=batch.start, row_slots=batch.slot,
-        block_tables=slots.kv_blocks, table_width=slots.kv_blocks.stride(0),  # [slots, max blocks]
+        **table_arguments(layer, slots), window=layer.ring.window if layer.ring else None, CAUSAL=layer.causal,
         pool=pool.kv_items, block_items=pool.kv_items.stride(0), layer=layer.layer,
         first_position=layer.first_position, prefix_len=prefix_len, prefix_means=prefix_means, prefix_lses=prefix_lses,
         UPCAST=kv_upcast_ptx(layout.fp8_kv, queries.dtype),
@@ -114,12 +115,14 @@ def _attend(
         launch(merge_splits, (rows, programs), out, **shared, TILE=together, SPLITS=splits, num_stages=1)
 
 
-@triton.jit(
-    do_not_specialize=["first_row", "rows", "max_partials", "table_width", "layer", "first_position", "prefix_len"]
-)
+SIZES = ["first_row", "rows", "max_partials", "table_width", "layer", "first_position", "prefix_len", "window"]
+
+
+@triton.jit(do_not_specialize=SIZES + RING_ARGUMENTS)
 def attend_splits(
     out, qkv, partials, lses, plans, offsets, counts, first_row, rows, max_partials, starts, row_slots,
     queries, block_tables, table_width, pool, block_items, layer, first_position, prefix_len, prefix_means, prefix_lses,
+    window, ring_first, ring_pages, ring_stride, block_pages, CAUSAL: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, Q_ROWS: tl.constexpr, TILE: tl.constexpr,
     KEYS: tl.constexpr, SEGMENT: tl.constexpr, FIXED: tl.constexpr, SCALE: tl.constexpr, UPCAST: tl.constexpr,
 ):  # fmt: skip
@@ -132,14 +135,14 @@ def attend_splits(
     # Find this program's row, tile and split. The grid is an upper bound, so some programs have none.
     item, head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     row, item, first_partial, work = _find(
-        item, starts + first_row, counts + first_row, rows, max_partials, GROUP, Q_ROWS, SEGMENT, FIXED
+        item, starts + first_row, counts + first_row, rows, max_partials, window, GROUP, Q_ROWS, SEGMENT, FIXED
     )
     if row >= rows:
         return
     row += first_row
     start, count = tl.load(starts + row), tl.load(counts + row)
     block_table = block_tables + tl.load(row_slots + row) * table_width
-    tiles, segments = _extent(start, count, GROUP, Q_ROWS, SEGMENT)
+    tiles, segments = _extent(start, count, window, GROUP, Q_ROWS, SEGMENT)
     splits = _splits(segments, work, max_partials, FIXED)
     # One program of each row records how it was split, for `merge_splits`.
     if item == 0 and head == 0:
@@ -150,6 +153,11 @@ def attend_splits(
     # cuDNN has covered the first `prefix_len` keys, so positions are counted from there.
     if prefix_means is not None:
         start, block_table = start - prefix_len, block_table + prefix_len // BLOCK
+    # In a sliding layer, positions are counted from the block in which the first query's window begins.
+    if window is not None:
+        skipped = _before_window(start, window)
+        start -= skipped
+        first_position = start - window + 1
 
     within, d = tl.arange(0, TILE), tl.arange(0, DIM)[None, :]
     q_row = tile * Q_ROWS + within
@@ -160,6 +168,9 @@ def attend_splits(
     # The causal mask: the tile sees keys before `end`, and each query row those up to its `last`.
     end = start + tl.minimum(count, tl.cdiv((tile + 1) * Q_ROWS, GROUP))
     last, seen_by_all = tl.minimum(start + q_row // GROUP, end - 1), start + tile * Q_ROWS // GROUP
+    if not CAUSAL:
+        end = start + count
+        last, seen_by_all = tl.full([TILE], -1, tl.int32) + end, end
 
     # Online softmax: the running max, the sum of exponentials, and the values weighted by them.
     pool += (layer * 2 * KV_HEADS + head) * (BLOCK * DIM)
@@ -175,8 +186,14 @@ def attend_splits(
     keys += tl.minimum(tl.maximum(end % (splits * SEGMENT) - split * SEGMENT, 0), SEGMENT)
     for step in range(tl.cdiv(keys, KEYS)):
         first = (step * KEYS // SEGMENT * splits + split) * SEGMENT + step * KEYS % SEGMENT
-        block = tl.load(block_table + first // BLOCK).to(tl.int64)
-        key_at = pool + (block * block_items + first % BLOCK * DIM) + (tl.arange(0, KEYS)[:, None] * DIM + d)
+        if window is None:
+            page_at = tl.load(block_table + first // BLOCK).to(tl.int64) * block_items
+        else:
+            page_at = ring_page(
+                block_table, skipped + first, ring_first, ring_pages, ring_stride, block_pages, block_items,
+                2 * KV_HEADS * BLOCK * DIM,
+            )  # fmt: skip
+        key_at = pool + (page_at + first % BLOCK * DIM) + (tl.arange(0, KEYS)[:, None] * DIM + d)
         position = first + tl.arange(0, KEYS)
         # The rest of a block may hold NaN, so the loads are masked, and not only the scores.
         written = ((position >= first_position) & (position < end))[:, None]
@@ -187,6 +204,10 @@ def attend_splits(
         if (first < first_position) | (first + KEYS > seen_by_all):
             visible = (position[None, :] >= first_position) & (position[None, :] <= last[:, None])
             scores = tl.where(visible, scores, float("-inf"))
+        if window is not None:  # noqa: SIM102
+            if first < end - window:
+                distance = (start + q_row // GROUP)[:, None] - position[None, :]
+                scores = tl.where(distance < window, scores, float("-inf"))
         new_max = tl.maximum(row_max, tl.max(scores, 1) * SCALE)
         probs, rescale = tl.exp2(tl.fma(scores, SCALE, -new_max[:, None])), tl.exp2(row_max - new_max)
         acc = dot(probs.to(query.dtype), upcast_kv(value, UPCAST, out), acc * rescale[:, None])
@@ -241,7 +262,7 @@ def merge_splits(
 
 @triton.jit
 def _find(
-    item, starts, counts, rows, max_partials,
+    item, starts, counts, rows, max_partials, window,
     GROUP: tl.constexpr, Q_ROWS: tl.constexpr, SEGMENT: tl.constexpr, FIXED: tl.constexpr,
 ):  # fmt: skip
     """Locates a work item, by a prefix sum of each row's tiles times its splits.
@@ -252,11 +273,11 @@ def _find(
     work = 0
     if FIXED == 0:
         for first in range(0, rows, ROWS):
-            tiles, segments = _extents(starts, counts, first, rows, GROUP, Q_ROWS, SEGMENT)
+            tiles, segments = _extents(starts, counts, first, rows, window, GROUP, Q_ROWS, SEGMENT)
             work += tl.sum(tiles * segments)
     row, first_item, first_partial, counted = 0, 0, 0, 0
     for first in range(0, rows, ROWS):
-        tiles, segments = _extents(starts, counts, first, rows, GROUP, Q_ROWS, SEGMENT)
+        tiles, segments = _extents(starts, counts, first, rows, window, GROUP, Q_ROWS, SEGMENT)
         splits = _splits(segments, work, max_partials, FIXED)
         items = tiles * splits
         earlier = counted + tl.cumsum(items, 0) <= item
@@ -268,16 +289,24 @@ def _find(
 
 
 @triton.jit
-def _extents(starts, counts, first, rows, GROUP: tl.constexpr, Q_ROWS: tl.constexpr, SEGMENT: tl.constexpr):
+def _extents(starts, counts, first, rows, window, GROUP: tl.constexpr, Q_ROWS: tl.constexpr, SEGMENT: tl.constexpr):
     row = first + tl.arange(0, ROWS)
     start, count = tl.load(starts + row, mask=row < rows, other=0), tl.load(counts + row, mask=row < rows, other=0)
-    return _extent(start, count, GROUP, Q_ROWS, SEGMENT)
+    return _extent(start, count, window, GROUP, Q_ROWS, SEGMENT)
 
 
 @triton.jit
-def _extent(start, count, GROUP: tl.constexpr, Q_ROWS: tl.constexpr, SEGMENT: tl.constexpr):
+def _extent(start, count, window, GROUP: tl.constexpr, Q_ROWS: tl.constexpr, SEGMENT: tl.constexpr):
     """Returns a row's numbers of tiles and segments."""
+    if window is not None:
+        start -= _before_window(start, window)
     return tl.cdiv(count * GROUP, Q_ROWS), tl.cdiv(start + count, SEGMENT)
+
+
+@triton.jit
+def _before_window(start, window):
+    """Returns how many tokens, in whole blocks, come before the window of the query at `start`."""
+    return tl.maximum(start - window + 1, 0) // BLOCK * BLOCK
 
 
 @triton.jit

@@ -9,6 +9,7 @@ from pagemill.kernels.layout import BLOCK_TOKENS
 from pagemill.kernels.triton.e4m3 import to_e4m3
 from pagemill.kernels.triton.launch import cdiv, launch, power_of_two
 from pagemill.kernels.triton.pdl import await_inputs
+from pagemill.kernels.triton.ring import RING_ARGUMENTS, ring_page, table_arguments
 from pagemill.kernels.triton.tuning import Tuning
 from pagemill.kernels.weights import Attention
 
@@ -28,8 +29,8 @@ def attention_prologue(qkv: Tensor, layer: Attention, batch: Batch, slots: Slots
         queries=queries if group else None,  # [tokens, heads, head_dim]
         query_norm=query_norm, query_eps=query_eps, key_norm=key_norm, key_eps=key_eps,
         rotary=layer.rotary if batch.angles is None else batch.angles, BY_TOKEN=batch.angles is not None,
-        token_rows=batch.row, positions=batch.position, row_slots=batch.slot,
-        block_tables=slots.kv_blocks, table_width=slots.kv_blocks.stride(0),  # [slots, max blocks]
+        token_rows=batch.row, positions=batch.position, row_slots=batch.slot, **table_arguments(layer, slots),
+        starts=batch.start if layer.ring else None, counts=batch.count if layer.ring else None,
         pool=pool.kv_items, block_items=pool.kv_items.stride(0), layer=layer.layer,
         KV_HEADS=kv_heads, GROUP=group, PADDED_GROUP=padded_group, DIM=dim, PAIRS=layer.rotary.shape[2],
         GATED=layer.gated, num_warps=cdiv(padded_group * dim, 1024), launch_pdl=tuning.pdl,
@@ -37,10 +38,11 @@ def attention_prologue(qkv: Tensor, layer: Attention, batch: Batch, slots: Slots
     return queries
 
 
-@triton.jit(do_not_specialize=["table_width", "layer"])
+@triton.jit(do_not_specialize=["table_width", "layer", *RING_ARGUMENTS])
 def rotate_and_keep(
     qkv, queries, query_norm, query_eps, key_norm, key_eps, rotary,
     token_rows, positions, row_slots, block_tables, table_width, pool, block_items, layer,
+    starts, counts, ring_first, ring_pages, ring_stride, block_pages,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, PADDED_GROUP: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr,
     GATED: tl.constexpr, BY_TOKEN: tl.constexpr,
 ):  # fmt: skip
@@ -53,7 +55,12 @@ def rotate_and_keep(
     row, position = tl.load(token_rows + token), tl.load(positions + token)
     if row < 0:
         return
-    block = tl.load(block_tables + tl.load(row_slots + row) * table_width + position // BLOCK)
+    table = block_tables + tl.load(row_slots + row) * table_width
+    if ring_pages is None:
+        block = tl.load(table + position // BLOCK)
+    # A chunk that is longer than the ring writes only its last tokens.
+    elif position < tl.load(starts + row) + tl.load(counts + row) - ring_pages * BLOCK:
+        return
     angles = rotary + (token if BY_TOKEN else position.to(tl.int64)) * (2 * PAIRS)
     STEP: tl.constexpr = 2 if GATED else 1
     d = tl.arange(0, DIM)[None, :]
@@ -68,7 +75,13 @@ def rotate_and_keep(
         query = _rotated(qkv + heads * (STEP * DIM), query_norm, query_eps, angles, DIM, PAIRS)
         tl.store(queries + (token * (KV_HEADS * GROUP) + heads) * DIM + d, query, mask=member < GROUP)
 
-    slot = pool + block.to(tl.int64) * block_items + ((layer * 2 * KV_HEADS + head) * BLOCK + position % BLOCK) * DIM
+    if ring_pages is None:
+        page_at = block.to(tl.int64) * block_items
+    else:
+        page_at = ring_page(
+            table, position, ring_first, ring_pages, ring_stride, block_pages, block_items, 2 * KV_HEADS * BLOCK * DIM
+        )
+    slot = pool + page_at + ((layer * 2 * KV_HEADS + head) * BLOCK + position % BLOCK) * DIM
     if pool.dtype.element_ty == tl.uint8:
         key, value = to_e4m3(key), to_e4m3(value.to(tl.float32))
     tl.store(slot + d, key)

@@ -1,4 +1,4 @@
-// Causal attention over the pool, with an online softmax from block to block.
+// Attention over the pool, with an online softmax from block to block.
 //
 // The queries of a row that share a KV head are numbered token by token, and processed four at a time, as a quad. In a
 // vector of scores, lane i belongs to query i % 4 and key i / 4. Blocks and splits lie at fixed positions, and a masked
@@ -30,6 +30,7 @@ struct Span {
     int64_t row, kv_head, first, count;
     // With several splits, `partials_at` is the byte offset of the span's [splits, quads] partial results.
     int64_t splits, partials_at;
+    int64_t skipped;  // The splits start at this position, which is 0 unless a window leaves out whole blocks.
     int64_t quads() const { return ceil_div(count, QUAD); }
 };
 
@@ -78,18 +79,25 @@ struct Attend {
         return step.batch.offset[span.row] + (span.first + query) / group;
     }
     int64_t head(const Span& span, int64_t query) const { return span.kv_head * group + (span.first + query) % group; }
+    // Returns the last position that a token of the span's row sees.
+    int64_t highest(const Span& span, int64_t token) const {
+        return layer.causal ? step.batch.position[token] : step.batch.start[span.row] + step.batch.count[span.row] - 1;
+    }
 
     // Accumulates one block, whose first key is at position `at`. Prefetches its values, and then the `next` keys.
     template <class T>
     void add_block(Partial& result, const Span& span, int64_t quad, const T* keys, int64_t at, const T* next) const {
         const float* query[QUAD];
-        Ints last{};
+        Ints lowest{}, last{};
         for (int q = 0; q < QUAD; q++) {
             int64_t index = lesser(quad * QUAD + q, span.count - 1), owner = token(span, index);
             query[q] = queries + (owner * layer.heads + head(span, index)) * dim;
-            for (int k = 0; k < KEYS; k++) last[k * QUAD + q] = step.batch.position[owner] - at;
+            for (int k = 0; k < KEYS; k++) {
+                lowest[k * QUAD + q] = layer.lowest(step.batch.position[owner]) - at;
+                last[k * QUAD + q] = highest(span, owner) - at;
+            }
         }
-        const int32_t first = greater<int64_t>(layer.first_position - at, 0);
+        const int32_t first = greater(lowest[0], 0);
         const int32_t end = lesser(last[QUAD - 1] + 1, BLOCK_TOKENS);
         if (first >= end) return;
 
@@ -98,7 +106,7 @@ struct Attend {
         for (int32_t key = 0; key < end; key += KEYS) {
             Ints keys_here = key + lane_numbers() / QUAD;
             Floats score = scores(query, keys + key * dim, dim, step.values_at()) * scale;
-            weights[key / KEYS] = score = (keys_here >= first) & (keys_here <= last) ? score : splat(-INFINITY);
+            weights[key / KEYS] = score = (keys_here >= lowest) & (keys_here <= last) ? score : splat(-INFINITY);
             top = greater(top, score);
         }
         if constexpr (KEYS > 1) top = greater(top, swap_lanes<QUAD>(top));
@@ -121,10 +129,11 @@ struct Attend {
     template <class T> void accumulate(const Span& span, int64_t split, char* partials) const {
         memset(partials, 0, span.quads() * partial_bytes);
         for (int64_t quad = 0; quad < span.quads(); quad++) partial(partials, quad).top = splat(-1e30f);
-        int64_t end = step.batch.position[token(span, span.count - 1)] + 1;
-        if (split + 1 < span.splits) end = lesser(end, (split + 1) * SPLIT_TOKENS);
-        auto keys = [&](int64_t at) { return step.keys<T>(step.batch.slot[span.row], layer.layer, span.kv_head, at); };
-        for (int64_t at = split * SPLIT_TOKENS; at < end; at += BLOCK_TOKENS) {
+        const int64_t begin = span.skipped + split * SPLIT_TOKENS;
+        int64_t end = highest(span, token(span, span.count - 1)) + 1;
+        if (split + 1 < span.splits) end = lesser(end, begin + SPLIT_TOKENS);
+        auto keys = [&](int64_t at) { return layer.keys<T>(step, step.batch.slot[span.row], span.kv_head, at); };
+        for (int64_t at = begin; at < end; at += BLOCK_TOKENS) {
             const T *here = keys(at), *next = keys(lesser(at + BLOCK_TOKENS, end - 1));
             for (int64_t quad = 0; quad < span.quads(); quad++)
                 add_block(partial(partials, quad), span, quad, here, at, next);
@@ -171,11 +180,12 @@ EXPORT void attention(const Batch& batch, const Slots& slots, const Layout& layo
     int64_t bytes = 0;
     for (int64_t row = 0; row < batch.rows; row++) {
         const int64_t count = batch.count[row] * attend.group;
+        const int64_t skipped = layer.lowest(batch.start[row]) / BLOCK_TOKENS * BLOCK_TOKENS;
         const int64_t splits =
-            row < batch.decode_rows ? ceil_div(batch.start[row] + batch.count[row], SPLIT_TOKENS) : 1;
+            row < batch.decode_rows ? ceil_div(batch.start[row] + batch.count[row] - skipped, SPLIT_TOKENS) : 1;
         for (int64_t head = 0; head < step.layout.kv_heads; head++)
             for (int64_t first = 0; first < count; first += SPAN_QUERIES) {
-                Span span{row, head, first, lesser(SPAN_QUERIES, count - first), splits, bytes};
+                Span span{row, head, first, lesser(SPAN_QUERIES, count - first), splits, bytes, skipped};
                 for (int64_t split = 0; split < splits; split++) tasks.push_back({span, split});
                 if (splits > 1) bytes += splits * span.quads() * attend.partial_bytes;
             }

@@ -27,8 +27,11 @@ EXPORT void attention_prologue(const Batch& batch, const Slots& slots, const Lay
     const int64_t dim = layout.head_dim, kv_heads = layout.kv_heads;
     parallel(batch.tokens, true, [&](int64_t token) {
         static thread_local Scratch scratch;
-        if (batch.row[token] < 0) return;
-        const int64_t position = batch.position[token], slot = batch.slot[batch.row[token]];
+        const int64_t row = batch.row[token];
+        if (row < 0) return;
+        const int64_t position = batch.position[token], slot = batch.slot[row];
+        // A chunk that is longer than the ring writes only its last tokens.
+        if (layer.window && position < batch.start[row] + batch.count[row] - layer.ring_pages * BLOCK_TOKENS) return;
         const float* x = qkv + token * layer.row_heads(layout) * dim;
         const float* angles =
             batch.angles ? batch.angles + token * 2 * layer.pairs : layer.rotary + position * 2 * layer.pairs;
@@ -42,8 +45,7 @@ EXPORT void attention_prologue(const Batch& batch, const Slots& slots, const Lay
         for (int64_t head = 0; head < kv_heads; head++, x += dim) {
             norm_and_rotate(key, x, dim, layer.key_norm, layer.key_eps, angles, layer.pairs);
             layout.with_kv_type([&](auto item) {
-                auto* target =
-                    step.keys<decltype(item)>(slot, layer.layer, head, position) + position % BLOCK_TOKENS * dim;
+                auto* target = layer.keys<decltype(item)>(step, slot, head, position) + position % BLOCK_TOKENS * dim;
                 for (int64_t i = 0; i < dim; i += LANES) {
                     store(target + i, load(key + i));
                     store(target + step.values_at() + i, load(x + kv_heads * dim + i));

@@ -44,10 +44,8 @@ struct Step {
     const Slots& slots;
     const Layout& layout;
 
-    // Returns the keys [BLOCK_TOKENS, head_dim] of the block that holds `position`. Its values are `values_at()` items
-    // later.
-    template <class T> T* keys(int64_t slot, int64_t layer, int64_t head, int64_t position) const {
-        int64_t block = slots.kv_blocks[slot * slots.most_blocks + position / BLOCK_TOKENS];
+    // Returns one head's keys [BLOCK_TOKENS, head_dim] in a block. Its values are `values_at()` items later.
+    template <class T> T* keys(int64_t block, int64_t layer, int64_t head) const {
         return (T*)(layout.pool + block * layout.block_words) + 2 * layer * values_at() +
                head * BLOCK_TOKENS * layout.head_dim;
     }
