@@ -53,6 +53,8 @@ $(VENV)/.installed: pyproject.toml
 $(VENV)/triton-%: | $(VENV)/.installed
 	$(BIN)/pip install -q --no-deps --target $@ triton==$*
 
+# The tests use only dflash's model. Its dependencies are for its benchmarks, and are pinned, so they are left out.
 $(VENV)/.dev: $(VENV)/.installed
 	$(BIN)/pip install -e '.[dev]'
+	$(BIN)/pip install --no-deps dflash==0.1.0
 	touch $@

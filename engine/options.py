@@ -41,7 +41,9 @@ class EngineOptions:
     enforce_eager: bool = False
     target_step_ms: float | None = None
     deterministic: bool = False
-    speculation: Literal["auto", "off", "ngram", "mtp"] = "auto"
+    speculation: Literal["auto", "off", "ngram", "mtp", "dflash"] = "auto"
+    # This is a block drafter's local folder. `hub.fetch_drafter` turns a hub name into one.
+    draft_model: str | None = None
     num_speculative_tokens: int | None = None  # The range is 1 to 15.
     language_model_only: bool = False
     # These two override the checkpoint's bounds on the area that an image is resized to.

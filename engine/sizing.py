@@ -62,6 +62,9 @@ def choose_layout(
     buffer is shortened, or dropped if there are no drafts, and the default number of drafts is lowered.
     """
     max_drafts = drafts.max_drafts
+    draft_kv = None
+    if drafts.block_drafter:
+        draft_kv = drafts.block_drafter.kv(options.tensor_parallel_size, wanted_length(config, options))
     layout = Layout(
         item_bytes=item_bytes,
         kv_layers=config.attention_layers + drafts.kv_layers,
@@ -76,6 +79,7 @@ def choose_layout(
         hidden=drafts.hidden_size,
         state_item_bytes=2 if options.mamba_ssm_cache_dtype == "float16" else 4,
         fp8_kv=options.kv_cache_dtype == "fp8",
+        draft_kv=draft_kv,
     )
     slots = slots_at(layout, pool_bytes // layout.block_bytes, TYPICAL_TOKENS)
     if not layout.state_layers or slots >= (options.max_num_seqs or defaults.slots):

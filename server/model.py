@@ -42,6 +42,7 @@ def open_model(settings: Settings, weights: bool = True) -> Model:
     tokenizer = find_tokenizer(settings, name) or folder
     text = load_text(folder, settings, tokenizer)
     options = settings.engine_options(folder, text.token_count, tokenizer)
+    options = replace(options, draft_model=find_drafter(settings, weights))
     text = replace(text, images=_image_reader(settings, options, text))
     names = ServedNames(settings, name, _access(settings))
     names.add_modules(text)
@@ -68,6 +69,16 @@ def find_model(settings: Settings, weights: bool = True) -> tuple[str, Path]:
             raise
         log.warning("*** Serving %s instead of %s. %s ***", settings.fallback_model, name, error)
         return fetch(settings.fallback_model, None)
+
+
+def find_drafter(settings: Settings, weights: bool = True) -> str | None:
+    """Returns the block drafter's local folder, downloading it if needed, or None if no drafter is used."""
+    if not settings.draft_model:
+        return None
+    if settings.speculation not in ("auto", "dflash"):
+        log.warning("--draft-model is not used with --speculation %s.", settings.speculation)
+        return None
+    return str(hub.fetch_drafter(settings.draft_model, weights and settings.load_format != "dummy", _access(settings)))
 
 
 def find_tokenizer(settings: Settings, model: str) -> Path | None:

@@ -1,10 +1,12 @@
 """`pagemill plan`. The planner adds its own flags for the GPU and the workload, and the rest are those of `serve`."""
 
+from dataclasses import replace
+
 from pagemill.benchmarks.planner.cli import parse_flags, print_plan
 from pagemill.engine.errors import StartupError
 from pagemill.server.flags import read_settings
 from pagemill.server.logs import start_logging
-from pagemill.server.model import find_model
+from pagemill.server.model import find_drafter, find_model
 
 
 def main(argv: list[str]) -> int:
@@ -17,5 +19,6 @@ def main(argv: list[str]) -> int:
         notices.append("The plan is for one engine with 16-bit activations and no LoRA adapters.")
     start_logging(settings, notices)
     name, folder = find_model(settings, weights=False)
-    print_plan(name, settings.engine_options(folder), flags)
+    options = replace(settings.engine_options(folder), draft_model=find_drafter(settings, weights=False))
+    print_plan(name, options, flags)
     return 0

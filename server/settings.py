@@ -143,7 +143,10 @@ class Settings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False, hide
     enforce_eager: bool = _flag(False, "use no CUDA graphs")
     target_step_ms: float | None = _flag(None, "the target ITL during prefills (default: measured)", gt=0)
     deterministic: bool = _flag(False, "the same bits for a request in any batch")
-    speculation: Literal["auto", "off", "ngram", "mtp"] = _flag("auto", "auto adapts; a named method always drafts")
+    speculation: Literal["auto", "off", "ngram", "mtp", "dflash"] = _flag(
+        "auto", "auto adapts; a named method always drafts"
+    )
+    draft_model: str | None = _flag(None, "a DFlash or DFlash 2 drafter: a folder, or NAME[@REVISION] on the hub")
     num_speculative_tokens: int | None = _flag(None, "the most drafts a step (default: by source)", ge=1, le=MAX_DRAFTS)
 
     enable_lora: bool = _flag(False, "make room for LoRA adapters; --lora-modules implies it")

@@ -56,7 +56,7 @@ def capacity_of(whole: ModelConfig, options: EngineOptions, hardware: Hardware) 
         hardware = replace(hardware, memory=hardware.memory // ranks, **rates)
     drafts = choose_drafts(options, whole, has_mtp=bool(config.mtp_blocks))
     defaults = sizing.defaults_for(hardware.memory if hardware.is_gpu else None)
-    weights = weight_bytes(config, options.quantization, with_mtp=drafts.method == "mtp").stored
+    weights = weight_bytes(config, options.quantization, drafts, ranks).stored
     if whole.vision:
         weights += 2 * sum(map(math.prod, whole.vision.shapes.values()))
     if hardware.is_gpu:

@@ -21,6 +21,7 @@ from pagemill.scheduler.cost import Load
 WAVES = 4
 # This caps the output tokens of a simulated run, so that a plan takes only seconds.
 MOST_TOKENS = 500_000
+DRAFTERS = {"dflash": "the block drafter", "mtp": "the MTP head"}
 
 
 def parse_flags(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
@@ -85,8 +86,8 @@ def _describe(capacity: Capacity, prompt: int, output: int) -> Iterator[str]:
     layout, limits, simulation = capacity.layout, capacity.limits, capacity.simulation(prompt, output)
     pool, length = limits.blocks * layout.block_bytes, prompt + output
     yield f"\nPredicted memory, of {_gib(capacity.hardware.memory)}{'' if capacity.hardware.is_gpu else ' free'}"
-    with_mtp = any(source.name == "mtp" for source in limits.draft_sources)
-    yield _line("weights", _gib(capacity.weights) + (", with the MTP head" if with_mtp else ""))
+    drafters = " and ".join(DRAFTERS[source.name] for source in limits.draft_sources if source.name in DRAFTERS)
+    yield _line("weights", _gib(capacity.weights) + (f", with {drafters}" if drafters else ""))
     if capacity.scratch:
         yield _line("steps and graphs", _gib(capacity.scratch))
     yield _line("pool", f"{_gib(pool)}: {limits.blocks:,} blocks of {layout.block_bytes / 2**20:.2f} MiB")

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from pagemill.engine import sizing
 from pagemill.engine.models.spec import DRAFT_HEAD_BITS, QWEN_VOCABULARY, RARE_TOKENS, ModelConfig
+from pagemill.engine.spec_decode import DraftConfig
 from pagemill.kernels.layout import Layout
 from pagemill.scheduler.cost import Load
 
@@ -63,7 +64,9 @@ class WeightBytes(NamedTuple):
     unchosen: int
 
 
-def weight_bytes(config: ModelConfig, quantization: str | None, with_mtp: bool = False) -> WeightBytes:
+def weight_bytes(
+    config: ModelConfig, quantization: str | None, drafts: DraftConfig | None = None, ranks: int = 1
+) -> WeightBytes:
     """Counts the bytes of a model's weights. Quantised checkpoints and FP8 keep the embedding and head in 16 bits."""
     head = config.vocab_size * config.hidden_size
     each = mtp_each = BYTES_PER_WEIGHT[quantization]
@@ -73,12 +76,16 @@ def weight_bytes(config: ModelConfig, quantization: str | None, with_mtp: bool =
         mtp_each = each if stored == "fp8" else mtp_each
     read, unchosen = config.layer_parameters * each + head * head_each, config.unchosen_parameters * each
     unread = 0 if config.tied_head else head * head_each
-    if with_mtp:
+    if drafts and (drafts.kv_layers or drafts.block_drafter):
         copy_each = BYTES_PER_WEIGHT[f"int{DRAFT_HEAD_BITS}"]
         copied = config.vocab_size
         if head_each == copy_each:  # Of a head that is in int4 already, drafters copy only the likely rows.
             copied = config.vocab_size - len(RARE_TOKENS) if config.vocab_size == QWEN_VOCABULARY else 0
-        unread += config.mtp_parameters * mtp_each + copied * config.hidden_size * copy_each
+        unread += drafts.kv_layers * config.mtp_parameters * mtp_each + copied * config.hidden_size * copy_each
+        if drafter := drafts.block_drafter:
+            settings = drafter.config.quantization
+            drafter_each = BYTES_PER_WEIGHT[_stored_format(settings) if settings else quantization]
+            unread += drafter.weight_bytes(drafter_each, ranks)
     return WeightBytes(int(read + unchosen + unread), int(read), int(unchosen))
 
 

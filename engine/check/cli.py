@@ -12,12 +12,21 @@ from pathlib import Path
 from typing import Any
 
 from pagemill.engine.check.findings import Finding
-from pagemill.engine.check.shapes import MINIATURE, PUBLISHED, miniature_of, scaled_for_ranks, write_config
+from pagemill.engine.check.shapes import (
+    DRAFTERS,
+    MINIATURE,
+    PUBLISHED,
+    drafter_for,
+    miniature_of,
+    scaled_for_ranks,
+    write_config,
+)
 from pagemill.engine.checkpoint import hub
 from pagemill.engine.checkpoint.config import read_config
 from pagemill.engine.errors import StartupError
 from pagemill.engine.models.shard import Shard
 from pagemill.engine.options import EngineOptions
+from pagemill.engine.spec_decode import choose_drafts
 from pagemill.engine.start import driver
 from pagemill.engine.start.preflight import choose_device
 
@@ -34,6 +43,8 @@ def main(argv: list[str]) -> int:
     model = parser.add_mutually_exclusive_group()
     model.add_argument("--model", metavar="MODEL", help="a checkpoint, named as for pagemill serve")
     model.add_argument("--shape", type=str.upper, choices=PUBLISHED, help="dummy weights of this size (default: 4B)")
+    drafter_help = "a block drafter's folder, or dflash or dflash2 for their shapes. Without --model, weights are dummy"
+    parser.add_argument("--draft-model", metavar="FOLDER", help=drafter_help)
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--golden", metavar="FILE", help="only compare the model with these stored logprobs")
     formats = ("int8", "int4", "fp8")
@@ -55,6 +66,8 @@ def main(argv: list[str]) -> int:
         parser.error("--tensor-parallel-size is at least 1, and does not go with --golden")
     if flags.report and (flags.model or flags.shape or flags.quantization or flags.tensor_parallel_size > 1):
         parser.error("--report chooses its own models, on one GPU")
+    if flags.model and flags.draft_model in DRAFTERS:
+        parser.error("with --model, --draft-model needs a folder")
     if flags.only and flags.target:
         parser.error("--only does not go with --target")
     try:
@@ -66,17 +79,22 @@ def main(argv: list[str]) -> int:
         return 2
 
 
-def _options(flags: argparse.Namespace, scratch: str, shape_name: str | None) -> EngineOptions:
+def _options(flags: argparse.Namespace, scratch: str, shape_name: str | None, drafter: str | None) -> EngineOptions:
     interpreted = flags.device == "cpu" and not flags.target
     shape = PUBLISHED[shape_name or "4B"]
     if interpreted:
         shape = miniature_of(shape) if shape_name else MINIATURE
         shape = scaled_for_ranks(shape, flags.tensor_parallel_size)
     folder = flags.folder or write_config(tempfile.mkdtemp(dir=scratch), shape)
-    # This raises if the model cannot be split over that many ranks.
-    Shard(0, flags.tensor_parallel_size).config(read_config(folder))
+    config = read_config(folder)
+    if drafter in DRAFTERS:
+        drafter = write_config(tempfile.mkdtemp(dir=scratch), drafter_for(config, drafter))
     options = EngineOptions(folder, device=flags.device, kernels="triton", quantization=flags.quantization)
     options = replace(options, kv_cache_dtype=flags.kv_cache_dtype, tensor_parallel_size=flags.tensor_parallel_size)
+    options = replace(options, draft_model=drafter)
+    # These raise if the model cannot be split over that many ranks, or if the drafter does not fit it.
+    Shard(0, flags.tensor_parallel_size).config(config)
+    choose_drafts(options, config, has_mtp=False)
     if interpreted:
         options = replace(options, max_num_seqs=4, max_num_batched_tokens=32, kv_cache_memory_bytes=2**25)
     return options if flags.model else replace(options, load_format="dummy")
@@ -84,7 +102,7 @@ def _options(flags: argparse.Namespace, scratch: str, shape_name: str | None) ->
 
 def _findings(flags: argparse.Namespace, scratch: str) -> Findings:
     """Raises for any unusable flag at once. The checks run only as the result is iterated."""
-    options = _options(flags, scratch, flags.shape)
+    options = _options(flags, scratch, flags.shape, flags.draft_model)
     try:
         from pagemill.engine.check import suites, targets
         from pagemill.engine.check.context import CheckContext
@@ -109,7 +127,7 @@ def _findings(flags: argparse.Namespace, scratch: str) -> Findings:
 
     def run() -> Findings:
         for group in groups:
-            own = replace(_options(flags, scratch, group.shape or flags.shape), **group.options)
+            own = replace(_options(flags, scratch, group.shape or flags.shape, group.drafter), **group.options)
             prefix = f"{group.label}: " if group.label else ""
             for check, finding in run_isolated(CheckContext(own, flags.golden), group.checks):
                 yield check.__name__, f"{prefix}{check.__doc__}", replace(finding, setup=group.label)
@@ -152,6 +170,8 @@ def _machine(flags: argparse.Namespace) -> dict[str, str]:
     name = Path(flags.model).name if flags.model else "dummy"
     kv = "FP8 KV" if flags.kv_cache_dtype == "fp8" else None
     machine["model"] = " ".join(filter(None, [name, flags.shape, flags.quantization, kv]))
+    if flags.draft_model:
+        machine["drafter"] = Path(flags.draft_model).name
     if flags.tensor_parallel_size > 1:
         machine["ranks"] = str(flags.tensor_parallel_size)
     if flags.target or flags.device == "cpu":

@@ -17,6 +17,7 @@ class Group(NamedTuple):
     label: str = ""
     shape: str | None = None
     options: Mapping[str, Any] = MappingProxyType({})
+    drafter: str | None = None  # This is a value of --draft-model.
 
 
 CORRECTNESS: list[Check] = [correctness.kernels, correctness.model, correctness.drafts, correctness.long_context]
@@ -32,11 +33,14 @@ REPORT = [
     Group(ONE_STREAM, "4B in FP8, no drafts", options=NO_DRAFTS | {"quantization": "fp8"}),
     Group(ONE_STREAM, "4B in int4, no drafts", options=NO_DRAFTS | {"quantization": "int4"}),
     Group([speed.limits, speed.steps, speed.profile], "4B"),
+    Group([correctness.drafts, speed.steps, speed.profile], "4B with DFlash", drafter="dflash"),
+    Group([speed.steps], "4B in FP8 with DFlash", options={"quantization": "fp8"}, drafter="dflash"),
     Group([speed.steps], "4B, float16 state", options={"mamba_ssm_cache_dtype": "float16"}),
     Group([serving.throughput], "4B, float16 state", options=NO_DRAFTS | {"mamba_ssm_cache_dtype": "float16"}),
     Group([serving.start, serving.throughput, serving.long_prompt], "4B, no drafts", options=NO_DRAFTS),
     Group([correctness.model, speed.steps], "27B in FP8", "27B", {"quantization": "fp8"}),
     Group([correctness.model, speed.steps], "35B-A3B in FP8", "35B-A3B", {"quantization": "fp8"}),
+    Group([correctness.drafts], "4B with DFlash 2", drafter="dflash2"),
 ]
 
 
@@ -54,6 +58,10 @@ def groups_for(flags: Namespace) -> list[Group]:
         groups.append(Group(SERVING))
     else:
         groups = [Group(CORRECTNESS + TIMINGS), Group(SERVING)]
+    if flags.draft_model:
+        # In a report, the named drafter replaces the 4B's DFlash.
+        replaced = "dflash" if flags.report else None
+        groups = [group._replace(drafter=flags.draft_model) if group.drafter == replaced else group for group in groups]
     if not flags.only:
         return groups
 

@@ -25,7 +25,7 @@ MOST_POSITIONS = 2**24
 
 def read_config(folder: str | Path, overrides: dict[str, Any] | None = None) -> ModelConfig:
     """`overrides` is the value of --hf-overrides."""
-    with _explained(folder, overrides):
+    with explained(folder, overrides):
         return parse_config(raw_config(folder, overrides))
 
 
@@ -36,12 +36,12 @@ def raw_config(folder: str | Path, overrides: dict[str, Any] | None = None) -> d
     raw = read_object(path)
     if not raw.get("quantization_config") and (settings := read_object(path.with_name(MODELOPT_FILE))):
         raw["quantization_config"] = settings
-    with _explained(folder, overrides):
+    with explained(folder, overrides):
         return _overridden(raw, overrides) if overrides else raw
 
 
 @contextmanager
-def _explained(folder: str | Path, overrides: dict[str, Any] | None) -> Iterator[None]:
+def explained(folder: str | Path, overrides: dict[str, Any] | None) -> Iterator[None]:
     source, remedy = str(Path(folder) / "config.json"), "Download the model again"
     if overrides:
         source, remedy = f"{source} with --hf-overrides", "Check that flag"

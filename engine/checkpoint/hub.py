@@ -13,6 +13,7 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 from pagemill.engine.checkpoint.config import raw_config, read_config
+from pagemill.engine.checkpoint.drafter import read_drafter
 from pagemill.engine.checkpoint.files import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -197,6 +198,19 @@ def fetch_tokenizer(name: str, revision: str | None, access: Access) -> Path:
     folder = _snapshot(name, revision, access, TEXT_FILES, one_of=["tokenizer.json", "tokenizer_config.json"])
     if not (folder / "tokenizer.json").exists():
         _snapshot(name, folder.name, access, [*VOCABULARIES, "merges.txt"], one_of=VOCABULARIES)
+    return folder
+
+
+def fetch_drafter(name: str, weights: bool = True, access: Access = USUAL) -> Path:
+    """Returns the folder of a block drafter, given a local folder or NAME[@REVISION] on the hub."""
+    repository, _, revision = name.partition("@")
+    if folder := _local(name if os.path.exists(os.path.expanduser(name)) else repository):
+        return folder
+    folder = _snapshot(repository, revision or None, access, ["config.json", MODELOPT_FILE], one_of=["config.json"])
+    check_quantization(read_drafter(folder).config.quantization)
+    if weights:
+        _snapshot(repository, folder.name, access, [SINGLE_FILE, INDEX_FILE], one_of=[SINGLE_FILE, INDEX_FILE])
+        _snapshot(repository, folder.name, access, shard_files(folder))
     return folder
 
 

@@ -2,13 +2,16 @@
 
 from typing import NamedTuple
 
+from pagemill.engine.checkpoint.drafter import check_fit, read_drafter
 from pagemill.engine.errors import StartupError
+from pagemill.engine.models.drafter_spec import DrafterSpec
 from pagemill.engine.models.spec import RARE_TOKENS, ModelConfig
 from pagemill.engine.options import EngineOptions
 from pagemill.scheduler.plan import NGRAM, DraftSource, Row
 
 # By default the MTP head and n-grams make this many drafts. `auto` may make more, if the pool has room for them.
 FEW_DRAFTS, AUTO_DRAFTS = 3, 7
+BLOCK_DRAFTS = 15  # By default a block drafter fills its block, up to this many drafts.
 RECENT_TOKENS = 64  # A sequence uses RARE_TOKENS if one is among this many of its latest.
 
 
@@ -18,6 +21,7 @@ class DraftConfig(NamedTuple):
     # The MTP head has this many layers of KV in the pool.
     kv_layers: int = 0
     hidden_size: int = 0  # Each sequence keeps its last hidden state, of this size, for the MTP head.
+    block_drafter: DrafterSpec | None = None
 
     @property
     def method(self) -> str:
@@ -40,9 +44,22 @@ def choose_drafts(options: EngineOptions, config: ModelConfig, has_mtp: bool) ->
     if method == "mtp" and not has_mtp:
         raise StartupError("The checkpoint has no MTP head (mtp.* tensors). Use --speculation auto or ngram.")
     with_mtp = has_mtp and method in ("auto", "mtp")
-    sources = []
+    sources, block_drafter = [], _block_drafter(options, config)
+    if block_drafter:
+        drafts = min(options.num_speculative_tokens or BLOCK_DRAFTS, block_drafter.block_size - 1)
+        sources.append(DraftSource("dflash", drafts, whole_block=True))
     if with_mtp:
         sources.append(DraftSource("mtp", most))
     if method in ("auto", NGRAM):
         sources.append(DraftSource(NGRAM, max([most, *(source.max_drafts for source in sources)])))
-    return DraftConfig(tuple(sources), kv_layers=int(with_mtp), hidden_size=config.hidden_size if with_mtp else 0)
+    return DraftConfig(tuple(sources), int(with_mtp), config.hidden_size if with_mtp else 0, block_drafter)
+
+
+def _block_drafter(options: EngineOptions, config: ModelConfig) -> DrafterSpec | None:
+    if options.speculation == "dflash" and not options.draft_model:
+        raise StartupError("--speculation dflash needs a drafter. Name its folder or hub name with --draft-model.")
+    if options.speculation not in ("auto", "dflash") or not options.draft_model:
+        return None
+    spec = read_drafter(options.draft_model)
+    check_fit(spec, config, options.tensor_parallel_size)
+    return spec

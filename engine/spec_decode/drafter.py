@@ -8,6 +8,8 @@ from torch import Tensor
 from pagemill.engine.models.decoder import Decoder
 from pagemill.engine.models.layers import Block, ForwardContext, Linear
 from pagemill.engine.models.tp_group import TpGroup
+from pagemill.engine.spec_decode import DraftConfig
+from pagemill.engine.spec_decode.dflash_loading import load_dflash
 from pagemill.engine.spec_decode.draft_pass import DraftPass
 from pagemill.engine.spec_decode.mtp import load_mtp
 from pagemill.engine.weights.build import Builder
@@ -50,7 +52,10 @@ class Drafter(Protocol):
         """
 
 
-DRAFTERS: dict[str, Callable[[Builder], Drafter]] = {"mtp": load_mtp}
+DRAFTERS: dict[str, Callable[[Builder, DraftConfig], Drafter]] = {
+    "mtp": lambda builder, _: load_mtp(builder),
+    "dflash": load_dflash,
+}
 
 
 def run_model(

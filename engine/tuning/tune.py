@@ -35,7 +35,16 @@ def tune(
     card = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
     uses = sorted({(str(use), use.most_tokens) for use in uses_of(model, limits)})
     lora_slots = model.lora_slots and (model.lora_slots.slots, model.lora_slots.rank)
-    variants = (model.config, layout, uses, model.decoder.embedding.format, kernels.tuning, lora_slots, graphs)
+    variants = (
+        model.config,
+        model.drafts,
+        layout,
+        uses,
+        model.decoder.embedding.format,
+        kernels.tuning,
+        lora_slots,
+        graphs,
+    )
     entry = f"self-test on {card}, driver {cuda_driver_version(device)}, of {variants}"
     if cache.get(entry):
         return graphs

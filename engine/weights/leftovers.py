@@ -13,14 +13,17 @@ NO_WEIGHTS = re.compile(r".*\.(inv_freq|weight_shape|(input|output|[qkv])_(scale
 NAMED = 4
 
 
-def leftovers(shards: Shards, bits: int, fp8_kv: bool) -> list[str]:
-    """Returns warnings about the unused parts of the checkpoint. `bits` is what `--quantization` asked for."""
+def unused_tensors(shards: Shards) -> list[str]:
     unused = [name for name, stored in shards.tensors.items() if stored.name not in shards.used]
     head = {name for name in shards.tensors if name.startswith("mtp.")}
     # The whole MTP head is unused on purpose when --speculation chose other drafts.
     if head <= set(unused) and any(name.startswith("mtp.fc.") for name in head):
         unused = [name for name in unused if name not in head]
-    unused = [name for name in unused if not NO_WEIGHTS.fullmatch(name) and not _empty_bias(shards, name)]
+    return [name for name in unused if not NO_WEIGHTS.fullmatch(name) and not _empty_bias(shards, name)]
+
+
+def leftovers(shards: Shards, bits: int, fp8_kv: bool) -> list[str]:
+    """Returns warnings about the unused parts of the checkpoint. `bits` is what `--quantization` asked for."""
     ragged = [
         name
         for name, stored in shards.tensors.items()
@@ -28,12 +31,12 @@ def leftovers(shards: Shards, bits: int, fp8_kv: bool) -> list[str]:
     ]
     kv_scales = [name for name in shards.tensors if fp8_kv and name.endswith((".k_scale", ".v_scale"))]
     kinds = {
-        "The checkpoint has tensors that are not used, so answers may not be the model's own": unused,
+        "The checkpoint has tensors that are not used, so answers may not be the model's own": unused_tensors(shards),
         "Files in the model's folder are not read, since no index names them with the rest": stray_files(shards.folder),
         f"--quantization leaves matrices alone whose columns are no multiple of {GROUP}": ragged,
         "--kv-cache-dtype fp8 keeps keys and values unscaled, and does not use the checkpoint's scales": kv_scales,
     }
-    return [f"{text}: {_listed(names)}." for text, names in kinds.items() if names]
+    return [f"{text}: {listed(names)}." for text, names in kinds.items() if names]
 
 
 def _empty_bias(shards: Shards, name: str) -> bool:
@@ -41,6 +44,6 @@ def _empty_bias(shards: Shards, name: str) -> bool:
     return name.endswith(".bias") and not shards.read_floats(shards.tensors[name]).any()
 
 
-def _listed(names: list[str]) -> str:
+def listed(names: list[str]) -> str:
     listed = ", ".join(sorted(names)[:NAMED])
     return f"{listed} and {len(names) - NAMED} more" if len(names) > NAMED else listed

@@ -19,7 +19,7 @@ from pagemill.engine.weights.dummy import dummy_vector, fill_dummy
 from pagemill.engine.weights.formats import Source, find_source
 from pagemill.engine.weights.gguf_shards import GgufShards
 from pagemill.engine.weights.layout import Scheme, Slice, row_view, rows_of
-from pagemill.engine.weights.leftovers import leftovers
+from pagemill.engine.weights.leftovers import leftovers, unused_tensors
 from pagemill.engine.weights.rounding import GROUP, target_scheme
 from pagemill.engine.weights.shards import Shards
 from pagemill.kernels.weights import FP8_BLOCK, Matrix, MatrixFormat, chained
@@ -78,6 +78,15 @@ class Weights:
             return dummy_vector(name, shape).to(self._device)
         return self._shards.read_floats(self._shards.find(name, shape))
 
+    def table(self, name: str, shape: tuple[int, int]) -> Matrix:
+        """Loads a tensor whose rows are looked up. It is never quantised."""
+        table = self.allocate(Scheme(), *shape)
+        if self._shards is None:
+            fill_dummy(name, shape, Slice.whole(*shape), table)
+        else:
+            table.data.copy_(self._shards.read(self._shards.find(name, shape)))
+        return table
+
     def matrices(
         self,
         parts: dict[str, int],
@@ -124,6 +133,18 @@ class Weights:
     def unused_warnings(self, fp8_kv: bool) -> list[str]:
         """Returns warnings about the unused parts of the checkpoint. Call it after building the model."""
         return leftovers(self._shards, self._target.bits, fp8_kv) if self._shards else []
+
+    def unused(self) -> list[str]:
+        """Returns the names of the tensors that have not been read yet."""
+        return unused_tensors(self._shards) if self._shards else []
+
+    @contextmanager
+    def beside(self, folder: str, config: ModelConfig) -> Iterator["Weights"]:
+        """Opens a second checkpoint with the same options."""
+        check_quantization(config.quantization)
+        with ExitStack() as resources:
+            shards = None if self._shards is None else Shards(Path(folder), self._device, resources, self.shard)
+            yield Weights(shards, config, self._device, self._dtype, self._target, self.shard)
 
     def unquantised(self) -> "Weights":
         """Returns the same weights without `--quantization`."""

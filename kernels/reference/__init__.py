@@ -207,7 +207,7 @@ class ReferenceKernels:
         return y.to(x.dtype) if add_to is None else add_to.copy_(add_to + y)
 
     def top_logits(self, logits: Tensor, top_k: int, token_count: int) -> tuple[Tensor, Tensor]:
-        """Returns the largest logits of ids below `token_count`, and those int64 ids, as [tokens, top_k] in any order."""
+        """Returns the largest logits of ids below `token_count` and their int64 ids: [tokens, top_k], unsorted."""
         return logits[:, :token_count].topk(min(top_k, token_count), sorted=False)
 
     def select_drafts(
@@ -215,8 +215,8 @@ class ReferenceKernels:
     ) -> None:
         """Writes each decode row's drafts, of which it has at most `depth`, to `batch.token`, from left to right.
 
-        A token's `logits` and `candidates` come from `top_logits`, and `projected` is [tokens, rank]. The best candidate
-        has the largest `logit + sum(predecessor[token before] * projected * successor[candidate])`.
+        A token's `logits` and `candidates` come from `top_logits`, and `projected` is [tokens, rank]. The best
+        candidate has the largest `logit + sum(predecessor[token before] * projected * successor[candidate])`.
         The batch's last token must be padding, since it may be overwritten with 0.
         """
         block_drafts.select(logits, candidates, projected, selector, batch, depth)

@@ -57,7 +57,6 @@ IGNORED = {
     "weights and cache stay on the device": """
         swap_space= cpu_offload_gb= kv_offloading_size= kv_offloading_backend= kv_transfer_config= offload_backend=""",
     "the pool's size is set by --kv-cache-memory-bytes": "num_gpu_blocks_override=",
-    "drafts come from the MTP head or from n-grams (see --speculation)": "speculative_model= spec_model=",
     "those routes, traces and metrics are not offered": """
         enable_sleep_mode enable_tokenizer_info_endpoint enable_server_load_tracking enable_offline_docs
         otlp_traces_endpoint= collect_detailed_traces=* kv_events_config= kv_cache_metrics kv_cache_metrics_sample=
@@ -181,15 +180,28 @@ def _speculative_config(value: Any, ignore: Ignore) -> dict[str, Any]:
     if (count := config.pop("num_speculative_tokens", None)) is not None:
         settings |= _spec_tokens(count, ignore)
     settings |= _spec_method(method, ignore)
+    if settings.get("speculation") == "dflash" and (model := config.pop("model", None)):
+        revision = config.pop("revision", None)
+        settings["draft_model"] = f"{model}@{revision}" if revision else model
     if config and "speculation" in settings:
-        ignore(f"its {', '.join(config)} (the method and the number of tokens are honoured)")
+        ignore(f"its {', '.join(config)} (the method, a drafter and the number of tokens are honoured)")
     return settings
 
 
 def _spec_method(method: Any, ignore: Ignore) -> dict[str, Any]:
+    if "dflash" in str(method).lower():
+        return {"speculation": "dflash"}
     if str(method).endswith("mtp") or "ngram" in str(method):
         return {"speculation": "mtp" if method.endswith("mtp") else "ngram"}
     ignore("its method is not offered, so drafts come from the MTP head or from n-grams")
+    return {}
+
+
+def _spec_model(name: Any, ignore: Ignore) -> dict[str, Any]:
+    """As in vLLM, the drafter's name tells its kind."""
+    if "dflash" in str(name).lower():
+        return {"draft_model": name}
+    ignore("its name does not say DFlash, which is the only kind of drafter that is offered (see --draft-model)")
     return {}
 
 
@@ -242,6 +254,7 @@ FLAGS = {
     **dict(_listed(REFUSED, _refuse)),
     "speculative_config": Flag("value", _speculative_config),
     "spec_method": Flag("value", _spec_method),
+    **dict.fromkeys(("spec_model", "speculative_model"), Flag("value", _spec_model)),
     "spec_tokens": Flag("value", _spec_tokens),
     "data_parallel_size": Flag("value", lambda value, _: {"replicas": None if str(value) == "1" else value}),
     "max_num_queued_reqs": Flag("value", lambda value, _: {"max_queued_requests": value}),

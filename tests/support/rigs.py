@@ -9,7 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from pagemill.engine.check.loaded import LoadedModel
-from pagemill.engine.check.shapes import MINIATURE, PUBLISHED, QWEN_4B, miniature_of, write_config
+from pagemill.engine.check.shapes import MINIATURE, PUBLISHED, QWEN_4B, drafter_for, miniature_of, write_config
+from pagemill.engine.checkpoint.config import parse_config
 from pagemill.engine.checkpoint.vision import MARKUP
 from pagemill.engine.options import EngineOptions
 from pagemill.engine.start import warmup
@@ -38,12 +39,14 @@ EVERYTHING |= {"enable_lora": True, "max_loras": 2}
 
 
 @cache
-def rig_of(shape="4B", device=META, layers=None, candidates=False, **options):
+def rig_of(shape="4B", device=META, layers=None, candidates=False, drafter=None, **options):
     """With `candidates`, the tuning is as if each autotuning case's likeliest candidate had won."""
     config = SHAPES[shape] | ({"num_hidden_layers": layers} if layers else {})
     if device == CPU:
         options = {"max_num_seqs": 4, "max_num_batched_tokens": 64, "kv_cache_memory_bytes": 2**25} | options
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as second:
+        if drafter:
+            options["draft_model"] = write_config(second, drafter_for(parse_config(config), drafter))
         Path(folder, "preprocessor_config.json").write_text('{"patch_size": 16}')
         rig = LoadedModel(EngineOptions(write_config(folder, config), load_format="dummy", **options), device)
     if candidates:

@@ -18,6 +18,8 @@ from pagemill.kernels.reference.rows import saved_hidden
 from pagemill.kernels.weights import Attention, DeltaNet, Matrix, MatrixFormat, Norm
 
 T = TypeVar("T")
+# A case cuts a drafter's window to this length, which changes no variant and saves most of each row's ring.
+MOST_WINDOW = 600
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,7 @@ def make_case(
     layout: Layout, dtype: torch.dtype, decode: Rows, prompts: Rows, padding: int = 0, vocab: int = 640
 ) -> Case:
     """Builds a case on the host, with `padding` tokens after the real ones."""
+    layout = _with_short_window(layout)
     batch, slots, blocks = _arrange(layout, decode, prompts, padding, vocab)
     # These bytes are NaN in every float type.
     data = torch.full((blocks, layout.block_bytes), 0xFF, dtype=torch.uint8)
@@ -92,6 +95,7 @@ def bulk_case(
     layout: Layout, dtype: torch.dtype, decode: Rows, prompts: Rows, device: torch.device, padding: int = 0
 ) -> Case:
     """Builds a case that would be too slow to fill on the host. Its whole pool is noise, generated on the device."""
+    layout = _with_short_window(layout)
     batch, slots, blocks = _arrange(layout, decode, prompts, padding, 640)
     data = device_noise(blocks, layout.block_bytes // dtype.itemsize, dtype=dtype, device=device)
     pool = Pool(layout, data)
@@ -106,7 +110,8 @@ def bulk_case(
 def attention_inputs(model: Model, layout: Layout, decode: Rows, prompts: Rows) -> tuple[Any, ...]:
     """Returns the arguments of `Kernels.attention` for one layer, on the model's device."""
     layer, device = first_attention(model), model.device
-    case = bulk_case(replace(layout, kv_layers=1, state_layers=0, hidden=0), model.dtype, decode, prompts, device)
+    layout = replace(layout, kv_layers=1, state_layers=0, hidden=0, draft_kv=None)
+    case = bulk_case(layout, model.dtype, decode, prompts, device)
     qkv = device_noise(case.batch.tokens, input_rows(model.config.attention), dtype=model.dtype, device=device)
     queries = 2 * qkv[:, : layer.heads * layout.head_dim].unflatten(1, (layer.heads, -1)).contiguous()
     return queries, qkv, replace(layer, layer=0, rotary=layer.rotary[:1]), *case.parts
@@ -119,6 +124,11 @@ def first_attention(model: Model) -> Attention:
 def device_noise(*shape: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     generator = None if device.type == "meta" else torch.Generator(device).manual_seed(0)
     return torch.randn(shape, dtype=dtype, device=device, generator=generator)
+
+
+def _with_short_window(layout: Layout) -> Layout:
+    kv = layout.draft_kv
+    return replace(layout, draft_kv=replace(kv, window=min(kv.window, MOST_WINDOW))) if kv else layout
 
 
 def _arrange(layout: Layout, decode: Rows, prompts: Rows, padding: int, vocab: int) -> tuple[Batch, Slots, int]:

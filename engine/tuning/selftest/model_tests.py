@@ -12,10 +12,12 @@ from torch import Tensor
 
 from pagemill.engine.model import Model
 from pagemill.engine.models.spec import AttentionSpec, input_rows
+from pagemill.engine.spec_decode.dflash import DFlashDrafter
 from pagemill.engine.spec_decode.mtp import MtpDrafter
 from pagemill.engine.tuning.selftest import cases
 from pagemill.engine.tuning.selftest.cases import Case, RowCase, copied, make_case, make_matrix, make_norm, noise
 from pagemill.engine.tuning.selftest.comparison import KernelTest
+from pagemill.engine.tuning.selftest.dflash_tests import dflash_tests
 from pagemill.engine.tuning.selftest.expert_tests import expert_tests
 from pagemill.engine.tuning.selftest.gemms import GemmUse, uses_of
 from pagemill.engine.tuning.selftest.lora_tests import lora_tests
@@ -64,7 +66,7 @@ def model_tests(
     yield from _attention_tests(spec, attention, mixed, "short rows")
     if model.tower:
         yield from _image_tests(spec, [attention, mtp.kv_only] if mtp else [attention], mixed)
-    kv_only = replace(layout, kv_layers=min(layout.kv_layers, 2), state_layers=0, hidden=0)
+    kv_only = replace(layout, kv_layers=min(layout.kv_layers, 2), state_layers=0, hidden=0, draft_kv=None)
     long_context = min(MOST_SPLITS, 2 * tuning.sms) * DECODE_SEGMENT - 40
     long_decode = make_case(kv_only, dtype, [RowCase(long_context, full)], [])
     yield _attention_tests(spec, attention, long_decode, "a long context")[-1]
@@ -77,6 +79,9 @@ def model_tests(
         yield from _attention_tests(spec, mtp.kv_only, mixed, "keys and values alone")
         yield _attention_tests(spec, mtp.attention, decode_only, "the MTP head")[-1]
         yield from _draft_tests(model, mixed)
+    dflash = model.drafters.get("dflash")
+    if isinstance(dflash, DFlashDrafter):
+        yield from dflash_tests(dflash, layout, dtype)
     if model.draft_head.rest:
         yield _rescore_test(model.decoder.head, dtype)
     yield from sampling_tests(vocab, dtype, drafts=bool(model.drafters))
