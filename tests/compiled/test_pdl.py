@@ -27,6 +27,7 @@ from pagemill.kernels.weights import MatrixFormat
 REGISTER = r"%\w+"
 SETUPS = [{}, {"quantization": "int4", "speculation": "off"}, {"enable_lora": True}]
 SETUPS += [{"shape": "35B-A3B", "quantization": "fp8", "kv_cache_dtype": "fp8"}]
+SETUPS += [{"drafter": "dflash2"}]
 
 
 def weights_of(part):

@@ -17,6 +17,8 @@ from pagemill.kernels.triton.launch import intercepted, launch
 METHODS = {name for name, value in vars(Kernels).items() if callable(value)}
 KERNELS = METHODS - {"activations", "needs_eager", "pack", "full_attention"}  # on a GPU, the last is torch's own
 OF_EXPERTS = {"route", "experts"}
+# test_dflash.py covers a block drafter's kernels. On a GPU, `top_logits` is torch's own.
+KERNELS -= {"begin_block", "convolve", "top_logits", "select_drafts"}
 
 
 def shuffled(programs):

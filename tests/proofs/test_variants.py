@@ -20,6 +20,7 @@ SETUPS = [{}, INT4, {"candidates": True}, INT4 | {"candidates": True}]
 SETUPS += [{"enable_lora": True, "max_loras": 2}]
 SETUPS += [{"shape": shape, "candidates": True} for shape in LARGER]
 SETUPS += [{"shape": "4B", "quantization": "fp8", "kv_cache_dtype": "fp8"}]
+SETUPS += [{"drafter": "dflash"}, {"drafter": "dflash2", "speculation": "dflash", "candidates": True}]
 
 
 def variants(work):

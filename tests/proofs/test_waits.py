@@ -52,6 +52,11 @@ def test_a_step_with_adapters_never_waits():
     assert faults_of_a_step(rig_of(layers=4, enable_lora=True, max_loras=2).graphed) == []
 
 
+@pytest.mark.parametrize("drafter", ["dflash", "dflash2"])
+def test_a_step_with_a_block_drafter_never_waits(drafter):
+    assert faults_of_a_step(rig_of(layers=4, drafter=drafter, tensor_parallel_size=2).eager) == []
+
+
 @pytest.mark.parametrize("shape", LARGER)
 def test_a_larger_models_step_never_waits(shape):
     assert faults_of_a_step(rig_of(layers=4, shape=shape, candidates=True).graphed) == []

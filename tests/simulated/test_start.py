@@ -6,6 +6,8 @@ from rigs import SHAPES
 from seeing import picture, prompt_with
 from simulated_card import Card, simulated
 
+from pagemill.engine.check.shapes import drafter_for, write_config
+from pagemill.engine.checkpoint.config import parse_config
 from pagemill.engine.engine import Engine
 from pagemill.engine.errors import TooLittleMemory
 from pagemill.engine.ipc.messages import Sampling
@@ -55,6 +57,24 @@ def test_a_start_and_requests(options_of, name, config, changes):
             warmup.run(engine.runner, step)
         assert card.replays > replays and card.variants == variants, "a request met a compilation"
         assert 0.7 * card.total_bytes < card.peak_bytes <= 0.9 * card.total_bytes
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "changes"), [("H100", "dflash", {}), ("L4", "dflash2", {"quantization": "fp8"})]
+)
+def test_a_start_with_a_block_drafter(options_of, tmp_path_factory, name, kind, changes):
+    config = SHAPES["4B"] | FOUR_LAYERS
+    drafter = drafter_for(parse_config(config), kind)
+    drafter["layer_types"] = drafter["layer_types"][-2:]
+    changes = changes | {"speculation": "dflash", "draft_model": write_config(tmp_path_factory.mktemp(kind), drafter)}
+    with simulated(Card(name, seconds=our_kernels_win)) as card:
+        engine = Engine(options_of(config, max_num_seqs=48, **changes))
+        variants, replays = set(card.variants), card.replays
+        assert (engine.info.speculation, engine.info.fallbacks, engine.info.warnings) == ("dflash", [], [])
+        requests = [request_for(prompt_of(length), 20, logprobs=None) for length in (5000, *range(1, 40))]
+        assert {(reply.finish, len(reply.tokens)) for reply in finish(engine, requests)} == {("length", 20)}
+        assert engine.stats().draft_tokens and card.replays > replays and card.variants == variants
+        assert card.peak_bytes <= 0.9 * card.total_bytes
 
 
 def test_a_second_start_neither_times_nor_tests(start):
