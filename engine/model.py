@@ -105,7 +105,8 @@ def load_model(
             )
         drafts = choose_drafts(options, config, bool(config.mtp_blocks) and weights.has("mtp.fc"))
         builder = Builder(weights.config, weights, kernels, dtype, rotary)
-        drafters = {name: DRAFTERS[name](builder, drafts) for name, *_ in drafts.sources if name in DRAFTERS}
+        names = [source.name for source in drafts.sources if source.name in DRAFTERS]
+        drafters = {name: DRAFTERS[name](builder, drafts.block_drafter) for name in names}
         # This copies the output head, so it comes before the decoder, while most memory is still free.
         draft_head = load_draft_head(builder) if drafters else DraftHead()
         decoder = builder.decoder()

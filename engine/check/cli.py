@@ -43,8 +43,8 @@ def main(argv: list[str]) -> int:
     model = parser.add_mutually_exclusive_group()
     model.add_argument("--model", metavar="MODEL", help="a checkpoint, named as for pagemill serve")
     model.add_argument("--shape", type=str.upper, choices=PUBLISHED, help="dummy weights of this size (default: 4B)")
-    drafter_help = "a block drafter's folder, or dflash or dflash2 for their shapes. Without --model, weights are dummy"
-    parser.add_argument("--draft-model", metavar="FOLDER", help=drafter_help)
+    drafter_help = "a block drafter, or dflash or dflash2 for their shapes. Without --model, its weights are dummy too"
+    parser.add_argument("--draft-model", metavar="MODEL", help=drafter_help)
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--golden", metavar="FILE", help="only compare the model with these stored logprobs")
     formats = ("int8", "int4", "fp8")
@@ -67,11 +67,13 @@ def main(argv: list[str]) -> int:
     if flags.report and (flags.model or flags.shape or flags.quantization or flags.tensor_parallel_size > 1):
         parser.error("--report chooses its own models, on one GPU")
     if flags.model and flags.draft_model in DRAFTERS:
-        parser.error("with --model, --draft-model needs a folder")
+        parser.error("with --model, --draft-model needs a checkpoint")
     if flags.only and flags.target:
         parser.error("--only does not go with --target")
     try:
         flags.folder = flags.model and str(hub.fetch(flags.model, tokenizer=False, images=True))
+        if flags.draft_model and flags.draft_model not in DRAFTERS:
+            flags.draft_model = str(hub.fetch_drafter(flags.draft_model, weights=bool(flags.model)))
         with tempfile.TemporaryDirectory() as scratch:
             return _report(_findings(flags, scratch), flags)
     except StartupError as error:

@@ -164,12 +164,12 @@ def _distance(found: Tensor, wanted: Tensor) -> float:
 
 
 def drafts(check: CheckContext) -> Iterator[Finding]:
-    """The MTP head's drafts, in graphs and eager, against the reference's"""
+    """The main drafter's drafts, in graphs and eager, against the reference's"""
     loaded, rows = check.loaded, min(32, max(check.sizes.sequences))
     while rows and not loaded.holds([8] * rows):
         rows //= 2
     if not loaded.model.drafters or not rows:
-        yield Finding("drafts", "skipped", note="no MTP head, or no room")
+        yield Finding("drafts", "skipped", note="no drafter, or no room")
         return
 
     def drafted(runner: Runner) -> Tensor:
@@ -188,7 +188,11 @@ def drafts(check: CheckContext) -> Iterator[Finding]:
     for name, runner in (("eager", loaded.eager), ("graphs", loaded.graphed)):
         still_equal = (drafted(runner) == wanted).cumprod(1).sum(0).tolist()
         # One is added to both counts, so that one near tie among a few rows does not fail the check.
-        agreed = min((now + 1) / (before + 1) for before, now in zip([rows, *still_equal], still_equal))
+        counts = list(zip([rows, *still_equal], still_equal))
+        if loaded.model.drafts.block_drafter:
+            # One pass makes all of a block's drafts, and few rows agree to its end, so its positions are pooled.
+            counts = [(sum(before for before, _ in counts), sum(still_equal))]
+        agreed = min((now + 1) / (before + 1) for before, now in counts)
         yield Finding(name, "ok" if agreed >= LEAST_AGREEMENT else "FAILED", {"least_agreement": agreed})
 
 

@@ -7,7 +7,6 @@ from pagemill.engine.errors import StartupError
 from pagemill.engine.models.drafter_spec import DFlash2Spec, DrafterSpec
 from pagemill.engine.models.layers import Block, Linear
 from pagemill.engine.models.rotary import rotary_table
-from pagemill.engine.spec_decode import DraftConfig
 from pagemill.engine.spec_decode.dflash import Convolutions, DFlashDrafter
 from pagemill.engine.weights.build import Builder
 from pagemill.engine.weights.layout import Slice
@@ -15,8 +14,7 @@ from pagemill.engine.weights.leftovers import listed
 from pagemill.kernels.weights import Convolution, Selector
 
 
-def load_dflash(target: Builder, drafts: DraftConfig) -> DFlashDrafter:
-    spec = drafts.block_drafter
+def load_dflash(target: Builder, spec: DrafterSpec | None) -> DFlashDrafter:
     assert spec is not None
     config, width = spec.config, spec.config.hidden_size
     with target.weights.beside(spec.folder, config) as weights:

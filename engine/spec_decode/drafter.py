@@ -6,9 +6,9 @@ from typing import Protocol
 from torch import Tensor
 
 from pagemill.engine.models.decoder import Decoder
+from pagemill.engine.models.drafter_spec import DrafterSpec
 from pagemill.engine.models.layers import Block, ForwardContext, Linear
 from pagemill.engine.models.tp_group import TpGroup
-from pagemill.engine.spec_decode import DraftConfig
 from pagemill.engine.spec_decode.dflash_loading import load_dflash
 from pagemill.engine.spec_decode.draft_pass import DraftPass
 from pagemill.engine.spec_decode.mtp import load_mtp
@@ -52,7 +52,8 @@ class Drafter(Protocol):
         """
 
 
-DRAFTERS: dict[str, Callable[[Builder, DraftConfig], Drafter]] = {
+# A loader gets the target's builder, and what --draft-model named.
+DRAFTERS: dict[str, Callable[[Builder, DrafterSpec | None], Drafter]] = {
     "mtp": lambda builder, _: load_mtp(builder),
     "dflash": load_dflash,
 }

@@ -61,14 +61,14 @@ MUTANTS = {
         "dflash", "begin_block", lambda right, *args: (right(*args)[0].clamp(min=args[2]), *right(*args)[1:])
     ),
     "a convolution across rows": (
-        "dflash2", "convolve", lambda right, x, offsets, layer, rows, **named: right(x, offsets, layer, 0 * rows, **named)
+        "dflash2", "convolve", lambda right, *args, **named: right(*args[:3], 0 * args[3], **named)
     ),
     "offsets 3% off": (
         "dflash2", "convolve", lambda right, x, offsets, *rest, **named: right(x, 1.03 * offsets, *rest, **named)
     ),
     "a selector without logits": ("dflash2", "select_drafts", lambda right, logits, *rest: right(0 * logits, *rest)),
     "a selector with only logits": (
-        "dflash2", "select_drafts", lambda right, logits, ids, projected, *rest: right(logits, ids, 0 * projected, *rest)
+        "dflash2", "select_drafts", lambda right, *args: right(*args[:2], 0 * args[2], *args[3:])
     ),
 }  # fmt: skip
 

@@ -16,7 +16,7 @@ class Echo:
 
     target_layers, blocks, whole_block = (1, 0), (), True
 
-    def __init__(self, builder, drafts):
+    def __init__(self, builder, spec):
         self.observed = []
 
     def gemms(self, limits):
