@@ -49,6 +49,14 @@ def opened(line):
             "",
         ),
         (
+            """-sc '{"method":"dflash","model":"z-lab/drafter","revision":"v2","num_speculative_tokens":15}'""",
+            {"speculation": "dflash", "draft_model": "z-lab/drafter@v2", "num_speculative_tokens": 15},
+            "",
+        ),
+        ("-sc.model z-lab/4B-DFlash", {"speculation": "dflash", "draft_model": "z-lab/4B-DFlash"}, ""),
+        ("--spec-model z-lab/4B-DFlash", {"draft_model": "z-lab/4B-DFlash"}, ""),
+        ("--spec-model maker/eagle", {}, "--spec-model"),
+        (
             "-sc.method ngram -sc.num_speculative_tokens=16 -sc.prompt_lookup_max 4",
             {"speculation": "ngram", "num_speculative_tokens": 15},
             "prompt_lookup_max --speculative-config",

@@ -15,6 +15,7 @@ import httpx2
 import huggingface_hub
 import pytest
 from checkpoints import checkpoint
+from drafters import drafter_config
 from huggingface_hub import constants, file_download
 from huggingface_hub.utils import _http
 from servers import COMMAND
@@ -22,7 +23,7 @@ from servers import COMMAND
 from pagemill.engine.checkpoint.hub import USUAL, HubRefused, fetch, fetch_adapter
 from pagemill.engine.checkpoint.identity import checkpoint_identity
 from pagemill.engine.errors import StartupError
-from pagemill.server.model import find_model, open_model
+from pagemill.server.model import find_drafter, find_model, open_model
 from pagemill.server.settings import Settings
 
 MODEL = "maker/model"
@@ -91,6 +92,19 @@ def test_only_the_needed_files_are_fetched(hub):
     folder = fetch(MODEL)
     assert sorted(hub.sent) == sorted(NEEDED) == sorted(os.listdir(folder))
     assert folder.name == hub.commit
+
+
+def test_a_drafter_is_fetched_only_if_it_is_used_and_of_a_known_kind(hub):
+    hub.files = {"config.json": json.dumps(drafter_config("dflash")), "model.safetensors": "weights", "dflash.py": ""}
+    assert find_drafter(Settings(draft_model=MODEL, speculation="off")) is None and not hub.requests
+    assert sorted(os.listdir(find_drafter(Settings(draft_model=f"{MODEL}@main")))) == [
+        "config.json",
+        "model.safetensors",
+    ]
+    hub.files["config.json"], hub.sent = json.dumps({"architectures": ["DSpineDraftModel"]}), []
+    with pytest.raises(StartupError, match="is DSpine"):
+        find_drafter(Settings(draft_model="maker/other"))
+    assert hub.sent == ["config.json"]
 
 
 def test_a_download_goes_to_the_folder_that_is_named_and_is_found_there(hub, tmp_path):

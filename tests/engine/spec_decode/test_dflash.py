@@ -1,5 +1,6 @@
 """A wrong block drafter is only slower, so its hidden states and drafts are compared with the dflash package's."""
 
+import json
 from dataclasses import dataclass
 
 import pytest
@@ -8,6 +9,7 @@ from adapters import adapted_logprobs, adapter
 from checkpoints import IM_END, TOKEN_COUNT, oracle
 from drafters import MASK_TOKEN, drafter, drafter_config, drafter_oracle, drafter_tensors, write_drafter
 from engines import assert_greedy, engine_for, finish, options_for, prompt_of, request_for
+from quantised import write_packed
 from ranks import on_ranks
 from seeing import picture, prompt_with, seeing_engine
 
@@ -179,6 +181,22 @@ def test_a_quantised_drafter_is_near_the_exact_one(options, limit):
     assert runner.drafters["dflash"].fc.parts[0].format.value.lower() == options["quantization"]
     wanted = expected_hidden("dflash2", tokens, 8)
     assert (block_after(runner, tokens) - wanted).norm() / wanted.norm() < limit
+
+
+def test_a_drafter_may_be_stored_quantised(tmp_path):
+    """Its twin has the same values without quantisation, and both serve the same unquantised target."""
+    config, packed, twin = drafter_config("dflash"), tmp_path / "packed", tmp_path / "twin"
+    settings = {"quant_method": "awq", "bits": 4, "group_size": 32}
+    packed.mkdir(), twin.mkdir()
+    values = write_packed("qwen3", packed, settings, lambda name: "k_proj" not in name, drafter_tensors(config))
+    write_drafter(twin, config, {name: value.contiguous() for name, value in values.items()})
+    (packed / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
+    options = [
+        options_for("hybrid", kernels="torch", speculation="dflash", draft_model=str(each)) for each in (packed, twin)
+    ]
+    torch.testing.assert_close(
+        *(block_after(startup.start(each).runner, prompt_of(50)) for each in options), atol=2e-3, rtol=0
+    )
 
 
 def test_an_images_tokens_have_one_position_each(watch, monkeypatch):
