@@ -1,5 +1,6 @@
 """A block drafter on the GPU path: its self-test, the faults that this catches, and what a round of the 4B costs."""
 
+import math
 import random
 from dataclasses import replace
 from functools import cache
@@ -16,6 +17,7 @@ from pagemill.engine.tuning.selftest.compiling import recorded
 from pagemill.engine.tuning.selftest.dflash_tests import dflash_tests
 from pagemill.kernels.batch import RESCORED
 from pagemill.kernels.reference import ReferenceKernels
+from pagemill.kernels.triton.attention import DECODE_SEGMENT
 
 CONTEXT = 320
 
@@ -93,6 +95,9 @@ def most_bytes(launch, layout):
     for key, tensor in tensors.items():
         if key == "pool":
             moved += (CONTEXT + 16) * 2 * options["KV_HEADS"] * options["DIM"] * tensor.itemsize
+        elif key == "partials":
+            # A row has at most one split for each segment of its context, and each holds the output in float32.
+            moved += math.ceil((CONTEXT + 16) / DECODE_SEGMENT) * 4 * launch.args[0].numel()
         elif key == "words" and "deltanet" in name:
             # The layer's whole state is read and written back.
             moved += 2 * 4 * layout.value_heads * (layout.matrix_words + layout.aux_words)
