@@ -25,7 +25,8 @@ CHECKPOINT_METHODS = {
 # This maps vLLM's spellings of a setting's values to ours.
 VLLM_VALUES: dict[str, dict[str, Any]] = {
     "dtype": {"half": "float16", "float": "float32"},
-    "kv_cache_dtype": {"fp8_e4m3": "fp8"},
+    "kv_cache_dtype": {"fp8_e4m3": "fp8", "bfloat16": "auto", "float16": "auto"},
+    "mamba_ssm_cache_dtype": {"bfloat16": "float16"},
     "load_format": dict.fromkeys(
         ("safetensors", "fastsafetensors", "instanttensor", "runai_streamer", "hf", "gguf"), "auto"
     ),
@@ -103,7 +104,9 @@ def _flag(default: Any, description: str, **limits: Any) -> Any:
 
 
 class Settings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False, hide_input_in_errors=True):
-    model: str | None = _flag(None, "a hub name or a folder (default: Qwen3.5-4B on CUDA, Qwen3.5-0.8B on a CPU)")
+    model: str | None = _flag(
+        None, "a hub name, a folder or a GGUF (default: Qwen3.5-4B on CUDA, Qwen3.5-0.8B on a CPU)"
+    )
     revision: str | None = _flag(None, "the hub's branch, tag or commit")
     tokenizer: str | None = _flag(None, "a hub name or a folder, for the tokenizer and chat template (default: MODEL)")
     tokenizer_revision: str | None = _flag(None, "the tokenizer's branch, tag or commit")

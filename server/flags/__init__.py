@@ -66,4 +66,16 @@ def _validate(given: Given, remarks: Remarks) -> tuple[Settings, list[str]]:
     if mistakes := list(dict.fromkeys(remarks.mistakes)):
         heading = [f"The settings have {len(mistakes)} mistakes:"] if len(mistakes) > 1 else []
         raise StartupError("\n  ".join(heading + mistakes))
+    _notice_other_dtypes(settings, own, remarks)
     return settings, remarks.all_notices()
+
+
+def _notice_other_dtypes(settings: Settings, given: Given, remarks: Remarks) -> None:
+    """vLLM takes any 16-bit type for KV and for the state. Here some of those stand for another type."""
+    kv, state = (str(given.get(name, ("", ""))[0]).lower() for name in ("kv_cache_dtype", "mamba_ssm_cache_dtype"))
+    if kv in ("bfloat16", "float16") and kv != settings.dtype.replace("auto", "bfloat16"):
+        remarks.ignore(given["kv_cache_dtype"][1], "keys and values are kept in the type of --dtype, or in fp8")
+    if state == "bfloat16":
+        remarks.notices.append(
+            "DeltaNet's state is kept in float16, which has the size of bfloat16 and more precision."
+        )
