@@ -201,6 +201,9 @@ def open_weights(
         shards = None if dummy else reader(Path(folder), device, resources, shard)
         if shards and config.tied_head and _has_own_head(shards):
             config = replace(config, tied_head=False)
+        if shards and config.experts and (router := shards.tensors.get("mtp.layers.0.mlp.gate.weight")):
+            # Pruning with REAP lowers the config's number of experts, but leaves all those of the MTP head.
+            config = replace(config, mtp_blocks=(config.attention, replace(config.experts, count=router.shape[0])))
         yield Weights(shards, config, device, dtype, TARGETS[quantization], shard)
 
 

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from io import FileIO
+from itertools import product
 from operator import eq
 from pathlib import Path
 
@@ -48,6 +49,8 @@ STAGING = 64 << 20
 # A disk reads at least this many bytes at once, so smaller gaps between rows are read through rather than skipped.
 PAGE = 4096
 STACKED = re.compile(r"(.*\.experts\.(?:gate_up|down)_proj)(_scale_inv|_scale)?")
+# compressed-tensors' MoEExpertPacker stacks each tensor of the experts' modules, whatever their format.
+PACKED = re.compile(r"(.*\.experts)\.(gate_up|gate|up|down)_proj\.(\w+)")
 
 
 @dataclass(frozen=True)
@@ -101,7 +104,10 @@ class Shards:
                 found |= _read_header(resources.enter_context(FileIO(self.folder / name)))
             except OSError as error:
                 raise unreadable(self.folder / name, error) from None
-        return dict(_as_matrix((short, found[name])) for name, short in text_names(found).items())
+        tensors: dict[str, Stored] = {}
+        for name, short in text_names(found).items():
+            tensors |= _presented(short, found[name])
+        return tensors
 
     def find(self, name: str, shape: tuple[int, ...] | None = None) -> Stored:
         if name not in self.tensors:
@@ -225,13 +231,25 @@ def _read_header(file: FileIO) -> dict[str, Stored]:
     return tensors
 
 
-def _as_matrix(tensor: tuple[str, Stored]) -> tuple[str, Stored]:
-    """Presents stacked experts, [experts, rows, columns], as the weight or scales of one module with all their rows."""
-    name, stored = tensor
-    if len(stored.shape) != 3 or not (stacked := STACKED.fullmatch(name)):
-        return tensor
-    experts, rows, columns = stored.shape
-    return f"{stacked[1]}.weight{stacked[2] or ''}", replace(stored, shape=(experts * rows, columns))
+def _presented(name: str, stored: Stored) -> dict[str, Stored]:
+    """Presents a tensor of stacked experts as the tensors of ordinary modules. Any other stays as it is."""
+    if len(stored.shape) == 3 and (stacked := STACKED.fullmatch(name)):
+        # These are transformers' experts, which become one module with all their rows.
+        experts, rows, columns = stored.shape
+        return {f"{stacked[1]}.weight{stacked[2] or ''}": replace(stored, shape=(experts * rows, columns))}
+    if not stored.shape or not stored.nbytes or not (packed := PACKED.fullmatch(name)):
+        return {name: stored}
+    # A scale may belong to a whole projection, so each expert's projections become modules again.
+    projections, (experts, *shape) = packed[2].split("_"), stored.shape
+    if shape:
+        shape[0] //= len(projections)
+    tensors, offset = {}, stored.offset
+    for index, projection in product(range(experts), projections):
+        tensors[f"{packed[1]}.{index}.{projection}_proj.{packed[3]}"] = replace(
+            stored, offset=offset, shape=tuple(shape)
+        )
+        offset += stored.nbytes // (experts * len(projections))
+    return tensors
 
 
 def _dtype(name: str) -> torch.dtype:

@@ -30,13 +30,14 @@ def expert_tests(model: Model, limits: Capacity, dtype: torch.dtype) -> Iterator
     blocks = [block for block in model.all_blocks if isinstance(block, ExpertsBlock)]
     if not blocks:
         return
-    like = blocks[0].router
-    router = make_router(like.matrix.rows - 1, like.top_k, like.matrix.columns, dtype)
-    x = clear_choices(router, dtype)
-    for tokens in _token_counts(limits):
-        rows = torch.arange(tokens, dtype=torch.int32) % 5 - 1
-        args = x[torch.arange(tokens) % len(x)], router, rows
-        yield KernelTest("route", f"{tokens} tokens", args, effects=_choices)
+    # A pruned model's MTP head has more experts than its other layers.
+    for like in {block.router.matrix.rows: block.router for block in blocks}.values():
+        router = make_router(like.matrix.rows - 1, like.top_k, like.matrix.columns, dtype)
+        x = clear_choices(router, dtype)
+        for tokens in _token_counts(limits):
+            rows = torch.arange(tokens, dtype=torch.int32) % 5 - 1
+            args = x[torch.arange(tokens) % len(x)], router, rows
+            yield KernelTest("route", f"{tokens} tokens", args, effects=_choices)
     yield from expert_gemm_tests(model, limits, dtype)
 
 

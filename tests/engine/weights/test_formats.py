@@ -31,6 +31,10 @@ def formats_of(folder, expected):
     return found
 
 
+def test_a_config_group_may_quantise_no_weights():
+    check_quantization({"quant_method": "compressed-tensors", "config_groups": {"kv": {"weights": None}}})
+
+
 def in_attention(name):
     return "self_attn" in name
 
