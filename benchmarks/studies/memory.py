@@ -1,4 +1,4 @@
-"""Measures a CPU server's peak memory, with `--quantization` and with tensor parallelism. Linux only.
+"""Measures a CPU server's peak memory, with `--quantization`, from a GGUF file and with tensor parallelism. Linux only.
 
 A peak is the kernel's high-water mark of resident memory, including mapped files.
 """
@@ -6,6 +6,7 @@ A peak is the kernel's high-water mark of resident memory, including mapped file
 import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -13,6 +14,11 @@ import psutil
 from pagemill.benchmarks.launch import serve
 from pagemill.benchmarks.studies.common import run_study, speed
 from pagemill.benchmarks.workloads import token_calls
+from pagemill.engine.checkpoint.gguf.choice import GgufFiles
+from pagemill.engine.checkpoint.gguf.folder import translate
+from pagemill.engine.checkpoint.gguf.header import read_header
+from pagemill.engine.checkpoint.hub import fetch
+from pagemill.engine.checkpoint.identity import gguf_parts
 
 
 def peaks(pid: int) -> list[int]:
@@ -42,6 +48,26 @@ def loading(model: str) -> None:
             )
 
 
+def gguf(model: str) -> None:
+    """Measures the start from a GGUF file, and compares the weights and the engine's peak with the file's size."""
+    runtime, parts = runtime_bytes(), gguf_parts(fetch(model))
+    size, started = sum(part.stat().st_size for part in parts), time.perf_counter()
+    translate(GgufFiles(parts), tokenizer=True, images=False, read=read_header)
+    print(
+        f"The file has {size / 1e9:.3f} GB. Its first start spends {time.perf_counter() - started:.2f} s on its header."
+    )
+    for speculation in ("off", "auto"):
+        started = time.perf_counter()
+        with serve(model, "--device", "cpu", "--language-model-only", "--speculation", speculation) as server:
+            seconds = time.perf_counter() - started
+            weights, peak = server.live()["info"]["weight_bytes"], peaks(server.pid)[0] - runtime
+            print(
+                f"--speculation {speculation}: ready after {seconds:.1f} s, "
+                f"weights {weights / 1e9:.3f} GB ({weights / size:.2f} times the file), "
+                f"engine peak without Python and torch {peak / 1e9:.3f} GB ({peak / size:.2f} times)"
+            )
+
+
 def ranks(model: str) -> None:
     """Measures the largest rank's peak after two requests, without what Python and torch take."""
     runtime, sizes = runtime_bytes(), []
@@ -54,4 +80,4 @@ def ranks(model: str) -> None:
 
 
 if __name__ == "__main__":
-    run_study(__doc__, loading, ranks)
+    run_study(__doc__, loading, gguf, ranks)

@@ -45,8 +45,7 @@ def gguf_folder(files: GgufFiles, tokenizer: bool, images: bool, read: ReadHeade
     key = hashlib.sha256(repr((files, [file_stamp(path) for path in paths], tokenizer, images)).encode())
     for source in sorted(Path(__file__).parent.glob("*.py")):
         key.update(source.read_bytes())
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "pagemill", "gguf").absolute()
-    folder = cache / f"{files.model[0].stem[:100]}-{key.hexdigest()[:16]}"
+    folder = cache_folder() / f"{files.model[0].stem[:100]}-{key.hexdigest()[:16]}"
     if not os.path.exists(folder / GGUF_INDEX):
         folder = _store(translate(files, tokenizer, images, read), folder)
     index = read_object(folder / GGUF_INDEX)
@@ -54,6 +53,10 @@ def gguf_folder(files: GgufFiles, tokenizer: bool, images: bool, read: ReadHeade
     for notice in index["notices"]:
         log.warning("%s", notice)
     return folder
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "pagemill", "gguf").absolute()
 
 
 def translate(files: GgufFiles, tokenizer: bool, images: bool, read: ReadHeader) -> dict[str, Any]:

@@ -16,11 +16,14 @@ import huggingface_hub
 import pytest
 from checkpoints import checkpoint
 from drafters import drafter_config
+from gguf_files import converted, tower, vocabulary
 from huggingface_hub import constants, file_download
 from huggingface_hub.utils import _http
+from seeing import sighted
 from servers import COMMAND
 
-from pagemill.engine.checkpoint.hub import USUAL, HubRefused, fetch, fetch_adapter
+from pagemill.engine.checkpoint.config import read_config
+from pagemill.engine.checkpoint.hub import USUAL, HubRefused, fetch, fetch_adapter, pinned
 from pagemill.engine.checkpoint.identity import checkpoint_identity
 from pagemill.engine.errors import StartupError
 from pagemill.server.model import find_drafter, find_model, open_model
@@ -56,7 +59,8 @@ class Hub:
         if self.failure:
             return httpx2.Response(self.failure[0], headers={"X-Error-Code": self.failure[1]})
         path = request.url.path
-        oids = {name: hashlib.sha1(text.encode()).hexdigest() for name, text in self.files.items()}
+        files = {name: data.encode() if isinstance(data, str) else data for name, data in self.files.items()}
+        oids = {name: hashlib.sha1(data).hexdigest() for name, data in files.items()}
         if "/tree/" in path:
             entries = [{"type": "file", "path": n, "size": len(self.files[n]), "oid": oid} for n, oid in oids.items()]
             return httpx2.Response(200, json=entries)
@@ -65,7 +69,7 @@ class Hub:
             return httpx2.Response(200, json={"id": MODEL, "sha": self.commit, "siblings": siblings})
         commit, _, name = path.partition("/resolve/")[2].partition("/")
         self.sent += [name] * (request.method == "GET")
-        return httpx2.Response(200, text=self.files[name], headers={"X-Repo-Commit": commit, "ETag": oids[name]})
+        return httpx2.Response(200, content=files[name], headers={"X-Repo-Commit": commit, "ETag": oids[name]})
 
 
 @pytest.fixture
@@ -346,3 +350,48 @@ def test_folders_never_reach_the_hub(hub, tmp_path, monkeypatch):
     for mistyped in (str(tmp_path / "modle"), "./modle", "models/qwen/4B", "my model", ""):
         assert refusal(mistyped).match("does not exist")
     assert refusal("maker/mod--el").match("valid name") and hub.requests == 0
+
+
+@pytest.fixture
+def gguf_hub(hub, tmp_path, monkeypatch):
+    """The Q8_0 has an MTP head, and the Q4_K_M needs the separate one."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "other"))
+    whole = converted("hybrid-wide").changed(vocabulary(sighted()))
+    contents = {"m-Q8_0.gguf": whole, "m-Q4_K_M.gguf": whole.only(r"(?!blk\.2\.)"), "mmproj-F16.gguf": tower()}
+    contents["mtp-m-Q8_0.gguf"] = whole.only(r"blk\.2\.")
+    hub.files = {name: each.write(tmp_path / name, lambda _: "BF16").read_bytes() for name, each in contents.items()}
+    hub.files["config.json"] = json.dumps(CONFIG)
+    hub.cached = lambda: {path.name for path in (tmp_path / "cache").glob("*/snapshots/*/*")}
+    return hub
+
+
+@pytest.mark.parametrize(
+    ("tag", "images", "needed"),
+    [(":Q8_0", True, {"m-Q8_0.gguf", "mmproj-F16.gguf"}), ("", False, {"m-Q4_K_M.gguf", "mtp-m-Q8_0.gguf"})],
+)
+def test_only_the_needed_gguf_files_are_fetched_and_only_once(gguf_hub, tag, images, needed):
+    folder = fetch(MODEL + tag, images=images)
+    assert gguf_hub.cached() == needed and read_config(folder).mtp_blocks
+    assert pinned(MODEL + tag, folder) == (MODEL + tag, gguf_hub.commit)
+    assert checkpoint_identity(folder) == f"{gguf_hub.commit}/{min(needed)}"
+    gguf_hub.requests = 0
+    assert fetch(MODEL + tag, images=images) == folder and not gguf_hub.requests
+
+
+def test_a_plan_downloads_no_gguf_file(gguf_hub):
+    config = json.loads((fetch(f"{MODEL}:Q4_K_M", weights=False, images=True) / "config.json").read_text())
+    assert config["vision_config"] and config["has_mtp_head"] and not gguf_hub.cached()
+
+
+def test_a_bad_gguf_file_is_refused_before_it_is_downloaded(gguf_hub):
+    gguf_hub.files["m-Q8_0.gguf"] = gguf_hub.files["m-Q8_0.gguf"][:-100]
+    gguf_hub.files["m-Q4_K_M.gguf"] = gguf_hub.files["m-Q4_K_M.gguf"].replace(b"qwen35", b"gemma3")
+    assert refusal(f"{MODEL}:Q8_0").match("truncated") and refusal(MODEL).match("gemma3")
+    assert refusal(f"{MODEL}:Q2_K").match("These tags do: Q4_K_M, Q8_0") and not gguf_hub.cached()
+
+
+def test_a_cached_gguf_model_starts_without_the_network_or_its_mmproj(gguf_hub, caplog):
+    folder = fetch(f"{MODEL}:Q8_0")
+    gguf_hub.failure = httpx2.ConnectError("No route")
+    assert read_config(fetch(f"{MODEL}:Q8_0", images=True)) == read_config(folder)
+    assert "served without" in caplog.text and refusal(f"{MODEL}:Q4_K_M").match("cannot be downloaded")
