@@ -147,6 +147,7 @@ def bit_fields(data: Tensor, bits: int, run: int) -> Tensor:
 
     `run` is a multiple of 4, and `data` is aligned to 4 bytes, so that four bytes can be shifted at once.
     """
-    words = data.view(torch.int32).unflatten(-1, (-1, 1, run // 4))
-    shifts = torch.arange(0, 8, bits, dtype=torch.int32, device=data.device)[:, None]
-    return (words >> shifts).bitwise_and_((2**bits - 1) * 0x01010101).flatten(-3).view(torch.uint8)
+    words = data.view(torch.int32).unflatten(-1, (-1, run // 4))
+    # A CPU vectorises each of these shifts, and would not vectorise one that is broadcast over so short a run.
+    fields = torch.stack([words >> shift for shift in range(0, 8, bits)], -2)
+    return fields.bitwise_and_((2**bits - 1) * 0x01010101).flatten(-3).view(torch.uint8)

@@ -92,6 +92,9 @@ def each_slab(matrix: Matrix, work: Callable[[slice], object], item_bytes: int =
         for slab in slabs:
             work(slab)
         return
+    # glibc keeps twice as much free memory as the largest block that it has freed. Without this untouched block, it
+    # would release each slab's temporaries and fault them in again, which doubles the time.
+    torch.empty(8 * CPU_SLAB, dtype=torch.uint8, device="cpu")
     with one_thread() as threads, ThreadPoolExecutor(min(threads, MAX_THREADS)) as pool:
         list(pool.map(torch.inference_mode()(work), slabs))
 
