@@ -36,8 +36,10 @@ from pagemill.engine.errors import StartupError
 log = logging.getLogger("pagemill")
 
 HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
-# llama.cpp names a GGUF model as REPO:TAG. Ollama puts the hub's host in front.
-GGUF_NAME = re.compile(rf"(?:(?:hf|huggingface)\.co/)?(?P<repository>{HUB_NAME.pattern}):(?P<tag>\w[\w.-]*)", re.ASCII)
+# llama.cpp names a GGUF model as REPO:TAG. Ollama puts the hub's host in front, and its default tag is `latest`.
+GGUF_NAME = re.compile(
+    rf"((hf|huggingface)\.co/)?(?P<repository>{HUB_NAME.pattern})(:latest|:(?P<tag>\w[\w.-]*))?", re.ASCII
+)
 REVISION = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*")
 TEXT_FILES = (
     "tokenizer.json",
@@ -91,8 +93,8 @@ def fetch(
     if files := local_files(model) or pulled_files(model):
         return gguf_folder(wanted(files), tokenizer, images)
     repository, tag = model, ""
-    if name := GGUF_NAME.fullmatch(model):
-        repository, tag = name["repository"], name["tag"].removeprefix("latest")
+    if (name := GGUF_NAME.fullmatch(model)) and name["repository"] != model and not os.path.exists(model):
+        repository, tag = name["repository"], name["tag"] or ""
     elif folder := _local(model):
         return folder
     elif not only_gguf(_listing(model, revision, access)):
@@ -186,7 +188,7 @@ def _fetch_gguf(
         translate(GgufFiles(files.model), tokenizer, False, read)
         for part in files.model:
             get(part)
-    if files.mtp and any(has_mtp(read(part)) for part in files.model if not files.mtp.exists()):
+    if files.mtp and not files.mtp.exists() and any(has_mtp(read(part)) for part in files.model):
         files = replace(files, mtp=None)
     files = replace(files, mmproj=if_available(files.mmproj), mtp=if_available(files.mtp))
     return gguf_folder(files, tokenizer, images, read)
@@ -254,7 +256,9 @@ def _local(model: str) -> Path | None:
     if os.path.isdir(path):
         return Path(path).resolve()
     if os.path.exists(path):
-        raise StartupError(f"{model} is a file, and not a .gguf one. Name the folder that holds config.json.")
+        raise StartupError(
+            f"{model} is a file. Name its folder. Only the model may be a file, whose name ends in .gguf."
+        )
     if model.endswith(".gguf") and (not HUB_NAME.fullmatch(model) or os.path.isdir(os.path.dirname(path) or ".")):
         raise StartupError(f"The file {model!r} does not exist. Name a GGUF file, or REPO:TAG for one on the hub.")
     if not HUB_NAME.fullmatch(model):

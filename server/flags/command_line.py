@@ -135,5 +135,5 @@ def refuse_swallowed_model(flags: Given, remarks: Remarks) -> None:
     """
     for words, flag in flags.values():
         last = words[-1] if isinstance(words, list) and len(words) > 1 else ""
-        if last and (os.path.isdir(last) or re.fullmatch(r"[\w.-]+/[\w.-]+", last)):
+        if last and (os.path.isdir(last) or re.fullmatch(r"[\w.-]+/[\w.-]+(:[\w.-]+)?|.*\.gguf", last)):
             remarks.mistakes.append(f"The last word after {flag} looks like a model. Name the model before the flags.")

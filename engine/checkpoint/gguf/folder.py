@@ -83,7 +83,7 @@ def translate(files: GgufFiles, tokenizer: bool, images: bool, read: ReadHeader)
             tensors |= _separate_mtp(read(files.mtp), parsed)
         except StartupError as error:
             notices.append(f"The model is served without an MTP head. {error}")
-    tower_tensors = {}
+    tower_tensors: dict[str, GgufTensor] = {}
     if images and parsed.recurrent_layers and (files.mmproj or tower.has_tower(header)):
         try:
             source = read(files.mmproj) if files.mmproj else header

@@ -55,8 +55,9 @@ class GgufTensor:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "GgufTensor":
-        swaps = {key: Swap(*fields[key]) for key in ("row_swap", "column_swap") if fields[key]}
-        return cls(**fields | swaps | {"shape": tuple(fields["shape"]), "parts": [Part(*p) for p in fields["parts"]]})
+        row_swap, column_swap = (fields[key] and Swap(*fields[key]) for key in ("row_swap", "column_swap"))
+        shape, parts = tuple(fields["shape"]), [Part(*part) for part in fields["parts"]]
+        return cls(fields["name"], fields["type"], shape, parts, row_swap, column_swap, fields["stored_as"])
 
     @property
     def quantised(self) -> bool:

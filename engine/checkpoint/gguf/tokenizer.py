@@ -78,7 +78,7 @@ def tokenizer_files(header: Header) -> dict[str, dict[str, Any]]:
     named = {key: own.get(f"{stored}_token_id", -1) for key, stored in NAMED_TOKENS.items()}
     config: dict[str, Any] = {key: tokens[number] for key, number in named.items() if 0 <= number < len(tokens)}
     config["added_tokens_decoder"] = {token["id"]: token for token in added if token["id"] >= count}
-    config["chat_template"] = header.metadata.get("tokenizer.chat_template")
+    config["chat_template"] = str(header.metadata.get("tokenizer.chat_template", ""))
 
     vocabulary = dict(zip(tokens, range(count)))
     tokenizer = _byte_level(header, own, vocabulary) if model == "gpt2" else _sentencepiece(own, vocabulary)

@@ -378,6 +378,11 @@ def test_only_the_needed_gguf_files_are_fetched_and_only_once(gguf_hub, tag, ima
     assert fetch(MODEL + tag, images=images) == folder and not gguf_hub.requests
 
 
+def test_ollamas_spellings_of_a_hub_name(gguf_hub):
+    names = f"{MODEL}:Q4_K_M", f"hf.co/{MODEL}:q4_k_m", f"hf.co/{MODEL}", f"huggingface.co/{MODEL}:latest"
+    assert len({fetch(name, weights=False) for name in names}) == 1
+
+
 def test_a_plan_downloads_no_gguf_file(gguf_hub):
     config = json.loads((fetch(f"{MODEL}:Q4_K_M", weights=False, images=True) / "config.json").read_text())
     assert config["vision_config"] and config["has_mtp_head"] and not gguf_hub.cached()
