@@ -149,7 +149,7 @@ class Settings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False, hide
     speculation: Literal["auto", "off", "ngram", "mtp", "dflash"] = _flag(
         "auto", "auto adapts; a named method always drafts"
     )
-    draft_model: str | None = _flag(None, "a DFlash or DFlash 2 drafter: a folder, or NAME[@REVISION] on the hub")
+    draft_model: str | None = _flag(None, "a DFlash or DFlash 2 drafter: a folder, a GGUF file or a hub name")
     num_speculative_tokens: int | None = _flag(None, "the most drafts a step (default: by source)", ge=1, le=MAX_DRAFTS)
 
     enable_lora: bool = _flag(False, "make room for LoRA adapters; --lora-modules implies it")

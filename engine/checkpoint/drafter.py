@@ -15,30 +15,45 @@ SLIDING, FULL = "sliding_attention", "full_attention"
 OTHER_KINDS = {"DSpine": ("dspine", "selected_prefix"), "DSpark": ("dspark", "markov_w")}
 # Drafters for other families of models set these, which are supported only with the values that do nothing.
 NEUTRAL = {"input_embedding_scale": 1, "output_multiplier": 1, "final_logit_softcapping": 0}
+NEUTRAL |= {"attention_value_scale": 1, "rope_is_neox_style": True, "use_swa": False}
 
 
 def read_drafter(folder: str | Path) -> DrafterSpec:
     raw = raw_config(folder)
     with explained(folder, None):
-        values = raw | (raw.get("dflash_config") or {})
-        architecture = (raw.get("architectures") or [raw.get("model_type")])[0]
-        keys = [key for key, value in values.items() if value]
-        refuse_other_kinds(folder, [str(architecture), str(raw.get("speculators_model_type")), *keys])
-        if "speculators_model_type" in raw:
-            raise _other_kind(folder, f"{raw['speculators_model_type']} in the speculators layout")
-        if architecture not in (DFLASH, DFLASH2):
-            raise _other_kind(folder, str(architecture))
-        for key, neutral in NEUTRAL.items():
-            if values.get(key) not in (None, neutral):
-                raise _other_kind(folder, f"DFlash with {key}")
-        return _parsed(str(folder), values, architecture == DFLASH2)
+        return parse_drafter(folder, raw)
+
+
+def parse_drafter(folder: str | Path, raw: dict[str, Any]) -> DrafterSpec:
+    values = raw | (raw.get("dflash_config") or {})
+    architecture = (raw.get("architectures") or [raw.get("model_type")])[0]
+    keys = [key for key, value in values.items() if value]
+    refuse_other_kinds(folder, [str(architecture), str(raw.get("speculators_model_type")), *keys])
+    if "speculators_model_type" in raw:
+        raise other_kind(folder, f"{raw['speculators_model_type']} in the speculators layout")
+    if architecture not in (DFLASH, DFLASH2):
+        raise other_kind(folder, str(architecture))
+    for key, neutral in NEUTRAL.items():
+        if values.get(key) not in (None, neutral):
+            raise other_kind(folder, f"DFlash with {key}")
+    return _parsed(str(folder), values, architecture == DFLASH2)
+
+
+def refuse_unused(folder: str | Path, tensors: list[str]) -> None:
+    refuse_other_kinds(folder, tensors)
+    if tensors:
+        more = f" and {len(tensors) - 1} more" if len(tensors) > 1 else ""
+        raise StartupError(
+            f"The drafter {folder} has tensors that its config does not account for: {min(tensors)}{more}. "
+            "Name a DFlash or DFlash 2 drafter, with the config that came with it."
+        )
 
 
 def refuse_other_kinds(folder: str | Path, names: list[str]) -> None:
     """`names` are words of a drafter's config, or the names of its tensors."""
     for kind, words in OTHER_KINDS.items():
         if any(word in name.lower() for name in names for word in words):
-            raise _other_kind(folder, kind)
+            raise other_kind(folder, kind)
 
 
 def check_fit(spec: DrafterSpec, target: ModelConfig, ranks: int) -> None:
@@ -67,7 +82,7 @@ def check_fit(spec: DrafterSpec, target: ModelConfig, ranks: int) -> None:
 def _parsed(folder: str, values: dict[str, Any], second_version: bool) -> DrafterSpec:
     kinds = values.get("layer_types") or [FULL] * values["num_hidden_layers"]
     if unknown := set(kinds) - {SLIDING, FULL}:
-        raise _other_kind(folder, f"DFlash with {min(unknown)} layers")
+        raise other_kind(folder, f"DFlash with {min(unknown)} layers")
     dense = {"model_type": "qwen3", "layer_types": [FULL] * len(kinds), "use_sliding_window": False}
     sliding = tuple(kind == SLIDING for kind in kinds)
     causal = values.get("causal") if values.get("is_causal") is None else values["is_causal"]
@@ -96,5 +111,5 @@ def _parsed(folder: str, values: dict[str, Any], second_version: bool) -> Drafte
     return spec
 
 
-def _other_kind(folder: str | Path, kind: str) -> StartupError:
+def other_kind(folder: str | Path, kind: str) -> StartupError:
     return StartupError(f"The drafter {folder} is {kind}, which is not supported. Name a DFlash or DFlash 2 drafter.")

@@ -185,7 +185,7 @@ def _fetch_gguf(
         return path
 
     if not all(part.exists() for part in files.model):
-        translate(GgufFiles(files.model), tokenizer, False, read)
+        translate(replace(files, mmproj=None, mtp=None), tokenizer, False, read)
         for part in files.model:
             get(part)
     if files.mtp and not files.mtp.exists() and any(has_mtp(read(part)) for part in files.model):
@@ -204,11 +204,23 @@ def fetch_tokenizer(name: str, revision: str | None, access: Access) -> Path:
 
 
 def fetch_drafter(name: str, weights: bool = True, access: Access = USUAL) -> Path:
-    """Returns the folder of a block drafter, given a local folder or NAME[@REVISION] on the hub."""
+    """Returns the folder of a block drafter. It is named as for `fetch`, with any revision after an @."""
+
+    def alone(files: GgufFiles) -> GgufFiles:
+        return GgufFiles(files.model, is_drafter=True)
+
+    if files := local_files(name):
+        return gguf_folder(alone(files), tokenizer=False, images=False)
     repository, _, revision = name.partition("@")
+    if tagged := GGUF_NAME.fullmatch(repository):
+        snapshot, files = _choose_gguf(tagged["repository"], tagged["tag"], revision or None, access)
+        return _fetch_gguf(tagged["repository"], snapshot, alone(files), weights, False, False, access)
     if folder := _local(name if os.path.exists(os.path.expanduser(name)) else repository):
         return folder
-    folder = _snapshot(repository, revision or None, access, ["config.json", MODELOPT_FILE], one_of=["config.json"])
+    try:
+        folder = _snapshot(repository, revision or None, access, ["config.json", MODELOPT_FILE], one_of=["config.json"])
+    except _OnlyGguf:
+        raise StartupError(f"{repository} has only GGUF files. Choose one by its tag, such as :Q8_0.") from None
     check_quantization(read_drafter(folder).config.quantization)
     if weights:
         _snapshot(repository, folder.name, access, [SINGLE_FILE, INDEX_FILE], one_of=[SINGLE_FILE, INDEX_FILE])

@@ -124,8 +124,8 @@ class DFlashDrafter:
         kernels, batch, slots, pool = step
         token, row, logits_indices = kernels.begin_block(batch, tokens, self.spec.mask_token)
         row_fields = batch.slot, batch.offset, batch.count, batch.start, batch.first_sample
-        rows = [field[: batch.decode_rows] for field in row_fields]
-        blocks = Batch(batch.decode_rows, token, batch.position[:tokens], row, *rows)
+        slot, offset, count, start, first_sample = (field[: batch.decode_rows] for field in row_fields)
+        blocks = Batch(batch.decode_rows, token, batch.position[:tokens], row, slot, offset, count, start, first_sample)
         own = ForwardContext(kernels, blocks, slots, pool.for_drafter)
         residual = model.embed(own)
         for index, block in enumerate(self.layers):

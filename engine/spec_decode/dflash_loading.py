@@ -2,15 +2,13 @@
 
 from dataclasses import replace
 
-from pagemill.engine.checkpoint.drafter import refuse_other_kinds
-from pagemill.engine.errors import StartupError
+from pagemill.engine.checkpoint.drafter import refuse_other_kinds, refuse_unused
 from pagemill.engine.models.drafter_spec import DFlash2Spec, DrafterSpec
 from pagemill.engine.models.layers import Block, Linear
 from pagemill.engine.models.rotary import rotary_table
 from pagemill.engine.spec_decode.dflash import Convolutions, DFlashDrafter
 from pagemill.engine.weights.build import Builder
 from pagemill.engine.weights.layout import Slice
-from pagemill.engine.weights.leftovers import listed
 from pagemill.kernels.weights import Convolution, Selector
 
 
@@ -33,11 +31,7 @@ def load_dflash(target: Builder, spec: DrafterSpec | None) -> DFlashDrafter:
             convolutions=_convolutions(exact, spec, spec.dflash2) if spec.dflash2 else [],
             selector=_selector(exact, spec.dflash2) if spec.dflash2 else None,
         )
-        if unused := weights.unused():
-            raise StartupError(
-                f"The drafter {spec.folder} has tensors that its config.json does not account for: {listed(unused)}. "
-                "Name a DFlash or DFlash 2 drafter, with the config.json that came with it."
-            )
+        refuse_unused(spec.folder, weights.unused())
     target.matrices += builder.matrices + exact.matrices
     return drafter
 

@@ -36,7 +36,7 @@ def leftovers(shards: Shards, bits: int, fp8_kv: bool) -> list[str]:
         f"--quantization leaves matrices alone whose columns are no multiple of {GROUP}": ragged,
         "--kv-cache-dtype fp8 keeps keys and values unscaled, and does not use the checkpoint's scales": kv_scales,
     }
-    return [f"{text}: {listed(names)}." for text, names in kinds.items() if names]
+    return [f"{text}: {_listed(names)}." for text, names in kinds.items() if names]
 
 
 def _empty_bias(shards: Shards, name: str) -> bool:
@@ -44,6 +44,6 @@ def _empty_bias(shards: Shards, name: str) -> bool:
     return name.endswith(".bias") and not shards.read_floats(shards.tensors[name]).any()
 
 
-def listed(names: list[str]) -> str:
+def _listed(names: list[str]) -> str:
     listed = ", ".join(sorted(names)[:NAMED])
     return f"{listed} and {len(names) - NAMED} more" if len(names) > NAMED else listed

@@ -84,7 +84,7 @@ class Weights:
         if self._shards is None:
             fill_dummy(name, shape, Slice.whole(*shape), table)
         else:
-            table.data.copy_(self._shards.read(self._shards.find(name, shape)))
+            table.data.copy_(self.vector(name, shape))
         return table
 
     def matrices(
@@ -143,7 +143,8 @@ class Weights:
         """Opens a second checkpoint with the same options."""
         check_quantization(config.quantization)
         with ExitStack() as resources:
-            shards = None if self._shards is None else Shards(Path(folder), self._device, resources, self.shard)
+            reader = GgufShards if is_gguf(folder) else Shards
+            shards = None if self._shards is None else reader(Path(folder), self._device, resources, self.shard)
             yield Weights(shards, config, self._device, self._dtype, self._target, self.shard)
 
     def unquantised(self) -> "Weights":

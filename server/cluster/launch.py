@@ -199,6 +199,8 @@ def _replica_settings(settings: Settings, model: Model) -> Settings:
         where["tokenizer"] = str(tokenizer)
     elif settings.tokenizer:
         where["tokenizer_revision"] = tokenizer.name
+    if settings.draft_model and Path(settings.draft_model).expanduser().exists():
+        where["draft_model"] = str(Path(settings.draft_model).expanduser().absolute())
     modules = []
     for alias, _, path in (entry.partition("=") for entry in settings.lora_modules):
         adapter = Path(model.names.adapters[alias].weights.folder)

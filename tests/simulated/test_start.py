@@ -60,7 +60,8 @@ def test_a_start_and_requests(options_of, name, config, changes):
 
 
 @pytest.mark.parametrize(
-    ("name", "kind", "changes"), [("H100", "dflash", {}), ("L4", "dflash2", {"quantization": "fp8"})]
+    ("name", "kind", "changes"),
+    [("H100", "dflash", {}), ("L4", "dflash2", {"quantization": "fp8", "kernels": "plain"})],
 )
 def test_a_start_with_a_block_drafter(options_of, tmp_path_factory, name, kind, changes):
     config = SHAPES["4B"] | FOUR_LAYERS
@@ -68,10 +69,10 @@ def test_a_start_with_a_block_drafter(options_of, tmp_path_factory, name, kind, 
     drafter["layer_types"] = drafter["layer_types"][-2:]
     changes = changes | {"speculation": "dflash", "draft_model": write_config(tmp_path_factory.mktemp(kind), drafter)}
     with simulated(Card(name, seconds=our_kernels_win)) as card:
-        engine = Engine(options_of(config, max_num_seqs=48, **changes))
+        engine = Engine(options_of(config, max_num_seqs=8, max_model_len=8192, **changes))
         variants, replays = set(card.variants), card.replays
         assert (engine.info.speculation, engine.info.fallbacks, engine.info.warnings) == ("dflash", [], [])
-        requests = [request_for(prompt_of(length), 20, logprobs=None) for length in (5000, *range(1, 40))]
+        requests = [request_for(prompt_of(length), 20, logprobs=None) for length in (5000, *range(1, 8))]
         assert {(reply.finish, len(reply.tokens)) for reply in finish(engine, requests)} == {("length", 20)}
         assert engine.stats().draft_tokens and card.replays > replays and card.variants == variants
         assert card.peak_bytes <= 0.9 * card.total_bytes

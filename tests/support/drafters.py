@@ -2,16 +2,23 @@
 
 import functools
 import json
+import re
 import tempfile
 import zlib
 from pathlib import Path
 
 import torch
 from checkpoints import VOCAB_SIZE, config_of
+from gguf_files import Contents
 from safetensors.torch import save_file
 
 WINDOW, MASK_TOKEN = 40, VOCAB_SIZE - 5
 SLIDING, FULL = "sliding_attention", "full_attention"
+# These are llama.cpp's names for the parts of a drafter's tensor names.
+IN_GGUF = {"layers": "blk", "hidden_norm": "enc.output_norm", r"^norm": "output_norm", "input_layernorm": "attn_norm"}
+IN_GGUF |= {"post_attention_layernorm": "ffn_norm", "o_proj": "output", r"self_attn\.": "attn_", r"mlp[._]": "ffn_"}
+IN_GGUF |= {r"_proj\b": "", "attention_conv": "attn_conv", r"\.base_kernel": "_base", r"\.kernel_projection": "_proj"}
+IN_GGUF |= {r"candidate_selector\.": "selector_", "_codebook": ".weight", "hidden_projection": "hidden"}
 SCRATCH = tempfile.TemporaryDirectory()
 
 
@@ -64,6 +71,29 @@ def drafter(kind, target="hybrid"):
 def drafter_oracle(kind, target="hybrid"):
     model = _model_class(drafter_config(kind, target)).from_pretrained(drafter(kind, target), dtype=torch.float32)
     return model.eval().requires_grad_(False)
+
+
+def drafter_gguf(kind):
+    """The same drafter, as llama.cpp's converter lays it out."""
+    config, tensors = drafter_config(kind), {}
+    for name, tensor in drafter_tensors(config).items():
+        for ours, theirs in IN_GGUF.items():
+            name = re.sub(ours, theirs, name)
+        tensors[name] = tensor
+    own = config["dflash_config"]
+    keys = {key: value for key, value in own.items() if key.startswith(("block", "conv", "selector"))}
+    keys |= {
+        "block_count": config["num_hidden_layers"],
+        "target_layers": [each + 1 for each in own["target_layer_ids"]],
+    }
+    keys |= {"context_length": 32768, "embedding_length": 128, "feed_forward_length": 128, "rope.freq_base": 1e4}
+    attention = {"head_count": 4, "head_count_kv": 2, "key_length": 64, "layer_norm_rms_epsilon": 1e-6}
+    attention |= {"sliding_window": WINDOW, "causal": config.get("is_causal")}
+    attention["sliding_window_pattern"] = [each == SLIDING for each in config["layer_types"]]
+    metadata = {f"dflash.{key}": value for key, value in keys.items()}
+    metadata |= {f"dflash.attention.{key}": value for key, value in attention.items()}
+    metadata |= {"tokenizer.ggml.tokens": ["a"] * VOCAB_SIZE, "tokenizer.ggml.mask_token_id": MASK_TOKEN}
+    return Contents("dflash", metadata, tensors).changed()
 
 
 def _model_class(config):

@@ -28,6 +28,7 @@ class GgufFiles:
     mtp: Path | None = None
     # These sampling defaults override the file's.
     sampling: dict[str, Any] = field(default_factory=dict)
+    is_drafter: bool = False  # If this is true, the model must be a block drafter.
 
 
 def only_gguf(names: Iterable[str]) -> bool:

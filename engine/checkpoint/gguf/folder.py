@@ -21,6 +21,7 @@ from pagemill.engine.checkpoint.files import GGUF_INDEX
 from pagemill.engine.checkpoint.gguf import tower
 from pagemill.engine.checkpoint.gguf.choice import GgufFiles
 from pagemill.engine.checkpoint.gguf.config import ROPE_DIVISORS, model_config, sampling_defaults
+from pagemill.engine.checkpoint.gguf.drafter import drafter_checkpoint
 from pagemill.engine.checkpoint.gguf.header import Header, read_header
 from pagemill.engine.checkpoint.gguf.tensors import GgufTensor, TensorTable
 from pagemill.engine.checkpoint.gguf.text_model import TextModel, has_mtp
@@ -65,6 +66,9 @@ def translate(files: GgufFiles, tokenizer: bool, images: bool, read: ReadHeader)
     A side file that cannot be used only causes a notice, since the model can be served without it.
     """
     header = _whole_header([read(path) for path in files.model])
+    if files.is_drafter:
+        with _explained(header.path):
+            return _config_and_index(files, *drafter_checkpoint(header), {}, [])
     table, notices = TensorTable(header), []
     with _explained(header.path):
         config = model_config(header) | token_ids(header)
@@ -92,6 +96,16 @@ def translate(files: GgufFiles, tokenizer: bool, images: bool, read: ReadHeader)
             notices.append(f"The model is served as text only, since {str(error).rstrip('.')}.")
 
     config["has_mtp_head"] = "mtp.fc.weight" in tensors
+    return contents | _config_and_index(files, config, tensors, tower_tensors, notices)
+
+
+def _config_and_index(
+    files: GgufFiles,
+    config: dict[str, Any],
+    tensors: dict[str, GgufTensor],
+    tower_tensors: dict[str, GgufTensor],
+    notices: list[str],
+) -> dict[str, Any]:
     config["quantization_config"] = {"quant_method": "gguf", "bytes_per_weight": _bytes_per_weight(tensors)}
     used = {part.path for tensor in (*tensors.values(), *tower_tensors.values()) for part in tensor.parts}
     model = [str(path) for path in files.model]
@@ -102,7 +116,7 @@ def translate(files: GgufFiles, tokenizer: bool, images: bool, read: ReadHeader)
         "tensors": {name: vars(tensor) for name, tensor in tensors.items()},
         "tower": {name: vars(tensor) for name, tensor in tower_tensors.items()},
     }
-    return contents | {"config.json": config, GGUF_INDEX: index}
+    return {"config.json": config, GGUF_INDEX: index}
 
 
 @contextmanager

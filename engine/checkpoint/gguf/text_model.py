@@ -30,8 +30,12 @@ class TextModel:
         yield "embed_tokens.weight", self._table.take("token_embd.weight", (config.vocab_size, self._width))
         if not config.tied_head:
             yield "lm_head.weight", self._table.take("output.weight", (config.vocab_size, self._width))
+        yield from self.layers()
+
+    def layers(self) -> Named:
+        """Yields the tensors of the layers, and of the norm after them."""
         yield "norm.weight", self._norm("output_norm")
-        for index, spec in enumerate(config.blocks):
+        for index, spec in enumerate(self._config.blocks):
             for name, tensor in self._block(f"blk.{index // 2}", spec):
                 yield f"layers.{index // 2}.{name}", tensor
 

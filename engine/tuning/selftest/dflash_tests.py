@@ -49,7 +49,8 @@ def dflash_tests(drafter: DFlashDrafter, layout: Layout, dtype: torch.dtype) -> 
 
     # The logits and the codebooks have equal weight in a score.
     rank, top_k = sizes.selector_rank, sizes.selector_top_k
-    selector = Selector(*(noise(VOCABULARY, rank, seed=seed, dtype=dtype) for seed in (4, 5)), top_k)
+    predecessor, successor = (noise(VOCABULARY, rank, seed=seed, dtype=dtype) for seed in (4, 5))
+    selector = Selector(predecessor, successor, top_k)
     projected = (noise(batch.tokens, rank, seed=6) * rank**-0.5).to(dtype)
     candidates = noise(batch.tokens, VOCABULARY, seed=7).topk(top_k).indices
     args = noise(batch.tokens, top_k, seed=8, dtype=dtype), candidates, projected, selector, batch, layout.max_drafts

@@ -52,12 +52,6 @@ def test_every_check_runs_with_only_the_engines_packages(tmp_path, monkeypatch):
     }
 
 
-def test_a_block_drafters_drafts_are_checked(tmp_path):
-    report = tmp_path / "report.json"
-    assert main(["--device", "cpu", "--draft-model", "dflash2", "--only", "drafts", "--output", str(report)]) == 0
-    assert [each["status"] for each in json.loads(report.read_text())["findings"]] == ["ok", "ok"]
-
-
 def test_the_checks_go_on_after_an_error_and_a_crash(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))  # The worker must find `failing_checks`.
     checks = [failing_checks.raises, failing_checks.dies, failing_checks.passes]
@@ -110,6 +104,7 @@ def first_check_here(bench, checks):
         (["--model", "MODEL", "--golden", "absent"], "absent cannot be read"),
         (["--model", "MODEL", "--golden", __file__], "--golden takes a safetensors file"),
         (["--device", "cpu", "--only", "speed"], "the checks are kernels, model"),
+        (["--device", "cpu", "--draft-model", "MODEL"], "is Qwen3ForCausalLM, which is not supported"),
         (["--device", "cpu", "--output", "absent/out.json"], "cannot be written"),
     ],
 )

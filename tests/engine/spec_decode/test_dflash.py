@@ -7,13 +7,14 @@ import pytest
 import torch
 from adapters import adapted_logprobs, adapter
 from checkpoints import IM_END, TOKEN_COUNT, oracle
-from drafters import MASK_TOKEN, drafter, drafter_config, drafter_oracle, drafter_tensors, write_drafter
+from drafters import MASK_TOKEN, drafter, drafter_config, drafter_gguf, drafter_oracle, drafter_tensors, write_drafter
 from engines import assert_greedy, engine_for, finish, options_for, prompt_of, request_for
 from quantised import write_packed
 from ranks import on_ranks
 from seeing import picture, prompt_with, seeing_engine
 
 from pagemill.engine.check.loaded import ManualScheduler
+from pagemill.engine.checkpoint.hub import fetch_drafter
 from pagemill.engine.errors import StartupError
 from pagemill.engine.ipc.messages import Sampling
 from pagemill.engine.options import Adapter
@@ -197,6 +198,19 @@ def test_a_drafter_may_be_stored_quantised(tmp_path):
     torch.testing.assert_close(
         *(block_after(startup.start(each).runner, prompt_of(50)) for each in options), atol=2e-3, rtol=0
     )
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_drafter_may_be_a_gguf_file(kind, tmp_path):
+    """Its keys are in Q8_0 and its values are not, so the stack of all the layers' projections has several parts."""
+    contents, tokens = drafter_gguf(kind), prompt_of(50)
+    path = contents.write(tmp_path / "drafter.gguf", lambda name: "Q8_0" if "attn_k" in name else "F32")
+    options = options_for("hybrid", speculation="dflash", draft_model=str(fetch_drafter(str(path))))
+    found, wanted = block_after(startup.start(options).runner, tokens), expected_hidden(kind, tokens, 8)
+    assert (found - wanted).norm() / wanted.norm() < 0.02
+    path = contents.changed(tensors={"markov_w1.weight": torch.ones(2)}).write(tmp_path / "other.gguf")
+    with pytest.raises(StartupError, match=r"other\.gguf is DSpark"):
+        fetch_drafter(str(path))
 
 
 def test_an_images_tokens_have_one_position_each(watch, monkeypatch):
