@@ -1,7 +1,7 @@
 """Gives the model builder its parameters, from a checkpoint or at random."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -30,6 +30,8 @@ FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 GATES = ("in_proj_a", "in_proj_b")
 # These stay in 16 bits, as in the published FP8 checkpoints, since E4M3's 3-bit mantissa would hurt them most.
 NOT_IN_FP8 = (*GATES, "embed_tokens", "lm_head", "mtp.fc")
+# One GEMM takes at most this many quantised matrices of different layouts.
+MOST_CHAINED = 4
 
 
 @dataclass(frozen=True)
@@ -113,7 +115,7 @@ class Weights:
             if bias is not None:
                 biases = [self._bias(module, parts[module], slices[module]) for module in modules]
                 matrix = replace(matrix, bias=torch.cat(biases).to(bias))
-            if matrices and bias is None and _can_follow(matrices[-1].chain[-1], matrix, modules):
+            if matrices and bias is None and _can_follow(matrices[-1].chain, matrix, modules):
                 matrix = chained([*matrices.pop().chain, matrix])
             matrices.append(matrix)
         return matrices
@@ -208,10 +210,11 @@ def open_weights(
         yield Weights(shards, config, device, dtype, TARGETS[quantization], shard)
 
 
-def _can_follow(last: Matrix, tail: Matrix, modules: list[str]) -> bool:
-    """Returns whether `tail`, which holds `modules`, can be the tail of `last`."""
+def _can_follow(chain: Sequence[Matrix], tail: Matrix, modules: list[str]) -> bool:
+    """Returns whether `tail`, which holds `modules`, can be the tail of the chain's last matrix."""
+    last = chain[-1]
     if tail.quantised:
-        return last.format is tail.format is MatrixFormat.BLOCKS
+        return last.format is tail.format is MatrixFormat.BLOCKS and len(chain) < MOST_CHAINED
     return last.quantised and all(module.endswith(GATES) for module in modules)
 
 

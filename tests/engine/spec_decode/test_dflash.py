@@ -202,12 +202,13 @@ def test_a_drafter_may_be_stored_quantised(tmp_path):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_drafter_may_be_a_gguf_file(kind, tmp_path):
-    """Its keys are in Q8_0 and its values are not, so the stack of all the layers' projections has several parts."""
+    """Keys and values differ in type, so the stack of all the layers' projections has more parts than a GEMM takes."""
     contents, tokens = drafter_gguf(kind), prompt_of(50)
-    path = contents.write(tmp_path / "drafter.gguf", lambda name: "Q8_0" if "attn_k" in name else "F32")
+    path = contents.write(tmp_path / "drafter.gguf", lambda name: "Q5_1" if "attn_k" in name else "Q8_0")
     options = options_for("hybrid", speculation="dflash", draft_model=str(fetch_drafter(str(path))))
-    found, wanted = block_after(startup.start(options).runner, tokens), expected_hidden(kind, tokens, 8)
-    assert (found - wanted).norm() / wanted.norm() < 0.02
+    runner, wanted = startup.start(options).runner, expected_hidden(kind, tokens, 8)
+    assert (block_after(runner, tokens) - wanted).norm() / wanted.norm() < 0.1
+    assert len(runner.drafters["dflash"].context_kv.parts[0].chain) == 4
     path = contents.changed(tensors={"markov_w1.weight": torch.ones(2)}).write(tmp_path / "other.gguf")
     with pytest.raises(StartupError, match=r"other\.gguf is DSpark"):
         fetch_drafter(str(path))
