@@ -49,7 +49,7 @@ class Engine:
             options.tokenizer or options.folder, self.info.vocab_size, self.runner.token_count, self.info.max_num_seqs
         )
         lora_slots = self.executor.lora_slots
-        self.adapters = LoraManager(lora_slots, options.adapters) if lora_slots else None
+        self.adapters = LoraManager(lora_slots, options) if lora_slots else None
         self._arrivals = Arrivals(
             self.info, self.structured_output, self.adapters, options.seed, self.runner.model.config.vision
         )

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pagemill.engine import memory, sizing
 from pagemill.engine.errors import TooLittleMemory
-from pagemill.engine.lora import LoraSlots, make_slots
+from pagemill.engine.lora import LoraSlots, make_slots, merging
 from pagemill.engine.models.decoder import Decoder
 from pagemill.engine.models.layers import Block, ForwardContext
 from pagemill.engine.models.rotary import rotary_table
@@ -93,9 +93,10 @@ def load_model(
     lora_slots = make_slots(options, config, shard, dtype, device) if options.enable_lora else None
     rotary = rotary_table(config, sizing.wanted_length(config, options), device)
     dummy = options.load_format == "dummy"
-    with open_weights(
+    opened = open_weights(
         options.folder, config, device=device, dtype=dtype, quantization=options.quantization, dummy=dummy, shard=shard
-    ) as weights:
+    )
+    with opened as stored, merging(stored, options, device) as weights:
         needed, free = weights.nbytes // shard.size, memory.free_bytes(device)
         if needed > free and device.type != "meta":
             each = " on each rank" if shard.size > 1 else ""
@@ -111,7 +112,7 @@ def load_model(
         draft_head = load_draft_head(builder) if drafters else DraftHead()
         decoder = builder.decoder()
         warn(weights.unused_warnings(options.kv_cache_dtype == "fp8"))
-    if lora_slots:
-        decoder = replace(decoder, blocks=lora_slots.adapted(decoder.blocks))
-    tower = load_tower(options, config.vision, kernels, dtype, rotary) if config.vision else None
+        if lora_slots:
+            decoder = lora_slots.adapted(decoder, builder)
+        tower = load_tower(options, config.vision, kernels, dtype, rotary, weights.overlay) if config.vision else None
     return Model(decoder, drafts, drafters, draft_head, lora_slots, tower, builder.matrices)

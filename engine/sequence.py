@@ -17,6 +17,7 @@ class EngineSequence:
     scored: int | None
     final_shift: int  # After the last image, a token's M-RoPE position is its index plus this.
     adapter_slot: int = -1
+    extra_targets: bool = False  # True if its adapter changes the shared expert, its gate, the embedding or the head.
     scheduled: Sequence | None = None  # This is set when the sequence is handed to the scheduler.
     admitted_at: float = 0.0  # This is the monotonic time of its first admission.
     finish: str | None = None

@@ -50,7 +50,7 @@ def extras_of(record: EngineSequence) -> Extras:
 def _new_sequence(sequence: Sequence, record: EngineSequence) -> NewSequence:
     sampling, tokens, prompt = record.request.sampling, sequence.tokens, sequence.prompt_length
     history = (tokens[:prompt], tokens[prompt:]) if sampling.penalised else None
-    return NewSequence(sequence.slot, record.seed, sampling, history, record.adapter_slot)
+    return NewSequence(sequence.slot, record.seed, sampling, history, record.adapter_slot, record.extra_targets)
 
 
 def _scoring(index: int, row: Row, records: dict[int, EngineSequence]) -> Scoring | None:

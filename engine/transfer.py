@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 
 import numpy as np
@@ -39,6 +39,11 @@ def one_thread() -> Iterator[int]:
         yield threads
     finally:
         torch.set_num_threads(threads)
+
+
+def unthreaded(device: torch.device) -> AbstractContextManager[object]:
+    """Keeps torch to one thread on a CPU, since its threads would spin on the cores that the CPU kernels need."""
+    return one_thread() if device.type == "cpu" else nullcontext()
 
 
 class Stopwatch:

@@ -115,6 +115,9 @@ class Batch:
     start: Tensor  # [rows]: the position of the row's first token, which is at least 1 in a decode row.
     first_sample: Tensor  # [rows]: the index of the row's first sample in the step, or -1 if it samples nothing.
     adapter: Tensor | None = None  # [tokens]: each token's LoRA slot, or -1. It is None if LoRA is off.
+    # [tokens]: the same for adapters of the shared expert, its gate, the embedding or the head, and -1 for any other.
+    # It is set only if the step has such an adapter.
+    extra_adapter: Tensor | None = None
     # This has an entry for each prefill row if `Kernels.needs_eager` is true for the step, and is otherwise empty.
     chunks: tuple[Chunk, ...] = ()
     # float32 [tokens, 2 (cos, sin), pairs]: M-RoPE values that replace the lookup in the rotary table at `position`.

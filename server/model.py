@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pagemill.engine.checkpoint import hub
+from pagemill.engine.checkpoint.adapter import IsAdapter
 from pagemill.engine.checkpoint.config import HYBRID_TYPES, raw_config, read_config
 from pagemill.engine.checkpoint.files import is_gguf
 from pagemill.engine.checkpoint.vision import has_tower, read_vision
@@ -14,6 +15,7 @@ from pagemill.engine.start.preflight import nvidia_present
 from pagemill.server.images.flags import image_count
 from pagemill.server.images.reader import ImageReader
 from pagemill.server.images.sources import Sources
+from pagemill.server.merged import Merged, find_merged
 from pagemill.server.names import ServedNames
 from pagemill.server.settings import CHECKPOINT_METHODS, Settings
 from pagemill.server.text import Text, load_text
@@ -30,24 +32,48 @@ class Model:
     text: Text
     options: EngineOptions
     quant_method: str | None  # This is the format of a quantised checkpoint.
+    merged: Merged | None  # This is set if `name` is an adapter, which is merged into its base model.
 
 
 def open_model(settings: Settings, weights: bool = True) -> Model:
     """Opens the model, and downloads any of its files that are missing."""
-    name, folder = find_model(settings, weights)
+    name, folder, merged = find_weights(settings, weights)
+    if merged:
+        settings = settings.model_copy(update={"hf_overrides": merged.base_settings.hf_overrides})
     # The config is read first, because its error explains a wrong folder better than a missing tokenizer does.
     config = read_config(folder, settings.hf_overrides)
     quant_method = (config.quantization or {}).get("quant_method")
     _check_method(settings.quantization, quant_method)
-    tokenizer = find_tokenizer(settings, name) or folder
-    text = load_text(folder, settings, tokenizer)
+    tokenizer = find_tokenizer(settings, name) or (merged and merged.tokenizer) or folder
+    text = load_text(folder, settings, tokenizer, merged.folder if merged else None)
     options = settings.engine_options(folder, text.token_count, tokenizer)
     options = replace(options, draft_model=find_drafter(settings, weights))
+    options = replace(options, merged_adapter=merged.adapter if merged else None)
     text = replace(text, images=_image_reader(settings, options, text))
     names = ServedNames(settings, name, _access(settings))
     names.add_modules(text)
     options = replace(names.in_options(options), language_model_only=text.images is None)
-    return Model(name, names, text, options, quant_method)
+    return Model(name, names, text, options, quant_method, merged)
+
+
+def find_weights(settings: Settings, weights: bool = True) -> tuple[str, Path, Merged | None]:
+    """Like `find_model`, except that the model may be an adapter. The folder is then that of its base model."""
+    try:
+        name, folder = find_model(settings, weights)
+    except IsAdapter:
+        name = str(settings.model)
+    else:
+        if settings.base_model:
+            raise StartupError(f"--base-model is for a LoRA adapter, and {name} is a whole model. Leave the flag out.")
+        return name, folder, None
+    merged = find_merged(name, settings, _access(settings))
+    base = merged.base_settings
+    try:
+        _, folder = find_model(base, weights)
+    except StartupError as error:
+        raise StartupError(f"{error} It is the base model of {name}, and --base-model names another.") from None
+    log.info("%s is a LoRA adapter, which is merged into %s while loading.", name, base.model)
+    return name, folder, merged
 
 
 def find_model(settings: Settings, weights: bool = True) -> tuple[str, Path]:

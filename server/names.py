@@ -9,6 +9,7 @@ from pathlib import Path
 import msgspec
 
 from pagemill.engine.checkpoint import hub
+from pagemill.engine.checkpoint.adapter import unusable
 from pagemill.engine.checkpoint.encoding import decoded, read_object
 from pagemill.engine.checkpoint.files import ADAPTER_CONFIG
 from pagemill.engine.checkpoint.identity import adapter_digest
@@ -99,7 +100,7 @@ def open_adapter(id: int, folder: Path, base: Text, base_names: list[str]) -> Se
             _check_tokens(folder, base.tokenizer)
         trained_on = read_object(folder / ADAPTER_CONFIG).get("base_model_name_or_path")
     except (OSError, ValueError, TypeError, LookupError, AttributeError, StartupError) as error:
-        raise StartupError(f"The adapter in {folder} cannot be used: {str(error).rstrip('.')}.") from None
+        raise unusable(folder, error) from None
     if trained_on and _short_name(str(trained_on)) not in map(_short_name, base_names):
         message = "The adapter in %r was trained on %.200r, and is served on %r. Check that those are the same model."
         log.warning(message, str(folder), trained_on, base_names[0])
@@ -120,7 +121,7 @@ def _check_tokens(folder: Path, base: Tokenizer) -> None:
         if not 0 <= number < 2**32 or base.bytes_of(number) != content.encode():
             raise ValueError(
                 f"its tokenizer has {content[:100]!r} as token {number}, and the base model's does not. "
-                "Merge it into the model, and serve that with the adapter's tokenizer"
+                f"`pagemill serve {folder}` merges it into its base model while loading, and uses its tokenizer"
             )
 
 

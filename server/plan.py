@@ -6,7 +6,7 @@ from pagemill.benchmarks.planner.cli import parse_flags, print_plan
 from pagemill.engine.errors import StartupError
 from pagemill.server.flags import read_settings
 from pagemill.server.logs import start_logging
-from pagemill.server.model import find_drafter, find_model
+from pagemill.server.model import find_drafter, find_weights
 
 
 def main(argv: list[str]) -> int:
@@ -18,7 +18,7 @@ def main(argv: list[str]) -> int:
     if settings.dtype == "float32" or settings.serves_adapters or settings.replicas:
         notices.append("The plan is for one engine with 16-bit activations and no LoRA adapters.")
     start_logging(settings, notices)
-    name, folder = find_model(settings, weights=False)
+    name, folder, _ = find_weights(settings, weights=False)
     options = replace(settings.engine_options(folder), draft_model=find_drafter(settings, weights=False))
     print_plan(name, options, flags)
     return 0

@@ -108,6 +108,7 @@ class Settings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False, hide
         None, "a hub name, a folder or a GGUF (default: Qwen3.5-4B on CUDA, Qwen3.5-0.8B on a CPU)"
     )
     revision: str | None = _flag(None, "the hub's branch, tag or commit")
+    base_model: str | None = _flag(None, "what MODEL is merged into, if it is an adapter (default: the base it names)")
     tokenizer: str | None = _flag(None, "a hub name or a folder, for the tokenizer and chat template (default: MODEL)")
     tokenizer_revision: str | None = _flag(None, "the tokenizer's branch, tag or commit")
     download_dir: Path | None = _flag(None, "where the hub's files are kept (default: the hub's cache)")

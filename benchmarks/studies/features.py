@@ -17,7 +17,7 @@ from pagemill.benchmarks.workloads import token_calls
 from pagemill.engine.checkpoint.config import read_config
 from pagemill.engine.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from pagemill.engine.checkpoint.hub import fetch
-from pagemill.engine.lora.slots import Target, targets_of
+from pagemill.engine.lora.targets import Target, targets_of
 
 PASSAGE = (
     "The mill at the bend of the river was built in 1824 by a family of weavers. Its wheel turned forty looms, and "

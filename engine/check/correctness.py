@@ -15,6 +15,7 @@ from pagemill.engine.check.findings import Finding, at_most, no_room
 from pagemill.engine.check.golden import Golden
 from pagemill.engine.check.loaded import LoadedModel, ManualScheduler
 from pagemill.engine.lora.slots import LoraSlots
+from pagemill.engine.lora.targets import EXTRAS
 from pagemill.engine.runner.runner import Runner
 from pagemill.engine.start import warmup
 from pagemill.engine.tuning.candidates import gemm_candidates, with_candidates
@@ -85,7 +86,7 @@ def kernels(check: CheckContext) -> Iterator[Finding]:
         yield from _judge_all(f"{name}, candidates", linear, replace(plain, gemms=gemms), dtype, device)
 
     # The tests take only shapes from these slots.
-    lora_slots = LoraSlots(loaded.config, MOST_SLOTS, 2 * RANK_STEP, torch.bfloat16, torch.device("meta"))
+    lora_slots = LoraSlots(loaded.config, MOST_SLOTS, 2 * RANK_STEP, torch.bfloat16, torch.device("meta"), EXTRAS)
     tests = list(lora_tests(lora_slots, loaded.limits.max_step_tokens, torch.bfloat16))
     yield from _judge_all("adapters", tests, candidates, torch.bfloat16, device)
 

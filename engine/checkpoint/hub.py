@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
 
+from pagemill.engine.checkpoint.adapter import refuse_adapter, refuse_training_folder
 from pagemill.engine.checkpoint.config import raw_config, read_config
 from pagemill.engine.checkpoint.drafter import read_drafter
 from pagemill.engine.checkpoint.files import (
@@ -96,8 +97,11 @@ def fetch(
     if (name := GGUF_NAME.fullmatch(model)) and name["repository"] != model and not os.path.exists(model):
         repository, tag = name["repository"], name["tag"] or ""
     elif folder := _local(model):
+        refuse_adapter(model, glob.glob("*", root_dir=folder))
+        refuse_training_folder(folder)
         return folder
-    elif not only_gguf(_listing(model, revision, access)):
+    elif not only_gguf(listing := _listing(model, revision, access)):
+        refuse_adapter(model, listing)
         with suppress(_OnlyGguf):
             folder = _fetch_safetensors(model, revision, weights, tokenizer, access)
             if images:
@@ -236,6 +240,7 @@ def fetch_adapter(name: str, access: Access, or_cached: bool = False) -> Path:
     path, files = os.path.expanduser(name), [ADAPTER_CONFIG, ADAPTER_WEIGHTS]
     remedy = f"Name the folder that holds {ADAPTER_CONFIG} and {ADAPTER_WEIGHTS}."
     if os.path.isdir(path):
+        refuse_training_folder(path)
         if missing := [file for file in files if not os.path.isfile(os.path.join(path, file))]:
             raise StartupError(f"{name} has no {missing[0]}. {remedy}")
         return Path(path).resolve()
@@ -348,6 +353,8 @@ def _download(model: str, revision: str | None, access: Access, files: Sequence[
     )
     utils.hf_raise_for_status(reply)
     offered = {entry["rfilename"] for entry in reply.json()["siblings"]}
+    if "config.json" in files:
+        refuse_adapter(model, offered)
     if "config.json" in files and only_gguf(offered):
         raise _OnlyGguf(f"{model} has only GGUF files on the hub. Name a repository with safetensors weights.")
 

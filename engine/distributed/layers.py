@@ -23,7 +23,7 @@ class ShardedGroup(TpGroup):
 
     def all_reduced(self, block: Block) -> Block:
         if isinstance(block, ExpertsBlock):
-            return SummedExperts(block.router, block.stacks, self)
+            return SummedExperts(block.router, block.stacks, block, self)
         if isinstance(block, MlpBlock):
             return replace(block, down=SummedLinear(block.down.parts, block.down, self))
         return replace(block, out=SummedLinear(block.out.parts, block.out, self))
@@ -71,8 +71,12 @@ class SummedLinear(Linear):
 class SummedExperts(ExpertsBlock):
     """Every rank routes every token, and has some channels of each expert."""
 
+    own: ExpertsBlock
     tp_group: TpGroup
 
+    @property
+    def projections(self) -> list[tuple[Linear, str]]:
+        return self.own.projections
+
     def __call__(self, residual: Tensor, step: ForwardContext) -> None:
-        chosen = step.kernels.route(residual, self.router, step.batch.row)
-        residual.add_(self.tp_group.all_reduce(step.kernels.experts(*chosen, self.stacks, torch.zeros_like(residual))))
+        residual.add_(self.tp_group.all_reduce(self.own.add(residual, step, torch.zeros_like(residual))))

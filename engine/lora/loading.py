@@ -1,39 +1,35 @@
-"""Reads a LoRA adapter as PEFT saves it. Any tensor or setting that would be ignored is refused by name instead."""
+"""Reads an adapter for a LoRA slot. Any tensor or setting that would be ignored is refused by name instead."""
 
-import json
-import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
 
-from pagemill.engine.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, text_name
+from pagemill.engine.checkpoint.adapter import unusable
+from pagemill.engine.checkpoint.files import is_gguf
 from pagemill.engine.checkpoint.identity import adapter_digest
-from pagemill.engine.errors import StartupError
-from pagemill.engine.lora.slots import Factors, LoraSlots, Target, padded, targets_of
+from pagemill.engine.lora.peft import CPU, VOCABULARY, AdapterFiles, explained, open_adapter
+from pagemill.engine.lora.slots import Factors, LoraSlots, padded
+from pagemill.engine.lora.targets import EXTRAS, Target, targets_of
 from pagemill.engine.models.shard import Shard
 from pagemill.engine.models.spec import ModelConfig
 from pagemill.engine.options import Adapter, EngineOptions
 from pagemill.engine.sizing import ADAPTER_SLOTS
+from pagemill.engine.weights.shards import Shards, Stored
 
-TENSOR = re.compile(r"(?:base_model\.model\.)?(.*)\.lora_([AB])\.weight")
-# These settings change the arithmetic, and are not supported. PEFT names each new variant `use_*`.
-UNSUPPORTED = re.compile(
-    r"use_(?!rslora).*|lora_bias|modules_to_save|layer_replication|target_parameters|trainable_token_indices"
-    r"|alora_invocation_tokens|arrow_config|kasa_config"
-)
-# These values of `init_lora_weights` leave the base model's weights as they are. Most others subtract from them.
-HARMLESS_INITS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
+# An adapter with one of these settings is more than a sum of low-rank updates, so it has to be merged.
+MERGED_ONLY = ("use_dora", "lora_bias", "modules_to_save", "target_parameters", "trainable_token_indices")
+# Two copies of the embedding are compared this many rows at a time.
+COMPARED_ROWS = 1024
 
 
 class Pair(NamedTuple):
-    """The names of a module's A and B tensors in the file, with their rank and scale."""
+    """A module's A and B tensors, with their rank and scale."""
 
-    a: str
-    b: str
+    a: Stored
+    b: Stored
     rank: int
     scale: float
 
@@ -41,34 +37,46 @@ class Pair(NamedTuple):
 def make_slots(
     options: EngineOptions, config: ModelConfig, shard: Shard, dtype: torch.dtype, device: torch.device
 ) -> LoraSlots:
-    ranks = [greatest_rank(adapter.folder, targets_of(config)) for adapter in options.adapters]
-    all_known = ranks and not options.allow_runtime_lora_updating
-    slots = options.max_loras or (min(len(ranks), ADAPTER_SLOTS) if all_known else ADAPTER_SLOTS)
-    return LoraSlots(shard.config(config), slots, options.max_lora_rank or padded(max(ranks, default=1)), dtype, device)
-
-
-def greatest_rank(folder: str, targets: list[Target]) -> int:
-    """Returns an adapter's largest rank, after every check that does not need its weights."""
-    with _opened(folder, targets) as (_, pairs):
-        return max(pair.rank for pair in pairs.values())
+    """Sizes the slots for the adapters of `options`, after every check that does not need their weights."""
+    possible, ranks, modules = targets_of(config, EXTRAS), [1], set[str]()
+    for adapter in options.adapters:
+        with open_adapter(adapter.folder) as files:
+            pairs = _pairs(files, possible)
+        ranks += [pair.rank for pair in pairs.values()]
+        modules.update(pairs)
+    slots, extras = ADAPTER_SLOTS, set(EXTRAS)
+    if options.adapters and not options.allow_runtime_lora_updating:
+        slots = min(len(options.adapters), ADAPTER_SLOTS)
+        extras = {target.extra for target in possible if target.extra and modules & target.modules.keys()}
+    rank = options.max_lora_rank or padded(max(ranks))
+    return LoraSlots(config, options.max_loras or slots, rank, dtype, device, extras, shard)
 
 
 def read_adapter(
-    adapter: Adapter, targets: list[Target], most_rank: int, dtype: torch.dtype, on_progress: Callable[[], None]
+    adapter: Adapter,
+    options: EngineOptions,
+    targets: list[Target],
+    most_rank: int,
+    dtype: torch.dtype,
+    on_progress: Callable[[], None],
 ) -> tuple[Factors, str]:
     """Returns the factors on the host, with the scale folded into B, and the digest of the files."""
     factors = []
-    with _opened(adapter.folder, targets) as (file, pairs):
+    with open_adapter(adapter.folder) as files, explained(adapter.folder):
+        pairs = _pairs(files, targets)
         if (rank := max(pair.rank for pair in pairs.values())) > most_rank:
-            raise ValueError(f"its rank is {rank}, and --max-lora-rank allows {most_rank}")
-        for _, _, modules, columns in targets:
+            cause = f"its rank is {rank}, and --max-lora-rank allows {most_rank}"
+            raise unusable(adapter.folder, cause, can_merge=True)
+        _check_copies(files, options, on_progress)
+        for target in targets:
+            modules = target.modules
             rank = padded(max(pairs[module].rank if module in pairs else 0 for module in modules))
-            a = torch.zeros((len(modules), rank, columns), dtype=dtype)
+            a = torch.zeros((len(modules), rank, target.columns), dtype=dtype)
             b = torch.zeros((rank, sum(modules.values())), dtype=dtype)
             for module, part_a, part_b in zip(modules, a, b.split(list(modules.values()), 1)):
                 if pair := pairs.get(module):
-                    part_a[: pair.rank] = file.get_tensor(pair.a)
-                    part_b[: pair.rank] = file.get_tensor(pair.b).float().T * pair.scale
+                    part_a[: pair.rank] = files.read(pair.a)
+                    part_b[: pair.rank] = files.read_floats(pair.b).T * pair.scale
                     if not (part_a.isfinite().all() and part_b.isfinite().all()):
                         raise ValueError(f"{module} has values that are not finite in {dtype}")
             factors.append((a.flatten(0, 1), b))
@@ -80,65 +88,69 @@ def read_adapter(
     return factors, digest
 
 
-@contextmanager
-def _opened(folder: str, targets: list[Target]) -> Iterator[tuple[Any, dict[str, Pair]]]:
-    try:
-        settings = json.loads(Path(folder, ADAPTER_CONFIG).read_bytes())
-        _check_settings(settings)
-        # The file is not memory-mapped, because a trainer that rewrote it would crash the engine with SIGBUS.
-        with safe_open(Path(folder, ADAPTER_WEIGHTS), "pt", backend="pread") as file:
-            yield file, _pairs(file, settings, targets)
-    except (OSError, ValueError, TypeError, AttributeError, re.error, SafetensorError) as error:
-        raise StartupError(f"The adapter in {folder} cannot be used: {str(error).rstrip('.')}.") from None
-
-
-def _check_settings(settings: dict[str, Any]) -> None:
-    if settings.get("peft_type", "LORA") != "LORA":
-        raise ValueError(f"its peft_type is {settings['peft_type']}, and only LORA is supported")
-    unsupported = [key for key, value in settings.items() if value and UNSUPPORTED.fullmatch(key)]
+def _pairs(files: AdapterFiles, targets: list[Target]) -> dict[str, Pair]:
+    settings, folder = files.settings, files.folder
+    merged_only = [key for key in MERGED_ONLY if settings.get(key)]
     if settings.get("bias", "none") != "none":
-        unsupported.append("bias")
-    if unsupported:
-        raise ValueError(f"{', '.join(unsupported)} is not supported. Merge it into the model, and serve that")
-    if str(init := settings.get("init_lora_weights")).lower() not in HARMLESS_INITS:
-        raise ValueError(
-            f"init_lora_weights={init} may have changed the base model's weights. Have PEFT convert it to plain LoRA"
-        )
+        merged_only.append("bias")
+    if merged_only:
+        raise unusable(folder, f"{', '.join(merged_only)} is not supported beside the base model", can_merge=True)
 
-
-def _pairs(file: Any, settings: dict[str, Any], targets: list[Target]) -> dict[str, Pair]:
     shapes = {module: (rows, target.columns) for target in targets for module, rows in target.modules.items()}
-    pairs, names = dict[str, Pair](), set(file.keys())
-    for name in sorted(names):
-        if not (match := TENSOR.fullmatch(name)):
-            raise ValueError(f"{name} is not a lora_A or lora_B weight")
-        a, b = (f"{name[: match.start(2)]}{side}.weight" for side in "AB")
-        if missing := {a, b} - names:
-            raise ValueError(f"it lacks {missing.pop()}")
+    pairs = {}
+    for name, change in files.changes.items():
+        # PEFT saves the embedding and the head whole if it adapts them. `_check_copies` looks at those copies.
+        whole = None if name in VOCABULARY else change.whole
+        if other := whole or change.token_rows or change.added or change.magnitude:
+            raise unusable(folder, f"{other.name} is not a lora_A or lora_B weight", can_merge=True)
         # `all-linear` also adapts the vision tower, but training on text leaves those B matrices at zero.
-        if name == b or ("visual." in name and not file.get_tensor(b).any()):
+        if not (change.a and change.b) or (name.startswith("visual.") and not files.read(change.b).any()):
             continue
-        if (module := text_name(match[1]) or "") not in shapes or module in pairs:
-            raise ValueError(
-                f"{name} matches no projection that can be adapted, or one that already is. Those are attention's, "
-                "DeltaNet's and a dense MLP's, and not experts, embeddings, the head or the vision tower"
-            )
-        (rows, columns), found = shapes[module], [file.get_slice(each).get_shape() for each in (a, b)]
+        if (module := name.removesuffix(".weight")) not in shapes:
+            cause = f"{change.a.name} matches no projection with LoRA slots, which routed experts and the tower lack"
+            raise unusable(folder, cause, can_merge=True)
+        (rows, columns), found = shapes[module], [list(change.a.shape), list(change.b.shape)]
         rank = found[0][0] if found[0] else 0
         if not rank or found != [[rank, columns], [rows, rank]]:
-            raise ValueError(f"{match[1]} has the shapes {found}, and this model's projection is {rows} by {columns}")
-        divisor = rank**0.5 if settings.get("use_rslora") else rank
-        pairs[module] = Pair(a, b, rank, _alpha(settings, match[1]) / divisor)
+            cause = f"{change.module} has the shapes {found}, and this model's projection is {rows} by {columns}"
+            raise unusable(folder, cause, can_merge=name in VOCABULARY)
+        pairs[module] = Pair(change.a, change.b, rank, files.scale(change.module, rank))
     if not pairs:
-        raise ValueError("it adapts no projection")
+        raise unusable(folder, "it adapts no projection", can_merge=True)
     return pairs
 
 
-def _alpha(settings: dict[str, Any], module: str) -> float:
-    """Returns a module's alpha. The first regular expression in `alpha_pattern` that matches its name's end wins."""
-    for pattern, alpha in (settings.get("alpha_pattern") or {}).items():
-        if re.fullmatch(rf"(.*\.)?({pattern})", module):
-            return alpha
-    if not isinstance(settings.get("lora_alpha"), int | float):
-        raise ValueError(f"{ADAPTER_CONFIG} has no number for lora_alpha")
-    return settings["lora_alpha"]
+class _BaseShards(Shards):
+    shows_progress = False
+
+
+def _check_copies(files: AdapterFiles, options: EngineOptions, on_progress: Callable[[], None]) -> None:
+    """Refuses an adapter whose copy of the embedding or the head is not the base model's.
+
+    Only an unquantised tensor in a safetensors file can be compared, since any other has been rounded.
+    """
+    copies = {name: whole for name in VOCABULARY if name in files.changes and (whole := files.changes[name].whole)}
+    if not copies or options.load_format == "dummy" or is_gguf(options.folder):
+        return
+    with ExitStack() as resources:
+        base = _BaseShards(Path(options.folder), CPU, resources)
+        for name, copy in copies.items():
+            own = base.tensors.get(name)
+            if not any(each.startswith(name.removesuffix("weight")) for each in base.tensors):
+                # The two are tied, and the checkpoint keeps the other one.
+                own = next(filter(None, map(base.tensors.get, VOCABULARY)), None)
+            if own and own.dtype.itemsize > 1 and not _same_values(files, copy, base, own, on_progress):
+                cause = f"{copy.name} is not the base model's. It has been resized or trained"
+                raise unusable(files.folder, cause, can_merge=True)
+
+
+def _same_values(files: Shards, copy: Stored, base: Shards, own: Stored, on_progress: Callable[[], None]) -> bool:
+    """Compares two matrices, of which a trainer may have loaded and saved `copy` in another dtype."""
+    if copy.shape != own.shape:
+        return False
+    for first in range(0, own.shape[0], COMPARED_ROWS):
+        rows = slice(first, min(first + COMPARED_ROWS, own.shape[0]))
+        if not torch.equal(files.read(copy, rows), base.read(own, rows).to(copy.dtype)):
+            return False
+        on_progress()
+    return True

@@ -19,7 +19,7 @@ from pagemill.engine.errors import StartupError
 from pagemill.engine.ipc.messages import Output
 from pagemill.engine.lora.loading import read_adapter
 from pagemill.engine.lora.slots import Factors, SlotStore
-from pagemill.engine.options import Adapter
+from pagemill.engine.options import Adapter, EngineOptions
 from pagemill.engine.sequence import EngineSequence
 from pagemill.scheduler.request_queue import MAX_WAIT_SECONDS
 
@@ -30,6 +30,7 @@ class AdapterState:
 
     read: Future[None] = field(init=False)
     digest: str = ""
+    extra_targets: bool = False
     factors: Factors | None = None  # This is None while a slot has the only copy.
     slot: "Slot | None" = None  # This is the slot that the adapter owns or has claimed.
     # This maps the id of each request that waits for a slot to its sequences.
@@ -55,8 +56,8 @@ class Slot:
 
 
 class LoraManager:
-    def __init__(self, lora_slots: SlotStore, first: tuple[Adapter, ...]) -> None:
-        self._lora_slots = lora_slots
+    def __init__(self, lora_slots: SlotStore, options: EngineOptions) -> None:
+        self._lora_slots, self._options, first = lora_slots, options, options.adapters
         self._slots = [Slot(index) for index in range(lora_slots.slots)]
         self._adapters: dict[int, AdapterState] = {}
         self._unloaded: set[int] = set()
@@ -97,7 +98,9 @@ class LoraManager:
         def read() -> None:
             store = self._lora_slots
             with self._watched("read") as beat:
-                state.factors, state.digest = read_adapter(adapter, store.targets, store.rank, store.dtype, beat)
+                room = store.targets, store.rank, store.dtype
+                state.factors, state.digest = read_adapter(adapter, self._options, *room, beat)
+            state.extra_targets = any(target.extra and len(b) for target, (_, b) in zip(store.targets, state.factors))
 
         if adapter.id not in self._adapters:
             state = self._adapters[adapter.id] = AdapterState()
@@ -231,6 +234,7 @@ class LoraManager:
         live = [each for each in choices if not each.finish]
         for sequence in live:
             sequence.adapter_slot, sequence.salt = slot.index, state.digest + sequence.salt
+            sequence.extra_targets = state.extra_targets
         state.users.update(live)
         state.last_use = time.monotonic()
         return live

@@ -1,75 +1,28 @@
 """LoRA slots: each projection has room for a few adapters, and `Batch.adapter` selects one for each token."""
 
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from pagemill.engine.models.layers import Block, ForwardContext, Linear
-from pagemill.engine.models.spec import AttentionSpec, DeltaNetSpec, MlpSpec, ModelConfig
-from pagemill.kernels.weights import RANK_STEP, Lora, Norm
-
-# For each kind of block, this gives its module's and its output projection's names in a checkpoint, and then the
-# block's fields for its input and output projections.
-ADAPTABLE = {
-    AttentionSpec: ("self_attn", "o_proj", "qkv", "out"),
-    DeltaNetSpec: ("linear_attn", "out_proj", "project", "out"),
-    MlpSpec: ("mlp", "down_proj", "gate_up", "down"),
-}
-
-
-class Target(NamedTuple):
-    """A `Linear` that adapters may change."""
-
-    block: int
-    field: str
-    # This maps each module's name in a checkpoint to its number of rows.
-    modules: dict[str, int]
-    columns: int
-
+from pagemill.engine.lora.layers import AdaptedExperts, AdaptedLinear, AdaptedVocabulary
+from pagemill.engine.lora.targets import Target, targets_of
+from pagemill.engine.models.decoder import Decoder
+from pagemill.engine.models.layers import ExpertsBlock
+from pagemill.engine.models.shard import WHOLE, Shard
+from pagemill.engine.models.spec import MlpSpec, ModelConfig
+from pagemill.engine.weights.build import Builder
+from pagemill.kernels.weights import RANK_STEP, Lora
 
 # These are an adapter's weights: for each target, the used rows of one slot of `Lora.a` and `Lora.b`.
 Factors = list[tuple[Tensor, Tensor]]
 
 
-def targets_of(config: ModelConfig) -> list[Target]:
-    targets = []
-    for index, spec in enumerate(config.blocks):
-        if type(spec) in ADAPTABLE:
-            module, output, input_field, output_field = ADAPTABLE[type(spec)]
-            name = f"layers.{index // 2}.{module}"
-            inputs = {f"{name}.{projection}": rows for projection, rows in spec.inputs.items()}
-            outputs = {f"{name}.{output}": config.hidden_size}
-            targets.append(Target(index, input_field, inputs, config.hidden_size))
-            targets.append(Target(index, output_field, outputs, spec.intermediate_size))
-    return targets
-
-
 def padded(rank: int) -> int:
     return rank + -rank % RANK_STEP
-
-
-@dataclass(frozen=True)
-class AdaptedLinear(Linear):
-    """y = W x + B A x, with each token's own A and B. The GEMM can fuse neither the norm nor the later SwiGLU."""
-
-    lora: Lora
-
-    def fuses(self, role: str) -> str:
-        return super().fuses("add" if role == "add" else "plain")
-
-    def __call__(
-        self,
-        step: ForwardContext,
-        x: Tensor,
-        norm: Norm | None = None,
-        swiglu: bool = False,
-        add_to: Tensor | None = None,
-    ) -> Tensor:
-        assert step.batch.adapter is not None
-        x = x if norm is None else step.kernels.norm(x, norm)
-        return step.kernels.lora(x, super().__call__(step, x, add_to=add_to), self.lora, step.batch.adapter, swiglu)
 
 
 class SlotStore(Protocol):
@@ -87,20 +40,42 @@ class SlotStore(Protocol):
 
 
 class LoraSlots:
-    def __init__(self, config: ModelConfig, slots: int, rank: int, dtype: torch.dtype, device: torch.device) -> None:
-        self.targets, self.slots, self.rank, self.dtype, self.device = targets_of(config), slots, rank, dtype, device
+    def __init__(
+        self,
+        config: ModelConfig,
+        slots: int,
+        rank: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        extras: Collection[str] = (),
+        shard: Shard = WHOLE,
+    ) -> None:
+        self.slots, self.rank, self.dtype, self.device = slots, rank, dtype, device
+        self.targets = targets_of(config, extras, shard)
         self.loras = [self._empty(tuple(target.modules.values()), target.columns) for target in self.targets]
 
     @property
     def nbytes(self) -> int:
         return sum(lora.a.nbytes + lora.b.nbytes for lora in self.loras)
 
-    def adapted(self, blocks: list[Block]) -> list[Block]:
-        changed: list[Any] = list(blocks)
-        for (index, field, _, _), lora in zip(self.targets, self.loras):
-            linear = AdaptedLinear(getattr(blocks[index], field).parts, lora)
-            changed[index] = replace(changed[index], **{field: linear})
-        return changed
+    def adapted(self, decoder: Decoder, builder: Builder) -> Decoder:
+        """Returns a decoder that adds the updates. `builder` made `decoder`, and loads the shared experts again."""
+        by_block: dict[int | None, dict[str, Lora]] = defaultdict(dict)
+        for target, lora in zip(self.targets, self.loras):
+            by_block[target.block][target.field] = lora
+        blocks: list[Any] = []
+        for index, block in enumerate(decoder.blocks):
+            loras = by_block[index]
+            if isinstance(block, ExpertsBlock) and loras:
+                blocks.append(_adapted_experts(block, f"layers.{index // 2}.mlp.shared_expert", loras, builder))
+            else:
+                linears: dict[str, Any] = {
+                    field: AdaptedLinear(getattr(block, field).parts, lora) for field, lora in loras.items()
+                }
+                blocks.append(replace(block, **linears))
+        vocabulary = AdaptedVocabulary(by_block[None].get("embedding"), by_block[None].get("head"))
+        has_extras = any(target.extra for target in self.targets)
+        return replace(decoder, blocks=blocks, extra_lora=vocabulary if has_extras else None)
 
     def put(self, slot: int, factors: Factors) -> None:
         for lora, (a, b) in zip(self.loras, factors, strict=True):
@@ -120,3 +95,11 @@ class LoraSlots:
         shapes = (len(parts) * padded(self.rank), columns), (padded(self.rank), sum(parts))
         a, b = (torch.empty((self.slots, *shape), dtype=self.dtype, device=self.device) for shape in shapes)
         return Lora(a, b, torch.zeros(self.slots, dtype=torch.int32, device=self.device), parts)
+
+
+def _adapted_experts(block: ExpertsBlock, module: str, loras: dict[str, Lora], builder: Builder) -> AdaptedExperts:
+    assert builder.config.experts is not None
+    size = builder.config.experts.shared_size
+    gate_up = AdaptedLinear(builder.inputs(module, MlpSpec(size, bias=False)).parts, loras["gate_up"])
+    down = AdaptedLinear(builder.output(f"{module}.down_proj", size).parts, loras["down"])
+    return AdaptedExperts(block.router, block.stacks, gate_up, down, loras.get("gate"))

@@ -1,6 +1,7 @@
 """A decoder-only language model: Qwen3.5, Qwen3, Qwen2 and Llama differ only in their blocks."""
 
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -9,6 +10,15 @@ from pagemill.engine.models.layers import Block, ExpertsBlock, ForwardContext
 from pagemill.engine.models.spec import ModelConfig
 from pagemill.engine.models.tp_group import SINGLE_RANK, TpGroup
 from pagemill.kernels.weights import Matrix, Norm
+
+
+class ExtraLora(Protocol):
+    """Adds the LoRA updates of the embedding and the output head in place, if the batch has `extra_adapter`."""
+
+    def add_to_embeddings(self, step: ForwardContext, embedded: Tensor) -> None: ...
+
+    def add_to_logits(self, step: ForwardContext, tokens: Tensor | slice, hidden: Tensor, logits: Tensor) -> None:
+        """`tokens` selects the batch's tokens to which the rows of `hidden` and of this rank's `logits` belong."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +35,8 @@ class Decoder:
     # This is the size of the experts that one token does not choose.
     unchosen_bytes: int = 0
     tp_group: TpGroup = SINGLE_RANK  # With several ranks, this decoder and its `config` are one rank's shard.
+    # This is set if the shared expert, its gate, the embedding or the head has LoRA slots.
+    extra_lora: ExtraLora | None = None
 
     def __call__(
         self, step: ForwardContext, embedded: Tensor | None = None, layers: tuple[int, ...] = ()
@@ -65,4 +77,7 @@ class Decoder:
         return replace(self, blocks=list({kind(block): block for block in self.blocks}.values()))
 
     def embed(self, step: ForwardContext) -> Tensor:
-        return self.tp_group.embed(step, self.embedding, self.dtype)
+        embedded = self.tp_group.embed(step, self.embedding, self.dtype)
+        if self.extra_lora:
+            self.extra_lora.add_to_embeddings(step, embedded)
+        return embedded

@@ -139,8 +139,12 @@ class ExpertsBlock:
         )
 
     def __call__(self, residual: Tensor, step: ForwardContext) -> None:
+        self.add(residual, step, add_to=residual)
+
+    def add(self, residual: Tensor, step: ForwardContext, add_to: Tensor) -> Tensor:
+        """Adds the block's output to `add_to` in place, and returns that."""
         normed, ids, weights = step.kernels.route(residual, self.router, step.batch.row)
-        step.kernels.experts(normed, ids, weights, self.stacks, add_to=residual)
+        return step.kernels.experts(normed, ids, weights, self.stacks, add_to)
 
 
 Block = AttentionBlock | DeltaNetBlock | MlpBlock | ExpertsBlock

@@ -18,12 +18,20 @@ from pagemill.engine.multimodal.tower import LayerNorm, Tower, VisionBlock
 from pagemill.engine.options import EngineOptions
 from pagemill.engine.weights.dummy import dummy_vector
 from pagemill.engine.weights.gguf_shards import GgufTowerShards
+from pagemill.engine.weights.loader import Overlay
 from pagemill.kernels.interface import Kernels
 from pagemill.kernels.reference import ReferenceKernels
 from pagemill.kernels.weights import Matrix
 
 
-def load_tower(options: EngineOptions, spec: VisionSpec, kernels: Kernels, dtype: torch.dtype, rotary: Tensor) -> Tower:
+def load_tower(
+    options: EngineOptions,
+    spec: VisionSpec,
+    kernels: Kernels,
+    dtype: torch.dtype,
+    rotary: Tensor,
+    overlay: Overlay | None = None,
+) -> Tower:
     """Loads the vision tower.
 
     On a GPU the tower uses torch's GEMMs, since Triton would compile for new shapes while requests are running.
@@ -35,7 +43,8 @@ def load_tower(options: EngineOptions, spec: VisionSpec, kernels: Kernels, dtype
         wanted = dtype if tensor.dim() > 1 else kernels.activations(dtype)
         if name == "pos_embed.weight":
             wanted = torch.float32
-        tensors[name] = _arranged(name, tensor, spec).to(device, wanted, copy=True).contiguous()
+        merged = overlay.tensor(f"visual.{name}", tensor) if overlay else tensor
+        tensors[name] = _arranged(name, merged, spec).to(device, wanted, copy=True).contiguous()
 
     def norm(name: str) -> LayerNorm:
         return LayerNorm(tensors[f"{name}.weight"], tensors[f"{name}.bias"])

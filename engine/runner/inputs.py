@@ -32,6 +32,8 @@ class NewSequence:
     history: tuple[list[int], list[int]] | None = None
     # This is the LoRA slot, or -1 for the base model.
     adapter: int = -1
+    # This is true if the adapter changes the shared expert, its gate, the embedding or the head.
+    extra_targets: bool = False
 
 
 @dataclass(slots=True)

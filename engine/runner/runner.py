@@ -84,10 +84,12 @@ class Runner:
         self.token_count, self.device = token_count, pool.data.device
         self.tables = SlotTables(pool.layout, limits, model.config.vocab_size, self.device)
         self.buckets, self.drafters, self.draft_head, self.images = buckets, drafters, draft_head, images
-        self._uploader = Uploader(limits, self.buckets.most_tokens, self.tables.size, self.device, with_lora)
-        self._sampler = Sampler(model.head, token_count, model.tp_group)
-        # The bool in these keys is `mrope`. Steps with images have graphs of their own, so text steps are not slowed.
-        self.forward_graphs: dict[tuple[Shape, bool], Work] = {}
+        lora = with_lora, model.extra_lora is not None
+        self._uploader = Uploader(limits, self.buckets.most_tokens, self.tables.size, self.device, *lora)
+        self._sampler = Sampler(model, token_count)
+        # Steps with images (the first bool in these keys), and those with `Batch.extra_adapter` (the second), have
+        # graphs of their own, so that other steps are not slowed.
+        self.forward_graphs: dict[tuple[Shape, bool, bool], Work] = {}
         self.draft_graphs: dict[DraftKey, Work] = {}
 
     def forward(self, step: StepInput) -> Launched:
@@ -110,7 +112,8 @@ class Runner:
             self._make_drafts(step, upload.whole, depth, mrope, in_graphs=bucket is not None)
         drafted = Download(upload.batch.token) if depth and step.reports_drafts else None
         batch = _with_chunks(upload, step) if long_context else upload.batch
-        hidden = self.forward_graphs[bucket, mrope]() if bucket else self._run(self.model, batch, mrope)
+        extra = batch.extra_adapter is not None
+        hidden = self.forward_graphs[bucket, mrope, extra]() if bucket else self._run(self.model, batch, mrope)
         return Launched(step, upload, hidden, stopwatch, drafted)
 
     def sample(self, launched: Launched, masks: Masks) -> Samples:
@@ -132,19 +135,20 @@ class Runner:
     @property
     def graph_result_bytes(self) -> int:
         """The memory for the hidden states that each forward graph holds permanently."""
-        tokens = sum(shape.tokens for shape in self.buckets.shapes()) * (2 if self.images else 1)
-        return tokens * self.model.config.hidden_size * self.model.dtype.itemsize
+        tokens = sum(shape.tokens for shape in self.buckets.shapes())
+        graphs = (2 if self.images else 1) * (2 if self.model.extra_lora else 1)
+        return graphs * tokens * self.model.config.hidden_size * self.model.dtype.itemsize
 
     def capture_graphs(self, capture: Capture) -> None:
         """Captures on batches that are all padding, so nothing is written. If one capture fails, no graph is kept."""
         forward, drafts, abridged = {}, {}, self.model.abridged()
         kinds = (True, False) if self.images else (False,)
-        for shape in self.buckets.shapes():
-            upload = self._uploader.send(StepInput(), shape, *self.tables.changes(StepInput()))
+        for shape, extra in product(self.buckets.shapes(), (True, False) if self.model.extra_lora else (False,)):
+            upload = self._uploader.send(StepInput(), shape, *self.tables.changes(StepInput()), extra)
             for mrope in kinds:
                 # This loads the kernels that cuBLAS picks for this shape, which cannot happen during a capture.
                 self._run(abridged, upload.batch, mrope)
-                forward[shape, mrope] = capture(partial(self._run, self.model, upload.batch, mrope))
+                forward[shape, mrope, extra] = capture(partial(self._run, self.model, upload.batch, mrope))
         for name, mrope in product(self.drafters, kinds):
             for key in self._draft_keys(name, mrope):
                 self._draft(key, upload.whole)

@@ -1,7 +1,6 @@
 """Samples tokens from hidden states, with logit bias, grammar masks and logprobs for the requests that use them."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache
 from typing import NamedTuple
@@ -12,15 +11,14 @@ from torch import Tensor
 from torch.nn.functional import embedding
 
 from pagemill.engine.ipc.messages import Logprob
+from pagemill.engine.models.decoder import Decoder
 from pagemill.engine.models.layers import ForwardContext
-from pagemill.engine.models.tp_group import TpGroup
 from pagemill.engine.runner.inputs import LOGIT_ROWS, Extras, LateRow, Masks, Scoring, StepInput
 from pagemill.engine.runner.logprobs import SLAB_ROWS, Scores, score
 from pagemill.engine.runner.processed import processed_logits
 from pagemill.engine.runner.upload import Upload
-from pagemill.engine.transfer import one_thread, to_device, to_host
+from pagemill.engine.transfer import to_device, to_host, unthreaded
 from pagemill.kernels.batch import INVALID, MAX_COUNT, REJECTED, Batch
-from pagemill.kernels.weights import Matrix
 
 
 @dataclass
@@ -61,8 +59,9 @@ class _Special(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, head: Matrix, token_count: int, tp_group: TpGroup) -> None:
-        self._head, self._token_count, self._tp_group = head, token_count, tp_group
+    def __init__(self, model: Decoder, token_count: int) -> None:
+        self._head, self._extra_lora, self._tp_group = model.head, model.extra_lora, model.tp_group
+        self._token_count = token_count
         # This keeps, by slot and on the host, the logits of rows whose mask was late.
         self._late: dict[int, Tensor] = {}
 
@@ -81,7 +80,7 @@ class Sampler:
                 for row, extras in step.extras.items()
                 if slab.start <= (span := spans[row]).start < slab.stop
             ]
-            logits = self._logits(hidden[slab] if leading else hidden.index_select(0, logits_indices[slab]), context)
+            logits = self._logits(hidden, slab if leading else logits_indices[slab], context)
             drawn.append(self._draw(logits, special, masks, logits_indices[slab], context, samples))
             # This frees one slab's logits before the next slab's are allocated.
             del logits
@@ -92,7 +91,7 @@ class Sampler:
         kernels.end_step(self._tp_group.broadcast(sampled), hidden, batch, slots, pool)
         samples.sampled = to_host(sampled)
         for scoring in step.scoring:
-            samples.prompt_scores += self._score_prompt(scoring, hidden[upload.offsets[scoring.row] :], context)
+            samples.prompt_scores += self._score_prompt(scoring, hidden, upload.offsets[scoring.row], context)
         return samples
 
     def sample_late(self, rows: list[LateRow], context_of: Callable[[Batch], ForwardContext]) -> Samples:
@@ -102,7 +101,7 @@ class Sampler:
         for first in range(0, len(rows), SLAB_ROWS):
             slab = rows[first : first + SLAB_ROWS]
             context = context_of(_one_token_each(slab, device))
-            with _unthreaded(device):
+            with unthreaded(device):
                 logits = torch.stack([self._late.pop(row.slot).to(device, non_blocking=True) for row in slab])
             special = [_Special(first + at, row.slot, range(at, at + 1), row.extras) for at, row in enumerate(slab)]
             drawn.append(self._draw(logits, special, masks, context.batch.first_sample, context, samples))
@@ -113,8 +112,13 @@ class Sampler:
         samples.sampled = to_host(torch.cat(drawn))
         return samples
 
-    def _logits(self, hidden: Tensor, context: ForwardContext) -> Tensor:
-        return self._tp_group.all_gather(context.kernels.linear(hidden, self._head))
+    def _logits(self, hidden: Tensor, tokens: Tensor | slice, context: ForwardContext) -> Tensor:
+        """Returns the logits that follow these tokens of the batch."""
+        hidden = hidden[tokens] if isinstance(tokens, slice) else hidden.index_select(0, tokens)
+        logits = context.kernels.linear(hidden, self._head)
+        if self._extra_lora:
+            self._extra_lora.add_to_logits(context, tokens, hidden, logits)
+        return self._tp_group.all_gather(logits)
 
     def _draw(
         self, logits: Tensor, special: list[_Special], masks: Masks, indices: Tensor, step: ForwardContext, out: Samples
@@ -125,7 +129,7 @@ class Sampler:
             raw_rows = _logit_rows(raw, logits.device)
             raw_logits = logits[raw_rows]
         if masked := [(slot, span, masks[row]) for row, slot, span, _ in special if row in masks]:
-            with _unthreaded(logits.device):
+            with unthreaded(logits.device):
                 self._late |= {slot: to_host(logits[span.start].clone()) for slot, span, own in masked if not own}
                 _apply_masks(logits, [pair for _, span, own in masked for pair in zip(span, own)])
         # Biases are added after late rows' logits are saved, because those rows pass through here again.
@@ -151,12 +155,13 @@ class Sampler:
             first += len(span)
 
     def _score_prompt(
-        self, scoring: Scoring, hidden: Tensor, context: ForwardContext
+        self, scoring: Scoring, hidden: Tensor, offset: int, context: ForwardContext
     ) -> Iterator[tuple[Scoring, Scores]]:
-        """Computes the logprobs of a row's prompt tokens. `hidden` starts at the row's first token."""
+        """Computes the logprobs of a row's prompt tokens. `offset` is the index of the row's first token."""
         for first in range(0, len(scoring.targets), SLAB_ROWS):
             targets = to_device(np.array(scoring.targets[first : first + SLAB_ROWS]), hidden.device)
-            logits = self._logits(hidden[scoring.first + first :][: len(targets)], context)
+            start = offset + scoring.first + first
+            logits = self._logits(hidden, slice(start, start + len(targets)), context)
             yield scoring, score([logits], targets, scoring.top, self._token_count, listed=[])
 
 
@@ -201,11 +206,6 @@ def _one_token_each(rows: list[LateRow], device: torch.device) -> Batch:
         **dict.fromkeys(("row", "offset", "first_sample"), range(len(rows))),
     }
     return Batch(len(rows), chunks=(), **{name: to_device(np.array(x, np.int32), device) for name, x in fields.items()})
-
-
-def _unthreaded(device: torch.device) -> AbstractContextManager[object]:
-    """Keeps torch to one thread on a CPU, since its threads would spin on the cores that the CPU kernels need."""
-    return one_thread() if device.type == "cpu" else nullcontext()
 
 
 def _add_biases(logits: Tensor, special: list[_Special]) -> None:

@@ -2,7 +2,7 @@
 
 The array has three sections:
 
-    token | position | row [| adapter]                 an entry for each token, padded to a fixed length
+    token | position | row [| adapter | extra_adapter] an entry for each token, padded to a fixed length
     slot | offset | count | start | first_sample       an entry for each row: decode rows, and then prefill rows
     draft_count                                        the same: `count` for drafters, which is 1 with n-gram drafts
     logits_indices | table changes | copies | saves    of variable length, which is why no graph reads them
@@ -54,9 +54,19 @@ class Uploader:
     """Every batch of up to `fixed_tokens` tokens has its fields at the same addresses."""
 
     def __init__(
-        self, limits: Capacity, fixed_tokens: int, most_changes: int, device: torch.device, adapters: bool = False
+        self,
+        limits: Capacity,
+        fixed_tokens: int,
+        most_changes: int,
+        device: torch.device,
+        adapters: bool = False,
+        extra_lora: bool = False,
     ) -> None:
-        self._token_fields = (*TOKEN_FIELDS, "adapter") if adapters else TOKEN_FIELDS
+        self._token_fields: tuple[str, ...] = (*TOKEN_FIELDS, "adapter") if adapters else TOKEN_FIELDS
+        if extra_lora:
+            self._token_fields += ("extra_adapter",)
+        # This says for each request's slot whether its adapter has extra targets.
+        self._extra_targets = np.zeros(limits.slots, bool) if extra_lora else None
         # This maps each request's slot to its LoRA slot.
         self._adapters = np.full(limits.slots, -1, np.int32) if adapters else None
         self._fixed_tokens = fixed_tokens
@@ -67,13 +77,18 @@ class Uploader:
         size = batch + tokens + 3 * most_changes + 2 * copies + 32
         self._buffer = torch.zeros(size, dtype=torch.int32, device=device)
 
-    def send(self, step: StepInput, shape: Shape, places: np.ndarray, values: np.ndarray) -> Upload:
+    def send(
+        self, step: StepInput, shape: Shape, places: np.ndarray, values: np.ndarray, extra: bool = False
+    ) -> Upload:
+        """Uploads a step. Its batch has `extra_adapter` if one of its sequences needs that, or if `extra` asks."""
         capacity = _aligned(max(self._fixed_tokens, shape.tokens) + 1)
         tokens = np.zeros((len(self._token_fields), capacity), np.int32)
         rows = np.zeros((len(ROW_FIELDS), self._rows), np.int32)
         logits_indices, offsets, first_samples = _fill_batch(step, shape, tokens, rows)
         if self._adapters is not None:
-            _fill_adapters(step, self._adapters, tokens[-1])
+            _fill_adapters(step, self._adapters, tokens[len(TOKEN_FIELDS)])
+        if self._extra_targets is not None:
+            extra |= _fill_extra_adapters(step, self._extra_targets, *tokens[len(TOKEN_FIELDS) :])
         pairs = [np.array(blocks, np.int32) for blocks in (step.copies, step.saves)]
         parts = [tokens, rows, logits_indices, places.view(np.int32), values, *pairs]
         starts = [0, *accumulate(_aligned(part.size) for part in parts)]
@@ -83,16 +98,19 @@ class Uploader:
         self._buffer[: len(message)].copy_(staged(message, self._buffer.device), non_blocking=True)
 
         sent = [self._buffer[at : at + part.size] for at, part in zip(starts[2:], parts[2:])]
-        batch, whole = self._views(shape, capacity)
+        batch, whole = self._views(shape, capacity, extra)
         copies, saves = (blocks.view(len(blocks) // 2, 2) for blocks in sent[3:])
         return Upload(batch, whole, sent[0], sent[1].view(torch.int64), sent[2], copies, saves, offsets, first_samples)
 
-    def _views(self, shape: Shape, capacity: int) -> tuple[Batch, Batch]:
+    def _views(self, shape: Shape, capacity: int, extra: bool) -> tuple[Batch, Batch]:
         sizes = [capacity] * len(self._token_fields) + [self._rows] * len(ROW_FIELDS)
         whole = dict(zip(self._token_fields + ROW_FIELDS, self._buffer[: sum(sizes)].split(sizes)))
         rows = shape.decode_rows + shape.prefill_rows
         draft_count = whole.pop("draft_count")
         used = {name: field[: rows if name in ROW_FIELDS else shape.tokens] for name, field in whole.items()}
+        # Drafters are not adapted.
+        if whole.pop("extra_adapter", None) is not None and not extra:
+            del used["extra_adapter"]
         return Batch(shape.decode_rows, **used), Batch(shape.decode_rows, **whole | {"count": draft_count})
 
 
@@ -132,6 +150,16 @@ def _fill_adapters(step: StepInput, by_slot: np.ndarray, by_token: np.ndarray) -
         by_slot[sequence.slot] = sequence.adapter
     by_token[:] = -1
     by_token[: sum(step.counts)] = by_slot[step.slots].repeat(step.counts)
+
+
+def _fill_extra_adapters(step: StepInput, by_slot: np.ndarray, adapters: np.ndarray, by_token: np.ndarray) -> bool:
+    """Copies the `adapters` that have extra targets into `by_token`, and returns whether there are any."""
+    for sequence in step.admitted:
+        by_slot[sequence.slot] = sequence.extra_targets
+    extra = np.flatnonzero(by_slot[step.slots].repeat(step.counts))
+    by_token[:] = -1
+    by_token[extra] = adapters[extra]
+    return len(extra) > 0
 
 
 def _aligned(size: int) -> int:

@@ -28,14 +28,15 @@ def dummy_step(
     """Returns a step whose rows have these token counts, each in its own slot. The block tables are not changed.
 
     Decode rows start at position `context`, and prefill rows at `cached`. With `demanding`, every row asks for
-    penalties, a logit bias and top logprobs.
+    penalties, a logit bias, top logprobs, and the launches of all the LoRA targets that the model has.
     """
     step = StepInput()
     for row, count in enumerate(decode + prefill):
         is_prefill = row >= len(decode)
         step.add_row(row, cached if is_prefill else context, [0] * count, is_prefill)
-        step.admitted.append(NewSequence(row, 0, PENALISED, ([0], [])) if demanding else NewSequence(row, 0, GREEDY))
+        step.admitted.append(NewSequence(row, 0, GREEDY))
         if demanding:
+            step.admitted[row] = NewSequence(row, 0, PENALISED, ([0], []), extra_targets=True)
             step.extras[row] = Extras({0: 1.0}, DEFAULT_TOP_LOGPROBS)
             if is_prefill:
                 step.scoring.append(Scoring(row, 0, [0] * (count - 1), DEFAULT_TOP_LOGPROBS))

@@ -34,7 +34,7 @@ def tune(
     # A passed self-test is cached for this individual card and driver, and for exactly these kernel variants.
     card = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
     uses = sorted({(str(use), use.most_tokens) for use in uses_of(model, limits)})
-    lora_slots = model.lora_slots and (model.lora_slots.slots, model.lora_slots.rank)
+    lora_slots = model.lora_slots and (model.lora_slots.slots, model.lora_slots.rank, model.lora_slots.nbytes)
     variants = (
         model.config,
         model.drafts,

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
@@ -34,6 +34,15 @@ NOT_IN_FP8 = (*GATES, "embed_tokens", "lm_head", "mtp.fc")
 MOST_CHAINED = 4
 
 
+class Overlay(Protocol):
+    """Changes some of a checkpoint's parameters while they load. `lora.merger.Merger` is the implementation."""
+
+    def tensor(self, name: str, stored: Tensor) -> Tensor: ...
+
+    def source(self, module: str, rows: int, columns: int, target: Scheme, tp_slice: Slice) -> Source | None:
+        """Returns None if the module is unchanged."""
+
+
 @dataclass(frozen=True)
 class Weights:
     """Parameters by their names without a prefix, such as `layers.3.self_attn.q_proj`.
@@ -47,6 +56,7 @@ class Weights:
     _dtype: torch.dtype
     _target: MatrixFormat
     shard: Shard = WHOLE
+    overlay: Overlay | None = None
 
     @property
     def nbytes(self) -> int:
@@ -78,7 +88,19 @@ class Weights:
         """Loads a small tensor, as float32."""
         if self._shards is None:
             return dummy_vector(name, shape).to(self._device)
-        return self._shards.read_floats(self._shards.find(name, shape))
+        stored = self._shards.read_floats(self._shards.find(name, shape))
+        return self.overlay.tensor(name, stored) if self.overlay else stored
+
+    def floats(self, module: str, rows: int, columns: int, run: range) -> Tensor:
+        """Loads a run of a matrix's rows as float32, from any format, and without `--quantization`."""
+        exact = replace(self.unquantised(), _dtype=torch.float32)
+        source = exact.source(module, rows, columns, Slice([run], range(columns)))
+        return exact.stacked(source.scheme, [source]).dense()
+
+    def skip(self, module: str) -> None:
+        """Notes that a module has been replaced, so that its tensors are not reported as unused."""
+        if shards := self._shards:
+            shards.used.update(stored.name for name, stored in shards.tensors.items() if name.startswith(f"{module}."))
 
     def table(self, name: str, shape: tuple[int, int]) -> Matrix:
         """Loads a tensor whose rows are looked up. It is never quantised."""
@@ -170,6 +192,8 @@ class Weights:
 
     def source(self, module: str, rows: int, columns: int, tp_slice: Slice) -> Source:
         target = target_scheme(self._target_of(module), len(tp_slice.columns))
+        if self.overlay and (changed := self.overlay.source(module, rows, columns, target, tp_slice)):
+            return changed
         if self._shards is None:
             in_blocks = target.format is MatrixFormat.FP8 and (self.config.quantization or {}).get("weight_block_size")
             if in_blocks and tp_slice.height % FP8_BLOCK == len(tp_slice.columns) % FP8_BLOCK == 0:

@@ -87,13 +87,16 @@ class Shards:
     `resources` closes what is opened here.
     """
 
+    shows_progress = True
+
     def __init__(self, folder: Path, device: torch.device, resources: ExitStack, shard: Shard = WHOLE) -> None:
         self.folder, self.device = folder, device
         # This holds the `Stored.name` of each tensor that has been read.
         self.used: set[str] = set()
         self.tensors = self.open_tensors(resources)
         megabytes = sum(stored.nbytes for stored in self.tensors.values()) / shard.size / 1e6
-        self._progress = resources.enter_context(Progress(megabytes, "MB of weights", shown=shard.rank == 0))
+        shown = self.shows_progress and shard.rank == 0
+        self._progress = resources.enter_context(Progress(megabytes, "MB of weights", shown=shown))
         self._readers = resources.enter_context(ThreadPoolExecutor(READERS))
         self._staging: list[tuple[Tensor, Stopwatch]] = []
 
@@ -101,7 +104,7 @@ class Shards:
         found: dict[str, Stored] = {}
         for name in shard_files(self.folder):
             try:
-                found |= _read_header(resources.enter_context(FileIO(self.folder / name)))
+                found |= read_header(resources.enter_context(FileIO(self.folder / name)))
             except OSError as error:
                 raise unreadable(self.folder / name, error) from None
         tensors: dict[str, Stored] = {}
@@ -205,7 +208,7 @@ def _read_rows(out: np.ndarray, stored: Stored, first: int) -> None:
     out[:] = table[:, :width].reshape(-1)[first % width :][: len(out)]
 
 
-def _read_header(file: FileIO) -> dict[str, Stored]:
+def read_header(file: FileIO, with_tower: bool = False) -> dict[str, Stored]:
     size = os.fstat(file.fileno()).st_size
     opening = file.read(8)
     if opening == b"version ":
@@ -220,7 +223,7 @@ def _read_header(file: FileIO) -> dict[str, Stored]:
                 continue
             first, last = (8 + length + int(offset) for offset in entry["data_offsets"])
             end = max(end, last)
-            if text_name(name):
+            if with_tower or text_name(name):
                 tensors[name] = Stored(file, first, _dtype(entry["dtype"]), tuple(map(int, entry["shape"])), name)
                 if first < 8 + length or last - first != tensors[name].nbytes:
                     raise ValueError(f"{name!r} does not match its offsets")

@@ -195,6 +195,10 @@ def _replica_settings(settings: Settings, model: Model) -> Settings:
     """
     name, revision = hub.pinned(model.name, Path(model.options.folder))
     where, tokenizer = {"model": name, "revision": revision}, Path(model.options.tokenizer or "")
+    if merged := model.merged:
+        base, commit = hub.pinned(str(merged.base_settings.model), Path(model.options.folder))
+        name, revision = hub.pinned(model.name, merged.folder)
+        where = {"model": name, "revision": revision, "base_model": f"{base}@{commit}" if commit else base}
     if settings.tokenizer and Path(settings.tokenizer).expanduser().is_dir():
         where["tokenizer"] = str(tokenizer)
     elif settings.tokenizer:

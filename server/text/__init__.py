@@ -67,9 +67,16 @@ class Text:
         return _with_template(replace(self, named_tokens=self.named_tokens | _named_tokens(config)), source)
 
 
-def load_text(folder: Path, settings: Settings, tokenizer_folder: Path | None = None) -> Text:
+def load_text(
+    folder: Path, settings: Settings, tokenizer_folder: Path | None = None, merged: Path | None = None
+) -> Text:
+    """`merged` is the folder of an adapter that is merged into the model. Its files win where it has them."""
     config = raw_config(folder, settings.hf_overrides)
-    generation = _generation_config(folder, settings.generation_config)
+    has_defaults = merged is not None and (merged / "generation_config.json").exists()
+    generation = _generation_config(merged if merged and has_defaults else folder, settings.generation_config)
+    template_folder = tokenizer_folder or folder
+    if merged and not settings.tokenizer:
+        template_folder = merged if _template_source(merged, None, _tokenizer_config(merged)) else folder
     folder = tokenizer_folder or folder
     tokenizer_config = _tokenizer_config(folder)
     named = _named_tokens(tokenizer_config)
@@ -78,10 +85,11 @@ def load_text(folder: Path, settings: Settings, tokenizer_folder: Path | None = 
         raise StartupError(f"{folder} has no tokenizer.json. Name the base model with --tokenizer.")
     token_count = _add_listed_tokens(backend, tokenizer_config, named.get("eos_token")) if backend else None
     tokenizer = Tokenizer(backend)
-    source, own_source = _template_source(folder, settings.chat_template, tokenizer_config), None
+    template_config = _tokenizer_config(template_folder)
+    source, own_source = _template_source(template_folder, settings.chat_template, template_config), None
     # The model's own template may be unreadable if --chat-template replaces it.
     with suppress(StartupError):
-        own_source = _template_source(folder, None, tokenizer_config)
+        own_source = _template_source(template_folder, None, template_config)
     reserved = [number for text, number in tokenizer.added.items() if text in (own_source or "")]
     reserved += [config[key] for key in MEDIA_TOKEN_KEYS if isinstance(config.get(key), int)]
 

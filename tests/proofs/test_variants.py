@@ -17,7 +17,7 @@ from pagemill.kernels.triton import step
 
 INT4 = {"quantization": "int4", "speculation": "off"}
 SETUPS = [{}, INT4, {"candidates": True}, INT4 | {"candidates": True}]
-SETUPS += [{"enable_lora": True, "max_loras": 2}]
+SETUPS += [{"enable_lora": True, "max_loras": 2}, {"shape": "35B-A3B", "enable_lora": True, "max_loras": 2}]
 SETUPS += [{"shape": shape, "candidates": True} for shape in LARGER]
 SETUPS += [{"shape": "4B", "quantization": "fp8", "kv_cache_dtype": "fp8"}]
 SETUPS += [{"drafter": "dflash"}, {"drafter": "dflash2", "speculation": "dflash", "candidates": True}]

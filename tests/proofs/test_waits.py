@@ -48,8 +48,9 @@ def test_a_step_never_waits(options, mode):
     assert faults_of_a_step(getattr(rig_of(layers=4, **options), mode)) == []
 
 
-def test_a_step_with_adapters_never_waits():
-    assert faults_of_a_step(rig_of(layers=4, enable_lora=True, max_loras=2).graphed) == []
+@pytest.mark.parametrize("shape", ["4B", "35B-A3B"])
+def test_a_step_with_adapters_never_waits(shape):
+    assert faults_of_a_step(rig_of(shape, layers=4, enable_lora=True, max_loras=2).graphed) == []
 
 
 @pytest.mark.parametrize("drafter", ["dflash", "dflash2"])

@@ -33,9 +33,9 @@ def our_kernels_win(call):
         ("H100", SHAPES["4B"], {}),
         ("A10G", SHAPES["4B"] | FOUR_LAYERS, {"quantization": "int4", "enable_lora": True, **FEW_ROWS}),
         ("L4", SHAPES["4B seeing"] | FOUR_LAYERS, {"quantization": "fp8", "kv_cache_dtype": "fp8", **FEW_ROWS}),
-        ("RTX 5090", SHAPES["35B-A3B"] | FOUR_LAYERS, {"quantization": "fp8", **FEW_ROWS}),
+        ("RTX 5090", SHAPES["35B-A3B"] | FOUR_LAYERS, {"quantization": "fp8", "enable_lora": True, **FEW_ROWS}),
     ],
-    ids=["H100", "A10G, int4 and adapters", "L4, FP8 and images", "RTX 5090, experts"],
+    ids=["H100", "A10G, int4 and adapters", "L4, FP8 and images", "RTX 5090, experts and adapters"],
 )
 def test_a_start_and_requests(options_of, name, config, changes):
     with simulated(Card(name, seconds=our_kernels_win)) as card:
@@ -53,7 +53,7 @@ def test_a_start_and_requests(options_of, name, config, changes):
         assert {(reply.finish, len(reply.tokens)) for reply in finish(engine, requests)} == {("length", 5)}
         if "enable_lora" in changes:
             step = warmup.dummy_step([1, 4], [70])
-            step.admitted[0] = NewSequence(0, 0, warmup.GREEDY, adapter=1)
+            step.admitted[0] = NewSequence(0, 0, warmup.GREEDY, adapter=1, extra_targets=True)
             warmup.run(engine.runner, step)
         assert card.replays > replays and card.variants == variants, "a request met a compilation"
         assert 0.7 * card.total_bytes < card.peak_bytes <= 0.9 * card.total_bytes

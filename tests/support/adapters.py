@@ -2,6 +2,7 @@
 
 import copy
 import tempfile
+import warnings
 from functools import cache
 from pathlib import Path
 
@@ -46,3 +47,31 @@ def adapted_logprobs(style, prompt, tokens, kind="hybrid"):
     model = adapter(style, kind)[1] if style else oracle(kind)
     rows = model(torch.tensor([prompt + tokens[:-1]])).logits[0, -len(tokens) :].log_softmax(-1)
     return rows[range(len(tokens)), tokens].tolist()
+
+
+def trained(folder, base, resize=None, **settings):
+    """Saves an adapter of a transformers model, after a nudge that stands for training, and returns PEFT's model."""
+    from peft import LoraConfig, get_peft_model
+
+    base = copy.deepcopy(base)
+    torch.manual_seed(0)
+    if resize:
+        base.resize_token_embeddings(resize, mean_resizing=False)
+    with warnings.catch_warnings(action="ignore"):
+        model = get_peft_model(base, LoraConfig(**{"r": 4, "target_modules": ["o_proj"], **settings})).eval()
+        for weight in model.parameters():
+            if weight.requires_grad:
+                weight.data += 0.05 * torch.randn_like(weight)
+        model.save_pretrained(folder)
+    return model
+
+
+@torch.no_grad()
+def assert_as_peft(model, prompt, reply, tolerance=5e-4):
+    """Compares the logprobs of an engine's reply, and those of its prompt if it has them."""
+    assert reply.finish == "length", reply.error
+    tokens = prompt + reply.tokens
+    rows = model(input_ids=torch.tensor([tokens[:-1]])).logits[0].log_softmax(-1)
+    found = [each.value for each in reply.prompt_logprobs] + reply.values
+    expected = rows[range(len(rows)), tokens[1:]][-len(found) :]
+    torch.testing.assert_close(torch.tensor(found), expected, atol=tolerance, rtol=0)

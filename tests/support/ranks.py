@@ -5,8 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
+from pagemill.engine import memory, sizing
+from pagemill.engine.checkpoint.config import read_config
 from pagemill.engine.distributed.layers import ShardedGroup
+from pagemill.engine.model import load_model
 from pagemill.engine.models.shard import Shard
+from pagemill.kernels.reference import ReferenceKernels
 
 
 class Threaded(ShardedGroup):
@@ -47,3 +51,16 @@ def on_ranks(size, work):
 
     with ThreadPoolExecutor(size) as pool:
         return list(pool.map(run, range(size)))
+
+
+def runner_on_rank(options, ranks, kernels=ReferenceKernels):
+    """Returns one rank's runner and its LoRA slots."""
+    config, kernels = read_config(options.folder), kernels()
+    model = load_model(options, config, kernels, torch.float32, torch.device("cpu"), shard=ranks.shard)
+    drafts = model.drafts
+    layout = sizing.choose_layout(model.config, options, 4, drafts, sizing.CPU, 2**25)
+    limits = sizing.scheduler_config(config, options, layout, drafts, sizing.CPU, 2**25)
+    runner = model.with_group(ranks).runner(
+        kernels, memory.make_pool(layout, limits.blocks, torch.float32, torch.device("cpu")), limits, 640
+    )
+    return runner, model.lora_slots

@@ -47,10 +47,15 @@ def lora_test(lora: Lora, tokens: int, dtype: torch.dtype, swiglu: bool = False)
 
 
 def lora_tests(lora_slots: LoraSlots, most_tokens: int, dtype: torch.dtype) -> Iterator[KernelTest]:
-    pairs = zip(lora_slots.targets, lora_slots.loras)
-    shapes = {(lora.parts, target.columns, target.field == "gate_up") for target, lora in pairs}
-    for parts, columns, swiglu in sorted(shapes):
-        lora = make_lora(parts, columns, min(lora_slots.slots, MOST_SLOTS), lora_slots.loras[0].b.shape[1], dtype)
+    rank, shapes = lora_slots.loras[0].b.shape[1], set()
+    for target, lora in zip(lora_slots.targets, lora_slots.loras):
+        # The embedding's A is looked up, so its kernel's input is as wide as the rank.
+        columns = rank if target.field == "embedding" else target.columns
+        # The head is so large that its reference is computed for only two slots.
+        slots = min(lora_slots.slots, 2 if target.field == "head" else MOST_SLOTS)
+        shapes.add((lora.parts, columns, slots, target.field == "gate_up"))
+    for parts, columns, slots, swiglu in sorted(shapes):
+        lora = make_lora(parts, columns, slots, rank, dtype)
         yield lora_test(lora, 21, dtype, swiglu)
         if most_tokens > FEW_TOKENS:
             yield lora_test(lora, FEW_TOKENS + 1, dtype, swiglu)

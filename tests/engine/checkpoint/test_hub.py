@@ -400,3 +400,15 @@ def test_a_cached_gguf_model_starts_without_the_network_or_its_mmproj(gguf_hub, 
     gguf_hub.failure = httpx2.ConnectError("No route")
     assert read_config(fetch(f"{MODEL}:Q8_0", images=True)) == read_config(folder)
     assert "served without" in caplog.text and refusal(f"{MODEL}:Q4_K_M").match("cannot be downloaded")
+
+
+def test_an_adapter_on_the_hub_is_merged_into_its_base_and_starts_again_offline(hub):
+    from pagemill.server.cluster.launch import _replica_settings
+
+    hub.files = {path.name: path.read_bytes() for path in adapter("attention")[0].iterdir()}
+    model = open_model(settings := Settings(model=MODEL))
+    assert (model.options.folder, model.merged.folder.name) == (str(checkpoint("hybrid")), hub.commit)
+    pinned_to = _replica_settings(settings, model)
+    assert (pinned_to.model, pinned_to.revision, pinned_to.base_model) == (MODEL, hub.commit, model.options.folder)
+    hub.failure = httpx2.ConnectError("no network")
+    assert open_model(settings).options == open_model(pinned_to).options == model.options

@@ -9,7 +9,7 @@ import torch
 from checkpoints import checkpoint, tensors_of
 from engines import options_for, prompt_of
 from quantised import rewritten, write_compressed, write_fp8, write_packed
-from ranks import on_ranks
+from ranks import on_ranks, runner_on_rank
 from rigs import CPU, META, rig_of
 
 from pagemill.engine import memory, sizing
@@ -29,19 +29,8 @@ from pagemill.kernels.reference import ReferenceKernels
 from pagemill.kernels.triton import TritonKernels
 
 
-def runner_of(options, ranks, kernels=ReferenceKernels):
-    config, kernels = read_config(options.folder), kernels()
-    model = load_model(options, config, kernels, torch.float32, CPU, shard=ranks.shard)
-    drafts = model.drafts
-    layout = sizing.choose_layout(model.config, options, 4, drafts, sizing.CPU, 2**25)
-    limits = sizing.scheduler_config(config, options, layout, drafts, sizing.CPU, 2**25)
-    return model.with_group(ranks).runner(
-        kernels, memory.make_pool(layout, limits.blocks, torch.float32, CPU), limits, 640
-    )
-
-
 def logprobs(options, ranks, kernels=ReferenceKernels):
-    return ManualScheduler(runner_of(options, ranks, kernels)).logprobs([prompt_of(9), [639, 0]], [[5], []], 16)
+    return ManualScheduler(runner_on_rank(options, ranks, kernels)[0]).logprobs([prompt_of(9), [639, 0]], [[5], []], 16)
 
 
 def assert_splits(options, size, kernels=ReferenceKernels, tolerance=2e-4):

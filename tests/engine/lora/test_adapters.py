@@ -10,7 +10,7 @@ import pytest
 import torch
 from adapters import STYLES, adapted_logprobs, adapter
 from checkpoints import IM_END, checkpoint
-from engines import engine_for, finish, prompt_of, request_for
+from engines import engine_for, finish, options_for, prompt_of, request_for
 from safetensors.torch import load_file, save_file
 
 from pagemill.engine.checkpoint.config import read_config
@@ -18,7 +18,7 @@ from pagemill.engine.checkpoint.identity import adapter_digest
 from pagemill.engine.errors import StartupError
 from pagemill.engine.lora import manager as adapters_module
 from pagemill.engine.lora.loading import read_adapter
-from pagemill.engine.lora.slots import targets_of
+from pagemill.engine.lora.targets import EXTRAS, targets_of
 from pagemill.engine.options import Adapter
 
 
@@ -259,9 +259,8 @@ def test_an_adapter_that_cannot_be_read_fails_only_its_own_requests(tmp_path):
 
 
 def read(folder, most_rank=32, dtype=torch.float32):
-    return read_adapter(
-        Adapter(0, str(folder)), targets_of(read_config(checkpoint("hybrid"))), most_rank, dtype, lambda: None
-    )
+    targets = targets_of(read_config(checkpoint("hybrid")), EXTRAS)
+    return read_adapter(Adapter(0, str(folder)), options_for("hybrid"), targets, most_rank, dtype, lambda: None)
 
 
 def edited(folder, tensors=lambda tensors: tensors, encoding="utf-8", **settings):
@@ -302,13 +301,16 @@ def test_the_same_adapter_as_people_save_it(tmp_path, changes):
         ({"tensors": renamed("k_proj", "q_proj")}, "q_proj has the shapes"),
         ({"tensors": plus("model.visual.blocks.0.attn.qkv")}, "visual.blocks.0"),
         ({"tensors": plus("model.layers.0.mlp.experts")}, "mlp.experts"),
-        ({"tensors": plus("lm_head")}, "lm_head"),
+        ({"tensors": plus("lm_head")}, "lm_head has the shapes.*pagemill serve"),
         ({"tensors": lambda t: t | renamed("model.layers", "model.language_model.layers")(t)}, "already is"),
-        ({"tensors": lambda t: t | {"base_model.model.lm_head.weight": torch.ones(1)}}, "lm_head.weight is not"),
+        (
+            {"tensors": lambda t: t | {"base_model.model.lm_head.weight": torch.ones(1)}},
+            "lm_head.weight is not the base",
+        ),
         ({"tensors": lambda t: {name: t[name] for name in t if "o_proj.lora_B" not in name}}, "lacks .*o_proj.lora_B"),
         ({"tensors": lambda t: {name: t[name] / 0 for name in t}}, "not finite"),
         ({"tensors": lambda t: {}}, "adapts no projection"),
-        ({"use_dora": True}, "use_dora"),
+        ({"use_dora": True}, "use_dora.*pagemill serve"),
         ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
         ({"target_parameters": ["mlp.experts.down_proj"]}, "target_parameters"),
         ({"bias": "all"}, "bias"),
