@@ -104,8 +104,11 @@ def resident_bytes(server: Server) -> int:
 
 
 def adapters(model: str) -> None:
-    """Runs 16 streams over eight rank-16 adapters on every projection, and 16 on the base model."""
-    targets = targets_of(read_config(fetch(model)))
+    """Runs 16 streams over eight rank-16 adapters, and 16 on the base model.
+
+    The adapters have every linear layer but the head, as PEFT's `all-linear` does.
+    """
+    targets = targets_of(read_config(fetch(model)), ("shared_expert", "shared_expert_gate"))
     calls = token_calls(16, prompt_tokens=32, output_tokens=64)
     adapted = [replace(call, extra=call.extra | {"model": str(at % ADAPTERS)}) for at, call in enumerate(calls)]
     with tempfile.TemporaryDirectory() as scratch:

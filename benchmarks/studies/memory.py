@@ -6,19 +6,26 @@ A peak is the kernel's high-water mark of resident memory, including mapped file
 import re
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
 import psutil
+import torch
+from safetensors.torch import load_file, save_file
 
 from pagemill.benchmarks.launch import serve
 from pagemill.benchmarks.studies.common import run_study, speed
+from pagemill.benchmarks.studies.features import write_adapter
 from pagemill.benchmarks.workloads import token_calls
+from pagemill.engine.checkpoint.config import read_config
+from pagemill.engine.checkpoint.files import ADAPTER_WEIGHTS
 from pagemill.engine.checkpoint.gguf.choice import GgufFiles
 from pagemill.engine.checkpoint.gguf.folder import translate
 from pagemill.engine.checkpoint.gguf.header import read_header
 from pagemill.engine.checkpoint.hub import fetch
 from pagemill.engine.checkpoint.identity import gguf_parts
+from pagemill.engine.lora.targets import targets_of
 
 
 def peaks(pid: int) -> list[int]:
@@ -66,6 +73,28 @@ def gguf(model: str) -> None:
                 f"weights {weights / 1e9:.3f} GB ({weights / size:.2f} times the file), "
                 f"engine peak without Python and torch {peak / 1e9:.3f} GB ({peak / size:.2f} times)"
             )
+
+
+def merging(model: str) -> None:
+    """Serves a DoRA adapter of every projection, which also holds the whole embedding in float32."""
+    runtime, config = runtime_bytes(), read_config(fetch(model))
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, targets = Path(scratch, "adapter"), targets_of(config, ("shared_expert",))
+        write_adapter(folder, targets)
+        tensors = load_file(folder / ADAPTER_WEIGHTS)
+        for module, rows in (each for target in targets for each in target.modules.items()):
+            tensors[f"{module}.lora_magnitude_vector"] = torch.ones(rows)
+        tensors["embed_tokens.base_layer.weight"] = torch.randn(config.vocab_size, config.hidden_size).div_(50)
+        save_file(tensors, folder / ADAPTER_WEIGHTS)
+        del tensors
+        for flags in ((), ("--quantization", "int4")):
+            for name, served in (("base", (model,)), ("merged", (str(folder), "--base-model", model))):
+                with serve(*served, "--device", "cpu", *flags) as server:
+                    info, peak = server.live()["info"], peaks(server.pid)[0] - runtime
+                print(
+                    f"{name}, {' '.join(flags) or 'default'}: weights {info['weight_bytes'] / 1e9:.2f} GB, loaded in "
+                    f"{info['phases']['weights']:.1f} s, with a peak of {peak / info['weight_bytes']:.2f} times that"
+                )
 
 
 def ranks(model: str) -> None:

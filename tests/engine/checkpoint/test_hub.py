@@ -14,6 +14,7 @@ from types import SimpleNamespace
 import httpx2
 import huggingface_hub
 import pytest
+from adapters import adapter
 from checkpoints import checkpoint
 from drafters import drafter_config
 from gguf_files import converted, tower, vocabulary

@@ -126,7 +126,7 @@ def test_every_rank_takes_rank_0s_drafts_and_tokens():
 
     def run(ranks):
         options = options_for("hybrid-moe", speculation="mtp")
-        runner = runner_of(options, ranks, Contrary if ranks.shard.rank else ReferenceKernels)
+        runner, _ = runner_on_rank(options, ranks, Contrary if ranks.shard.rank else ReferenceKernels)
         scheduler = ManualScheduler(runner)
         sequence = scheduler.slot(prompt_of(8))
         warmup.run(runner, scheduler.step([], [(sequence, 7)]))

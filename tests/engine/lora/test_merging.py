@@ -124,9 +124,9 @@ def test_the_vision_tower(tmp_path):
 
 
 def merged_matrix(options, module, shape, tp_slice=None, **how):
-    with open_weights(options.folder, read_config(options.folder), device=CPU, **how) as stored:
-        with merging(stored, options, CPU) as weights:
-            return weights.matrices({module: shape[0]}, shape[1], slices=tp_slice and {module: tp_slice})[0]
+    opened = open_weights(options.folder, read_config(options.folder), device=CPU, **how)
+    with opened as stored, merging(stored, options, CPU) as weights:
+        return weights.matrices({module: shape[0]}, shape[1], slices=tp_slice and {module: tp_slice})[0]
 
 
 def test_it_is_merged_in_float32_before_quantisation_whatever_the_bases_format(tmp_path):
