@@ -112,13 +112,9 @@ class Merger:
         if not changes.keys() & set(VOCABULARY):
             return True
         embedding, head = (changes.setdefault(name, Change(name.removesuffix(".weight"))) for name in VOCABULARY)
-        # Both wrap the same tensor, unless the head has its own trained copy.
-        if "lm_head" not in (self._files.settings.get("modules_to_save") or ()):
-            embedding.wrapped = embedding.wrapped or head.wrapped
-        head.wrapped = head.wrapped or embedding.wrapped
-        # PEFT applies the embedding's trained tokens to the head too, unless LoRA wraps the head.
-        if not (head.token_rows or head.a):
-            head.token_rows = embedding.token_rows
+        # Both wrap the same tensor, and the embedding's trained tokens are the head's too, unless it has its own.
+        embedding.wrapped, head.wrapped = embedding.wrapped or head.wrapped, head.wrapped or embedding.wrapped
+        head.token_rows = head.token_rows or embedding.token_rows
         pairs = (embedding.whole, head.whole), (embedding.token_rows, head.token_rows)
         same = all(one is other or (one and other and self._files.equal(one, other)) for one, other in pairs)
         return same and not (embedding.a or head.a)

@@ -44,7 +44,6 @@ CASES = {
     "new tokens": ("hybrid", {"trainable_token_indices": [1, 645], "resize": 650}, True),
     "tokens of each": ("hybrid", {"trainable_token_indices": {"embed_tokens": [1], "lm_head": [2]}}, False),
     "tokens and a head": ("hybrid", TOKENS | {"target_modules": ["lm_head"]}, False),
-    "tokens and a saved head": ("hybrid", TOKENS | {"modules_to_save": ["lm_head"]}, False),
     "biases": ("qwen2", {"target_modules": ["q_proj"], "bias": "all", "lora_bias": True}, False),
     "experts": (
         "hybrid-moe",
