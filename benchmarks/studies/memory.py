@@ -1,4 +1,4 @@
-"""Measures a CPU server's peak memory, with `--quantization`, from a GGUF file and with tensor parallelism. Linux only.
+"""Measures a CPU server's peak memory: quantising, merging, from a GGUF file, and over two ranks. Linux only.
 
 A peak is the kernel's high-water mark of resident memory, including mapped files.
 """
@@ -109,4 +109,4 @@ def ranks(model: str) -> None:
 
 
 if __name__ == "__main__":
-    run_study(__doc__, loading, gguf, ranks)
+    run_study(__doc__, loading, merging, gguf, ranks)
