@@ -94,8 +94,8 @@ def fetch(
     if files := local_files(model) or pulled_files(model):
         return gguf_folder(wanted(files), tokenizer, images)
     repository, tag = model, ""
-    if (name := GGUF_NAME.fullmatch(model)) and name["repository"] != model and not os.path.exists(model):
-        repository, tag = name["repository"], name["tag"] or ""
+    if tagged := _gguf_name(model):
+        repository, tag = tagged
     elif folder := _local(model):
         refuse_adapter(model, glob.glob("*", root_dir=folder))
         refuse_training_folder(folder)
@@ -143,6 +143,14 @@ def _fetch_vision(model: str, folder: Path, weights: bool, access: Access) -> No
         _snapshot(model, folder.name, access, PROCESSOR_FILES, one_of=PROCESSOR_FILES)
         if weights and (files := tower_files(folder)):
             _snapshot(model, folder.name, access, files)
+
+
+def _gguf_name(model: str) -> tuple[str, str] | None:
+    """Returns the repository and the tag, if the name's form is one that only GGUF models have."""
+    name = GGUF_NAME.fullmatch(model)
+    if not name or name["repository"] == model or os.path.exists(model):
+        return None
+    return name["repository"], name["tag"] or ""
 
 
 def _choose_gguf(repository: str, tag: str, revision: str | None, access: Access) -> tuple[Path, GgufFiles]:
@@ -216,9 +224,10 @@ def fetch_drafter(name: str, weights: bool = True, access: Access = USUAL) -> Pa
     if files := local_files(name):
         return gguf_folder(alone(files), tokenizer=False, images=False)
     repository, _, revision = name.partition("@")
-    if tagged := GGUF_NAME.fullmatch(repository):
-        snapshot, files = _choose_gguf(tagged["repository"], tagged["tag"], revision or None, access)
-        return _fetch_gguf(tagged["repository"], snapshot, alone(files), weights, False, False, access)
+    if tagged := _gguf_name(repository):
+        repository, tag = tagged
+        snapshot, files = _choose_gguf(repository, tag, revision or None, access)
+        return _fetch_gguf(repository, snapshot, alone(files), weights, False, False, access)
     if folder := _local(name if os.path.exists(os.path.expanduser(name)) else repository):
         return folder
     try:
@@ -273,9 +282,7 @@ def _local(model: str) -> Path | None:
     if os.path.isdir(path):
         return Path(path).resolve()
     if os.path.exists(path):
-        raise StartupError(
-            f"{model} is a file. Name its folder. Only the model may be a file, whose name ends in .gguf."
-        )
+        raise StartupError(f"{model} is a file. Name its folder. Only GGUF weights are named by their .gguf file.")
     if model.endswith(".gguf") and (not HUB_NAME.fullmatch(model) or os.path.isdir(os.path.dirname(path) or ".")):
         raise StartupError(f"The file {model!r} does not exist. Name a GGUF file, or REPO:TAG for one on the hub.")
     if not HUB_NAME.fullmatch(model):
