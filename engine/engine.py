@@ -30,6 +30,7 @@ from pagemill.scheduler.sequence import Sequence, Status
 
 BAD_LOGITS = "The model's logits were not finite numbers. If the server runs in float16, try bfloat16."
 IDLE_SECONDS = 0.005
+COPY_POLL_SECONDS = 0.002
 FINISH_REASONS: dict[Status, Literal["stop", "length"]] = {
     Status.FINISHED_STOPPED: "stop",
     Status.FINISHED_LENGTH: "length",
@@ -43,7 +44,7 @@ class Engine:
     def __init__(self, options: EngineOptions, executor: Executor | None = None) -> None:
         self.executor = executor or startup.start_executor(options)
         self.runner, self.info = self.executor.runner, self.executor.info
-        self.scheduler = Scheduler(self.executor.limits)
+        self.scheduler = Scheduler(self.executor.limits, self.executor.offloader)
         self.overlaps = self.runner.device.type != "cpu"  # On a CPU, a step has finished when its launch returns.
         self.structured_output = StructuredOutputManager(
             options.tokenizer or options.folder, self.info.vocab_size, self.runner.token_count, self.info.max_num_seqs
@@ -64,7 +65,9 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self.scheduler.busy or self._in_flight or self._arrivals or self.structured_output.sending)
+        if self.scheduler.busy or self._in_flight or self.scheduler.pending_transfers:
+            return True
+        return bool(self._arrivals or self.structured_output.sending)
 
     def index_vocabulary(self) -> None:
         """Starts indexing the vocabulary in another process, so that the first grammar need not wait for that."""
@@ -93,7 +96,7 @@ class Engine:
             if not self.overlaps:
                 self._commit()
         elif not self._outputs:
-            self._wait_for_grammars()
+            self._wait_for_background_work()
         outputs, self._outputs = self._outputs, []
         return outputs
 
@@ -102,6 +105,8 @@ class Engine:
         if self.adapters is not None:
             self._stats.waiting += self.adapters.held
             self._stats.adapter_stall_seconds = self.adapters.stalled_seconds
+        if self.executor.offloader:
+            self.executor.offloader.update_stats(self._stats)
         return replace(self._stats, accepted_by_position=list(self._stats.accepted_by_position))
 
     def close(self) -> None:
@@ -153,10 +158,12 @@ class Engine:
         ]
         return list(arrived), *self.runner.sample_late(rows)
 
-    def _wait_for_grammars(self) -> None:
+    def _wait_for_background_work(self) -> None:
         if self._arrivals or self.structured_output.late or self.structured_output.sending:
             self._stats.grammar_waits += 1
             self.structured_output.poll(IDLE_SECONDS)
+        elif self.scheduler.pending_transfers:
+            time.sleep(COPY_POLL_SECONDS)
 
     def _commit(self, late: LateRows | None = None) -> None:
         if self._in_flight:

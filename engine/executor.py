@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from pagemill.engine.ipc.messages import EngineInfo
 from pagemill.engine.lora import SlotStore
+from pagemill.engine.offloading import Offloader
 from pagemill.engine.runner.inputs import Masks, StepInput
 from pagemill.engine.runner.runner import Launched, Runner
 from pagemill.engine.runner.sampler import Samples
@@ -17,6 +18,7 @@ class Executor:
     limits: SchedulerConfig
     info: EngineInfo
     lora_slots: SlotStore | None = None
+    offloader: Offloader | None = None
 
     def forward(self, step: StepInput) -> Launched:
         return self.runner.forward(step)
@@ -29,4 +31,6 @@ class Executor:
         return stopwatch.wait()
 
     def close(self) -> None:
-        """Ends the processes that the executor started. A single rank has none."""
+        """Ends the threads and processes that the executor started."""
+        if self.offloader:
+            self.offloader.close()

@@ -36,6 +36,12 @@ class EngineOptions:
     max_num_batched_tokens: int | None = None
     gpu_memory_utilization: float = 0.9
     kv_cache_memory_bytes: int | None = None
+    # These two sizes are in GiB, over all ranks.
+    kv_offloading_size: float | None = None
+    prefix_cache_size: float = 32
+    prefix_cache_dir: str | None = None
+    # This many engines may share the machine's memory.
+    replicas: int | None = None
     enable_prefix_caching: bool = True
     enable_chunked_prefill: bool = True
     enforce_eager: bool = False

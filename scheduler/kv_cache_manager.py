@@ -1,10 +1,11 @@
 """Allocates the KV and state blocks of running sequences, reusing and filling the prefix cache."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from pagemill.kernels.layout import BLOCK_TOKENS
 from pagemill.scheduler.plan import Plan, SchedulerConfig
-from pagemill.scheduler.prefix_cache import Prefix, PrefixCache, blocks_for, round_down_to_block
+from pagemill.scheduler.prefix_cache import Node, Prefix, PrefixCache, blocks_for, round_down_to_block
 from pagemill.scheduler.request_queue import WaitingQueue
 from pagemill.scheduler.sequence import Sequence, Status
 from pagemill.scheduler.snapshots import Snapshots
@@ -17,6 +18,8 @@ class KVCacheManager:
         self.forks = Forks(config, self.cache, waiting)
         self.snapshots = Snapshots(config, self.cache, waiting)
         self._kv_edits: dict[tuple[int, int], int] = {}  # These block table changes go out with the next plan.
+        # This is told the last node of each prefix that has just become reusable, or has been reused.
+        self.on_reusable: Callable[[Node], None] = lambda node: None
 
     def prefill_end(self, sequence: Sequence) -> int:
         """Returns the position at which a sequence's prefill ends.
@@ -29,7 +32,7 @@ class KVCacheManager:
         """Returns the longest computed prefix that a waiting sequence could start from now."""
         if prefix := self.forks.prefix(sequence):
             return prefix
-        path = self.cache.match(self._reusable_keys(sequence))
+        path = self.cache.match(self.reusable_keys(sequence))
         while self._config.state_blocks and path and not path[-1].snapshot:
             path.pop()
         last_node = path[-1] if path else self.cache.root
@@ -41,7 +44,7 @@ class KVCacheManager:
         first, theirs = beyond // BLOCK_TOKENS, leader.cache.keys
         if follower.cache.keys[first : first + 1] != theirs[first : first + 1] or self.forks.prefix(follower):
             return 0
-        ours = self._reusable_keys(follower)
+        ours = self.reusable_keys(follower)
         count = min(len(ours), len(theirs), self.prefill_end(leader) // BLOCK_TOKENS)
         count = next((index for index in range(count) if ours[index] != theirs[index]), count)
         return count * BLOCK_TOKENS if count > first else 0
@@ -49,7 +52,7 @@ class KVCacheManager:
     def spare_blocks(self, sequence: Sequence, prefix: Prefix) -> int:
         """Returns how many blocks would be left after `allocate`, which is negative if the sequence does not fit."""
         own = self._config.state_blocks + blocks_for(len(sequence.tokens)) - len(prefix.shared)
-        if self.forks.prefix(sequence) and self.forks.is_last(sequence):
+        if prefix.live or (self.forks.prefix(sequence) and self.forks.is_last(sequence)):
             own -= len(prefix.private)
         return self.cache.available - own - self.cache.count_evictable(prefix.shared)
 
@@ -62,8 +65,9 @@ class KVCacheManager:
         if self.forks.prefix(sequence):
             takes_over = self.forks.is_last(sequence)
         else:
-            self.snapshots.choose_positions(sequence, prefix.length, self._reusable_keys(sequence))
-            takes_over = self.snapshots.pin_or_take(sequence, prefix, count)
+            self.snapshots.choose_positions(sequence, prefix.length, self.reusable_keys(sequence))
+            takes_over = prefix.live or self.snapshots.pin_or_take(sequence, prefix, count)
+            self.on_reusable(prefix.last_node)
         if takes_over:
             own = prefix.private + cache.allocate(count - len(prefix.private))
         else:
@@ -89,6 +93,8 @@ class KVCacheManager:
             self.snapshots.on_freed(sequence, was_prefilling)
         elif not self._config.deterministic and sequence.status is not Status.FINISHED_ERROR:
             self._cache_full_blocks(sequence, min(sequence.num_computed_tokens, len(sequence.tokens) - 1))
+        if sequence.cache.last_node:
+            self.on_reusable(sequence.cache.last_node)
         self.cache.release(sequence.block_table + sequence.state_blocks)
         self.forks.on_freed(sequence)
         sequence.block_table, sequence.state_blocks, sequence.cache.last_node = [], [], None
@@ -114,10 +120,12 @@ class KVCacheManager:
                 blocks, shared = snapshots[sequence]
                 plan.saves += zip(sequence.state_blocks, blocks)
                 self.cache.save(sequence.cache.last_node, blocks, shared)
+            if sequence.cache.last_node and (sequence in snapshots or row.samples):
+                self.on_reusable(sequence.cache.last_node)
             if sequence.num_computed_tokens == self.forks.point(sequence):
                 self.forks.take_copy(sequence, plan)
 
-    def _reusable_keys(self, sequence: Sequence) -> list[bytes]:
+    def reusable_keys(self, sequence: Sequence) -> list[bytes]:
         """Returns the keys of the blocks that may come from the cache. The last token is needed for its logits."""
         scores_prompt = not sequence.reads_cache and len(sequence.tokens) == sequence.prompt_length
         if scores_prompt or not self._config.prefix_caching:

@@ -54,7 +54,8 @@ class Row:
 
     A decode row computes one token and `count - 1` drafts. The device knows its true position, and `start`
     assumes that every draft in flight is accepted. Its token is `sequence.tokens[start]` if `known`, and otherwise
-    the one that the step in flight leaves in the slot. A sequence's first row after an admission is a prefill row.
+    the one that the step in flight leaves in the slot. A sequence's first row after an admission is a prefill row,
+    unless it was preempted while decoding and has got its live state back.
     """
 
     sequence: Sequence
@@ -117,6 +118,9 @@ class EngineStats:
     cached_blocks: int = 0  # Only the prefix cache holds these blocks.
     longest_step_seconds: float = 0.0  # The cost model predicts this for the largest step that could run now.
     adapter_stall_seconds: float = 0.0  # The loading of an adapter has made no progress for this long.
+    host_bytes: int = 0  # The host tier holds this much.
+    disk_bytes: int = 0  # The disk tier's folder holds this much, for all ranks and servers.
+    pending_transfers: int = 0  # These copies to and from the tiers are under way or queued.
 
     # These count up from the engine's start.
     steps: int = 0
@@ -128,6 +132,12 @@ class EngineStats:
     preemptions: int = 0
     prefix_queries: int = 0  # Prefix cache queries and hits are counted in tokens.
     prefix_hits: int = 0
+    host_hits: int = 0  # These tokens of `prefix_hits` were loaded from the host tier alone.
+    disk_hits: int = 0  # These were loaded wholly or partly from the disk tier.
+    host_loaded_bytes: int = 0
+    host_stored_bytes: int = 0
+    disk_loaded_bytes: int = 0
+    disk_stored_bytes: int = 0
     drafts: int = 0
     draft_tokens: int = 0
     accepted_tokens: int = 0
@@ -137,3 +147,7 @@ class EngineStats:
     late_masks: int = 0  # These rows were sampled after their step, because their bitmask was late.
     # This counts the times that nothing could run until a grammar had compiled or produced a bitmask.
     grammar_waits: int = 0
+
+    @property
+    def copied_bytes(self) -> int:
+        return self.host_loaded_bytes + self.host_stored_bytes + self.disk_loaded_bytes + self.disk_stored_bytes

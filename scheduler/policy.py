@@ -19,6 +19,7 @@ from itertools import islice
 
 from pagemill.scheduler.admission import MAX_REJECTIONS, RETRY_STEPS, Admission
 from pagemill.scheduler.kv_cache_manager import KVCacheManager
+from pagemill.scheduler.offloading import OffloadingManager
 from pagemill.scheduler.prefix_cache import Prefix
 from pagemill.scheduler.request_queue import PROTECTED_TOKENS, RunningSet, WaitingQueue
 from pagemill.scheduler.sequence import Sequence, Status
@@ -47,16 +48,22 @@ class Policy:
     running: RunningSet
     kv_cache: KVCacheManager
     admission: Admission
+    offloading: OffloadingManager | None
     retry_in: int = 0  # When `make_room` finds no sequence to help, it does not try again for this many steps.
 
     def front_of_queue(self) -> list[Sequence]:
-        """Returns the first waiting sequences, without those whose prefix another sequence is computing."""
-        front = []
+        """Returns the first waiting sequences, without those whose prefix is being computed or copied."""
+        front, offloading = [], self.offloading
         for sequence in islice(self.waiting, LOOKAHEAD):
-            if self._still_has_leader(sequence):
+            if self._still_has_leader(sequence) or (offloading and offloading.is_copying(sequence)):
+                continue
+            if self._is_loaded(sequence):
+                front.append(sequence)
                 continue
             if not sequence.queue.num_uncached_tokens:
                 prefix = self.kv_cache.find_prefix(sequence)
+                if offloading and (hit := offloading.find(sequence, prefix)):
+                    prefix = hit.prefix
                 sequence.queue.num_uncached_tokens = len(sequence.tokens) - prefix.length
                 if self.wait_for_leader(sequence, prefix):
                     continue
@@ -66,6 +73,10 @@ class Policy:
     def prefill_order(self, prefilling: list[Sequence], queued: list[Sequence]) -> list[Sequence]:
         oldest = prefilling[:1] + queued[:1]
         first = [s for s in oldest if s.queue.skipped_steps >= SKIPS_BEFORE_FIRST or s.status is Status.PREEMPTED]
+        if self.offloading:
+            # A loaded sequence already has its blocks, which are of no use to anybody until it runs.
+            loaded = list(filter(self._is_loaded, queued))
+            first = loaded + [s for s in first if s not in loaded]
         return first + sorted((s for s in prefilling + queued if s not in first), key=self._priority_and_length)
 
     def wait_for_leader(self, sequence: Sequence, prefix: Prefix) -> bool:
@@ -86,15 +97,19 @@ class Policy:
         if self.retry_in:
             self.retry_in -= 1
             return None
+        if self.offloading and self.offloading.frees_blocks_of_preempted:
+            return None
         self.admission.begin_pass()
         for sequence, victims in islice(self._candidates(), MAX_REJECTIONS):
-            if self._still_has_leader(sequence):
+            if self._still_has_leader(sequence) or (self.offloading and self.offloading.is_copying(sequence)):
                 continue
             prefix = self.kv_cache.find_prefix(sequence)
-            if self.running.free_slots and self.admission.fits(sequence, prefix):
+            loaded = self._is_loaded(sequence)
+            if self.running.free_slots and (loaded or self.admission.fits(sequence, prefix)):
                 self._promote(sequence, SKIPS_BEFORE_FIRST)
                 return None
-            if victims and self.kv_cache.spare_blocks(sequence, prefix) + self._blocks_freed_by(victims) >= 0:
+            spare = 0 if loaded else self.kv_cache.spare_blocks(sequence, prefix)
+            if victims and spare + self._blocks_freed_by(victims) >= 0:
                 # Other admissions are blocked, or the preempted sequences would be readmitted and take their blocks
                 # back.
                 self._promote(sequence, SKIPS_BEFORE_BLOCKING)
@@ -105,6 +120,9 @@ class Policy:
                 return victim
         self.retry_in = RETRY_STEPS
         return None
+
+    def _is_loaded(self, sequence: Sequence) -> bool:
+        return self.offloading is not None and self.offloading.is_loaded(sequence)
 
     def _priority_and_length(self, sequence: Sequence) -> tuple[int, int]:
         """Returns a prompt's sort key.

@@ -39,6 +39,7 @@ class Node:
     children: dict[bytes, "Node"] = field(default_factory=dict)
     snapshot: "Snapshot | None" = None  # A snapshot holds the recurrent state after this block's last token.
     dropped: bool = False
+    tier_key: bytes = b""  # The block's key in host memory and on disk is memoised here.
 
 
 @dataclass(eq=False, slots=True)
@@ -46,6 +47,7 @@ class Snapshot:
     node: Node
     blocks: list[int]
     shared: bool  # True if a prompt other than the one that computed the snapshot is known to start from it.
+    holders: int = 0  # This many offloading copies keep the snapshot from being evicted or taken over.
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +58,8 @@ class Prefix:
     shared: list[int]  # These are the full KV blocks, which are only read.
     last_node: Node  # This is the node of the last full block that is in the cache.
     private: list[int]  # The state blocks and any partial KV block are written to, so they are copied or taken over.
+    live: bool = False  # True if this is a preempted sequence's own state, brought back from host memory.
+    decoding: bool = False  # True if that sequence was decoding. Only a decode row can continue from its state.
 
 
 class PrefixCache:
@@ -143,6 +147,8 @@ class PrefixCache:
 
     def touch(self, entry: Node | Snapshot, keep: bool = True) -> None:
         """Makes an entry the last to be evicted, or the first if `keep` is False."""
+        if isinstance(entry, Snapshot) and entry.holders:
+            return
         if entry not in self._evictable:
             self._evictable[entry] = 1 if isinstance(entry, Node) else len(entry.blocks)
             self.num_evictable_blocks += self._evictable[entry]

@@ -8,8 +8,10 @@ from pagemill.scheduler.admission import RETRY_STEPS, Admission
 from pagemill.scheduler.cost import CostModel, Load, PrefillBudget, load_of
 from pagemill.scheduler.encoder_cache import EncoderCacheManager
 from pagemill.scheduler.kv_cache_manager import KVCacheManager
+from pagemill.scheduler.offloading import Connector, Hit, OffloadingManager
 from pagemill.scheduler.plan import EngineStats, Plan, Row, SchedulerConfig
 from pagemill.scheduler.policy import SKIPS_BEFORE_BLOCKING, Policy
+from pagemill.scheduler.prefix_cache import Prefix
 from pagemill.scheduler.request_queue import RunningSet, WaitingQueue
 from pagemill.scheduler.sequence import Sequence, SharedPrompt, Status
 from pagemill.scheduler.spec_decode import DraftPlanner
@@ -20,7 +22,7 @@ STALL_STEPS = 16  # To avoid a preemption, a sequence waits up to this many step
 class Scheduler:
     """The caller runs and commits every non-empty plan, in order. It may ask for the next plan before that commit."""
 
-    def __init__(self, config: SchedulerConfig) -> None:
+    def __init__(self, config: SchedulerConfig, connector: Connector | None = None) -> None:
         self.config = config
         self.stats = EngineStats(accepted_by_position=[0] * config.max_drafts)
         self.cost = CostModel(sparsity=config.sparsity)
@@ -28,7 +30,10 @@ class Scheduler:
         self._kv_cache = KVCacheManager(config, self.waiting)
         self._encoder_cache = EncoderCacheManager(config, self.stats)
         self._admission = Admission(self.running, self._kv_cache)
-        self._policy = Policy(self.waiting, self.running, self._kv_cache, self._admission)
+        self._offloading: OffloadingManager | None = None
+        if connector:
+            self._offloading = OffloadingManager(config, self._kv_cache, self.cost, self.stats, connector)
+        self._policy = Policy(self.waiting, self.running, self._kv_cache, self._admission, self._offloading)
         self._drafts = DraftPlanner(config, self.cost)
         self._num_unfinished = self._scheduled_steps = self._committed_steps = 0
         self._longest_prefill = 0  # This is the most tokens of any prefill since the scheduler was last idle.
@@ -36,6 +41,11 @@ class Scheduler:
     @property
     def busy(self) -> bool:
         return self._num_unfinished > 0
+
+    @property
+    def pending_transfers(self) -> int:
+        """The copies to and from the tiers that are under way or queued. They advance only through `schedule`."""
+        return self._offloading.pending if self._offloading else 0
 
     def add(self, choices: list[Sequence]) -> None:
         """Adds the choices of one prompt. Each must fit `max_length`, and only the first may skip the prefix cache."""
@@ -55,16 +65,22 @@ class Scheduler:
             self._finish(sequence, Status.FINISHED_ABORTED)
 
     def reset_prefix_cache(self) -> None:
-        """Empties the prefix cache.
+        """Empties the prefix cache, and every tier.
 
         Running sequences keep their blocks, but no other sequence can reuse those any more.
         """
         for key in list(self._kv_cache.cache.root.children):
             self._kv_cache.cache.purge(key)
         self._encoder_cache.drop_unused()
+        if self._offloading:
+            self._offloading.reset()
 
     def schedule(self) -> Plan:
+        if self._offloading and self._offloading.poll():
+            self._admission.retry_in = self._policy.retry_in = 0
         pool_has_room = self._extend_block_tables()
+        if self._offloading and pool_has_room:
+            self._offloading.start_stores(len(self.running.decoding))
         full = len(self.running.free_slots) <= 1 or self._admission.last_pass_rejected or not pool_has_room
         if full and self.waiting and self.running and (victim := self._policy.make_room()):
             self._preempt(victim)
@@ -129,6 +145,7 @@ class Scheduler:
         config, cache, stats, running = self.config, self._kv_cache.cache, self.stats, len(self.running)
         stats.running, stats.waiting = running, self._num_unfinished - running
         stats.state_blocks = config.state_blocks * (running + len(self._kv_cache.forks.with_blocks))
+        stats.pending_transfers = self.pending_transfers
         stats.cached_blocks = cache.num_evictable_blocks
         stats.kv_blocks = config.blocks - 1 - cache.available - stats.state_blocks
         chunk = min(config.max_step_tokens, config.max_length)
@@ -145,8 +162,10 @@ class Scheduler:
             while sequence.slot >= 0 and not self._kv_cache.append_block(sequence):
                 pool_has_room = False
                 freed_soon = freed_soon or any(map(_ends_soon, decoding))
-                if freed_soon:
+                if freed_soon or (self._offloading and self._offloading.hurry_copies()):
                     break
+                if self._offloading and self._offloading.drop_newest_load():
+                    continue
                 if len(self.running) > 1 or not self._kv_cache.forks.dissolve_newest():
                     victim = max(self.running, key=lambda s: (s.priority, -s.num_computed_tokens))
                     if len(victim.tokens) > victim.prompt_length:
@@ -202,7 +221,8 @@ class Scheduler:
                 self._schedule_chunk(sequence, plan, budget)
             elif admission.considers(sequence):
                 start = len(sequence.tokens) - sequence.queue.num_uncached_tokens
-                if budget.used and not budget.chunk_tokens(start, self._kv_cache.prefill_end(sequence)):
+                end = self._kv_cache.prefill_end(sequence)
+                if budget.used and start < end and not budget.chunk_tokens(start, end):
                     break  # The prompts after this one are at least as long.
                 self._try_to_admit(sequence, plan, budget, queued)
             if first_served is None and budget.used:
@@ -217,16 +237,49 @@ class Scheduler:
             _count_skip(queued[0], skipped=queued[0].slot < 0)
 
     def _try_to_admit(self, sequence: Sequence, plan: Plan, budget: PrefillBudget, queued: list[Sequence]) -> None:
+        offloading, end = self._offloading, self._kv_cache.prefill_end(sequence)
+        if offloading and offloading.is_loaded(sequence):
+            prefix = offloading.loads.loaded_prefix(sequence)
+            if not prefix.decoding and not budget.chunk_tokens(prefix.length, end):
+                return self._reject(sequence)
+            offloading.loads.hand_over(sequence)
+            fits = self._kv_cache.spare_blocks(sequence, prefix) >= 0
+        else:
+            prefix = self._kv_cache.find_prefix(sequence)
+            hit = offloading.find(sequence, prefix) if offloading else None
+            if self._policy.wait_for_leader(sequence, hit.prefix if hit else prefix):
+                return
+            if self._committed_steps < sequence.queue.resume_step:
+                return self._reject(sequence)
+            if hit:
+                return self._try_to_load(sequence, hit)
+            fits = budget.chunk_tokens(prefix.length, end) > 0 and self._admission.fits(sequence, prefix)
+        if not fits:
+            return self._reject(sequence)
+        self._admit(sequence, prefix, plan, queued)
+        if prefix.decoding:
+            self.running.start_decoding(sequence)
+        else:
+            self._schedule_chunk(sequence, plan, budget)
+
+    def _try_to_load(self, sequence: Sequence, hit: Hit) -> None:
+        """Starts loading a sequence's prefix if there will be room for the sequence, and a slot."""
+        assert self._offloading
+        loads = self._offloading.loads
+        if loads.follow(sequence, hit):
+            return
+        if len(loads.reservations) < len(self.running.free_slots) and self._admission.fits(sequence, hit.prefix):
+            loads.start(sequence, hit)
+        else:
+            self._reject(sequence)
+
+    def _reject(self, sequence: Sequence) -> None:
+        self._admission.reject(sequence)
+        if sequence.queue.skipped_steps >= SKIPS_BEFORE_BLOCKING or sequence.was_preempted:
+            self._admission.block_others()
+
+    def _admit(self, sequence: Sequence, prefix: Prefix, plan: Plan, queued: list[Sequence]) -> None:
         kv_cache, admission = self._kv_cache, self._admission
-        prefix = kv_cache.find_prefix(sequence)
-        if self._policy.wait_for_leader(sequence, prefix):
-            return
-        count = budget.chunk_tokens(prefix.length, kv_cache.prefill_end(sequence))
-        if not count or self._committed_steps < sequence.queue.resume_step or not admission.fits(sequence, prefix):
-            admission.reject(sequence)
-            if sequence.queue.skipped_steps >= SKIPS_BEFORE_BLOCKING or sequence.was_preempted:
-                admission.block_others()
-            return
         if not sequence.was_preempted:
             sequence.num_cached_tokens = prefix.length
             if self.config.prefix_caching and not kv_cache.forks.prefix(sequence):
@@ -238,6 +291,8 @@ class Scheduler:
         sequence.copy_prompt()
         sequence.num_computed_tokens = prefix.length
         kv_cache.allocate(sequence, prefix, plan)
+        if self._offloading:
+            self._offloading.on_admitted(sequence, prefix)
         if admission.forecast:
             admission.forecast.add(sequence)
         if sequence.state_blocks:
@@ -245,7 +300,6 @@ class Scheduler:
             for other in queued:
                 if other.slot < 0 and (common := kv_cache.common_prefix_length(other, sequence, prefix.length)):
                     kv_cache.snapshots.request(sequence, common)
-        self._schedule_chunk(sequence, plan, budget)
 
     def _schedule_chunk(self, sequence: Sequence, plan: Plan, budget: PrefillBudget) -> None:
         start, count = sequence.num_computed_tokens, 0
@@ -264,17 +318,24 @@ class Scheduler:
         self.stats.recomputed_tokens += max(0, min(end, sequence.queue.recompute_until) - start)
 
     def _break_deadlock(self, plan: Plan, tried_to_admit: bool) -> None:
-        """Frees the blocks that forks hold, if nothing else can run.
+        """Frees the blocks that forks and loads hold, if nothing else can run.
 
-        With no step in flight, no block is freed by waiting, so forks give up theirs until a sequence can start.
+        With no step in flight, no block is freed by waiting, so these give up theirs until a sequence can start.
         """
-        in_flight = self._scheduled_steps > self._committed_steps
+        in_flight = self._scheduled_steps > self._committed_steps or self._copies_hold_blocks
         if in_flight or any(s.status is Status.WAITING_FOR_BITMASK for s in self.running.decoding):
             return
         if not tried_to_admit:
             self._schedule_prefills(plan, may_admit=True)
-        while not plan and self._kv_cache.forks.dissolve_newest():
+        while not plan and not self._copies_hold_blocks:
+            dropped_load = self._offloading and self._offloading.drop_newest_load()
+            if not dropped_load and not self._kv_cache.forks.dissolve_newest():
+                return
             self._schedule_prefills(plan, may_admit=True)
+
+    @property
+    def _copies_hold_blocks(self) -> bool:
+        return self._offloading is not None and self._offloading.copies_hold_blocks
 
     def _commit_row(self, row: Row, tokens: list[int]) -> list[int] | None:
         """Returns the tokens that the sequence keeps, or None if the row has nothing to report to the client."""
@@ -313,8 +374,9 @@ class Scheduler:
                     self.stats.accepted_by_position[position] += 1
 
     def _preempt(self, sequence: Sequence) -> None:
+        offloaded = self._offloading is not None and self._offloading.on_preempted(sequence)
         sequence.status = Status.PREEMPTED
-        self._free(sequence)
+        self._free(sequence, offloaded)
         sequence.share_prompt()
         queue = sequence.queue
         queue.recompute_until = max(queue.recompute_until, min(sequence.num_computed_tokens, len(sequence.tokens)))
@@ -331,12 +393,15 @@ class Scheduler:
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
         self._kv_cache.forks.remove(sequence)
+        if self._offloading:
+            self._offloading.forget(sequence)
         sequence.queue.leader = None
         self._num_unfinished -= 1
         self._admission.retry_in = self._policy.retry_in = 0
 
-    def _free(self, sequence: Sequence) -> None:
-        self._kv_cache.free(sequence, was_prefilling=sequence in self.running.prefilling)
+    def _free(self, sequence: Sequence, offloaded: bool = False) -> None:
+        # A state that is being copied to the host cannot also become a snapshot, which could be evicted at once.
+        self._kv_cache.free(sequence, was_prefilling=sequence in self.running.prefilling and not offloaded)
         self._encoder_cache.free(sequence)
         self._drafts.free(sequence)
         self.running.remove(sequence)
@@ -347,6 +412,8 @@ class Scheduler:
         It is unknown at which token the NaNs began, so every prefix with the sequence's first block is dropped.
         """
         self._kv_cache.cache.purge(sequence.block_key(0))
+        if self._offloading:
+            self._offloading.purge(sequence)
 
 
 def _count_skip(sequence: Sequence, skipped: bool) -> None:

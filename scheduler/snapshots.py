@@ -109,10 +109,24 @@ class Snapshots:
             self._cache.save(node, sequence.state_blocks)
             sequence.state_blocks = []
 
+    def hold(self, snapshot: Snapshot) -> None:
+        """Keeps a snapshot's blocks as they are until `release`, even if the cache is reset."""
+        snapshot.holders += 1
+        self._cache.pin(snapshot)
+        self._cache.hold(snapshot.blocks)
+
+    def release(self, snapshot: Snapshot) -> None:
+        snapshot.holders -= 1
+        self._cache.release(snapshot.blocks)
+        if snapshot.node.snapshot is snapshot and snapshot not in self._sources:
+            self._cache.touch(snapshot)
+
     def _blocks_to_pin(self, prefix: Prefix) -> int:
         """Counts the blocks that stop being evictable if the present plan copies from the prefix's snapshot."""
         snapshot = prefix.last_node.snapshot
-        return self._size if snapshot and snapshot.blocks is prefix.private and snapshot not in self._sources else 0
+        if snapshot is None or snapshot.blocks is not prefix.private:
+            return 0
+        return 0 if snapshot in self._sources or snapshot.holders else self._size
 
     def _has_room(self, shared: bool) -> bool:
         count = 2 if self._waiting and not shared else 1

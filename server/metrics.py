@@ -33,6 +33,12 @@ ENGINE_COUNTERS = {
     "encoded_images": ("pagemill:encoded_images", "Images put through the vision tower."),
     "recomputed_tokens": ("pagemill:recomputed_tokens", "Tokens lost to preemption and computed again."),
 }
+# Each tier has these counters, in the fields of `EngineStats` that start with its name.
+TIER_COUNTERS = {
+    "hits": "Prompt tokens that were loaded from a tier.",
+    "loaded_bytes": "Bytes copied from a tier to the pool.",
+    "stored_bytes": "Bytes copied to a tier.",
+}
 # The keys are the names of attributes of `Metrics`.
 HISTOGRAMS = {
     "first_token": ("time_to_first_token_seconds", "TTFT: from admission to the first token."),
@@ -171,9 +177,25 @@ class Metrics:
         for position, count in by_position.items():
             accepted.add_metric([model_name, str(position)], count)
         yield accepted
+        yield from self._tier_families(model_name, info)
         ended = CounterMetricFamily("vllm:request_success", "Sequences ended.", labels=[*labels, "finished_reason"])
         for reason, count in self.finished.items():
             ended.add_metric([model_name, reason], count)
         yield ended
         for attribute, (name, text) in HISTOGRAMS.items():
             yield histogram(f"vllm:{name}", text, getattr(self, attribute))
+
+    def _tier_families(self, model_name: str, info: EngineInfo) -> Iterator[Metric]:
+        limits, labels = {"host": info.host_cache_bytes, "disk": info.disk_cache_bytes}, ["model_name", "tier"]
+        held = GaugeMetricFamily("pagemill:offload_bytes", "Bytes that a tier holds.", labels=labels)
+        most = GaugeMetricFamily("pagemill:offload_limit_bytes", "A tier's size, or 0 if it is off.", labels=labels)
+        for tier, limit in limits.items():
+            held.add_metric([model_name, tier], getattr(self.stats, f"{tier}_bytes"))
+            most.add_metric([model_name, tier], limit)
+        yield from (held, most)
+        for name, text in TIER_COUNTERS.items():
+            family = CounterMetricFamily(f"pagemill:offload_{name}", text, labels=labels)
+            for tier in limits:
+                field = f"{tier}_{name}"
+                family.add_metric([model_name, tier], self._earlier[field] + getattr(self.stats, field))
+            yield family

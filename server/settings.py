@@ -142,6 +142,11 @@ class Settings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False, hide
     max_num_batched_tokens: Size | None = _flag(None, "the most tokens in one step (default: by device)")
     gpu_memory_utilization: float = _flag(0.9, "the share of the GPU's memory to use", gt=0, le=1)
     kv_cache_memory_bytes: Size | None = _flag(None, "the size of the pool, for KV and state (default: what is free)")
+    kv_offloading_size: float | None = _flag(
+        None, "GiB of host memory for prefixes that leave the pool (default: a fifth of what is free; 0 on a CPU)", ge=0
+    )
+    prefix_cache_dir: Path | None = _flag(None, "keep prefixes in this folder, where they outlive the server")
+    prefix_cache_size: float = _flag(32, "the most GiB that --prefix-cache-dir may hold", gt=0, lt=2**30)
     enable_prefix_caching: bool = _flag(True, "reuse the work of earlier prompts")
     enable_chunked_prefill: bool = _flag(True, "prefill long prompts in chunks, between decode steps")
     enforce_eager: bool = _flag(False, "use no CUDA graphs")
@@ -228,6 +233,7 @@ class Settings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False, hide
         shared = {field.name for field in dataclasses.fields(EngineOptions)} & type(self).model_fields.keys()
         options = {name: getattr(self, name) for name in shared}
         options["tokenizer"] = tokenizer and str(tokenizer)
+        options["prefix_cache_dir"] = self.prefix_cache_dir and str(self.prefix_cache_dir)
         options |= {"language_model_only": not self.takes_images, **pixel_bounds(self.mm_processor_kwargs)}
         if self.quantization in CHECKPOINT_METHODS:
             # The loader reads the format from the checkpoint.

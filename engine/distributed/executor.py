@@ -14,10 +14,12 @@ import torch
 from pagemill.engine.checkpoint.config import read_config
 from pagemill.engine.distributed.group import Group, environment
 from pagemill.engine.distributed.lora import Put, ShardedLoraSlots
+from pagemill.engine.distributed.offloading import ShardedOffloader, report_to_rank_0
 from pagemill.engine.distributed.workers import OnLost, Workers
 from pagemill.engine.executor import Executor
 from pagemill.engine.models.shard import Shard
 from pagemill.engine.models.tp_group import TpGroup
+from pagemill.engine.offloading import Copier
 from pagemill.engine.options import EngineOptions
 from pagemill.engine.runner.inputs import Masks, StepInput
 from pagemill.engine.runner.runner import Launched
@@ -43,6 +45,8 @@ def start_ranks(options: EngineOptions, start: Start, device_type: str, on_lost:
         raise
     if own.lora_slots:
         own.lora_slots = ShardedLoraSlots(own.lora_slots, config, workers)
+    if own.offloader:
+        own.offloader = ShardedOffloader(own.offloader, workers)
     return TensorParallelExecutor(own, workers)
 
 
@@ -58,6 +62,8 @@ def _start(group: Group, options: EngineOptions, start: Start) -> Executor:
 def _serve(group: Group, options: EngineOptions, start: Start) -> None:
     """Runs a worker's loop, which executes each message from rank 0."""
     executor, launched = _start(group, options, start), list[Launched]()
+    if isinstance(executor.offloader, Copier):
+        report_to_rank_0(executor.offloader, group)
     gc.freeze()
     while True:
         match group.links[0].recv():
@@ -67,13 +73,15 @@ def _serve(group: Group, options: EngineOptions, start: Start) -> None:
                 executor.sample(launched.pop(), masks)
             case Put(slot, factors) if executor.lora_slots:
                 executor.lora_slots.put(slot, factors)
+            case message if executor.offloader:
+                executor.offloader.send(message)
 
 
 class TensorParallelExecutor(Executor):
     """A row whose mask was late is sampled on rank 0 alone, since its next step carries the token to the others."""
 
     def __init__(self, own: Executor, workers: Workers) -> None:
-        super().__init__(own.runner, own.limits, own.info, own.lora_slots)
+        super().__init__(own.runner, own.limits, own.info, own.lora_slots, own.offloader)
         self._workers = workers
         workers.graphs += [own.runner.forward_graphs, own.runner.draft_graphs]
         self._close = weakref.finalize(self, workers.close)
@@ -95,4 +103,5 @@ class TensorParallelExecutor(Executor):
         return seconds
 
     def close(self) -> None:
+        super().close()
         self._close()

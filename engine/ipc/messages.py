@@ -141,5 +141,8 @@ class EngineInfo:
     step_bytes: int = 0  # One token reads this many bytes of weights.
     ranks: int = 1  # All bytes and bandwidths, here and in the statistics, are those of one rank.
     max_pixels: int = 0  # The limit for one image is lower on a GPU with little memory, and 0 for text only.
+    # These are the limits of the tiers, or 0 for one that is off. The disk's is that of all ranks together.
+    host_cache_bytes: int = 0
+    disk_cache_bytes: int = 0
     max_loras: int | None = None  # This is None if LoRA is off.
     max_lora_rank: int | None = None

@@ -18,6 +18,7 @@ from pagemill.engine.model import Model, load_model
 from pagemill.engine.models.spec import ModelConfig
 from pagemill.engine.models.tp_group import SINGLE_RANK, TpGroup
 from pagemill.engine.notices import Notices
+from pagemill.engine.offloading import start_offloading
 from pagemill.engine.options import EngineOptions
 from pagemill.engine.runner.graphs import CudaCapture
 from pagemill.engine.runner.runner import Runner
@@ -115,6 +116,8 @@ def _start(
     if limits.max_length < (options.max_model_len or 0):
         warning = f"The pool holds {limits.max_length} tokens of one sequence, fewer than --max-model-len."
         notices.warnings.append(warning)
+    offloader = start_offloading(options, runner, model.matrices, tp_group, notices)
+    tiers = offloader.capacity if offloader else {}
 
     info = EngineInfo(
         device=device.type,
@@ -139,11 +142,13 @@ def _start(
         phases=notices.phases,
         autotuning=notices.autotuning,
         ranks=tp_group.shard.size,
+        host_cache_bytes=tiers.get("host", 0) * layout.block_bytes,
+        disk_cache_bytes=int(options.prefix_cache_size * sizing.GIB) if "disk" in tiers else 0,
         max_loras=model.lora_slots.slots if model.lora_slots else 0,
         max_lora_rank=model.lora_slots.rank if model.lora_slots else 0,
         max_pixels=config.vision.most_pixels if config.vision else 0,
     )
-    return Executor(runner, limits, info, model.lora_slots)
+    return Executor(runner, limits, info, model.lora_slots, offloader)
 
 
 def _step_bytes(runner: Runner, graphs: bool) -> int:

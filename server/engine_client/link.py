@@ -18,6 +18,8 @@ from pagemill.server.settings import Settings
 MAX_UNREAD = 2**16
 # This limits the images of all open requests, which are kept in case they must be encoded again.
 MAX_PIXEL_BYTES = 2**32
+# At shutdown, the engine gets this long to finish writing to --prefix-cache-dir.
+FLUSH_SECONDS = 10
 
 
 class Rerun(Exception):
@@ -145,6 +147,8 @@ class EngineLink:
 
     async def stop(self) -> None:
         self.cut_off()
+        if self.engine.ready and self.info.disk_cache_bytes:
+            await self._let_engine_write()
         await self.engine.stop()
 
     @property
@@ -224,6 +228,13 @@ class EngineLink:
                 for sequence_id in stream.live:
                     self._queued_tokens -= self._sequences[sequence_id].queued_tokens
                 self._run(stream)
+
+    async def _let_engine_write(self) -> None:
+        deadline = time.monotonic() + FLUSH_SECONDS
+        while time.monotonic() < deadline:
+            await asyncio.sleep(0.02)
+            if not self.metrics.stats.pending_transfers:
+                return
 
     def _run(self, stream: Stream) -> None:
         self.engine.send(wire.Add.of(list(map(self._sent_images.without_sent_pixels, stream.requests))))

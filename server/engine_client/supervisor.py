@@ -128,7 +128,7 @@ class Supervisor:
                 for report in frames.feed(data):
                     if isinstance(report, wire.StepReport):
                         # Waiting for a grammar counts as progress, since grammar compilation has its own time limits.
-                        done = report.stats.computed_tokens + report.stats.encoded_pieces
+                        done = report.stats.computed_tokens + report.stats.encoded_pieces + report.stats.copied_bytes
                         before, progress = progress, done + report.stats.grammar_waits
                         if report.outputs or progress != before or not self._listener.busy:
                             self._seconds_left = self._stall_timeout + report.stats.longest_step_seconds

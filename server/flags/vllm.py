@@ -81,8 +81,9 @@ IGNORED = {
     "clients are not asked for certificates": "ssl_ca_certs=",
     "browsers send a key in a header, and no cookies": "allow_credentials",
     "the limits on a request's head are fixed": "h11_max_incomplete_event_size= h11_max_header_count=",
-    "weights and cache stay on the device": """
-        swap_space= cpu_offload_gb= kv_offloading_size= kv_offloading_backend= kv_transfer_config= offload_backend=""",
+    "weights stay on the device": "cpu_offload_gb= offload_backend=",
+    "KV is offloaded by --kv-offloading-size and --prefix-cache-dir": """
+        swap_space= kv_offloading_backend= kv_transfer_config=""",
     "the pool's size is set by --kv-cache-memory-bytes": "num_gpu_blocks_override=",
     "those routes, traces and metrics are not offered": """
         enable_sleep_mode enable_tokenizer_info_endpoint enable_server_load_tracking enable_offline_docs

@@ -24,6 +24,9 @@ def announce(info: EngineInfo, text: Text, adapters: Collection[str] = ()) -> No
         log.info(f"Ranks    {info.ranks}; the sizes below are those of each")
     log.info(f"Weights  {_size(info.weight_bytes)}")
     log.info(f"Pool     {pool}" + (f"; a sequence's state takes {info.state_blocks}" if info.state_blocks else ""))
+    tiers = {"in host memory": info.host_cache_bytes, "on disk": info.disk_cache_bytes}
+    if any(tiers.values()):
+        log.info("Offload  up to " + " and ".join(f"{_size(size)} {place}" for place, size in tiers.items() if size))
     log.info(f"Slots    {slots:,} at {length:,} tokens each, {info.max_num_seqs:,} at most")
     log.info(f"Context  {info.max_model_len:,} tokens at most{cap}")
     if text.images:

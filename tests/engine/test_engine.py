@@ -71,6 +71,18 @@ def test_preempted_sequences_give_the_logprobs_of_a_fresh_run(kind, speculation,
     assert_nothing_held(engine)
 
 
+@pytest.mark.parametrize("kind, speculation", [("hybrid", "off"), ("hybrid", "mtp"), ("llama", "ngram")])
+def test_with_a_host_tier_they_resume_with_the_same_bits_and_nothing_recomputed(kind, speculation):
+    settings = {"speculation": speculation, "deterministic": True}
+    engine = tight_engine(kind, True, kv_offloading_size=0.1, **settings)
+    sampling = Sampling(0.7, seed=3, presence_penalty=1.0)
+    requests = [request_for(prompt_of(50, seed), 170, sampling) for seed in range(4)]
+    for reply, fresh in zip(crowd_out(engine, requests), finish(engine_for(kind, **settings), requests)):
+        assert (reply.tokens, reply.values) == (fresh.tokens, fresh.values)
+    assert engine.stats().recomputed_tokens == 0 < engine.stats().host_loaded_bytes
+    assert_nothing_held(engine)
+
+
 def test_fp8_kv_halves_a_tokens_bytes_and_keeps_the_answers_close():
     request = request_for(prompt_of(100), 6)
     plain, fp8 = (engine_for("hybrid", dtype="float16", speculation="mtp", kv_cache_dtype=kv) for kv in ("auto", "fp8"))

@@ -5,11 +5,18 @@ from collections import Counter
 
 import pytest
 from simulated_device import CPU_COSTS, GPU_COSTS, POISON, Device, Rig, config, drafting, text
+from simulated_tiers import Tiers
 
+from pagemill.scheduler.offloading.transfers import Cancel, RestoreSlot
 from pagemill.scheduler.sequence import Status
 
 
-def random_rig(rng):
+def random_tiers(rng, device):
+    capacity = {tier: rng.choice([6, 20, 500]) for tier in rng.choice([["host"], ["disk"], ["host", "disk"]])}
+    return Tiers(device, capacity, rng, speed=rng.choice([0.05, 0.3, 1]), failures=rng.choice([0, 0, 0.3]))
+
+
+def random_rig(rng, offloading):
     state_blocks, max_length = rng.choice([0, 1, 3]), rng.choice([130, 320, 500])
     slots, deterministic, chunked = rng.choice([1, 2, 5, 12]), rng.random() < 0.3, rng.random() < 0.85
     drafts = rng.choice(["off", "off", "ngram", "mtp", "mtp ngram", "block mtp ngram"])
@@ -28,7 +35,8 @@ def random_rig(rng):
         **drafting(drafts, rng.choice([1, 3, 7, 15])),
     )
     device = Device(settings, vocabulary=rng.choice([3, 30, 500]))
-    return Rig(settings, rng.random() < 0.5, rng.choice([CPU_COSTS, GPU_COSTS]), device)
+    tiers = random_tiers(rng, device) if offloading else None
+    return Rig(settings, rng.random() < 0.5, rng.choice([CPU_COSTS, GPU_COSTS]), device, tiers)
 
 
 def add_random_request(rig, rng, earlier):
@@ -52,12 +60,18 @@ def add_random_request(rig, rng, earlier):
     earlier += choices if isinstance(choices, list) else [choices]
 
 
-def assert_every_reference_has_an_owner(scheduler):
+def assert_every_reference_has_an_owner(rig):
+    scheduler = rig.scheduler
     cache, owners = scheduler._kv_cache.cache, Counter()
     for sequence in scheduler.running:
         owners.update(sequence.block_table + sequence.state_blocks)
     for fork in scheduler._kv_cache.forks.with_blocks:
         owners.update(fork.reserved + (fork.prefix.shared if fork.prefix else []))
+    if rig.tiers:
+        owners.update(rig.tiers.pool_references())
+        loads = scheduler._offloading.loads
+        for load in (*loads.reservations.values(), *loads.abandoned):
+            owners.update(load.kv + load.private + (load.snapshot.blocks if load.snapshot else []))
     live = set(owners)
     nodes = list(cache.root.children.values())
     for node in nodes:
@@ -68,9 +82,9 @@ def assert_every_reference_has_an_owner(scheduler):
     assert cache.num_evictable_blocks == len(owners) - len(live)
 
 
-def run_random_traffic(seed):
+def run_random_traffic(seed, offloading=False):
     rng, sequences = random.Random(seed), []
-    rig = random_rig(rng)
+    rig = random_rig(rng, offloading)
     if seed % 2:  # This forecast is always wrong, so that the pool runs out.
         rig.scheduler._admission.lengths.expected_last_position = lambda sequence: 0
 
@@ -81,7 +95,7 @@ def run_random_traffic(seed):
             rig.scheduler.reset_prefix_cache()
             assert not rig.scheduler._kv_cache.cache.num_evictable_blocks
 
-    for _ in range(6):
+    for _ in range(10 if offloading else 6):
         for _ in range(rng.choice([1, 2, 6])):
             add_random_request(rig, rng, sequences)
         for _ in range(rng.choice([1, 3, 40])):
@@ -89,9 +103,9 @@ def run_random_traffic(seed):
             plan = rig.launch()
             disturb()
             rig.collect(plan)
-            assert_every_reference_has_an_owner(rig.scheduler)
+            assert_every_reference_has_an_owner(rig)
     rig.drain()
-    assert_every_reference_has_an_owner(rig.scheduler)
+    assert_every_reference_has_an_owner(rig)
 
     for sequence in sequences:
         output, reply = rig.outputs.get(sequence, []), rig.device.reply(sequence)
@@ -107,11 +121,22 @@ def run_random_traffic(seed):
     stats = rig.stats
     assert (stats.running, stats.waiting, stats.kv_blocks, stats.state_blocks) == (0, 0, 0, 0)
     assert not rig.scheduler._kv_cache.forks._forks and not rig.scheduler.waiting._group_turns
-    return stats
+    if offloading:
+        manager = rig.scheduler._offloading
+        assert not (
+            manager.stores.live_states or manager.loads.waiting or manager.loads.failed or rig.tiers.saved_slots
+        )
+    return rig
 
 
 @pytest.mark.parametrize("first_seed", range(0, 240, 60))
 def test_every_request_ends_rightly_and_no_block_leaks(first_seed):
-    runs = [run_random_traffic(seed) for seed in range(first_seed, first_seed + 60)]
+    runs = [run_random_traffic(seed).stats for seed in range(first_seed, first_seed + 60)]
     for counter in ("preemptions", "prefix_hits", "accepted_tokens", "cached_blocks"):
         assert any(getattr(stats, counter) for stats in runs), f"the traffic never brings about {counter}"
+
+
+def test_the_same_holds_with_tiers_whose_copies_meet_aborts_evictions_and_resets():
+    rigs = [run_random_traffic(seed, offloading=True) for seed in range(60)]
+    assert any(rig.stats.host_hits for rig in rigs) and any(rig.stats.disk_hits for rig in rigs)
+    assert {Cancel, RestoreSlot} <= {type(message) for rig in rigs for message in rig.tiers.sent}

@@ -39,6 +39,13 @@ def engine_for(kind, overlaps=False, **changes):
     return engine
 
 
+def evict_all(engine):
+    """Empties an idle engine's pool as other prompts would, and overwrites rank 0's blocks."""
+    cache = engine.scheduler._kv_cache.cache
+    cache.release(cache.allocate(cache.available))
+    engine.runner.pool.words.fill_(torch.nan)
+
+
 def prompt_of(length, seed=0):
     return torch.randint(
         TOKEN_COUNT - 20, (length,), generator=torch.Generator().manual_seed(31 * length + seed)

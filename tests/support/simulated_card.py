@@ -8,9 +8,11 @@ up made-up times. `Card` has the hooks that set those times and plant faults.
 
 import ctypes
 import math
+import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -23,6 +25,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from pagemill.engine.check import correctness, speed
+from pagemill.engine.offloading import lanes
+from pagemill.engine.offloading import start as offloading
 from pagemill.engine.start import preflight, warmup
 from pagemill.engine.tuning import autotuner
 from pagemill.engine.tuning.selftest import cases, comparison, compiling, graphs, model_tests
@@ -66,6 +70,8 @@ class Card:
     illegal: Callable[[Call], bool] = never  # Such a call causes a sticky error.
     before: Callable[[Call], object] = never  # This may raise, hang or crash in the call's place.
     on_default_stream: Callable[[Call], bool] = never  # A capture leaves such a call out.
+    # A background thread calls this for each block that it copies "to host" or "to card". True makes the copy wrong.
+    on_copy: Callable[[str], bool] = never
 
     clock: float = 0
     host_clock: float = 0
@@ -78,6 +84,8 @@ class Card:
     sticky: bool = False
     capturing: "Graph | None" = None
     storages: dict = field(default_factory=dict)
+    # A background thread's attributes are its `stream`, and the event that its present work has `waited` for.
+    thread: threading.local = field(default_factory=threading.local)
 
     @property
     def total_bytes(self):
@@ -201,12 +209,25 @@ class OnCard(TorchFunctionMode):
         if on_card and on_host and name not in ("copy_", "to", "__getitem__", "__setitem__"):
             raise RuntimeError(f"Expected all tensors to be on the same device: {name}")
 
+        if name == "copy_" and on_card and on_host and hasattr(card.thread, "waited"):
+            return self.background_copy(*args, **kwargs)
+
         result = self.compute(function, name, args, kwargs) if on_card else function(*args, **kwargs)
         made = [each for each in tensors_in([result]) if each.is_meta]
         if made and (name == "tensor" or on_host) and card.capturing:
             card.wait("a copy from the host")
         self.follow_values(name, args, on_card, made)
         return result
+
+    def background_copy(self, target, source, non_blocking=False):
+        card = self.card
+        assert hasattr(card.thread, "stream"), "a background copy is on the steps' stream"
+        assert card.thread.waited, "a background copy may overtake the steps before it"
+        assert not non_blocking, "the pinned buffer may be reused before its copy has ended"
+        wrong = card.on_copy("to card" if target.is_meta else "to host")
+        if target.is_meta:
+            card.write([card.state(target)], wrong)
+        return target
 
     def compute(self, function, name, args, kwargs):
         """These operations have no meta form, or a slow one."""
@@ -260,7 +281,12 @@ def fake_cuda(card):
 
     class Event:
         def __init__(self, **options):
-            self.synchronize = card.wait
+            self.at = None
+
+        def synchronize(self):
+            card.wait()
+            if hasattr(card.thread, "waited") and self.at is not None:
+                card.thread.waited = self
 
         def record(self, *stream):
             card.clock += 1e-9
@@ -301,11 +327,28 @@ def fake_cuda(card):
         "Event": Event,
         "Stream": stream,
         "current_stream": stream,
+        "set_device": never,
+        "set_stream": lambda stream: setattr(card.thread, "stream", stream),
         "stream": lambda stream: nullcontext(),
         "CUDAGraph": lambda: Graph(card),
         "graph": capture,
         "graph_pool_handle": lambda: (0, 1),
     }
+
+
+def threads_on(card):
+    """A torch function mode belongs to one thread, so a background thread has to enter its own."""
+
+    class Threads(ThreadPoolExecutor):
+        def submit(self, work):
+            def on_card():
+                card.thread.waited = None
+                with OnCard(card):
+                    return work()
+
+            return super().submit(on_card)
+
+    return Threads
 
 
 class HostGenerator(torch.Generator):
@@ -378,6 +421,8 @@ def simulated(card):
         patch.setattr(warmup, "time", SimpleNamespace(perf_counter=lambda: card.host_clock))
         patch.setattr(comparison.KernelTest, "errors", kernel_errors)
         patch.setattr(model_tests, "make_matrix", unfilled_matrix)
+        patch.setattr(lanes, "ThreadPoolExecutor", threads_on(card))
+        patch.setattr(offloading, "same_bytes", lambda found, wanted: not card.state(found).wrong)
         patch.setattr(graphs, "compare", card.errors)
         patch.setattr(correctness, "compare", lambda found, wanted: comparison.Errors(0, 0))
         with OnCard(card):

@@ -61,6 +61,7 @@ class Device:
         self.memory = {}
         self.kv, self.states, self.slots = {}, {}, {}
         self.expected = {}  # For each slot, this lists what its KV entries must hold.
+        self.restored = {}  # The next plan resumes a preempted sequence in these slots. Each has a `Slot` and its KV.
 
     def sample(self, sequence, digest):
         return -1 if digest is None else hash((digest, sequence.id)) % self.vocabulary
@@ -80,10 +81,13 @@ class Device:
         on_device = max((row.count - 1 for row in plan.decode if not row.ngram_drafts), default=0)
         assert on_device <= (plan.drafter.max_drafts if plan.drafter else 0)
         assert len({row.slot for row in rows}) == len(rows)
-        assert {each for each in plan.admitted if not each.images} <= {row.sequence for row in plan.prefill}
+        starting = {each for each in plan.admitted if not each.images and each.slot not in self.restored}
+        assert starting <= {row.sequence for row in plan.prefill}
         for sequence in plan.admitted:
             assert 0 <= sequence.slot < config.slots
             self.slots[sequence.slot] = Slot(sequence)
+            if sequence.slot in self.restored:
+                self.slots[sequence.slot], self.expected[sequence.slot] = self.restored.pop(sequence.slot)
         for table, edits in ((self.states, plan.state_edits), (self.kv, plan.kv_edits)):
             assert len({edit[:2] for edit in edits}) == len(edits)
             assert all(0 < block < config.blocks for _, _, block in edits)
@@ -190,8 +194,8 @@ class BlindDevice:
 class Rig:
     """The engine's loop around a scheduler, with a clock that runs by `coefficients`."""
 
-    def __init__(self, config, overlap=False, coefficients=GPU_COSTS, device=None):
-        self.scheduler, self.device = Scheduler(config), device or Device(config)
+    def __init__(self, config, overlap=False, coefficients=GPU_COSTS, device=None, tiers=None):
+        self.scheduler, self.device, self.tiers = Scheduler(config, tiers), device or Device(config), tiers
         self.overlap, self.coefficients = overlap, coefficients
         self.in_flight = deque()
         self.ids = count()
@@ -216,7 +220,7 @@ class Rig:
             self.in_flight.append((plan, self.device.run(plan)))
         else:
             assert not (plan.admitted or plan.kv_edits or plan.state_edits or plan.copies or plan.saves)
-            assert self.in_flight or not self.scheduler.busy, "deadlock"
+            assert self.in_flight or self.scheduler.pending_transfers or not self.scheduler.busy, "deadlock"
         return plan
 
     def collect(self, launched):
@@ -234,7 +238,7 @@ class Rig:
 
     def drain(self):
         for _ in range(200_000):
-            if not self.scheduler.busy and not self.in_flight:
+            if not self.scheduler.busy and not self.in_flight and not self.scheduler.pending_transfers:
                 return
             self.step()
         raise AssertionError("the scheduler never ends")

@@ -1,5 +1,6 @@
 """Four ranks in four processes, over gloo. The tests share one engine, and the last of them kills it."""
 
+import math
 from itertools import count
 
 import psutil
@@ -7,7 +8,7 @@ import pytest
 import torch
 from adapters import adapted_logprobs, adapter
 from checkpoints import IM_END
-from engines import assert_greedy, engine_for, finish, oracle_logprobs, prompt_of, request_for
+from engines import assert_greedy, engine_for, evict_all, finish, oracle_logprobs, prompt_of, request_for
 from seeing import assert_sees, picture, pictures_of, prompt_with, seeing_engine
 from servers import eventually
 
@@ -17,6 +18,7 @@ from pagemill.engine.ipc.messages import Sampling
 from pagemill.engine.options import Adapter
 from pagemill.engine.structured_output import manager
 from pagemill.engine.structured_output.grammar_state import GrammarState
+from pagemill.scheduler.offloading import stores
 
 SETTINGS = {"speculation": "mtp", "num_speculative_tokens": 2, "max_num_batched_tokens": 128, "deterministic": True}
 
@@ -27,9 +29,11 @@ def workers():
 
 
 @pytest.fixture(scope="module")
-def engine():
+def engine(tmp_path_factory):
     threads = torch.get_num_threads()
-    engine = seeing_engine(True, tensor_parallel_size=4, enable_lora=True, max_loras=1, max_lora_rank=32, **SETTINGS)
+    tiers = {"kv_offloading_size": 0.1, "prefix_cache_dir": str(tmp_path_factory.mktemp("prefixes"))}
+    adapters = {"enable_lora": True, "max_loras": 1, "max_lora_rank": 32}
+    engine = seeing_engine(True, tensor_parallel_size=4, **adapters, **tiers, **SETTINGS)
     yield engine
     engine.close()
     torch.set_num_threads(threads)
@@ -75,6 +79,23 @@ def test_images(engine):
     prompt, images = prompt_with(prompt_of(3), picture(96, 64), prompt_of(2))
     (reply,) = finish(engine, [request_for(prompt, 3, images=images)])
     assert_sees(prompt, pictures_of(images), reply.tokens, reply.values)
+
+
+def test_a_prefix_comes_back_from_the_tiers_only_if_every_rank_has_it(engine, tmp_path_factory, monkeypatch):
+    monkeypatch.setattr(stores, "EXPECTED_RATES", {"host": math.inf, "disk": math.inf})
+    request = request_for(prompt_of(200, 7), 3, hints=[192])
+    (fresh,) = finish(engine, [request])
+    evict_all(engine)
+    (loaded,) = finish(engine, [request])
+    assert (loaded.cached_tokens, engine.stats().host_hits, loaded.values) == (192, 192, fresh.values)
+
+    # Rank 0 forgets its host tier, so it asks for a load from disk, where its own files are then missing.
+    engine.executor.offloader._own._tiers["host"].clear()
+    evict_all(engine)
+    for file in tmp_path_factory.getbasetemp().glob("prefixes*/*/*.0.kv"):
+        file.unlink()
+    (computed,) = finish(engine, [request])
+    assert (computed.cached_tokens, computed.values) == (0, fresh.values)
 
 
 def test_ranks_meet_on_loopback(engine):

@@ -1,0 +1,123 @@
+"""Prefixes that come back from a tier give the bits that they gave before they left the pool."""
+
+import math
+import os
+import shutil
+from dataclasses import replace
+
+import pytest
+from adapters import adapter
+from checkpoints import checkpoint
+from drafters import drafter
+from engines import engine_for, evict_all, finish, options_for, prompt_of, request_for
+from safetensors.torch import load_file, save_file
+from seeing import picture, prompt_with, seeing_engine
+
+from pagemill.engine.engine import Engine
+from pagemill.engine.errors import StartupError
+from pagemill.engine.options import Adapter
+from pagemill.scheduler.offloading import loads, stores
+
+PROMPT = prompt_of(200)
+
+
+@pytest.fixture(autouse=True)
+def copies_are_quick(monkeypatch):
+    """These tiny models compute a prefix about as quickly as it is copied."""
+    monkeypatch.setattr(stores, "EXPECTED_RATES", {"host": math.inf, "disk": math.inf})
+    monkeypatch.setattr(loads, "BRIEF_SECONDS", math.inf)
+
+
+def ask(engine, prompt=PROMPT, **fields):
+    (reply,) = finish(engine, [request_for(prompt, 8, hints=[len(prompt)], **fields)])
+    assert reply.finish == "length", reply.error
+    return reply.cached_tokens, reply.values
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [("hybrid", {"speculation": "mtp", "dtype": "bfloat16", "kv_cache_dtype": "fp8"}), ("qwen3", {})],
+    ids=["hybrid, MTP and FP8 KV", "dense"],
+)
+def test_a_prefix_returns_from_each_tier_until_a_reset(tmp_path, kind, changes):
+    settings = {"deterministic": True, "kv_offloading_size": 0.05, "prefix_cache_dir": str(tmp_path), **changes}
+    engine = engine_for(kind, True, **settings)
+    _, values = ask(engine)
+    evict_all(engine)
+    assert ask(engine) == (192, values) and engine.stats().host_hits == 192
+
+    engine = engine_for(kind, **settings, max_num_seqs=3)
+    assert ask(engine, cache_salt="other")[0] == 0
+    assert ask(engine) == (192, values) and engine.stats().disk_hits == 192
+    evict_all(engine)
+    assert ask(engine) == (192, values) and engine.stats().host_hits == 192
+    engine.scheduler.reset_prefix_cache()
+    finish(engine, [])
+    assert not list(tmp_path.rglob("*.kv")) and engine.stats().host_bytes == engine.stats().disk_bytes == 0
+    assert ask(engine) == (0, values)
+
+
+def test_a_block_drafters_kv_comes_back_with_the_targets():
+    folder = str(drafter("dflash"))
+    engine, seen = engine_for("hybrid", speculation="dflash", draft_model=folder, kv_offloading_size=0.05), []
+    forward = engine.executor.forward
+
+    def recording(step):
+        launched = forward(step)
+        if step.decode_rows:
+            seen.append(launched.upload.batch.token.tolist())
+        return launched
+
+    engine.executor.forward = recording
+    ask(engine)
+    drafts = seen[:]
+    evict_all(engine)
+    assert ask(engine)[0] == 192 and seen == drafts + drafts and len(drafts[0]) > 2
+
+
+def test_images_and_adapters_are_part_of_the_key(tmp_path):
+    settings = {"deterministic": True, "enable_lora": True, "prefix_cache_dir": str(tmp_path)}
+    tuned = Adapter(0, str(adapter("all")[0]))
+
+    def about(engine, seed, **fields):
+        prompt, images = prompt_with(picture(96, 64, seed), PROMPT[:100])
+        return ask(engine, prompt, images=images, **fields)
+
+    _, values = about(seeing_engine(**settings), 1, adapter=tuned)
+    engine = seeing_engine(**settings)
+    assert about(engine, 1)[0] == about(engine, 2, adapter=tuned)[0] == 0
+    assert about(engine, 1, adapter=replace(tuned, id=5)) == (64, values)
+
+
+def test_a_damaged_file_is_computed_and_written_again(tmp_path):
+    engine = engine_for("hybrid", deterministic=True, prefix_cache_dir=str(tmp_path))
+    _, values = ask(engine)
+    file = min(tmp_path.rglob("*.kv"), key=os.path.getsize)
+    file.write_bytes(file.read_bytes()[::-1])
+    for cached in (0, 192):
+        evict_all(engine)
+        assert ask(engine) == (cached, values)
+
+
+def test_other_weights_or_another_layout_miss_even_with_the_same_file_times(tmp_path):
+    folder = shutil.copytree(checkpoint("qwen3"), tmp_path / "model")
+    options = replace(options_for("qwen3", prefix_cache_dir=str(tmp_path)), folder=str(folder))
+    assert [ask(Engine(options))[0] for _ in range(2)] == [0, 192]
+    assert ask(Engine(replace(options, dtype="float16")))[0] == 0
+
+    for file in folder.glob("*.safetensors"):
+        before = file.stat()
+        tensors = {name: tensor * 1.5 for name, tensor in load_file(file).items()}
+        save_file(tensors, file, {"format": "pt"})
+        os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+        assert file.stat().st_size == before.st_size
+    assert ask(Engine(options))[0] == 0
+
+
+def test_the_tiers_are_off_on_a_cpu_and_impossible_ones_are_refused(tmp_path):
+    assert engine_for("qwen3").executor.offloader is None
+    with pytest.raises(StartupError, match="--kv-offloading-size asks for"):
+        engine_for("qwen3", kv_offloading_size=1e6)
+    (tmp_path / "file").touch()
+    with pytest.raises(StartupError, match=r"--prefix-cache-dir .* cannot be used"):
+        engine_for("qwen3", prefix_cache_dir=str(tmp_path / "file"))
