@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pagemill.engine.checkpoint import hub
 from pagemill.engine.checkpoint.adapter import saved_vocab_size, unusable
+from pagemill.engine.checkpoint.downloads import Access
 from pagemill.engine.checkpoint.encoding import read_object
 from pagemill.engine.checkpoint.files import ADAPTER_CONFIG
 from pagemill.engine.checkpoint.identity import adapter_digest
@@ -29,7 +30,7 @@ class Merged:
         return self.folder if any((self.folder / name).exists() for name in hub.VOCABULARIES) else None
 
 
-def find_merged(name: str, settings: Settings, access: hub.Access) -> Merged:
+def find_merged(name: str, settings: Settings, access: Access) -> Merged:
     """Opens the adapter that is named as the model, and downloads it if needed."""
     with_revision = f"{name}@{settings.revision}" if settings.revision and not _is_local(name) else name
     folder = hub.fetch_adapter(with_revision, access, or_cached=True)

@@ -7,6 +7,7 @@ from pathlib import Path
 from pagemill.engine.checkpoint import hub
 from pagemill.engine.checkpoint.adapter import IsAdapter
 from pagemill.engine.checkpoint.config import HYBRID_TYPES, raw_config, read_config
+from pagemill.engine.checkpoint.downloads import Access, HubRefused
 from pagemill.engine.checkpoint.files import is_gguf
 from pagemill.engine.checkpoint.vision import has_tower, read_vision
 from pagemill.engine.errors import StartupError
@@ -90,7 +91,7 @@ def find_model(settings: Settings, weights: bool = True) -> tuple[str, Path]:
     name = GPU_MODEL if gpu else CPU_MODEL
     try:
         return fetch(name, settings.revision)
-    except hub.HubRefused as error:
+    except HubRefused as error:
         if gpu or not settings.fallback_model:
             raise
         log.warning("*** Serving %s instead of %s. %s ***", settings.fallback_model, name, error)
@@ -133,9 +134,9 @@ def _image_reader(settings: Settings, options: EngineOptions, text: Text) -> Ima
     return ImageReader(spec, sources, image_count(settings.limit_mm_per_prompt))
 
 
-def _access(settings: Settings) -> hub.Access:
+def _access(settings: Settings) -> Access:
     token = settings.hf_token and settings.hf_token.get_secret_value()
-    return hub.Access(settings.download_dir and settings.download_dir.expanduser(), token or None)
+    return Access(settings.download_dir and settings.download_dir.expanduser(), token or None)
 
 
 def _check_method(named: str | None, stored: str | None) -> None:

@@ -10,6 +10,7 @@ import msgspec
 
 from pagemill.engine.checkpoint import hub
 from pagemill.engine.checkpoint.adapter import unusable
+from pagemill.engine.checkpoint.downloads import USUAL, Access
 from pagemill.engine.checkpoint.encoding import decoded, read_object
 from pagemill.engine.checkpoint.files import ADAPTER_CONFIG
 from pagemill.engine.checkpoint.identity import adapter_digest
@@ -45,7 +46,7 @@ class _TokenLists(msgspec.Struct):
 
 
 class ServedNames:
-    def __init__(self, settings: Settings, model: str, access: hub.Access = hub.USUAL) -> None:
+    def __init__(self, settings: Settings, model: str, access: Access = USUAL) -> None:
         self.base = settings.served_model_name or [model]
         self.adapters: dict[str, ServedAdapter] = {}
         self._settings, self._model, self._access, self._ids = settings, model, access, count()

@@ -43,6 +43,12 @@ def is_gguf(folder: str | Path) -> bool:
     return Path(folder, GGUF_INDEX).exists()
 
 
+def only_gguf(names: Iterable[str]) -> bool:
+    """Returns whether these files include GGUF ones, and no safetensors checkpoint."""
+    kinds = {name if name == "config.json" else PurePosixPath(name).suffix.lower() for name in names}
+    return ".gguf" in kinds and not kinds >= {"config.json", ".safetensors"}
+
+
 def shard_files(folder: Path) -> list[str]:
     """Returns the files that hold the language model's tensors.
 

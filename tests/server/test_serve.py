@@ -23,6 +23,7 @@ from scripted import CHAT, HELLO, tool
 from servers import COMMAND, eventually, serve
 
 from pagemill.engine.checkpoint import hub
+from pagemill.engine.checkpoint.downloads import HubRefused
 from pagemill.server import model as server_model
 from pagemill.server.cli import main
 from pagemill.server.settings import Settings
@@ -258,14 +259,14 @@ def test_an_unknown_command_lists_the_known(capsys):
 def test_the_fallback_is_only_for_the_default_model_on_a_cpu(monkeypatch, flags, gpu, served):
     def fetch(model, *_, **__):
         if model.startswith("Qwen/"):
-            raise hub.HubRefused(f"refused {model}")
+            raise HubRefused(f"refused {model}")
         return Path(model)
 
     monkeypatch.setattr(hub, "fetch", fetch)
     monkeypatch.setattr(server_model, "nvidia_present", lambda: gpu)
     try:
         outcome = server_model.find_model(Settings(**flags))[0]
-    except hub.HubRefused as error:
+    except HubRefused as error:
         outcome = str(error)
     assert outcome == served
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from pagemill.engine.checkpoint.files import only_gguf
 from pagemill.engine.errors import StartupError
 
 DEFAULT_TAGS = ("Q4_K_M", "Q8_0")
@@ -29,12 +30,6 @@ class GgufFiles:
     # These sampling defaults override the file's.
     sampling: dict[str, Any] = field(default_factory=dict)
     is_drafter: bool = False  # If this is true, the model must be a block drafter.
-
-
-def only_gguf(names: Iterable[str]) -> bool:
-    """Returns whether these files include GGUF ones, and no safetensors checkpoint."""
-    kinds = {name if name == "config.json" else PurePosixPath(name).suffix.lower() for name in names}
-    return ".gguf" in kinds and not kinds >= {"config.json", ".safetensors"}
 
 
 def local_files(model: str) -> GgufFiles | None:

@@ -24,7 +24,8 @@ from seeing import sighted
 from servers import COMMAND
 
 from pagemill.engine.checkpoint.config import read_config
-from pagemill.engine.checkpoint.hub import USUAL, HubRefused, fetch, fetch_adapter, pinned
+from pagemill.engine.checkpoint.downloads import USUAL, HubRefused
+from pagemill.engine.checkpoint.hub import fetch, fetch_adapter, pinned
 from pagemill.engine.checkpoint.identity import checkpoint_identity
 from pagemill.engine.errors import StartupError
 from pagemill.server.model import find_drafter, find_model, open_model
