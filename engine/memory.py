@@ -9,6 +9,7 @@ from pagemill.engine.errors import TooLittleMemory
 from pagemill.engine.options import EngineOptions
 from pagemill.engine.sizing import GIB, host_pool_bytes
 from pagemill.engine.transfer import Stopwatch
+from pagemill.engine.weights.layout import empty_tensor
 from pagemill.kernels import cgroups
 from pagemill.kernels.batch import Pool
 from pagemill.kernels.layout import Layout
@@ -54,7 +55,7 @@ def make_pool(layout: Layout, blocks: int, dtype: torch.dtype, device: torch.dev
 
     The pool is left uninitialised, so on a CPU a page takes no memory until it is first written.
     """
-    return Pool(layout, torch.empty((blocks, layout.block_bytes // dtype.itemsize), dtype=dtype, device=device))
+    return Pool(layout, empty_tensor((blocks, layout.block_bytes // dtype.itemsize), dtype, device))
 
 
 def copy_bandwidth(device: torch.device) -> float:

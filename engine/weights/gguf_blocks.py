@@ -12,6 +12,7 @@ from torch import Tensor
 from pagemill.engine.weights.formats import Source, slice_group
 from pagemill.engine.weights.layout import Scheme, Slice, each_slab
 from pagemill.kernels.blocks import IQ4_VALUES, ODD_VALUES, BlockLayout, bit_fields
+from pagemill.kernels.cpu import conversions
 from pagemill.kernels.weights import Matrix, MatrixFormat
 
 
@@ -54,13 +55,15 @@ def block_source(
     starts = starts[own.start // layout.block : own.stop // layout.block]
     first, stop = min(starts) // kind.weights, max(starts) // kind.weights + 1
     in_order = starts == list(range(first * kind.weights, stop * kind.weights, layout.block))
+    whole_blocks = in_order and layout.block == kind.weights
 
     def fill(run: range, out: Matrix) -> None:
         order = None if in_order else torch.tensor(starts, device=out.data.device) - first * kind.weights
 
         def fill_slab(rows: slice) -> None:
             blocks = read(run[rows])[:, first * kind.nbytes : stop * kind.nbytes]
-            _convert(kind, blocks, order, layout, out.data[rows])
+            if not (whole_blocks and conversions.convert_blocks(name, blocks, layout, out.data[rows])):
+                _convert(kind, blocks, order, layout, out.data[rows])
 
         each_slab(out, fill_slab, item_bytes=1)
 

@@ -35,15 +35,17 @@ class Scheme:
 
     def allocate(self, rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> Matrix:
         if self.format is MatrixFormat.DENSE:
-            return Matrix(_empty((rows, columns), dtype, device))
+            return Matrix(empty_tensor((rows, columns), dtype, device))
         if self.layout:
-            return Matrix(_empty((rows, self.layout.row_bytes), torch.uint8, device), self.format, layout=self.layout)
+            return Matrix(
+                empty_tensor((rows, self.layout.row_bytes), torch.uint8, device), self.format, layout=self.layout
+            )
         groups = (rows // self.block_rows, columns // self.group)
         return Matrix(
-            _empty((rows, columns * self.format.bits // 8), torch.uint8, device),
+            empty_tensor((rows, columns * self.format.bits // 8), torch.uint8, device),
             self.format,
-            _empty(groups, torch.float32 if self.format is MatrixFormat.FP8 else torch.float16, device),
-            _empty(groups, torch.uint8, device) if self.zeros else None,
+            empty_tensor(groups, torch.float32 if self.format is MatrixFormat.FP8 else torch.float16, device),
+            empty_tensor(groups, torch.uint8, device) if self.zeros else None,
             block_rows=self.block_rows,
         )
 
@@ -104,10 +106,11 @@ def _in_host_memory(tensor: Tensor) -> bool:
     return type(tensor) is Tensor and tensor.is_cpu
 
 
-def _empty(shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> Tensor:
+def empty_tensor(shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Allocates an uninitialised tensor.
 
-    On a CPU, asks Linux for huge pages, because faults on small pages cost more than reading the file.
+    On a CPU, asks Linux for huge pages, because small ones cost more to fault in than the file costs to read, and slow
+    the kernels' prefetching.
     """
     tensor = torch.empty(shape, dtype=dtype, device=device)
     if sys.platform == "linux" and _in_host_memory(tensor) and tensor.nbytes > HUGE_PAGE:

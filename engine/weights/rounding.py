@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from pagemill.engine.weights.layout import Scheme, each_slab, row_view
+from pagemill.kernels.cpu import conversions
 from pagemill.kernels.weights import FP8_MAX, Matrix, MatrixFormat
 
 GROUP = 32
@@ -43,6 +44,8 @@ def quantize_into(out: Matrix, weights: Tensor) -> None:
         weights = weights.float()
         out.scales.copy_((weights.abs().amax(1, keepdim=True) / FP8_MAX).clamp_(min=torch.finfo(torch.float32).tiny))
         out.data.view(torch.float8_e4m3fn).copy_(weights / out.scales)
+        return
+    if conversions.quantize(out, weights, MARGINS[out.format]):
         return
     half = 2 ** (out.bits - 1)
     # One allocation serves all three. malloc would release several after each slab, and then fault them in again.

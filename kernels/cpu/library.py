@@ -15,6 +15,8 @@ SIGNATURES = {
     "start_threads": "i",
     "panel_rows": "",
     "read_memory": "pi",
+    "quantize": "ipiipipp",
+    "convert_blocks": "ipiiipp",
     "pack": "p",
     "embed": "ppip",
     "norm": "piipfp",
@@ -40,6 +42,10 @@ SIGNATURES = {
 class Library(ctypes.CDLL):
     path: str
     threads: int
+
+
+# These are the libraries that this process has loaded.
+LOADED: list[Library] = []
 
 
 def load(path: str | None = None) -> Library:
@@ -69,4 +75,5 @@ def _load(path: str) -> Library:
         function = getattr(library, name)
         function.argtypes, function.restype = [ARGUMENTS[letter] for letter in signature], c_int64
     library.path, library.threads = path, library.start_threads(thread_count())
+    LOADED.append(library)
     return library

@@ -58,15 +58,23 @@ _Slots = _struct("most_blocks vocabulary", f"{SLOTS} sampling_params token_count
 _Batch = _struct("decode_rows tokens rows", f"{BATCH} angles")
 
 
-def _kept(make: Callable[[T], Structure]) -> Callable[[T], int]:
-    """Wraps `make` to return a struct's address. The struct is built once for each frozen object, and freed with it."""
-    known: dict[int, tuple[int, Structure, Any]] = {}
+class _Pointer(c_void_p):
+    """Keeps its struct alive, which a recorded call relies on."""
+
+    def __init__(self, struct: Structure) -> None:
+        super().__init__(addressof(struct))
+        self.struct = struct
+
+
+def _kept(make: Callable[[T], Structure]) -> Callable[[T], c_void_p]:
+    """Wraps `make` to return a pointer to its struct, which is built once for each frozen object."""
+    known: dict[int, tuple[c_void_p, Any]] = {}
 
     @wraps(make)
-    def find(value: T) -> int:
+    def find(value: T) -> c_void_p:
         if (key := id(value)) not in known:
-            struct = make(value)
-            known[key] = addressof(struct), struct, weakref.ref(value, lambda _: known.pop(key))
+            entry = _Pointer(make(value)), weakref.ref(value, lambda _: known.pop(key))
+            known.setdefault(key, entry)  # The loader's threads may get here together.
         return known[key][0]
 
     return find
@@ -141,7 +149,7 @@ def of_batch(batch: Batch) -> Structure:
     return _Batch(batch.decode_rows, batch.tokens, batch.rows, *columns, angles)
 
 
-def of_step(batch: Batch, slots: Slots, pool: Pool) -> tuple[int, int, int]:
+def of_step(batch: Batch, slots: Slots, pool: Pool) -> tuple[c_void_p, c_void_p, c_void_p]:
     return of_batch(batch), of_slots(slots), of_pool(pool)
 
 

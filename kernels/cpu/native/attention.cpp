@@ -19,6 +19,10 @@ constexpr int64_t SPAN_QUERIES = 64;
 // A decode row's context is split into parts of this length, so that one row can use many cores.
 constexpr int64_t SPLIT_TOKENS = 512;
 
+// Values are processed RUN rows at a time, and both keys and values are prefetched RUN rows ahead. RUN is a whole block
+// if several quads share the block. One quad is memory-bound, so it takes short runs, which fit the L1 cache.
+constexpr int SHORT_RUN = 16;
+
 // The online softmax's maximum and sum for a quad. Its weighted values [QUAD, head_dim] follow it in memory.
 struct Partial {
     Floats top, total;
@@ -34,12 +38,19 @@ struct Span {
     int64_t quads() const { return ceil_div(count, QUAD); }
 };
 
-template <class T> INLINE Floats scores(const float* const* queries, const T* keys, int64_t dim, int64_t ahead) {
+// Prefetches the items of `VECTORS` vectors.
+template <int RUN, int VECTORS, class T> INLINE void fetch(const T* items) {
+    FOR_UNROLLED (size_t at = 0; at < VECTORS * LANES * sizeof(T); at += CACHE_LINE)
+        RUN == SHORT_RUN ? prefetch_near((const char*)items + at) : prefetch((const char*)items + at);
+}
+
+template <int RUN, class T>
+INLINE Floats scores(const float* const* queries, const T* keys, int64_t dim, const T* ahead) {
     Floats parts[LANES] = {};
     for (int64_t i = 0; i < dim; i += LANES) {
         Floats key[KEYS];
         FOR_UNROLLED (int k = 0; k < KEYS; k++) key[k] = load(keys + k * dim + i);
-        FOR_UNROLLED (int k = 0; k < KEYS; k += 2) prefetch(keys + ahead + i * KEYS + k * LANES);
+        fetch<RUN, KEYS>(ahead + i * KEYS);
         FOR_UNROLLED (int q = 0; q < QUAD; q++) {
             Floats query = load(queries[q] + i);
             FOR_UNROLLED (int k = 0; k < KEYS; k++) parts[k * QUAD + q] = fma(query, key[k], parts[k * QUAD + q]);
@@ -49,14 +60,14 @@ template <class T> INLINE Floats scores(const float* const* queries, const T* ke
 }
 
 // out [QUAD, dim] = out * rescale + weights [count, QUAD]' values [count, dim], for the first V vectors of each row.
-template <int V, class T> INLINE void add_values(float* out, Floats rescale, const float* weights, const T* values,
-                                                 int64_t count, int64_t dim, const T* ahead) {
+template <int RUN, int V, class T> INLINE void add_values(float* out, Floats rescale, const float* weights,
+                                                          const T* values, int64_t count, int64_t dim, const T* ahead) {
     Floats totals[QUAD][V];
     FOR_UNROLLED (int q = 0; q < QUAD; q++)
         FOR_UNROLLED (int v = 0; v < V; v++) totals[q][v] = load(out + q * dim + v * LANES) * rescale[q];
     for (int64_t key = 0; key < count; key++) {
+        fetch<RUN, V>(ahead + key * V * LANES);
         FOR_UNROLLED (int v = 0; v < V; v++) {
-            if (v % 2 == 0) prefetch(ahead + (key * V + v) * LANES);
             Floats value = load(values + key * dim + v * LANES);
             FOR_UNROLLED (int q = 0; q < QUAD; q++)
                 totals[q][v] = fma(splat(weights[key * QUAD + q]), value, totals[q][v]);
@@ -84,8 +95,8 @@ struct Attend {
         return layer.causal ? step.batch.position[token] : step.batch.start[span.row] + step.batch.count[span.row] - 1;
     }
 
-    // Accumulates one block, whose first key is at position `at`. Prefetches its values, and then the `next` keys.
-    template <class T>
+    // Accumulates one block, whose first key is at position `at`. `next` holds the keys of the next block.
+    template <int RUN, class T>
     void add_block(Partial& result, const Span& span, int64_t quad, const T* keys, int64_t at, const T* next) const {
         const float* query[QUAD];
         Ints lowest{}, last{};
@@ -101,42 +112,54 @@ struct Attend {
         const int32_t end = lesser(last[QUAD - 1] + 1, BLOCK_TOKENS);
         if (first >= end) return;
 
+        const T* values = keys + step.values_at();
+        // Returns the row that is read RUN after row `key` of `own`.
+        const auto ahead = [&](const T* own, const T* following, int32_t key) {
+            return (key + RUN < BLOCK_TOKENS ? own : following) + (key + RUN) % BLOCK_TOKENS * dim;
+        };
         Floats weights[BLOCK_TOKENS / KEYS], top = result.top;
         const float scale = 1 / sqrtf(dim);
         for (int32_t key = 0; key < end; key += KEYS) {
             Ints keys_here = key + lane_numbers() / QUAD;
-            Floats score = scores(query, keys + key * dim, dim, step.values_at()) * scale;
+            Floats score = scores<RUN>(query, keys + key * dim, dim, ahead(keys, values, key)) * scale;
             weights[key / KEYS] = score = (keys_here >= lowest) & (keys_here <= last) ? score : splat(-INFINITY);
             top = greater(top, score);
         }
         if constexpr (KEYS > 1) top = greater(top, swap_lanes<QUAD>(top));
         if constexpr (KEYS > 2) top = greater(top, swap_lanes<2 * QUAD>(top));
-        const Floats rescale = exp(result.top - top);
+        Floats rescale = exp(result.top - top);
         result.top = top;
         result.total *= rescale;
         for (int32_t i = 0; i * KEYS < end; i++) result.total += weights[i] = exp(weights[i] - top);
 
-        const float* weight = (const float*)weights + first * QUAD;
-        const T* values = keys + step.values_at() + first * dim;
-        int64_t i = 0;
-        for (; i + VALUE_VECTORS * LANES <= dim; i += VALUE_VECTORS * LANES)
-            add_values<VALUE_VECTORS>(result.values() + i, rescale, weight, values + i, end - first, dim,
-                                      next + i * BLOCK_TOKENS);
-        for (; i < dim; i += LANES)
-            add_values<1>(result.values() + i, rescale, weight, values + i, end - first, dim, next);
+        for (int32_t key = first; key < end; key += RUN, rescale = splat(1)) {
+            const float* weight = (const float*)weights + key * QUAD;
+            const T *run = values + key * dim, *later = ahead(values, next, key);
+            const int64_t count = lesser(RUN, end - key);
+            int64_t i = 0;
+            for (; i + VALUE_VECTORS * LANES <= dim; i += VALUE_VECTORS * LANES)
+                add_values<RUN, VALUE_VECTORS>(result.values() + i, rescale, weight, run + i, count, dim,
+                                               later + i * RUN);
+            for (; i < dim; i += LANES)
+                add_values<RUN, 1>(result.values() + i, rescale, weight, run + i, count, dim, later);
+        }
     }
 
     template <class T> void accumulate(const Span& span, int64_t split, char* partials) const {
         memset(partials, 0, span.quads() * partial_bytes);
         for (int64_t quad = 0; quad < span.quads(); quad++) partial(partials, quad).top = splat(-1e30f);
         const int64_t begin = span.skipped + split * SPLIT_TOKENS;
-        int64_t end = highest(span, token(span, span.count - 1)) + 1;
-        if (split + 1 < span.splits) end = lesser(end, begin + SPLIT_TOKENS);
+        const int64_t last = highest(span, token(span, span.count - 1));
+        const int64_t end = split + 1 < span.splits ? lesser(last + 1, begin + SPLIT_TOKENS) : last + 1;
         auto keys = [&](int64_t at) { return layer.keys<T>(step, step.batch.slot[span.row], span.kv_head, at); };
         for (int64_t at = begin; at < end; at += BLOCK_TOKENS) {
-            const T *here = keys(at), *next = keys(lesser(at + BLOCK_TOKENS, end - 1));
+            const T *here = keys(at), *next = keys(lesser(at + BLOCK_TOKENS, last));
+            if (span.quads() == 1) {
+                add_block<SHORT_RUN>(partial(partials, 0), span, 0, here, at, next);
+                continue;
+            }
             for (int64_t quad = 0; quad < span.quads(); quad++)
-                add_block(partial(partials, quad), span, quad, here, at, next);
+                add_block<BLOCK_TOKENS>(partial(partials, quad), span, quad, here, at, next);
         }
     }
 

@@ -11,7 +11,7 @@ template <int BITS, int COLUMNS = GROUP, bool TABLE = false> struct IntegerGemm 
 #else
     static constexpr int TOKENS = 4, FEW = 1;
 #endif
-    static constexpr int VALUE_BITS = TABLE ? 8 : BITS, HIGH_BITS = BITS % 4, PARTS = GROUP / COLUMNS;
+    static constexpr int VALUE_BITS = TABLE ? 8 : BITS, PARTS = GROUP / COLUMNS;
     using Dot = ByteDot<VALUE_BITS>;
     using Sum = typename Dot::Sum;
 
@@ -50,14 +50,44 @@ template <int BITS, int COLUMNS = GROUP, bool TABLE = false> struct IntegerGemm 
         return Dot::operand((Words)values ^ 0x80808080);
     }
 
-    // Returns four columns' operand, from the first or second half of the eight columns at `codes`. The lowest fields
-    // of `high` are the high bits of those eight.
+    // Returns the operand of four of the eight columns at `codes`. Their fifth bits are the lowest two of each byte of
+    // `high`.
     static INLINE Words operand(const char* codes, int half, Words high, Words table) {
         if (BITS == 8) return Dot::operand(read<Words>(codes + half * sizeof(Words)));
         const Words low = read<Words>(codes) >> 4 * half & 0x0F0F0F0F;
         if (TABLE) return look_up(table, low);
-        constexpr uint32_t HIGH_MASK = ((1 << HIGH_BITS) - 1) * 0x10101010u;
-        return low | (high << (4 - half * HIGH_BITS) & HIGH_MASK);
+        return BITS == 5 ? low | (high << (4 - half) & 0x10101010) : low;
+    }
+
+    // Returns the operand of one quarter of a group of 6-bit codes.
+    static INLINE Words six_bits(const char* codes, int quarter) {
+        const auto vector = [&](int index) { return read<Words>(codes + index * sizeof(Words)); };
+        if (quarter < 3) return vector(quarter) & 0x3F3F3F3F;
+        return (vector(0) >> 6 & 0x03030303) | (vector(1) >> 4 & 0x0C0C0C0C) | (vector(2) >> 2 & 0x30303030);
+    }
+
+    // Adds the COLUMNS columns at `panels`, and moves past them. `values(m)` points to token m's activations.
+    template <int M, int V, class Values>
+    static INLINE void add_columns(TileSums<VALUE_BITS, M, V>& sums, Reader<V>& panels, Values values, Words table) {
+        if constexpr (BITS == 6) {
+            FOR_UNROLLED (int i = 0; i < COLUMNS; i += 8)
+                sums.add([&](int v, int half) { return six_bits(panels[v], i / 4 + half); },
+                         [&](int m) { return values(m) + i; });
+            FOR_UNROLLED (int vector = 0; vector < 3; vector++) panels.advance(sizeof(Words));
+        } else {
+            Words high[V] = {};
+            if (BITS == 5) {
+                FOR_UNROLLED (int v = 0; v < V; v++) high[v] = read<Words>(panels[v]);
+                panels.advance(sizeof(Words));
+            }
+            FOR_ROLLED (int i = 0; i < COLUMNS; i += 8) {
+                sums.add([&](int v, int half) { return operand(panels[v], half, high[v], table); },
+                         [&](int m) { return values(m) + i; });
+                panels.advance(sizeof(Words));
+                if (BITS == 8) panels.advance(sizeof(Words));
+                FOR_UNROLLED (int v = 0; v < V; v++) high[v] >>= 2;
+            }
+        }
     }
 
     template <int M, int V> static void multiply(const Tile& tile) {
@@ -75,18 +105,7 @@ template <int BITS, int COLUMNS = GROUP, bool TABLE = false> struct IntegerGemm 
         for (int64_t groups = tile.matrix.groups; groups--; x += TOKENS) {
             FOR_ROLLED (int part = 0; part < PARTS; part++, scales += V) {
                 TileSums<VALUE_BITS, M, V> sums([&](int m) { return x[m].start + part; });
-                Words high[V] = {};
-                if (HIGH_BITS) {
-                    FOR_UNROLLED (int v = 0; v < V; v++) high[v] = read<Words>(panels[v]);
-                    panels.advance(sizeof(Words));
-                }
-                FOR_ROLLED (int i = 0; i < COLUMNS; i += 8) {
-                    sums.add([&](int v, int half) { return operand(panels[v], half, high[v], table); },
-                             [&](int m) { return x[m].values + part * COLUMNS + i; });
-                    panels.advance(sizeof(Words));
-                    if (BITS == 8) panels.advance(sizeof(Words));
-                    FOR_UNROLLED (int v = 0; v < V; v++) high[v] >>= 2 * HIGH_BITS;
-                }
+                add_columns(sums, panels, [&](int m) { return x[m].values + part * COLUMNS; }, table);
                 FOR_UNROLLED (int m = 0; m < M; m++)
                     FOR_UNROLLED (int v = 0; v < V; v++)
                         totals[m][v] = fma(sums.result(m, v), scales[v] * x[m].scale, totals[m][v]);

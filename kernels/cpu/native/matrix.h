@@ -7,7 +7,8 @@
 // independent of the number of tokens.
 //
 // In the block format (kernels/blocks.py), a panel starts with a header: its scales, and then its subscales. The codes
-// follow. If they have 5 or 6 bits, each group starts with one vector of its high bits.
+// follow. With 5 bits, each group starts with one vector of its fifth bits. With 6 bits, a group is three vectors of
+// four columns each, and the top two bits of their bytes make up the last four columns, lowest first.
 #pragma once
 
 #include "simd.h"

@@ -17,14 +17,20 @@ struct PanelRows {
         rows = (const char*)memcpy(scratch.get<char>(LANES * row_bytes), out, LANES * row_bytes);
     }
 
-    // Appends the bytes from `first` to `stop` of all the rows, transposed in units of `Unit`.
-    template <class Unit> INLINE void append(int64_t first, int64_t stop) {
-        char* to = out;
+    // Writes the bytes from `first` to `stop` of all the rows, transposed in units of `Unit`.
+    template <class Unit> INLINE void gather(void* to, int64_t first, int64_t stop) const {
         const int64_t stride = row_bytes;
         for (const char *from = rows + first, *end = rows + stop; from < end; from += sizeof(Unit))
-            FOR_UNROLLED (int lane = 0; lane < LANES; lane++, to += sizeof(Unit))
+            FOR_UNROLLED (int lane = 0; lane < LANES; lane++, to = (Unit*)to + 1)
                 write(to, read<Unit>(from + lane * stride));
-        out = to;
+    }
+    template <class Unit> INLINE void append(int64_t first, int64_t stop) {
+        gather<Unit>(out, first, stop);
+        out += (stop - first) * LANES;
+    }
+    INLINE void append(Words vector) {
+        write(out, vector);
+        out += sizeof vector;
     }
 };
 
@@ -55,20 +61,34 @@ void pack_blocks(const Matrix& matrix, int64_t panel) {
         rows.append<Float16>(layout.scales_at, layout.row_bytes);
     rows.append<uint8_t>(layout.subscales_at, layout.scales_at);
     if (layout.bits == 8) return rows.append<uint32_t>(0, matrix.columns);
-    for (int64_t group = 0, high_at = layout.high_bits_at; group < matrix.groups; group++) {
-        // The low nibbles of these four vectors are the group's first 16 columns.
-        Words nibbles[4];
-        rows.append<uint32_t>(group * GROUP / 2, (group + 1) * GROUP / 2);
-        rows.out -= sizeof nibbles;
-        memcpy(nibbles, rows.out, sizeof nibbles);
-        const auto four = [&](int column) { return nibbles[column / 4 % 4] >> column / 16 * 4 & 0x0F0F0F0F; };
-        FOR_UNROLLED (int column = 0; column < GROUP; column += 8) {
-            if (layout.bits > 4 && column % layout.group == 0)
-                rows.append<uint32_t>(high_at, high_at + 4), high_at += 4;
-            write(rows.out, four(column) | four(column + 4) << 4);
-            rows.out += sizeof(Words);
+    for (int64_t group = 0; group < matrix.groups; group++) {
+        // The low nibbles of these four vectors are the first 16 columns.
+        Words nibbles[4], high[2] = {};
+        rows.gather<uint32_t>(nibbles, group * GROUP / 2, (group + 1) * GROUP / 2);
+        const int64_t high_bytes = (layout.bits - 4) * GROUP / 8, high_at = layout.high_bits_at + group * high_bytes;
+        rows.gather<uint32_t>(high, high_at, high_at + high_bytes);
+        const auto low = [&](int column) { return nibbles[column / 4 % 4] >> column / 16 * 4 & 0x0F0F0F0F; };
+        const auto six = [&](int column) {
+            return low(column) | (high[column / 16] >> column % 16 / 2 & 0x03030303) << 4;
+        };
+        if (layout.bits == 6) {
+            FOR_UNROLLED (int first = 0; first < GROUP; first += 16)
+                FOR_UNROLLED (int i = 0; i < 3; i++)
+                    rows.append(six(first + 4 * i) | (six(first + 12) >> 2 * i & 0x03030303) << 6);
+            continue;
         }
+        if (layout.bits == 5) rows.append(high[0]);
+        FOR_UNROLLED (int column = 0; column < GROUP; column += 8) rows.append(low(column) | low(column + 4) << 4);
     }
+}
+
+// Returns the code of column `i` of a group. `codes` points to the row's first word in the group's first vector.
+INLINE int code_at(const uint8_t* codes, int bits, int i) {
+    const auto byte = [&](int vector) { return codes[vector * sizeof(Words) + i % 4]; };
+    if (bits == 8) return byte(i / 4);
+    if (bits == 6) return i < 12 ? byte(i / 4) & 63 : byte(0) >> 6 | byte(1) >> 6 << 2 | byte(2) >> 6 << 4;
+    if (bits == 5) return (byte(1 + i / 8) >> (i & 4) & 15) | (byte(0) >> i / 4 & 1) << 4;
+    return byte(i / 8) >> (i & 4) & 15;
 }
 
 void read_integer_row(const Matrix& matrix, int64_t panel, int64_t lane, float* out) {
@@ -76,16 +96,14 @@ void read_integer_row(const Matrix& matrix, int64_t panel, int64_t lane, float* 
     const int64_t columns = matrix.scaled_columns(), count = matrix.columns / columns;
     Floats *scales = scratch.get<Floats>(2 * count), *mins = scales + count;
     read_scales(matrix, panel, 0, {scales, mins, 1});
-    const int bits = matrix.bits(), high_bits = bits % 4;
+    const int bits = matrix.bits();
     const int8_t* table = matrix.layout ? matrix.layout->table : nullptr;
     const uint8_t* codes =
         (const uint8_t*)matrix.data + panel * matrix.panel_bytes() + matrix.header_bytes() + 4 * lane;
     for (int64_t index = 0; index < count; index++, codes += columns * bits / 8 * LANES) {
         const float scale = scales[index][lane], min = matrix.has_mins() ? mins[index][lane] : 0;
         for (int i = 0; i < columns; i++) {
-            const auto byte = [&](int vector) { return codes[vector * sizeof(Words) + i % 4]; };
-            int code = bits == 8 ? byte(i / 4) : byte(i / 8 + (high_bits > 0)) >> (i & 4) & 15;
-            code |= (byte(0) >> i / 4 * high_bits & ((1 << high_bits) - 1)) << 4;
+            const int code = code_at(codes, bits, i);
             *out++ = (table ? table[code] : code - (1 << (bits - 1))) * scale - min;
         }
     }

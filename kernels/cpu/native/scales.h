@@ -20,7 +20,7 @@ inline void read_separate_scales(const Matrix& matrix, int64_t panel, Scales out
     const Float16* scales = matrix.scales + panel * count * LANES;
     const uint8_t* zeros = matrix.zeros ? matrix.zeros + panel * count * LANES : nullptr;
     for (int64_t index = 0, at = 0; index < count; index++) {
-        prefetch(scales + (count + index) * LANES);
+        prefetch_near(scales + (count + index) * LANES);
         const Floats scale = load(scales + index * LANES);
         for (int64_t repeat = 0; repeat < repeats; repeat++, at += out.stride) {
             out.scales[at] = scale;
@@ -36,7 +36,7 @@ template <Subscales KIND, bool MINS> void read_header(const Matrix& matrix, int6
     const int64_t blocks = matrix.columns / layout.block, groups = layout.block / layout.group;
     const float middle = 1 << (layout.bits - 1);
     for (int64_t block = 0, at = 0; block < blocks; block++, scales += (1 + MINS) * LANES * sizeof(Float16)) {
-        prefetch(scales + ahead);
+        prefetch_near(scales + ahead);
         const Floats scale = KIND == E4M3_SUBSCALES ? load((const float*)scales) : load((const Float16*)scales);
         const Floats min = MINS ? load((const Float16*)scales + LANES) : Floats{};
         for (int64_t group = 0; group < groups; group++, at += out.stride, subscales += (1 + MINS) * LANES) {
@@ -45,7 +45,7 @@ template <Subscales KIND, bool MINS> void read_header(const Matrix& matrix, int6
                 if (KIND == E4M3_SUBSCALES) return load((const E4M3*)subscales);
                 return load((const int8_t*)subscales + entry * LANES);
             };
-            if (KIND != NO_SUBSCALES) prefetch(subscales + ahead);
+            if (KIND != NO_SUBSCALES) prefetch_near(subscales + ahead);
             const Floats product = scale * subscale(0);
             out.scales[at] = product;
             if (MINS) out.mins[at] = fma(product, splat(-middle), min * subscale(1));

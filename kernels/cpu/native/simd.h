@@ -63,7 +63,14 @@ template <class T> INLINE T read(const void* from) {
     return value;
 }
 template <class T> INLINE void write(void* to, T value) { memcpy(to, &value, sizeof value); }
+// This fetches into the L2 cache.
 INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+// This is for data that is read once, a few kilobytes later. A Zen 5 is faster if it goes straight to the L1 cache.
+#if defined(PATH_AVX512_BF16)
+INLINE void prefetch_near(const void* address) { __builtin_prefetch(address, 0, 3); }
+#else
+INLINE void prefetch_near(const void* address) { prefetch(address); }
+#endif
 
 INLINE Floats splat(float x) { return x - Floats{}; }
 INLINE Words splat_word(const void* from) { return read<uint32_t>(from) + Words{}; }
@@ -200,6 +207,18 @@ template <int COUNT = LANES> INLINE Floats sums(Floats* parts) {
     }
     if constexpr (COUNT > 2) return sums<COUNT / 2>(parts);
     return parts[0];
+}
+
+// Transposes LANES vectors in place.
+template <int ROUNDS = LANES / 2> INLINE void transpose(Floats* rows) {
+    Floats zipped[LANES];
+    FOR_UNROLLED (int i = 0; i < LANES / 2; i++) {
+        const Floats a = rows[i], b = rows[LANES / 2 + i];
+        zipped[2 * i] = shuffle(a, b, [](int lane) { return lane / 2 + lane % 2 * LANES; });
+        zipped[2 * i + 1] = shuffle(a, b, [](int lane) { return (LANES + lane) / 2 + lane % 2 * LANES; });
+    }
+    FOR_UNROLLED (int i = 0; i < LANES; i++) rows[i] = zipped[i];
+    if constexpr (ROUNDS > 1) transpose<ROUNDS / 2>(rows);
 }
 
 // Adding this rounds a small float to a whole number, and leaves that number in the low bits.

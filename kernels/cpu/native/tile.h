@@ -33,7 +33,8 @@ template <int V> struct Reader {
     }
     INLINE const char* operator[](int v) const { return panels[v] + at; }
     INLINE void advance(int64_t bytes) {
-        FOR_UNROLLED (int v = 0; v < V; v++) prefetch(panels[v] + ahead);
+        FOR_UNROLLED (int v = 0; v < V; v++)
+            V == MAX_PANELS ? prefetch_near(panels[v] + ahead) : prefetch(panels[v] + ahead);
         at += bytes, ahead += pace;
     }
 };

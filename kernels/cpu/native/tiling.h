@@ -11,10 +11,9 @@ constexpr int64_t FETCH_AHEAD = 4096;
 // An operation on fewer items than this runs on one thread.
 constexpr int64_t SHARED_ITEMS = 16384;
 
-// With one token and weights of 8 bits or more, the GEMM is memory-bound, and a Zen 4 is faster with a shorter
-// distance.
+// With few tokens the GEMM is memory-bound, and Zen 4 and Zen 5 are faster with a shorter distance.
 #if defined(PATH_AVX512_BF16)
-constexpr int64_t FETCH_NEAR = 1024;
+constexpr int64_t FETCH_NEAR = 1536;
 #else
 constexpr int64_t FETCH_NEAR = FETCH_AHEAD;
 #endif
@@ -105,7 +104,7 @@ template <class P> struct Tiling {
     const int64_t half = matrix.panels() / halves, tasks = ceil_div(half, panels / halves);
     const int64_t bytes = matrix.panel_bytes(), code_bytes = bytes - matrix.header_bytes();
     const int64_t pace = ceil_div(matrix.unit_bytes() * LANES, passes);
-    const int64_t distance = gemm.tokens == 1 && matrix.bits() >= 8 ? FETCH_NEAR : FETCH_AHEAD;
+    const int64_t distance = panels == MAX_PANELS ? FETCH_NEAR : FETCH_AHEAD;
 
     int64_t first_input(int64_t token) const { return token / P::TOKENS * pass_inputs + token % P::TOKENS; }
 

@@ -2,20 +2,19 @@ import ctypes
 import errno
 import os
 import platform
-import shutil
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from pagemill.kernels.cpu import CpuKernels, Unavailable, build, library
 
-CROSS_COMPILER = "aarch64-linux-gnu-g++"
-
 
 @pytest.fixture
 def source(tmp_path, monkeypatch):
     """Replaces the kernels' sources with one small file, and empties the cache."""
     monkeypatch.setattr(build, "SOURCES", tmp_path)
+    monkeypatch.setattr(library, "LOADED", [])
     monkeypatch.setattr(library, "_load", library._load.__wrapped__)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "a cache"))
     monkeypatch.delenv(library.PATH_VARIABLE, raising=False)
@@ -88,8 +87,15 @@ def test_a_compiler_too_old_for_the_best_path_builds_a_later_one(source, monkeyp
     assert library.load().path == "portable"
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64" or not shutil.which(CROSS_COMPILER), reason=f"no {CROSS_COMPILER}")
-def test_the_portable_path_compiles_for_arm(tmp_path):
-    build.compile_library([CROSS_COMPILER, "-Wall", "-Werror"], "portable", tmp_path / "arm.so")
-    # 183 is AArch64's machine number in the ELF header.
-    assert (tmp_path / "arm.so").read_bytes()[18] == 183
+@pytest.mark.parametrize(
+    ("listed", "paths"),
+    [
+        ("hw.optional.arm.FEAT_DotProd: 1\nhw.optional.arm.FEAT_I8MM: 1\n", ["arm_i8mm", "arm_dotprod", "portable"]),
+        ("hw.optional.arm.FEAT_DotProd: 1\nhw.optional.arm.FEAT_I8MM: 0\n", ["arm_dotprod", "portable"]),
+        ("", ["portable"]),
+    ],
+)
+def test_a_mac_gets_the_paths_that_sysctl_allows(monkeypatch, listed, paths):
+    monkeypatch.setattr(platform, "system", lambda: "Darwin")
+    monkeypatch.setattr(subprocess, "run", lambda *_, **__: subprocess.CompletedProcess([], 0, listed))
+    assert build.runnable_paths() == paths
