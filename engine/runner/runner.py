@@ -12,6 +12,7 @@ from pagemill.engine.models.decoder import Decoder
 from pagemill.engine.models.layers import ForwardContext
 from pagemill.engine.runner.graphs import Buckets, Capture, Work
 from pagemill.engine.runner.inputs import ImageInput, LateRow, Masks, StepInput
+from pagemill.engine.runner.replay import ONE_TOKEN, replayed_decoder
 from pagemill.engine.runner.sampler import Sampler, Samples
 from pagemill.engine.runner.tables import SlotTables
 from pagemill.engine.runner.upload import Shape, Upload, Uploader
@@ -91,6 +92,7 @@ class Runner:
         # graphs of their own, so that other steps are not slowed.
         self.forward_graphs: dict[tuple[Shape, bool, bool], Work] = {}
         self.draft_graphs: dict[DraftKey, Work] = {}
+        self._replayed = replayed_decoder(model, kernels)
 
     def forward(self, step: StepInput) -> Launched:
         stopwatch, decode = Stopwatch(self.device), step.decode_rows
@@ -113,7 +115,9 @@ class Runner:
         drafted = Download(upload.batch.token) if depth and step.reports_drafts else None
         batch = _with_chunks(upload, step) if long_context else upload.batch
         extra = batch.extra_adapter is not None
-        hidden = self.forward_graphs[bucket, mrope, extra]() if bucket else self._run(self.model, batch, mrope)
+        replayed = self._replayed if exact == ONE_TOKEN and not (mrope or extra) else None
+        model = replayed or self.model
+        hidden = self.forward_graphs[bucket, mrope, extra]() if bucket else self._run(model, batch, mrope)
         return Launched(step, upload, hidden, stopwatch, drafted)
 
     def sample(self, launched: Launched, masks: Masks) -> Samples:

@@ -76,6 +76,8 @@ class Uploader:
         batch = len(self._token_fields) * tokens + len(ROW_FIELDS) * self._rows
         size = batch + tokens + 3 * most_changes + 2 * copies + 32
         self._buffer = torch.zeros(size, dtype=torch.int32, device=device)
+        # Consecutive steps mostly have one shape, so the views of the last one are kept.
+        self._last_views: dict[tuple[Shape, bool], tuple[Batch, Batch]] = {}
 
     def send(
         self, step: StepInput, shape: Shape, places: np.ndarray, values: np.ndarray, extra: bool = False
@@ -98,7 +100,9 @@ class Uploader:
         self._buffer[: len(message)].copy_(staged(message, self._buffer.device), non_blocking=True)
 
         sent = [self._buffer[at : at + part.size] for at, part in zip(starts[2:], parts[2:])]
-        batch, whole = self._views(shape, capacity, extra)
+        if (shape, extra) not in self._last_views:
+            self._last_views = {(shape, extra): self._views(shape, capacity, extra)}
+        batch, whole = self._last_views[shape, extra]
         copies, saves = (blocks.view(len(blocks) // 2, 2) for blocks in sent[3:])
         return Upload(batch, whole, sent[0], sent[1].view(torch.int64), sent[2], copies, saves, offsets, first_samples)
 

@@ -1,6 +1,8 @@
 """The `cpu` backend: C++ kernels that are compiled for this processor at first use."""
 
 import math
+from collections.abc import Callable
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -8,14 +10,16 @@ from torch import Tensor
 from pagemill.kernels.batch import RESCORED, Batch, Pool, Slots
 from pagemill.kernels.cpu import packing, structs
 from pagemill.kernels.cpu.build import Unavailable
-from pagemill.kernels.cpu.library import load
+from pagemill.kernels.cpu.library import Library, load
 from pagemill.kernels.cpu.limits import read_bandwidth
+from pagemill.kernels.cpu.recording import Recording
 from pagemill.kernels.cpu.structs import address
 from pagemill.kernels.reference import ReferenceKernels, dense
 from pagemill.kernels.weights import Attention, Convolution, DeltaNet, Experts, Lora, Matrix, Norm, Router, Selector
 
 __all__ = ["CpuKernels", "Unavailable", "read_bandwidth"]
 
+T = TypeVar("T")
 PLAIN, SWIGLU, ADD = range(3)
 # The recurrence processes at most this many columns of a state at a time.
 STRIP = 32
@@ -38,6 +42,25 @@ class CpuKernels(ReferenceKernels):
     def activations(self, dtype: torch.dtype) -> torch.dtype:
         return torch.float32
 
+    def record(self, work: Callable[[], T]) -> tuple[T, Callable[[], T]]:
+        """Runs `work`, and returns its result and a function that repeats it.
+
+        If `work` computes only in C++, that function replays its calls, and returns the same tensors each time.
+        """
+        library, recording = self._native, Recording(self._native)
+        self._native = cast(Library, recording)
+        try:
+            with recording:
+                result = work()
+        finally:
+            self._native = library
+
+        def replay() -> T:
+            recording.replay()
+            return result
+
+        return result, replay if recording.complete else work
+
     def pack(self, matrix: Matrix) -> Matrix:
         return packing.pack(matrix, self._native)
 
@@ -47,7 +70,7 @@ class CpuKernels(ReferenceKernels):
         out = torch.empty(len(tokens), matrix.columns, dtype=torch.float32)
         if not self._native.embed(structs.of_matrix(matrix), address(tokens, torch.int32), len(out), out.data_ptr()):
             raise IndexError(f"A token lies outside the embedding's {matrix.rows} rows.")
-        return out.to(dtype)
+        return out if dtype is torch.float32 else out.to(dtype)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         if norm.weight.shape != x.shape[1:]:
