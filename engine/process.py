@@ -26,9 +26,12 @@ _sending = threading.Lock()  # The loss of a rank is reported from another threa
 
 def run(channel: socket.socket) -> None:
     began = time.perf_counter()
+    gc.disable()  # Imports make many objects and little garbage, so collections would only slow them.
     from pagemill.engine.engine import Engine
     from pagemill.engine.start.startup import start_executor
 
+    gc.freeze()
+    gc.enable()
     imports = time.perf_counter() - began
     frames = wire.Frames(wire.Command)
     [start] = _receive(channel, frames, wait=True)

@@ -1,6 +1,7 @@
 """`pagemill serve`. Slow imports are deferred until the engine process has started, so that the two overlap."""
 
 import contextlib
+import gc
 import os
 import resource
 import signal
@@ -30,8 +31,11 @@ def main(argv: list[str]) -> int:
             launch.run(settings, listener)
         else:
             with contextlib.closing(EngineProcess()) as process:
+                gc.disable()  # Imports make many objects and little garbage, so collections would only slow them.
                 from pagemill.server.transport import hosting
 
+                gc.freeze()
+                gc.enable()
                 hosting.run(settings, listener, process)
     return 0
 
