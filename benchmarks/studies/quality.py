@@ -2,8 +2,10 @@
 
 Both are scored by their mean KL divergence from transformers in float32. Ours is the engine with the `cpu` kernels. The
 peer is transformers with every matrix in Q8_0 or Q4_0 and each GEMM's input in Q8_0, as the `gguf` package rounds them.
+With `--llama`, the engine and llama.cpp itself both run the given GGUF file instead.
 """
 
+import ctypes
 from collections.abc import Callable
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -14,6 +16,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from pagemill.benchmarks.errors import BenchError
 from pagemill.benchmarks.studies.common import study_parser
 from pagemill.engine.checkpoint.hub import fetch
 from pagemill.engine.engine import Engine
@@ -53,7 +56,7 @@ def transformers_scorer(folder: Path, rounding: str | None = None) -> tuple[Scor
     return lambda tokens: model(tokens[None]).logits[0, :-1], size
 
 
-def engine_scorer(folder: Path, quantization: Literal["int8", "int4"]) -> tuple[Scorer, int]:
+def engine_scorer(folder: Path, quantization: Literal["int8", "int4"] | None) -> tuple[Scorer, int]:
     """Returns a scorer that uses the engine, and its weight bytes.
 
     The engine reports only the top logprobs, so the logits are captured at the LM head.
@@ -86,6 +89,43 @@ def engine_scorer(folder: Path, quantization: Literal["int8", "int4"]) -> tuple[
     return score, engine.info.weight_bytes
 
 
+class _Params(ctypes.Structure):
+    """This has room for llama.cpp's parameters, which are passed back to it unread."""
+
+    _fields_ = (("words", ctypes.c_int64 * 128),)
+
+
+class _Batch(ctypes.Structure):
+    _fields_ = (
+        ("n_tokens", ctypes.c_int32),
+        *((name, ctypes.c_void_p) for name in ("token", "embd", "pos", "n_seq_id", "seq_id", "logits")),
+    )
+
+
+def llama_scorer(library: str, file: str, vocabulary: int) -> tuple[Scorer, int]:
+    """Returns a scorer that calls llama.cpp's library, since its server does not return a prompt's logits."""
+    llama = ctypes.CDLL(library)
+
+    def call(name: str, result: Any, *arguments: Any) -> Any:
+        function = getattr(llama, f"llama_{name}")
+        function.restype = result
+        return ctypes.c_void_p(function(*arguments)) if result is ctypes.c_void_p else function(*arguments)
+
+    model = call("model_load_from_file", ctypes.c_void_p, file.encode(), call("model_default_params", _Params))
+    context = call("init_from_model", ctypes.c_void_p, model, call("context_default_params", _Params))
+
+    def score(tokens: Tensor) -> Tensor:
+        ids = tokens[:-1].int()
+        wanted = torch.ones_like(ids, dtype=torch.int8)
+        call("memory_clear", None, call("get_memory", ctypes.c_void_p, context), True)
+        if call("decode", ctypes.c_int32, context, _Batch(len(ids), ids.data_ptr(), logits=wanted.data_ptr())):
+            raise BenchError(f"llama.cpp could not run {file}.")
+        logits = call("get_logits", ctypes.POINTER(ctypes.c_float * (len(ids) * vocabulary)), context)
+        return torch.frombuffer(logits.contents, dtype=torch.float32).view(len(ids), -1)
+
+    return score, Path(file).stat().st_size
+
+
 def _gguf_round(values: Tensor, name: str) -> tuple[Tensor, int]:
     kind = gguf.GGMLQuantizationType[name]
     blocks = gguf.quantize(values.numpy(), kind)
@@ -93,7 +133,10 @@ def _gguf_round(values: Tensor, name: str) -> tuple[Tensor, int]:
 
 
 def main() -> None:
-    folder = fetch(study_parser(__doc__).parse_args().model)
+    parser = study_parser(__doc__)
+    parser.add_argument("--llama", nargs=2, metavar=("LIBRARY", "GGUF"), help="libllama.so, and a file of the model")
+    arguments = parser.parse_args()
+    folder = fetch(arguments.model)
     texts, (oracle, _) = passages(folder), transformers_scorer(folder)
     reference = [oracle(tokens).log_softmax(-1) for tokens in texts]
 
@@ -102,6 +145,11 @@ def main() -> None:
         divergences = torch.cat([(wanted.exp() * (wanted - got)).sum(-1) for wanted, got in pairs])
         print(f"{name}: mean KL {divergences.mean():.5f} nats, {size:,} bytes", flush=True)
 
+    if arguments.llama:
+        library, file = arguments.llama
+        report("llama.cpp", *llama_scorer(library, file, reference[0].shape[1]))
+        report("pagemill", *engine_scorer(fetch(file), None))
+        return
     for ours, peer in PEERS.items():
         report(peer, *transformers_scorer(folder, peer))
         report(ours, *engine_scorer(folder, ours))

@@ -13,8 +13,10 @@ def test_variants_are_interleaved_and_are_compared_round_by_round():
 
 
 def test_the_study_prints_a_line_for_each_piece_of_work(monkeypatch, capsys):
-    flags = ["--quantization", "int4", "--work", "stream", "prompt", "--rounds", "1"]
+    flags = ["--quantization", "int4", "--work", "stream", "prompt", "bandwidth", "--rounds", "1"]
     monkeypatch.setattr("sys.argv", ["cpu", str(checkpoint("hybrid")), *flags])
     cpu.main()
-    speeds = dict(re.findall(r"(\w+): pagemill ([\d.]+) tokens/s", capsys.readouterr().out))
+    printed = capsys.readouterr().out
+    assert re.search(r"bandwidth: bare loop [\d.]+, pagemill [\d.]+ GB/s", printed)
+    speeds = dict(re.findall(r"(\w+): pagemill ([\d.]+) tokens/s", printed))
     assert list(speeds) == ["stream", "prompt"] and all(float(speed) > 0 for speed in speeds.values())
