@@ -142,6 +142,11 @@ class BlockLayout:
         return weights.flatten(1)
 
 
+def nvfp4_layout(columns: int) -> BlockLayout:
+    """The table has twice each E2M1 value, so that all are integers. A row's scale must be halved to match."""
+    return BlockLayout(columns, bits=4, group=16, block=columns, subscales="e4m3", table=E2M1_VALUES)
+
+
 def bit_fields(data: Tensor, bits: int, run: int) -> Tensor:
     """Unpacks uint8 [..., bytes] to one field a byte. Each `run` bytes give their lowest fields first, then the next.
 

@@ -63,7 +63,7 @@ def gemms(check: CheckContext) -> Iterator[Finding]:
     for format in TARGETS.values() if own is MatrixFormat.DENSE else (own,):
         layers = [replace(b, gate_up=_quantised(b.gate_up, format), down=_quantised(b.down, format)) for b in blocks]
         matrices = layers[0].gate_up.parts + layers[0].down.parts
-        moved, weights = sum(m.nbytes for m in matrices), sum(m.rows * m.columns for m in matrices)
+        moved, weights = sum(m.nbytes for m in matrices), sum(m.outputs * m.columns for m in matrices)
         for tokens in check.sizes.gemm_tokens:
             uses = [GemmUse(matrices[0], "swiglu", tokens), GemmUse(layers[0].down.parts[0], "add", tokens)]
             likeliest = {key: tiles[0] for key, tiles, _ in gemm_candidates(uses, loaded.dtype, loaded.kernels.tuning)}

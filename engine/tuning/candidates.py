@@ -192,10 +192,19 @@ def _gemm_cases(model: Model, limits: Capacity, tuning: Tuning) -> Iterator[tupl
 
 def _quantised_gemms(use: GemmUse, most: int, tuning: Tuning) -> list[Gemm]:
     """Returns the candidates for up to `most` tokens, with the likeliest first."""
+    # For the block format, the default for the most tokens is `DequantGemm`.
+    if use.matrix.layout and most > GEMM_STEPS[-1]:
+        return MANY_TOKEN_TILES[::-1]
     if most > 64:
         return [DequantGemm(), *MANY_TOKEN_TILES]
     if most > 32:
         return [MANY_TOKEN_TILES[0], DequantGemm()]
+    if use.matrix.layout:
+        default = tuning.block_gemm(most, 2, use.role == "add")
+        assert isinstance(default, WeightOnlyTile)
+        # The winner serves every layout, so each candidate fits the shared memory with the largest one.
+        tiles = [replace(default, rows=rows, stages=stages) for stages in (4, 3) for rows in (default.rows, 16, 32)]
+        return [tile for tile in dict.fromkeys(tiles) if tile != default]
     # A tile of more rows reuses each loaded token more, but is faster only if every SM still gets a program.
     tall = use.matrix.rows >= 64 * tuning.sms and (use.matrix.zeros is None or use.matrix.group > 32)
     depths = (512, 256, 1024) if most == 8 else (256, 512)

@@ -10,7 +10,7 @@ def run_assembly(text: str, inputs: list[np.ndarray], outputs: list[np.dtype], p
     """Emulates `tl.inline_asm_elementwise`, for inputs of one shape whose `pack` elements fill 32-bit registers."""
     # Triton does not specify which elements share a register, so this packs distant ones, to expose any assumption.
     packed = [np.ascontiguousarray(each.reshape(pack, -1).T).view(np.uint32) for each in inputs]
-    counts = [kind.itemsize * pack // 4 for kind in outputs]
+    counts = [max(kind.itemsize * pack // 4, 1) for kind in outputs]
     registers = {f"${sum(counts) + index}": word for index, word in enumerate(np.hstack(packed).T)}
     for statement in filter(None, map(str.strip, text.strip()[1:-1].split(";"))):
         name, _, rest = statement.partition(" ")
@@ -18,13 +18,14 @@ def run_assembly(text: str, inputs: list[np.ndarray], outputs: list[np.dtype], p
             target, *sources = re.findall(r"\{.*?\}|[^\s,]+", rest)
             value = _execute(name, *(_read(source, registers, len(packed[0])) for source in sources))
             if target[0] == "{":
-                low, high = re.findall(r"\w+", target)
+                low, high = re.findall(r"[$\w]+", target)
                 registers[low], registers[high] = value & 0xFFFF, value >> 16
             else:
                 registers[target] = value
     words = iter(registers[f"${index}"] for index in range(sum(counts)))
     made = [np.stack([next(words) for _ in range(count)], 1).view(kind) for count, kind in zip(counts, outputs)]
-    return [each.T.reshape(inputs[0].shape) for each in made]
+    # A single 16-bit element takes only the low half of its register.
+    return [each[:, :pack].T.reshape(inputs[0].shape) for each in made]
 
 
 def _read(operand: str, registers: dict[str, np.ndarray], size: int) -> np.ndarray:
@@ -53,9 +54,9 @@ def _execute(name: str, *sources: np.ndarray) -> np.ndarray:
             return result
         # Each selector nibble picks one of eight bytes. If its top bit is set, that byte's sign is replicated.
         case "prmt.b32", (a, b, selectors):
-            nibbles = [int(selectors[0]) >> 4 * byte & 15 for byte in range(4)]
-            chosen = np.stack((a, b), 1).view(np.uint8)[:, [nibble & 7 for nibble in nibbles]]
-            chosen = np.where([nibble > 7 for nibble in nibbles], (chosen >> 7) * np.uint8(255), chosen)
+            nibbles = selectors[:, None] >> np.arange(0, 16, 4) & 15
+            chosen = np.take_along_axis(np.stack((a, b), 1).view(np.uint8), nibbles & 7, 1)
+            chosen = np.where(nibbles > 7, (chosen >> 7) * np.uint8(255), chosen)
             return np.ascontiguousarray(chosen).view(np.uint32)[:, 0]
         case "fma.rn.f16x2" | "fma.rn.bf16x2", (_, _, _):
             kind = torch.bfloat16 if "bf16" in name else torch.float16

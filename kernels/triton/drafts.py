@@ -6,6 +6,7 @@ from torch import Tensor
 
 from pagemill.kernels import batch as contract
 from pagemill.kernels.batch import Batch
+from pagemill.kernels.triton.blocks import block_weights, layout_arguments
 from pagemill.kernels.triton.launch import cdiv, launch, power_of_two
 from pagemill.kernels.triton.pdl import await_inputs
 from pagemill.kernels.triton.rowwise import matrix_items, normed, warps_for
@@ -79,7 +80,7 @@ def rescore(logits: Tensor, x: Tensor, head: Matrix, tuning: Tuning) -> None:
         x=x, data=head.data, scales=head.scales, zeros=head.zeros,  # [samples, hidden] and [vocabulary, hidden]
         VOCABULARY=vocabulary, WIDTH=head.columns, BITS=head.bits, FP8=head.fp8, GROUP=head.group,
         SCAN=min(1024, power_of_two(cdiv(vocabulary, RESCORED.value))), DEPTH=min(1024, power_of_two(head.columns)),
-        BLOCK_ROWS=head.block_rows, num_warps=8, launch_pdl=tuning.pdl,
+        BLOCK_ROWS=head.block_rows, **layout_arguments(head), num_warps=8, launch_pdl=tuning.pdl,
     )  # fmt: skip
 
 
@@ -87,6 +88,7 @@ def rescore(logits: Tensor, x: Tensor, head: Matrix, tuning: Tuning) -> None:
 def _rescore(
     logits, x, data, scales, zeros, VOCABULARY: tl.constexpr, WIDTH: tl.constexpr, BITS: tl.constexpr,
     FP8: tl.constexpr, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr, SCAN: tl.constexpr, DEPTH: tl.constexpr,
+    LAYOUT: tl.constexpr, UPCAST: tl.constexpr,
 ):  # fmt: skip
     await_inputs()
     sample, lane = tl.program_id(0).to(tl.int64), tl.program_id(1) * LANES + tl.arange(0, LANES)
@@ -104,7 +106,11 @@ def _rescore(
     for first in range(0, WIDTH, DEPTH):
         column = first + tl.arange(0, DEPTH)[None, :]
         inside = real[:, None] & (column < WIDTH)
-        weights = matrix_items(data, scales, zeros, token[:, None], column, inside, WIDTH, BITS, FP8, GROUP, BLOCK_ROWS)
+        row = token[:, None]
+        if LAYOUT is None:
+            weights = matrix_items(data, scales, zeros, row, column, inside, WIDTH, BITS, FP8, GROUP, BLOCK_ROWS)
+        else:
+            weights = block_weights(data, tl.minimum(row, VOCABULARY - 1), first // DEPTH, LAYOUT, UPCAST, DEPTH)
         weights = tl.where(inside, weights, 0.0)
         total += weights * tl.load(x + sample * WIDTH + column, column < WIDTH, 0.0).to(tl.float32)
     tl.store(logits + token, tl.sum(total, 1), real)

@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from pagemill.kernels.triton.block_gemm import block_sums, loop_for, register_limit, swiglu_sums
 from pagemill.kernels.triton.dequant_ptx import ones_ptx, upcast_ptx
 from pagemill.kernels.triton.fp8_gemm import FP8, can_use_fp8, fp8_sums, rounded
 from pagemill.kernels.triton.gemm import finish, tile_rows, tile_sums
@@ -71,10 +72,14 @@ def _gemm(
     assert tile.tokens == groups.tile_pairs.shape[1] if groups else tile.tokens >= tokens
     tiles = len(groups.tile_sizes) if groups else tokens * len(stack.slots)
     loop: dict[str, Any] = dict.fromkeys(("code_scales", "DEPTH", "PIECE", "UPCAST", "ONES", "SPLIT", "WAIT"))
-    loop |= {"data": matrix.data, "padded": 0}
+    loop |= {"data": matrix.data, "padded": 0, "up": None, "LOOP": None, "UP_LOOP": None}
     if isinstance(tile, Fp8Tile):
         x, code_scales = rounded(x, FP8_BLOCK, tuning)
         loop |= {"data": matrix.data.view(FP8), "code_scales": code_scales, "padded": len(x)}
+    elif matrix.layout:
+        loop |= {"LOOP": loop_for(matrix, tile, x.dtype, tuning), **register_limit(tile)}
+        if matrix.tail:
+            loop |= {"up": matrix.tail.data, "UP_LOOP": loop_for(matrix.tail, tile, x.dtype, tuning)}
     elif isinstance(tile, WeightOnlyTile):
         loop |= {"UPCAST": upcast_ptx(matrix.format, x.dtype), "ONES": ones_ptx(matrix.format, x.dtype)}
         piece = math.gcd(matrix.group, LONGEST_PIECE, tile.depth // tile.warps)
@@ -97,13 +102,14 @@ def _gemm(
 @triton.jit(do_not_specialize=["tokens", "first_expert", "padded"])
 def _expert_gemm(
     x, data, scales, zeros, out, ids, tokens, first_expert, tile_experts, tile_sizes, tile_pairs, code_scales, padded,
+    up, LOOP: tl.constexpr, UP_LOOP: tl.constexpr,
     SLOTS: tl.constexpr, FIRST_SLOT: tl.constexpr, STOP_SLOT: tl.constexpr,
     COLUMNS: tl.constexpr, WIDTH: tl.constexpr, SWIGLU: tl.constexpr,
     BITS: tl.constexpr, FP8: tl.constexpr, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr,
     UPCAST: tl.constexpr, ONES: tl.constexpr, PIECE: tl.constexpr, SPLIT: tl.constexpr, WAIT: tl.constexpr,
 ):  # fmt: skip
-    OUTPUTS: tl.constexpr = ROWS // 2 if SWIGLU else ROWS
+    OUTPUTS: tl.constexpr = ROWS // 2 if SWIGLU and UP_LOOP is None else ROWS
     ROW_TILES: tl.constexpr = (WIDTH + OUTPUTS - 1) // OUTPUTS
     # Adjacent programs share their tokens, and an expert's tiles are consecutive, so both operands stay in L2.
     tile, first = tl.program_id(0) // ROW_TILES, tl.program_id(0) % ROW_TILES * OUTPUTS
@@ -130,7 +136,12 @@ def _expert_gemm(
     before = (expert - first_expert) * (2 * WIDTH if SWIGLU else WIDTH)
     row = before + tile_rows(first, WIDTH, ROWS, SWIGLU)
     token, inputs = (pair // SLOTS if SWIGLU else pair).to(tl.int64), tokens if SWIGLU else pairs
-    if code_scales is not None:
+    if UP_LOOP is not None:
+        row = (expert - first_expert) * WIDTH + tile_rows(first, WIDTH, ROWS, False)
+        total = swiglu_sums(x, data, up, row, token, inputs, LOOP, UP_LOOP)
+    elif LOOP is not None:
+        total = block_sums(x, data, row, token, inputs, LOOP)
+    elif code_scales is not None:
         total = fp8_sums(
             x, code_scales, padded, data, scales, row, before + first, WIDTH, token, inputs,
             COLUMNS, BLOCK_ROWS > 1, SWIGLU, STAGES,
@@ -145,7 +156,7 @@ def _expert_gemm(
             x, data, scales, zeros, row, token, inputs,
             COLUMNS, BITS, GROUP, BLOCK_ROWS, UPCAST, ONES, DEPTH // PIECE, PIECE, STAGES, AWAIT=False,
         )  # fmt: skip
-    finish(total, None, out, row, first, pair.to(tl.int64), pairs, WIDTH, SWIGLU, False)
+    finish(total, None, out, row, first, pair.to(tl.int64), pairs, WIDTH, SWIGLU and UP_LOOP is None, False)
 
 
 @triton.jit

@@ -6,10 +6,11 @@ from torch import Tensor
 
 from pagemill.kernels.reference import ReferenceKernels
 from pagemill.kernels.triton import rowwise
+from pagemill.kernels.triton.block_gemm import block_gemm
 from pagemill.kernels.triton.dequant_gemm import dequant_gemm
 from pagemill.kernels.triton.fp8_gemm import can_use_fp8, fp8_gemm, has_scaled_mm, scaled_mm
 from pagemill.kernels.triton.gemm import gemm
-from pagemill.kernels.triton.tiles import DequantGemm, Fp8Tile, Gemm, ScaledMm, TorchGemm, WeightOnlyTile
+from pagemill.kernels.triton.tiles import DequantGemm, Fp8Tile, Gemm, GemmTile, ScaledMm, TorchGemm, WeightOnlyTile
 from pagemill.kernels.triton.token_ranges import MEMORY_BOUND_TOKENS
 from pagemill.kernels.triton.tuning import Tuning, gemm_key
 from pagemill.kernels.triton.weight_only_gemm import weight_only_gemm
@@ -22,6 +23,10 @@ def linear(x: Tensor, matrix: Matrix, norm: Norm | None, swiglu: bool, add_to: T
         return ReferenceKernels().linear(x, matrix, norm=norm, swiglu=swiglu, add_to=add_to)
     if norm is not None:
         x = rowwise.norm(x, norm, tuning)
+    if matrix.layout:
+        chosen = chosen or tuning.block_gemm(len(x), x.element_size(), add_to is not None)
+        if isinstance(chosen, GemmTile | WeightOnlyTile):
+            return block_gemm(x, matrix, swiglu, add_to, chosen, tuning)
     if isinstance(chosen, WeightOnlyTile):
         return weight_only_gemm(x, matrix, swiglu, add_to, chosen, tuning)
     if isinstance(chosen, DequantGemm):

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from pagemill.kernels.triton.blocks import block_weights, layout_arguments
 from pagemill.kernels.triton.e4m3 import e4m3
 from pagemill.kernels.triton.launch import cdiv, launch, power_of_two
 from pagemill.kernels.triton.pdl import await_inputs
@@ -25,7 +26,7 @@ def embed(tokens: Tensor, matrix: Matrix, dtype: torch.dtype, tuning: Tuning) ->
         _embed, (len(tokens), cdiv(matrix.columns, COLUMNS)),
         tokens, data=matrix.data, scales=matrix.scales, zeros=matrix.zeros, out=out,  # [tokens] -> [tokens, columns]
         WIDTH=matrix.columns, BITS=matrix.bits, FP8=matrix.fp8, GROUP=matrix.group, BLOCK=COLUMNS,
-        BLOCK_ROWS=matrix.block_rows, launch_pdl=tuning.pdl,
+        BLOCK_ROWS=matrix.block_rows, **layout_arguments(matrix), launch_pdl=tuning.pdl,
     )  # fmt: skip
     return out
 
@@ -33,14 +34,18 @@ def embed(tokens: Tensor, matrix: Matrix, dtype: torch.dtype, tuning: Tuning) ->
 @triton.jit(do_not_specialize_on_alignment=["tokens"])
 def _embed(
     tokens, data, scales, zeros, out, WIDTH: tl.constexpr, BITS: tl.constexpr, FP8: tl.constexpr,
-    GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK: tl.constexpr, LAYOUT: tl.constexpr, UPCAST: tl.constexpr,
 ):  # fmt: skip
     await_inputs()
     index = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = column < WIDTH
     row = tl.load(tokens + index)
-    value = matrix_items(data, scales, zeros, row, column, inside, WIDTH, BITS, FP8, GROUP, BLOCK_ROWS)
+    if LAYOUT is None:
+        value = matrix_items(data, scales, zeros, row, column, inside, WIDTH, BITS, FP8, GROUP, BLOCK_ROWS)
+    else:
+        value = block_weights(data, tl.full((1, 1), row, tl.int32), tl.program_id(1), LAYOUT, UPCAST, BLOCK)
+        value = tl.reshape(value, (BLOCK,))
     tl.store(out + index * WIDTH + column, value, inside)
 
 

@@ -13,7 +13,15 @@ from typing import Any
 import torch
 import triton
 
-from pagemill.kernels.triton.tiles import AttentionTile, ExpertTile, Fp8Tile, Gemm, GemmTile, WeightOnlyTile
+from pagemill.kernels.triton.tiles import (
+    AttentionTile,
+    DequantGemm,
+    ExpertTile,
+    Fp8Tile,
+    Gemm,
+    GemmTile,
+    WeightOnlyTile,
+)
 from pagemill.kernels.triton.token_ranges import EXPERT_STEPS, GEMM_STEPS, LEAST_TOKENS, pdl_range
 from pagemill.kernels.weights import MatrixFormat
 
@@ -133,6 +141,22 @@ class Tuning:
         if tokens <= 512:
             return GemmTile(128, 64, 64, 1, 4, 3)
         return GemmTile(256 if self.capability == 90 else 128, 128, 64, 1, 8, 3)
+
+    def block_gemm(self, tokens: int, item_bytes: int, adds: bool) -> GemmTile | WeightOnlyTile | DequantGemm:
+        """Returns the default for the block format, which has not been measured.
+
+        A GEMM that `adds` to the residual has few rows, so it takes small tiles to give every SM some programs.
+        """
+        if item_bytes == 4 or self.deterministic:
+            return self.gemm_tile(tokens, item_bytes)
+        rows = 16 if adds else 32
+        if tokens <= 8:
+            return WeightOnlyTile(8, rows, 512, 4, 3)
+        if tokens <= 32:
+            return WeightOnlyTile(16 if tokens <= 16 else 32, rows, 256, 4, 3)
+        if tokens <= 64:
+            return GemmTile(64, 2 * rows, 128, 1, 4, 3)
+        return self.gemm_tile(tokens, item_bytes) if tokens <= 512 else DequantGemm()
 
     def fp8_tile(self, tokens: int) -> Fp8Tile:
         """Returns a default tile, which has not been measured.

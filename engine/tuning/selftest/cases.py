@@ -188,7 +188,8 @@ def make_matrix(
 def make_block_matrix(rows: int, layout: BlockLayout, seed: int = 0) -> Matrix:
     """Like `make_matrix`, for the block format. Codes and subscales take every value that they can."""
     generator = torch.Generator().manual_seed(8 + seed)
-    data = torch.randint(256, (rows, layout.row_bytes), generator=generator, dtype=torch.uint8)
+    words = torch.empty((rows, layout.row_bytes // 8), dtype=torch.int64)
+    data = words.random_(-(2**63), None, generator=generator).view(torch.uint8)
     _, _, subscales, scales = layout.planes(data)
     if layout.subscales == "e4m3":
         subscales.view(torch.uint8).remainder_(127)  # They are positive, and 127 is NaN.
@@ -201,6 +202,17 @@ def make_block_matrix(rows: int, layout: BlockLayout, seed: int = 0) -> Matrix:
     if layout.mins:
         scales[..., 1] *= peak
     return Matrix(data, MatrixFormat.BLOCKS, layout=layout)
+
+
+def make_matrix_like(like: Matrix, rows: int, dtype: torch.dtype, seed: int = 0) -> Matrix:
+    """Returns a random matrix of `rows` rows that is stored as `like` is, without a tail."""
+    bias = like.bias is not None
+    if like.layout:
+        biases = noise(rows, seed=6, dtype=dtype) if bias else None
+        return replace(make_block_matrix(rows, like.layout, seed), bias=biases)
+    return make_matrix(
+        rows, like.columns, dtype, like.format, like.group, like.zeros is not None, bias, like.block_rows
+    )
 
 
 def make_attention(

@@ -9,12 +9,20 @@ from torch import Tensor
 from pagemill.engine.model import Model
 from pagemill.engine.models.layers import ExpertsBlock
 from pagemill.engine.tuning.selftest import cases
-from pagemill.engine.tuning.selftest.cases import copied, device_noise, make_matrix, make_norm, noise, uneven
+from pagemill.engine.tuning.selftest.cases import (
+    copied,
+    device_noise,
+    make_matrix,
+    make_matrix_like,
+    make_norm,
+    noise,
+    uneven,
+)
 from pagemill.engine.tuning.selftest.comparison import KernelTest
 from pagemill.kernels.layout import Capacity
 from pagemill.kernels.reference import ReferenceKernels
 from pagemill.kernels.triton.token_ranges import LEAST_EXPERT_TOKENS, LEAST_PDL_TOKENS
-from pagemill.kernels.weights import Experts, Matrix, Router
+from pagemill.kernels.weights import Experts, Matrix, Router, chained
 
 # A test has this many experts beyond top-k. A few are quick to make, and no compiled variant depends on their number.
 SPARE_EXPERTS = 3
@@ -96,9 +104,8 @@ def _noise_like(
         first, count = (stack.first - fewer, stack.count) if stack.first else (0, stack.count - fewer)
 
         def matrix(own: Matrix) -> Matrix:
-            like = in_format(own)
-            rows, zeros = own.rows // stack.count * count, like.zeros is not None
-            return make_matrix(rows, like.columns, dtype, like.format, like.group, zeros, block_rows=like.block_rows)
+            rows = own.rows // stack.count * count
+            return chained([make_matrix_like(in_format(part), rows, dtype, at) for at, part in enumerate(own.chain)])
 
         return replace(stack, first=first, count=count, gate_up=matrix(stack.gate_up), down=matrix(stack.down))
 

@@ -28,7 +28,7 @@ class GemmUse(NamedTuple):
 
     def __str__(self) -> str:
         matrix = self.matrix
-        tail = f", {matrix.tail_rows} dense rows after" if matrix.tail else ""
+        tail = "".join(f", then {part.rows} rows ({part.kind})" for part in matrix.chain[1:])
         bias = "" if matrix.bias is None else " with a bias"
         return f"{matrix.kind}{tail}, {matrix.rows} x {matrix.columns}{bias}, {self.role}"
 

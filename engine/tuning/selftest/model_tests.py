@@ -15,7 +15,7 @@ from pagemill.engine.models.spec import AttentionSpec, input_rows
 from pagemill.engine.spec_decode.dflash import DFlashDrafter
 from pagemill.engine.spec_decode.mtp import MtpDrafter
 from pagemill.engine.tuning.selftest import cases
-from pagemill.engine.tuning.selftest.cases import Case, RowCase, copied, make_case, make_matrix, make_norm, noise
+from pagemill.engine.tuning.selftest.cases import Case, RowCase, copied, make_case, make_matrix_like, make_norm, noise
 from pagemill.engine.tuning.selftest.comparison import KernelTest
 from pagemill.engine.tuning.selftest.dflash_tests import dflash_tests
 from pagemill.engine.tuning.selftest.expert_tests import expert_tests
@@ -31,7 +31,7 @@ from pagemill.kernels.triton.attention import DECODE_SEGMENT, PREFILL_SEGMENT
 from pagemill.kernels.triton.linear import chosen_gemm
 from pagemill.kernels.triton.token_ranges import LEAST_TOKENS
 from pagemill.kernels.triton.tuning import Tuning
-from pagemill.kernels.weights import Attention, Matrix
+from pagemill.kernels.weights import Attention, Matrix, chained
 
 CPU = torch.device("cpu")
 # Full-size tests use up to this many rows. A race in Hopper's GEMMs was reported at this size, and not at 8,192.
@@ -116,10 +116,13 @@ def full_size_tests(model: Model, layout: Layout, limits: Capacity, tuning: Tuni
 
 def noise_like(like: Matrix, dtype: torch.dtype, most_rows: int = 32) -> Matrix:
     """Returns a smaller random matrix that uses the same variants: its rows divide by 16 if the real ones do."""
-    rows, zeros, bias = min(max(like.rows // 32 * 32, 32), most_rows), like.zeros is not None, like.bias is not None
-    # There are at least two blocks of rows, so that a scale from the wrong block is detected.
-    rows = max(rows + like.rows % 32, 2 * like.block_rows)
-    return make_matrix(rows, like.columns, dtype, like.format, like.group, zeros, bias, like.block_rows, like.tail_rows)
+    parts = []
+    for index, part in enumerate(like.chain):
+        # There are at least two blocks of rows, so that a scale from the wrong block is detected.
+        rows = max(min(max(part.rows // 32 * 32, 32), most_rows) + part.rows % 32, 2 * part.block_rows)
+        # A dense tail's number of rows is part of the variant.
+        parts.append(make_matrix_like(part, part.rows if index and not part.quantised else rows, dtype, index))
+    return chained(parts)
 
 
 def embed_test(like: Matrix, dtype: torch.dtype) -> KernelTest:
