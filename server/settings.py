@@ -20,6 +20,7 @@ CHECKPOINT_METHODS = {
     **dict.fromkeys(("gptq", "gptq_marlin", "auto_gptq", "marlin"), ("gptq",)),
     **dict.fromkeys(("moe_wna16", "auto-round", "auto_round", "inc"), ("awq", "gptq")),
     "compressed-tensors": ("compressed-tensors",),
+    **dict.fromkeys(("modelopt", "modelopt_fp4", "modelopt_mixed"), ("modelopt",)),
     "gguf": ("gguf",),
 }
 # This maps vLLM's spellings of a setting's values to ours.

@@ -12,6 +12,8 @@ from pagemill.engine.errors import StartupError
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+# With these values of compressed-tensors' `actorder`, a group's columns are not consecutive.
+SCATTERED = (True, "group", "dynamic")
 # Older exports from NVIDIA's ModelOpt name their format only in this file.
 MODELOPT_FILE = "hf_quant_config.json"
 # The folder that stands for GGUF files has this file in place of weights. `gguf/folder.py` writes it.
@@ -107,8 +109,8 @@ def indexed_files(folder: Path) -> set[str]:
 
 def unsupported(variant: str) -> StartupError:
     return StartupError(
-        f"Checkpoints quantised with {variant} are not supported. Use an FP8 checkpoint, a compressed-tensors, AWQ or "
-        "GPTQ one in int4 or int8, or the 16-bit model with --quantization."
+        f"Checkpoints quantised with {variant} are not supported. Use a GGUF file, an FP8 or NVFP4 checkpoint, a "
+        "compressed-tensors, AWQ or GPTQ one in int4 or int8, or the 16-bit model with --quantization."
     )
 
 
@@ -124,7 +126,7 @@ def check_quantization(settings: dict[str, Any] | None) -> None:
 
 def _unsupported_variant(settings: dict[str, Any]) -> str | None:
     method, bits = settings.get("quant_method"), settings.get("bits", 4)
-    if method == "gguf":
+    if method in ("gguf", "modelopt"):
         return None
     if method == "compressed-tensors":
         return _unsupported_compression(settings)
@@ -162,8 +164,12 @@ def _unsupported_compression(settings: dict[str, Any]) -> str | None:
         layout = group.get("format") or settings.get("format")
         bits = weights.get("num_bits", 8)
         if weights.get("type") == "float":
+            if bits == 4 and layout == "nvfp4-pack-quantized":
+                if weights.get("actorder") in SCATTERED:
+                    return "compressed-tensors act-order"
+                continue
             if bits != 8:
-                return "compressed-tensors NVFP4" if "nvfp4" in str(layout) else f"compressed-tensors FP{bits}"
+                return f"compressed-tensors FP{bits} in the {layout} format"
             if variant := _unsupported_blocks(weights.get("block_structure")):
                 return variant
             if layout not in ("float-quantized", "naive-quantized"):
@@ -171,7 +177,7 @@ def _unsupported_compression(settings: dict[str, Any]) -> str | None:
             continue
         if bits not in (4, 8):
             return f"compressed-tensors int{bits}"
-        if weights.get("actorder") in (True, "group", "dynamic"):
+        if weights.get("actorder") in SCATTERED:
             return "compressed-tensors act-order"
         if weights.get("strategy") not in (None, "group", "channel", "tensor"):
             return f"the compressed-tensors {weights['strategy']} strategy"

@@ -1,4 +1,4 @@
-"""Translates other tools' `quantization_config` to the equivalent GPTQ or AWQ one, or refuses it by name."""
+"""Translates other tools' `quantization_config` to one that the loader reads, or refuses it by name."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from pagemill.engine.checkpoint.files import unsupported
 ROTATIONS = ("rotation", "rotation_config", "spinquant_config")
 AWQ = {"quant_method": "awq", "version": "gemm"}
 GPTQ_V1, GPTQ_V2 = ({"quant_method": "gptq", "checkpoint_format": layout} for layout in ("gptq", "gptq_v2"))
+MODELOPT_FORMATS = {"NVFP4": "nvfp4", "W4A16_NVFP4": "nvfp4", "FP8": "fp8", "FP8_PER_CHANNEL_PER_TOKEN": "fp8"}
 AUTO_ROUND_PACKINGS = {
     "auto": GPTQ_V1,
     "auto_round:auto_gptq": GPTQ_V1,
@@ -28,11 +29,24 @@ def translated(settings: dict[str, Any] | None) -> dict[str, Any] | None:
             raise unsupported(f"a Hadamard rotation (the key {key!r})")
     if "auto-round" in method:
         return _auto_round(settings)
-    if algorithm := (settings.get("quantization") or settings).get("quant_algo"):
-        raise unsupported(f"NVIDIA ModelOpt's {'mix of NVFP4 and FP8' if 'MIXED' in algorithm else algorithm}")
+    if "quant_algo" in (inner := settings.get("quantization") or settings):
+        return _modelopt(inner)
     if not method and {"bits", "group_size"} <= settings.keys():
         raise unsupported("MLX, or another tool that gives no quant_method,")
     return settings
+
+
+def _modelopt(settings: dict[str, Any]) -> dict[str, Any] | None:
+    # A checkpoint in which only the KV cache is quantised has no algorithm.
+    if not settings["quant_algo"]:
+        return None
+    mixed = settings["quant_algo"] == "MIXED_PRECISION"
+    for given in (settings.get("quantized_layers") or {}).values() if mixed else [settings]:
+        if given["quant_algo"] not in MODELOPT_FORMATS:
+            raise unsupported(f"NVIDIA ModelOpt's {given['quant_algo']}")
+        if MODELOPT_FORMATS[given["quant_algo"]] == "nvfp4" and given.get("group_size") not in (None, 16):
+            raise unsupported(f"NVFP4 in groups of {given['group_size']}")
+    return settings | {"quant_method": "modelopt"}
 
 
 def _auto_round(settings: dict[str, Any]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from pagemill.engine.errors import StartupError
 from pagemill.engine.weights.layout import Scheme, Slice, each_slab, row_view
 from pagemill.engine.weights.rounding import quantize_into
 from pagemill.engine.weights.shards import Shards, Stored
+from pagemill.kernels.blocks import nvfp4_layout
 from pagemill.kernels.weights import FP8_BLOCK, Matrix, MatrixFormat
 
 # This gives the nibble that holds each of eight consecutive rows in an AutoAWQ word.
@@ -47,6 +48,8 @@ def find_source(
     method, weight = settings.get("quant_method"), shards.tensors.get(f"{module}.weight")
     if weight and weight.dtype == torch.float8_e4m3fn:
         return _fp8(shards, module, rows, columns, tp_slice)
+    if (scales := shards.tensors.get(f"{module}.weight_scale")) and scales.dtype == torch.float8_e4m3fn:
+        return _nvfp4(shards, module, rows, columns, tp_slice)
     if f"{module}.qweight" in shards.tensors and method == "awq":
         return _awq(shards, module, rows, columns, tp_slice)
     if f"{module}.qweight" in shards.tensors and method == "gptq":
@@ -106,6 +109,42 @@ def _fp8(shards: Shards, module: str, rows: int, columns: int, tp_slice: Slice) 
 
     scheme = Scheme(MatrixFormat.FP8, slice_group(group, tp_slice), block_rows=block_rows)
     return Source.by_runs(scheme, tp_slice, fill)
+
+
+def _nvfp4(shards: Shards, module: str, rows: int, columns: int, tp_slice: Slice) -> Source:
+    """Reads E2M1 codes, with the even column in the low nibble, an E4M3 scale for each 16, and a global scale.
+
+    ModelOpt multiplies by its global scale, and compressed-tensors divides. Each row gets a copy of it, so modules with
+    different ones can be stacked. The scales for 4-bit activations are ignored, since activations stay in 16 bits.
+    """
+    divides = f"{module}.weight_packed" in shards.tensors
+    names = ("weight_packed", "weight_global_scale") if divides else ("weight", "weight_scale_2")
+    codes, overall = shards.find(f"{module}.{names[0]}", (rows, columns // 2)), shards.find(f"{module}.{names[1]}")
+    scales = shards.find(f"{module}.weight_scale", (rows, columns // 16))
+    if codes.dtype != torch.uint8:
+        raise unsupported(f"NVFP4 codes in {codes.dtype}")
+    if f"{module}.pre_quant_scale" in shards.tensors:
+        raise unsupported("NVFP4 with AWQ's scales for activations (pre_quant_scale)")
+    # Stacked experts may have a global scale each.
+    if not (count := math.prod(overall.shape)) or rows % count:
+        raise unsupported(f"NVFP4 global scales of the shape {list(overall.shape)} for {rows} rows ({module})")
+    if columns % 32:
+        raise unsupported(f"NVFP4 in {columns} columns, which is no multiple of 32,")
+    layout = nvfp4_layout(slice_group(len(tp_slice.columns), tp_slice))
+
+    def fill(run: range, out: Matrix) -> None:
+        def fill_slab(slab: slice) -> None:
+            pairs = shards.read(codes.window(run, tp_slice.packed_columns(2)), slab).short()
+            layout.write_codes(out.data[slab], (pairs | pairs << 4).bitwise_and_(0x0F0F).view(torch.uint8))
+            subscales = shards.read(scales.window(run, tp_slice.packed_columns(16)), slab)
+            layout.planes(out.data[slab]).subscales.view(torch.uint8).copy_(subscales.view(torch.uint8)[..., None])
+
+        each_slab(out, fill_slab, item_bytes=1)
+        factors = shards.read(overall).float().flatten()
+        factors = (factors.reciprocal() if divides else factors).repeat_interleave(rows // count)
+        layout.planes(out.data).scales.copy_(factors[run.start : run.stop, None, None] / 2)
+
+    return Source.by_runs(Scheme(MatrixFormat.BLOCKS, layout=layout), tp_slice, fill)
 
 
 def _compressed(shards: Shards, module: str, rows: int, columns: int, tp_slice: Slice) -> Source:

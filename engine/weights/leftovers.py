@@ -8,7 +8,7 @@ from pagemill.engine.weights.shards import Shards
 
 # These tensors are unused by design. They follow from the config, or are static scales for activations, which stay in
 # 16 bits or are scaled dynamically.
-NO_WEIGHTS = re.compile(r".*\.(inv_freq|weight_shape|(input|output|[qkv])_(scale|zero_point))")
+NO_WEIGHTS = re.compile(r".*\.(inv_freq|weight_shape|(input|input_global|output|[qkv])_(scale|zero_point))")
 # One warning lists at most this many names.
 NAMED = 4
 

@@ -142,18 +142,11 @@ def test_auto_round(tmp_path, packing, written):
         (AUTO_ROUND | {"data_type": "nv_fp"}, "NVFP4"),
         (AUTO_ROUND | {"packing_format": "auto_round:fake"}, "auto_round:fake"),
         (AUTO_ROUND | {"act_bits": 8}, "activations"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "NVFP4"),
-        ({"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"}, "NVFP4"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 32}, "groups of 32"),
+        ({"quant_algo": "MIXED_PRECISION", "quantized_layers": {"lm_head": {"quant_algo": "MXFP8"}}}, "MXFP8"),
         ({"bits": 4, "group_size": 64}, "MLX"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "E5M2"),
-        (
-            {
-                "quant_method": "compressed-tensors",
-                "format": "nvfp4-pack-quantized",
-                "config_groups": {"all": {"weights": {"type": "float", "num_bits": 4}}},
-            },
-            "NVFP4",
-        ),
     ],
 )
 def test_a_format_that_cannot_be_read_is_named_from_the_config(settings, words):

@@ -339,9 +339,9 @@ def test_a_cache_that_a_tokenizer_began_is_completed_and_then_needs_no_network(h
     assert fetch(MODEL) and hub.requests == 0
 
 
-def test_nvfp4_is_refused_though_only_a_file_of_its_own_names_it(hub):
-    hub.files["hf_quant_config.json"] = json.dumps({"quantization": {"quant_algo": "NVFP4"}})
-    assert refusal().match("NVFP4") and hub.sent == ["config.json", "hf_quant_config.json"]
+def test_a_format_is_refused_though_only_a_file_of_its_own_names_it(hub):
+    hub.files["hf_quant_config.json"] = json.dumps({"quantization": {"quant_algo": "W4A8_AWQ"}})
+    assert refusal().match("W4A8_AWQ") and hub.sent == ["config.json", "hf_quant_config.json"]
 
 
 def test_folders_never_reach_the_hub(hub, tmp_path, monkeypatch):
