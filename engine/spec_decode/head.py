@@ -21,7 +21,7 @@ INT4_HEAD_TOKENS = 64
 class DraftHead:
     # These are the rows outside RARE_TOKENS. They are None if the vocabulary is not split.
     likely: Matrix | None = None
-    # These are all the other rows. They are None if the model's own head is in int4, and so serves as well.
+    # These are all the other rows. They are None if the model's own head has 4 bits, and so serves as well.
     rest: Matrix | None = None
 
     @property
@@ -54,8 +54,8 @@ class DraftHead:
 def load_draft_head(builder: Builder) -> DraftHead:
     """It must be called before the decoder is built, which packs the output head in place."""
     head, int4 = builder.unpacked_head, MatrixFormat.integer(DRAFT_HEAD_BITS)
-    copy = head if head.format is int4 else quantize(head, int4)
-    if copy.format is not int4:
+    copy = head if head.bits == DRAFT_HEAD_BITS else quantize(head, int4)
+    if copy.bits != DRAFT_HEAD_BITS:
         return DraftHead()
     # A rank has only a range of the vocabulary, so its head is never split.
     if head.rows != QWEN_VOCABULARY:
@@ -67,4 +67,4 @@ def load_draft_head(builder: Builder) -> DraftHead:
 
 def _rows(matrix: Matrix, runs: list[range]) -> Matrix:
     scales, zeros = (None if part is None else rows_of(part, runs) for part in (matrix.scales, matrix.zeros))
-    return Matrix(rows_of(matrix.data, runs), matrix.format, scales, zeros)
+    return Matrix(rows_of(matrix.data, runs), matrix.format, scales, zeros, layout=matrix.layout)

@@ -165,6 +165,8 @@ def gemm_candidates(
             if all(takes_fp8_arithmetic(use.matrix, least, dtype, tuning) for use in shared):
                 scaled_mm = [ScaledMm()] if all(has_scaled_mm(use.matrix, dtype, tuning) for use in shared) else []
                 yield key, [*scaled_mm, DequantGemm(), *FP8_TILES], shared
+            elif shared[0].matrix.layout:
+                yield key, _block_gemms(shared[0], most, tuning), shared
             elif shared[0].matrix.quantised:
                 yield key, _quantised_gemms(shared[0], most, tuning), shared
             elif least in TILES:
@@ -190,21 +192,24 @@ def _gemm_cases(model: Model, limits: Capacity, tuning: Tuning) -> Iterator[tupl
         yield least, TuningCase(f"{uses[0]}, from {least} tokens", changes, at_start, work)
 
 
+def _block_gemms(use: GemmUse, most: int, tuning: Tuning) -> list[Gemm]:
+    """Returns the block format's candidates besides its default. A winner serves every layout, so all of them fit."""
+    default = tuning.block_gemm(most, 2, use.role == "add")
+    gemms: list[Gemm] = [DequantGemm(), *MANY_TOKEN_TILES[::-1]]
+    if isinstance(default, WeightOnlyTile):
+        sizes = product((16, 32) if default.rows == 32 else (32, 16), (512, 256) if most == 8 else (256,), (3, 4))
+        gemms = [replace(default, rows=rows, depth=depth, stages=stages) for rows, depth, stages in sizes]
+    elif most <= 64:
+        gemms = [GemmTile(64, 32, 128, 1, 4, 3), MANY_TOKEN_TILES[0]]
+    return [gemm for gemm in gemms if gemm != default]
+
+
 def _quantised_gemms(use: GemmUse, most: int, tuning: Tuning) -> list[Gemm]:
     """Returns the candidates for up to `most` tokens, with the likeliest first."""
-    # For the block format, the default for the most tokens is `DequantGemm`.
-    if use.matrix.layout and most > GEMM_STEPS[-1]:
-        return MANY_TOKEN_TILES[::-1]
     if most > 64:
         return [DequantGemm(), *MANY_TOKEN_TILES]
     if most > 32:
         return [MANY_TOKEN_TILES[0], DequantGemm()]
-    if use.matrix.layout:
-        default = tuning.block_gemm(most, 2, use.role == "add")
-        assert isinstance(default, WeightOnlyTile)
-        # The winner serves every layout, so each candidate fits the shared memory with the largest one.
-        tiles = [replace(default, rows=rows, stages=stages) for stages in (4, 3) for rows in (default.rows, 16, 32)]
-        return [tile for tile in dict.fromkeys(tiles) if tile != default]
     # A tile of more rows reuses each loaded token more, but is faster only if every SM still gets a program.
     tall = use.matrix.rows >= 64 * tuning.sms and (use.matrix.zeros is None or use.matrix.group > 32)
     depths = (512, 256, 1024) if most == 8 else (256, 512)

@@ -20,11 +20,12 @@ from pagemill.kernels.triton.launch import cdiv, dot, launch
 from pagemill.kernels.triton.pdl import await_inputs
 from pagemill.kernels.triton.tiles import GemmTile, WeightOnlyTile
 from pagemill.kernels.triton.tuning import Tuning
-from pagemill.kernels.triton.weight_only_gemm import REGISTERS
 from pagemill.kernels.weights import Matrix
 
 # DeltaNet fuses this many projections, and no block fuses more.
 MOST_PARTS = 4
+# This is the hardware's limit. Without an explicit one, ptxas spills a few registers to fit one more program on an SM.
+MOST_REGISTERS = 255
 
 
 @dataclass(frozen=True)
@@ -48,10 +49,6 @@ def loop_for(matrix: Matrix, tile: GemmTile | WeightOnlyTile, dtype: torch.dtype
     return Loop(matrix.layout, weight_only, tile.depth, tile.stages, upcast, minus_ones, tuning.waits_for_dots)
 
 
-def register_limit(tile: GemmTile | WeightOnlyTile) -> dict[str, Any]:
-    return {"maxnreg": REGISTERS} if isinstance(tile, WeightOnlyTile) else {}
-
-
 def block_gemm(
     x: Tensor, matrix: Matrix, swiglu: bool, add_to: Tensor | None, tile: GemmTile | WeightOnlyTile, tuning: Tuning
 ) -> Tensor:
@@ -62,7 +59,7 @@ def block_gemm(
     tiles, tail = tail_arguments(parts[-1], 16, tile.tokens)
     # With SwiGLU, the program for a tile of the gate also computes that tile of the up projection.
     tiles += sum(cdiv(part.rows, rows) for part in (parts[:1] if swiglu else parts))
-    named = register_limit(tile)
+    named: dict[str, Any] = {}
     for index in range(MOST_PARTS):
         part = parts[index] if index < len(parts) else None
         named[f"data{index}"], named[f"rows{index}"] = part and part.data, part and part.rows
@@ -72,7 +69,7 @@ def block_gemm(
         x, out=out, tokens=tokens, outputs=outputs, tiles=tiles,  # [tokens, columns] -> [tokens, outputs]
         bias=matrix.bias, **named, **tail,
         COLUMNS=columns, SWIGLU=swiglu, ADD=add_to is not None, TOKENS=tile.tokens, ROWS=rows,
-        num_warps=tile.warps, launch_pdl=tuning.pdl,
+        num_warps=tile.warps, maxnreg=MOST_REGISTERS, launch_pdl=tuning.pdl,
     )  # fmt: skip
     return out
 

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pagemill.kernels.triton.block_gemm import block_sums, loop_for, register_limit, swiglu_sums
+from pagemill.kernels.triton.block_gemm import MOST_REGISTERS, block_sums, loop_for, swiglu_sums
 from pagemill.kernels.triton.dequant_ptx import ones_ptx, upcast_ptx
 from pagemill.kernels.triton.fp8_gemm import FP8, can_use_fp8, fp8_sums, rounded
 from pagemill.kernels.triton.gemm import finish, tile_rows, tile_sums
@@ -77,7 +77,7 @@ def _gemm(
         x, code_scales = rounded(x, FP8_BLOCK, tuning)
         loop |= {"data": matrix.data.view(FP8), "code_scales": code_scales, "padded": len(x)}
     elif matrix.layout:
-        loop |= {"LOOP": loop_for(matrix, tile, x.dtype, tuning), **register_limit(tile)}
+        loop |= {"LOOP": loop_for(matrix, tile, x.dtype, tuning), "maxnreg": MOST_REGISTERS}
         if matrix.tail:
             loop |= {"up": matrix.tail.data, "UP_LOOP": loop_for(matrix.tail, tile, x.dtype, tuning)}
     elif isinstance(tile, WeightOnlyTile):

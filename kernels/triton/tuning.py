@@ -151,9 +151,11 @@ class Tuning:
             return self.gemm_tile(tokens, item_bytes)
         rows = 16 if adds else 32
         if tokens <= 8:
-            return WeightOnlyTile(8, rows, 512, 4, 3)
+            # Where shared memory is small, a shallower tile lets several programs share an SM.
+            deep = adds or self.shared_bytes > 2**17
+            return WeightOnlyTile(8, rows, 512, 4, 3) if deep else WeightOnlyTile(8, rows, 256, 4, 4)
         if tokens <= 32:
-            return WeightOnlyTile(16 if tokens <= 16 else 32, rows, 256, 4, 3)
+            return WeightOnlyTile(16, rows, 256, 4, 3) if tokens <= 16 else WeightOnlyTile(32, rows, 256, 8, 3)
         if tokens <= 64:
             return GemmTile(64, 2 * rows, 128, 1, 4, 3)
         return self.gemm_tile(tokens, item_bytes) if tokens <= 512 else DequantGemm()

@@ -13,6 +13,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from block_cases import chain_of
 from rigs import META, launches_for, rig_of
 
 from pagemill.engine.start import warmup
@@ -80,7 +81,7 @@ def test_every_kernel_waits_before_it_depends_on_another(options):
 
 
 def test_those_are_all_the_kernels():
-    """The kernels that the tuned DeltaNet kernel and `torch._scaled_mm` replace are added here by hand."""
+    """The kernels that the tuned DeltaNet kernel and `torch._scaled_mm` replace, and GGUF's, are added by hand."""
     rig = rig_of(layers=4, candidates=True)
     kernels = triton_kernels.TritonKernels(META, tuning=replace(rig.kernels.tuning, replay_from=None, pdl=True))
     plain = distinct(recorded(lambda: warmup.run(rig.runner(kernels), warmup.dummy_step([4], []))))
@@ -89,6 +90,7 @@ def test_those_are_all_the_kernels():
         make_matrix(256, 256, rig.dtype, MatrixFormat.FP8, 256, tail_rows=16),
     )
     plain += recorded(lambda: fp8_gemm(x, matrix, False, None, kernels.tuning.fp8_tile(65), kernels.tuning))
+    plain += recorded(lambda: kernels.linear(x[:1], chain_of({"Q4_0": 16, "Q8_0": 16, "dense": 16}, 256, x.dtype)))
     assert not any(parallel_map(partial(faults, weights=weights_of(rig.model)), plain))
     launches = plain + [each for options in SETUPS for each in launches_for(90, candidates=True, **options)]
     sources = "".join(path.read_text() for path in Path(triton_kernels.__file__).parent.glob("*.py"))

@@ -1,6 +1,7 @@
 """Matrices in the block format, by the names of the types that they hold."""
 
 import zlib
+from dataclasses import replace
 from unittest.mock import patch
 
 import torch
@@ -42,7 +43,9 @@ def as_q4_k_m():
         def read(run):
             return torch.empty((len(run), row_bytes), dtype=torch.uint8, device=weights._device)
 
-        return block_source(name, read, tp_slice, heads if module.endswith("out_proj") else None)
+        found = block_source(name, read, tp_slice, heads if module.endswith("out_proj") else None)
+        # Meta tensors have no bytes to convert.
+        return replace(found, fill=lambda matrix: None) if weights._device.type == "meta" else found
 
     return patch.object(Weights, "source", source)
 
