@@ -12,6 +12,7 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
+from block_cases import file_bytes
 from rigs import META, Operations, rig_of
 
 from pagemill.engine.start import warmup
@@ -20,12 +21,12 @@ from pagemill.engine.tuning.selftest.cases import (
     make_attention,
     make_case,
     make_deltanet,
-    make_matrix,
     make_norm,
     noise,
 )
 from pagemill.engine.tuning.selftest.compiling import recorded, variant
 from pagemill.engine.tuning.selftest.expert_tests import make_router
+from pagemill.engine.tuning.selftest.model_tests import noise_like
 from pagemill.kernels.triton import TritonKernels, rowwise
 from pagemill.kernels.triton.interpreter import builder
 from pagemill.kernels.triton.launch import intercepted
@@ -38,6 +39,7 @@ SETUPS = {
     "no update buffer": {"speculation": "off", "kv_cache_memory_bytes": 2**34, "max_num_seqs": 300},
 }
 EXPERTS = {"experts": {"shape": "35B-A3B"}}
+GGUF = {"Q4_K_M": {"shape": "27B", "gguf": True}}
 
 
 def decode_step(runner, sequences):
@@ -89,10 +91,12 @@ def kernel_bytes(rig, rows, buffered, everything):
         return noise(rows, width, dtype=dtype)
 
     with intercepted(lambda launch: found.update({variant(launch): SECTOR * sectors_touched(launch)})):
-        kernels.deltanet(activations(rig.model.decoder.blocks[0].project.parts[0].rows), make_deltanet(layout), *parts)
+        kernels.deltanet(
+            activations(rig.model.decoder.blocks[0].project.parts[0].outputs), make_deltanet(layout), *parts
+        )
         if not everything:
             return found
-        x = kernels.embed(case.batch.offset, make_matrix(2, config.hidden_size, dtype), dtype)
+        x = kernels.embed(case.batch.offset, noise_like(rig.model.decoder.embedding, dtype), dtype)
         kernels.norm(x, norm)
         if config.experts:
             run_experts(kernels, config.experts, x)
@@ -116,7 +120,7 @@ def kernel_bytes(rig, rows, buffered, everything):
 @cache
 def mean_kernel_bytes(setup, rows):
     """Averages over a cycle of the update buffer, which is half full on average and is written back once."""
-    rig = rig_of(**(SETUPS | EXPERTS)[setup])
+    rig = rig_of(**(SETUPS | EXPERTS | GGUF)[setup])
     updates = rig.layout.max_updates
     found = kernel_bytes(rig, rows, updates, everything=True)
     for key, appending in kernel_bytes(rig, rows, updates // 2, everything=False).items() if updates else ():
@@ -125,9 +129,16 @@ def mean_kernel_bytes(setup, rows):
 
 
 def step_bytes(setup, sequences, runner=None):
-    launches, operations = decode_step(runner or rig_of(**(SETUPS | EXPERTS)[setup]).eager, sequences)
+    launches, operations = decode_step(runner or rig_of(**(SETUPS | EXPERTS | GGUF)[setup]).eager, sequences)
     one, two = mean_kernel_bytes(setup, 1), mean_kernel_bytes(setup, min(sequences, 2))
-    moved = sum(one[key] + (sequences - 1) * (two[key] - one[key]) for key in map(variant, launches))
+    moved = 0
+    for launch in launches:
+        if launch.kernel.fn.__name__ == "_block_gemm":
+            # This is too large to interpret. It counts as reading all its tensors, and then writing its output.
+            moved += sum(tensor.nbytes for tensor in launch.tensors) + launch.options["out"].nbytes
+        else:
+            key = variant(launch)
+            moved += one[key] + (sequences - 1) * (two[key] - one[key])
     for name, given, made, _ in operations:
         moved += sum(tensor.nbytes for tensor in (given[1:] if name == "index_copy_" else given + made))
     return moved
@@ -168,7 +179,9 @@ def test_a_decode_step_moves_little_more_than_its_floor(setup, sequences, record
     assert (1 if setup == "no update buffer" else 0.7) <= moved / floor_bytes(sequences) <= 1.10
 
 
-@pytest.mark.parametrize(("layers", "options"), [(40, {}), (4, {"layers": 4, "quantization": "fp8"})])
+@pytest.mark.parametrize(
+    ("layers", "options"), [(40, {}), (4, {"layers": 4, "quantization": "fp8"}), (40, {"gguf": True})]
+)
 def test_one_sequence_of_the_35b_a3b_takes_at_most_14_launches_a_layer(layers, options, record_property):
     launches = sum(map(len, decode_step(rig_of(**EXPERTS["experts"], **options).eager, 1)))
     record_property("launches", launches)
@@ -180,6 +193,16 @@ def test_one_sequence_of_the_35b_a3b_moves_little_more_than_the_weights_that_it_
     moved, needed = step_bytes("experts", 1), 2 * (config.layer_parameters + config.vocab_size * config.hidden_size)
     record_property("gigabytes", (moved / 1e9, needed / 1e9))
     assert needed == pytest.approx(5.9e9, rel=0.01) and 1 <= moved / needed <= 1.10
+
+
+def test_one_sequence_of_the_27b_in_q4_k_m_moves_little_more_than_its_share_of_the_file(record_property):
+    rig = rig_of(**GGUF["Q4_K_M"])
+    decoder, launches = rig.model.decoder, sum(map(len, decode_step(rig.eager, 1)))
+    fused = [part for block in decoder.blocks for linear, _ in block.projections for part in linear.parts]
+    assert sum(len(matrix.chain) > 1 for matrix in fused) > 100
+    moved, needed = step_bytes("Q4_K_M", 1), sum(map(file_bytes, [*fused, decoder.head]))
+    record_property("gigabytes and launches", (moved / 1e9, needed / 1e9, launches))
+    assert 15e9 < needed <= moved <= 1.10 * needed and launches <= 64 * 8
 
 
 def test_the_update_buffer_saves_a_quarter_of_the_bytes():

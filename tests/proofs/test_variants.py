@@ -20,6 +20,7 @@ SETUPS = [{}, INT4, {"candidates": True}, INT4 | {"candidates": True}]
 SETUPS += [{"enable_lora": True, "max_loras": 2}, {"shape": "35B-A3B", "enable_lora": True, "max_loras": 2}]
 SETUPS += [{"shape": shape, "candidates": True} for shape in LARGER]
 SETUPS += [{"shape": "4B", "quantization": "fp8", "kv_cache_dtype": "fp8"}]
+SETUPS += [{"shape": "27B", "gguf": True, "candidates": True}, {"shape": "35B-A3B", "gguf": True}]
 SETUPS += [{"drafter": "dflash"}, {"drafter": "dflash2", "speculation": "dflash", "candidates": True}]
 
 
@@ -64,7 +65,7 @@ def met(rig, runner, steps):
 def test_random_steps_meet_only_variants_of_the_warm_up(options):
     rig = rig_of(layers=4, **options)
     known = warmed_up(rig)
-    assert len(known) < 100
+    assert len(known) < (200 if "gguf" in options else 100)
     steps = 8 if "shape" in options else 30
     assert met(rig, rig.eager, steps) <= known
     if "quantization" not in options and "deterministic" not in options:
@@ -82,7 +83,9 @@ def test_the_self_tests_at_start_are_of_exactly_the_models_variants(options):
     rig = rig_of(layers=4, **options)
     tests = [*kernel_tests_of(rig), *full_size_tests(*shape_of(rig), replace(rig.kernels.tuning, gemms={}))]
     tested = variants(lambda: [test.call(each, META) for test in tests for each in test.pdl_variants(rig.kernels)])
-    assert tested >= warmed_up(rig) and without_pdl(tested) == without_pdl(warmed_up(rig))
+    assert tested >= warmed_up(rig)
+    # A type that only the MTP head has is also tested with more tokens than the head ever gets.
+    assert without_pdl(tested) == without_pdl(warmed_up(rig)) or "gguf" in options
 
 
 def test_compiling_ahead_makes_the_kernel_that_a_launch_looks_for(monkeypatch):

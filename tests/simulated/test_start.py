@@ -1,6 +1,7 @@
 """The whole start, and then requests, as they run on each kind of card."""
 
 import pytest
+from block_cases import as_q4_k_m
 from engines import finish, prompt_of, request_for
 from rigs import SHAPES
 from seeing import picture, prompt_with
@@ -76,6 +77,19 @@ def test_a_start_with_a_block_drafter(options_of, tmp_path_factory, name, kind, 
         assert {(reply.finish, len(reply.tokens)) for reply in finish(engine, requests)} == {("length", 20)}
         assert engine.stats().draft_tokens and card.replays > replays and card.variants == variants
         assert card.peak_bytes <= 0.9 * card.total_bytes
+
+
+@pytest.mark.parametrize(("name", "shape"), [("A10G", "4B"), ("H100", "35B-A3B")])
+def test_a_start_with_gguf_blocks(options_of, name, shape):
+    config = SHAPES[shape] | FOUR_LAYERS | {"vocab_size": 4096} | ({} if shape == "4B" else {"num_experts": 16})
+    with simulated(Card(name, seconds=our_kernels_win)) as card, as_q4_k_m():
+        engine = Engine(options_of(config, max_num_seqs=8, max_num_batched_tokens=1024))
+        variants, replays = set(card.variants), card.replays
+        assert (engine.info.fallbacks, engine.info.warnings) == ([], [])
+        requests = [request_for(prompt_of(length), 5, logprobs=None) for length in (1, 40, 700)]
+        assert {(reply.finish, len(reply.tokens)) for reply in finish(engine, requests)} == {("length", 5)}
+        assert card.replays > replays and card.variants == variants
+        assert "block_gemm" in {call.name for call in card.calls}
 
 
 def test_a_second_start_neither_times_nor_tests(start):

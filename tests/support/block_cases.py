@@ -50,6 +50,16 @@ def as_q4_k_m():
     return patch.object(Weights, "source", source)
 
 
+def file_bytes(matrix):
+    """Returns what a matrix and its tails take in a GGUF file."""
+    total = 0
+    for part in matrix.chain:
+        own = replace(part.layout, columns=0, block=0)
+        (kind,) = [kind for kind in BLOCK_TYPES.values() if replace(kind.one_block, columns=0, block=0) == own]
+        total += part.rows * part.columns // kind.weights * kind.nbytes
+    return total
+
+
 def layout_of(name, columns):
     return nvfp4_layout(columns) if name == "NVFP4" else BLOCK_TYPES[name].layout(columns)
 

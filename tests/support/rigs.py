@@ -1,10 +1,12 @@
 """The real model and runner for the proofs: at a published shape on meta tensors, or small enough to interpret."""
 
 import tempfile
+from contextlib import nullcontext
 from functools import cache, partial
 from pathlib import Path
 
 import torch
+from block_cases import as_q4_k_m
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -39,7 +41,7 @@ EVERYTHING |= {"enable_lora": True, "max_loras": 2}
 
 
 @cache
-def rig_of(shape="4B", device=META, layers=None, candidates=False, drafter=None, **options):
+def rig_of(shape="4B", device=META, layers=None, candidates=False, drafter=None, gguf=False, **options):
     """With `candidates`, the tuning is as if each autotuning case's likeliest candidate had won."""
     config = SHAPES[shape] | ({"num_hidden_layers": layers} if layers else {})
     if device == CPU:
@@ -48,7 +50,8 @@ def rig_of(shape="4B", device=META, layers=None, candidates=False, drafter=None,
         if drafter:
             options["draft_model"] = write_config(second, drafter_for(parse_config(config), drafter))
         Path(folder, "preprocessor_config.json").write_text('{"patch_size": 16}')
-        rig = LoadedModel(EngineOptions(write_config(folder, config), load_format="dummy", **options), device)
+        with as_q4_k_m() if gguf else nullcontext():
+            rig = LoadedModel(EngineOptions(write_config(folder, config), load_format="dummy", **options), device)
     if candidates:
         rig.kernels.tuning = with_candidates(rig.kernels.tuning, *shape_of(rig))
     return rig

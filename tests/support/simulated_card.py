@@ -371,11 +371,11 @@ def fake_profile(card):
     return profile
 
 
-def unfilled_matrix(rows, columns, dtype, *form, make=cases.make_matrix, **named):
+def unfilled_matrix(*args):
     """The card has no values, so filling a test's matrix on the host would only take time."""
     with torch._C.DisableTorchFunction(), META, pytest.MonkeyPatch.context() as patch:
         patch.setattr(cases, "noise", lambda *shape, seed=0, dtype=torch.float32: torch.empty(shape, dtype=dtype))
-        return make(rows, columns, dtype, *form, **named)
+        return cases.make_matrix_like(*args)
 
 
 def reading_reference(card, name):
@@ -420,7 +420,7 @@ def simulated(card):
         patch.setattr(autotuner, "time", SimpleNamespace(perf_counter=lambda: card.clock))
         patch.setattr(warmup, "time", SimpleNamespace(perf_counter=lambda: card.host_clock))
         patch.setattr(comparison.KernelTest, "errors", kernel_errors)
-        patch.setattr(model_tests, "make_matrix", unfilled_matrix)
+        patch.setattr(model_tests, "make_matrix_like", unfilled_matrix)
         patch.setattr(lanes, "ThreadPoolExecutor", threads_on(card))
         patch.setattr(offloading, "same_bytes", lambda found, wanted: not card.state(found).wrong)
         patch.setattr(graphs, "compare", card.errors)
