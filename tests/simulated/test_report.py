@@ -37,6 +37,8 @@ def check(tmp_path, monkeypatch):
     """The models are cut to four layers. The checks' processes are forked, so that they inherit the card."""
     for name, shape in shapes.PUBLISHED.items():
         monkeypatch.setitem(shapes.PUBLISHED, name, shape | {"num_hidden_layers": 4, "vocab_size": 4096})
+    for name, shape in shapes.DRAFTERS.items():
+        monkeypatch.setitem(shapes.DRAFTERS, name, shape | {"layer_types": shape["layer_types"][-2:]})
     sizes = replace(context.Sizes(), stream=(128, 8), offline=(40, 64, 4), repeats=1, reply=2)
     monkeypatch.setattr(context, "Sizes", lambda: sizes)
     monkeypatch.setattr(worker, "ChildProcess", ForkedWorker)

@@ -18,6 +18,7 @@ from pagemill.engine.runner import graphs
 from pagemill.engine.runner.upload import Shape
 from pagemill.engine.start import warmup
 from pagemill.engine.transfer import Stopwatch
+from pagemill.kernels.reference import ReferenceKernels
 from pagemill.kernels.triton.launch import intercepted
 from pagemill.scheduler.plan import SchedulerConfig
 
@@ -103,6 +104,26 @@ def test_graphs_hold_the_kernels_that_a_start_may_choose(shape):
     found, wanted = (ManualScheduler(runner).logprobs([[5, 6, 7]], [[8, 9]], 8) for runner in (graphed, rig.graphed))
     # On a CPU, the rig pads its steps in the same way and runs them eagerly.
     assert torch.equal(found, wanted)
+
+
+@pytest.mark.parametrize("kind", ["dflash", "dflash2"])
+def test_a_block_drafters_graph_makes_the_references_drafts(kind):
+    """The two blocks differ in length, and are padded to a bucket of 8 tokens."""
+    sizes = {"max_num_seqs": 2, "max_num_batched_tokens": 8, "num_speculative_tokens": 3}
+    rig = rig_of("miniature", CPU, drafter=kind, speculation="dflash", dtype="float32", quantization="int4", **sizes)
+
+    def drafts(runner):
+        scheduler = ManualScheduler(runner)
+        first, second = scheduler.slot([5, 6, 7]), scheduler.slot([8, 9])
+        warmup.run(runner, scheduler.step([], [(first, 2), (second, 1)]))
+        first.computed, second.computed = 2, 1
+        return runner.forward(scheduler.step([(first, 4), (second, 3)])).upload.batch.token[:7].tolist()
+
+    graphed = rig.runner(rig.kernels)
+    graphed.capture_graphs(frozen)
+    found = drafts(graphed)
+    assert found == drafts(rig.runner(ReferenceKernels())) and 0 not in found
+    assert sum(replay.count for replay in graphed.draft_graphs.values()) == 1
 
 
 def test_graphs_serve_adapters_that_came_after_their_capture():
