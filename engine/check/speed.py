@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
+from itertools import product
 from typing import NamedTuple
 
 from torch.profiler import DeviceType, ProfilerActivity
@@ -11,6 +12,7 @@ from pagemill.engine import sizing
 from pagemill.engine.check.context import CheckContext
 from pagemill.engine.check.findings import Finding, no_room
 from pagemill.engine.check.loaded import ManualScheduler
+from pagemill.engine.spec_decode import FEW_DRAFTS
 
 LISTED_KERNELS = 16  # A profile lists this many of each step's slowest kernels.
 
@@ -90,8 +92,9 @@ def _step_kinds(check: CheckContext) -> Iterator[StepKind]:
         yield StepKind(f"decode, {count} sequences", [sizes.context] * count)
     yield StepKind(f"decode, 3 sequences and one of {sizes.long_context}", [sizes.long_context, *[sizes.context] * 3])
     if check.loaded.model.drafters:
-        for count in sizes.drafting_sequences:
-            yield StepKind(f"{limits.max_drafts} drafts, {count} sequences", [sizes.context] * count, limits.max_drafts)
+        depths = sorted({min(FEW_DRAFTS, limits.max_drafts), limits.max_drafts})
+        for depth, count in product(depths, sizes.drafting_sequences):
+            yield StepKind(f"{depth} drafts, {count} sequences", [sizes.context] * count, depth)
     prompt = min(sizes.prefill, limits.max_step_tokens, limits.max_length - 8)
     for tokens, cached in ((prompt // 8, 0), (prompt, 0), (prompt, sizes.long_prompt)):
         if tokens:

@@ -17,12 +17,12 @@ from pagemill.engine.tuning.selftest.cases import RowCase, attention_inputs, bul
 from pagemill.engine.tuning.selftest.gemms import GemmUse, uses_of
 from pagemill.kernels.interface import Kernels
 from pagemill.kernels.layout import Capacity, Layout
-from pagemill.kernels.triton.deltanet_replay import can_replay
+from pagemill.kernels.triton.deltanet_replay import NARROW_TOKENS, replay_obstacle
 from pagemill.kernels.triton.fp8_gemm import has_scaled_mm
 from pagemill.kernels.triton.linear import takes_fp8_arithmetic
 from pagemill.kernels.triton.tiles import AttentionTile, DequantGemm, Fp8Tile, Gemm, GemmTile, ScaledMm, WeightOnlyTile
 from pagemill.kernels.triton.token_ranges import GEMM_STEPS, LEAST_PDL_TOKENS, LEAST_TOKENS, PDL_STEPS, pdl_range
-from pagemill.kernels.triton.tuning import MEASURED, GemmKey, Tuning, gemm_key
+from pagemill.kernels.triton.tuning import MEASURED, USUAL_ROW_TOKENS, GemmKey, Tuning, gemm_key
 
 # A change is an argument for `Tuning.changed`.
 Change = dict[str, Any]
@@ -31,6 +31,9 @@ Workload = Callable[[Kernels], object]
 # A timing cycles through the matrices of this many layers, so that none stays in L2.
 LAYERS = 6
 CONTEXT = 320
+# Tiles for long drafts are candidates for batches of up to these numbers of tokens. Each ends a range of GEMM_STEPS.
+WIDE_UNTIL = (32, 256)
+WIDE_CONTEXT = 4096
 DELTANET_ROWS = (1, 16, 128)
 # This maps the lowest token count of each range to its highest. A GEMM is timed at both.
 MOST_TOKENS = dict(zip(LEAST_TOKENS, (*GEMM_STEPS, 2048)))
@@ -91,8 +94,9 @@ def rounds_for(model: Model, layout: Layout, limits: Capacity, tuning: Tuning) -
     heads = f"heads {model.config.attention.heads}/{layout.kv_heads} x {layout.head_dim}, FP8 KV {layout.fp8_kv}"
     shape = f"{heads}, {state}, updates {layout.max_updates}, drafts {layout.max_drafts}"
     gemms = list(_gemm_cases(model, limits, tuning))
-    few = [case for least, case in gemms if least == 1]
-    many = [case for least, case in gemms if least > 1]
+    # The GEMMs of one stream, with its drafts, come first.
+    few = [case for least, case in gemms if least <= 1 + layout.max_drafts]
+    many = [case for least, case in gemms if least > 1 + layout.max_drafts]
     kernels = [*few, *_mixer_cases(model, layout, limits, tuning, shape), *many]
     if not tuning.has_pdl:
         return [kernels]
@@ -180,7 +184,7 @@ def _gemm_cases(model: Model, limits: Capacity, tuning: Tuning) -> Iterator[tupl
         # `likeliest` is the number of tiles that are timed at startup.
         if uses[0].matrix.quantised:
             likeliest = 1
-        elif _covered(tuning, model):
+        elif _covered(tuning, model) and key[2] in MEASURED[tuning.capability, tuning.sms].columns:
             likeliest = 0
         else:
             likeliest = 2 if least == 9 else 1
@@ -236,11 +240,20 @@ def _mixer_cases(model: Model, layout: Layout, limits: Capacity, tuning: Tuning,
     if layout.state_layers:
         deltanet = partial(_deltanet_steps, model, layout, limits.slots)
         rows = min(limits.slots, DELTANET_ROWS[-1])
-        if can_replay(layout, tuning):
+        if not replay_obstacle(layout, tuning):
             most = rows * (1 + layout.max_drafts)
             changes: list[Change] = [{"replay_from": tokens} for tokens in (1, 33, 257) if tokens <= most]
             yield TuningCase(f"DeltaNet on the tensor cores: {shape}, {rows} rows", changes, len(changes), deltanet)
+            if layout.max_drafts >= NARROW_TOKENS:
+                work = partial(_deltanet_steps, model, layout, min(limits.slots, 2))
+                yield TuningCase(f"DeltaNet for long drafts: {shape}", [{"wide_replay_until": WIDE_UNTIL[0]}], 1, work)
         yield TuningCase(f"DeltaNet's warps: {shape}, {rows} rows", [{"recurrence_warps": 8}], 0, deltanet)
+    if layout.max_drafts >= USUAL_ROW_TOKENS:
+        context, full = min(limits.max_length // 2, WIDE_CONTEXT), 1 + layout.max_drafts
+        sizes = product({1, min(limits.slots, 8)}, (1, full))
+        work = attention(*(([RowCase(context, count)] * rows, []) for rows, count in sizes))
+        changes = [{"wide_attention_until": tokens} for tokens in WIDE_UNTIL]
+        yield TuningCase(f"attention for long drafts: {shape}", changes, len(changes), work)
     chunk, rows = min(limits.max_step_tokens, CUDNN_QUERIES), min(limits.slots, 32)
     decode = attention(([RowCase(CONTEXT, 1)] * rows, []), ([RowCase(limits.max_length // 8, 1)], []))
     prefill = attention(([], [RowCase(0, chunk)]), ([], [RowCase(limits.max_length // 32, chunk)]))

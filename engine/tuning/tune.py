@@ -9,6 +9,7 @@ from pagemill.engine.tuning.selftest.gemms import uses_of
 from pagemill.engine.tuning.selftest.verify import SelfTest
 from pagemill.kernels.layout import Capacity, Layout
 from pagemill.kernels.triton import TritonKernels
+from pagemill.kernels.triton.deltanet_replay import replay_obstacle
 from pagemill.kernels.triton.tuning import cuda_driver_version
 
 
@@ -30,6 +31,9 @@ def tune(
         kernels.tuning = autotuner.at_start()
         notices.autotuning += autotuner.log
         notices.end_phase("autotuning")
+
+    if layout.state_layers and layout.max_drafts and (serial := _serial_drafts(layout, kernels)):
+        notices.autotuning.append(serial)
 
     # A passed self-test is cached for this individual card and driver, and for exactly these kernel variants.
     card = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
@@ -57,3 +61,12 @@ def tune(
         cache.put(entry, "passed")
     notices.end_phase("self-test")
     return test.graphs
+
+
+def _serial_drafts(layout: Layout, kernels: TritonKernels) -> str | None:
+    """Returns a line for the log if DeltaNet will take one stream's drafts a token at a time."""
+    least, reason = kernels.tuning.replay_from, replay_obstacle(layout, kernels.tuning)
+    if not reason and least is not None and least <= 1 + layout.max_drafts:
+        return None
+    reason = reason or ("--kernels plain leaves it out" if kernels.name == "plain" else "it has not measured faster")
+    return f"DeltaNet verifies one stream's drafts serially, and not with the tensor-core kernel: {reason}"

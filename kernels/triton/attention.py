@@ -69,12 +69,12 @@ def _attend(
     first_row, rows, decoding = span.start, len(span), span.start < batch.decode_rows
     layout = pool.layout
     kv_heads, dim, group = layout.kv_heads, layout.head_dim, layer.heads // layout.kv_heads
-    tile = tuning.attention_tile(decoding, dim, layout.item_bytes, layout.fp8_kv)
     if decoding:
-        segment, q_rows_per_row = DECODE_SEGMENT, group * (1 + layout.max_drafts)
-        q_rows = min(q_rows_per_row, tile.lines)
-        tiles = rows * cdiv(q_rows_per_row, q_rows)
+        tile = tuning.decode_tile(batch.tokens, group, layout)
+        segment, q_rows = DECODE_SEGMENT, tile.lines
+        tiles = min(rows * cdiv(group * (1 + layout.max_drafts), q_rows), batch.tokens * group // q_rows + rows)
     else:
+        tile = tuning.attention_tile(False, dim, layout.item_bytes, layout.fp8_kv)
         segment, q_rows = PREFILL_SEGMENT, tile.lines
         tiles = batch.tokens * group // q_rows + rows
     # A work item is one split of one tile. It needs an entry of `partials`, unless it is that tile's only split.

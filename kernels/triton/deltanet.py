@@ -7,7 +7,7 @@ from torch import Tensor
 from pagemill.kernels.batch import Batch, Pool, Slots
 from pagemill.kernels.triton.deltanet_math import gates, half, silu, unit
 from pagemill.kernels.triton.deltanet_prefill import deltanet_prefill
-from pagemill.kernels.triton.deltanet_replay import can_replay, deltanet_replay
+from pagemill.kernels.triton.deltanet_replay import deltanet_replay, replay_obstacle, replay_options
 from pagemill.kernels.triton.deltanet_state import as_stored, conv_at, load_update, piece, state_items, store_update
 from pagemill.kernels.triton.launch import launch
 from pagemill.kernels.triton.pdl import await_inputs
@@ -20,8 +20,8 @@ def deltanet(mixed: Tensor, layer: DeltaNet, batch: Batch, slots: Slots, pool: P
     out = mixed.new_empty(batch.tokens, layout.value_heads * layout.state_dim)
     # The grid is capped at four waves of two programs per SM. A program for each padding row of a graph costs more.
     at_once = min(batch.decode_rows, max(1, 8 * tuning.sms // layout.value_heads))
-    if tuning.replay_from is not None and tuning.replay_from <= batch.tokens and can_replay(layout, tuning):
-        kernel, options = deltanet_replay, {"num_warps": 4}
+    if tuning.replay_from is not None and tuning.replay_from <= batch.tokens and not replay_obstacle(layout, tuning):
+        kernel, options = deltanet_replay, replay_options(layout, batch.tokens, tuning)
     else:
         round_each = tuning.deterministic and layout.state_item_bytes == 2
         kernel, options = deltanet_generate, {"num_warps": tuning.recurrence_warps, "ROUND_EACH": round_each}

@@ -10,6 +10,8 @@ so the step's keys and queries, as the rows of one tile, pass over the matrix on
 the state's dtype, and accumulate in float32. The state is left as `deltanet_generate` would leave it, so steps may
 alternate between the two kernels.
 
+A row that is longer than a tile takes two turns. The second sees the first's tokens as an earlier step's.
+
 No dot has 64 rows, so none becomes a wgmma or uses tensor memory: see `EARLY_REUSE` and `Tuning.scan_columns`.
 """
 
@@ -23,19 +25,31 @@ from pagemill.kernels.triton.launch import dot
 from pagemill.kernels.triton.pdl import await_inputs
 from pagemill.kernels.triton.tuning import Tuning
 
-# This is the limit on both a row's tokens and the update buffer's entries.
-TOKENS = tl.constexpr(8)
-# A tile has two halves of TOKENS rows.
-TILE = tl.constexpr(16)
+# A tile holds this many of a row's tokens. The wide one has twice the warps, so it suits only a few rows.
+NARROW_TOKENS, WIDE_TOKENS = 8, 16
 # This many rows of the matrix are written back at a time.
 SLAB = tl.constexpr(32)
 
 
-def can_replay(layout: Layout, tuning: Tuning) -> bool:
-    """Returns whether `Tuning.replay_from` has any effect. Results depend on how full the update buffer is."""
-    if tuning.deterministic or layout.item_bytes != 2 or layout.state_dim < SLAB.value:
-        return False
-    return 0 < layout.max_updates <= TOKENS.value and layout.max_drafts < TOKENS.value
+def replay_obstacle(layout: Layout, tuning: Tuning) -> str | None:
+    """Returns the reason why `Tuning.replay_from` has no effect, or None if it has one."""
+    if tuning.deterministic:
+        return "its results depend on how full the update buffer is, which --deterministic forbids"
+    if layout.item_bytes != 2:
+        return "it needs a 16-bit dtype"
+    if layout.state_dim < SLAB.value:
+        return f"it needs heads of size {SLAB.value} or more"
+    if not 0 < layout.max_updates <= NARROW_TOKENS or layout.max_drafts >= WIDE_TOKENS:
+        return f"it needs an update buffer of 1 to {NARROW_TOKENS} entries, and under {WIDE_TOKENS} drafts"
+    return None
+
+
+def replay_options(layout: Layout, tokens: int, tuning: Tuning) -> dict[str, int]:
+    """Returns the tile for a batch of `tokens` tokens."""
+    has_long_rows = layout.max_drafts >= NARROW_TOKENS
+    if has_long_rows and NARROW_TOKENS < tokens <= tuning.wide_replay_until:
+        return {"TOKENS": WIDE_TOKENS, "TURNS": 1, "num_warps": 8}
+    return {"TOKENS": NARROW_TOKENS, "TURNS": 2 if has_long_rows else 1, "num_warps": 4}
 
 
 @triton.jit(do_not_specialize=["rows", "table_width", "layer", "aux_layer"])
@@ -44,7 +58,7 @@ def deltanet_replay(
     words, tables, table_width, pieces, layer, aux_layer,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_WORDS: tl.constexpr,
     CONV_LEN: tl.constexpr, UPDATES: tl.constexpr, UPDATES_AT: tl.constexpr,
-    DECAYS_AT: tl.constexpr, STATE_BYTES: tl.constexpr,
+    DECAYS_AT: tl.constexpr, STATE_BYTES: tl.constexpr, TOKENS: tl.constexpr, TURNS: tl.constexpr,
 ):  # fmt: skip
     """Decodes one value head of several rows. A row is held in [TILE, DIM] tiles, whose halves are:
 
@@ -52,7 +66,10 @@ def deltanet_replay(
     values        the tokens' values             their z
     keys          the tokens' keys               the buffered keys
     settled       the tokens' corrected values   the buffered corrected values
+
+    Each half has TOKENS rows. A row has at most TURNS times as many tokens, and as many buffered updates.
     """
+    TILE: tl.constexpr = 2 * TOKENS
     CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * DIM
     GATES_AT: tl.constexpr = CHANNELS + HEADS * DIM
     WIDTH: tl.constexpr = GATES_AT + 2 * HEADS
@@ -65,16 +82,34 @@ def deltanet_replay(
     rate, dt_bias = tl.load(rates + head), tl.load(dt_biases + head)
     await_inputs()
     matrix_word, aux_word = tl.load(pieces + layer * HEADS + head), tl.load(pieces + aux_layer * HEADS + head)
+    # A program takes all the turns of one row, and then those of the row that is `stride` further on.
+    first_row, stride, end = tl.program_id(1), tl.num_programs(1), rows
+    if TURNS > 1:
+        end = first_row + tl.cdiv(rows - first_row, stride) * stride * TURNS
 
     # Loop-invariant code motion is off, because hoisted addresses would fill the registers.
-    for row in tl.range(tl.program_id(1), rows, tl.num_programs(1), num_stages=1, disable_licm=True):
-        count, start, slot = tl.load(counts + row), tl.load(starts + row), tl.load(row_slots + row)
-        offset = tl.load(offsets + row).to(tl.int64)
+    for at in tl.range(first_row, end, stride, num_stages=1, disable_licm=True):
+        row, done = at, 0
+        if TURNS > 1:
+            row, done = first_row + at // stride // TURNS * stride, at // stride % TURNS * TOKENS
+        left, start, slot = tl.load(counts + row) - done, tl.load(starts + row) + done, tl.load(row_slots + row)
+        offset = tl.load(offsets + row).to(tl.int64) + done
+        count = tl.minimum(left, TOKENS) if TURNS > 1 else left
         if count > 0:
             buffered, table = tl.load(slots_num_updates + slot), tables + slot * table_width
             matrix_at = state_items(piece(words, table, matrix_word, BLOCK_WORDS), STATE_BYTES)
             aux = piece(words, table, aux_word, BLOCK_WORDS)
             inputs, real = mixed + offset * WIDTH, token < count
+            if TURNS > 1:
+                overflows = buffered + left > UPDATES
+                if done > 0:
+                    # The first turn wrote its first token to the matrix, and left the others in the update buffer.
+                    buffered, overflows = done - 1, False
+                elif buffered > TOKENS:
+                    _apply_buffer(matrix_at, aux + UPDATES_AT, aux + DECAYS_AT, buffered, TILE, DIM, STATE_BYTES)
+                    buffered = 0
+                # Every warp must have written the state before any reads it.
+                tl.debug_barrier()
 
             probe_window = _window(
                 inputs, probe_column, aux, probe_slot, start, token, real, real, WIDTH, CONV_LEN, DIM
@@ -137,7 +172,7 @@ def deltanet_replay(
             out_at = out + ((offset + token[:, None]) * HEADS + head) * DIM + d
             tl.store(out_at, normed * values, mask=(real & ~is_key)[:, None])
 
-            full = buffered + count > UPDATES
+            full = overflows if TURNS > 1 else buffered + count > UPDATES
             # If the update buffer is full, the first token's update is written to the state matrix instead. Its buffer
             # index is then -1.
             entry = tl.where(full, -1, buffered) + token
@@ -182,10 +217,23 @@ def _convolved(window, taps_at, CHANNELS: tl.constexpr):
 
 
 @triton.jit
+def _apply_buffer(
+    matrix_at, updates, decays, buffered, TILE: tl.constexpr, DIM: tl.constexpr, STATE_BYTES: tl.constexpr
+):
+    """Writes all the buffered updates, up to TILE of them, into the matrix."""
+    entry, d = tl.arange(0, TILE), tl.arange(0, DIM)[None, :]
+    steps = tl.log(tl.load(decays + entry, mask=entry < buffered, other=1.0))
+    keys, corrections = load_update(updates, entry[:, None], d, (entry < buffered)[:, None], DIM, STATE_BYTES)
+    weights = tl.exp(tl.sum(tl.where(entry[None, :] > entry[:, None], steps[None, :], 0.0), 1))
+    faded_keys = (keys * weights[:, None]).to(tl.float16)
+    _write_back(matrix_at, tl.exp(tl.sum(steps)), faded_keys, half(corrections), DIM, STATE_BYTES)
+
+
+@triton.jit
 def _write_back(matrix_at, decay, keys, corrections, DIM: tl.constexpr, STATE_BYTES: tl.constexpr):
     """Stores matrix * decay + keys.T @ corrections. The matrix was just read, so it comes from the L2 cache."""
     for first in tl.range(0, DIM, SLAB, num_stages=3):
         slab_rows = first + tl.arange(0, SLAB)[:, None]
         at = matrix_at + slab_rows * DIM + tl.arange(0, DIM)[None, :]
-        slab_keys = tl.gather(tl.trans(keys), tl.broadcast_to(slab_rows, [SLAB, TILE]), 0)
+        slab_keys = tl.gather(tl.trans(keys), tl.broadcast_to(slab_rows, [SLAB, keys.shape[0]]), 0)
         tl.store(at, as_stored(dot(slab_keys, corrections, tl.load(at).to(tl.float32) * decay), STATE_BYTES))

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import triton
 
+from pagemill.kernels.layout import Layout
 from pagemill.kernels.triton.tiles import (
     AttentionTile,
     DequantGemm,
@@ -29,6 +30,7 @@ from pagemill.kernels.weights import MatrixFormat
 SHARED_KIB = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 110: 227, 120: 99, 121: 99}
 # These are the SM counts of the best-known GPU of each target: A100, A10G, L4, H100, B200 and RTX 5090.
 TARGET_SMS = {80: 108, 86: 80, 89: 58, 90: 132, 100: 148, 120: 170}
+USUAL_ROW_TOKENS = 4  # Decode attention's default tile holds this many tokens of a row, as it did when measured.
 PDL_GRAPHS_VERSION = 12030  # Before CUDA 12.3, a graph has no programmatic edges.
 # Before 3.9, triton's assembler for Hopper reuses the registers of a left operand that the tensor cores may still read.
 EARLY_REUSE = tuple(map(int, triton.__version__.split(".")[:2])) < (3, 9)
@@ -75,8 +77,8 @@ DOWN_TILE, WEIGHT_ONLY_DOWN_TILE = GemmTile(8, 64, 128, 1, 4, 4), WeightOnlyTile
 CHOICES = {
     "linear": ("fp8_arithmetic",),
     "experts": ("fp8_arithmetic",),
-    "attention": ("decode_attention", "prefill_attention", "long_context"),
-    "deltanet": ("recurrence_warps", "replay_from"),
+    "attention": ("decode_attention", "prefill_attention", "long_context", "wide_attention_until"),
+    "deltanet": ("recurrence_warps", "replay_from", "wide_replay_until"),
 }
 
 
@@ -97,6 +99,9 @@ class Tuning:
     recurrence_warps: int = 4
     # From this many tokens in a batch, DeltaNet decodes on the tensor cores.
     replay_from: int | None = None
+    # Up to these numbers of tokens in a batch, the two mixers use tiles that hold a decode row with 15 drafts.
+    wide_replay_until: int = 0
+    wide_attention_until: int = 0
     # A GEMM that has no entry here uses cuBLAS or `gemm_tile`.
     gemms: Mapping[GemmKey, Gemm] = field(default_factory=dict)
     # If true, FP8 weights times many tokens use FP8 arithmetic, which needs sm_89.
@@ -205,6 +210,18 @@ class Tuning:
             return AttentionTile(128, 64, 8, 3, 1)
         # Upcasting FP8 KV needs registers, so it takes half as many keys.
         return AttentionTile(64, keys // 2 if fp8_kv else keys, 4, 3, 2)
+
+    def decode_tile(self, tokens: int, group: int, layout: Layout) -> AttentionTile:
+        """Returns the tile for the decode rows of a batch of `tokens` tokens. A longer row takes several tiles."""
+        tile = self.attention_tile(True, layout.head_dim, layout.item_bytes, layout.fp8_kv)
+        row_lines = group * (1 + layout.max_drafts)
+        if tokens > self.wide_attention_until:
+            return replace(tile, lines=min(row_lines, group * USUAL_ROW_TOKENS, tile.lines))
+        # Triton cannot pipeline the FP8 upcast into tensor memory, which a tile of 64 lines would use.
+        if row_lines <= tile.lines or (layout.fp8_kv and 100 <= self.capability < 120):
+            return replace(tile, lines=min(row_lines, tile.lines))
+        # With four warps, this tile would spill registers.
+        return AttentionTile(min(row_lines, 64), tile.keys, 8, 3, 1)
 
     def scan_columns(self) -> int:
         """Returns the state columns for each program of DeltaNet's scan.

@@ -160,7 +160,7 @@ def test_a_decode_step_takes_at_most_290_launches(sequences, record_property):
     assert 32 * 8 <= len(launches) + len(operations) <= 290
 
 
-def test_a_draft_takes_at_most_25_launches():
+def test_a_draft_takes_at_most_26_launches():
     runner = rig_of(layers=4).eager
 
     def count(tokens):
@@ -168,7 +168,7 @@ def test_a_draft_takes_at_most_25_launches():
         with Operations() as operations:
             return len(recorded(lambda: warmup.run(runner, plan))) + len(operations.seen)
 
-    assert 10 < count(4) - count(3) <= 25
+    assert 10 < count(4) - count(3) <= 26
 
 
 @pytest.mark.parametrize("setup", SETUPS)

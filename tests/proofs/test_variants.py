@@ -21,7 +21,8 @@ SETUPS += [{"enable_lora": True, "max_loras": 2}, {"shape": "35B-A3B", "enable_l
 SETUPS += [{"shape": shape, "candidates": True} for shape in LARGER]
 SETUPS += [{"shape": "4B", "quantization": "fp8", "kv_cache_dtype": "fp8"}]
 SETUPS += [{"shape": "27B", "gguf": True, "candidates": True}, {"shape": "35B-A3B", "gguf": True}]
-SETUPS += [{"drafter": "dflash"}, {"drafter": "dflash2", "speculation": "dflash", "candidates": True}]
+SETUPS += [{"drafter": "dflash", "candidates": True}]
+SETUPS += [{"drafter": "dflash2", "speculation": "dflash", "candidates": True}]
 
 
 def variants(work):
@@ -52,6 +53,8 @@ def random_plan(rng, limits):
         plan.samples[row], plan.starts[row] = rng.random() < 0.7, rng.choice([0, 0, 0, 64, 9000, 40_000])
         if not plan.samples[row]:
             plan.extras.pop(row, None)
+    on_device = [source.name for source in limits.draft_sources if source.name != "ngram"]
+    plan.drafter, plan.skip_rare = rng.choice(on_device), rng.random() < 0.5
     plan.copies, plan.saves = ([(1, 2 + index) for index in range(rng.choice([0, 1, 27]))] for _ in range(2))
     return plan
 

@@ -1,5 +1,8 @@
 """The whole start, and then requests, as they run on each kind of card."""
 
+from dataclasses import replace
+from itertools import product
+
 import pytest
 from block_cases import as_q4_k_m
 from engines import finish, prompt_of, request_for
@@ -21,6 +24,9 @@ FEW_ROWS = {"max_num_seqs": 32}
 
 
 def our_kernels_win(call):
+    is_wide = call.options.get("TOKENS") == 16 if call.name == "deltanet_replay" else call.options.get("Q_ROWS") == 64
+    if is_wide:
+        return 1e-7
     if call.name in ("linear", "addmm_"):
         return 1e-4
     if call.name in ("weight_only_gemm", "_scaled_mm", "deltanet_replay"):
@@ -62,13 +68,13 @@ def test_a_start_and_requests(options_of, name, config, changes):
 
 @pytest.mark.parametrize(
     ("name", "kind", "changes"),
-    [("H100", "dflash", {}), ("L4", "dflash2", {"quantization": "fp8", "kernels": "plain"})],
+    [("H100", "dflash", {}), ("L4", "dflash2", {"quantization": "fp8", "kernels": "plain", "speculation": "dflash"})],
 )
 def test_a_start_with_a_block_drafter(options_of, tmp_path_factory, name, kind, changes):
     config = SHAPES["4B"] | FOUR_LAYERS
     drafter = drafter_for(parse_config(config), kind)
     drafter["layer_types"] = drafter["layer_types"][-2:]
-    changes = changes | {"speculation": "dflash", "draft_model": write_config(tmp_path_factory.mktemp(kind), drafter)}
+    changes = changes | {"draft_model": write_config(tmp_path_factory.mktemp(kind), drafter)}
     with simulated(Card(name, seconds=our_kernels_win)) as card:
         engine = Engine(options_of(config, max_num_seqs=8, max_model_len=8192, **changes))
         variants, replays = set(card.variants), card.replays
@@ -77,6 +83,14 @@ def test_a_start_with_a_block_drafter(options_of, tmp_path_factory, name, kind, 
         assert {(reply.finish, len(reply.tokens)) for reply in finish(engine, requests)} == {("length", 20)}
         assert engine.stats().draft_tokens and card.replays > replays and card.variants == variants
         assert card.peak_bytes <= 0.9 * card.total_bytes
+        if name == "H100":
+            tuning = engine.runner.kernels.tuning
+            assert (tuning.replay_from, tuning.wide_replay_until, tuning.wide_attention_until) == (1, 32, 256)
+            assert {key.drafter for key in engine.runner.draft_graphs} == {"dflash", "mtp"}
+            for drafter, count, skip_rare in product(engine.runner.drafters, (2, 8, 16), (False, True)):
+                step = replace(warmup.dummy_step([count] * 2, []), drafter=drafter, skip_rare=skip_rare)
+                warmup.run(engine.runner, step)
+            assert card.variants == variants
 
 
 @pytest.mark.parametrize(("name", "shape"), [("A10G", "4B"), ("H100", "35B-A3B")])
@@ -107,6 +121,7 @@ def test_plain_kernels_have_no_table_no_autotuning_and_no_pdl(start):
     runner, info = executor.runner, executor.info
     assert (info.kernels, info.fallbacks, runner.kernels.tuning.gemms) == ("plain", [], {})
     assert "autotuning" not in info.phases and "self-test" in info.phases
+    assert any("drafts serially" in line and "--kernels plain" in line for line in info.autotuning)
     assert runner.forward_graphs and not any(call.pdl for call in card.calls)
 
 

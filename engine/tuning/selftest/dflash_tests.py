@@ -21,7 +21,10 @@ WINDOW = 150
 VOCABULARY = 640
 
 
-def dflash_tests(drafter: DFlashDrafter, layout: Layout, dtype: torch.dtype) -> Iterator[KernelTest]:
+def dflash_tests(
+    drafter: DFlashDrafter, layout: Layout, dtype: torch.dtype, wide_until: int = 0
+) -> Iterator[KernelTest]:
+    """`wide_until` is `Tuning.wide_attention_until`."""
     assert layout.draft_kv
     layout = replace(layout, state_layers=0, hidden=0, draft_kv=replace(layout.draft_kv, window=WINDOW))
     # The first row has gone round its ring, and its block wraps to the ring's start.
@@ -31,7 +34,9 @@ def dflash_tests(drafter: DFlashDrafter, layout: Layout, dtype: torch.dtype) -> 
     for index in {kind: index for index, kind in enumerate(zip(spec.sliding, spec.causal))}.values():
         like = drafter.attention(index, layout)
         label = f"a drafter's {'sliding' if like.ring else 'full'}, {'' if like.causal else 'non-'}causal layer"
-        yield from attention_tests(like, layout, dtype, decode, [], label)
+        yield from attention_tests(like, layout, dtype, decode, [], label, padding=1 + wide_until)
+        if wide_until:
+            yield from attention_tests(like, layout, dtype, decode[:3], [], f"{label}, in a wide tile")
         # The first chunk is longer than the ring.
         prompts = [RowCase(5, 3 * BLOCK_TOKENS + 9 if like.ring else 67), RowCase(60, 5)]
         yield from attention_tests(replace(like, heads=0), layout, dtype, decode[:2], prompts, f"{label}'s context")
@@ -58,11 +63,17 @@ def dflash_tests(drafter: DFlashDrafter, layout: Layout, dtype: torch.dtype) -> 
 
 
 def attention_tests(
-    like: Attention, layout: Layout, dtype: torch.dtype, decode: list[RowCase], prompts: list[RowCase], label: str
+    like: Attention,
+    layout: Layout,
+    dtype: torch.dtype,
+    decode: list[RowCase],
+    prompts: list[RowCase],
+    label: str,
+    padding: int = 1,
 ) -> Iterator[KernelTest]:
     """Yields the prologue's test, and then attention's if the layer has queries. `layout` is the target's."""
     own = layout.for_drafter()
-    case = make_case(own, dtype, decode, prompts, 1)
+    case = make_case(own, dtype, decode, prompts, padding)
     layer = make_attention(own, like.heads, like.rotary.shape[2], gated=False, normed=True)
     layer = replace(layer, layer=like.layer, causal=like.causal, ring=like.ring)
     _fill_rings(layer, case)

@@ -57,11 +57,13 @@ def model_tests(
     # No compiled kernel variant depends on the number of layers, and a few layers are quick to make.
     layout = replace(layout, state_layers=min(layout.state_layers, 1))
     # The first decode row writes its state back, and the others append to their update buffers if there is room.
-    full, updates = 1 + layout.max_drafts, layout.max_updates
+    full, updates = 1 + layout.max_drafts, layout.buffer_len
     decode = [RowCase(140, full, updates), RowCase(0, 0), RowCase(2, 1), RowCase(9, full, min(updates, 1))]
     prompts, vocab = [RowCase(0, 67), RowCase(60, 5)], model.config.vocab_size
     decode_only = make_case(layout, dtype, decode, [], 1)
-    mixed = make_case(layout, dtype, decode, prompts, max(2, tuning.replay_from or 0), vocab)
+    # This is large enough for the tensor-core DeltaNet kernel, and too large for the tiles that hold long drafts.
+    padding = max(2, tuning.replay_from or 0, tuning.wide_attention_until)
+    mixed = make_case(layout, dtype, decode, prompts, padding, vocab)
     attention = cases.first_attention(model)
     yield from _attention_tests(spec, attention, mixed, "short rows")
     if model.tower:
@@ -75,13 +77,16 @@ def model_tests(
     if layout.state_layers:
         yield _deltanet_test(model, decode_only, "decode")
         yield _deltanet_test(model, mixed, "with prompts")
+        if tuning.wide_replay_until:
+            rows = [RowCase(140, full, updates), RowCase(2, 1), RowCase(9, 3, 2)]
+            yield _deltanet_test(model, make_case(layout, dtype, rows, [], 1), "long drafts")
     if mtp:
         yield from _attention_tests(spec, mtp.kv_only, mixed, "keys and values alone")
         yield _attention_tests(spec, mtp.attention, decode_only, "the MTP head")[-1]
         yield from _draft_tests(model, mixed)
     dflash = model.drafters.get("dflash")
     if isinstance(dflash, DFlashDrafter):
-        yield from dflash_tests(dflash, layout, dtype)
+        yield from dflash_tests(dflash, layout, dtype, tuning.wide_attention_until)
     if model.draft_head.rest:
         yield _rescore_test(model.decoder.head, dtype)
     yield from sampling_tests(vocab, dtype, drafts=bool(model.drafters))
@@ -105,7 +110,7 @@ def full_size_tests(model: Model, layout: Layout, limits: Capacity, tuning: Tuni
     if tuning.replay_from is not None and layout.state_layers:
         # This test has more rows than the grid has programs, so some programs handle several.
         indices = range(8 * tuning.sms // layout.value_heads + 2)
-        decode = [RowCase(3 + i, 1 + i % (1 + layout.max_drafts), i % (1 + layout.max_updates)) for i in indices]
+        decode = [RowCase(3 + i, 1 + i % (1 + layout.max_drafts), i % (1 + layout.buffer_len)) for i in indices]
         case = make_case(replace(layout, state_layers=1), dtype, decode, [], tuning.replay_from)
         yield _deltanet_test(model, case, "many rows")
     if tuning.long_context:

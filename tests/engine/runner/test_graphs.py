@@ -163,6 +163,14 @@ def test_the_replay_shows_a_buffer_that_has_moved():
     )
 
 
+def test_the_mtp_head_has_as_many_graphs_for_15_drafts_as_for_two():
+    def graph_count(most):
+        runner = engine_for("hybrid", speculation="mtp", num_speculative_tokens=most, max_num_seqs=2).runner
+        return len(list(runner._draft_keys("mtp", mrope=False)))
+
+    assert graph_count(15) == graph_count(2) == 4
+
+
 @pytest.mark.parametrize(
     "slots, depth, step_tokens", [(256, 3, 8192), (5, 0, 100), (1, 7, 8), (1500, 3, 2048), (37, 2, 40)]
 )

@@ -24,7 +24,9 @@ class OneSlot:
 
     def __init__(self, kernels):
         self.runner = startup.start(
-            options_for("hybrid", kernels=kernels, speculation="ngram", kv_cache_memory_bytes=2**24)
+            options_for(
+                "hybrid", kernels=kernels, speculation="ngram", num_speculative_tokens=15, kv_cache_memory_bytes=2**24
+            )
         ).runner
 
     def begin(self, sampling):
@@ -64,16 +66,16 @@ class OneSlot:
 def test_every_count_of_accepted_drafts_leaves_the_state_and_logits_of_plain_decoding(kernels):
     plain, states = OneSlot("torch"), {}
     plain.begin(SEEDED)
-    for _ in range(64):
+    for _ in range(68):
         plain.decode()
         states[len(plain.sequence.tokens)] = plain.state()
 
     drafted = OneSlot(kernels)
     drafted.begin(SEEDED)
-    rounds = [(3, 2), (0, 0), (3, 3), (3, 0), (1, 1), (3, 1)]
+    rounds = [(3, 2), (0, 0), (15, 12), (3, 0), (1, 1), (3, 1)]
     # Triton's interpreter is too slow for this part.
     if kernels != "triton":
-        rounds += [(0, 0)] * 5 + [(depth, right) for depth in (1, 2, 3) for right in range(depth + 1)] * 2
+        rounds += [(0, 0)] * 5 + [(depth, right) for depth in (1, 2, 3) for right in range(depth + 1)] + [(15, 15)]
     for depth, right in rounds:
         truth = plain.sequence.tokens[len(drafted.sequence.tokens) :][: depth + 1]
         ngram_drafts = [token + (index == right) for index, token in enumerate(truth[:depth])]

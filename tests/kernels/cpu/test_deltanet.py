@@ -31,11 +31,12 @@ def inputs(layout, tokens):
         (torch.float32, 0, 0, 4, 128),
         (torch.float16, 7, 7, 1, 32),
         (torch.float32, 1, 2, 2, 12),
+        (torch.bfloat16, 15, 3, 2, 32),
     ],
 )
 def test_outputs_and_state_match_the_reference(kernels, dtype, drafts, log, key_heads, dim):
     layout = make_layout(dtype, drafts, log, key_heads, dim)
-    lengths = sorted({0, min(log, 1), max(log - drafts - 1, 0), log - drafts, log})
+    lengths = sorted({0, min(log, 1), max(log - drafts - 1, 0), max(log - drafts, 0), log, layout.buffer_len})
     generation = [RowCase(1 + 9 * logged, count, logged) for logged in lengths for count in {1, 1 + drafts}]
     prompts = [RowCase(0, 1), RowCase(0, 0), RowCase(0, 70), RowCase(2, 32), RowCase(65, 2)]
     case, layer = make_case(layout, dtype, [*generation, RowCase(0, 0)], prompts, padding=1), make_deltanet(layout)
@@ -51,8 +52,8 @@ def test_outputs_and_state_match_the_reference(kernels, dtype, drafts, log, key_
 
 
 def test_a_float16_state_matches_the_reference(kernels):
-    layout = make_layout(torch.bfloat16, 3, 6, state_bytes=2)
-    generation = [RowCase(9, count, logged) for logged in (0, 2, 6) for count in (1, 4)]
+    layout = make_layout(torch.bfloat16, 15, 6, state_bytes=2)
+    generation = [RowCase(9, count, logged) for logged in (0, 2, 6, 15) for count in (1, 4, 16)]
     case = make_case(layout, torch.bfloat16, generation, [RowCase(0, 70), RowCase(5, 2)])
     mixed, expected, layer = inputs(layout, case.batch.tokens), copied(case), make_deltanet(layout)
     out = kernels.deltanet(mixed, layer, case.batch, case.slots, case.pool)

@@ -73,6 +73,15 @@ def test_a_mixed_batch_matches_the_reference(dtype, dim, kv_heads, group, gated,
     check_attention(*setup(generation, prompts, dtype, dim, kv_heads, group, gated), tuning, order)
 
 
+@pytest.mark.parametrize(("group", "wide_until", "lines"), [(4, 0, 16), (4, 64, 64), (6, 64, 64), (3, 30, 12)])
+def test_rows_of_16_tokens_take_several_tiles_or_a_wide_one(group, wide_until, lines):
+    generation = [RowCase(250, 16), PADDING, RowCase(5, 1), RowCase(60, 9), RowCase(1, 5)]
+    qkv, layer, case = setup(generation, [], F16, dim=64, group=group, drafts=15)
+    tuning = Tuning(90, 8, wide_attention_until=wide_until)
+    assert tuning.decode_tile(case.batch.tokens, group, case.pool.layout).lines == lines
+    check_attention(qkv, layer, case, tuning, reversed)
+
+
 @pytest.mark.parametrize("dtype", [F32, F16, BF16])
 def test_fp8_kv_is_read_exactly(dtype):
     rows = [RowCase(200, 2)], [RowCase(61, 6), RowCase(130, 8)]

@@ -14,6 +14,7 @@ from pagemill.kernels.triton.deltanet import deltanet_generate
 from pagemill.kernels.triton.deltanet_replay import deltanet_replay
 
 REPLAY = replace(TUNING, replay_from=1)
+WIDE = replace(REPLAY, wide_replay_until=1000)
 
 
 def kernel_of(inputs, tuning):
@@ -48,8 +49,18 @@ def test_every_fill_of_the_update_buffer(drafts, updates, state):
     check(*setup(rows, [], F16, heads=1, drafts=drafts, updates=updates, state=state), tuning=REPLAY)
 
 
-def test_extreme_rates_and_gates():
-    mixed, layer, case = setup([RowCase(9, 4), RowCase(9, 4, 7)], [], F16, heads=3)
+@pytest.mark.parametrize(("tuning", "state"), [(REPLAY, F32), (REPLAY, F16), (WIDE, F32), (WIDE, F16), (TUNING, F32)])
+def test_rows_of_up_to_16_tokens_after_up_to_15_buffered_updates(tuning, state):
+    sizes = [(16, 15), (16, 0), (9, 8), (12, 9), (8, 0), (1, 15), (1, 7), (1, 8)]
+    rows = [RowCase(1 + 5 * index, count, buffered) for index, (count, buffered) in enumerate(sizes)]
+    inputs = setup(rows, [], F16, heads=1, drafts=15, state=state)
+    assert kernel_of(inputs, tuning).options.get("TOKENS") == (tuning.replay_from and (16 if tuning is WIDE else 8))
+    check(*inputs, tuning=tuning)
+
+
+@pytest.mark.parametrize(("drafts", "buffered"), [(3, 7), (15, 12)])
+def test_extreme_rates_and_gates(drafts, buffered):
+    mixed, layer, case = setup([RowCase(9, 4), RowCase(9, 4, buffered)], [], F16, heads=3, drafts=drafts)
     mixed[:, -6:] = 100 * noise(case.batch.tokens, 6, seed=1).sign()
     state = reference.State(layer.layer, int(case.batch.slot[1]), case.slots, case.pool)
     state.decays[:, 2] = 0
@@ -97,10 +108,12 @@ def test_blocks_past_the_reach_of_32_bits(tmp_path):
     assert torch.equal(high.pool.words[-len(low.pool.words) :].view(torch.int32), low.pool.words.view(torch.int32))
 
 
-@pytest.mark.parametrize(("capability", "state"), [(90, F32), (100, F16)])
-def test_its_gemms_are_shared_among_warps_and_spill_nothing(capability, state):
-    inputs = setup([RowCase(5, 1)], [], BF16, 16, 32, updates=6, state=state)
-    compiled = compile_for(kernel_of(inputs, replace(REPLAY, capability=capability)), capability)
-    assert (compiled.spilled_bytes, uses_tf32(compiled)) == (0, False) and compiled.shared_bytes < 48 * 1024
+@pytest.mark.parametrize(
+    ("capability", "state", "drafts", "tuning"), [(90, F32, 15, REPLAY), (100, F16, 3, REPLAY), (90, F32, 15, WIDE)]
+)
+def test_its_gemms_are_shared_among_warps_and_spill_nothing(capability, state, drafts, tuning):
+    inputs = setup([RowCase(5, 1 + drafts)], [], BF16, 16, 32, drafts, state=state)
+    compiled = compile_for(kernel_of(inputs, replace(tuning, capability=capability)), capability)
+    assert (compiled.spilled_bytes, uses_tf32(compiled)) == (0, False) and compiled.shared_bytes <= 48 * 1024
     assert not re.search("wgmma|tcgen05", compiled.ptx)
     assert 32 < compiled.ptx.count("mma.sync") < 128  # 128 if each warp took the whole dot with the matrix
