@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from pagemill.engine.checkpoint.adapter import unusable
+from pagemill.engine.checkpoint.config import read_config
 from pagemill.engine.checkpoint.files import is_gguf
 from pagemill.engine.checkpoint.identity import adapter_digest
 from pagemill.engine.lora.peft import CPU, VOCABULARY, AdapterFiles, explained, open_adapter
@@ -104,7 +105,7 @@ def _pairs(files: AdapterFiles, targets: list[Target]) -> dict[str, Pair]:
         if other := whole or change.token_rows or change.added or change.magnitude:
             raise unusable(folder, f"{other.name} is not a lora_A or lora_B weight", can_merge=True)
         # `all-linear` also adapts the vision tower, but training on text leaves those B matrices at zero.
-        if not (change.a and change.b) or (name.startswith("visual.") and not files.read(change.b).any()):
+        if not (change.a and change.b) or (name.startswith("visual.") and not files.read_floats(change.b).any()):
             continue
         if (module := name.removesuffix(".weight")) not in shapes:
             cause = f"{change.a.name} matches no projection with LoRA slots, which routed experts and the tower lack"
@@ -127,10 +128,16 @@ class _BaseShards(Shards):
 def _check_copies(files: AdapterFiles, options: EngineOptions, on_progress: Callable[[], None]) -> None:
     """Refuses an adapter whose copy of the embedding or the head is not the base model's.
 
-    Only an unquantised tensor in a safetensors file can be compared, since any other has been rounded.
+    Values are compared only with an unquantised tensor in a safetensors file that is served as it is stored.
     """
     copies = {name: whole for name in VOCABULARY if name in files.changes and (whole := files.changes[name].whole)}
-    if not copies or options.load_format == "dummy" or is_gguf(options.folder):
+    if not copies:
+        return
+    config = read_config(options.folder, options.hf_overrides)
+    for copy in copies.values():
+        if copy.shape != (config.vocab_size, config.hidden_size):
+            raise unusable(files.folder, f"{copy.name} is not the base model's: it has been resized", can_merge=True)
+    if options.load_format == "dummy" or options.merged_adapter or is_gguf(options.folder):
         return
     with ExitStack() as resources:
         base = _BaseShards(Path(options.folder), CPU, resources)
@@ -140,8 +147,7 @@ def _check_copies(files: AdapterFiles, options: EngineOptions, on_progress: Call
                 # The two are tied, and the checkpoint keeps the other one.
                 own = next(filter(None, map(base.tensors.get, VOCABULARY)), None)
             if own and own.dtype.itemsize > 1 and not _same_values(files, copy, base, own, on_progress):
-                cause = f"{copy.name} is not the base model's. It has been resized or trained"
-                raise unusable(files.folder, cause, can_merge=True)
+                raise unusable(files.folder, f"{copy.name} is not the base model's: its values differ", can_merge=True)
 
 
 def _same_values(files: Shards, copy: Stored, base: Shards, own: Stored, on_progress: Callable[[], None]) -> bool:

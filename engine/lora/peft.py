@@ -14,7 +14,6 @@ from torch import Tensor
 
 from pagemill.engine.checkpoint.adapter import unusable
 from pagemill.engine.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, VISION, text_name
-from pagemill.engine.errors import StartupError
 from pagemill.engine.weights.shards import Shards, Stored, read_header
 
 CPU = torch.device("cpu")
@@ -97,7 +96,7 @@ class AdapterFiles(Shards):
             alpha = next(matches, self.settings.get("lora_alpha"))
             if not isinstance(alpha, int | float):
                 raise ValueError(f"{ADAPTER_CONFIG} has no number for lora_alpha")
-        return float(alpha / (rank**0.5 if self.settings.get("use_rslora") else rank))
+            return float(alpha / (rank**0.5 if self.settings.get("use_rslora") else rank))
 
 
 @contextmanager
@@ -105,10 +104,7 @@ def open_adapter(folder: str) -> Iterator[AdapterFiles]:
     """The files are not memory-mapped, because a trainer that rewrote one would crash the engine with SIGBUS."""
     with ExitStack() as resources:
         with explained(folder):
-            try:
-                files = AdapterFiles(Path(folder), resources)
-            except StartupError as error:
-                raise ValueError(str(error).partition(". Download")[0]) from None
+            files = AdapterFiles(Path(folder), resources)
         yield files
 
 
@@ -117,7 +113,7 @@ def explained(folder: str | Path) -> Iterator[None]:
     """Turns the errors that malformed files cause into a StartupError that names the adapter."""
     try:
         yield
-    except (OSError, ValueError, TypeError, AttributeError, re.error) as error:
+    except (OSError, ValueError, TypeError, AttributeError, ArithmeticError, RecursionError, re.error) as error:
         raise unusable(folder, error) from None
 
 

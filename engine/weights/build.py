@@ -35,6 +35,8 @@ class Builder:
 
     def decoder(self) -> Decoder:
         config, head = self.config, self.packed(self.unpacked_head)
+        # Packing makes a padded copy of a resized vocabulary, so this frees the original.
+        del self.unpacked_head
         embedding = head if config.tied_head else self.packed(self.vocabulary("embed_tokens"))
         layers_from = len(self.matrices)
         blocks = [

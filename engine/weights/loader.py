@@ -87,8 +87,9 @@ class Weights:
     def vector(self, name: str, shape: tuple[int, ...]) -> Tensor:
         """Loads a small tensor, as float32."""
         if self._shards is None:
-            return dummy_vector(name, shape).to(self._device)
-        stored = self._shards.read_floats(self._shards.find(name, shape))
+            stored = dummy_vector(name, shape).to(self._device)
+        else:
+            stored = self._shards.read_floats(self._shards.find(name, shape))
         return self.overlay.tensor(name, stored) if self.overlay else stored
 
     def floats(self, module: str, rows: int, columns: int, run: range) -> Tensor:

@@ -1,4 +1,4 @@
-"""What the compiler makes of the adapters' kernels, at the 4B's shapes."""
+"""What the compiler makes of the adapters' kernels, at the 4B's shapes and, for one target, the 35B-A3B's."""
 
 import pytest
 from binaries import uses_tensor_cores, uses_tf32
@@ -13,6 +13,8 @@ from pagemill.kernels.triton import lora
 def test_they_compile_fit_and_use_the_tensor_cores(capability):
     rank = 64 if capability == 90 else 16
     launches = launches_for(capability, enable_lora=True, max_lora_rank=rank)
+    if capability == 90:
+        launches += launches_for(capability, shape="35B-A3B", enable_lora=True, max_lora_rank=16)
     own = [each for each in launches if each.kernel.fn.__module__ == lora.__name__]
     kernels = parallel_map(lambda each: compile_for(each, capability), own)
     assert {kernel.name for kernel in kernels} == {"shrink", "expand"}

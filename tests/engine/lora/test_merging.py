@@ -89,6 +89,12 @@ def test_whatever_peft_saves(tmp_path, name):
     assert (engine.runner.model.head is engine.runner.model.embedding) == tied
 
 
+def test_a_vocabulary_of_an_odd_size_in_the_gpus_kernels(tmp_path):
+    model = trained(tmp_path, oracle("llama"), resize=603)
+    engine = Engine(options_with(tmp_path, "llama", kernels="triton", max_num_seqs=2, max_num_batched_tokens=8))
+    assert_as_peft(model, [602, 1], reply_of(engine, [602, 1]), 1e-3)
+
+
 def test_experts_that_the_base_keeps_separate_and_an_older_peft_transposed(tmp_path):
     model = trained(tmp_path / "adapter", oracle("hybrid-moe"), target_parameters=STACKS[:1])
     tensors = tensors_of("hybrid-moe")

@@ -4,7 +4,8 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from adapters import adapted_logprobs, adapter
+from adapters import adapted_logprobs, adapter, assert_as_peft, trained
+from checkpoints import oracle
 from engines import engine_for, finish, prompt_of, request_for
 from rigs import CPU, LARGER, rig_of
 from seeing import assert_sees, picture, pictures_of, prompt_with, seeing_engine
@@ -126,7 +127,7 @@ def test_a_block_drafters_graph_makes_the_references_drafts(kind):
     assert sum(replay.count for replay in graphed.draft_graphs.values()) == 1
 
 
-def test_graphs_serve_adapters_that_came_after_their_capture():
+def test_graphs_serve_adapters_that_came_after_their_capture(tmp_path):
     engine = engine_for(
         "llama", kernels="triton", enable_lora=True, max_loras=1, max_num_seqs=2, max_num_batched_tokens=8
     )
@@ -135,6 +136,10 @@ def test_graphs_serve_adapters_that_came_after_their_capture():
     picks = [style and Adapter(0, str(adapter(style, "llama")[0])) for style in styles]
     for style, reply in zip(styles, finish(engine, [request_for(prompt_of(3), 2, adapter=each) for each in picks])):
         assert reply.values == pytest.approx(adapted_logprobs(style, prompt_of(3), reply.tokens, "llama"), abs=1e-3)
+    # This one needs the second set of graphs.
+    model = trained(tmp_path, oracle("llama"), target_modules=["embed_tokens", "lm_head"])
+    (reply,) = finish(engine, [request_for(prompt_of(3), 1, adapter=Adapter(1, str(tmp_path)))])
+    assert_as_peft(model, prompt_of(3), reply, 1e-3)
 
 
 @pytest.mark.parametrize("shape", ["4B", "4B seeing"])
