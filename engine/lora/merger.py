@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -40,7 +39,7 @@ class Merger:
         if self.tied_head:
             self._unused.discard("lm_head.weight")
         # Separate experts are loaded one after another, so a stack's factors are kept until the next stack's are read.
-        self._update = lru_cache(1)(self._read_update)
+        self._last_update: dict[str, Update] = {}
 
     def source(self, module: str, rows: int, columns: int, target: Scheme, tp_slice: Slice) -> Source | None:
         # The module's rows start at row `first` of the matrix that the adapter changes.
@@ -86,13 +85,16 @@ class Merger:
         if unused := [name for name in self._unused if with_tower or not name.startswith("visual.")]:
             raise unusable(self._files.folder, f"it changes {min(unused)}, which this base model does not have")
 
-    def _read_update(self, name: str, shape: tuple[int, int]) -> Update:
+    def _update(self, name: str, shape: tuple[int, int]) -> Update:
+        if name in self._last_update:
+            return self._last_update[name]
         change, experts = self._changes[name], self._base.config.experts
         matrices = experts.count if experts and name.removesuffix(".weight").endswith(STACKS) else 1
         # B's bias has the scale of the module's weight.
         sibling = self._changes.get(name.removesuffix("bias") + "weight", change)
         with explained(self._files.folder):
-            return read_update(self._files, change, sibling.a, shape, matrices, self._device)
+            self._last_update = {name: read_update(self._files, change, sibling.a, shape, matrices, self._device)}
+        return self._last_update[name]
 
     def _stack_name(self, name: str, change: Change) -> str:
         """Returns the name of a stack of experts, which only the shapes of its factors tell. Other names are kept."""
@@ -133,8 +135,10 @@ def merging(base: Weights, options: EngineOptions, device: torch.device) -> Iter
     if not (adapter := options.merged_adapter):
         yield base
         return
+    # The server overrides `vocab_size` with the adapter's, so the base model's own is read without that.
+    overrides = {key: value for key, value in options.hf_overrides.items() if key != "vocab_size"}
     with open_adapter(adapter.folder) as files:
-        merger = Merger(files, base, read_config(options.folder).vocab_size, device)
+        merger = Merger(files, base, read_config(options.folder, overrides).vocab_size, device)
         yield replace(base, config=replace(base.config, tied_head=merger.tied_head), overlay=merger)
         merger.check_all_used(with_tower=base.config.vision is not None)
     # The digest is taken last, so that it also detects a change during the load.
