@@ -30,6 +30,9 @@ class EngineOptions:
     kernels: Literal["auto", "triton", "plain", "cpu", "torch"] = "auto"
     load_format: Literal["auto", "dummy"] = "auto"
     quantization: Literal["int8", "int4", "fp8"] | None = None
+    # If this is true, a GPU gets the most precise `quantization` that leaves a useful context.
+    quantize_to_fit: bool = False
+    cpu_offload_gb: float | None = None
     tensor_parallel_size: int = 1
     max_model_len: int | None = None
     max_num_seqs: int | None = None
@@ -68,6 +71,8 @@ class EngineOptions:
     allow_runtime_lora_updating: bool = False
     # This adapter is merged into the weights of `folder` while they load.
     merged_adapter: Adapter | None = None
+    # The user set these options, perhaps to their defaults. The engine neither changes nor advises them.
+    given: tuple[str, ...] = field(default=(), compare=False)
 
 
 def read_size(value: Any) -> Any:

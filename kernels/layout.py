@@ -26,7 +26,7 @@ tokens, so their pages form a ring, `[ring pages, sliding layers]`, which fills 
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 
 BLOCK_TOKENS = 64
 CONV_WIDTH = 4
@@ -144,13 +144,7 @@ class Layout:
         The matrices and the auxiliary pieces are each ordered as `[state_layers, value_heads]`.
         """
         heads = self.state_layers * self.value_heads
-        offsets, at = [], 0
-        for words in [self.matrix_words] * heads + [self.aux_words] * heads + [_aligned(self.hidden)]:
-            if at % self.block_words + words > self.block_words:
-                at += -at % self.block_words
-            offsets.append(at)
-            at += words
-        return (*offsets, at)
+        return _packed(heads, self.matrix_words, self.aux_words, _aligned(self.hidden), self.block_words)
 
     @property
     def hidden_at(self) -> int:
@@ -199,6 +193,18 @@ class Layout:
     @property
     def _blocks_before_ring(self) -> int:
         return -(-self.pieces[-1] // self.block_words)
+
+
+@cache
+def _packed(heads: int, matrix_words: int, aux_words: int, hidden_words: int, block_words: int) -> tuple[int, ...]:
+    """Computes `Layout.pieces`. It is cached, because fitting a model to a GPU builds the same layout many times."""
+    offsets, at = [], 0
+    for words in [matrix_words] * heads + [aux_words] * heads + [hidden_words]:
+        if at % block_words + words > block_words:
+            at += -at % block_words
+        offsets.append(at)
+        at += words
+    return (*offsets, at)
 
 
 def _aligned(words: int) -> int:

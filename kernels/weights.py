@@ -1,5 +1,6 @@
 """The parameters that kernels take."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cached_property
@@ -131,6 +132,17 @@ class Matrix:
         parts = self.data, self.scales, self.zeros, self.bias, self.tail
         return sum(part.nbytes for part in parts if part is not None)
 
+    @property
+    def tensors(self) -> list[Tensor]:
+        """The tensors of the weights, with the tail's and without the bias."""
+        return [part for each in self.chain for part in (each.data, each.scales, each.zeros) if part is not None]
+
+    def mapped(self, function: Callable[[Tensor], Tensor]) -> "Matrix":
+        """Returns this matrix with `function` applied to each of `tensors`, in their order."""
+        data = function(self.data)
+        scales, zeros = (None if part is None else function(part) for part in (self.scales, self.zeros))
+        return replace(self, data=data, scales=scales, zeros=zeros, tail=self.tail and self.tail.mapped(function))
+
     def dense(self, rows: Tensor | slice = slice(None)) -> Tensor:
         """Dequantises the given rows to float32. The matrix must not be packed."""
         data = self.data[rows]
@@ -200,19 +212,21 @@ class Experts:
     # two differ in layout, it has only the gate rows, and its tail has the up rows.
     gate_up: Matrix
     down: Matrix  # [count * hidden_size, intermediate_size]
+    # If the stack is in host memory, these are places for it on the GPU. Other layers use the same memory.
+    staging: tuple["Experts", ...] = ()
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """Each of these has the experts in order, with equally many rows for each."""
+        return self.gate_up.tensors + self.down.tensors
 
     def matrices(self, expert: int) -> tuple[Matrix, Matrix]:
         """Returns views of one expert's `gate_up` and `down`."""
 
-        def view(matrix: Matrix) -> Matrix:
-            data, scales, zeros = (
-                None if part is None else part.unflatten(0, (self.count, -1))[expert - self.first]
-                for part in (matrix.data, matrix.scales, matrix.zeros)
-            )
-            assert data is not None
-            return replace(matrix, data=data, scales=scales, zeros=zeros, tail=matrix.tail and view(matrix.tail))
+        def view(tensor: Tensor) -> Tensor:
+            return tensor.unflatten(0, (self.count, -1))[expert - self.first]
 
-        return view(self.gate_up), view(self.down)
+        return self.gate_up.mapped(view), self.down.mapped(view)
 
 
 @dataclass(frozen=True)

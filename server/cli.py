@@ -11,7 +11,7 @@ COMMANDS = {
     "chat": ("pagemill.server.terminal_chat", "chat with a running server in the terminal"),
     "run-batch": ("pagemill.server.batch.cli", "answer a file of requests in OpenAI's batch format"),
     "bench": ("pagemill.benchmarks.cli", "load-test a server, or run the experiments"),
-    "plan": ("pagemill.server.plan", "predict memory and speed on a device, without the weights"),
+    "plan": ("pagemill.server.plan", "list the models that fit a card, or predict one's memory and speed"),
     "check": ("pagemill.engine.check.cli", "check the GPU's kernels for correctness and speed"),
 }
 USAGE = "\n".join(

@@ -2,8 +2,7 @@
 
 from dataclasses import replace
 
-from pagemill.benchmarks.planner.cli import parse_flags, print_plan
-from pagemill.engine.errors import StartupError
+from pagemill.benchmarks.planner.cli import parse_flags, print_family, print_plan
 from pagemill.server.flags import read_settings
 from pagemill.server.logs import start_logging
 from pagemill.server.model import find_drafter, find_weights
@@ -13,11 +12,12 @@ def main(argv: list[str]) -> int:
     flags, serve_flags = parse_flags(argv)
     # A plan is usually for another machine, so this machine's PAGEMILL_* and VLLM_* variables are not read.
     settings, notices = read_settings(serve_flags, environ={})
-    if not settings.model:
-        raise StartupError("No model was named. Give a hub name or a folder, as in: pagemill plan Qwen/Qwen3.5-4B")
     if settings.dtype == "float32" or settings.serves_adapters or settings.replicas:
         notices.append("The plan is for one engine with 16-bit activations and no LoRA adapters.")
     start_logging(settings, notices)
+    if not settings.model:
+        print_family(replace(settings.engine_options(""), quantize_to_fit=False), flags, serve_flags)
+        return 0
     name, folder, _ = find_weights(settings, weights=False)
     options = replace(settings.engine_options(folder), draft_model=find_drafter(settings, weights=False))
     print_plan(name, options, flags)

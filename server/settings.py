@@ -136,7 +136,10 @@ class Settings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False, hide
         "auto", "plain is triton without autotuning or PDL. On a CPU, both run in Triton's interpreter"
     )
     load_format: Literal["auto", "dummy"] = _flag("auto", "dummy makes random weights from the config alone")
-    quantization: Literal["int8", "int4", "fp8"] | None = _flag(None, "quantise 16-bit weights while loading, or none")
+    quantization: Literal["int8", "int4", "fp8", "auto"] | None = _flag(
+        None, "quantise 16-bit weights while loading, or none. auto, the default model's, does so if 32K do not fit"
+    )
+    cpu_offload_gb: float | None = _flag(None, "GiB of weights in host memory (default: enough for 32K tokens)", ge=0)
     tensor_parallel_size: int = _flag(1, "split the model over this many GPUs, or processes on a CPU", ge=1)
     max_model_len: Size | None = _flag(None, "the longest context, in tokens (default: what fits)")
     max_num_seqs: Size | None = _flag(None, "the most sequences that run at once (default: by device)")
@@ -225,6 +228,10 @@ class Settings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False, hide
         return not self.language_model_only and image_count(self.limit_mm_per_prompt) > 0
 
     @property
+    def quantizes_to_fit(self) -> bool:
+        return self.quantization == "auto" or (self.model is None and "quantization" not in self.model_fields_set)
+
+    @property
     def serves_adapters(self) -> bool:
         return self.enable_lora or bool(self.lora_modules)
 
@@ -236,7 +243,8 @@ class Settings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False, hide
         options["tokenizer"] = tokenizer and str(tokenizer)
         options["prefix_cache_dir"] = self.prefix_cache_dir and str(self.prefix_cache_dir)
         options |= {"language_model_only": not self.takes_images, **pixel_bounds(self.mm_processor_kwargs)}
-        if self.quantization in CHECKPOINT_METHODS:
-            # The loader reads the format from the checkpoint.
+        options |= {"quantize_to_fit": self.quantizes_to_fit, "given": tuple(sorted(shared & self.model_fields_set))}
+        if self.quantization in (*CHECKPOINT_METHODS, "auto"):
+            # The engine chooses the format, or reads it from the checkpoint.
             options["quantization"] = None
         return EngineOptions(str(folder), token_count, **options)

@@ -1,12 +1,14 @@
 """The flags that `pagemill plan` adds to those of `serve`, and the report that it prints."""
 
 import argparse
+import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 
 from pagemill.benchmarks.arguments import count, positive
 from pagemill.benchmarks.planner import hardware
-from pagemill.benchmarks.planner.capacity import Capacity, capacity_of
+from pagemill.benchmarks.planner.capacity import Capacity, capacity_of, fitter_for
+from pagemill.benchmarks.planner.family import AGENT_CONTEXT, choices_for
 from pagemill.benchmarks.planner.links import link_of
 from pagemill.benchmarks.planner.simulation import KNEE_SLOWDOWN, Outcome
 from pagemill.benchmarks.units import duration, number
@@ -14,7 +16,10 @@ from pagemill.engine import sizing
 from pagemill.engine.checkpoint.config import read_config
 from pagemill.engine.checkpoint.files import check_quantization
 from pagemill.engine.checkpoint.vision import read_vision
+from pagemill.engine.errors import StartupError
+from pagemill.engine.fitting import USEFUL_CONTEXT, as_flags
 from pagemill.engine.options import EngineOptions
+from pagemill.engine.start.preflight import nvidia_present
 from pagemill.scheduler.cost import Load
 
 # A simulated run has this many requests for each slot.
@@ -22,19 +27,23 @@ WAVES = 4
 # This caps the output tokens of a simulated run, so that a plan takes only seconds.
 MOST_TOKENS = 500_000
 DRAFTERS = {"dflash": "the block drafter", "mtp": "the MTP head"}
+ASSUMED = f"assumed: {hardware.BANDWIDTH_SHARE:.0%} and {hardware.MATRIX_SHARE:.0%} of the card's peaks"
 
 
 def parse_flags(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     """Returns the planner's own flags, and the remaining arguments for the parser of `serve`."""
     parser = argparse.ArgumentParser(
         "pagemill plan",
-        "%(prog)s MODEL [flags]",
-        "Predict a model's memory, slots and speed. Needs its config.json, and no weights.",
+        "%(prog)s [MODEL] [flags]",
+        "Predict a model's memory, slots and speed. Needs its config.json, and no weights. "
+        "With no MODEL, list the sizes and formats of Qwen3.5 that fit the card.",
         "The other flags are those of pagemill serve --help, such as --quantization and --config.",
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("--gpu", type=str.lower, choices=hardware.GPUS, metavar="NAME", help="%(choices)s (default: this machine)")
+    add(
+        "--gpu", type=hardware.key_of, choices=hardware.GPUS, metavar="NAME", help="%(choices)s (default: this machine)"
+    )
     add("--prompt-tokens", type=count(2**20), default=256, metavar="N", help="default: %(default)s")
     add("--output-tokens", type=count(2**14), default=128, metavar="N", help="default: %(default)s")
     add = parser.add_argument_group("another card", "Give all three, or change some of a --gpu's.").add_argument
@@ -50,15 +59,9 @@ def print_plan(model: str, options: EngineOptions, flags: argparse.Namespace) ->
     config = read_config(options.folder, options.hf_overrides)
     check_quantization(config.quantization)
     config = replace(config, vision=read_vision(replace(options, load_format="dummy"), print))
-    if flags.card:
-        device = flags.card
-        basis = f"assumed: {hardware.BANDWIDTH_SHARE:.0%} and {hardware.MATRIX_SHARE:.0%} of the card's peaks"
-    else:
-        # This import is deferred, because it loads torch.
-        from pagemill.benchmarks.planner.probe import measure
-
-        device, basis = measure(options), "measured just now, on a synthetic model"
-    lines = list(_describe(capacity_of(config, options, device), flags.prompt_tokens, flags.output_tokens))
+    device, basis = (flags.card, ASSUMED) if flags.card else _measured(options)
+    capacity = capacity_of(config, options, device)
+    lines = list(_describe(capacity, flags.prompt_tokens, flags.output_tokens, _advice(capacity, options)))
     print(f"Predictions for {model} on {device.name}. The model has not been run.")
     print(f"Rates: {device.bandwidth / 1e9:,.0f} GB/s and {number(device.flops / 1e12)} TFLOP/s ({basis}).")
     if (ranks := options.tensor_parallel_size) > 1:
@@ -70,6 +73,48 @@ def print_plan(model: str, options: EngineOptions, flags: argparse.Namespace) ->
     print(*lines, sep="\n")
 
 
+def print_family(options: EngineOptions, flags: argparse.Namespace, given: list[str]) -> None:
+    """Prints what fits the card. `given` has the flags of `serve`, which every command repeats."""
+    device, basis = flags.card or hardware.local_gpu(), ASSUMED
+    if not device:
+        if not nvidia_present():
+            raise StartupError("No NVIDIA GPU was found. Name one with --gpu, or name a model to plan for this CPU.")
+        device, basis = _measured(replace(options, device="cuda"))
+    rows = [("Size", "Format", "Context", "Tokens/s", "Host memory", "Command")]
+    for choice in choices_for(options, device):
+        capacity = choice.capacity
+        speed = 1 / capacity.step_seconds(Load(decode_rows=1, context=flags.prompt_tokens))
+        host = f"{capacity.ranks * capacity.placement.nbytes / sizing.GIB:.1f} GiB" if capacity.placement.nbytes else ""
+        command = f"{shlex.join(['pagemill', 'serve', choice.form.model, *given])} {as_flags(choice.flags)}".strip()
+        rows.append((choice.size, choice.form.name, f"{capacity.limits.max_length:,}", f"{speed:,.0f}", host, command))
+    if len(rows) == 1:
+        raise StartupError(f"No size of Qwen3.5 fits {device.name} with these flags. Name a model to see why.")
+    print(f"Predictions for {device.name}, with {_gib(device.memory)}. No model has been run.")
+    print(f"Rates: {device.bandwidth / 1e9:,.0f} GB/s, and {device.link_bandwidth / 1e9:.0f} from the host ({basis}).")
+    print("Tokens/s is for one request, with no gain from drafts. Host memory is what the weights pin there.\n")
+    for row in rows:
+        print("{:<11}{:<12}{:>8}{:>10}{:>13}  {}".format(*row))
+
+
+def _measured(options: EngineOptions) -> tuple[hardware.Hardware, str]:
+    # This import is deferred, because it loads torch.
+    from pagemill.benchmarks.planner.probe import measure
+
+    return measure(options), "measured just now, on a synthetic model"
+
+
+def _advice(capacity: Capacity, options: EngineOptions) -> str | None:
+    """Says how to reach the context that was asked for, or else the next one that is worth having."""
+    if not capacity.hardware.is_gpu or options.kv_cache_memory_bytes:
+        return None
+    fitter = fitter_for(capacity.config, capacity.hardware, ranks=capacity.ranks)
+    most = sizing.wanted_length(capacity.config, options)
+    for tokens in [most] if options.max_model_len else [USEFUL_CONTEXT, AGENT_CONTEXT]:
+        if capacity.limits.max_length < min(tokens, most):
+            return fitter.remedy(options, min(tokens, most))
+    return None
+
+
 def _card(flags: argparse.Namespace, parser: argparse.ArgumentParser) -> hardware.Hardware | None:
     if flags.gpu_memory and flags.gpu_memory < 2**28:
         parser.error(f"argument --gpu-memory: that is {flags.gpu_memory:,} bytes. Give a unit, as in 48GiB")
@@ -78,11 +123,13 @@ def _card(flags: argparse.Namespace, parser: argparse.ArgumentParser) -> hardwar
         return flags.gpu and hardware.named_gpu(flags.gpu)
     if not flags.gpu and not all(given):
         parser.error("a card needs --gpu-memory, --gpu-bandwidth and --gpu-tflops, or a --gpu to take the rest from")
-    figures = [own or listed for own, listed in zip(given, hardware.GPUS.get(flags.gpu, given))]
-    return hardware.gpu("a card of {:g} GiB, {:,g} GB/s and {:,g} TFLOP/s".format(*figures), *figures)
+    *listed, link = hardware.GPUS.get(flags.gpu, (*given, hardware.PCIE_4))
+    gib, gigabytes, teraflops = (own or other for own, other in zip(given, listed))
+    name = f"a card of {gib:g} GiB, {gigabytes:,g} GB/s and {teraflops:,g} TFLOP/s"
+    return hardware.gpu(name, gib, gigabytes, teraflops, link)
 
 
-def _describe(capacity: Capacity, prompt: int, output: int) -> Iterator[str]:
+def _describe(capacity: Capacity, prompt: int, output: int, advice: str | None) -> Iterator[str]:
     layout, limits, simulation = capacity.layout, capacity.limits, capacity.simulation(prompt, output)
     pool, length = limits.blocks * layout.block_bytes, prompt + output
     yield f"\nPredicted memory, of {_gib(capacity.hardware.memory)}{'' if capacity.hardware.is_gpu else ' free'}"
@@ -92,13 +139,17 @@ def _describe(capacity: Capacity, prompt: int, output: int) -> Iterator[str]:
         yield _line("steps and graphs", _gib(capacity.scratch))
     yield _line("pool", f"{_gib(pool)}: {limits.blocks:,} blocks of {layout.block_bytes / 2**20:.2f} MiB")
     yield _line("unused", _gib(capacity.hardware.memory - capacity.weights - capacity.scratch - pool))
+    if capacity.placement.nbytes:
+        yield _line("in host memory", f"{_gib(capacity.placement.nbytes)} more: {capacity.placement}")
+    if capacity.changes:
+        yield _line("the start chooses", as_flags(capacity.changes))
 
     slots = sizing.slots_at(layout, limits.blocks, length)
     yield "\nPredicted slots"
     yield _line("a sequence", f"{layout.state_blocks} blocks of state, and one of KV for each 64 tokens")
     capped = f"; --max-num-seqs allows {limits.slots:,}" if limits.slots < slots else ""
     yield _line(f"of {length:,} tokens", f"{slots:,}{capped}")
-    yield _line("longest context", f"{limits.max_length:,} tokens")
+    yield _line("longest context", f"{limits.max_length:,} tokens" + (f". {advice}" if advice else ""))
 
     requests = max(8, min(max(WAVES * min(slots, limits.slots), 200), MOST_TOKENS // output))
     alone, offline = simulation.run(1), simulation.run(requests)

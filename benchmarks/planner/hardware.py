@@ -1,37 +1,50 @@
 """A roofline model: predicts a step's time from the model's bytes and FLOPs and the device's rates."""
 
-import json
 import math
-import re
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 from pagemill.engine import sizing
-from pagemill.engine.models.spec import DRAFT_HEAD_BITS, QWEN_VOCABULARY, RARE_TOKENS, ModelConfig
-from pagemill.engine.spec_decode import DraftConfig
+from pagemill.engine.models.sizes import BYTES_PER_WEIGHT, Precision, WeightSizes, stored_format
+from pagemill.engine.models.spec import ModelConfig
+from pagemill.engine.start import driver
 from pagemill.kernels.layout import Layout
 from pagemill.scheduler.cost import Load
 
-# These are the makers' figures: usable GiB, GB/s, and dense 16-bit TFLOP/s with 32-bit accumulation.
+# These are the makers' figures: usable GiB, GB/s, dense 16-bit TFLOP/s with 32-bit accumulation, and PCIe's GB/s.
 GPUS = {
-    "l4": (22.0, 300, 121),
-    "a10g": (22.0, 600, 70),
-    "l40s": (44.5, 864, 362),
-    "a100-40gb": (39.5, 1555, 312),
-    "a100-80gb": (79.2, 2039, 312),
-    "h100": (79.2, 3350, 989),
-    "h200": (139.8, 4800, 989),
-    "rtx3060": (11.7, 360, 25),
-    "rtx4060": (7.6, 272, 30),
-    "rtx3090": (23.6, 936, 71),
-    "rtx4090": (23.5, 1008, 165),
-    "rtx5090": (31.4, 1792, 209),
+    "l4": (22.0, 300, 121, 32),
+    "a10g": (22.0, 600, 70, 32),
+    "l40s": (44.5, 864, 362, 32),
+    "a100-40gb": (39.5, 1555, 312, 32),
+    "a100-80gb": (79.2, 2039, 312, 32),
+    "h100": (79.2, 3350, 989, 64),
+    "h200": (139.8, 4800, 989, 64),
+    "rtx3060": (11.7, 360, 25, 32),
+    "rtx3060ti": (7.6, 448, 32, 32),
+    "rtx3070": (7.6, 448, 41, 32),
+    "rtx3080": (9.7, 760, 60, 32),
+    "rtx3090": (23.6, 936, 71, 32),
+    "rtx4060": (7.6, 272, 30, 16),
+    "rtx4060ti": (15.6, 288, 44, 16),
+    "rtx4070": (11.6, 504, 58, 32),
+    "rtx4070super": (11.6, 504, 71, 32),
+    "rtx4070ti": (11.6, 504, 80, 32),
+    "rtx4070tisuper": (15.6, 672, 88, 32),
+    "rtx4080": (15.6, 717, 97, 32),
+    "rtx4080super": (15.6, 736, 104, 32),
+    "rtx4090": (23.5, 1008, 165, 32),
+    "rtx5060": (7.5, 448, 38, 32),
+    "rtx5060ti": (15.5, 448, 47, 32),
+    "rtx5070": (11.5, 672, 62, 64),
+    "rtx5070ti": (15.5, 896, 88, 64),
+    "rtx5080": (15.5, 960, 113, 64),
+    "rtx5090": (31.4, 1792, 209, 64),
 }
-# A GPU is assumed to reach these fractions of its peak bandwidth and its peak FLOP/s.
+PCIE_4 = 32  # A link of 16 lanes carries this many GB/s. Each generation doubles it.
+# A GPU is assumed to reach these fractions of its peak bandwidths and its peak FLOP/s.
 BANDWIDTH_SHARE = 0.8
 MATRIX_SHARE = 0.6
-# These are the bytes per weight. The integer formats add a 16-bit scale for each group of 32.
-BYTES_PER_WEIGHT = {None: 2, "fp8": 1, "int8": 1 + 2 / 32, "int4": 0.5 + 2 / 32}
+DRIVER_GIB = 0.35  # The driver keeps about this much of the memory that nvidia-smi reports.
 
 
 @dataclass(frozen=True)
@@ -45,55 +58,49 @@ class Hardware:
     # State and KV are processed at this many bytes per second, including their arithmetic.
     pool_bandwidth: float
     flops: float
+    # A GPU reads host memory at this many bytes per second.
+    link_bandwidth: float = BANDWIDTH_SHARE * PCIE_4 * 1e9
+
+
+def key_of(name: str) -> str:
+    """Turns a name such as "NVIDIA GeForce RTX 4060 Ti" into its key in `GPUS`."""
+    return name.lower().removeprefix("nvidia ").removeprefix("geforce ").replace(" ", "")
 
 
 def named_gpu(name: str) -> Hardware:
     return gpu(name.upper(), *GPUS[name])
 
 
-def gpu(name: str, gib: float, gigabytes: float, teraflops: float) -> Hardware:
-    bandwidth = BANDWIDTH_SHARE * gigabytes * 1e9
-    return Hardware(name, True, int(gib * sizing.GIB), bandwidth, bandwidth, MATRIX_SHARE * teraflops * 1e12)
+def gpu(name: str, gib: float, gigabytes: float, teraflops: float, link: float = PCIE_4) -> Hardware:
+    bandwidth, flops = BANDWIDTH_SHARE * gigabytes * 1e9, MATRIX_SHARE * teraflops * 1e12
+    return Hardware(name, True, int(gib * sizing.GIB), bandwidth, bandwidth, flops, BANDWIDTH_SHARE * link * 1e9)
 
 
-class WeightBytes(NamedTuple):
-    stored: int
-    # A decode step of one token reads this many bytes.
-    read: int
-    # These bytes belong to the experts that such a step does not route to.
-    unchosen: int
+def local_gpu() -> Hardware | None:
+    """Returns this machine's first card if `GPUS` lists it, with the memory and the PCIe link that it reports."""
+    try:
+        name, mebibytes, generation, lanes = driver.query("name,memory.total,pcie.link.gen.max,pcie.link.width.max")
+        link = PCIE_4 * 2.0 ** (int(generation) - 4) * int(lanes) / 16
+        gib = int(mebibytes) / 1024 - DRIVER_GIB
+    except ValueError:
+        return None
+    if key_of(name) not in GPUS:
+        return None
+    _, gigabytes, teraflops, most_link = GPUS[key_of(name)]
+    return gpu(name, gib, gigabytes, teraflops, min(link, most_link))
 
 
-def weight_bytes(
-    config: ModelConfig, quantization: str | None, drafts: DraftConfig | None = None, ranks: int = 1
-) -> WeightBytes:
-    """Counts the bytes of a model's weights. Quantised checkpoints and FP8 keep the embedding and head in 16 bits."""
-    head = config.vocab_size * config.hidden_size
-    each = mtp_each = BYTES_PER_WEIGHT[quantization]
-    head_each = 2 if quantization == "fp8" else each
-    if config.quantization:
-        each = BYTES_PER_WEIGHT[stored := _stored_format(config.quantization)]
-        mtp_each = each if stored == "fp8" else mtp_each
-    read, unchosen = config.layer_parameters * each + head * head_each, config.unchosen_parameters * each
-    unread = 0 if config.tied_head else head * head_each
-    if drafts and (drafts.kv_layers or drafts.block_drafter):
-        copy_each = BYTES_PER_WEIGHT[f"int{DRAFT_HEAD_BITS}"]
-        copied = config.vocab_size
-        if head_each == copy_each:  # Of a head that is in int4 already, drafters copy only the likely rows.
-            copied = config.vocab_size - len(RARE_TOKENS) if config.vocab_size == QWEN_VOCABULARY else 0
-        unread += drafts.kv_layers * config.mtp_parameters * mtp_each + copied * config.hidden_size * copy_each
-        if drafter := drafts.block_drafter:
-            settings = drafter.config.quantization
-            drafter_each = BYTES_PER_WEIGHT[_stored_format(settings) if settings else quantization]
-            unread += drafter.weight_bytes(drafter_each, ranks)
-    return WeightBytes(int(read + unchosen + unread), int(read), int(unchosen))
-
-
-def _stored_format(settings: dict[str, Any]) -> str:
-    text = json.dumps(settings)
-    if settings.get("quant_method") == "fp8" or '"type": "float"' in text:
-        return "fp8"
-    return "int8" if re.findall(r'"(?:num_)?bits": (\d+)', text)[:1] == ["8"] else "int4"
+def precision_of(config: ModelConfig, quantization: str | None) -> Precision:
+    """Assumes that a quantised checkpoint keeps its embedding and head in 16 bits, and its MTP head unless in FP8."""
+    precision = Precision.of(quantization)
+    if not config.quantization:
+        return precision
+    if parts := config.quantization.get("bytes_per_weight"):  # A GGUF file's header gives each part's own.
+        layers, embedding = parts.get("layers", precision.mixers), parts.get("embed_tokens", precision.embedding)
+        head = embedding if config.tied_head else parts.get("lm_head", precision.head)
+        return Precision(layers, parts.get("experts", layers), embedding, head, parts.get("mtp", precision.mtp))
+    each = BYTES_PER_WEIGHT[stored := stored_format(config.quantization)]
+    return precision._replace(mixers=each, mlps=each, mtp=each if stored == "fp8" else precision.mtp)
 
 
 @dataclass(frozen=True)
@@ -103,18 +110,21 @@ class Work:
     weight_bytes: float
     pool_bytes: float
     flops: float
+    link_bytes: float = 0  # These come from host memory.
 
     def matrix_seconds(self, hardware: Hardware) -> float:
         """Returns the time of the GEMMs. Memory traffic and arithmetic overlap, though never perfectly."""
         return math.hypot(self.weight_bytes / hardware.bandwidth, self.flops / hardware.flops)
 
     def seconds(self, hardware: Hardware) -> float:
-        return self.matrix_seconds(hardware) + self.pool_bytes / hardware.pool_bandwidth
+        moving = self.pool_bytes / hardware.pool_bandwidth + self.link_bytes / hardware.link_bandwidth
+        return self.matrix_seconds(hardware) + moving
 
 
 class Model:
-    def __init__(self, config: ModelConfig, layout: Layout, quantization: str | None) -> None:
-        self._weights, self._sparsity = weight_bytes(config, quantization), config.sparsity
+    def __init__(self, config: ModelConfig, layout: Layout, sizes: WeightSizes, host_expert_bytes: int = 0) -> None:
+        self._sparsity, self._unrouted_bytes = config.sparsity, sizes.layers + sizes.head
+        self._expert_bytes, self._host_expert_bytes = sizes.decoder_experts - host_expert_bytes, host_expert_bytes
         self._state_bytes, self._token_bytes = sizing.sequence_bytes(layout)
         self._token_flops = 2 * config.layer_parameters
         self._state_flops = 8 * config.recurrent_layers * config.deltanet.intermediate_size * config.deltanet.head_dim
@@ -125,5 +135,6 @@ class Model:
         rows = load.decode_rows + load.prefill_rows
         flops = (load.decode_rows + load.prompt_tokens) * self._token_flops + rows * self._head_flops
         flops += load.prompt_tokens * self._state_flops + load.pairs * self._pair_flops
-        weights = self._weights.read + self._weights.unchosen * self._sparsity.reached(load.tokens)
-        return Work(weights, rows * self._state_bytes + load.context * self._token_bytes, flops)
+        chosen = self._sparsity.chance + (1 - self._sparsity.chance) * self._sparsity.reached(load.tokens)
+        pool = rows * self._state_bytes + load.context * self._token_bytes
+        return Work(self._unrouted_bytes + chosen * self._expert_bytes, pool, flops, chosen * self._host_expert_bytes)

@@ -14,6 +14,7 @@ from pagemill.engine.check.shapes import QWEN_4B, write_config
 from pagemill.engine.checkpoint.config import parse_config
 from pagemill.engine.engine import Engine
 from pagemill.engine.ipc.messages import Request, Sampling
+from pagemill.engine.models.sizes import Precision, predicted_sizes
 from pagemill.engine.options import EngineOptions
 from pagemill.engine.start.preflight import choose_device
 from pagemill.scheduler.cost import Load
@@ -51,7 +52,8 @@ def measure(options: EngineOptions) -> Hardware:
                 max_num_seqs=ROWS,
             )
         )
-    model = Model(parse_config(shape), engine.runner.pool.layout, options.quantization)
+    config = parse_config(shape)
+    model = Model(config, engine.runner.pool.layout, predicted_sizes(config, Precision.of(options.quantization)))
     steps = [
         (model.work(Load(decode_rows=1, context=CONTEXT)), median(_step_times(engine, 1, CONTEXT, 16)[2:])),
         (

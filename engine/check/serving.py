@@ -17,6 +17,9 @@ def start(check: CheckContext) -> Iterator[Finding]:
     yield Finding("start, imports aside", "FAILED" if info.fallbacks else "ok", figures, " ".join(info.warnings))
     for phase, seconds in info.phases.items():
         yield Finding(f"  {phase}", "timed", {"seconds": seconds})
+    if info.host_weight_bytes:
+        figures = {"gib": info.host_weight_bytes / 2**30, "link_gb_per_s": info.link_bandwidth / 1e9}
+        yield Finding("  weights in host memory", "timed", figures)
     for line in info.autotuning:
         yield Finding("  autotuning", "timed", note=line)
 

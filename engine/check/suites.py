@@ -25,6 +25,8 @@ TIMINGS: list[Check] = [speed.limits, speed.steps, tiles.gemms, tiles.experts, t
 SERVING: list[Check] = [serving.start, serving.stream, serving.long_prompt, serving.throughput]
 ONE_STREAM: list[Check] = [serving.start, serving.stream]
 NO_DRAFTS = {"speculation": "off"}  # Dummy weights would reject every draft.
+# On any card, this keeps as many experts in host memory as a card of 12 GB would.
+AS_ON_12_GB = {"quantization": "int4", "cpu_offload_gb": 10.3}
 
 # The most important groups come first, since a run may be cut short.
 REPORT = [
@@ -38,6 +40,7 @@ REPORT = [
     Group([speed.steps], "4B, float16 state", options={"mamba_ssm_cache_dtype": "float16"}),
     Group([serving.throughput], "4B, float16 state", options=NO_DRAFTS | {"mamba_ssm_cache_dtype": "float16"}),
     Group([serving.start, serving.throughput, serving.long_prompt], "4B, no drafts", options=NO_DRAFTS),
+    Group([*ONE_STREAM, serving.long_prompt], "35B-A3B in int4, as on 12 GB", "35B-A3B", NO_DRAFTS | AS_ON_12_GB),
     Group([correctness.model, speed.steps], "27B in FP8", "27B", {"quantization": "fp8"}),
     Group([correctness.model, speed.steps], "35B-A3B in FP8", "35B-A3B", {"quantization": "fp8"}),
     Group([correctness.drafts], "4B with DFlash 2", drafter="dflash2"),

@@ -146,3 +146,6 @@ class EngineInfo:
     disk_cache_bytes: int = 0
     max_loras: int | None = None  # This is None if LoRA is off.
     max_lora_rank: int | None = None
+    quantization: Literal["int8", "int4", "fp8"] | None = None  # The weights were rounded to this while loading.
+    host_weight_bytes: int = 0  # This much of `weight_bytes` is in host memory.
+    link_bandwidth: float = 0  # The GPU reads those at this many bytes per second, as measured at start.

@@ -1,5 +1,6 @@
 """A decoder-only language model: Qwen3.5, Qwen3, Qwen2 and Llama differ only in their blocks."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -37,6 +38,8 @@ class Decoder:
     tp_group: TpGroup = SINGLE_RANK  # With several ranks, this decoder and its `config` are one rank's shard.
     # This is set if the shared expert, its gate, the embedding or the head has LoRA slots.
     extra_lora: ExtraLora | None = None
+    # If experts are in host memory, this yields the blocks of a pass, and copies their experts ahead of them.
+    prefetch: Callable[[list[Block], ForwardContext], Iterable[Block]] | None = None
 
     def __call__(
         self, step: ForwardContext, embedded: Tensor | None = None, layers: tuple[int, ...] = ()
@@ -51,7 +54,7 @@ class Decoder:
             # The embedding lookup is repeated instead of copied, because a Triton kernel can use PDL and a copy cannot.
             can_repeat = embedded is None and self.tp_group.shard.size == 1
             kept.append(self.embed(step) if can_repeat else residual.clone())
-        for done, block in enumerate(self.blocks, 1):
+        for done, block in enumerate(self.prefetch(self.blocks, step) if self.prefetch else self.blocks, 1):
             block(residual, step)
             if done / 2 in layers:  # Each layer has two blocks: attention or DeltaNet, and then an MLP.
                 kept.append(residual.clone())
@@ -70,9 +73,8 @@ class Decoder:
 
         def kind(block: Block) -> tuple[object, ...]:
             parts = [part for linear, _ in block.projections for part in linear.parts]
-            if isinstance(block, ExpertsBlock):
-                parts += block.matrices
-            return type(block), *(part.form for part in parts)
+            experts = block.form if isinstance(block, ExpertsBlock) else ()
+            return type(block), *experts, *(part.form for part in parts)
 
         return replace(self, blocks=list({kind(block): block for block in self.blocks}.values()))
 

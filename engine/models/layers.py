@@ -131,6 +131,11 @@ class ExpertsBlock:
         return [matrix for stack in self.stacks for matrix in (stack.gate_up, stack.down)]
 
     @property
+    def form(self) -> tuple[object, ...]:
+        """A key that is equal for blocks that use the same kernel variants."""
+        return bool(self.stacks[0].staging), *(matrix.form for matrix in self.matrices)
+
+    @property
     def unchosen_bytes(self) -> int:
         """The size of the experts that one token does not choose."""
         return sum(

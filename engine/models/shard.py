@@ -34,6 +34,8 @@ class Shard:
 
     def config(self, whole: ModelConfig) -> ModelConfig:
         """Returns the config of this rank's shard. `vocab_size` stays, since logits are gathered before sampling."""
+        if self.size == 1:
+            return whole
         if fault := _indivisible(whole, self.size):
             sizes = [str(size) for size in range(1, whole.attention.heads + 1) if not _indivisible(whole, size)]
             raise StartupError(

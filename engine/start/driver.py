@@ -24,13 +24,21 @@ class Card:
     capability: int
 
 
-def first_card() -> Card | None:
-    command = ["nvidia-smi", "--query-gpu=driver_version,compute_cap", "--format=csv,noheader"]
+def query(fields: str) -> list[str]:
+    """Returns what nvidia-smi says of the first card, or nothing if it fails."""
+    command = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader,nounits"]
     try:
         lines = subprocess.run(command, capture_output=True, text=True, timeout=20, check=True).stdout.splitlines()
-        driver, capability = lines[0].split(",")
+        return [value.strip() for value in lines[0].split(",")]
+    except (OSError, subprocess.SubprocessError, IndexError):
+        return []
+
+
+def first_card() -> Card | None:
+    try:
+        driver, capability = query("driver_version,compute_cap")
         return Card(int(driver.split(".")[0]), round(10 * float(capability)))
-    except (OSError, subprocess.SubprocessError, ValueError, IndexError):
+    except ValueError:
         return None
 
 

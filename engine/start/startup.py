@@ -23,6 +23,7 @@ from pagemill.engine.options import EngineOptions
 from pagemill.engine.runner.graphs import CudaCapture
 from pagemill.engine.runner.runner import Runner
 from pagemill.engine.start import agreement, warmup
+from pagemill.engine.start.fit import fit_to_gpu
 from pagemill.engine.start.preflight import choose_device
 from pagemill.engine.transfer import one_thread
 from pagemill.kernels.interface import Kernels
@@ -65,6 +66,13 @@ def _start(
     # Bandwidth is measured before the weights are loaded, so that its buffer does not add to their peak.
     bandwidth = _bandwidth(kernels, device)
     notices.end_phase("device")
+    fit = fit_to_gpu(options, config, dtype, device, tp_group) if on_gpu else None
+    if fit:
+        options = fit.options
+        notices.warnings += fit.notices()
+    elif options.cpu_offload_gb:
+        options = replace(options, cpu_offload_gb=None)
+        notices.warnings.append("--cpu-offload-gb is ignored, since the model runs on the CPU.")
     model = load_model(options, config, kernels, dtype, device, notices.warnings.extend, tp_group.shard)
     drafts = model.drafts
     notices.end_phase("weights")
@@ -104,7 +112,14 @@ def _start(
         notices.end_phase("profile run")
     reserve += sizing.image_bytes(config.vision, limits, device.type, dtype.itemsize)
     if reserve:
-        limits = sizing.scheduler_config(config, options, layout, drafts, defaults, pool_bytes(reserve))
+        room = pool_bytes(reserve)
+        if fit:
+            room = fit.topped_up(room, min(tp_group.each(memory.free_bytes(device))) - reserve, layout)
+        limits = sizing.scheduler_config(config, options, layout, drafts, defaults, room)
+    host = model.host_weights
+    if host and host.prefetcher:
+        sparsity = host.sparsity(model.decoder, slowdown=bandwidth / host.link_bandwidth)
+        limits = replace(limits, sparsity=tp_group.each(sparsity)[0])
     agreement.require_same(tp_group, "their pools", (layout, limits), "Please report this.")
     runner = runner_for(model, limits.blocks, graph_tokens)
     if graph_safe:
@@ -116,6 +131,8 @@ def _start(
     if limits.max_length < (options.max_model_len or 0):
         warning = f"The pool holds {limits.max_length} tokens of one sequence, fewer than --max-model-len."
         notices.warnings.append(warning)
+    if fit:
+        notices.warnings += fit.warnings(limits.max_length, room)
     offloader = start_offloading(options, runner, model.matrices, tp_group, notices)
     tiers = offloader.capacity if offloader else {}
 
@@ -141,6 +158,9 @@ def _start(
         warnings=agreement.merged(tp_group, notices.warnings),
         phases=notices.phases,
         autotuning=notices.autotuning,
+        quantization=options.quantization,
+        host_weight_bytes=host.placement.nbytes if host else 0,
+        link_bandwidth=host.link_bandwidth if host else 0,
         ranks=tp_group.shard.size,
         host_cache_bytes=tiers.get("host", 0) * layout.block_bytes,
         disk_cache_bytes=int(options.prefix_cache_size * sizing.GIB) if "disk" in tiers else 0,

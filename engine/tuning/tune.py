@@ -50,6 +50,8 @@ def tune(
         graphs,
     )
     entry = f"self-test on {card}, driver {cuda_driver_version(device)}, of {variants}"
+    if model.host_weights:
+        entry += f", with {model.host_weights.placement} in host memory"
     if cache.get(entry):
         return graphs
 

@@ -1,8 +1,8 @@
 """Builds a `Decoder` from a checkpoint's tensors. Tensor names are here, and the experts' are in `experts.py`."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -15,7 +15,17 @@ from pagemill.engine.weights.experts import load_experts, load_router
 from pagemill.engine.weights.layout import Slice, rows_of
 from pagemill.kernels.interface import Kernels
 from pagemill.kernels.layout import CONV_WIDTH
-from pagemill.kernels.weights import Attention, DeltaNet, Matrix, Norm, Router
+from pagemill.kernels.weights import Attention, DeltaNet, Experts, Matrix, Norm, Router
+
+
+class Placer:
+    """Loads the parts that need not stay on the device. This one leaves them there, and `HostWeights` moves some."""
+
+    def embedding(self, load: Callable[[], Matrix]) -> Matrix:
+        return load()
+
+    def experts(self, layer: str, load: Callable[[], list[Experts]]) -> list[Experts]:
+        return load()
 
 
 class Builder:
@@ -27,6 +37,7 @@ class Builder:
         self.config, self.weights, self.kernels, self.rotary = config, weights, kernels, rotary
         self.dtype, self.shard = kernels.activations(dtype), weights.shard
         self.matrices: list[Matrix] = []
+        self.placer = Placer()
 
     @cached_property
     def unpacked_head(self) -> Matrix:
@@ -37,7 +48,9 @@ class Builder:
         config, head = self.config, self.packed(self.unpacked_head)
         # Packing makes a padded copy of a resized vocabulary, so this frees the original.
         del self.unpacked_head
-        embedding = head if config.tied_head else self.packed(self.vocabulary("embed_tokens"))
+        embedding = head
+        if not config.tied_head:
+            embedding = self.packed(self.placer.embedding(partial(self.vocabulary, "embed_tokens")))
         layers_from = len(self.matrices)
         blocks = [
             self.block(f"layers.{index // 2}", spec, config.blocks[:index].count(spec))
@@ -99,7 +112,7 @@ class Builder:
         where = self.weights, f"{layer}.mlp", spec, self.config.hidden_size
         stacks = tuple(
             replace(stack, gate_up=self.packed(stack.gate_up), down=self.packed(stack.down))
-            for stack in load_experts(*where)
+            for stack in self.placer.experts(layer, partial(load_experts, *where))
         )
         norm = self.norm(f"{layer}.post_attention_layernorm")
         return ExpertsBlock(Router(norm, self.packed(load_router(*where)), spec.top_k), stacks)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from pagemill.engine.checkpoint.files import check_quantization, is_gguf
 from pagemill.engine.models.shard import WHOLE, Shard
+from pagemill.engine.models.sizes import Precision, WeightSizes, predicted_sizes, stored_sizes
 from pagemill.engine.models.spec import ModelConfig
 from pagemill.engine.weights.dummy import dummy_vector, fill_dummy
 from pagemill.engine.weights.formats import Source, find_source
@@ -21,7 +22,7 @@ from pagemill.engine.weights.gguf_shards import GgufShards
 from pagemill.engine.weights.layout import Scheme, Slice, row_view, rows_of
 from pagemill.engine.weights.leftovers import leftovers, unused_tensors
 from pagemill.engine.weights.rounding import GROUP, target_scheme
-from pagemill.engine.weights.shards import Shards
+from pagemill.engine.weights.shards import Shards, Stored
 from pagemill.kernels.weights import FP8_BLOCK, Matrix, MatrixFormat, chained
 
 TARGETS = {None: MatrixFormat.DENSE, "int8": MatrixFormat.INT8, "int4": MatrixFormat.INT4, "fp8": MatrixFormat.FP8}
@@ -59,26 +60,25 @@ class Weights:
     overlay: Overlay | None = None
 
     @property
-    def nbytes(self) -> int:
-        """Estimates the whole model's size over all ranks, without reading any weights."""
-
-        def each(module: str) -> float:
-            target = self._target_of(module)
-            scales = 4 / self.config.hidden_size if target is MatrixFormat.FP8 else 2 / GROUP
-            return target.bits / 8 + scales if target.bits else self._dtype.itemsize
-
+    def sizes(self) -> WeightSizes:
+        """Estimates the size of each part on this rank, without reading any weights."""
         if self._shards is None:
-            config = self.config
-            embeddings = (1 if config.tied_head else 2) * config.vocab_size * config.hidden_size
-            layers = config.layer_parameters + config.unchosen_parameters + config.mtp_parameters
-            return int(layers * each("layers") + embeddings * each("lm_head"))
-        return sum(
-            int(math.prod(stored.shape) * each(name.removesuffix(".weight")))
-            if name.endswith(".weight") and len(stored.shape) == 2 and stored.dtype in FLOATS
-            else stored.nbytes
+            quantization = next(name for name, target in TARGETS.items() if target is self._target)
+            return predicted_sizes(self.config, Precision.of(quantization, self._dtype.itemsize), self.shard.size)
+
+        def loaded_bytes(name: str, stored: Stored) -> int:
+            if not (name.endswith(".weight") and len(stored.shape) == 2 and stored.dtype in FLOATS):
+                return stored.nbytes
+            target = self._target_of(name.removesuffix(".weight"))
+            scales = 4 / self.config.hidden_size if target is MatrixFormat.FP8 else 2 / GROUP
+            return int(math.prod(stored.shape) * (target.bits / 8 + scales if target.bits else self._dtype.itemsize))
+
+        tensors = {
+            name: loaded_bytes(name, stored)
             for name, stored in self._shards.tensors.items()
             if not (self.config.tied_head and name.startswith("lm_head.") and self.has("embed_tokens"))
-        )
+        }
+        return stored_sizes(tensors, self.config.tied_head, self.shard.size)
 
     def has(self, name: str) -> bool:
         """Returns whether the checkpoint holds this tensor or module."""
@@ -175,6 +175,10 @@ class Weights:
     def unquantised(self) -> "Weights":
         """Returns the same weights without `--quantization`."""
         return replace(self, _target=MatrixFormat.DENSE)
+
+    def quantised(self, quantization: str | None) -> "Weights":
+        """Returns the same weights with another value of `--quantization`."""
+        return replace(self, _target=TARGETS[quantization])
 
     def allocate(self, scheme: Scheme, rows: int, columns: int) -> Matrix:
         return scheme.allocate(rows, columns, self._dtype, self._device)

@@ -98,6 +98,10 @@ class ReferenceKernels:
         """
         return add_to.add_(experts.mix(x, ids, weights, stacks))
 
+    def copy_experts(self, ids: Tensor, source: Tensor, target: Tensor) -> None:
+        """Copies each row of `source` that `ids` names to `target`, and maybe others. Both are uint8 [experts, n]."""
+        target.copy_(source)
+
     def attention_prologue(self, qkv: Tensor, layer: Attention, batch: Batch, slots: Slots, pool: Pool) -> Tensor:
         """Normalises queries and keys, applies RoPE to them, and writes keys and values to the pool.
 

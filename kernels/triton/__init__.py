@@ -21,9 +21,10 @@ from pagemill.kernels.triton import (
     routing,
     rowwise,
     sampling,
+    staging,
     step,
 )
-from pagemill.kernels.triton.token_ranges import LEAST_EXPERT_TOKENS, LEAST_TOKENS
+from pagemill.kernels.triton.token_ranges import LEAST_EXPERT_TOKENS, LEAST_TOKENS, UNGROUPED_TOKENS
 from pagemill.kernels.triton.tuning import Tuning, for_device
 from pagemill.kernels.weights import Attention, Convolution, DeltaNet, Experts, Lora, Matrix, Norm, Router, Selector
 
@@ -58,7 +59,16 @@ class TritonKernels(ReferenceKernels):
         return routing.route(x, router, token_rows, self.tuning.for_call("route", x.shape[0]))
 
     def experts(self, x: Tensor, ids: Tensor, weights: Tensor, stacks: tuple[Experts, ...], add_to: Tensor) -> Tensor:
+        # A few tokens read each expert once, in place. More may read it once for each tile, so it is copied first.
+        if stacks[0].staging and x.shape[0] > UNGROUPED_TOKENS:
+            routed, staged = stacks[0], stacks[0].staging[0]
+            for pair in zip(routed.tensors, staged.tensors):
+                self.copy_experts(ids, *(each.view(torch.uint8).view(routed.count, -1) for each in pair))
+            stacks = (staged, *stacks[1:])
         return experts.experts(x, ids, weights, stacks, add_to, self.tuning.for_call("experts", x.shape[0]))
+
+    def copy_experts(self, ids: Tensor, source: Tensor, target: Tensor) -> None:
+        staging.copy_experts(ids, source, target, self.tuning.for_call("copy_experts", ids.shape[0]))
 
     def lora(self, x: Tensor, y: Tensor, layer: Lora, slots: Tensor, swiglu: bool) -> Tensor:
         tuning = self.tuning.for_call("lora", x.shape[0])

@@ -205,6 +205,8 @@ def _replica_settings(settings: Settings, model: Model) -> Settings:
         where["tokenizer_revision"] = tokenizer.name
     if settings.draft_model and Path(settings.draft_model).expanduser().exists():
         where["draft_model"] = str(Path(settings.draft_model).expanduser().absolute())
+    if settings.quantizes_to_fit:
+        where["quantization"] = "auto"
     modules = []
     for alias, _, path in (entry.partition("=") for entry in settings.lora_modules):
         adapter = Path(model.names.adapters[alias].weights.folder)

@@ -176,6 +176,10 @@ class Supervisor:
         # A restarted engine gets the same LoRA slots but starts with them empty, so a broken adapter cannot stop its
         # start.
         self.options = replace(self.options, adapters=(), max_loras=info.max_loras, max_lora_rank=info.max_lora_rank)
+        # It also gets the same weights, whatever memory is free by then.
+        if self.options.quantize_to_fit:
+            given = (*self.options.given, "quantization")
+            self.options = replace(self.options, quantization=info.quantization, quantize_to_fit=False, given=given)
         self._seconds_left = self._stall_timeout + report.stats.longest_step_seconds
         writer.writelines(self._held)
         self._held = []

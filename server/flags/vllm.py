@@ -81,7 +81,7 @@ IGNORED = {
     "clients are not asked for certificates": "ssl_ca_certs=",
     "browsers send a key in a header, and no cookies": "allow_credentials",
     "the limits on a request's head are fixed": "h11_max_incomplete_event_size= h11_max_header_count=",
-    "weights stay on the device": "cpu_offload_gb= offload_backend=",
+    "weights are offloaded by --cpu-offload-gb alone": "offload_backend=",
     "KV is offloaded by --kv-offloading-size and --prefix-cache-dir": """
         swap_space= kv_offloading_backend= kv_transfer_config=""",
     "the pool's size is set by --kv-cache-memory-bytes": "num_gpu_blocks_override=",

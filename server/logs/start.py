@@ -22,7 +22,9 @@ def announce(info: EngineInfo, text: Text, adapters: Collection[str] = ()) -> No
     log.info(f"Device   {info.device_name}, {info.dtype}, {info.kernels} kernels, speculation {speculation}")
     if info.ranks > 1:
         log.info(f"Ranks    {info.ranks}; the sizes below are those of each")
-    log.info(f"Weights  {_size(info.weight_bytes)}")
+    log.info(f"Weights  {_size(info.weight_bytes)}" + (f" in {info.quantization}" if info.quantization else ""))
+    if info.host_weight_bytes:
+        log.info(f"Host     {_size(info.host_weight_bytes)} of the weights, at {info.link_bandwidth / 1e9:.1f} GB/s")
     log.info(f"Pool     {pool}" + (f"; a sequence's state takes {info.state_blocks}" if info.state_blocks else ""))
     tiers = {"in host memory": info.host_cache_bytes, "on disk": info.disk_cache_bytes}
     if any(tiers.values()):

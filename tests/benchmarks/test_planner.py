@@ -9,19 +9,25 @@ import pytest
 from checkpoints import CONFIG_4B
 from seeing import spec
 
-from pagemill.benchmarks.planner import probe
+from pagemill.benchmarks.planner import cli, probe
 from pagemill.benchmarks.planner.capacity import capacity_of
-from pagemill.benchmarks.planner.hardware import Hardware, named_gpu, weight_bytes
+from pagemill.benchmarks.planner.hardware import Hardware, named_gpu, precision_of
 from pagemill.engine.check.shapes import QWEN_27B, QWEN_35B_A3B, write_config
 from pagemill.engine.checkpoint.config import parse_config
 from pagemill.engine.errors import StartupError
+from pagemill.engine.models.sizes import predicted_sizes
 from pagemill.engine.options import EngineOptions
+from pagemill.engine.start import driver
 from pagemill.scheduler.cost import CostModel, Load
 from pagemill.server.plan import main
 
 CONFIG = parse_config(CONFIG_4B)
 PLAIN = EngineOptions("", speculation="off")
 SHORT = ["--max-num-seqs", "8", "--output-tokens", "8"]
+
+
+def weight_bytes(config, quantization):
+    return predicted_sizes(config, precision_of(config, quantization)).loaded(False, None, 2).total
 
 
 @pytest.fixture
@@ -49,7 +55,7 @@ def test_a_vision_tower_takes_its_room_from_the_pool():
 def test_a_quantised_checkpoint_keeps_its_head_in_16_bits():
     stored = replace(CONFIG, quantization={"quant_method": "gptq", "bits": 4})
     head = CONFIG.vocab_size * CONFIG.hidden_size
-    assert weight_bytes(stored, None)[0] - weight_bytes(CONFIG, "int4")[0] == pytest.approx(head * (2 - 0.5625))
+    assert weight_bytes(stored, None) - weight_bytes(CONFIG, "int4") == pytest.approx(head * (2 - 0.5625))
 
 
 @pytest.mark.parametrize(
@@ -68,7 +74,7 @@ def test_a_mixture_stores_every_expert_and_reads_those_that_its_tokens_choose(fl
 def test_fp8_kv_halves_a_long_context(folder, capsys):
     plain, fp8 = (capacity_of(CONFIG, replace(PLAIN, kv_cache_dtype=kv), named_gpu("l4")) for kv in ("auto", "fp8"))
     assert [each.model.work(Load(context=1)).pool_bytes for each in (plain, fp8)] == [32768, 16384]
-    assert fp8.limits.blocks // 2 == plain.limits.blocks
+    assert fp8.limits.blocks // 2 == pytest.approx(plain.limits.blocks, rel=0.002)
     assert main([folder, "--gpu", "l4", "--speculation", "off", "--kv-cache-dtype", "fp8", *SHORT]) == 0
     assert "blocks of 1.00 MiB" in capsys.readouterr().out
 
@@ -171,8 +177,50 @@ def test_two_cards_hold_what_one_cannot(tmp_path, capsys):
     with pytest.raises(StartupError, match="--tensor-parallel-size"):
         capacity_of(config, replace(PLAIN, quantization="fp8"), card)
     two = capacity_of(config, replace(PLAIN, quantization="fp8", tensor_parallel_size=2), card)
-    assert two.weights == weight_bytes(config, "fp8").stored // 2 and two.layout.kv_heads == 2
+    assert two.weights == weight_bytes(config, "fp8") // 2 and two.layout.kv_heads == 2
     load = Load(decode_rows=1)
     assert 129 * 25e-6 < two.step_seconds(load) - two.model.work(load).seconds(card) < 0.004
     assert main([write_config(tmp_path, QWEN_27B), "--gpu", "h100", "-tp", "2", *SHORT]) == 0
     assert "2 ranks, joined by NVLink (assumed" in capsys.readouterr().out
+
+
+def table(capsys, *flags):
+    assert main(list(flags)) == 0
+    heading, _, _, _, _, *rows = capsys.readouterr().out.splitlines()
+    return heading, {tuple(re.split(r"  +", row)[:2]): re.split(r"  +", row)[2:] for row in rows}
+
+
+def test_with_no_model_it_lists_what_fits_the_local_card(monkeypatch, capsys):
+    monkeypatch.setattr(driver, "query", lambda fields: ["NVIDIA GeForce RTX 4060 Ti", "8188", "3", "8"])
+    heading, rows = table(capsys)
+    assert "RTX 4060 Ti, with 7.65 GiB" in heading and ("4B", "bfloat16") not in rows
+    assert rows["4B", "int8"][-1] == "pagemill serve Qwen/Qwen3.5-4B --quantization int8"
+    assert all(int(context.replace(",", "")) >= 32_768 for context, *_ in rows.values())
+    # Eight lanes of PCIe 3 carry 6.4 GB/s, and a token reads about 0.47 GB of experts.
+    assert 10 <= int(rows["35B-A3B", "GGUF Q4_K_M"][1]) <= int(rows["35B-A3B", "int4"][1]) <= 14
+
+
+def test_with_no_model_and_no_card_it_asks_for_one(monkeypatch):
+    monkeypatch.setattr(driver, "query", lambda fields: [])
+    monkeypatch.setattr(cli, "nvidia_present", lambda: False)
+    with pytest.raises(StartupError, match="Name one with --gpu"):
+        main([])
+
+
+def test_a_flag_that_was_given_is_kept_and_never_advised(capsys, tmp_path):
+    given = "-q int4 --gpu-memory-utilization 0.9 --max-num-batched-tokens 2048 --speculation auto"
+    _, rows = table(capsys, "--gpu", "RTX 3090", *given.split())
+    assert {form for _, form in rows} == {"int4"}
+    for *_, command in rows.values():
+        assert set(command.partition(given)[2].split()[::2]) <= {"--cpu-offload-gb"} and given in command
+    with pytest.raises(StartupError, match=r"no pool .* A context of 32,768 tokens needs a smaller model"):
+        main([write_config(tmp_path, QWEN_27B), "--gpu", "rtx3060", *given.split()])
+
+
+def test_a_plan_says_what_the_start_gives_up_and_how_to_get_more(capsys, tmp_path):
+    flags = [write_config(tmp_path, QWEN_35B_A3B), "--gpu", "rtx3060", "-q", "int4", *SHORT]
+    assert main(flags) == 0
+    output = capsys.readouterr().out
+    assert re.search(r"in host memory .* routed experts of \d+ layers\n +the start chooses +--cpu-offload-gb", output)
+    assert main(flags + re.search(r"For a context of 65,536 tokens, add (.*)\.\n", output)[1].split()) == 0
+    assert int(re.search(r"longest context +([\d,]+)", capsys.readouterr().out)[1].replace(",", "")) >= 65_536

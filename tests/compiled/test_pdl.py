@@ -27,7 +27,7 @@ from pagemill.kernels.weights import MatrixFormat
 
 REGISTER = r"%\w+"
 SETUPS = [{}, {"quantization": "int4", "speculation": "off"}, {"enable_lora": True}]
-SETUPS += [{"shape": "35B-A3B", "quantization": "fp8", "kv_cache_dtype": "fp8"}]
+SETUPS += [{"shape": "35B-A3B", "quantization": "fp8", "kv_cache_dtype": "fp8", "cpu_offload_gb": 2}]
 SETUPS += [{"drafter": "dflash2"}]
 
 

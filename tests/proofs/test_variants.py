@@ -23,6 +23,7 @@ SETUPS += [{"shape": "4B", "quantization": "fp8", "kv_cache_dtype": "fp8"}]
 SETUPS += [{"shape": "27B", "gguf": True, "candidates": True}, {"shape": "35B-A3B", "gguf": True}]
 SETUPS += [{"drafter": "dflash", "candidates": True}]
 SETUPS += [{"drafter": "dflash2", "speculation": "dflash", "candidates": True}]
+SETUPS += [{"shape": "35B-A3B", "quantization": "int4", "cpu_offload_gb": 1.2}]
 
 
 def variants(work):

@@ -22,9 +22,11 @@ def read(*argv, **environ):
 
 
 def test_the_defaults_are_the_engines_own():
-    assert read().engine_options("folder") == EngineOptions("folder")
+    assert read("named").engine_options("folder") == EngineOptions("folder")
     assert {field.name for field in dataclasses.fields(EngineOptions)} - set(Settings.model_fields) == {
         "adapters",
+        "given",
+        "quantize_to_fit",
         "merged_adapter",
         "folder",
         "max_pixels",
@@ -172,3 +174,11 @@ def test_a_flag_turns_a_files_quantization_off_and_true_is_no_port(tmp_path):
 def test_a_variable_that_is_not_read_gets_a_notice(variable):
     (notice,) = read_settings([], {variable: "secret"})[1]
     assert variable in notice and "secret" not in notice
+
+
+@pytest.mark.parametrize(
+    ("line", "fits"), [("", True), ("named", False), ("-q none", False), ("-q int4", False), ("named -q auto", True)]
+)
+def test_only_the_default_model_is_quantised_unasked(line, fits):
+    options = read(*line.split()).engine_options("folder")
+    assert options.quantize_to_fit == fits and options.quantization != "auto"

@@ -13,7 +13,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
@@ -24,18 +24,21 @@ import triton
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from pagemill.engine import memory
 from pagemill.engine.check import correctness, speed
+from pagemill.engine.host_weights import pinned
 from pagemill.engine.offloading import lanes
 from pagemill.engine.offloading import start as offloading
 from pagemill.engine.start import preflight, warmup
 from pagemill.engine.tuning import autotuner
-from pagemill.engine.tuning.selftest import cases, comparison, compiling, graphs, model_tests
+from pagemill.engine.tuning.selftest import cases, comparison, compiling, graphs, model_tests, prefetch
 from pagemill.kernels.reference import READ_ON_THE_HOST, ReferenceKernels
 from pagemill.kernels.triton import TritonKernels, tuning
 from pagemill.kernels.triton.launch import Launch, intercepted
 
 # Each has a compute capability, a number of SMs, and GiB of memory.
 CARDS = {"H100": (90, 132, 79.2), "A10G": (86, 80, 22.1), "L4": (89, 58, 22.0), "RTX 5090": (120, 170, 31.3)}
+CARDS |= {"RTX 4060": (89, 24, 7.6), "RTX 3060": (86, 28, 11.7), "RTX 3090": (86, 82, 23.6)}
 CUDA, META = torch.device("cuda", 0), torch.device("meta")
 MOST_PROGRAMS = (2**31 - 1, 65535, 65535)
 HOST_READS = {"item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__index__"}
@@ -51,6 +54,7 @@ class Call:
     options: dict
     tokens: int  # This is the length of its first tensor.
     in_graph: bool
+    host_bytes: int = 0  # Its tensors in host memory have this many bytes.
 
     @property
     def pdl(self):
@@ -65,6 +69,7 @@ def never(call):
 class Card:
     name: str = "H100"
     cuda_version: int = 13000
+    free_host_bytes: int = 64 * 2**30
     seconds: Callable[[Call], float] = lambda call: 1e-5
     wrong: Callable[[Call], bool] = never  # Such a call gives wrong values.
     illegal: Callable[[Call], bool] = never  # Such a call causes a sticky error.
@@ -77,11 +82,13 @@ class Card:
     host_clock: float = 0
     live_bytes: int = 0
     peak_bytes: int = 0
+    pinned: dict = field(default_factory=dict)  # This has the size of each live allocation of the driver's.
     graphs: int = 0
     replays: int = 0
     variants: set = field(default_factory=set)
     calls: list = field(default_factory=list)  # These are all that ran, whether eagerly or in a graph.
     sticky: bool = False
+    stream: object = None  # This is the current stream, or None for the default one.
     capturing: "Graph | None" = None
     storages: dict = field(default_factory=dict)
     # A background thread's attributes are its `stream`, and the event that its present work has `waited` for.
@@ -97,12 +104,22 @@ class Card:
         if self.sticky:
             raise RuntimeError(ILLEGAL_ACCESS)
 
+    def view_of_host(self, allocation):
+        tensor = torch.empty(allocation.__cuda_array_interface__["shape"], dtype=torch.uint8, device=META)
+        key = id(tensor.untyped_storage())
+        self.storages[key] = SimpleNamespace(wrong=False, written=False, in_host=True, allocation=allocation)
+        weakref.finalize(tensor.untyped_storage(), self._free, key, 0)
+        return tensor
+
+    def host_bytes(self, tensors):
+        return sum(each.numel() * each.element_size() for each in tensors if self.state(each).in_host)
+
     def state(self, tensor):
         """Returns what is known of a tensor's storage, and counts its memory when it is first seen."""
         storage = tensor.untyped_storage()
         key = id(storage)
         if key not in self.storages:
-            self.storages[key] = SimpleNamespace(wrong=False, written=True)
+            self.storages[key] = SimpleNamespace(wrong=False, written=True, in_host=False)
             weakref.finalize(storage, self._free, key, storage.nbytes())
             self.live_bytes += storage.nbytes()
             self.peak_bytes = max(self.peak_bytes, self.live_bytes)
@@ -148,7 +165,8 @@ class Card:
                 self.wait(f"loading a new variant of {kernel}")
             self.variants.add(variant)
             constants = {name: value for name, value in options.items() if not isinstance(value, Tensor)}
-            wrong = self.run(Call(kernel.fn.__name__.lstrip("_"), constants, len(args[0]), bool(self.capturing)))
+            name, host_bytes = kernel.fn.__name__.lstrip("_"), self.host_bytes(launch.tensors)
+            wrong = self.run(Call(name, constants, len(args[0]), bool(self.capturing), host_bytes))
             states = [self.state(each) for each in launch.tensors]
             # A kernel's outputs are its argument `out`, and the buffers that nothing has written yet.
             outputs = [state for each, state in zip(launch.tensors, states) if is_output(each, state, options)]
@@ -189,6 +207,9 @@ class OnCard(TorchFunctionMode):
             return answers[asked] if asked in answers and args[0].is_meta else function(*args)
         if name in ("device", "untyped_storage", "__len__", "stride", "element_size", "dim", "size", "numel"):
             return function(*args, **kwargs)
+        if name == "as_tensor" and hasattr(args[0], "__cuda_array_interface__"):
+            assert is_cuda(kwargs.get("device")), "some versions of torch would copy it to the CPU"
+            return card.view_of_host(args[0])
         kwargs.pop("pin_memory", None)
         if is_cuda(kwargs.get("device")):
             kwargs["device"] = META
@@ -254,7 +275,13 @@ class OnCard(TorchFunctionMode):
             return
         wrong = any(state.wrong for state in sources)
         if name in LIBRARY_GEMMS and inputs:
-            wrong |= card.run(Call(name, {}, len(args[0]), bool(card.capturing)))
+            wrong |= card.run(Call(name, {}, len(args[0]), bool(card.capturing), card.host_bytes(inputs)))
+        if (
+            name in ("copy_", "clone")
+            and inputs
+            and (host_bytes := card.host_bytes(inputs[1:] if name == "copy_" else inputs))
+        ):
+            wrong |= card.run(Call("copy from host", {"stream": card.stream}, 0, bool(card.capturing), host_bytes))
         if name == "index_select":  # Dummy weights are written through its argument `out`.
             outputs = [card.state(each) for each in made]
         card.write(outputs, wrong)
@@ -300,6 +327,14 @@ def fake_cuda(card):
         return SimpleNamespace(wait_stream=never, wait_event=never, record_event=Event().record, synchronize=card.wait)
 
     @contextmanager
+    def on_stream(chosen):
+        before, card.stream = card.stream, chosen
+        try:
+            yield
+        finally:
+            card.stream = before
+
+    @contextmanager
     def capture(graph, **options):
         card.wait()
         card.capturing = graph
@@ -329,7 +364,7 @@ def fake_cuda(card):
         "current_stream": stream,
         "set_device": never,
         "set_stream": lambda stream: setattr(card.thread, "stream", stream),
-        "stream": lambda stream: nullcontext(),
+        "stream": on_stream,
         "CUDAGraph": lambda: Graph(card),
         "graph": capture,
         "graph_pool_handle": lambda: (0, 1),
@@ -402,9 +437,17 @@ def simulated(card):
     def kernel_errors(self, kernels, device):
         return card.errors(*(self.call(each, device) for each in self.pdl_variants(kernels)))
 
-    libraries = SimpleNamespace(
-        **vars(ctypes) | {"CDLL": lambda name: SimpleNamespace(cuDriverGetVersion=driver_version)}
+    def host_alloc(address, size, flags):
+        address.contents.value = max(card.pinned, default=0) + 1
+        card.pinned[address.contents.value] = size.value
+        return 0
+
+    driver = SimpleNamespace(
+        cuDriverGetVersion=driver_version,
+        cuMemHostAlloc=host_alloc,
+        cuMemFreeHost=lambda address: card.pinned.pop(address.value),
     )
+    libraries = SimpleNamespace(**vars(ctypes) | {"CDLL": lambda name: driver})
     with pytest.MonkeyPatch.context() as patch:
         for name, fake in fake_cuda(card).items():
             patch.setattr(torch.cuda, name, fake)
@@ -414,6 +457,8 @@ def simulated(card):
         patch.setattr(torch, "Generator", HostGenerator)
         patch.setattr(triton.runtime.jit.JITFunction, "__getitem__", kernel_launcher, raising=False)
         patch.setattr(tuning, "ctypes", libraries)
+        patch.setattr(pinned, "ctypes", libraries)
+        patch.setattr(memory, "free_host_bytes", lambda: card.free_host_bytes - sum(card.pinned.values()))
         patch.setattr(preflight, "_triton_lacks", lambda: None)
         patch.setattr(compiling, "binary_for", lambda launch, capability: None)
         patch.setattr(speed, "torch_profile", fake_profile(card))
@@ -424,6 +469,7 @@ def simulated(card):
         patch.setattr(lanes, "ThreadPoolExecutor", threads_on(card))
         patch.setattr(offloading, "same_bytes", lambda found, wanted: not card.state(found).wrong)
         patch.setattr(graphs, "compare", card.errors)
+        patch.setattr(prefetch, "compare", card.errors)
         patch.setattr(correctness, "compare", lambda found, wanted: comparison.Errors(0, 0))
         with OnCard(card):
             yield card

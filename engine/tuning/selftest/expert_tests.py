@@ -1,11 +1,11 @@
 """Test cases for the router and the experts. They are tested apart, since rounding may flip a routing choice."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from pagemill.engine.host_weights.placer import staged_copy
 from pagemill.engine.model import Model
 from pagemill.engine.models.layers import ExpertsBlock
 from pagemill.engine.tuning.selftest import cases
@@ -21,6 +21,8 @@ from pagemill.engine.tuning.selftest.cases import (
 from pagemill.engine.tuning.selftest.comparison import KernelTest
 from pagemill.kernels.layout import Capacity
 from pagemill.kernels.reference import ReferenceKernels
+from pagemill.kernels.triton.routing import SCAN
+from pagemill.kernels.triton.staging import BYTES, PROGRAMS
 from pagemill.kernels.triton.token_ranges import LEAST_EXPERT_TOKENS, LEAST_PDL_TOKENS
 from pagemill.kernels.weights import Experts, Matrix, Router, chained
 
@@ -46,6 +48,8 @@ def expert_tests(model: Model, limits: Capacity, dtype: torch.dtype) -> Iterator
             rows = torch.arange(tokens, dtype=torch.int32) % 5 - 1
             args = x[torch.arange(tokens) % len(x)], router, rows
             yield KernelTest("route", f"{tokens} tokens", args, effects=_choices)
+    if any(block.stacks[0].staging for block in blocks):
+        yield copy_test(like.top_k)
     yield from expert_gemm_tests(model, limits, dtype)
 
 
@@ -57,16 +61,31 @@ def expert_gemm_tests(
     The inputs are on the model's device, where the reference is quick. The larger tests occupy every SM.
     """
     blocks = [block for block in model.all_blocks if isinstance(block, ExpertsBlock)]
-    for block in {tuple(matrix.form for matrix in block.matrices): block for block in blocks}.values():
+    for block in {block.form: block for block in blocks}.values():
         top_k, device = block.router.top_k, model.device
         stacks = copied(_noise_like(block.stacks, top_k + SPARE_EXPERTS, dtype, in_format), device)
         name = " and ".join(dict.fromkeys(stack.gate_up.kind for stack in stacks))
+        if block.stacks[0].staging:
+            stacks, name = (staged_copy(stacks[0]), *stacks[1:]), f"{name}, in host memory"
         for tokens in _token_counts(limits):
             real = INTERPRETED_TOKENS if device.type == "cpu" else tokens
             routing = copied(make_routing(tokens, top_k + SPARE_EXPERTS, top_k, real), device)
             x = device_noise(tokens, model.config.hidden_size, dtype=dtype, device=device)
             args = x, *routing, stacks, x.flip(1) / 8
             yield KernelTest("experts", f"{name}, {tokens} tokens", args, effects=_real_tokens)
+
+
+def copy_test(top_k: int) -> KernelTest:
+    """An expert's size is no multiple of what a program copies at once, and the ids need several scans."""
+    routed, size = top_k + SPARE_EXPERTS, (PROGRAMS + 1) * BYTES + 48
+    ids = torch.full((SCAN // top_k + 2, top_k + 1), -1, dtype=torch.int32)
+    ids[0, 0], ids[-1] = 0, torch.arange(routed - top_k, routed + 1)
+    source = (40 * noise(routed, size)).abs().to(torch.uint8)
+
+    def chosen(_: None, ids: Tensor, source: Tensor, target: Tensor) -> list[Tensor]:
+        return [target[0], target[routed - top_k :]]
+
+    return KernelTest("copy_experts", "", (ids, source, torch.zeros_like(source)), effects=chosen)
 
 
 def _token_counts(limits: Capacity) -> list[int]:
@@ -107,7 +126,7 @@ def _noise_like(
             rows = own.rows // stack.count * count
             return chained([make_matrix_like(in_format(part), rows, dtype, at) for at, part in enumerate(own.chain)])
 
-        return replace(stack, first=first, count=count, gate_up=matrix(stack.gate_up), down=matrix(stack.down))
+        return Experts(first, count, stack.slots, matrix(stack.gate_up), matrix(stack.down))
 
     return tuple(map(shrunk, stacks))
 

@@ -13,12 +13,14 @@ from types import MethodType
 
 import torch
 
+from pagemill.engine.host_weights.prefetch import PREFETCH_TOKENS
 from pagemill.engine.model import Model
 from pagemill.engine.tuning.selftest.choices import Choice, graph_choices, kernel_choices, key_of, without
 from pagemill.engine.tuning.selftest.comparison import LIMITS, Errors, KernelTest
 from pagemill.engine.tuning.selftest.compiling import compile_ahead, recorded_under_watch
 from pagemill.engine.tuning.selftest.graphs import graph_errors, graph_token_counts
 from pagemill.engine.tuning.selftest.model_tests import full_size_tests, model_tests
+from pagemill.engine.tuning.selftest.prefetch import prefetch_errors
 from pagemill.engine.tuning.watchdog import cause, raise_if_sticky, watched
 from pagemill.kernels.layout import Capacity, Layout
 from pagemill.kernels.reference import READ_ON_THE_HOST, ReferenceKernels
@@ -49,6 +51,7 @@ class SelfTest:
             tested = self.kernels.tuning
             self._test_kernels()
             self.graphs = self.graphs and self.kernels.graph_safe
+            self._test_prefetch()
             self._test_graphs()
 
     def _test_kernels(self) -> None:
@@ -61,6 +64,16 @@ class SelfTest:
             choices = kernel_choices(test, self.kernels.tuning)
             if failure := self._test(test.kernel, test.subject, partial(test.errors, device=device), choices):
                 self._take_reference(test, failure)
+
+    def _test_prefetch(self) -> None:
+        prefetcher = self.model.host_weights and self.model.host_weights.prefetcher
+        if not prefetcher or not prefetcher.enabled:
+            return
+        measure = partial(prefetch_errors, self.model, self.layout, self.graphs)
+        choices = graph_choices(PREFETCH_TOKENS, self.kernels.tuning)
+        if failure := self._test("prefetch", "the prefetching of experts from host memory", measure, choices):
+            prefetcher.enabled = False
+            self.fallbacks.append(("prefetch", f"{failure} Prompts run without it, which is slower."))
 
     def _test_graphs(self) -> None:
         for tokens in graph_token_counts(self.model, self.limits):

@@ -112,7 +112,9 @@ def test_the_size_is_known_beforehand(kind, quantization, dummy):
     shapes = {name: tensor.shape for name, tensor in text_tensors(kind).items() if tensor.ndim == 2}
     with opened(checkpoint(kind), torch.float32, quantization=quantization, dummy=dummy) as weights:
         loaded = [weights.matrices({name[: -len(".weight")]: n}, m)[0] for name, (n, m) in shapes.items()]
-        assert weights.nbytes == pytest.approx(sum(matrix.nbytes for matrix in loaded), rel=0.03)
+        # From the config alone, FP8's scales are left out. They matter only in so narrow a model.
+        tolerance = 0.06 if dummy and quantization == "fp8" else 0.03
+        assert weights.sizes.total == pytest.approx(sum(matrix.nbytes for matrix in loaded), rel=tolerance)
 
 
 def test_another_device_is_filled_through_the_staging_buffer(monkeypatch):

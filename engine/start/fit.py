@@ -1,0 +1,95 @@
+"""Fits the model to the GPU before its weights are loaded, and says what was given up for that."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+
+import torch
+
+from pagemill.engine import memory, sizing
+from pagemill.engine.errors import TooLittleMemory
+from pagemill.engine.fitting import Fitter, Memory, as_flags, changes_of, is_given, pool_bytes_for
+from pagemill.engine.host_weights import pinnable_bytes
+from pagemill.engine.model import weights_for
+from pagemill.engine.models.sizes import WeightSizes
+from pagemill.engine.models.spec import ModelConfig
+from pagemill.engine.models.tp_group import TpGroup
+from pagemill.engine.options import EngineOptions
+from pagemill.engine.sizing import GIB
+from pagemill.kernels.layout import Layout
+
+# If steps measure larger than their estimate, the pool may take this fraction of the GPU beyond the default share.
+OVERRUN = 0.02
+
+
+@dataclass(frozen=True)
+class Fit:
+    fitter: Fitter
+    asked: EngineOptions
+    options: EngineOptions  # The engine starts with these.
+
+    def notices(self) -> list[str]:
+        fitter, options, changes, lines = self.fitter, self.options, changes_of(self.asked, self.options), []
+        goal, placement = fitter.goal(options), fitter.estimate(options).placement
+        if self.asked.quantize_to_fit and changes:
+            form = changes.pop("quantization", None)
+            lines.append(
+                f"The model is served {f'in {form}' if form else 'unquantised'}, the most precise form that leaves a "
+                f"context of {goal:,} tokens on this GPU. Name a --quantization to choose."
+            )
+        if changes:
+            lines.append(f"The context would be under {goal:,} tokens, so this start uses {as_flags(changes)}.")
+        if placement.nbytes and "cpu_offload_gb" in changes:
+            lines[-1] += f" That keeps {placement} in host memory."
+        if placement.nbytes < (self.asked.cpu_offload_gb or 0) * GIB:
+            lines.append(
+                f"--cpu-offload-gb moves only {placement.nbytes / GIB:.2f} GiB of this model. Only an untied "
+                "embedding, the vision tower and routed experts can be in host memory."
+            )
+        return lines
+
+    def topped_up(self, pool: int, free: int, layout: Layout) -> int:
+        """Returns the pool's size, made up to the context that the changes were for if it falls just short."""
+        options = self.options
+        if not changes_of(self.asked, options) or is_given(options, "gpu_memory_utilization"):
+            return pool
+        needed = pool_bytes_for(layout, self.fitter.goal(options))
+        within_reach = needed <= min(free, pool + OVERRUN * self.fitter.memory.total)
+        return max(pool, needed) if within_reach and not options.kv_cache_memory_bytes else pool
+
+    def warnings(self, length: int, pool: int) -> list[str]:
+        """Returns a warning if the context that the start ended with is short, with the flags that would fix it."""
+        options, fitter = self.options, self.fitter
+        wanted = options.max_model_len or fitter.goal(options)
+        if length >= wanted or options.kv_cache_memory_bytes:
+            return []
+        # The advice allows for what the steps measured beyond their estimate.
+        excess = max(fitter.estimate(options).pool - pool, 0)
+        fitter = replace(fitter, memory=replace(fitter.memory, measured_excess=excess))
+        return [f"The GPU has room for a context of only {length:,} tokens. {fitter.remedy(self.asked, wanted)}"]
+
+
+def fit_to_gpu(
+    options: EngineOptions, config: ModelConfig, dtype: torch.dtype, device: torch.device, tp_group: TpGroup
+) -> Fit:
+    """Every rank reaches the same result, since each takes the least memory of any."""
+    total, free = torch.cuda.mem_get_info(device)[1], memory.free_bytes(device)
+    own = total, free, pinnable_bytes(options, device)
+    least = Memory(*map(min, zip(*tp_group.each(own))))
+    with weights_for(options, config, dtype, device, tp_group.shard) as weights:
+
+        @cache
+        def sizes_for(quantization: str | None) -> WeightSizes:
+            return (weights if quantization == options.quantization else weights.quantised(quantization)).sizes
+
+        fitter = Fitter(weights.config, sizes_for, least, dtype.itemsize)
+    fitted = fitter.fitted(options)
+    estimate = fitter.estimate(fitted)
+    if estimate.placement.nbytes > least.host:
+        raise TooLittleMemory(
+            f"Too little memory: --cpu-offload-gb moves {estimate.placement.nbytes / GIB:.1f} GiB to host memory, "
+            f"which has {least.host / GIB:.1f} GiB to spare for this GPU. Lower it, or leave it out."
+        )
+    # A near miss is left to the profile run, which measures what is only estimated here.
+    if estimate.pool < -sizing.GPU_MARGIN and not options.kv_cache_memory_bytes:
+        raise TooLittleMemory(f"Too little memory: the {fitter.shortage(fitted)} {fitter.remedy(options)}")
+    return Fit(fitter, options, fitted)
