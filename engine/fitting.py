@@ -135,7 +135,7 @@ class Fitter:
         drafts = choose_drafts(options, whole, has_mtp=bool(whole.mtp_blocks and stored.mtp))
         sizes = stored.loaded(drafts.kv_layers > 0, vision, item)
         placement = placement_for(sizes, options.cpu_offload_gb)
-        weights = placement.device_bytes(sizes) + _drafting_bytes(whole, options, drafts)
+        weights = placement.device_bytes(sizes) + _drafting_bytes(whole, options, drafts, sizes)
         weights += _lora_bytes(config, options, item)
 
         room = memory.free - weights
@@ -208,12 +208,13 @@ def pool_bytes_for(layout: Layout, tokens: int) -> int:
     return (1 + layout.state_blocks + -(-tokens // BLOCK_TOKENS)) * layout.block_bytes
 
 
-def _drafting_bytes(config: ModelConfig, options: EngineOptions, drafts: DraftConfig) -> int:
+def _drafting_bytes(config: ModelConfig, options: EngineOptions, drafts: DraftConfig, sizes: WeightSizes) -> int:
     """Returns the size of a block drafter, and of the output head's copy that drafters read."""
     if not drafts.kv_layers and not drafts.block_drafter:
         return 0
     rows = config.vocab_size // options.tensor_parallel_size
-    if options.quantization == "int4":  # Of a head that is in int4 already, drafters copy only the likely rows.
+    # Of a head that has 4 bits already, and so under 5 with its scales, drafters copy only the likely rows.
+    if 8 * sizes.head < 5 * rows * config.hidden_size:
         rows = rows - len(RARE_TOKENS) if rows == QWEN_VOCABULARY else 0
     total = int(rows * config.hidden_size * BYTES_PER_WEIGHT[f"int{DRAFT_HEAD_BITS}"])
     if drafter := drafts.block_drafter:

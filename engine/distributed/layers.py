@@ -12,7 +12,7 @@ from torch import Tensor
 from pagemill.engine.models.layers import Block, ExpertsBlock, ForwardContext, Linear, MlpBlock
 from pagemill.engine.models.shard import Shard
 from pagemill.engine.models.tp_group import TpGroup
-from pagemill.kernels.weights import Matrix, Norm
+from pagemill.kernels.weights import Experts, Matrix, Norm
 
 
 class ShardedGroup(TpGroup):
@@ -77,6 +77,9 @@ class SummedExperts(ExpertsBlock):
     @property
     def projections(self) -> list[tuple[Linear, str]]:
         return self.own.projections
+
+    def with_stacks(self, stacks: tuple[Experts, ...]) -> ExpertsBlock:
+        return replace(self, stacks=stacks, own=self.own.with_stacks(stacks))
 
     def __call__(self, residual: Tensor, step: ForwardContext) -> None:
         residual.add_(self.tp_group.all_reduce(self.own.add(residual, step, torch.zeros_like(residual))))

@@ -54,7 +54,7 @@ class HostWeights(Placer):
         blocks = list(decoder.blocks)
         for index, block in chosen.items():
             routed, *shared = block.stacks
-            blocks[index] = replace(block, stacks=(_staged_in(routed, buffers), *shared))
+            blocks[index] = block.with_stacks((_staged_in(routed, buffers), *shared))
         self.prefetcher = Prefetcher(self._device)
         return replace(decoder, blocks=blocks, prefetch=self.prefetcher)
 

@@ -1,7 +1,6 @@
 """In a long prefill, copies each layer's experts from host memory to the GPU while the layer before it runs."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -32,7 +31,7 @@ class Prefetcher:
         for block in blocks:
             if isinstance(block, ExpertsBlock) and staged_stack(block):
                 self._module.current_stream().wait_stream(self._stream)
-                block = replace(block, stacks=(copy, *block.stacks[1:]))
+                block = block.with_stacks((copy, *block.stacks[1:]))
                 copy = next(copies, copy)
             yield block
 

@@ -1,6 +1,6 @@
 """The blocks that every model family is made of. Each adds its output to the residual in place."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -142,6 +142,9 @@ class ExpertsBlock:
             (stack.gate_up.nbytes + stack.down.nbytes) // stack.count * (stack.count - len(stack.slots))
             for stack in self.stacks
         )
+
+    def with_stacks(self, stacks: tuple[Experts, ...]) -> "ExpertsBlock":
+        return replace(self, stacks=stacks)
 
     def __call__(self, residual: Tensor, step: ForwardContext) -> None:
         self.add(residual, step, add_to=residual)

@@ -34,6 +34,7 @@ IRRELEVANT_OPTIONS = {
     *("max_model_len", "max_num_seqs", "max_num_batched_tokens", "enable_chunked_prefill"),
     *("gpu_memory_utilization", "kv_cache_memory_bytes", "kv_offloading_size", "prefix_cache_dir", "prefix_cache_size"),
     *("enable_lora", "adapters", "max_loras", "max_lora_rank", "min_pixels", "max_pixels", "language_model_only"),
+    *("given", "quantize_to_fit"),
 }
 
 

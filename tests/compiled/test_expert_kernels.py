@@ -59,3 +59,11 @@ def test_a_decode_steps_loops_fetch_every_load_ahead(name, tmp_path):
         if each.kernel.fn.__name__ == "_expert_gemm":
             loop = loop_of(each, 90, tmp_path)
             assert "LDGSTS" in loop and "LDG" not in loop, each.options
+
+
+@pytest.mark.parametrize("capability", CAPABILITIES)
+def test_the_copy_from_host_memory_loads_16_bytes_at_a_time(capability):
+    block = rig_of("35B-A3B", layers=4, quantization="int4", cpu_offload_gb=2).model.decoder.blocks[-1]
+    copies = [each for each in launches(block, for_target(capability), [17]) if "copy" in each.kernel.fn.__name__]
+    [kernel] = compile_all(copies, capability)
+    assert kernel.fits and not kernel.spilled_bytes and widest_load(kernel) == 16 and "ld.global.b8" not in kernel.ptx

@@ -14,7 +14,9 @@ from rigs import CPU, rig_of
 from pagemill.engine.host_weights import prefetch
 from pagemill.engine.host_weights.placer import staged_copy
 from pagemill.engine.models.layers import ExpertsBlock, ForwardContext
+from pagemill.engine.start import warmup
 from pagemill.engine.tuning.selftest.cases import RowCase, make_block_matrix, make_case, noise
+from pagemill.engine.tuning.selftest.compiling import recorded
 from pagemill.engine.tuning.selftest.expert_tests import copy_test, make_routing
 from pagemill.engine.weights.gguf_blocks import BLOCK_TYPES
 from pagemill.kernels.reference import ReferenceKernels
@@ -108,3 +110,11 @@ def test_a_copy_waits_for_its_buffers_last_reader_and_a_layer_for_its_copy(monke
 
     step.batch.prefill_rows = 0  # A decode step of any size fetches only the experts that it chose.
     assert all(block is blocks[0] for block in prefetch.Prefetcher(CPU)(blocks, step))
+
+
+def test_a_sharded_layer_with_adapters_reads_the_prefetched_copy():
+    options = {"tensor_parallel_size": 2, "enable_lora": True, "max_loras": 1, "cpu_offload_gb": 9}
+    rig = rig_of("35B-A3B", layers=4, **options)
+    launches = recorded(lambda: warmup.run(rig.eager, warmup.dummy_step([], [prefetch.PREFETCH_TOKENS])))
+    names = Counter(launch.kernel.fn.__name__ for launch in launches)
+    assert names["_expert_gemm"] == 4 * 4 and not names["_copy_experts"]
