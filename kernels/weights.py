@@ -15,6 +15,8 @@ from pagemill.kernels.layout import Ring
 FP8_MAX = 448.0
 # In a block-quantised FP8 checkpoint, this many rows and columns share a scale.
 FP8_BLOCK = 128
+# One GEMM takes a chain of at most this many quantised matrices. DeltaNet fuses as many projections.
+MOST_CHAINED = 4
 # LoRA ranks are padded to a multiple of this, the smallest dimension of a tensor-core GEMM.
 RANK_STEP = 16
 

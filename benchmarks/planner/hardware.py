@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from pagemill.engine import sizing
+from pagemill.engine.checkpoint.nvfp4 import mixed_sizes
 from pagemill.engine.models.sizes import BYTES_PER_WEIGHT, Precision, WeightSizes, stored_format
 from pagemill.engine.models.spec import ModelConfig
 from pagemill.engine.start import driver
@@ -99,6 +100,8 @@ def precision_of(config: ModelConfig, quantization: str | None) -> Precision:
         layers, embedding = parts.get("layers", precision.mixers), parts.get("embed_tokens", precision.embedding)
         head = embedding if config.tied_head else parts.get("lm_head", precision.head)
         return Precision(layers, parts.get("experts", layers), embedding, head, parts.get("mtp", precision.mtp))
+    if mixed := mixed_sizes(config):
+        return precision._replace(mixers=mixed.mixers, mlps=mixed.mlps, head=mixed.head)
     each = BYTES_PER_WEIGHT[stored := stored_format(config.quantization)]
     return precision._replace(mixers=each, mlps=each, mtp=each if stored == "fp8" else precision.mtp)
 

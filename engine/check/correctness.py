@@ -19,7 +19,7 @@ from pagemill.engine.lora.targets import EXTRAS
 from pagemill.engine.runner.runner import Runner
 from pagemill.engine.start import warmup
 from pagemill.engine.tuning.candidates import gemm_candidates, with_candidates
-from pagemill.engine.tuning.selftest.cases import RowCase, attention_inputs, copied, make_matrix
+from pagemill.engine.tuning.selftest.cases import RowCase, attention_inputs, copied, make_block_matrix, make_matrix
 from pagemill.engine.tuning.selftest.comparison import LIMITS, Errors, KernelTest, compare, worst
 from pagemill.engine.tuning.selftest.expert_tests import expert_gemm_tests
 from pagemill.engine.tuning.selftest.gemms import uses_of
@@ -28,6 +28,8 @@ from pagemill.engine.tuning.selftest.lora_tests import MOST_SLOTS, lora_tests
 from pagemill.engine.tuning.selftest.model_tests import embed_test, full_size_tests, linear_tests, model_tests
 from pagemill.engine.tuning.selftest.rounding import RoundingReference
 from pagemill.engine.tuning.selftest.verify import judge, prepare
+from pagemill.engine.weights.gguf_blocks import BLOCK_TYPES
+from pagemill.kernels.blocks import nvfp4_layout
 from pagemill.kernels.reference import ReferenceKernels
 from pagemill.kernels.triton import TritonKernels
 from pagemill.kernels.triton.long_context import Unsupported
@@ -40,13 +42,17 @@ SLACK = 2.0
 FIXED_ORDER = ("linear", "attention", "route", "experts")
 # This share of drafts must match the reference's, among those whose earlier drafts did. Rounding flips only near ties.
 LEAST_AGREEMENT = 0.6
-# Each entry has arguments for `make_matrix`, and the activations' dtype. AWQ and GPTQ use int4 with zeros.
+# Each entry has arguments for `make_matrix` or a function that gives the block layout, and then the activations' dtype.
+# AWQ and GPTQ use int4 with zeros.
 FORMATS: dict[str, tuple[dict[str, Any], torch.dtype]] = {
     "int8": ({"format": MatrixFormat.INT8, "group": 32}, torch.bfloat16),
     "int4": ({"format": MatrixFormat.INT4, "group": 32}, torch.bfloat16),
     "int4 with zeros, float16": ({"format": MatrixFormat.INT4, "group": 128, "zeros": True}, torch.float16),
     "FP8 in blocks": ({"format": MatrixFormat.FP8, "group": 128, "block_rows": 128}, torch.bfloat16),
     "FP8 by rows": ({"format": MatrixFormat.FP8}, torch.bfloat16),
+    "Q4_K": ({"layout": BLOCK_TYPES["Q4_K"].layout}, torch.bfloat16),
+    "Q6_K, float16": ({"layout": BLOCK_TYPES["Q6_K"].layout}, torch.float16),
+    "NVFP4": ({"layout": nvfp4_layout}, torch.bfloat16),
 }
 
 
@@ -93,6 +99,8 @@ def kernels(check: CheckContext) -> Iterator[Finding]:
 
 def _in_format(matrix: Matrix, form: dict[str, Any]) -> Matrix:
     columns = matrix.columns
+    if "layout" in form:
+        return make_block_matrix(32, form["layout"](columns))
     form = {"group": columns} | form
     if columns % form["group"]:
         form |= {"group": 32, "block_rows": 1}

@@ -23,7 +23,7 @@ from pagemill.engine.weights.layout import Scheme, Slice, row_view, rows_of
 from pagemill.engine.weights.leftovers import leftovers, unused_tensors
 from pagemill.engine.weights.rounding import GROUP, target_scheme
 from pagemill.engine.weights.shards import Shards, Stored
-from pagemill.kernels.weights import FP8_BLOCK, Matrix, MatrixFormat, chained
+from pagemill.kernels.weights import FP8_BLOCK, MOST_CHAINED, Matrix, MatrixFormat, chained
 
 TARGETS = {None: MatrixFormat.DENSE, "int8": MatrixFormat.INT8, "int4": MatrixFormat.INT4, "fp8": MatrixFormat.FP8}
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -31,8 +31,6 @@ FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 GATES = ("in_proj_a", "in_proj_b")
 # These stay in 16 bits, as in the published FP8 checkpoints, since E4M3's 3-bit mantissa would hurt them most.
 NOT_IN_FP8 = (*GATES, "embed_tokens", "lm_head", "mtp.fc")
-# One GEMM takes at most this many quantised matrices of different layouts.
-MOST_CHAINED = 4
 
 
 class Overlay(Protocol):

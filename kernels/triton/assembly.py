@@ -43,6 +43,8 @@ def _execute(name: str, *sources: np.ndarray) -> np.ndarray:
             return a & b
         case "shl.b32", (a, b):
             return a << b
+        case "mul.lo.u32", (a, b):
+            return a * b
         case "shr.b32", (a, b):
             return a >> b
         # The bits of a, b and c together select one bit of the 8-bit truth table.

@@ -20,10 +20,8 @@ from pagemill.kernels.triton.launch import cdiv, dot, launch
 from pagemill.kernels.triton.pdl import await_inputs
 from pagemill.kernels.triton.tiles import GemmTile, WeightOnlyTile
 from pagemill.kernels.triton.tuning import Tuning
-from pagemill.kernels.weights import Matrix
+from pagemill.kernels.weights import MOST_CHAINED, Matrix
 
-# DeltaNet fuses this many projections, and no block fuses more.
-MOST_PARTS = 4
 # This is the hardware's limit. Without an explicit one, ptxas spills a few registers to fit one more program on an SM.
 MOST_REGISTERS = 255
 
@@ -54,13 +52,14 @@ def block_gemm(
 ) -> Tensor:
     tokens, columns = x.shape
     parts, rows = [part for part in matrix.chain if part.quantised], tile_rows_on(x, matrix, tile.rows)
+    assert len(parts) <= MOST_CHAINED
     outputs = matrix.outputs // 2 if swiglu else matrix.outputs
     out = x.new_empty((tokens, outputs)) if add_to is None else add_to
     tiles, tail = tail_arguments(parts[-1], 16, tile.tokens)
     # With SwiGLU, the program for a tile of the gate also computes that tile of the up projection.
     tiles += sum(cdiv(part.rows, rows) for part in (parts[:1] if swiglu else parts))
     named: dict[str, Any] = {}
-    for index in range(MOST_PARTS):
+    for index in range(MOST_CHAINED):
         part = parts[index] if index < len(parts) else None
         named[f"data{index}"], named[f"rows{index}"] = part and part.data, part and part.rows
         named[f"LOOP{index}"] = part and loop_for(part, tile, x.dtype, tuning)
@@ -137,7 +136,10 @@ def block_sums(x, data, row, token, tokens, LOOP: tl.constexpr):
 
 @triton.jit
 def _weight_only_sums(x, data, row, token, tokens, LOOP: tl.constexpr):
+    # triton 3.6 passes a constant's attribute to a function only once it is declared a constant itself.
     LAYOUT: tl.constexpr = LOOP.layout
+    UPCAST: tl.constexpr = LOOP.upcast
+    MINUS_ONES: tl.constexpr = LOOP.minus_ones
     PIECES: tl.constexpr = LOOP.depth // 32
     words, piece = row_words(data, row, LAYOUT), tl.arange(0, PIECES)[:, None, None]
     x += token * LAYOUT.columns + piece * 32 + tl.arange(0, 16)[:, None]
@@ -149,11 +151,11 @@ def _weight_only_sums(x, data, row, token, tokens, LOOP: tl.constexpr):
         low_codes, high_codes = piece_codes(words, step, LAYOUT, PIECES)
         low_codes, high_codes = _by_piece(low_codes), _by_piece(high_codes)
         low_factor, low_offset, high_factor, high_offset = piece_scales(words, step, LAYOUT, PIECES)
-        low, high = piece_values(low_codes, high_codes, LOOP.upcast, low_inputs)
+        low, high = piece_values(low_codes, high_codes, UPCAST, low_inputs)
         total = _add_products(total, low, high, low_inputs, high_inputs, low_factor, high_factor, LAYOUT.group)
         # A group's offset multiplies the sum of its inputs.
         if LAYOUT.mins:
-            minus, _ = piece_values(low_codes, high_codes, LOOP.minus_ones, low_inputs)
+            minus, _ = piece_values(low_codes, high_codes, MINUS_ONES, low_inputs)
             total = _add_products(total, minus, minus, low_inputs, high_inputs, low_offset, high_offset, LAYOUT.group)
     return tl.sum(total, 0)
 
@@ -176,14 +178,16 @@ def _by_piece(tile):
 
 @triton.jit
 def _dequantised_sums(x, data, row, token, tokens, LOOP: tl.constexpr):
-    COLUMNS: tl.constexpr = LOOP.layout.columns
+    LAYOUT: tl.constexpr = LOOP.layout
+    UPCAST: tl.constexpr = LOOP.upcast
+    COLUMNS: tl.constexpr = LAYOUT.columns
     DEPTH: tl.constexpr = LOOP.depth
     total = tl.zeros((row.shape[0], token.shape[1]), tl.float32)
     for step in tl.range((COLUMNS + DEPTH - 1) // DEPTH, num_stages=LOOP.stages):
         column = step * DEPTH + tl.arange(0, DEPTH)[:, None]
         inside = (token < tokens) & ((column < COLUMNS) | (COLUMNS % DEPTH == 0))
         inputs = tl.load(x + token * COLUMNS + column, inside, 0.0)
-        total = dot(block_weights(data, row, step, LOOP.layout, LOOP.upcast, DEPTH).to(inputs.dtype), inputs, total)
+        total = dot(block_weights(data, row, step, LAYOUT, UPCAST, DEPTH).to(inputs.dtype), inputs, total)
         # Using the sum makes Triton wait for the dot, as in `tile_sums`.
         if LOOP.waits_for_dots:
             total = tl.where(step >= 0, total, 1.0)

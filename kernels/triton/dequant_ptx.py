@@ -83,8 +83,11 @@ def block_ptx(layout: BlockLayout, dtype: torch.dtype) -> str:
     if layout.table:
         lines += ["and.b32 low, low, 0x0f0f0f0f", "shr.b32 high, high, 4", "and.b32 high, high, 0x0f0f0f0f"]
         factor, offset = 2.0**15 if half else 2.0**127, 0
-        steps = ["shl.b32 b, a, 12", f"shl.b32 a, a, {9 if half else 6}"]
-        steps += [f"lop3.b32 a, a, b, {'0x8e008e00' if half else '0x81c081c0'}, {OR_AND}"]
+        if half:
+            steps = ["shl.b32 b, a, 12", "shl.b32 a, a, 9", f"lop3.b32 a, a, b, 0x8e008e00, {OR_AND}"]
+        else:
+            # The code shifted by 12 and by 6 does not overlap itself, so one multiplication makes both.
+            steps = ["mul.lo.u32 a, a, 0x1040", "and.b32 a, a, 0x81c081c0"]
     # As in `upcast_ptx`, the code's eighth bit decides whether 256 or 128 is subtracted.
     elif layout.bits == 8 and not half:
         factor, offset = 1, 0

@@ -5,11 +5,15 @@ from functools import cache, partial
 
 import pytest
 import torch
+from block_cases import chain_of
 from rigs import CPU, fault_of, kernel_tests_of, rig_of
 
 from pagemill.engine.tuning.selftest.cases import copied
-from pagemill.engine.tuning.selftest.comparison import compare
+from pagemill.engine.tuning.selftest.comparison import LIMITS, compare
+from pagemill.engine.tuning.selftest.gemms import GemmUse
+from pagemill.engine.tuning.selftest.model_tests import linear_tests
 from pagemill.kernels.reference import ReferenceKernels
+from pagemill.kernels.triton import TritonKernels
 from pagemill.kernels.triton.launch import intercepted
 
 RIGHT = ReferenceKernels()
@@ -170,3 +174,28 @@ def test_attention_without_its_merge_fails(label):
 
     with intercepted(without_merge):
         assert "differs" in fault_of(test, kernels, torch.bfloat16)
+
+
+def without_mins(matrix):
+    data = matrix.data.clone()
+    matrix.layout.planes(data).scales[..., 1:] = 0
+    return replace(matrix, data=data)
+
+
+BLOCK_MUTANTS = {
+    "no mins": without_mins,
+    "a tail that reads the first matrix": lambda matrix: replace(matrix, tail=replace(matrix, tail=None)),
+    "a flipped bit in the tail": lambda matrix: replace(matrix, tail=replace(matrix.tail, data=matrix.tail.data ^ 8)),
+}
+
+
+@pytest.mark.parametrize("role", ["norm", "swiglu"])
+def test_the_block_format_passes_with_room_to_spare_and_its_mutants_fail(role):
+    use = GemmUse(chain_of({"Q4_K": 32, "Q6_K": 32}, 1024), role, 8)
+    (test,) = linear_tests([use], torch.bfloat16)
+    errors = test.errors(TritonKernels(CPU), CPU)
+    assert all(error < 0.6 * limit for error, limit in zip(errors, LIMITS[torch.bfloat16])), errors
+    for name, change in BLOCK_MUTANTS.items():
+        kernels = ReferenceKernels()
+        kernels.linear = lambda x, matrix, change=change, **named: RIGHT.linear(x, change(matrix), **named)
+        assert "differs" in fault_of(test, kernels, torch.bfloat16), name

@@ -10,8 +10,10 @@ from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
 from quantised import rewritten
 from safetensors.torch import load_file, save_file
 
-from pagemill.engine.checkpoint.config import read_config
+from pagemill.engine.check.shapes import PUBLISHED
+from pagemill.engine.checkpoint.config import parse_config, read_config
 from pagemill.engine.checkpoint.files import text_name
+from pagemill.engine.checkpoint.nvfp4 import mixed_sizes
 from pagemill.engine.errors import StartupError
 from pagemill.engine.weights import layout, open_weights
 from pagemill.engine.weights.layout import Slice
@@ -113,3 +115,28 @@ def test_tensors_that_do_not_fit_are_refused(tmp_path, suffix, tensor, words):
     save_file({name: each for name, each in tensors.items() if each is not None}, tmp_path / "model.safetensors")
     with pytest.raises(StartupError, match=words), opened(tmp_path) as weights:
         weights.matrices(GATE_UP, 128)
+
+
+MIXERS, MLPS = r"re:.*(self_attn|linear_attn)\..*", r"re:.*mlp\..*(gate|up|down)_proj$"
+LAST_MLPS = r"re:.*layers\.(5[6-9]|6[0-3])\.mlp\..*"
+UNSLOTH = SETTINGS["compressed-tensors"] | {
+    "config_groups": {
+        "group_0": GROUPS["group_0"] | {"targets": [MIXERS, LAST_MLPS, "re:.*lm_head"]},
+        "group_1": GROUPS["group_1"] | {"targets": [MLPS]},
+    }
+}
+NVIDIA_LAYERS = {"lm_head": {"quant_algo": "NVFP4"}}
+NVIDIA_LAYERS |= {f"model.language_model.layers.{at}.mlp.experts": {"quant_algo": "W4A16_NVFP4"} for at in range(40)}
+
+
+@pytest.mark.parametrize(
+    ("shape", "settings", "sizes"),
+    [
+        ("27B", UNSLOTH, (1, (56 * 0.5625 + 8) / 64, 1)),
+        ("35B-A3B", {"quant_algo": "MIXED_PRECISION", "quantized_layers": NVIDIA_LAYERS}, (2, 0.5625, 0.5625)),
+        ("27B", {"quant_algo": "NVFP4", "ignore": ["lm_head", "*.linear_attn"]}, ((16 * 0.5625 + 96) / 64, 0.5625, 2)),
+        ("27B", {"quant_method": "fp8"}, None),
+    ],
+)
+def test_a_plan_counts_each_part_in_its_own_format(shape, settings, sizes):
+    assert mixed_sizes(parse_config(PUBLISHED[shape] | {"quantization_config": settings})) == sizes
