@@ -22,7 +22,7 @@ def load_router(weights: Weights, mlp: str, spec: ExpertsSpec, width: int) -> Ma
     """
     parts = weights.unquantised().matrices({f"{mlp}.gate": spec.count, f"{mlp}.shared_expert_gate": 1}, width)
     router = weights.allocate(Scheme(), spec.count + 1, width)
-    router.data.copy_(torch.cat([part.dense() for part in parts]))
+    router.data.copy_(torch.cat([matrix.dense() for part in parts for matrix in part.chain]))
     return router
 
 

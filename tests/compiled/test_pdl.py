@@ -90,7 +90,7 @@ def test_those_are_all_the_kernels():
         make_matrix(256, 256, rig.dtype, MatrixFormat.FP8, 256, tail_rows=16),
     )
     plain += recorded(lambda: fp8_gemm(x, matrix, False, None, kernels.tuning.fp8_tile(65), kernels.tuning))
-    plain += recorded(lambda: kernels.linear(x[:1], chain_of({"Q4_0": 16, "Q8_0": 16, "dense": 16}, 256, x.dtype)))
+    plain += recorded(lambda: kernels.linear(x[:1], chain_of({"Q5_0": 16, "Q8_0": 16, "dense": 16}, 256, x.dtype)))
     assert not any(parallel_map(partial(faults, weights=weights_of(rig.model)), plain))
     launches = plain + [each for options in SETUPS for each in launches_for(90, candidates=True, **options)]
     sources = "".join(path.read_text() for path in Path(triton_kernels.__file__).parent.glob("*.py"))
