@@ -54,15 +54,15 @@ def block_source(
     starts = [start for run in stored_columns or [range(own.stop)] for start in run[:: layout.block]]
     starts = starts[own.start // layout.block : own.stop // layout.block]
     first, stop = min(starts) // kind.weights, max(starts) // kind.weights + 1
-    in_order = starts == list(range(first * kind.weights, stop * kind.weights, layout.block))
-    whole_blocks = in_order and layout.block == kind.weights
+    whole_blocks = layout.block == kind.weights
+    in_order = whole_blocks and starts == list(range(first * kind.weights, stop * kind.weights, kind.weights))
 
     def fill(run: range, out: Matrix) -> None:
         order = None if in_order else torch.tensor(starts, device=out.data.device) - first * kind.weights
 
         def fill_slab(rows: slice) -> None:
             blocks = read(run[rows])[:, first * kind.nbytes : stop * kind.nbytes]
-            if not (whole_blocks and conversions.convert_blocks(name, blocks, layout, out.data[rows])):
+            if not (in_order and conversions.convert_blocks(name, blocks, layout, out.data[rows])):
                 _convert(kind, blocks, order, layout, out.data[rows])
 
         each_slab(out, fill_slab, item_bytes=1)

@@ -55,6 +55,11 @@ def test_heads_are_put_back_in_order(name, columns):
     assert torch.equal(matrix.dense(), torch.cat([expected[:, head] for head in heads], 1)[:, columns])
 
 
+def test_heads_that_are_in_order_already():
+    raw, expected = random_blocks("Q4_K", 3, 512)
+    assert torch.equal(loaded("Q4_K", raw, Slice.whole(3, 512), [range(128), range(128, 512)]).dense(), expected)
+
+
 def test_a_slice_within_a_group_is_refused():
     with pytest.raises(StartupError, match="48 columns"):
         loaded("Q4_K", random_blocks("Q4_K", 1, 256)[0], Slice([range(1)], range(48)))
