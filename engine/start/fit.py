@@ -30,12 +30,12 @@ class Fit:
     def notices(self) -> list[str]:
         fitter, options, changes, lines = self.fitter, self.options, changes_of(self.asked, self.options), []
         goal, placement = fitter.goal(options), fitter.estimate(options).placement
-        if self.asked.quantize_to_fit and changes:
-            form = changes.pop("quantization", None)
-            lines.append(
-                f"The model is served {f'in {form}' if form else 'unquantised'}, the most precise form that leaves a "
-                f"context of {goal:,} tokens on this GPU. Name a --quantization to choose."
-            )
+        if self.asked.quantize_to_fit and changes and not fitter.config.quantization:
+            form = f"in {changes.pop('quantization')}" if options.quantization else "unquantised"
+            reason = f"the most precise form that leaves a context of {goal:,} tokens on this GPU"
+            if not fitter.holds(options, goal, slack=0):
+                reason = "its smallest form"
+            lines.append(f"The model is served {form}, {reason}. Name a --quantization to choose.")
         if changes:
             lines.append(f"The context would be under {goal:,} tokens, so this start uses {as_flags(changes)}.")
         if placement.nbytes and "cpu_offload_gb" in changes:

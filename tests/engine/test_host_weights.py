@@ -9,21 +9,28 @@ import numpy as np
 import pytest
 import torch
 from expert_cases import ROUTED, TOP_K, WIDTH, stacks_of
+from gguf_files import converted
 from rigs import CPU, rig_of
 
+from pagemill.engine.check.loaded import LoadedModel
+from pagemill.engine.checkpoint.hub import fetch
 from pagemill.engine.host_weights import prefetch
 from pagemill.engine.host_weights.placer import staged_copy
 from pagemill.engine.models.layers import ExpertsBlock, ForwardContext
+from pagemill.engine.options import EngineOptions
 from pagemill.engine.start import warmup
-from pagemill.engine.tuning.selftest.cases import RowCase, make_block_matrix, make_case, noise
+from pagemill.engine.tuning.selftest.cases import RowCase, make_case, noise
 from pagemill.engine.tuning.selftest.compiling import recorded
 from pagemill.engine.tuning.selftest.expert_tests import copy_test, make_routing
-from pagemill.engine.weights.gguf_blocks import BLOCK_TYPES
 from pagemill.kernels.reference import ReferenceKernels
 from pagemill.kernels.triton import TritonKernels, interpreter
-from pagemill.kernels.weights import Experts, chained
 
 KERNELS = TritonKernels(CPU)
+
+
+def hidden(rig, tokens):
+    case = make_case(rig.layout, rig.dtype, [], [RowCase(0, tokens)], vocab=rig.config.vocab_size)
+    return rig.model(ForwardContext(ReferenceKernels(), *case.parts))
 
 
 @pytest.mark.parametrize("quantization", [None, "int4", "fp8"])
@@ -34,20 +41,21 @@ def test_the_placement_changes_no_result(quantization, tokens):
     )
     host = placed.model.host_weights
     assert plain.model.host_weights is None and host.placement.embedding and len(host.placement.layers) == 5
-
-    def hidden(rig):
-        case = make_case(rig.layout, rig.dtype, [], [RowCase(0, tokens)], vocab=rig.config.vocab_size)
-        return rig.model(ForwardContext(ReferenceKernels(), *case.parts))
-
-    assert torch.equal(hidden(placed), hidden(plain))
+    assert torch.equal(hidden(placed, tokens), hidden(plain, tokens))
 
 
-def test_a_stack_in_the_block_format_with_a_tail_is_placed_too():
-    gate, up, down = (make_block_matrix(4 * 256, BLOCK_TYPES[name].layout(256)) for name in ("Q4_K", "Q5_K", "Q6_K"))
-    stack = Experts(0, 4, range(2), chained([gate, up]), down)
-    placed = staged_copy(stack)
-    assert len(placed.tensors) == 3 and all(map(torch.equal, placed.tensors, stack.tensors))
-    assert placed.staging[0].gate_up.form == stack.gate_up.form
+def test_a_gguf_files_parts_are_sized_beforehand_and_placed_whatever_their_types(tmp_path, monkeypatch):
+    def type_of(name):
+        return "Q8_0" if "up_exps" in name or name.startswith("blk.1.") else "Q4_0"
+
+    monkeypatch.setattr("pagemill.engine.checkpoint.gguf.folder.cache_folder", lambda: tmp_path / "cache")
+    folder = str(fetch(str(converted("hybrid-moe").write(tmp_path / "model.gguf", type_of))))
+    options = EngineOptions(folder, max_num_seqs=4, kv_cache_memory_bytes=2**25)
+    plain, placed = (LoadedModel(replace(options, cpu_offload_gb=gib), CPU) for gib in (None, 1))
+    stacks = [block.stacks[0] for block in placed.model.all_blocks if isinstance(block, ExpertsBlock)]
+    moved = [placed.model.decoder.embedding.data, *(tensor for stack in stacks for tensor in stack.tensors)]
+    assert placed.model.host_weights.placement.nbytes == sum(tensor.nbytes for tensor in moved)
+    assert torch.equal(hidden(placed, prefetch.PREFETCH_TOKENS), hidden(plain, prefetch.PREFETCH_TOKENS))
 
 
 @pytest.mark.parametrize("tokens", [1, 16, 40])

@@ -63,6 +63,12 @@ def test_a_larger_models_step_never_waits(shape):
     assert faults_of_a_step(rig_of(layers=4, shape=shape, candidates=True).graphed) == []
 
 
+@pytest.mark.parametrize("tokens", [3, 70, 300])
+def test_a_step_with_experts_in_host_memory_never_waits(tokens):
+    rig = rig_of("35B-A3B", layers=4, gguf=True, cpu_offload_gb=99)
+    assert faults_of_a_step(rig.eager, warmup.dummy_step([4], [tokens])) == []
+
+
 def test_a_step_in_fp8_never_waits():
     rig = rig_of(layers=4, shape="4B", quantization="fp8", kv_cache_dtype="fp8")
     candidates = TritonKernels(META, tuning=with_candidates(rig.kernels.tuning, *shape_of(rig)))

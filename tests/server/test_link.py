@@ -311,3 +311,10 @@ def test_a_first_start_that_a_kernel_crashed_is_tried_again(run, tmp_path, caplo
     (tmp_path / "kernel fault").touch()
     run(scenario)
     assert "A kernel made the GPU fault. Starting a new one." in caplog.text
+
+
+def test_a_new_engine_gets_the_form_that_the_first_one_chose(run):
+    async def scenario(link):
+        assert (link.engine.options.quantization, link.engine.options.quantize_to_fit) == ("int8", False)
+
+    run(scenario)

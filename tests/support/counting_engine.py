@@ -4,6 +4,7 @@ import os
 import sys
 import time
 from concurrent.futures import Future
+from dataclasses import replace
 from pathlib import Path
 
 from pagemill.engine import process
@@ -28,6 +29,8 @@ class Engine:
         self.info = EngineInfo(
             "cpu", "cpu", "float32", "torch", "off", 100, 1, 10, 1, 64, 0, 10**6, self.slots, 64, 1.0
         )
+        if options.quantize_to_fit:
+            self.info = replace(self.info, quantization="int8")
         self.sequences = {}
         self.computed = self.waits = 0
         self.adapters, self.load_began = self, None
