@@ -3,6 +3,7 @@
 import math
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import cache
 from io import FileIO
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from pagemill.engine.checkpoint.identity import file_stamp
 from pagemill.engine.errors import StartupError
 from pagemill.engine.transfer import to_device
 from pagemill.engine.weights.formats import Source, find_source
-from pagemill.engine.weights.gguf_blocks import block_source, dequantise_blocks
+from pagemill.engine.weights.gguf_blocks import BLOCK_TYPES, block_source, dequantise_blocks
 from pagemill.engine.weights.layout import Scheme, Slice, each_slab, row_view
 from pagemill.engine.weights.rounding import quantize_into
 from pagemill.engine.weights.shards import DTYPES, Shards, Stored, unreadable
@@ -33,7 +34,10 @@ class GgufStored(Stored):
 
     @property
     def nbytes(self) -> int:
-        return self.tensor.loaded_bytes
+        if not self.tensor.quantised:
+            return self.tensor.loaded_bytes
+        # This counts each row's padding too, which is 2% of a narrow expert.
+        return math.prod(self.shape[:-1]) * _row_bytes(self.tensor.type, self.shape[-1])
 
 
 class GgufShards(Shards):
@@ -122,6 +126,11 @@ class GgufTowerShards(GgufShards):
     """The vision tower's tensors, by their names after `visual.`"""
 
     section = "tower"
+
+
+@cache
+def _row_bytes(type_name: str, columns: int) -> int:
+    return BLOCK_TYPES[type_name].layout(columns).row_bytes
 
 
 def _described(stored: Stored) -> GgufTensor:
