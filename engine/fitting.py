@@ -69,7 +69,7 @@ class Fitter:
         """Returns the options to start with. They are unchanged if they leave a useful context."""
         if options.quantize_to_fit and not self.config.quantization:
             forms = [self.fitted(replace(options, quantization=each, quantize_to_fit=False)) for each in QUANTIZATIONS]
-            return next((form for form in forms if self.holds(form, self.goal(options))), forms[-1])
+            return next((form for form in forms if self.holds(form, self.goal(options), slack=0)), forms[-1])
         if self.holds(options, self.goal(options), slack=0):
             return options
         ladder = [replace(options, **changes) for changes in self._savings(options)]
@@ -228,12 +228,15 @@ def _lora_bytes(config: ModelConfig, options: EngineOptions, item_bytes: int) ->
     """Assumes a rank of 16 unless one is given."""
     if not options.enable_lora:
         return 0
-    slots = options.max_loras or min(len(options.adapters), sizing.ADAPTER_SLOTS) or sizing.ADAPTER_SLOTS
+    # Unless all adapters are known at the start, the embedding and the head get slots too.
+    slots, vocabulary = sizing.ADAPTER_SLOTS, 2 * config.vocab_size
+    if options.adapters and not options.allow_runtime_lora_updating:
+        slots, vocabulary = min(len(options.adapters), slots), 0
     widths = sum(
         (len(block.inputs) + 1) * config.hidden_size + input_rows(block) + block.intermediate_size
         for block in config.blocks
     )
-    return slots * (options.max_lora_rank or 16) * widths * item_bytes
+    return (options.max_loras or slots) * (options.max_lora_rank or 16) * (widths + vocabulary) * item_bytes
 
 
 def _step_bytes(config: ModelConfig, limits: SchedulerConfig, with_images: bool, item_bytes: int) -> int:

@@ -48,13 +48,13 @@ class Fit:
         return lines
 
     def topped_up(self, pool: int, free: int, layout: Layout) -> int:
-        """Returns the pool's size, made up to the context that the changes were for if it falls just short."""
+        """Returns the pool's size, made up to a useful context if it falls just short of one."""
         options = self.options
-        if not changes_of(self.asked, options) or is_given(options, "gpu_memory_utilization"):
+        if options.kv_cache_memory_bytes or is_given(options, "gpu_memory_utilization"):
             return pool
         needed = pool_bytes_for(layout, self.fitter.goal(options))
         within_reach = needed <= min(free, pool + OVERRUN * self.fitter.memory.total)
-        return max(pool, needed) if within_reach and not options.kv_cache_memory_bytes else pool
+        return max(pool, needed) if within_reach else pool
 
     def warnings(self, length: int, pool: int) -> list[str]:
         """Returns a warning if the context that the start ended with is short, with the flags that would fix it."""
