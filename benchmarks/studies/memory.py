@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import product
 from pathlib import Path
 
 import psutil
@@ -16,7 +17,7 @@ from safetensors.torch import load_file, save_file
 
 from pagemill.benchmarks.launch import serve
 from pagemill.benchmarks.studies.common import run_study, speed
-from pagemill.benchmarks.studies.features import write_adapter
+from pagemill.benchmarks.studies.features import RANK, write_adapter
 from pagemill.benchmarks.workloads import token_calls
 from pagemill.engine.checkpoint.config import read_config
 from pagemill.engine.checkpoint.files import ADAPTER_WEIGHTS
@@ -76,7 +77,7 @@ def gguf(model: str) -> None:
 
 
 def merging(model: str) -> None:
-    """Serves a DoRA adapter of every projection, which also holds the whole embedding in float32."""
+    """Serves a DoRA adapter of every projection, with LoRA of any routed experts, and the whole embedding in float32."""
     runtime, config = runtime_bytes(), read_config(fetch(model))
     with tempfile.TemporaryDirectory() as scratch:
         folder, targets = Path(scratch, "adapter"), targets_of(config, ("shared_expert",))
@@ -85,6 +86,12 @@ def merging(model: str) -> None:
         for module, rows in (each for target in targets for each in target.modules.items()):
             tensors[f"{module}.lora_magnitude_vector"] = torch.ones(rows)
         tensors["embed_tokens.base_layer.weight"] = torch.randn(config.vocab_size, config.hidden_size).div_(50)
+        if experts := config.experts:
+            lines, width = RANK * experts.count, config.hidden_size
+            sides = {"experts.base_layer": (2 * experts.routed_size, width), "experts": (width, experts.routed_size)}
+            for layer, (name, (rows, columns)) in product(range(len(config.blocks) // 2), sides.items()):
+                tensors[f"layers.{layer}.mlp.{name}.lora_A.weight"] = torch.randn(lines, columns).div_(100)
+                tensors[f"layers.{layer}.mlp.{name}.lora_B.weight"] = torch.randn(rows, lines).div_(100)
         save_file(tensors, folder / ADAPTER_WEIGHTS)
         del tensors
         for flags in ((), ("--quantization", "int4")):
