@@ -77,7 +77,7 @@ def gguf(model: str) -> None:
 
 
 def merging(model: str) -> None:
-    """Serves a DoRA adapter of every projection, with LoRA of any routed experts, and the whole embedding in float32."""
+    """Serves a DoRA adapter of every projection, with LoRA of any routed experts and a whole float32 embedding."""
     runtime, config = runtime_bytes(), read_config(fetch(model))
     with tempfile.TemporaryDirectory() as scratch:
         folder, targets = Path(scratch, "adapter"), targets_of(config, ("shared_expert",))
