@@ -89,6 +89,19 @@ def test_images_and_adapters_are_part_of_the_key(tmp_path):
     assert about(engine, 1, adapter=replace(tuned, id=5)) == (64, values)
 
 
+def test_full_tiers_stay_within_their_limits_and_keep_whole_prefixes(tmp_path):
+    info = engine_for("hybrid").info
+    limit = int(3.5 * (info.state_blocks + 1) * info.block_bytes)
+    sizes = {"kv_offloading_size": limit / 2**30, "prefix_cache_size": limit / 2**30}
+    engine = engine_for("hybrid", prefix_cache_dir=str(tmp_path), **sizes)
+    for seed in range(30):
+        ask(engine, prompt_of(70, seed))
+        on_disk = sum(file.stat().st_size for file in tmp_path.rglob("*.kv"))
+        assert 0 < engine.stats().host_bytes <= limit and on_disk == engine.stats().disk_bytes <= limit
+    evict_all(engine)
+    assert [ask(engine, prompt_of(70, seed))[0] for seed in (29, 28, 27, 0)] == [64, 64, 64, 0]
+
+
 def test_a_damaged_file_is_computed_and_written_again(tmp_path):
     engine = engine_for("hybrid", deterministic=True, prefix_cache_dir=str(tmp_path))
     _, values = ask(engine)
