@@ -31,7 +31,7 @@ SAMPLED_VALUES = 256  # The weights' identity includes about this many values of
 IRRELEVANT_OPTIONS = {
     *("folder", "draft_model", "merged_adapter"),  # The identities of their files stand for these.
     *("allow_runtime_lora_updating", "tokenizer", "token_count", "seed", "replicas", "enforce_eager", "target_step_ms"),
-    *("max_model_len", "max_num_seqs", "max_num_batched_tokens", "enable_chunked_prefill"),
+    *("max_model_len", "max_num_seqs", "max_num_batched_tokens", "enable_chunked_prefill", "cpu_offload_gb"),
     *("gpu_memory_utilization", "kv_cache_memory_bytes", "kv_offloading_size", "prefix_cache_dir", "prefix_cache_size"),
     *("enable_lora", "adapters", "max_loras", "max_lora_rank", "min_pixels", "max_pixels", "language_model_only"),
     *("given", "quantize_to_fit"),

@@ -99,6 +99,7 @@ function draw(now) {
   trace("waiting-trace", "all", "all");
   drawBandwidth(now, rate((reading) => reading.stats.bytes_moved), rate((reading) => reading.stats.step_seconds));
   drawPool(now);
+  drawTiers(now);
 }
 
 function trace(id, name, scale) {
@@ -136,6 +137,15 @@ function drawPool({ info, stats }) {
   }
   put("pool-size", `${size(info.pool_blocks * info.block_bytes)} in ${number(info.pool_blocks)} blocks`);
   put("hits", stats.prefix_queries ? `${percent(stats.prefix_hits / stats.prefix_queries)} of prompt tokens reused` : "");
+}
+
+function drawTiers({ info, stats }) {
+  for (const [tier, name] of [["host", "Host memory"], ["disk", "Disk"]]) {
+    const limit = info[`${tier}_cache_bytes`];
+    const held = `${size(stats[`${tier}_bytes`])} of ${size(limit)}`;
+    put(`${tier}-tier`, `${name}: ${held}, ${number(stats[`${tier}_hits`])} prompt tokens loaded`);
+    $(`${tier}-tier`).hidden = !limit;
+  }
 }
 
 // This part runs the chat.

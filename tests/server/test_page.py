@@ -8,6 +8,7 @@ import re
 import shutil
 import socket
 import threading
+from dataclasses import replace
 from types import SimpleNamespace
 
 import httpx
@@ -154,6 +155,14 @@ def test_rates_come_from_the_servers_clock_and_a_lost_server_shows(page, site):
     expect(page.locator("#share")).to_have_text("75%")
     page.route("**/live", lambda route: route.abort())
     expect(page.locator("#status")).to_have_text("no answer")
+
+
+def test_each_tier_that_is_on_shows_its_bytes_and_hits(page, site):
+    site.link.info = replace(INFO, host_cache_bytes=2**31)
+    site.link.metrics.stepped(EngineStats(host_bytes=2**20, host_hits=1280))
+    enter(page, "#key", KEY)
+    expect(page.locator("#host-tier")).to_have_text("Host memory: 1 MiB of 2 GiB, 1,280 prompt tokens loaded")
+    expect(page.locator("#disk-tier")).to_be_hidden()
 
 
 def test_html_in_a_chat_stays_text(page, site):
