@@ -24,15 +24,16 @@ class Recording(TorchFunctionMode):
     def __init__(self, library: Library) -> None:
         super().__init__()
         self._library = library
-        self._calls: list[Callable[[], int]] = []
+        self._calls: list[Callable[[], object]] = []
         self._tensors: list[Tensor] = []
         # This becomes false if torch reads or writes any values, which a replay would leave out.
         self.complete = True
 
     def __getattr__(self, name: str) -> Callable[..., int]:
         def call(*arguments: Any) -> int:
-            self._calls.append(partial(getattr(self._library, name), *arguments))
-            return self._calls[-1]()
+            native = partial(getattr(self._library, name), *arguments)
+            self._calls.append(native)
+            return native()
 
         return call
 
@@ -40,6 +41,9 @@ class Recording(TorchFunctionMode):
         result = function(*args, **(kwargs or {}))
         if function in ALLOCATIONS:
             self._tensors.append(result)
+        elif function is Tensor.clone:  # The decoder keeps some residuals for a block drafter.
+            self._tensors.append(result)
+            self._calls.append(partial(result.copy_, args[0]))
         elif function not in QUERIES and getattr(function, "__self__", None) not in ATTRIBUTES:
             self.complete = False
         return result

@@ -12,7 +12,7 @@ from seeing import spec
 from pagemill.benchmarks.planner import cli, probe
 from pagemill.benchmarks.planner.capacity import capacity_of
 from pagemill.benchmarks.planner.hardware import Hardware, named_gpu, precision_of
-from pagemill.engine.check.shapes import QWEN_27B, QWEN_35B_A3B, write_config
+from pagemill.engine.check.shapes import QWEN_27B, QWEN_35B_A3B, drafter_for, write_config
 from pagemill.engine.checkpoint.config import parse_config
 from pagemill.engine.errors import StartupError
 from pagemill.engine.models.sizes import predicted_sizes
@@ -101,6 +101,16 @@ def test_a_named_gpu_needs_neither_weights_nor_torch(folder):
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert output.startswith("Predictions") and "with the MTP head" in output
     assert re.search(r"TPOT floor +17\.5 ms", output) and re.search(r"knee +[\d.]+ requests/s", output)
+
+
+def test_a_block_drafter_adds_its_weights_its_full_layer_and_its_ring(tmp_path):
+    """The published drafter has 634 million parameters, and its projections to keys and values are held twice."""
+    mtp = replace(PLAIN, speculation="auto", num_speculative_tokens=15)
+    both = replace(mtp, draft_model=write_config(tmp_path, drafter_for(CONFIG, "dflash")))
+    without, with_drafter = (capacity_of(CONFIG, options, named_gpu("h100")) for options in (mtp, both))
+    assert with_drafter.weights - without.weights == pytest.approx(2 * (634.4e6 + 31.5e6), rel=0.001)
+    assert with_drafter.layout.block_bytes - without.layout.block_bytes == 64 * 4096
+    assert with_drafter.layout.ring_blocks * with_drafter.layout.block_bytes == pytest.approx(83 * 2**20, rel=0.01)
 
 
 def test_a_float16_state_takes_fewer_blocks(folder, capsys):

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from functools import partial
 
 import pytest
 import torch
@@ -145,6 +146,7 @@ def test_a_step_without_drafts_writes_the_context_too():
     assert list(runner.drafters) == ["dflash", "mtp"]
     tokens = prompt_of(70)
     torch.testing.assert_close(block_after(runner, tokens, 3), expected_hidden("dflash", tokens, 8), atol=2e-3, rtol=0)
+    assert not isinstance(runner._replayed._replay, partial), "the plain steps ran the decoder's Python again"
 
 
 def block_after(runner, tokens, decoded=0):
