@@ -111,6 +111,10 @@ MUTANTS = {
         lambda right, queries, qkv, layer, *parts: right(queries, qkv, replace(layer, first_position=0), *parts),
     ],
     "deltanet": [a_state_that_is_kept_off],
+    "begin_draft": [
+        lambda right, batch, drafted, first: right(batch, drafted, True),
+        lambda right, batch, drafted, first: right(batch, drafted.clone(), first),
+    ],
     "rescore": [lambda right, logits, x, head: right(logits, scaled(x, 1.03), head), lambda *args: None],
     "sample": [
         lambda right, logits, *rest: right(scaled(logits, 1.03), *rest),

@@ -148,3 +148,13 @@ def test_throughput_is_logged_only_while_there_is_work(lines, monkeypatch):
     with pytest.raises(IndexError):
         asyncio.run(throughput.log_throughput(read))
     assert len(lines()) == 1
+
+
+def test_accepted_drafts_by_position_outlive_an_engine():
+    metrics = Metrics()
+    metrics.stepped(EngineStats(accepted_by_position=[5, 2, 0]))
+    metrics.engine_lost()
+    metrics.stepped(EngineStats(accepted_by_position=[1, 1, 0]))
+    (family,) = (family for family in metrics.families("a", INFO, True) if family.name.endswith("per_pos"))
+    assert {sample.name for sample in family.samples} == {"vllm:spec_decode_num_accepted_tokens_per_pos_total"}
+    assert {sample.labels["position"]: sample.value for sample in family.samples} == {"0": 6, "1": 3, "2": 0}
