@@ -1,4 +1,4 @@
-import gc
+import weakref
 
 import pytest
 import torch
@@ -12,16 +12,15 @@ def test_a_replay_runs_the_kernels_on_new_values_without_python(kernels):
     norm = Norm(torch.rand(192), 1e-6)
 
     def work():
-        runs.append(None)
-        return kernels.linear(kernels.linear(kernels.norm(x, norm), matrix), matrix)
+        normed = kernels.norm(x, norm)
+        runs.append(weakref.ref(normed))
+        return kernels.linear(normed, matrix)
 
     first, replay = kernels.record(work)
-    gc.collect()
-    # These would take the memory of any intermediate result that the recording had freed.
-    bystanders = [torch.zeros(1, 192) for _ in range(50)]
+    assert runs[0]() is not None, "a replay would write to freed memory"
     x.normal_()
     assert replay() is first and len(runs) == 1
-    assert torch.equal(first, work()) and not any(each.any() for each in bystanders)
+    assert torch.equal(first, work())
 
 
 @pytest.mark.parametrize("in_torch", [torch.clone, lambda x: x * x.tolist()[0][0]], ids=["writes", "reads"])
