@@ -11,6 +11,7 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from statistics import median
 
+from pagemill.benchmarks.errors import BenchError
 from pagemill.benchmarks.studies.common import run_study
 from pagemill.engine.check.shapes import drafter_for, write_config
 from pagemill.engine.checkpoint import hub
@@ -20,7 +21,9 @@ from pagemill.engine.ipc.messages import Request, Sampling
 from pagemill.engine.options import EngineOptions
 from pagemill.scheduler.scheduler import Scheduler
 
-PROMPT_TOKENS, ROUNDS, POOL_BYTES = 16, 12, 3 * 2**29
+PROMPT_TOKENS, ROUNDS, POOL_BYTES = 16, 12, 2**31
+# The drafter's sliding layers keep a whole window for each sequence. A short context makes room for 32 of those.
+MAX_LENGTH = 512
 # Each run of `useless` has these numbers of streams and of steps.
 RUNS = ((1, 300), (32, 60))
 
@@ -30,7 +33,12 @@ def engines(model: str) -> Iterator[tuple[Engine, Engine]]:
     """Yields an engine with `--speculation off`, and one with `auto` and a block drafter."""
     folder = str(hub.fetch(model, weights=False))
     options = EngineOptions(
-        folder, load_format="dummy", language_model_only=True, max_num_seqs=32, kv_cache_memory_bytes=POOL_BYTES
+        folder,
+        load_format="dummy",
+        language_model_only=True,
+        max_num_seqs=32,
+        max_model_len=MAX_LENGTH,
+        kv_cache_memory_bytes=POOL_BYTES,
     )
     with tempfile.TemporaryDirectory() as drafter:
         write_config(drafter, drafter_for(read_config(folder), "dflash"))
@@ -47,9 +55,11 @@ def step_seconds(pair: tuple[Engine, Engine], streams: int, steps: int) -> list[
         for stream in range(streams):
             # The model samples among its own 40 best tokens, so the text does not repeat, and no source can guess it.
             sampling = Sampling(temperature=1.5, top_k=40, seed=stream)
-            engine.add(Request(stream, list(range(stream, stream + PROMPT_TOKENS)), 16 * steps, sampling))
+            prompt = list(range(stream, stream + PROMPT_TOKENS))
+            engine.add(Request(stream, prompt, MAX_LENGTH - PROMPT_TOKENS, sampling))
         while len(engine.scheduler.running.decoding) < streams:
-            engine.step()
+            if any(output.finish for output in engine.step()):
+                raise BenchError(f"The pool cannot hold {streams} streams of this model at once. Use a smaller model.")
 
     def timed(engine: Engine) -> float:
         began = time.perf_counter()
