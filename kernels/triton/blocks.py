@@ -51,9 +51,7 @@ def piece_codes(words, index, LAYOUT: tl.constexpr, PIECES: tl.constexpr):
         if LAYOUT.table is None:
             low, high = low & 0x0F0F0F0F, high >> 4 & 0x0F0F0F0F
     if LAYOUT.high_bits:
-        # This is a plain range, but Triton unpacks in the tensor cores' own layout only if every operand is loaded.
-        nowhere = tl.zeros((1, 1, 4), tl.int64).to(words.dtype)
-        field = tl.load(nowhere, tl.program_id(0) < 0, tl.arange(0, 4)[None, None, :])
+        field = _range_as_load(words)
         bits = _plane(words, index * PIECES * LAYOUT.high_bits, LAYOUT, 1, PIECES * LAYOUT.high_bits)
         if LAYOUT.bits == 5:
             bits = bits[:, :, None] >> field
@@ -62,6 +60,19 @@ def piece_codes(words, index, LAYOUT: tl.constexpr, PIECES: tl.constexpr):
             of_low, of_high = tl.split(tl.reshape(bits, (ROWS, PIECES, 1, 2)))
             low, high = low | of_low >> 2 * field << 4 & 0x30303030, high | of_high >> 2 * field << 4 & 0x30303030
     return low, high
+
+
+@triton.jit
+def _range_as_load(words):
+    """Returns 0 to 3 as [1, 1, 4], from a load that is masked off and so reads nothing.
+
+    Triton unpacks codes in the tensor cores' register layout only if every operand comes from a load. With a plain
+    range it goes through shared memory. The four addresses must differ: triton 3.6 and 3.7 assume that equal addresses
+    give equal results, even when the results come from `other`.
+    """
+    values = tl.arange(0, 4)[None, None, :]
+    unused_addresses = (4 * values).to(tl.int64).to(words.dtype)
+    return tl.load(unused_addresses, mask=tl.program_id(0) < 0, other=values)
 
 
 @triton.jit
