@@ -21,11 +21,15 @@ class ApiError(Exception):
 
 
 class PromptTooLong(ApiError):
-    """The prompt does not fit the context. `length` is None if tokenising stopped before its end."""
+    """The prompt does not fit the context. `length` is None if tokenising stopped before its end.
 
-    def __init__(self, limit: int, param: str, length: int | None = None) -> None:
+    `attached` says how much of it is attachments, as in "300 tokens".
+    """
+
+    def __init__(self, limit: int, param: str, length: int | None = None, attached: str = "") -> None:
         size = f"has {length} tokens, which leaves no room for a reply" if length else "is far longer than that"
-        message = f"This model's maximum context length is {limit} tokens, but the prompt {size}. Shorten it."
+        advice = f"Its attachments take {attached}. Shorten it, or attach less." if attached else "Shorten it."
+        message = f"This model's maximum context length is {limit} tokens, but the prompt {size}. {advice}"
         super().__init__(400, message, param, "context_length_exceeded")
         self.limit, self.length = limit, length
 

@@ -13,9 +13,10 @@ from pagemill.engine.checkpoint.vision import has_tower, read_vision
 from pagemill.engine.errors import StartupError
 from pagemill.engine.options import EngineOptions
 from pagemill.engine.start.preflight import nvidia_present
-from pagemill.server.images.flags import image_count
-from pagemill.server.images.reader import ImageReader
-from pagemill.server.images.sources import Sources
+from pagemill.server.attachments.files import FileReader
+from pagemill.server.attachments.flags import image_count
+from pagemill.server.attachments.images import ImageReader
+from pagemill.server.attachments.sources import Sources
 from pagemill.server.merged import Merged, find_merged
 from pagemill.server.names import ServedNames
 from pagemill.server.settings import CHECKPOINT_METHODS, Settings
@@ -50,7 +51,7 @@ def open_model(settings: Settings, weights: bool = True) -> Model:
     options = settings.engine_options(folder, text.token_count, tokenizer)
     options = replace(options, draft_model=find_drafter(settings, weights))
     options = replace(options, merged_adapter=merged.adapter if merged else None)
-    text = replace(text, images=_image_reader(settings, options, text))
+    text = replace(text, files=_file_reader(settings), images=_image_reader(settings, options, text))
     names = ServedNames(settings, name, _access(settings))
     names.add_modules(text)
     options = replace(names.in_options(options), language_model_only=text.images is None)
@@ -117,10 +118,14 @@ def find_tokenizer(settings: Settings, model: str) -> Path | None:
     return hub.fetch_tokenizer(name, revision, _access(settings))
 
 
-def _image_reader(settings: Settings, options: EngineOptions, text: Text) -> ImageReader | None:
+def _file_reader(settings: Settings) -> FileReader:
     folder = settings.allowed_local_media_path and settings.allowed_local_media_path.expanduser().resolve()
     if folder and not folder.is_dir():
         raise StartupError(f"{folder} is not a folder. Check --allowed-local-media-path.")
+    return FileReader(Sources(frozenset(settings.allowed_media_domains), folder))
+
+
+def _image_reader(settings: Settings, options: EngineOptions, text: Text) -> ImageReader | None:
     config = raw_config(options.folder, options.hf_overrides)
     if settings.takes_images and config.get("model_type") in HYBRID_TYPES and not has_tower(config):
         cause = "it has no usable mmproj file" if is_gguf(options.folder) else "its config.json has no vision_config"
@@ -130,8 +135,7 @@ def _image_reader(settings: Settings, options: EngineOptions, text: Text) -> Ima
     if not set(spec.markup) <= set(text.tokenizer.added.values()):
         log.warning("The model is served as text only, since its tokenizer lacks the tokens that stand for an image.")
         return None
-    sources = Sources(frozenset(settings.allowed_media_domains), folder)
-    return ImageReader(spec, sources, image_count(settings.limit_mm_per_prompt))
+    return ImageReader(spec, image_count(settings.limit_mm_per_prompt), options.max_pixels is not None)
 
 
 def _access(settings: Settings) -> Access:

@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, SecretSt
 
 from pagemill.engine.ipc.messages import DEFAULT_TOP_LOGPROBS, MAX_TOP_LOGPROBS
 from pagemill.engine.options import EngineOptions, read_size
-from pagemill.server.images.flags import image_count, pixel_bounds
+from pagemill.server.attachments.flags import image_count, pixel_bounds
 
 MAX_DRAFTS = 15
 # These values of --quantization only name a checkpoint's format. Each maps to the `quant_method`s that match it.
@@ -171,8 +171,8 @@ class Settings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False, hide
     language_model_only: bool = _flag(False, "leave the vision tower out, and take no images")
     limit_mm_per_prompt: Object = _flag({}, 'JSON of the most images in a request (default: {"image": 500})')
     mm_processor_kwargs: Object = _flag({}, 'JSON of the area that images are resized into: {"max_pixels": 1048576}')
-    allowed_media_domains: Hosts = _flag([], "the hosts from which images are fetched (default: none)")
-    allowed_local_media_path: Path | None = _flag(None, "the folder from which file: images are read (default: none)")
+    allowed_media_domains: Hosts = _flag([], "the hosts from which images and PDFs come (default: none)")
+    allowed_local_media_path: Path | None = _flag(None, "the folder from which file: URLs are read (default: none)")
 
     host: str = _flag("127.0.0.1", "the address to listen on", min_length=1)
     port: int = _flag(8000, "the port to listen on; 0 takes a free one", ge=0, le=65535)

@@ -10,7 +10,7 @@ from typing import Any
 from pagemill.engine.ipc.messages import EngineInfo, Reasoning, Request, Sampling
 from pagemill.engine.options import Adapter
 from pagemill.server.bad_words import token_filters
-from pagemill.server.chat.prompts.images import with_images
+from pagemill.server.chat.prompts.attachments import too_long, with_attachments
 from pagemill.server.chat.prompts.render import call_form, chat_prompt
 from pagemill.server.chat.prompts.truncation import truncated_prompt
 from pagemill.server.chat.request import ChatRequest, ChatSource, Thinking
@@ -88,12 +88,14 @@ def chat_submission(source: ChatSource, text: Text, info: EngineInfo) -> Submiss
     guided = bool(enforced or answer) or budget is not None
     kept = kept_tokens(body, chat.max_tokens or 1, info)
     render = truncated_prompt if chat.truncate else chat_prompt
+    chat = with_attachments(chat, text, info.max_model_len, drops=chat.truncate or bool(kept))
     try:
-        chat = with_images(chat, text, info.max_model_len, drops=chat.truncate or bool(kept))
         prompt = render(text, chat, tokenize_limit(kept, info), open_reasoning=guided)
     except TooLong:
-        raise PromptTooLong(info.max_model_len, chat.param) from None
+        raise too_long(chat, text, info.max_model_len) from None
     prompt = prompt.last(kept) if kept else prompt
+    if len(prompt.tokens) + min(cap, 1) > info.max_model_len:
+        raise too_long(chat, text, info.max_model_len, len(prompt.tokens))
 
     grammar = serialised(answer) if answer else None
     if enforced:

@@ -13,7 +13,7 @@ from functools import cache
 from queue import PriorityQueue
 from typing import Any, TypeVar
 
-from pagemill.server.images.hosts import NO_HOST, WrongThread, reserve_thread
+from pagemill.server.attachments.hosts import NO_HOST, WrongThread, reserve_thread
 
 T = TypeVar("T")
 
@@ -57,23 +57,25 @@ _LANES = {2**17: _Lane(8), 2**20: _Lane(2), 2**22: _Lane(2), math.inf: _Lane(1)}
 
 
 @cache
-def _image_lane(host: str) -> _Lane:
-    """Returns the thread pool for a host's image jobs.
+def _attachment_lane(host: str) -> _Lane:
+    """Returns the thread pool for a host's jobs with attachments.
 
-    Image jobs have their own threads, since a small request can name a slow host or decode to millions of pixels.
+    Those have their own threads, since a small request can name a slow host or decode to millions of pixels.
     """
     return _Lane(8, host)
 
 
-async def in_thread(size: int, work: Callable[[], T], images: bool = False) -> T:
+async def in_thread(size: int, work: Callable[[], T], attachments: bool = False) -> T:
     """Runs `work` in a thread.
 
-    Cancelling drops a job that has not started. A job with `images` restarts in the thread pool of the image's host
+    Cancelling drops a job that has not started. A job with `attachments` restarts in the thread pool of their host
     when it first needs a download.
     """
-    lane = _image_lane(NO_HOST) if images else next(lane for most, lane in _LANES.items() if size <= most)
+    lane = next(lane for most, lane in _LANES.items() if size <= most)
+    if attachments:
+        lane = _attachment_lane(NO_HOST)
     while True:
         try:
             return await asyncio.wrap_future(lane.submit(size, work))
         except WrongThread as move:
-            lane = _image_lane(str(move))
+            lane = _attachment_lane(str(move))

@@ -1,31 +1,40 @@
 """Every turn of a conversation brings its images again. Their pixels are decoded, and sent to the engine, only once."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Generic, TypeVar
 
 from pagemill.engine.ipc.messages import Image, Request
 
 RECENT_BYTES = 2**29
-ENTRY_BYTES = 512  # An entry takes about this much memory beside its pixels.
+ENTRY_BYTES = 512  # An entry takes about this much memory beside its value.
+
+T = TypeVar("T")
 
 
-class RecentImages:
-    """An LRU cache of decoded images. It is not thread-safe."""
+class LruCache(Generic[T]):
+    """An LRU cache that is bounded by the bytes of its values. It is not thread-safe."""
 
-    def __init__(self, most_bytes: int = RECENT_BYTES) -> None:
-        self._images: OrderedDict[bytes, Image] = OrderedDict()
-        self._most_bytes, self.nbytes = most_bytes, 0
+    def __init__(self, most_bytes: int, size_of: Callable[[T], int]) -> None:
+        self._values: OrderedDict[bytes, T] = OrderedDict()
+        self._most_bytes, self._size_of, self.nbytes = most_bytes, size_of, 0
 
-    def get(self, name: bytes) -> Image | None:
-        return self._images.get(name)
+    def get(self, name: bytes) -> T | None:
+        return self._values.get(name)
 
-    def use(self, name: bytes, image: Image) -> None:
-        if name not in self._images:
-            self._images[name] = image
-            self.nbytes += ENTRY_BYTES + len(image.pixels)
-        self._images.move_to_end(name)
+    def use(self, name: bytes, value: T) -> None:
+        if name not in self._values:
+            self._values[name] = value
+            self.nbytes += ENTRY_BYTES + self._size_of(value)
+        self._values.move_to_end(name)
         while self.nbytes > self._most_bytes:
-            self.nbytes -= ENTRY_BYTES + len(self._images.popitem(last=False)[1].pixels)
+            self.nbytes -= ENTRY_BYTES + self._size_of(self._values.popitem(last=False)[1])
+
+
+class RecentImages(LruCache[Image]):
+    def __init__(self, most_bytes: int = RECENT_BYTES) -> None:
+        super().__init__(most_bytes, lambda image: len(image.pixels))
 
 
 class SentImages(RecentImages):

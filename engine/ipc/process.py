@@ -1,4 +1,4 @@
-"""Starts and ends pagemill's child processes: the engine, its other ranks, the grammar host and the check worker."""
+"""Starts and ends pagemill's child processes: the engine, its other ranks, the grammar host and other workers."""
 
 import contextlib
 import ctypes

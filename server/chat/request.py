@@ -11,11 +11,13 @@ from pagemill.server.text.template import Effort
 
 # A message is in the form that chat templates take. It has `role` and a string `content`, and may have
 # `reasoning_content`, `tool_calls` and `tool_call_id`. A user message marked `aside` came with a tool result, and does
-# not count as a new query. `attachments` has one entry for each IMAGE_MARK in the content. The mark is random, so that
-# no client can forge it.
+# not count as a new query. `attachments` has one entry for each ATTACHMENT_MARK in the content. The mark is random, so
+# that no client can forge it.
 Message = dict[str, Any]
 ToolMode = Literal["none", "auto", "required"]
-IMAGE_MARK = f"image{secrets.token_hex(12)}:"
+ATTACHMENT_MARK = f"attachment{secrets.token_hex(12)}:"
+# The server reads attachments of these media.
+READABLE = ("image", "file", "document")
 
 # A reply starts outside reasoning ("no"), at its start ("open"), in its middle ("resumed"), or where the model may open
 # it ("maybe").
@@ -23,13 +25,15 @@ Thinking = Literal["no", "open", "resumed", "maybe"]
 
 
 class Attachment(NamedTuple):
-    # The medium is a word such as "image" or "audio". Only images can be read.
+    # The medium is a word such as "image", "file" or "audio".
     medium: str
     # This is the client's unchecked value, which should be a URL.
     source: object
     # Errors name the attachment's message by this, as in "messages[2]".
     place: str
     may_shrink: bool = True
+    # The model is told the file's name, if the client gives one.
+    name: str = ""
 
 
 @dataclass(frozen=True)
@@ -72,8 +76,10 @@ class ChatRequest:
     truncate: bool = False
     # These are the request's own `min_pixels` and `max_pixels`.
     pixel_bounds: dict[str, int] = field(default_factory=dict)
-    # `with_images` fills this in, keyed by the number in each image's placeholder text.
-    images: dict[int, Image] = field(default_factory=dict)
+    # `with_attachments` fills these in. The last two are the images' tokens and the files' texts, for an error's sake.
+    images: list[Image] = field(default_factory=list)
+    attached_tokens: int = 0
+    attached_texts: list[str] = field(default_factory=list)
     # Errors about the conversation name this field of the body.
     param: str = "messages"
 

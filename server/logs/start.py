@@ -32,7 +32,8 @@ def announce(info: EngineInfo, text: Text, adapters: Collection[str] = ()) -> No
     log.info(f"Slots    {slots:,} at {length:,} tokens each, {info.max_num_seqs:,} at most")
     log.info(f"Context  {info.max_model_len:,} tokens at most{cap}")
     if text.images:
-        side = math.isqrt(info.max_pixels)
+        text.images.limit_to(info)
+        side = math.isqrt(text.images.default_pixels)
         log.info(f"Images   {text.images.most_images:,} in a request, each of at most the area of {side:,} by {side:,}")
     if adapters:
         log.info(f"Adapters {', '.join(adapters)}")

@@ -1,7 +1,7 @@
 """What the server knows about a model's text: its tokenizer, chat template, end tokens and sampling defaults."""
 
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,9 @@ from pagemill.engine.checkpoint.encoding import decoded, read_object
 from pagemill.engine.checkpoint.vocabulary import read_tokenizer
 from pagemill.engine.errors import StartupError
 from pagemill.engine.ipc.messages import DEFAULT_TOP_LOGPROBS
+from pagemill.server.attachments.files import FileReader
+from pagemill.server.attachments.images import ImageReader
 from pagemill.server.fields.sampling import SamplingDefaults
-from pagemill.server.images.reader import ImageReader
 from pagemill.server.settings import Settings
 from pagemill.server.text.template import ChatTemplate
 from pagemill.server.text.tokenizer import Tokenizer
@@ -50,6 +51,7 @@ class Text:
     max_output_tokens: int | None = None
     max_logprobs: int = DEFAULT_TOP_LOGPROBS
     processed_logprobs: bool = False
+    files: FileReader = field(default_factory=FileReader)
     # A text-only model has no image reader.
     images: ImageReader | None = None
     # This is the source of the model's own template, even if --chat-template replaces it.

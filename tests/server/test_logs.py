@@ -3,16 +3,17 @@
 import asyncio
 import dataclasses
 import logging
-from types import SimpleNamespace
 
 import pytest
 from checkpoints import checkpoint
 from fastapi.testclient import TestClient
 from scripted import CHAT, COMPLETIONS, HELLO, Api, text_of
+from seeing import spec
 
 from pagemill.engine.ipc.messages import EngineInfo
 from pagemill.scheduler.plan import EngineStats
 from pagemill.server.api.router import BODY_PATHS
+from pagemill.server.attachments.images import ImageReader
 from pagemill.server.errors import ApiError
 from pagemill.server.logs import requests, throughput
 from pagemill.server.logs.start import announce
@@ -106,9 +107,9 @@ def test_the_start_gives_the_sampling_defaults_and_says_auto(lines):
 def test_the_start_names_images_and_adapters_where_they_are_served(lines):
     announce(INFO, text := dataclasses.replace(text_of("hybrid"), images=None))
     assert not any(line.startswith(("Images", "Adapters")) for line in lines())
-    seeing = dataclasses.replace(text, images=SimpleNamespace(most_images=7))
+    seeing = dataclasses.replace(text, images=ImageReader(spec(max_pixels=2**24), 7))
     announce(dataclasses.replace(INFO, max_pixels=2**22), seeing, ["sql", "law"])
-    assert {"Images   7 in a request, each of at most the area of 2,048 by 2,048", "Adapters sql, law"} <= set(lines())
+    assert {"Images   7 in a request, each of at most the area of 1,024 by 1,024", "Adapters sql, law"} <= set(lines())
 
 
 @pytest.mark.parametrize("cap", [None, 50])

@@ -9,18 +9,24 @@ import shutil
 import tempfile
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import PIL.Image
+import pillow_heif
 import torch
 from checkpoints import TOKEN_COUNT, _tokenizer, _values, checkpoint, config_of, tensors_of
 from engines import options_for
 from safetensors.torch import save_file
+from scripted import Api
 
 from pagemill.engine.checkpoint.vision import read_vision
 from pagemill.engine.engine import Engine
 from pagemill.engine.ipc.messages import Image
 from pagemill.engine.options import EngineOptions
+from pagemill.server.attachments.images import ImageReader
+from pagemill.server.settings import Settings
+from pagemill.server.text import load_text
 
 BEFORE, PAD, AFTER = range(TOKEN_COUNT, TOKEN_COUNT + 3)
 TOWER = {"depth": 2, "hidden_size": 144, "num_heads": 2, "intermediate_size": 176, "out_hidden_size": 128}
@@ -71,12 +77,20 @@ def seeing_engine(overlaps=False, **changes):
     return engine
 
 
+def seeing_api(most_images=500):
+    """The server's routes for this checkpoint, over a scripted engine."""
+    api = Api(replace(load_text(sighted(), Settings()), images=ImageReader(spec(), most_images)))
+    api.link.info = SimpleNamespace(vocab_size=AFTER + 1, max_model_len=4096, max_pixels=0, device="cpu")
+    return api
+
+
 def picture(width, height, seed=0):
     coarse = np.random.default_rng(seed).integers(0, 256, (height // 12 + 2, width // 12 + 2, 3), np.uint8)
     return PIL.Image.fromarray(coarse).resize((width, height), PIL.Image.Resampling.BILINEAR)
 
 
 def saved(image, format="PNG", **options):
+    pillow_heif.register_heif_opener()
     image.save(file := io.BytesIO(), format, **options)
     return file.getvalue()
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from pagemill.server.api.common.content import Part, Parts, message_fields
+from pagemill.server.api.common.content import MAX_NAME, Part, Parts, as_url, message_fields
 from pagemill.server.api.common.prompt_fields import ChatGeneration
 from pagemill.server.api.common.tools import ToolName, function, log_hosted
 from pagemill.server.chat.prompts.conversation import past_call
@@ -86,10 +86,13 @@ class Content(Part):
     tool_name: str = ""
     tool: ChangedTool = ChangedTool()
 
-    def image_source(self) -> object:
+    def file_name(self) -> str:
+        return (self.title or "")[:MAX_NAME]
+
+    def file_source(self) -> object:
         if not isinstance(self.source, Source):
-            return super().image_source()
-        return f"data:;base64,{self.source.data}" if self.source.type == "base64" else self.source.url
+            return super().file_source()
+        return as_url(self.source.data) if self.source.type == "base64" else self.source.url
 
     def parts(self) -> list[Part]:
         """Expands a text document, a search result or a compaction summary into text parts."""
@@ -98,6 +101,8 @@ class Content(Part):
             about, body = [self.title, source if isinstance(source, str) else None], self.content
         elif self.type == "document" and isinstance(source, Source) and source.type in ("text", "content"):
             about, body = [self.title, self.context], source.data or source.content
+        elif self.type == "document":
+            about, body = [self.context], [self]
         elif self.type == "compaction" and isinstance(self.content, str):
             about, body = [], self.content
         else:

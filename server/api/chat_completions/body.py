@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import AliasChoices, Field, ModelWrapValidatorHandler, PrivateAttr, model_validator
 
-from pagemill.server.api.common.content import ROLES, Parts, message_fields
+from pagemill.server.api.common.content import ROLES, Parts, as_url, message_fields
 from pagemill.server.api.common.prompt_fields import ChatGeneration, PromptFields
 from pagemill.server.api.common.tools import ToolName, custom_function
 from pagemill.server.chat.prompts.conversation import past_call
@@ -46,9 +46,7 @@ def _image_part(image: Any) -> dict[str, Any]:
     """Converts an entry of Ollama's `images` into a content part. It may be bare base64, a URL, or a part."""
     if isinstance(image, dict):
         image = image.get("image_url", image)
-    elif isinstance(image, str) and ":" not in image:
-        image = f"data:;base64,{image}"
-    return {"type": "image_url", "image_url": image}
+    return {"type": "image_url", "image_url": as_url(image)}
 
 
 class ChatMessage(Body):

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from fastapi import Request
 
 from pagemill.engine.ipc.messages import EngineInfo
-from pagemill.server.api.common.content import shows_images
+from pagemill.server.api.common.content import has_attachments
 from pagemill.server.errors import ApiError
 from pagemill.server.fields.base import Body, ModelBody, TooManyValues, parse, read_json
 from pagemill.server.fields.sampling import Generation
@@ -36,8 +36,8 @@ async def prepare(http: Request, kind: type[B], work: Callable[[B, Text, EngineI
             # Every API key's digest has the same length, so no client's cache salt can reach the prefix cache of
             # another key.
             body.cache_salt = key_digest(http) + body.cache_salt
-        if text.images and shows_images(body):
-            # Images may be slow to download, so their requests go to a separate thread pool.
+        if has_attachments(body):
+            # Attachments may be slow to download or to read, so their requests go to a separate thread pool.
             return body, text, None
         return body, text, run(body, text)
 
@@ -49,7 +49,7 @@ async def prepare(http: Request, kind: type[B], work: Callable[[B, Text, EngineI
 
     body, text, made = await in_thread(len(raw), read)
     if made is None:
-        made = await in_thread(len(raw), lambda: run(body, text), images=True)
+        made = await in_thread(len(raw), lambda: run(body, text), attachments=True)
     template = state.names.text(body.model, state.text).template
     if (template and template.source) != (text.template and text.template.source):
         # The adapter and its chat template were replaced while the prompt was being built.

@@ -4,10 +4,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from pagemill.server.attachments.flags import pixel_bounds
 from pagemill.server.fields.base import Body, JsonObject
 from pagemill.server.fields.foreign import EMPTY
 from pagemill.server.fields.sampling import Generation
-from pagemill.server.images.flags import pixel_bounds
 from pagemill.server.text.template import Effort
 
 

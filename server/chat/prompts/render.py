@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from pagemill.engine.ipc.messages import Image
+from pagemill.server.chat.prompts.attachments import with_attachments
 from pagemill.server.chat.prompts.conversation import in_call_order, is_query, one_system_prompt
-from pagemill.server.chat.prompts.images import encode_with_images, with_images
+from pagemill.server.chat.prompts.placeholders import encode_with_images
 from pagemill.server.chat.request import ChatRequest, Thinking
 from pagemill.server.errors import ApiError
 from pagemill.server.text import Text
@@ -39,7 +40,7 @@ def chat_prompt(text: Text, chat: ChatRequest, limit: int, open_reasoning: bool 
     if template is None or not tokenizer.present:
         message = "This model has no chat template. Use /v1/completions, or pass --chat-template."
         raise ApiError(400, message, chat.param)
-    chat = with_images(chat, text)
+    chat = with_attachments(chat, text)
     messages = tokenizer.escape(one_system_prompt(in_call_order(chat.messages)))
     continued = chat.continue_final_message
     variables = _variables(text, template, chat)

@@ -1,17 +1,10 @@
 """Which attachments get an error, which become a note, and what truncation does with a run of screenshots."""
 
-from dataclasses import replace
 from itertools import pairwise
-from types import SimpleNamespace
 
 import pytest
 from scripted import CHAT, HELLO, MESSAGES, RESPONSES, Api, text_of
-from seeing import AFTER, data_url, picture, saved, sighted, spec
-
-from pagemill.server.images.reader import ImageReader
-from pagemill.server.images.sources import Sources
-from pagemill.server.settings import Settings
-from pagemill.server.text import load_text
+from seeing import data_url, picture, saved, seeing_api
 
 GOOD = data_url(picture(64, 64))
 AUDIO = {"type": "input_audio", "input_audio": {"data": ""}}
@@ -20,16 +13,9 @@ CALL = {"role": "assistant", "tool_calls": [{"id": "c", "function": {"name": "lo
 RESULT = {"role": "tool", "tool_call_id": "c", "content": "Done"}
 
 
-def with_vision(most_images=500):
-    reader = ImageReader(spec(), Sources(frozenset(), None), most_images)
-    api = Api(replace(load_text(sighted(), Settings()), images=reader))
-    api.link.info = SimpleNamespace(vocab_size=AFTER + 1, max_model_len=4096, max_pixels=0)
-    return api
-
-
 @pytest.fixture(scope="module")
 def api():
-    return with_vision()
+    return seeing_api()
 
 
 def image(url):
@@ -116,7 +102,7 @@ def test_an_image_is_not_scaled_down_if_the_client_forbids_it(api, in_result):
     ids=["tool", "user", "limit"],
 )
 def test_a_screenshot_agent_mostly_keeps_its_prefix_in_a_full_context(sizes, most_images, from_user):
-    api, items, prompts = with_vision(most_images), [*HELLO], []
+    api, items, prompts = seeing_api(most_images), [*HELLO], []
     urls = [data_url(picture(*size).point(lambda value: 0)) for size in sizes]
     for turn in range(86):
         shot = [{"type": "input_image", "image_url": urls[turn % len(urls)]}]

@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 import pytest
-from seeing import PAD, assert_sees, data_url, picture, saved, sighted
+from documents import file_part, pdf
+from seeing import BEFORE, PAD, assert_sees, data_url, picture, saved, sighted
 from servers import eventually, serve
 
 from pagemill.server import LLM
@@ -80,11 +81,21 @@ def test_every_route_counts_the_same_image(server):
     }
 
 
+def test_a_scans_pages_reach_the_model_and_a_later_turn_does_not_encode_them_again(server):
+    scan = say("user", file_part(saved(A, "TIFF", save_all=True, append_images=[B.copy()])))
+    assert_answers(server, [scan], [A, B])
+    document = say("user", file_part(pdf("One", "Two")))
+    before = server.metric("pagemill:encoded_images_total")
+    prompt_of(server, document)
+    prompt_of(server, document, say("assistant", "Yes"), say("user", "And?"))
+    assert server.metric("pagemill:encoded_images_total") == before + 2
+
+
 @pytest.mark.parametrize(
     "parts, words",
     [
         ([part(A), part(BROKEN)], "image 2 cannot be used, since its file is damaged"),
-        ([part(A)] * 4, "image 4 cannot be used, since a request may have 3 at most"),
+        ([part(A)] * 4, "image 4 cannot be used, since a request may have 3 images at most"),
         ([{"type": "image_url", "image_url": 5}], "no URL"),
         ([part("file:///a.png")], "--allowed-local-media-path"),
         ([{"type": "video_url", "video_url": {"url": "data:,"}}], "video"),
@@ -135,6 +146,8 @@ def test_llm_takes_pillow_images_and_allowed_files(tmp_path):
         assert llm._engine.info.max_pixels == 2**19
         llm._engine.info = replace(llm._engine.info, max_pixels=2**14)  # A GPU with little memory does this.
         [small] = llm.chat([say("user", part(picture(700, 700)))], use_tqdm=False, **ASKED)
+        [read] = llm.chat([say("user", file_part(pdf("One", "Two")))], use_tqdm=False, **ASKED)
+    assert read.prompt_token_ids.count(BEFORE) == 2
     assert small.prompt_token_ids.count(PAD) == 16
     assert_sees(result.prompt_token_ids, [A, B], result.token_ids, result.logprobs)
     with LLM(sighted(), language_model_only=True, **options) as llm, pytest.raises(ValueError, match="text only"):

@@ -3,6 +3,8 @@
 import threading
 
 NO_HOST, SEVERAL_HOSTS = "", "*"
+# Worker processes count as one more host, so that a slow PDF delays no request that has only images.
+WORKERS = "/workers"
 _THREAD = threading.local()
 
 

@@ -5,6 +5,8 @@ import io
 import random
 import struct
 import zlib
+from contextlib import closing
+from types import SimpleNamespace
 from urllib.parse import quote
 
 import numpy as np
@@ -15,20 +17,31 @@ from seeing import data_url, picture, processor, saved, spec
 
 from pagemill.engine.ipc.messages import Image, Request
 from pagemill.engine.ipc.pixels import SentImages
-from pagemill.server.images.limits import Unusable
-from pagemill.server.images.reader import UPRIGHT, ImageReader
-from pagemill.server.images.sources import Sources
+from pagemill.server.attachments.files import FileReader
+from pagemill.server.attachments.images import ImageReader
+from pagemill.server.attachments.limits import Unusable
+from pagemill.server.attachments.pages import Page
+from pagemill.server.attachments.raster import UPRIGHT
+from pagemill.server.attachments.worker_client import WorkerClient
 
 PHOTO = picture(96, 64)
 
 
 @pytest.fixture(scope="module")
 def reader():
-    return ImageReader(spec(), Sources(), 10)
+    with closing(WorkerClient()) as worker:
+        yield ImageReader(spec(), 10), worker
+
+
+def pages_of(reader, source, salt=""):
+    images, worker = reader
+    file = FileReader().read(source, False, salt, 0, worker)
+    return images.decode(file, [images.measure(page) for page in file.pages], worker)
 
 
 def read(reader, source, salt=""):
-    return reader.decode(reader.measure(source if isinstance(source, str) else data_url(source), 0), salt)
+    [image] = pages_of(reader, source if isinstance(source, str) else data_url(source), salt)
+    return image
 
 
 def array(image):
@@ -64,7 +77,9 @@ def test_any_size_gets_transformers_grid_and_fits_the_engine(least, most):
 @pytest.mark.parametrize(
     "format, mode",
     [("PNG", mode) for mode in ("1", "L", "LA", "P", "RGBA")]
-    + [("JPEG", "RGB"), ("JPEG", "L"), ("JPEG", "CMYK"), ("WEBP", "RGB"), ("WEBP", "RGBA"), ("GIF", "P")],
+    + [("JPEG", "RGB"), ("JPEG", "L"), ("JPEG", "CMYK"), ("WEBP", "RGB"), ("WEBP", "RGBA"), ("GIF", "P")]
+    + [("BMP", "RGB"), ("BMP", "P"), ("AVIF", "RGB"), ("AVIF", "RGBA"), ("HEIF", "RGB"), ("HEIF", "RGBA")]
+    + [("TIFF", mode) for mode in ("1", "RGB", "RGBA", "CMYK")],
 )
 def test_every_format_and_colour_mode(reader, format, mode):
     image = PHOTO.convert(mode)
@@ -77,6 +92,61 @@ def test_every_format_and_colour_mode(reader, format, mode):
 def test_16_bit_grey_keeps_its_shades(reader):
     grey = np.array(PHOTO.convert("L"))
     assert np.array_equal(array(read(reader, PIL.Image.fromarray(grey.astype(np.uint16) * 257)))[..., 0], grey)
+
+
+def test_a_transparent_level_of_16_bit_grey_is_white_and_its_neighbour_is_not(reader):
+    levels = np.tile(np.array([514, 515], np.uint16), (64, 48))
+    image = read(reader, saved(PIL.Image.fromarray(levels), transparency=514))
+    assert array(image)[0, :2, 0].tolist() == [255, 2]
+
+
+@pytest.mark.parametrize("dtype, step", [(">u2", 257), ("<i4", 1000), ("<f4", 1 / 255)])
+def test_a_deep_tiff_keeps_its_shades(reader, dtype, step):
+    grey = np.arange(64 * 96).reshape(64, 96) % 256
+    assert np.array_equal(
+        array(read(reader, saved(PIL.Image.fromarray((grey * step).astype(dtype)), "TIFF")))[..., 0], grey
+    )
+
+
+def test_every_page_of_a_tiff_is_shown_but_no_thumbnail(reader):
+    pages = [PHOTO, picture(64, 128, 1), picture(64, 64, 2)]
+    thumbnail = picture(32, 32)
+    thumbnail.encoderinfo = {"tiffinfo": {254: 1}}
+    content = saved(pages[0], "TIFF", save_all=True, append_images=[thumbnail, *pages[1:]])
+    opened = PIL.Image.open(io.BytesIO(content))
+    for source in (data_url(content), opened):
+        assert [image.pixels for image in pages_of(reader, source)] == [page.tobytes() for page in pages]
+    assert opened.tell() == 0
+
+
+def test_a_faxs_tall_pixels_are_made_square(reader):
+    image = read(reader, saved(picture(256, 128).convert("1"), "TIFF", dpi=(200, 100), compression="group4"))
+    assert (image.rows, image.columns) == (8, 8)
+
+
+@pytest.mark.parametrize("format", ["TIFF", "AVIF", "HEIF"])
+def test_a_sideways_photo_is_turned_once(reader, format):
+    exif = PIL.Image.Exif()
+    exif[0x0112] = 6
+    image = read(reader, saved(PHOTO, format, exif=exif.tobytes()))
+    assert np.abs(array(image) - np.array(PHOTO.rotate(-90, expand=True))).mean() < 15
+
+
+@pytest.mark.parametrize(
+    "device, context, flags, asked, tokens",
+    [
+        ("cpu", 32768, {}, {}, 27 * 36),
+        ("cuda", 32768, {}, {}, 94 * 126),
+        ("cuda", 8192, {}, {}, 55 * 73),
+        ("cpu", 8192, {"max_pixels": 2**24}, {}, 94 * 126),
+        ("cpu", 8192, {}, {"max_pixels": 2**24}, 94 * 126),
+        ("cpu", 8192, {}, {"min_pixels": 2**21}, 39 * 52),
+    ],
+)
+def test_a_photo_fits_unless_max_pixels_says_otherwise(device, context, flags, asked, tokens):
+    images = ImageReader(spec(max_pixels=2**24), 10, max_pixels_given=bool(flags))
+    images.limit_to(SimpleNamespace(device=device, max_model_len=context, max_pixels=2**24))
+    assert images.measure(Page(0, 4032, 3024), **asked).tokens == tokens
 
 
 def test_an_animation_gives_its_first_frame(reader):
@@ -105,6 +175,7 @@ def test_base64_as_clients_write_it(reader):
     urls = [f"DATA:image/jpeg;BASE64,{form}" for form in (*forms, quote(forms[0], safe=""))] + [
         f"data:,{quote(content)}"
     ]
+    urls += [f" data:image/png; base64 ,{forms[0]}#part \n", f"data:image/png;charset=utf-8;base64,{forms[1]}"]
     assert {read(reader, url).pixels for url in urls} == {PHOTO.tobytes()}
 
 
@@ -126,13 +197,15 @@ def claiming(width, height):
         (claiming(9000, 9000), "more than 67,108,864 pixels"),
         (claiming(10**5, 10**5), "more than 67,108,864 pixels"),
         (claiming(402, 2), "200 times"),
-        (saved(PHOTO, "BMP"), "not a PNG"),
+        (saved(PHOTO, "ICO"), "not a PNG"),
         (b"", "not a PNG"),
         ("data:image/png;base64,A", "base64"),
+        ("data:;base64,QQ==Qg==", "base64"),
+        ("data:image/png", "no comma"),
         ("iVBORw0KGgo", "Send a data URL"),
         ("", "no URL"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_a_header_is_enough_to_refuse(reader, monkeypatch, source, cause):
     monkeypatch.setattr(PIL.ImageFile.ImageFile, "load", lambda self: pytest.fail("it was decoded"))
@@ -140,7 +213,7 @@ def test_a_header_is_enough_to_refuse(reader, monkeypatch, source, cause):
         read(reader, source)
 
 
-@pytest.mark.parametrize("format", ["PNG", "JPEG", "WEBP", "GIF"])
+@pytest.mark.parametrize("format", ["PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF"])
 def test_a_file_that_is_cut_short_is_refused(reader, format):
     content = saved(PHOTO, format)
     with pytest.raises(Unusable, match="damaged"):

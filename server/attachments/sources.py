@@ -1,8 +1,9 @@
-"""Reads the bytes behind an image's URL. Only the hosts and the folder that the operator has allowed are read."""
+"""Reads the bytes behind an attachment's URL. Only the hosts and the folder that the operator has allowed are read."""
 
 import asyncio
 import base64
 import os
+import re
 import stat
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -12,15 +13,17 @@ from urllib.parse import unquote, unquote_to_bytes
 
 from yarl import URL
 
-from pagemill.server.images import limits
-from pagemill.server.images.hosts import check_thread
-from pagemill.server.images.limits import Unusable, check_bytes
+from pagemill.server.attachments import limits
+from pagemill.server.attachments.hosts import check_thread
+from pagemill.server.attachments.limits import Unusable, check_bytes
 
+BASE64_HEADER = re.compile(r";\s*base64\s*\Z", re.IGNORECASE)
+BASE64_DIGIT = re.compile(r"[\w+/-]")
 REDIRECTS = (301, 302, 303, 307, 308)
 # Many hosts refuse a client without a User-Agent. Compression is refused because it would hide a file's size.
 HEADERS = {
     "User-Agent": "pagemill",
-    "Accept": "image/png,image/jpeg,image/webp,image/gif",
+    "Accept": "image/png,image/jpeg,image/webp,image/gif,*/*;q=0.5",
     "Accept-Encoding": "identity",
 }
 
@@ -34,7 +37,7 @@ class Sources:
 
     def read(self, url: str, deadline: float) -> bytes:
         """Returns the file's bytes. A download stops at `deadline`, which is a `time.monotonic` value."""
-        scheme = url[:8].partition(":")[0].lower()
+        url, scheme = url.strip(), scheme_of(url)
         try:
             if scheme == "data":
                 return _inline(url)
@@ -72,7 +75,7 @@ class Sources:
         return min(self.domains & names)
 
     def _download(self, url: URL, deadline: float) -> bytes:
-        # aiohttp is slow to import, and most servers never download an image.
+        # aiohttp is slow to import, and most servers never download a file.
         import aiohttp
 
         async def follow(url: URL) -> bytes:
@@ -105,12 +108,25 @@ class Sources:
             raise Unusable(f"its download failed ({type(error).__name__})") from None
 
 
+def scheme_of(url: str) -> str:
+    return url.lstrip()[:8].partition(":")[0].lower()
+
+
 def _inline(url: str) -> bytes:
-    """Decodes a data URL, ignoring its media type. The base64 may be wrapped, URL-safe or unpadded."""
-    header, _, payload = url.partition(",")
+    """Decodes a data URL as the Fetch standard does, and ignores its media type.
+
+    Unlike the standard, this takes URL-safe base64, and keeps a "#" in a payload that is not base64.
+    """
+    header, comma, payload = url.partition(",")
+    if not comma:
+        raise Unusable("its data URL has no comma before the data")
     check_bytes(len(payload) * 2 // 3)
-    if header.lower().endswith(";base64"):
-        data = base64.urlsafe_b64decode(unquote(payload) + "==")
+    if BASE64_HEADER.search(header[-256:]):
+        digits, _, rest = unquote(payload.partition("#")[0]).partition("=")
+        # Python would ignore whatever follows the padding, and so lose part of the file.
+        if BASE64_DIGIT.search(rest):
+            raise ValueError
+        data = base64.urlsafe_b64decode(digits + "==")
     else:
         data = unquote_to_bytes(payload)
     check_bytes(len(data))

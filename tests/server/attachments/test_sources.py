@@ -9,9 +9,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from pagemill.server.images import limits
-from pagemill.server.images.limits import Unusable
-from pagemill.server.images.sources import Sources
+from pagemill.server.attachments import limits
+from pagemill.server.attachments.limits import Unusable
+from pagemill.server.attachments.sources import Sources
 from pagemill.server.threads import in_thread
 
 
@@ -109,7 +109,7 @@ def test_a_slow_host_holds_up_neither_data_urls_nor_other_hosts(hosts, monkeypat
     sources, quick_url = Sources(frozenset([slow.name, quick.name])), f"http://{quick.name}/a"
 
     def request(*urls):
-        return asyncio.create_task(in_thread(1, lambda: [read(sources, url, 600) for url in urls], images=True))
+        return asyncio.create_task(in_thread(1, lambda: [read(sources, url, 600) for url in urls], attachments=True))
 
     async def main():
         held = [request(*[quick_url] * mixed, f"http://{slow.name}/held") for _ in range(12)]

@@ -1,0 +1,1 @@
+"""Reads attached images, PDFs and text files. This code blocks, so it runs in threads."""
