@@ -6,6 +6,7 @@ import random
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import psutil
@@ -16,7 +17,9 @@ from seeing import PAD, picture, saved, seeing_api
 from servers import eventually
 
 from pagemill.server.attachments import limits, worker_client
+from pagemill.server.attachments.files import FileReader
 from pagemill.server.attachments.hosts import WORKERS, check_thread
+from pagemill.server.attachments.sources import Sources
 from pagemill.server.threads import in_thread
 
 ANSWER = {"role": "assistant", "content": "Yes"}
@@ -128,6 +131,15 @@ UNUSABLE = {
 def test_an_unusable_file_gets_an_error_that_names_the_cause(api, cause):
     message = refusal(api, user(file_part(b"fine"), UNUSABLE[cause]))
     assert message.startswith("In messages[0], file 2 cannot be used") and cause in message
+
+
+def test_an_allowed_folder_gives_its_pdfs_but_not_its_text_files(tmp_path):
+    (tmp_path / "bill.pdf").write_bytes(BILL)
+    (tmp_path / "key").write_text("secret")
+    api = Api(replace(text_of(), files=FileReader(Sources(folder=tmp_path))))
+    bill, key = (user({"type": "input_file", "file_url": (tmp_path / name).as_uri()}) for name in ("bill.pdf", "key"))
+    assert "The end" in api.prompt(RESPONSES, input=[bill])
+    assert "Send a text file as a data URL" in refusal(api, key)
 
 
 def test_a_tools_unusable_pdf_becomes_a_note_and_costs_the_other_files_nothing(api):
