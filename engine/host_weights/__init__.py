@@ -3,7 +3,7 @@
 The rest of the engine uses only the names that are imported here.
 """
 
-from pagemill.engine.host_weights.pinned import pinnable_bytes
+from pagemill.engine.host_weights.pinned import driver_limit, pinnable_bytes
 from pagemill.engine.host_weights.placer import HostWeights
 
-__all__ = ["HostWeights", "pinnable_bytes"]
+__all__ = ["HostWeights", "driver_limit", "pinnable_bytes"]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pagemill.engine.host_weights.pinned import host_buffer, link_bandwidth
+from pagemill.engine.host_weights.pinned import host_buffer, link_bandwidth, require_free_host_memory
 from pagemill.engine.host_weights.prefetch import Prefetcher, staged_stack
 from pagemill.engine.models.decoder import Decoder
 from pagemill.engine.models.layers import ExpertsBlock
@@ -110,6 +110,8 @@ def _release_originals() -> None:
 def _routed_in_host_memory(stacks: list[Experts]) -> list[Experts]:
     """Moves a layer's routed experts. The shared one stays on the GPU, because every token reads it."""
     routed, shared = stacks if len(stacks) > 1 else _split(stacks[0])
+    if routed.down.data.is_cuda:
+        require_free_host_memory(_room_for(routed.gate_up, routed.down))
     gate_up, down = in_host_memory(routed.gate_up, routed.down)
     return [replace(routed, gate_up=gate_up, down=down), shared]
 

@@ -8,7 +8,7 @@ import torch
 from pagemill.engine import memory, sizing
 from pagemill.engine.errors import TooLittleMemory
 from pagemill.engine.fitting import Fitter, Memory, as_flags, changes_of, is_given, pool_bytes_for
-from pagemill.engine.host_weights import pinnable_bytes
+from pagemill.engine.host_weights import driver_limit, pinnable_bytes
 from pagemill.engine.model import weights_for
 from pagemill.engine.models.sizes import WeightSizes
 from pagemill.engine.models.spec import ModelConfig
@@ -26,9 +26,11 @@ class Fit:
     fitter: Fitter
     asked: EngineOptions
     options: EngineOptions  # The engine starts with these.
+    pinning_notice: str = ""  # This is set if the driver would not pin all that was wanted.
 
     def notices(self) -> list[str]:
-        fitter, options, changes, lines = self.fitter, self.options, changes_of(self.asked, self.options), []
+        fitter, options, changes = self.fitter, self.options, changes_of(self.asked, self.options)
+        lines = [self.pinning_notice] if self.pinning_notice else []
         goal, placement = fitter.goal(options), fitter.estimate(options).placement
         if self.asked.quantize_to_fit and changes and not fitter.config.quantization:
             form = f"in {changes.pop('quantization')}" if options.quantization else "unquantised"
@@ -82,14 +84,23 @@ def fit_to_gpu(
             return (weights if quantization == options.quantization else weights.quantised(quantization)).sizes
 
         fitter = Fitter(weights.config, sizes_for, least, dtype.itemsize)
-    fitted = fitter.fitted(options)
+    fitted, notice = fitter.fitted(options), ""
+    wanted = fitter.estimate(fitted).placement.nbytes
+    if 0 < wanted <= least.host and (granted := min(tp_group.each(driver_limit(wanted)))) < wanted:
+        notice = f"Under WSL, the driver pins only {granted / GIB:.1f} GiB of host memory for weights."
+        fitter = replace(fitter, memory=replace(least, host=granted))
+        fitted = fitter.fitted(options)
+
+    def refusal(reason: str) -> TooLittleMemory:
+        return TooLittleMemory(f"Too little memory: {reason} {notice}".strip())
+
     estimate = fitter.estimate(fitted)
-    if estimate.placement.nbytes > least.host:
-        raise TooLittleMemory(
-            f"Too little memory: --cpu-offload-gb moves {estimate.placement.nbytes / GIB:.1f} GiB to host memory, "
-            f"which has {least.host / GIB:.1f} GiB to spare for this GPU. Lower it, or leave it out."
+    if estimate.placement.nbytes > fitter.memory.host:
+        raise refusal(
+            f"--cpu-offload-gb moves {estimate.placement.nbytes / GIB:.1f} GiB to host memory, "
+            f"which has {fitter.memory.host / GIB:.1f} GiB to spare for this GPU. Lower it, or leave it out."
         )
     # A near miss is left to the profile run, which measures what is only estimated here.
     if estimate.pool < -sizing.GPU_MARGIN and not options.kv_cache_memory_bytes:
-        raise TooLittleMemory(f"Too little memory: the {fitter.shortage(fitted)} {fitter.remedy(options)}")
-    return Fit(fitter, options, fitted)
+        raise refusal(f"the {fitter.shortage(fitted)} {fitter.remedy(options)}")
+    return Fit(fitter, options, fitted, notice)

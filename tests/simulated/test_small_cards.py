@@ -1,5 +1,6 @@
 """Whole models on consumer cards, with `pagemill plan` beside each start, and weights in host memory."""
 
+import platform
 import re
 import shlex
 from dataclasses import replace
@@ -40,11 +41,13 @@ def serve(options_of, monkeypatch):
     monkeypatch.setattr(warmup, "claim_step_memory", lambda runner: None)
     monkeypatch.setattr(loader, "fill_dummy", lambda *args: None)
 
-    def started(card, size, line):
+    def started(card, size, line, as_planned=True):
         settings, _ = read_settings([*shlex.split(line), "--load-format", "dummy"], {})
         options = settings.engine_options(options_of(CONFIGS[size]).folder)
         with simulated(card):
             info = startup.start(options).info
+        if not as_planned:
+            return info
         config = replace(read_config(options.folder), vision=read_vision(options, print))
         planned = capacity_of(config, options, named_gpu(key_of(card.name)))
         pools = planned.limits.blocks * planned.layout.block_bytes, info.pool_blocks * info.block_bytes
@@ -98,6 +101,28 @@ def test_too_little_host_memory_is_found_before_loading(serve, host, line, messa
     with pytest.raises(TooLittleMemory, match=message):
         serve(card, "35B-A3B", line)
     assert card.peak_bytes < GIB and not card.pinned
+
+
+def test_under_wsl_the_start_keeps_within_what_the_driver_pins(serve, monkeypatch):
+    monkeypatch.setattr(platform, "release", lambda: "6.6.87.2-microsoft-standard-WSL2")
+    info = serve(Card("RTX 3060", most_pinned_bytes=GIB // 2), "4B", "", as_planned=False)
+    assert info.max_model_len >= 32_768 and not info.host_weight_bytes and "Under WSL" in info.warnings[0]
+    card = Card("RTX 3060", most_pinned_bytes=4 * GIB)
+    with pytest.raises(TooLittleMemory, match=r"no pool .* Under WSL, the driver pins only 3\.8 GiB"):
+        serve(card, "35B-A3B", "model -q int4")
+    assert card.peak_bytes < GIB and not card.pinned
+
+
+def test_loading_stops_if_another_replica_takes_the_host_memory(options_of, monkeypatch):
+    card, load_model = Card("RTX 3060"), startup.load_model
+
+    def load_beside_a_replica(*args):
+        card.free_host_bytes = GIB
+        return load_model(*args)
+
+    monkeypatch.setattr(startup, "load_model", load_beside_a_replica)
+    with simulated(card), pytest.raises(TooLittleMemory, match="another replica or program"):
+        startup.start(options_of(FOUR_LAYERS, **THREE_LAYERS))
 
 
 def test_a_model_that_fits_starts_with_the_options_that_it_was_given(start, monkeypatch):

@@ -70,6 +70,7 @@ class Card:
     name: str = "H100"
     cuda_version: int = 13000
     free_host_bytes: int = 64 * 2**30
+    most_pinned_bytes: int = 2**40  # The driver refuses to pin more, as it does under WSL.
     seconds: Callable[[Call], float] = lambda call: 1e-5
     wrong: Callable[[Call], bool] = never  # Such a call gives wrong values.
     illegal: Callable[[Call], bool] = never  # Such a call causes a sticky error.
@@ -438,6 +439,8 @@ def simulated(card):
         return card.errors(*(self.call(each, device) for each in self.pdl_variants(kernels)))
 
     def host_alloc(address, size, flags):
+        if sum(card.pinned.values()) + size.value > card.most_pinned_bytes:
+            return 2  # This is CUDA_ERROR_OUT_OF_MEMORY.
         address.contents.value = max(card.pinned, default=0) + 1
         card.pinned[address.contents.value] = size.value
         return 0
