@@ -159,28 +159,34 @@ class Fitter:
 
         The share of the GPU to use is only ever advised, because other programs may need the rest.
         """
-        estimate = self.estimate(options)
-        offloads = [each for each in placements(estimate.sizes) if each.nbytes <= self.memory.host]
-
-        def offload(placement: Placement) -> tuple[str, float]:
-            # The amount is rounded down, since the placement is the smallest of at least that size.
-            return "cpu_offload_gb", math.floor(100 * placement.nbytes / GIB) / 100
-
-        steps: list[tuple[str, Any]] = [offload(each) for each in offloads if not each.layers]
+        offloads = self._offload_amounts(options)
+        steps: list[tuple[str, Any]] = [("cpu_offload_gb", gib) for gib, each in offloads.items() if not each.layers]
         # A prefill step copies all the experts in host memory, so a mixture of experts keeps its large steps.
         may_shrink = options.enable_chunked_prefill and (options.max_num_seqs or 0) <= SMALL_STEP_TOKENS
         if may_shrink and not self.config.experts:
             steps.append(("max_num_batched_tokens", SMALL_STEP_TOKENS))
         if advised:
             steps.append(("gpu_memory_utilization", HIGH_UTILIZATION))
-        steps += [offload(each) for each in offloads if each.layers]
-        if estimate.drafts.kv_layers:
-            steps.append(("speculation", "dflash" if estimate.drafts.block_drafter else "ngram"))
+        steps += [("cpu_offload_gb", gib) for gib, each in offloads.items() if each.layers]
         changes: Changes = {}
         for name, value in steps:
             if not is_given(options, name):
                 changes = changes | {name: value}
                 yield changes
+
+        drafts = self.estimate(options).drafts
+        if drafts.kv_layers and not is_given(options, "speculation"):
+            changes = changes | {"speculation": "dflash" if drafts.block_drafter else "ngram"}
+            # The last amount included the MTP head's experts, which are no longer loaded.
+            if "cpu_offload_gb" in changes:
+                changes["cpu_offload_gb"] = max(self._offload_amounts(replace(options, **changes)), default=0)
+            yield changes
+
+    def _offload_amounts(self, options: EngineOptions) -> dict[float, Placement]:
+        """Returns the placements that host memory has room for, by the value of --cpu-offload-gb that selects each."""
+        within_host = [each for each in placements(self.estimate(options).sizes) if each.nbytes <= self.memory.host]
+        # A value is rounded down, since it selects the smallest placement of at least that size.
+        return {math.floor(100 * each.nbytes / GIB) / 100: each for each in within_host}
 
 
 def is_given(options: EngineOptions, name: str) -> bool:

@@ -75,11 +75,13 @@ def print_plan(model: str, options: EngineOptions, flags: argparse.Namespace) ->
 
 def print_family(options: EngineOptions, flags: argparse.Namespace, given: list[str]) -> None:
     """Prints what fits the card. `given` has the flags of `serve`, which every command repeats."""
-    device, basis = flags.card or hardware.local_gpu(), ASSUMED
+    device, basis = flags.card or hardware.local_gpu(), f"assumed: {hardware.BANDWIDTH_SHARE:.0%} of the peaks"
     if not device:
         if not nvidia_present():
             raise StartupError("No NVIDIA GPU was found. Name one with --gpu, or name a model to plan for this CPU.")
-        device, basis = _measured(replace(options, device="cuda"))
+        device, basis = _measured(replace(options, device="cuda"))[0], "the first measured, and the second assumed"
+    if not flags.card:
+        device = hardware.on_this_machine(device)
     rows = [("Size", "Format", "Context", "Tokens/s", "Host memory", "Command")]
     for choice in choices_for(options, device):
         capacity = choice.capacity
@@ -89,7 +91,8 @@ def print_family(options: EngineOptions, flags: argparse.Namespace, given: list[
         rows.append((choice.size, choice.form.name, f"{capacity.limits.max_length:,}", f"{speed:,.0f}", host, command))
     if len(rows) == 1:
         raise StartupError(f"No size of Qwen3.5 fits {device.name} with these flags. Name a model to see why.")
-    print(f"Predictions for {device.name}, with {_gib(device.memory)}. No model has been run.")
+    host_memory = f"{device.host_memory / sizing.GIB:.0f} GiB of host memory"
+    print(f"Predictions for {device.name}, with {_gib(device.memory)}, and {host_memory}. No model has been run.")
     print(f"Rates: {device.bandwidth / 1e9:,.0f} GB/s, and {device.link_bandwidth / 1e9:.0f} from the host ({basis}).")
     print("Tokens/s is for one request, with no gain from drafts. Host memory is what the weights pin there.\n")
     for row in rows:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from pagemill.benchmarks.planner.capacity import Capacity, capacity_of, fitter_for
-from pagemill.benchmarks.planner.hardware import Hardware
+from pagemill.benchmarks.planner.hardware import PINNABLE_SHARE, Hardware
 from pagemill.engine.check.shapes import QWEN_4B, QWEN_27B, QWEN_35B_A3B
 from pagemill.engine.checkpoint.config import parse_config
 from pagemill.engine.checkpoint.vision import vision_spec
@@ -13,10 +13,8 @@ from pagemill.engine.errors import StartupError
 from pagemill.engine.fitting import Changes, is_given
 from pagemill.engine.models.sizes import Precision
 from pagemill.engine.options import EngineOptions
-from pagemill.engine.sizing import GIB
 
 AGENT_CONTEXT = 65_536  # A command asks for this many tokens if that costs neither precision nor speed.
-MOST_HOST_BYTES = 56 * GIB  # The table is for a machine with up to 64 GiB of host memory.
 
 
 def _seeing(text: dict[str, Any], depth: int, width: int, heads: int, mlp: int) -> dict[str, Any]:
@@ -99,7 +97,8 @@ def _choice(size: str, form: Form, asked: EngineOptions, hardware: Hardware) -> 
         config = replace(config, vision=vision_spec(CONFIGS[size], {}, asked))
     given = (*asked.given, "quantization")
     options = replace(asked, quantization=form.quantization, quantize_to_fit=False, given=given)
-    fitter = fitter_for(config, hardware, form.precision, MOST_HOST_BYTES, asked.tensor_parallel_size)
+    pinnable = PINNABLE_SHARE * hardware.host_memory
+    fitter = fitter_for(config, hardware, form.precision, pinnable, asked.tensor_parallel_size)
 
     unharmed = replace(options, given=(*given, "kv_cache_dtype", "language_model_only", "speculation"))
     flags = fitter.advice(unharmed, options.max_model_len or AGENT_CONTEXT)

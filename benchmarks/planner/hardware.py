@@ -1,7 +1,8 @@
 """A roofline model: predicts a step's time from the model's bytes and FLOPs and the device's rates."""
 
 import math
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, replace
 
 from pagemill.engine import sizing
 from pagemill.engine.checkpoint.nvfp4 import mixed_sizes
@@ -46,6 +47,7 @@ PCIE_4 = 32  # A link of 16 lanes carries this many GB/s. Each generation double
 BANDWIDTH_SHARE = 0.8
 MATRIX_SHARE = 0.6
 DRIVER_GIB = 0.35  # The driver keeps about this much of the memory that nvidia-smi reports.
+PINNABLE_SHARE = 7 / 8  # Weights may take this fraction of a machine's host memory.
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,8 @@ class Hardware:
     flops: float
     # A GPU reads host memory at this many bytes per second.
     link_bandwidth: float = BANDWIDTH_SHARE * PCIE_4 * 1e9
+    # The list of what fits assumes this much host memory, in bytes.
+    host_memory: int = 64 * sizing.GIB
 
 
 def key_of(name: str) -> str:
@@ -89,6 +93,10 @@ def local_gpu() -> Hardware | None:
         return None
     _, gigabytes, teraflops, most_link = GPUS[key_of(name)]
     return gpu(name, gib, gigabytes, teraflops, min(link, most_link))
+
+
+def on_this_machine(card: Hardware) -> Hardware:
+    return replace(card, host_memory=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
 
 
 def precision_of(config: ModelConfig, quantization: str | None) -> Precision:

@@ -1,5 +1,6 @@
 import json
 import math
+import os
 import re
 import subprocess
 import sys
@@ -10,7 +11,8 @@ from checkpoints import CONFIG_4B
 from seeing import spec
 
 from pagemill.benchmarks.planner import cli, probe
-from pagemill.benchmarks.planner.capacity import capacity_of
+from pagemill.benchmarks.planner.capacity import capacity_of, fitter_for
+from pagemill.benchmarks.planner.family import NVFP4
 from pagemill.benchmarks.planner.hardware import Hardware, named_gpu, precision_of
 from pagemill.engine.check.shapes import QWEN_27B, QWEN_35B_A3B, drafter_for, write_config
 from pagemill.engine.checkpoint.config import parse_config
@@ -201,6 +203,7 @@ def table(capsys, *flags):
 
 
 def test_with_no_model_it_lists_what_fits_the_local_card(monkeypatch, capsys):
+    monkeypatch.setattr(os, "sysconf", {"SC_PHYS_PAGES": 2**23, "SC_PAGE_SIZE": 2**12}.get)
     monkeypatch.setattr(driver, "query", lambda fields: ["NVIDIA GeForce RTX 4060 Ti", "8188", "3", "8"])
     heading, rows = table(capsys)
     assert "RTX 4060 Ti, with 7.65 GiB" in heading and ("4B", "bfloat16") not in rows
@@ -208,6 +211,25 @@ def test_with_no_model_it_lists_what_fits_the_local_card(monkeypatch, capsys):
     assert all(int(context.replace(",", "")) >= 32_768 for context, *_ in rows.values())
     # Eight lanes of PCIe 3 carry 6.4 GB/s, and a token reads about 0.47 GB of experts.
     assert 10 <= int(rows["35B-A3B", "GGUF Q4_K_M"][1]) <= int(rows["35B-A3B", "int4"][1]) <= 14
+    # This machine has 32 GiB of host memory, and int8 would pin 33.
+    assert ("35B-A3B", "int8") not in rows and ("35B-A3B", "int8") in table(capsys, "--gpu", "rtx4060")[1]
+
+
+@pytest.mark.parametrize("value", ["awq", "auto"])
+def test_with_no_model_a_quantization_must_name_one_format(value):
+    with pytest.raises(StartupError, match=f"--quantization {value} needs a model"):
+        main(["--gpu", "rtx3060", "-q", value])
+
+
+@pytest.mark.parametrize("host_gib", [16, 16.2, 16.4])
+def test_the_amount_in_host_memory_stays_right_when_the_mtp_head_is_left_out(host_gib):
+    """The head's experts have 16 bits here, so they are no whole number of the other layers."""
+    card = replace(named_gpu("rtx4060"), memory=5 * 2**30)
+    fitter = fitter_for(parse_config(QWEN_35B_A3B), card, NVFP4, host_gib * 2**30)
+    fitted = fitter.fitted(EngineOptions(""))
+    pinned_gib = fitter.estimate(fitted).placement.nbytes / 2**30
+    assert fitted.speculation == "ngram" and pinned_gib <= host_gib
+    assert pinned_gib == pytest.approx(fitted.cpu_offload_gb, abs=0.01)
 
 
 def test_with_no_model_and_no_card_it_asks_for_one(monkeypatch):
