@@ -18,6 +18,7 @@ from pagemill.server.api.errors import dialect_of
 from pagemill.server.api.operations.routes import exposition
 from pagemill.server.cluster.affinity import conversation_key
 from pagemill.server.errors import ApiError
+from pagemill.server.page import markdown
 from pagemill.server.threads import in_thread
 
 log = logging.getLogger("pagemill")
@@ -38,14 +39,15 @@ class Front:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self.draining:
             raise ApiError(503, "The server is shutting down.", code="shutting_down")
-        if response := await self._own_response(scope["method"], scope["path"]):
+        request = Request(scope, receive)
+        if response := await self._own_response(request):
             await response(scope, receive, send)
         else:
-            await self._forward(Request(scope, receive), send)
+            await self._forward(request, send)
 
-    async def _own_response(self, method: str, path: str) -> Response | None:
+    async def _own_response(self, request: Request) -> Response | None:
         """Answers the operational routes, which must not wait in Ray's request queue or count against its limit."""
-        match method, path:
+        match request.method, request.scope["path"]:
             case _, "/health" | "/ping":
                 _unless_empty(await self._poll(self._switchboard.ask_any, "ready"))
                 return Response()
@@ -57,6 +59,8 @@ class Front:
                 readings = _unless_empty(await self._poll(self._switchboard.ask_all, "reading"))
                 replica = min(readings, key=lambda name: readings[name]["status"] != "live")
                 return page.reply(readings[replica] | {"replica": replica})
+            case "POST", markdown.PATH:
+                return await markdown.answer(request)
             case "POST", "/reset_prefix_cache":
                 _unless_empty(await self._switchboard.ask_all.remote("reset_prefix_cache"))
                 return JSONResponse({"success": True})

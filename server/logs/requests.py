@@ -14,7 +14,7 @@ from pagemill.server.settings import Settings
 log = logging.getLogger("pagemill")
 
 # Requests to these paths are logged only when they fail.
-POLLED_PATHS = ("/health", "/ping", "/metrics", "/live")
+POLLED_PATHS = ("/health", "/ping", "/metrics", "/live", "/live/markdown")
 
 
 @dataclass(slots=True)

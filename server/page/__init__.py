@@ -10,7 +10,13 @@ from typing import Any
 from fastapi import APIRouter, FastAPI, Request
 from fastapi.responses import HTMLResponse, JSONResponse
 
+from pagemill.server.page import markdown
+
+# These files are joined in this order into one script, so each can use the top-level names of those before it.
+SCRIPTS = ("common.js", "figures.js", "markdown.js", "attachments.js", "chat.js", "connection.js")
+
 router = APIRouter()
+router.include_router(markdown.router)
 
 
 def _assemble() -> tuple[str, str]:
@@ -19,7 +25,8 @@ def _assemble() -> tuple[str, str]:
     With no separate assets, neither a proxy nor the API key check needs a rule for them.
     """
     folder = files(__name__)
-    html, style, script = (folder.joinpath(f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js"))
+    html, style, *scripts = (folder.joinpath(name).read_text("utf-8") for name in ("page.html", "page.css", *SCRIPTS))
+    script = "\n".join(scripts)
     policy = (
         f"default-src 'none'; style-src {_hash(style)}; script-src {_hash(script)}; connect-src 'self'; "
         "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"

@@ -24,6 +24,7 @@ from pagemill.server.api.router import BODY_PATHS
 from pagemill.server.app import create_app
 from pagemill.server.logs.start import announce
 from pagemill.server.logs.throughput import ReadMetrics, log_throughput
+from pagemill.server.page import markdown
 from pagemill.server.settings import Settings
 from pagemill.server.transport.connection import Budgets, Connection
 from pagemill.server.transport.listener import BACKLOG, url_of
@@ -98,7 +99,7 @@ async def host(
     """Serves until a signal comes, or until `failure` raises."""
     loop = asyncio.get_running_loop()
     config = uvicorn.Config(
-        guarded(app, settings, BODY_PATHS),
+        guarded(app, settings, {*BODY_PATHS, markdown.PATH}),
         interface="asgi3",
         http=functools.partial(Connection, Budgets(settings.max_body_bytes)),  # type: ignore[arg-type]
         ws="none",

@@ -8,6 +8,7 @@ import httpx
 import pytest
 
 from pagemill.server.api.router import BODY_PATHS
+from pagemill.server.page import markdown
 from pagemill.server.settings import Settings
 from pagemill.server.transport.middleware import guarded
 
@@ -52,7 +53,7 @@ def ask(*requests, switchboard=None):
         await front(scope, receive, send)
 
     async def main():
-        transport = httpx.ASGITransport(guarded(counting, Settings(), BODY_PATHS))
+        transport = httpx.ASGITransport(guarded(counting, Settings(), {*BODY_PATHS, markdown.PATH}))
         async with httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1") as client:
             return await asyncio.gather(*(client.request(*each, content=b"{}") for each in requests))
 
@@ -90,6 +91,11 @@ def test_an_operators_routes_take_no_place_in_the_queue_and_share_a_poll():
     assert all(reply.is_success for reply in replies)
     assert (bodies, sorted(board.asked)) == ([], ["metrics", "reading", "ready"])
     assert replies[0].json() == {"status": "live", "replica": "b"}
+
+
+def test_the_front_end_renders_the_live_pages_markdown_itself():
+    [reply], bodies = ask(("POST", markdown.PATH))
+    assert (reply.json()["blocks"], bodies) == (["<p>{}</p>\n"], [])
 
 
 def test_a_cluster_with_no_engine_is_not_healthy():
