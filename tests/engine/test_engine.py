@@ -157,7 +157,7 @@ def test_nan_logits_fail_that_request_alone_and_leave_the_cache(overlaps):
         ({"prompt": [1] * 1024}, "1024 tokens"),
         ({"prompt": [640]}, "vocabulary"),
         ({"sampling": Sampling(logit_bias={-1: 1.0})}, "vocabulary"),
-        ({"logprobs": 999}, "logprobs"),
+        ({"logprobs": 1025}, "logprobs"),
         ({"grammar": "{"}, ""),
     ],
 )

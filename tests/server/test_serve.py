@@ -243,7 +243,7 @@ def test_the_server_process_imports_no_torch():
 
 
 def test_an_unknown_command_lists_the_known(capsys):
-    assert main(["sevre"]) == 2 and "serve, run-batch, bench, plan, check" in capsys.readouterr().err
+    assert main(["sevre"]) == 2 and "serve, chat, run-batch, bench, plan, check" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

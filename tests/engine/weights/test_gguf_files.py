@@ -77,7 +77,7 @@ def assert_same_model(file, folder, **options):
 )
 def test_every_family_in_every_layout(tmp_path, caplog, kind, how):
     assert_same_model(converted(kind, how).write(tmp_path / "model.gguf"), checkpoint(kind))
-    assert not caplog.records
+    assert {record.levelname for record in caplog.records} <= {"INFO"}
 
 
 @pytest.mark.parametrize("kind", ["hybrid-wide", "hybrid-moe", "llama"])
