@@ -31,7 +31,7 @@ function attachFiles(files) {
   $("refusals").replaceChildren();
   for (const file of files) {
     if (file.size > MAX_FILE_BYTES) {
-      refuse(file.name, `It is over the limit of ${size(MAX_FILE_BYTES)}.`);
+      refuse(file.name, `it is over the limit of ${size(MAX_FILE_BYTES)}.`);
       continue;
     }
     const attachment = { name: file.name, chip: element("div", "chip"), controller: new AbortController() };
@@ -48,23 +48,27 @@ function attachFiles(files) {
 }
 
 function refuse(name, reason) {
-  $("refusals").append(element("p", "error", `${name} was not attached. ${reason}`));
+  $("refusals").append(element("p", "error", `${name} was not attached: ${reason}`));
 }
 
 // Reads the file into the attachment. Returns the reason if the file cannot be used.
 async function check(attachment, file) {
   const reader = new FileReader();
   await new Promise((onloadend) => Object.assign(reader, { onloadend }).readAsDataURL(file));
-  if (reader.error) return "The browser could not read it. A folder cannot be attached.";
+  if (reader.error) return "the browser could not read it. A folder cannot be attached.";
   attachment.url = reader.result;
   const note = attachment.chip.querySelector(".quiet");
   try {
     const messages = [{ role: "user", content: [filePart(attachment)] }];
     const { count, max_model_len } = await (await post("tokenize", { messages }, attachment.controller.signal)).json();
-    if (count >= max_model_len) return `It takes ${number(count)} tokens, and the context holds ${number(max_model_len)}.`;
-    note.textContent = `${number(count)} tokens`;
+    if (count >= max_model_len) {
+      return `a message with it takes ${number(count)} tokens, and the context holds ${number(max_model_len)}.`;
+    }
+    note.remove();
   } catch (error) {
-    if (error.status === 400 || error.status === 413) return error.message.replace(/^messages\[0\]\S*: /, "");
+    // The page names the file, so the server's words for its place in the request are left out.
+    if (error.status === 400) return error.message.replace(/^In messages\[0\], .*? since /, "");
+    if (error.status === 413) return `it is sent in base64, which adds a third to its size. ${error.message}`;
     // The fault is not the file's, and the server checks it again with the message.
     note.textContent = "not checked";
   }

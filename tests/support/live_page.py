@@ -87,7 +87,7 @@ async def _tokenize(request: Request):
     [part] = (await request.json())["messages"][0]["content"]
     data = base64.b64decode(part["file"]["file_data"].partition(",")[2])
     if data.startswith(b"PK"):
-        raise ApiError(400, "messages[0]: The file is no image, PDF or text.")
+        raise ApiError(400, "In messages[0], file 1 cannot be used, since it is an archive.")
     return {"count": len(data), "max_model_len": INFO.max_model_len}
 
 

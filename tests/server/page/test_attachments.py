@@ -35,7 +35,7 @@ def test_files_are_chosen_pasted_or_dropped_and_come_back_with_a_refused_questio
     transfer(page, "paste", *PDF)
     transfer(page, "drop", *TIFF)
     expect(page.locator("#attachments .name")).to_have_text(["a.png", "a.png", "<b>.pdf", "c.tiff"])
-    expect(page.locator("#attachments .quiet").last).to_have_text("3 tokens")
+    expect(page.locator("#attachments")).not_to_contain_text("checking")
     page.get_by_role("button", name="Remove a.png").first.click()
     enter(page, "#message", "fail")
     expect(page.locator("#log .error")).to_have_text(HTML)
@@ -51,12 +51,12 @@ def test_files_are_chosen_pasted_or_dropped_and_come_back_with_a_refused_questio
 def test_a_file_that_cannot_be_used_is_named_at_once_with_the_reason(page, site):
     choose(page, ZIP, PDF, ("book.txt", "text/plain", b"a" * 5000))
     reasons = [
-        "d.zip was not attached. The file is no image, PDF or text.",
-        "book.txt was not attached. It takes 5,000 tokens, and the context holds 4,096.",
+        "d.zip was not attached: it is an archive.",
+        "book.txt was not attached: a message with it takes 5,000 tokens, and the context holds 4,096.",
     ]
     expect(page.locator("#refusals p")).to_have_text(reasons)
     transfer(page, "drop", "film.mp4", "video/mp4", 2**25 + 1)
-    expect(page.locator("#refusals")).to_have_text("film.mp4 was not attached. It is over the limit of 32 MiB.")
+    expect(page.locator("#refusals")).to_have_text("film.mp4 was not attached: it is over the limit of 32 MiB.")
     expect(page.locator("#attachments .name")).to_have_text(["<b>.pdf"])
     assert site.chats == []
 
