@@ -46,13 +46,13 @@ class Launched:
 
 
 class DraftKey(NamedTuple):
-    """Names the graph of a drafter's pass. No part of it depends on the number of drafts."""
+    """Identifies the CUDA graph of one pass of a drafter. No part of it depends on the number of drafts."""
 
     drafter: str
     shape: Shape
-    first: bool
-    skip_rare: bool
-    mrope: bool
+    first: bool  # This is true in a step's first pass.
+    skip_rare: bool  # If true, the draft head leaves out the vocabulary's `RARE_TOKENS`.
+    mrope: bool  # This is true if a row has an image. It is always false for a block drafter, which uses plain RoPE.
 
 
 class Images(Protocol):
@@ -153,17 +153,18 @@ class Runner:
                 # This loads the kernels that cuBLAS picks for this shape, which cannot happen during a capture.
                 self._run(abridged, upload.batch, mrope)
                 forward[shape, mrope, extra] = capture(partial(self._run, self.model, upload.batch, mrope))
-        for name, mrope in product(self.drafters, kinds):
-            for key in self._draft_keys(name, mrope):
+        for name in self.drafters:
+            for key in self._draft_keys(name):
                 self._draft(key, upload.whole)
                 drafts[key] = capture(partial(self._draft, key, upload.whole))
         self.forward_graphs, self.draft_graphs = forward, drafts
 
-    def _draft_keys(self, name: str, mrope: bool) -> Iterator[DraftKey]:
+    def _draft_keys(self, name: str) -> Iterator[DraftKey]:
         """Yields the keys of all of a drafter's graphs."""
         whole_block = self.drafters[name].whole_block
         firsts = (True,) if whole_block or self.limits.max_drafts == 1 else (True, False)
-        for shape, first in product(self.buckets.draft_shapes(whole_block), firsts):
+        mropes = (True, False) if self.images and not whole_block else (False,)
+        for shape, first, mrope in product(self.buckets.draft_shapes(whole_block), firsts, mropes):
             for skip_rare in (False, True) if self.draft_head.can_skip(shape.tokens) else (False,):
                 yield DraftKey(name, shape, first, skip_rare, mrope)
 
@@ -175,7 +176,7 @@ class Runner:
         shape = bucket or exact
         skip_rare = step.skip_rare and self.draft_head.can_skip(shape.tokens)
         for index in range(1 if whole_block else depth):
-            key = DraftKey(name, shape, index == 0, skip_rare, mrope)
+            key = DraftKey(name, shape, index == 0, skip_rare, mrope and not whole_block)
             if bucket:
                 self.draft_graphs[key]()
             else:

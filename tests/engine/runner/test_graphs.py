@@ -6,6 +6,7 @@ import pytest
 import torch
 from adapters import adapted_logprobs, adapter, assert_as_peft, trained
 from checkpoints import oracle
+from drafters import drafter
 from engines import engine_for, finish, prompt_of, request_for
 from rigs import CPU, LARGER, rig_of
 from seeing import assert_sees, picture, pictures_of, prompt_with, seeing_engine
@@ -127,6 +128,17 @@ def test_a_block_drafters_graph_makes_the_references_drafts(kind):
     assert sum(replay.count for replay in graphed.draft_graphs.values()) == 1
 
 
+def test_a_block_drafter_has_one_set_of_graphs_with_and_without_images():
+    sizes = {"max_num_seqs": 1, "max_num_batched_tokens": 16, "num_speculative_tokens": 3}
+    engine = seeing_engine(True, speculation="dflash", draft_model=drafter("dflash"), **sizes)
+    engine.runner.capture_graphs(lambda work: Mock(wraps=work))
+    prompt, images = prompt_with(picture(96, 64), prompt_of(3))
+    [reply] = finish(engine, [request_for(prompt, 9, Sampling(temperature=300, seed=1), images=images)])
+    assert_sees(prompt, pictures_of(images), reply.tokens, reply.values)
+    assert sorted(key.shape.tokens for key in engine.runner.draft_graphs) == [1, 2, 4]
+    assert any(graph.called for graph in engine.runner.draft_graphs.values()) and engine.stats().accepted_tokens
+
+
 def test_graphs_serve_adapters_that_came_after_their_capture(tmp_path):
     engine = engine_for(
         "llama", kernels="triton", enable_lora=True, max_loras=1, max_num_seqs=2, max_num_batched_tokens=8
@@ -171,7 +183,7 @@ def test_the_replay_shows_a_buffer_that_has_moved():
 def test_the_mtp_head_has_as_many_graphs_for_15_drafts_as_for_two():
     def graph_count(most):
         runner = engine_for("hybrid", speculation="mtp", num_speculative_tokens=most, max_num_seqs=2).runner
-        return len(list(runner._draft_keys("mtp", mrope=False)))
+        return len(list(runner._draft_keys("mtp")))
 
     assert graph_count(15) == graph_count(2) == 4
 
