@@ -1,21 +1,23 @@
 """A wrong block drafter is only slower, so its hidden states and drafts are compared with the dflash package's."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import pytest
 import torch
-from adapters import adapted_logprobs, adapter
+from adapters import adapted_logprobs, adapter, assert_as_peft, trained
 from checkpoints import IM_END, TOKEN_COUNT, oracle
 from drafters import MASK_TOKEN, drafter, drafter_config, drafter_gguf, drafter_oracle, drafter_tensors, write_drafter
 from engines import assert_greedy, engine_for, finish, options_for, prompt_of, request_for
+from gguf_files import converted
 from quantised import write_packed
 from ranks import on_ranks
 from seeing import picture, prompt_with, seeing_engine
 
 from pagemill.engine.check.loaded import ManualScheduler
-from pagemill.engine.checkpoint.hub import fetch_drafter
+from pagemill.engine.checkpoint.hub import fetch, fetch_drafter
+from pagemill.engine.engine import Engine
 from pagemill.engine.errors import StartupError
 from pagemill.engine.ipc.messages import Sampling
 from pagemill.engine.options import Adapter
@@ -214,6 +216,42 @@ def test_a_drafter_may_be_a_gguf_file(kind, tmp_path):
     path = contents.changed(tensors={"markov_w1.weight": torch.ones(2)}).write(tmp_path / "other.gguf")
     with pytest.raises(StartupError, match=r"other\.gguf is DSpark"):
         fetch_drafter(str(path))
+
+
+def test_the_target_may_be_a_gguf_file(tmp_path, monkeypatch, watch):
+    """The drafter reads its embedding and its head, which are in the block format."""
+    monkeypatch.setattr("pagemill.engine.checkpoint.gguf.folder.cache_folder", lambda: tmp_path / "cache")
+    path = converted("hybrid").write(tmp_path / "target.gguf", lambda name: "Q8_0")
+    engine = Engine(replace(options_for("hybrid", **drafting("dflash")), folder=str(fetch(str(path)))))
+    rounds = watch(engine)
+    finish(engine, [request_for(prompt_of(50), 20, HOT)])
+    wanted = expected_hidden("dflash", rounds[0].tokens, len(rounds[0].hidden))
+    assert (rounds[0].hidden - wanted).norm() / wanted.norm() < 0.1
+    assert engine.runner.model.head.layout and engine.stats().accepted_tokens > 10
+
+
+@pytest.mark.parametrize("merged", [False, True])
+def test_an_adapter_of_the_embedding_and_the_head_changes_only_the_target(merged, tmp_path):
+    """The drafter has modules with the same names as the adapter's `up_proj`, and merging must leave those alone."""
+    model = trained(tmp_path, oracle("hybrid"), target_modules=["embed_tokens", "lm_head", "up_proj"])
+    lora, prompt = Adapter(0, str(tmp_path)), prompt_of(9)
+    options = {"merged_adapter": lora} if merged else {"enable_lora": True, "adapters": (lora,)}
+    engine = engine_for("hybrid", True, **options, **drafting("dflash"))
+    [reply] = finish(engine, [request_for(prompt, 20, HOT, adapter=None if merged else lora, prompt_logprobs=0)])
+    assert_as_peft(model, prompt, reply)
+    assert engine.stats().accepted_tokens > 5
+    plain = engine_for("hybrid", **drafting("dflash"))
+    mlps = (each.runner.drafters["dflash"].layers[1].gate_up.parts[0] for each in (engine, plain))
+    assert torch.equal(*(mlp.dense() for mlp in mlps))
+
+
+def test_processed_logprobs_count_a_blocks_accepted_drafts():
+    sampling = Sampling(temperature=300, frequency_penalty=2, top_p=0.9, seed=3)
+    engine, request = engine_for("hybrid", True, **drafting("dflash")), request_for(prompt_of(9), 80, sampling)
+    request = replace(request, processed_logprobs=True)
+    (reply,), (plain,) = finish(engine, [request]), finish(engine_for("hybrid"), [request])
+    assert reply.tokens == plain.tokens and reply.values == pytest.approx(plain.values, abs=1e-4)
+    assert engine.stats().accepted_by_position[-1] > 0
 
 
 def test_an_images_tokens_have_one_position_each(watch, monkeypatch):
