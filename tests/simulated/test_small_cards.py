@@ -14,7 +14,8 @@ from simulated_card import Card, simulated
 from pagemill.benchmarks.planner.capacity import capacity_of
 from pagemill.benchmarks.planner.family import CONFIGS
 from pagemill.benchmarks.planner.hardware import key_of, named_gpu
-from pagemill.engine.checkpoint.config import read_config
+from pagemill.engine.check.shapes import drafter_for, write_config
+from pagemill.engine.checkpoint.config import parse_config, read_config
 from pagemill.engine.checkpoint.vision import read_vision
 from pagemill.engine.engine import Engine
 from pagemill.engine.errors import TooLittleMemory
@@ -78,6 +79,13 @@ def test_the_35b_has_32k_on_12_gb_with_no_layer_to_spare(serve):
     info = serve(Card("RTX 3060"), "35B-A3B", "model --quantization int4")
     assert 32_768 <= info.max_model_len < 32_768 + 1.5 * LAYER_BYTES / info.block_bytes * info.block_tokens
     assert re.search(r"uses --cpu-offload-gb [\d.]+\. That keeps .* of \d+ layers in host memory", info.warnings[0])
+
+
+def test_the_plan_holds_with_a_block_drafter_and_experts_in_host_memory(serve, tmp_path_factory):
+    config = drafter_for(parse_config(CONFIGS["35B-A3B"]), "dflash2")
+    drafter = write_config(tmp_path_factory.mktemp("drafter"), config)
+    info = serve(Card("RTX 3060"), "35B-A3B", f"model --quantization int4 --draft-model {drafter}")
+    assert info.speculation == "dflash" and info.host_weight_bytes and info.max_model_len >= 32_768
 
 
 def test_a_named_model_is_not_quantised_and_its_warning_has_flags_that_work(serve):
