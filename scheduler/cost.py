@@ -95,7 +95,10 @@ class CostModel:
         return self.coefficients.experts * (self._experts(beside + tokens) - self._experts(beside))
 
     def draft_seconds(self, drafter: DraftSource | None, rows: int, count: int, beside: float) -> float:
-        """Returns the time to make and verify `count` drafts for each of `rows` rows. Making n-grams takes none."""
+        """Returns the time to make and verify `count` drafts for each of `rows` rows, `beside` the step's other tokens.
+
+        A `drafter` of None means n-grams, which take no time to make.
+        """
         per_unit = self.coefficients
         seconds = rows * count * per_unit.drafts + self.expert_seconds(rows * count, beside)
         if drafter is None:

@@ -13,17 +13,19 @@ from pagemill.scheduler.plan import NGRAM, DraftSource, Plan, Row, SchedulerConf
 from pagemill.scheduler.sequence import Sequence
 
 MARGIN = 1.05  # Drafts are used only if they are expected to raise throughput by this factor.
-PROBE_SHARE = 0.007  # This share of decode time goes to unpromising drafts, to notice when they improve.
+# A probe is a step that drafts otherwise than seems best, to measure that choice again. Probes may cost this share of
+# the decode time.
+PROBE_SHARE = 0.007
 RATE_WINDOW = 48  # An acceptance rate is a moving average over about this many verifications.
 
 
 class Option(NamedTuple):
-    """A way to run a step, and what is expected of it."""
+    """One choice of a drafter and a number of drafts for a step, with the expected result."""
 
     drafter: DraftSource | None
     drafts: int  # Each row has this many drafts.
     accepted: float  # Each row accepts this many of them.
-    tokens: float
+    tokens: float  # The whole step yields this many tokens.
     seconds: float
 
     @property
@@ -141,7 +143,10 @@ class DraftPlanner:
             lookup.sent = row.ngram_drafts
 
     def _try_probe(self, seconds: float, plain: Option) -> bool:
-        """Spends the time saved up for a probe, if it suffices. The cap lets even an overestimated draft be probed."""
+        """Takes a probe's cost from the probes' time budget, and returns False if that is too small.
+
+        The cost is capped at the budget's limit, so that even a choice whose time is overestimated gets probed.
+        """
         seconds = min(seconds, 2 * plain.seconds)
         if self._probe_seconds < seconds:
             return False

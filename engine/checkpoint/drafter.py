@@ -79,10 +79,11 @@ def check_fit(spec: DrafterSpec, target: ModelConfig, ranks: int) -> None:
         raise StartupError(f"The drafter {spec.folder} cannot be split. {error}") from None
 
 
-def _parsed(folder: str, values: dict[str, Any], second_version: bool) -> DrafterSpec:
+def _parsed(folder: str, values: dict[str, Any], is_dflash2: bool) -> DrafterSpec:
     kinds = values.get("layer_types") or [FULL] * values["num_hidden_layers"]
     if unknown := set(kinds) - {SLIDING, FULL}:
         raise other_kind(folder, f"DFlash with {min(unknown)} layers")
+    # The drafter's layers are parsed as a Qwen3 model's. Their windows are kept in the spec instead.
     dense = {"model_type": "qwen3", "layer_types": [FULL] * len(kinds), "use_sliding_window": False}
     sliding = tuple(kind == SLIDING for kind in kinds)
     causal = values.get("causal") if values.get("is_causal") is None else values["is_causal"]
@@ -98,7 +99,7 @@ def _parsed(folder: str, values: dict[str, Any], second_version: bool) -> Drafte
         sliding=sliding,
         # Unless the config says otherwise, the sliding layers are causal and the full ones are not.
         causal=sliding if causal is None else (bool(causal),) * len(kinds),
-        dflash2=DFlash2Spec(*(int(values[key]) for key in keys)) if second_version else None,
+        dflash2=DFlash2Spec(*(int(values[key]) for key in keys)) if is_dflash2 else None,
     )
     if spec.block_size < 2 or (any(sliding) and spec.window < spec.block_size):
         raise ValueError("block_size must be from 2 to sliding_window")

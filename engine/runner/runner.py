@@ -169,6 +169,7 @@ class Runner:
                 yield DraftKey(name, shape, first, skip_rare, mrope)
 
     def _make_drafts(self, step: StepInput, whole: Batch, depth: int, mrope: bool, in_graphs: bool) -> None:
+        """Writes up to `depth` drafts for each decode row into the batch's tokens. `whole` is `Upload.whole`."""
         name, rows = step.drafter or next(iter(self.drafters)), step.decode_rows
         whole_block = self.drafters[name].whole_block
         exact = Shape(sum(step.counts[:rows]) if whole_block else rows, rows, 0)
@@ -200,8 +201,9 @@ class Runner:
         tokens, rows, _ = key.shape
         add_mrope = partial(self.images.with_mrope, like=whole.offset[:rows]) if key.mrope and self.images else None
         logits = partial(self.draft_head.logits, self.model, self.kernels, key.skip_rare)
-        this = DraftPass(rows, tokens, key.first, self.token_count, logits, add_mrope)
-        return self.drafters[key.drafter].draft(self.model, self._context(replace(whole, decode_rows=rows)), this)
+        draft_pass = DraftPass(rows, tokens, key.first, self.token_count, logits, add_mrope)
+        context = self._context(replace(whole, decode_rows=rows))
+        return self.drafters[key.drafter].draft(self.model, context, draft_pass)
 
     def _context(self, batch: Batch) -> ForwardContext:
         return ForwardContext(self.kernels, batch, self.tables.slots, self.pool)

@@ -12,7 +12,7 @@ from pagemill.scheduler.plan import NGRAM, DraftSource, Row
 # By default the MTP head and n-grams make this many drafts. `auto` may make more, if the pool has room for them.
 FEW_DRAFTS, AUTO_DRAFTS = 3, 7
 BLOCK_DRAFTS = 15  # By default a block drafter fills its block, up to this many drafts.
-RECENT_TOKENS = 64  # A sequence uses RARE_TOKENS if one is among this many of its latest.
+RECENT_TOKENS = 64  # The draft head skips RARE_TOKENS unless a sequence has one among this many latest tokens.
 
 
 class DraftConfig(NamedTuple):
@@ -33,6 +33,7 @@ class DraftConfig(NamedTuple):
 
 
 def uses_rare_tokens(rows: list[Row]) -> bool:
+    """Returns whether a row that wants a drafter's drafts has recently had one of the vocabulary's RARE_TOKENS."""
     recent = (row.sequence.tokens[-RECENT_TOKENS:] for row in rows if row.count > 1 and not row.ngram_drafts)
     return any(token in RARE_TOKENS for tokens in recent if max(tokens) >= RARE_TOKENS.start for token in tokens)
 

@@ -1,8 +1,10 @@
 """DFlash and DFlash 2, which draft a whole block of tokens in one pass.
 
-The context's keys and values come from the target: c = norm(W_fc [some layers' residuals]), and each layer projects the
-same c. A block is a row's first token followed by a mask token for each draft, and each mask predicts the token at its
-own position. The block's own keys and values go to the pool too, where the step's `observe` then overwrites them.
+The drafter never runs on the context. For each token that the target model has processed, it takes the target's hidden
+states after a few layers, computes c = norm(fc(those states)), and projects c to the keys and values of all its layers.
+
+A block is a row's first token followed by a mask token for each draft, and each mask predicts the token at its own
+position. The block's own keys and values go to the pool too, where the same step's `observe` then overwrites them.
 """
 
 from dataclasses import dataclass, replace
@@ -25,13 +27,17 @@ LOGIT_TOKENS = 512
 
 @dataclass(frozen=True)
 class Convolutions:
-    """u = norm(x);  x += conv_after(block(conv_before(u))), where both convolutions add W u to their weights."""
+    """DFlash 2's dynamic convolutions over a row's tokens, before and after one attention or MLP block.
+
+    With u = norm(x), the block becomes x += after(block(before(u))). Each token adds project(u) to their weights.
+    """
 
     project: Linear
     before: Convolution
     after: Convolution
 
     def around(self, block: Block, residual: Tensor, step: ForwardContext, group: TpGroup) -> None:
+        """Runs `block` between the two convolutions, and adds the result to `residual`."""
         assert isinstance(block, AttentionBlock | MlpBlock)
         kernels, batch, slots, pool = step
         normed = kernels.norm(residual, block.norm)
@@ -65,7 +71,7 @@ class DFlashDrafter:
 
     @property
     def blocks(self) -> list[Block]:
-        """The layers run only on the decode rows' tokens, so `gemms` lists their projections."""
+        """This is empty, because the layers never see a prompt. `gemms` lists their projections, with fewer tokens."""
         return []
 
     def gemms(self, limits: Capacity) -> list[tuple[Linear, str, int]]:
@@ -87,10 +93,10 @@ class DFlashDrafter:
         """Returns one layer's attention, with the place that its KV has in the target's layout."""
         block, sliding = self.layers[2 * index], self.spec.sliding
         assert isinstance(block, AttentionBlock)
-        of_its_kind = sliding[:index].count(sliding[index])
+        index_in_kind = sliding[:index].count(sliding[index])
         if sliding[index]:
-            return replace(block.attention, layer=0, ring=layout.draft_ring(of_its_kind))
-        return replace(block.attention, layer=layout.draft_page(of_its_kind))
+            return replace(block.attention, layer=0, ring=layout.draft_ring(index_in_kind))
+        return replace(block.attention, layer=layout.draft_page(index_in_kind))
 
     def observe(self, step: ForwardContext, hidden: Tensor, layers: list[Tensor]) -> None:
         """Writes the context's KV for the step's tokens. The drafter has one position for each, even in an image."""
@@ -102,21 +108,22 @@ class DFlashDrafter:
             kv_only = replace(self.attention(index, pool.layout), heads=0)
             kernels.attention_prologue(kv, kv_only, batch, slots, pool.for_drafter)
 
-    def draft(self, model: Decoder, step: ForwardContext, this: DraftPass) -> Tensor:
+    def draft(self, model: Decoder, step: ForwardContext, draft_pass: DraftPass) -> Tensor:
         """DFlash samples its drafts as the MTP head does. DFlash 2's selector is greedy at any temperature."""
         kernels, batch, slots, pool = step
-        hidden, logits_indices = self.forward(model, step, this.tokens)
+        hidden, logits_indices = self.forward(model, step, draft_pass.tokens)
         pieces = hidden.split(LOGIT_TOKENS)
         if self.selector:
             project, selector = self.selector
-            tops = [kernels.top_logits(this.logits(x), selector.top_k, this.token_count) for x in pieces]
+            tops = [kernels.top_logits(draft_pass.logits(x), selector.top_k, draft_pass.token_count) for x in pieces]
             logits, candidates = tops[0] if len(tops) == 1 else map(torch.cat, zip(*tops))
             kernels.select_drafts(logits, candidates, project(step, hidden), selector, batch, pool.layout.max_drafts)
         else:
-            # A row's drafts are sampled at once, so the penalties must not read them, as they would in a decode row.
-            at_once = replace(batch, decode_rows=0)
+            # In a decode row, the penalties count the drafts before each sample. Here those are still being written, so
+            # the sampler gets the rows as prefill rows.
+            as_prefill = replace(batch, decode_rows=0)
             for x, indices in zip(pieces, logits_indices.split(LOGIT_TOKENS)):
-                kernels.sample_draft(this.logits(x), indices, at_once, slots, this.token_count)
+                kernels.sample_draft(draft_pass.logits(x), indices, as_prefill, slots, draft_pass.token_count)
         return model.tp_group.broadcast(batch.token)
 
     def forward(self, model: Decoder, step: ForwardContext, tokens: int) -> tuple[Tensor, Tensor]:
@@ -126,13 +133,13 @@ class DFlashDrafter:
         row_fields = batch.slot, batch.offset, batch.count, batch.start, batch.first_sample
         slot, offset, count, start, first_sample = (field[: batch.decode_rows] for field in row_fields)
         blocks = Batch(batch.decode_rows, token, batch.position[:tokens], row, slot, offset, count, start, first_sample)
-        own = ForwardContext(kernels, blocks, slots, pool.for_drafter)
-        residual = model.embed(own)
+        drafting = ForwardContext(kernels, blocks, slots, pool.for_drafter)
+        residual = model.embed(drafting)
         for index, block in enumerate(self.layers):
             if isinstance(block, AttentionBlock):
                 block = replace(block, attention=self.attention(index // 2, pool.layout))
             if self.convolutions:
-                self.convolutions[index].around(block, residual, own, model.tp_group)
+                self.convolutions[index].around(block, residual, drafting, model.tp_group)
             else:
-                block(residual, own)
+                block(residual, drafting)
         return kernels.norm(residual, self.norm), logits_indices

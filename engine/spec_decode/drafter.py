@@ -44,7 +44,7 @@ class Drafter(Protocol):
         Other drafters get the same tensors, so they must not be modified.
         """
 
-    def draft(self, model: Decoder, step: ForwardContext, this: DraftPass) -> Tensor:
+    def draft(self, model: Decoder, step: ForwardContext, draft_pass: DraftPass) -> Tensor:
         """Runs one pass, writes its drafts to `batch.token`, and returns that tensor.
 
         A decode row wants `count - 1` drafts after its first token. No other token may be written, except the batch's

@@ -19,9 +19,11 @@ INT4_HEAD_TOKENS = 64
 
 @dataclass(frozen=True)
 class DraftHead:
-    # These are the rows outside RARE_TOKENS. They are None if the vocabulary is not split.
+    """The copy is split in two, so that a step can skip the rows of RARE_TOKENS, the tokens of other languages."""
+
+    # These are the rows outside RARE_TOKENS. It is None for any vocabulary but Qwen3.5's, and with tensor parallelism.
     likely: Matrix | None = None
-    # These are all the other rows. They are None if the model's own head has 4 bits, and so serves as well.
+    # These are the rows that `likely` lacks. It is None if the model's own head has 4 bits, since a copy gains nothing.
     rest: Matrix | None = None
 
     @property
@@ -45,6 +47,7 @@ class DraftHead:
         return model.tp_group.all_gather(logits)
 
     def _with_likely(self, kernels: Kernels, hidden: Tensor, rest: Tensor) -> Tensor:
+        """Computes the logits of the likely rows, and joins them with those of the `rest` in the vocabulary's order."""
         if self.likely is None:
             return rest
         likely = kernels.linear(hidden, self.likely)

@@ -30,8 +30,8 @@ class MtpDrafter:
     kv_only: Attention  # This is the same attention without queries.
     kv_norm: Norm
     kv: Linear  # These are the rows of the attention block's projection that make keys and values.
-    # A pass leaves each row's number of drafts and its hidden state for the next, so that one graph serves all the
-    # later passes. The keys are numbers of slots.
+    # Each row's number of drafts so far and its last hidden state stay on the device between passes, so that one CUDA
+    # graph serves every pass after the first. Runners may differ in size, so the key is the number of slots.
     _carried: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
     target_layers = (0,)
     whole_block = False
@@ -48,30 +48,32 @@ class MtpDrafter:
         residual = self.fc(step, kernels.mtp_input(layers[0], hidden, self.input_norms, batch, slots, pool))
         kernels.attention_prologue(self.kv(step, residual, self.kv_norm), self.kv_only, batch, slots, pool)
 
-    def draft(self, model: Decoder, step: ForwardContext, this: DraftPass) -> Tensor:
+    def draft(self, model: Decoder, step: ForwardContext, draft_pass: DraftPass) -> Tensor:
         """A draft is sampled with its row's own settings and noise, so it is accepted whenever the logits agree."""
         kernels, batch, slots, _ = step
-        drafted, previous = (tensor[: this.rows] for tensor in self._carried_for(slots, model))
-        fields = DraftFields(*kernels.begin_draft(batch, drafted, this.first)[:, : this.rows])
+        drafted, previous = (tensor[: draft_pass.rows] for tensor in self._carried_for(slots, model))
+        fields = DraftFields(*kernels.begin_draft(batch, drafted, draft_pass.first)[:, : draft_pass.rows])
         one_each = Batch(
-            decode_rows=this.rows,
+            decode_rows=draft_pass.rows,
             token=fields.token,
             position=fields.position,
             row=fields.row,
-            slot=batch.slot[: this.rows],
+            slot=batch.slot[: draft_pass.rows],
             offset=fields.index,
             count=fields.count,
             start=fields.position,
             first_sample=fields.index,
         )
-        drafting = step._replace(batch=this.with_mrope(one_each) if this.with_mrope else one_each)
-        hidden = self.forward(model.embed(drafting), None if this.first else previous, drafting)
-        kernels.sample_draft(this.logits(hidden), fields.logits_indices, batch, slots, this.token_count)
+        if draft_pass.with_mrope:
+            one_each = draft_pass.with_mrope(one_each)
+        drafting = step._replace(batch=one_each)
+        hidden = self.forward(model.embed(drafting), None if draft_pass.first else previous, drafting)
+        kernels.sample_draft(draft_pass.logits(hidden), fields.logits_indices, batch, slots, draft_pass.token_count)
         previous.copy_(hidden)
         return model.tp_group.broadcast(batch.token)
 
     def _carried_for(self, slots: Slots, model: Decoder) -> tuple[Tensor, Tensor]:
-        """A pass runs eagerly before it is captured, so these are never allocated inside a graph."""
+        """Returns the buffers of `_carried`. A pass runs eagerly before its capture, so no graph allocates them."""
         rows = len(slots.length)
         if rows not in self._carried:
             hidden = slots.length.new_zeros((rows, model.config.hidden_size), dtype=model.dtype)

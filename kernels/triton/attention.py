@@ -1,7 +1,7 @@
 """Paged attention. Decode rows and prefill rows go through the same two kernels, with tiles of different shapes.
 
 A *row* is one sequence of the batch, and a *query row* is one query head of one token. The query rows that share a KV
-head, token after token, are cut into *tiles*, so a decode row with its drafts is one tile. As in flash-decoding, the
+head, token after token, are cut into *tiles*, so a decode row with a few drafts is one tile. As in flash-decoding, the
 context is cut into *segments*, which are dealt round-robin to the row's *splits*. A program takes one split of one tile
 in one KV head, and `merge_splits` joins the splits' outputs by their log-sum-exps.
 
@@ -72,6 +72,7 @@ def _attend(
     if decoding:
         tile = tuning.decode_tile(batch.tokens, group, layout)
         segment, q_rows = DECODE_SEGMENT, tile.lines
+        # The number of tiles is bounded both by the longest row that there can be, and by the batch's tokens.
         tiles = min(rows * cdiv(group * (1 + layout.max_drafts), q_rows), batch.tokens * group // q_rows + rows)
     else:
         tile = tuning.attention_tile(False, dim, layout.item_bytes, layout.fp8_kv)
@@ -115,10 +116,11 @@ def _attend(
         launch(merge_splits, (rows, programs), out, **shared, TILE=together, SPLITS=splits, num_stages=1)
 
 
-SIZES = ["first_row", "rows", "max_partials", "table_width", "layer", "first_position", "prefix_len", "window"]
+# These integers vary between calls, so Triton must not compile a variant for their values.
+VARYING = ["first_row", "rows", "max_partials", "table_width", "layer", "first_position", "prefix_len", "window"]
 
 
-@triton.jit(do_not_specialize=SIZES + RING_ARGUMENTS)
+@triton.jit(do_not_specialize=VARYING + RING_ARGUMENTS)
 def attend_splits(
     out, qkv, partials, lses, plans, offsets, counts, first_row, rows, max_partials, starts, row_slots,
     queries, block_tables, table_width, pool, block_items, layer, first_position, prefix_len, prefix_means, prefix_lses,
@@ -130,6 +132,8 @@ def attend_splits(
 
     A tile has Q_ROWS query rows, padded to TILE, and takes KEYS keys a step. GROUP query heads share a KV head. FIXED
     is the most splits of a row in deterministic mode, and otherwise 0. SCALE includes log2(e), for `exp2`.
+
+    Only a block drafter's layers have a sliding `window`, whose KV is in a ring buffer (`ring.py`), or turn CAUSAL off.
     """
     await_inputs()
     # Find this program's row, tile and split. The grid is an upper bound, so some programs have none.
@@ -204,6 +208,7 @@ def attend_splits(
         if (first < first_position) | (first + KEYS > seen_by_all):
             visible = (position[None, :] >= first_position) & (position[None, :] <= last[:, None])
             scores = tl.where(visible, scores, float("-inf"))
+        # Each query's window begins one key later than that of the token before it.
         if window is not None:  # noqa: SIM102
             if first < end - window:
                 distance = (start + q_row // GROUP)[:, None] - position[None, :]

@@ -31,16 +31,18 @@ def _begin_block(
     block_tokens, block_rows, logits_indices, tokens, rows, offsets, counts, size, decode_rows, mask_token,
     BLOCK: tl.constexpr,
 ):  # fmt: skip
+    """Builds the drafter's input from the step's batch: each decode row's first token, and then mask tokens."""
     await_inputs()
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside = at < size
     row = tl.load(rows + at, inside, -1)
     decoding = (row >= 0) & (row < decode_rows)
-    ahead = at - tl.load(offsets + row, decoding, 0)
-    real = decoding & (ahead < tl.load(counts + row, decoding, 0))
-    masked = real & (ahead > 0)
+    index_in_row = at - tl.load(offsets + row, decoding, 0)
+    real = decoding & (index_in_row < tl.load(counts + row, decoding, 0))
+    masked = real & (index_in_row > 0)
     tl.store(block_tokens + at, tl.where(masked, mask_token, tl.load(tokens + at, real, 0)), inside)
     tl.store(block_rows + at, tl.where(real, row, -1), inside)
+    # The sampler writes its result after the token that it is given, so a mask names the token before it.
     tl.store(logits_indices + at, tl.where(masked, at - 1, -1), inside)
 
 
@@ -62,6 +64,11 @@ def _convolve(
     x, offsets, base, rows, out, side,
     WIDTH: tl.constexpr, TAPS: tl.constexpr, GROUPS: tl.constexpr, ADD: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
+    """Computes some columns of one token of a causal, depthwise convolution whose weights differ for each token.
+
+    A weight is `base` [TAPS, WIDTH] plus the token's entry of `offsets` [tokens, 2, TAPS, GROUPS], which a group of
+    columns shares. `side` is 0 for the convolution before a block, and 1 for the one after it.
+    """
     await_inputs()
     token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside, row = column < WIDTH, tl.load(rows + token)
@@ -96,7 +103,10 @@ def _select(
     logits, candidates, projected, predecessor, successor, tokens, offsets, counts,
     TOP_K: tl.constexpr, RANK: tl.constexpr, PADDED_TOP_K: tl.constexpr, PADDED_RANK: tl.constexpr,
 ):  # fmt: skip
-    """Walks one row from left to right. Even if its scores are NaN, a draft is one of its candidates or 0."""
+    """Chooses one row's drafts from left to right, each by its logit plus how well it follows the token before it.
+
+    Even if the scores are NaN, a draft is one of its candidates or 0.
+    """
     await_inputs()
     offset, count = tl.load(offsets + tl.program_id(0)), tl.load(counts + tl.program_id(0))
     previous = tl.load(tokens + offset, count > 1, 0).to(tl.int64)

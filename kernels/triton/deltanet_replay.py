@@ -10,7 +10,8 @@ so the step's keys and queries, as the rows of one tile, pass over the matrix on
 the state's dtype, and accumulate in float32. The state is left as `deltanet_generate` would leave it, so steps may
 alternate between the two kernels.
 
-A row that is longer than a tile takes two turns. The second sees the first's tokens as an earlier step's.
+A row with more tokens than a tile holds is processed in two chunks, one after the other. The first chunk leaves the
+state as a step of its own would, and the second continues from there.
 
 No dot has 64 rows, so none becomes a wgmma or uses tensor memory: see `EARLY_REUSE` and `Tuning.scan_columns`.
 """
@@ -48,8 +49,8 @@ def replay_options(layout: Layout, tokens: int, tuning: Tuning) -> dict[str, int
     """Returns the tile for a batch of `tokens` tokens."""
     has_long_rows = layout.max_drafts >= NARROW_TOKENS
     if has_long_rows and NARROW_TOKENS < tokens <= tuning.wide_replay_until:
-        return {"TOKENS": WIDE_TOKENS, "TURNS": 1, "num_warps": 8}
-    return {"TOKENS": NARROW_TOKENS, "TURNS": 2 if has_long_rows else 1, "num_warps": 4}
+        return {"TOKENS": WIDE_TOKENS, "CHUNKS": 1, "num_warps": 8}
+    return {"TOKENS": NARROW_TOKENS, "CHUNKS": 2 if has_long_rows else 1, "num_warps": 4}
 
 
 @triton.jit(do_not_specialize=["rows", "table_width", "layer", "aux_layer"])
@@ -58,7 +59,7 @@ def deltanet_replay(
     words, tables, table_width, pieces, layer, aux_layer,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_WORDS: tl.constexpr,
     CONV_LEN: tl.constexpr, UPDATES: tl.constexpr, UPDATES_AT: tl.constexpr,
-    DECAYS_AT: tl.constexpr, STATE_BYTES: tl.constexpr, TOKENS: tl.constexpr, TURNS: tl.constexpr,
+    DECAYS_AT: tl.constexpr, STATE_BYTES: tl.constexpr, TOKENS: tl.constexpr, CHUNKS: tl.constexpr,
 ):  # fmt: skip
     """Decodes one value head of several rows. A row is held in [TILE, DIM] tiles, whose halves are:
 
@@ -67,7 +68,7 @@ def deltanet_replay(
     keys          the tokens' keys               the buffered keys
     settled       the tokens' corrected values   the buffered corrected values
 
-    Each half has TOKENS rows. A row has at most TURNS times as many tokens, and as many buffered updates.
+    Each half has TOKENS rows. A row of the batch has at most CHUNKS * TOKENS tokens, and as many buffered updates.
     """
     TILE: tl.constexpr = 2 * TOKENS
     CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * DIM
@@ -82,30 +83,32 @@ def deltanet_replay(
     rate, dt_bias = tl.load(rates + head), tl.load(dt_biases + head)
     await_inputs()
     matrix_word, aux_word = tl.load(pieces + layer * HEADS + head), tl.load(pieces + aux_layer * HEADS + head)
-    # A program takes all the turns of one row, and then those of the row that is `stride` further on.
+    # A program takes all the chunks of one row, and then those of the row that is `stride` further on.
     first_row, stride, end = tl.program_id(1), tl.num_programs(1), rows
-    if TURNS > 1:
-        end = first_row + tl.cdiv(rows - first_row, stride) * stride * TURNS
+    if CHUNKS > 1:
+        end = first_row + tl.cdiv(rows - first_row, stride) * stride * CHUNKS
 
     # Loop-invariant code motion is off, because hoisted addresses would fill the registers.
     for at in tl.range(first_row, end, stride, num_stages=1, disable_licm=True):
+        # Earlier chunks have processed `done` of the row's tokens, and `left` remain.
         row, done = at, 0
-        if TURNS > 1:
-            row, done = first_row + at // stride // TURNS * stride, at // stride % TURNS * TOKENS
+        if CHUNKS > 1:
+            row, done = first_row + at // stride // CHUNKS * stride, at // stride % CHUNKS * TOKENS
         left, start, slot = tl.load(counts + row) - done, tl.load(starts + row) + done, tl.load(row_slots + row)
         offset = tl.load(offsets + row).to(tl.int64) + done
-        count = tl.minimum(left, TOKENS) if TURNS > 1 else left
+        count = tl.minimum(left, TOKENS) if CHUNKS > 1 else left
         if count > 0:
             buffered, table = tl.load(slots_num_updates + slot), tables + slot * table_width
             matrix_at = state_items(piece(words, table, matrix_word, BLOCK_WORDS), STATE_BYTES)
             aux = piece(words, table, aux_word, BLOCK_WORDS)
             inputs, real = mixed + offset * WIDTH, token < count
-            if TURNS > 1:
+            if CHUNKS > 1:
                 overflows = buffered + left > UPDATES
                 if done > 0:
-                    # The first turn wrote its first token to the matrix, and left the others in the update buffer.
+                    # The first chunk wrote its first token to the matrix, and left the others in the update buffer.
                     buffered, overflows = done - 1, False
                 elif buffered > TOKENS:
+                    # The tile has no room for so many updates, so they go into the matrix first.
                     _apply_buffer(matrix_at, aux + UPDATES_AT, aux + DECAYS_AT, buffered, TILE, DIM, STATE_BYTES)
                     buffered = 0
                 # Every warp must have written the state before any reads it.
@@ -172,7 +175,7 @@ def deltanet_replay(
             out_at = out + ((offset + token[:, None]) * HEADS + head) * DIM + d
             tl.store(out_at, normed * values, mask=(real & ~is_key)[:, None])
 
-            full = overflows if TURNS > 1 else buffered + count > UPDATES
+            full = overflows if CHUNKS > 1 else buffered + count > UPDATES
             # If the update buffer is full, the first token's update is written to the state matrix instead. Its buffer
             # index is then -1.
             entry = tl.where(full, -1, buffered) + token

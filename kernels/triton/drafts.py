@@ -1,4 +1,4 @@
-"""The small kernels before and after the MTP head. Each is one launch."""
+"""The small kernels around a pass of the MTP head, and the rescoring of draft logits. Each is one launch."""
 
 import triton
 import triton.language as tl
@@ -33,7 +33,10 @@ def begin_draft(batch: Batch, drafted: Tensor, first: bool, tuning: Tuning) -> T
 
 @triton.jit(do_not_specialize=["first", "rows", "padded"])
 def _begin_draft(out, drafted, first, tokens, offsets, counts, starts, rows, padded, BLOCK: tl.constexpr):
-    """Each row has exactly one thread, so no other thread can read its count of drafts after it is overwritten."""
+    """Writes the `DraftFields` of the MTP head's next pass to `out`, and advances each row's count in `drafted`.
+
+    Each row has exactly one thread, so no other thread can read that count after it is overwritten.
+    """
     await_inputs()
     row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     ahead = tl.load(drafted + row, (row < rows) & (first == 0), -1) + 1
@@ -90,6 +93,10 @@ def _rescore(
     FP8: tl.constexpr, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr, SCAN: tl.constexpr, DEPTH: tl.constexpr,
     LAYOUT: tl.constexpr, UPCAST: tl.constexpr,
 ):  # fmt: skip
+    """Recomputes some of a sample's largest logits with the exact head.
+
+    Lane i has the token ids that equal i modulo RESCORED, and rescores the best of them, which avoids a top-k.
+    """
     await_inputs()
     sample, lane = tl.program_id(0).to(tl.int64), tl.program_id(1) * LANES + tl.arange(0, LANES)
     logits += sample * VOCABULARY
