@@ -11,6 +11,8 @@ from pagemill.kernels.triton import block_drafts
 def test_they_compile_and_fit_without_spills(capability):
     launches = launches_for(capability, drafter="dflash", speculation="dflash")
     launches += launches_for(capability, drafter="dflash2", speculation="dflash", kv_cache_dtype="fp8")
+    # With `candidates`, small batches take attention's tile for long drafts.
+    launches += launches_for(capability, candidates=True, drafter="dflash", speculation="dflash")
     own = [each for each in launches if each.kernel.fn.__module__ == block_drafts.__name__ or is_the_drafters(each)]
     kernels = compile_all(own, capability)
     names = {"begin_block", "convolve", "select", "rotate_and_keep", "attend_splits", "merge_splits"}
