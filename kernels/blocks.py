@@ -14,7 +14,7 @@ Each row of the matrix is one run of bytes, made of four *planes*. Each plane st
 """
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Literal, NamedTuple
 
 import torch
@@ -128,7 +128,7 @@ class BlockLayout:
         """Returns float32 [rows, columns]. Only subtracting the min and NVFP4's last product can round."""
         planes, codes = self.planes(data), self.read_codes(data)
         if self.table:
-            values = torch.tensor(self.table, dtype=torch.float32, device=data.device)[codes.int()]
+            values = _table_on(data.device, self.table)[codes.int()]
         else:
             values = codes.float() - self.zero
         # Both are [rows, blocks, groups in a block, 1 or 2].
@@ -140,6 +140,12 @@ class BlockLayout:
         if self.mins:
             weights -= subscales[..., 1:] * scales[..., 1:]
         return weights.flatten(1)
+
+
+@cache
+def _table_on(device: torch.device, table: tuple[int, ...]) -> Tensor:
+    """The table is uploaded only once, because a CUDA graph cannot capture a copy that waits for the device."""
+    return torch.tensor(table, dtype=torch.float32, device=device)
 
 
 def nvfp4_layout(columns: int) -> BlockLayout:

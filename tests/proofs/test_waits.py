@@ -1,14 +1,18 @@
 """Nothing in a step waits for the device or lies on the wrong one. Meta tensors have no values to wait for."""
 
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 import torch
+from block_cases import chain_of
 from rigs import LARGER, META, Operations, rig_of, shape_of
 
 from pagemill.engine.runner.inputs import LateRow
 from pagemill.engine.start import warmup
 from pagemill.engine.tuning.candidates import with_candidates
 from pagemill.engine.tuning.selftest.compiling import recorded
+from pagemill.kernels.reference import ReferenceKernels
 from pagemill.kernels.triton import TritonKernels
 from pagemill.kernels.weights import Norm
 
@@ -67,6 +71,16 @@ def test_a_larger_models_step_never_waits(shape):
 def test_a_step_with_experts_in_host_memory_never_waits(tokens):
     rig = rig_of("35B-A3B", layers=4, gguf=True, cpu_offload_gb=99)
     assert faults_of_a_step(rig.eager, warmup.dummy_step([4], [tokens])) == []
+
+
+def test_a_step_with_gguf_blocks_never_waits_even_if_the_reference_replaces_its_gemms():
+    rig = rig_of("27B", layers=4, gguf=True)
+    assert faults_of_a_step(rig.graphed) == []
+    matrix = chain_of({"IQ4_XS": 32, "NVFP4": 32}, 256).mapped(lambda data: data.to(META))
+    x = torch.empty(1, 256, dtype=torch.bfloat16, device=META)
+    ReferenceKernels().linear(x, matrix)
+    with patch.object(torch, "tensor", side_effect=AssertionError("a copy from the host")):
+        ReferenceKernels().linear(x, matrix)
 
 
 def test_a_step_in_fp8_never_waits():

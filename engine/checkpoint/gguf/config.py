@@ -106,6 +106,12 @@ def _architecture(header: Header) -> str:
         raise StartupError(f"{path} is a {architecture} with experts, which is not supported. Choose a dense model.")
     if keys_under(metadata, "prism.hadamard."):
         raise StartupError(f"{path} needs PrismML's Hadamard rotation, which is not supported. Choose another file.")
+    # llama.cpp multiplies by these. They remain when a file made from an FP8 or NVFP4 checkpoint is quantised again.
+    if scale := next((name for name in header.tensors if name.endswith(".scale")), None):
+        raise StartupError(
+            f"{path} has a separate scale for some weights ({scale[:100]!r}), which is not supported. "
+            "Choose a file that was made from the 16-bit model, or serve the FP8 or NVFP4 checkpoint itself."
+        )
     return architecture
 
 

@@ -26,6 +26,8 @@ NUMBERS = {0: "u1", 1: "i1", 2: "<u2", 3: "<i2", 4: "<u4", 5: "<i4", 6: "<f4", 7
 UINT32, UINT64 = 4, 10
 # ik_llama.cpp numbers its own tensor types from here on.
 FIRST_FOREIGN_TYPE = 97
+# llama.cpp writes these types, and version 0.19 of the `gguf` package does not know them.
+NEWER_TYPES = {42: "Q2_0", 43: "F8_E4M3"}
 
 
 class TensorType(NamedTuple):
@@ -195,7 +197,7 @@ def _check_types(path: Path, numbers: set[int]) -> None:
         return
     from gguf import GGMLQuantizationType  # Only this error needs the package.
 
-    known = {kind.value: kind.name for kind in GGMLQuantizationType}
+    known = NEWER_TYPES | {kind.value: kind.name for kind in GGMLQuantizationType}
     names = ", ".join(known.get(number, f"number {number}") for number in others[:8])
     origin = " (ik_llama.cpp's own)" if others[-1] >= FIRST_FOREIGN_TYPE else ""
     raise StartupError(

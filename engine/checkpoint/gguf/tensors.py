@@ -116,6 +116,15 @@ class TensorTable:
             raise StartupError(f"In {self.header.path}, {' and '.join(names)} differ in type. Choose another file.")
         return replace(tensors[0], shape=shape, parts=[tensor.parts[0] for tensor in tensors])
 
+    def check_both_or_neither_quantised(self, first: str, second: str) -> None:
+        """One GEMM computes an expert's gate and up projections, and it cannot mix quantised weights with others."""
+        types = [self.header.tensors[name].type for name in (first, second) if name in self]
+        if len({TYPES[name].weights > 1 for name in types}) > 1:
+            raise StartupError(
+                f"In {self.header.path}, {first} is {types[0]} and {second} is {types[1]}. "
+                "Experts with only one of the two quantised are not supported. Choose another file."
+            )
+
     def _shape(self, name: str) -> Shape:
         if name not in self:
             raise StartupError(f"{self.header.path} lacks the tensor {name}. Name a whole model, or download it again.")

@@ -127,6 +127,8 @@ class TextModel:
         table, width, size, count = self._table, self._width, spec.routed_size, spec.count
         yield "gate.weight", table.take(f"{layer}.ffn_gate_inp.weight", (count, width))
         yield "shared_expert_gate.weight", table.take(f"{layer}.ffn_gate_inp_shexp.weight", (1, width))
+        for kind in ("exps", "shexp"):
+            table.check_both_or_neither_quantised(f"{layer}.ffn_gate_{kind}.weight", f"{layer}.ffn_up_{kind}.weight")
         for name, shape in self._projections(spec.shared_size).items():
             yield f"shared_expert.{name}_proj.weight", table.take(f"{layer}.ffn_{name}_shexp.weight", shape)
 

@@ -157,11 +157,18 @@ def test_yarn_in_the_metadata(tmp_path):
         ({"ARCH.feed_forward_length": 2**30}, {}, "ffn_gate.weight has the shape [384, 128]"),
         ({"split.count": 3}, {}, "one of 3 parts"),
         ({}, {"blk.1.ffn_down.weight": None}, "lacks the tensor blk.1.ffn_down.weight"),
+        ({}, {"blk.0.ffn_up.scale": torch.ones(1)}, "a separate scale"),
     ],
 )
 def test_unsupported_contents_are_named(tmp_path, metadata, tensors, words):
     message = refusal(written(tmp_path, metadata, tensors))
     assert words in message and "model.gguf" in message
+
+
+@pytest.mark.parametrize("odd", ["ffn_up_exps", "ffn_gate_shexp"])
+def test_experts_that_no_gemm_takes_are_refused_from_the_header(tmp_path, odd):
+    file = converted("hybrid-moe").write(tmp_path / "model.gguf", lambda name: "BF16" if odd in name else "Q8_0")
+    assert f"{odd}.weight is BF16" in refusal(file)
 
 
 def test_damaged_bytes_are_named(tmp_path):
@@ -182,6 +189,7 @@ def test_damaged_bytes_are_named(tmp_path):
         (with_bytes(4, struct.pack(">I", 3)), "big-endian"),
         (with_bytes(24, struct.pack("<Q", 2**60)), "is damaged"),
         (with_bytes(type_at, struct.pack("<I", 16)), "not supported: IQ2_XXS."),
+        (with_bytes(type_at, struct.pack("<I", 43)), "not supported: F8_E4M3."),
         (with_bytes(type_at, struct.pack("<I", 139)), "ik_llama.cpp"),
         (data.replace(b"qwen35", b"gemma3"), "'gemma3'"),
     ]:
@@ -213,13 +221,13 @@ def test_a_missing_part_is_named(tmp_path):
 
 
 def test_unusable_extras_cause_a_notice_at_every_start(tmp_path, caplog):
-    file = written(tmp_path, vocabulary(sighted()), {"blk.0.ffn_up.scale": torch.ones(1)})
+    file = written(tmp_path, vocabulary(sighted()), {"cls.output.bias": torch.ones(1)})
     mmproj = tower().changed(tensors={"mm.2.weight": torch.ones(64, 576)}).write(tmp_path / "mmproj.gguf")
     assert "only a vision tower" in refusal(mmproj)
     for _ in range(2):
         caplog.clear()
         assert open_model(Settings(model=file)).text.images is None
-        assert "ffn_up.scale" in caplog.text and "a model of another size" in caplog.text
+        assert "cls.output.bias" in caplog.text and "a model of another size" in caplog.text
 
 
 def pull(store, name, **layers):
