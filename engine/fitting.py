@@ -27,19 +27,19 @@ SMALL_STEP_TOKENS = 1024
 HIGH_UTILIZATION = 0.95
 QUANTIZATIONS: tuple[Any, ...] = (None, "int8", "int4")  # These are in falling order of precision.
 DEFAULTS = {field.name: field.default for field in fields(EngineOptions)}
-# These are new values for some of the options.
+# This maps the names of some `EngineOptions` to new values.
 Changes = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Memory:
-    """These are the bytes of one rank's GPU before any weight is loaded."""
+    """The memory that one rank has before any weight is loaded, in bytes. `total` and `free` are its GPU's."""
 
     total: int
     free: int
     # This many bytes of weights may be kept in host memory.
     host: float = math.inf
-    measured_excess: int = 0  # The profile run took this many bytes more than their estimate.
+    measured_excess: int = 0  # The profile run measured this many bytes more than were estimated.
 
 
 @dataclass(frozen=True)
@@ -52,18 +52,20 @@ class Estimate:
     layout: Layout
     weights: int  # These are on the GPU.
     scratch: int  # This is for activations, CUDA graphs and images.
-    pool: int  # This is what the others leave. It may be negative.
-    # Images of the published size would take this many more bytes, within their share of the pool's room.
-    more_images: int
+    pool: int  # This is what the weights and the scratch memory leave. It may be negative.
+    # A little more memory could raise the limit on pixels, and images would then take this much more of it.
+    image_headroom: int
 
 
 @dataclass(frozen=True)
 class Fitter:
+    """Chooses the options under which one model fits one GPU."""
+
     config: ModelConfig  # This is the whole model, with its vision tower.
-    # This takes the value of --quantization.
+    # This returns the sizes of the weights for a value of --quantization.
     sizes_for: Callable[[str | None], WeightSizes]
     memory: Memory
-    item_bytes: int = 2
+    item_bytes: int = 2  # This is the size of the activations' dtype.
 
     def fitted(self, options: EngineOptions) -> EngineOptions:
         """Returns the options to start with. They are unchanged if they leave a useful context."""
@@ -72,14 +74,19 @@ class Fitter:
             return next((form for form in forms if self.holds(form, self.goal(options), slack=0)), forms[-1])
         if self.holds(options, self.goal(options), slack=0):
             return options
-        ladder = [replace(options, **changes) for changes in self._savings(options)]
-        for tokens in (options.max_model_len or 0, self.goal(options)):
-            if tokens and (enough := next((each for each in ladder if self.holds(each, tokens)), None)):
-                return enough
-        return max([options, *ladder], key=lambda each: self.estimate(each).pool)
+        candidates = [replace(options, **changes) for changes in self._savings(options)]
+        # The first choice is to reach all of --max-model-len, the second a useful context, and the last the most room.
+        for tokens in (options.max_model_len or self.goal(options), self.goal(options)):
+            for candidate in candidates:
+                if self.holds(candidate, tokens):
+                    return candidate
+        return max([options, *candidates], key=lambda each: self.estimate(each).pool)
 
     def advice(self, options: EngineOptions, tokens: int) -> Changes | None:
-        """Returns the least harmful flags to add for a context of `tokens`, if any would do. None of them was given."""
+        """Returns the least harmful flags to add for a context of `tokens`, or None if no flags are enough.
+
+        It never returns a flag that the user gave. Unlike `fitted`, it may choose flags that change answers.
+        """
         quantizations = QUANTIZATIONS[:1] if self.config.quantization else QUANTIZATIONS
         choices: dict[str, tuple[Any, ...]] = {
             "language_model_only": (False, True) if self.config.vision else (False,),
@@ -90,18 +97,19 @@ class Fitter:
         for values in product(*choices.values()):
             lossy = {name: value for name, value in zip(choices, values) if value != DEFAULTS[name]}
             changed = replace(options, **lossy)
-            ladder: list[Changes] = [{}, *self._savings(changed, advised=True)]
-            if not self.holds(replace(changed, **ladder[-1]), tokens) and not self.holds(changed, tokens):
+            candidates: list[Changes] = [{}, *self._savings(changed, for_advice=True)]
+            if not self.holds(replace(changed, **candidates[-1]), tokens) and not self.holds(changed, tokens):
                 continue
-            # What the start would change by itself needs no flag.
-            if "gpu_memory_utilization" in ladder[-1] and tokens <= self.goal(options):
-                ladder.insert(1, {"gpu_memory_utilization": HIGH_UTILIZATION})
-            for changes in ladder:
+            # The start makes the other changes by itself for a context this short, so this one flag may be enough.
+            if "gpu_memory_utilization" in candidates[-1] and tokens <= self.goal(options):
+                candidates.insert(1, {"gpu_memory_utilization": HIGH_UTILIZATION})
+            for changes in candidates:
                 if self.holds(self.fitted(replace(changed, **changes)), tokens):
                     return lossy | changes
         return None
 
     def remedy(self, options: EngineOptions, tokens: int | None = None) -> str:
+        """Returns `advice` as a sentence for the user."""
         tokens = tokens or self.goal(options)
         if changes := self.advice(options, tokens):
             return f"For a context of {tokens:,} tokens, add {as_flags(changes)}."
@@ -110,6 +118,7 @@ class Fitter:
         return f"A context of {tokens:,} tokens needs a smaller model, {host}a larger GPU, or {more}."
 
     def shortage(self, options: EngineOptions) -> str:
+        """Says why there is no room for a pool, in words that follow "the"."""
         estimate, each = self.estimate(options), " on each rank" if options.tensor_parallel_size > 1 else ""
         return (
             f"weights take {estimate.weights / GIB:,.1f} GiB{each}, and steps and graphs "
@@ -117,18 +126,19 @@ class Fitter:
         )
 
     def goal(self, options: EngineOptions) -> int:
+        """Returns the context length below which the start changes the options."""
         return min(USEFUL_CONTEXT, sizing.wanted_length(self.config, options))
 
     def holds(self, options: EngineOptions, tokens: int, slack: int = SLACK) -> bool:
-        """Returns whether the pool has room for one sequence of `tokens` tokens, or for the size that was asked."""
+        """Returns whether the pool has room for one sequence of `tokens` tokens, or for --kv-cache-memory-bytes."""
         estimate = self.estimate(options)
         needed = options.kv_cache_memory_bytes or pool_bytes_for(estimate.layout, tokens)
         if slack:
-            needed += slack + estimate.more_images
+            needed += slack + estimate.image_headroom
         return estimate.pool >= needed
 
     def estimate(self, options: EngineOptions) -> Estimate:
-        """Follows the engine's start, which measures what is estimated here."""
+        """Predicts how the engine's start will divide the GPU's memory, by the same rules but with no profile run."""
         whole, memory, item = self.config, self.memory, self.item_bytes
         config, defaults = Shard(0, options.tensor_parallel_size).config(whole), sizing.defaults_for(memory.total)
         vision, stored = None if options.language_model_only else whole.vision, self.sizes_for(options.quantization)
@@ -146,18 +156,18 @@ class Fitter:
         limits = sizing.scheduler_config(config, options, layout, drafts, defaults, least)
         scratch = _step_bytes(config, limits, vision is not None, item) + memory.measured_excess
         scratch += 4 * config.rotary_dim * sizing.wanted_length(config, options)  # This is the RoPE table.
-        images = more_images = 0
+        images = image_headroom = 0
         if vision:
             affordable = sizing.affordable_images(vision, options, limits, item, room - scratch)
             images, most = (sizing.image_bytes(each, limits, "cuda", item) for each in (affordable, vision))
-            more_images = max(min(most, int(sizing.IMAGE_SHARE * (room - scratch))) - images, 0)
+            image_headroom = max(min(most, int(sizing.IMAGE_SHARE * (room - scratch))) - images, 0)
         scratch += images
-        return Estimate(sizes, placement, drafts, layout, weights, scratch, room - scratch, more_images)
+        return Estimate(sizes, placement, drafts, layout, weights, scratch, room - scratch, image_headroom)
 
-    def _savings(self, options: EngineOptions, advised: bool = False) -> Iterator[Changes]:
+    def _savings(self, options: EngineOptions, for_advice: bool = False) -> Iterator[Changes]:
         """Yields ever larger sets of changes that save memory and alter no answer. Those that slow steps come last.
 
-        The share of the GPU to use is only ever advised, because other programs may need the rest.
+        Only advice raises --gpu-memory-utilization, because other programs may need the rest of the GPU.
         """
         offloads = self._offload_amounts(options)
         steps: list[tuple[str, Any]] = [("cpu_offload_gb", gib) for gib, each in offloads.items() if not each.layers]
@@ -165,7 +175,7 @@ class Fitter:
         may_shrink = options.enable_chunked_prefill and (options.max_num_seqs or 0) <= SMALL_STEP_TOKENS
         if may_shrink and not self.config.experts:
             steps.append(("max_num_batched_tokens", SMALL_STEP_TOKENS))
-        if advised:
+        if for_advice:
             steps.append(("gpu_memory_utilization", HIGH_UTILIZATION))
         steps += [("cpu_offload_gb", gib) for gib, each in offloads.items() if each.layers]
         changes: Changes = {}
@@ -190,6 +200,7 @@ class Fitter:
 
 
 def is_given(options: EngineOptions, name: str) -> bool:
+    """Returns whether the user chose this option, even if its value is the default."""
     if name == "quantization" and options.quantize_to_fit:
         return True
     return name in options.given or getattr(options, name) != DEFAULTS[name]
@@ -219,7 +230,7 @@ def _drafting_bytes(config: ModelConfig, options: EngineOptions, drafts: DraftCo
     if not drafts.kv_layers and not drafts.block_drafter:
         return 0
     rows = config.vocab_size // options.tensor_parallel_size
-    # Of a head that has 4 bits already, and so under 5 with its scales, drafters copy only the likely rows.
+    # If the head has 4 bits already (under 5 with its scales), the copy leaves out the rows of rare tokens.
     if 8 * sizes.head < 5 * rows * config.hidden_size:
         rows = rows - len(RARE_TOKENS) if rows == QWEN_VOCABULARY else 0
     total = int(rows * config.hidden_size * BYTES_PER_WEIGHT[f"int{DRAFT_HEAD_BITS}"])

@@ -17,7 +17,8 @@ from pagemill.engine.options import EngineOptions
 AGENT_CONTEXT = 65_536  # A command asks for this many tokens if that costs neither precision nor speed.
 
 
-def _seeing(text: dict[str, Any], depth: int, width: int, heads: int, mlp: int) -> dict[str, Any]:
+def _with_tower(text: dict[str, Any], depth: int, width: int, heads: int, mlp: int) -> dict[str, Any]:
+    """Adds a vision tower of this size to a text model's config."""
     tower = {"depth": depth, "hidden_size": width, "num_heads": heads, "intermediate_size": mlp}
     tower |= {"patch_size": 16, "spatial_merge_size": 2, "temporal_patch_size": 2, "num_position_embeddings": 2304}
     markup = {"vision_start_token_id": 248053, "vision_end_token_id": 248054, "image_token_id": 248056}
@@ -31,13 +32,13 @@ _122B = QWEN_35B_A3B | {"hidden_size": 3072, "num_hidden_layers": 48, "num_atten
 _122B |= {"linear_num_value_heads": 64, "moe_intermediate_size": 1024, "shared_expert_intermediate_size": 1024}
 _LARGE_TOWER = 27, 1152, 16, 4304
 CONFIGS = {
-    "0.8B": _seeing(_SMALL | {"hidden_size": 1024, "intermediate_size": 3584}, 12, 768, 12, 3072),
-    "2B": _seeing(_SMALL | {"hidden_size": 2048, "intermediate_size": 6144}, 24, 1024, 16, 4096),
-    "4B": _seeing(QWEN_4B, 24, 1024, 16, 4096),
-    "9B": _seeing(_9B, *_LARGE_TOWER),
-    "27B": _seeing(QWEN_27B, *_LARGE_TOWER),
-    "35B-A3B": _seeing(QWEN_35B_A3B, *_LARGE_TOWER),
-    "122B-A10B": _seeing(_122B, *_LARGE_TOWER),
+    "0.8B": _with_tower(_SMALL | {"hidden_size": 1024, "intermediate_size": 3584}, 12, 768, 12, 3072),
+    "2B": _with_tower(_SMALL | {"hidden_size": 2048, "intermediate_size": 6144}, 24, 1024, 16, 4096),
+    "4B": _with_tower(QWEN_4B, 24, 1024, 16, 4096),
+    "9B": _with_tower(_9B, *_LARGE_TOWER),
+    "27B": _with_tower(QWEN_27B, *_LARGE_TOWER),
+    "35B-A3B": _with_tower(QWEN_35B_A3B, *_LARGE_TOWER),
+    "122B-A10B": _with_tower(_122B, *_LARGE_TOWER),
 }
 
 
@@ -100,8 +101,9 @@ def _choice(size: str, form: Form, asked: EngineOptions, hardware: Hardware) -> 
     pinnable = PINNABLE_SHARE * hardware.host_memory
     fitter = fitter_for(config, hardware, form.precision, pinnable, asked.tensor_parallel_size)
 
-    unharmed = replace(options, given=(*given, "kv_cache_dtype", "language_model_only", "speculation"))
-    flags = fitter.advice(unharmed, options.max_model_len or AGENT_CONTEXT)
+    # The first try is for the longer context, with no flag that costs precision, images or drafts.
+    lossless = replace(options, given=(*given, "kv_cache_dtype", "language_model_only", "speculation"))
+    flags = fitter.advice(lossless, options.max_model_len or AGENT_CONTEXT)
     if flags is None or fitter.estimate(fitter.fitted(replace(options, **flags))).placement.layers:
         flags = fitter.advice(options, options.max_model_len or fitter.goal(options))
     if flags is None:

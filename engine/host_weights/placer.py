@@ -22,6 +22,8 @@ ALIGNMENT = 512  # torch aligns its own allocations to this many bytes.
 
 
 class HostWeights(Placer):
+    """A part is loaded and converted on the GPU as usual, and then copied to the host if `placement` names it."""
+
     def __init__(self, placement: Placement, device: torch.device) -> None:
         self.placement, self._device = placement, device
         self.link_bandwidth = link_bandwidth(device) if device.type == "cuda" else 0.0
@@ -31,30 +33,31 @@ class HostWeights(Placer):
         if not self.placement.embedding:
             return load()
         [matrix] = in_host_memory(load())
-        _release_originals()
+        _release_gpu_copies()
         return matrix
 
     def experts(self, layer: str, load: Callable[[], list[Experts]]) -> list[Experts]:
         if layer not in self.placement.layers:
             return load()
         stacks = _routed_in_host_memory(load())
-        _release_originals()
+        _release_gpu_copies()
         return stacks
 
     def with_staging(self, decoder: Decoder) -> Decoder:
         """Gives the decoder's layers in host memory their staging buffers, which they all share."""
+        # Each layer has two blocks, and its experts are the second.
         indices = [2 * int(name.removeprefix("layers.")) + 1 for name in self.placement.decoder_layers]
         chosen = {index: block for index in indices if isinstance(block := decoder.blocks[index], ExpertsBlock)}
         if not chosen:
             return decoder
-        _release_originals()
-        size = max(_room_for(block.stacks[0].gate_up, block.stacks[0].down) for block in chosen.values())
+        _release_gpu_copies()
+        size = max(_buffer_bytes(block.stacks[0].gate_up, block.stacks[0].down) for block in chosen.values())
         count = min(len(chosen), STAGING_BUFFERS)
         buffers = [torch.empty(size, dtype=torch.uint8, device=self._device) for _ in range(count)]
         blocks = list(decoder.blocks)
         for index, block in chosen.items():
             routed, *shared = block.stacks
-            blocks[index] = block.with_stacks((_staged_in(routed, buffers), *shared))
+            blocks[index] = block.with_stacks((_with_staging(routed, buffers), *shared))
         self.prefetcher = Prefetcher(self._device)
         return replace(decoder, blocks=blocks, prefetch=self.prefetcher)
 
@@ -72,7 +75,10 @@ class HostWeights(Placer):
         return replace(tower, blocks=blocks, merger=(norm, up, down), kernels=_CopyingKernels())
 
     def sparsity(self, decoder: Decoder, slowdown: float) -> Sparsity:
-        """Returns the model's sparsity for the scheduler, with each byte from the host counted `slowdown` times."""
+        """Returns the model's sparsity for the scheduler's cost model.
+
+        Each byte in host memory counts `slowdown` times, which is the GPU's memory bandwidth over that of PCIe.
+        """
         stacks = filter(None, map(staged_stack, decoder.blocks))
         extra = (slowdown - 1) * sum(stack.gate_up.nbytes + stack.down.nbytes for stack in stacks)
         chance = decoder.config.sparsity.chance
@@ -81,7 +87,7 @@ class HostWeights(Placer):
 
 def in_host_memory(*matrices: Matrix) -> list[Matrix]:
     """Copies the matrices into one allocation of host memory."""
-    copies = _laid_out(host_buffer(_room_for(*matrices), matrices[0].data.device), *matrices)
+    copies = _views_in(host_buffer(_buffer_bytes(*matrices), matrices[0].data.device), *matrices)
     for copy, matrix in zip(copies, matrices):
         for target, source in zip(copy.tensors, matrix.tensors):
             target.copy_(source)
@@ -91,32 +97,35 @@ def in_host_memory(*matrices: Matrix) -> list[Matrix]:
 def staged_copy(stack: Experts) -> Experts:
     """Returns a copy of the stack in host memory, with a staging buffer of its own."""
     gate_up, down = in_host_memory(stack.gate_up, stack.down)
-    buffer = torch.zeros(_room_for(gate_up, down), dtype=torch.uint8, device=down.data.device)
-    return _staged_in(replace(stack, gate_up=gate_up, down=down), [buffer])
+    buffer = torch.zeros(_buffer_bytes(gate_up, down), dtype=torch.uint8, device=down.data.device)
+    return _with_staging(replace(stack, gate_up=gate_up, down=down), [buffer])
 
 
 class _CopyingKernels(ReferenceKernels):
-    """Copies a matrix to the GPU for each GEMM, which would otherwise read it once for each tile of its many tokens."""
+    """Copies a matrix to the GPU before each GEMM. In place, it would cross PCIe once for each tile of tokens."""
 
     def linear(self, x: Tensor, matrix: Matrix, **fused: Any) -> Tensor:
         return super().linear(x, matrix.mapped(torch.clone), **fused)
 
 
-def _release_originals() -> None:
-    """Frees the GPU's copies of what was moved. If a small tensor took a piece of one, the rest would be lost."""
+def _release_gpu_copies() -> None:
+    """Returns the moved weights' GPU memory to the driver.
+
+    Otherwise torch's allocator could put a small tensor in one of those large blocks, and could then never free it.
+    """
     torch.cuda.empty_cache()
 
 
 def _routed_in_host_memory(stacks: list[Experts]) -> list[Experts]:
     """Moves a layer's routed experts. The shared one stays on the GPU, because every token reads it."""
-    routed, shared = stacks if len(stacks) > 1 else _split(stacks[0])
+    routed, shared = stacks if len(stacks) > 1 else _split_off_shared(stacks[0])
     if routed.down.data.is_cuda:
-        require_free_host_memory(_room_for(routed.gate_up, routed.down))
+        require_free_host_memory(_buffer_bytes(routed.gate_up, routed.down))
     gate_up, down = in_host_memory(routed.gate_up, routed.down)
     return [replace(routed, gate_up=gate_up, down=down), shared]
 
 
-def _split(stack: Experts) -> list[Experts]:
+def _split_off_shared(stack: Experts) -> list[Experts]:
     """Separates the routed experts from the shared one, which is stacked after them."""
     count, top_k = stack.count - 1, len(stack.slots) - 1
 
@@ -132,8 +141,9 @@ def _split(stack: Experts) -> list[Experts]:
     ]
 
 
-def _staged_in(stack: Experts, buffers: list[Tensor]) -> Experts:
-    places = [_laid_out(buffer, stack.gate_up, stack.down) for buffer in buffers]
+def _with_staging(stack: Experts, buffers: list[Tensor]) -> Experts:
+    """Returns the stack with a view of each buffer as its `staging`."""
+    places = [_views_in(buffer, stack.gate_up, stack.down) for buffer in buffers]
     return replace(stack, staging=tuple(replace(stack, gate_up=gate_up, down=down) for gate_up, down in places))
 
 
@@ -141,11 +151,11 @@ def _aligned(nbytes: int) -> int:
     return nbytes + -nbytes % ALIGNMENT
 
 
-def _room_for(*matrices: Matrix) -> int:
+def _buffer_bytes(*matrices: Matrix) -> int:
     return sum(_aligned(tensor.nbytes) for matrix in matrices for tensor in matrix.tensors)
 
 
-def _laid_out(buffer: Tensor, *matrices: Matrix) -> list[Matrix]:
+def _views_in(buffer: Tensor, *matrices: Matrix) -> list[Matrix]:
     """Returns matrices of the same shapes and formats, which are views of `buffer`."""
     start = 0
 

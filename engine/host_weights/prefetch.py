@@ -13,7 +13,7 @@ PREFETCH_TOKENS = 256
 
 
 class Prefetcher:
-    """The copies run on a stream of their own. Only the GPU waits for them, and a CUDA graph captures them too."""
+    """The copies run on a side stream. The host never waits for them, so a CUDA graph can capture them."""
 
     def __init__(self, device: torch.device) -> None:
         self._module: Any = torch.cuda if device.type == "cuda" else torch.cpu
@@ -26,22 +26,25 @@ class Prefetcher:
         if not (self.enabled and stacks and step.batch.prefill_rows and step.batch.tokens >= PREFETCH_TOKENS):
             yield from blocks
             return
-        copies = (self._start_copy(stack, turn) for turn, stack in enumerate(stacks))
-        copy = next(copies)
+        index, prefetched = 0, self._start_copy(stacks[0], 0)
         for block in blocks:
             if isinstance(block, ExpertsBlock) and staged_stack(block):
+                # This layer waits for its own copy. The next layer's copy starts after that, and overlaps this layer.
                 self._module.current_stream().wait_stream(self._stream)
-                block = block.with_stacks((copy, *block.stacks[1:]))
-                copy = next(copies, copy)
+                block = block.with_stacks((prefetched, *block.stacks[1:]))
+                index += 1
+                if index < len(stacks):
+                    prefetched = self._start_copy(stacks[index], index)
             yield block
 
-    def _start_copy(self, stack: Experts, turn: int) -> Experts:
-        target = stack.staging[turn % len(stack.staging)]
+    def _start_copy(self, stack: Experts, index: int) -> Experts:
+        """Starts copying a layer's experts, and returns the copy. Consecutive layers use different staging buffers."""
+        target = stack.staging[index % len(stack.staging)]
         # The last layer to read this buffer has been launched, and the copy waits until it has finished.
         self._stream.wait_stream(self._module.current_stream())
         with self._module.stream(self._stream):
-            for there, here in zip(target.tensors, stack.tensors):
-                there.copy_(here, non_blocking=True)
+            for on_gpu, on_host in zip(target.tensors, stack.tensors):
+                on_gpu.copy_(on_host, non_blocking=True)
         return target
 
 

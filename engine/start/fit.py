@@ -17,18 +17,21 @@ from pagemill.engine.options import EngineOptions
 from pagemill.engine.sizing import GIB
 from pagemill.kernels.layout import Layout
 
-# If steps measure larger than their estimate, the pool may take this fraction of the GPU beyond the default share.
-OVERRUN = 0.02
+# If steps need more memory than was estimated, the default --gpu-memory-utilization may be exceeded by this much.
+EXTRA_UTILIZATION = 0.02
 
 
 @dataclass(frozen=True)
 class Fit:
+    """The result of fitting a model to the GPU."""
+
     fitter: Fitter
-    asked: EngineOptions
+    asked: EngineOptions  # The user gave these.
     options: EngineOptions  # The engine starts with these.
     pinning_notice: str = ""  # This is set if the driver would not pin all that was wanted.
 
     def notices(self) -> list[str]:
+        """Returns the log's lines about the options that were changed."""
         fitter, options, changes = self.fitter, self.options, changes_of(self.asked, self.options)
         lines = [self.pinning_notice] if self.pinning_notice else []
         goal, placement = fitter.goal(options), fitter.estimate(options).placement
@@ -50,12 +53,12 @@ class Fit:
         return lines
 
     def topped_up(self, pool: int, free: int, layout: Layout) -> int:
-        """Returns the pool's size, made up to a useful context if it falls just short of one."""
+        """Returns the pool's size in bytes, raised to hold a useful context if `pool` falls just short of one."""
         options = self.options
         if options.kv_cache_memory_bytes or is_given(options, "gpu_memory_utilization"):
             return pool
         needed = pool_bytes_for(layout, self.fitter.goal(options))
-        within_reach = needed <= min(free, pool + OVERRUN * self.fitter.memory.total)
+        within_reach = needed <= min(free, pool + EXTRA_UTILIZATION * self.fitter.memory.total)
         return max(pool, needed) if within_reach else pool
 
     def warnings(self, length: int, pool: int) -> list[str]:
@@ -73,7 +76,7 @@ class Fit:
 def fit_to_gpu(
     options: EngineOptions, config: ModelConfig, dtype: torch.dtype, device: torch.device, tp_group: TpGroup
 ) -> Fit:
-    """Every rank reaches the same result, since each takes the least memory of any."""
+    """Raises if the model cannot fit. All ranks get the same result, since each assumes the least memory of any."""
     total, free = torch.cuda.mem_get_info(device)[1], memory.free_bytes(device)
     own = total, free, pinnable_bytes(options, device)
     least = Memory(*map(min, zip(*tp_group.each(own))))
@@ -100,7 +103,7 @@ def fit_to_gpu(
             f"--cpu-offload-gb moves {estimate.placement.nbytes / GIB:.1f} GiB to host memory, "
             f"which has {fitter.memory.host / GIB:.1f} GiB to spare for this GPU. Lower it, or leave it out."
         )
-    # A near miss is left to the profile run, which measures what is only estimated here.
+    # If the estimate is only a little short, the start goes on, and the profile run decides.
     if estimate.pool < -sizing.GPU_MARGIN and not options.kv_cache_memory_bytes:
         raise refusal(f"the {fitter.shortage(fitted)} {fitter.remedy(options)}")
     return Fit(fitter, options, fitted, notice)

@@ -1,4 +1,4 @@
-"""Compares a forward pass that prefetches experts from host memory with one that does not. That shows a race."""
+"""Detects a race in prefetching experts, by comparing a forward pass that prefetches with one that does not."""
 
 from dataclasses import replace
 
@@ -13,7 +13,7 @@ from pagemill.engine.tuning.selftest.comparison import Errors, compare, worst
 from pagemill.kernels.interface import Kernels
 from pagemill.kernels.layout import Layout
 
-LAYERS = 4  # Each staging buffer is then used twice.
+LAYERS = 4  # With this many layers, each of the two staging buffers is overwritten once.
 
 
 def prefetch_errors(model: Model, layout: Layout, in_graph: bool, kernels: Kernels) -> Errors:
