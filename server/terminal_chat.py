@@ -161,8 +161,8 @@ def _message_of(error: HTTPError) -> str:
 
 
 def _image_part(argument: str) -> dict[str, Any]:
-    # A terminal puts quotes round a file that is dropped on it.
-    name = argument.strip().strip("'\"")
+    # When a file is dropped on a terminal, its path is quoted, or on macOS its spaces are escaped.
+    name = argument.strip().strip("'\"").replace("\\ ", " ")
     if not name:
         raise ChatError("Name a file, as in /image photo.jpg")
     path = Path(os.path.expanduser(name))

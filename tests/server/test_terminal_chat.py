@@ -57,9 +57,10 @@ def test_the_history_has_every_turn_that_succeeded(server, monkeypatch, capsys):
     assert "the engine was lost" in err and "ended the reply early" in err
 
 
-def test_an_image_goes_with_the_next_message_only(server, monkeypatch, capsys, tmp_path):
+@pytest.mark.parametrize("dropped", ["'{}/a b.jpg'", r"{}/a\ b.jpg"])
+def test_an_image_goes_with_the_next_message_only(server, monkeypatch, capsys, tmp_path, dropped):
     (tmp_path / "a b.jpg").write_bytes(b"pixels")
-    lines = "/image", f"/image {tmp_path}/none.png", f"/image '{tmp_path}/a b.jpg'", "What?", "And?"
+    lines = "/image", f"/image {tmp_path}/none.png", f"/image {dropped.format(tmp_path)}", "What?", "And?"
     *_, first, _, second = chat(server, monkeypatch, *lines)[-1]
     image = {"url": "data:image/jpeg;base64," + base64.b64encode(b"pixels").decode()}
     assert first["content"] == [{"type": "image_url", "image_url": image}, {"type": "text", "text": "What?"}]
