@@ -3,6 +3,8 @@
 Prefixes are written through, so eviction from the pool stays immediate, and a lost engine loses little.
 """
 
+import math
+from collections import Counter
 from dataclasses import dataclass
 from itertools import count
 
@@ -27,7 +29,9 @@ from pagemill.scheduler.plan import SchedulerConfig
 from pagemill.scheduler.prefix_cache import Node, blocks_for
 from pagemill.scheduler.sequence import Sequence
 
-POOL_SHARE = 1 / 32  # No prefix is stored while other stores keep more than this share of the pool from being evicted.
+# No prefix's store starts while the others hold more than this share of the pool. So if prefixes are computed faster
+# than they are copied, some are not stored, and requests are not slowed to the rate of the copies.
+POOL_SHARE = 1 / 32
 MAX_QUEUED = 256  # At most this many prefixes wait for their turn, and as many again for the disk.
 DECODERS_PER_SPARE_BLOCK = 16  # Stores leave one block available for each this many decoding sequences.
 
@@ -55,9 +59,10 @@ class Stores:
         self._connector, self._transfers = connector, transfers
         self.queued: dict[Node, None] = {}  # This is an ordered set of the prefixes to store. They stay evictable.
         self.live_states: dict[Sequence, LiveState] = {}
-        # These two map a store's id to its tier, and to the number of blocks that it keeps from being evicted.
-        self.reading_pool: dict[int, Tier] = {}
-        self._pinned: dict[int, int] = {}
+        self.reading_pool: dict[int, Tier] = {}  # This maps the id of each store that reads the pool to its tier.
+        # This has the blocks that the stores of prefixes hold. Those of running sequences count too, since a store may
+        # outlast its sequence.
+        self._held: Counter[int] = Counter()
         self._writing: dict[int, bytes] = {}  # This maps the id of a prefix's store to its last key.
         self._live_keys = (b"live %d" % number for number in count())
 
@@ -70,9 +75,10 @@ class Stores:
     def start_queued(self, decoding: int) -> None:
         """Starts storing the queued prefixes, oldest first, as far as the pool can spare their blocks for a moment."""
         limit = max(POOL_SHARE * self._config.blocks, 4 * self._config.state_blocks)
-        while self.queued and sum(self._pinned.values()) <= limit:
+        spare = math.ceil(decoding / DECODERS_PER_SPARE_BLOCK)
+        while self.queued and len(self._held) <= limit:
             node = next(iter(self.queued))
-            if self._is_usable(node) and not self._store_prefix(node, -(-decoding // DECODERS_PER_SPARE_BLOCK)):
+            if self._is_usable(node) and not self._store_prefix(node, spare):
                 return
             del self.queued[node]
 
@@ -122,16 +128,19 @@ class Stores:
             return True
         kv = [each.block for each in path]
         pinned = cache.count_evictable(kv) + self._config.state_blocks
-        if cache.available - pinned < spare and spare:
+        if spare and cache.available - pinned < spare:
             return False
         entries = [Entry(each.tier_key, [each.block]) for each in path]
         cache.hold(kv)
         if snapshot:
             entries.append(Entry(last_key, snapshot.blocks[:]))
             snapshots.hold(snapshot)
+        held = Counter(block for entry in entries for block in entry.blocks)
+        self._held += held
 
         def on_done(done: Done) -> None:
-            del self.reading_pool[done.id], self._pinned[done.id]
+            del self.reading_pool[done.id]
+            self._held -= held
             if snapshot:
                 snapshots.release(snapshot)
             cache.release(kv)
@@ -140,7 +149,7 @@ class Stores:
                 self._store_from_host(entries)
 
         id = self._transfers.start(Store(tiers[0], entries), on_done)
-        self.reading_pool[id], self._pinned[id], self._writing[id] = tiers[0], pinned, last_key
+        self.reading_pool[id], self._writing[id] = tiers[0], last_key
         return True
 
     def _tiers_for(self, node: Node, last_key: bytes) -> list[Tier]:

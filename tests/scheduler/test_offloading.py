@@ -59,6 +59,16 @@ def test_a_burst_loads_its_prefix_once_and_delays_nobody_else():
     assert len(loads(rig)) == 1 and [each.num_cached_tokens for each in burst] == [256] * 3
 
 
+@pytest.mark.parametrize("state_blocks", [0, 1])
+def test_stores_that_fall_behind_do_not_fill_the_pool(state_blocks):
+    rig = rig_with(blocks=26, state_blocks=state_blocks)
+    rig.tiers.speed = 0
+    for seed in range(10):
+        sequence = rig.add(text(600, seed), 5, hints=(600,))
+        rig.step(20)
+        assert sequence.finished and rig.tiers.under_way
+
+
 def test_a_load_does_not_wait_for_a_long_prefill():
     rig = rig_with(blocks=60, max_length=3000, max_step_tokens=64)
     rig.ask(text(2000), hints=(2000,))
