@@ -13,7 +13,7 @@ DEFAULT_TOP_LOGPROBS, MAX_TOP_LOGPROBS = 20, 1024
 @dataclass(frozen=True, slots=True)
 class Sampling:
     temperature: float = 1.0  # A temperature of 0 means greedy sampling.
-    top_k: int = 0  # A value of 0 turns top-k off.
+    top_k: int = 0  # A value of 0 or -1 turns top-k off.
     top_p: float = 1.0
     min_p: float = 0.0
     presence_penalty: float = 0.0

@@ -16,8 +16,8 @@ from pagemill.engine.models.layers import ForwardContext
 from pagemill.engine.transfer import to_device
 from pagemill.kernels.batch import MAX_COUNT
 
-# These slabs need no more memory than one slab of raw logprobs, which the profile run measures. Penalties and filters
-# need several temporaries, and top-p without top-k sorts the vocabulary.
+# This many rows are processed at once, without and with penalties or filters. Either needs no more memory than one slab
+# of raw logprobs, which the profile run measures. Filters need several temporaries, and may sort the vocabulary.
 PLAIN_ROWS, FILTERED_ROWS = 32, 8
 
 
@@ -37,8 +37,7 @@ def processed_logits(
     """
     settings = [sampling for sampling, _ in samples]
     penalised = any(each.penalised for each in settings)
-    # top-k and top-p need this many of the largest logits in order.
-    sorted_count = max(each.top_k or (token_count if each.top_p < 1 else 0) for each in settings)
+    sorted_count = max(_sorted_count(each, token_count) for each in settings)
     filtered = sorted_count > 0 or any(each.min_p for each in settings)
     most_drafts = max(drafts for _, drafts in samples)
     drafts = to_device(np.array([drafts for _, drafts in samples]), logits.device)
@@ -60,15 +59,25 @@ def processed_logits(
             floor = min_p.log()
             if sorted_count:
                 top_k = step.slots.top_k[slots][:, None]
-                floor = floor.maximum(_least_kept(slab, top_k, top_p, min(sorted_count, token_count)))
+                floor = floor.maximum(_least_kept(slab, top_k, top_p, sorted_count))
             # The kernel sums in another order, so at the edge of top-p it may have sampled a token just below this.
             floor = floor.minimum(slab.gather(1, sampled[own_rows].long().clamp(min=0)[:, None]))
             slab.masked_fill_(slab < floor.masked_fill(greedy, -torch.inf), -torch.inf)
         yield slab
 
 
+def _sorted_count(sampling: Sampling, token_count: int) -> int:
+    """Returns how many of the largest logits top-k and top-p need in order. A top-k of 0 or -1 is off."""
+    if sampling.top_k > 0:
+        return min(sampling.top_k, token_count)
+    return token_count if sampling.top_p < 1 else 0
+
+
 def _token_counts(step: ForwardContext, slots: Tensor, indices: Tensor, drafts: Tensor, most_drafts: int) -> Tensor:
-    """Returns each sample's row of `Slots.token_counts`, plus the drafts that precede it, which that still lacks."""
+    """Returns each sample's row of `Slots.token_counts`, having added the drafts that precede the sample.
+
+    An entry is twice the token's count in the output, plus one if it is in the prompt.
+    """
     counts = step.slots.token_counts[slots].int()
     if most_drafts:
         back = torch.arange(most_drafts, device=counts.device)

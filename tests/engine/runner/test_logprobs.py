@@ -50,7 +50,7 @@ def processed(sampling, tokens):
     if sampling.temperature:
         warpers = [
             generation.TemperatureLogitsWarper(float(sampling.temperature)),
-            generation.TopKLogitsWarper(sampling.top_k or TOKEN_COUNT),
+            generation.TopKLogitsWarper(sampling.top_k if sampling.top_k > 0 else TOKEN_COUNT),
             generation.TopPLogitsWarper(sampling.top_p),
             generation.MinPLogitsWarper(sampling.min_p),
         ]
@@ -67,10 +67,11 @@ SETTINGS = [
     {"min_p": 0.2},
     # At this temperature many drafts are accepted, and the penalties must count them.
     {"temperature": 4, "frequency_penalty": 2.0, "presence_penalty": 0.5, "repetition_penalty": 1.5},
+    {"top_k": -1, "top_p": 0.6},
 ]
 
 
-@pytest.mark.parametrize("settings", [SETTINGS, SETTINGS[:1], SETTINGS[2:3], SETTINGS[5:6]], ids=len)
+@pytest.mark.parametrize("settings", [SETTINGS, SETTINGS[:1], SETTINGS[2:3], SETTINGS[5:6], SETTINGS[-1:]], ids=len)
 def test_processed_logprobs_are_those_that_were_sampled_from(engine, settings):
     samplings, before = [Sampling(seed=1, **each) for each in settings], engine.stats().accepted_tokens
     fields = {"logprobs": TOKEN_COUNT, "prompt_logprobs": 0, "processed_logprobs": True}
