@@ -14,7 +14,7 @@ from torch import Tensor
 
 from pagemill.engine.offloading.disk import DiskTier
 from pagemill.engine.offloading.host import HostTier, Miss
-from pagemill.engine.offloading.lanes import Lane
+from pagemill.engine.offloading.threads import CopyThreads
 from pagemill.scheduler.offloading.transfers import (
     Cancel,
     Connector,
@@ -31,11 +31,11 @@ from pagemill.scheduler.offloading.transfers import (
 )
 from pagemill.scheduler.plan import EngineStats
 
-LOAD_THREADS = 4  # Each tier has this many, so that a short load does not queue behind a long one.
+LOAD_THREADS = 4  # Each tier has this many threads that load, so a short load does not queue behind a long one.
 
 
 class Offloader(Connector, Protocol):
-    """The copies of one rank or of several, as the engine sees them."""
+    """A `Connector` for one rank or for several, with the two methods that only the engine needs."""
 
     def update_stats(self, stats: EngineStats) -> None: ...
 
@@ -51,14 +51,15 @@ class Copier:
         self.block_bytes, self.root_key = pool[0].nbytes, root_key
         self.capacity = {name: tier.capacity for name, tier in tiers.items()}
         self._tiers, self._num_updates = tiers, num_updates
-        self._writers = {name: Lane(pool, 1) for name in tiers}
-        self._loaders = {name: Lane(pool, LOAD_THREADS) for name in tiers}
+        self._writers = {name: CopyThreads(pool, 1) for name in tiers}
+        self._loaders = {name: CopyThreads(pool, LOAD_THREADS) for name in tiers}
+        # This keeps the length of each preempted sequence's update buffer, which is not in the pool, on the device.
         self._saved_slots: dict[bytes, Tensor] = {}
         self._cancelled: dict[int, threading.Event] = {}  # This has an entry for each copy that is under way.
         self._finished: deque[Done] = deque()
-        self.on_done: Callable[[Done], object] = self._finished.append  # This is called from a lane's thread.
+        self.on_done: Callable[[Done], object] = self._finished.append  # This is called from a copying thread.
         self._moved: Counter[tuple[Tier, str]] = Counter()
-        self._counting = threading.Lock()
+        self._lock = threading.Lock()
 
     def holds(self, tier: Tier, key: bytes) -> bool:
         return key in self._tiers[tier]
@@ -66,11 +67,11 @@ class Copier:
     def send(self, message: Message) -> None:
         match message:
             case Transfer(id, Store() as store):
-                lane = self._writers[store.tier]
-                self._start(id, lane, partial(self._store, lane, store))
+                threads = self._writers[store.tier]
+                self._start(id, threads, partial(self._store, threads, store))
             case Transfer(id, Load() as load):
-                lane = self._loaders[load.tier]
-                self._start(id, lane, partial(self._load, lane, load))
+                threads = self._loaders[load.tier]
+                self._start(id, threads, partial(self._load, threads, load))
             case Transfer(id, Discard(keys)):
                 self._discard(id, keys)
             case Cancel(id) if cancelled := self._cancelled.get(id):
@@ -93,10 +94,10 @@ class Copier:
     def close(self) -> None:
         for cancelled in list(self._cancelled.values()):
             cancelled.set()
-        for lane in (*self._writers.values(), *self._loaders.values()):
-            lane.close()
+        for threads in (*self._writers.values(), *self._loaders.values()):
+            threads.close()
 
-    def _start(self, id: int, lane: Lane, copy: Callable[[threading.Event], None]) -> None:
+    def _start(self, id: int, threads: CopyThreads, copy: Callable[[threading.Event], None]) -> None:
         cancelled = self._cancelled[id] = threading.Event()
 
         def timed() -> float:
@@ -114,9 +115,9 @@ class Copier:
                 traceback.print_exception(error)
             self.on_done(Done(id, False) if error else Done(id, True, future.result()))
 
-        lane.submit_after_steps(timed).add_done_callback(report)
+        threads.submit_after_steps(timed).add_done_callback(report)
 
-    def _store(self, lane: Lane, store: Store, cancelled: threading.Event) -> None:
+    def _store(self, threads: CopyThreads, store: Store, cancelled: threading.Event) -> None:
         """Stores a whole prefix, or nothing of it."""
         tier, written = self._tiers[store.tier], []
         if not tier.has_room_for(sum(len(entry.blocks) for entry in store.entries)):
@@ -126,7 +127,7 @@ class Copier:
         try:
             for key, blocks in store.entries:
                 if key not in present:
-                    source = self._tiers["host"].read(key, len(blocks)) if store.from_host else lane.read(blocks)
+                    source = self._tiers["host"].read(key, len(blocks)) if store.from_host else threads.read(blocks)
                     tier.write(key, len(blocks), self._counted(source, (store.tier, "stored"), cancelled))
                     written.append(key)
         except Miss:
@@ -135,12 +136,12 @@ class Copier:
             raise
         self._touch(store.tier, store.entries)
 
-    def _load(self, lane: Lane, load: Load, cancelled: threading.Event) -> None:
+    def _load(self, threads: CopyThreads, load: Load, cancelled: threading.Event) -> None:
         for key, blocks in load.entries:
             if blocks:
                 name = next((name for name, tier in self._tiers.items() if key in tier), load.tier)
                 source = self._tiers[name].read(key, len(blocks))
-                lane.write(blocks, self._counted(source, (name, "loaded"), cancelled))
+                threads.write(blocks, self._counted(source, (name, "loaded"), cancelled))
         for name, writer in self._writers.items():
             writer.submit(partial(self._touch, name, load.entries))
 
@@ -154,11 +155,12 @@ class Copier:
     def _counted(
         self, blocks: Iterator[np.ndarray], counter: tuple[Tier, str], cancelled: threading.Event
     ) -> Iterator[np.ndarray]:
+        """Passes blocks on and counts their bytes, until the transfer is cancelled."""
         for block in blocks:
             if cancelled.is_set():
                 raise Miss
             yield block
-            with self._counting:
+            with self._lock:
                 self._moved[counter] += self.block_bytes
 
     def _discard(self, id: int, keys: list[bytes] | None) -> None:
@@ -173,7 +175,7 @@ class Copier:
                 self._tiers[name].clear()
             for key in keys or ():
                 self._tiers[name].discard(key)
-            with self._counting:
+            with self._lock:
                 left.remove(name)
                 was_last = not left
             if was_last:

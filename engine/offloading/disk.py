@@ -130,7 +130,7 @@ class DiskTier:
         except OSError:
             self._forget(name)
             return False
-        return self._note(name, self._stat(name))
+        return self._record(name, self._stat(name))
 
     def discard(self, key: bytes) -> None:
         self._remove(self._name(key))
@@ -150,7 +150,7 @@ class DiskTier:
             self._forget(name)
         new = [(self._stat(name), name) for name in names - self._files.keys() if OUR_FILES.fullmatch(name)]
         for file, name in sorted(new, key=lambda pair: pair[0].used_at if pair[0] else 0):
-            self._note(name, file)
+            self._record(name, file)
         self._scanned_at, self._written = time.monotonic(), 0
 
     def _evict(self, size: int) -> None:
@@ -159,7 +159,7 @@ class DiskTier:
             name, known = next(iter(self._files.items()))
             file = self._stat(name)
             if file and file.used_at > known.used_at:
-                self._note(name, file)
+                self._record(name, file)
             else:
                 self._remove(name)
 
@@ -170,7 +170,7 @@ class DiskTier:
             return None
         return File(status.st_size, status.st_mtime_ns)
 
-    def _note(self, name: str, file: File | None) -> bool:
+    def _record(self, name: str, file: File | None) -> bool:
         """Records a file as the most recently used, or as gone. Returns whether it exists."""
         if file is None:
             self._forget(name)

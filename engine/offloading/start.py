@@ -1,41 +1,28 @@
-"""Sizes the tiers at startup, derives the key that ties their entries to this model, and tests the copies."""
+"""Sizes the tiers at startup, and tests the copies."""
 
 import errno
-import hashlib
-from dataclasses import asdict
-from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from pagemill.engine import memory
-from pagemill.engine.checkpoint.identity import checkpoint_identity, weights_identity
 from pagemill.engine.errors import StartupError, TooLittleMemory
 from pagemill.engine.models.tp_group import TpGroup
 from pagemill.engine.notices import Notices
 from pagemill.engine.offloading.copier import Copier
 from pagemill.engine.offloading.disk import DiskTier
 from pagemill.engine.offloading.host import HostTier
-from pagemill.engine.offloading.lanes import Lane
+from pagemill.engine.offloading.root_key import root_key
+from pagemill.engine.offloading.threads import CopyThreads
 from pagemill.engine.options import EngineOptions
 from pagemill.engine.runner.runner import Runner
 from pagemill.engine.sizing import GIB
-from pagemill.kernels import layout as kernel_layout
 from pagemill.kernels.weights import Matrix
 from pagemill.scheduler.offloading.transfers import Tier
 
-HOST_SHARE, MOST_HOST_BYTES = 0.2, 32 * GIB  # By default, a GPU's host tier takes this share of the free memory.
-SAMPLED_VALUES = 256  # The weights' identity includes about this many values of each matrix.
-# These options cannot change what a block holds for a given key and layout. Any other is part of the key.
-IRRELEVANT_OPTIONS = {
-    *("folder", "draft_model", "merged_adapter"),  # The identities of their files stand for these.
-    *("allow_runtime_lora_updating", "tokenizer", "token_count", "seed", "replicas", "enforce_eager", "target_step_ms"),
-    *("max_model_len", "max_num_seqs", "max_num_batched_tokens", "enable_chunked_prefill", "cpu_offload_gb"),
-    *("gpu_memory_utilization", "kv_cache_memory_bytes", "kv_offloading_size", "prefix_cache_dir", "prefix_cache_size"),
-    *("enable_lora", "adapters", "max_loras", "max_lora_rank", "min_pixels", "max_pixels", "language_model_only"),
-    *("given", "quantize_to_fit"),
-}
+# On a GPU, the host tier takes this share of the free host memory by default, up to this many bytes.
+HOST_SHARE, MOST_HOST_BYTES = 0.2, 32 * GIB
 
 
 def start_offloading(
@@ -57,8 +44,9 @@ def start_offloading(
         return None
     if pool.is_cuda and not all(tp_group.each(passes_self_test(pool, notices))):
         return None
-    identity = tp_group.each(_identity(options, runner, matrices)) if "disk" in tiers else []
-    return Copier(pool, runner.tables.slots.num_updates, tiers, hashlib.sha256(repr(identity).encode()).digest())
+    # Only files can outlive this model, so the host tier alone needs no root key.
+    key = root_key(options, runner, matrices, tp_group) if "disk" in tiers else b""
+    return Copier(pool, runner.tables.slots.num_updates, tiers, key)
 
 
 def _host_bytes(options: EngineOptions, pool: Tensor) -> int:
@@ -94,42 +82,22 @@ def _open_disk(options: EngineOptions, block_bytes: int, tp_group: TpGroup, noti
         return None
 
 
-def _identity(options: EngineOptions, runner: Runner, matrices: list[Matrix]) -> str:
-    """Hashes everything that decides a block's bytes on this rank, other than the request."""
-    relevant = {name: value for name, value in asdict(options).items() if name not in IRRELEVANT_OPTIONS}
-    drafter = options.draft_model and checkpoint_identity(options.draft_model)
-    described = (weights_identity(options), drafter, relevant, runner.pool.layout, runner.pool.data.dtype)
-    digest = hashlib.sha256(repr((described, runner.kernels.name, runner.device.type)).encode())
-    # Files' sizes and times can match although their weights differ, as in container images.
-    for matrix in matrices:
-        values = matrix.data.flatten()
-        sample = values[:: len(values) // SAMPLED_VALUES + 1].cpu().contiguous()
-        digest.update(sample.view(torch.uint8).numpy().tobytes())
-    # Another version of the code may arrange a block differently.
-    engine = Path(memory.__file__).parent
-    for folder in (engine, Path(kernel_layout.__file__).parent):
-        for path in sorted(folder.rglob("*")):
-            if path.suffix in (".py", ".cpp", ".h"):
-                digest.update(path.read_bytes())
-    return digest.hexdigest()
-
-
 def passes_self_test(pool: Tensor, notices: Notices) -> bool:
     """Sends block 1 to a host tier and back into block 0, as serving would. No sequence has a block yet."""
-    blocks, lane = pool.view(torch.uint8), Lane(pool, 1)
+    blocks, threads = pool.view(torch.uint8), CopyThreads(pool, 1)
     tier = HostTier(1, blocks.shape[1])
     sent = torch.from_numpy(np.random.default_rng(0).integers(256, size=blocks.shape[1], dtype=np.uint8))
     sent = sent.to(pool.device)
-    # Nothing waits for these two, so the test also depends on the order between the streams.
+    # The host does not wait for these two writes, so the test also checks that a copy waits for the steps' stream.
     blocks[0].zero_()
     blocks[1].copy_(sent)
     try:
-        lane.submit_after_steps(lambda: tier.write(b"", 1, lane.read([1]))).result()
-        lane.submit_after_steps(lambda: lane.write([0], tier.read(b"", 1))).result()
+        threads.submit_after_steps(lambda: tier.write(b"", 1, threads.read([1]))).result()
+        threads.submit_after_steps(lambda: threads.write([0], tier.read(b"", 1))).result()
         fault = None if same_bytes(blocks[0], sent) else "a block came back changed"
     except RuntimeError as error:
         fault = f"it does not run ({str(error).splitlines()[0]})"
-    lane.close()
+    threads.close()
     blocks[:2].zero_()
     if fault:
         notices.fall_back("offloading", f"The self-test of KV offloading FAILED: {fault}. Every tier is off.")

@@ -12,17 +12,18 @@ from torch import Tensor
 T = TypeVar("T")
 
 
-class Lane:
-    """A queue of work, and the threads that do it. `read` and `write` may be called only from that work.
+class CopyThreads:
+    """A thread pool that copies blocks. `read` and `write` may be called only within `submit_after_steps`.
 
-    On a GPU, each thread has its own stream and one block of pinned memory. Its copies block that thread alone, so
-    nothing is in flight once the work has returned, and a step's upload queues behind one block of it at most.
+    On a GPU, each thread has its own stream and one block of pinned memory. Each copy is synchronous for its own
+    thread, so nothing is in flight once the work has returned, and a step's upload queues behind one block for each
+    thread at most.
     """
 
     def __init__(self, pool: Tensor, threads: int) -> None:
         self._blocks, self._on_gpu = pool.view(torch.uint8), pool.is_cuda
-        self._own = threading.local()
-        # These are made now, because allocating pinned memory later would stall the steps.
+        self._per_thread = threading.local()
+        # Each thread claims a stream and a buffer. They are made now, because pinning memory would stall the steps.
         self._unclaimed = [self._stream_and_buffer() for _ in range(threads)] if self._on_gpu else []
         self._threads = ThreadPoolExecutor(threads, "offloading")
 
@@ -37,8 +38,8 @@ class Lane:
         launched.record()
 
         def when_ready() -> T:
-            if not hasattr(self._own, "buffer"):
-                stream, self._own.buffer = self._unclaimed.pop()
+            if not hasattr(self._per_thread, "buffer"):
+                stream, self._per_thread.buffer = self._unclaimed.pop()
                 # CUDA's current device and stream belong to the thread.
                 torch.cuda.set_device(self._blocks.device)
                 torch.cuda.set_stream(stream)
@@ -53,16 +54,16 @@ class Lane:
         """Yields each block's bytes, which are valid until the next are asked for."""
         for block in blocks:
             if self._on_gpu:
-                yield self._own.buffer.copy_(self._blocks[block]).numpy()
+                yield self._per_thread.buffer.copy_(self._blocks[block]).numpy()
             else:
                 yield self._blocks[block].numpy()
 
     def write(self, blocks: list[int], contents: Iterable[np.ndarray]) -> None:
-        # With `strict`, the source is run to its end, where it checks what it has yielded.
+        # `strict` runs a tier's generator to its end, where it raises `Miss` if what it yielded was not valid.
         for block, content in zip(blocks, contents, strict=True):
             if self._on_gpu:
-                np.copyto(self._own.buffer.numpy(), content)
-                self._blocks[block].copy_(self._own.buffer)
+                np.copyto(self._per_thread.buffer.numpy(), content)
+                self._blocks[block].copy_(self._per_thread.buffer)
             else:
                 np.copyto(self._blocks[block].numpy(), content)
 

@@ -27,8 +27,8 @@ from torch.overrides import TorchFunctionMode
 from pagemill.engine import memory
 from pagemill.engine.check import correctness, speed
 from pagemill.engine.host_weights import pinned
-from pagemill.engine.offloading import lanes
 from pagemill.engine.offloading import start as offloading
+from pagemill.engine.offloading import threads as copy_threads
 from pagemill.engine.start import preflight, warmup
 from pagemill.engine.tuning import autotuner
 from pagemill.engine.tuning.selftest import cases, comparison, compiling, graphs, model_tests, prefetch
@@ -469,7 +469,7 @@ def simulated(card):
         patch.setattr(warmup, "time", SimpleNamespace(perf_counter=lambda: card.host_clock))
         patch.setattr(comparison.KernelTest, "errors", kernel_errors)
         patch.setattr(model_tests, "make_matrix_like", unfilled_matrix)
-        patch.setattr(lanes, "ThreadPoolExecutor", threads_on(card))
+        patch.setattr(copy_threads, "ThreadPoolExecutor", threads_on(card))
         patch.setattr(offloading, "same_bytes", lambda found, wanted: not card.state(found).wrong)
         patch.setattr(graphs, "compare", card.errors)
         patch.setattr(prefetch, "compare", card.errors)

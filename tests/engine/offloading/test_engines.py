@@ -1,5 +1,6 @@
 """Prefixes that come back from a tier give the bits that they gave before they left the pool."""
 
+import json
 import math
 import os
 import shutil
@@ -10,9 +11,11 @@ from adapters import adapter
 from checkpoints import checkpoint
 from drafters import drafter
 from engines import engine_for, evict_all, finish, options_for, prompt_of, request_for
+from gguf_files import converted, tower, vocabulary
 from safetensors.torch import load_file, save_file
-from seeing import picture, prompt_with, seeing_engine
+from seeing import picture, prompt_with, seeing_engine, sighted
 
+from pagemill.engine.checkpoint.hub import fetch
 from pagemill.engine.engine import Engine
 from pagemill.engine.errors import StartupError
 from pagemill.engine.options import Adapter
@@ -112,19 +115,57 @@ def test_a_damaged_file_is_computed_and_written_again(tmp_path):
         assert ask(engine) == (cached, values)
 
 
-def test_other_weights_or_another_layout_miss_even_with_the_same_file_times(tmp_path):
+def options_with_disk(tmp_path, folder, **changes):
+    return replace(options_for("qwen3", prefix_cache_dir=str(tmp_path), **changes), folder=str(folder))
+
+
+@pytest.mark.parametrize("quantization", [None, "int4"])
+def test_other_weights_or_another_layout_miss_even_with_the_same_file_times(tmp_path, quantization):
     folder = shutil.copytree(checkpoint("qwen3"), tmp_path / "model")
-    options = replace(options_for("qwen3", prefix_cache_dir=str(tmp_path)), folder=str(folder))
+    options = options_with_disk(tmp_path, folder, quantization=quantization)
     assert [ask(Engine(options))[0] for _ in range(2)] == [0, 192]
     assert ask(Engine(replace(options, dtype="float16")))[0] == 0
 
     for file in folder.glob("*.safetensors"):
         before = file.stat()
-        tensors = {name: tensor * 1.5 for name, tensor in load_file(file).items()}
+        # Doubled weights have the same codes once quantised, and only their scales differ.
+        tensors = {name: tensor * 2 for name, tensor in load_file(file).items()}
         save_file(tensors, file, {"format": "pt"})
         os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
         assert file.stat().st_size == before.st_size
     assert ask(Engine(options))[0] == 0
+
+
+def test_a_config_that_is_edited_in_the_hubs_cache_is_a_miss(tmp_path):
+    folder = shutil.copytree(checkpoint("qwen3"), tmp_path / "snapshots" / ("a" * 40))
+    options = options_with_disk(tmp_path, folder)
+    assert [ask(Engine(options))[0] for _ in range(2)] == [0, 192]
+    config = json.loads((folder / "config.json").read_text())
+    yarn = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 1024}
+    (folder / "config.json").write_text(json.dumps(config | {"rope_parameters": yarn, "rope_scaling": yarn}))
+    assert ask(Engine(options))[0] == 0
+
+
+def test_another_mmproj_file_is_a_miss(tmp_path):
+    file = converted("hybrid").changed(vocabulary(sighted())).write(tmp_path / "model.gguf")
+    prompt, images = prompt_with(picture(96, 64), PROMPT[:100])
+
+    def cached_tokens():
+        engine = Engine(options_with_disk(tmp_path, fetch(str(file), images=True)))
+        return ask(engine, prompt, images=images)[0]
+
+    eyes = tower()
+    eyes.write(tmp_path / "mmproj-F32.gguf")
+    assert [cached_tokens(), cached_tokens()] == [0, 64]
+    eyes.changed(tensors={"mm.2.weight": -eyes.tensors["mm.2.weight"]}).write(tmp_path / "mmproj-F32.gguf")
+    assert cached_tokens() == 0
+
+
+@pytest.mark.parametrize(("deterministic", "cached"), [(False, 192), (True, 0)])
+def test_what_changes_only_the_rounding_is_a_miss_in_deterministic_mode(tmp_path, deterministic, cached):
+    settings = {"deterministic": deterministic, "prefix_cache_dir": str(tmp_path)}
+    ask(engine_for("qwen3", **settings))
+    assert ask(engine_for("qwen3", enable_lora=True, **settings))[0] == cached
 
 
 def test_the_tiers_are_off_on_a_cpu_and_impossible_ones_are_refused(tmp_path):
