@@ -162,7 +162,7 @@ class Scheduler:
             while sequence.slot >= 0 and not self._kv_cache.append_block(sequence):
                 pool_has_room = False
                 freed_soon = freed_soon or any(map(_ends_soon, decoding))
-                if freed_soon or (self._offloading and self._offloading.hurry_copies()):
+                if freed_soon or (self._offloading and self._offloading.cancel_disk_stores()):
                     break
                 if self._offloading and self._offloading.drop_newest_load():
                     continue
@@ -266,7 +266,7 @@ class Scheduler:
         """Starts loading a sequence's prefix if there will be room for the sequence, and a slot."""
         assert self._offloading
         loads = self._offloading.loads
-        if loads.follow(sequence, hit):
+        if loads.wait_for_same_load(sequence, hit):
             return
         if len(loads.reservations) < len(self.running.free_slots) and self._admission.fits(sequence, hit.prefix):
             loads.start(sequence, hit)

@@ -56,8 +56,9 @@ class AdaptedExperts(ExpertsBlock):
         activated, weight = self.gate_up(step, normed, swiglu=True), weights[:, -1:]
         with unthreaded(residual.device):
             if self.gate:
+                # The router has applied the gate's sigmoid already, so that is undone to add the update.
                 update = kernels.lora(normed, normed.new_zeros((len(normed), 1)), self.gate, slots, False)
-                # In float32, a CPU's sigmoid would round differently at different places in the batch.
+                # This uses float64, because a CPU's float32 sigmoid rounds by the token's place in the batch.
                 weight = weight.double().logit_().add_(update).sigmoid_().float()
             adapted = slots[:, None] >= 0
             # The down projection is linear, so its input can take the weight, and its GEMM can add the residual.

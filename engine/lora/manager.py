@@ -76,7 +76,7 @@ class LoraManager:
             self.load(adapter).result()
             if index < lora_slots.slots:
                 state = self._adapters[adapter.id]
-                self._swap(index, None, state, len(first) > lora_slots.slots, self._mark())
+                self._swap(index, None, state, len(first) > lora_slots.slots, self._record_event())
                 state.slot, self._slots[index].owner = self._slots[index], state
 
     def __bool__(self) -> bool:
@@ -189,8 +189,8 @@ class LoraManager:
         assert slot is not None
         owner = slot.owner
         if slot.claimant is state and not (owner and owner.users):
-            crowded = len(self._adapters) > len(self._slots)
-            slot.copy = self._copier.submit(self._swap, slot.index, owner, state, crowded, self._mark())
+            keep_on_host = len(self._adapters) > len(self._slots)
+            slot.copy = self._copier.submit(self._swap, slot.index, owner, state, keep_on_host, self._record_event())
             slot.owner, slot.claimant = state, None
             if owner:
                 owner.slot = None
@@ -210,10 +210,7 @@ class LoraManager:
         return True
 
     def _priority_limit(self, slot: Slot) -> float:
-        """Returns a priority bound.
-
-        Requests for the slot's current adapter may start only if their priority is below it.
-        """
+        """Returns the priority that a request for the slot's current adapter must be below, in order to start."""
         assert slot.owner is not None
         if not slot.claimant or slot.owner is self._overdue:
             return math.inf
@@ -225,6 +222,7 @@ class LoraManager:
         return limit
 
     def _copied(self, slot: Slot) -> bool:
+        """Returns whether the slot's copy has ended, and raises its error if it failed."""
         if slot.copy and slot.copy.done():
             slot.copy.result()
             slot.copy = None
@@ -239,7 +237,7 @@ class LoraManager:
         state.last_use = time.monotonic()
         return live
 
-    def _mark(self) -> torch.cuda.Event | None:
+    def _record_event(self) -> torch.cuda.Event | None:
         """Returns an event that an adapter swap must wait for.
 
         A step in flight may still write cached blocks with the old adapter, even for a sequence that has ended.
@@ -247,19 +245,24 @@ class LoraManager:
         return torch.cuda.current_stream(self._lora_slots.device).record_event() if self._stream else None
 
     def _swap(
-        self, slot: int, old: AdapterState | None, new: AdapterState, crowded: bool, mark: torch.cuda.Event | None
+        self,
+        slot: int,
+        old: AdapterState | None,
+        new: AdapterState,
+        keep_on_host: bool,
+        launched: torch.cuda.Event | None,
     ) -> None:
         """Puts `new` into a slot. Swaps run in order, so an adapter that an earlier one evicted is on the host."""
         with self._watched("copy"), torch.cuda.stream(self._stream) if self._stream else nullcontext():
-            if mark:
-                mark.synchronize()
+            if launched:
+                launched.synchronize()
             if old and old.factors is None:
                 old.factors = self._lora_slots.get(slot)
             assert new.factors is not None
             self._lora_slots.put(slot, new.factors)
             if self._stream:
                 self._stream.synchronize()
-        if not crowded:
+        if not keep_on_host:
             new.factors = None
 
     @contextmanager

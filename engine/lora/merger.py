@@ -97,7 +97,7 @@ class Merger:
         return self._last_update[name]
 
     def _stack_name(self, name: str, change: Change) -> str:
-        """Returns the name of a stack of experts, which only the shapes of its factors tell. Other names are kept."""
+        """Returns `name`, or for experts the name of their stack, which has to be told from the factors' shapes."""
         experts, module = self._base.config.experts, name.removesuffix(".weight").removesuffix(".base_layer")
         if name.endswith(STACKS):
             return f"{name}.weight"

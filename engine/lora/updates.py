@@ -11,7 +11,7 @@ from torch import Tensor
 from pagemill.engine.lora.peft import AdapterFiles, Change
 from pagemill.engine.weights.shards import Stored
 
-# This computes a run of a matrix's rows, as a new float32 tensor.
+# A function of this type returns a range of a matrix's rows, as a new float32 tensor.
 Rows = Callable[[range], Tensor]
 # This many weights are merged at a time, which is 8 MB in float32.
 SLAB = 1 << 21
@@ -39,7 +39,7 @@ class Product(NamedTuple):
 
 @dataclass
 class Update:
-    """A `Change` whose shapes have been checked, with all but its copy of the whole matrix read."""
+    """A `Change` that has been checked and read. Only its copy of the whole matrix is read later, by rows."""
 
     height: int
     whole: Rows | None = None

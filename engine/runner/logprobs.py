@@ -45,7 +45,7 @@ def score(slabs: Iterable[Tensor], tokens: Tensor, top: int, token_count: int, l
         rows = slice(first, first + len(slab))
         logprobs = slab.log_softmax(-1, dtype=torch.float32)
         chosen = logprobs.gather(1, chosen_tokens[rows])
-        # Only tokens that can be sampled compete. A prompt may hold another one, which is not among those counted.
+        # Ranks ignore the head's padding rows. A prompt may hold such an id, which then adds itself to the count.
         real = logprobs[:, :token_count]
         ranks = (real >= chosen).sum(1, keepdim=True, dtype=torch.int32) + (chosen_tokens[rows] >= token_count)
         found = real.topk(min(top, token_count))

@@ -17,7 +17,8 @@ from pagemill.kernels.weights import RANK_STEP, Lora
 
 # Different kernel variants run above this many tokens. It is one of GEMM_STEPS, so that the warm-up compiles both sets.
 FEW_TOKENS = 256
-MOST_PARTS, DEPTH, ROWS = 4, 128, 128
+MOST_PARTS = 4  # A fused projection has up to this many modules, each with its own A and B.
+DEPTH, ROWS = 128, 128  # These are the tile sizes along the inputs of `_shrink`, and the outputs of `_expand`.
 # Without an explicit limit, ptxas may spill a few registers to fit one more program on an SM.
 REGISTERS = 168
 STEP = tl.constexpr(RANK_STEP)
@@ -25,15 +26,21 @@ NO_SLOT = tl.constexpr(2**30)
 
 
 def add_update(x: Tensor, y: Tensor, lora: Lora, slots: Tensor, tuning: Tuning) -> None:
-    (tokens, columns), (count, lines, _) = x.shape, lora.a.shape
-    tile, split, lanes = (16, 8, min(count, 8)) if tokens <= FEW_TOKENS or tuning.deterministic else (32, 1, 1)
+    """Adds B A x to `y` in place, with the adapter that `slots` names for each token."""
+    (tokens, columns), (slot_count, a_rows, _) = x.shape, lora.a.shape
+    # A's columns are divided among `split` programs, and the LoRA slots among `slot_programs`.
+    if tokens <= FEW_TOKENS or tuning.deterministic:
+        tile, split, slot_programs = 16, 8, min(slot_count, 8)
+    else:
+        tile, split, slot_programs = 32, 1, 1
     split, tiles = min(split, cdiv(columns, DEPTH)), cdiv(tokens, tile)
-    shrunk = x.new_empty((split, tokens, lines), dtype=torch.float32)
+    shrunk = x.new_empty((split, tokens, a_rows), dtype=torch.float32)
     shared = {"slots": slots, "ranks": lora.ranks, "shrunk": shrunk, "tokens": tokens, "launch_pdl": tuning.pdl}
     shared |= {"PARTS": len(lora.parts), "RANK": lora.b.shape[1], "TOKENS": tile, "SPLIT": split}
-    launch(_shrink, (tiles, lines // RANK_STEP * split, lanes), x, a=lora.a, COLUMNS=columns, DEPTH=DEPTH, **shared)
+    grid = tiles, a_rows // RANK_STEP * split, slot_programs
+    launch(_shrink, grid, x, a=lora.a, COLUMNS=columns, DEPTH=DEPTH, **shared)
     sizes = {f"ROWS{index}": lora.parts[index] if index < len(lora.parts) else 0 for index in range(MOST_PARTS)}
-    grid = tiles, sum(cdiv(rows, ROWS) for rows in lora.parts), lanes
+    grid = tiles, sum(cdiv(rows, ROWS) for rows in lora.parts), slot_programs
     launch(_expand, grid, y, b=lora.b, BLOCK=ROWS, maxnreg=REGISTERS, **sizes, **shared)
 
 

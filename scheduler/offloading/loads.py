@@ -29,7 +29,7 @@ from pagemill.scheduler.plan import EngineStats, SchedulerConfig
 from pagemill.scheduler.prefix_cache import Prefix, Snapshot, blocks_for
 from pagemill.scheduler.sequence import Sequence
 
-RATE_GAIN = 0.25  # Each timed load moves its tier's time per byte this far towards its own.
+RATE_GAIN = 0.25  # This is the newest load's weight in the moving average of its tier's time per byte.
 # Each load that is declined as too slow moves the rate this far back to the expected one. Otherwise a tier that was
 # once slow would never be timed again.
 RATE_RECOVERY = 0.01
@@ -39,7 +39,7 @@ BRIEF_SECONDS = 0.05
 
 @dataclass(frozen=True)
 class Hit:
-    """A prefix that the tiers can complete."""
+    """A prefix whose blocks are each either in the pool or in a tier."""
 
     prefix: Prefix  # This has the whole length, and only those blocks that are in the pool already.
     kv_keys: list[bytes]  # There is a key for each shared block, including those in the pool.
@@ -54,7 +54,7 @@ class Hit:
 
 @dataclass(eq=False)
 class Reservation:
-    """The references that a load holds."""
+    """The pool blocks that a load holds for its sequence, until that is admitted."""
 
     hit: Hit
     kv: list[int]  # These are the shared blocks.
@@ -98,7 +98,7 @@ class Loads:
             if depth < len(in_pool.shared):
                 in_pool, _, _ = self._match(block_keys[:depth])
             hit = Hit(replace(in_pool, length=depth * BLOCK_TOKENS), kv_keys[:depth], last_key, needed)
-            return hit if self._is_quicker(hit, cached.length) else None
+            return hit if self._is_worth_loading(hit, cached.length) else None
         return None
 
     def find_live_state(self, sequence: Sequence, live: LiveState) -> Hit | None:
@@ -109,7 +109,7 @@ class Loads:
         prefix = replace(in_pool, length=sequence.num_computed_tokens, live=True, decoding=live.decoding)
         return Hit(prefix, kv_keys, live.key, [*tiers, "host"], live)
 
-    def follow(self, sequence: Sequence, hit: Hit) -> bool:
+    def wait_for_same_load(self, sequence: Sequence, hit: Hit) -> bool:
         """Makes a sequence wait if its prefix is being loaded for another. Returns whether it is."""
         for reservation in self.reservations.values():
             if reservation.transfer is not None and reservation.hit.last_key == hit.last_key:
@@ -180,6 +180,7 @@ class Loads:
         return None
 
     def _private_blocks(self, hit: Hit) -> int:
+        """Counts the blocks under `hit.state_key`: the state's, and a live state's last blocks of KV."""
         return self._config.state_blocks + blocks_for(hit.prefix.length) - len(hit.kv_keys)
 
     def _bytes_by_tier(self, hit: Hit) -> dict[Tier, int]:
@@ -188,7 +189,7 @@ class Loads:
             blocks[hit.tiers[-1]] += self._private_blocks(hit) - 1
         return {tier: count * self._connector.block_bytes for tier, count in blocks.items()}
 
-    def _is_quicker(self, hit: Hit, start: int) -> bool:
+    def _is_worth_loading(self, hit: Hit, start: int) -> bool:
         sizes = self._bytes_by_tier(hit)
         seconds = sum(size / self._rates[tier] for tier, size in sizes.items())
         if seconds < max(self._cost.chunk_seconds(start, hit.prefix.length - start), BRIEF_SECONDS):
@@ -207,7 +208,7 @@ class Loads:
             self._release(reservation)
         elif done.ok:
             self.waiting.remove(sequence)
-            self._count(sequence, reservation.hit, load.tier, done.seconds)
+            self._record_load(sequence, reservation.hit, load.tier, done.seconds)
             self._add_to_cache(sequence, reservation)
         else:
             self.drop(sequence)
@@ -215,7 +216,7 @@ class Loads:
             # Without its last key on any rank, the prefix is stored again once it has been computed.
             self._transfers.start(Discard([reservation.hit.last_key]))
 
-    def _count(self, sequence: Sequence, hit: Hit, tier: Tier, seconds: float) -> None:
+    def _record_load(self, sequence: Sequence, hit: Hit, tier: Tier, seconds: float) -> None:
         size = sum(self._bytes_by_tier(hit).values())
         if size and seconds > 0:
             self._rates[tier] = 1 / ((1 - RATE_GAIN) / self._rates[tier] + RATE_GAIN * seconds / size)

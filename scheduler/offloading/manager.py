@@ -1,4 +1,4 @@
-"""The scheduler's one seam to the tiers."""
+"""The scheduler's only interface to the tiers."""
 
 from pagemill.kernels.layout import BLOCK_TOKENS
 from pagemill.scheduler.cost import CostModel
@@ -35,7 +35,8 @@ class OffloadingManager:
         self.transfers = Transfers(connector)
         self.stores = Stores(config, kv_cache, cost, connector, self.transfers)
         self.loads = Loads(config, kv_cache, cost, stats, connector, self.transfers)
-        # No prefix is looked up or stored during these discards, since the tiers still list what they will remove.
+        # This counts the resets and purges under way. Meanwhile no prefix is looked up or stored, since the tiers still
+        # list what they will remove.
         self._discarding = 0
         kv_cache.on_reusable = self.stores.queue
 
@@ -74,7 +75,7 @@ class OffloadingManager:
         if self._discarding or sequence in self.loads.failed or self._kv_cache.forks.prefix(sequence):
             return None
         live = self.stores.live_states.get(sequence)
-        # Until the steps in flight have been committed, a preempted sequence is ahead of its tokens.
+        # Until its last step is committed, a preempted sequence lacks the token that it would resume with.
         resumable = live and cached.length < sequence.num_computed_tokens < len(sequence.tokens)
         if live and resumable and (hit := self.loads.find_live_state(sequence, live)):
             return hit
@@ -93,18 +94,23 @@ class OffloadingManager:
         return self.stores.store_live_state(sequence, decoding=sequence.status is Status.DECODING)
 
     def forget(self, sequence: Sequence) -> None:
+        """Drops the load and the live state of a sequence that has been admitted or has finished."""
         self.loads.drop(sequence)
         self.loads.failed.discard(sequence)
         self.stores.drop_live_state(sequence)
 
-    def hurry_copies(self) -> bool:
-        """Cancels slow stores for a running sequence that has no block. Returns whether copies will release any."""
+    def cancel_disk_stores(self) -> bool:
+        """Cancels the stores from the pool to the disk, which are too slow for a running sequence to wait for.
+
+        Returns whether any copy will soon release blocks.
+        """
         for id, tier in self.stores.reading_pool.items():
             if tier == "disk":
                 self._connector.send(Cancel(id))
         return bool(self.stores.reading_pool or self.loads.abandoned)
 
     def drop_newest_load(self) -> bool:
+        """Gives up the blocks that the newest load has reserved. Returns False if no load has any."""
         if not self.loads.reservations:
             return False
         self.loads.drop(next(reversed(self.loads.reservations)))

@@ -36,9 +36,9 @@ class Store:
 
 @dataclass(frozen=True)
 class Load:
-    """Fills each entry's blocks from the quickest tier that has it. An entry with no blocks only counts as used."""
+    """Fills each entry's blocks from the quickest tier that has it. An entry without blocks is only marked as used."""
 
-    tier: Tier  # This is the slowest tier that the load is expected to need.
+    tier: Tier  # This is the slowest tier that the load is expected to need. Its threads do the load.
     entries: list[Entry]
 
 
