@@ -7,7 +7,6 @@ from engines import finish, prompt_of, request_for
 from rigs import SHAPES
 from simulated_card import Card, simulated
 
-from pagemill.engine import memory
 from pagemill.engine.engine import Engine
 
 CONFIG = SHAPES["4B"] | {"num_hidden_layers": 4, "vocab_size": 4096, "max_position_embeddings": 2048}
@@ -16,16 +15,15 @@ SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 512, "kernels": "plain", "
 
 def slow_card(**hooks):
     """On this card, a prefix is quicker to copy than to compute."""
-    return Card(seconds=lambda call: 1e-3, **hooks)
+    return Card(seconds=lambda call: 1e-3, free_host_bytes=5 * 2**30, **hooks)
 
 
-def request(seed, length=1000, max_tokens=2):
-    return request_for(prompt_of(length, seed), max_tokens, logprobs=None, hints=[length])
+def request(seed, length=1000, max_tokens=2, **fields):
+    return request_for(prompt_of(length, seed), max_tokens, logprobs=None, hints=[length], **fields)
 
 
 @pytest.fixture
-def engine_on(options_of, monkeypatch):
-    monkeypatch.setattr(memory, "free_host_bytes", lambda: 5 * 2**30)
+def engine_on(options_of):
     # The pool holds 104 blocks, and a prompt of 1,000 tokens takes 16, with 26 for each state.
     return lambda **changes: Engine(options_of(CONFIG, kv_cache_memory_bytes=104 * 2**18, **SMALL, **changes))
 
@@ -64,6 +62,21 @@ def test_steps_go_on_while_a_copy_in_either_direction_hangs(engine_on):
         outputs = serve_while_a_copy_hangs(request(0))
         assert outputs[-1].cached_tokens == engine.stats().host_hits == 960
         assert card.variants == variants, "a copy met a compilation"
+
+
+def test_a_preempted_sequence_resumes_from_the_host_tier(engine_on):
+    with simulated(slow_card()) as card:
+        engine = engine_on()
+        variants, long = set(card.variants), request(0, length=1900, max_tokens=60)
+        engine.add(long)
+        while not any(output.tokens for output in engine.step()):
+            pass
+        engine.add(request(1, length=1900, priority=-1))
+        ended = []
+        while engine.busy:
+            ended += [(output.id, output.finish) for output in engine.step() if output.finish]
+        assert ended[1] == (long.id, "length") and card.variants == variants
+        assert (engine.stats().preemptions, engine.stats().recomputed_tokens) == (1, 0)
 
 
 def test_the_tiers_add_no_launch_to_a_step_and_are_gone_when_off(engine_on):
