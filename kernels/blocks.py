@@ -127,10 +127,7 @@ class BlockLayout:
     def dequantise(self, data: Tensor) -> Tensor:
         """Returns float32 [rows, columns]. Only subtracting the min and NVFP4's last product can round."""
         planes, codes = self.planes(data), self.read_codes(data)
-        if self.table:
-            values = _table_on(data.device, self.table)[codes.int()]
-        else:
-            values = codes.float() - self.zero
+        values = _table_on(data.device, self.table)[codes.int()] if self.table else codes.float() - self.zero
         # Both are [rows, blocks, groups in a block, 1 or 2].
         scales = planes.scales.float()[:, :, None]
         subscales = torch.ones_like(scales)

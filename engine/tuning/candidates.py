@@ -245,8 +245,8 @@ def _mixer_cases(model: Model, layout: Layout, limits: Capacity, tuning: Tuning,
             changes: list[Change] = [{"replay_from": tokens} for tokens in (1, 33, 257) if tokens <= most]
             yield TuningCase(f"DeltaNet on the tensor cores: {shape}, {rows} rows", changes, len(changes), deltanet)
             if layout.max_drafts >= NARROW_TOKENS:
-                work = partial(_deltanet_steps, model, layout, min(limits.slots, 2))
-                yield TuningCase(f"DeltaNet for long drafts: {shape}", [{"wide_replay_until": WIDE_UNTIL[0]}], 1, work)
+                few = partial(_deltanet_steps, model, layout, min(limits.slots, 2))
+                yield TuningCase(f"DeltaNet for long drafts: {shape}", [{"wide_replay_until": WIDE_UNTIL[0]}], 1, few)
         yield TuningCase(f"DeltaNet's warps: {shape}, {rows} rows", [{"recurrence_warps": 8}], 0, deltanet)
     if layout.max_drafts >= USUAL_ROW_TOKENS:
         context, full = min(limits.max_length // 2, WIDE_CONTEXT), 1 + layout.max_drafts
