@@ -121,7 +121,7 @@ class EngineInfo:
     device_name: str
     dtype: str
     kernels: str
-    speculation: str  # The source of drafts is "off", "ngram" or "mtp".
+    speculation: str  # The source of drafts is "off", "ngram", "mtp" or "dflash".
     vocab_size: int
     weight_bytes: int
     pool_blocks: int  # This leaves out block 0, which is never allocated.
