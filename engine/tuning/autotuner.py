@@ -92,9 +92,13 @@ class Autotuner:
     def _crash_entry_of(self, change: Change) -> str:
         """Returns the name of a candidate's crash record.
 
-        It covers all shapes, or each shape would crash one more startup.
+        It covers all shapes, and all values of a threshold, or each of them would crash one more startup.
         """
-        return f"{self.crash_entry}, in {described(change)}" if change else self.crash_entry
+        if not change:
+            return self.crash_entry
+        if all(isinstance(value, int) for value in change.values()):
+            return f"{self.crash_entry}, in {', '.join(change)}"
+        return f"{self.crash_entry}, in {described(change)}"
 
     def _new(self, candidates: list[Change]) -> list[Change]:
         return [change for change in candidates if self.tuning.changed(change) != self.tuning]

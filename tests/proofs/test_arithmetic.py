@@ -19,6 +19,7 @@ KERNELS = METHODS - {"activations", "needs_eager", "pack", "full_attention"}  # 
 OF_EXPERTS = {"route", "experts"}
 # test_dflash.py covers a block drafter's kernels. On a GPU, `top_logits` is torch's own.
 KERNELS -= {"begin_block", "convolve", "top_logits", "select_drafts"}
+KERNELS -= {"copy_experts"}  # tests/engine/test_host_weights.py covers this one.
 
 
 def shuffled(programs):

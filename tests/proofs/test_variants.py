@@ -13,7 +13,7 @@ from pagemill.engine import memory
 from pagemill.engine.start import warmup
 from pagemill.engine.tuning.selftest.compiling import binary_for, recorded, variant
 from pagemill.engine.tuning.selftest.model_tests import full_size_tests
-from pagemill.kernels.triton import step
+from pagemill.kernels.triton import attention
 
 INT4 = {"quantization": "int4", "speculation": "off"}
 SETUPS = [{}, INT4, {"candidates": True}, INT4 | {"candidates": True}]
@@ -55,7 +55,8 @@ def random_plan(rng, limits):
         if not plan.samples[row]:
             plan.extras.pop(row, None)
     on_device = [source.name for source in limits.draft_sources if source.name != "ngram"]
-    plan.drafter, plan.skip_rare = rng.choice(on_device), rng.random() < 0.5
+    if on_device:
+        plan.drafter, plan.skip_rare = rng.choice(on_device), rng.random() < 0.5
     plan.copies, plan.saves = ([(1, 2 + index) for index in range(rng.choice([0, 1, 27]))] for _ in range(2))
     return plan
 
@@ -77,7 +78,7 @@ def test_random_steps_meet_only_variants_of_the_warm_up(options):
 
 
 def test_an_integer_that_triton_specialises_is_caught(monkeypatch):
-    monkeypatch.setattr(step, "_begin", triton.jit(step._begin.fn))
+    monkeypatch.setattr(attention, "attend_splits", triton.jit(attention.attend_splits.fn))
     rig = rig_of(layers=4)
     assert met(rig, rig.eager, 30) - warmed_up(rig)
 

@@ -125,19 +125,24 @@ def test_the_reference_replaces_only_the_gemm_that_fails_in_every_form(start):
 
 
 @pytest.mark.parametrize(
-    "illegal",
-    [lambda call: call.pdl, lambda call: call.options.get("STAGES", call.options.get("num_stages")) == 6],
+    ("illegal", "failed_starts"),
+    [
+        # The first launch with PDL is a candidate's, which is timed against cuBLAS, so that candidate is blamed first.
+        (lambda call: call.pdl, 2),
+        (lambda call: call.options.get("STAGES", call.options.get("num_stages")) == 6, 1),
+    ],
     ids=["in PDL", "in a measured tile"],
 )
-def test_the_start_after_a_fault_in_the_table_takes_the_plain_kernels(start, illegal):
-    with pytest.raises(KernelFault, match="illegal memory access"):
-        start(Card(seconds=weight_only_wins, illegal=illegal))
+def test_the_start_after_a_fault_in_the_table_takes_the_plain_kernels(start, illegal, failed_starts):
+    for _ in range(failed_starts):
+        with pytest.raises(KernelFault, match="illegal memory access"):
+            start(Card(seconds=weight_only_wins, illegal=illegal))
     executor = start(Card(illegal=illegal))
     runner, info = executor.runner, executor.info
     assert (info.kernels, info.fallbacks) == ("plain", ["tuning"]) and runner.forward_graphs
     [record] = [Path(word) for word in info.warnings[0].split() if word.startswith("/")]
     assert "illegal memory access" in record.read_text()
-    record.unlink()  # No candidate was blamed, so the winners are still to be had.
+    record.unlink()  # The other candidates were not blamed, so they can still win.
     assert WeightOnlyTile in map(type, start(Card(seconds=weight_only_wins)).runner.kernels.tuning.gemms.values())
 
 

@@ -56,7 +56,7 @@ def check(tmp_path, monkeypatch):
 
 def test_make_gpu_report(check):
     root = Path(__file__).parents[2]
-    recipe = subprocess.check_output(["make", "-sn", "gpu-report"], cwd=root, text=True).replace("\\\n", "")
+    recipe = subprocess.check_output(["make", "-sn", "gpu-report", "ARGS="], cwd=root, text=True).replace("\\\n", "")
     _, _, dash_m, module, *flags = shlex.split(recipe)
     assert (dash_m, module) == ("-m", "pagemill.engine.check")
     status, findings = check(Card(), *flags)
