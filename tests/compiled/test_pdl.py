@@ -8,6 +8,7 @@ from dataclasses import replace
 from enum import Enum
 from functools import partial
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 import torch
@@ -23,7 +24,7 @@ from pagemill.kernels import triton as triton_kernels
 from pagemill.kernels.triton.fp8_gemm import fp8_gemm
 from pagemill.kernels.triton.launch import launch
 from pagemill.kernels.triton.pdl import await_inputs
-from pagemill.kernels.weights import MatrixFormat
+from pagemill.kernels.weights import Experts, MatrixFormat
 
 REGISTER = r"%\w+"
 SETUPS = [{}, {"quantization": "int4", "speculation": "off"}, {"enable_lora": True}]
@@ -34,8 +35,10 @@ SETUPS += [{"drafter": "dflash2"}]
 def weights_of(part):
     if torch.is_tensor(part):
         return {id(part)}
-    if isinstance(part, Enum):  # a member refers to its class, and that to the member
+    if isinstance(part, Enum | ModuleType):  # These refer back to themselves.
         return set()
+    if isinstance(part, Experts):  # A step writes its staging buffers, so they are not weights.
+        return weights_of(part.tensors)
     inner = part if isinstance(part, list | tuple) else getattr(part, "__dict__", {}).values()
     return set().union(*map(weights_of, inner))
 
