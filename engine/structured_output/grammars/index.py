@@ -18,19 +18,22 @@ def index_vocabulary(folder: Path, size: int) -> LLTokenizer | None:
     tokenizer.encode_special_tokens = True
     encode, bytes_of = tokenizer.encode, byte_reader(tokenizer)
     added = tokenizer.get_added_tokens_decoder()
+    # Each request has its own stop tokens, so llguidance gets an end token that lies beyond the mask.
+    spellings = [*map(bytes_of, range(size)), b"<end>"]
 
     class Vocabulary:
-        # Each request has its own stop tokens, so llguidance gets an end token that lies beyond the mask.
-        tokens = (*map(bytes_of, range(size)), b"<end>")
+        tokens = spellings
         eos_token_id, bos_token_id = size, None
         special_token_ids = (*(number for number, token in added.items() if token.special and number < size), size)
 
         def __call__(self, text: str) -> list[int]:
             """Tokenises text that a grammar forces. If the tokenizer alters the text, single bytes are used instead."""
             ids = encode(text, add_special_tokens=False).ids
-            if b"".join(self.tokens[token] for token in ids) == text.encode():
+            if b"".join(map(bytes_of, ids)) == text.encode():
                 return ids
             return [single_bytes[byte] for byte in text.encode() if byte in single_bytes]
 
-    single_bytes = {spelling[0]: token for token, spelling in enumerate(Vocabulary.tokens) if len(spelling) == 1}
-    return LLTokenizer(TokenizerWrapper(Vocabulary()))
+    single_bytes = {spelling[0]: token for token, spelling in enumerate(spellings) if len(spelling) == 1}
+    index = LLTokenizer(TokenizerWrapper(Vocabulary()))
+    spellings.clear()  # The index has its own copy, and every worker would inherit this one.
+    return index
