@@ -65,8 +65,8 @@ template <class T> INLINE T read(const void* from) {
 template <class T> INLINE void write(void* to, T value) { memcpy(to, &value, sizeof value); }
 // This fetches into the L2 cache.
 INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
-// This is for data that is read once, a few kilobytes later. A Zen 5 is faster if it goes straight to the L1 cache.
-#if defined(PATH_AVX512_BF16)
+// This is for data that is read once, and soon. Zen 3 and Zen 5 are faster if it goes straight to the L1 cache.
+#if defined(PATH_AVX512_BF16) || defined(PATH_AVX2)
 INLINE void prefetch_near(const void* address) { __builtin_prefetch(address, 0, 3); }
 #else
 INLINE void prefetch_near(const void* address) { prefetch(address); }

@@ -11,9 +11,11 @@ constexpr int64_t FETCH_AHEAD = 4096;
 // An operation on fewer items than this runs on one thread.
 constexpr int64_t SHARED_ITEMS = 16384;
 
-// With few tokens the GEMM is memory-bound, and Zen 4 and Zen 5 are faster with a shorter distance.
+// With few tokens the GEMM is memory-bound. These shorter distances measured faster on a Zen 5 and on a Zen 3.
 #if defined(PATH_AVX512_BF16)
 constexpr int64_t FETCH_NEAR = 1536;
+#elif defined(PATH_AVX2)
+constexpr int64_t FETCH_NEAR = 512;
 #else
 constexpr int64_t FETCH_NEAR = FETCH_AHEAD;
 #endif
