@@ -21,8 +21,9 @@ from pagemill.benchmarks import load
 from pagemill.benchmarks.client import Call, Client, Messages
 from pagemill.benchmarks.errors import BenchError
 from pagemill.benchmarks.launch import Server, serve
-from pagemill.benchmarks.studies.common import run_study
+from pagemill.benchmarks.studies.common import run_study, succeeded
 from pagemill.benchmarks.studies.images import answered, picture
+from pagemill.benchmarks.workloads import token_calls
 
 FUZZ_SECONDS, FUZZ_CLIENTS, FUZZ_BYTES = 120, 3, 6 * 2**30
 WORDS = ("the", "invoice", "total", "is", "due", "within", "thirty", "days", "of", "delivery")
@@ -71,7 +72,10 @@ def sampled(server: Server) -> Iterator[list[int]]:
 
 
 def pages(model: str) -> None:
-    """Measures the TTFT and the peak memory for a PDF of 2 pages and of 20, each on a new server."""
+    """Measures the time and the peak memory for a PDF of 2 pages and of 20, each on a new server.
+
+    The model's attention is quadratic in any prompt, so the time for as many tokens of text is shown too.
+    """
     costs = []
     for count in (2, 20):
         with serve(model, "--speculation", "off") as server:
@@ -80,13 +84,15 @@ def pages(model: str) -> None:
             with sampled(server) as samples:
                 first = answered(server, messages)
             later = [*messages, {"role": "assistant", "content": "Ten."}, {"role": "user", "content": "Why?"}]
-            costs.append((first.ttft, (max(samples) - samples[0]) / 2**20))
+            later_ttft = answered(server, later).ttft
+            [text] = succeeded(load.run(server.url, token_calls(1, first.prompt_tokens, 1)).records)
+            costs.append((first.ttft, first.ttft - text.ttft, (max(samples) - samples[0]) / 2**20))
             print(
-                f"{count} pages, {first.prompt_tokens} tokens: TTFT {first.ttft:.2f} s, {costs[-1][1]:.0f} MiB more. "
-                f"A later turn: {answered(server, later).ttft:.2f} s."
+                f"{count} pages, {first.prompt_tokens} tokens: TTFT {first.ttft:.2f} s, {costs[-1][2]:.0f} MiB more. "
+                f"As text: {text.ttft:.2f} s. A later turn: {later_ttft:.2f} s."
             )
-    seconds, memory = (many / few for few, many in zip(*costs))
-    print(f"Ten times the pages take {seconds:.1f} times as long, and {memory:.1f} times the memory.")
+    ttft, beyond, memory = (many / few for few, many in zip(*costs))
+    print(f"Ten times the pages: {ttft:.1f} times the TTFT, {beyond:.1f} beyond the text's, {memory:.1f} the memory.")
 
 
 def samples_of_every_kind() -> list[bytes]:
